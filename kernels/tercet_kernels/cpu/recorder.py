@@ -1,0 +1,106 @@
+"""Runs a model's Python once, to write down its operations and give each a buffer."""
+
+import weakref
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+
+from tercet_kernels.cpu import _native
+from tercet_kernels.cpu.memory import Arena
+from tercet_kernels.interface import Batch, Program
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Stands for activations that will exist at each replay."""
+
+    tensor: torch.Tensor  # [most rows, width]
+    sampled: bool
+    """Whether there is a row for each span that samples, rather than for each token."""
+
+    @property
+    def width(self) -> int:
+        return self.tensor.shape[1]
+
+    @property
+    def rows(self) -> _native.Rows:
+        return _native.Rows(self.tensor.numpy(), self.sampled)
+
+
+class Recorder:
+    """`Operations` that compute nothing yet."""
+
+    def __init__(
+        self, processor: _native.Processor, arena: Arena, max_rows: int, max_spans: int
+    ) -> None:
+        self._program = _native.Program(processor, max_rows, max_spans)
+        self._arena = arena
+        self._max_rows = max_rows
+        self._max_spans = max_spans
+        self._unused: defaultdict[tuple[int, int], list[torch.Tensor]] = defaultdict(list)
+
+    def embed(self, table: _native.Matrix) -> Buffer:
+        out = self._buffer(table.inputs, sampled=False)
+        self._program.embed(table, out.rows)
+        return out
+
+    def linear(self, x: Buffer, matrix: _native.Matrix) -> Buffer:
+        out = self._buffer(matrix.outputs, x.sampled)
+        self._program.linear(x.rows, matrix, out.rows)
+        return out
+
+    def rms_norm(self, x: Buffer, weight: torch.Tensor, eps: float) -> Buffer:
+        out = self._buffer(x.width, x.sampled)
+        self._program.rms_norm(x.rows, weight.numpy(), eps, out.rows)
+        return out
+
+    def add_rms_norm(
+        self, x: Buffer, residual: Buffer, weight: torch.Tensor, eps: float
+    ) -> tuple[Buffer, Buffer]:
+        out, total = self._buffer(x.width, x.sampled), self._buffer(x.width, x.sampled)
+        self._program.add_rms_norm(x.rows, residual.rows, weight.numpy(), eps, out.rows, total.rows)
+        return out, total
+
+    def gated_silu(self, gate_up: Buffer) -> Buffer:
+        out = self._buffer(gate_up.width // 2, gate_up.sampled)
+        self._program.gated_silu(gate_up.rows, out.rows)
+        return out
+
+    def rope_and_store(self, qkv: Buffer, rotations: torch.Tensor, cache: _native.Cache) -> Buffer:
+        out = self._buffer(qkv.width - 2 * cache.kv_heads * cache.head_dim, sampled=False)
+        self._program.rope_and_store(qkv.rows, rotations.numpy(), cache, out.rows)
+        return out
+
+    def attention(self, queries: Buffer, cache: _native.Cache, scale: float) -> Buffer:
+        out = self._buffer(queries.width, sampled=False)
+        self._program.attention(queries.rows, cache, scale, out.rows)
+        return out
+
+    def sampled_rows(self, x: Buffer) -> Buffer:
+        out = self._buffer(x.width, sampled=True)
+        self._program.sampled_rows(x.rows, out.rows)
+        return out
+
+    def finish(self, output: Buffer) -> Program:
+        program = self._program
+        # Sliced ahead of time, because each call into torch can give up the GIL.
+        views = [output.tensor[:count] for count in range(len(output.tensor) + 1)]
+
+        def replay(batch: Batch) -> torch.Tensor:
+            ready = None if batch.embeddings is None else batch.embeddings.float().numpy()
+            sampled = program.run(batch.token_ids, batch.spans, ready)
+            return views[sampled if output.sampled else len(batch.token_ids)]
+
+        return replay
+
+    def _buffer(self, width: int, sampled: bool) -> Buffer:
+        shape = (self._max_spans if sampled else self._max_rows, width)
+        unused = self._unused[shape]
+        buffer = Buffer(
+            unused.pop() if unused else self._arena.zeros(*shape, dtype=torch.float32), sampled
+        )
+        # Once the model drops a buffer, no later operation can read it. So all the layers share a
+        # few, which stay in the processor's cache.
+        weakref.finalize(buffer, unused.append, buffer.tensor)
+        return buffer

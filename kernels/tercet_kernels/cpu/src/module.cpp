@@ -1,0 +1,151 @@
+// The Python bindings. Python allocates every tensor; keep_alive ties each to what points into it.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "program.h"
+#include "sampling.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace tercet;
+
+namespace {
+
+template <class T, int Dimensions>
+using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+using Vector = Array<float, 1>;
+using Table = Array<float, 2>;
+
+// The arguments at these places live as long as `self`.
+template <size_t... Places, class Class, class Function>
+void def_keeping(Class& type, const char* name, Function function) {
+  type.def(name, function, nb::keep_alive<1, Places>()...);
+}
+
+Rows rows_of(const Table& table, bool sampled = false) {
+  return {table.data(), int(table.shape(0)), int(table.shape(1)), sampled};
+}
+
+Rows rows_of(const Vector& vector) { return {vector.data(), 1, int(vector.size()), false}; }
+
+size_t block_bytes(int kv_heads, int head_dim) {
+  return size_t(kv_heads) * 2 * key_pairs(head_dim) * sizeof(Pair);
+}
+
+Draw draw_of(nb::handle source) {
+  Draw draw;
+  auto read = [&](const char* name, auto& field) {
+    field = nb::cast<std::decay_t<decltype(field)>>(source.attr(name));
+  };
+  read("uniform", draw.uniform);
+  read("temperature", draw.temperature);
+  read("top_k", draw.top_k);
+  read("top_p", draw.top_p);
+  read("min_p", draw.min_p);
+  read("repetition_penalty", draw.repetition_penalty);
+  read("presence_penalty", draw.presence_penalty);
+  read("frequency_penalty", draw.frequency_penalty);
+  read("prompt", draw.prompt);
+  read("output", draw.output);
+  read("logprobs", draw.logprobs);
+  for (nb::handle entry : source.attr("bias").attr("items")())
+    draw.bias.push_back(nb::cast<std::pair<int, float>>(entry));
+  return draw;
+}
+
+void bind_tensors(nb::module_& module) {
+  nb::class_<Rows>(module, "Rows")
+      .def("__init__",
+           [](Rows* self, Table values, bool sampled) { new (self) Rows(rows_of(values, sampled)); },
+           nb::keep_alive<1, 2>());
+
+  nb::class_<Matrix>(module, "Matrix")
+      .def("__init__",
+           [](Matrix* self, Array<int32_t, 3> panels, std::optional<Vector> bias, int inputs,
+              int outputs) {
+             require(panels.size() == size_t(pieces(outputs, kPanel)) * pieces(inputs, 2) * kPanel &&
+                         (!bias || bias->size() == size_t(outputs)),
+                     "the panels or the bias do not fit the matrix");
+             new (self) Matrix{reinterpret_cast<const Pair*>(panels.data()),
+                               bias ? bias->data() : nullptr, inputs, outputs};
+           },
+           "panels"_a, "bias"_a.none(), "inputs"_a, "outputs"_a, nb::keep_alive<1, 2>(),
+           nb::keep_alive<1, 3>())
+      .def_ro("inputs", &Matrix::inputs)
+      .def_ro("outputs", &Matrix::outputs);
+
+  nb::class_<Cache>(module, "Cache")
+      .def("__init__",
+           [](Cache* self, Array<uint8_t, 1> memory, int kv_heads, int head_dim) {
+             require(kv_heads > 0 && head_dim > 0 && head_dim <= kMaxHeadDim && head_dim % 2 == 0,
+                     "the cache's shape is out of range");
+             const int blocks = int(memory.size() / block_bytes(kv_heads, head_dim));
+             new (self) Cache{reinterpret_cast<Pair*>(memory.data()), blocks, kv_heads, head_dim};
+           },
+           nb::keep_alive<1, 2>())
+      .def_ro("kv_heads", &Cache::kv_heads)
+      .def_ro("head_dim", &Cache::head_dim);
+}
+
+void bind_program(nb::module_& module) {
+  nb::class_<Program> type(module, "Program");
+  type.def(nb::init<Processor&, int, int>(), nb::keep_alive<1, 2>());
+  def_keeping<2, 3>(type, "embed", &Program::embed);
+  def_keeping<2, 3, 4>(type, "linear", &Program::linear);
+  def_keeping<2, 3>(type, "gated_silu", &Program::gated_silu);
+  def_keeping<2, 3, 5>(type, "attention", &Program::attention);
+  def_keeping<2, 3>(type, "sampled_rows", &Program::sampled_rows);
+  def_keeping<2, 3, 5>(type, "rms_norm", [](Program& self, Rows x, Vector weight, float eps, Rows out) {
+    self.rms_norm(x, rows_of(weight), eps, out);
+  });
+  def_keeping<2, 3, 4, 6, 7>(
+      type, "add_rms_norm",
+      [](Program& self, Rows x, Rows residual, Vector weight, float eps, Rows out, Rows total) {
+        self.add_rms_norm(x, residual, rows_of(weight), eps, out, total);
+      });
+  def_keeping<2, 3, 4, 5>(type, "rope_and_store",
+                          [](Program& self, Rows qkv, Table rotations, Cache cache, Rows out) {
+                            self.rope_and_store(qkv, rows_of(rotations), cache, out);
+                          });
+  type.def(
+      "run",
+      [](Program& self, std::vector<int> token_ids,
+         std::vector<std::tuple<int, int, std::vector<int>, bool>> spans,
+         std::optional<Table> embeddings) {
+        Batch batch{std::move(token_ids), {}, embeddings ? rows_of(*embeddings) : Rows{}};
+        for (auto& [start, length, blocks, samples] : spans)
+          batch.spans.push_back({start, length, std::move(blocks), samples});
+        nb::gil_scoped_release release;
+        return self.run(std::move(batch));
+      },
+      "token_ids"_a, "spans"_a, "embeddings"_a.none());
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  // A step thread that hangs is abandoned, with all that it holds.
+  nb::set_leak_warnings(false);
+  module.attr("PANEL") = kPanel;
+  module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+  module.def("variants", &variants);
+  module.def("block_bytes", &block_bytes);
+
+  nb::class_<Processor>(module, "Processor")
+      .def(nb::init<const std::string&, int>())
+      .def("sample", [](Processor& self, Table logits, nb::sequence sources) {
+        std::vector<Draw> draws;
+        for (nb::handle source : sources) draws.push_back(draw_of(source));
+        require(draws.size() == logits.shape(0), "there must be one draw for each row");
+        nb::gil_scoped_release release;
+        return sample(self, logits.data(), int(logits.shape(1)), draws);
+      });
+
+  bind_tensors(module);
+  bind_program(module);
+}

@@ -1,0 +1,62 @@
+// Kernels that walk along one row.
+#pragma once
+
+#include "simd.h"
+
+namespace tercet {
+namespace {
+
+void add(const float* x, const float* y, int width, float* out) {
+  for_vectors(width, [&](int i, int n) { store(out + i, load(x + i, n) + load(y + i, n), n); });
+}
+
+void rms_norm(const float* x, const float* weight, float eps, int width, float* out) {
+  Floats squares{};
+  for_vectors(width, [&](int i, int n) { squares = fma(load(x + i, n), load(x + i, n), squares); });
+  const float scale = 1 / __builtin_sqrtf(sum_of(squares) / width + eps);
+  for_vectors(width, [&](int i, int n) {
+    store(out + i, load(x + i, n) * scale * load(weight + i, n), n);
+  });
+}
+
+void gated_silu(const float* gate, const float* up, int width, float* out) {
+  for_vectors(width, [&](int i, int n) {
+    Floats x = load(gate + i, n);
+    store(out + i, x / (1.f + exp(-x)) * load(up + i, n), n);
+  });
+}
+
+bool all_finite(const float* x, int count) {
+  Floats zeros{};  // zero times anything else is NaN
+  for_vectors(count, [&](int i, int n) { zeros += load(x + i, n) * 0.f; });
+  return sum_of(zeros) == 0;
+}
+
+float maximum(const float* x, int count) {
+  Floats peaks = splat(-kInfinity);
+  for_vectors(count, [&](int i, int n) { peaks = greater(peaks, load(x + i, n, -kInfinity)); });
+  return max_of(peaks);
+}
+
+float exponentiate(const float* x, int count, float shift, float scale, float* out) {
+  Floats total{};
+  for_vectors(count, [&](int i, int n) {
+    Floats weight = exp((load(x + i, n, -kInfinity) - shift) * scale);
+    store(out + i, weight, n);
+    total += weight;
+  });
+  return sum_of(total);
+}
+
+Tally tally_at_least(const float* x, int count, float threshold) {
+  Floats counts{}, total{};
+  for_vectors(count, [&](int i, int n) {
+    Floats value = load(x + i, n, -kInfinity);
+    counts += select(value >= threshold, splat(1), Floats{});
+    total += select(value >= threshold, value, Floats{});
+  });
+  return {int(sum_of(counts)), sum_of(total)};
+}
+
+}  // namespace
+}  // namespace tercet

@@ -1,0 +1,145 @@
+// All that differs between instruction sets: the vector's width, and one step of a product.
+#pragma once
+
+#include <cstring>
+
+#include "kernels.h"
+
+#ifndef VARIANT_portable
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace tercet {
+namespace {
+
+#if defined(VARIANT_avx512bf16)
+constexpr int kLanes = 16, kSumRegisters = 24;
+#elif defined(VARIANT_avx2)
+constexpr int kLanes = 8, kSumRegisters = 12;
+#else
+constexpr int kLanes = 4, kSumRegisters = 12;
+#endif
+
+typedef float Floats __attribute__((vector_size(kLanes * 4)));
+typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
+typedef uint32_t Bits __attribute__((vector_size(kLanes * 4)));
+
+constexpr float kInfinity = __builtin_inff();
+
+constexpr int lesser(int a, int b) { return a < b ? a : b; }
+
+INLINE Floats splat(float x) { return x - Floats{}; }
+
+INLINE Floats load(const float* x, int count = kLanes, float rest = 0) {
+  Floats v = splat(rest);
+  memcpy(&v, x, count * sizeof(float));
+  return v;
+}
+
+INLINE void store(float* x, Floats v, int count = kLanes) { memcpy(x, &v, count * sizeof(float)); }
+
+// Calls body(offset, count) along a row. The count is a constant in every call but the last.
+template <class Body>
+INLINE void for_vectors(int width, Body body) {
+  int i = 0;
+  for (; i + kLanes <= width; i += kLanes) body(i, kLanes);
+  if (i < width) body(i, width - i);
+}
+
+INLINE Floats select(Ints mask, Floats yes, Floats no) { return mask ? yes : no; }
+INLINE Floats greater(Floats a, Floats b) { return a > b ? a : b; }
+
+INLINE Ints lane_numbers() {
+  Ints numbers{};
+  UNROLL for (int i = 0; i < kLanes; ++i) numbers[i] = i;
+  return numbers;
+}
+
+// The bits of the nearest bfloat16, ties to even. NaN stays NaN.
+INLINE Bits to_bfloat16(Floats x) {
+  Bits bits = (Bits)x;
+  return x == x ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : Bits{} + 0x7fc0;
+}
+
+#if defined(VARIANT_avx512bf16)
+
+using Operand = uint16_t;
+
+INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+INLINE void store_operands(Operand* out, Floats v) {
+  auto rounded = _mm512_cvtneps_pbh(v);
+  memcpy(out, &rounded, sizeof rounded);
+}
+
+// A step adds to each sum two products, of a pair of operands with a pair of weights.
+constexpr int kPartsOfPair = 1;
+
+INLINE Bits weight_part(Bits pairs, int) { return pairs; }
+
+INLINE Bits operand_part(const Operand* pair, int) {
+  Pair both;
+  memcpy(&both, pair, sizeof both);
+  return Bits{} + both;
+}
+
+INLINE Floats multiply_add(Bits a, Bits b, Floats sum) {
+  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+}
+
+#else
+
+using Operand = float;
+
+INLINE Floats fma(Floats a, Floats b, Floats c) {
+#if defined(VARIANT_avx2)
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+INLINE void store_operands(Operand* out, Floats v) { store(out, v); }
+
+// With no bfloat16 instructions, each half of a pair is widened and takes a step of its own.
+constexpr int kPartsOfPair = 2;
+
+INLINE Bits weight_part(Bits pairs, int part) { return part ? pairs & 0xffff0000 : pairs << 16; }
+INLINE Bits operand_part(const Operand* pair, int part) { return (Bits)splat(pair[part]); }
+INLINE Floats multiply_add(Bits a, Bits b, Floats sum) { return fma((Floats)a, (Floats)b, sum); }
+
+#endif
+
+// Folds the lanes in halves, in a fixed order.
+template <class Combine>
+INLINE float fold(Floats v, Combine combine) {
+  UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
+    Floats other{};
+    UNROLL for (int i = 0; i < kLanes; ++i) other[i] = v[i ^ half];
+    v = combine(v, other);
+  }
+  return v[0];
+}
+
+INLINE float sum_of(Floats v) { return fold(v, [](Floats a, Floats b) { return a + b; }); }
+INLINE float max_of(Floats v) { return fold(v, [](Floats a, Floats b) { return greater(a, b); }); }
+
+// Exactly 1 at 0, and exactly 0 below -87. Above 88 it stops growing.
+INLINE Floats exp(Floats x) {
+  Floats bounded = select(x > 88.f, splat(88.f), x);
+  // Adding 1.5 * 2^23 rounds x / ln 2 to an integer n, and leaves n in the low bits.
+  Floats shifted = fma(bounded, splat(1.44269504f), splat(12582912.f));
+  Floats n = shifted - 12582912.f;
+  Floats r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), bounded));
+  constexpr float kTaylor[] = {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f};
+  Floats series = splat(1.f / 720);
+  UNROLL for (float term : kTaylor) series = fma(series, r, splat(term));
+  Floats two_to_n = (Floats)(((Bits)shifted + 127) << 23);
+  return select(x < -87.f, Floats{}, series * two_to_n);
+}
+
+}  // namespace
+}  // namespace tercet

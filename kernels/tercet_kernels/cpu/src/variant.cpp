@@ -1,0 +1,16 @@
+// Compiled once for each instruction set, which VARIANT names.
+//
+// All that it includes has internal linkage, and none of it uses the standard library's templates.
+// Otherwise the linker could keep the AVX-512 copy of a function for every variant.
+#include "attention.h"
+#include "linear.h"
+#include "rows.h"
+
+namespace tercet::VARIANT {
+
+const Kernels kernels = {
+    sizeof(Operand), to_operands, linear,     add,     rms_norm,     gated_silu,
+    rope_and_store,  attention,   all_finite, maximum, exponentiate, tally_at_least,
+};
+
+}  // namespace tercet::VARIANT

@@ -1,0 +1,152 @@
+"""What a model may ask of a back end, and what a step passes to it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+
+import torch
+
+BLOCK_SIZE = 16
+"""Tokens in a KV block."""
+
+Rows = TypeVar("Rows")
+"""Activations, `[rows, width]`: a tensor, or a recording's stand-in for one."""
+
+# Each back end lays these out its own way. A model only hands them back to it.
+Matrix: TypeAlias = Any
+Cache: TypeAlias = Any
+
+
+class BackendError(Exception):
+    """A back end cannot run here, or cannot run this model."""
+
+
+class Span(NamedTuple):
+    """One sequence's consecutive rows in a batch."""
+
+    start: int
+    """The position of the first row. All earlier positions are already in the cache."""
+    length: int
+    blocks: Sequence[int]
+    """The sequence's block table, up to the block of its last row."""
+    samples: bool
+    """Whether the last row's logits are wanted."""
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """The input of a step: the spans' rows, end to end."""
+
+    token_ids: Sequence[int]
+    """One a row. An id of `-1 - i` stands for `embeddings[i]`."""
+    spans: Sequence[Span]
+    embeddings: torch.Tensor | None = None  # [ready rows, hidden]
+
+
+@dataclass(frozen=True, slots=True)
+class CacheShape:
+    """What one layer keeps for each token."""
+
+    kv_heads: int
+    head_dim: int
+
+
+@dataclass(slots=True)
+class Draw:
+    """How to pick a token from one row of logits.
+
+    The steps, in order: penalties, bias, temperature, top-k, top-p, min-p. Tokens that tie at a
+    cut all stay. `uniform` then picks among those left, laid out in order of id.
+    """
+
+    uniform: float = 0.0
+    """In [0, 1). The caller supplies the randomness, so a draw is a pure function."""
+    temperature: float = 0.0
+    """0 picks the likeliest token."""
+    top_k: int = 0
+    """0 keeps every token."""
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    prompt: Sequence[int] = ()
+    """Counts for the repetition penalty."""
+    output: Sequence[int] = ()
+    """Counts for all three penalties."""
+    bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None
+    """How many of the likeliest tokens to report. None also leaves out the pick's own logprob."""
+
+
+class Sample(NamedTuple):
+    """A picked token. Logprobs are the model's own, from before any step of the draw."""
+
+    token_id: int
+    logprob: float | None
+    likeliest: Sequence[tuple[int, float]]
+
+
+class Operations(Protocol[Rows]):
+    """The operations of one forward pass, bound to its batch. None changes its arguments."""
+
+    def embed(self, table: Matrix) -> Rows:
+        """Each token's row of `table`, or its ready embedding."""
+
+    def linear(self, x: Rows, matrix: Matrix) -> Rows:
+        """`x @ weight.T + bias`."""
+
+    def rms_norm(self, x: Rows, weight: torch.Tensor, eps: float) -> Rows:
+        """Scale each row to a root mean square of 1, then by `weight`."""
+
+    def add_rms_norm(
+        self, x: Rows, residual: Rows, weight: torch.Tensor, eps: float
+    ) -> tuple[Rows, Rows]:
+        """The norm of `x + residual`, and that sum."""
+
+    def gated_silu(self, gate_up: Rows) -> Rows:
+        """SiLU of each row's first half, times its second half."""
+
+    def rope_and_store(self, qkv: Rows, rotations: torch.Tensor, cache: Cache) -> Rows:
+        """Rotate queries and keys, write keys and values to the cache, and return the queries.
+
+        A row of `qkv` is the query heads, then the key heads, then the value heads. `rotations`
+        is `[positions, head_dim]`: the cosines, then the sines.
+        """
+
+    def attention(self, queries: Rows, cache: Cache, scale: float) -> Rows:
+        """Causal attention of each row over its own sequence's cached tokens."""
+
+    def sampled_rows(self, x: Rows) -> Rows:
+        """The last row of each span that samples."""
+
+
+Forward: TypeAlias = Callable[[Operations[Any]], Any]
+Program: TypeAlias = Callable[[Batch], torch.Tensor]
+"""Runs a forward pass. The next call may overwrite the tensor that it returns."""
+
+
+class Backend(Protocol):
+    """Holds a model's tensors and runs its steps. One thread uses it at a time."""
+
+    name: str
+    device: torch.device
+    dtype: torch.dtype
+
+    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
+        """Copy in a `[outputs, inputs]` weight, for `linear` and `embed`."""
+
+    def constant(self, values: torch.Tensor) -> torch.Tensor:
+        """Copy in a norm's weight or a table of rotations."""
+
+    def cache(self, shape: CacheShape, blocks: int) -> Cache:
+        """Reserve one layer's KV cache. On a CPU, only pages that get written take memory."""
+
+    def block_bytes(self, shape: CacheShape) -> int:
+        """The size of one block of such a cache."""
+
+    def record(self, forward: Forward, max_rows: int, max_spans: int) -> Program:
+        """Prepare `forward` for batches up to this size. It must not branch on their values."""
+
+    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Sample | None]:
+        """Pick a token from each row, or None if the row is not finite. May overwrite `logits`."""

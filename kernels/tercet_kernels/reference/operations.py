@@ -1,0 +1,92 @@
+"""Each operation in plain PyTorch, written to be read."""
+
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tercet_kernels.interface import BLOCK_SIZE, Batch
+
+
+class Linear(NamedTuple):
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None  # [outputs]
+
+
+class EagerOperations:
+    """`Operations` over tensors. A cache is `[slots, 2, kv_heads, head_dim]`: keys, then values."""
+
+    def __init__(self, batch: Batch, device: torch.device) -> None:
+        self._batch = batch
+        self._device = device
+        self._positions = []  # for each span, of its rows
+        self._slots = []  # for each span, of its whole sequence
+        for span in batch.spans:
+            positions = torch.arange(span.start + span.length, device=device)
+            blocks = torch.tensor(span.blocks, device=device)
+            self._positions.append(positions[span.start :])
+            self._slots.append(
+                blocks[positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
+            )
+        self._row_positions = torch.cat(self._positions)
+        self._row_slots = torch.cat(
+            [slots[span.start :] for span, slots in zip(batch.spans, self._slots, strict=True)]
+        )
+
+    def embed(self, table: Linear) -> Tensor:
+        ids = torch.tensor(self._batch.token_ids, device=self._device)
+        x = table.weight[ids.clamp(min=0)]  # [rows, hidden]
+        if self._batch.embeddings is not None:
+            x[ids < 0] = self._batch.embeddings.to(x)[-1 - ids[ids < 0]]
+        return x
+
+    def linear(self, x: Tensor, matrix: Linear) -> Tensor:
+        return functional.linear(x, matrix.weight, matrix.bias)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return functional.rms_norm(x.float(), weight.shape, weight, eps).to(x.dtype)
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        total = x + residual
+        return self.rms_norm(total, weight, eps), total
+
+    def gated_silu(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        return functional.silu(gate) * up
+
+    def rope_and_store(self, qkv: Tensor, rotations: Tensor, cache: Tensor) -> Tensor:
+        _, _, kv_heads, head_dim = cache.shape
+        heads = qkv.unflatten(-1, (-1, head_dim))  # [rows, heads + 2 * kv_heads, head_dim]
+        cos, sin = rotations[self._row_positions, None].chunk(2, dim=-1)  # [rows, 1, head_dim / 2]
+        low, high = heads[:, :-kv_heads].chunk(2, dim=-1)
+        rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(qkv.dtype)
+        cache[self._row_slots, 0] = rotated[:, -kv_heads:]
+        cache[self._row_slots, 1] = heads[:, -kv_heads:]
+        return rotated[:, :-kv_heads].flatten(1)
+
+    def attention(self, queries: Tensor, cache: Tensor, scale: float) -> Tensor:
+        heads = queries.unflatten(-1, (-1, cache.shape[-1]))  # [rows, heads, head_dim]
+        by_span = heads.split([span.length for span in self._batch.spans])
+        outputs = []
+        for rows, positions, slots in zip(by_span, self._positions, self._slots, strict=True):
+            keys, values = cache[slots].permute(1, 2, 0, 3)  # [kv_heads, tokens, head_dim]
+            visible = torch.arange(len(slots), device=self._device) <= positions[:, None]
+            output = functional.scaled_dot_product_attention(
+                rows.transpose(0, 1)[None],
+                keys[None],
+                values[None],
+                attn_mask=visible,
+                scale=scale,
+                enable_gqa=True,
+            )  # [1, heads, rows, head_dim]
+            outputs.append(output[0].transpose(0, 1).flatten(1))
+        return torch.cat(outputs)
+
+    def sampled_rows(self, x: Tensor) -> Tensor:
+        spans = self._batch.spans
+        ends = accumulate(span.length for span in spans)
+        return x[[end - 1 for end, span in zip(ends, spans, strict=True) if span.samples]]
