@@ -1,0 +1,69 @@
+"""Who holds which KV block, and which prefixes the blocks still contain."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+
+class BlockPool:
+    """Reference counts and the prefix index. A block is empty, cached or held.
+
+    A cached block has no holder but keeps its contents, until the empty blocks run out.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._holders = [0] * size
+        # A stack, so that pages which were touched before are used again first.
+        self._empty = list(reversed(range(size)))
+        self._cached: OrderedDict[int, None] = OrderedDict()  # in order of eviction
+        self._block_by_hash: dict[bytes, int] = {}
+        self._hash_by_block: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._empty) + len(self._cached)
+
+    @property
+    def cached(self) -> int:
+        return len(self._cached)
+
+    def take(self) -> int:
+        """Hold a block to write in. One must be available."""
+        if not self._empty:
+            self.forget([next(iter(self._cached))])
+        block = self._empty.pop()
+        self._holders[block] = 1
+        return block
+
+    def share(self, prefix_hash: bytes) -> int | None:
+        """Hold the full block that ends this prefix, if there is one."""
+        block = self._block_by_hash.get(prefix_hash)
+        if block is not None:
+            self._holders[block] += 1
+            self._cached.pop(block, None)
+        return block
+
+    def give_back(self, table: list[int]) -> None:
+        # Last block first, so that a prefix outlives its continuations.
+        for block in reversed(table):
+            self._holders[block] -= 1
+            if self._holders[block] > 0:
+                continue
+            if block in self._hash_by_block:
+                self._cached[block] = None
+            else:
+                self._empty.append(block)
+
+    def publish(self, block: int, prefix_hash: bytes) -> None:
+        """Offer a held block, now full and computed, to later sequences."""
+        if self._block_by_hash.setdefault(prefix_hash, block) == block:
+            self._hash_by_block[block] = prefix_hash
+
+    def forget(self, blocks: Iterable[int]) -> None:
+        """Take blocks out of the prefix index."""
+        for block in blocks:
+            if block in self._hash_by_block:
+                del self._block_by_hash[self._hash_by_block.pop(block)]
+            if block in self._cached:
+                del self._cached[block]
+                self._empty.append(block)

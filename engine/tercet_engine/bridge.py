@@ -1,0 +1,193 @@
+"""The one place where Trio and the step thread meet.
+
+Trio's channels are not thread-safe. So commands go down one channel, which a task drains into the
+thread's inbox, and each report comes back in one `run_sync_soon`, which feeds the token channels.
+"""
+
+import math
+import threading
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager, suppress
+from queue import SimpleQueue
+
+import trio
+
+from tercet_engine.errors import EngineStoppedError, OverloadedError, one_line
+from tercet_engine.loop import Add, Command, Grant, Release, Report, StepLoop, Stop
+from tercet_engine.plan import Output, Request, Runner
+from tercet_engine.scheduler import Scheduler
+
+CREDIT = 256
+"""How many tokens a reply may run ahead of its reader."""
+
+
+class Lease:
+    """A hold on the KV blocks of some requests, and the channel that their tokens arrive on."""
+
+    def __init__(self, request_ids: Iterable[int], post: Callable[[Command], None]) -> None:
+        self.queue_seconds: float | None = None
+        self._opened_at = trio.current_time()
+        self._post = post
+        self._live = set(request_ids)  # not yet known to have given their blocks back
+        self._read = dict.fromkeys(self._live, 0)
+        self._all_free = trio.Event()
+        # Credit is what bounds this channel.
+        self._send, self._receive = trio.open_memory_channel[Output](math.inf)
+        self._stop_message = "the request's scope has exited"
+
+    async def receive(self) -> list[Output]:
+        """Wait for output, and take all that has arrived."""
+        try:
+            outputs = [await self._receive.receive()]
+        except trio.EndOfChannel:
+            raise EngineStoppedError(self._stop_message) from None
+        for _ in range(self._receive.statistics().current_buffer_used):
+            outputs.append(self._receive.receive_nowait())
+        for output in outputs:
+            before = self._read[output.request_id]
+            self._read[output.request_id] = read = before + len(output.tokens)
+            if read // (CREDIT // 2) > before // (CREDIT // 2):
+                self._post(Grant(output.request_id, read + CREDIT))
+        return outputs
+
+    def release_nowait(self, request_ids: Iterable[int]) -> None:
+        """Stop work on these requests. This is harmless in any state."""
+        if live := self._live.intersection(request_ids):
+            self._post(Release(list(live)))
+
+    async def aclose(self) -> None:
+        """Release everything, and return only once the blocks are back."""
+        self.release_nowait(self._live)
+        self._send.close()
+        # The wait is bounded: if the thread hangs, the step timeout ends every lease.
+        with trio.CancelScope(shield=True):
+            await self._all_free.wait()
+
+    def on_computing(self) -> None:
+        if self.queue_seconds is None:
+            self.queue_seconds = trio.current_time() - self._opened_at
+
+    def on_output(self, output: Output) -> None:
+        with suppress(trio.ClosedResourceError):  # a token raced the scope's exit
+            self._send.send_nowait(output)
+
+    def on_free(self, request_id: int) -> None:
+        self._live.discard(request_id)
+        if not self._live:
+            self._all_free.set()
+
+    def on_stop(self, message: str) -> None:
+        self._stop_message = message
+        self._send.close()
+        self._live.clear()
+        self._all_free.set()
+
+
+class Bridge:
+    def __init__(
+        self, scheduler: Scheduler, runner: Runner, *, capacity: int, step_timeout: float
+    ) -> None:
+        self.statistics = scheduler.statistics()
+        self._capacity = capacity
+        self._step_timeout = step_timeout
+        self._token = trio.lowlevel.current_trio_token()
+        self._send_command, self._commands = trio.open_memory_channel[Command](math.inf)
+        self._inbox: SimpleQueue[Command] = SimpleQueue()
+        self._leases: dict[int, Lease] = {}  # by the id of each live request
+        self._step_began: float | None = None
+        self._stop_message: str | None = None
+        self._crash: BaseException | None = None
+        # Shielded, because leases that are being cancelled still need their releases carried.
+        self._running = trio.CancelScope(shield=True)
+        self._loop = StepLoop(
+            scheduler, runner, self._inbox, lambda report: self._call_soon(self._deliver, report)
+        )
+
+    @property
+    def step_seconds(self) -> float:
+        return 0.0 if self._step_began is None else trio.current_time() - self._step_began
+
+    @asynccontextmanager
+    async def lease(self, requests: Sequence[Request]) -> AsyncIterator[Lease]:
+        """Run requests until the block exits. By then their blocks are free, however it exited."""
+        await trio.lowlevel.checkpoint()
+        self.check_room()
+        lease = Lease((request.id for request in requests), self._post)
+        self._leases.update((request.id, lease) for request in requests)
+        self._post(Add(requests, CREDIT))
+        try:
+            yield lease
+        finally:
+            await lease.aclose()
+
+    def check_room(self) -> None:
+        if self._stop_message is not None:
+            raise EngineStoppedError(self._stop_message)
+        if len(self._leases) >= self._capacity:
+            raise OverloadedError(
+                f"too many requests: the limit is {self._capacity}, running and waiting together"
+            )
+
+    async def run(self) -> None:
+        """Run the step thread until `close`. Cancellation does not end it.
+
+        Raises:
+            EngineStoppedError: if the thread died, or hung and was abandoned.
+        """
+        # A daemon, so that a hung thread cannot keep the process alive.
+        threading.Thread(target=self._run_thread, name="tercet-step", daemon=True).start()
+        with self._running:
+            async for command in self._commands:
+                self._inbox.put(command)
+        self._inbox.put(Stop())  # for a hung thread that comes back
+        if self._running.deadline <= trio.current_time():
+            message = f"the engine failed: a step took over {self._step_timeout:g} s"
+        elif self._crash is not None:
+            message = f"the engine failed: {one_line(self._crash)}"
+        else:
+            self._stop("the engine has closed")
+            return
+        self._stop(message)
+        raise EngineStoppedError(message) from self._crash
+
+    def close(self) -> None:
+        """End the thread after its current step. Requests that are still live get an error."""
+        self._post(Stop())
+
+    def _post(self, command: Command) -> None:
+        if self._stop_message is None:
+            self._send_command.send_nowait(command)
+
+    def _stop(self, message: str) -> None:
+        self._stop_message = message
+        for lease in self._leases.values():
+            lease.on_stop(message)
+        self._leases.clear()
+
+    def _run_thread(self) -> None:
+        try:
+            self._loop.run()
+        except BaseException as error:
+            self._crash = error
+        self._call_soon(self._running.cancel)
+
+    def _call_soon(self, callback: Callable[..., None], *args: object) -> None:
+        with suppress(trio.RunFinishedError):  # an abandoned thread can outlive Trio
+            self._token.run_sync_soon(callback, *args)
+
+    def _deliver(self, report: Report) -> None:
+        # This must not raise: Trio would cancel every task.
+        if self._stop_message is not None:
+            return
+        self.statistics = report.statistics
+        now = trio.current_time()
+        self._step_began = now if report.computing else None
+        self._running.deadline = now + self._step_timeout if report.computing else math.inf
+        for request_id in report.computing:
+            self._leases[request_id].on_computing()
+        for output in report.outputs:
+            self._leases[output.request_id].on_output(output)
+        ended = [output.request_id for output in report.outputs if output.end]
+        for request_id in (*ended, *report.released):
+            if lease := self._leases.pop(request_id, None):
+                lease.on_free(request_id)

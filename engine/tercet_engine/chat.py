@@ -1,0 +1,55 @@
+"""Renders a conversation through the model's chat template."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from tercet_engine.errors import InvalidRequestError, one_line
+
+Message: TypeAlias = Mapping[str, Any]
+Template: TypeAlias = Callable[[Sequence[Message], Mapping[str, Any]], str]
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    """A prompt that is a conversation. The reply is the assistant's next turn."""
+
+    messages: Sequence[Message]
+    """Each has a `role`, and a string as its `content`."""
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    """More variables for the template, such as `enable_thinking`."""
+
+
+def render(chat: Chat, template: Template) -> str:
+    """The prompt's text. System text always reaches it, whatever the template makes of that role.
+
+    Some templates refuse or skip a system message that is not the first, and some any at all.
+    """
+    if not chat.messages:
+        raise InvalidRequestError("messages must hold at least one message", "messages")
+    system = [m.get("content", "") for m in chat.messages if m.get("role") == "system"]
+    rest = [m for m in chat.messages if m.get("role") != "system"]
+    messages = chat.messages
+    if system:
+        joined = "\n\n".join(system)
+        for attempt in chat.messages, [{"role": "system", "content": joined}, *rest]:
+            with suppress(Exception):
+                text = template(attempt, chat.template_kwargs)
+                if all(content.strip() in text for content in system):
+                    return text
+        messages = _as_user_text(joined, rest)
+    try:
+        return template(messages, chat.template_kwargs)
+    except InvalidRequestError:
+        raise
+    except Exception as error:  # a template is a program, and can raise anything
+        raise InvalidRequestError(
+            f"the model's chat template refused the messages: {one_line(error)}", "messages"
+        ) from error
+
+
+def _as_user_text(system: str, rest: Sequence[Message]) -> list[Message]:
+    if rest and rest[0].get("role") == "user":
+        return [{**rest[0], "content": f"{system}\n\n{rest[0].get('content', '')}"}, *rest[1:]]
+    return [{"role": "user", "content": system}, *rest]

@@ -1,0 +1,51 @@
+"""Builds each token's draw from the request and its committed reply, and from nothing else.
+
+So there is no sampler state to undo after a failed step, or to restore after preemption.
+"""
+
+import math
+from hashlib import blake2b
+
+from tercet_engine.plan import Request
+from tercet_kernels.interface import Draw
+
+# Past these, a float32 would overflow, and the effect is already complete.
+_COLDEST, _HOTTEST = 1e-5, 1e6
+_MAX_BIAS = 1e6
+_MAX_TOP_K = 2**31 - 1
+
+
+def draw_for(request: Request, output: tuple[int, ...]) -> Draw:
+    sampling = request.sampling
+    draw = Draw(logprobs=sampling.logprobs)
+
+    temperature = 1.0 if sampling.temperature is None else sampling.temperature
+    if temperature >= _COLDEST and sampling.top_k != 1 and sampling.top_p != 0:
+        draw.uniform = keyed_bits(request.seed, len(output)) / 2**52
+        draw.temperature = min(temperature, _HOTTEST)
+        draw.top_k = max(0, min(sampling.top_k or 0, _MAX_TOP_K))
+        draw.top_p = sampling.top_p or 1.0
+        draw.min_p = sampling.min_p or 0.0
+
+    if sampling.repetition_penalty not in (None, 1):
+        draw.repetition_penalty = sampling.repetition_penalty
+        draw.prompt, draw.output = request.prompt, output
+    if sampling.presence_penalty or sampling.frequency_penalty:
+        draw.presence_penalty = sampling.presence_penalty
+        draw.frequency_penalty = sampling.frequency_penalty
+        draw.output = output
+
+    draw.bias = sampling.logit_bias
+    if len(output) < sampling.min_tokens:
+        draw.bias = {**draw.bias, **dict.fromkeys(request.end_tokens, -math.inf)}
+    return draw
+
+
+def clamp_bias(bias: float) -> float:
+    return max(-_MAX_BIAS, min(bias, _MAX_BIAS))
+
+
+def keyed_bits(seed: int, key: int) -> int:
+    """52 random bits that depend only on the two numbers."""
+    digest = blake2b((seed % 2**64).to_bytes(8) + key.to_bytes(8), digest_size=8).digest()
+    return int.from_bytes(digest) >> 12

@@ -1,0 +1,60 @@
+"""How much memory and how many cores this process may use, inside a container too."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_MEMORY_FILES = [  # the limit, the use, and the part of the use that the kernel can drop
+    ("memory.max", "memory.current", ("active_file", "inactive_file")),
+    (
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_active_file", "total_inactive_file"),
+    ),
+]
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """Bytes that can still be had without swapping or passing a cgroup's limit."""
+    room = [psutil.virtual_memory().available]
+    for group in _cgroups(root, "memory"):
+        for limit, usage, droppable in _MEMORY_FILES:
+            with suppress(OSError, ValueError):  # the other cgroup version, or "max"
+                free = int((group / limit).read_text()) - int((group / usage).read_text())
+                stat = dict(
+                    line.split() for line in (group / "memory.stat").read_text().splitlines()
+                )
+                room.append(free + sum(int(stat.get(name, 0)) for name in droppable))
+    return max(0, min(room))
+
+
+def available_cores(root: Path = Path("/")) -> int:
+    """Physical cores, within the affinity mask and any cgroup quota."""
+    cores = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        cores.append(len(os.sched_getaffinity(0)))
+    for group in _cgroups(root, "cpu"):
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):
+                quota, period = map(int, " ".join((group / f).read_text() for f in files).split())
+                if quota > 0:
+                    cores.append(math.ceil(quota / period))
+    return min(cores)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and of those above it, since each has limits."""
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, path = line.split(":", 2)
+        if controllers == "" or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            relative = Path(path.lstrip("/"))
+            yield from (mount / part for part in (relative, *relative.parents))

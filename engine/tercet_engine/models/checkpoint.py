@@ -1,0 +1,118 @@
+"""Finds a model's files: in a folder, in the Hugging Face cache, or on the Hub."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+from tercet_engine.errors import LoadError, one_line
+
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
+
+
+class Checkpoint:
+    """A model's configs and tokenizer, on disk. Its weights are fetched only when asked for.
+
+    A model that is whole in the cache is used as it is, with no call to the Hub.
+    """
+
+    def __init__(self, model: str) -> None:
+        self._repository: str | None = None
+        self.folder = Path(model).expanduser()
+        if not self.folder.is_dir():
+            if self.folder.exists():
+                raise LoadError(f"{model} is a file; name the model's folder")
+            with _hub_errors(model):
+                self.folder = _whole_in_cache(model) or self._download_small_files(model)
+        if not (self.folder / "config.json").is_file():
+            raise LoadError(f"{model} has no config.json, so it is not a transformers checkpoint")
+        if not _has_vocabulary(self.folder):
+            raise LoadError(f"{model} has no tokenizer.json")
+        self.config = _read_json(self.folder / "config.json")
+        self.generation_config = _read_json(self.folder / "generation_config.json")
+
+    def weight_files(self) -> list[Path]:
+        """Download the weights if need be, with a progress bar."""
+        names = _weight_names(self.folder)
+        if self._repository is not None:
+            with _hub_errors(self._repository):
+                for name in names:
+                    huggingface_hub.hf_hub_download(
+                        self._repository, name, revision=self.folder.name
+                    )
+        for name in names:
+            if not (self.folder / name).is_file():
+                raise LoadError(f"{self.folder} has no {name}; only safetensors weights are loaded")
+        return [self.folder / name for name in names]
+
+    def _download_small_files(self, repository: str) -> Path:
+        names = [name for name in huggingface_hub.list_repo_files(repository) if "/" not in name]
+        if _WEIGHTS not in names and _INDEX not in names:
+            raise LoadError(f"{repository} has no {_WEIGHTS}; only safetensors weights are loaded")
+        self._repository = repository
+        small = [name for name in names if any(fnmatch(name, kind) for kind in _SMALL_FILES)]
+        return Path(huggingface_hub.snapshot_download(repository, allow_patterns=small))
+
+
+def _whole_in_cache(repository: str) -> Path | None:
+    config = huggingface_hub.try_to_load_from_cache(repository, "config.json")
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    has_weights = all((folder / name).is_file() for name in _weight_names(folder))
+    return folder if has_weights and _has_vocabulary(folder) else None
+
+
+def _has_vocabulary(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _VOCABULARIES)
+
+
+def _weight_names(folder: Path) -> list[str]:
+    if (folder / _WEIGHTS).is_file():
+        return [_WEIGHTS]
+    return sorted(set(_read_json(folder / _INDEX).get("weight_map", {}).values())) or [_WEIGHTS]
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    """The object in a file, or an empty one if there is no such file."""
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise LoadError(f"cannot read {path}: {one_line(error)}") from error
+    if not isinstance(content, dict):
+        raise LoadError(f"cannot read {path}: it does not hold a JSON object")
+    return content
+
+
+@contextmanager
+def _hub_errors(model: str) -> Iterator[None]:
+    try:
+        yield
+    except LoadError:
+        raise
+    except hub_errors.GatedRepoError as error:
+        raise LoadError(
+            f"{model} is gated: ask for access at https://huggingface.co/{model}, "
+            "then set HF_TOKEN or run `hf auth login`"
+        ) from error
+    except hub_errors.HFValidationError as error:
+        raise LoadError(f"{model} is neither a folder nor a Hugging Face model id") from error
+    except hub_errors.RepositoryNotFoundError as error:
+        raise LoadError(
+            f"{model} is neither a folder nor a model on Hugging Face; "
+            "check the spelling, or set HF_TOKEN if it is private"
+        ) from error
+    except Exception as error:  # the network, the disk, or a refusal
+        raise LoadError(
+            f"{model} is not a folder, and downloading it failed: {one_line(error)}"
+        ) from error

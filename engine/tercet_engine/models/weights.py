@@ -1,0 +1,38 @@
+"""Reads tensors by name from safetensors files."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from tercet_engine.errors import LoadError, one_line
+
+
+class Weights:
+    def __init__(self, files: Iterable[Path]) -> None:
+        self._file_of: dict[str, safe_open] = {}
+        for path in files:
+            try:
+                file = safe_open(path, framework="pt")
+            except (OSError, SafetensorError) as error:
+                raise LoadError(f"cannot read {path}: {one_line(error)}") from error
+            self._file_of |= dict.fromkeys(file.keys(), file)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._file_of
+
+    def read(self, name: str, *shape: int) -> torch.Tensor:
+        """A view of the mapped file, which must have this shape."""
+        if name not in self:
+            raise LoadError(f"the weights lack the tensor {name}")
+        tensor: torch.Tensor = self._file_of[name].get_tensor(name)
+        if tensor.shape != shape:
+            raise LoadError(
+                f"the tensor {name} is {list(tensor.shape)}, but config.json implies {list(shape)}"
+            )
+        if not tensor.is_floating_point() or tensor.itemsize < 2:
+            raise LoadError(
+                f"the tensor {name} is {tensor.dtype}: quantized weights are not supported"
+            )
+        return tensor

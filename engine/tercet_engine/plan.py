@@ -1,0 +1,73 @@
+"""The plain data that goes into the scheduler, to the runner and back. All of it pickles."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol, TypeAlias
+
+from tercet_engine.sampling import Sampling
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """One reply to generate. A caller's request for `n` replies makes `n` of these."""
+
+    id: int
+    prompt: tuple[int, ...]
+    max_tokens: int
+    """Already cut to the room that the context leaves."""
+    end_tokens: frozenset[int]
+    sampling: Sampling
+    seed: int
+
+
+class Chunk(NamedTuple):
+    """One sequence's share of a step."""
+
+    request: Request
+    output: tuple[int, ...]
+    """The committed reply. With the request, it is all that sampling depends on."""
+    start: int
+    token_ids: Sequence[int]
+    blocks: tuple[int, ...]
+    samples: bool
+    """Whether the chunk reaches the last known token, and so yields a new one."""
+
+
+Plan: TypeAlias = Sequence[Chunk]
+
+
+class Token(NamedTuple):
+    id: int
+    logprob: float | None = None
+    likeliest: Sequence[tuple[int, float]] = ()
+
+
+class Failure(NamedTuple):
+    message: str
+
+
+Result: TypeAlias = Mapping[int, Sequence[Token] | Failure]
+"""What a step gave, by request id. Chunks that do not sample need no entry."""
+
+
+class Output(NamedTuple):
+    """What a step means for one request. After one that has an `end`, its blocks are free."""
+
+    request_id: int
+    tokens: Sequence[Token]
+    end: Literal["stop", "length"] | Failure | None
+    cached_tokens: int = 0
+
+
+class Runner(Protocol):
+    """Computes plans. Either call may raise, and the plan is then rolled back."""
+
+    def launch(self, plan: Plan) -> None:
+        """Start a step."""
+
+    def collect(self) -> Result:
+        """Wait for the step that was launched."""
+
+
+class DeviceLostError(Exception):
+    """Raised by a runner when no later step can succeed."""

@@ -1,0 +1,229 @@
+"""Decides what each step computes. It is arithmetic: no tensors, no Trio and no clock.
+
+There are no prefill and decode phases. Each sequence has a gap between the tokens that are known
+and those that are computed, and a step spends one budget of tokens on closing the gaps.
+"""
+
+from collections import OrderedDict
+from collections.abc import Container
+from dataclasses import dataclass
+
+from tercet_engine.blocks import BlockPool
+from tercet_engine.plan import Chunk, Failure, Output, Plan, Request, Result
+from tercet_engine.sequence import Sequence
+
+
+@dataclass(frozen=True, slots=True)
+class Statistics:
+    """The engine between two steps. Each of a request's `n` replies counts by itself."""
+
+    running: int
+    waiting: int
+    blocks_total: int
+    blocks_held: int
+    """By live requests."""
+    blocks_cached: int
+    """By the prefix cache alone. They are given up on demand."""
+    steps: int
+    prompt_tokens: int
+    """Prompt tokens taken in so far, computed or found in the prefix cache."""
+    cached_tokens: int
+    """The part of `prompt_tokens` that was found in the prefix cache."""
+    generated_tokens: int
+    preemptions: int
+
+
+class Scheduler:
+    """Call `plan`, then `commit` or `rollback` that plan. The other calls may come at any time."""
+
+    def __init__(self, *, blocks: int, block_size: int, step_tokens: int, max_running: int) -> None:
+        self._pool = BlockPool(blocks)
+        self._block_size = block_size
+        self._step_tokens = self._budget = step_tokens
+        self._max_running = max_running
+        self._waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self._running: dict[int, Sequence] = {}  # oldest first
+        self._parked: dict[int, Sequence] = {}  # preempted, and out of credit
+        self._in_flight: dict[int, Sequence] = {}
+        self._steps = self._preemptions = 0
+        self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
+
+    def add(self, request: Request, credit: int) -> None:
+        """Queue a request. Its prompt and `max_tokens` together must fit in the pool."""
+        self._waiting[request.id] = Sequence(request, credit, self._pool, self._block_size)
+
+    def grant(self, request_id: int, credit: int) -> None:
+        """Let a reply grow to `credit` tokens."""
+        for queue in self._running, self._waiting, self._parked:
+            if sequence := queue.get(request_id):
+                sequence.credit = credit
+        if sequence := self._parked.pop(request_id, None):
+            self._requeue(sequence)
+
+    def release(self, request_id: int) -> None:
+        """End a request, whatever its state. This is harmless once it has ended."""
+        self._waiting.pop(request_id, None)
+        self._parked.pop(request_id, None)
+        sequence = self._running.pop(request_id, None)
+        # The device may still be writing the blocks of a step in flight, so those go back only
+        # when that step is committed or rolled back.
+        if sequence and request_id not in self._in_flight:
+            sequence.rewind(0)
+
+    def plan(self, only: Container[int] | None = None) -> Plan:
+        """Choose the next step's work, if there is any, among all requests or `only` these."""
+        if self._in_flight:
+            raise RuntimeError("the last plan was neither committed nor rolled back")
+        if not self._running:
+            self._budget = self._step_tokens  # whatever ran out of memory is gone
+        self._make_room()
+        if only is None:
+            self._admit()
+        ready = [
+            sequence
+            for request_id, sequence in self._running.items()
+            if not sequence.paused and (only is None or request_id in only)
+        ]
+        plan = self._spend_budget(ready)
+        self._in_flight = {chunk.request.id: self._running[chunk.request.id] for chunk in plan}
+        return plan
+
+    def commit(self, plan: Plan, result: Result) -> list[Output]:
+        """Apply a step. Requests that were released meanwhile get no output."""
+        self._steps += 1
+        outputs = []
+        for chunk in plan:
+            request_id = chunk.request.id
+            sequence = self._in_flight.pop(request_id)
+            if request_id not in self._running:
+                sequence.rewind(0)
+            elif output := self._apply(sequence, chunk, result):
+                outputs.append(output)
+                if output.end:
+                    self.release(request_id)
+        return outputs
+
+    def rollback(self, plan: Plan) -> None:
+        """Undo a step that failed. Whatever it wrote is computed again before it is read."""
+        for chunk in plan:
+            sequence = self._in_flight.pop(chunk.request.id)
+            sequence.rewind(chunk.start if chunk.request.id in self._running else 0)
+
+    def shrink(self, plan: Plan) -> bool:
+        """Halve the steps after this one ran out of memory. False if it was a single token."""
+        tokens = sum(len(chunk.token_ids) for chunk in plan)
+        if tokens == 1:
+            return False
+        self._budget = tokens // 2
+        while len(self._running) > self._budget:
+            self._preempt(self._victim())
+        return True
+
+    def statistics(self) -> Statistics:
+        return Statistics(
+            running=len(self._running),
+            waiting=len(self._waiting) + len(self._parked),
+            blocks_total=self._pool.size,
+            blocks_held=self._pool.size - self._pool.available,
+            blocks_cached=self._pool.cached,
+            steps=self._steps,
+            prompt_tokens=self._prompt_tokens,
+            cached_tokens=self._cached_tokens,
+            generated_tokens=self._generated_tokens,
+            preemptions=self._preemptions,
+        )
+
+    def _spare_blocks(self) -> int:
+        """What would be left if every running sequence closed its gap."""
+        needed = sum(sequence.blocks_needed for sequence in self._running.values())
+        return self._pool.available - needed
+
+    def _make_room(self) -> None:
+        while self._spare_blocks() < 0:
+            self._preempt(self._victim())
+
+    def _admit(self) -> None:
+        """Start requests in order of arrival, so that none starves."""
+        while self._waiting:
+            if self._try_to_start(next(iter(self._waiting.values()))):
+                continue
+            if not self._running or not (victim := self._victim()).paused:
+                return
+            self._preempt(victim)
+
+    def _try_to_start(self, sequence: Sequence) -> bool:
+        if len(self._running) >= min(self._max_running, self._budget):
+            return False
+        sequence.adopt_prefix()
+        # A block to grow into for each neighbour, or the newcomer would be preempted at once.
+        if sequence.blocks_needed + len(self._running) > self._spare_blocks():
+            sequence.rewind(0)
+            return False
+        self._running[sequence.request.id] = self._waiting.pop(sequence.request.id)
+        return True
+
+    def _victim(self) -> Sequence:
+        """One whose reader lags, or else the youngest."""
+        return max(reversed(self._running.values()), key=lambda sequence: sequence.paused)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._preemptions += 1
+        del self._running[sequence.request.id]
+        sequence.rewind(0)
+        self._requeue(sequence)
+
+    def _requeue(self, sequence: Sequence) -> None:
+        if sequence.paused:
+            self._parked[sequence.request.id] = sequence
+        else:
+            self._waiting[sequence.request.id] = sequence
+            self._waiting.move_to_end(sequence.request.id, last=False)
+
+    def _spend_budget(self, ready: list[Sequence]) -> list[Chunk]:
+        """Smallest gaps first, so decodes lead and a short prompt passes a long one.
+
+        Half of what the decodes leave is kept for the oldest prompt, so that it cannot starve.
+        """
+        plan = [sequence.chunk(1) for sequence in ready if sequence.gap == 1]
+        prompts = [sequence for sequence in ready if sequence.gap > 1]
+        if not prompts:
+            return plan
+        for sequence in prompts:
+            sequence.adopt_prefix()
+        budget = self._budget - len(plan)
+        oldest = prompts[0]
+        kept = min(oldest.gap, (budget + 1) // 2)
+        budget -= kept
+        claimed: set[bytes] = set()
+        for sequence in sorted(prompts, key=lambda sequence: sequence.gap):
+            if sequence is oldest:
+                budget += kept
+            length = min(sequence.gap, budget)
+            # If a neighbour computes the same block in this step, wait and adopt it.
+            if length > 0 and claimed.isdisjoint(sequence.shareable_hashes(1)):
+                claimed.update(sequence.shareable_hashes(length))
+                plan.append(sequence.chunk(length))
+                budget -= length
+        return plan
+
+    def _apply(self, sequence: Sequence, chunk: Chunk, result: Result) -> Output | None:
+        request = chunk.request
+        tokens = result.get(request.id, ())
+        if isinstance(tokens, Failure):
+            # Its blocks may hold what made it fail.
+            self._pool.forget(sequence.blocks)
+            return Output(request.id, (), tokens)
+        if not sequence.output:
+            cached = max(0, chunk.start - sequence.reached)
+            sequence.cached_tokens += cached
+            self._cached_tokens += cached
+            self._prompt_tokens += max(0, chunk.start + len(chunk.token_ids) - sequence.reached)
+        sequence.advance(len(chunk.token_ids))
+        for count, token in enumerate(tokens, start=1):
+            sequence.append(token.id)
+            self._generated_tokens += 1
+            if token.id in request.end_tokens:
+                return Output(request.id, tokens[:count], "stop", sequence.cached_tokens)
+            if len(sequence.output) == request.max_tokens:
+                return Output(request.id, tokens[:count], "length", sequence.cached_tokens)
+        return Output(request.id, tokens, None, sequence.cached_tokens) if tokens else None

@@ -1,0 +1,108 @@
+"""A request as the scheduler sees it: tokens known, tokens computed, and the blocks between."""
+
+from array import array
+from hashlib import blake2b
+
+from tercet_engine.blocks import BlockPool
+from tercet_engine.plan import Chunk, Request
+
+
+class Sequence:
+    def __init__(self, request: Request, credit: int, pool: BlockPool, block_size: int) -> None:
+        self.request = request
+        self.output: tuple[int, ...] = ()
+        self.credit = credit
+        """The reply may grow to this length before its reader must catch up."""
+        self.computed = 0
+        """Tokens whose keys and values are in `blocks`."""
+        self.reached = 0
+        """The most that `computed` has ever been, so that recomputing is not counted again."""
+        self.cached_tokens = 0
+        self.blocks: list[int] = []
+        self._tokens = list(request.prompt)
+        self._hashes: list[bytes] = []
+        self._pool = pool
+        self._block_size = block_size
+
+    @property
+    def gap(self) -> int:
+        return len(self._tokens) - self.computed
+
+    @property
+    def paused(self) -> bool:
+        return len(self.output) >= self.credit
+
+    @property
+    def blocks_needed(self) -> int:
+        """How many more blocks it takes to close the gap."""
+        return self._blocks_for(len(self._tokens)) - len(self.blocks)
+
+    def append(self, token_id: int) -> None:
+        self._tokens.append(token_id)
+        self.output += (token_id,)
+
+    def shareable_hashes(self, length: int) -> list[bytes]:
+        """The hashes of the blocks that the next `length` tokens fall in, if others can fill them.
+
+        That leaves out the last token's block: it has to be computed, for its logits.
+        """
+        first = self.computed // self._block_size
+        last = min(
+            self._blocks_for(self.computed + length), (len(self._tokens) - 1) // self._block_size
+        )
+        return [self._hash(index) for index in range(first, last)]
+
+    def adopt_prefix(self) -> None:
+        """Skip ahead over the blocks that are in the prefix index."""
+        while hashes := self.shareable_hashes(1):
+            block = self._pool.share(hashes[0])
+            if block is None:
+                return
+            index = self.computed // self._block_size
+            self._give_back_from(index)
+            self.blocks.append(block)
+            self.computed = (index + 1) * self._block_size
+
+    def chunk(self, length: int) -> Chunk:
+        """Take the blocks for the next `length` tokens, and describe the work."""
+        start, end = self.computed, self.computed + length
+        while len(self.blocks) < self._blocks_for(end):
+            self.blocks.append(self._pool.take())
+        return Chunk(
+            self.request,
+            self.output,
+            start,
+            self._tokens[start:end],
+            tuple(self.blocks),
+            samples=length == self.gap,
+        )
+
+    def advance(self, length: int) -> None:
+        """Count a chunk as computed, and publish the blocks that it filled."""
+        first = self.computed // self._block_size
+        self.computed += length
+        self.reached = max(self.reached, self.computed)
+        for index in range(first, self.computed // self._block_size):
+            self._pool.publish(self.blocks[index], self._hash(index))
+
+    def rewind(self, computed: int) -> None:
+        """Keep only the blocks of the first `computed` tokens."""
+        self.computed = computed
+        self._give_back_from(self._blocks_for(computed))
+
+    def _give_back_from(self, index: int) -> None:
+        self._pool.give_back(self.blocks[index:])
+        del self.blocks[index:]
+
+    def _blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self._block_size)
+
+    def _hash(self, index: int) -> bytes:
+        # Each hash covers the one before, so it names a whole prefix. It is a cryptographic one
+        # because a collision would show one client's context to another.
+        while len(self._hashes) <= index:
+            start = len(self._hashes) * self._block_size
+            tokens = array("q", self._tokens[start : start + self._block_size]).tobytes()
+            parent = self._hashes[-1] if self._hashes else b""
+            self._hashes.append(blake2b(parent + tokens, digest_size=16).digest())
+        return self._hashes[index]

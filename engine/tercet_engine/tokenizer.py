@@ -1,0 +1,108 @@
+"""A model's tokenizer and chat template. Safe to use from several threads."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from transformers import AutoTokenizer
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from tercet_engine.chat import Chat, Message, render
+from tercet_engine.errors import InvalidRequestError, LoadError, one_line
+from tercet_engine.text import Detokenizer
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
+        try:
+            loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._backend: tokenizers.Tokenizer = loaded.backend_tokenizer
+        except Exception as error:
+            raise LoadError(f"cannot load the tokenizer in {folder}: {one_line(error)}") from error
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self.eos_token_id: int | None = loaded.eos_token_id
+        self.longest_token = max(map(len, self._backend.get_vocab()))
+        """In characters, at most. It bounds a text's tokens from below without tokenizing it."""
+        self._template = chat_template or (loaded.chat_template and loaded.get_chat_template())
+        self._special_tokens: dict[str, Any] = loaded.special_tokens_map
+        self._added = self._backend.get_added_tokens_decoder()
+        self._anchor = self.encode("a", add_special_tokens=False)
+        self._byte_of = _byte_alphabet() if "ByteLevel" in repr(self._backend.decoder) else None
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # The batch form is the one that gives up the GIL.
+        [encoding] = self._backend.encode_batch_fast(
+            [_SURROGATE.sub("\ufffd", text)], add_special_tokens=add_special_tokens
+        )
+        return list(encoding.ids)
+
+    def render(self, chat: Chat) -> str:
+        """The text of a conversation, with all the special tokens that it needs."""
+        return render(chat, self._apply_template)
+
+    def detokenizer(self, *, continues: bool) -> Detokenizer:
+        """For a reply that `continues` its prompt's text, or else starts a text of its own."""
+        return Detokenizer(self._backend, self._anchor if continues else ())
+
+    def token_bytes(self, token_id: int) -> bytes:
+        if added := self._added.get(token_id):
+            return str(added.content).encode()
+        token = self._backend.id_to_token(token_id) or ""  # vocabularies are often padded
+        if self._byte_of is not None:
+            return b"".join(self._byte_of.get(letter) or letter.encode() for letter in token)
+        if match := _BYTE_TOKEN.fullmatch(token):
+            return bytes.fromhex(match[1])
+        return token.replace("\u2581", " ").encode()
+
+    def end_of_turn(self) -> int | None:
+        """The control token that the template writes after an assistant's words, if any.
+
+        A fine-tune learns to stop with it even when its configs name another token.
+        """
+        turns = [("user", "Hi"), ("assistant", "Marker7"), ("user", "Hi")]
+        try:
+            text = self.render(Chat([{"role": role, "content": words} for role, words in turns]))
+        except InvalidRequestError:
+            return None
+        after = self.encode(text.partition("Marker7")[2].lstrip(), add_special_tokens=False)
+        first = next((token for token in after if self.token_bytes(token).strip()), None)
+        return first if first in self._added else None
+
+    def name(self, token_id: int) -> str:
+        return self.token_bytes(token_id).decode(errors="replace")
+
+    def _apply_template(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        if not self._template:
+            raise InvalidRequestError(
+                "this model has no chat template: send a text completion, "
+                "or give the server one with --chat-template",
+                "messages",
+            )
+        # These are arguments of the renderer. The first would run a client's own template.
+        for name in ("chat_template", "conversations", "messages", "return_assistant_tokens_mask"):
+            if name in variables:
+                raise InvalidRequestError(
+                    f"chat_template_kwargs may not set {name}", "chat_template_kwargs"
+                )
+        continues = bool(variables.get("continue_final_message"))
+        arguments = {"add_generation_prompt": not continues, **self._special_tokens, **variables}
+        conversations: Any = [list(messages)]
+        rendered, _ = render_jinja_template(
+            conversations, chat_template=self._template, **arguments
+        )
+        return str(rendered[0])
+
+
+def _byte_alphabet() -> dict[str, bytes]:
+    """Byte-level vocabularies write a printable byte as itself, and the rest from U+0100 on."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = [byte for byte in range(256) if byte not in printable]
+    letters = {chr(byte): byte for byte in printable}
+    letters |= {chr(256 + index): byte for index, byte in enumerate(others)}
+    return {letter: bytes([byte]) for letter, byte in letters.items()}
