@@ -57,4 +57,6 @@ endfunction()
 
 add_variant(portable)
 add_variant(avx2 -mavx2 -mfma)
-add_variant(avx512bf16 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16 -mfma)
+set(avx512_flags -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+add_variant(avx512 ${avx512_flags})
+add_variant(avx512bf16 ${avx512_flags} -mavx512bf16)

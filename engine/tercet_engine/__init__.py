@@ -1,6 +1,7 @@
 """Tokens in, tokens out: a model, served to many Trio tasks at once. Start at `open_engine`."""
 
 from tercet_engine.chat import Chat
+from tercet_engine.choice import Logprob, Piece
 from tercet_engine.engine import Engine, open_engine
 from tercet_engine.errors import (
     ContextLengthError,
@@ -13,7 +14,7 @@ from tercet_engine.errors import (
 )
 from tercet_engine.sampling import Sampling
 from tercet_engine.scheduler import Statistics
-from tercet_engine.stream import Logprob, Piece, Stream, Usage
+from tercet_engine.stream import Stream, Usage
 
 __all__ = [
     "Chat",

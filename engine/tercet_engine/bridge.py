@@ -38,17 +38,20 @@ class Lease:
     async def receive(self) -> list[Output]:
         """Wait for output, and take all that has arrived."""
         try:
-            outputs = [await self._receive.receive()]
+            outputs = [await self._receive.receive(), *self.take_arrived()]
         except trio.EndOfChannel:
             raise EngineStoppedError(self._stop_message) from None
-        for _ in range(self._receive.statistics().current_buffer_used):
-            outputs.append(self._receive.receive_nowait())
         for output in outputs:
             before = self._read[output.request_id]
             self._read[output.request_id] = read = before + len(output.tokens)
             if read // (CREDIT // 2) > before // (CREDIT // 2):
                 self._post(Grant(output.request_id, read + CREDIT))
         return outputs
+
+    def take_arrived(self) -> list[Output]:
+        """What has arrived, with no wait and no new credit."""
+        arrived = self._receive.statistics().current_buffer_used
+        return [self._receive.receive_nowait() for _ in range(arrived)]
 
     def release_nowait(self, request_ids: Iterable[int]) -> None:
         """Stop work on these requests. This is harmless in any state."""

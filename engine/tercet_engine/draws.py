@@ -4,14 +4,13 @@ So there is no sampler state to undo after a failed step, or to restore after pr
 """
 
 import math
-from hashlib import blake2b
 
 from tercet_engine.plan import Request
+from tercet_engine.sampling import keyed_bits
 from tercet_kernels.interface import Draw
 
 # Past these, a float32 would overflow, and the effect is already complete.
 _COLDEST, _HOTTEST = 1e-5, 1e6
-_MAX_BIAS = 1e6
 _MAX_TOP_K = 2**31 - 1
 
 
@@ -39,13 +38,3 @@ def draw_for(request: Request, output: tuple[int, ...]) -> Draw:
     if len(output) < sampling.min_tokens:
         draw.bias = {**draw.bias, **dict.fromkeys(request.end_tokens, -math.inf)}
     return draw
-
-
-def clamp_bias(bias: float) -> float:
-    return max(-_MAX_BIAS, min(bias, _MAX_BIAS))
-
-
-def keyed_bits(seed: int, key: int) -> int:
-    """52 random bits that depend only on the two numbers."""
-    digest = blake2b((seed % 2**64).to_bytes(8) + key.to_bytes(8), digest_size=8).digest()
-    return int.from_bytes(digest) >> 12

@@ -3,21 +3,25 @@
 import itertools
 import os
 import secrets
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
+from typing import TYPE_CHECKING
 
 import trio
 
 from tercet_engine.bridge import Bridge
 from tercet_engine.chat import Chat
-from tercet_engine.draws import keyed_bits
-from tercet_engine.loading import load_model
+from tercet_engine.choice import Choice
+from tercet_engine.errors import InvalidRequestError
 from tercet_engine.plan import Request
 from tercet_engine.prompts import ModelText, Prompt
-from tercet_engine.sampling import Sampling
+from tercet_engine.sampling import Sampling, keyed_bits
 from tercet_engine.scheduler import Statistics
-from tercet_engine.stream import Choice, Stream
+from tercet_engine.stream import Stream
+
+if TYPE_CHECKING:
+    from tercet_engine.loading import LoadedModel
 
 _TEXT_THREADS = 4
 
@@ -36,10 +40,9 @@ class Engine:
         self._text_threads = trio.CapacityLimiter(_TEXT_THREADS)
         self._request_ids = itertools.count()
 
-    @asynccontextmanager
-    async def generate(
+    def generate(
         self, prompt: Prompt, sampling: Sampling | None = None
-    ) -> AsyncIterator[Stream]:
+    ) -> AbstractAsyncContextManager[Stream]:
         """Generate until the block exits. By then its KV blocks are free, however it exited.
 
         The prompt is a text to continue, token ids, or a `Chat`.
@@ -49,34 +52,24 @@ class Engine:
             OverloadedError: if the queue is full.
             EngineStoppedError: if the engine has closed or failed.
         """
+        return self.generate_batch([prompt], sampling)
+
+    @asynccontextmanager
+    async def generate_batch(
+        self, prompts: Sequence[Prompt], sampling: Sampling | None = None
+    ) -> AsyncIterator[Stream]:
+        """`generate` for several prompts, which are admitted or refused as one.
+
+        Reply `j` to prompt `i` has the index `i * sampling.n + j`.
+        """
         self._bridge.check_room()  # before the costly work, and again when the lease is taken
-        token_ids, sampling = await trio.to_thread.run_sync(
-            lambda: (self._text.encode(prompt), self._text.resolve(sampling or Sampling())),
+        choices = await trio.to_thread.run_sync(
+            partial(self._prepare, prompts, sampling or Sampling()),
             limiter=self._text_threads,
             abandon_on_cancel=True,
         )
-        max_tokens, length_reason = self._limit(len(token_ids), sampling)
-        end_tokens = frozenset(sampling.stop_token_ids)
-        if not sampling.ignore_eos:
-            end_tokens |= self._text.end_tokens
-        seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
-        requests = [
-            Request(
-                next(self._request_ids),
-                token_ids,
-                max_tokens,
-                end_tokens,
-                sampling,
-                keyed_bits(seed, index),
-            )
-            for index in range(sampling.n)
-        ]
-        choices = [
-            Choice(index, request, self._text.tokenizer, continues=not isinstance(prompt, Chat))
-            for index, request in enumerate(requests)
-        ]
-        async with self._bridge.lease(requests) as lease:
-            yield Stream(lease, choices, length_reason)
+        async with self._bridge.lease([choice.request for choice in choices]) as lease:
+            yield Stream(lease, choices)
 
     def statistics(self) -> Statistics:
         """Queues, blocks and totals, as of the start of the current step."""
@@ -86,6 +79,30 @@ class Engine:
     def step_seconds(self) -> float:
         """How long the current step has run. It is 0 while the engine is idle."""
         return self._bridge.step_seconds
+
+    def _prepare(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Choice]:
+        if isinstance(prompts, str) or not prompts:
+            raise InvalidRequestError("a batch must be a list of at least one prompt", "prompt")
+        sampling = self._text.resolve(sampling)
+        end_tokens = frozenset(sampling.stop_token_ids)
+        if not sampling.ignore_eos:
+            end_tokens |= self._text.end_tokens
+        choices: list[Choice] = []
+        for prompt in prompts:
+            token_ids = self._text.encode(prompt)
+            max_tokens, length_reason = self._limit(len(token_ids), sampling)
+            seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
+            for reply in range(sampling.n):
+                request_id, its_seed = next(self._request_ids), keyed_bits(seed, reply)
+                choice = Choice(
+                    len(choices),
+                    Request(request_id, token_ids, max_tokens, end_tokens, sampling, its_seed),
+                    self._text.tokenizer,
+                    continues=not isinstance(prompt, Chat),
+                    length_reason=length_reason,
+                )
+                choices.append(choice)
+        return choices
 
     def _limit(self, prompt_tokens: int, sampling: Sampling) -> tuple[int, str | None]:
         """The most tokens that a reply may have, and the `stop_reason` if it gets there."""
@@ -136,15 +153,19 @@ async def open_engine(
     if max_waiting < 0:
         raise ValueError(f"max_waiting must be at least 0, not {max_waiting}")
 
-    load = partial(
-        load_model,
-        os.fspath(model),
-        backend_name=backend,
-        device=device,
-        dtype=dtype,
-        chat_template=chat_template,
-        **sizes,
-    )
+    def load() -> "LoadedModel":
+        # Importing torch takes seconds, in which a server should already answer health checks.
+        from tercet_engine.loading import load_model
+
+        return load_model(
+            os.fspath(model),
+            backend_name=backend,
+            device=device,
+            dtype=dtype,
+            chat_template=chat_template,
+            **sizes,
+        )
+
     loaded = await trio.to_thread.run_sync(load, abandon_on_cancel=True)
     bridge = Bridge(
         loaded.scheduler,

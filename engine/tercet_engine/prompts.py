@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tercet_engine.chat import Chat
-from tercet_engine.draws import clamp_bias
 from tercet_engine.errors import ContextLengthError, InvalidRequestError
 from tercet_engine.sampling import Sampling, with_defaults
 from tercet_engine.tokenizer import Tokenizer
 
 Prompt: TypeAlias = str | Sequence[int] | Chat
+
+_MAX_BIAS = 1e6  # the effect is complete long before, and a float32 cannot overflow
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,10 @@ class ModelText:
         self._check_ids(sampling.stop_token_ids, "stop_token_ids")
         return replace(
             with_defaults(sampling, self.defaults),
-            logit_bias={token: clamp_bias(bias) for token, bias in sampling.logit_bias.items()},
+            logit_bias={
+                token: max(-_MAX_BIAS, min(bias, _MAX_BIAS))
+                for token, bias in sampling.logit_bias.items()
+            },
             stop_token_ids=tuple(set(sampling.stop_token_ids)),
         )
 

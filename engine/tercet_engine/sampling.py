@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from hashlib import blake2b
 from typing import Any
 
 from tercet_engine.errors import InvalidRequestError
@@ -41,7 +42,10 @@ class Sampling:
     """
 
     max_tokens: int | None = None
-    """None means the engine's `default_max_tokens`. A reply also ends at a full context."""
+    """None means the engine's `default_max_tokens`, and an early end to a reply that only loops.
+
+    A reply also ends at a full context.
+    """
     min_tokens: int = 0
     """Nothing stops the reply within this many tokens, but for `max_tokens` and the context."""
     temperature: float | None = None
@@ -106,12 +110,18 @@ def _check_number(name: str, value: object, kind: type, low: float, high: float)
 
 def model_defaults(generation_config: Mapping[str, Any]) -> Sampling:
     """The settings that a model's `generation_config.json` recommends."""
-    settings = {name: generation_config.get(name) for name in _MODEL_DEFAULTS}
+    settings: dict[str, Any] = {name: generation_config.get(name) for name in _MODEL_DEFAULTS}
     if generation_config.get("do_sample") is False:
         settings["temperature"] = 0
-    return replace(Sampling(), **settings)  # type: ignore[arg-type]
+    return Sampling(**settings)
 
 
 def with_defaults(sampling: Sampling, defaults: Sampling) -> Sampling:
     unset = [name for name in _MODEL_DEFAULTS if getattr(sampling, name) is None]
     return replace(sampling, **{name: getattr(defaults, name) for name in unset})
+
+
+def keyed_bits(seed: int, key: int) -> int:
+    """52 random bits that depend only on the two numbers."""
+    digest = blake2b((seed % 2**64).to_bytes(8) + key.to_bytes(8), digest_size=8).digest()
+    return int.from_bytes(digest) >> 12

@@ -6,8 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from transformers import AutoTokenizer
-from transformers.utils.chat_template_utils import render_jinja_template
 
 from tercet_engine.chat import Chat, Message, render
 from tercet_engine.errors import InvalidRequestError, LoadError, one_line
@@ -19,6 +17,8 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 class Tokenizer:
     def __init__(self, folder: Path, chat_template: str | None = None) -> None:
+        from transformers import AutoTokenizer  # takes seconds, so it waits for the loading thread
+
         try:
             loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             self._backend: tokenizers.Tokenizer = loaded.backend_tokenizer
@@ -78,6 +78,8 @@ class Tokenizer:
         return self.token_bytes(token_id).decode(errors="replace")
 
     def _apply_template(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        from transformers.utils.chat_template_utils import render_jinja_template
+
         if not self._template:
             raise InvalidRequestError(
                 "this model has no chat template: send a text completion, "
@@ -93,10 +95,8 @@ class Tokenizer:
         continues = bool(variables.get("continue_final_message"))
         arguments = {"add_generation_prompt": not continues, **self._special_tokens, **variables}
         conversations: Any = [list(messages)]
-        rendered, _ = render_jinja_template(
-            conversations, chat_template=self._template, **arguments
-        )
-        return str(rendered[0])
+        rendered = render_jinja_template(conversations, chat_template=self._template, **arguments)
+        return str(rendered[0][0])
 
 
 def _byte_alphabet() -> dict[str, bytes]:

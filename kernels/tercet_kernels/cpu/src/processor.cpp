@@ -8,10 +8,15 @@ namespace {
 
 std::vector<std::pair<std::string, const Kernels*>> usable() {
   std::vector<std::pair<std::string, const Kernels*>> found;
+#ifdef HAVE_avx512
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
 #ifdef HAVE_avx512bf16
-  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
-    found.emplace_back("avx512bf16", &avx512bf16::kernels);
+    if (__builtin_cpu_supports("avx512bf16"))
+      found.emplace_back("avx512bf16", &avx512bf16::kernels);
+#endif
+    found.emplace_back("avx512", &avx512::kernels);
+  }
 #endif
 #ifdef HAVE_avx2
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))

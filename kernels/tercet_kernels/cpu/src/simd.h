@@ -15,7 +15,7 @@
 namespace tercet {
 namespace {
 
-#if defined(VARIANT_avx512bf16)
+#if defined(VARIANT_avx512bf16) || defined(VARIANT_avx512)
 constexpr int kLanes = 16, kSumRegisters = 24;
 #elif defined(VARIANT_avx2)
 constexpr int kLanes = 8, kSumRegisters = 12;
@@ -64,11 +64,19 @@ INLINE Bits to_bfloat16(Floats x) {
   return x == x ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : Bits{} + 0x7fc0;
 }
 
+INLINE Floats fma(Floats a, Floats b, Floats c) {
+#if defined(VARIANT_avx512bf16) || defined(VARIANT_avx512)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(VARIANT_avx2)
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
 #if defined(VARIANT_avx512bf16)
 
 using Operand = uint16_t;
-
-INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
 INLINE void store_operands(Operand* out, Floats v) {
   auto rounded = _mm512_cvtneps_pbh(v);
@@ -93,14 +101,6 @@ INLINE Floats multiply_add(Bits a, Bits b, Floats sum) {
 #else
 
 using Operand = float;
-
-INLINE Floats fma(Floats a, Floats b, Floats c) {
-#if defined(VARIANT_avx2)
-  return _mm256_fmadd_ps(a, b, c);
-#else
-  return a * b + c;
-#endif
-}
 
 INLINE void store_operands(Operand* out, Floats v) { store(out, v); }
 

@@ -1,0 +1,3 @@
+from tercet_server.cli import main
+
+main()

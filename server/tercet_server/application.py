@@ -1,0 +1,114 @@
+"""The ASGI application. Each call is admitted, read, and given a nursery before Quart sees it."""
+
+import json
+import re
+from typing import Any
+
+import trio
+from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, Scope
+from werkzeug.datastructures import Headers
+
+from tercet_server.access import Access
+from tercet_server.api import create_routes
+from tercet_server.body import read_body
+from tercet_server.call import SCOPE_KEY, Call
+from tercet_server.errors import ApiError
+from tercet_server.service import Service
+
+
+class Application:
+    def __init__(self, service: Service, access: Access) -> None:
+        self._service = service
+        self._access = access
+        self._routes = create_routes()
+
+    async def __call__(
+        self, scope: Scope, receive: ASGIReceiveCallable, send: ASGISendCallable
+    ) -> None:
+        if scope["type"] == "lifespan":
+            await self._routes(scope, receive, send)
+            return
+        path = _tidy_path(scope["path"])
+        headers = Headers([(k.decode("latin-1"), v.decode("latin-1")) for k, v in scope["headers"]])
+        cors = self._access.cors_headers(headers)
+        with self._service.request(path) as record:
+            exchange = _Exchange(scope["type"], receive, send, {"x-request-id": record.id, **cors})
+            if cors and scope.get("method") == "OPTIONS":  # a browser sends no key with these
+                await exchange.answer(204, {}, b"")
+                return
+            try:
+                self._access.check(path, headers)
+                body: bytes | None = b""
+                if scope["type"] == "http":
+                    settings = self._service.settings
+                    body = await read_body(
+                        receive, headers, settings.max_body_bytes, settings.stall_timeout
+                    )
+            except ApiError as error:
+                record.fail(error)
+                await exchange.refuse(error)
+                return
+            if body is None:
+                return
+            # The nursery is opened here, as a route returns before its response has been sent.
+            async with trio.open_nursery() as nursery:
+                call = Call(service=self._service, nursery=nursery, record=record, body=body)
+                inner: Any = {**scope, "path": path, SCOPE_KEY: call}
+                await self._routes(inner, exchange.receive, exchange.send)
+                nursery.cancel_scope.cancel()
+
+
+class _Exchange:
+    """A call's two directions, with the headers that every answer has."""
+
+    def __init__(
+        self,
+        kind: str,
+        receive: ASGIReceiveCallable,
+        send: ASGISendCallable,
+        headers: dict[str, str],
+    ) -> None:
+        self._prefix = "http" if kind == "http" else "websocket.http"
+        self._receive = receive
+        self._send = send
+        self._headers = headers
+        self._answered = False
+
+    async def receive(self) -> Any:
+        message = await self._receive()
+        if self._answered:
+            # Hypercorn reports a disconnect during the last send. Quart would cancel that send
+            # before it had made the connection ready for its next request, or closed it.
+            await trio.sleep_forever()
+        return message
+
+    async def send(self, message: Any) -> None:
+        if message["type"] == f"{self._prefix}.response.start":
+            message["headers"] = [*message["headers"], *_encode(self._headers)]
+        elif message["type"] == "http.response.body":
+            self._answered = not message.get("more_body")
+        await self._send(message)
+
+    async def answer(self, status: int, headers: dict[str, str], body: bytes) -> None:
+        start = {"status": status, "headers": _encode(headers)}
+        await self.send({"type": f"{self._prefix}.response.start", **start})
+        await self.send({"type": f"{self._prefix}.response.body", "body": body})
+
+    async def refuse(self, error: ApiError) -> None:
+        body = json.dumps(error.body).encode()
+        headers = {
+            "content-type": "application/json",
+            "content-length": str(len(body)),
+            "connection": "close",  # the request's body is left unread
+        }
+        await self.answer(error.status, headers | error.headers, body)
+
+
+def _encode(headers: dict[str, str]) -> list[tuple[bytes, bytes]]:
+    return [(name.encode(), value.encode("latin-1")) for name, value in headers.items()]
+
+
+def _tidy_path(target: str) -> str:
+    """Without doubled or final slashes, or the scheme and host that a proxy's client sends."""
+    path = re.sub(r"^https?://[^/]*", "", target)
+    return "/" + "/".join(part for part in path.split("/") if part)

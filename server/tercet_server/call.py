@@ -1,0 +1,32 @@
+"""What a route gets besides Quart's request: above all, the nursery that owns its work."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import trio
+from quart import has_request_context, request, websocket
+
+from tercet_server.generation import Generation, Job
+from tercet_server.record import Record
+from tercet_server.service import Service
+
+SCOPE_KEY = "tercet.call"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    """One HTTP request or one WebSocket. Its nursery is cancelled when it ends, however it ends."""
+
+    service: Service
+    nursery: trio.Nursery
+    record: Record
+    body: bytes
+
+    def generate(self, job: Job) -> Generation:
+        return self.service.generate(job, self.nursery, self.record)
+
+
+def current_call() -> Call:
+    scope: Any = request.scope if has_request_context() else websocket.scope
+    call: Call = scope[SCOPE_KEY]
+    return call

@@ -1,0 +1,109 @@
+"""The `tercet` command."""
+
+import inspect
+from collections.abc import Iterator
+from importlib.metadata import version
+from typing import Annotated, Any
+
+import trio
+import typer
+from pydantic.fields import FieldInfo
+
+from tercet_server import process
+from tercet_server.settings import Settings, SettingsError, read_settings, variable_of
+from tercet_server.terminal import ChatError, TerminalChat
+
+command = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tercet {version('tercet')}")
+        raise typer.Exit
+
+
+@command.callback()
+def tercet(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """An LLM inference server, with OpenAI-compatible HTTP and WebSocket chat."""
+
+
+def serve(model: list[str] | None, **flags: Any) -> None:
+    """Serve a model. Each flag has a variable too: --max-context is TERCET_MAX_CONTEXT."""
+    given = {name: value for name, value in flags.items() if value not in (None, [])}
+    try:
+        if model:
+            given["model"], *others = model
+            if others:
+                raise SettingsError("a server has one model; start another for each of the rest")
+        trio.run(process.serve, read_settings(**given))
+    except SettingsError as error:
+        process.fail(str(error))
+
+
+def _serve_parameters() -> Iterator[inspect.Parameter]:
+    """A flag for each setting. They stay text, so that they are read just as the variables are."""
+    for name, field in Settings.model_fields.items():
+        many = name == "model" or field.default == []
+        declare: Any = typer.Argument if name == "model" else typer.Option
+        described = declare(help=_help(field), metavar=_metavar(name, field))
+        yield inspect.Parameter(
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=None,
+            annotation=Annotated[list[str] | None if many else str | None, described],
+        )
+
+
+def _help(field: FieldInfo) -> str:
+    default = "" if field.default in (None, []) else f"  [default: {field.default}]"
+    return f"{field.description}{default}".replace("`", "")
+
+
+def _metavar(name: str, field: FieldInfo) -> str:
+    if name == "chat_template":
+        return "FILE"
+    if name.endswith("timeout"):
+        return "SECONDS"
+    return "N" if field.annotation in (int, int | None) else name.rpartition("_")[2].upper()
+
+
+serve.__signature__ = inspect.Signature(list(_serve_parameters()))  # type: ignore[attr-defined]
+serve.__annotations__ = {p.name: p.annotation for p in _serve_parameters()}
+command.command()(serve)
+
+
+def _option(name: str, meaning: str) -> Any:
+    return typer.Option(envvar=variable_of(name), help=meaning)
+
+
+@command.command()
+def chat(
+    host: Annotated[str, _option("host", "The server's host.")] = "127.0.0.1",
+    port: Annotated[int, _option("port", "The server's port.")] = 8000,
+    url: Annotated[str | None, _option("url", "The server, in place of host and port.")] = None,
+    api_key: Annotated[str | None, _option("api_key", "The server's key.")] = None,
+    system: Annotated[str | None, _option("system", "A system message.")] = None,
+    temperature: Annotated[float | None, _option("temperature", "0 is greedy.")] = None,
+    max_tokens: Annotated[int | None, _option("max_tokens", "The cap on each reply.")] = None,
+) -> None:
+    """Chat with a running server. Ctrl-C stops a reply, /new starts over, and Ctrl-D quits."""
+    address = url or (f"[{host.strip('[]')}]:{port}" if ":" in host else f"{host}:{port}")
+    options = {"temperature": temperature, "max_tokens": max_tokens}
+    try:
+        TerminalChat(address, api_key, system, options).run()
+    except ChatError as error:
+        process.fail(str(error))
+
+
+def main() -> None:
+    command(prog_name="tercet")

@@ -1,0 +1,175 @@
+"""Hypercorn's handling of a connection, mended so that one client costs only its own.
+
+All use of Hypercorn's private classes is here, and it is why the minor version is pinned.
+"""
+
+import copy
+import re
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import h11
+import hypercorn.trio.run
+import structlog
+import trio
+from hypercorn.events import Closed, Event, RawData
+from hypercorn.protocol import events
+from hypercorn.protocol.h11 import H11Protocol
+from hypercorn.protocol.ws_stream import WSStream
+from hypercorn.trio.tcp_server import TCPServer
+
+logger = structlog.get_logger(__name__)
+
+_READ_AHEAD = 2**20
+_SEND_SLICE = 2**16  # each has the whole stall timeout, so a slow link is not a stalled one
+_PING_SECONDS = 10
+_LINGER_SECONDS = 2
+
+
+def install_connections(stall_timeout: float, max_message_bytes: int) -> None:
+    """Take effect on every Hypercorn server that this process starts from now on."""
+    connection = partial(_Connection, stall_timeout, max_message_bytes)
+    hypercorn.trio.run.TCPServer = connection  # type: ignore[attr-defined, assignment]
+
+
+class _Connection(TCPServer):
+    """One cancel scope owns the connection and every request on it. Any end cancels that scope."""
+
+    def __init__(self, stall_timeout: float, max_message_bytes: int, *stock_arguments: Any) -> None:
+        super().__init__(*stock_arguments)
+        self.config = config = copy.copy(self.config)
+        config.keep_alive_timeout = min(config.keep_alive_timeout, stall_timeout)  # headers too
+        config.websocket_max_message_size = max_message_bytes
+        config.websocket_ping_interval = min(_PING_SECONDS, stall_timeout / 3)
+        self._stall_timeout = stall_timeout
+        self._scope = trio.CancelScope()
+        self._socket: Any = getattr(self.stream, "transport_stream", self.stream)
+        if isinstance(self.stream, trio.SSLStream):
+            self.stream.context.set_alpn_protocols(["http/1.1"])
+        self._unparsed = bytearray()
+        self._unparsed_changed = trio.lowlevel.ParkingLot()
+
+    async def run(self) -> None:
+        try:
+            with self._scope:
+                await super().run()
+        except Exception as error:  # Hypercorn would let this end the process
+            while isinstance(error, ExceptionGroup):
+                error = error.exceptions[0]
+            logger.warning("dropped a connection that broke protocol", error=type(error).__name__)
+        finally:
+            await self._linger()
+
+    async def protocol_send(self, event: Event) -> None:
+        if isinstance(event, RawData):
+            await self._send(event.data)
+        elif isinstance(event, Closed):
+            await self._close()
+        else:
+            await super().protocol_send(event)
+
+    async def _send(self, data: bytes) -> None:
+        try:
+            async with self.send_lock:
+                for start in range(0, len(data), _SEND_SLICE):
+                    with trio.fail_after(self._stall_timeout):
+                        await self.stream.send_all(data[start : start + _SEND_SLICE])
+        except trio.TooSlowError:
+            logger.warning("dropped a client that stopped reading")
+            await self._close()
+        except (trio.BrokenResourceError, trio.ClosedResourceError):
+            await self._close()
+        except trio.Cancelled:
+            self._scope.cancel()  # half a message may have gone out
+            raise
+
+    async def _read_data(self) -> None:
+        """Keep reading while the parser waits for a reply to end, or a hang-up would go unseen."""
+        stock = self.protocol
+        protocol = stock.protocol = _Http1(
+            *(self.app, self.config, self.context, stock.task_group, stock.state),
+            *(stock.ssl, stock.client, stock.server, self.protocol_send),
+        )
+        self._task_group.spawn(self._parse, protocol)
+        with suppress(trio.BrokenResourceError, trio.ClosedResourceError):
+            while await self._receive(protocol):
+                self._unparsed_changed.unpark_all()
+        await self._close()
+
+    async def _receive(self, protocol: "_Http1") -> bool:
+        """Whether the peer is still there."""
+        with trio.move_on_after(self._stall_timeout):
+            while len(self._unparsed) >= _READ_AHEAD:
+                await self._unparsed_changed.park()
+            data = await self.stream.receive_some()
+            self._unparsed += data
+            return bool(data)
+        # An HTTP client waits in silence, but a live WebSocket peer answers pings.
+        return len(self._unparsed) < _READ_AHEAD and not isinstance(protocol.stream, WSStream)
+
+    async def _parse(self, protocol: "_Http1") -> None:
+        while True:
+            while not self._unparsed:
+                await self._unparsed_changed.park()
+            data, self._unparsed = bytes(self._unparsed), bytearray()
+            self._unparsed_changed.unpark_all()
+            await protocol.handle(RawData(data))
+
+    async def _close(self) -> None:
+        self._scope.cancel()
+        await trio.lowlevel.checkpoint()
+
+    async def _initiate_server_close(self) -> None:
+        self._scope.cancel()
+
+    async def _linger(self) -> None:
+        """Close gently: with input unread, the kernel would reset, and the reply could be lost."""
+        async with self._socket:
+            with trio.move_on_after(_LINGER_SECONDS), suppress(trio.BrokenResourceError):
+                await self._socket.send_eof()
+                while await self._socket.receive_some():
+                    pass
+
+
+class _Http1(H11Protocol):
+    def __init__(self, *stock_arguments: Any) -> None:
+        super().__init__(*stock_arguments)
+        self.connection = _Parser(h11.SERVER, self.config.h11_max_incomplete_size)
+
+    async def handle(self, event: Event) -> None:
+        await super().handle(event)
+        # Hypercorn has refused a message as too large, but would go on reading it.
+        stream = self.stream
+        if isinstance(stream, WSStream) and stream.buffer.length > stream.buffer.max_length:
+            await self.send(Closed())
+
+    async def stream_send(self, event: events.Event) -> None:
+        await super().stream_send(event)
+        if isinstance(event, events.EndBody) and isinstance(self.stream, WSStream):
+            await self.send(Closed())  # the handshake was refused
+
+    async def _check_protocol(self, event: h11.Request) -> None:
+        """Never switch to HTTP/2, where Hypercorn buffers without bound."""
+
+    async def _create_stream(self, request: h11.Request) -> None:
+        # No WebSocket compression: a frame is inflated whole, before its size is checked.
+        headers = [header for header in request.headers if header[0] != b"sec-websocket-extensions"]
+        if len(headers) < len(request.headers):
+            request = h11.Request(
+                method=request.method,
+                target=request.target,
+                headers=headers,
+                http_version=request.http_version,
+            )
+        await super()._create_stream(request)
+
+
+class _Parser(h11.Connection):
+    def next_event(self) -> Any:
+        if self.their_state is h11.IDLE:
+            # Some clients put a line break after a body, and RFC 9112 says to skip it.
+            breaks = re.match(rb"[\r\n]+", self.trailing_data[0])
+            if breaks:
+                self._receive_buffer.maybe_extract_at_most(breaks.end())
+        return super().next_event()

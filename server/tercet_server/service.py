@@ -1,0 +1,97 @@
+"""What the routes share: the models, the live generations, and the way that they all end."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Generic, TypeVar
+
+import trio
+
+from tercet_server.generation import Generation, Job
+from tercet_server.metrics import Metrics
+from tercet_server.record import Record
+from tercet_server.registry import Registry
+from tercet_server.settings import Settings
+
+_FAREWELL_SECONDS = 2  # for last events to reach the clients that still read
+
+T = TypeVar("T")
+
+
+class Live(Generic[T]):
+    """The things whose blocks have not yet exited."""
+
+    def __init__(self) -> None:
+        self._members: set[T] = set()
+        self._waiters = trio.lowlevel.ParkingLot()
+
+    def __iter__(self) -> Iterator[T]:
+        return iter(self._members)
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def add(self, member: T) -> None:
+        self._members.add(member)
+
+    def remove(self, member: T) -> None:
+        self._members.remove(member)
+        if not self._members:
+            self._waiters.unpark_all()
+
+    @contextmanager
+    def holding(self, member: T) -> Iterator[T]:
+        self.add(member)
+        try:
+            yield member
+        finally:
+            self.remove(member)
+
+    async def wait_until_empty(self) -> None:
+        while self._members:
+            await self._waiters.park()
+
+
+class Service:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.models = Registry(settings)
+        self.metrics = Metrics(self.models)
+        self.draining = trio.Event()
+        self.parsers = trio.CapacityLimiter(2)
+        """For large requests. They need the GIL, so more threads would only starve the others."""
+        self._generations: Live[Generation] = Live()
+        self._requests: Live[Record] = Live()
+
+    @contextmanager
+    def request(self, route: str) -> Iterator[Record]:
+        """Account for a request, and hold up the server's exit, until the block exits."""
+        record = Record(self.metrics, route)
+        with self._requests.holding(record), record:
+            yield record
+
+    def generate(self, job: Job, nursery: trio.Nursery, record: Record) -> Generation:
+        """Start a generation that the request's nursery owns."""
+        generation = Generation(job, self.models, record, self.settings.request_timeout)
+        if self.draining.is_set():
+            generation.stop("shutdown")
+        self._generations.add(generation)
+        nursery.start_soon(self._run, generation)
+        return generation
+
+    async def drain(self, seconds: float) -> None:
+        """Refuse new work, let the replies run for this long, and end the rest with an error."""
+        self.draining.set()
+        with trio.move_on_after(seconds) as patience:
+            await self._requests.wait_until_empty()
+        if patience.cancelled_caught:
+            for generation in self._generations:
+                generation.stop("shutdown")
+            await self._generations.wait_until_empty()
+            with trio.move_on_after(_FAREWELL_SECONDS):
+                await self._requests.wait_until_empty()
+
+    async def _run(self, generation: Generation) -> None:
+        try:
+            await generation.run()
+        finally:
+            self._generations.remove(generation)

@@ -1,0 +1,119 @@
+"""Every setting, once. The flags of `tercet serve` and the environment variables come from here."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, SecretStr, ValidationError
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+
+def _split_commas(value: str | list[str]) -> list[str]:
+    entries = [value] if isinstance(value, str) else value
+    return [name.strip() for entry in entries for name in entry.split(",") if name.strip()]
+
+
+Names = Annotated[list[str], NoDecode, BeforeValidator(_split_commas)]
+
+
+class SettingsError(Exception):
+    """The server cannot start as it was asked to. The message is one line."""
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="TERCET_", env_ignore_empty=True, frozen=True, str_strip_whitespace=True
+    )
+
+    model: str = Field(
+        "HuggingFaceTB/SmolLM2-360M-Instruct",
+        min_length=1,
+        description="A Hugging Face id or a folder.",
+    )
+    served_name: str | None = Field(
+        None, min_length=1, description="The model's id in the API, if not the name above."
+    )
+    chat_template: Path | None = Field(
+        None, description="A Jinja file to use in place of the model's template."
+    )
+
+    host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
+    port: int = Field(8000, ge=0, le=65535, description="The port to listen on; 0 picks one.")
+    api_key: SecretStr | None = Field(
+        None, min_length=1, description="Require this key on every route but the health checks."
+    )
+    allow_origin: Names = Field(
+        [], description="Web origins whose pages may use the server, or `*`."
+    )
+    allow_host: Names = Field(
+        [], description="More host names that a keyless server answers to, or `*`."
+    )
+
+    backend: str = Field("auto", description="`cpu`, `reference`, or a variant such as `cpu-avx2`.")
+    device: str = Field("auto", description="`cpu`, `cuda` or `cuda:N`.")
+    dtype: str = Field("auto", description="`bfloat16`, `float16` or `float32`.")
+    threads: int | None = Field(
+        None, gt=0, le=1024, description="Threads for the kernels. By default, one a core."
+    )
+
+    max_context: int | None = Field(
+        None, gt=1, description="The most tokens in a prompt and its reply together."
+    )
+    kv_cache_tokens: int | None = Field(
+        None, gt=1, description="The KV cache's size. By default, it follows the free memory."
+    )
+    step_tokens: int | None = Field(
+        None, gt=0, description="The most tokens in a step. By default 256, or 2,048 on a GPU."
+    )
+    max_running: int | None = Field(
+        None, gt=0, description="Replies generated at once. By default 64, or 256 on a GPU."
+    )
+    max_waiting: int = Field(2048, ge=0, description="Replies that may queue. Past that, 429.")
+    default_max_tokens: int = Field(8192, gt=0, description="The cap for a request that sets none.")
+    max_body_bytes: int = Field(
+        8 * 2**20, gt=0, description="The largest request body or WebSocket message."
+    )
+
+    request_timeout: float | None = Field(
+        None, gt=0, description="Seconds that a request may take, queueing included."
+    )
+    stall_timeout: float = Field(
+        60, gt=0, description="Seconds to wait for a client that neither reads nor sends."
+    )
+    step_timeout: float = Field(
+        120, gt=0, description="Seconds after which a step counts as hung, and the server exits."
+    )
+    drain_timeout: float = Field(
+        30, ge=0, description="Seconds that replies get to finish after SIGTERM."
+    )
+
+    @property
+    def model_id(self) -> str:
+        return self.served_name or self.model
+
+    def read_chat_template(self) -> str | None:
+        if self.chat_template is None:
+            return None
+        try:
+            return self.chat_template.expanduser().read_text("utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise SettingsError(f"cannot read the chat template: {error}") from error
+
+
+def flag_of(name: str) -> str:
+    return "MODEL" if name == "model" else f"--{name.replace('_', '-')}"
+
+
+def variable_of(name: str) -> str:
+    return f"TERCET_{name.upper()}"
+
+
+def read_settings(**flags: Any) -> Settings:
+    """The flags that were given, over the environment, over the defaults."""
+    try:
+        return Settings(**flags)
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = str(first["loc"][0])
+        source = flag_of(name) if name in flags else variable_of(name)
+        problem = first["msg"][0].lower() + first["msg"][1:]
+        raise SettingsError(f"{source} is {first['input']!r}: {problem}") from None
