@@ -93,7 +93,7 @@ def chat(
     url: Annotated[str | None, _option("url", "The server, in place of host and port.")] = None,
     api_key: Annotated[str | None, _option("api_key", "The server's key.")] = None,
     system: Annotated[str | None, _option("system", "A system message.")] = None,
-    temperature: Annotated[float | None, _option("temperature", "0 is greedy.")] = None,
+    temperature: Annotated[float, _option("temperature", "0 is greedy.")] = 0.5,
     max_tokens: Annotated[int | None, _option("max_tokens", "The cap on each reply.")] = None,
 ) -> None:
     """Chat with a running server. Ctrl-C stops a reply, /new starts over, and Ctrl-D quits."""

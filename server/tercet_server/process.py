@@ -1,5 +1,6 @@
 """The server as a process: its port, its signals and its exit status."""
 
+import gc
 import logging
 import os
 import resource
@@ -100,7 +101,8 @@ class _Process:
 
     async def _hold(self, model: Model) -> None:
         try:
-            await model.run()
+            # Each full collection would otherwise walk all of torch, and hold up every stream.
+            await model.run(on_ready=gc.freeze)
         except Exception as error:
             logger.error(str(error), exc_info=not isinstance(error, EngineError))
             await self._service.drain(1)  # each request has its error, and has only to send it

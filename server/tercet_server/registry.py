@@ -1,7 +1,7 @@
 """The models that are served, and the state of each."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal
 
 import structlog
@@ -37,7 +37,7 @@ class Model:
             raise ApiError(503, "model_loading", f"{self.id} is still loading")
         return self.engine
 
-    async def run(self) -> None:
+    async def run(self, on_ready: Callable[[], object]) -> None:
         """Load the model, and hold it until cancelled.
 
         Raises:
@@ -60,6 +60,7 @@ class Model:
                 default_max_tokens=settings.default_max_tokens,
                 chat_template=self._chat_template,
             ) as self.engine:
+                on_ready()
                 logger.info(
                     "ready",
                     model=self.id,

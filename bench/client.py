@@ -1,0 +1,134 @@
+"""A bare HTTP client. It costs little beside the server, and can hang up in any way."""
+
+import json
+import socket
+import struct
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from typing import Any
+
+import h11
+import trio
+
+
+def request_bytes(path: str, body: Any = None, headers: Mapping[str, str] | None = None) -> bytes:
+    """A GET, or a POST of bytes or JSON."""
+    data = b"" if body is None else body if isinstance(body, bytes) else json.dumps(body).encode()
+    fields = {"host": "localhost", "content-length": str(len(data)), **(headers or {})}
+    lines = [f"{'GET' if body is None else 'POST'} {path} HTTP/1.1"]
+    lines += [f"{name}: {value}" for name, value in fields.items()]
+    return "\r\n".join([*lines, "", ""]).encode("latin-1") + data
+
+
+def reset_on_close(stream: trio.SocketStream) -> None:
+    stream.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+
+async def connect(port: int, *, small_window: bool = False) -> trio.SocketStream:
+    """With a small window, a reader that stalls blocks the server after few bytes."""
+    client = trio.socket.socket()
+    try:
+        if small_window:
+            client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
+        await client.connect(("127.0.0.1", port))
+    except BaseException:
+        client.close()
+        raise
+    return trio.SocketStream(client)
+
+
+class Response:
+    """Reads one response from a stream, no further than it is asked to."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+        self.status = 0
+        self.headers: dict[str, str] = {}
+        self.comments = 0
+        self.done = False
+        """Whether an event stream has ended with [DONE]."""
+        self._buffer = b""
+        self._parser = h11.Connection(h11.CLIENT)
+        self._parser.send(h11.Request(method="GET", target="/", headers=[("host", "localhost")]))
+
+    async def head(self) -> int:
+        while not self.status:
+            if isinstance(event := await self._next(), h11.Response):
+                self.status = event.status_code
+                self.headers = {name.decode(): value.decode() for name, value in event.headers}
+        return self.status
+
+    async def read(self) -> bytes:
+        await self.head()
+        while await self._fill():
+            pass
+        return self._buffer
+
+    async def json(self) -> Any:
+        return json.loads(await self.read())
+
+    def __aiter__(self) -> "Response":
+        return self
+
+    async def __anext__(self) -> Any:
+        """The next server-sent event's JSON."""
+        await self.head()
+        while True:
+            while b"\n\n" not in self._buffer:
+                if not await self._fill():
+                    raise StopAsyncIteration
+            event, self._buffer = self._buffer.split(b"\n\n", 1)
+            if event.startswith(b":"):
+                self.comments += 1
+            elif event == b"data: [DONE]":
+                self.done = True
+            else:
+                return json.loads(event.removeprefix(b"data: "))
+
+    async def _fill(self) -> bool:
+        if self._parser.their_state is not h11.SEND_BODY:
+            return False
+        if isinstance(event := await self._next(), h11.Data):
+            self._buffer += event.data
+        return isinstance(event, h11.Data)
+
+    async def _next(self) -> Any:
+        while (event := self._parser.next_event()) is h11.NEED_DATA:
+            self._parser.receive_data(await self.stream.receive_some())
+        return event
+
+
+@asynccontextmanager
+async def open_request(
+    port: int,
+    path: str,
+    body: Any = None,
+    headers: Mapping[str, str] | None = None,
+    *,
+    small_window: bool = False,
+) -> AsyncIterator[Response]:
+    """Send a request on a connection of its own, and hang up when the block exits."""
+    async with await connect(port, small_window=small_window) as stream:
+        await stream.send_all(request_bytes(path, body, headers))
+        yield Response(stream)
+
+
+async def fetch(
+    port: int, path: str, body: Any = None, headers: Mapping[str, str] | None = None
+) -> Response:
+    """A response that has been read to its end."""
+    async with open_request(port, path, body, headers) as response:
+        await response.read()
+    return response
+
+
+async def read_metrics(port: int, headers: Mapping[str, str] | None = None) -> dict[str, float]:
+    """Each metric, summed over its labels."""
+    totals: dict[str, float] = {}
+    text = (await (await fetch(port, "/metrics", None, headers)).read()).decode()
+    for line in text.splitlines():
+        if not line.startswith("#"):
+            series, _, value = line.rpartition(" ")
+            name = series.partition("{")[0]
+            totals[name] = totals.get(name, 0) + float(value)
+    return totals

@@ -1,0 +1,147 @@
+"""Tercet over HTTP, beside transformers' `generate` and beside its own Python API.
+
+Run it with `make bench`, and with nothing else running. Only ratios from one run mean anything.
+"""
+
+import argparse
+import json
+import statistics
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import trio
+from rich.console import Console
+from rich.table import Table
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from bench.client import open_request
+from bench.launch import SERVE, launch
+from bench.workloads import BATCH, SAMPLING, SINGLE, STREAMS, WARM_UP, Workload
+from tercet_engine import Engine, Sampling, open_engine
+
+Prompts = Sequence[Sequence[str]]
+Contender = Callable[[Workload, Prompts], Awaitable[int]]
+"""Runs a workload, and returns how many tokens it generated."""
+
+
+async def as_clients(
+    complete: Callable[[str, int], Awaitable[int]], workload: Workload, prompts: Prompts
+) -> int:
+    counts = []
+
+    async def client(its_prompts: Sequence[str]) -> None:
+        for prompt in its_prompts:
+            counts.append(await complete(prompt, workload.tokens_out))
+
+    async with trio.open_nursery() as nursery:
+        for its_prompts in prompts:
+            nursery.start_soon(client, its_prompts)
+    return sum(counts)
+
+
+async def over_http(port: int, prompt: str, tokens: int) -> int:
+    body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, **SAMPLING}
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    async with open_request(port, "/v1/completions", body) as response:
+        events = [event async for event in response]
+    return int(events[-1]["usage"]["completion_tokens"])
+
+
+async def in_process(engine: Engine, prompt: str, tokens: int) -> int:
+    sampling = Sampling(max_tokens=tokens, ignore_eos=True, **SAMPLING)
+    async with engine.generate(prompt, sampling) as stream:
+        return sum([len(piece.token_ids) async for piece in stream])
+
+
+async def with_transformers(model: Any, tokenizer: Any, load: Workload, prompts: Prompts) -> int:
+    """The clients' requests go in as whole batches, which is the best case for `generate`."""
+    generated = 0
+    for batch in zip(*prompts, strict=True):
+        inputs = tokenizer(list(batch), return_tensors="pt", padding=True)
+        lengths = {"min_new_tokens": load.tokens_out, "max_new_tokens": load.tokens_out}
+        output = model.generate(**inputs, **lengths, do_sample=True, **SAMPLING)
+        generated += output[:, inputs["input_ids"].shape[1] :].numel()
+    return generated
+
+
+async def measure(options: argparse.Namespace, port: int) -> list[dict[str, Any]]:
+    tokenizer = AutoTokenizer.from_pretrained(options.model, padding_side="left")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+
+    async def speed(contender: Contender, workload: Workload) -> float:
+        prompts = workload.prompts(tokenizer)
+        began = time.perf_counter()
+        return await contender(workload, prompts) / (time.perf_counter() - began)
+
+    async with open_engine(options.model, backend=options.backend) as engine:
+        contenders: dict[str, Contender] = {
+            "HTTP": partial(as_clients, partial(over_http, port)),
+            "Python API": partial(as_clients, partial(in_process, engine)),
+        }
+        for dtype in options.transformers:
+            model = AutoModelForCausalLM.from_pretrained(options.model, dtype=getattr(torch, dtype))
+            contenders[f"transformers {dtype}"] = partial(with_transformers, model, tokenizer)
+        for contender in contenders.values():
+            await speed(contender, WARM_UP)
+
+        peers = [name for name in contenders if name.startswith("transformers")]
+        rows = []
+        for workload, others in (SINGLE, peers), (BATCH, peers), (STREAMS, ["Python API"]):
+            runs: dict[str, list[float]] = {name: [] for name in ("HTTP", *others)}
+            for _ in range(options.rounds):  # interleaved, so that noise falls on all alike
+                for name, speeds in runs.items():
+                    speeds.append(await speed(contenders[name], workload))
+                    print(f"{workload.name}, {name}: {speeds[-1]:.1f} tokens/s", flush=True)
+            medians = {name: statistics.median(speeds) for name, speeds in runs.items()}
+            rows.append({"workload": workload.name, "tokens_a_second": medians, "runs": runs})
+    return rows
+
+
+def show(report: dict[str, Any]) -> None:
+    title = f"{report['model']} on {report['backend']}, ready in {report['ready_seconds']:.1f} s"
+    table = Table("workload", "tokens/s over HTTP", "beside", "its tokens/s", "ratio", title=title)
+    for row in report["workloads"]:
+        (_, ours), *others = row["tokens_a_second"].items()
+        for name, theirs in others or [("", 0)]:
+            beside = [name, f"{theirs:.1f}", f"{ours / theirs:.2f}"] if name else []
+            table.add_row(row["workload"], f"{ours:.1f}", *beside)
+    Console().print(table)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--backend", default="auto")
+    parser.add_argument("--rounds", type=int, default=3, help="the median is reported")
+    parser.add_argument(
+        "--transformers",
+        nargs="*",
+        default=["bfloat16"],
+        choices=["bfloat16", "float32"],
+        help="its dtypes; on a processor without BF16 instructions, float32 can be the faster",
+    )
+    parser.add_argument("--json", type=Path, help="also write the results here")
+    options = parser.parse_args()
+
+    command = [*SERVE, options.model, "--backend", options.backend]
+    with launch(command):
+        pass  # so that the timed start finds the model on disk
+    began = time.perf_counter()
+    with launch(command) as server:
+        report = {
+            "model": options.model,
+            "ready_seconds": time.perf_counter() - began,
+            "backend": server.wait_for("ready")["backend"],
+            "workloads": trio.run(measure, options, server.port),
+        }
+    show(report)
+    if options.json:
+        options.json.write_text(json.dumps(report, indent=2))
+
+
+if __name__ == "__main__":
+    main()

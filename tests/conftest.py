@@ -1,0 +1,81 @@
+import threading
+from contextlib import contextmanager
+
+import hypothesis
+import pytest
+import trio
+
+from bench.launch import SERVE, launch
+from bench.tiny_model import write_tiny_model
+from tercet_engine.runner import ModelRunner
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny random model."""
+    return write_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """The id of a small real model."""
+    return "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def smol_server(smol):
+    with launch([*SERVE, smol]) as server:
+        yield server
+
+
+class Steps:
+    """Stands in the runner's interface, to hold steps back or to make them fail."""
+
+    def __init__(self):
+        self.plans = []
+        self.before = lambda plan: None
+        self._permits = None
+
+    def launch(self, plan):
+        self.plans.append(plan)
+        if permits := self._permits:
+            permits.acquire()
+        self.before(plan)
+
+    @contextmanager
+    def held(self):
+        """Inside the block, a step that has begun waits for `allow`."""
+        self._permits = permits = threading.Semaphore(0)
+        try:
+            yield
+        finally:
+            self._permits = None
+            permits.release()
+
+    def allow(self, count=1):
+        self._permits.release(count)
+
+    async def begun(self, count):
+        while len(self.plans) < count:  # noqa: ASYNC110 (another thread counts them)
+            await trio.sleep(0.002)
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    steps, launch = Steps(), ModelRunner.launch
+
+    def watched(runner, plan):
+        steps.launch(plan)
+        launch(runner, plan)
+
+    monkeypatch.setattr(ModelRunner, "launch", watched)
+    return steps

@@ -1,0 +1,56 @@
+"""A runner with no model, whose tokens depend on everything that its slots really hold."""
+
+from tercet_engine import Sampling
+from tercet_engine.plan import Request, Token
+
+END = 0
+_VOCABULARY = 23
+
+
+def make_request(request_id, prompt, max_tokens, *, ends=False):
+    end_tokens = frozenset([END] if ends else [])
+    return Request(request_id, tuple(prompt), max_tokens, end_tokens, Sampling(), seed=0)
+
+
+def _entry(earlier, token):
+    """Like a real key and value, it depends on the token and on all entries before it."""
+    return hash((*earlier, token))
+
+
+def expected_reply(request):
+    entries, reply = [], []
+    for token in request.prompt:
+        entries.append(_entry(entries, token))
+    while len(reply) < request.max_tokens and not request.end_tokens.intersection(reply):
+        reply.append(entries[-1] % _VOCABULARY)
+        entries.append(_entry(entries, reply[-1]))
+    return reply
+
+
+class SlotRunner:
+    def __init__(self, block_size):
+        self._block_size = block_size
+        self._slots = {}
+
+    def _places(self, chunk):
+        positions = range(chunk.start + len(chunk.token_ids))
+        return [(chunk.blocks[p // self._block_size], p % self._block_size) for p in positions]
+
+    def compute(self, plan):
+        # As in a real step, every slot is claimed before any is read.
+        self.spoil(plan)
+        result = {}
+        for chunk in plan:
+            places = self._places(chunk)
+            entries = [self._slots.get(place, -1) for place in places[: chunk.start]]
+            for token, place in zip(chunk.token_ids, places[chunk.start :], strict=True):
+                entries.append(_entry(entries, token))
+                self._slots[place] = entries[-1]
+            if chunk.samples:
+                result[chunk.request.id] = [Token(entries[-1] % _VOCABULARY)]
+        return result
+
+    def spoil(self, plan):
+        """What a step that fails half way may leave behind."""
+        for chunk in plan:
+            self._slots.update(dict.fromkeys(self._places(chunk)[chunk.start :], -2))

@@ -1,0 +1,105 @@
+"""The scheduler's policies: who goes first, and what is shared."""
+
+from tercet_engine.scheduler import Scheduler
+from tests.engine.slots import SlotRunner, make_request
+
+
+class Bench:
+    def __init__(self, blocks=2000, step_tokens=32, max_running=8):
+        self.scheduler = Scheduler(
+            blocks=blocks, block_size=4, step_tokens=step_tokens, max_running=max_running
+        )
+        self.runner = SlotRunner(4)
+        self.computed = 0
+        self.ended = []
+
+    def add(self, request_id, prompt, max_tokens=1, credit=999):
+        self.scheduler.add(make_request(request_id, prompt, max_tokens), credit)
+
+    def step(self):
+        """How many tokens each request had computed."""
+        plan = self.scheduler.plan()
+        outputs = self.scheduler.commit(plan, self.runner.compute(plan))
+        self.ended += [output.request_id for output in outputs if output.end]
+        self.computed += sum(len(chunk.token_ids) for chunk in plan)
+        return {chunk.request.id: len(chunk.token_ids) for chunk in plan}
+
+    def finish(self):
+        while self.step():
+            pass
+
+
+def test_a_short_prompt_passes_a_long_one():
+    bench = Bench()
+    bench.add("long", range(2000))
+    bench.step()
+    bench.add("hi", [7, 7])
+    assert bench.step() == {"hi": 2, "long": 30}
+    assert bench.ended == ["hi"]
+
+
+def test_a_stream_of_short_prompts_does_not_starve_a_long_one():
+    bench = Bench()
+    bench.add("long", range(320))
+    for step in range(20):
+        for index in range(4):
+            bench.add((step, index), [1000 + 4 * step + index] * 10)
+        bench.step()
+    assert "long" in bench.ended
+
+
+def test_replies_get_a_token_in_every_step_of_a_long_prefill():
+    bench = Bench()
+    bench.add("reply", [9], max_tokens=99)
+    bench.step()
+    bench.add("long", range(310))
+    assert [bench.step() for _ in range(10)] == [{"reply": 1, "long": 31}] * 10
+
+
+def test_the_queue_is_served_in_order_of_arrival():
+    bench = Bench(max_running=1)
+    for request_id, length in enumerate([50, 1, 90, 2]):
+        bench.add(request_id, [request_id] * length)
+    bench.finish()
+    assert bench.ended == [0, 1, 2, 3]
+
+
+def test_requests_that_arrive_together_compute_their_shared_prefix_once():
+    bench = Bench()
+    for request_id in range(5):
+        bench.add(request_id, [*range(100), 500 + request_id])
+    bench.finish()
+    assert bench.computed == 100 + 5
+    assert bench.scheduler.statistics().cached_tokens == 400
+
+
+def test_the_same_block_after_another_prefix_is_no_hit():
+    bench = Bench()
+    for request_id in range(2):
+        bench.add(request_id, [request_id] * 4 + [5] * 9)
+        bench.finish()
+    assert bench.scheduler.statistics().cached_tokens == 0
+
+
+def test_a_reply_pauses_at_its_credit_and_is_the_first_to_give_way():
+    bench = Bench(max_running=2)
+    bench.add("lagging", [1], max_tokens=9, credit=2)
+    bench.add("reading", [2], max_tokens=9)
+    assert [list(bench.step()) for _ in range(3)][1:] == [["lagging", "reading"], ["reading"]]
+    bench.add("new", [3])
+    assert list(bench.step()) == ["reading", "new"]
+    bench.finish()
+    assert (bench.ended, bench.scheduler.statistics().blocks_held) == (["new", "reading"], 0)
+    bench.scheduler.grant("lagging", 9)
+    bench.finish()
+    assert bench.ended[-1] == "lagging"
+
+
+def test_a_request_released_in_the_queue_is_never_computed():
+    bench = Bench(max_running=1)
+    bench.add("first", [1], max_tokens=3)
+    bench.add("gone", range(50))
+    bench.step()
+    bench.scheduler.release("gone")
+    bench.finish()
+    assert (bench.ended, bench.computed) == (["first"], 3)

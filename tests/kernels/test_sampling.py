@@ -1,0 +1,83 @@
+import math
+import random
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tercet_kernels.interface import Draw
+
+LOGITS = torch.tensor([0.1, 0.4, 0.2, 0.05, 0.25]).log()
+
+
+@pytest.fixture
+def backends(cpu, reference):
+    return cpu, reference
+
+
+def shares(backend, draw, logits=LOGITS, count=400):
+    """How often each token is picked, as `uniform` sweeps its range."""
+    draws = [replace(draw, uniform=(i + 0.5) / count) for i in range(count)]
+    picks = Counter(s.token_id for s in backend.sample(logits.repeat(count, 1), draws))
+    return [picks[token] / count for token in range(len(logits))]
+
+
+@pytest.mark.parametrize(
+    ("draw", "weights"),
+    [
+        (Draw(), [0, 1, 0, 0, 0]),
+        (Draw(temperature=1), [10, 40, 20, 5, 25]),
+        (Draw(temperature=0.5), [100, 1600, 400, 25, 625]),
+        (Draw(temperature=1, top_k=2), [0, 40, 0, 0, 25]),
+        (Draw(temperature=1, top_k=99), [10, 40, 20, 5, 25]),
+        (Draw(temperature=1, top_p=0.7), [0, 40, 20, 0, 25]),
+        (Draw(temperature=1, top_k=3, top_p=0.7), [0, 40, 0, 0, 25]),
+        (Draw(temperature=1, min_p=0.2), [10, 40, 20, 0, 25]),
+        (Draw(temperature=1, bias={1: -math.inf, 3: math.log(4)}), [10, 0, 20, 20, 25]),
+        (Draw(temperature=1, repetition_penalty=2, prompt=[1], output=[2, 2]), [10, 16, 4, 5, 25]),
+        (Draw(temperature=1, presence_penalty=math.log(2), output=[1, 1]), [10, 20, 20, 5, 25]),
+        (Draw(temperature=1, frequency_penalty=math.log(2), output=[1, 1]), [10, 10, 20, 5, 25]),
+    ],
+)
+def test_tokens_are_picked_in_the_right_proportions(backends, draw, weights):
+    for backend in backends:
+        assert shares(backend, draw) == pytest.approx([w / sum(weights) for w in weights], abs=4e-3)
+
+
+@pytest.mark.parametrize("vocabulary", [1, 15, 1001, 49152])
+def test_cpu_picks_what_the_reference_picks(cpu, reference, vocabulary):
+    pick = random.Random(vocabulary)
+    logits = torch.randn(40, vocabulary, generator=torch.Generator().manual_seed(0)) * 4
+    draws = [
+        Draw(
+            uniform=pick.random(),
+            temperature=pick.choice([0, 0.3, 1, 1.2]),
+            top_k=pick.choice([0, 2, 40]),
+            top_p=pick.choice([1, 0.9, 0.3]),
+            min_p=pick.choice([0, 0.05]),
+            repetition_penalty=pick.choice([1, 1.5]),
+            presence_penalty=pick.choice([0, 1]),
+            frequency_penalty=pick.choice([0, -0.5]),
+            prompt=pick.choices(range(vocabulary), k=9),
+            output=pick.choices(range(vocabulary), k=9),
+            bias={pick.randrange(vocabulary): 5.0},
+            logprobs=pick.choice([None, 0, 20]),
+        )
+        for _ in logits
+    ]
+    samples = zip(cpu.sample(logits.clone(), draws), reference.sample(logits, draws), strict=True)
+    for actual, expected in samples:
+        assert actual.token_id == expected.token_id
+        assert actual.logprob == pytest.approx(expected.logprob, abs=1e-4)
+        assert list(dict(actual.likeliest)) == list(dict(expected.likeliest))
+        assert dict(actual.likeliest) == pytest.approx(dict(expected.likeliest), abs=1e-4)
+
+
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+def test_only_the_row_that_is_not_finite_fails(backends, poison):
+    for backend in backends:
+        logits = LOGITS.repeat(3, 1)
+        logits[1, 3] = poison
+        first, second, third = backend.sample(logits, [Draw()] * 3)
+        assert (first.token_id, second, third.token_id) == (1, None, 1)

@@ -1,0 +1,40 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+from tercet_kernels.cpu.loading import cpu_variants
+from tercet_kernels.interface import BackendError
+from tercet_kernels.selection import choose_backend
+
+
+def test_the_default_on_a_cpu_is_the_fastest_variant():
+    assert choose_backend("auto", "cpu", "auto", "float16", 2).name == cpu_variants()[0]
+
+
+@pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="reads Linux's processor flags")
+def test_every_variant_that_the_processor_has_is_offered():
+    flags = Path("/proc/cpuinfo").read_text().split()
+    needs = {"cpu-avx512bf16": "avx512_bf16", "cpu-avx512": "avx512vl", "cpu-avx2": "avx2"}
+    assert cpu_variants() == [*(name for name in needs if needs[name] in flags), "cpu-portable"]
+
+
+def test_float32_on_a_cpu_means_the_reference():
+    backend = choose_backend("auto", "cpu", "float32", "bfloat16", 2)
+    assert (backend.name, backend.dtype) == ("reference", torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("name", "device", "dtype", "complaint"),
+    [
+        ("fast", "auto", "auto", "no back end 'fast'"),
+        ("cpu-sse", "auto", "auto", "cannot run cpu-sse"),
+        ("cpu", "auto", "float32", "computes in bfloat16"),
+        ("auto", "tpu", "auto", "no device 'tpu'"),
+        ("auto", "cuda:99", "auto", "not available"),
+        ("auto", "auto", "int3", "no dtype 'int3'"),
+    ],
+)
+def test_an_impossible_choice_is_refused_by_name(name, device, dtype, complaint):
+    with pytest.raises(BackendError, match=complaint):
+        choose_backend(name, device, dtype, None, 2)
