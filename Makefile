@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 # Python code is installed in place. A change to any of these needs a new build.
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard kernels/tercet_kernels/cpu/src/*)
 
-.PHONY: serve chat test lint bench clean
+.PHONY: serve chat test lint bench soak clean
 
 serve: $(VENV)/.installed
 	$(BIN)/tercet serve $(ARGS)
@@ -24,6 +24,9 @@ lint: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed
 	$(BIN)/python -m bench.speed $(ARGS)
+
+soak: $(VENV)/.installed
+	$(BIN)/python -m bench.soak $(ARGS)
 
 clean:
 	rm -rf $(VENV) build dist

@@ -3,7 +3,7 @@
 import json
 import socket
 import struct
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -122,13 +122,25 @@ async def fetch(
     return response
 
 
-async def read_metrics(port: int, headers: Mapping[str, str] | None = None) -> dict[str, float]:
-    """Each metric, summed over its labels."""
+async def read_metrics(port: int) -> dict[str, float]:
+    """Each metric, by its name without `tercet_`, summed over its labels."""
     totals: dict[str, float] = {}
-    text = (await (await fetch(port, "/metrics", None, headers)).read()).decode()
-    for line in text.splitlines():
+    for line in (await (await fetch(port, "/metrics")).read()).decode().splitlines():
         if not line.startswith("#"):
             series, _, value = line.rpartition(" ")
-            name = series.partition("{")[0]
+            name = series.partition("{")[0].removeprefix("tercet_")
             totals[name] = totals.get(name, 0) + float(value)
     return totals
+
+
+async def metrics_reach(
+    port: int, condition: Callable[[dict[str, float]], object]
+) -> dict[str, float]:
+    with trio.fail_after(60):
+        while not condition(metrics := await read_metrics(port)):  # noqa: ASYNC110
+            await trio.sleep(0.005)
+    return metrics
+
+
+def idle(metrics: Mapping[str, float]) -> bool:
+    return not any(metrics[n] for n in ("kv_blocks_held", "requests_running", "requests_waiting"))

@@ -120,9 +120,9 @@ def main() -> None:
     parser.add_argument(
         "--transformers",
         nargs="*",
-        default=["bfloat16"],
+        default=["bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"],
         choices=["bfloat16", "float32"],
-        help="its dtypes; on a processor without BF16 instructions, float32 can be the faster",
+        help="its dtypes; by default bfloat16, or float32 where the processor makes that faster",
     )
     parser.add_argument("--json", type=Path, help="also write the results here")
     options = parser.parse_args()

@@ -20,6 +20,10 @@ from tercet_engine.scheduler import Scheduler
 CREDIT = 256
 """How many tokens a reply may run ahead of its reader."""
 
+# Over all replies. Past this, tokens are merged, or a fast model's readers would fill the event
+# loop and take the GIL from the step thread.
+_DELIVERIES_A_SECOND = 2000
+
 
 class Lease:
     """A hold on the KV blocks of some requests, and the channel that their tokens arrive on."""
@@ -28,6 +32,8 @@ class Lease:
         self.queue_seconds: float | None = None
         self._opened_at = trio.current_time()
         self._post = post
+        self._next_receive_at = -math.inf
+        self._pause = 0.0
         self._live = set(request_ids)  # not yet known to have given their blocks back
         self._read = dict.fromkeys(self._live, 0)
         self._all_free = trio.Event()
@@ -37,10 +43,13 @@ class Lease:
 
     async def receive(self) -> list[Output]:
         """Wait for output, and take all that has arrived."""
+        if trio.current_time() < self._next_receive_at:
+            await trio.sleep_until(self._next_receive_at)
         try:
             outputs = [await self._receive.receive(), *self.take_arrived()]
         except trio.EndOfChannel:
             raise EngineStoppedError(self._stop_message) from None
+        self._next_receive_at = trio.current_time() + self._pause
         for output in outputs:
             before = self._read[output.request_id]
             self._read[output.request_id] = read = before + len(output.tokens)
@@ -70,7 +79,8 @@ class Lease:
         if self.queue_seconds is None:
             self.queue_seconds = trio.current_time() - self._opened_at
 
-    def on_output(self, output: Output) -> None:
+    def on_output(self, output: Output, pause: float) -> None:
+        self._pause = pause
         with suppress(trio.ClosedResourceError):  # a token raced the scope's exit
             self._send.send_nowait(output)
 
@@ -188,8 +198,9 @@ class Bridge:
         self._running.deadline = now + self._step_timeout if report.computing else math.inf
         for request_id in report.computing:
             self._leases[request_id].on_computing()
+        pause = len(report.outputs) / _DELIVERIES_A_SECOND
         for output in report.outputs:
-            self._leases[output.request_id].on_output(output)
+            self._leases[output.request_id].on_output(output, pause)
         ended = [output.request_id for output in report.outputs if output.end]
         for request_id in (*ended, *report.released):
             if lease := self._leases.pop(request_id, None):

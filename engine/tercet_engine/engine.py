@@ -23,7 +23,7 @@ from tercet_engine.stream import Stream
 if TYPE_CHECKING:
     from tercet_engine.loading import LoadedModel
 
-_TEXT_THREADS = 4
+_TEXT_THREADS = 8
 
 
 class Engine:

@@ -4,9 +4,12 @@ All use of Hypercorn's private classes is here, and it is why the minor version 
 """
 
 import copy
+import os
 import re
+import socket
 from contextlib import suppress
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import h11
@@ -18,9 +21,11 @@ from hypercorn.protocol import events
 from hypercorn.protocol.h11 import H11Protocol
 from hypercorn.protocol.ws_stream import WSStream
 from hypercorn.trio.tcp_server import TCPServer
+from wsproto.events import Ping
 
 logger = structlog.get_logger(__name__)
 
+_ACCEPT_BURST = 32
 _READ_AHEAD = 2**20
 _SEND_SLICE = 2**16  # each has the whole stall timeout, so a slow link is not a stalled one
 _PING_SECONDS = 10
@@ -29,8 +34,30 @@ _LINGER_SECONDS = 2
 
 def install_connections(stall_timeout: float, max_message_bytes: int) -> None:
     """Take effect on every Hypercorn server that this process starts from now on."""
-    connection = partial(_Connection, stall_timeout, max_message_bytes)
-    hypercorn.trio.run.TCPServer = connection  # type: ignore[attr-defined, assignment]
+    worker: Any = hypercorn.trio.run
+    worker.TCPServer = partial(_Connection, stall_timeout, max_message_bytes)
+    worker.trio = SimpleNamespace(**{**vars(trio), "SocketListener": _Listener})
+
+
+class _Listener(trio.abc.Listener[trio.SocketStream]):
+    """Accepts in bursts. Trio takes one a turn of the loop, and a busy loop has long turns."""
+
+    def __init__(self, listening: trio.socket.SocketType) -> None:
+        self._stock = trio.SocketListener(listening)
+        self._plain = socket.socket(fileno=os.dup(listening.fileno()))
+        self._plain.setblocking(False)
+        self._accepted = 0
+
+    async def accept(self) -> trio.SocketStream:
+        self._accepted += 1
+        if self._accepted % _ACCEPT_BURST:
+            with suppress(OSError):  # none is waiting, or it takes Trio's care
+                return trio.SocketStream(trio.socket.from_stdlib_socket(self._plain.accept()[0]))
+        return await self._stock.accept()
+
+    async def aclose(self) -> None:
+        self._plain.close()
+        await self._stock.aclose()
 
 
 class _Connection(TCPServer):
@@ -41,7 +68,7 @@ class _Connection(TCPServer):
         self.config = config = copy.copy(self.config)
         config.keep_alive_timeout = min(config.keep_alive_timeout, stall_timeout)  # headers too
         config.websocket_max_message_size = max_message_bytes
-        config.websocket_ping_interval = min(_PING_SECONDS, stall_timeout / 3)
+        config.websocket_ping_interval = None
         self._stall_timeout = stall_timeout
         self._scope = trio.CancelScope()
         self._socket: Any = getattr(self.stream, "transport_stream", self.stream)
@@ -88,6 +115,7 @@ class _Connection(TCPServer):
         """Keep reading while the parser waits for a reply to end, or a hang-up would go unseen."""
         stock = self.protocol
         protocol = stock.protocol = _Http1(
+            min(_PING_SECONDS, self._stall_timeout / 3),
             *(self.app, self.config, self.context, stock.task_group, stock.state),
             *(stock.ssl, stock.client, stock.server, self.protocol_send),
         )
@@ -133,8 +161,9 @@ class _Connection(TCPServer):
 
 
 class _Http1(H11Protocol):
-    def __init__(self, *stock_arguments: Any) -> None:
+    def __init__(self, ping_seconds: float, *stock_arguments: Any) -> None:
         super().__init__(*stock_arguments)
+        self._ping_seconds = ping_seconds
         self.connection = _Parser(h11.SERVER, self.config.h11_max_incomplete_size)
 
     async def handle(self, event: Event) -> None:
@@ -145,7 +174,10 @@ class _Http1(H11Protocol):
             await self.send(Closed())
 
     async def stream_send(self, event: events.Event) -> None:
-        await super().stream_send(event)
+        try:
+            await super().stream_send(event)
+        except h11.LocalProtocolError:  # a client's mistake was answered, and then the route was
+            await self.send(Closed())
         if isinstance(event, events.EndBody) and isinstance(self.stream, WSStream):
             await self.send(Closed())  # the handshake was refused
 
@@ -163,6 +195,15 @@ class _Http1(H11Protocol):
                 http_version=request.http_version,
             )
         await super()._create_stream(request)
+        if isinstance(self.stream, WSStream):
+            self.task_group.spawn(self._ping, self.stream)
+
+    async def _ping(self, stream: WSStream) -> None:
+        # Hypercorn's first ping comes at once, and crashes a trio-websocket that closes at once.
+        while True:
+            await trio.sleep(self._ping_seconds)
+            if stream.handshake.accepted:
+                await stream._send_wsproto_event(Ping())
 
 
 class _Parser(h11.Connection):

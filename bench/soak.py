@@ -1,0 +1,196 @@
+"""A bounded chaos run against a real server on loopback. It exits with 1 if a promise is broken.
+
+Patient clients share the server with clients that hang up, reset, stall and send nonsense.
+"""
+
+import argparse
+import json
+import random
+import statistics
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+import trio
+
+from bench.client import (
+    connect,
+    fetch,
+    idle,
+    metrics_reach,
+    open_request,
+    read_metrics,
+    reset_on_close,
+)
+from bench.launch import SERVE, Server, launch
+from bench.tiny_model import write_tiny_model
+from bench.transports import CHAT, SOCKET, TRANSPORTS, ending, pending
+
+KINDS = {"patient": 40, "hang-up": 25, "reset": 20, "bad input": 10, "garbage": 4.5, "stall": 0.5}
+ENDLESS = {"max_tokens": 30_000, "ignore_eos": True}
+BAD_FIELDS = [{"n": 0}, {"messages": []}, {"logit_bias": {"99999": 1}}, {"stop": 5}, {"model": "x"}]
+MEMORY_SLACK = 16 * 2**20
+
+
+class Soak:
+    def __init__(self, server: Server, seed: int) -> None:
+        self.counts: Counter[str] = Counter()
+        self.broken: list[str] = []
+        self._server = server
+        self._port = server.port
+        self._pick = random.Random(seed)
+        self._bodies = [self._body(index) for index in range(48)]
+        self._alone: list[Any] = []
+        self._health_seconds: list[float] = []
+
+    async def run(self, requests: int, clients: int) -> dict[str, Any]:
+        self._alone = [await ending(self._port, "whole", body) for body in self._bodies]
+        await self._chaos(requests // 4, clients)
+        warm_bytes, warm_descriptors = await self._at_rest()
+        await self._chaos(requests - requests // 4, clients)
+        end_bytes, end_descriptors = await self._at_rest()
+
+        self._expect(end_bytes - warm_bytes < MEMORY_SLACK, "memory grew")
+        self._expect(end_descriptors <= warm_descriptors, "file descriptors leaked")
+        self._expect("Traceback" not in self._server.output, "the log has a traceback")
+        metrics = await read_metrics(self._port)
+        return {
+            "requests": dict(self.counts),
+            "blocks held at the end": metrics["kv_blocks_held"],
+            "preemptions": metrics["preemptions_total"],
+            "readers dropped": len(self._server.events("dropped a client")),
+            "MiB, warm and at the end": [round(b / 2**20, 1) for b in (warm_bytes, end_bytes)],
+            "descriptors, warm and at the end": [warm_descriptors, end_descriptors],
+            "/health seconds, median and longest": [
+                round(summary(self._health_seconds), 3) for summary in (statistics.median, max)
+            ],
+        }
+
+    def _body(self, index: int) -> dict[str, Any]:
+        words = self._pick.choices(["fox", "dog", "tea", "漢字"], k=self._pick.randint(1, 60))
+        messages = [
+            {"role": "system", "content": f"Shared preamble number {index % 3}. " * 3},
+            {"role": "user", "content": " ".join(words)},
+        ]
+        return {"messages": messages, "seed": index, "max_tokens": self._pick.randint(1, 40)}
+
+    async def _chaos(self, requests: int, clients: int) -> None:
+        async def client(kinds: Iterator[str]) -> None:
+            for kind in kinds:
+                self.counts[kind] += 1
+                with trio.fail_after(120):
+                    await self._request(kind, self._pick.choice(TRANSPORTS))
+
+        async def watch_health() -> None:
+            while True:
+                began = time.perf_counter()
+                self._expect((await fetch(self._port, "/health")).status == 200, "/health failed")
+                self._health_seconds.append(time.perf_counter() - began)
+                await trio.sleep(0.25)
+
+        kinds = iter(self._pick.choices(list(KINDS), list(KINDS.values()), k=requests))
+        async with trio.open_nursery() as watcher:
+            watcher.start_soon(watch_health)
+            async with trio.open_nursery() as nursery:
+                for _ in range(clients):
+                    nursery.start_soon(client, kinds)
+            watcher.cancel_scope.cancel()
+
+    async def _request(self, kind: str, transport: str) -> None:
+        pick, port = self._pick, self._port
+        index = pick.randrange(len(self._bodies))
+        body = self._bodies[index]
+        match kind:
+            case "patient":
+                reply = await ending(port, transport, body)
+                self._expect(reply == self._alone[index], f"a reply changed: {reply}")
+            case "hang-up" | "reset":
+                async with pending(
+                    port, transport, body | ENDLESS | {"n": 1 + index % 3}
+                ) as stream:
+                    await trio.sleep(pick.choice([0, 0.003, 0.03, 0.3]) * pick.random())
+                    if kind == "reset":
+                        reset_on_close(stream)
+            case "stall":
+                wordy = body | ENDLESS | {"top_logprobs": 20}
+                transport = "stream" if transport == "whole" else transport
+                async with pending(port, transport, wordy, small_window=True):
+                    await trio.sleep(5)
+            case "bad input":
+                _, code = await ending(port, transport, body | pick.choice(BAD_FIELDS))
+                self._expect(code in ("invalid_request", "model_not_found"), f"bad input: {code}")
+            case "garbage":
+                opening = pick.choice(["", f"POST {CHAT} HTTP/1.1\r\n", f"GET {SOCKET} "])
+                async with await connect(port) as stream:
+                    with suppress(trio.BrokenResourceError):
+                        await stream.send_all(opening.encode() + pick.randbytes(200))
+
+    async def _at_rest(self) -> tuple[int, int]:
+        """Memory and file descriptors, once all that was left has been cleared away."""
+        process = psutil.Process(self._server.process.pid)
+        with trio.move_on_after(20) as patience:
+            await metrics_reach(self._port, idle)
+            while len(process.net_connections("tcp")) > 1:  # noqa: ASYNC110 (another process)
+                await trio.sleep(0.05)
+        self._expect(not patience.cancelled_caught, "blocks, requests or sockets are still held")
+        return process.memory_info().rss, process.num_fds()
+
+    def _expect(self, holds: bool, complaint: str) -> None:
+        if not holds:
+            self.broken.append(complaint)
+
+
+async def steps_after_hang_up(port: int, reset: bool) -> int:
+    """Steps from the last token that a client read to the moment that its blocks were free."""
+    before = await metrics_reach(port, idle)
+    # Wide, so that a step is long beside the time that a token takes to arrive.
+    body = {"prompt": "Once", "n": 64, "stream": True, "return_token_ids": True, "ignore_eos": True}
+    async with open_request(port, "/v1/completions", body) as response:
+        steps_read = 0
+        while steps_read < 3:
+            [choice] = (await anext(response))["choices"]
+            steps_read += len(choice["token_ids"]) if choice["index"] == 0 else 0
+        if reset:
+            reset_on_close(response.stream)
+    after = await metrics_reach(port, idle)
+    return int(after["steps_total"] - before["steps_total"]) - steps_read
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=20_000)
+    parser.add_argument("--clients", type=int, default=32)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--hang-ups", type=int, default=40, help="timed in steps, on a real model")
+    parser.add_argument("--real-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    options = parser.parse_args()
+
+    # Tight, so that requests also queue, get preempted and get dropped.
+    flags = ["--stall-timeout", "3", "--kv-cache-tokens", "2048", "--max-running", "12"]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        launch([*SERVE, write_tiny_model(Path(folder)), *flags]) as server,
+    ):
+        soak = Soak(server, options.seed)
+        report = trio.run(soak.run, options.requests, options.clients)
+    if options.hang_ups:
+        with launch([*SERVE, options.real_model]) as server:
+            steps = Counter(
+                trio.run(steps_after_hang_up, server.port, index % 2 == 0)
+                for index in range(options.hang_ups)
+            )
+        report["hang-ups, by steps until the blocks were free"] = steps
+        if max(steps) > 2:
+            soak.broken.append(f"a hang-up took {max(steps)} steps")
+    print(json.dumps({**report, "broken": soak.broken[:20]}, indent=2))
+    sys.exit(bool(soak.broken))
+
+
+if __name__ == "__main__":
+    main()

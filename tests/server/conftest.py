@@ -1,0 +1,36 @@
+import pytest
+
+from bench.launch import SERVE, launch
+from tests.server.harness import HYPERCORN, serving
+
+# One reply at a time and small steps, so that a request stays queued or in prefill long enough.
+SETTINGS = {
+    "TERCET_MAX_RUNNING": "1",
+    "TERCET_STEP_TOKENS": "2",
+    "TERCET_MAX_BODY_BYTES": "200000",
+    "TERCET_API_KEY": "",
+}
+
+
+@pytest.fixture
+async def server(tiny):
+    """In this process, with default settings."""
+    async with serving(tiny) as served:
+        yield served
+
+
+@pytest.fixture(scope="session", params=["tercet serve", "hypercorn"])
+def shared_process(request, tiny):
+    command = SERVE if request.param == "tercet serve" else (*HYPERCORN, "--bind", "127.0.0.1:0")
+    with launch(command, {"TERCET_MODEL": str(tiny), **SETTINGS}) as server:
+        yield server
+
+
+@pytest.fixture
+def process(shared_process):
+    """A real process, under each command. Whatever the test does, it lives on with no traceback."""
+    before = len(shared_process.output)
+    yield shared_process
+    assert shared_process.process.poll() is None
+    lines = shared_process.output[before:].splitlines()
+    assert not [line for line in lines if "Traceback" in line]

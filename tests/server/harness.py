@@ -1,0 +1,94 @@
+"""A server inside the test's own event loop, on real sockets, and clients for each transport."""
+
+import sys
+from contextlib import asynccontextmanager
+from functools import partial
+
+import hypercorn.trio
+import trio
+from hypercorn.config import Config
+
+from bench.client import fetch, open_request
+from bench.transports import CHAT
+from tercet_server.access import Access
+from tercet_server.application import Application
+from tercet_server.connection import install_connections
+from tercet_server.service import Service
+from tercet_server.settings import Settings
+
+HYPERCORN = (sys.executable, "-m", "hypercorn", "-k", "trio", "tercet_server:app")
+
+
+def chat(content="the fox", **fields):
+    """A short seeded request."""
+    messages = [{"role": "user", "content": content}]
+    return {"messages": messages, "max_tokens": 12, "seed": 1, "ignore_eos": True, **fields}
+
+
+def endless(content="the fox", **fields):
+    return chat(content, max_tokens=100_000, **fields)
+
+
+class Served:
+    def __init__(self, service, port):
+        self.service = service
+        self.port = port
+
+    @property
+    def statistics(self):
+        return self.service.models.find(None).engine.statistics()
+
+
+@asynccontextmanager
+async def serving(model, *, exposed=False, wrap=lambda app: app, **flags):
+    settings = Settings(model=str(model), served_name="tiny", **flags)
+    service = Service(settings)
+    install_connections(settings.stall_timeout, settings.max_body_bytes)
+    application = wrap(Application(service, Access(settings, exposed=exposed)))
+    config = Config.from_mapping(bind="127.0.0.1:0", errorlog=None)
+    ready, stop = trio.Event(), trio.Event()
+    async with trio.open_nursery() as model_nursery:
+        model_nursery.start_soon(service.models.find(None).run, ready.set)
+        await ready.wait()
+        async with trio.open_nursery() as nursery:
+            serve = partial(hypercorn.trio.serve, shutdown_trigger=stop.wait, mode="asgi")
+            [url] = await nursery.start(serve, application, config)
+            yield Served(service, int(url.rpartition(":")[2]))
+            stop.set()
+        model_nursery.cancel_scope.cancel()
+
+
+async def post(port, body, path=CHAT, headers=None):
+    response = await fetch(port, path, body, headers)
+    return response.status, await response.json()
+
+
+async def answer(port, body, path=CHAT, headers=None):
+    """The part of a good reply that must not vary."""
+    status, reply = await post(port, body, path, headers)
+    assert status == 200, reply
+    return reply["choices"], reply["usage"]["prompt_tokens"]
+
+
+async def events(port, body, path=CHAT):
+    async with open_request(port, path, body | {"stream": True}) as response:
+        assert await response.head() == 200
+        chunks = [chunk async for chunk in response]
+    assert response.done
+    return chunks
+
+
+def busy(metrics):
+    return metrics["kv_blocks_held"] > 0
+
+
+async def read_to_end(stream):
+    """All that comes until the server closes the connection."""
+    data = b""
+    with trio.fail_after(30):
+        try:
+            while chunk := await stream.receive_some():
+                data += chunk
+        except trio.BrokenResourceError:
+            pass
+    return data

@@ -1,0 +1,101 @@
+"""Deadlines, overload, and faults, as each transport's client sees them."""
+
+import pytest
+import trio
+
+from bench.client import fetch, open_request
+from bench.transports import CHAT, TRANSPORTS, ending, pending
+from tercet_server.api import wire
+from tests.helpers import until
+from tests.server.harness import answer, chat, endless, post, serving
+
+
+@pytest.mark.parametrize("by_flag", [False, True])
+@pytest.mark.parametrize("transport", TRANSPORTS)
+async def test_a_deadline_returns_the_text_so_far(tiny, transport, by_flag):
+    async with serving(tiny, request_timeout=0.5 if by_flag else None) as server:
+        body = endless(deadline_seconds=999 if by_flag else 0.5, logit_bias={"70": 100})
+        text, reason = await ending(server.port, transport, body)
+        assert (reason, server.statistics.blocks_held) == ("deadline", 0)
+        assert 0 < len(text) <= server.statistics.generated_tokens
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+async def test_a_deadline_that_passes_in_the_queue_is_a_504(tiny, transport):
+    async with serving(tiny, max_running=1) as server, pending(server.port, "whole", endless()):
+        await until(lambda: server.statistics.running)
+        body = chat(deadline_seconds=0.1)
+        assert await ending(server.port, transport, body) == ("", "deadline_exceeded")
+        assert (await post(server.port, body | {"stream": transport == "stream"}))[0] == 504
+
+
+@pytest.mark.parametrize("transport", ["stream", "websocket"])
+async def test_a_deadline_frees_the_blocks_of_a_stalled_reader(server, transport):
+    body = endless(deadline_seconds=2, logprobs=True, top_logprobs=20)
+    async with pending(server.port, transport, body, small_window=True):
+        await until(lambda: server.statistics.blocks_held)
+        await until(lambda: not server.statistics.blocks_held)  # long before the stall timeout
+    assert server.statistics.generated_tokens < 5000
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+async def test_runaway_replies_end(tiny, transport):
+    async with serving(tiny, default_max_tokens=600) as server:
+        body = chat(max_tokens=None, ignore_eos=False, logit_bias={"2": -100})
+        assert (await ending(server.port, transport, body))[1] == "default_max_tokens"
+        body["logit_bias"] = {"70": 100}
+        assert (await ending(server.port, transport, body))[1] == "repetition"
+
+
+async def test_a_full_queue_answers_429_until_there_is_room(tiny):
+    async with serving(tiny, max_running=1, max_waiting=1) as server:
+        async with pending(server.port, "whole", endless()):
+            async with pending(server.port, "whole", endless()):
+                await until(lambda: server.statistics.waiting)
+                for transport in TRANSPORTS:
+                    assert await ending(server.port, transport, chat()) == ("", "overloaded")
+                response = await fetch(server.port, CHAT, chat(stream=True))
+                assert (response.status, response.headers["retry-after"]) == (429, "1")
+        await until(lambda: not server.statistics.running)
+        await answer(server.port, chat())
+
+
+async def test_a_long_wait_brings_keep_alives_and_later_errors_come_in_the_stream(
+    tiny, monkeypatch
+):
+    monkeypatch.setattr(wire, "KEEP_ALIVE_SECONDS", 0.05)
+    async with serving(tiny, max_running=1) as server, pending(server.port, "whole", endless()):
+        await until(lambda: server.statistics.running)
+        body = chat(stream=True, deadline_seconds=1)
+        async with open_request(server.port, CHAT, body) as response:
+            [event] = [event async for event in response]
+    assert (response.status, event["error"]["code"]) == (200, "deadline_exceeded")
+    assert response.comments >= 2
+
+
+@pytest.mark.parametrize("after", [0, 5])
+@pytest.mark.parametrize("transport", TRANSPORTS)
+async def test_a_request_that_fails_in_the_model_is_told_so(server, steps, transport, after):
+    def fail(plan):
+        if len(plan[0].output) == after and plan[0].request.max_tokens == 11:
+            raise RuntimeError("a kernel failed")
+
+    steps.before = fail
+    assert (await ending(server.port, transport, chat(max_tokens=11)))[1] == "generation_failed"
+    assert server.statistics.blocks_held == 0
+    await answer(server.port, chat())
+
+
+async def test_health_follows_the_step_loop(tiny, steps):
+    async def health_is(status, state):
+        response = await fetch(server.port, "/health")
+        report = await response.json()
+        return (response.status, report["models"]["tiny"]["state"]) == (status, state)
+
+    async with serving(tiny, step_timeout=4) as server, trio.open_nursery() as nursery:
+        assert await health_is(200, "ready")
+        with steps.held():
+            nursery.start_soon(answer, server.port, chat())
+            await until(lambda: health_is(503, "stuck"))
+            assert (await fetch(server.port, "/health/live")).status == 200
+        await until(lambda: health_is(200, "ready"))

@@ -1,0 +1,44 @@
+"""`tercet chat`."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+CHAT = [sys.executable, "-m", "tercet_server", "chat", "--temperature", "0"]
+
+
+def test_a_piped_conversation_keeps_its_history(smol_server):
+    lines = "My name is Ada.\nWhat is my name?\n/new\nWhat is the capital of France?\n"
+    url = f"http://127.0.0.1:{smol_server.port}/v1/"
+    command = [*CHAT, "--url", url, "--max-tokens", "12"]
+    done = subprocess.run(command, input=lines, capture_output=True, text=True, check=True)
+    assert done.stdout.endswith("\nThe capital of France is Paris.\n")
+    first, second, third = smol_server.events("request")[-3:]
+    assert second["prompt_tokens"] > first["prompt_tokens"] + first["completion_tokens"]
+    assert third["prompt_tokens"] < second["prompt_tokens"]
+
+
+def test_ctrl_c_stops_the_reply_and_not_the_program(smol_server):
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    variables = os.environ | {"TERCET_PORT": str(smol_server.port)}
+    with subprocess.Popen(CHAT, env=variables, **pipes) as chat:
+        chat.stdin.write(b"Write a very long story about a lighthouse.\n")
+        chat.stdin.flush()
+        assert os.read(chat.stdout.fileno(), 1)
+        chat.send_signal(signal.SIGINT)
+        output, notes = chat.communicate(b"/new\nWhat is the capital of France?\n")
+    assert (chat.returncode, notes) == (0, b"[stopped: cancelled]\n")
+    assert output.endswith(b"Paris.\n")
+    assert smol_server.events("request")[-2]["outcome"] == "cancelled"
+
+
+def test_no_server_is_one_clear_line():
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        command = [*CHAT, "--port", str(closed.getsockname()[1])]
+        done = subprocess.run(command, input="", capture_output=True, text=True)
+    assert done.returncode == 1
+    assert done.stderr.endswith("is `tercet serve` running?\n")
+    assert done.stderr.count("\n") == 1
