@@ -88,7 +88,8 @@ struct Softmax {
   INLINE float update(float* scores, int count, int visible, float scale, Operand* weights) {
     Floats peaks = splat(peak);
     for (int i = 0; i < count; i += kLanes) {
-      Floats score = select(lane_numbers() < visible - i, load(scores + i) * scale, splat(-kInfinity));
+      Floats score =
+          select(lane_numbers() < visible - i, load(scores + i) * scale, splat(-kInfinity));
       store(scores + i, score);
       peaks = greater(peaks, score);
     }
@@ -129,7 +130,8 @@ void attention(const Cache& cache, const AttentionPiece& piece) {
   for (int base = 0; base < longest; base += kStretch) {
     const Pair* blocks[2 * kStretchBlocks];
     for (int i = 0; i < 2 * kStretchBlocks; ++i)
-      blocks[i] = keys_of(cache, piece.blocks[lesser(base / kBlockSize + i, last_block)], piece.kv_head);
+      blocks[i] =
+          keys_of(cache, piece.blocks[lesser(base / kBlockSize + i, last_block)], piece.kv_head);
 
     for (int row = 0; row < piece.count; row += kTileRows) {
       const int rows = lesser(kTileRows, piece.count - row);
@@ -139,8 +141,8 @@ void attention(const Cache& cache, const AttentionPiece& piece) {
                Product{queries + row * width, width, dim / 2, scores[0], kStretch, false},
                Keys{blocks, key_pairs(dim)});
       for (int r = 0; r < rows; ++r) {
-        const float factor = softmax[row + r].update(scores[r], padded(keys), lengths[row + r] - base,
-                                                     piece.scale, weights[r]);
+        const float factor = softmax[row + r].update(
+            scores[r], padded(keys), lengths[row + r] - base, piece.scale, weights[r]);
         float* sum = sums + (row + r) * width;
         for (int i = 0; i < width; i += kLanes) store(sum + i, load(sum + i) * factor);
       }
@@ -153,7 +155,8 @@ void attention(const Cache& cache, const AttentionPiece& piece) {
   for (int row = 0; row < piece.count; ++row) {
     const float scale = 1 / sum_of(softmax[row].total);
     float* out = piece.out + offset(row);
-    for_vectors(dim, [&](int i, int n) { store(out + i, load(sums + row * width + i) * scale, n); });
+    for_vectors(dim,
+                [&](int i, int n) { store(out + i, load(sums + row * width + i) * scale, n); });
   }
 }
 

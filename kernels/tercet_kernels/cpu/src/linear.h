@@ -15,7 +15,9 @@ struct Slice {
   const Pair* ahead;
   int share_shift;  // a tile fetches 1 / 2^share_shift as much as it reads
 
-  INLINE const Pair* at(ptrdiff_t pair, int column) const { return weights + pair * kPanel + column; }
+  INLINE const Pair* at(ptrdiff_t pair, int column) const {
+    return weights + pair * kPanel + column;
+  }
   INLINE void prefetch(ptrdiff_t pair, int column) const {
     prefetch_line(ahead + ((pair * kPanel + column) >> share_shift));
   }

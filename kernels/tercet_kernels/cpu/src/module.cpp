@@ -60,22 +60,24 @@ Draw draw_of(nb::handle source) {
 
 void bind_tensors(nb::module_& module) {
   nb::class_<Rows>(module, "Rows")
-      .def("__init__",
-           [](Rows* self, Table values, bool sampled) { new (self) Rows(rows_of(values, sampled)); },
-           nb::keep_alive<1, 2>());
+      .def(
+          "__init__",
+          [](Rows* self, Table values, bool sampled) { new (self) Rows(rows_of(values, sampled)); },
+          nb::keep_alive<1, 2>());
 
   nb::class_<Matrix>(module, "Matrix")
-      .def("__init__",
-           [](Matrix* self, Array<int32_t, 3> panels, std::optional<Vector> bias, int inputs,
-              int outputs) {
-             require(panels.size() == size_t(pieces(outputs, kPanel)) * pieces(inputs, 2) * kPanel &&
-                         (!bias || bias->size() == size_t(outputs)),
-                     "the panels or the bias do not fit the matrix");
-             new (self) Matrix{reinterpret_cast<const Pair*>(panels.data()),
-                               bias ? bias->data() : nullptr, inputs, outputs};
-           },
-           "panels"_a, "bias"_a.none(), "inputs"_a, "outputs"_a, nb::keep_alive<1, 2>(),
-           nb::keep_alive<1, 3>())
+      .def(
+          "__init__",
+          [](Matrix* self, Array<int32_t, 3> panels, std::optional<Vector> bias, int inputs,
+             int outputs) {
+            require(panels.size() == size_t(pieces(outputs, kPanel)) * pieces(inputs, 2) * kPanel &&
+                        (!bias || bias->size() == size_t(outputs)),
+                    "the panels or the bias do not fit the matrix");
+            new (self) Matrix{reinterpret_cast<const Pair*>(panels.data()),
+                              bias ? bias->data() : nullptr, inputs, outputs};
+          },
+          "panels"_a, "bias"_a.none(), "inputs"_a, "outputs"_a, nb::keep_alive<1, 2>(),
+          nb::keep_alive<1, 3>())
       .def_ro("inputs", &Matrix::inputs)
       .def_ro("outputs", &Matrix::outputs);
 
@@ -100,9 +102,10 @@ void bind_program(nb::module_& module) {
   def_keeping<2, 3>(type, "gated_silu", &Program::gated_silu);
   def_keeping<2, 3, 5>(type, "attention", &Program::attention);
   def_keeping<2, 3>(type, "sampled_rows", &Program::sampled_rows);
-  def_keeping<2, 3, 5>(type, "rms_norm", [](Program& self, Rows x, Vector weight, float eps, Rows out) {
-    self.rms_norm(x, rows_of(weight), eps, out);
-  });
+  def_keeping<2, 3, 5>(type, "rms_norm",
+                       [](Program& self, Rows x, Vector weight, float eps, Rows out) {
+                         self.rms_norm(x, rows_of(weight), eps, out);
+                       });
   def_keeping<2, 3, 4, 6, 7>(
       type, "add_rms_norm",
       [](Program& self, Rows x, Rows residual, Vector weight, float eps, Rows out, Rows total) {

@@ -50,7 +50,8 @@ void Pool::Signal::notify() {
 
 Pool::Pool(int threads) : lanes_(threads) {
   try {
-    for (int thread = 1; thread < threads; ++thread) workers_.emplace_back(&Pool::work, this, thread);
+    for (int thread = 1; thread < threads; ++thread)
+      workers_.emplace_back(&Pool::work, this, thread);
   } catch (...) {
     stop();
     throw;

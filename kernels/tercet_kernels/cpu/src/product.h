@@ -39,7 +39,8 @@ INLINE void multiply_tile(const Product& p, const Right& right, int column) {
         weights[v] = weight_part(weights[v], part);
       }
       UNROLL for (int r = 0; r < Rows; ++r) {
-        Bits operand = operand_part(p.left + ptrdiff_t(r) * p.left_stride + 2 * ptrdiff_t(pair), part);
+        Bits operand =
+            operand_part(p.left + ptrdiff_t(r) * p.left_stride + 2 * ptrdiff_t(pair), part);
         UNROLL for (int v = 0; v < Vectors; ++v)
           sums[r][v] = multiply_add(operand, weights[v], sums[r][v]);
       }

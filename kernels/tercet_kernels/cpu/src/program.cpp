@@ -22,7 +22,10 @@ void unpack_row(const Matrix& table, int row, float* out) {
 }  // namespace
 
 Program::Program(Processor& processor, int max_rows, int max_spans)
-    : kernels_(processor.kernels), pool_(processor.pool), max_rows_(max_rows), max_spans_(max_spans) {}
+    : kernels_(processor.kernels),
+      pool_(processor.pool),
+      max_rows_(max_rows),
+      max_spans_(max_spans) {}
 
 int Program::count(const Rows& rows) const {
   return int(rows.sampled ? last_rows_.size() : places_.size());
@@ -58,7 +61,8 @@ void Program::linear(Rows x, Matrix matrix, Rows out) {
   operands_.resize(std::max(operands_.size(), x.capacity * row_bytes / sizeof(CacheLine) + 1));
   operations_.push_back([this, x, matrix, out, row_bytes] {
     char* operands = reinterpret_cast<char*>(operands_.data());
-    for_rows(x, [&](int row) { kernels_.to_operands(x[row], x.width, operands + row * row_bytes); });
+    for_rows(x,
+             [&](int row) { kernels_.to_operands(x[row], x.width, operands + row * row_bytes); });
     const int rows = count(x), groups = pieces(rows, kLinearRows);
     pool_.for_each(pieces(matrix.outputs, kPanel) * groups, [&](int piece, int) {
       const int group = piece % groups;
@@ -112,7 +116,8 @@ void Program::rope_and_store(Rows qkv, Rows rotations, Cache cache, Rows out) {
 }
 
 void Program::attention(Rows queries, Cache cache, float scale, Rows out) {
-  const int group = queries.width / (cache.kv_heads * cache.head_dim), heads = group * cache.kv_heads;
+  const int group = queries.width / (cache.kv_heads * cache.head_dim),
+            heads = group * cache.kv_heads;
   for (const Rows& rows : {queries, out}) check(rows, heads * cache.head_dim, false);
   blocks_ = std::min(blocks_, cache.blocks);
   operations_.push_back([this, queries, cache, scale, out, group, heads] {
@@ -122,8 +127,9 @@ void Program::attention(Rows queries, Cache cache, float scale, Rows out) {
       int row = 0;
       for (const Span& span : batch_.spans) {
         for (int first = 0, all = span.length * group; first < all; first += kAttentionRows)
-          attention_pieces_.push_back({queries[row], out[row], span.blocks.data(), span.start, heads,
-                                       kv_head, first, std::min(kAttentionRows, all - first), scale});
+          attention_pieces_.push_back({queries[row], out[row], span.blocks.data(), span.start,
+                                       heads, kv_head, first, std::min(kAttentionRows, all - first),
+                                       scale});
         row += span.length;
       }
     }

@@ -43,7 +43,8 @@ class Sampler {
     std::copy_n(logits, vocabulary_, adjusted);
     const float penalty = draw.repetition_penalty;
     for (const auto* seen : {&draw.prompt, &draw.output})
-      for (int id : *seen) adjusted[id] = logits[id] > 0 ? logits[id] / penalty : logits[id] * penalty;
+      for (int id : *seen)
+        adjusted[id] = logits[id] > 0 ? logits[id] / penalty : logits[id] * penalty;
     int* counts = ids_.get();
     for (int id : draw.output) counts[id] = 0;
     for (int id : draw.output)
@@ -54,7 +55,8 @@ class Sampler {
 
   int pick(const float* logits, float peak, const Draw& draw) {
     // The largest weight is exactly 1.
-    float total = kernels_.exponentiate(logits, vocabulary_, peak, 1 / draw.temperature, weights_.get());
+    float total =
+        kernels_.exponentiate(logits, vocabulary_, peak, 1 / draw.temperature, weights_.get());
     std::iota(ids_.get(), ids_.get() + vocabulary_, 0);
     size_ = vocabulary_;
     if (0 < draw.top_k && draw.top_k < size_) {
@@ -127,7 +129,9 @@ class Sampler {
 };
 
 void check(const Draw& draw, int vocabulary) {
-  auto check_id = [&](int id) { require(0 <= id && id < vocabulary, "a token id is out of range"); };
+  auto check_id = [&](int id) {
+    require(0 <= id && id < vocabulary, "a token id is out of range");
+  };
   for (int id : draw.prompt) check_id(id);
   for (int id : draw.output) check_id(id);
   for (const auto& entry : draw.bias) check_id(entry.first);

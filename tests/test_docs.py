@@ -1,0 +1,22 @@
+import re
+from pathlib import Path
+
+from tercet_server.settings import Settings, flag_of
+
+ROOT = Path(__file__).parent.parent
+
+
+def test_each_guarantee_names_a_test_that_exists():
+    sources = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
+    named = set(re.findall(r"`(test_\w+)`", (ROOT / "docs/guarantees.md").read_text()))
+    assert named
+    assert named <= set(re.findall(r"def (test_\w+)", sources))
+
+
+def test_the_table_of_settings_has_every_flag_with_its_default():
+    page = (ROOT / "docs/running.md").read_text()
+    defaults = dict(re.findall(r"^\| `(MODEL|--[\w-]+)` \| `?(.*?)`? \|", page, re.MULTILINE))
+    assert list(defaults) == [flag_of(name) for name in Settings.model_fields]
+    for name, field in Settings.model_fields.items():
+        if field.default not in (None, []):
+            assert defaults[flag_of(name)] == str(field.default)
