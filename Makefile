@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 # Python code is installed in place. A change to any of these needs a new build.
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard kernels/tercet_kernels/cpu/src/*)
 
-.PHONY: serve chat test lint bench soak clean
+.PHONY: serve chat test lint bench soak gpu-check clean
 
 serve: $(VENV)/.installed
 	$(BIN)/tercet serve $(ARGS)
@@ -27,6 +27,17 @@ bench: $(VENV)/.installed
 
 soak: $(VENV)/.installed
 	$(BIN)/python -m bench.soak $(ARGS)
+
+# It installs nothing, so it needs no network. It uses .venv if `make test` has set that up, and
+# otherwise the packages that $(PYTHON) has.
+gpu-check: CHECK_PYTHON := $(if $(wildcard $(VENV)/.installed-dev),$(BIN)/python,$(PYTHON))
+gpu-check: export PYTHONPATH := $(CURDIR)/server:$(CURDIR)/engine:$(CURDIR)/kernels:$(PYTHONPATH)
+gpu-check: export HF_HUB_OFFLINE := 1
+gpu-check:
+	@$(CHECK_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU")'
+	TEST_DEVICE=cuda $(CHECK_PYTHON) -m pytest --numprocesses 4 -W default \
+		tests/gpu/test_kernels.py tests/gpu/test_engine.py
+	$(CHECK_PYTHON) -m bench.gpu
 
 clean:
 	rm -rf $(VENV) build dist

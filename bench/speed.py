@@ -23,17 +23,18 @@ from bench.launch import SERVE, launch
 from bench.workloads import BATCH, SAMPLING, SINGLE, STREAMS, WARM_UP, Workload
 from tercet_engine import Engine, Sampling, open_engine
 
-Prompts = Sequence[Sequence[str]]
+Prompt = str | list[int]
+Prompts = Sequence[Sequence[Prompt]]
 Contender = Callable[[Workload, Prompts], Awaitable[int]]
 """Runs a workload, and returns how many tokens it generated."""
 
 
 async def as_clients(
-    complete: Callable[[str, int], Awaitable[int]], workload: Workload, prompts: Prompts
+    complete: Callable[[Prompt, int], Awaitable[int]], workload: Workload, prompts: Prompts
 ) -> int:
     counts = []
 
-    async def client(its_prompts: Sequence[str]) -> None:
+    async def client(its_prompts: Sequence[Prompt]) -> None:
         for prompt in its_prompts:
             counts.append(await complete(prompt, workload.tokens_out))
 
@@ -43,7 +44,7 @@ async def as_clients(
     return sum(counts)
 
 
-async def over_http(port: int, prompt: str, tokens: int) -> int:
+async def over_http(port: int, prompt: Prompt, tokens: int) -> int:
     body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, **SAMPLING}
     body |= {"stream": True, "stream_options": {"include_usage": True}}
     async with open_request(port, "/v1/completions", body) as response:
@@ -51,7 +52,7 @@ async def over_http(port: int, prompt: str, tokens: int) -> int:
     return int(events[-1]["usage"]["completion_tokens"])
 
 
-async def in_process(engine: Engine, prompt: str, tokens: int) -> int:
+async def in_process(engine: Engine, prompt: Prompt, tokens: int) -> int:
     sampling = Sampling(max_tokens=tokens, ignore_eos=True, **SAMPLING)
     async with engine.generate(prompt, sampling) as stream:
         return sum([len(piece.token_ids) async for piece in stream])

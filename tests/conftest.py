@@ -1,13 +1,22 @@
+import os
 import threading
 from contextlib import contextmanager
 
 import hypothesis
 import pytest
+import torch
 import trio
 
 from bench.launch import SERVE, launch
 from bench.tiny_model import write_tiny_model
 from tercet_engine.runner import ModelRunner
+from tercet_kernels.reference.backend import ReferenceBackend
+from tests.loops import LOOPS, use_loop
+
+# Most tests compare replies exactly, which holds only on the CPU. So a GPU is hidden, and Triton
+# interprets its kernels, unless `make gpu-check` asks otherwise.
+if os.environ.setdefault("TEST_DEVICE", "cpu") == "cpu":
+    os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -17,6 +26,18 @@ hypothesis.settings.register_profile(
     suppress_health_check=[hypothesis.HealthCheck.too_slow],
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def reference():
+    return ReferenceBackend(torch.device("cpu"), torch.float32)
+
+
+@pytest.fixture(params=[LOOPS[0], LOOPS[-1]])
+def loop(request, monkeypatch):
+    """Runs a test as a CPU does its steps, and again as a GPU does."""
+    use_loop(request.param, monkeypatch)
+    return request.param
 
 
 @pytest.fixture(scope="session")

@@ -18,5 +18,5 @@ def test_the_table_of_settings_has_every_flag_with_its_default():
     defaults = dict(re.findall(r"^\| `(MODEL|--[\w-]+)` \| `?(.*?)`? \|", page, re.MULTILINE))
     assert list(defaults) == [flag_of(name) for name in Settings.model_fields]
     for name, field in Settings.model_fields.items():
-        if field.default not in (None, []):
+        if field.default not in (None, [], False):
             assert defaults[flag_of(name)] == str(field.default)

@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from bench.launch import launch
 from tests.server.harness import answer, chat
 
@@ -48,3 +50,8 @@ def test_the_benchmark_runs(tiny):
 
 def test_a_short_soak():
     assert '"broken": []' in python("-m", "bench.soak", "--requests", "1000", "--hang-ups", "0")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux only")
+def test_the_gpu_benchmark_can_be_rehearsed():
+    assert re.search(r"batch 64 / transformers\W+[\d.]+", python("-m", "bench.gpu", "--rehearse"))

@@ -8,6 +8,7 @@ import math
 import threading
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from queue import SimpleQueue
 
 import trio
@@ -98,7 +99,13 @@ class Lease:
 
 class Bridge:
     def __init__(
-        self, scheduler: Scheduler, runner: Runner, *, capacity: int, step_timeout: float
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        *,
+        capacity: int,
+        step_timeout: float,
+        overlap: bool,
     ) -> None:
         self.statistics = scheduler.statistics()
         self._capacity = capacity
@@ -113,7 +120,7 @@ class Bridge:
         # Shielded, because leases that are being cancelled still need their releases carried.
         self._running = trio.CancelScope(shield=True)
         self._loop = StepLoop(
-            scheduler, runner, self._inbox, lambda report: self._call_soon(self._deliver, report)
+            scheduler, runner, self._inbox, partial(self._call_soon, self._deliver), overlap=overlap
         )
 
     @property
@@ -194,14 +201,12 @@ class Bridge:
             return
         self.statistics = report.statistics
         now = trio.current_time()
-        self._step_began = now if report.computing else None
-        self._running.deadline = now + self._step_timeout if report.computing else math.inf
-        for request_id in report.computing:
+        self._step_began = now if report.busy else None
+        self._running.deadline = now + self._step_timeout if report.busy else math.inf
+        for request_id in report.starting:
             self._leases[request_id].on_computing()
         pause = len(report.outputs) / _DELIVERIES_A_SECOND
         for output in report.outputs:
             self._leases[output.request_id].on_output(output, pause)
-        ended = [output.request_id for output in report.outputs if output.end]
-        for request_id in (*ended, *report.released):
-            if lease := self._leases.pop(request_id, None):
-                lease.on_free(request_id)
+        for request_id in report.freed:
+            self._leases.pop(request_id).on_free(request_id)

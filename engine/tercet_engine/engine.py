@@ -129,6 +129,8 @@ async def open_engine(
     step_timeout: float = 120.0,
     default_max_tokens: int = 8192,
     chat_template: str | None = None,
+    overlap: bool | None = None,
+    random_weights: bool = False,
 ) -> AsyncIterator[Engine]:
     """Load a model from a Hugging Face id or a folder, and run it until the block exits.
 
@@ -163,6 +165,7 @@ async def open_engine(
             device=device,
             dtype=dtype,
             chat_template=chat_template,
+            random_weights=random_weights,
             **sizes,
         )
 
@@ -172,6 +175,7 @@ async def open_engine(
         loaded.runner,
         capacity=loaded.max_running + max_waiting,
         step_timeout=step_timeout,
+        overlap=loaded.asynchronous if overlap is None else overlap,
     )
     async with running(bridge):
         yield Engine(bridge, loaded.text, loaded.backend, default_max_tokens)

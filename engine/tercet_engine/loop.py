@@ -34,84 +34,105 @@ Command: TypeAlias = Add | Grant | Release | Stop
 
 
 class Report(NamedTuple):
-    """All that happened since the last report, sent just before a step starts."""
+    """All that happened since the last report, sent just before a step starts or is awaited."""
 
     outputs: Sequence[Output]
-    released: Sequence[int]
-    """Requests whose `Release` is done: their blocks are free."""
-    computing: Sequence[int]
-    """Requests in the step that starts now. With none, the thread goes to sleep."""
+    freed: Sequence[int]
+    """Requests that have ended or been released, and whose blocks are now free."""
+    starting: Sequence[int]
+    """Requests in the step that starts now."""
+    busy: bool
+    """If not, the thread goes to sleep."""
     statistics: Statistics
 
 
 class StepLoop:
+    """With `overlap`, each step is launched before the one ahead of it is collected."""
+
     def __init__(
         self,
         scheduler: Scheduler,
         runner: Runner,
         inbox: SimpleQueue[Command],
         report: Callable[[Report], None],
+        *,
+        overlap: bool,
     ) -> None:
         self._scheduler = scheduler
         self._runner = runner
         self._inbox = inbox
         self._report = report
+        self._overlap = overlap
+        self._in_flight: list[Plan] = []  # oldest first
         self._suspects: list[set[int]] = []  # parts of a failed step, still to be retried
 
     def run(self) -> None:
         """Step until told to stop. An exception from here is the end of the engine."""
-        plan: Plan = []
+        scheduler, busy = self._scheduler, False
         outputs: list[Output] = []
-        while True:
-            released: list[int] = []
-            for command in self._take_commands(wait=not plan):
-                match command:
-                    case Add(requests, credit):
-                        for request in requests:
-                            self._scheduler.add(request, credit)
-                    case Grant(request_id, credit):
-                        self._scheduler.grant(request_id, credit)
-                    case Release(request_ids):
-                        for request_id in request_ids:
-                            self._scheduler.release(request_id)
-                        released += request_ids
-                    case Stop():
-                        return
-            plan = self._plan()
-            computing = [chunk.request.id for chunk in plan]
-            self._report(Report(outputs, released, computing, self._scheduler.statistics()))
-            outputs = self._step(plan) if plan else []
+        while self._obey(self._take_commands(wait=not busy)):
+            retry = self._plan_retry()
+            plan = retry or scheduler.plan()
+            busy = bool(plan or self._in_flight)
+            starting = [chunk.request.id for chunk in plan]
+            freed = scheduler.take_freed()
+            self._report(Report(outputs, freed, starting, busy, scheduler.statistics()))
+            # A retry runs by itself, so that it is clear whose fault a failure is.
+            outputs = self._step(plan, run_ahead=self._overlap and not retry) if busy else []
+        self._runner.discard()
 
     def _take_commands(self, *, wait: bool) -> list[Command]:
         commands = [self._inbox.get()] if wait else []
         return commands + [self._inbox.get() for _ in range(self._inbox.qsize())]
 
-    def _plan(self) -> Plan:
+    def _obey(self, commands: list[Command]) -> bool:
+        """Whether to go on."""
+        for command in commands:
+            match command:
+                case Add(requests, credit):
+                    for request in requests:
+                        self._scheduler.add(request, credit)
+                case Grant(request_id, credit):
+                    self._scheduler.grant(request_id, credit)
+                case Release(request_ids):
+                    for request_id in request_ids:
+                        self._scheduler.release(request_id)
+                case Stop():
+                    return False
+        return True
+
+    def _plan_retry(self) -> Plan:
         while self._suspects:
             if plan := self._scheduler.plan(only=self._suspects.pop()):
                 return plan
-        return self._scheduler.plan()
+        return []
 
-    def _step(self, plan: Plan) -> list[Output]:
+    def _step(self, plan: Plan, *, run_ahead: bool) -> list[Output]:
         try:
-            self._runner.launch(plan)
+            if plan:
+                self._in_flight.append(plan)
+                self._runner.launch(plan)
+                if run_ahead and len(self._in_flight) == 1:
+                    return []
             result = self._runner.collect()
         except DeviceLostError:
             raise
         except Exception as error:
-            self._scheduler.rollback(plan)
-            return self._recover(plan, error)
-        return self._scheduler.commit(plan, result)
+            return self._recover(error)
+        return self._scheduler.commit(self._in_flight.pop(0), result)
 
-    def _recover(self, plan: Plan, error: Exception) -> list[Output]:
+    def _recover(self, error: Exception) -> list[Output]:
         """Retry with less. Only a request that fails alone gets an error."""
-        if isinstance(error, MemoryError) and self._scheduler.shrink(plan):
+        self._runner.discard()
+        plans, self._in_flight = self._in_flight, []
+        for plan in reversed(plans):
+            self._scheduler.rollback(plan)
+        if isinstance(error, MemoryError) and self._scheduler.shrink(plans):
             logger.warning("a step ran out of memory; retrying with half the tokens")
             return []
-        request_ids = [chunk.request.id for chunk in plan]
+        request_ids = list({chunk.request.id: None for plan in plans for chunk in plan})
         if half := len(request_ids) // 2:
             self._suspects += [set(request_ids[half:]), set(request_ids[:half])]
             return []
         logger.error("a request failed in a step of its own", exc_info=error)
-        self._scheduler.release(request_ids[0])
-        return [Output(request_ids[0], (), Failure(f"the model failed: {one_line(error)}"))]
+        return self._scheduler.fail(request_ids[0], Failure(f"the model failed: {one_line(error)}"))

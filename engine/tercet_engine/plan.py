@@ -31,6 +31,9 @@ class Chunk(NamedTuple):
     blocks: tuple[int, ...]
     samples: bool
     """Whether the chunk reaches the last known token, and so yields a new one."""
+    follows: bool = False
+    """Whether its one token is still being sampled by the step before. If so, `token_ids` holds a
+    stand-in, and `output` lacks that token."""
 
 
 Plan: TypeAlias = Sequence[Chunk]
@@ -51,7 +54,7 @@ Result: TypeAlias = Mapping[int, Sequence[Token] | Failure]
 
 
 class Output(NamedTuple):
-    """What a step means for one request. After one that has an `end`, its blocks are free."""
+    """What a step means for one request. One that has an `end` is its last."""
 
     request_id: int
     tokens: Sequence[Token]
@@ -60,13 +63,16 @@ class Output(NamedTuple):
 
 
 class Runner(Protocol):
-    """Computes plans. Either call may raise, and the plan is then rolled back."""
+    """Computes plans. If `launch` or `collect` raises, every step in flight is rolled back."""
 
     def launch(self, plan: Plan) -> None:
-        """Start a step."""
+        """Start a step. One earlier step may still be in flight."""
 
     def collect(self) -> Result:
-        """Wait for the step that was launched."""
+        """Wait for the oldest step in flight."""
+
+    def discard(self) -> None:
+        """Forget the steps in flight. On return, the device has stopped writing their blocks."""
 
 
 class DeviceLostError(Exception):

@@ -4,8 +4,8 @@ There are no prefill and decode phases. Each sequence has a gap between the toke
 and those that are computed, and a step spends one budget of tokens on closing the gaps.
 """
 
-from collections import OrderedDict
-from collections.abc import Container
+from collections import ChainMap, OrderedDict, deque
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
 from tercet_engine.blocks import BlockPool
@@ -34,7 +34,11 @@ class Statistics:
 
 
 class Scheduler:
-    """Call `plan`, then `commit` or `rollback` that plan. The other calls may come at any time."""
+    """Call `plan`, then `commit` or `rollback` that plan. The other calls may come at any time.
+
+    A second plan may be made while one is in flight. Commit oldest first, or roll back both, newest
+    first.
+    """
 
     def __init__(self, *, blocks: int, block_size: int, step_tokens: int, max_running: int) -> None:
         self._pool = BlockPool(blocks)
@@ -44,7 +48,10 @@ class Scheduler:
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
         self._running: dict[int, Sequence] = {}  # oldest first
         self._parked: dict[int, Sequence] = {}  # preempted, and out of credit
-        self._in_flight: dict[int, Sequence] = {}
+        self._leaving: dict[int, Sequence] = {}  # ended, but in a step that is in flight
+        self._freed: list[int] = []
+        # For each plan in flight, the blocks that it fills, and the request that fills each.
+        self._claims: deque[dict[bytes, int]] = deque()
         self._steps = self._preemptions = 0
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
 
@@ -62,21 +69,26 @@ class Scheduler:
 
     def release(self, request_id: int) -> None:
         """End a request, whatever its state. This is harmless once it has ended."""
-        self._waiting.pop(request_id, None)
-        self._parked.pop(request_id, None)
-        sequence = self._running.pop(request_id, None)
-        # The device may still be writing the blocks of a step in flight, so those go back only
-        # when that step is committed or rolled back.
-        if sequence and request_id not in self._in_flight:
-            sequence.rewind(0)
+        for queue in self._running, self._waiting, self._parked:
+            if sequence := queue.pop(request_id, None):
+                self._leaving[request_id] = sequence
+                self._free_if_landed(sequence)
+
+    def take_freed(self) -> list[int]:
+        """The requests that have ended, and given their blocks back, since the last call."""
+        freed, self._freed = self._freed, []
+        return freed
 
     def plan(self, only: Container[int] | None = None) -> Plan:
         """Choose the next step's work, if there is any, among all requests or `only` these."""
-        if self._in_flight:
-            raise RuntimeError("the last plan was neither committed nor rolled back")
+        if len(self._claims) > 1:
+            raise RuntimeError("two plans are in flight already")
         if not self._running:
             self._budget = self._step_tokens  # whatever ran out of memory is gone
-        self._make_room()
+        while self._spare_blocks() < 0:
+            if self._claims:
+                return []  # the step in flight has to land before anyone in it can give way
+            self._preempt(self._victim())
         if only is None:
             self._admit()
         ready = [
@@ -84,34 +96,39 @@ class Scheduler:
             for request_id, sequence in self._running.items()
             if not sequence.paused and (only is None or request_id in only)
         ]
-        plan = self._spend_budget(ready)
-        self._in_flight = {chunk.request.id: self._running[chunk.request.id] for chunk in plan}
+        claims: dict[bytes, int] = {}
+        if plan := self._spend_budget(ready, claims):
+            self._claims.append(claims)
         return plan
 
     def commit(self, plan: Plan, result: Result) -> list[Output]:
-        """Apply a step. Requests that were released meanwhile get no output."""
+        """Apply a step. Requests that have ended meanwhile get no output."""
         self._steps += 1
+        self._claims.popleft()
         outputs = []
         for chunk in plan:
-            request_id = chunk.request.id
-            sequence = self._in_flight.pop(request_id)
-            if request_id not in self._running:
-                sequence.rewind(0)
-            elif output := self._apply(sequence, chunk, result):
+            if (sequence := self._land(chunk)) and (output := self._apply(sequence, chunk, result)):
                 outputs.append(output)
                 if output.end:
-                    self.release(request_id)
+                    self.release(chunk.request.id)
         return outputs
 
     def rollback(self, plan: Plan) -> None:
         """Undo a step that failed. Whatever it wrote is computed again before it is read."""
+        self._claims.pop()
         for chunk in plan:
-            sequence = self._in_flight.pop(chunk.request.id)
-            sequence.rewind(chunk.start if chunk.request.id in self._running else 0)
+            if sequence := self._land(chunk):
+                sequence.rewind(chunk.start)
 
-    def shrink(self, plan: Plan) -> bool:
-        """Halve the steps after this one ran out of memory. False if it was a single token."""
-        tokens = sum(len(chunk.token_ids) for chunk in plan)
+    def fail(self, request_id: int, failure: Failure) -> list[Output]:
+        """End a request with an error, unless it has ended."""
+        outputs = [Output(request_id, (), failure)] if request_id in self._running else []
+        self.release(request_id)
+        return outputs
+
+    def shrink(self, plans: Iterable[Plan]) -> bool:
+        """Halve the steps after these ran out of memory. False if they were single tokens."""
+        tokens = max(sum(len(chunk.token_ids) for chunk in plan) for plan in plans)
         if tokens == 1:
             return False
         self._budget = tokens // 2
@@ -138,16 +155,28 @@ class Scheduler:
         needed = sum(sequence.blocks_needed for sequence in self._running.values())
         return self._pool.available - needed
 
-    def _make_room(self) -> None:
-        while self._spare_blocks() < 0:
-            self._preempt(self._victim())
+    def _land(self, chunk: Chunk) -> Sequence | None:
+        """The chunk's sequence, unless that has ended."""
+        if sequence := self._running.get(chunk.request.id):
+            sequence.land(chunk)
+            return sequence
+        self._leaving[chunk.request.id].land(chunk)
+        self._free_if_landed(self._leaving[chunk.request.id])
+        return None
+
+    def _free_if_landed(self, sequence: Sequence) -> None:
+        # The device may still be writing these blocks, so they go back only with their last step.
+        if not sequence.steps_in_flight:
+            sequence.rewind(0)
+            del self._leaving[sequence.request.id]
+            self._freed.append(sequence.request.id)
 
     def _admit(self) -> None:
         """Start requests in order of arrival, so that none starves."""
         while self._waiting:
             if self._try_to_start(next(iter(self._waiting.values()))):
                 continue
-            if not self._running or not (victim := self._victim()).paused:
+            if not self._running or not (victim := self._victim()).paused or victim.steps_in_flight:
                 return
             self._preempt(victim)
 
@@ -179,13 +208,13 @@ class Scheduler:
             self._waiting[sequence.request.id] = sequence
             self._waiting.move_to_end(sequence.request.id, last=False)
 
-    def _spend_budget(self, ready: list[Sequence]) -> list[Chunk]:
+    def _spend_budget(self, ready: list[Sequence], claims: dict[bytes, int]) -> list[Chunk]:
         """Smallest gaps first, so decodes lead and a short prompt passes a long one.
 
         Half of what the decodes leave is kept for the oldest prompt, so that it cannot starve.
         """
-        plan = [sequence.chunk(1) for sequence in ready if sequence.gap == 1]
         prompts = [sequence for sequence in ready if sequence.gap > 1]
+        plan = [sequence.chunk(1) for sequence in ready if sequence.gap == 1]
         if not prompts:
             return plan
         for sequence in prompts:
@@ -194,14 +223,15 @@ class Scheduler:
         oldest = prompts[0]
         kept = min(oldest.gap, (budget + 1) // 2)
         budget -= kept
-        claimed: set[bytes] = set()
+        claimed = ChainMap(claims, *self._claims)
         for sequence in sorted(prompts, key=lambda sequence: sequence.gap):
             if sequence is oldest:
                 budget += kept
             length = min(sequence.gap, budget)
-            # If a neighbour computes the same block in this step, wait and adopt it.
-            if length > 0 and claimed.isdisjoint(sequence.shareable_hashes(1)):
-                claimed.update(sequence.shareable_hashes(length))
+            me = sequence.request.id
+            # If a neighbour is computing the same block, wait and adopt it.
+            if length > 0 and all(claimed.get(h, me) == me for h in sequence.shareable_hashes(1)):
+                claims.update(dict.fromkeys(sequence.shareable_hashes(length), me))
                 plan.append(sequence.chunk(length))
                 budget -= length
         return plan
@@ -218,7 +248,7 @@ class Scheduler:
             sequence.cached_tokens += cached
             self._cached_tokens += cached
             self._prompt_tokens += max(0, chunk.start + len(chunk.token_ids) - sequence.reached)
-        sequence.advance(len(chunk.token_ids))
+        sequence.publish(chunk)
         for count, token in enumerate(tokens, start=1):
             sequence.append(token.id)
             self._generated_tokens += 1

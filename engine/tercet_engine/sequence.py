@@ -14,28 +14,32 @@ class Sequence:
         self.credit = credit
         """The reply may grow to this length before its reader must catch up."""
         self.computed = 0
-        """Tokens whose keys and values are in `blocks`."""
+        """Tokens whose keys and values are in `blocks`, or will be after the steps in flight."""
+        self.steps_in_flight = 0
         self.reached = 0
-        """The most that `computed` has ever been, so that recomputing is not counted again."""
+        """The furthest that a committed step has come, so that recomputing is not counted again."""
         self.cached_tokens = 0
         self.blocks: list[int] = []
         self._tokens = list(request.prompt)
+        self._awaited = 0  # tokens that steps in flight are sampling
         self._hashes: list[bytes] = []
         self._pool = pool
         self._block_size = block_size
 
     @property
     def gap(self) -> int:
-        return len(self._tokens) - self.computed
+        if len(self.output) + self._awaited >= self.request.max_tokens:
+            return 0  # its last token is on the way
+        return len(self._tokens) + self._awaited - self.computed
 
     @property
     def paused(self) -> bool:
-        return len(self.output) >= self.credit
+        return len(self.output) + self._awaited >= self.credit
 
     @property
     def blocks_needed(self) -> int:
         """How many more blocks it takes to close the gap."""
-        return self._blocks_for(len(self._tokens)) - len(self.blocks)
+        return self._blocks_for(self.computed + self.gap) - len(self.blocks)
 
     def append(self, token_id: int) -> None:
         self._tokens.append(token_id)
@@ -54,7 +58,7 @@ class Sequence:
 
     def adopt_prefix(self) -> None:
         """Skip ahead over the blocks that are in the prefix index."""
-        while hashes := self.shareable_hashes(1):
+        while not self.steps_in_flight and (hashes := self.shareable_hashes(1)):
             block = self._pool.share(hashes[0])
             if block is None:
                 return
@@ -68,21 +72,25 @@ class Sequence:
         start, end = self.computed, self.computed + length
         while len(self.blocks) < self._blocks_for(end):
             self.blocks.append(self._pool.take())
+        follows, samples = self._awaited > 0, length == self.gap
+        token_ids = [0] if follows else self._tokens[start:end]
+        self.computed = end
+        self.steps_in_flight += 1
+        self._awaited += samples
         return Chunk(
-            self.request,
-            self.output,
-            start,
-            self._tokens[start:end],
-            tuple(self.blocks),
-            samples=length == self.gap,
+            self.request, self.output, start, token_ids, tuple(self.blocks), samples, follows
         )
 
-    def advance(self, length: int) -> None:
-        """Count a chunk as computed, and publish the blocks that it filled."""
-        first = self.computed // self._block_size
-        self.computed += length
-        self.reached = max(self.reached, self.computed)
-        for index in range(first, self.computed // self._block_size):
+    def land(self, chunk: Chunk) -> None:
+        """The chunk's step is no longer in flight, whatever became of it."""
+        self.steps_in_flight -= 1
+        self._awaited -= chunk.samples
+
+    def publish(self, chunk: Chunk) -> None:
+        """Offer the blocks that a committed chunk has filled to other sequences."""
+        end = chunk.start + len(chunk.token_ids)
+        self.reached = max(self.reached, end)
+        for index in range(chunk.start // self._block_size, end // self._block_size):
             self._pool.publish(self.blocks[index], self._hash(index))
 
     def rewind(self, computed: int) -> None:

@@ -16,14 +16,21 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
-        from transformers import AutoTokenizer  # takes seconds, so it waits for the loading thread
+    def __init__(
+        self, source: Path | tokenizers.Tokenizer, chat_template: str | None = None
+    ) -> None:
+        """`source` is a checkpoint's folder, or a tokenizer that is already made."""
+        import transformers  # this takes seconds, so it waits for the loading thread
 
         try:
-            loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            loaded: Any = (
+                transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+                if isinstance(source, Path)
+                else transformers.PreTrainedTokenizerFast(tokenizer_object=source)
+            )
             self._backend: tokenizers.Tokenizer = loaded.backend_tokenizer
         except Exception as error:
-            raise LoadError(f"cannot load the tokenizer in {folder}: {one_line(error)}") from error
+            raise LoadError(f"cannot load the tokenizer in {source}: {one_line(error)}") from error
         self._backend.no_truncation()
         self._backend.no_padding()
         self.eos_token_id: int | None = loaded.eos_token_id

@@ -33,6 +33,14 @@ class Span(NamedTuple):
     """Whether the last row's logits are wanted."""
 
 
+class Carried(NamedTuple):
+    """Tokens that the step before is still sampling, and that need not come by way of the host."""
+
+    samples: "Samples"
+    rows: Mapping[int, int]
+    """For each row that takes its token from there, the index of its sample."""
+
+
 @dataclass(frozen=True, slots=True)
 class Batch:
     """The input of a step: the spans' rows, end to end."""
@@ -41,6 +49,24 @@ class Batch:
     """One a row. An id of `-1 - i` stands for `embeddings[i]`."""
     spans: Sequence[Span]
     embeddings: torch.Tensor | None = None  # [ready rows, hidden]
+    carried: Carried | None = None
+
+    def all_token_ids(self) -> Sequence[int]:
+        """With the carried ones filled in. This waits for them."""
+        if self.carried is None:
+            return self.token_ids
+        token_ids, samples = list(self.token_ids), self.carried.samples.wait()
+        for row, index in self.carried.rows.items():
+            token_ids[row] = _token_id(samples[index])
+        return token_ids
+
+
+class Capacity(NamedTuple):
+    """The largest batch that a program takes."""
+
+    rows: int
+    spans: int
+    positions: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,6 +113,33 @@ class Sample(NamedTuple):
     likeliest: Sequence[tuple[int, float]]
 
 
+class Samples(Protocol):
+    """A batch's picks, which the device may still be making."""
+
+    @property
+    def token_ids(self) -> torch.Tensor:
+        """On the device. A row that failed has 0."""
+
+    def wait(self) -> list[Sample | None]:
+        """None stands for a row whose logits were not finite."""
+
+
+@dataclass(frozen=True, slots=True)
+class ReadySamples:
+    samples: list[Sample | None]
+
+    @property
+    def token_ids(self) -> torch.Tensor:
+        return torch.tensor([_token_id(sample) for sample in self.samples])
+
+    def wait(self) -> list[Sample | None]:
+        return self.samples
+
+
+def _token_id(sample: Sample | None) -> int:
+    return sample.token_id if sample else 0
+
+
 class Operations(Protocol[Rows]):
     """The operations of one forward pass, bound to its batch. None changes its arguments."""
 
@@ -114,8 +167,10 @@ class Operations(Protocol[Rows]):
         is `[positions, head_dim]`: the cosines, then the sines.
         """
 
-    def attention(self, queries: Rows, cache: Cache, scale: float) -> Rows:
-        """Causal attention of each row over its own sequence's cached tokens."""
+    def attention(
+        self, queries: Rows, cache: Cache, scale: float, window: int | None = None
+    ) -> Rows:
+        """Causal attention of each row over its sequence's cached tokens, or the last `window`."""
 
     def sampled_rows(self, x: Rows) -> Rows:
         """The last row of each span that samples."""
@@ -123,7 +178,7 @@ class Operations(Protocol[Rows]):
 
 Forward: TypeAlias = Callable[[Operations[Any]], Any]
 Program: TypeAlias = Callable[[Batch], torch.Tensor]
-"""Runs a forward pass. The next call may overwrite the tensor that it returns."""
+"""Starts a forward pass. Its result may end in rows of padding, and lasts until the next call."""
 
 
 class Backend(Protocol):
@@ -132,6 +187,8 @@ class Backend(Protocol):
     name: str
     device: torch.device
     dtype: torch.dtype
+    asynchronous: bool
+    """Whether a step and its sampling return before they have run, so that steps can overlap."""
 
     def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
         """Copy in a `[outputs, inputs]` weight, for `linear` and `embed`."""
@@ -145,8 +202,11 @@ class Backend(Protocol):
     def block_bytes(self, shape: CacheShape) -> int:
         """The size of one block of such a cache."""
 
-    def record(self, forward: Forward, max_rows: int, max_spans: int) -> Program:
+    def record(self, forward: Forward, capacity: Capacity) -> Program:
         """Prepare `forward` for batches up to this size. It must not branch on their values."""
 
-    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Sample | None]:
-        """Pick a token from each row, or None if the row is not finite. May overwrite `logits`."""
+    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> Samples:
+        """Start picking a token for each draw, from its row of `logits`."""
+
+    def synchronize(self) -> None:
+        """Wait for all that was started. This raises if the device can do no more."""

@@ -11,48 +11,86 @@ from tercet_kernels.reference.backend import ReferenceBackend
 logger = logging.getLogger(__name__)
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+_AMPERE = (8, 0)
 
 
 def choose_backend(
     name: str, device_name: str, dtype_name: str, stored_dtype: str | None, threads: int
 ) -> Backend:
     """Each of the three names may be "auto". `stored_dtype` is that of the checkpoint."""
-    wants_cpu = name.partition("-")[0] == "cpu"
-    if not wants_cpu and name not in ("auto", "reference"):
-        names = ", ".join(["auto", "reference", "cpu", *cpu_variants()])
+    family = "cpu" if name.startswith("cpu-") else name
+    if family not in ("auto", "reference", "triton", "cpu"):
+        names = ", ".join(["auto", "reference", "triton", "cpu", *cpu_variants()])
         raise BackendError(f"there is no back end {name!r}; choose from {names}")
     if dtype_name not in ("auto", *_DTYPES):
         raise BackendError(
             f"there is no dtype {dtype_name!r}; choose from auto, {', '.join(_DTYPES)}"
         )
-    device = _device("cpu" if wants_cpu and device_name == "auto" else device_name)
+    device = _device("cpu" if family == "cpu" and device_name == "auto" else device_name)
+    dtype = _DTYPES.get(dtype_name) or _default_dtype(family, device, stored_dtype)
+    torch.set_num_threads(threads)
+
     fits_cpu = device.type == "cpu" and dtype_name in ("auto", "bfloat16")
-    if wants_cpu and not fits_cpu:
+    if family == "cpu" and not fits_cpu:
         raise BackendError(
             "the cpu back end computes in bfloat16 on the CPU; use reference instead"
         )
-
-    torch.set_num_threads(threads)
-    if wants_cpu or (name == "auto" and fits_cpu and cpu_variants()):
+    if family == "cpu" or (family == "auto" and fits_cpu and cpu_variants()):
         return cpu_backend(name if "-" in name else None, threads)
-    if name == "auto" and fits_cpu:
-        logger.warning("running on the slow path, the reference back end: %s", why_missing())
-    return ReferenceBackend(device, _DTYPES.get(dtype_name) or _default_dtype(device, stored_dtype))
+
+    obstacle = None
+    if family == "triton" or (family == "auto" and device.type == "cuda"):
+        if not (obstacle := _why_not_triton(device, dtype)):
+            from tercet_kernels.gpu.backend import TritonBackend
+
+            return TritonBackend(device, dtype)
+        if family == "triton":
+            raise BackendError(f"the triton back end is not available: {obstacle}")
+    elif family == "auto" and fits_cpu:
+        obstacle = why_missing()
+    if obstacle:
+        precision = str(dtype).removeprefix("torch.")
+        logger.warning("running on the slow path, reference in %s: %s", precision, obstacle)
+    return ReferenceBackend(device, dtype)
+
+
+def _why_not_triton(device: torch.device, dtype: torch.dtype) -> str | None:
+    if device.type == "cuda":
+        if torch.version.hip:
+            return "the kernels are for NVIDIA GPUs"
+        if (capability := torch.cuda.get_device_capability(device)) < _AMPERE:
+            return "this GPU is sm_{}{}, and the kernels need sm_80 or later".format(*capability)
+    try:
+        import triton
+    except ImportError as error:
+        return f"Triton does not load ({error})"
+    if (device.type == "cpu") != triton.knobs.runtime.interpret:
+        return "it needs either a GPU, or the CPU and TRITON_INTERPRET=1"
+    if device.type == "cpu" and dtype == torch.bfloat16:
+        return "Triton's interpreter is wrong in bfloat16; use float32 or float16"
+    if device.type == "cuda":
+        try:
+            triton.runtime.driver.active.get_current_target()
+        except Exception as error:  # it builds its launcher with the machine's C compiler
+            return f"Triton cannot reach the driver ({' '.join(str(error).split())})"
+    return None
 
 
 def _device(name: str) -> torch.device:
     if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device("cpu")
     kind, _, index = name.partition(":")
-    if name != "cpu" and not (kind == "cuda" and (index or "0").isdecimal()):
+    if kind != "cuda" or not (index or "0").isdecimal():
         raise BackendError(f"there is no device {name!r}; choose from auto, cpu, cuda, cuda:N")
-    if kind == "cuda" and int(index or 0) >= (count := torch.cuda.device_count()):
+    if int(index or 0) >= (count := torch.cuda.device_count()):
         raise BackendError(f"the device {name} is not available: PyTorch sees {count} GPUs")
-    return torch.device(name)
+    return torch.device("cuda", int(index or 0))
 
 
-def _default_dtype(device: torch.device, stored_dtype: str | None) -> torch.dtype:
+def _default_dtype(family: str, device: torch.device, stored_dtype: str | None) -> torch.dtype:
     if device.type == "cpu":
-        return torch.float32 if stored_dtype == "float32" else torch.bfloat16
-    has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
+        return torch.float32 if family == "triton" or stored_dtype == "float32" else torch.bfloat16
+    has_bfloat16 = torch.cuda.get_device_capability(device) >= _AMPERE
     return torch.bfloat16 if has_bfloat16 and stored_dtype != "float16" else torch.float16

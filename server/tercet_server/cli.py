@@ -55,17 +55,20 @@ def _serve_parameters() -> Iterator[inspect.Parameter]:
     for name, field in Settings.model_fields.items():
         many = name == "model" or field.default == []
         declare: Any = typer.Argument if name == "model" else typer.Option
+        kind: Any = list[str] if many else str
         described = declare(help=_help(field), metavar=_metavar(name, field))
+        if field.annotation in (bool, bool | None):
+            kind, described = bool, declare(help=_help(field))
         yield inspect.Parameter(
             name,
             inspect.Parameter.KEYWORD_ONLY,
             default=None,
-            annotation=Annotated[list[str] | None if many else str | None, described],
+            annotation=Annotated[kind | None, described],
         )
 
 
 def _help(field: FieldInfo) -> str:
-    default = "" if field.default in (None, []) else f"  [default: {field.default}]"
+    default = "" if field.default in (None, [], False) else f"  [default: {field.default}]"
     return f"{field.description}{default}".replace("`", "")
 
 

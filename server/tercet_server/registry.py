@@ -59,6 +59,8 @@ class Model:
                 step_timeout=settings.step_timeout,
                 default_max_tokens=settings.default_max_tokens,
                 chat_template=self._chat_template,
+                overlap=settings.overlap,
+                random_weights=settings.random_weights,
             ) as self.engine:
                 on_ready()
                 logger.info(

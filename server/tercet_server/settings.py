@@ -35,6 +35,9 @@ class Settings(BaseSettings):
     chat_template: Path | None = Field(
         None, description="A Jinja file to use in place of the model's template."
     )
+    random_weights: bool = Field(
+        False, description="Build the model from its config.json alone, for benchmarks."
+    )
 
     host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on; 0 picks one.")
@@ -48,11 +51,16 @@ class Settings(BaseSettings):
         [], description="More host names that a keyless server answers to, or `*`."
     )
 
-    backend: str = Field("auto", description="`cpu`, `reference`, or a variant such as `cpu-avx2`.")
+    backend: str = Field(
+        "auto", description="`cpu`, `triton`, `reference`, or a variant such as `cpu-avx2`."
+    )
     device: str = Field("auto", description="`cpu`, `cuda` or `cuda:N`.")
     dtype: str = Field("auto", description="`bfloat16`, `float16` or `float32`.")
     threads: int | None = Field(
         None, gt=0, le=1024, description="Threads for the kernels. By default, one a core."
+    )
+    overlap: bool | None = Field(
+        None, description="Launch each step before the last is collected. By default, on `triton`."
     )
 
     max_context: int | None = Field(

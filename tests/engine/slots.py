@@ -31,6 +31,7 @@ class SlotRunner:
     def __init__(self, block_size):
         self._block_size = block_size
         self._slots = {}
+        self._sampled = {}  # by the step before
 
     def _places(self, chunk):
         positions = range(chunk.start + len(chunk.token_ids))
@@ -43,11 +44,13 @@ class SlotRunner:
         for chunk in plan:
             places = self._places(chunk)
             entries = [self._slots.get(place, -1) for place in places[: chunk.start]]
-            for token, place in zip(chunk.token_ids, places[chunk.start :], strict=True):
+            tokens = [self._sampled[chunk.request.id][0].id] if chunk.follows else chunk.token_ids
+            for token, place in zip(tokens, places[chunk.start :], strict=True):
                 entries.append(_entry(entries, token))
                 self._slots[place] = entries[-1]
             if chunk.samples:
                 result[chunk.request.id] = [Token(entries[-1] % _VOCABULARY)]
+        self._sampled = dict(result)
         return result
 
     def spoil(self, plan):

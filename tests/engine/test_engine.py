@@ -27,7 +27,7 @@ END_OF_TURN = 2
 
 
 @pytest.fixture
-async def engine(tiny):
+async def engine(tiny, loop):
     async with open_engine(tiny) as engine:
         yield engine
 

@@ -10,7 +10,10 @@ from safetensors.torch import load_file, save_file
 from bench.tiny_model import write_tiny_model
 from tercet_engine import EngineStoppedError, GenerationError, open_engine
 from tercet_engine.plan import DeviceLostError
+from tercet_kernels.cpu.backend import CpuBackend
 from tests.helpers import complete, together, until
+
+pytestmark = pytest.mark.usefixtures("loop")
 
 POISON = 99
 PROMPTS = [[10 + index] * (5 + 9 * index) for index in range(7)]
@@ -28,7 +31,7 @@ async def crowd(engine, prompts):
 
 
 @pytest.fixture
-async def expected(tiny):
+async def expected(tiny, loop):
     async with open_engine(tiny) as engine:
         return await crowd(engine, PROMPTS)
 
@@ -128,3 +131,34 @@ async def test_a_hung_step_is_abandoned_at_the_step_timeout(nursery, tiny, steps
     with steps.held():
         messages = await outcome_of_a_fatal_fault(nursery, tiny, step_timeout=0.2)
     assert messages == ("the engine failed: a step took over 0.2 s",) * 2
+
+
+async def test_an_error_that_sticks_to_the_device_ends_the_engine(
+    nursery, tiny, steps, monkeypatch
+):
+    def fail(_):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered\nand a hint")
+
+    steps.before = fail
+    monkeypatch.setattr(CpuBackend, "synchronize", fail)
+    for message in await outcome_of_a_fatal_fault(nursery, tiny):
+        assert message.endswith("is lost: CUDA error: an illegal memory access was encountered")
+
+
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError("tried"), RuntimeError("CUBLAS_STATUS_ALLOC_FAILED when")]
+)
+async def test_a_device_that_is_out_of_memory_costs_nothing(
+    tiny, expected, monkeypatch, caplog, error
+):
+    sample = CpuBackend.sample
+
+    def fail(backend, logits, draws):
+        if len(draws) > 3:
+            raise error
+        return sample(backend, logits, draws)
+
+    monkeypatch.setattr(CpuBackend, "sample", fail)
+    async with open_engine(tiny) as engine:
+        assert await crowd(engine, PROMPTS) == expected
+    assert "ran out of memory" in caplog.text

@@ -5,9 +5,11 @@ from functools import partial
 
 import pytest
 
+from bench.tiny_model import write_tiny_model
 from tercet_engine import open_engine
 from tercet_kernels.cpu.loading import cpu_variants
 from tests.helpers import complete, together
+from tests.loops import LOOPS, use_loop
 
 
 def make_requests(count, max_tokens):
@@ -56,3 +58,43 @@ async def test_a_reply_is_the_same_alone_in_a_crowd_preempted_and_from_the_cache
 
 async def test_so_is_a_real_models_reply(smol):
     await check_invariance(smol, cpu_variants()[0], make_requests(3, 48), small_cache=144)
+
+
+async def replies_under_each_loop(model, requests, **options):
+    found = []
+    for name in LOOPS:
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            use_loop(name, monkeypatch)
+            async with open_engine(model, **options) as engine:
+                replies = await together(*(partial(complete, engine, p, **s) for p, s in requests))
+                assert engine.statistics().blocks_held == 0
+        found.append([(reply.token_ids, reply.logprobs, reply.end) for reply in replies])
+    assert found == [found[0]] * len(LOOPS)
+    return found[0]
+
+
+@pytest.mark.parametrize("options", [{}, {"kv_cache_tokens": 400, "step_tokens": 37}], ids=str)
+async def test_overlap_and_padding_do_not_change_a_reply(tiny, steps, options):
+    # Each has a stop, so that some end while their next step is in flight.
+    stops = {"stop_token_ids": list(range(100, 106)), "min_tokens": 5}
+    requests = [(prompt, sampling | stops) for prompt, sampling in make_requests(21, 90)]
+    replies = await replies_under_each_loop(tiny, requests, **options)
+    assert {end for _, _, (end, _) in replies} == {"stop", "length"}
+    assert any(chunk.follows for plan in steps.plans for chunk in plan)
+
+
+@pytest.mark.parametrize("context", [63, 64, 65])
+async def test_every_sequence_may_run_into_the_last_block_of_its_table(tiny, context):
+    requests = [([5 + n] * 30, {"seed": n, "ignore_eos": True}) for n in range(5)]
+    replies = await replies_under_each_loop(tiny, requests, max_context=context, max_running=5)
+    assert {(len(ids), end) for ids, _, end in replies} == {(context - 30, ("length", "context"))}
+
+
+async def test_a_reply_reaches_the_end_of_a_64k_context(tmp_path):
+    narrow = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
+    model = write_tiny_model(tmp_path, max_position_embeddings=2**16, **narrow)
+    prompt = random.Random(0).choices(range(3, 300), k=2**16 - 40)
+    sampling = {"seed": 1, "ignore_eos": True, "logprobs": 1}
+    requests = [(prompt, sampling), (prompt[:9], sampling | {"max_tokens": 99})]
+    [(token_ids, _, end), _] = await replies_under_each_loop(model, requests, step_tokens=1024)
+    assert (len(token_ids), end) == (40, ("length", "context"))

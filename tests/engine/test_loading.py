@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from bench.tiny_model import write_tiny_model
-from tercet_engine import LoadError, loading, open_engine
+from tercet_engine import Chat, LoadError, open_engine, sizing
 from tercet_engine.machine import available_cores, available_memory
 from tests.helpers import complete
 
@@ -90,12 +90,12 @@ async def test_a_path_that_does_not_exist_is_not_taken_for_a_hub_id(tmp_path):
 
 
 async def test_the_cache_is_sized_within_free_memory(tiny, monkeypatch):
-    monkeypatch.setattr(loading, "available_memory", lambda: 300 * 2**20)
+    monkeypatch.setattr(sizing, "available_memory", lambda: 300 * 2**20)
     async with open_engine(tiny) as engine:
         block_bytes = 16 * 2 * 2 * 2 * 16 * 2  # tokens, layers, keys and values, heads, size, bytes
         assert 20 * 2**20 < engine.statistics().blocks_total * block_bytes <= 22 * 2**20
     assert "set --kv-cache-tokens to at most" in await refusal(tiny, kv_cache_tokens=10**6)
-    monkeypatch.setattr(loading, "available_memory", lambda: 2**20)
+    monkeypatch.setattr(sizing, "available_memory", lambda: 2**20)
     assert "not enough memory" in await refusal(tiny)
 
 
@@ -140,3 +140,12 @@ def test_the_limits_of_a_cgroup_v1_count(tmp_path):
     }
     root = write_files(tmp_path, files)
     assert (available_memory(root), available_cores(root)) == (4200, 1)
+
+
+async def test_random_weights_need_only_a_config(tiny, tmp_path):
+    shutil.copy(tiny / "config.json", tmp_path)
+    async with open_engine(tmp_path, random_weights=True) as engine:
+        chat = Chat([{"role": "user", "content": "hi"}])
+        reply = await complete(engine, chat, seed=1, max_tokens=60, ignore_eos=True)
+    assert len(set(reply.token_ids)) > 30
+    assert len(reply.text) > 30

@@ -3,6 +3,7 @@
 import pickle
 from collections import Counter
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -22,14 +23,19 @@ ANY = st.integers(0, 30)
 
 
 class Machine(RuleBasedStateMachine):
-    def __init__(self, seen):
+    def __init__(self, depth, seen):
         super().__init__()
+        self.depth = depth
         self.seen = seen
         self.scheduler = None
-        self.plan = []
+        self.plans = []  # in flight, oldest first
+        self.freed = []
         self.requests = []
         self.live = {}  # each request's reply so far
         self.credit = {}
+
+    def in_flight(self):
+        return [chunk for plan in self.plans for chunk in plan]
 
     @initialize(
         blocks=st.integers(6, 14),
@@ -68,7 +74,7 @@ class Machine(RuleBasedStateMachine):
         request_id = which % len(self.requests)  # ended ones too
         self.scheduler.release(request_id)
         self.live.pop(request_id, None)
-        self.seen["released in flight"] += any(c.request.id == request_id for c in self.plan)
+        self.seen["released in flight"] += any(c.request.id == request_id for c in self.in_flight())
 
     @precondition(lambda self: self.requests)
     @rule(which=ANY, more=st.integers(1, 30))
@@ -77,30 +83,34 @@ class Machine(RuleBasedStateMachine):
         self.credit[request_id] += more
         self.scheduler.grant(request_id, self.credit[request_id])
 
-    @precondition(lambda self: not self.plan)
+    @precondition(lambda self: len(self.plans) < self.depth)
     @rule()
     def launch(self):
-        self.plan = self.scheduler.plan()
-        assert pickle.loads(pickle.dumps(self.plan)) == self.plan
-        assert sum(len(chunk.token_ids) for chunk in self.plan) <= self.sizes["step_tokens"]
-        assert len(self.plan) <= self.sizes["max_running"]
-        users = Counter(block for chunk in self.plan for block in chunk.blocks)
-        for chunk in self.plan:
-            assert len(self.live[chunk.request.id]) < self.credit[chunk.request.id]
-            written = chunk.blocks[chunk.start // self.sizes["block_size"] :]
-            assert all(users[block] == 1 for block in written)
-            self.seen["chunked"] += not chunk.samples
-        if not self.plan:
+        plan = self.scheduler.plan()
+        assert pickle.loads(pickle.dumps(plan)) == plan
+        assert sum(len(chunk.token_ids) for chunk in plan) <= self.sizes["step_tokens"]
+        assert len(plan) <= self.sizes["max_running"]
+        if plan:
+            self.plans.append(plan)
+        elif not self.plans:
             assert all(len(reply) >= self.credit[i] for i, reply in self.live.items())
+        for chunk in plan:
+            assert len(self.live[chunk.request.id]) + chunk.follows < self.credit[chunk.request.id]
+            written = set(chunk.blocks[chunk.start // self.sizes["block_size"] :])
+            others = [other for other in self.in_flight() if other.request is not chunk.request]
+            assert all(written.isdisjoint(other.blocks) for other in others)
+            self.seen["chunked"] += not chunk.samples
+            self.seen["ran ahead"] += chunk.follows
 
-    @precondition(lambda self: self.plan)
+    @precondition(lambda self: self.plans)
     @rule(failing=st.none() | st.none() | ANY)
     def collect(self, failing=None):
-        result = self.runner.compute(self.plan)
-        if failing is not None and (chunk := self.plan[failing % len(self.plan)]).samples:
+        plan = self.plans.pop(0)
+        result = self.runner.compute(plan)  # as late as a device could write
+        if failing is not None and (chunk := plan[failing % len(plan)]).samples:
             self.runner.spoil([chunk])
             result[chunk.request.id] = Failure("not finite")
-        for output in self.scheduler.commit(self.plan, result):
+        for output in self.scheduler.commit(plan, result):
             reply = self.live[output.request_id]  # so there is none after a request's end
             reply += [token.id for token in output.tokens]
             expected = expected_reply(self.requests[output.request_id])
@@ -109,37 +119,42 @@ class Machine(RuleBasedStateMachine):
                 assert bool(output.end) == (reply == expected)
             if output.end:
                 del self.live[output.request_id]
-        self.plan = []
 
-    @precondition(lambda self: self.plan)
+    @precondition(lambda self: self.plans)
     @rule(out_of_memory=st.booleans())
     def fail(self, out_of_memory):
-        self.runner.spoil(self.plan)
-        self.scheduler.rollback(self.plan)
+        plans, self.plans = self.plans, []
+        for plan in reversed(plans):
+            self.runner.spoil(plan)
+            self.scheduler.rollback(plan)
         if out_of_memory:
-            self.scheduler.shrink(self.plan)
-        self.plan = []
+            self.scheduler.shrink(plans)
         self.seen["rolled back"] += 1
 
     @rule(count=st.integers(1, 8))
     def run_a_while(self, count):
         for _ in range(count):
-            if self.plan:
+            if self.plans:
                 self.collect()
-            self.launch()
+            for _ in range(self.depth - len(self.plans)):
+                self.launch()
             self.blocks_are_conserved()
 
     @invariant()
     def blocks_are_conserved(self):
         scheduler, pool = self.scheduler, self.scheduler._pool
-        sequences = (scheduler._running | scheduler._in_flight).values()
+        sequences = (scheduler._running | scheduler._leaving).values()
         holders = Counter(block for sequence in sequences for block in sequence.blocks)
         assert sorted([*holders, *pool._empty, *pool._cached]) == list(range(pool.size))
         assert pool._holders == [holders[block] for block in range(pool.size)]
-        assert all(block in holders for chunk in self.plan for block in chunk.blocks)
+        assert all(block in holders for chunk in self.in_flight() for block in chunk.blocks)
         statistics = scheduler.statistics()
         assert statistics.blocks_held == len(holders)
         assert statistics.running + statistics.waiting == len(self.live)
+        # A request is reported once, as soon as it has ended and no step in flight uses it.
+        self.freed += scheduler.take_freed()
+        busy = {*self.live, *(chunk.request.id for chunk in self.in_flight())}
+        assert sorted(self.freed) == [r.id for r in self.requests if r.id not in busy]
 
     def teardown(self):
         """Whatever came before, every request that is left reaches its end."""
@@ -149,7 +164,7 @@ class Machine(RuleBasedStateMachine):
             self.grant(request_id, 99)
         for _ in range(400 * len(self.live) + 1):
             self.run_a_while(1)
-            if not self.plan:
+            if not self.plans:
                 break
         statistics = self.scheduler.statistics()
         assert (self.live, statistics.blocks_held) == ({}, 0)
@@ -157,10 +172,12 @@ class Machine(RuleBasedStateMachine):
         self.seen["cache hits"] += statistics.cached_tokens
 
 
-def test_no_history_loses_a_block_or_changes_a_reply():
+@pytest.mark.parametrize("depth", [1, 2], ids=["plain", "overlapped"])
+def test_no_history_loses_a_block_or_changes_a_reply(depth):
     seen = Counter()
     run_state_machine_as_test(
-        lambda: Machine(seen), settings=settings(max_examples=250, stateful_step_count=40)
+        lambda: Machine(depth, seen), settings=settings(max_examples=250, stateful_step_count=40)
     )
     for situation in "chunked", "preempted", "cache hits", "rolled back", "released in flight":
         assert seen[situation] >= 20, seen
+    assert bool(seen["ran ahead"]) == (depth == 2)

@@ -1,40 +1,14 @@
 """Each operation of each cpu variant, against the reference in float32."""
 
-import random
-
 import pytest
 import torch
 
-from tercet_kernels.interface import BLOCK_SIZE, Batch, CacheShape, Span
+from tercet_kernels.interface import Batch, CacheShape, Capacity, Span
+from tests.kernels.cases import EXACT, Attention, assert_close, compare, noise, norms, run
 
-EXACT = 1e-5
 BFLOAT16 = 1e-2  # where keys, values or a product's operands are rounded on the way
 ROWS = [1, 2, 5, 7, 13, 97, 200]
 WIDTHS = [1, 3, 17, 64, 130, 257]
-
-
-def noise(*shape, seed=0):
-    """Values that bfloat16 holds exactly, so that both back ends start from the same ones."""
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).bfloat16().float()
-
-
-def run(backend, build, inputs, spans=None):
-    """Feed `inputs` in as ready embeddings, through what `build` makes for this back end."""
-    rows, width = inputs.shape
-    table, forward = backend.matrix(torch.zeros(1, width)), build(backend)
-    spans = spans or [Span(0, rows, [0] * rows, True)]
-    program = backend.record(lambda ops: forward(ops, ops.embed(table)), rows, len(spans))
-    return program(Batch([-1 - row for row in range(rows)], spans, inputs)).clone()
-
-
-def assert_close(actual, expected, tolerance):
-    assert actual.shape == expected.shape
-    error = (actual - expected).abs().amax(-1) / expected.abs().amax(-1).clamp(min=1)
-    assert error.max() <= tolerance
-
-
-def compare(cpu, reference, build, inputs, tolerance=EXACT):
-    assert_close(run(cpu, build, inputs), run(reference, build, inputs), tolerance)
 
 
 def linear(weight, bias=None):
@@ -49,7 +23,7 @@ def linear(weight, bias=None):
 def test_embed_mixes_table_rows_and_ready_embeddings(cpu, width):
     weight, ready = noise(131, width), noise(2, width, seed=1)
     table = cpu.matrix(weight)
-    program = cpu.record(lambda ops: ops.embed(table), 6, 1)
+    program = cpu.record(lambda ops: ops.embed(table), Capacity(6, 1, 16))
     rows = program(Batch([130, -2, 0, 64, -1, 63], [Span(0, 6, [0], True)], ready))
     expected = [weight[130], ready[1], weight[0], weight[64], ready[0], weight[63]]
     assert torch.equal(rows, torch.stack(expected))
@@ -74,20 +48,8 @@ def test_a_row_of_a_product_does_not_depend_on_its_batch(cpu):
 
 @pytest.mark.parametrize("width", WIDTHS)
 def test_norms_match(cpu, reference, width):
-    def build(output):
-        def for_backend(backend):
-            weight = backend.constant(noise(width, seed=1))
-
-            def forward(ops, x):
-                normed = ops.rms_norm(x, weight, 1e-2)
-                return [normed, *ops.add_rms_norm(normed, x, weight, 1e-2)][output]
-
-            return forward
-
-        return for_backend
-
     for output in range(3):
-        compare(cpu, reference, build(output), noise(19, width))
+        compare(cpu, reference, norms(width, output), noise(19, width))
 
 
 @pytest.mark.parametrize("width", WIDTHS)
@@ -107,41 +69,6 @@ def test_sampled_rows_are_the_last_of_the_spans_that_sample(cpu, reference, want
     for backend in cpu, reference:
         rows = run(backend, lambda _: lambda ops, x: ops.sampled_rows(x), inputs, spans)
         assert torch.equal(rows, inputs[[2, 8] if any(wanted) else []])
-
-
-class Attention:
-    """RoPE and attention for several sequences, over blocks in a shuffled order."""
-
-    def __init__(self, heads, kv_heads, head_dim, lengths):
-        self.shape = CacheShape(kv_heads, head_dim)
-        width = (heads + 2 * kv_heads) * head_dim
-        self.inputs = [noise(length, width, seed=seed) for seed, length in enumerate(lengths)]
-        counts = [-(-length // BLOCK_SIZE) for length in lengths]
-        self.blocks = random.Random(0).sample(range(sum(counts)), sum(counts))
-        self.tables = [self.blocks[sum(counts[:i]) :][:count] for i, count in enumerate(counts)]
-        angles = torch.outer(torch.arange(max(lengths)), 0.7 ** torch.arange(head_dim // 2))
-        self.rotations = torch.cat([angles.cos(), angles.sin()], dim=-1)
-
-    def run(self, backend, chunks, *, attend=True, cache=None):
-        """Each sequence's rows, computed `chunks[i]` at a time."""
-        cache = backend.cache(self.shape, len(self.blocks)) if cache is None else cache
-        rotations = backend.constant(self.rotations)
-
-        def forward(ops, x):
-            queries = ops.rope_and_store(x, rotations, cache)
-            return ops.attention(queries, cache, self.shape.head_dim**-0.5) if attend else queries
-
-        outputs = [[] for _ in self.inputs]
-        for step in range(max(map(len, self.inputs))):
-            parts = {i: x[step * chunks[i] :][: chunks[i]] for i, x in enumerate(self.inputs)}
-            parts = {i: part for i, part in parts.items() if len(part)}
-            if not parts:
-                break
-            spans = [Span(step * chunks[i], len(p), self.tables[i], True) for i, p in parts.items()]
-            rows = run(backend, lambda _: forward, torch.cat(list(parts.values())), spans)
-            for i, its_rows in zip(parts, rows.split([s.length for s in spans]), strict=True):
-                outputs[i].append(its_rows)
-        return torch.cat([rows for output in outputs for rows in output])
 
 
 HEADS = [(1, 1, 2), (3, 1, 6), (4, 4, 24), (15, 5, 64), (7, 1, 80), (4, 2, 128), (2, 1, 256)]
@@ -191,6 +118,8 @@ def test_what_a_failed_sequence_left_in_its_blocks_does_not_reach_the_next(cpu):
 def test_a_batch_that_would_leave_its_memory_is_refused(cpu, batch, complaint):
     table, cache = cpu.matrix(noise(9, 6)), cpu.cache(CacheShape(1, 2), 2)
     rotations = cpu.constant(noise(32, 2))
-    program = cpu.record(lambda ops: ops.rope_and_store(ops.embed(table), rotations, cache), 4, 1)
+    program = cpu.record(
+        lambda ops: ops.rope_and_store(ops.embed(table), rotations, cache), Capacity(4, 1, 32)
+    )
     with pytest.raises(ValueError, match=complaint):
         program(batch)

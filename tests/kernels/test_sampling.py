@@ -1,5 +1,4 @@
 import math
-import random
 from collections import Counter
 from dataclasses import replace
 
@@ -7,6 +6,7 @@ import pytest
 import torch
 
 from tercet_kernels.interface import Draw
+from tests.kernels.cases import assert_picks_match
 
 LOGITS = torch.tensor([0.1, 0.4, 0.2, 0.05, 0.25]).log()
 
@@ -19,7 +19,7 @@ def backends(cpu, reference):
 def shares(backend, draw, logits=LOGITS, count=400):
     """How often each token is picked, as `uniform` sweeps its range."""
     draws = [replace(draw, uniform=(i + 0.5) / count) for i in range(count)]
-    picks = Counter(s.token_id for s in backend.sample(logits.repeat(count, 1), draws))
+    picks = Counter(s.token_id for s in backend.sample(logits.repeat(count, 1), draws).wait())
     return [picks[token] / count for token in range(len(logits))]
 
 
@@ -47,31 +47,7 @@ def test_tokens_are_picked_in_the_right_proportions(backends, draw, weights):
 
 @pytest.mark.parametrize("vocabulary", [1, 15, 1001, 49152])
 def test_cpu_picks_what_the_reference_picks(cpu, reference, vocabulary):
-    pick = random.Random(vocabulary)
-    logits = torch.randn(40, vocabulary, generator=torch.Generator().manual_seed(0)) * 4
-    draws = [
-        Draw(
-            uniform=pick.random(),
-            temperature=pick.choice([0, 0.3, 1, 1.2]),
-            top_k=pick.choice([0, 2, 40]),
-            top_p=pick.choice([1, 0.9, 0.3]),
-            min_p=pick.choice([0, 0.05]),
-            repetition_penalty=pick.choice([1, 1.5]),
-            presence_penalty=pick.choice([0, 1]),
-            frequency_penalty=pick.choice([0, -0.5]),
-            prompt=pick.choices(range(vocabulary), k=9),
-            output=pick.choices(range(vocabulary), k=9),
-            bias={pick.randrange(vocabulary): 5.0},
-            logprobs=pick.choice([None, 0, 20]),
-        )
-        for _ in logits
-    ]
-    samples = zip(cpu.sample(logits.clone(), draws), reference.sample(logits, draws), strict=True)
-    for actual, expected in samples:
-        assert actual.token_id == expected.token_id
-        assert actual.logprob == pytest.approx(expected.logprob, abs=1e-4)
-        assert list(dict(actual.likeliest)) == list(dict(expected.likeliest))
-        assert dict(actual.likeliest) == pytest.approx(dict(expected.likeliest), abs=1e-4)
+    assert_picks_match(cpu, reference, 40, vocabulary)
 
 
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
@@ -79,5 +55,5 @@ def test_only_the_row_that_is_not_finite_fails(backends, poison):
     for backend in backends:
         logits = LOGITS.repeat(3, 1)
         logits[1, 3] = poison
-        first, second, third = backend.sample(logits, [Draw()] * 3)
+        first, second, third = backend.sample(logits, [Draw()] * 3).wait()
         assert (first.token_id, second, third.token_id) == (1, None, 1)

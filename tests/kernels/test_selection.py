@@ -38,3 +38,27 @@ def test_float32_on_a_cpu_means_the_reference():
 def test_an_impossible_choice_is_refused_by_name(name, device, dtype, complaint):
     with pytest.raises(BackendError, match=complaint):
         choose_backend(name, device, dtype, None, 2)
+
+
+def test_a_gpu_below_sm_80_gets_float16_on_the_reference_and_a_warning(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 0))
+    backend = choose_backend("auto", "auto", "auto", "bfloat16", 2)
+    assert (backend.name, backend.dtype, backend.device.type) == (
+        "reference",
+        torch.float16,
+        "cuda",
+    )
+    assert "reference in float16: this GPU is sm_70" in caplog.text
+    with pytest.raises(BackendError, match="need sm_80"):
+        choose_backend("triton", "auto", "auto", "bfloat16", 2)
+
+
+def test_triton_on_a_cpu_needs_the_interpreter_and_not_bfloat16(monkeypatch):
+    pytest.importorskip("triton")
+    with pytest.raises(BackendError, match="wrong in bfloat16"):
+        choose_backend("triton", "cpu", "bfloat16", None, 2)
+    monkeypatch.delenv("TRITON_INTERPRET")
+    with pytest.raises(BackendError, match="TRITON_INTERPRET=1"):
+        choose_backend("triton", "cpu", "float32", None, 2)

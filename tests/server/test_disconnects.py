@@ -63,7 +63,9 @@ async def test_a_hang_up_in_decode_frees_the_blocks(process, transport, how):
 
 @pytest.mark.parametrize("stage", ["prefill", "decode"])
 @pytest.mark.parametrize("transport", TRANSPORTS)
-async def test_no_step_begins_after_the_one_that_a_hang_up_falls_in(tiny, steps, transport, stage):
+async def test_no_step_begins_after_the_one_that_a_hang_up_falls_in(
+    tiny, loop, steps, transport, stage
+):
     async with serving(tiny, step_tokens=64) as server:
         inbox = server.service.models.find(None).engine._bridge._inbox
         body = endless("x" * 900 if stage == "prefill" else "x", n=2)
@@ -79,7 +81,7 @@ async def test_no_step_begins_after_the_one_that_a_hang_up_falls_in(tiny, steps,
         assert len(steps.plans) == 4
 
 
-async def test_hang_ups_leave_a_neighbours_reply_unchanged(server):
+async def test_hang_ups_leave_a_neighbours_reply_unchanged(loop, server):
     body = chat(max_tokens=1500)
     alone = await answer(server.port, body)
 
@@ -136,7 +138,7 @@ class CancelAtCheckpoint(trio.abc.Instrument):
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
-async def test_a_cancel_at_each_checkpoint_leaves_nothing_behind(tiny, transport, caplog):
+async def test_a_cancel_at_each_checkpoint_leaves_nothing_behind(tiny, loop, transport, caplog):
     injector = CancelAtCheckpoint()
 
     async def client():

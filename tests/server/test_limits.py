@@ -75,7 +75,7 @@ async def test_a_long_wait_brings_keep_alives_and_later_errors_come_in_the_strea
 
 @pytest.mark.parametrize("after", [0, 5])
 @pytest.mark.parametrize("transport", TRANSPORTS)
-async def test_a_request_that_fails_in_the_model_is_told_so(server, steps, transport, after):
+async def test_a_request_that_fails_in_the_model_is_told_so(loop, server, steps, transport, after):
     def fail(plan):
         if len(plan[0].output) == after and plan[0].request.max_tokens == 11:
             raise RuntimeError("a kernel failed")

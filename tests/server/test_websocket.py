@@ -34,7 +34,7 @@ async def test_one_socket_carries_many_replies_at_once_and_many_turns(server):
                 assert done[reply_id]["usage"]["completion_tokens"] == 60
 
 
-async def test_a_cancel_ends_only_its_reply_and_done_follows_the_release(server):
+async def test_a_cancel_ends_only_its_reply_and_done_follows_the_release(loop, server):
     async with open_socket(server.port) as socket:
         for reply_id in "ab":
             await socket.send(reply_id, endless(n=2))

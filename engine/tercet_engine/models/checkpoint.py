@@ -24,17 +24,19 @@ class Checkpoint:
     A model that is whole in the cache is used as it is, with no call to the Hub.
     """
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, *, config_only: bool = False) -> None:
+        self._config_only = config_only
         self._repository: str | None = None
         self.folder = Path(model).expanduser()
         if not self.folder.is_dir():
             if self.folder.exists():
                 raise LoadError(f"{model} is a file; name the model's folder")
             with _hub_errors(model):
-                self.folder = _whole_in_cache(model) or self._download_small_files(model)
+                self.folder = self._find_in_cache(model) or self._download_small_files(model)
         if not (self.folder / "config.json").is_file():
             raise LoadError(f"{model} has no config.json, so it is not a transformers checkpoint")
-        if not _has_vocabulary(self.folder):
+        self.has_tokenizer = _has_vocabulary(self.folder)
+        if not (self.has_tokenizer or config_only):
             raise LoadError(f"{model} has no tokenizer.json")
         self.config = _read_json(self.folder / "config.json")
         self.generation_config = _read_json(self.folder / "generation_config.json")
@@ -55,20 +57,19 @@ class Checkpoint:
 
     def _download_small_files(self, repository: str) -> Path:
         names = [name for name in huggingface_hub.list_repo_files(repository) if "/" not in name]
-        if _WEIGHTS not in names and _INDEX not in names:
+        if not (_WEIGHTS in names or _INDEX in names or self._config_only):
             raise LoadError(f"{repository} has no {_WEIGHTS}; only safetensors weights are loaded")
         self._repository = repository
         small = [name for name in names if any(fnmatch(name, kind) for kind in _SMALL_FILES)]
         return Path(huggingface_hub.snapshot_download(repository, allow_patterns=small))
 
-
-def _whole_in_cache(repository: str) -> Path | None:
-    config = huggingface_hub.try_to_load_from_cache(repository, "config.json")
-    if not isinstance(config, str):
-        return None
-    folder = Path(config).parent
-    has_weights = all((folder / name).is_file() for name in _weight_names(folder))
-    return folder if has_weights and _has_vocabulary(folder) else None
+    def _find_in_cache(self, repository: str) -> Path | None:
+        config = huggingface_hub.try_to_load_from_cache(repository, "config.json")
+        if not isinstance(config, str):
+            return None
+        folder = Path(config).parent
+        has_weights = all((folder / name).is_file() for name in _weight_names(folder))
+        return folder if (has_weights or self._config_only) and _has_vocabulary(folder) else None
 
 
 def _has_vocabulary(folder: Path) -> bool:

@@ -11,15 +11,20 @@ from tercet_kernels.cpu.recorder import Recorder
 from tercet_kernels.interface import (
     BackendError,
     CacheShape,
+    Capacity,
     Draw,
     Forward,
     Program,
+    ReadySamples,
     Sample,
+    Samples,
 )
 
 
 class CpuBackend:
     """Weights, keys and values are bfloat16. Sums and activations are float32."""
+
+    asynchronous = False
 
     def __init__(self, name: str, threads: int) -> None:
         self.name = name
@@ -54,10 +59,13 @@ class CpuBackend:
     def block_bytes(self, shape: CacheShape) -> int:
         return _native.block_bytes(shape.kv_heads, shape.head_dim)
 
-    def record(self, forward: Forward, max_rows: int, max_spans: int) -> Program:
-        recorder = Recorder(self._processor, self._arena, max_rows, max_spans)
+    def record(self, forward: Forward, capacity: Capacity) -> Program:
+        recorder = Recorder(self._processor, self._arena, capacity.rows, capacity.spans)
         return recorder.finish(forward(recorder))
 
-    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Sample | None]:
-        samples = self._processor.sample(logits.numpy(), draws)
-        return [sample and Sample(*sample) for sample in samples]
+    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> Samples:
+        samples = self._processor.sample(logits.numpy()[: len(draws)], draws)
+        return ReadySamples([sample and Sample(*sample) for sample in samples])
+
+    def synchronize(self) -> None:
+        """Each call has finished when it returns."""

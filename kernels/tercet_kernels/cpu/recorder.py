@@ -8,7 +8,7 @@ import torch
 
 from tercet_kernels.cpu import _native
 from tercet_kernels.cpu.memory import Arena
-from tercet_kernels.interface import Batch, Program
+from tercet_kernels.interface import BackendError, Batch, Program
 
 
 @dataclass(eq=False)
@@ -72,7 +72,11 @@ class Recorder:
         self._program.rope_and_store(qkv.rows, rotations.numpy(), cache, out.rows)
         return out
 
-    def attention(self, queries: Buffer, cache: _native.Cache, scale: float) -> Buffer:
+    def attention(
+        self, queries: Buffer, cache: _native.Cache, scale: float, window: int | None = None
+    ) -> Buffer:
+        if window is not None:
+            raise BackendError("a sliding window needs the triton or the reference back end")
         out = self._buffer(queries.width, sampled=False)
         self._program.attention(queries.rows, cache, scale, out.rows)
         return out
@@ -89,7 +93,7 @@ class Recorder:
 
         def replay(batch: Batch) -> torch.Tensor:
             ready = None if batch.embeddings is None else batch.embeddings.float().numpy()
-            sampled = program.run(batch.token_ids, batch.spans, ready)
+            sampled = program.run(batch.all_token_ids(), batch.spans, ready)
             return views[sampled if output.sampled else len(batch.token_ids)]
 
         return replay

@@ -8,18 +8,21 @@ from tercet_kernels.interface import (
     BLOCK_SIZE,
     Batch,
     CacheShape,
+    Capacity,
     Draw,
     Forward,
     Program,
-    Sample,
+    ReadySamples,
+    Samples,
 )
 from tercet_kernels.reference.operations import EagerOperations, Linear
 from tercet_kernels.reference.sampling import sample_row
 
 
-class ReferenceBackend:
+class TorchTensors:
+    """The part of a back end that keeps its tensors as PyTorch does."""
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.name = "reference"
         self.device = device
         self.dtype = dtype
 
@@ -32,14 +35,23 @@ class ReferenceBackend:
     def constant(self, values: torch.Tensor) -> torch.Tensor:
         return values.to(self.device, torch.float32, copy=True)
 
+    def block_bytes(self, shape: CacheShape) -> int:
+        return BLOCK_SIZE * 2 * shape.kv_heads * shape.head_dim * self.dtype.itemsize
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+
+class ReferenceBackend(TorchTensors):
+    name = "reference"
+    asynchronous = False
+
     def cache(self, shape: CacheShape, blocks: int) -> torch.Tensor:
         size = (blocks * BLOCK_SIZE, 2, shape.kv_heads, shape.head_dim)
         return torch.empty(size, device=self.device, dtype=self.dtype)
 
-    def block_bytes(self, shape: CacheShape) -> int:
-        return BLOCK_SIZE * 2 * shape.kv_heads * shape.head_dim * self.dtype.itemsize
-
-    def record(self, forward: Forward, max_rows: int, max_spans: int) -> Program:
+    def record(self, forward: Forward, capacity: Capacity) -> Program:
         @torch.inference_mode()
         def run(batch: Batch) -> torch.Tensor:
             output: torch.Tensor = forward(EagerOperations(batch, self.device))
@@ -48,5 +60,5 @@ class ReferenceBackend:
         return run
 
     @torch.inference_mode()
-    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Sample | None]:
-        return [sample_row(row, draw) for row, draw in zip(logits, draws, strict=True)]
+    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> Samples:
+        return ReadySamples([sample_row(logits[row], draw) for row, draw in enumerate(draws)])

@@ -36,7 +36,7 @@ class EagerOperations:
         )
 
     def embed(self, table: Linear) -> Tensor:
-        ids = torch.tensor(self._batch.token_ids, device=self._device)
+        ids = torch.tensor(self._batch.all_token_ids(), device=self._device)
         x = table.weight[ids.clamp(min=0)]  # [rows, hidden]
         if self._batch.embeddings is not None:
             x[ids < 0] = self._batch.embeddings.to(x)[-1 - ids[ids < 0]]
@@ -68,13 +68,18 @@ class EagerOperations:
         cache[self._row_slots, 1] = heads[:, -kv_heads:]
         return rotated[:, :-kv_heads].flatten(1)
 
-    def attention(self, queries: Tensor, cache: Tensor, scale: float) -> Tensor:
+    def attention(
+        self, queries: Tensor, cache: Tensor, scale: float, window: int | None = None
+    ) -> Tensor:
         heads = queries.unflatten(-1, (-1, cache.shape[-1]))  # [rows, heads, head_dim]
         by_span = heads.split([span.length for span in self._batch.spans])
         outputs = []
         for rows, positions, slots in zip(by_span, self._positions, self._slots, strict=True):
             keys, values = cache[slots].permute(1, 2, 0, 3)  # [kv_heads, tokens, head_dim]
-            visible = torch.arange(len(slots), device=self._device) <= positions[:, None]
+            earlier = torch.arange(len(slots), device=self._device)
+            visible = earlier <= positions[:, None]  # [rows, tokens]
+            if window is not None:
+                visible &= earlier > positions[:, None] - window
             output = functional.scaled_dot_product_attention(
                 rows.transpose(0, 1)[None],
                 keys[None],

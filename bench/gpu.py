@@ -1,0 +1,216 @@
+"""The triton back end against its targets, on an 8B Llama shape with random weights.
+
+`make gpu-check` runs this. It needs no network, and a GPU with 24 GB.
+"""
+
+import argparse
+import json
+import random
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import trio
+from rich.console import Console
+from rich.table import Table
+from torch.nn import functional
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from bench.launch import SERVE, launch
+from bench.speed import as_clients, over_http
+from bench.workloads import SAMPLING, Workload
+from tercet_engine.models.llama import read_architecture
+from tercet_kernels.gpu.attention import attention
+from tercet_kernels.gpu.padding import Buffers
+from tercet_kernels.interface import BLOCK_SIZE, Batch, CacheShape, Capacity, Span
+from tercet_kernels.selection import choose_backend
+
+LLAMA_8B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 8192,
+}
+REHEARSAL = {
+    **LLAMA_8B,
+    "vocab_size": 300, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1,
+    "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16,
+}
+
+
+class Check:
+    """A rehearsal runs the same code, small and on the CPU. Its figures mean nothing."""
+
+    def __init__(self, *, rehearsal: bool) -> None:
+        self.on_gpu = not rehearsal
+        self.device = "cuda" if self.on_gpu else "cpu"
+        self.dtype = torch.bfloat16 if self.on_gpu else torch.float32
+        self.config: dict[str, Any] = LLAMA_8B if self.on_gpu else REHEARSAL
+        self.shape = read_architecture(self.config)
+        tokens_out = 256 if self.on_gpu else 4
+        self.single = Workload("single", 1, 1, 16, tokens_out)
+        self.batch = Workload("batch", 64, 1, 64, tokens_out)
+
+    def run(self) -> list[tuple[str, float, float, str]]:
+        """Each figure's name, its value, its target on an H100, and what it came from."""
+        bandwidth = self.bandwidth()
+        ours, theirs = self.attention_seconds(4096 if self.on_gpu else 32)
+        single, batch, busy = self.serve()
+        generate = self.transformers_speed()
+        table = self.shape.vocabulary * self.shape.hidden  # a step reads only a row of it
+        rate = single * (self.shape.parameters - table) * self.dtype.itemsize
+        return [
+            (
+                "batch-1 decode / memory bandwidth",
+                *(rate / bandwidth, 0.75),
+                f"{single:.0f} tokens/s; {bandwidth / 1e9:.0f} GB/s",
+            ),
+            (
+                "prefill attention / PyTorch's",
+                *(theirs / ours, 0.8),
+                f"{ours * 1e3:.2f} ms; {theirs * 1e3:.2f} ms",
+            ),
+            ("GPU busy, 64 HTTP streams", busy, 0.95, "nvidia-smi"),
+            (
+                "batch 64 / transformers",
+                *(batch / generate, 3),
+                f"{batch:.0f} tokens/s; {generate:.0f} tokens/s",
+            ),
+        ]
+
+    def seconds(self, work: Callable[[], object], repeats: int) -> float:
+        """For one call, after a first that warms up."""
+        wait = torch.cuda.synchronize if self.on_gpu else lambda: None
+        work()
+        wait()
+        began = time.perf_counter()
+        for _ in range(repeats if self.on_gpu else 1):
+            work()
+        wait()
+        return (time.perf_counter() - began) / (repeats if self.on_gpu else 1)
+
+    def bandwidth(self) -> float:
+        """Of a large copy, counting the bytes read and the bytes written."""
+        source = torch.ones(2**29 if self.on_gpu else 2**10, device=self.device)
+        return 2 * source.nbytes / self.seconds(partial(torch.empty_like(source).copy_, source), 20)
+
+    def attention_seconds(self, tokens: int) -> tuple[float, float]:
+        """Ours and PyTorch's, for one causal prompt. They must also agree."""
+        shape = self.shape
+        backend: Any = choose_backend("triton", self.device, "auto", None, 2)
+        blocks = tokens // BLOCK_SIZE
+        cache = backend.cache(CacheShape(shape.kv_heads, shape.head_dim), blocks).normal_()
+        queries = cache.new_empty(tokens, shape.heads * shape.head_dim).normal_()
+        buffers = Buffers(Capacity(tokens, 1, tokens), backend.device, backend.dtype)
+        bucket = buffers.load(Batch([0] * tokens, [Span(0, tokens, range(blocks), True)]))
+        scale = shape.head_dim**-0.5
+        ours = partial(
+            attention, queries, cache, scale, None, buffers.inputs(bucket), backend.hardware
+        )
+
+        # [1, heads, tokens, head_dim] each, with a key head for every head: its fastest form.
+        keys, values = (
+            cache[-blocks:]
+            .permute(1, 2, 0, 3, 4)
+            .flatten(2, 3)
+            .repeat_interleave(shape.heads // shape.kv_heads, dim=1)[:, None]
+        )
+        by_head = queries.unflatten(1, (shape.heads, -1)).transpose(0, 1)[None].contiguous()
+        theirs = partial(
+            functional.scaled_dot_product_attention, by_head, keys, values, is_causal=True
+        )
+        expected = theirs()[0].transpose(0, 1).flatten(1)
+        torch.testing.assert_close(ours(), expected, atol=0.03, rtol=0.03)
+        return self.seconds(ours, 50), self.seconds(theirs, 50)
+
+    def serve(self) -> tuple[float, float, float]:
+        """Tokens a second for one stream and for 64, and how busy the 64 keep the GPU."""
+        torch.cuda.empty_cache()
+        with tempfile.TemporaryDirectory() as folder:
+            (Path(folder) / "config.json").write_text(json.dumps(self.config))
+            with launch([*SERVE, folder, "--random-weights", "--device", self.device]) as server:
+
+                def speed(workload: Workload) -> float:
+                    prompts = [[ids] for ids in self.prompts(workload)]
+                    began = time.perf_counter()
+                    tokens = trio.run(
+                        as_clients, partial(over_http, server.port), workload, prompts
+                    )
+                    return tokens / (time.perf_counter() - began)
+
+                speed(self.batch)
+                single, batch = (
+                    statistics.median(speed(load) for _ in range(3))
+                    for load in (self.single, self.batch)
+                )
+                with utilization() if self.on_gpu else nullcontext([0.0]) as readings:
+                    speed(Workload("streams", 64, 1, 64, 4 * self.batch.tokens_out))
+        # The first and last readings span the time before and after the load.
+        edge = len(readings) // 8
+        return single, batch, statistics.mean(readings[edge : len(readings) - edge])
+
+    def prompts(self, workload: Workload) -> list[list[int]]:
+        vocabulary = range(self.shape.vocabulary)
+        return [random.choices(vocabulary, k=workload.tokens_in) for _ in range(workload.clients)]
+
+    def transformers_speed(self) -> float:
+        with torch.device(self.device):
+            config = LlamaConfig.from_dict(self.config)
+            model = AutoModelForCausalLM.from_config(config, dtype=self.dtype).eval()
+            prompts = torch.tensor(self.prompts(self.batch))
+        generate = partial(
+            model.generate,
+            prompts,
+            attention_mask=torch.ones_like(prompts),
+            min_new_tokens=self.batch.tokens_out,
+            max_new_tokens=self.batch.tokens_out,
+            do_sample=True,
+            pad_token_id=0,
+            **SAMPLING,
+        )
+        return len(prompts) * self.batch.tokens_out / self.seconds(generate, 1)
+
+
+@contextmanager
+def utilization() -> Iterator[list[float]]:
+    """When the block exits, the list has the share of each moment in which a kernel ran."""
+    readings: list[float] = []
+    gpu = f"--id=GPU-{torch.cuda.get_device_properties(0).uuid}"
+    query = ["--query-gpu=utilization.gpu", "--format=csv,noheader,nounits", "--loop-ms=100"]
+    with subprocess.Popen(
+        ["nvidia-smi", gpu, *query], stdout=subprocess.PIPE, text=True
+    ) as monitor:
+        try:
+            yield readings
+        finally:
+            monitor.terminate()
+        readings += [int(word) / 100 for word in monitor.communicate()[0].split() if word.isdigit()]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rehearse", action="store_true", help="with TRITON_INTERPRET=1, no GPU")
+    check = Check(rehearsal=parser.parse_args().rehearse)
+    title = torch.cuda.get_device_name() if check.on_gpu else "A rehearsal: these mean nothing"
+    table = Table("figure", "measured", "H100 target", "met", "from", title=title)
+    for name, value, target, source in check.run():
+        table.add_row(
+            name, f"{value:.2f}", f"{target:g}", "yes" if value >= target else "NO", source
+        )
+    Console(width=110).print(table)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,85 @@
+"""How large the KV cache may be."""
+
+import gc
+
+import torch
+
+from tercet_engine.errors import LoadError
+from tercet_engine.machine import available_memory
+from tercet_engine.models.decoder import Architecture, Decoder
+from tercet_engine.plan import Chunk, Request
+from tercet_engine.runner import ModelRunner
+from tercet_engine.sampling import MAX_LOGPROBS, Sampling
+from tercet_kernels.interface import BLOCK_SIZE, Backend, Capacity
+
+_CPU_CACHE_BYTES = 4 * 2**30
+_MAX_DEFAULT_CACHE_TOKENS = 2**20  # a tiny model would get tens of millions
+_WORKING_BYTES = 256 * 2**20  # activations, and a matrix on its way in
+_GPU_SHARE = 0.9  # the rest is for fragmentation, and for whatever else uses the device
+
+
+def free_memory(device: torch.device) -> int:
+    return available_memory() if device.type == "cpu" else torch.cuda.mem_get_info(device)[0]
+
+
+def estimated_room(architecture: Architecture, backend: Backend) -> int:
+    """Bytes for the cache, worked out before the weights are loaded."""
+    free = free_memory(backend.device)
+    needed = architecture.parameters * backend.dtype.itemsize + _WORKING_BYTES
+    if needed >= free:
+        raise LoadError(
+            f"not enough memory: the model needs {_gib(needed)} and a KV cache, "
+            f"and {_gib(free)} is free"
+        )
+    return free - needed
+
+
+def measured_room(decoder: Decoder, backend: Backend, capacity: Capacity) -> int:
+    """Bytes for the cache on a GPU: what is free at the peak of the largest step.
+
+    A trial runner with one block records and runs that step, so its graphs and workspaces count.
+    """
+    torch.cuda.empty_cache()  # of what loading left behind
+    runner = ModelRunner(decoder, backend, 1, capacity)
+    runner.launch(_largest_plan(capacity))
+    runner.collect()
+    room = free_memory(backend.device)  # PyTorch holds on to its peak until told otherwise
+    del runner
+    gc.collect()
+    torch.cuda.empty_cache()
+    return room
+
+
+def _largest_plan(capacity: Capacity) -> list[Chunk]:
+    spans = min(capacity.spans, capacity.rows)
+    sampling = Sampling(temperature=1, top_p=0.9, logprobs=MAX_LOGPROBS)
+    plan = []
+    for index in range(spans):
+        length = min((capacity.rows + index) // spans, capacity.positions)
+        request = Request(index, (0,) * length, 1, frozenset(), sampling, seed=0)
+        plan.append(Chunk(request, (), 0, request.prompt, (0,) * -(-length // BLOCK_SIZE), True))
+    return plan
+
+
+def cache_blocks(
+    architecture: Architecture, backend: Backend, room: int, wanted_tokens: int | None
+) -> int:
+    block_bytes = sum(map(backend.block_bytes, architecture.cache_shapes))
+    if wanted_tokens is None:
+        on_cpu = backend.device.type == "cpu"
+        share = min(room // 2, _CPU_CACHE_BYTES) if on_cpu else int(room * _GPU_SHARE)
+        if share < block_bytes:
+            raise LoadError("not enough memory: the model leaves no room for a KV cache")
+        return min(share // block_bytes, _MAX_DEFAULT_CACHE_TOKENS // BLOCK_SIZE)
+    blocks = -(-wanted_tokens // BLOCK_SIZE)
+    if blocks * block_bytes > room:
+        raise LoadError(
+            f"not enough memory: a KV cache of {wanted_tokens} tokens needs "
+            f"{_gib(blocks * block_bytes)}, and {_gib(room)} is free beside the model; "
+            f"set --kv-cache-tokens to at most {room // block_bytes * BLOCK_SIZE}"
+        )
+    return blocks
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB"

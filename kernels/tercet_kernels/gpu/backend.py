@@ -1,0 +1,113 @@
+"""Tensors and operations of the triton back end."""
+
+import os
+from collections.abc import Sequence
+
+import torch
+import triton
+from torch import Tensor
+from torch.nn import functional
+
+from tercet_kernels.gpu import rows
+from tercet_kernels.gpu.attention import Hardware, attention
+from tercet_kernels.gpu.padding import NULL_BLOCKS, Buffers, Inputs
+from tercet_kernels.gpu.programs import GraphProgram, eager_program, use_device
+from tercet_kernels.gpu.sampling import Sampler
+from tercet_kernels.interface import (
+    BLOCK_SIZE,
+    BackendError,
+    CacheShape,
+    Capacity,
+    Draw,
+    Forward,
+    Program,
+    ReadySamples,
+    Samples,
+)
+from tercet_kernels.reference.backend import TorchTensors
+from tercet_kernels.reference.operations import Linear
+
+_MAX_HEAD_DIM = 256
+_INTERPRETER = Hardware(processors=2, shared_bytes=163 * 1024)
+
+
+class TritonBackend(TorchTensors):
+    """On a CUDA device or, in Triton's interpreter, on the CPU."""
+
+    name = "triton"
+    asynchronous = True
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        os.environ.setdefault(
+            "TRITON_DEFAULT_FP_FUSION", "1"
+        )  # Triton warns if it is left to guess
+        self.graphs = device.type == "cuda"
+        self.hardware = _hardware(device) if device.type == "cuda" else _INTERPRETER
+        self._sampler = Sampler()
+
+    def cache(self, shape: CacheShape, blocks: int) -> Tensor:
+        if shape.head_dim > _MAX_HEAD_DIM:
+            raise BackendError(
+                f"heads of {shape.head_dim} are too large (the limit is {_MAX_HEAD_DIM}); "
+                "use the reference back end"
+            )
+        size = (NULL_BLOCKS + blocks, 2, shape.kv_heads, BLOCK_SIZE, shape.head_dim)
+        return torch.empty(size, device=self.device, dtype=self.dtype)
+
+    def record(self, forward: Forward, capacity: Capacity) -> Program:
+        hardware, device = self.hardware, self.device
+
+        def step(inputs: Inputs) -> Tensor:
+            use_device(device)
+            output: Tensor = forward(TritonOperations(inputs, hardware))
+            return output
+
+        buffers = Buffers(capacity, device, self.dtype)
+        return GraphProgram(step, buffers, device) if self.graphs else eager_program(step, buffers)
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Samples:
+        use_device(self.device)
+        return self._sampler.sample(logits, draws) if draws else ReadySamples([])
+
+
+class TritonOperations:
+    """`Operations` over one bucket's rows, padding included."""
+
+    def __init__(self, inputs: Inputs, hardware: Hardware) -> None:
+        self._inputs = inputs
+        self._hardware = hardware
+
+    def embed(self, table: Linear) -> Tensor:
+        return self._inputs.embed(table.weight)
+
+    def linear(self, x: Tensor, matrix: Linear) -> Tensor:
+        return functional.linear(x, matrix.weight, matrix.bias)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return rows.add_rms_norm(x, None, weight, eps)[0]
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        return rows.add_rms_norm(x, residual, weight, eps)
+
+    def gated_silu(self, gate_up: Tensor) -> Tensor:
+        return rows.gated_silu(gate_up)
+
+    def rope_and_store(self, qkv: Tensor, rotations: Tensor, cache: Tensor) -> Tensor:
+        return rows.rope_and_store(qkv, rotations, cache, self._inputs.columns)
+
+    def attention(
+        self, queries: Tensor, cache: Tensor, scale: float, window: int | None = None
+    ) -> Tensor:
+        return attention(queries, cache, scale, window, self._inputs, self._hardware)
+
+    def sampled_rows(self, x: Tensor) -> Tensor:
+        return x.index_select(0, self._inputs.columns.last_rows)
+
+
+def _hardware(device: torch.device) -> Hardware:
+    use_device(device)
+    properties = triton.runtime.driver.active.utils.get_device_properties(device.index)
+    return Hardware(properties["multiprocessor_count"], properties["max_shared_mem"])

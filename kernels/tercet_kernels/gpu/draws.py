@@ -1,0 +1,200 @@
+"""The kernels of sampling. Each program takes one row of logits, and passes over it in tiles.
+
+There is no sort: top-k and top-p are thresholds, found by bisection.
+"""
+
+import triton
+import triton.language as tl
+
+# A draw is a row of int32 words. These hold float32 bits:
+UNIFORM, TEMPERATURE, TOP_P, MIN_P, REPETITION, PRESENCE, FREQUENCY = map(tl.constexpr, range(7))
+# These are integers; LOGPROBS is -1 for none:
+TOP_K, LOGPROBS = map(tl.constexpr, range(7, 9))
+# And these mark where its lists begin, one after the other, further on in the same words:
+PROMPT, OUTPUT, BIAS_IDS, BIAS_VALUES = map(tl.constexpr, range(9, 13))
+DRAW_WORDS = tl.constexpr(13)
+
+# Results are `[columns, rows]` of int32 words. From LIKELIEST on, ids alternate with logprobs.
+TOKEN, FINITE, LOGPROB, LIKELIEST = map(tl.constexpr, range(4))
+
+_LIST_TILE = tl.constexpr(512)
+_INFINITY = tl.constexpr(float("inf"))
+_NO_WEIGHT = tl.constexpr(-87.0)  # the exponential of less is not a normal float32
+
+
+@triton.jit
+def _number(words):
+    return tl.load(words).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def adjust(logits, adjusted, words, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
+    """Copy a row to float32, with its penalties and bias."""
+    draw = words + tl.program_id(0) * DRAW_WORDS
+    logits += tl.program_id(0).to(tl.int64) * VOCABULARY
+    adjusted += tl.program_id(0).to(tl.int64) * VOCABULARY
+    lanes = tl.arange(0, TILE)
+    for first in range(0, VOCABULARY, TILE):
+        inside = first + lanes < VOCABULARY
+        tl.store(adjusted + first + lanes, tl.load(logits + first + lanes, inside), inside)
+
+    prompt, output = tl.load(draw + PROMPT), tl.load(draw + OUTPUT)
+    bias_ids, bias_values = tl.load(draw + BIAS_IDS), tl.load(draw + BIAS_VALUES)
+    penalty = _number(draw + REPETITION)
+    _penalize(logits, adjusted, words, prompt, output, penalty, 0.0)
+    _penalize(logits, adjusted, words, output, bias_ids, penalty, _number(draw + PRESENCE))
+    tl.debug_barrier()
+    # The addends for one token are all alike, so the order of the atomics does not matter.
+    entries = tl.arange(0, _LIST_TILE)
+    change = tl.zeros((_LIST_TILE,), tl.float32) - _number(draw + FREQUENCY)
+    for first in range(output, bias_ids, _LIST_TILE):
+        listed = first + entries < bias_ids
+        tl.atomic_add(adjusted + tl.load(words + first + entries, listed, 0), change, listed)
+    tl.debug_barrier()
+    for first in range(bias_ids, bias_values, _LIST_TILE):
+        listed = first + entries < bias_values
+        bias = tl.load(words + first + entries + bias_values - bias_ids, listed, 0)
+        ids = tl.load(words + first + entries, listed, 0)
+        tl.atomic_add(adjusted + ids, bias.to(tl.float32, bitcast=True), listed)
+
+
+@triton.jit
+def _penalize(logits, adjusted, words, begin, end, penalty, presence):
+    """It starts from the model's logit, so a token that is listed twice is penalized once."""
+    tl.debug_barrier()
+    for first in range(begin, end, _LIST_TILE):
+        at = first + tl.arange(0, _LIST_TILE)
+        ids = tl.load(words + at, at < end, 0)
+        logit = tl.load(logits + ids).to(tl.float32)
+        logit = tl.where(logit > 0, logit / penalty, logit * penalty)
+        tl.store(adjusted + ids, logit - presence, at < end)
+
+
+@triton.jit
+def pick(logits, adjusted, words, results, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
+    draw, rows = words + tl.program_id(0) * DRAW_WORDS, tl.num_programs(0)
+    logits += tl.program_id(0).to(tl.int64) * VOCABULARY
+    adjusted += tl.program_id(0).to(tl.int64) * VOCABULARY
+    results += tl.program_id(0)
+
+    peak, token = _next_largest(adjusted, _INFINITY, -1, VOCABULARY, TILE)
+    finite = _all_finite(logits, VOCABULARY, TILE) & (tl.abs(peak) < _INFINITY)
+    temperature = _number(draw + TEMPERATURE)
+    if finite & (temperature > 0):
+        token = _draw_token(adjusted, peak, temperature, draw, VOCABULARY, TILE)
+    # The next step reads this id before the host knows whether the row failed.
+    token = tl.where(finite, token, 0)
+    tl.store(results + TOKEN * rows, token)
+    tl.store(results + FINITE * rows, finite.to(tl.int32))
+
+    count = tl.load(draw + LOGPROBS)
+    if finite & (count >= 0):
+        largest, its_id = _next_largest(logits, _INFINITY, -1, VOCABULARY, TILE)
+        _, total, _, _ = _tally(logits, largest, 1.0, _NO_WEIGHT, VOCABULARY, TILE)
+        log_total = largest + tl.log(total)
+        logprob = tl.load(logits + token).to(tl.float32) - log_total
+        tl.store(results + LOGPROB * rows, logprob.to(tl.int32, bitcast=True))
+        for rank in range(count):
+            entry = results + (LIKELIEST + 2 * rank) * rows
+            tl.store(entry, its_id)
+            tl.store(entry + rows, (largest - log_total).to(tl.int32, bitcast=True))
+            largest, its_id = _next_largest(logits, largest, its_id, VOCABULARY, TILE)
+
+
+@triton.jit
+def _draw_token(row, peak, temperature, draw, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
+    """A token's score is `(logit - peak) / temperature`, and its weight the exponential of that."""
+    cut = tl.zeros((), tl.float32) + _NO_WEIGHT
+    top_k, top_p, min_p = tl.load(draw + TOP_K), _number(draw + TOP_P), _number(draw + MIN_P)
+    if top_k > 0:
+        cut = _raise_cut(row, peak, temperature, cut, top_k.to(tl.float32), True, VOCABULARY, TILE)
+    if top_p < 1:
+        _, total, _, _ = _tally(row, peak, temperature, cut, VOCABULARY, TILE)
+        cut = _raise_cut(row, peak, temperature, cut, top_p * total, False, VOCABULARY, TILE)
+    if min_p > 0:
+        cut = tl.maximum(cut, tl.minimum(tl.log(min_p), 0.0))
+    _, total, _, _ = _tally(row, peak, temperature, cut, VOCABULARY, TILE)
+
+    # The last tile, and then the last token, that has weight and begins at or before the target.
+    # Put that way, no rounding can pick a token that was cut.
+    rest = _number(draw + UNIFORM) * total
+    chosen, rest_there = tl.zeros((), tl.int32), rest
+    for first in range(0, VOCABULARY, TILE):
+        scores = _scores(row, first, peak, temperature, VOCABULARY, TILE)
+        weight = tl.sum(tl.where(scores >= cut, tl.exp(scores), 0.0))
+        reached = (weight > 0) & (rest >= 0)
+        chosen, rest_there = tl.where(reached, first, chosen), tl.where(reached, rest, rest_there)
+        rest -= weight
+    scores = _scores(row, chosen, peak, temperature, VOCABULARY, TILE)
+    weights = tl.where(scores >= cut, tl.exp(scores), 0.0)
+    candidates = (weights > 0) & (tl.cumsum(weights, 0) - weights <= rest_there)
+    return chosen + tl.max(tl.where(candidates, tl.arange(0, TILE), 0))
+
+
+@triton.jit
+def _raise_cut(
+    row,
+    peak,
+    temperature,
+    low,
+    wanted,
+    BY_COUNT: tl.constexpr,
+    VOCABULARY: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    """The highest cut that keeps the wanted count or weight."""
+    high = tl.zeros((), tl.float32)
+    # Both ends move to scores that exist, so this ends as soon as one is left between them.
+    while low < high:
+        middle = (low + high) / 2
+        middle = tl.where(middle > low, middle, high)
+        count, total, lowest_in, highest_out = _tally(
+            row, peak, temperature, middle, VOCABULARY, TILE
+        )
+        enough = (count if BY_COUNT else total) >= wanted
+        low, high = tl.where(enough, lowest_in, low), tl.where(enough, high, highest_out)
+    return low
+
+
+@triton.jit
+def _scores(row, first, peak, temperature, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
+    ids = first + tl.arange(0, TILE)
+    return (tl.load(row + ids, ids < VOCABULARY, -_INFINITY).to(tl.float32) - peak) / temperature
+
+
+@triton.jit
+def _tally(row, peak, temperature, cut, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
+    """The count and weight of the scores from `cut` up, and the nearest score on each side."""
+    count, total = tl.zeros((TILE,), tl.float32), tl.zeros((TILE,), tl.float32)
+    lowest_in, highest_out = count + _INFINITY, count - _INFINITY
+    for first in range(0, VOCABULARY, TILE):
+        scores = _scores(row, first, peak, temperature, VOCABULARY, TILE)
+        kept = scores >= cut
+        count += kept.to(tl.float32)
+        total += tl.where(kept, tl.exp(scores), 0.0)
+        lowest_in = tl.minimum(lowest_in, tl.where(kept, scores, _INFINITY))
+        highest_out = tl.maximum(highest_out, tl.where(kept, -_INFINITY, scores))
+    return tl.sum(count), tl.sum(total), tl.min(lowest_in), tl.max(highest_out)
+
+
+@triton.jit
+def _next_largest(row, after, after_id, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
+    """The value and id that come next, from the largest down. Ties go to the lower id."""
+    best, best_ids = tl.zeros((TILE,), tl.float32) - _INFINITY, tl.zeros((TILE,), tl.int32)
+    for first in range(0, VOCABULARY, TILE):
+        ids = first + tl.arange(0, TILE)
+        values = tl.load(row + ids, ids < VOCABULARY, -_INFINITY).to(tl.float32)
+        better = ((values < after) | ((values == after) & (ids > after_id))) & (values > best)
+        best, best_ids = tl.where(better, values, best), tl.where(better, ids, best_ids)
+    largest = tl.max(best)
+    return largest, tl.min(tl.where(best == largest, best_ids, VOCABULARY))
+
+
+@triton.jit
+def _all_finite(row, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
+    bad = tl.zeros((TILE,), tl.int32)
+    for first in range(0, VOCABULARY, TILE):
+        ids = first + tl.arange(0, TILE)
+        values = tl.load(row + ids, ids < VOCABULARY, 0.0).to(tl.float32)
+        bad |= tl.where(tl.abs(values) < _INFINITY, 0, 1)
+    return tl.max(bad) == 0

@@ -1,0 +1,163 @@
+"""Fixed buffers, from which a step reads all that varies. It has no Triton in it.
+
+A CUDA graph replays fixed shapes at fixed addresses. So a batch is padded up to one of a few
+buckets. Zeros mean padding everywhere: a row that writes to the null block, or a span of no rows.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tercet_kernels.interface import BLOCK_SIZE, Batch, Capacity
+
+NULL_BLOCKS = 1
+"""A cache begins with a block that nobody reads, so its real blocks are numbered one higher."""
+
+_SMALLEST_MIXED = 32  # fewer rows take no less time
+
+
+class Bucket(NamedTuple):
+    rows: int
+    spans: int
+    decode: bool
+    """Whether it is only for batches in which every span has one row."""
+
+
+def buckets(capacity: Capacity) -> list[Bucket]:
+    """A batch takes the first that it fits. The last fits every batch."""
+    most_spans = min(capacity.spans, capacity.rows)
+    return [
+        *(Bucket(size, size, True) for size in _sizes(1, most_spans)),
+        *(Bucket(r, min(r, most_spans), False) for r in _sizes(_SMALLEST_MIXED, capacity.rows)),
+    ]
+
+
+def _sizes(size: int, largest: int) -> Iterator[int]:
+    """Past 32, at most a fifth of a bucket is padding."""
+    while size < largest:
+        yield size
+        size += max(min(size, 8), 2 ** (size.bit_length() - 1) // 4)
+    yield largest
+
+
+class Columns(NamedTuple):
+    """A batch as int32 vectors."""
+
+    # For each row:
+    token_ids: Tensor
+    carried: Tensor
+    """One more than the index of the sample that is this row's token, or 0."""
+    positions: Tensor
+    blocks: Tensor
+    # For each span:
+    first_rows: Tensor
+    starts: Tensor
+    lengths: Tensor
+    table_starts: Tensor
+    last_rows: Tensor
+    """Of the spans that sample."""
+    tables: Tensor
+    """The spans' block tables, end to end."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What the operations of one bucket see."""
+
+    bucket: Bucket
+    columns: Columns
+    buffers: "Buffers"
+
+    def token_ids(self) -> Tensor:
+        carried = self.columns.carried
+        return torch.where(carried > 0, self.buffers.samples[carried], self.columns.token_ids)
+
+    def embed(self, table: Tensor) -> Tensor:
+        ids = self.token_ids()
+        ready = self.buffers.ready(table.shape[1])[(-1 - ids).clamp(min=0)]
+        return torch.where(ids[:, None] < 0, ready, table[ids.clamp(min=0)])
+
+
+class Buffers:
+    def __init__(self, capacity: Capacity, device: torch.device, dtype: torch.dtype) -> None:
+        self.buckets = buckets(capacity)
+        self.samples = torch.zeros(1 + capacity.spans, dtype=torch.int32, device=device)
+        self._capacity = capacity
+        self._dtype = dtype
+        self._ready: Tensor | None = None
+        # Multiples of 16 bytes, so that every column is aligned and kernels compile only once.
+        rows, spans = (size + -size % 4 for size in (capacity.rows, capacity.spans))
+        self._starts = np.cumsum([0, *[rows] * 4, *[spans] * 5]).tolist()
+        # Every span can have a table for the whole context, so none can outgrow a captured graph.
+        tables = capacity.spans * -(-capacity.positions // BLOCK_SIZE)
+        self._words = torch.zeros(self._starts[-1] + tables, dtype=torch.int32, device=device)
+
+    def inputs(self, bucket: Bucket) -> Inputs:
+        sizes = [*[bucket.rows] * 4, *[bucket.spans] * 5, None]
+        views = (self._words[at:][:size] for at, size in zip(self._starts, sizes, strict=True))
+        return Inputs(bucket, Columns(*views), self)
+
+    def ready(self, width: int) -> Tensor:
+        """The ready embeddings. Their width is known only once the model has run."""
+        if self._ready is None:
+            self._ready = self._words.new_zeros(self._capacity.rows, width, dtype=self._dtype)
+        return self._ready
+
+    def load(self, batch: Batch) -> Bucket:
+        """Queue the copies that put a batch in the buffers. Nothing here waits for the device."""
+        bucket = self._bucket_for(batch)
+        words = self._pack(batch)
+        self._words[: len(words)].copy_(staged(words, self._words.device), non_blocking=True)
+        if batch.carried:
+            token_ids = batch.carried.samples.token_ids
+            self.samples[1 : 1 + len(token_ids)].copy_(token_ids)
+        if batch.embeddings is not None:
+            count, width = batch.embeddings.shape
+            self.ready(width)[:count].copy_(batch.embeddings, non_blocking=True)
+        return bucket
+
+    def _bucket_for(self, batch: Batch) -> Bucket:
+        rows, spans = len(batch.token_ids), len(batch.spans)
+        for bucket in self.buckets:
+            if (
+                rows <= bucket.rows
+                and spans <= bucket.spans
+                and (rows == spans or not bucket.decode)
+            ):
+                return bucket
+        raise ValueError("the batch is larger than the one that was recorded")
+
+    def _pack(self, batch: Batch) -> np.ndarray:
+        starts, lengths, block_tables, samples = map(list, zip(*batch.spans, strict=True))
+        tables = np.fromiter(chain.from_iterable(block_tables), np.int32) + NULL_BLOCKS
+        table_sizes = np.array([len(table) for table in block_tables])
+        ends = np.add(starts, lengths)
+        # On a GPU, a stray address would poison the device for every request.
+        if (ends > np.minimum(table_sizes * BLOCK_SIZE, self._capacity.positions)).any():
+            raise ValueError("a span has outgrown its block table or the context")
+
+        end_rows = np.cumsum(lengths)
+        first_rows, table_starts = end_rows - lengths, np.cumsum(table_sizes) - table_sizes
+        positions = np.arange(len(batch.token_ids)) + np.repeat(starts - first_rows, lengths)
+        blocks = tables[np.repeat(table_starts, lengths) + positions // BLOCK_SIZE]
+        carried = np.zeros_like(positions)
+        for row, index in batch.carried.rows.items() if batch.carried else ():
+            carried[row] = 1 + index
+
+        by_row = [batch.token_ids, carried, positions, blocks]
+        by_span = [first_rows, starts, lengths, table_starts, end_rows[samples] - 1]
+        words = np.zeros(self._starts[-1] + len(tables), np.int32)
+        for at, values in zip(self._starts, [*by_row, *by_span, tables], strict=True):
+            words[at : at + len(values)] = values
+        return words
+
+
+def staged(values: np.ndarray, device: torch.device) -> Tensor:
+    """A copy that the device can fetch by itself. PyTorch keeps it until that has happened."""
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory() if device.type == "cuda" else tensor

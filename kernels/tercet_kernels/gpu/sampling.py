@@ -1,0 +1,89 @@
+"""Sends a batch's draws to the device, and brings the picks back, without waiting for either."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+
+from tercet_kernels.gpu import draws as kernels
+from tercet_kernels.gpu.padding import staged
+from tercet_kernels.interface import Draw, Sample
+
+_TILE = 4096
+
+
+class DeviceSamples:
+    def __init__(self, results: Tensor, counts: Sequence[int]) -> None:
+        self.token_ids = results[kernels.TOKEN.value]
+        self._counts = counts
+        self._results = results.to("cpu", non_blocking=True)  # into pinned memory
+        self._arrived = None
+        if results.is_cuda:
+            self._arrived = torch.cuda.Event(blocking=True)  # sleeping leaves the core to Trio
+            self._arrived.record()
+
+    def wait(self) -> list[Sample | None]:
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        words = self._results.numpy().T  # [rows, columns]
+        rows = zip(words.tolist(), words.view(np.float32).tolist(), self._counts, strict=True)
+        return [_sample(*row) for row in rows]
+
+
+def _sample(integers: list[int], floats: list[float], count: int) -> Sample | None:
+    if not integers[kernels.FINITE.value]:
+        return None
+    likeliest = [
+        (integers[column], floats[column + 1])
+        for column in range(kernels.LIKELIEST.value, kernels.LIKELIEST.value + 2 * count, 2)
+    ]
+    logprob = floats[kernels.LOGPROB.value] if count >= 0 else None
+    return Sample(integers[kernels.TOKEN.value], logprob, likeliest)
+
+
+class Sampler:
+    def __init__(self) -> None:
+        # A prompt comes again at every step, and is slow to convert. Its entry keeps its id taken.
+        self._prompts: dict[int, tuple[Sequence[int], np.ndarray]] = {}
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> DeviceSamples:
+        rows, vocabulary = len(draws), logits.shape[1]
+        counts = [-1 if d.logprobs is None else min(d.logprobs, vocabulary) for d in draws]
+        words = staged(self._pack(draws, counts), logits.device)
+        words = words.to(logits.device, non_blocking=True)
+        adjusted = logits.new_empty(rows, vocabulary, dtype=torch.float32)
+        results = words.new_empty(kernels.LIKELIEST.value + 2 * max(0, *counts), rows)
+        tile = min(triton.next_power_of_2(vocabulary), _TILE)
+        warps = max(1, tile // 256)
+        kernels.adjust[(rows,)](logits, adjusted, words, vocabulary, tile, num_warps=warps)
+        kernels.pick[(rows,)](logits, adjusted, words, results, vocabulary, tile, num_warps=warps)
+        return DeviceSamples(results, counts)
+
+    def _pack(self, draws: Sequence[Draw], counts: Sequence[int]) -> np.ndarray:
+        """In the layout that `draws.py` describes."""
+        self._prompts = {
+            id(d.prompt): self._prompts.get(id(d.prompt))
+            or (d.prompt, np.unique(np.array(d.prompt, np.int32)))
+            for d in draws
+        }
+        floats, integers, lists = [], [], []
+        at = len(draws) * kernels.DRAW_WORDS.value
+        for d, count in zip(draws, counts, strict=True):
+            penalties = d.repetition_penalty, d.presence_penalty, d.frequency_penalty
+            floats.append((d.uniform, d.temperature, d.top_p, d.min_p, *penalties))
+            starts = [at] * 4
+            if d.prompt or d.output or d.bias:
+                its_lists = [
+                    self._prompts[id(d.prompt)][1],
+                    np.array(d.output, np.int32),
+                    np.fromiter(d.bias, np.int32),
+                    np.fromiter(d.bias.values(), np.float32).view(np.int32),
+                ]
+                for index, values in enumerate(its_lists):
+                    starts[index], at = at, at + len(values)
+                lists += its_lists
+            integers.append((d.top_k, count, *starts))
+        table = [np.array(floats, np.float32).view(np.int32), np.array(integers, np.int32)]
+        return np.concatenate([np.hstack(table).ravel(), *lists])

@@ -1,0 +1,75 @@
+"""Compiles, with no GPU, every kernel that a model launches. Run as: compile_ahead.py 80 [DTYPE...]
+
+A model with no data goes through the real back end, bucket by bucket, and each launch becomes a
+compilation. So the configurations are the launched ones. Tensors with no data also refuse to be
+read, which shows that a step never waits for the device, as a CUDA graph requires.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from tercet_engine.models.llama import load_decoder, read_architecture
+from tercet_kernels.gpu import programs, sampling
+from tercet_kernels.gpu.attention import Hardware
+from tercet_kernels.gpu.backend import TritonBackend
+from tercet_kernels.interface import Capacity, Draw
+
+SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+HEADS = [(32, 8, 128), (15, 5, 64), (8, 1, 256)]
+
+
+def compile_model(dtype, heads, hardware):
+    backend = TritonBackend(torch.device("meta"), dtype)
+    backend.graphs, backend.hardware = True, hardware
+    names = ["num_attention_heads", "num_key_value_heads", "head_dim"]
+    config = dict(zip(names, heads, strict=True), hidden_size=heads[0] * heads[2])
+    config |= {"model_type": "llama", "num_hidden_layers": 1, "vocab_size": 128256}
+    architecture = read_architecture(config)
+    weights = SimpleNamespace(read=lambda name, *shape: torch.empty(shape, device="meta"))
+    decoder = load_decoder(architecture, weights, backend, 4096)
+    caches = [backend.cache(shape, 100_000) for shape in architecture.cache_shapes]
+    backend.record(lambda ops: decoder.forward(ops, caches), Capacity(2048, 256, 4096))
+    for rows in 1, 16, 17:
+        logits = torch.empty(rows, 128256, dtype=dtype, device="meta")
+        backend.sample(logits, [Draw(logprobs=rows)] * rows)
+
+
+def main(architecture, *dtypes):
+    target, compiled = GPUTarget("cuda", int(architecture), 32), {}
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_target=lambda: target,
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+        )
+    )
+    launch = triton.JITFunction.run
+
+    def compile_only(kernel, *arguments, warmup, **options):
+        binary = launch(kernel, *arguments, warmup=True, **options)
+        assert binary.asm["cubin"]
+        compiled[binary.hash] = {
+            "name": binary.name,
+            "dtype": dtype,
+            "head_dim": heads[2],
+            "spare_shared_bytes": hardware.shared_bytes - binary.metadata.shared,
+            "tensor_cores": "mma." in binary.asm["ptx"],
+        }
+
+    triton.JITFunction.run = compile_only
+    programs.Capture = lambda device: lambda run: run()
+    sampling.DeviceSamples = lambda results, counts: None
+    hardware = Hardware(132, SHARED_BYTES[target.arch])
+    for dtype in dtypes:
+        for heads in HEADS:
+            compile_model(getattr(torch, dtype), heads, hardware)
+    print(json.dumps(list(compiled.values())))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,37 @@
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+KERNELS = {
+    *("_add_rms_norm", "_gated_silu", "_rope_and_store"),
+    *("_attention", "_join_splits", "adjust", "pick"),
+}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtypes"),
+    [("80", ["bfloat16", "float16"]), ("90", ["bfloat16", "float16"]), ("89", ["bfloat16"])],
+    ids=["sm_80", "sm_90", "sm_89, which has little shared memory"],
+)
+def test_every_launched_kernel_compiles_and_fits(architecture, dtypes):
+    script = Path(__file__).with_name("compile_ahead.py")
+    done = subprocess.run(
+        [sys.executable, script, architecture, *dtypes],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    binaries = json.loads(done.stdout)
+    assert {binary["name"] for binary in binaries} == KERNELS
+    assert all(binary["spare_shared_bytes"] >= 0 for binary in binaries)
+    attention = [binary for binary in binaries if binary["name"] == "_attention"]
+    assert all(binary["tensor_cores"] for binary in attention)
+    # One for decodes and one for prompts. No batch size brings a compilation of its own.
+    assert set(Counter((b["dtype"], b["head_dim"]) for b in attention).values()) == {2}
+    assert sum(binary["name"] == "pick" for binary in binaries) == len(dtypes)

@@ -1,0 +1,115 @@
+"""Runs single operations on any back end, to compare it with the reference."""
+
+import random
+
+import pytest
+import torch
+
+from tercet_kernels.interface import BLOCK_SIZE, Batch, CacheShape, Capacity, Draw, Span
+
+EXACT = 1e-5
+
+
+def noise(*shape, seed=0):
+    """Values that bfloat16 holds exactly, so that both back ends start from the same ones."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).bfloat16().float()
+
+
+def run(backend, build, inputs, spans=None):
+    """Feed `inputs` in as ready embeddings, through what `build` makes for this back end."""
+    rows, width = inputs.shape
+    table, forward = backend.matrix(torch.zeros(1, width)), build(backend)
+    spans = spans or [Span(0, rows, [0] * rows, True)]
+    capacity = Capacity(rows, len(spans), 16 * max(len(span.blocks) for span in spans))
+    program = backend.record(lambda ops: forward(ops, ops.embed(table)), capacity)
+    output = program(Batch([-1 - row for row in range(rows)], spans, inputs))
+    return output[:rows].to("cpu", torch.float32, copy=True)
+
+
+def assert_close(actual, expected, tolerance):
+    assert actual.shape == expected.shape
+    error = (actual - expected).abs().amax(-1) / expected.abs().amax(-1).clamp(min=1)
+    assert error.max() <= tolerance
+
+
+def compare(backend, reference, build, inputs, tolerance=EXACT):
+    assert_close(run(backend, build, inputs), run(reference, build, inputs), tolerance)
+
+
+def norms(width, output):
+    """The plain norm, the fused one, or the fused one's sum."""
+
+    def build(backend):
+        weight = backend.constant(noise(width, seed=1))
+
+        def forward(ops, x):
+            normed = ops.rms_norm(x, weight, 1e-2)
+            return [normed, *ops.add_rms_norm(normed, x, weight, 1e-2)][output]
+
+        return forward
+
+    return build
+
+
+class Attention:
+    """RoPE and attention for several sequences, over blocks in a shuffled order."""
+
+    def __init__(self, heads, kv_heads, head_dim, lengths):
+        self.shape = CacheShape(kv_heads, head_dim)
+        width = (heads + 2 * kv_heads) * head_dim
+        self.inputs = [noise(length, width, seed=seed) for seed, length in enumerate(lengths)]
+        counts = [-(-length // BLOCK_SIZE) for length in lengths]
+        self.blocks = random.Random(0).sample(range(sum(counts)), sum(counts))
+        self.tables = [self.blocks[sum(counts[:i]) :][:count] for i, count in enumerate(counts)]
+        angles = torch.outer(torch.arange(max(lengths)), 0.7 ** torch.arange(head_dim // 2))
+        self.rotations = torch.cat([angles.cos(), angles.sin()], dim=-1)
+
+    def run(self, backend, chunks, *, attend=True, cache=None, window=None):
+        """Each sequence's rows, computed `chunks[i]` at a time."""
+        cache = backend.cache(self.shape, len(self.blocks)) if cache is None else cache
+        rotations = backend.constant(self.rotations)
+
+        def forward(ops, x):
+            queries = ops.rope_and_store(x, rotations, cache)
+            scale = self.shape.head_dim**-0.5
+            return ops.attention(queries, cache, scale, window) if attend else queries
+
+        outputs = [[] for _ in self.inputs]
+        for step in range(max(map(len, self.inputs))):
+            parts = {i: x[step * chunks[i] :][: chunks[i]] for i, x in enumerate(self.inputs)}
+            parts = {i: part for i, part in parts.items() if len(part)}
+            if not parts:
+                break
+            spans = [Span(step * chunks[i], len(p), self.tables[i], True) for i, p in parts.items()]
+            rows = run(backend, lambda _: forward, torch.cat(list(parts.values())), spans)
+            for i, its_rows in zip(parts, rows.split([s.length for s in spans]), strict=True):
+                outputs[i].append(its_rows)
+        return torch.cat([rows for output in outputs for rows in output])
+
+
+def assert_picks_match(backend, reference, rows, vocabulary):
+    pick = random.Random(vocabulary)
+    logits = torch.randn(rows, vocabulary, generator=torch.Generator().manual_seed(0)) * 4
+    draws = [
+        Draw(
+            uniform=pick.random(),
+            temperature=pick.choice([0, 0.3, 1, 1.2]),
+            top_k=pick.choice([0, 2, 40]),
+            top_p=pick.choice([1, 0.9, 0.3]),
+            min_p=pick.choice([0, 0.05]),
+            repetition_penalty=pick.choice([1, 1.5]),
+            presence_penalty=pick.choice([0, 1]),
+            frequency_penalty=pick.choice([0, -0.5]),
+            prompt=pick.choices(range(vocabulary), k=9),
+            output=pick.choices(range(vocabulary), k=9),
+            bias={pick.randrange(vocabulary): 5.0},
+            logprobs=pick.choice([None, 0, 20]),
+        )
+        for _ in logits
+    ]
+    samples = backend.sample(logits.to(backend.device), draws).wait()
+    for actual, expected in zip(samples, reference.sample(logits, draws).wait(), strict=True):
+        assert actual.token_id == expected.token_id
+        assert actual.logprob == pytest.approx(expected.logprob, abs=1e-4)
+        assert list(dict(actual.likeliest)) == list(dict(expected.likeliest))
+        assert dict(actual.likeliest) == pytest.approx(dict(expected.likeliest), abs=1e-4)

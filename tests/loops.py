@@ -1,0 +1,63 @@
+"""The GPU's way of doing steps, with the cpu back end's arithmetic, so that replies are exact."""
+
+from itertools import accumulate
+
+from tercet_kernels.cpu.backend import CpuBackend
+from tercet_kernels.gpu import programs
+from tercet_kernels.gpu.padding import NULL_BLOCKS, Buffers
+from tercet_kernels.interface import BLOCK_SIZE, Batch, Capacity, Span
+
+LOOPS = ["plain", "overlapped", "overlapped and padded"]
+
+
+def use_loop(name, monkeypatch):
+    monkeypatch.setattr(CpuBackend, "asynchronous", "overlapped" in name)
+    if "padded" not in name:
+        return
+    cache, record = CpuBackend.cache, CpuBackend.record
+
+    def padded_record(backend, forward, capacity):
+        program = record(backend, forward, Capacity(capacity.rows, capacity.rows, 0))
+
+        def step(inputs):
+            batch, last_rows = read_back(inputs)
+            ends = list(accumulate(span.length for span in batch.spans))
+            return program(batch)[
+                [ends.index(row + 1) if row + 1 in ends else 0 for row in last_rows]
+            ]
+
+        buffers = Buffers(capacity, backend.device, backend.dtype)
+        return programs.GraphProgram(step, buffers, backend.device)
+
+    # With no CUDA, a replay is a call with the very inputs that were captured.
+    monkeypatch.setattr(programs, "Capture", lambda device: lambda run: run)
+    monkeypatch.setattr(CpuBackend, "record", padded_record)
+    monkeypatch.setattr(
+        CpuBackend,
+        "cache",
+        lambda backend, shape, blocks: cache(backend, shape, NULL_BLOCKS + blocks),
+    )
+
+
+def read_back(inputs):
+    """The batch that the fixed buffers describe, and nothing else does, padding included."""
+    columns = inputs.columns
+    spans, places = [], []
+    for first_row, start, length, at in zip(
+        *(
+            c.tolist()
+            for c in (columns.first_rows, columns.starts, columns.lengths, columns.table_starts)
+        ),
+        strict=True,
+    ):
+        if length:
+            assert first_row == len(places)
+            table = columns.tables[at : at + -(-(start + length) // BLOCK_SIZE)].tolist()
+            spans.append(Span(start, length, table, True))
+            places += [(p, table[p // BLOCK_SIZE]) for p in range(start, start + length)]
+    assert not inputs.bucket.decode or len(spans) == len(places)
+    rows = list(zip(columns.positions.tolist(), columns.blocks.tolist(), strict=True))
+    assert rows[: len(places)] == places
+    # Rows of padding really do write, so they would spoil any real block that they named.
+    spans += [Span(position, 1, [block], True) for position, block in rows[len(places) :]]
+    return Batch(inputs.token_ids().tolist(), spans), columns.last_rows.tolist()
