@@ -32,9 +32,27 @@ from bench.launch import SERVE, Server, launch
 from bench.tiny_model import write_tiny_model
 from bench.transports import CHAT, SOCKET, TRANSPORTS, ending, pending
 
-KINDS = {"patient": 40, "hang-up": 25, "reset": 20, "bad input": 10, "garbage": 4.5, "stall": 0.5}
+KINDS = {
+    "patient": 40,
+    "hang-up": 25,
+    "reset": 20,
+    "bad input": 10,
+    "garbage": 4.5,
+    "stall": 0.5,
+    "costly": 0.2,
+}
 ENDLESS = {"max_tokens": 30_000, "ignore_eos": True}
 BAD_FIELDS = [{"n": 0}, {"messages": []}, {"logit_bias": {"99999": 1}}, {"stop": 5}, {"model": "x"}]
+COSTLY_FIELDS = [  # within the limits or just past them, and as much work as they can be
+    {
+        "stop": [f"{'e' * 1000}{n}" for n in range(256)],
+        "logit_bias": {"71": 100},
+        "max_tokens": 300,
+    },
+    {"messages": [{"role": "system", "content": f"{n:.>200}"} for n in range(9999)]},
+    {"messages": [{"role": "user", "content": "x" * 7_000_000}]},
+    {"n": 16, "top_logprobs": 20, "max_tokens": 40},
+]
 MEMORY_SLACK = 16 * 2**20
 
 
@@ -125,6 +143,9 @@ class Soak:
             case "bad input":
                 _, code = await ending(port, transport, body | pick.choice(BAD_FIELDS))
                 self._expect(code in ("invalid_request", "model_not_found"), f"bad input: {code}")
+            case "costly":
+                _, code = await ending(port, "whole", body | pick.choice(COSTLY_FIELDS))
+                self._expect(code in (None, "context_length_exceeded"), f"costly: {code}")
             case "garbage":
                 opening = pick.choice(["", f"POST {CHAT} HTTP/1.1\r\n", f"GET {SOCKET} "])
                 async with await connect(port) as stream:

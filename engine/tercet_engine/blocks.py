@@ -27,6 +27,9 @@ class BlockPool:
     def cached(self) -> int:
         return len(self._cached)
 
+    def holders(self, block: int) -> int:
+        return self._holders[block]
+
     def take(self) -> int:
         """Hold a block to write in. One must be available."""
         if not self._empty:

@@ -6,9 +6,9 @@ thread's inbox, and each report comes back in one `run_sync_soon`, which feeds t
 
 import math
 import threading
+import time
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
-from functools import partial
 from queue import SimpleQueue
 
 import trio
@@ -24,6 +24,7 @@ CREDIT = 256
 # Over all replies. Past this, tokens are merged, or a fast model's readers would fill the event
 # loop and take the GIL from the step thread.
 _DELIVERIES_A_SECOND = 2000
+_WATCHDOG_LOOKS = 8
 
 
 class Lease:
@@ -114,24 +115,23 @@ class Bridge:
         self._send_command, self._commands = trio.open_memory_channel[Command](math.inf)
         self._inbox: SimpleQueue[Command] = SimpleQueue()
         self._leases: dict[int, Lease] = {}  # by the id of each live request
-        self._step_began: float | None = None
+        self._step_began: float | None = None  # written by the step thread
         self._stop_message: str | None = None
-        self._crash: BaseException | None = None
+        self._failure: BaseException | None = None
         # Shielded, because leases that are being cancelled still need their releases carried.
         self._running = trio.CancelScope(shield=True)
-        self._loop = StepLoop(
-            scheduler, runner, self._inbox, partial(self._call_soon, self._deliver), overlap=overlap
-        )
+        self._loop = StepLoop(scheduler, runner, self._inbox, self._report, overlap=overlap)
 
     @property
     def step_seconds(self) -> float:
-        return 0.0 if self._step_began is None else trio.current_time() - self._step_began
+        began = self._step_began
+        return 0.0 if began is None else time.perf_counter() - began
 
     @asynccontextmanager
     async def lease(self, requests: Sequence[Request]) -> AsyncIterator[Lease]:
         """Run requests until the block exits. By then their blocks are free, however it exited."""
         await trio.lowlevel.checkpoint()
-        self.check_room()
+        self.check_room(len(requests))
         lease = Lease((request.id for request in requests), self._post)
         self._leases.update((request.id, lease) for request in requests)
         self._post(Add(requests, CREDIT))
@@ -140,12 +140,13 @@ class Bridge:
         finally:
             await lease.aclose()
 
-    def check_room(self) -> None:
+    def check_room(self, replies: int) -> None:
         if self._stop_message is not None:
             raise EngineStoppedError(self._stop_message)
-        if len(self._leases) >= self._capacity:
+        # An idle engine takes any request, or one with many replies could never run.
+        if self._leases and len(self._leases) + replies > self._capacity:
             raise OverloadedError(
-                f"too many requests: the limit is {self._capacity}, running and waiting together"
+                f"too many requests: the limit is {self._capacity} replies, running and waiting"
             )
 
     async def run(self) -> None:
@@ -157,22 +158,31 @@ class Bridge:
         # A daemon, so that a hung thread cannot keep the process alive.
         threading.Thread(target=self._run_thread, name="tercet-step", daemon=True).start()
         with self._running:
-            async for command in self._commands:
-                self._inbox.put(command)
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._watch)
+                async for command in self._commands:
+                    self._inbox.put(command)
         self._inbox.put(Stop())  # for a hung thread that comes back
-        if self._running.deadline <= trio.current_time():
-            message = f"the engine failed: a step took over {self._step_timeout:g} s"
-        elif self._crash is not None:
-            message = f"the engine failed: {one_line(self._crash)}"
-        else:
+        if self._failure is None:
             self._stop("the engine has closed")
             return
+        message = f"the engine failed: {one_line(self._failure)}"
         self._stop(message)
-        raise EngineStoppedError(message) from self._crash
+        raise EngineStoppedError(message) from self._failure
 
     def close(self) -> None:
         """End the thread after its current step. Requests that are still live get an error."""
         self._post(Stop())
+
+    async def _watch(self) -> None:
+        # It counts looks rather than seconds, so a process that was suspended has not hung.
+        seen, looks = None, 0
+        while looks < _WATCHDOG_LOOKS:
+            await trio.sleep(self._step_timeout / _WATCHDOG_LOOKS)
+            began = self._step_began
+            seen, looks = began, looks + 1 if began is not None and began == seen else 0
+        self._failure = TimeoutError(f"a step took over {self._step_timeout:g} s")
+        self._running.cancel()
 
     def _post(self, command: Command) -> None:
         if self._stop_message is None:
@@ -188,8 +198,12 @@ class Bridge:
         try:
             self._loop.run()
         except BaseException as error:
-            self._crash = error
+            self._failure = error
         self._call_soon(self._running.cancel)
+
+    def _report(self, report: Report) -> None:
+        self._step_began = time.perf_counter() if report.busy else None
+        self._call_soon(self._deliver, report)
 
     def _call_soon(self, callback: Callable[..., None], *args: object) -> None:
         with suppress(trio.RunFinishedError):  # an abandoned thread can outlive Trio
@@ -200,9 +214,6 @@ class Bridge:
         if self._stop_message is not None:
             return
         self.statistics = report.statistics
-        now = trio.current_time()
-        self._step_began = now if report.busy else None
-        self._running.deadline = now + self._step_timeout if report.busy else math.inf
         for request_id in report.starting:
             self._leases[request_id].on_computing()
         pause = len(report.outputs) / _DELIVERIES_A_SECOND

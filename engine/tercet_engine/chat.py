@@ -36,7 +36,7 @@ def render(chat: Chat, template: Template) -> str:
         for attempt in chat.messages, [{"role": "system", "content": joined}, *rest]:
             with suppress(Exception):
                 text = template(attempt, chat.template_kwargs)
-                if all(content.strip() in text for content in system):
+                if _holds_in_order(text, system):
                     return text
         messages = _as_user_text(joined, rest)
     try:
@@ -47,6 +47,11 @@ def render(chat: Chat, template: Template) -> str:
         raise InvalidRequestError(
             f"the model's chat template refused the messages: {one_line(error)}", "messages"
         ) from error
+
+
+def _holds_in_order(text: str, contents: Sequence[str]) -> bool:
+    at = 0
+    return all((at := text.find(content.strip(), at)) >= 0 for content in contents)
 
 
 def _as_user_text(system: str, rest: Sequence[Message]) -> list[Message]:

@@ -54,7 +54,6 @@ class Choice:
         self.request = request
         self.length = 0
         self.cached_tokens: int | None = None
-        self.finished = False
         self._index = index
         self._tokenizer = tokenizer
         self._detokenizer = tokenizer.detokenizer(continues=continues)
@@ -98,7 +97,6 @@ class Choice:
     ) -> Piece:
         text, tokens = self._text, self._tokens
         self._text, self._tokens = "", []
-        self.finished = reason is not None
         logprobs = [
             self._logprob(token.id, token.logprob, token.likeliest)
             for token in tokens
@@ -110,5 +108,5 @@ class Choice:
     def _logprob(
         self, token_id: int, logprob: float, likeliest: Sequence[tuple[int, float]] = ()
     ) -> Logprob:
-        others = [self._logprob(*other) for other in likeliest]
+        others = tuple(self._logprob(*other) for other in likeliest)
         return Logprob(token_id, self._tokenizer.token_bytes(token_id), logprob, others)

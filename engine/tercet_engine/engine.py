@@ -62,7 +62,7 @@ class Engine:
 
         Reply `j` to prompt `i` has the index `i * sampling.n + j`.
         """
-        self._bridge.check_room()  # before the costly work, and again when the lease is taken
+        self._bridge.check_room(1)  # before the costly work, and again when the lease is taken
         choices = await trio.to_thread.run_sync(
             partial(self._prepare, prompts, sampling or Sampling()),
             limiter=self._text_threads,
@@ -88,6 +88,7 @@ class Engine:
         if not sampling.ignore_eos:
             end_tokens |= self._text.end_tokens
         choices: list[Choice] = []
+        group = next(self._request_ids)
         for prompt in prompts:
             token_ids = self._text.encode(prompt)
             max_tokens, length_reason = self._limit(len(token_ids), sampling)
@@ -96,7 +97,9 @@ class Engine:
                 request_id, its_seed = next(self._request_ids), keyed_bits(seed, reply)
                 choice = Choice(
                     len(choices),
-                    Request(request_id, token_ids, max_tokens, end_tokens, sampling, its_seed),
+                    Request(
+                        request_id, token_ids, max_tokens, end_tokens, sampling, its_seed, group
+                    ),
                     self._text.tokenizer,
                     continues=not isinstance(prompt, Chat),
                     length_reason=length_reason,

@@ -18,6 +18,8 @@ class Request:
     end_tokens: frozenset[int]
     sampling: Sampling
     seed: int
+    group: int
+    """The same for all replies of one caller's request."""
 
 
 class Chunk(NamedTuple):

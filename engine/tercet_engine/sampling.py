@@ -10,6 +10,7 @@ from tercet_engine.errors import InvalidRequestError
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
+MAX_BIASES = 4096
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
 
@@ -76,6 +77,14 @@ class Sampling:
         for name, (kind, low, high) in _RANGES.items():
             if (value := getattr(self, name)) is not None:
                 _check_number(name, value, kind, low, high)
+        # Each of these is gone through for every token, at some cost to the whole batch.
+        for name, entries, limit in [
+            ("logit_bias", self.logit_bias, MAX_BIASES),
+            ("stop", self.stop_strings, MAX_STOPS),
+            ("stop_token_ids", self.stop_token_ids, MAX_STOPS),
+        ]:
+            if len(entries) > limit:
+                raise InvalidRequestError(f"{name} may hold at most {limit} entries", name)
         for bias in self.logit_bias.values():
             _check_number("logit_bias", bias, float, -math.inf, math.inf)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
@@ -83,8 +92,6 @@ class Sampling:
                 f"min_tokens is {self.min_tokens}, more than max_tokens ({self.max_tokens})",
                 "min_tokens",
             )
-        if len(self.stop_strings) > MAX_STOPS:
-            raise InvalidRequestError(f"stop may hold at most {MAX_STOPS} strings", "stop")
         if any(len(stop) > MAX_STOP_LENGTH for stop in self.stop_strings):
             raise InvalidRequestError(
                 f"a stop string may have at most {MAX_STOP_LENGTH} characters", "stop"

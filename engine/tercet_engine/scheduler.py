@@ -4,13 +4,17 @@ There are no prefill and decode phases. Each sequence has a gap between the toke
 and those that are computed, and a step spends one budget of tokens on closing the gaps.
 """
 
-from collections import ChainMap, OrderedDict, deque
+from collections import ChainMap, Counter, deque
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
+from itertools import count
 
 from tercet_engine.blocks import BlockPool
 from tercet_engine.plan import Chunk, Failure, Output, Plan, Request, Result
+from tercet_engine.priority import Standing
 from tercet_engine.sequence import Sequence
+
+_MOST_PASSED = 8  # bounds the work of looking past requests that wait for blocks
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,8 +49,9 @@ class Scheduler:
         self._block_size = block_size
         self._step_tokens = self._budget = step_tokens
         self._max_running = max_running
-        self._waiting: OrderedDict[int, Sequence] = OrderedDict()
-        self._running: dict[int, Sequence] = {}  # oldest first
+        self._turns = count()
+        self._waiting: dict[int, Sequence] = {}
+        self._running: dict[int, Sequence] = {}  # in order of starting
         self._parked: dict[int, Sequence] = {}  # preempted, and out of credit
         self._leaving: dict[int, Sequence] = {}  # ended, but in a step that is in flight
         self._freed: list[int] = []
@@ -57,7 +62,7 @@ class Scheduler:
 
     def add(self, request: Request, credit: int) -> None:
         """Queue a request. Its prompt and `max_tokens` together must fit in the pool."""
-        self._waiting[request.id] = Sequence(request, credit, self._pool, self._block_size)
+        self._join_queue(Sequence(request, credit, self._pool, self._block_size))
 
     def grant(self, request_id: int, credit: int) -> None:
         """Let a reply grow to `credit` tokens."""
@@ -65,7 +70,7 @@ class Scheduler:
             if sequence := queue.get(request_id):
                 sequence.credit = credit
         if sequence := self._parked.pop(request_id, None):
-            self._requeue(sequence)
+            self._join_queue(sequence)
 
     def release(self, request_id: int) -> None:
         """End a request, whatever its state. This is harmless once it has ended."""
@@ -88,9 +93,9 @@ class Scheduler:
         while self._spare_blocks() < 0:
             if self._claims:
                 return []  # the step in flight has to land before anyone in it can give way
-            self._preempt(self._victim())
-        if only is None:
-            self._admit()
+            self._preempt(Standing(self._running.values()).last())
+        if only is None and not self._admit():
+            return []
         ready = [
             sequence
             for request_id, sequence in self._running.items()
@@ -133,7 +138,7 @@ class Scheduler:
             return False
         self._budget = tokens // 2
         while len(self._running) > self._budget:
-            self._preempt(self._victim())
+            self._preempt(Standing(self._running.values()).last())
         return True
 
     def statistics(self) -> Statistics:
@@ -171,42 +176,63 @@ class Scheduler:
             del self._leaving[sequence.request.id]
             self._freed.append(sequence.request.id)
 
-    def _admit(self) -> None:
-        """Start requests in order of arrival, so that none starves."""
-        while self._waiting:
-            if self._try_to_start(next(iter(self._waiting.values()))):
-                continue
-            if not self._running or not (victim := self._victim()).paused or victim.steps_in_flight:
-                return
-            self._preempt(victim)
+    def _admit(self) -> bool:
+        """Start what can start. False if that has to wait for the step in flight to land.
 
-    def _try_to_start(self, sequence: Sequence) -> bool:
-        if len(self._running) >= min(self._max_running, self._budget):
-            return False
-        sequence.adopt_prefix()
-        # A block to grow into for each neighbour, or the newcomer would be preempted at once.
-        if sequence.blocks_needed + len(self._running) > self._spare_blocks():
-            sequence.rewind(0)
-            return False
-        self._running[sequence.request.id] = self._waiting.pop(sequence.request.id)
+        A request that waits for blocks may be passed. It cannot starve, as it outranks those who
+        pass it, and takes their place as soon as that would be enough.
+        """
+        passed: set[int] = set()
+        while self._waiting and len(passed) < _MOST_PASSED:
+            standing = Standing(self._running.values())
+            newcomer = standing.first(
+                s for s in self._waiting.values() if s.request.group not in passed
+            )
+            if newcomer is None:
+                break
+            outranked = standing.behind(newcomer)
+            if len(self._running) - len(outranked) >= self._places:
+                break
+            newcomer.adopt_prefix()
+            victims = self._room_for(newcomer, outranked)
+            if victims is None or any(victim.steps_in_flight for victim in victims):
+                newcomer.rewind(0)
+                if victims:
+                    return False
+                passed.add(newcomer.request.group)
+                continue
+            for victim in victims:
+                self._preempt(victim)
+            self._running[newcomer.request.id] = self._waiting.pop(newcomer.request.id)
         return True
 
-    def _victim(self) -> Sequence:
-        """One whose reader lags, or else the youngest."""
-        return max(reversed(self._running.values()), key=lambda sequence: sequence.paused)
+    @property
+    def _places(self) -> int:
+        return min(self._max_running, self._budget)
+
+    def _room_for(self, newcomer: Sequence, outranked: list[Sequence]) -> list[Sequence] | None:
+        """Who must give way for it to start, or None if all of them would not be enough."""
+        spare, given_up = self._spare_blocks(), Counter[int]()
+        for gone in range(len(outranked) + 1):
+            staying = len(self._running) - gone
+            # A block to grow into for each neighbour, or the newcomer would be preempted at once.
+            if staying < self._places and newcomer.blocks_needed + staying <= spare:
+                return outranked[:gone]
+            for victim in outranked[gone : gone + 1]:
+                given_up.update(victim.blocks)
+                freed = sum(given_up[block] == self._pool.holders(block) for block in victim.blocks)
+                spare += freed + victim.blocks_needed
+        return None
 
     def _preempt(self, sequence: Sequence) -> None:
         self._preemptions += 1
         del self._running[sequence.request.id]
         sequence.rewind(0)
-        self._requeue(sequence)
+        (self._parked if sequence.paused else self._waiting)[sequence.request.id] = sequence
 
-    def _requeue(self, sequence: Sequence) -> None:
-        if sequence.paused:
-            self._parked[sequence.request.id] = sequence
-        else:
-            self._waiting[sequence.request.id] = sequence
-            self._waiting.move_to_end(sequence.request.id, last=False)
+    def _join_queue(self, sequence: Sequence) -> None:
+        sequence.turn = next(self._turns)
+        (self._parked if sequence.paused else self._waiting)[sequence.request.id] = sequence
 
     def _spend_budget(self, ready: list[Sequence], claims: dict[bytes, int]) -> list[Chunk]:
         """Smallest gaps first, so decodes lead and a short prompt passes a long one.
@@ -249,11 +275,11 @@ class Scheduler:
             self._cached_tokens += cached
             self._prompt_tokens += max(0, chunk.start + len(chunk.token_ids) - sequence.reached)
         sequence.publish(chunk)
-        for count, token in enumerate(tokens, start=1):
+        for taken, token in enumerate(tokens, start=1):
             sequence.append(token.id)
             self._generated_tokens += 1
             if token.id in request.end_tokens:
-                return Output(request.id, tokens[:count], "stop", sequence.cached_tokens)
+                return Output(request.id, tokens[:taken], "stop", sequence.cached_tokens)
             if len(sequence.output) == request.max_tokens:
-                return Output(request.id, tokens[:count], "length", sequence.cached_tokens)
+                return Output(request.id, tokens[:taken], "length", sequence.cached_tokens)
         return Output(request.id, tokens, None, sequence.cached_tokens) if tokens else None

@@ -13,6 +13,8 @@ class Sequence:
         self.output: tuple[int, ...] = ()
         self.credit = credit
         """The reply may grow to this length before its reader must catch up."""
+        self.turn = 0
+        """When it joined the queue."""
         self.computed = 0
         """Tokens whose keys and values are in `blocks`, or will be after the steps in flight."""
         self.steps_in_flight = 0

@@ -56,7 +56,7 @@ def _largest_plan(capacity: Capacity) -> list[Chunk]:
     plan = []
     for index in range(spans):
         length = min((capacity.rows + index) // spans, capacity.positions)
-        request = Request(index, (0,) * length, 1, frozenset(), sampling, seed=0)
+        request = Request(index, (0,) * length, 1, frozenset(), sampling, seed=0, group=0)
         plan.append(Chunk(request, (), 0, request.prompt, (0,) * -(-length // BLOCK_SIZE), True))
     return plan
 

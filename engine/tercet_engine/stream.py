@@ -1,9 +1,10 @@
 """What a caller reads: the pieces of its replies."""
 
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
+
+import trio
 
 from tercet_engine.bridge import Lease
 from tercet_engine.choice import Choice, Piece
@@ -31,8 +32,9 @@ class Stream:
         self._lease = lease
         self._choices = choices
         self._unfinished = {choice.request.id: choice for choice in choices}
-        self._ready: deque[Piece] = deque()
+        self._unread: dict[int, list[Output]] = {}  # by request, in order of arrival
         self._failure: Failure | None = None
+        self._cut_reason: str | None = None
 
     @property
     def usage(self) -> Usage:
@@ -51,33 +53,33 @@ class Stream:
         """How long the request waited for its first step, or None while it still does."""
         return self._lease.queue_seconds
 
-    def cut(self, stop_reason: str) -> list[Piece]:
-        """End every reply where it stands, and return the pieces that were not yet read.
+    def cut(self, stop_reason: str) -> None:
+        """End every reply where it stands. Reading on gives what was unread, and the endings.
 
         Call it after a timeout, inside the block or after it, so that no text is lost.
         """
-        self._digest(self._lease.take_arrived())
+        self._sort(self._lease.take_arrived())
         self._lease.release_nowait(self._unfinished)
-        last = [choice.finish("length", stop_reason) for choice in self._unfinished.values()]
-        pieces = [*self._ready, *last]
-        self._ready.clear()
-        self._unfinished.clear()
-        return pieces
+        self._cut_reason = stop_reason
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Piece:
-        while not self._ready:
+        if self._unread:
+            await trio.lowlevel.checkpoint()  # many replies' tokens would hold up the event loop
+        while not self._unread:
             if self._failure is not None:
                 raise GenerationError(self._failure.message)
             if not self._unfinished:
                 raise StopAsyncIteration
-            self._digest(await self._lease.receive())
-        return self._ready.popleft()
+            if self._cut_reason is not None:
+                choice = self._unfinished.pop(next(iter(self._unfinished)))
+                return choice.finish("length", self._cut_reason)
+            self._sort(await self._lease.receive())
+        return self._read_one()
 
-    def _digest(self, outputs: Sequence[Output]) -> None:
-        by_request: dict[int, list[Output]] = {}
+    def _sort(self, outputs: Sequence[Output]) -> None:
         for output in outputs:
             if output.request_id not in self._unfinished:
                 continue  # it ran on past a stop string, before the thread heard of that
@@ -85,10 +87,12 @@ class Stream:
                 self._failure = output.end
                 self._lease.release_nowait(self._unfinished)
             else:
-                by_request.setdefault(output.request_id, []).append(output)
-        for request_id, its_outputs in by_request.items():
-            choice = self._unfinished[request_id]
-            self._ready.append(choice.add(its_outputs))
-            if choice.finished:
-                del self._unfinished[request_id]
-                self._lease.release_nowait([request_id])
+                self._unread.setdefault(output.request_id, []).append(output)
+
+    def _read_one(self) -> Piece:
+        request_id = next(iter(self._unread))
+        piece = self._unfinished[request_id].add(self._unread.pop(request_id))
+        if piece.finish_reason:
+            del self._unfinished[request_id]
+            self._lease.release_nowait([request_id])
+        return piece

@@ -1,5 +1,6 @@
 """From a reply's tokens to its text, a little at a time."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 
 import tokenizers
@@ -40,20 +41,20 @@ class StopMatcher:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.matched: str | None = None
-        self._stops = stops
+        self._stops = tuple(sorted(stops))
         self._held = ""
 
     def add(self, text: str) -> str:
         if not self._stops:
             return text
-        text = self._held + text
+        seen, text = len(self._held), self._held + text
         # The stop that is complete first wins, so it does not matter how the text was cut up.
-        found = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
-        if found:
-            _, at, self.matched = min(found)
-            self._held = ""
-            return text[:at]
-        safe = min(_start_of_partial(text, stop) for stop in self._stops)
+        for end in range(seen + 1, len(text) + 1):
+            if text.endswith(self._stops, 0, end):
+                self.matched = max((s for s in self._stops if text.endswith(s, 0, end)), key=len)
+                self._held = ""
+                return text[: end - len(self.matched)]
+        safe = next(start for start in range(len(text) + 1) if self._begins_a_stop(text[start:]))
         self._held = text[safe:]
         return text[:safe]
 
@@ -61,10 +62,7 @@ class StopMatcher:
         held, self._held = self._held, ""
         return held
 
-
-def _start_of_partial(text: str, stop: str) -> int:
-    """Where the longest tail of `text` that begins `stop` starts."""
-    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
-    return at if at >= 0 else len(text)
+    def _begins_a_stop(self, tail: str) -> bool:
+        # A search, not a scan: this runs on the event loop, and a client chooses the stops.
+        at = bisect_left(self._stops, tail)
+        return at < len(self._stops) and self._stops[at].startswith(tail)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import tokenizers
 
 from tercet_engine.chat import Chat, Message, render
@@ -39,8 +40,11 @@ class Tokenizer:
         self._template = chat_template or (loaded.chat_template and loaded.get_chat_template())
         self._special_tokens: dict[str, Any] = loaded.special_tokens_map
         self._added = self._backend.get_added_tokens_decoder()
+        self._spellings: dict[int, bytes] = {}
         self._anchor = self.encode("a", add_special_tokens=False)
         self._byte_of = _byte_alphabet() if "ByteLevel" in repr(self._backend.decoder) else None
+        if chat_template is not None:
+            self._check_template()
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # The batch form is the one that gives up the GIL.
@@ -58,14 +62,9 @@ class Tokenizer:
         return Detokenizer(self._backend, self._anchor if continues else ())
 
     def token_bytes(self, token_id: int) -> bytes:
-        if added := self._added.get(token_id):
-            return str(added.content).encode()
-        token = self._backend.id_to_token(token_id) or ""  # vocabularies are often padded
-        if self._byte_of is not None:
-            return b"".join(self._byte_of.get(letter) or letter.encode() for letter in token)
-        if match := _BYTE_TOKEN.fullmatch(token):
-            return bytes.fromhex(match[1])
-        return token.replace("\u2581", " ").encode()
+        if token_id not in self._spellings:
+            self._spellings[token_id] = self._spell(token_id)
+        return self._spellings[token_id]
 
     def end_of_turn(self) -> int | None:
         """The control token that the template writes after an assistant's words, if any.
@@ -83,6 +82,26 @@ class Tokenizer:
 
     def name(self, token_id: int) -> str:
         return self.token_bytes(token_id).decode(errors="replace")
+
+    def _spell(self, token_id: int) -> bytes:
+        if added := self._added.get(token_id):
+            return str(added.content).encode()
+        token = self._backend.id_to_token(token_id) or ""  # vocabularies are often padded
+        if self._byte_of is not None:
+            return b"".join(self._byte_of.get(letter) or letter.encode() for letter in token)
+        if match := _BYTE_TOKEN.fullmatch(token):
+            return bytes.fromhex(match[1])
+        return token.replace("\u2581", " ").encode()
+
+    def _check_template(self) -> None:
+        try:
+            self._apply_template([{"role": "user", "content": "Hi"}], {})
+        except jinja2.TemplateSyntaxError as error:
+            raise LoadError(
+                f"the chat template has an error on line {error.lineno}: {error.message}"
+            ) from error
+        except Exception:
+            pass  # it may need other messages or variables
 
     def _apply_template(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template

@@ -65,8 +65,7 @@ class Access:
             raise ApiError(
                 403,
                 "origin_not_allowed",
-                f"pages from {origin!r:.100} may not use this server: name the origin with "
-                "--allow-origin, or set --api-key",
+                f"pages from {origin!r:.100} may not use this server: name it with --allow-origin",
             )
 
     def _allows_origin(self, origin: str) -> bool:

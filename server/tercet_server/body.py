@@ -1,6 +1,7 @@
 """Reads a request's body, within a size and at a least pace."""
 
 import zlib
+from contextlib import suppress
 
 import trio
 from hypercorn.typing import ASGIReceiveCallable
@@ -36,12 +37,14 @@ def _decompress(body: bytes, encoding: str, limit: int) -> bytes:
         raise ApiError(415, "unsupported_encoding", f"{encoding} is not supported; use gzip")
     if encoding not in ("gzip", "x-gzip", "deflate"):
         return body  # some clients put a charset here
-    try:
-        body = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(body, limit + 1)  # either header
-    except zlib.error as error:
-        raise invalid(f"the body is not valid {encoding}: {error}") from None
-    _check_size(len(body), limit)
-    return body
+    for header in zlib.MAX_WBITS | 32, -zlib.MAX_WBITS:  # gzip's or zlib's, or none
+        with suppress(zlib.error):
+            inflater = zlib.decompressobj(header)
+            inflated = inflater.decompress(body, limit + 1)
+            _check_size(len(inflated), limit)
+            if inflater.eof:
+                return inflated
+    raise invalid(f"the body is not valid {encoding}")
 
 
 def _check_size(size: int, limit: int) -> None:

@@ -65,6 +65,8 @@ def api_error(error: Exception) -> ApiError:
             return ApiError(500, "generation_failed", str(error))
         case engine.EngineStoppedError():
             return ApiError(503, "engine_stopped", str(error))
+        case HTTPException(code=400):
+            return invalid(str(error.description))
         case HTTPException(code=int(status)) if status < 500:
             return ApiError(status, error.name.lower().replace(" ", "_"), str(error.description))
     logger.error("unexpected error", exc_info=error)

@@ -13,6 +13,10 @@ from tercet_server.errors import ApiError, api_error
 from tercet_server.record import Record
 from tercet_server.registry import Registry
 
+MAX_COLLECTED_LOGPROBS = 250_000
+
+Stop = Literal["cancelled", "shutdown", "too_many_logprobs"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
@@ -43,7 +47,7 @@ class Generation:
         self._record = record
         self._seconds = min(job.deadline_seconds or math.inf, timeout or math.inf)
         self._scope = trio.move_on_at(record.arrived + self._seconds)
-        self._stopped_by: Literal["cancelled", "shutdown"] | None = None
+        self._stopped_by: Stop | None = None
         self._error: ApiError | None = None
         # `_read` is what bounds this channel.
         self._send, self._receive = trio.open_memory_channel[Piece](math.inf)
@@ -58,7 +62,7 @@ class Generation:
     def usage(self) -> Usage:
         return self._record.stream.usage if self._record.stream else Usage()
 
-    def stop(self, reason: Literal["cancelled", "shutdown"]) -> None:
+    def stop(self, reason: Stop) -> None:
         """End the replies where they stand. This is harmless once they have ended."""
         if not self._scope.cancel_called:
             self._stopped_by = reason
@@ -69,7 +73,7 @@ class Generation:
             try:
                 with self._scope:
                     await self._generate()
-                self._conclude()
+                await self._conclude()
             except Exception as error:
                 self._error = api_error(error)
                 self._record.fail(self._error)
@@ -88,21 +92,25 @@ class Generation:
                 if unfinished:
                     await self._read.acquire()
 
-    def _conclude(self) -> None:
+    async def _conclude(self) -> None:
         if not self._scope.cancelled_caught:
             self._record.outcome = "completed"
             return
         if self._stopped_by == "shutdown":
             raise ApiError(503, "shutting_down", "the server is shutting down")
-        self._record.outcome = reason = self._stopped_by or "deadline"
-        pieces = self._record.stream.cut(reason) if self._record.stream else []
+        reason = self._stopped_by or "deadline"
+        self._record.outcome = "completed" if reason == "too_many_logprobs" else reason
+        last_pieces = []
+        if stream := self._record.stream:
+            stream.cut(reason)
+            last_pieces = [piece async for piece in stream]
         if reason == "deadline" and not self.usage.completion_tokens:
             raise ApiError(
                 504,
                 "deadline_exceeded",
                 f"the deadline of {self._seconds:g} s passed before the first token",
             )
-        for piece in pieces:
+        for piece in last_pieces:
             self._pass_on(piece)
 
     def _pass_on(self, piece: Piece) -> None:
@@ -123,8 +131,13 @@ class Generation:
     async def collect(self) -> list[Piece]:
         """Each reply as one piece, in order."""
         parts: list[list[Piece]] = [[] for _ in range(self.replies)]
+        logprobs = 0
         async for piece in self:
             parts[piece.index].append(piece)
+            # Nothing else in a reply is large enough to threaten the server's memory.
+            logprobs += sum(1 + len(token.likeliest) for token in piece.logprobs)
+            if logprobs > MAX_COLLECTED_LOGPROBS:
+                self.stop("too_many_logprobs")
         return [
             Piece(
                 index,

@@ -7,9 +7,10 @@ END = 0
 _VOCABULARY = 23
 
 
-def make_request(request_id, prompt, max_tokens, *, ends=False):
+def make_request(request_id, prompt, max_tokens, *, ends=False, group=None):
     end_tokens = frozenset([END] if ends else [])
-    return Request(request_id, tuple(prompt), max_tokens, end_tokens, Sampling(), seed=0)
+    group = request_id if group is None else group
+    return Request(request_id, tuple(prompt), max_tokens, end_tokens, Sampling(), 0, group)
 
 
 def _entry(earlier, token):

@@ -199,17 +199,21 @@ async def test_cut_returns_the_text_that_was_unread_or_held_back(engine):
     held_back = Sampling(logit_bias={70: 100}, stop=letter * 1000, max_tokens=900)
     async with engine.generate("a", held_back) as stream:
         await until(lambda: engine.statistics().generated_tokens > CREDIT)
-    pieces = stream.cut("deadline")
+    stream.cut("deadline")
+    pieces = [piece async for piece in stream]
     assert "".join(piece.text for piece in pieces) == letter * CREDIT
     assert (pieces[-1].finish_reason, pieces[-1].stop_reason) == ("length", "deadline")
 
 
 async def test_a_full_queue_refuses_until_there_is_room(tiny):
     async with open_engine(tiny, max_running=1, max_waiting=1) as engine:
-        async with engine.generate("a", ENDLESS), engine.generate("b", ENDLESS):
-            with pytest.raises(OverloadedError, match="the limit is 2"):
-                await complete(engine, "c")
-        assert (await complete(engine, "c", **GREEDY)).end == ("length", None)
+        async with engine.generate("a", ENDLESS):
+            with pytest.raises(OverloadedError):
+                await complete(engine, "c", n=2)
+            async with engine.generate("b", ENDLESS):
+                with pytest.raises(OverloadedError, match="the limit is 2"):
+                    await complete(engine, "c")
+        assert (await complete(engine, "c", n=3, **GREEDY)).end == ("length", None)
 
 
 async def test_closing_the_engine_ends_the_requests_of_other_tasks(tiny):

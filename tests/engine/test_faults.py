@@ -1,5 +1,6 @@
 """Failure has a size. Each fault is injected through the runner's interface."""
 
+import time
 from functools import partial
 
 import pytest
@@ -162,3 +163,13 @@ async def test_a_device_that_is_out_of_memory_costs_nothing(
     async with open_engine(tiny) as engine:
         assert await crowd(engine, PROMPTS) == expected
     assert "ran out of memory" in caplog.text
+
+
+async def test_an_event_loop_that_stood_still_is_not_taken_for_a_hung_step(tiny, steps):
+    async with open_engine(tiny, step_timeout=1) as engine, trio.open_nursery() as nursery:
+        with steps.held():
+            nursery.start_soon(partial(complete, engine, [5], max_tokens=3))
+            await steps.begun(1)
+            time.sleep(1.2)  # noqa: ASYNC251 (as when the process is suspended)
+            await trio.sleep(0.01)
+        assert len(await attempt(engine, [5])) == 40

@@ -149,3 +149,7 @@ async def test_random_weights_need_only_a_config(tiny, tmp_path):
         reply = await complete(engine, chat, seed=1, max_tokens=60, ignore_eos=True)
     assert len(set(reply.token_ids)) > 30
     assert len(reply.text) > 30
+
+
+async def test_a_chat_template_that_does_not_parse_is_refused_at_load(tiny):
+    assert "error on line 2" in await refusal(tiny, chat_template="a\n{% for m in %}")

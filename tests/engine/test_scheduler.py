@@ -13,12 +13,13 @@ class Bench:
         self.computed = 0
         self.ended = []
 
-    def add(self, request_id, prompt, max_tokens=1, credit=999):
-        self.scheduler.add(make_request(request_id, prompt, max_tokens), credit)
+    def add(self, request_id, prompt, max_tokens=1, credit=999, group=None):
+        self.scheduler.add(make_request(request_id, prompt, max_tokens, group=group), credit)
 
     def step(self):
         """How many tokens each request had computed."""
-        plan = self.scheduler.plan()
+        if not (plan := self.scheduler.plan()):
+            return {}
         outputs = self.scheduler.commit(plan, self.runner.compute(plan))
         self.ended += [output.request_id for output in outputs if output.end]
         self.computed += sum(len(chunk.token_ids) for chunk in plan)
@@ -103,3 +104,30 @@ def test_a_request_released_in_the_queue_is_never_computed():
     bench.scheduler.release("gone")
     bench.finish()
     assert (bench.ended, bench.computed) == (["first"], 3)
+
+
+def test_a_request_with_many_replies_shares_the_places_with_later_ones():
+    bench = Bench(max_running=4)
+    for reply in range(50):
+        bench.add(("many", reply), [1], max_tokens=99, group="many")
+    assert len(bench.step()) == 4
+    bench.add("hi", [2])
+    assert "hi" in bench.step()
+    for reply in range(50):
+        bench.add(("more", reply), [3], max_tokens=99, group="more")
+    for _ in range(9):
+        assert sorted(group for group, _ in bench.step()) == ["many", "many", "more", "more"]
+    assert bench.scheduler.statistics().preemptions == 2
+
+
+def test_a_request_that_waits_for_blocks_is_passed_but_does_not_starve():
+    bench = Bench(blocks=100, step_tokens=400)
+    bench.add("first", range(200), max_tokens=10)
+    bench.add("large", range(1000, 1380))
+    for step in range(10):
+        bench.add(step, [2000 + step] * 9, max_tokens=200)
+        assert step in bench.step() or step > 6  # by then the places are taken
+    assert "large" in bench.step()
+    bench.finish()
+    assert bench.ended[:2] == ["first", "large"]
+    assert len(bench.ended) == 12

@@ -59,10 +59,11 @@ class Machine(RuleBasedStateMachine):
     def add(self, shared, rest, max_tokens, ends, credit, copies):
         room = self.sizes["blocks"] * self.sizes["block_size"]
         prompt = [*range(shared), *rest][: room - 1]
+        group = len(self.requests)
         for _ in range(copies):
             request_id = len(self.requests)
             request = make_request(
-                request_id, prompt, min(max_tokens, room - len(prompt)), ends=ends
+                request_id, prompt, min(max_tokens, room - len(prompt)), ends=ends, group=group
             )
             self.requests.append(request)
             self.live[request_id], self.credit[request_id] = [], credit

@@ -1,10 +1,13 @@
 """Deadlines, overload, and faults, as each transport's client sees them."""
 
+import time
+
 import pytest
 import trio
 
 from bench.client import fetch, open_request
 from bench.transports import CHAT, TRANSPORTS, ending, pending
+from tercet_server import generation
 from tercet_server.api import wire
 from tests.helpers import until
 from tests.server.harness import answer, chat, endless, post, serving
@@ -12,12 +15,16 @@ from tests.server.harness import answer, chat, endless, post, serving
 
 @pytest.mark.parametrize("by_flag", [False, True])
 @pytest.mark.parametrize("transport", TRANSPORTS)
-async def test_a_deadline_returns_the_text_so_far(tiny, transport, by_flag):
-    async with serving(tiny, request_timeout=0.5 if by_flag else None) as server:
-        body = endless(deadline_seconds=999 if by_flag else 0.5, logit_bias={"70": 100})
+async def test_a_deadline_returns_the_text_so_far(tiny, steps, transport, by_flag):
+    def dawdle(plan):
+        if len(steps.plans) == 6:
+            time.sleep(1.5)
+
+    steps.before = dawdle
+    async with serving(tiny, request_timeout=1.5 if by_flag else None) as server:
+        body = endless(deadline_seconds=999 if by_flag else 1.5, logit_bias={"70": 100})
         text, reason = await ending(server.port, transport, body)
-        assert (reason, server.statistics.blocks_held) == ("deadline", 0)
-        assert 0 < len(text) <= server.statistics.generated_tokens
+        assert (len(text), reason, server.statistics.blocks_held) == (5, "deadline", 0)
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
@@ -34,7 +41,9 @@ async def test_a_deadline_frees_the_blocks_of_a_stalled_reader(server, transport
     body = endless(deadline_seconds=2, logprobs=True, top_logprobs=20)
     async with pending(server.port, transport, body, small_window=True):
         await until(lambda: server.statistics.blocks_held)
-        await until(lambda: not server.statistics.blocks_held)  # long before the stall timeout
+        await until(lambda: not server.statistics.blocks_held)
+    count, labels = server.service.metrics.registry.get_sample_value, {"model": "tiny"}
+    await until(lambda: count("tercet_requests_total", labels | {"outcome": "deadline"}))
     assert server.statistics.generated_tokens < 5000
 
 
@@ -99,3 +108,17 @@ async def test_health_follows_the_step_loop(tiny, steps):
             await until(lambda: health_is(503, "stuck"))
             assert (await fetch(server.port, "/health/live")).status == 200
         await until(lambda: health_is(200, "ready"))
+
+
+async def test_a_whole_reply_is_cut_before_its_logprobs_fill_the_memory(server, monkeypatch):
+    monkeypatch.setattr(generation, "MAX_COLLECTED_LOGPROBS", 2000)
+    choices, _ = await answer(server.port, endless(n=2, top_logprobs=19))
+    assert [choice["stop_reason"] for choice in choices] == ["too_many_logprobs"] * 2
+    assert 100 < sum(len(choice["logprobs"]["content"]) for choice in choices) < 2000
+
+
+async def test_a_short_request_gets_in_beside_one_that_fills_every_place(loop, server):
+    async with pending(server.port, "whole", endless(n=128)):
+        await until(lambda: server.statistics.running == 64)
+        await answer(server.port, chat())
+        assert server.statistics.running + server.statistics.waiting == 128

@@ -12,6 +12,7 @@ import trio_websocket
 
 from bench.client import fetch, metrics_reach, open_request
 from bench.launch import SERVE, launch
+from bench.tiny_model import write_tiny_model
 from bench.transports import CHAT, TRANSPORTS, ending, open_socket, pending
 from tests.helpers import together
 from tests.server.harness import HYPERCORN, chat, endless, post, serving
@@ -64,8 +65,9 @@ async def test_while_loading_health_says_so_and_a_signal_exits(tmp_path):
 
 
 @BOTH
-async def test_sigterm_drains_to_the_deadline_and_ends_the_rest_with_an_error(command, tiny):
-    settings = {"TERCET_MODEL": str(tiny), "TERCET_DRAIN_TIMEOUT": "2", "TERCET_STEP_TOKENS": "16"}
+async def test_sigterm_drains_to_the_deadline_and_ends_the_rest_with_an_error(command, tmp_path):
+    model = write_tiny_model(tmp_path, max_position_embeddings=2**18)
+    settings = {"TERCET_MODEL": str(model), "TERCET_DRAIN_TIMEOUT": "4", "TERCET_STEP_TOKENS": "16"}
 
     async def idle_socket():
         async with open_socket(server.port) as socket:
@@ -84,8 +86,8 @@ async def test_sigterm_drains_to_the_deadline_and_ends_the_rest_with_an_error(co
         async with pending(server.port, "stream", endless(), small_window=True):
             *endings, prefill, short, closed, refusals = await together(
                 *(lambda t=t: ending(server.port, t, endless()) for t in TRANSPORTS),
-                lambda: ending(server.port, "stream", endless("x" * 30_000)),
-                lambda: ending(server.port, "stream", endless(deadline_seconds=1.5)),
+                lambda: ending(server.port, "stream", endless("x" * 200_000)),
+                lambda: ending(server.port, "stream", endless(deadline_seconds=3)),
                 idle_socket,
                 terminate,
             )
@@ -165,6 +167,6 @@ async def test_a_thousand_streams_hold_under_a_low_descriptor_limit(tiny):
                 await metrics_reach(server.port, lambda m: m["requests_running"])
                 for _ in range(1000):
                     nursery.start_soon(client)
-                await metrics_reach(server.port, lambda m: m["requests_waiting"] >= 1007)
+                await metrics_reach(server.port, lambda m: m["requests_waiting"] >= 1003)
                 assert (await fetch(server.port, "/health")).status == 200
     assert [choice["finish_reason"] for choice in finished] == ["length"] * 1000

@@ -42,6 +42,7 @@ async def test_untidy_fields_give_the_clean_reply(server):
         ({"model": "", "best_of": 1, "top_k": 0, "stop": [None]}, {}),
         ({"model": " tiny/ ", "top_k": 10**30, "seed": 1 + 2**64}, {}),
         ({"max_tokens": None, "max_completion_tokens": 12.0, "temperature": "1"}, {}),
+        ({"top_k": 1e30, "logit_bias": {"5": None}, "stop_token_ids": [None]}, {}),
         ({"temperature": 1e-40}, {"temperature": 0}),
         ({"top_p": 0}, {"temperature": 0}),
         ({"logit_bias": {"70": 1e308}}, {"logit_bias": {"70": 100}}),
@@ -68,6 +69,7 @@ async def test_untidy_encodings_headers_and_urls_give_the_clean_reply(server):
         (text.replace("\n", "\r\n").replace("\\t", "\t").encode(), {"expect": "100-continue"}),
         (gzip.compress(text.encode()), {"content-encoding": "GZIP"}),
         (zlib.compress(text.encode()), {"content-encoding": "deflate"}),
+        (zlib.compress(text.encode(), wbits=-15), {"content-encoding": "deflate"}),
         (text.encode(), {"authorization": "Bearer ", "x-note": "\xff", "cookie": "=;;"}),
     ]:
         assert await answer(server.port, data, CHAT, headers) == clean, headers
@@ -81,7 +83,7 @@ async def test_a_reply_of_ours_is_accepted_in_the_history(server):
         await answer(server.port, chat() | history(said("user", "hi"), choice["message"]))
 
 
-@pytest.mark.parametrize("max_tokens", [-1, 100_000, 10**40])
+@pytest.mark.parametrize("max_tokens", [-1, 100_000, 10**40, 1e30])
 async def test_a_cap_past_the_context_means_the_room_that_is_left(tiny, max_tokens):
     async with serving(tiny, max_context=100, default_max_tokens=5) as server:
         _, reply = await post(server.port, chat(max_tokens=max_tokens))
@@ -128,7 +130,7 @@ BAD = [
     ({"prompt": [[5], [-1]]}, "prompt"),
     ({"prompt": [5, "a"]}, "prompt"),
     ({"prompt": [True]}, "prompt"),
-    ({"prompt": ["a"] * 17, "n": 128}, "prompt"),
+    ({"prompt": ["a"] * 9, "n": 128}, "prompt"),
     ({"prompt": "a", "logprobs": 21}, "logprobs"),
     ({"prompt": "a", "echo": True}, "echo"),
     ({"prompt": "a", "suffix": "z"}, "suffix"),
@@ -152,6 +154,8 @@ BAD = [
     ({"best_of": 3}, "best_of"),
     ({"top_logprobs": 21}, "top_logprobs"),
     ({"stop": ["a"] * 257}, "stop"),
+    ({"stop_token_ids": [5] * 257}, "stop_token_ids"),
+    ({"logit_bias": dict.fromkeys(range(4097), 1)}, "logit_bias"),
     ({"stop": "a" * 1025}, "stop"),
     ({"stop": [1]}, "stop[0]"),
     ({"deadline_seconds": 0}, "deadline_seconds"),
@@ -189,6 +193,7 @@ async def test_a_body_that_cannot_be_read_gets_an_error_that_says_why(server):
         (gzip.compress(b" " * 10**7), zipped, 413, "8388608 bytes"),
         (b"{}", {"content-encoding": "br"}, 415, "br is not supported"),
         (chat("word " * 10**6), {}, 400, "at least"),
+        (history(*(said("system", f"{n:>700}.") for n in range(9999))), {}, 400, "at least"),
     ]:
         got, reply = await post(server.port, body, CHAT, headers)
         assert (got, complaint in reply["error"]["message"]) == (status, True), reply
@@ -196,7 +201,9 @@ async def test_a_body_that_cannot_be_read_gets_an_error_that_says_why(server):
 
 async def test_a_wrong_route_or_method_gets_an_error_of_the_same_shape(server):
     status, reply = await post(server.port, chat(), "/chat/completions")
-    assert (status, "/v1" in reply["error"]["message"]) == (404, True)
+    assert (status, CHAT in reply["error"]["message"]) == (404, True)
+    status, reply = await post(server.port, None, "/v1/chat/ws")
+    assert (status, "takes a WebSocket" in reply["error"]["message"]) == (400, True)
     response = await fetch(server.port, CHAT)
     assert (response.status, response.headers["allow"]) == (405, "OPTIONS, POST")
 

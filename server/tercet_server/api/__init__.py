@@ -1,8 +1,9 @@
 """The routes. Each API parses its request into a `Job`, and renders a `Generation`."""
 
-from quart import Response
+from quart import Response, current_app
 from quart_trio import QuartTrio
 from werkzeug.exceptions import MethodNotAllowed, NotFound
+from werkzeug.routing import WebsocketMismatch
 
 from tercet_server.api import chat, completions, status, websocket
 from tercet_server.api.wire import json_response
@@ -22,7 +23,12 @@ def create_routes() -> QuartTrio:
 async def _answer_error(error: Exception) -> Response:
     headers = {}
     if isinstance(error, NotFound):
-        error.description = "there is no such route; a client's base URL should end in /v1"
+        served = ", ".join(
+            rule.rule for rule in current_app.url_map.iter_rules() if "<" not in rule.rule
+        )
+        error.description = f"this route is not supported; the routes are {served}"
+    elif isinstance(error, WebsocketMismatch):
+        error.description = "/v1/chat/ws takes a WebSocket, and the other routes plain HTTP"
     elif isinstance(error, MethodNotAllowed):
         headers["allow"] = ", ".join(sorted(error.valid_methods or ()))
         error.description = f"this route takes {headers['allow']}"

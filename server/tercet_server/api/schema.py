@@ -11,7 +11,7 @@ from tercet_engine import Chat, Sampling
 from tercet_server.errors import invalid, unsupported
 from tercet_server.generation import Job
 
-MAX_REPLIES = 2048
+MAX_REPLIES = 1024
 MAX_LOGPROBS = 20
 
 # To ignore one of these would change the answer. Each has the values that ask for nothing.
@@ -42,8 +42,21 @@ def _as_list(value: Any) -> Any:
     return [item for item in value if item is not None] if isinstance(value, list) else [value]
 
 
-def _empty_as_object(value: Any) -> Any:
-    return {} if value == [] else value  # PHP and Lua cannot tell the two apart
+def _without_nulls(value: Any) -> Any:
+    if value == []:  # PHP and Lua cannot tell an empty list from an empty object
+        return {}
+    if not isinstance(value, dict):
+        return value
+    return {name: item for name, item in value.items() if item is not None}
+
+
+def _whole_float_as_int(value: Any) -> Any:
+    """JavaScript writes a large integer as 1e+21."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+Object = BeforeValidator(_without_nulls)
+Integer = Annotated[int, BeforeValidator(_whole_float_as_int)]
 
 
 class Lenient(BaseModel):
@@ -52,12 +65,7 @@ class Lenient(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, value: Any) -> Any:
-        if not isinstance(value := _empty_as_object(value), dict):
-            return value
-        return {name: item for name, item in value.items() if item is not None}
-
-
-Object = BeforeValidator(_empty_as_object)
+        return _without_nulls(value)
 
 
 class StreamOptions(Lenient):
@@ -71,18 +79,18 @@ class GenerationRequest(Lenient):
     return_token_ids: bool = False
     deadline_seconds: float | None = Field(None, gt=0)
 
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = None
+    max_tokens: Integer | None = None
+    max_completion_tokens: Integer | None = None
     min_tokens: int = 0
     temperature: float | None = None
-    top_k: int | None = None
+    top_k: Integer | None = None
     top_p: float | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
     presence_penalty: float = 0
     frequency_penalty: float = 0
-    logit_bias: Annotated[dict[int, float], Field(max_length=2**18, fail_fast=True), Object] = {}
-    seed: int | None = None
+    logit_bias: Annotated[dict[int, float], Field(fail_fast=True), Object] = {}
+    seed: Integer | None = None
     n: int = 1
     best_of: int | None = None
     stop: Annotated[list[str], Field(fail_fast=True), BeforeValidator(_as_list)] = []
@@ -93,10 +101,7 @@ class GenerationRequest(Lenient):
     @classmethod
     def _refuse_what_we_lack(cls, value: dict[str, Any]) -> dict[str, Any]:
         for name, (feature, harmless) in _UNSUPPORTED.items():
-            asked = value.get(name)
-            if isinstance(asked, dict):
-                asked = {key: item for key, item in asked.items() if item is not None}
-            if asked and asked not in harmless:
+            if (asked := _without_nulls(value.get(name))) and asked not in harmless:
                 raise unsupported(feature, name)
         return value
 

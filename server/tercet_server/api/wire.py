@@ -72,7 +72,9 @@ def _envelope(generation: Generation, dialect: Dialect, kind: str) -> Json:
 
 
 def _whole(envelope: Json, replies: Iterable[Piece], dialect: Dialect) -> bytes:
-    return _encode({**envelope, "choices": [dialect.whole(reply) for reply in replies]})
+    # A choice at a time, as the encoder keeps the GIL until it returns.
+    choices = b",".join(_encode(dialect.whole(reply)) for reply in replies)
+    return b'%s,"choices":[%s]}' % (_encode(envelope).removesuffix(b"}"), choices)
 
 
 async def _next_piece(generation: Generation, quiet_since: float) -> Piece | None:
