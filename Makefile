@@ -14,7 +14,7 @@ chat: $(VENV)/.installed
 	$(BIN)/tercet chat $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -28,9 +28,9 @@ bench: $(VENV)/.installed
 soak: $(VENV)/.installed
 	$(BIN)/python -m bench.soak $(ARGS)
 
-# It installs nothing, so it needs no network. It uses .venv if `make test` has set that up, and
-# otherwise the packages that $(PYTHON) has.
-gpu-check: CHECK_PYTHON := $(if $(wildcard $(VENV)/.installed-dev),$(BIN)/python,$(PYTHON))
+# It installs nothing, so it needs no network. With no PYTHON given, it prefers .venv.
+DEV_PYTHON := $(if $(wildcard $(VENV)/.installed-dev),$(BIN)/python,$(PYTHON))
+gpu-check: CHECK_PYTHON := $(if $(filter file,$(origin PYTHON)),$(DEV_PYTHON),$(PYTHON))
 gpu-check: export PYTHONPATH := $(CURDIR)/server:$(CURDIR)/engine:$(CURDIR)/kernels:$(PYTHONPATH)
 gpu-check: export HF_HUB_OFFLINE := 1
 gpu-check:

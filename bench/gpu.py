@@ -5,7 +5,9 @@
 
 import argparse
 import json
+import math
 import random
+import shutil
 import statistics
 import subprocess
 import tempfile
@@ -160,11 +162,15 @@ class Check:
                     statistics.median(speed(load) for _ in range(3))
                     for load in (self.single, self.batch)
                 )
-                with utilization() if self.on_gpu else nullcontext([0.0]) as readings:
+                with (
+                    utilization()
+                    if self.on_gpu and shutil.which("nvidia-smi")
+                    else nullcontext([]) as readings
+                ):
                     speed(Workload("streams", 64, 1, 64, 4 * self.batch.tokens_out))
         # The first and last readings span the time before and after the load.
         edge = len(readings) // 8
-        return single, batch, statistics.mean(readings[edge : len(readings) - edge])
+        return single, batch, statistics.mean(readings[edge : len(readings) - edge] or [math.nan])
 
     def prompts(self, workload: Workload) -> list[list[int]]:
         vocabulary = range(self.shape.vocabulary)

@@ -69,6 +69,8 @@ class Soak:
 
     async def run(self, requests: int, clients: int) -> dict[str, Any]:
         self._alone = [await ending(self._port, "whole", body) for body in self._bodies]
+        for fields in COSTLY_FIELDS:  # too rare to be sure of coming up in the warm-up
+            await ending(self._port, "whole", self._bodies[0] | fields)
         await self._chaos(requests // 4, clients)
         warm_bytes, warm_descriptors = await self._at_rest()
         await self._chaos(requests - requests // 4, clients)
@@ -194,9 +196,11 @@ def main() -> None:
 
     # Tight, so that requests also queue, get preempted and get dropped.
     flags = ["--stall-timeout", "3", "--kv-cache-tokens", "2048", "--max-running", "12"]
+    # Left to itself glibc keeps large freed buffers, by tens of MiB either way, which hides a leak.
+    variables = {"MALLOC_MMAP_THRESHOLD_": str(2**17), "MALLOC_TRIM_THRESHOLD_": str(2**17)}
     with (
         tempfile.TemporaryDirectory() as folder,
-        launch([*SERVE, write_tiny_model(Path(folder)), *flags]) as server,
+        launch([*SERVE, write_tiny_model(Path(folder)), *flags], variables) as server,
     ):
         soak = Soak(server, options.seed)
         report = trio.run(soak.run, options.requests, options.clients)

@@ -22,6 +22,7 @@ from bench.client import open_request
 from bench.launch import SERVE, launch
 from bench.workloads import BATCH, SAMPLING, SINGLE, STREAMS, WARM_UP, Workload
 from tercet_engine import Engine, Sampling, open_engine
+from tercet_engine.models.checkpoint import Checkpoint
 
 Prompt = str | list[int]
 Prompts = Sequence[Sequence[Prompt]]
@@ -129,8 +130,7 @@ def main() -> None:
     options = parser.parse_args()
 
     command = [*SERVE, options.model, "--backend", options.backend]
-    with launch(command):
-        pass  # so that the timed start finds the model on disk
+    Checkpoint(options.model).weight_files()  # so that the timed start finds the model on disk
     began = time.perf_counter()
     with launch(command) as server:
         report = {

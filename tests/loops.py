@@ -2,7 +2,6 @@
 
 from itertools import accumulate
 
-from tercet_kernels.cpu.backend import CpuBackend
 from tercet_kernels.gpu import programs
 from tercet_kernels.gpu.padding import NULL_BLOCKS, Buffers
 from tercet_kernels.interface import BLOCK_SIZE, Batch, Capacity, Span
@@ -11,6 +10,8 @@ LOOPS = ["plain", "overlapped", "overlapped and padded"]
 
 
 def use_loop(name, monkeypatch):
+    from tercet_kernels.cpu.backend import CpuBackend  # `make gpu-check` may lack the extension
+
     monkeypatch.setattr(CpuBackend, "asynchronous", "overlapped" in name)
     if "padded" not in name:
         return

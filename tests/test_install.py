@@ -16,6 +16,12 @@ from tests.server.harness import answer, chat
 ROOT = Path(__file__).parent.parent
 
 
+@pytest.fixture(autouse=True)
+def unoptimized(monkeypatch):
+    """These test packaging, and every other test runs the optimized build."""
+    monkeypatch.setenv("SKBUILD_CMAKE_BUILD_TYPE", "None")
+
+
 def run(*command, **options):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stdout + done.stderr

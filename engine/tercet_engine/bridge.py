@@ -14,7 +14,7 @@ from queue import SimpleQueue
 import trio
 
 from tercet_engine.errors import EngineStoppedError, OverloadedError, one_line
-from tercet_engine.loop import Add, Command, Grant, Release, Report, StepLoop, Stop
+from tercet_engine.loop import Add, Command, Grant, Lagging, Release, Report, StepLoop, Stop
 from tercet_engine.plan import Output, Request, Runner
 from tercet_engine.scheduler import Scheduler
 
@@ -25,6 +25,7 @@ CREDIT = 256
 # loop and take the GIL from the step thread.
 _DELIVERIES_A_SECOND = 2000
 _WATCHDOG_LOOKS = 8
+_LAG_SECONDS = 0.5
 
 
 class Lease:
@@ -36,6 +37,7 @@ class Lease:
         self._post = post
         self._next_receive_at = -math.inf
         self._pause = 0.0
+        self._unread_at_last_look = False
         self._live = set(request_ids)  # not yet known to have given their blocks back
         self._read = dict.fromkeys(self._live, 0)
         self._all_free = trio.Event()
@@ -52,6 +54,7 @@ class Lease:
         except trio.EndOfChannel:
             raise EngineStoppedError(self._stop_message) from None
         self._next_receive_at = trio.current_time() + self._pause
+        self._unread_at_last_look = False
         for output in outputs:
             before = self._read[output.request_id]
             self._read[output.request_id] = read = before + len(output.tokens)
@@ -76,6 +79,12 @@ class Lease:
         # The wait is bounded: if the thread hangs, the step timeout ends every lease.
         with trio.CancelScope(shield=True):
             await self._all_free.wait()
+
+    def look_for_lag(self) -> None:
+        """Tell the scheduler if output has lain unread since the last look."""
+        if self._unread_at_last_look:
+            self._post(Lagging(list(self._live)))
+        self._unread_at_last_look = self._receive.statistics().current_buffer_used > 0
 
     def on_computing(self) -> None:
         if self.queue_seconds is None:
@@ -159,7 +168,8 @@ class Bridge:
         threading.Thread(target=self._run_thread, name="tercet-step", daemon=True).start()
         with self._running:
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._watch)
+                nursery.start_soon(self._watch_steps)
+                nursery.start_soon(self._watch_readers)
                 async for command in self._commands:
                     self._inbox.put(command)
         self._inbox.put(Stop())  # for a hung thread that comes back
@@ -174,7 +184,13 @@ class Bridge:
         """End the thread after its current step. Requests that are still live get an error."""
         self._post(Stop())
 
-    async def _watch(self) -> None:
+    async def _watch_readers(self) -> None:
+        while True:
+            await trio.sleep(_LAG_SECONDS)
+            for lease in set(self._leases.values()):
+                lease.look_for_lag()
+
+    async def _watch_steps(self) -> None:
         # It counts looks rather than seconds, so a process that was suspended has not hung.
         seen, looks = None, 0
         while looks < _WATCHDOG_LOOKS:
@@ -197,6 +213,7 @@ class Bridge:
     def _run_thread(self) -> None:
         try:
             self._loop.run()
+            del self._loop  # the model's memory goes now, though the `Engine` may live on
         except BaseException as error:
             self._failure = error
         self._call_soon(self._running.cancel)

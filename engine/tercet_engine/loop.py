@@ -22,6 +22,10 @@ class Grant(NamedTuple):
     credit: int
 
 
+class Lagging(NamedTuple):
+    request_ids: Sequence[int]
+
+
 class Release(NamedTuple):
     request_ids: Sequence[int]
 
@@ -30,7 +34,7 @@ class Stop(NamedTuple):
     pass
 
 
-Command: TypeAlias = Add | Grant | Release | Stop
+Command: TypeAlias = Add | Grant | Lagging | Release | Stop
 
 
 class Report(NamedTuple):
@@ -94,6 +98,9 @@ class StepLoop:
                         self._scheduler.add(request, credit)
                 case Grant(request_id, credit):
                     self._scheduler.grant(request_id, credit)
+                case Lagging(request_ids):
+                    for request_id in request_ids:
+                        self._scheduler.mark_lagging(request_id)
                 case Release(request_ids):
                     for request_id in request_ids:
                         self._scheduler.release(request_id)

@@ -10,7 +10,7 @@ from tercet_engine.sequence import Sequence
 class Rank(NamedTuple):
     """Lower goes first."""
 
-    paused: bool
+    stalled: bool
     place: int
     """Among the replies of its request. So every request gets one going before any gets two."""
     turn: int
@@ -28,7 +28,8 @@ class Standing:
         self._ranked.sort(key=lambda entry: entry[0], reverse=True)
 
     def rank_if_started(self, sequence: Sequence) -> Rank:
-        return Rank(sequence.paused, self._running_in[sequence.request.group], sequence.turn)
+        stalled = sequence.paused and sequence.lagging
+        return Rank(stalled, self._running_in[sequence.request.group], sequence.turn)
 
     def first(self, waiting: Iterable[Sequence]) -> Sequence | None:
         places = self._running_in.get

@@ -14,6 +14,7 @@ from tercet_engine.plan import Chunk, Failure, Output, Plan, Request, Result
 from tercet_engine.priority import Standing
 from tercet_engine.sequence import Sequence
 
+_STEPS_BEFORE_GROWING = 256  # after a step has run out of memory
 _MOST_PASSED = 8  # bounds the work of looking past requests that wait for blocks
 
 
@@ -57,7 +58,7 @@ class Scheduler:
         self._freed: list[int] = []
         # For each plan in flight, the blocks that it fills, and the request that fills each.
         self._claims: deque[dict[bytes, int]] = deque()
-        self._steps = self._preemptions = 0
+        self._steps = self._grow_at = self._preemptions = 0
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
 
     def add(self, request: Request, credit: int) -> None:
@@ -68,9 +69,14 @@ class Scheduler:
         """Let a reply grow to `credit` tokens."""
         for queue in self._running, self._waiting, self._parked:
             if sequence := queue.get(request_id):
-                sequence.credit = credit
+                sequence.credit, sequence.lagging = credit, False
         if sequence := self._parked.pop(request_id, None):
             self._join_queue(sequence)
+
+    def mark_lagging(self, request_id: int) -> None:
+        """Once it is out of credit, this reply gives way to any other, until its next grant."""
+        if sequence := self._running.get(request_id):
+            sequence.lagging = True
 
     def release(self, request_id: int) -> None:
         """End a request, whatever its state. This is harmless once it has ended."""
@@ -90,6 +96,8 @@ class Scheduler:
             raise RuntimeError("two plans are in flight already")
         if not self._running:
             self._budget = self._step_tokens  # whatever ran out of memory is gone
+        elif self._steps >= self._grow_at:
+            self._set_budget(min(2 * self._budget, self._step_tokens))
         while self._spare_blocks() < 0:
             if self._claims:
                 return []  # the step in flight has to land before anyone in it can give way
@@ -136,7 +144,7 @@ class Scheduler:
         tokens = max(sum(len(chunk.token_ids) for chunk in plan) for plan in plans)
         if tokens == 1:
             return False
-        self._budget = tokens // 2
+        self._set_budget(tokens // 2)
         while len(self._running) > self._budget:
             self._preempt(Standing(self._running.values()).last())
         return True
@@ -154,6 +162,9 @@ class Scheduler:
             generated_tokens=self._generated_tokens,
             preemptions=self._preemptions,
         )
+
+    def _set_budget(self, tokens: int) -> None:
+        self._budget, self._grow_at = tokens, self._steps + _STEPS_BEFORE_GROWING
 
     def _spare_blocks(self) -> int:
         """What would be left if every running sequence closed its gap."""

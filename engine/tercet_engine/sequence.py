@@ -13,6 +13,8 @@ class Sequence:
         self.output: tuple[int, ...] = ()
         self.credit = credit
         """The reply may grow to this length before its reader must catch up."""
+        self.lagging = False
+        """Whether its reader has stopped, rather than fallen behind for a moment."""
         self.turn = 0
         """When it joined the queue."""
         self.computed = 0

@@ -15,6 +15,7 @@ from tercet_kernels.interface import BLOCK_SIZE, Backend, Capacity
 _CPU_CACHE_BYTES = 4 * 2**30
 _MAX_DEFAULT_CACHE_TOKENS = 2**20  # a tiny model would get tens of millions
 _WORKING_BYTES = 256 * 2**20  # activations, and a matrix on its way in
+_TRIAL_POSITIONS = 4096
 _GPU_SHARE = 0.9  # the rest is for fragmentation, and for whatever else uses the device
 
 
@@ -24,6 +25,8 @@ def free_memory(device: torch.device) -> int:
 
 def estimated_room(architecture: Architecture, backend: Backend) -> int:
     """Bytes for the cache, worked out before the weights are loaded."""
+    if backend.device.type == "cuda":
+        _give_back_unused()  # an engine that came before may have left much
     free = free_memory(backend.device)
     needed = architecture.parameters * backend.dtype.itemsize + _WORKING_BYTES
     if needed >= free:
@@ -39,26 +42,32 @@ def measured_room(decoder: Decoder, backend: Backend, capacity: Capacity) -> int
 
     A trial runner with one block records and runs that step, so its graphs and workspaces count.
     """
-    torch.cuda.empty_cache()  # of what loading left behind
+    _give_back_unused()
     runner = ModelRunner(decoder, backend, 1, capacity)
-    runner.launch(_largest_plan(capacity))
-    runner.collect()
-    room = free_memory(backend.device)  # PyTorch holds on to its peak until told otherwise
+    # The most rows that sample, and then the longest chunk, some way into its prompt.
+    spans, rows = min(capacity.spans, capacity.rows), min(capacity.rows, capacity.positions)
+    wide = [_trial(index, 0, (rows + index) // spans or 1) for index in range(spans)]
+    long = [_trial(0, max(0, min(capacity.positions, _TRIAL_POSITIONS) - rows), rows)]
+    for plan in wide, long:
+        runner.launch(plan)
+        runner.collect()
+    free = free_memory(backend.device)  # PyTorch holds on to its peak until told otherwise
     del runner
+    _give_back_unused()
+    return int(free * _GPU_SHARE)
+
+
+def _trial(index: int, start: int, length: int) -> Chunk:
+    sampling = Sampling(temperature=1, top_p=0.9, logprobs=MAX_LOGPROBS)
+    request = Request(index, (0,) * length, 1, frozenset(), sampling, seed=0, group=0)
+    return Chunk(
+        request, (), start, request.prompt, (0,) * -(-(start + length) // BLOCK_SIZE), True
+    )
+
+
+def _give_back_unused() -> None:
     gc.collect()
     torch.cuda.empty_cache()
-    return room
-
-
-def _largest_plan(capacity: Capacity) -> list[Chunk]:
-    spans = min(capacity.spans, capacity.rows)
-    sampling = Sampling(temperature=1, top_p=0.9, logprobs=MAX_LOGPROBS)
-    plan = []
-    for index in range(spans):
-        length = min((capacity.rows + index) // spans, capacity.positions)
-        request = Request(index, (0,) * length, 1, frozenset(), sampling, seed=0, group=0)
-        plan.append(Chunk(request, (), 0, request.prompt, (0,) * -(-length // BLOCK_SIZE), True))
-    return plan
 
 
 def cache_blocks(
@@ -67,7 +76,7 @@ def cache_blocks(
     block_bytes = sum(map(backend.block_bytes, architecture.cache_shapes))
     if wanted_tokens is None:
         on_cpu = backend.device.type == "cpu"
-        share = min(room // 2, _CPU_CACHE_BYTES) if on_cpu else int(room * _GPU_SHARE)
+        share = min(room // 2, _CPU_CACHE_BYTES) if on_cpu else room
         if share < block_bytes:
             raise LoadError("not enough memory: the model leaves no room for a KV cache")
         return min(share // block_bytes, _MAX_DEFAULT_CACHE_TOKENS // BLOCK_SIZE)

@@ -86,7 +86,15 @@ def _device(name: str) -> torch.device:
         raise BackendError(f"there is no device {name!r}; choose from auto, cpu, cuda, cuda:N")
     if int(index or 0) >= (count := torch.cuda.device_count()):
         raise BackendError(f"the device {name} is not available: PyTorch sees {count} GPUs")
-    return torch.device("cuda", int(index or 0))
+    device = torch.device("cuda", int(index or 0))
+    built = [int(arch[3:].rstrip("af")) for arch in torch.cuda.get_arch_list() if arch[:3] == "sm_"]
+    major, minor = torch.cuda.get_device_capability(device)
+    if 10 * major + minor < min(built, default=0):
+        raise BackendError(
+            f"this PyTorch was not built for sm_{major}{minor}, which {name} is; "
+            "install a build for an older CUDA, or use --device cpu"
+        )
+    return device
 
 
 def _default_dtype(family: str, device: torch.device, stored_dtype: str | None) -> torch.dtype:

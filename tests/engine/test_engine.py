@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import weakref
 from functools import partial
 
 import pytest
@@ -232,3 +233,19 @@ async def test_closing_the_engine_ends_the_requests_of_other_tasks(tiny):
 def test_importing_the_packages_does_not_import_torch():
     check = "import sys, tercet_server.cli; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+async def test_a_closed_engine_lets_go_of_its_model_at_once(tiny):
+    async with open_engine(tiny) as engine:
+        runner = weakref.ref(engine._bridge._loop._runner)
+        await complete(engine, "a", max_tokens=2)
+    assert runner() is None
+
+
+async def test_a_reader_that_has_stopped_gives_up_its_place_and_loses_nothing(tiny, loop):
+    settings = GREEDY | {"max_tokens": 2 * CREDIT}
+    async with open_engine(tiny, max_running=1) as engine:
+        async with engine.generate("a", Sampling(**settings)) as stream:
+            other = await complete(engine, "a", **settings)
+            assert engine.statistics().preemptions == 1
+            assert [token async for piece in stream for token in piece.token_ids] == other.token_ids

@@ -88,6 +88,8 @@ def test_a_reply_pauses_at_its_credit_and_is_the_first_to_give_way():
     bench.add("reading", [2], max_tokens=9)
     assert [list(bench.step()) for _ in range(3)][1:] == [["lagging", "reading"], ["reading"]]
     bench.add("new", [3])
+    assert list(bench.step()) == ["reading"]  # it may only have fallen behind for a moment
+    bench.scheduler.mark_lagging("lagging")
     assert list(bench.step()) == ["reading", "new"]
     bench.finish()
     assert (bench.ended, bench.scheduler.statistics().blocks_held) == (["new", "reading"], 0)
@@ -131,3 +133,13 @@ def test_a_request_that_waits_for_blocks_is_passed_but_does_not_starve():
     bench.finish()
     assert bench.ended[:2] == ["first", "large"]
     assert len(bench.ended) == 12
+
+
+def test_steps_grow_back_after_running_out_of_memory_though_the_engine_stays_busy():
+    bench = Bench(blocks=9000)
+    bench.add("long", range(30_000))
+    plan = bench.scheduler.plan()
+    bench.scheduler.rollback(plan)
+    bench.scheduler.shrink([plan])
+    sizes = [bench.step()["long"] for _ in range(600)]
+    assert sizes == [16] * 256 + [32] * 344

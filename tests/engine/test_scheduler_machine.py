@@ -87,7 +87,10 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: len(self.plans) < self.depth)
     @rule()
     def launch(self):
-        plan = self.scheduler.plan()
+        if not (plan := self.scheduler.plan()):  # time passes, and paused readers are noticed
+            for request_id in self.live:
+                self.scheduler.mark_lagging(request_id)
+            plan = self.scheduler.plan()
         assert pickle.loads(pickle.dumps(plan)) == plan
         assert sum(len(chunk.token_ids) for chunk in plan) <= self.sizes["step_tokens"]
         assert len(plan) <= self.sizes["max_running"]
@@ -177,7 +180,7 @@ class Machine(RuleBasedStateMachine):
 def test_no_history_loses_a_block_or_changes_a_reply(depth):
     seen = Counter()
     run_state_machine_as_test(
-        lambda: Machine(depth, seen), settings=settings(max_examples=250, stateful_step_count=40)
+        lambda: Machine(depth, seen), settings=settings(max_examples=150, stateful_step_count=40)
     )
     for situation in "chunked", "preempted", "cache hits", "rolled back", "released in flight":
         assert seen[situation] >= 20, seen

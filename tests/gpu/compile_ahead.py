@@ -1,4 +1,4 @@
-"""Compiles, with no GPU, every kernel that a model launches. Run as: compile_ahead.py 80 [DTYPE...]
+"""Compiles, with no GPU, every kernel that a model launches. Arguments: 80 bfloat16:128 ...
 
 A model with no data goes through the real back end, bucket by bucket, and each launch becomes a
 compilation. So the configurations are the launched ones. Tensors with no data also refuse to be
@@ -14,13 +14,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tercet_engine.models.llama import load_decoder, read_architecture
-from tercet_kernels.gpu import programs, sampling
+from tercet_kernels.gpu import programs, transfers
 from tercet_kernels.gpu.attention import Hardware
 from tercet_kernels.gpu.backend import TritonBackend
 from tercet_kernels.interface import Capacity, Draw
 
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
-HEADS = [(32, 8, 128), (15, 5, 64), (8, 1, 256)]
+HEADS = {"64": (15, 5, 64), "128": (32, 8, 128), "256": (8, 1, 256)}
 
 
 def compile_model(dtype, heads, hardware):
@@ -39,7 +39,7 @@ def compile_model(dtype, heads, hardware):
         backend.sample(logits, [Draw(logprobs=rows)] * rows)
 
 
-def main(architecture, *dtypes):
+def main(architecture, *models):
     target, compiled = GPUTarget("cuda", int(architecture), 32), {}
     triton.runtime.driver.set_active(
         SimpleNamespace(
@@ -63,11 +63,11 @@ def main(architecture, *dtypes):
 
     triton.JITFunction.run = compile_only
     programs.Capture = lambda device: lambda run: run()
-    sampling.DeviceSamples = lambda results, counts: None
+    transfers.Transfers.download = lambda _, source: None
     hardware = Hardware(132, SHARED_BYTES[target.arch])
-    for dtype in dtypes:
-        for heads in HEADS:
-            compile_model(getattr(torch, dtype), heads, hardware)
+    for dtype, head_dim in (model.split(":") for model in models):
+        heads = HEADS[head_dim]
+        compile_model(getattr(torch, dtype), heads, hardware)
     print(json.dumps(list(compiled.values())))
 
 

@@ -11,17 +11,19 @@ KERNELS = {
     *("_add_rms_norm", "_gated_silu", "_rope_and_store"),
     *("_attention", "_join_splits", "adjust", "pick"),
 }
+# Tiles follow the size of a dtype, so float16 launches what bfloat16 does.
+HALF = ["bfloat16:64", "bfloat16:128", "bfloat16:256", "float16:128"]
 
 
 @pytest.mark.parametrize(
-    ("architecture", "dtypes"),
-    [("80", ["bfloat16", "float16"]), ("90", ["bfloat16", "float16"]), ("89", ["bfloat16"])],
+    ("architecture", "models"),
+    [("80", HALF), ("90", HALF), ("89", ["bfloat16:256", "float32:128"])],
     ids=["sm_80", "sm_90", "sm_89, which has little shared memory"],
 )
-def test_every_launched_kernel_compiles_and_fits(architecture, dtypes):
+def test_every_launched_kernel_compiles_and_fits(architecture, models):
     script = Path(__file__).with_name("compile_ahead.py")
     done = subprocess.run(
-        [sys.executable, script, architecture, *dtypes],
+        [sys.executable, script, architecture, *models],
         env=os.environ | {"TRITON_INTERPRET": "0"},
         capture_output=True,
         text=True,
@@ -31,7 +33,7 @@ def test_every_launched_kernel_compiles_and_fits(architecture, dtypes):
     assert {binary["name"] for binary in binaries} == KERNELS
     assert all(binary["spare_shared_bytes"] >= 0 for binary in binaries)
     attention = [binary for binary in binaries if binary["name"] == "_attention"]
-    assert all(binary["tensor_cores"] for binary in attention)
+    assert all(binary["tensor_cores"] for binary in attention if binary["dtype"] != "float32")
     # One for decodes and one for prompts. No batch size brings a compilation of its own.
     assert set(Counter((b["dtype"], b["head_dim"]) for b in attention).values()) == {2}
-    assert sum(binary["name"] == "pick" for binary in binaries) == len(dtypes)
+    assert sum(binary["name"] == "pick" for binary in binaries) == 2  # one for each dtype

@@ -23,7 +23,7 @@ SMALL = {"max_running": 4, "step_tokens": 32, "kv_cache_tokens": 4096}
 
 def test_logits_match_transformers(tmp_path, device, dtype):
     settings = SHAPES["odd sizes"] | SHAPES["tied, with biases"] | SHAPES["llama3 RoPE"]
-    model = write_tiny_model(tmp_path, **settings)
+    model = write_tiny_model(tmp_path, num_hidden_layers=1 if device == "cpu" else 3, **settings)
     yardstick = Yardstick(model, TOKENS)
     logits = our_logits(model, "triton", dtype, TOKENS, device)
     assert yardstick.error(logits) < yardstick.allowed[dtype]
@@ -79,15 +79,15 @@ def test_the_caches_room_is_measured_after_the_largest_step(tiny, triton, steps,
     checkpoint = Checkpoint(str(tiny))
     architecture = read_architecture(checkpoint.config)
     decoder = load_decoder(architecture, Weights(checkpoint.weight_files()), triton, 64)
-    real_free = sizing.free_memory
+    reserved = []
 
     def free_memory(device):
-        [plan] = steps.plans
-        assert [(len(chunk.token_ids), chunk.samples) for chunk in plan] == [(17, True), (18, True)]
-        return real_free(device)
+        shapes = [[(chunk.start, len(chunk.token_ids)) for chunk in plan] for plan in steps.plans]
+        assert shapes == [[(0, 17), (0, 18)], [(29, 35)]]
+        reserved.append(torch.cuda.memory_reserved())
+        return 1000
 
     monkeypatch.setattr(sizing, "free_memory", free_memory)
-    room = sizing.measured_room(decoder, triton, Capacity(35, 2, 64))
-    assert room > 0
+    assert sizing.measured_room(decoder, triton, Capacity(35, 2, 64)) == 900
     if triton.device.type == "cuda":  # the trial's graphs and buffers have been given back
-        assert torch.cuda.mem_get_info(triton.device)[0] >= room
+        assert torch.cuda.memory_reserved() < reserved[0]

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from tercet_kernels.gpu import transfers
 from tercet_kernels.interface import BLOCK_SIZE, Batch, CacheShape, Capacity, Carried, Draw, Span
 from tests.kernels.cases import (
     Attention,
@@ -179,3 +180,10 @@ class TestSampling:
         samples = triton.sample(logits, [Draw(0.5, temperature=1, top_p=0.5, logprobs=1)] * 3)
         assert [sample and sample.token_id for sample in samples.wait()] == [1, None, 1]
         assert samples.token_ids.tolist() == [1, 0, 1]
+
+    def test_waiting_for_no_draws_still_waits_for_the_step(self, triton, monkeypatch):
+        waits = []
+        wait = transfers._Slot.wait
+        samples = triton.sample(torch.zeros(1, 3, device=triton.device), [])
+        monkeypatch.setattr(transfers._Slot, "wait", lambda slot: waits.append(wait(slot)))
+        assert (samples.wait(), len(waits)) == ([], 1)

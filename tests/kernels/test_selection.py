@@ -44,6 +44,10 @@ def test_a_gpu_below_sm_80_gets_float16_on_the_reference_and_a_warning(monkeypat
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 0))
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a", "compute_120"])
+    with pytest.raises(BackendError, match="not built for sm_70"):
+        choose_backend("auto", "auto", "auto", "bfloat16", 2)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_70", "sm_90a"])
     backend = choose_backend("auto", "auto", "auto", "bfloat16", 2)
     assert (backend.name, backend.dtype, backend.device.type) == (
         "reference",

@@ -152,8 +152,9 @@ async def test_a_hung_step_gives_every_request_an_error_and_a_failing_exit(comma
     assert [reason for _, reason in endings] == ["engine_stopped"] * 3
 
 
-async def test_a_thousand_streams_hold_under_a_low_descriptor_limit(tiny):
-    command = ["sh", "-c", 'ulimit -S -n 256 && exec "$@"', "sh", *SERVE, tiny]
+async def test_a_thousand_streams_hold_under_a_low_descriptor_limit(tmp_path):
+    model = write_tiny_model(tmp_path, max_position_embeddings=2**18)
+    command = ["sh", "-c", 'ulimit -S -n 256 && exec "$@"', "sh", *SERVE, model]
     with launch([*command, "--max-running", "1"]) as server:
         async with trio.open_nursery() as nursery:
             finished = []
@@ -163,10 +164,10 @@ async def test_a_thousand_streams_hold_under_a_low_descriptor_limit(tiny):
                 async with open_request(server.port, CHAT, body) as response:
                     finished.append([chunk async for chunk in response][-1]["choices"][0])
 
-            async with pending(server.port, "whole", endless(n=8)):
+            async with pending(server.port, "whole", endless("x" * 200_000)):
                 await metrics_reach(server.port, lambda m: m["requests_running"])
                 for _ in range(1000):
                     nursery.start_soon(client)
-                await metrics_reach(server.port, lambda m: m["requests_waiting"] >= 1003)
+                await metrics_reach(server.port, lambda m: m["requests_waiting"] == 1000)
                 assert (await fetch(server.port, "/health")).status == 200
     assert [choice["finish_reason"] for choice in finished] == ["length"] * 1000

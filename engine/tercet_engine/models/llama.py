@@ -58,9 +58,10 @@ def _rope(config: Any) -> tuple[torch.Tensor, float]:
     if kind not in _FIXED_ROPE_SCALINGS:
         raise LoadError(f"RoPE scaling of type {kind!r} is not supported")
     try:
-        return ROPE_INIT_FUNCTIONS[kind](config)
+        frequencies, magnitude = ROPE_INIT_FUNCTIONS[kind](config)
     except (KeyError, TypeError, ValueError) as error:
         raise LoadError(f"config.json has invalid RoPE settings: {one_line(error)}") from error
+    return frequencies, magnitude
 
 
 def load_decoder(shape: Architecture, weights: Weights, backend: Backend, context: int) -> Decoder:

@@ -17,6 +17,8 @@ from tercet_kernels.gpu.padding import Inputs
 from tercet_kernels.interface import BLOCK_SIZE
 
 _MAX_SPLITS = 32
+_DECODES_BESIDE_A_PROMPT = 16  # a guess: a mixed bucket has room for far more than are likely
+_FLOAT32_SHARED_BYTES = 40 * 1024
 _NO_WINDOW = 2**30
 _DECODE_SHARED_BYTES = 80 * 1024  # so that several programs share a processor, and hide latency
 
@@ -41,7 +43,8 @@ def attention(
     heads = queries.shape[1] // head_dim
     group, tile_dim = heads // kv_heads, max(16, triton.next_power_of_2(head_dim))
     # Enough programs to fill the device, even when there is only one long sequence.
-    splits = max(1, min(4 * hardware.processors // (bucket.spans * kv_heads), _MAX_SPLITS))
+    decodes = bucket.spans if bucket.decode else min(bucket.spans, _DECODES_BESIDE_A_PROMPT)
+    splits = max(1, min(4 * hardware.processors // (decodes * kv_heads), _MAX_SPLITS))
     out = torch.empty_like(queries)
     parts = queries.new_empty(bucket.spans, heads, splits, head_dim, dtype=torch.float32)
     log_totals = parts.new_empty(bucket.spans, heads, splits)
@@ -66,8 +69,10 @@ def attention(
         )
 
     row_bytes = tile_dim * queries.itemsize
-    shared_bytes = min(hardware.shared_bytes, _DECODE_SHARED_BYTES)
-    tiling = _fit(max(16, triton.next_power_of_2(group)), row_bytes, shared_bytes)
+    # Float32 has no tensor cores, and its products are unrolled: large tiles take long to compile.
+    shared_bytes = hardware.shared_bytes if queries.itemsize == 2 else _FLOAT32_SHARED_BYTES
+    tile_queries = max(16, triton.next_power_of_2(group))
+    tiling = _fit(tile_queries, row_bytes, min(shared_bytes, _DECODE_SHARED_BYTES))
     launch((kv_heads, bucket.spans, splits), tiling, decode=True)
     if splits > 1:
         _join_splits[heads, bucket.spans](
@@ -75,7 +80,8 @@ def attention(
             *(head_dim, _MAX_SPLITS, tile_dim),
         )
     if not bucket.decode:
-        tiling = _fit(min(128, 32 * 1024 // row_bytes), row_bytes, hardware.shared_bytes)
+        tile_queries = min(128, 32 * 1024 // row_bytes) if queries.itemsize == 2 else 32
+        tiling = _fit(tile_queries, row_bytes, shared_bytes)
         # Each span that has tiles may end with a partial one.
         tiles = bucket.rows * group // tiling.queries + min(bucket.spans, bucket.rows // 2) + 1
         launch((kv_heads, tiles, 1), tiling, decode=False)

@@ -21,7 +21,6 @@ from tercet_kernels.interface import (
     Draw,
     Forward,
     Program,
-    ReadySamples,
     Samples,
 )
 from tercet_kernels.reference.backend import TorchTensors
@@ -44,7 +43,7 @@ class TritonBackend(TorchTensors):
         )  # Triton warns if it is left to guess
         self.graphs = device.type == "cuda"
         self.hardware = _hardware(device) if device.type == "cuda" else _INTERPRETER
-        self._sampler = Sampler()
+        self._sampler = Sampler(device)
 
     def cache(self, shape: CacheShape, blocks: int) -> Tensor:
         if shape.head_dim > _MAX_HEAD_DIM:
@@ -68,7 +67,7 @@ class TritonBackend(TorchTensors):
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Samples:
         use_device(self.device)
-        return self._sampler.sample(logits, draws) if draws else ReadySamples([])
+        return self._sampler.sample(logits, draws)
 
 
 class TritonOperations:

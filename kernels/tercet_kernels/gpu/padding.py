@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tercet_kernels.gpu.transfers import Transfers
 from tercet_kernels.interface import BLOCK_SIZE, Batch, Capacity
 
 NULL_BLOCKS = 1
@@ -89,6 +90,7 @@ class Buffers:
         self.samples = torch.zeros(1 + capacity.spans, dtype=torch.int32, device=device)
         self._capacity = capacity
         self._dtype = dtype
+        self._transfers = Transfers(device)
         self._ready: Tensor | None = None
         # Multiples of 16 bytes, so that every column is aligned and kernels compile only once.
         rows, spans = (size + -size % 4 for size in (capacity.rows, capacity.spans))
@@ -112,7 +114,7 @@ class Buffers:
         """Queue the copies that put a batch in the buffers. Nothing here waits for the device."""
         bucket = self._bucket_for(batch)
         words = self._pack(batch)
-        self._words[: len(words)].copy_(staged(words, self._words.device), non_blocking=True)
+        self._transfers.upload(words, self._words[: len(words)])
         if batch.carried:
             token_ids = batch.carried.samples.token_ids
             self.samples[1 : 1 + len(token_ids)].copy_(token_ids)
@@ -155,9 +157,3 @@ class Buffers:
         for at, values in zip(self._starts, [*by_row, *by_span, tables], strict=True):
             words[at : at + len(values)] = values
         return words
-
-
-def staged(values: np.ndarray, device: torch.device) -> Tensor:
-    """A copy that the device can fetch by itself. PyTorch keeps it until that has happened."""
-    tensor = torch.from_numpy(values)
-    return tensor.pin_memory() if device.type == "cuda" else tensor

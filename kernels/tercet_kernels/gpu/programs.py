@@ -1,6 +1,8 @@
 """Runs a forward pass over the fixed buffers: eagerly, or as one CUDA graph for each bucket."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -55,9 +57,24 @@ class Capture:
         with torch.cuda.stream(self._stream):
             run()
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+        with (
+            _no_collection(),
+            torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
+        ):
             run()
         return graph.replay
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """To destroy an old graph in the middle of a capture would spoil it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def use_device(device: torch.device) -> None:

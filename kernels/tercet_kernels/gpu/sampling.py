@@ -1,6 +1,7 @@
 """Sends a batch's draws to the device, and brings the picks back, without waiting for either."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -8,27 +9,21 @@ import triton
 from torch import Tensor
 
 from tercet_kernels.gpu import draws as kernels
-from tercet_kernels.gpu.padding import staged
+from tercet_kernels.gpu.transfers import Transfers
 from tercet_kernels.interface import Draw, Sample
 
 _TILE = 4096
 
 
+@dataclass(frozen=True)
 class DeviceSamples:
-    def __init__(self, results: Tensor, counts: Sequence[int]) -> None:
-        self.token_ids = results[kernels.TOKEN.value]
-        self._counts = counts
-        self._results = results.to("cpu", non_blocking=True)  # into pinned memory
-        self._arrived = None
-        if results.is_cuda:
-            self._arrived = torch.cuda.Event(blocking=True)  # sleeping leaves the core to Trio
-            self._arrived.record()
+    token_ids: Tensor
+    results: Callable[[], np.ndarray]
+    counts: Sequence[int]
 
     def wait(self) -> list[Sample | None]:
-        if self._arrived is not None:
-            self._arrived.synchronize()
-        words = self._results.numpy().T  # [rows, columns]
-        rows = zip(words.tolist(), words.view(np.float32).tolist(), self._counts, strict=True)
+        words = self.results().T  # [rows, columns]
+        rows = zip(words.tolist(), words.view(np.float32).tolist(), self.counts, strict=True)
         return [_sample(*row) for row in rows]
 
 
@@ -44,22 +39,33 @@ def _sample(integers: list[int], floats: list[float], count: int) -> Sample | No
 
 
 class Sampler:
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self._uploads, self._downloads = Transfers(device), Transfers(device)
         # A prompt comes again at every step, and is slow to convert. Its entry keeps its id taken.
         self._prompts: dict[int, tuple[Sequence[int], np.ndarray]] = {}
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> DeviceSamples:
         rows, vocabulary = len(draws), logits.shape[1]
         counts = [-1 if d.logprobs is None else min(d.logprobs, vocabulary) for d in draws]
-        words = staged(self._pack(draws, counts), logits.device)
-        words = words.to(logits.device, non_blocking=True)
+        columns = kernels.LIKELIEST.value + 2 * max([0, *counts])
+        results = logits.new_empty(columns, rows, dtype=torch.int32)
+        if draws:
+            self._launch(logits, self._pack(draws, counts), results)
+        # Even with no draws, waiting for these waits for the step. Otherwise the chunks of a long
+        # prompt would all be queued at once, where no cancel could stop them.
+        return DeviceSamples(
+            results[kernels.TOKEN.value], self._downloads.download(results), counts
+        )
+
+    def _launch(self, logits: Tensor, packed: np.ndarray, results: Tensor) -> None:
+        rows, vocabulary = results.shape[1], logits.shape[1]
+        words = results.new_empty(len(packed))
+        self._uploads.upload(packed, words)
         adjusted = logits.new_empty(rows, vocabulary, dtype=torch.float32)
-        results = words.new_empty(kernels.LIKELIEST.value + 2 * max(0, *counts), rows)
         tile = min(triton.next_power_of_2(vocabulary), _TILE)
         warps = max(1, tile // 256)
         kernels.adjust[(rows,)](logits, adjusted, words, vocabulary, tile, num_warps=warps)
         kernels.pick[(rows,)](logits, adjusted, words, results, vocabulary, tile, num_warps=warps)
-        return DeviceSamples(results, counts)
 
     def _pack(self, draws: Sequence[Draw], counts: Sequence[int]) -> np.ndarray:
         """In the layout that `draws.py` describes."""
