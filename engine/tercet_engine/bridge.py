@@ -187,8 +187,11 @@ class Bridge:
     async def _watch_readers(self) -> None:
         while True:
             await trio.sleep(_LAG_SECONDS)
-            for lease in set(self._leases.values()):
-                lease.look_for_lag()
+            self._look_for_lag()  # a loop here would keep its last lease alive
+
+    def _look_for_lag(self) -> None:
+        for lease in set(self._leases.values()):
+            lease.look_for_lag()
 
     async def _watch_steps(self) -> None:
         # It counts looks rather than seconds, so a process that was suspended has not hung.

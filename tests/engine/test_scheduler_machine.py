@@ -77,6 +77,12 @@ class Machine(RuleBasedStateMachine):
         self.live.pop(request_id, None)
         self.seen["released in flight"] += any(c.request.id == request_id for c in self.in_flight())
 
+    @precondition(lambda self: self.plans)
+    @rule(which=ANY)
+    def release_in_flight(self, which):
+        chunks = self.in_flight()
+        self.release(chunks[which % len(chunks)].request.id)
+
     @precondition(lambda self: self.requests)
     @rule(which=ANY, more=st.integers(1, 30))
     def grant(self, which, more):
