@@ -22,7 +22,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.installed
+bench: $(VENV)/.installed-bench
 	$(BIN)/python -m bench.speed $(ARGS)
 
 soak: $(VENV)/.installed
@@ -49,6 +49,10 @@ $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/python
 	$(INSTALL) --editable .
 	touch $@
 
+$(VENV)/.installed-bench: $(BUILD_INPUTS) | $(BIN)/python
+	$(INSTALL) --editable '.[bench]'
+	touch $(VENV)/.installed $@
+
 $(VENV)/.installed-dev: $(BUILD_INPUTS) | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
-	touch $(VENV)/.installed $@
+	touch $(VENV)/.installed $(VENV)/.installed-bench $@

@@ -10,6 +10,8 @@ from typing import Any
 import h11
 import trio
 
+_LOOPBACK = "127.0.0.1"
+
 
 def request_bytes(path: str, body: Any = None, headers: Mapping[str, str] | None = None) -> bytes:
     """A GET, or a POST of bytes or JSON."""
@@ -24,13 +26,15 @@ def reset_on_close(stream: trio.SocketStream) -> None:
     stream.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
-async def connect(port: int, *, small_window: bool = False) -> trio.SocketStream:
+async def connect(
+    port: int, *, host: str = _LOOPBACK, small_window: bool = False
+) -> trio.SocketStream:
     """With a small window, a reader that stalls blocks the server after few bytes."""
     client = trio.socket.socket()
     try:
         if small_window:
             client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
-        await client.connect(("127.0.0.1", port))
+        await client.connect((host, port))
     except BaseException:
         client.close()
         raise
@@ -105,19 +109,27 @@ async def open_request(
     body: Any = None,
     headers: Mapping[str, str] | None = None,
     *,
+    host: str = _LOOPBACK,
     small_window: bool = False,
 ) -> AsyncIterator[Response]:
     """Send a request on a connection of its own, and hang up when the block exits."""
-    async with await connect(port, small_window=small_window) as stream:
+    if host != _LOOPBACK:
+        headers = {"host": f"{host}:{port}", **(headers or {})}
+    async with await connect(port, host=host, small_window=small_window) as stream:
         await stream.send_all(request_bytes(path, body, headers))
         yield Response(stream)
 
 
 async def fetch(
-    port: int, path: str, body: Any = None, headers: Mapping[str, str] | None = None
+    port: int,
+    path: str,
+    body: Any = None,
+    headers: Mapping[str, str] | None = None,
+    *,
+    host: str = _LOOPBACK,
 ) -> Response:
     """A response that has been read to its end."""
-    async with open_request(port, path, body, headers) as response:
+    async with open_request(port, path, body, headers, host=host) as response:
         await response.read()
     return response
 

@@ -25,8 +25,8 @@ from rich.table import Table
 from torch.nn import functional
 from transformers import AutoModelForCausalLM, LlamaConfig
 
+from bench.completions import Endpoint
 from bench.launch import SERVE, launch
-from bench.speed import as_clients, over_http
 from bench.workloads import SAMPLING, Workload
 from tercet_engine.models.llama import read_architecture
 from tercet_kernels.gpu.attention import attention
@@ -150,12 +150,7 @@ class Check:
             with launch([*SERVE, folder, "--random-weights", "--device", self.device]) as server:
 
                 def speed(workload: Workload) -> float:
-                    prompts = [[ids] for ids in self.prompts(workload)]
-                    began = time.perf_counter()
-                    tokens = trio.run(
-                        as_clients, partial(over_http, server.port), workload, prompts
-                    )
-                    return tokens / (time.perf_counter() - began)
+                    return trio.run(workload.run, Endpoint(server.port).complete, self.prompt).speed
 
                 speed(self.batch)
                 single, batch = (
@@ -172,15 +167,16 @@ class Check:
         edge = len(readings) // 8
         return single, batch, statistics.mean(readings[edge : len(readings) - edge] or [math.nan])
 
-    def prompts(self, workload: Workload) -> list[list[int]]:
-        vocabulary = range(self.shape.vocabulary)
-        return [random.choices(vocabulary, k=workload.tokens_in) for _ in range(workload.clients)]
+    def prompt(self, tokens: int) -> list[int]:
+        return random.choices(range(self.shape.vocabulary), k=tokens)
 
     def transformers_speed(self) -> float:
         with torch.device(self.device):
             config = LlamaConfig.from_dict(self.config)
             model = AutoModelForCausalLM.from_config(config, dtype=self.dtype).eval()
-            prompts = torch.tensor(self.prompts(self.batch))
+            prompts = torch.randint(
+                self.shape.vocabulary, (self.batch.clients, self.batch.tokens_in)
+            )
         generate = partial(
             model.generate,
             prompts,

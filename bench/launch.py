@@ -67,9 +67,13 @@ def launch(
             server.wait_for(until)
             yield server
         finally:
-            if process.poll() is None:
-                for worker in psutil.Process(process.pid).children(recursive=True):
-                    with suppress(psutil.NoSuchProcess):
-                        worker.kill()
-                process.kill()
-            process.wait()
+            kill_tree(process)
+
+
+def kill_tree(process: subprocess.Popen[bytes]) -> None:
+    if process.poll() is None:
+        for worker in psutil.Process(process.pid).children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                worker.kill()
+        process.kill()
+    process.wait()

@@ -1,147 +1,172 @@
-"""Tercet over HTTP, beside transformers' `generate` and beside its own Python API.
+"""Tercet beside other servers, over HTTP, and beside the limit of the machine.
 
 Run it with `make bench`, and with nothing else running. Only ratios from one run mean anything.
 """
 
 import argparse
-import json
-import statistics
-import time
-from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
+import os
+import platform
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import torch
 import trio
-from rich.console import Console
-from rich.table import Table
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
-from bench.client import open_request
-from bench.launch import SERVE, launch
-from bench.workloads import BATCH, SAMPLING, SINGLE, STREAMS, WARM_UP, Workload
-from tercet_engine import Engine, Sampling, open_engine
+from bench import report
+from bench.contenders import (
+    Contender,
+    ContenderError,
+    installed_peers,
+    open_contender,
+    wait_until_quiet,
+)
+from bench.launch import SERVE
+from bench.limit import Gauge, Limit
+from bench.workloads import COPY, STANDARD, WARM_UP, Run, Workload, Writer
+from tercet_engine import LoadError
+from tercet_engine.machine import available_cores
 from tercet_engine.models.checkpoint import Checkpoint
+from tercet_engine.models.llama import read_architecture
+from tercet_server.settings import Settings
 
-Prompt = str | list[int]
-Prompts = Sequence[Sequence[Prompt]]
-Contender = Callable[[Workload, Prompts], Awaitable[int]]
-"""Runs a workload, and returns how many tokens it generated."""
+WORKLOADS = {workload.name: workload for workload in [*STANDARD, COPY]}
+DEFAULT_MODEL = Settings.model_fields["model"].default
 
 
-async def as_clients(
-    complete: Callable[[Prompt, int], Awaitable[int]], workload: Workload, prompts: Prompts
-) -> int:
-    counts = []
+async def attempt(
+    contender: Contender, load: Workload, write: Writer, options: argparse.Namespace
+) -> Run | str:
+    """A run, or why it failed. One server's failure should not cost the others' figures."""
 
-    async def client(its_prompts: Sequence[Prompt]) -> None:
-        for prompt in its_prompts:
-            counts.append(await complete(prompt, workload.tokens_out))
+    async def watch_memory() -> None:
+        while True:
+            contender.look_at_memory()
+            await trio.sleep(1)
 
+    await wait_until_quiet(options.settle)
+    outcome: Run | str = f"not done in {options.timeout} s"
+    with trio.move_on_after(options.timeout) as scope:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(watch_memory)
+            try:
+                outcome = await load.run(contender.endpoint.complete, write)
+            except Exception as error:
+                while isinstance(error, ExceptionGroup):
+                    error = error.exceptions[0]
+                outcome = repr(error)
+            scope.cancel()
+    contender.look_at_memory()
+    said = outcome if isinstance(outcome, str) else f"{outcome.speed:.1f} tokens/s"
+    print(f"{load.name}, {contender.name}: {said}", flush=True)
+    return outcome
+
+
+async def measure(
+    options: argparse.Namespace, contenders: Sequence[Contender], peers: Sequence[str]
+) -> dict[str, Any]:
+    checkpoint, gauge, limit = Checkpoint(options.model), Gauge(), Limit()
+    tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder)
+    for contender in contenders:
+        await attempt(contender, WARM_UP, WARM_UP.writer(tokenizer), options)
+
+    runs = {name: {c.name: [] for c in contenders} for name in options.workloads}
+    for round_number in range(options.rounds):
+        for name in runs:
+            await wait_until_quiet(options.settle)
+            limit = limit.best_of(gauge.measure())
+            # Interleaved, and in turning order, so that noise falls on all alike.
+            for contender in contenders[:: -1 if round_number % 2 else 1]:
+                write = WORKLOADS[name].writer(tokenizer)
+                outcome = await attempt(contender, WORKLOADS[name], write, options)
+                runs[name][contender.name].append(outcome)
+
+    await wait_until_quiet(options.settle)
     async with trio.open_nursery() as nursery:
-        for its_prompts in prompts:
-            nursery.start_soon(client, its_prompts)
-    return sum(counts)
+        for contender in contenders:
+            nursery.start_soon(contender.watch_idle)
+
+    model = read_architecture(checkpoint.config)
+    limits = {name: limit.speed(WORKLOADS[name], model) for name in runs}
+    uses = ("start_seconds", "peak_memory", "peak_anonymous", "idle_share")
+    return {
+        "model": options.model,
+        "machine": {"processor": processor(), "cores": available_cores(), **asdict(limit)},
+        "servers": {
+            c.name: {"peer": c.name in peers, **{use: getattr(c, use) for use in uses}}
+            for c in contenders
+        },
+        "workloads": {
+            name: {"limit": speed, "servers": report.compare(runs[name], peers, speed)}
+            for name, speed in limits.items()
+        },
+    }
 
 
-async def over_http(port: int, prompt: Prompt, tokens: int) -> int:
-    body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, **SAMPLING}
-    body |= {"stream": True, "stream_options": {"include_usage": True}}
-    async with open_request(port, "/v1/completions", body) as response:
-        events = [event async for event in response]
-    return int(events[-1]["usage"]["completion_tokens"])
+async def run(options: argparse.Namespace) -> dict[str, Any]:
+    serve = f"{shlex.join([*SERVE, options.model])} --port {{port}}"
+    ours = {f"tercet {flags}".strip(): f"{serve} {flags}" for flags in options.tercet or [""]}
+    # The installed peers serve the default model, so they are no match for another.
+    peers = dict(options.peer or [])
+    if options.peer is None and options.model == DEFAULT_MODEL:
+        peers = installed_peers(options.peers_folder)
+    async with AsyncExitStack() as stack:
+        contenders = []
+        for name, source in (ours | peers).items():
+            await wait_until_quiet(options.settle)
+            print(f"starting {name}", flush=True)
+            contenders.append(await stack.enter_async_context(open_contender(name, source)))
+        return await measure(options, contenders, list(peers))
 
 
-async def in_process(engine: Engine, prompt: Prompt, tokens: int) -> int:
-    sampling = Sampling(max_tokens=tokens, ignore_eos=True, **SAMPLING)
-    async with engine.generate(prompt, sampling) as stream:
-        return sum([len(piece.token_ids) async for piece in stream])
+def processor() -> str:
+    with suppress(OSError):
+        if found := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
+            return found[1]
+    return platform.processor() or platform.machine()
 
 
-async def with_transformers(model: Any, tokenizer: Any, load: Workload, prompts: Prompts) -> int:
-    """The clients' requests go in as whole batches, which is the best case for `generate`."""
-    generated = 0
-    for batch in zip(*prompts, strict=True):
-        inputs = tokenizer(list(batch), return_tensors="pt", padding=True)
-        lengths = {"min_new_tokens": load.tokens_out, "max_new_tokens": load.tokens_out}
-        output = model.generate(**inputs, **lengths, do_sample=True, **SAMPLING)
-        generated += output[:, inputs["input_ids"].shape[1] :].numel()
-    return generated
+def named(text: str) -> tuple[str, str]:
+    if not (found := re.fullmatch(r"([\w .+-]+)=(.+)", text)):
+        raise argparse.ArgumentTypeError("give NAME=URL, or NAME=COMMAND with {port} in it")
+    return found[1].strip(), found[2].strip()
 
 
-async def measure(options: argparse.Namespace, port: int) -> list[dict[str, Any]]:
-    tokenizer = AutoTokenizer.from_pretrained(options.model, padding_side="left")
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-
-    async def speed(contender: Contender, workload: Workload) -> float:
-        prompts = workload.prompts(tokenizer)
-        began = time.perf_counter()
-        return await contender(workload, prompts) / (time.perf_counter() - began)
-
-    async with open_engine(options.model, backend=options.backend) as engine:
-        contenders: dict[str, Contender] = {
-            "HTTP": partial(as_clients, partial(over_http, port)),
-            "Python API": partial(as_clients, partial(in_process, engine)),
-        }
-        for dtype in options.transformers:
-            model = AutoModelForCausalLM.from_pretrained(options.model, dtype=getattr(torch, dtype))
-            contenders[f"transformers {dtype}"] = partial(with_transformers, model, tokenizer)
-        for contender in contenders.values():
-            await speed(contender, WARM_UP)
-
-        peers = [name for name in contenders if name.startswith("transformers")]
-        rows = []
-        for workload, others in (SINGLE, peers), (BATCH, peers), (STREAMS, ["Python API"]):
-            runs: dict[str, list[float]] = {name: [] for name in ("HTTP", *others)}
-            for _ in range(options.rounds):  # interleaved, so that noise falls on all alike
-                for name, speeds in runs.items():
-                    speeds.append(await speed(contenders[name], workload))
-                    print(f"{workload.name}, {name}: {speeds[-1]:.1f} tokens/s", flush=True)
-            medians = {name: statistics.median(speeds) for name, speeds in runs.items()}
-            rows.append({"workload": workload.name, "tokens_a_second": medians, "runs": runs})
-    return rows
-
-
-def show(report: dict[str, Any]) -> None:
-    title = f"{report['model']} on {report['backend']}, ready in {report['ready_seconds']:.1f} s"
-    table = Table("workload", "tokens/s over HTTP", "beside", "its tokens/s", "ratio", title=title)
-    for row in report["workloads"]:
-        (_, ours), *others = row["tokens_a_second"].items()
-        for name, theirs in others or [("", 0)]:
-            beside = [name, f"{theirs:.1f}", f"{ours / theirs:.2f}"] if name else []
-            table.add_row(row["workload"], f"{ours:.1f}", *beside)
-    Console().print(table)
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("it must be at least 1")
+    return int(text)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--backend", default="auto")
-    parser.add_argument("--rounds", type=int, default=3, help="the median is reported")
-    parser.add_argument(
-        "--transformers",
-        nargs="*",
-        default=["bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"],
-        choices=["bfloat16", "float32"],
-        help="its dtypes; by default bfloat16, or float32 where the processor makes that faster",
+    add = parser.add_argument
+    add("--model", default=DEFAULT_MODEL)
+    add("--workloads", nargs="+", choices=WORKLOADS, default=[load.name for load in STANDARD])
+    add("--rounds", type=positive, default=3, help="the median is reported")
+    add("--tercet", action="append", metavar="FLAGS", help="as in --tercet='--quantize int8'")
+    add("--peer", nargs="*", action="extend", type=named, metavar="NAME=URL|COMMAND")
+    add(
+        "--peers-folder",
+        type=Path,
+        default=Path(os.environ.get("PEERS", "~/.cache/tercet-peers")).expanduser(),
+        help="with no --peer, each executable here is one, and is given a port",
     )
-    parser.add_argument("--json", type=Path, help="also write the results here")
+    add("--timeout", type=positive, default=900, help="seconds for one run")
+    add("--settle", type=float, default=120, help="the longest wait for a quiet machine")
+    add("--out", type=Path, default=Path("build/bench"), help="the folder for the results")
     options = parser.parse_args()
-
-    command = [*SERVE, options.model, "--backend", options.backend]
-    Checkpoint(options.model).weight_files()  # so that the timed start finds the model on disk
-    began = time.perf_counter()
-    with launch(command) as server:
-        report = {
-            "model": options.model,
-            "ready_seconds": time.perf_counter() - began,
-            "backend": server.wait_for("ready")["backend"],
-            "workloads": trio.run(measure, options, server.port),
-        }
-    show(report)
-    if options.json:
-        options.json.write_text(json.dumps(report, indent=2))
+    try:
+        Checkpoint(options.model).weight_files()  # so that the timed start finds them on disk
+        results = trio.run(run, options)
+    except (ContenderError, LoadError) as error:
+        sys.exit(str(error))
+    report.write(results, options.out)
 
 
 if __name__ == "__main__":

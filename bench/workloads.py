@@ -1,8 +1,13 @@
 """The loads that are measured, and their prompts."""
 
 import random
-from dataclasses import dataclass
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
+
+import trio
 
 SAMPLING = {"temperature": 1.0, "top_k": 40, "top_p": 0.95}
 
@@ -13,6 +18,58 @@ night point home water room mother area money story fact month right study book 
 business side kind head house service friend father power hour game line end member law car city
 name team minute idea body back parent face level office door health person art war history party
 """.split()  # noqa: SIM905
+_LEAVERS_APART = 0.15
+
+
+@dataclass
+class Reply:
+    sent: float = field(default_factory=time.perf_counter)
+    arrivals: list[float] = field(default_factory=list)
+    """When each piece of text came."""
+    text: str = ""
+    prompt_tokens: int = 0
+    tokens: int = 0
+
+
+Complete = Callable[[Mapping[str, Any]], Awaitable[Reply]]
+"""Answers the body of a request to `/v1/completions`."""
+Writer = Callable[[int], Any]
+"""Makes a prompt of so many tokens."""
+
+
+def random_words(tokenizer: Any) -> Writer:
+    """Its prompts are new each time, so that no cache helps."""
+
+    def write(tokens: int) -> str:
+        text = "".join(f" {word}" for word in random.choices(_WORDS, k=tokens))
+        return str(tokenizer.decode(tokenizer.encode(text, add_special_tokens=False)[:tokens]))
+
+    return write
+
+
+def copying_task(tokenizer: Any) -> Writer:
+    """Asks for a passage of real text again, with one word changed throughout."""
+    licence = " ".join((Path(__file__).parent.parent / "LICENSE").read_text().split())
+    token_ids = tokenizer.encode(licence[licence.index("2. Grant") :][:4000])
+
+    def write(tokens: int) -> str:
+        task = f'Task {random.randrange(10**6)}. Copy this text, but write "Book" for "Work".'
+        message = {"role": "user", "content": f"{task}\n\n{tokenizer.decode(token_ids[:tokens])}"}
+        chat = tokenizer.apply_chat_template([message], tokenize=False, add_generation_prompt=True)
+        return f"{chat}2. Grant"
+
+    return write
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    tokens: int
+    replies: list[Reply]
+
+    @property
+    def speed(self) -> float:
+        return self.tokens / self.seconds
 
 
 @dataclass(frozen=True)
@@ -22,22 +79,56 @@ class Workload:
     requests_each: int
     tokens_in: int
     tokens_out: int
+    preamble: int = 0
+    """If there is one, all clients share it, and each request continues its client's last."""
+    leavers: int = 0
+    """More clients, who ask for much and hang up within a second. Their tokens do not count."""
+    writer: Callable[[Any], Writer] = random_words
+    sampling: Mapping[str, float] = field(default_factory=SAMPLING.copy)
 
-    def prompts(self, tokenizer: Any) -> list[list[str]]:
-        """For each client. They are new each time, so that no cache helps."""
-        return [
-            [self._prompt(tokenizer) for _ in range(self.requests_each)]
-            for _ in range(self.clients)
-        ]
+    async def run(self, complete: Complete, write: Writer) -> Run:
+        """With one token out, the prompts' tokens are what is counted."""
+        replies: list[Reply] = []
 
-    def _prompt(self, tokenizer: Any) -> str:
-        text = " ".join(random.choices(_WORDS, k=self.tokens_in))
-        token_ids = tokenizer.encode(text, add_special_tokens=False)
-        return str(tokenizer.decode(token_ids[: self.tokens_in]))
+        def body(prompt: Any, tokens: int, stream: bool = True) -> dict[str, Any]:
+            asked = {"prompt": prompt, "max_tokens": tokens, "stream": stream}
+            return {**asked, "ignore_eos": True, **self.sampling}
+
+        async def stay(history: str, prompts: list[Any]) -> None:
+            for new in prompts:
+                prompt = history + new if history else new
+                replies.append(reply := await complete(body(prompt, self.tokens_out)))
+                if reply.tokens != self.tokens_out:
+                    raise RuntimeError(f"{reply.tokens} tokens came, not {self.tokens_out}")
+                history = history and prompt + reply.text
+
+        async def leave(index: int, prompt: Any) -> None:
+            await trio.sleep(index * _LEAVERS_APART)
+            with trio.move_on_after(random.Random(index).uniform(0.2, 1)):
+                await complete(body(prompt, 1000, stream=index % 2 == 0))
+
+        preamble = write(self.preamble) if self.preamble else ""
+        async with trio.open_nursery() as leaving:
+            for index in range(self.leavers):
+                leaving.start_soon(leave, index, write(256))
+            async with trio.open_nursery() as staying:
+                for _ in range(self.clients):
+                    prompts = [write(self.tokens_in) for _ in range(self.requests_each)]
+                    staying.start_soon(stay, preamble, prompts)
+                began = time.perf_counter()
+            seconds = time.perf_counter() - began
+        counts = [r.prompt_tokens if self.tokens_out == 1 else r.tokens for r in replies]
+        return Run(seconds, sum(counts), replies)
 
 
 WARM_UP = Workload("warm-up", 4, 1, 64, 8)
 SINGLE = Workload("single", 1, 1, 64, 128)
 BATCH = Workload("batch", 16, 2, 256, 128)
-# Short prompts, so that nearly all the time goes to tokens, each of which the event loop must send.
-STREAMS = Workload("64 streams", 64, 1, 8, 64)
+STANDARD = [
+    SINGLE,
+    BATCH,
+    Workload("prefill", 1, 1, 2000, 1),
+    Workload("turns", 8, 4, 32, 32, preamble=1000),
+    Workload("churn", 8, 2, 64, 128, leavers=24),
+]
+COPY = Workload("copy", 1, 1, 256, 200, writer=copying_task, sampling={"temperature": 0})

@@ -1,7 +1,5 @@
 """The GPU's way of doing steps, with the cpu back end's arithmetic, so that replies are exact."""
 
-from itertools import accumulate
-
 from tercet_kernels.gpu import programs
 from tercet_kernels.gpu.padding import NULL_BLOCKS, Buffers
 from tercet_kernels.interface import BLOCK_SIZE, Batch, Capacity, Span
@@ -21,11 +19,7 @@ def use_loop(name, monkeypatch):
         program = record(backend, forward, Capacity(capacity.rows, capacity.rows, 0))
 
         def step(inputs):
-            batch, last_rows = read_back(inputs)
-            ends = list(accumulate(span.length for span in batch.spans))
-            return program(batch)[
-                [ends.index(row + 1) if row + 1 in ends else 0 for row in last_rows]
-            ]
+            return program(read_back(inputs))[inputs.columns.sampled_rows.tolist()]
 
         buffers = Buffers(capacity, backend.device, backend.dtype)
         return programs.GraphProgram(step, buffers, backend.device)
@@ -54,11 +48,11 @@ def read_back(inputs):
         if length:
             assert first_row == len(places)
             table = columns.tables[at : at + -(-(start + length) // BLOCK_SIZE)].tolist()
-            spans.append(Span(start, length, table, True))
+            spans.append(Span(start, length, table, length))
             places += [(p, table[p // BLOCK_SIZE]) for p in range(start, start + length)]
     assert not inputs.bucket.decode or len(spans) == len(places)
     rows = list(zip(columns.positions.tolist(), columns.blocks.tolist(), strict=True))
     assert rows[: len(places)] == places
     # Rows of padding really do write, so they would spoil any real block that they named.
-    spans += [Span(position, 1, [block], True) for position, block in rows[len(places) :]]
-    return Batch(inputs.token_ids().tolist(), spans), columns.last_rows.tolist()
+    spans += [Span(position, 1, [block], 1) for position, block in rows[len(places) :]]
+    return Batch(inputs.token_ids().tolist(), spans)

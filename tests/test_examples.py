@@ -1,3 +1,4 @@
+import json
 import re
 import subprocess
 import sys
@@ -5,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from bench.launch import launch
+from bench.launch import SERVE, launch
 from tests.server.harness import answer, chat
 
 ROOT = Path(__file__).parent.parent
@@ -43,8 +44,37 @@ async def test_the_hypercorn_config(tiny):
         await answer(server.port, chat())
 
 
-def test_the_benchmark_runs(tiny):
-    output = python("-m", "bench.speed", "--model", tiny, "--rounds", "1")
+def test_the_benchmark_measures_tercet_and_a_peer(tiny, tmp_path):
+    with launch([*SERVE, tiny, "--max-context", "1500"]) as peer:
+        python(
+            *("-m", "bench.speed", "--model", tiny, "--rounds", "1", "--settle", "0"),
+            *("--tercet=--quantize int8 --speculate ngram", "--out", tmp_path),
+            *("--peer", f"other=http://127.0.0.1:{peer.port}/v1/"),
+        )
+    report = json.loads((tmp_path / "speed.json").read_text())
+    assert list(report["workloads"]) == ["single", "batch", "prefill", "turns", "churn"]
+    for name, workload in report["workloads"].items():
+        ours, theirs = workload["servers"].values()
+        if name == "prefill":  # too long for the peer, which costs nobody else a figure
+            assert "context" in theirs["failures"][0]
+            assert 0 < ours["share_of_limit"] < 1
+        else:
+            assert ours["ratio_to_best_peer"] == ours["tokens_a_second"] / theirs["tokens_a_second"]
+            assert ours["median_gap_seconds"] < ours["longest_gap_seconds"]
+    assert [bool(server["peak_memory"]) for server in report["servers"].values()] == [True, False]
+    assert re.search(
+        r"\| churn +\| other +\| [\d.]+ +\| 1.00x", (tmp_path / "speed.md").read_text()
+    )
+    assert "<svg" in (tmp_path / "speed.svg").read_text()
+
+
+def test_the_schedulers_benchmark_runs():
+    output = python("-m", "bench.scheduling", "--steps", "3", "--rounds", "1")
+    assert re.search(r"256 running, 1000 waiting: [\d.]+ us", output)
+
+
+def test_the_comparison_with_the_libraries_runs(tiny):
+    output = python("-m", "bench.library", "--model", tiny, "--rounds", "1")
     assert re.search(r"64 streams\W+[\d.]+\W+Python API", output)
 
 

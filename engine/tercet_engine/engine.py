@@ -6,7 +6,7 @@ import secrets
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import trio
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from tercet_engine.loading import LoadedModel
 
 _TEXT_THREADS = 8
+_BITS = {None: None, "int8": 8, "int4": 4}
 
 
 class Engine:
@@ -123,6 +124,8 @@ async def open_engine(
     backend: str = "auto",
     device: str = "auto",
     dtype: str = "auto",
+    quantize: Literal["int8", "int4"] | None = None,
+    speculate: Literal["off", "ngram"] = "off",
     threads: int | None = None,
     max_context: int | None = None,
     kv_cache_tokens: int | None = None,
@@ -157,6 +160,10 @@ async def open_engine(
             raise ValueError(f"{name} must be above 0, not {value}")
     if max_waiting < 0:
         raise ValueError(f"max_waiting must be at least 0, not {max_waiting}")
+    if quantize not in _BITS:
+        raise ValueError(f"quantize must be 'int8', 'int4' or None, not {quantize!r}")
+    if speculate not in ("off", "ngram"):
+        raise ValueError(f"speculate must be 'off' or 'ngram', not {speculate!r}")
 
     def load() -> "LoadedModel":
         # Importing torch takes seconds, in which a server should already answer health checks.
@@ -169,6 +176,8 @@ async def open_engine(
             dtype=dtype,
             chat_template=chat_template,
             random_weights=random_weights,
+            bits=_BITS[quantize],
+            speculate=speculate == "ngram",
             **sizes,
         )
 

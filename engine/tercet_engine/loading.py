@@ -45,6 +45,8 @@ def load_model(
     step_tokens: int | None,
     chat_template: str | None,
     random_weights: bool,
+    bits: int | None,
+    speculate: bool,
 ) -> LoadedModel:
     """Everything that can be refused is checked before the weights are downloaded."""
     checkpoint = Checkpoint(model, config_only=random_weights)
@@ -56,7 +58,7 @@ def load_model(
         )
     except BackendError as error:
         raise LoadError(str(error)) from error
-    room = estimated_room(architecture, backend)
+    room = estimated_room(architecture, backend, bits)
     blocks = cache_blocks(architecture, backend, room, kv_cache_tokens)
     limits = (architecture.max_positions, max_context, kv_cache_tokens)
     context = min(limit for limit in limits if limit)
@@ -65,12 +67,13 @@ def load_model(
     on_cpu = backend.device.type == "cpu"
     max_running = max_running or (64 if on_cpu else 256)
     step_tokens = step_tokens or max(256 if on_cpu else 2048, 2 * max_running)
-    capacity = Capacity(step_tokens, max_running, context)
+    draft_rows = min(8 if on_cpu else 32, step_tokens) if speculate else 0
+    capacity = Capacity(step_tokens, max(max_running, draft_rows), context)
     weights = (
         RandomWeights(backend.device) if random_weights else Weights(checkpoint.weight_files())
     )
     try:
-        decoder = load_decoder(architecture, weights, backend, context)
+        decoder = load_decoder(architecture, weights, backend, context, bits)
         if not on_cpu:
             room = measured_room(decoder, backend, capacity)
             blocks = cache_blocks(architecture, backend, room, kv_cache_tokens)
@@ -82,7 +85,11 @@ def load_model(
     return LoadedModel(
         text=replace(text, context=min(context, blocks * BLOCK_SIZE)),
         scheduler=Scheduler(
-            blocks=blocks, block_size=BLOCK_SIZE, step_tokens=step_tokens, max_running=max_running
+            blocks=blocks,
+            block_size=BLOCK_SIZE,
+            step_tokens=step_tokens,
+            max_running=max_running,
+            draft_rows=draft_rows,
         ),
         runner=runner,
         backend=backend.name,

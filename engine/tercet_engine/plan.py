@@ -36,6 +36,12 @@ class Chunk(NamedTuple):
     follows: bool = False
     """Whether its one token is still being sampled by the step before. If so, `token_ids` holds a
     stand-in, and `output` lacks that token."""
+    drafts: Sequence[int] = ()
+    """Guesses at the tokens that come next. They are computed too, and each yields a token."""
+
+    @property
+    def rows(self) -> int:
+        return len(self.token_ids) + len(self.drafts)
 
 
 Plan: TypeAlias = Sequence[Chunk]
@@ -52,7 +58,10 @@ class Failure(NamedTuple):
 
 
 Result: TypeAlias = Mapping[int, Sequence[Token] | Failure]
-"""What a step gave, by request id. Chunks that do not sample need no entry."""
+"""What a step gave, by request id. Chunks that do not sample need no entry.
+
+A chunk gives a token, and one more for each draft, as if that draft were right.
+"""
 
 
 class Output(NamedTuple):

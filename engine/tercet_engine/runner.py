@@ -11,7 +11,7 @@ from tercet_engine.draws import draw_for
 from tercet_engine.errors import one_line
 from tercet_engine.models.decoder import Decoder
 from tercet_engine.plan import Chunk, DeviceLostError, Failure, Plan, Result, Token
-from tercet_kernels.interface import Backend, Batch, Capacity, Carried, Samples, Span
+from tercet_kernels.interface import Backend, Batch, Capacity, Carried, Sample, Samples, Span
 
 # Only PyTorch's GPU allocator has an error type of its own.
 _OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
@@ -22,6 +22,11 @@ class _Step:
     sampling: list[Chunk]
     logits: torch.Tensor
     samples: Samples | None = None
+
+    def first_samples(self) -> Iterator[tuple[Chunk, int]]:
+        """Each chunk that samples, and where its samples begin."""
+        counts = (1 + len(chunk.drafts) for chunk in self.sampling)
+        return zip(self.sampling, accumulate(counts, initial=0), strict=False)
 
 
 class ModelRunner:
@@ -39,8 +44,8 @@ class ModelRunner:
 
     def launch(self, plan: Plan) -> None:
         batch = Batch(
-            [token_id for chunk in plan for token_id in chunk.token_ids],
-            [Span(c.start, len(c.token_ids), c.blocks, c.samples) for c in plan],
+            [token_id for chunk in plan for token_id in (*chunk.token_ids, *chunk.drafts)],
+            [Span(c.start, c.rows, c.blocks, c.samples + len(c.drafts)) for c in plan],
             carried=self._carried(plan),
         )
         with _plain_errors():
@@ -52,14 +57,14 @@ class ModelRunner:
         step = self._in_flight.pop(0)
         assert step.samples is not None
         with _plain_errors():
-            request_ids = [chunk.request.id for chunk in step.sampling]
-            samples = dict(zip(request_ids, step.samples.wait(), strict=True))
+            samples = step.samples.wait()
+            result = {
+                chunk.request.id: _tokens(samples[first : first + 1 + len(chunk.drafts)])
+                for chunk, first in step.first_samples()
+            }
             if self._in_flight:
-                self._start_sampling({i: s.token_id for i, s in samples.items() if s})
-        return {
-            request_id: [Token(*sample)] if sample else Failure("the model's logits are not finite")
-            for request_id, sample in samples.items()
-        }
+                self._start_sampling(result)
+        return result
 
     def discard(self) -> None:
         self._in_flight.clear()
@@ -73,21 +78,37 @@ class ModelRunner:
             return None
         [before] = self._in_flight
         assert before.samples is not None
-        index_of = {chunk.request.id: index for index, chunk in enumerate(before.sampling)}
-        ends = accumulate(len(chunk.token_ids) for chunk in plan)
+        index_of = {chunk.request.id: first for chunk, first in before.first_samples()}
+        ends = accumulate(chunk.rows for chunk in plan)
         rows = {
             end - 1: index_of[c.request.id] for end, c in zip(ends, plan, strict=True) if c.follows
         }
         return Carried(before.samples, rows)
 
-    def _start_sampling(self, latest: dict[int, int]) -> None:
+    def _start_sampling(self, latest: Result) -> None:
         """`latest` has the tokens that have arrived since the step was planned."""
         [step] = self._in_flight
-        draws = [
-            draw_for(c.request, (*c.output, latest.get(c.request.id, 0)) if c.follows else c.output)
-            for c in step.sampling
-        ]
+        draws = []
+        for chunk in step.sampling:
+            output = chunk.output
+            if chunk.follows:
+                tokens = latest[chunk.request.id]
+                output += (0 if isinstance(tokens, Failure) else tokens[0].id,)
+            draws.append(draw_for(chunk.request, output))
+            for draft in chunk.drafts:
+                output += (draft,)
+                draws.append(draw_for(chunk.request, output))
         step.samples = self._backend.sample(step.logits, draws)
+
+
+def _tokens(samples: list[Sample | None]) -> list[Token] | Failure:
+    """A row that fails after a draft is no failure yet: the draft may be wrong."""
+    tokens = []
+    for sample in samples:
+        if sample is None:
+            break
+        tokens.append(Token(*sample))
+    return tokens or Failure("the model's logits are not finite")
 
 
 @contextmanager

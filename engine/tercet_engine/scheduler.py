@@ -8,10 +8,12 @@ from collections import ChainMap, Counter, deque
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from itertools import count
+from typing import Literal
 
 from tercet_engine.blocks import BlockPool
+from tercet_engine.drafts import Drafter
 from tercet_engine.plan import Chunk, Failure, Output, Plan, Request, Result
-from tercet_engine.priority import Standing
+from tercet_engine.priority import Queue, Standing
 from tercet_engine.sequence import Sequence
 
 _STEPS_BEFORE_GROWING = 256  # after a step has run out of memory
@@ -36,22 +38,35 @@ class Statistics:
     """The part of `prompt_tokens` that was found in the prefix cache."""
     generated_tokens: int
     preemptions: int
+    drafted_tokens: int
+    """Guesses that were computed, with speculation on."""
+    accepted_tokens: int
+    """The part of `drafted_tokens` that was right."""
 
 
 class Scheduler:
     """Call `plan`, then `commit` or `rollback` that plan. The other calls may come at any time.
 
     A second plan may be made while one is in flight. Commit oldest first, or roll back both, newest
-    first.
+    first. A step of decodes alone is filled up to `draft_rows` tokens with guesses.
     """
 
-    def __init__(self, *, blocks: int, block_size: int, step_tokens: int, max_running: int) -> None:
+    def __init__(
+        self,
+        *,
+        blocks: int,
+        block_size: int,
+        step_tokens: int,
+        max_running: int,
+        draft_rows: int = 0,
+    ) -> None:
         self._pool = BlockPool(blocks)
         self._block_size = block_size
         self._step_tokens = self._budget = step_tokens
         self._max_running = max_running
+        self._draft_rows = draft_rows
         self._turns = count()
-        self._waiting: dict[int, Sequence] = {}
+        self._waiting = Queue()
         self._running: dict[int, Sequence] = {}  # in order of starting
         self._parked: dict[int, Sequence] = {}  # preempted, and out of credit
         self._leaving: dict[int, Sequence] = {}  # ended, but in a step that is in flight
@@ -60,10 +75,13 @@ class Scheduler:
         self._claims: deque[dict[bytes, int]] = deque()
         self._steps = self._grow_at = self._preemptions = 0
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
+        self._drafted_tokens = self._accepted_tokens = 0
 
     def add(self, request: Request, credit: int) -> None:
         """Queue a request. Its prompt and `max_tokens` together must fit in the pool."""
-        self._join_queue(Sequence(request, credit, self._pool, self._block_size))
+        sequence = Sequence(request, credit, self._pool, self._block_size)
+        sequence.drafter = Drafter(request.prompt) if self._draft_rows else None
+        self._join_queue(sequence)
 
     def grant(self, request_id: int, credit: int) -> None:
         """Let a reply grow to `credit` tokens."""
@@ -81,7 +99,8 @@ class Scheduler:
     def release(self, request_id: int) -> None:
         """End a request, whatever its state. This is harmless once it has ended."""
         for queue in self._running, self._waiting, self._parked:
-            if sequence := queue.pop(request_id, None):
+            if sequence := queue.get(request_id):
+                del queue[request_id]
                 self._leaving[request_id] = sequence
                 self._free_if_landed(sequence)
 
@@ -141,7 +160,7 @@ class Scheduler:
 
     def shrink(self, plans: Iterable[Plan]) -> bool:
         """Halve the steps after these ran out of memory. False if they were single tokens."""
-        tokens = max(sum(len(chunk.token_ids) for chunk in plan) for plan in plans)
+        tokens = max(sum(chunk.rows for chunk in plan) for plan in plans)
         if tokens == 1:
             return False
         self._set_budget(tokens // 2)
@@ -161,6 +180,8 @@ class Scheduler:
             cached_tokens=self._cached_tokens,
             generated_tokens=self._generated_tokens,
             preemptions=self._preemptions,
+            drafted_tokens=self._drafted_tokens,
+            accepted_tokens=self._accepted_tokens,
         )
 
     def _set_budget(self, tokens: int) -> None:
@@ -196,9 +217,7 @@ class Scheduler:
         passed: set[int] = set()
         while self._waiting and len(passed) < _MOST_PASSED:
             standing = Standing(self._running.values())
-            newcomer = standing.first(
-                s for s in self._waiting.values() if s.request.group not in passed
-            )
+            newcomer = self._waiting.first(standing.running_in, passed)
             if newcomer is None:
                 break
             outranked = standing.behind(newcomer)
@@ -214,7 +233,8 @@ class Scheduler:
                 continue
             for victim in victims:
                 self._preempt(victim)
-            self._running[newcomer.request.id] = self._waiting.pop(newcomer.request.id)
+            del self._waiting[newcomer.request.id]
+            self._running[newcomer.request.id] = newcomer
         return True
 
     @property
@@ -239,11 +259,26 @@ class Scheduler:
         self._preemptions += 1
         del self._running[sequence.request.id]
         sequence.rewind(0)
-        (self._parked if sequence.paused else self._waiting)[sequence.request.id] = sequence
+        self._set_aside(sequence)
 
     def _join_queue(self, sequence: Sequence) -> None:
         sequence.turn = next(self._turns)
-        (self._parked if sequence.paused else self._waiting)[sequence.request.id] = sequence
+        self._set_aside(sequence)
+
+    def _set_aside(self, sequence: Sequence) -> None:
+        if sequence.paused:
+            self._parked[sequence.request.id] = sequence
+        else:
+            self._waiting.add(sequence)
+
+    def _decode_with_drafts(self, ready: list[Sequence]) -> list[Chunk]:
+        """Rows that a small batch leaves over cost little, as a step mostly waits for memory."""
+        room = min(self._draft_rows, self._budget) - len(ready)
+        guessing = sum(bool(s.drafter and s.drafter.confident) for s in ready) if room > 0 else 0
+        each = guessing and min(room, self._spare_blocks()) // guessing
+        if each and self._claims:
+            return []  # a guess has to follow a token that is known
+        return [sequence.chunk(1, each) for sequence in ready if sequence.gap == 1]
 
     def _spend_budget(self, ready: list[Sequence], claims: dict[bytes, int]) -> list[Chunk]:
         """Smallest gaps first, so decodes lead and a short prompt passes a long one.
@@ -251,9 +286,9 @@ class Scheduler:
         Half of what the decodes leave is kept for the oldest prompt, so that it cannot starve.
         """
         prompts = [sequence for sequence in ready if sequence.gap > 1]
-        plan = [sequence.chunk(1) for sequence in ready if sequence.gap == 1]
         if not prompts:
-            return plan
+            return self._decode_with_drafts(ready)
+        plan = [sequence.chunk(1) for sequence in ready if sequence.gap == 1]
         for sequence in prompts:
             sequence.adopt_prefix()
         budget = self._budget - len(plan)
@@ -285,12 +320,20 @@ class Scheduler:
             sequence.cached_tokens += cached
             self._cached_tokens += cached
             self._prompt_tokens += max(0, chunk.start + len(chunk.token_ids) - sequence.reached)
-        sequence.publish(chunk)
+        taken = 0
+        end: Literal["stop", "length"] | None = None
         for taken, token in enumerate(tokens, start=1):
             sequence.append(token.id)
-            self._generated_tokens += 1
             if token.id in request.end_tokens:
-                return Output(request.id, tokens[:taken], "stop", sequence.cached_tokens)
-            if len(sequence.output) == request.max_tokens:
-                return Output(request.id, tokens[:taken], "length", sequence.cached_tokens)
-        return Output(request.id, tokens, None, sequence.cached_tokens) if tokens else None
+                end = "stop"
+            elif len(sequence.output) == request.max_tokens:
+                end = "length"
+            if end or taken > len(chunk.drafts) or token.id != chunk.drafts[taken - 1]:
+                break
+        sequence.publish(chunk)
+        if not taken:
+            return None
+        self._generated_tokens += taken
+        self._drafted_tokens += len(chunk.drafts)
+        self._accepted_tokens += taken - 1
+        return Output(request.id, tokens[:taken], end, sequence.cached_tokens)

@@ -4,6 +4,7 @@ from array import array
 from hashlib import blake2b
 
 from tercet_engine.blocks import BlockPool
+from tercet_engine.drafts import Drafter
 from tercet_engine.plan import Chunk, Request
 
 
@@ -24,6 +25,7 @@ class Sequence:
         """The furthest that a committed step has come, so that recomputing is not counted again."""
         self.cached_tokens = 0
         self.blocks: list[int] = []
+        self.drafter: Drafter | None = None
         self._tokens = list(request.prompt)
         self._awaited = 0  # tokens that steps in flight are sampling
         self._hashes: list[bytes] = []
@@ -34,7 +36,7 @@ class Sequence:
     def gap(self) -> int:
         if len(self.output) + self._awaited >= self.request.max_tokens:
             return 0  # its last token is on the way
-        return len(self._tokens) + self._awaited - self.computed
+        return max(0, len(self._tokens) + self._awaited - self.computed)  # drafts run past the end
 
     @property
     def paused(self) -> bool:
@@ -48,6 +50,8 @@ class Sequence:
     def append(self, token_id: int) -> None:
         self._tokens.append(token_id)
         self.output += (token_id,)
+        if self.drafter:
+            self.drafter.append(token_id)
 
     def shareable_hashes(self, length: int) -> list[bytes]:
         """The hashes of the blocks that the next `length` tokens fall in, if others can fill them.
@@ -71,19 +75,18 @@ class Sequence:
             self.blocks.append(block)
             self.computed = (index + 1) * self._block_size
 
-    def chunk(self, length: int) -> Chunk:
-        """Take the blocks for the next `length` tokens, and describe the work."""
-        start, end = self.computed, self.computed + length
-        while len(self.blocks) < self._blocks_for(end):
+    def chunk(self, length: int, most_drafts: int = 0) -> Chunk:
+        """Take the blocks for the next `length` tokens and any drafts, and describe the work."""
+        drafts = self._guess(most_drafts) if most_drafts else ()
+        start, follows, samples = self.computed, self._awaited > 0, length == self.gap
+        token_ids = [0] if follows else self._tokens[start : start + length]
+        self.computed += length + len(drafts)
+        while len(self.blocks) * self._block_size < self.computed:
             self.blocks.append(self._pool.take())
-        follows, samples = self._awaited > 0, length == self.gap
-        token_ids = [0] if follows else self._tokens[start:end]
-        self.computed = end
         self.steps_in_flight += 1
         self._awaited += samples
-        return Chunk(
-            self.request, self.output, start, token_ids, tuple(self.blocks), samples, follows
-        )
+        blocks = tuple(self.blocks)
+        return Chunk(self.request, self.output, start, token_ids, blocks, samples, follows, drafts)
 
     def land(self, chunk: Chunk) -> None:
         """The chunk's step is no longer in flight, whatever became of it."""
@@ -91,8 +94,10 @@ class Sequence:
         self._awaited -= chunk.samples
 
     def publish(self, chunk: Chunk) -> None:
-        """Offer the blocks that a committed chunk has filled to other sequences."""
+        """Once a chunk's tokens are appended, offer the blocks that it has filled to others."""
         end = chunk.start + len(chunk.token_ids)
+        if chunk.drafts:  # the keys and values of the wrong ones are of no use
+            self.rewind(end := len(self._tokens) - 1)
         self.reached = max(self.reached, end)
         for index in range(chunk.start // self._block_size, end // self._block_size):
             self._pool.publish(self.blocks[index], self._hash(index))
@@ -101,6 +106,10 @@ class Sequence:
         """Keep only the blocks of the first `computed` tokens."""
         self.computed = computed
         self._give_back_from(self._blocks_for(computed))
+
+    def _guess(self, most: int) -> list[int]:
+        room = min(self.request.max_tokens, self.credit) - len(self.output) - 1
+        return self.drafter.guess(min(most, room)) if self.drafter else []
 
     def _give_back_from(self, index: int) -> None:
         self._pool.give_back(self.blocks[index:])

@@ -23,12 +23,12 @@ def free_memory(device: torch.device) -> int:
     return available_memory() if device.type == "cpu" else torch.cuda.mem_get_info(device)[0]
 
 
-def estimated_room(architecture: Architecture, backend: Backend) -> int:
+def estimated_room(architecture: Architecture, backend: Backend, bits: int | None) -> int:
     """Bytes for the cache, worked out before the weights are loaded."""
     if backend.device.type == "cuda":
         _give_back_unused()  # an engine that came before may have left much
     free = free_memory(backend.device)
-    needed = architecture.parameters * backend.dtype.itemsize + _WORKING_BYTES
+    needed = architecture.weight_bytes(backend.dtype, bits) + _WORKING_BYTES
     if needed >= free:
         raise LoadError(
             f"not enough memory: the model needs {_gib(needed)} and a KV cache, "

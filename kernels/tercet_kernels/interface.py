@@ -2,15 +2,20 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import torch
+
+from tercet_kernels.quantized import Quantized
 
 BLOCK_SIZE = 16
 """Tokens in a KV block."""
 
 Rows = TypeVar("Rows")
 """Activations, `[rows, width]`: a tensor, or a recording's stand-in for one."""
+
+Weight: TypeAlias = torch.Tensor | Quantized
 
 # Each back end lays these out its own way. A model only hands them back to it.
 Matrix: TypeAlias = Any
@@ -29,8 +34,8 @@ class Span(NamedTuple):
     length: int
     blocks: Sequence[int]
     """The sequence's block table, up to the block of its last row."""
-    samples: bool
-    """Whether the last row's logits are wanted."""
+    samples: int
+    """How many of its last rows' logits are wanted."""
 
 
 class Carried(NamedTuple):
@@ -51,6 +56,10 @@ class Batch:
     embeddings: torch.Tensor | None = None  # [ready rows, hidden]
     carried: Carried | None = None
 
+    def sampled_rows(self) -> list[int]:
+        ends = zip(accumulate(span.length for span in self.spans), self.spans, strict=True)
+        return [row for end, span in ends for row in range(end - span.samples, end)]
+
     def all_token_ids(self) -> Sequence[int]:
         """With the carried ones filled in. This waits for them."""
         if self.carried is None:
@@ -66,6 +75,7 @@ class Capacity(NamedTuple):
 
     rows: int
     spans: int
+    """Also the most rows that sample."""
     positions: int
 
 
@@ -173,7 +183,7 @@ class Operations(Protocol[Rows]):
         """Causal attention of each row over its sequence's cached tokens, or the last `window`."""
 
     def sampled_rows(self, x: Rows) -> Rows:
-        """The last row of each span that samples."""
+        """The rows whose logits are wanted."""
 
 
 Forward: TypeAlias = Callable[[Operations[Any]], Any]
@@ -190,7 +200,7 @@ class Backend(Protocol):
     asynchronous: bool
     """Whether a step and its sampling return before they have run, so that steps can overlap."""
 
-    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
+    def matrix(self, weight: Weight, bias: torch.Tensor | None = None) -> Matrix:
         """Copy in a `[outputs, inputs]` weight, for `linear` and `embed`."""
 
     def constant(self, values: torch.Tensor) -> torch.Tensor:

@@ -77,6 +77,8 @@ def _metavar(name: str, field: FieldInfo) -> str:
         return "FILE"
     if name.endswith("timeout"):
         return "SECONDS"
+    if name in ("quantize", "speculate"):
+        return "METHOD"
     return "N" if field.annotation in (int, int | None) else name.rpartition("_")[2].upper()
 
 

@@ -21,6 +21,8 @@ _FROM_STATISTICS = [  # the metric, its field in the engine's statistics, and it
     ("cached_tokens_total", "cached_tokens", "Prompt tokens found in the prefix cache."),
     ("generated_tokens_total", "generated_tokens", "Tokens generated."),
     ("preemptions_total", "preemptions", "Times that a reply gave up its blocks to others."),
+    ("drafted_tokens_total", "drafted_tokens", "Guesses computed by speculation."),
+    ("accepted_tokens_total", "accepted_tokens", "Guesses that were right."),
 ]
 
 

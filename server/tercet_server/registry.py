@@ -50,6 +50,8 @@ class Model:
                 backend=settings.backend,
                 device=settings.device,
                 dtype=settings.dtype,
+                quantize=settings.quantize,
+                speculate=settings.speculate,
                 threads=settings.threads,
                 max_context=settings.max_context,
                 kv_cache_tokens=settings.kv_cache_tokens,

@@ -1,7 +1,7 @@
 """Every setting, once. The flags of `tercet serve` and the environment variables come from here."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
@@ -13,6 +13,7 @@ def _split_commas(value: str | list[str]) -> list[str]:
 
 
 Names = Annotated[list[str], NoDecode, BeforeValidator(_split_commas)]
+_Word = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 
 
 class SettingsError(Exception):
@@ -56,6 +57,12 @@ class Settings(BaseSettings):
     )
     device: str = Field("auto", description="`cpu`, `cuda` or `cuda:N`.")
     dtype: str = Field("auto", description="`bfloat16`, `float16` or `float32`.")
+    quantize: Annotated[Literal["int8", "int4"] | None, _Word] = Field(
+        None, description="`int8` or `int4`: round the weights as they load, for speed and memory."
+    )
+    speculate: Annotated[Literal["off", "ngram"], _Word] = Field(
+        "off", description="`ngram` guesses tokens from the prompt. Replies stay the same."
+    )
     threads: int | None = Field(
         None, gt=0, le=1024, description="Threads for the kernels. By default, one a core."
     )

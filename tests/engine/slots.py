@@ -28,6 +28,24 @@ def expected_reply(request):
     return reply
 
 
+class Oracle:
+    """A drafter that knows the reply, but is wrong or silent at some places."""
+
+    def __init__(self, request):
+        reply = expected_reply(request)
+        self._rest = [token + (place % 5 == 4) for place, token in enumerate(reply)] + [1] * 9
+
+    @property
+    def confident(self):
+        return len(self._rest) % 4 > 0
+
+    def guess(self, most):
+        return self._rest[: max(0, most)] if self.confident else []
+
+    def append(self, token_id):
+        del self._rest[0]
+
+
 class SlotRunner:
     def __init__(self, block_size):
         self._block_size = block_size
@@ -35,7 +53,7 @@ class SlotRunner:
         self._sampled = {}  # by the step before
 
     def _places(self, chunk):
-        positions = range(chunk.start + len(chunk.token_ids))
+        positions = range(chunk.start + chunk.rows)
         return [(chunk.blocks[p // self._block_size], p % self._block_size) for p in positions]
 
     def compute(self, plan):
@@ -46,11 +64,13 @@ class SlotRunner:
             places = self._places(chunk)
             entries = [self._slots.get(place, -1) for place in places[: chunk.start]]
             tokens = [self._sampled[chunk.request.id][0].id] if chunk.follows else chunk.token_ids
-            for token, place in zip(tokens, places[chunk.start :], strict=True):
+            for token, place in zip([*tokens, *chunk.drafts], places[chunk.start :], strict=True):
                 entries.append(_entry(entries, token))
                 self._slots[place] = entries[-1]
             if chunk.samples:
-                result[chunk.request.id] = [Token(entries[-1] % _VOCABULARY)]
+                result[chunk.request.id] = [
+                    Token(entry % _VOCABULARY) for entry in entries[-1 - len(chunk.drafts) :]
+                ]
         self._sampled = dict(result)
         return result
 

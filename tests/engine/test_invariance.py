@@ -27,7 +27,7 @@ def make_requests(count, max_tokens):
     ]
 
 
-async def check_invariance(model, backend, requests, small_cache):
+async def check_invariance(model, backend, requests, small_cache, **options):
     def calls(engine):
         assert engine.backend == backend
         return [partial(complete, engine, prompt, **sampling) for prompt, sampling in requests]
@@ -35,18 +35,18 @@ async def check_invariance(model, backend, requests, small_cache):
     def outcomes(replies):
         return [(reply.token_ids, reply.logprobs) for reply in replies]
 
-    async with open_engine(model, backend=backend) as engine:
+    async with open_engine(model, backend=backend, **options) as engine:
         alone = [await call() for call in calls(engine)]
         assert alone[0].usage.cached_tokens == 0
         cached = [await call() for call in calls(engine)]
         assert all(reply.usage.cached_tokens >= 32 for reply in cached)
         assert outcomes(cached) == outcomes(alone)
 
-    async with open_engine(model, backend=backend, threads=3) as engine:
+    async with open_engine(model, backend=backend, **options, threads=3) as engine:
         assert outcomes(await together(*calls(engine))) == outcomes(alone)
 
     squeezed = {"kv_cache_tokens": small_cache, "step_tokens": 13, "threads": 1}
-    async with open_engine(model, backend=backend, **squeezed) as engine:
+    async with open_engine(model, backend=backend, **options, **squeezed) as engine:
         assert outcomes(await together(*calls(engine))) == outcomes(alone)
         assert engine.statistics().preemptions > 0
 
@@ -54,6 +54,12 @@ async def check_invariance(model, backend, requests, small_cache):
 @pytest.mark.parametrize("backend", cpu_variants() or ["cpu"])
 async def test_a_reply_is_the_same_alone_in_a_crowd_preempted_and_from_the_cache(tiny, backend):
     await check_invariance(tiny, backend, make_requests(20, max_tokens=150), small_cache=640)
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+async def test_so_is_a_quantized_models_reply(tiny, quantize):
+    requests = make_requests(9, max_tokens=100)
+    await check_invariance(tiny, cpu_variants()[0], requests, small_cache=320, quantize=quantize)
 
 
 async def test_so_is_a_real_models_reply(smol):

@@ -2,11 +2,13 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from bench.quality import divergence, scorer
 from bench.tiny_model import write_tiny_model
 from tercet_kernels.cpu.loading import cpu_variants
 from tests.engine.yardstick import ENDS, SHAPES, TOKENS, Yardstick, our_logits
@@ -58,3 +60,12 @@ def test_a_sharded_float16_checkpoint_matches_transformers(tiny, tmp_path):
     for backend, dtype in BACKENDS:
         error = yardstick.error(our_logits(tmp_path, backend, dtype, TOKENS))
         assert error < yardstick.allowed[dtype], (backend, dtype)
+
+
+def test_a_quantized_real_model_stays_close(smol):
+    text = (Path(__file__).parents[2] / "LICENSE").read_text()
+    tokens = AutoTokenizer.from_pretrained(smol).encode(" ".join(text.split()[200:400]))[:192]
+    exact, int8, int4 = (scorer(smol, "cpu", bits)(tokens) for bits in (None, 8, 4))
+    print(divergence(exact, int8), divergence(exact, int4))
+    assert 0 < divergence(exact, int8) < 0.004
+    assert 0.004 < divergence(exact, int4) < 0.25

@@ -1,13 +1,13 @@
 """The scheduler's policies: who goes first, and what is shared."""
 
 from tercet_engine.scheduler import Scheduler
-from tests.engine.slots import SlotRunner, make_request
+from tests.engine.slots import Oracle, SlotRunner, make_request
 
 
 class Bench:
-    def __init__(self, blocks=2000, step_tokens=32, max_running=8):
+    def __init__(self, blocks=2000, step_tokens=32, max_running=8, **options):
         self.scheduler = Scheduler(
-            blocks=blocks, block_size=4, step_tokens=step_tokens, max_running=max_running
+            blocks=blocks, block_size=4, step_tokens=step_tokens, max_running=max_running, **options
         )
         self.runner = SlotRunner(4)
         self.computed = 0
@@ -23,7 +23,7 @@ class Bench:
         outputs = self.scheduler.commit(plan, self.runner.compute(plan))
         self.ended += [output.request_id for output in outputs if output.end]
         self.computed += sum(len(chunk.token_ids) for chunk in plan)
-        return {chunk.request.id: len(chunk.token_ids) for chunk in plan}
+        return {chunk.request.id: chunk.rows for chunk in plan}
 
     def finish(self):
         while self.step():
@@ -143,3 +143,25 @@ def test_steps_grow_back_after_running_out_of_memory_though_the_engine_stays_bus
     bench.scheduler.shrink([plan])
     sizes = [bench.step()["long"] for _ in range(600)]
     assert sizes == [16] * 256 + [32] * 344
+
+
+def test_drafts_take_only_the_rows_that_a_small_batch_of_decodes_leaves():
+    bench = Bench(draft_rows=6)
+
+    def add(request_id, length=1):
+        bench.add(request_id, [request_id] * length, max_tokens=900)
+        sequence = bench.scheduler._waiting.get(request_id)
+        sequence.drafter = Oracle(sequence.request)
+
+    def most_rows(steps=12):
+        return max(max(bench.step().values()) for _ in range(steps))
+
+    add(0)
+    assert most_rows() == 6
+    add(1)
+    add(2, length=300)
+    assert [bench.step()[0] for _ in range(9)] == [1] * 9
+    bench.scheduler.release(2)
+    for request_id in range(3, 7):
+        add(request_id)
+    assert most_rows() == 1

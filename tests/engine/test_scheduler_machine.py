@@ -17,7 +17,7 @@ from hypothesis.stateful import (
 
 from tercet_engine.plan import Failure
 from tercet_engine.scheduler import Scheduler
-from tests.engine.slots import SlotRunner, expected_reply, make_request
+from tests.engine.slots import Oracle, SlotRunner, expected_reply, make_request
 
 ANY = st.integers(0, 30)
 
@@ -42,6 +42,7 @@ class Machine(RuleBasedStateMachine):
         block_size=st.integers(2, 4),
         step_tokens=st.integers(1, 12),
         max_running=st.integers(1, 5),
+        draft_rows=st.sampled_from([0, 3, 12]),
     )
     def start(self, **sizes):
         self.sizes = sizes
@@ -68,6 +69,7 @@ class Machine(RuleBasedStateMachine):
             self.requests.append(request)
             self.live[request_id], self.credit[request_id] = [], credit
             self.scheduler.add(request, credit)
+            self.scheduler._waiting.get(request_id).drafter = Oracle(request)
 
     @precondition(lambda self: self.requests)
     @rule(which=ANY)
@@ -98,14 +100,15 @@ class Machine(RuleBasedStateMachine):
                 self.scheduler.mark_lagging(request_id)
             plan = self.scheduler.plan()
         assert pickle.loads(pickle.dumps(plan)) == plan
-        assert sum(len(chunk.token_ids) for chunk in plan) <= self.sizes["step_tokens"]
+        assert sum(chunk.rows for chunk in plan) <= self.sizes["step_tokens"]
         assert len(plan) <= self.sizes["max_running"]
         if plan:
             self.plans.append(plan)
         elif not self.plans:
             assert all(len(reply) >= self.credit[i] for i, reply in self.live.items())
         for chunk in plan:
-            assert len(self.live[chunk.request.id]) + chunk.follows < self.credit[chunk.request.id]
+            ahead = chunk.follows + len(chunk.drafts)
+            assert len(self.live[chunk.request.id]) + ahead < self.credit[chunk.request.id]
             written = set(chunk.blocks[chunk.start // self.sizes["block_size"] :])
             others = [other for other in self.in_flight() if other.request is not chunk.request]
             assert all(written.isdisjoint(other.blocks) for other in others)
@@ -180,6 +183,8 @@ class Machine(RuleBasedStateMachine):
         assert (self.live, statistics.blocks_held) == ({}, 0)
         self.seen["preempted"] += statistics.preemptions
         self.seen["cache hits"] += statistics.cached_tokens
+        self.seen["right drafts"] += statistics.accepted_tokens
+        self.seen["wrong drafts"] += statistics.drafted_tokens - statistics.accepted_tokens
 
 
 @pytest.mark.parametrize("depth", [1, 2], ids=["plain", "overlapped"])
@@ -190,4 +195,5 @@ def test_no_history_loses_a_block_or_changes_a_reply(depth):
     )
     for situation in "chunked", "preempted", "cache hits", "rolled back", "released in flight":
         assert seen[situation] >= 20, seen
+    assert min(seen["right drafts"], seen["wrong drafts"]) >= 20, seen
     assert bool(seen["ran ahead"]) == (depth == 2)

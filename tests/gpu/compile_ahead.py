@@ -1,4 +1,6 @@
-"""Compiles, with no GPU, every kernel that a model launches. Arguments: 80 bfloat16:128 ...
+"""Compiles, with no GPU, every kernel that a model launches. Arguments: 80 float16:64:4 ...
+
+Each model is a dtype, a head size and, if it is quantized, its bits.
 
 A model with no data goes through the real back end, bucket by bucket, and each launch becomes a
 compilation. So the configurations are the launched ones. Tensors with no data also refuse to be
@@ -23,7 +25,7 @@ SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 HEADS = {"64": (15, 5, 64), "128": (32, 8, 128), "256": (8, 1, 256)}
 
 
-def compile_model(dtype, heads, hardware):
+def compile_model(dtype, heads, bits, hardware):
     backend = TritonBackend(torch.device("meta"), dtype)
     backend.graphs, backend.hardware = True, hardware
     names = ["num_attention_heads", "num_key_value_heads", "head_dim"]
@@ -31,7 +33,7 @@ def compile_model(dtype, heads, hardware):
     config |= {"model_type": "llama", "num_hidden_layers": 1, "vocab_size": 128256}
     architecture = read_architecture(config)
     weights = SimpleNamespace(read=lambda name, *shape: torch.empty(shape, device="meta"))
-    decoder = load_decoder(architecture, weights, backend, 4096)
+    decoder = load_decoder(architecture, weights, backend, 4096, bits)
     caches = [backend.cache(shape, 100_000) for shape in architecture.cache_shapes]
     backend.record(lambda ops: decoder.forward(ops, caches), Capacity(2048, 256, 4096))
     for rows in 1, 16, 17:
@@ -65,9 +67,9 @@ def main(architecture, *models):
     programs.Capture = lambda device: lambda run: run()
     transfers.Transfers.download = lambda _, source: None
     hardware = Hardware(132, SHARED_BYTES[target.arch])
-    for dtype, head_dim in (model.split(":") for model in models):
+    for dtype, head_dim, *bits in (model.split(":") for model in models):
         heads = HEADS[head_dim]
-        compile_model(getattr(torch, dtype), heads, hardware)
+        compile_model(getattr(torch, dtype), heads, int(bits[0]) if bits else None, hardware)
     print(json.dumps(list(compiled.values())))
 
 

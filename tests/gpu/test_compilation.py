@@ -8,16 +8,16 @@ from pathlib import Path
 import pytest
 
 KERNELS = {
-    *("_add_rms_norm", "_gated_silu", "_rope_and_store"),
+    *("_add_rms_norm", "_gated_silu", "_rope_and_store", "_quantized_linear"),
     *("_attention", "_join_splits", "adjust", "pick"),
 }
 # Tiles follow the size of a dtype, so float16 launches what bfloat16 does.
-HALF = ["bfloat16:64", "bfloat16:128", "bfloat16:256", "float16:128"]
+HALF = ["bfloat16:64", "bfloat16:128:4", "bfloat16:256", "float16:128:8"]
 
 
 @pytest.mark.parametrize(
     ("architecture", "models"),
-    [("80", HALF), ("90", HALF), ("89", ["bfloat16:256", "float32:128"])],
+    [("80", HALF), ("90", HALF), ("89", ["bfloat16:256:4", "float32:128"])],
     ids=["sm_80", "sm_90", "sm_89, which has little shared memory"],
 )
 def test_every_launched_kernel_compiles_and_fits(architecture, models):
@@ -33,7 +33,8 @@ def test_every_launched_kernel_compiles_and_fits(architecture, models):
     assert {binary["name"] for binary in binaries} == KERNELS
     assert all(binary["spare_shared_bytes"] >= 0 for binary in binaries)
     attention = [binary for binary in binaries if binary["name"] == "_attention"]
-    assert all(binary["tensor_cores"] for binary in attention if binary["dtype"] != "float32")
+    products = attention + [binary for binary in binaries if binary["name"] == "_quantized_linear"]
+    assert all(binary["tensor_cores"] for binary in products if binary["dtype"] != "float32")
     # One for decodes and one for prompts. No batch size brings a compilation of its own.
     assert set(Counter((b["dtype"], b["head_dim"]) for b in attention).values()) == {2}
     assert sum(binary["name"] == "pick" for binary in binaries) == 2  # one for each dtype

@@ -56,6 +56,18 @@ async def test_a_crowd_gets_the_references_replies(tiny, device, overlap):
         assert [token.logprob for token in ours.logprobs] == pytest.approx(logprobs, abs=1e-3)
 
 
+async def test_quantizing_and_speculation_give_the_references_reply(tiny, device):
+    options = {"dtype": "float32", "quantize": "int4", "device": device, **SMALL}
+    sampling = {"seed": 1, "logit_bias": {40: 99}, "logprobs": 0, "max_tokens": 12}
+    async with open_engine(tiny, backend="reference", **options) as engine:
+        expected = await complete(engine, [40] * 6, **sampling)
+    async with open_engine(tiny, backend="triton", speculate="ngram", **options) as engine:
+        actual = await complete(engine, [40] * 6, **sampling)
+        assert engine.statistics().accepted_tokens > 3
+    logprobs = [token.logprob for token in expected.logprobs]
+    assert [token.logprob for token in actual.logprobs] == pytest.approx(logprobs, abs=1e-3)
+
+
 async def test_blocks_are_back_when_a_request_leaves_with_steps_in_flight(tiny, device):
     async with open_engine(tiny, backend="triton", device=device, **SMALL) as engine:
         async with engine.generate("a", Sampling(ignore_eos=True)) as stream:

@@ -7,14 +7,17 @@ import torch
 
 from tercet_kernels.gpu import transfers
 from tercet_kernels.interface import BLOCK_SIZE, Batch, CacheShape, Capacity, Carried, Draw, Span
+from tercet_kernels.quantized import quantize
 from tests.kernels.cases import (
     Attention,
     assert_close,
     assert_picks_match,
     compare,
+    linear,
     noise,
     norms,
     run,
+    table_rows,
 )
 
 # The interpreter is NumPy, which warns of arithmetic on rows of padding and on masked lanes.
@@ -52,10 +55,19 @@ def test_norms_and_the_gated_activation_match(triton, reference, tolerance, widt
         compare(triton, reference, lambda _: lambda ops, x: ops.gated_silu(x), inputs, tolerance)
 
 
-def test_sampled_rows_are_the_last_of_the_spans_that_sample(triton):
-    spans = [Span(0, 3, [0], True), Span(0, 1, [0], False), Span(0, 5, [0], True)]
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 1, 1), (19, 301, 45), (133, 96, 70)])
+def test_quantized_weights_match(triton, reference, tolerance, bits, rows, inputs, outputs):
+    weight = quantize(noise(outputs, inputs, seed=1), bits, reference.device)
+    bias = noise(outputs, seed=2) if rows == 19 else None
+    compare(triton, reference, linear(weight, bias), noise(rows, inputs), tolerance)
+    assert torch.equal(table_rows(triton, weight, range(outputs)), weight.values(triton.dtype))
+
+
+def test_sampled_rows_are_the_last_of_each_span(triton):
+    spans = [Span(0, 3, [0], 1), Span(0, 1, [0], 0), Span(0, 5, [0], 3)]
     rows = run(triton, lambda _: lambda ops, x: ops.sampled_rows(x), noise(9, 5), spans)
-    assert torch.equal(rows[:2], noise(9, 5)[[2, 8]].to(triton.dtype).float())
+    assert torch.equal(rows[:4], noise(9, 5)[[2, 6, 7, 8]].to(triton.dtype).float())
 
 
 HEADS = [(3, 1, 6), (6, 2, 64), (7, 1, 80), (2, 2, 128), (2, 1, 256)]

@@ -20,7 +20,11 @@ def run(backend, build, inputs, spans=None):
     rows, width = inputs.shape
     table, forward = backend.matrix(torch.zeros(1, width)), build(backend)
     spans = spans or [Span(0, rows, [0] * rows, True)]
-    capacity = Capacity(rows, len(spans), 16 * max(len(span.blocks) for span in spans))
+    capacity = Capacity(
+        rows,
+        max(len(spans), sum(s.samples for s in spans)),
+        16 * max(len(span.blocks) for span in spans),
+    )
     program = backend.record(lambda ops: forward(ops, ops.embed(table)), capacity)
     output = program(Batch([-1 - row for row in range(rows)], spans, inputs))
     return output[:rows].to("cpu", torch.float32, copy=True)
@@ -34,6 +38,20 @@ def assert_close(actual, expected, tolerance):
 
 def compare(backend, reference, build, inputs, tolerance=EXACT):
     assert_close(run(backend, build, inputs), run(reference, build, inputs), tolerance)
+
+
+def linear(weight, bias=None):
+    def build(backend):
+        matrix = backend.matrix(weight, bias)
+        return lambda ops, x: ops.linear(x, matrix)
+
+    return build
+
+
+def table_rows(backend, weight, token_ids):
+    table, count = backend.matrix(weight), len(token_ids)
+    program = backend.record(lambda ops: ops.embed(table), Capacity(count, 1, 16 * count))
+    return program(Batch(list(token_ids), [Span(0, count, [0] * count, 0)]))[:count].cpu()
 
 
 def norms(width, output):

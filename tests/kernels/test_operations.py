@@ -4,19 +4,11 @@ import pytest
 import torch
 
 from tercet_kernels.interface import Batch, CacheShape, Capacity, Span
-from tests.kernels.cases import EXACT, Attention, assert_close, compare, noise, norms, run
+from tests.kernels.cases import EXACT, Attention, assert_close, compare, linear, noise, norms, run
 
 BFLOAT16 = 1e-2  # where keys, values or a product's operands are rounded on the way
 ROWS = [1, 2, 5, 7, 13, 97, 200]
 WIDTHS = [1, 3, 17, 64, 130, 257]
-
-
-def linear(weight, bias=None):
-    def build(backend):
-        matrix = backend.matrix(weight, bias)
-        return lambda ops, x: ops.linear(x, matrix)
-
-    return build
 
 
 @pytest.mark.parametrize("width", WIDTHS)
@@ -60,15 +52,17 @@ def test_gated_silu_matches(cpu, reference, width, spread):
     )
 
 
-@pytest.mark.parametrize("wanted", [(True, False, True), (False, False, False)])
-def test_sampled_rows_are_the_last_of_the_spans_that_sample(cpu, reference, wanted):
+@pytest.mark.parametrize(
+    ("wanted", "expected"), [((1, 0, 1), [2, 8]), ((0, 0, 0), []), ((3, 1, 2), [0, 1, 2, 3, 7, 8])]
+)
+def test_sampled_rows_are_the_last_of_each_span(cpu, reference, wanted, expected):
     inputs = noise(9, 5)
     spans = [
         Span(0, length, [0], samples) for length, samples in zip((3, 1, 5), wanted, strict=True)
     ]
     for backend in cpu, reference:
         rows = run(backend, lambda _: lambda ops, x: ops.sampled_rows(x), inputs, spans)
-        assert torch.equal(rows, inputs[[2, 8] if any(wanted) else []])
+        assert torch.equal(rows, inputs[expected])
 
 
 HEADS = [(1, 1, 2), (3, 1, 6), (4, 4, 24), (15, 5, 64), (7, 1, 80), (4, 2, 128), (2, 1, 256)]
@@ -94,6 +88,26 @@ def test_attention_does_not_depend_on_chunks(cpu):
         assert torch.equal(case.run(cpu, chunks), whole)
 
 
+@pytest.mark.parametrize("chunks", [[1] * 5, [1, 9, 2, 1, 40]])
+def test_attention_is_the_same_when_sequences_share_blocks(cpu, chunks):
+    case = Attention(6, 2, 24, lengths=[290, 300, 140, 270, 257])
+    tables = [list(table) for table in case.tables]
+    for index, shared in (1, 17), (2, 8), (3, 9), (4, 16):
+        case.inputs[index][: 16 * shared] = case.inputs[0][: 16 * shared]
+        tables[index][:shared] = tables[0][:shared]
+    apart = case.run(cpu, chunks)
+    case.tables = tables
+    assert torch.equal(case.run(cpu, chunks), apart)
+
+
+def test_attention_follows_scores_that_keep_growing(cpu, reference):
+    case = Attention(1, 1, 16, lengths=[600])
+    case.rotations = torch.cat([torch.ones(600, 8), torch.zeros(600, 8)], dim=-1)
+    case.inputs[0][:, :16] = 1
+    case.inputs[0][:, 16:32] = (torch.arange(600) // 50)[:, None] * 3
+    assert_close(case.run(cpu, [250]), case.run(reference, [600]), 2 * BFLOAT16)
+
+
 def test_what_a_failed_sequence_left_in_its_blocks_does_not_reach_the_next(cpu):
     case = Attention(4, 2, 16, lengths=[21])
     spoiled = Attention(4, 2, 16, lengths=[32])
@@ -112,6 +126,8 @@ def test_what_a_failed_sequence_left_in_its_blocks_does_not_reach_the_next(cpu):
         (Batch([0], [Span(16, 1, [0], True)]), "outgrown"),
         (Batch([0], [Span(32, 1, [0, 1, 1], True)]), "positions"),
         (Batch([0, 0], [Span(0, 1, [0], True)]), "do not cover"),
+        (Batch([0], [Span(0, 1, [0], 2)]), "rows that it lacks"),
+        (Batch([0, 0], [Span(0, 2, [0], 2)]), "more rows sample"),
         (Batch([0] * 5, [Span(0, 5, [0], True)]), "larger"),
     ],
 )

@@ -6,6 +6,10 @@ from dataclasses import dataclass
 import torch
 
 from tercet_kernels.interface import Cache, CacheShape, Matrix, Operations, Rows
+from tercet_kernels.quantized import bytes_a_weight
+
+TABLE_BITS = 8
+"""For the embeddings and the head of any quantized model: their errors reach the logits whole."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,9 +36,22 @@ class Architecture:
     @property
     def parameters(self) -> int:
         """In the matrices, which is nearly all of them."""
+        return self.layer_parameters + self._table_parameters
+
+    @property
+    def layer_parameters(self) -> int:
         attention = 2 * (self.heads + self.kv_heads) * self.head_dim
-        tables = (1 if self.tied_embeddings else 2) * self.vocabulary
-        return self.hidden * (self.layers * (attention + 3 * self.intermediate) + tables)
+        return self.hidden * self.layers * (attention + 3 * self.intermediate)
+
+    @property
+    def _table_parameters(self) -> int:
+        return self.hidden * (1 if self.tied_embeddings else 2) * self.vocabulary
+
+    def weight_bytes(self, dtype: torch.dtype, bits: int | None) -> int:
+        if bits is None:
+            return self.parameters * dtype.itemsize
+        tables = self._table_parameters * bytes_a_weight(TABLE_BITS)
+        return int(self.layer_parameters * bytes_a_weight(bits) + tables)
 
     def rotations(self, positions: int) -> torch.Tensor:
         angles = torch.outer(torch.arange(positions).float(), self.rope_frequencies)
@@ -72,8 +89,10 @@ class Decoder:
         for layer, cache, next_norm in zip(self.layers, caches, norms[1:], strict=True):
             queries = ops.rope_and_store(ops.linear(x, layer.qkv), self.rotations, cache)
             x = ops.attention(queries, cache, scale)  # [rows, heads * head_dim]
+            if layer is self.layers[-1]:  # the other rows are in the cache, which is all they owe
+                x, residual = ops.sampled_rows(x), ops.sampled_rows(residual)
             x = ops.linear(x, layer.attention_output)
             x, residual = ops.add_rms_norm(x, residual, layer.mlp_norm, eps)
             x = ops.gated_silu(ops.linear(x, layer.gate_up))  # [rows, intermediate]
             x, residual = ops.add_rms_norm(ops.linear(x, layer.down), residual, next_norm, eps)
-        return ops.linear(ops.sampled_rows(x), self.head)
+        return ops.linear(x, self.head)

@@ -8,9 +8,10 @@ from transformers import LlamaConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from tercet_engine.errors import LoadError, one_line
-from tercet_engine.models.decoder import Architecture, Decoder, Layer
+from tercet_engine.models.decoder import TABLE_BITS, Architecture, Decoder, Layer
 from tercet_engine.models.weights import Weights
 from tercet_kernels.interface import Backend, Matrix
+from tercet_kernels.quantized import quantize
 
 # The other kinds change their frequencies as a sequence grows, which would spoil cached keys.
 _FIXED_ROPE_SCALINGS = ("linear", "llama3", "yarn")
@@ -64,8 +65,10 @@ def _rope(config: Any) -> tuple[torch.Tensor, float]:
     return frequencies, magnitude
 
 
-def load_decoder(shape: Architecture, weights: Weights, backend: Backend, context: int) -> Decoder:
-    """Copy the weights into the back end, a matrix at a time."""
+def load_decoder(
+    shape: Architecture, weights: Weights, backend: Backend, context: int, bits: int | None = None
+) -> Decoder:
+    """Copy the weights into the back end a matrix at a time, rounded to `bits` if that is given."""
     hidden, inner = shape.hidden, shape.intermediate
     queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
 
@@ -78,7 +81,11 @@ def load_decoder(shape: Architecture, weights: Weights, backend: Backend, contex
         parts = [weights.read(f"{name}.weight", size, inputs) for name, size in names]
         biases = [weights.read(f"{name}.bias", size) for name, size in names if biased]
         weight = torch.cat(parts) if len(parts) > 1 else parts[0]
-        return backend.matrix(weight, torch.cat(biases) if biased else None)
+        bias = torch.cat(biases) if biased else None
+        if bits is None:
+            return backend.matrix(weight, bias)
+        its_bits = TABLE_BITS if outputs.keys() & {"embed_tokens", "lm_head"} else bits
+        return backend.matrix(quantize(weight, its_bits, backend.device), bias)
 
     def layer(prefix: str) -> Layer:
         attention, mlp = f"{prefix}.self_attn.", f"{prefix}.mlp."

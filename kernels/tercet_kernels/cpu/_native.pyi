@@ -9,6 +9,7 @@ from tercet_kernels.interface import Draw, Span
 _Floats: TypeAlias = NDArray[np.float32]
 
 PANEL: int
+STRIP: int
 MAX_HEAD_DIM: int
 
 def variants() -> list[str]: ...
@@ -27,7 +28,7 @@ class Matrix:
     inputs: int
     outputs: int
     def __init__(
-        self, panels: NDArray[np.int32], bias: _Floats | None, inputs: int, outputs: int
+        self, words: NDArray[np.int32], groups: NDArray[np.uint8] | None, bias: _Floats | None, inputs: int, outputs: int, bits: int
     ) -> None: ...
 
 class Cache:

@@ -1,12 +1,12 @@
-"""Lays tensors out for the C++ kernels. `src/kernels.h` describes the layouts."""
+"""Holds the tensors of the C++ kernels."""
 
 from collections.abc import Sequence
 
 import torch
-from torch.nn import functional
 
 from tercet_kernels.cpu import _native
 from tercet_kernels.cpu.memory import Arena, reserve
+from tercet_kernels.cpu.packing import pack
 from tercet_kernels.cpu.recorder import Recorder
 from tercet_kernels.interface import (
     BackendError,
@@ -18,11 +18,12 @@ from tercet_kernels.interface import (
     ReadySamples,
     Sample,
     Samples,
+    Weight,
 )
 
 
 class CpuBackend:
-    """Weights, keys and values are bfloat16. Sums and activations are float32."""
+    """Keys, values and unquantized weights are bfloat16. Sums and activations are float32."""
 
     asynchronous = False
 
@@ -33,16 +34,8 @@ class CpuBackend:
         self._processor = _native.Processor(name.removeprefix("cpu-"), threads)
         self._arena = Arena()
 
-    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> _native.Matrix:
-        outputs, inputs = weight.shape
-        weight = weight.to(torch.bfloat16).contiguous()
-        if inputs % 2 or outputs % _native.PANEL:
-            weight = functional.pad(weight, (0, inputs % 2, 0, -outputs % _native.PANEL))
-        pairs = weight.view(torch.int32).unflatten(0, (-1, _native.PANEL)).transpose(1, 2)
-        panels = self._arena.zeros(*pairs.shape, dtype=torch.int32)  # [panels, pairs, PANEL]
-        panels.copy_(pairs)
-        bias_array = None if bias is None else self.constant(bias).numpy()
-        return _native.Matrix(panels.numpy(), bias_array, inputs, outputs)
+    def matrix(self, weight: Weight, bias: torch.Tensor | None = None) -> _native.Matrix:
+        return pack(weight, None if bias is None else self.constant(bias), self._arena)
 
     def constant(self, values: torch.Tensor) -> torch.Tensor:
         return values.to(torch.float32, copy=True).contiguous()

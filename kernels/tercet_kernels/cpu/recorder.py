@@ -17,7 +17,7 @@ class Buffer:
 
     tensor: torch.Tensor  # [most rows, width]
     sampled: bool
-    """Whether there is a row for each span that samples, rather than for each token."""
+    """Whether it holds only the rows that sample."""
 
     @property
     def width(self) -> int:
@@ -38,7 +38,7 @@ class Recorder:
         self._arena = arena
         self._max_rows = max_rows
         self._max_spans = max_spans
-        self._unused: defaultdict[tuple[int, int], list[torch.Tensor]] = defaultdict(list)
+        self._unused: defaultdict[tuple[bool, int], list[torch.Tensor]] = defaultdict(list)
 
     def embed(self, table: _native.Matrix) -> Buffer:
         out = self._buffer(table.inputs, sampled=False)
@@ -100,7 +100,7 @@ class Recorder:
 
     def _buffer(self, width: int, sampled: bool) -> Buffer:
         shape = (self._max_spans if sampled else self._max_rows, width)
-        unused = self._unused[shape]
+        unused = self._unused[sampled, width]
         buffer = Buffer(
             unused.pop() if unused else self._arena.zeros(*shape, dtype=torch.float32), sampled
         )

@@ -11,6 +11,7 @@ from torch.nn import functional
 from tercet_kernels.gpu import rows
 from tercet_kernels.gpu.attention import Hardware, attention
 from tercet_kernels.gpu.padding import NULL_BLOCKS, Buffers, Inputs
+from tercet_kernels.gpu.products import quantized_linear
 from tercet_kernels.gpu.programs import GraphProgram, eager_program, use_device
 from tercet_kernels.gpu.sampling import Sampler
 from tercet_kernels.interface import (
@@ -23,6 +24,7 @@ from tercet_kernels.interface import (
     Program,
     Samples,
 )
+from tercet_kernels.quantized import Quantized
 from tercet_kernels.reference.backend import TorchTensors
 from tercet_kernels.reference.operations import Linear
 
@@ -38,9 +40,8 @@ class TritonBackend(TorchTensors):
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
-        os.environ.setdefault(
-            "TRITON_DEFAULT_FP_FUSION", "1"
-        )  # Triton warns if it is left to guess
+        # Triton warns if it is left to guess.
+        os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
         self.graphs = device.type == "cuda"
         self.hardware = _hardware(device) if device.type == "cuda" else _INTERPRETER
         self._sampler = Sampler(device)
@@ -78,9 +79,11 @@ class TritonOperations:
         self._hardware = hardware
 
     def embed(self, table: Linear) -> Tensor:
-        return self._inputs.embed(table.weight)
+        return self._inputs.embed(table)
 
     def linear(self, x: Tensor, matrix: Linear) -> Tensor:
+        if isinstance(matrix.weight, Quantized):
+            return quantized_linear(x, matrix.weight, matrix.bias)
         return functional.linear(x, matrix.weight, matrix.bias)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -103,7 +106,7 @@ class TritonOperations:
         return attention(queries, cache, scale, window, self._inputs, self._hardware)
 
     def sampled_rows(self, x: Tensor) -> Tensor:
-        return x.index_select(0, self._inputs.columns.last_rows)
+        return x.index_select(0, self._inputs.columns.sampled_rows)
 
 
 def _hardware(device: torch.device) -> Hardware:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from tercet_kernels.gpu.transfers import Transfers
 from tercet_kernels.interface import BLOCK_SIZE, Batch, Capacity
+from tercet_kernels.reference.operations import Linear
 
 NULL_BLOCKS = 1
 """A cache begins with a block that nobody reads, so its real blocks are numbered one higher."""
@@ -60,8 +61,7 @@ class Columns(NamedTuple):
     starts: Tensor
     lengths: Tensor
     table_starts: Tensor
-    last_rows: Tensor
-    """Of the spans that sample."""
+    sampled_rows: Tensor
     tables: Tensor
     """The spans' block tables, end to end."""
 
@@ -78,10 +78,11 @@ class Inputs:
         carried = self.columns.carried
         return torch.where(carried > 0, self.buffers.samples[carried], self.columns.token_ids)
 
-    def embed(self, table: Tensor) -> Tensor:
+    def embed(self, table: Linear) -> Tensor:
         ids = self.token_ids()
-        ready = self.buffers.ready(table.shape[1])[(-1 - ids).clamp(min=0)]
-        return torch.where(ids[:, None] < 0, ready, table[ids.clamp(min=0)])
+        rows = table.rows(ids.clamp(min=0))
+        ready = self.buffers.ready(rows.shape[1])[(-1 - ids).clamp(min=0)]
+        return torch.where(ids[:, None] < 0, ready, rows)
 
 
 class Buffers:
@@ -125,17 +126,18 @@ class Buffers:
 
     def _bucket_for(self, batch: Batch) -> Bucket:
         rows, spans = len(batch.token_ids), len(batch.spans)
+        places = max(spans, sum(span.samples for span in batch.spans))
         for bucket in self.buckets:
             if (
                 rows <= bucket.rows
-                and spans <= bucket.spans
+                and places <= bucket.spans
                 and (rows == spans or not bucket.decode)
             ):
                 return bucket
         raise ValueError("the batch is larger than the one that was recorded")
 
     def _pack(self, batch: Batch) -> np.ndarray:
-        starts, lengths, block_tables, samples = map(list, zip(*batch.spans, strict=True))
+        starts, lengths, block_tables, _ = map(list, zip(*batch.spans, strict=True))
         tables = np.fromiter(chain.from_iterable(block_tables), np.int32) + NULL_BLOCKS
         table_sizes = np.array([len(table) for table in block_tables])
         ends = np.add(starts, lengths)
@@ -152,7 +154,7 @@ class Buffers:
             carried[row] = 1 + index
 
         by_row = [batch.token_ids, carried, positions, blocks]
-        by_span = [first_rows, starts, lengths, table_starts, end_rows[samples] - 1]
+        by_span = [first_rows, starts, lengths, table_starts, batch.sampled_rows()]
         words = np.zeros(self._starts[-1] + len(tables), np.int32)
         for at, values in zip(self._starts, [*by_row, *by_span, tables], strict=True):
             words[at : at + len(values)] = values

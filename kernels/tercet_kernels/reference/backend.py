@@ -14,7 +14,9 @@ from tercet_kernels.interface import (
     Program,
     ReadySamples,
     Samples,
+    Weight,
 )
+from tercet_kernels.quantized import Quantized
 from tercet_kernels.reference.operations import EagerOperations, Linear
 from tercet_kernels.reference.sampling import sample_row
 
@@ -26,11 +28,12 @@ class TorchTensors:
         self.device = device
         self.dtype = dtype
 
-    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Linear:
-        return Linear(
-            weight.to(self.device, self.dtype, copy=True),
-            None if bias is None else bias.to(self.device, self.dtype, copy=True),
-        )
+    def matrix(self, weight: Weight, bias: torch.Tensor | None = None) -> Linear:
+        def copied(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.to(self.device, self.dtype, copy=True)
+
+        weight = weight.to(self.device) if isinstance(weight, Quantized) else copied(weight)
+        return Linear(weight, None if bias is None else copied(bias), self.dtype)
 
     def constant(self, values: torch.Tensor) -> torch.Tensor:
         return values.to(self.device, torch.float32, copy=True)

@@ -1,18 +1,24 @@
 """Each operation in plain PyTorch, written to be read."""
 
-from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tercet_kernels.interface import BLOCK_SIZE, Batch
+from tercet_kernels.interface import BLOCK_SIZE, Batch, Weight
+from tercet_kernels.quantized import Quantized
 
 
 class Linear(NamedTuple):
-    weight: Tensor  # [outputs, inputs]
+    weight: Weight  # [outputs, inputs]
     bias: Tensor | None  # [outputs]
+    dtype: torch.dtype
+
+    def rows(self, outputs: Tensor | slice = slice(None)) -> Tensor:
+        """Some of the weight, as floats."""
+        rows = self.weight[outputs]
+        return rows.values(self.dtype) if isinstance(rows, Quantized) else rows
 
 
 class EagerOperations:
@@ -37,13 +43,13 @@ class EagerOperations:
 
     def embed(self, table: Linear) -> Tensor:
         ids = torch.tensor(self._batch.all_token_ids(), device=self._device)
-        x = table.weight[ids.clamp(min=0)]  # [rows, hidden]
+        x = table.rows(ids.clamp(min=0))  # [rows, hidden]
         if self._batch.embeddings is not None:
             x[ids < 0] = self._batch.embeddings.to(x)[-1 - ids[ids < 0]]
         return x
 
     def linear(self, x: Tensor, matrix: Linear) -> Tensor:
-        return functional.linear(x, matrix.weight, matrix.bias)
+        return functional.linear(x, matrix.rows(), matrix.bias)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return functional.rms_norm(x.float(), weight.shape, weight, eps).to(x.dtype)
@@ -92,6 +98,4 @@ class EagerOperations:
         return torch.cat(outputs)
 
     def sampled_rows(self, x: Tensor) -> Tensor:
-        spans = self._batch.spans
-        ends = accumulate(span.length for span in spans)
-        return x[[end - 1 for end, span in zip(ends, spans, strict=True) if span.samples]]
+        return x[self._batch.sampled_rows()]

@@ -50,111 +50,130 @@ void rope_and_store(const float* qkv, const float* rotation, int heads, const Ca
   }
 }
 
-// Softmax is updated after each stretch of keys. Stretches begin at fixed positions, so a row's
-// result does not depend on how its prompt was cut into chunks.
-constexpr int kStretchBlocks = 8, kStretch = kStretchBlocks * kBlockSize;
-
 // While a stretch's keys are read, its values are fetched; while those are read, the next keys.
 struct Keys {
   const Pair* const* blocks;
-  int to_values;
+  ptrdiff_t to_values;
 
-  INLINE const Pair* at(ptrdiff_t pair, unsigned column) const {
-    return blocks[column / kBlockSize] + pair * kBlockSize + column % kBlockSize;
+  static constexpr int kRunPairs = kMaxHeadDim / 2, stride = kBlockSize;
+  INLINE const Pair* at(int, unsigned column) const {
+    return blocks[column / kBlockSize] + column % kBlockSize;
   }
-  INLINE void prefetch(int pair, int column) const { prefetch_line(at(pair, column) + to_values); }
+  INLINE void prefetch(const Pair* start, ptrdiff_t pair) const {
+    prefetch_line(start + pair * stride + to_values);
+  }
 };
 
 struct Values {
   const Pair* const* blocks;
-  int to_values, width;
+  ptrdiff_t to_values, stride, to_next_keys = 0;
 
-  static constexpr unsigned kPairs = kBlockSize / 2;
-  INLINE const Pair* at(unsigned pair, int column) const {
-    return blocks[pair / kPairs] + to_values + pair % kPairs * width + column;
+  static constexpr int kRunPairs = kBlockSize / 2;
+  INLINE const Pair* at(int block, int column) {
+    to_next_keys = blocks[kStretchBlocks + block] - blocks[block] - to_values;
+    return blocks[block] + to_values + column;
   }
-  INLINE void prefetch(unsigned pair, int column) const {
-    prefetch_line(blocks[kStretchBlocks + pair / kPairs] + pair % kPairs * width + column);
+  INLINE void prefetch(const Pair* start, ptrdiff_t pair) const {
+    prefetch_line(start + pair * stride + to_next_keys);
   }
 };
 
-// One query's softmax so far.
+// 2^x to one part in 10,000, which is far finer than the keys. It is exactly 0 below -127.
+INLINE Floats rough_exp2(Floats x) {
+  const Floats bounded = greater(splat(-127), x), shifted = bounded + (kRounder + 127);
+  const Floats r = bounded - (shifted - (kRounder + 127));
+  Floats series = fma(splat(0.05517166f), r, splat(0.24261113f));
+  series = fma(fma(series, r, splat(0.69326099f)), r, splat(0.99992807f));
+  return series * (Floats)((Bits)shifted << 23);
+}
+
+// One query's softmax so far. Scores are in powers of 2.
 struct Softmax {
   Floats total;
-  float peak;
+  float shift;
 
-  // Turns a stretch's scores into weights, of which the first `visible` are not zero. Returns the
-  // factor that brings earlier sums to the new peak.
-  INLINE float update(float* scores, int count, int visible, float scale, Operand* weights) {
-    Floats peaks = splat(peak);
-    for (int i = 0; i < count; i += kLanes) {
-      Floats score =
-          select(lane_numbers() < visible - i, load(scores + i) * scale, splat(-kInfinity));
-      store(scores + i, score);
-      peaks = greater(peaks, score);
+  // Turns a stretch's scores into weights, of which the first `visible` are not zero.
+  INLINE void update(float* scores, int count, int visible, Operand* weights, float* sums,
+                     int width) {
+    for (int i = visible < 0 ? 0 : visible / kLanes * kLanes; i < count; i += kLanes)
+      store(scores + i, select(lane_numbers() < visible - i, load(scores + i), splat(-kInfinity)));
+    Floats peaks = load(scores);
+    for (int i = kLanes; i < count; i += kLanes) peaks = greater(peaks, load(scores + i));
+    // Any shift that keeps the weights in range gives the same softmax, so it seldom has to move.
+    if (const float peak = max_of(peaks); peak > shift + 16) {
+      const Floats factor = exp(splat((shift - peak) * 0.69314718f));
+      total *= factor;
+      for (int i = 0; i < width; i += kLanes) store(sums + i, load(sums + i) * factor);
+      shift = peak;
     }
-    const float before = peak;
-    peak = max_of(peaks);
-    const Floats factor = exp(splat(before - peak));
-    total *= factor;
+    const Floats shifts = splat(shift);
+    Floats sum = total;
     for (int i = 0; i < count; i += kLanes) {
-      Floats weight = exp(load(scores + i) - peak);
-      total += weight;
+      const Floats weight = rough_exp2(load(scores + i) - shifts);
+      sum += weight;
       store_operands(weights + i, weight);
     }
-    return factor[0];
+    total = sum;
   }
 };
+
+// Whether the first query's blocks of a stretch serve the second too.
+INLINE bool share_stretch(const Place& a, const Place& b, int base) {
+  if (a.blocks == b.blocks) return true;
+  const int first = base / kBlockSize;
+  return lesser(a.position, b.position) >= base + kStretch - 1 &&
+         memcmp(a.blocks + first, b.blocks + first, kStretchBlocks * sizeof(int)) == 0;
+}
 
 void attention(const Cache& cache, const AttentionPiece& piece) {
   const int dim = cache.head_dim, width = padded(dim), group = piece.heads / cache.kv_heads;
-  // How many keys a row sees, and where it is in the queries and the output.
-  auto length = [&](int row) { return piece.start + (piece.first + row) / group + 1; };
-  auto offset = [&](int row) {
-    const int token = (piece.first + row) / group, member = (piece.first + row) % group;
-    return (size_t(token) * piece.heads + piece.kv_head * group + member) * dim;
-  };
-
-  alignas(64) Operand queries[kAttentionRows * kMaxHeadDim], weights[kTileRows][kStretch];
+  alignas(64) Operand queries[kAttentionRows][kMaxHeadDim], weights[kTileRows][kStretch];
   alignas(64) float sums[kAttentionRows * kMaxHeadDim], scores[kTileRows][kStretch];
   Softmax softmax[kAttentionRows];
-  int lengths[kAttentionRows];
+  Place places[kAttentionRows];
+  size_t offsets[kAttentionRows];  // in the queries and the output
+  int longest = 0;
   for (int row = 0; row < piece.count; ++row) {
-    to_operands(piece.queries + offset(row), dim, queries + row * width);
+    places[row] = piece.places[(piece.first + row) / group];
+    const int head = piece.kv_head * group + (piece.first + row) % group;
+    offsets[row] = (size_t(places[row].row) * piece.heads + head) * dim;
+    for_vectors(dim, [&](int i, int n) {
+      const Floats query = load(piece.queries + offsets[row] + i, n);
+      store_operands(queries[row] + i, query * (piece.scale * 1.44269504f));
+    });
     softmax[row] = {Floats{}, -kInfinity};
-    lengths[row] = length(row);
+    if (places[row].position >= longest) longest = places[row].position + 1;
   }
   memset(sums, 0, piece.count * width * sizeof(float));
 
-  const int longest = length(piece.count - 1), last_block = (longest - 1) / kBlockSize;
   for (int base = 0; base < longest; base += kStretch) {
-    const Pair* blocks[2 * kStretchBlocks];
-    for (int i = 0; i < 2 * kStretchBlocks; ++i)
-      blocks[i] =
-          keys_of(cache, piece.blocks[lesser(base / kBlockSize + i, last_block)], piece.kv_head);
-
-    for (int row = 0; row < piece.count; row += kTileRows) {
-      const int rows = lesser(kTileRows, piece.count - row);
-      const int keys = lesser(kStretch, lengths[row + rows - 1] - base);
+    // A tile takes queries that read the same blocks, be they of one sequence or of several.
+    for (int row = 0, rows; row < piece.count; row += rows) {
+      const int most = lesser(kTileRows, piece.count - row);
+      for (rows = 1; rows < most && share_stretch(places[row], places[row + rows], base);) ++rows;
+      const Place& last = places[row + rows - 1];
+      const int keys = lesser(kStretch, last.position + 1 - base);
       if (keys <= 0) continue;
-      multiply(rows, padded(keys),
-               Product{queries + row * width, width, dim / 2, scores[0], kStretch, false},
-               Keys{blocks, key_pairs(dim)});
-      for (int r = 0; r < rows; ++r) {
-        const float factor = softmax[row + r].update(
-            scores[r], padded(keys), lengths[row + r] - base, piece.scale, weights[r]);
-        float* sum = sums + (row + r) * width;
-        for (int i = 0; i < width; i += kLanes) store(sum + i, load(sum + i) * factor);
+      const Pair* blocks[2 * kStretchBlocks];
+      for (int i = 0; i < 2 * kStretchBlocks; ++i) {
+        const int index = lesser(base / kBlockSize + i, last.position / kBlockSize);
+        blocks[i] = keys_of(cache, last.blocks[index], piece.kv_head);
       }
+      multiply(rows, padded(keys),
+               Product<kMaxHeadDim>{queries[row], dim / 2, scores[0], kStretch, false},
+               Keys{blocks, key_pairs(dim)});
+      for (int r = row; r < row + rows; ++r)
+        softmax[r].update(scores[r - row], padded(keys), places[r].position + 1 - base,
+                          weights[r - row], sums + r * width, width);
       multiply(rows, width,
-               Product{weights[0], kStretch, pieces(keys, 2), sums + row * width, width, true},
+               Product<kStretch>{weights[0], pieces(keys, 2), sums + row * width, width, true},
                Values{blocks, key_pairs(dim), width});
     }
   }
 
   for (int row = 0; row < piece.count; ++row) {
     const float scale = 1 / sum_of(softmax[row].total);
-    float* out = piece.out + offset(row);
+    float* out = piece.out + offsets[row];
     for_vectors(dim,
                 [&](int i, int n) { store(out + i, load(sums + row * width + i) * scale, n); });
   }

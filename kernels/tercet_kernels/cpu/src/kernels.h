@@ -12,23 +12,63 @@ namespace tercet {
 // Two bfloat16 that are neighbours along a product's reduction, the earlier in the low half.
 using Pair = uint32_t;
 
-constexpr int kPanel = 64;
+constexpr int kStrip = 16, kStrips = 4, kPanel = kStrips * kStrip;
+constexpr int kSlice = 128;
+constexpr int kGroup = 32;
 constexpr int kBlockSize = 16;
 constexpr int kMaxHeadDim = 256;
 // Widths are padded to this, which is a whole number of vectors in every variant.
 constexpr int kPadding = 16;
-// The most rows in one piece of work.
+// The most rows in one tile of a product, and in one piece of work.
+constexpr int kTileRows = 6;
 constexpr int kLinearRows = 96;
 constexpr int kAttentionRows = 48;
 
 static constexpr int pieces(int count, int size) { return (count + size - 1) / size; }
 static constexpr int padded(int width) { return pieces(width, kPadding) * kPadding; }
 
-// A product reads its weights once, front to back.
+// For one group of inputs and a panel's outputs. `Quantized` in quantized.py gives the meaning.
+struct GroupScales {
+  uint16_t scales[kPanel];
+  uint8_t zeros[kPanel];
+};
+
+// Each output's weights are a run of 32-bit words: pairs, or quantized codes. Outputs go in panels,
+// padded with zeros, and a panel is four strips of one cache line's width. The strips lie far apart,
+// because a core reads four streams much faster than one.
 struct Matrix {
-  const Pair* panels;  // [outputs / kPanel, inputs / 2, kPanel], padded with zeros
-  const float* bias;   // [outputs], or null
-  int inputs, outputs;
+  const uint32_t* words;      // [kStrips, panels, words_each, kStrip]
+  const GroupScales* groups;  // [panels, inputs / kGroup], or null with 16 bits
+  const float* bias;          // [outputs], or null
+  int inputs, outputs, bits;
+};
+
+static constexpr int words_each(int inputs, int bits) {
+  return bits == 16 ? pieces(inputs, 2) : pieces(inputs, kGroup) * kGroup * bits / 32;
+}
+
+// An output's first word. The others follow, kStrip apart.
+static inline const uint32_t* words_of(const Matrix& matrix, int output) {
+  const size_t strip = output % kPanel / kStrip * pieces(matrix.outputs, kPanel) + output / kPanel;
+  return matrix.words + strip * words_each(matrix.inputs, matrix.bits) * kStrip + output % kStrip;
+}
+
+static inline const GroupScales* groups_of(const Matrix& matrix, int panel) {
+  return matrix.groups + size_t(panel) * pieces(matrix.inputs, kGroup);
+}
+
+static inline float from_half(uint16_t half) {
+  const uint32_t bits = (half & 0x8000u) << 16 | (half & 0x7fffu) << 13;
+  float value;
+  __builtin_memcpy(&value, &bits, sizeof value);
+  return (half & 0x7c00) == 0x7c00 ? __builtin_nanf("") : value * 0x1p112f;
+}
+
+// The left side of a product, converted for the matrix's format. It is [inputs / kSlice, rows]
+// slices, which is the order that the product reads them in.
+struct Operands {
+  void* slices;
+  int rows;
 };
 
 // For each block and head, keys and then values, each laid out as the right side of a product:
@@ -46,13 +86,21 @@ static inline Pair* keys_of(const Cache& cache, int block, int head) {
   return cache.data + (size_t(block) * cache.kv_heads + head) * 2 * key_pairs(cache.head_dim);
 }
 
-// Some of one span's queries that share a key head. They are numbered token by token, and within
-// a token by head.
+// Softmax is updated after each stretch of keys. Stretches begin at fixed positions, so a row's
+// result does not depend on how its prompt was cut into chunks.
+constexpr int kStretchBlocks = 8, kStretch = kStretchBlocks * kBlockSize;
+
+// A row of the batch, and where its token is in the cache.
+struct Place {
+  int row, position;
+  const int* blocks;  // its sequence's table
+};
+
+// Some queries that share a key head. They are numbered place by place, and within a place by head.
 struct AttentionPiece {
-  const float* queries;  // the span's first row
+  const float* queries;
   float* out;
-  const int* blocks;
-  int start;  // the position of the span's first row
+  const Place* places;
   int heads, kv_head;
   int first, count;
   float scale;
@@ -63,11 +111,14 @@ struct Tally {
   float sum;
 };
 
+struct LinearKernels {
+  int slice_bytes;  // of one row's operands
+  void (*convert_row)(const float* x, int width, const Operands& out, int row);
+  void (*linear)(const Matrix&, int panel, const Operands&, int first_row, int rows, float* out);
+};
+
 struct Kernels {
-  // Converts a row for the left side of a product: padded(width) operands of this size.
-  int operand_bytes;
-  void (*to_operands)(const float* x, int width, void* operands);
-  void (*linear)(const Matrix&, int panel, const void* operands, int rows, float* out);
+  LinearKernels bfloat16, int8, int4;
 
   void (*add)(const float* x, const float* y, int width, float* out);
   void (*rms_norm)(const float* x, const float* weight, float eps, int width, float* out);
@@ -86,6 +137,7 @@ struct Kernels {
 namespace portable { extern const Kernels kernels; }
 namespace avx2 { extern const Kernels kernels; }
 namespace avx512 { extern const Kernels kernels; }
+namespace avx512vnni { extern const Kernels kernels; }
 namespace avx512bf16 { extern const Kernels kernels; }
 
 }  // namespace tercet

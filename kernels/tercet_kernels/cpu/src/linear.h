@@ -1,47 +1,78 @@
-// Some rows times one panel of a matrix.
+// Some rows times one panel of a matrix, in any format.
 #pragma once
 
+#include "integers.h"
 #include "product.h"
+#include "slice.h"
 
 namespace tercet {
 namespace {
 
-// The panel is taken in slices that stay in the first-level cache while every tile of rows uses
-// them. Each tile fetches its share of the next slice, so memory never waits for arithmetic.
-constexpr int kSlicePairs = 64;
+constexpr int kNearLead = 12 * kStrip;
 
-struct Slice {
-  const Pair* weights;
-  const Pair* ahead;
-  int share_shift;  // a tile fetches 1 / 2^share_shift as much as it reads
+struct Bfloat16 {
+  static constexpr int kBits = 16, kRows = kTileRows, kSumsInRow = 1;
 
-  INLINE const Pair* at(ptrdiff_t pair, int column) const {
-    return weights + pair * kPanel + column;
+  struct Slice {
+    Operand operands[kSlice];
+  };
+
+  struct Right : WeightSlice {
+    static constexpr int kRunPairs = kSlice / 2, stride = kStrip;
+    INLINE const Pair* at(int, int column) const { return WeightSlice::at(column); }
+  };
+
+  static INLINE void convert(const float* x, Slice& out) {
+    for (int i = 0; i < kSlice; i += kLanes) store_operands(out.operands + i, load(x + i));
   }
-  INLINE void prefetch(ptrdiff_t pair, int column) const {
-    prefetch_line(ahead + ((pair * kPanel + column) >> share_shift));
+
+  static INLINE void add_product(int rows, const Slice* left, const WeightSlice& right,
+                                 float (*sums)[kPanel]) {
+    const Product<kSlice> product{left->operands, pieces(right.inputs, 2), *sums, kPanel, true};
+    multiply(rows, kPanel, product, Right{right});
   }
 };
 
-void linear(const Matrix& matrix, int panel, const void* operands, int rows, float* out) {
-  alignas(64) float sums[kLinearRows][kPanel];
-  const int pairs = pieces(matrix.inputs, 2), stride = padded(matrix.inputs);
-  const int tiles = pieces(rows, kTileRows), share_shift = 31 - __builtin_clz(tiles);
+template <class Format>
+void convert_row(const float* x, int width, const Operands& out, int row) {
+  auto* slice = static_cast<typename Format::Slice*>(out.slices) + row;
+  for (; width >= kSlice; x += kSlice, width -= kSlice, slice += out.rows)
+    Format::convert(x, *slice);
+  if (width == 0) return;
+  float rest[kSlice] = {};
+  memcpy(rest, x, width * sizeof(float));
+  Format::convert(rest, *slice);
+}
 
-  for (int pair = 0; pair < pairs; pair += kSlicePairs) {
-    const int count = lesser(kSlicePairs, pairs - pair);
-    const Pair* weights = matrix.panels + (size_t(panel) * pairs + pair) * kPanel;
-    for (int tile = 0; tile < tiles; ++tile) {
-      // Even tiles: 16 rows go as 5, 5 and 6, since a thin tile wastes its loads.
-      const int row = rows * tile / tiles, end = rows * (tile + 1) / tiles;
-      const Operand* left = static_cast<const Operand*>(operands) + size_t(row) * stride + 2 * pair;
-      const int share = lesser(tile, (1 << share_shift) - 1) * count * kPanel >> share_shift;
-      multiply(end - row, kPanel, Product{left, stride, count, sums[row], kPanel, pair > 0},
-               Slice{weights, weights + kSlicePairs * kPanel + share, share_shift});
+// A slice of the panel stays in the first-level cache while every tile of rows uses it. Each tile
+// fetches its share of what comes later, so memory never waits for arithmetic.
+template <class Format>
+void linear(const Matrix& matrix, int panel, const Operands& x, int first_row, int rows,
+            float* out) {
+  constexpr int slice_words = words_each(kSlice, Format::kBits) * kStrip;  // in each strip
+  alignas(64) float sums[kLinearRows][kPanel];
+  memset(sums, 0, rows * sizeof sums[0]);
+  const int first = panel * kPanel, tiles = pieces(rows, Format::kRows);
+  // One tile that spans the panel reads steadily, and then the processor's own prefetcher does best.
+  const bool steady = tiles == 1 && tile_vectors(rows * Format::kSumsInRow, kPanel) * kLanes == kPanel;
+  const auto* left = static_cast<const typename Format::Slice*>(x.slices) + first_row;
+  WeightSlice right{words_of(matrix, first), words_of(matrix, kStrip) - matrix.words,
+                    nullptr, 0, 0, pieces(kStrip, tiles)};
+
+  for (int input = 0; input < matrix.inputs; input += kSlice) {
+    right.inputs = lesser(kSlice, matrix.inputs - input);
+    if (Format::kBits < 16) right.groups = groups_of(matrix, panel) + input / kGroup;
+    for (int tile = 0, row = 0; tile < tiles; ++tile) {
+      // Even tiles: 16 rows go as 6, 5 and 5, since a thin tile wastes its loads.
+      const int height = rows / tiles + (tile < rows % tiles);
+      right.lead = steady ? kNearLead : slice_words + tile * (slice_words / tiles);
+      Format::add_product(height, left + row, right, sums + row);
+      row += height;
     }
+    right.words += slice_words;
+    left += x.rows;
   }
 
-  const int first = panel * kPanel;
   for (int row = 0; row < rows; ++row) {
     for_vectors(lesser(kPanel, matrix.outputs - first), [&](int i, int n) {
       Floats sum = load(sums[row] + i);
@@ -50,6 +81,10 @@ void linear(const Matrix& matrix, int panel, const void* operands, int rows, flo
     });
   }
 }
+
+template <class Format>
+constexpr LinearKernels kLinear = {sizeof(typename Format::Slice), convert_row<Format>,
+                                   linear<Format>};
 
 }  // namespace
 }  // namespace tercet

@@ -68,16 +68,21 @@ void bind_tensors(nb::module_& module) {
   nb::class_<Matrix>(module, "Matrix")
       .def(
           "__init__",
-          [](Matrix* self, Array<int32_t, 3> panels, std::optional<Vector> bias, int inputs,
-             int outputs) {
-            require(panels.size() == size_t(pieces(outputs, kPanel)) * pieces(inputs, 2) * kPanel &&
+          [](Matrix* self, Array<int32_t, 4> words, std::optional<Array<uint8_t, 3>> groups,
+             std::optional<Vector> bias, int inputs, int outputs, int bits) {
+            const size_t panels = pieces(outputs, kPanel);
+            const size_t group_bytes = panels * pieces(inputs, kGroup) * sizeof(GroupScales);
+            require(bits == 16 || ((bits == 8 || bits == 4) && groups && groups->size() == group_bytes),
+                    "the bits or the scales do not fit the matrix");
+            require(words.size() == panels * kPanel * words_each(inputs, bits) &&
                         (!bias || bias->size() == size_t(outputs)),
-                    "the panels or the bias do not fit the matrix");
-            new (self) Matrix{reinterpret_cast<const Pair*>(panels.data()),
-                              bias ? bias->data() : nullptr, inputs, outputs};
+                    "the words or the bias do not fit the matrix");
+            new (self) Matrix{reinterpret_cast<const uint32_t*>(words.data()),
+                              groups ? reinterpret_cast<GroupScales*>(groups->data()) : nullptr,
+                              bias ? bias->data() : nullptr, inputs, outputs, bits};
           },
-          "panels"_a, "bias"_a.none(), "inputs"_a, "outputs"_a, nb::keep_alive<1, 2>(),
-          nb::keep_alive<1, 3>())
+          "words"_a, "groups"_a.none(), "bias"_a.none(), "inputs"_a, "outputs"_a, "bits"_a,
+          nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())
       .def_ro("inputs", &Matrix::inputs)
       .def_ro("outputs", &Matrix::outputs);
 
@@ -118,7 +123,7 @@ void bind_program(nb::module_& module) {
   type.def(
       "run",
       [](Program& self, std::vector<int> token_ids,
-         std::vector<std::tuple<int, int, std::vector<int>, bool>> spans,
+         std::vector<std::tuple<int, int, std::vector<int>, int>> spans,
          std::optional<Table> embeddings) {
         Batch batch{std::move(token_ids), {}, embeddings ? rows_of(*embeddings) : Rows{}};
         for (auto& [start, length, blocks, samples] : spans)
@@ -135,6 +140,7 @@ NB_MODULE(_native, module) {
   // A step thread that hangs is abandoned, with all that it holds.
   nb::set_leak_warnings(false);
   module.attr("PANEL") = kPanel;
+  module.attr("STRIP") = kStrip;
   module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
   module.def("variants", &variants);
   module.def("block_bytes", &block_bytes);

@@ -12,13 +12,18 @@ std::vector<std::pair<std::string, const Kernels*>> usable() {
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl")) {
 #ifdef HAVE_avx512bf16
-    if (__builtin_cpu_supports("avx512bf16"))
+    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bf16"))
       found.emplace_back("avx512bf16", &avx512bf16::kernels);
+#endif
+#ifdef HAVE_avx512vnni
+    if (__builtin_cpu_supports("avx512vnni"))
+      found.emplace_back("avx512vnni", &avx512vnni::kernels);
 #endif
     found.emplace_back("avx512", &avx512::kernels);
   }
 #endif
 #ifdef HAVE_avx2
+  // Every processor with these two also has F16C, which older compilers cannot ask about.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
     found.emplace_back("avx2", &avx2::kernels);
 #endif

@@ -11,11 +11,18 @@ constexpr int kRowsInPiece = 8;
 
 // Reads a row out of the panels, so that a tied embedding table is held only once.
 void unpack_row(const Matrix& table, int row, float* out) {
-  const size_t panel = row / kPanel;
-  const Pair* pairs = table.panels + panel * pieces(table.inputs, 2) * kPanel + row % kPanel;
+  const uint32_t* words = words_of(table, row);
   for (int i = 0; i < table.inputs; ++i) {
-    const Pair pair = pairs[i / 2 * kPanel], bits = i % 2 ? pair & 0xffff0000 : pair << 16;
-    std::memcpy(out + i, &bits, sizeof bits);
+    if (table.bits == 16) {
+      const Pair pair = words[i / 2 * kStrip], bits = i % 2 ? pair & 0xffff0000 : pair << 16;
+      std::memcpy(out + i, &bits, sizeof bits);
+      continue;
+    }
+    const int bytes = kGroup * table.bits / 8, byte = i / kGroup * bytes + i % bytes;
+    const int shift = byte % 4 * 8 + i % kGroup / bytes * 4;
+    const int code = words[byte / 4 * kStrip] >> shift & ((1 << table.bits) - 1);
+    const GroupScales& group = groups_of(table, row / kPanel)[i / kGroup];
+    out[i] = (code - group.zeros[row % kPanel]) * from_half(group.scales[row % kPanel]);
   }
 }
 
@@ -28,16 +35,28 @@ Program::Program(Processor& processor, int max_rows, int max_spans)
       max_spans_(max_spans) {}
 
 int Program::count(const Rows& rows) const {
-  return int(rows.sampled ? last_rows_.size() : places_.size());
+  return int(rows.sampled ? sampled_.size() : places_.size());
 }
 
-template <class Body>
-void Program::for_rows(const Rows& rows, const Body& body) {
-  const int total = count(rows);
-  pool_.for_each(pieces(total, kRowsInPiece), [&](int piece, int) {
-    const int end = std::min(total, (piece + 1) * kRowsInPiece);
-    for (int row = piece * kRowsInPiece; row < end; ++row) body(row);
-  });
+void Program::record(std::function<void()> operation) {
+  open_steps_.reset();
+  operations_.push_back(std::move(operation));
+}
+
+void Program::record_by_row(const Rows& rows, std::function<void(int)> step) {
+  if (!open_steps_ || open_steps_->rows.sampled != rows.sampled) {
+    auto opened = std::make_shared<RowSteps>(RowSteps{rows, {}});
+    record([this, opened] {
+      const int total = count(opened->rows);
+      pool_.for_each(pieces(total, kRowsInPiece), [&](int piece, int) {
+        const int end = std::min(total, (piece + 1) * kRowsInPiece);
+        for (int row = piece * kRowsInPiece; row < end; ++row)
+          for (const auto& each : opened->steps) each(row);
+      });
+    });
+    open_steps_ = opened;
+  }
+  open_steps_->steps.push_back(std::move(step));
 }
 
 void Program::embed(Matrix table, Rows out) {
@@ -45,57 +64,53 @@ void Program::embed(Matrix table, Rows out) {
   require(hidden_ == 0 || hidden_ == table.inputs, "embedding tables differ in width");
   vocabulary_ = std::min(vocabulary_, table.outputs);
   hidden_ = table.inputs;
-  operations_.push_back([this, table, out] {
-    for_rows(out, [&](int row) {
-      const int id = batch_.token_ids[row];
-      if (id >= 0) return unpack_row(table, id, out[row]);
-      std::copy_n(batch_.embeddings[-1 - id], out.width, out[row]);
-    });
+  record_by_row(out, [this, table, out](int row) {
+    const int id = batch_.token_ids[row];
+    if (id >= 0) return unpack_row(table, id, out[row]);
+    std::copy_n(batch_.embeddings[-1 - id], out.width, out[row]);
   });
 }
 
 void Program::linear(Rows x, Matrix matrix, Rows out) {
   check(x, matrix.inputs, x.sampled);
   check(out, matrix.outputs, x.sampled);
-  const size_t row_bytes = size_t(padded(x.width)) * kernels_.operand_bytes;
-  operands_.resize(std::max(operands_.size(), x.capacity * row_bytes / sizeof(CacheLine) + 1));
-  operations_.push_back([this, x, matrix, out, row_bytes] {
-    char* operands = reinterpret_cast<char*>(operands_.data());
-    for_rows(x,
-             [&](int row) { kernels_.to_operands(x[row], x.width, operands + row * row_bytes); });
-    const int rows = count(x), groups = pieces(rows, kLinearRows);
+  const LinearKernels format =
+      matrix.bits == 16 ? kernels_.bfloat16 : matrix.bits == 8 ? kernels_.int8 : kernels_.int4;
+  const size_t bytes = size_t(x.capacity) * pieces(x.width, kSlice) * format.slice_bytes;
+  operands_.resize(std::max(operands_.size(), bytes / sizeof(CacheLine) + 1));
+  record_by_row(x, [this, x, format](int row) {
+    format.convert_row(x[row], x.width, {operands_.data(), count(x)}, row);
+  });
+  record([this, matrix, out, format] {
+    const int rows = count(out), groups = pieces(rows, kLinearRows);
     pool_.for_each(pieces(matrix.outputs, kPanel) * groups, [&](int piece, int) {
       const int group = piece % groups;
       const int row = rows * group / groups, end = rows * (group + 1) / groups;
-      kernels_.linear(matrix, piece / groups, operands + row * row_bytes, end - row, out[row]);
+      format.linear(matrix, piece / groups, {operands_.data(), rows}, row, end - row, out[row]);
     });
   });
 }
 
 void Program::rms_norm(Rows x, Rows weight, float eps, Rows out) {
   for (const Rows& rows : {x, out}) check(rows, weight.width, x.sampled);
-  operations_.push_back([this, x, weight, eps, out] {
-    for_rows(x, [&](int row) { kernels_.rms_norm(x[row], weight.data, eps, x.width, out[row]); });
+  record_by_row(x, [this, x, weight, eps, out](int row) {
+    kernels_.rms_norm(x[row], weight.data, eps, x.width, out[row]);
   });
 }
 
 void Program::add_rms_norm(Rows x, Rows residual, Rows weight, float eps, Rows out, Rows total) {
-  for (const Rows& rows : {x, residual, out, total}) check(rows, weight.width, x.sampled);
-  operations_.push_back([this, x, residual, weight, eps, out, total] {
-    for_rows(x, [&](int row) {
-      kernels_.add(x[row], residual[row], x.width, total[row]);
-      kernels_.rms_norm(total[row], weight.data, eps, x.width, out[row]);
-    });
+  for (const Rows& rows : {x, residual, total}) check(rows, weight.width, x.sampled);
+  record_by_row(x, [this, x, residual, total](int row) {
+    kernels_.add(x[row], residual[row], x.width, total[row]);
   });
+  rms_norm(total, weight, eps, out);
 }
 
 void Program::gated_silu(Rows gate_up, Rows out) {
   check(gate_up, 2 * out.width, out.sampled);
   check(out, out.width, out.sampled);
-  operations_.push_back([this, gate_up, out] {
-    for_rows(out, [&](int row) {
-      kernels_.gated_silu(gate_up[row], gate_up[row] + out.width, out.width, out[row]);
-    });
+  record_by_row(out, [this, gate_up, out](int row) {
+    kernels_.gated_silu(gate_up[row], gate_up[row] + out.width, out.width, out[row]);
   });
 }
 
@@ -106,12 +121,10 @@ void Program::rope_and_store(Rows qkv, Rows rotations, Cache cache, Rows out) {
   require(rotations.width == cache.head_dim, "the rotations do not fit the heads");
   positions_ = std::min(positions_, rotations.capacity);
   blocks_ = std::min(blocks_, cache.blocks);
-  operations_.push_back([this, qkv, rotations, cache, out, heads] {
-    for_rows(qkv, [&](int row) {
-      const auto [position, block] = places_[row];
-      kernels_.rope_and_store(qkv[row], rotations[position], heads, cache, block,
-                              position % kBlockSize, out[row]);
-    });
+  record_by_row(qkv, [this, qkv, rotations, cache, out, heads](int row) {
+    const int position = places_[row].position, block = places_[row].blocks[position / kBlockSize];
+    kernels_.rope_and_store(qkv[row], rotations[position], heads, cache, block,
+                            position % kBlockSize, out[row]);
   });
 }
 
@@ -120,17 +133,17 @@ void Program::attention(Rows queries, Cache cache, float scale, Rows out) {
             heads = group * cache.kv_heads;
   for (const Rows& rows : {queries, out}) check(rows, heads * cache.head_dim, false);
   blocks_ = std::min(blocks_, cache.blocks);
-  operations_.push_back([this, queries, cache, scale, out, group, heads] {
+  record([this, queries, cache, scale, out, group, heads] {
+    // Whole tiles, and few enough in a piece that every thread gets several pieces.
+    const int share = count(queries) * heads / (4 * pool_.threads());
+    const int most = std::clamp(share / kTileRows * kTileRows, kTileRows, kAttentionRows);
     // Head by head, so that each thread's run of pieces has a like share of every span.
     attention_pieces_.clear();
     for (int kv_head = 0; kv_head < cache.kv_heads; ++kv_head) {
-      int row = 0;
-      for (const Span& span : batch_.spans) {
-        for (int first = 0, all = span.length * group; first < all; first += kAttentionRows)
-          attention_pieces_.push_back({queries[row], out[row], span.blocks.data(), span.start,
-                                       heads, kv_head, first, std::min(kAttentionRows, all - first),
-                                       scale});
-        row += span.length;
+      for (const Range& family : families_) {
+        for (int first = 0, all = family.count * group; first < all; first += most)
+          attention_pieces_.push_back({queries.data, out.data, &by_prefix_[family.first], heads,
+                                       kv_head, first, std::min(most, all - first), scale});
       }
     }
     pool_.for_each(int(attention_pieces_.size()),
@@ -141,23 +154,36 @@ void Program::attention(Rows queries, Cache cache, float scale, Rows out) {
 void Program::sampled_rows(Rows x, Rows out) {
   check(x, out.width, false);
   check(out, out.width, true);
-  operations_.push_back([this, x, out] {
-    for_rows(out, [&](int row) { std::copy_n(x[last_rows_[row]], x.width, out[row]); });
-  });
+  auto copy = [this, x, out](int row) { std::copy_n(x[sampled_[row]], x.width, out[row]); };
+  record_by_row(out, copy);
 }
 
 int Program::run(Batch batch) {
   check(batch);
   batch_ = std::move(batch);
   places_.clear();
-  last_rows_.clear();
+  sampled_.clear();
   for (const Span& span : batch_.spans) {
     for (int position = span.start; position < span.start + span.length; ++position)
-      places_.push_back({position, span.blocks[position / kBlockSize]});
-    if (span.samples) last_rows_.push_back(int(places_.size()) - 1);
+      places_.push_back({int(places_.size()), position, span.blocks.data()});
+    for (int back = span.samples; back > 0; --back) sampled_.push_back(int(places_.size()) - back);
   }
+  find_families();
   for (const auto& operation : operations_) operation();
-  return int(last_rows_.size());
+  return int(sampled_.size());
+}
+
+// Sequences with a common prefix attend together, so that its keys and values are read once.
+void Program::find_families() {
+  auto family = [](const Place& place) { return place.blocks[0]; };
+  by_prefix_ = places_;
+  std::stable_sort(by_prefix_.begin(), by_prefix_.end(),
+                   [&](const Place& a, const Place& b) { return family(a) < family(b); });
+  families_.clear();
+  for (int i = 0; i < int(by_prefix_.size()); ++i) {
+    if (i == 0 || family(by_prefix_[i]) != family(by_prefix_[i - 1])) families_.push_back({i, 0});
+    ++families_.back().count;
+  }
 }
 
 void Program::check(const Rows& rows, int width, bool sampled) const {
@@ -173,15 +199,18 @@ void Program::check(const Batch& batch) const {
           "the ready embeddings have the wrong width");
   for (int id : batch.token_ids)
     require(-batch.embeddings.capacity <= id && id < vocabulary_, "a token id is out of range");
-  size_t rows = 0;
+  size_t rows = 0, samples = 0;
   for (const Span& span : batch.spans) {
     require(span.start >= 0 && span.length > 0 && span.length <= positions_ - span.start,
             "a span's positions are out of range");
     require(size_t(span.start + span.length) <= span.blocks.size() * kBlockSize,
             "a span has outgrown its block table");
     for (int block : span.blocks) require(0 <= block && block < blocks_, "a block is out of range");
+    require(0 <= span.samples && span.samples <= span.length, "a span samples rows that it lacks");
     rows += span.length;
+    samples += span.samples;
   }
+  require(samples <= size_t(max_spans_), "more rows sample than were recorded");
   require(rows == batch.token_ids.size(), "the spans do not cover the tokens");
 }
 

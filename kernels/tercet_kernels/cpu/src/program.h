@@ -3,6 +3,7 @@
 
 #include <climits>
 #include <functional>
+#include <memory>
 #include <vector>
 
 #include "processor.h"
@@ -12,7 +13,7 @@ namespace tercet {
 struct Rows {
   float* data;  // [capacity, width]
   int capacity, width;
-  bool sampled;  // a row for each span that samples, rather than for each token
+  bool sampled;  // holds only the rows that sample
 
   float* operator[](int row) const { return data + size_t(row) * width; }
 };
@@ -20,7 +21,7 @@ struct Rows {
 struct Span {
   int start, length;
   std::vector<int> blocks;
-  bool samples;
+  int samples;
 };
 
 struct Batch {
@@ -43,12 +44,18 @@ class Program {
   void attention(Rows queries, Cache cache, float scale, Rows out);
   void sampled_rows(Rows x, Rows out);
 
-  // Returns the number of spans that sample.
+  // Returns the number of rows that sample.
   int run(Batch batch);
 
  private:
-  struct Place {
-    int position, block;
+  // Some of `by_prefix_`.
+  struct Range {
+    int first, count;
+  };
+  // Consecutive operations that work row by row. A thread takes a row through all of them.
+  struct RowSteps {
+    Rows rows;
+    std::vector<std::function<void(int)>> steps;
   };
   struct alignas(64) CacheLine {
     char bytes[64];
@@ -56,22 +63,26 @@ class Program {
 
   void check(const Batch& batch) const;
   void check(const Rows& rows, int width, bool sampled) const;
+  void find_families();
   int count(const Rows& rows) const;
-  template <class Body>
-  void for_rows(const Rows& rows, const Body& body);
+  void record(std::function<void()> operation);
+  void record_by_row(const Rows& rows, std::function<void(int)> step);
 
   const Kernels& kernels_;
   Pool& pool_;
   const int max_rows_, max_spans_;
   std::vector<std::function<void()>> operations_;
-  std::vector<CacheLine> operands_;  // the left side of the current product
+  std::shared_ptr<RowSteps> open_steps_;  // if those are what was recorded last
+  std::vector<CacheLine> operands_;       // the left side of the current product
 
   // What the recorded tables and caches allow a batch to refer to.
   int vocabulary_ = INT_MAX, positions_ = INT_MAX, blocks_ = INT_MAX, hidden_ = 0;
 
   Batch batch_;
-  std::vector<Place> places_;   // of each row
-  std::vector<int> last_rows_;  // of each span that samples
+  std::vector<Place> places_;     // in order of row
+  std::vector<Place> by_prefix_;  // with sequences that begin alike side by side
+  std::vector<Range> families_;   // each such set of sequences
+  std::vector<int> sampled_;      // the rows that sample
   std::vector<AttentionPiece> attention_pieces_;
 };
 

@@ -9,6 +9,8 @@
 namespace tercet {
 namespace {
 
+constexpr int kSection = 128;  // of the vocabulary
+
 float from_bits(uint32_t bits) {
   float value;
   std::memcpy(&value, &bits, sizeof value);
@@ -19,18 +21,19 @@ float from_bits(uint32_t bits) {
 class Sampler {
  public:
   Sampler(const Kernels& kernels, int vocabulary)
-      : kernels_(kernels), vocabulary_(vocabulary), weights_(new float[vocabulary]),
-        ids_(new int[vocabulary]) {}
+      : kernels_(kernels), vocabulary_(vocabulary), peaks_(pieces(vocabulary, kSection)),
+        ranked_peaks_(peaks_), weights_(new float[vocabulary]), ids_(new int[vocabulary]) {}
 
   // `likeliest` comes in with the size that it should have, so that nothing is allocated here.
   std::optional<Sample> sample(const float* logits, const Draw& draw, Likeliest likeliest) {
     if (!kernels_.all_finite(logits, vocabulary_)) return std::nullopt;
     const float* adjusted = adjust(logits, draw);
-    const float peak = kernels_.maximum(adjusted, vocabulary_);
+    for (int first = 0; first < vocabulary_; first += kSection)
+      peaks_[first / kSection] = kernels_.maximum(adjusted + first, section_end(first) - first);
+    const float peak = kernels_.maximum(peaks_.data(), int(peaks_.size()));
     if (!std::isfinite(peak)) return std::nullopt;
-    const int id = draw.temperature == 0
-                       ? int(std::find(adjusted, adjusted + vocabulary_, peak) - adjusted)
-                       : pick(adjusted, peak, draw);
+    gather(adjusted, draw.temperature == 0 ? peak : bound_on_top(draw.top_k));
+    const int id = draw.temperature == 0 ? ids_[0] : pick(peak, draw);
     if (!draw.logprobs) return Sample{id, std::nullopt, std::move(likeliest)};
     const float log_total = rank(logits, likeliest);
     return Sample{id, logits[id] - log_total, std::move(likeliest)};
@@ -53,12 +56,35 @@ class Sampler {
     return adjusted;
   }
 
-  int pick(const float* logits, float peak, const Draw& draw) {
+  int section_end(int first) const { return std::min(first + kSection, vocabulary_); }
+
+  // If k sections reach some logit, so do k tokens. Few others will.
+  float bound_on_top(int k) {
+    if (k <= 0 || size_t(k) > peaks_.size()) return -INFINITY;
+    ranked_peaks_ = peaks_;
+    std::nth_element(ranked_peaks_.begin(), ranked_peaks_.end() - k, ranked_peaks_.end());
+    return ranked_peaks_.end()[-k];
+  }
+
+  // Makes candidates of the tokens whose logits are at least `bound`.
+  void gather(const float* logits, float bound) {
+    int size = 0;
+    for (int first = 0; first < vocabulary_; first += kSection) {
+      if (peaks_[first / kSection] < bound) continue;
+      for (int id = first, end = section_end(first); id < end; ++id) {
+        const float logit = logits[id];
+        weights_[size] = logit;
+        ids_[size] = id;
+        size += logit >= bound;
+      }
+    }
+    size_ = size;
+  }
+
+  int pick(float peak, const Draw& draw) {
     // The largest weight is exactly 1.
     float total =
-        kernels_.exponentiate(logits, vocabulary_, peak, 1 / draw.temperature, weights_.get());
-    std::iota(ids_.get(), ids_.get() + vocabulary_, 0);
-    size_ = vocabulary_;
+        kernels_.exponentiate(weights_.get(), size_, peak, 1 / draw.temperature, weights_.get());
     if (0 < draw.top_k && draw.top_k < size_) {
       keep_fewest([&](Tally kept) { return kept.count >= draw.top_k; });
       total = tally(0).sum;
@@ -122,6 +148,7 @@ class Sampler {
 
   const Kernels& kernels_;
   const int vocabulary_;
+  std::vector<float> peaks_, ranked_peaks_;  // of each section
   // The candidates that are left, in order of id.
   std::unique_ptr<float[]> weights_;
   std::unique_ptr<int[]> ids_;

@@ -1,4 +1,4 @@
-// All that differs between instruction sets: the vector's width, and one step of a product.
+// What differs between instruction sets: the vector's width, and one step of a product.
 #pragma once
 
 #include <cstring>
@@ -11,16 +11,17 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
 
 namespace tercet {
 namespace {
 
-#if defined(VARIANT_avx512bf16) || defined(VARIANT_avx512)
-constexpr int kLanes = 16, kSumRegisters = 24;
+#if defined(__AVX512BW__)
+constexpr int kLanes = 16, kRegisters = 32;
 #elif defined(VARIANT_avx2)
-constexpr int kLanes = 8, kSumRegisters = 12;
+constexpr int kLanes = 8, kRegisters = 16;
 #else
-constexpr int kLanes = 4, kSumRegisters = 12;
+constexpr int kLanes = 4, kRegisters = 16;
 #endif
 
 typedef float Floats __attribute__((vector_size(kLanes * 4)));
@@ -28,14 +29,31 @@ typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t Bits __attribute__((vector_size(kLanes * 4)));
 
 constexpr float kInfinity = __builtin_inff();
+// Adding this, 1.5 * 2^23, rounds to an integer and leaves that in the low bits.
+constexpr float kRounder = 12582912.f;
 
 constexpr int lesser(int a, int b) { return a < b ? a : b; }
+
+// The widest tile of a product whose sums fit in registers, beside weights and an operand.
+constexpr int tile_vectors(int rows, int columns) {
+  int vectors = columns / kLanes;
+  while (rows * vectors + lesser(vectors, 4) + 2 > kRegisters) vectors /= 2;
+  return vectors;
+}
+
+INLINE void prefetch_line(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 INLINE Floats splat(float x) { return x - Floats{}; }
 
 INLINE Floats load(const float* x, int count = kLanes, float rest = 0) {
   Floats v = splat(rest);
   memcpy(&v, x, count * sizeof(float));
+  return v;
+}
+
+INLINE Bits load_bits(const uint32_t* x) {
+  Bits v;
+  memcpy(&v, x, sizeof v);
   return v;
 }
 
@@ -65,7 +83,7 @@ INLINE Bits to_bfloat16(Floats x) {
 }
 
 INLINE Floats fma(Floats a, Floats b, Floats c) {
-#if defined(VARIANT_avx512bf16) || defined(VARIANT_avx512)
+#if defined(__AVX512BW__)
   return _mm512_fmadd_ps(a, b, c);
 #elif defined(VARIANT_avx2)
   return _mm256_fmadd_ps(a, b, c);
@@ -130,9 +148,8 @@ INLINE float max_of(Floats v) { return fold(v, [](Floats a, Floats b) { return g
 // Exactly 1 at 0, and exactly 0 below -87. Above 88 it stops growing.
 INLINE Floats exp(Floats x) {
   Floats bounded = select(x > 88.f, splat(88.f), x);
-  // Adding 1.5 * 2^23 rounds x / ln 2 to an integer n, and leaves n in the low bits.
-  Floats shifted = fma(bounded, splat(1.44269504f), splat(12582912.f));
-  Floats n = shifted - 12582912.f;
+  Floats shifted = fma(bounded, splat(1.44269504f), splat(kRounder));
+  Floats n = shifted - kRounder;  // x / ln 2, rounded
   Floats r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), bounded));
   constexpr float kTaylor[] = {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f};
   Floats series = splat(1.f / 720);

@@ -9,8 +9,9 @@
 namespace tercet::VARIANT {
 
 const Kernels kernels = {
-    sizeof(Operand), to_operands, linear,     add,     rms_norm,     gated_silu,
-    rope_and_store,  attention,   all_finite, maximum, exponentiate, tally_at_least,
+    kLinear<Bfloat16>, kLinear<Integers<8>>, kLinear<Integers<4>>,
+    add, rms_norm, gated_silu, rope_and_store, attention,
+    all_finite, maximum, exponentiate, tally_at_least,
 };
 
 }  // namespace tercet::VARIANT

@@ -1,0 +1,101 @@
+"""The speed that no server can pass on this machine, in bfloat16, from two measurements."""
+
+import ctypes
+import os
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench.workloads import Workload
+from tercet_engine.machine import available_cores
+from tercet_engine.models.decoder import Architecture
+from tercet_kernels.cpu.memory import reserve
+
+_READ_BYTES = 2**30  # far more than any processor's cache
+_WAYS_TO_READ = [(1, 4096), (2, 2048), (4, 512), (8, 512)]  # processors differ in their best
+_BYTES_EACH = 2
+
+
+@dataclass(frozen=True)
+class Limit:
+    bytes_a_second: float = 0
+    operations_a_second: float = 0
+
+    def best_of(self, other: "Limit") -> "Limit":
+        return Limit(
+            max(self.bytes_a_second, other.bytes_a_second),
+            max(self.operations_a_second, other.operations_a_second),
+        )
+
+    def speed(self, load: Workload, model: Architecture) -> float | None:
+        """All prompts go in one step, and all clients decode together. None if some leave."""
+        if load.leavers or load.sampling["temperature"] == 0:
+            return None
+        seconds, known = self._step(model, 1, 0, load.preamble, 0), load.preamble
+        for _ in range(load.requests_each):
+            for rows in [load.tokens_in, *[1] * (load.tokens_out - 1)]:
+                seconds += self._step(model, load.clients, known, rows, load.preamble)
+                known += rows
+            known = known if load.preamble else 0
+        each = load.tokens_in if load.tokens_out == 1 else load.tokens_out
+        return load.clients * load.requests_each * each / seconds
+
+    def _step(
+        self, model: Architecture, sequences: int, known: int, rows: int, shared: int
+    ) -> float:
+        """Seconds to read the weights and the cache once, or to multiply, whichever is longer."""
+        if not rows:
+            return 0
+        head = model.vocabulary * model.hidden
+        layers = model.layer_parameters
+        attention = 2 * model.layers * model.heads * model.head_dim * (known + rows / 2)
+        operations = 2 * sequences * (rows * (layers + attention) + head)
+        cached = shared + sequences * (known - shared)
+        values = layers + head + cached * 2 * model.layers * model.kv_heads * model.head_dim
+        return max(
+            values * _BYTES_EACH / self.bytes_a_second, operations / self.operations_a_second
+        )
+
+
+class Gauge:
+    """Compiles `limit.c` for this processor, and runs it on every core."""
+
+    def __init__(self) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            source, library = Path(__file__).with_suffix(".c"), f"{folder}/limit.so"
+            flags = ["-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"]
+            subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", library], check=True)
+            self._loops = ctypes.CDLL(library)
+        self._loops.read_memory.argtypes = [ctypes.c_void_p, *[ctypes.c_size_t] * 3]
+        self._loops.multiply.argtypes = [ctypes.c_size_t, ctypes.c_float]
+        self._loops.multiply.restype = ctypes.c_double
+        self._cores = available_cores()
+
+    def measure(self) -> Limit:
+        memory = reserve(_READ_BYTES).fill_(1)
+        share = _READ_BYTES // self._cores // 4096 * 4096
+
+        def read(streams: int, lead: int) -> Callable[[int], float]:
+            def part(core: int) -> float:
+                self._loops.read_memory(memory.data_ptr() + core * share, share, streams, lead)
+                return share
+
+            return part
+
+        return Limit(
+            max(self._best_rate(read(*way)) for way in _WAYS_TO_READ),
+            self._best_rate(lambda _: self._loops.multiply(20_000_000, 0.5)),
+        )
+
+    def _best_rate(self, work: Callable[[int], float]) -> float:
+        rates = []
+        with ThreadPoolExecutor(self._cores) as pool:
+            for _ in range(5):
+                began = time.perf_counter()
+                done = sum(pool.map(work, range(self._cores)))
+                rates.append(done / (time.perf_counter() - began))
+        return max(rates)

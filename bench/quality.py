@@ -1,0 +1,105 @@
+"""How far quantizing moves a model: its mean KL divergence from bfloat16, on real text.
+
+The method is that of llama.cpp's `llama-perplexity --kl-divergence`, so that the two compare: the
+text is cut into pieces of 512 tokens, and the second half of each is scored.
+"""
+
+import argparse
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+from transformers import AutoTokenizer
+
+from tercet_engine.machine import available_cores
+from tercet_engine.models.checkpoint import Checkpoint
+from tercet_engine.models.llama import load_decoder, read_architecture
+from tercet_engine.models.weights import Weights
+from tercet_kernels.interface import BLOCK_SIZE, Batch, Capacity, Span
+from tercet_kernels.selection import choose_backend
+
+PIECE = 512
+
+
+def scorer(model: str, backend_name: str, bits: int | None) -> Callable[[list[int]], torch.Tensor]:
+    """From tokens to the logprobs that follow each of their second half but the last."""
+    checkpoint = Checkpoint(model)
+    backend = choose_backend(backend_name, "auto", "auto", "bfloat16", available_cores())
+    shape = read_architecture(checkpoint.config)
+    decoder = load_decoder(shape, Weights(checkpoint.weight_files()), backend, PIECE, bits)
+    blocks = range(PIECE // BLOCK_SIZE)
+    caches = [backend.cache(layer, len(blocks)) for layer in shape.cache_shapes]
+    program = backend.record(lambda ops: decoder.forward(ops, caches), Capacity(*[PIECE] * 3))
+
+    def score(tokens: list[int]) -> torch.Tensor:
+        scored = len(tokens) // 2
+        logits = program(Batch(tokens, [Span(0, len(tokens), blocks, scored)]))
+        return logits[: scored - 1].float().log_softmax(-1)
+
+    return score
+
+
+def divergence(exact: torch.Tensor, rounded: torch.Tensor) -> float:
+    return float((exact.exp() * (exact - rounded)).sum(-1).mean())
+
+
+def ours(model: str, backend: str, text: str, pieces: int) -> dict[str, float]:
+    tokenizer = AutoTokenizer.from_pretrained(Checkpoint(model).folder)
+    tokens = tokenizer.encode(text, verbose=False)
+    if len(tokens) < pieces * PIECE:
+        raise SystemExit(f"the text has {len(tokens)} tokens, and {pieces * PIECE} are needed")
+    exact = scorer(model, backend, None)
+    rounded = {f"int{bits}": scorer(model, backend, bits) for bits in (8, 4)}
+    means = dict.fromkeys(rounded, 0.0)
+    for start in range(0, pieces * PIECE, PIECE):
+        piece = tokens[start : start + PIECE]
+        expected = exact(piece)
+        for name, score in rounded.items():
+            means[name] += divergence(expected, score(piece)) / pieces
+    return means
+
+
+def llama_cpp(program: Path, files: list[Path], text: str, pieces: int) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder) / "text").write_text(text)
+        command = [program, "-f", path, "--kl-divergence-base", Path(folder) / "logits"]
+        command += ["-c", str(PIECE), "--chunks", str(pieces), "-t", str(available_cores())]
+
+        def run(*arguments: str | Path) -> str:
+            return subprocess.check_output(
+                [*command, *arguments], stderr=subprocess.STDOUT
+            ).decode()
+
+        run("-m", files[0])
+        reports = {file.stem: run("-m", file, "--kl-divergence") for file in files[1:]}
+    return {name: float(re.findall(r"Mean\s+KLD:\s*(\S+)", r)[0]) for name, r in reports.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--backend", default="auto")
+    parser.add_argument("--text", type=Path, help="by default, Python's language reference")
+    parser.add_argument("--pieces", type=int, default=16)
+    parser.add_argument(
+        "--llama-cpp",
+        nargs="+",
+        type=Path,
+        metavar="PATH",
+        help="llama-perplexity, a bfloat16 GGUF of the model, and the GGUFs to compare with that",
+    )
+    options = parser.parse_args()
+    text = options.text.read_text() if options.text else "\n".join(topics.values())
+    means = ours(options.model, options.backend, text, options.pieces)
+    if options.llama_cpp:
+        means |= llama_cpp(options.llama_cpp[0], options.llama_cpp[1:], text, options.pieces)
+    for name, mean in means.items():
+        print(f"{name}: {mean:.5f}")
+
+
+if __name__ == "__main__":
+    main()

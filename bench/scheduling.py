@@ -1,0 +1,74 @@
+"""What the scheduler and the bridge cost for each sequence in a step, with no model behind them."""
+
+import argparse
+import statistics
+import time
+
+import trio
+
+from tercet_engine import Sampling
+from tercet_engine.bridge import Bridge
+from tercet_engine.engine import running
+from tercet_engine.plan import Plan, Request, Result, Token
+from tercet_engine.scheduler import Scheduler
+
+CASES = [(16, 0), (64, 0), (256, 0), (16, 1000), (64, 1000), (256, 1000)]
+_PROMPT_TOKENS = 256
+_STEP_SECONDS = 0.01  # readers get their turns meanwhile, as they do beside a real step
+
+
+class NoModel:
+    """A runner that notes the processor time that the whole process has used at each step."""
+
+    def __init__(self, size: int) -> None:
+        self.clock: list[float] = []
+        self._size = size
+        self._plan: Plan = []
+
+    def launch(self, plan: Plan) -> None:
+        self._plan = plan
+        if len(plan) == self._size:
+            self.clock.append(time.process_time())
+
+    def collect(self) -> Result:
+        time.sleep(_STEP_SECONDS)
+        return {chunk.request.id: [Token(1)] for chunk in self._plan}
+
+    def discard(self) -> None:
+        pass
+
+
+async def seconds_each(size: int, waiting: int, steps: int) -> float:
+    runner = NoModel(size)
+    scheduler = Scheduler(blocks=2**16, block_size=16, step_tokens=2048, max_running=size)
+    bridge = Bridge(scheduler, runner, capacity=size + waiting, step_timeout=60, overlap=False)
+
+    async def read(index: int) -> None:
+        prompt = (index,) * _PROMPT_TOKENS
+        request = Request(index, prompt, 3000, frozenset(), Sampling(), seed=0, group=index)
+        async with bridge.lease([request]) as lease:
+            while len(runner.clock) <= steps:
+                await lease.receive()
+        nursery.cancel_scope.cancel()
+
+    async with running(bridge), trio.open_nursery() as nursery:
+        for index in range(size + waiting):
+            nursery.start_soon(read, index)
+    return (runner.clock[steps] - runner.clock[0]) / steps / size
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--rounds", type=int, default=3, help="the median is reported")
+    options = parser.parse_args()
+    rounds = [
+        [trio.run(seconds_each, *case, options.steps) for case in CASES]
+        for _ in range(options.rounds)
+    ]
+    for (size, waiting), seconds in zip(CASES, zip(*rounds, strict=True), strict=True):
+        print(f"{size} running, {waiting} waiting: {statistics.median(seconds) * 1e6:.1f} us")
+
+
+if __name__ == "__main__":
+    main()
