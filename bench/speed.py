@@ -82,6 +82,8 @@ async def measure(
             limit = limit.best_of(gauge.measure())
             # Interleaved, and in turning order, so that noise falls on all alike.
             for contender in contenders[:: -1 if round_number % 2 else 1]:
+                if any(isinstance(earlier, str) for earlier in runs[name][contender.name]):
+                    continue  # it would only take the whole timeout again
                 write = WORKLOADS[name].writer(tokenizer)
                 outcome = await attempt(contender, WORKLOADS[name], write, options)
                 runs[name][contender.name].append(outcome)

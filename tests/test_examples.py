@@ -70,7 +70,7 @@ def test_the_benchmark_measures_tercet_and_a_peer(tiny, tmp_path):
 
 def test_the_schedulers_benchmark_runs():
     output = python("-m", "bench.scheduling", "--steps", "3", "--rounds", "1")
-    assert re.search(r"256 running, 1000 waiting: [\d.]+ us", output)
+    assert re.search(r"256 running, 1000 waiting: [\d.]+ us stepping", output)
 
 
 def test_the_comparison_with_the_libraries_runs(tiny):

@@ -190,7 +190,7 @@ class Bridge:
             self._look_for_lag()  # a loop here would keep its last lease alive
 
     def _look_for_lag(self) -> None:
-        for lease in set(self._leases.values()):
+        for lease in {lease for lease in self._leases.values() if lease.queue_seconds is not None}:
             lease.look_for_lag()
 
     async def _watch_steps(self) -> None:

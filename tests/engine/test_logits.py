@@ -66,6 +66,5 @@ def test_a_quantized_real_model_stays_close(smol):
     text = (Path(__file__).parents[2] / "LICENSE").read_text()
     tokens = AutoTokenizer.from_pretrained(smol).encode(" ".join(text.split()[200:400]))[:192]
     exact, int8, int4 = (scorer(smol, "cpu", bits)(tokens) for bits in (None, 8, 4))
-    print(divergence(exact, int8), divergence(exact, int4))
     assert 0 < divergence(exact, int8) < 0.004
     assert 0.004 < divergence(exact, int4) < 0.25

@@ -28,7 +28,13 @@ class Matrix:
     inputs: int
     outputs: int
     def __init__(
-        self, words: NDArray[np.int32], groups: NDArray[np.uint8] | None, bias: _Floats | None, inputs: int, outputs: int, bits: int
+        self,
+        words: NDArray[np.int32],
+        groups: NDArray[np.uint8] | None,
+        bias: _Floats | None,
+        inputs: int,
+        outputs: int,
+        bits: int,
     ) -> None: ...
 
 class Cache:
