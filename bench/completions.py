@@ -1,13 +1,21 @@
 """Times requests to any server that has OpenAI's `/v1/completions`."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 from urllib.parse import urlsplit
 
-from bench.client import fetch, open_request
+import h11
+import trio
+
+from bench.client import Response, fetch, open_request
 from bench.workloads import Reply
+
+
+class RefusedError(ConnectionError):
+    """To ask again would not help."""
 
 
 @dataclass(frozen=True)
@@ -23,26 +31,45 @@ class Endpoint:
         parts = urlsplit(url)
         host, port = parts.hostname or "", parts.port or 80
         root = f"{parts.path.rstrip('/').removesuffix('/v1')}/v1"
-        response = await fetch(port, f"{root}/models", host=host)
-        if response.status != 200:
-            raise ConnectionError(f"{url} answers {response.status} when asked for its models")
-        return cls(port, host, root, (await response.json())["data"][0]["id"])
+        with _as_connection_error():
+            response = await fetch(port, f"{root}/models", host=host)
+            await _check_status(response)
+            return cls(port, host, root, (await response.json())["data"][0]["id"])
 
     async def complete(self, body: Mapping[str, Any]) -> Reply:
         reply, body = Reply(), {**body, "model": self.model}
         if body["stream"]:
             body["stream_options"] = {"include_usage": True}
-        path = f"{self.root}/completions"
-        headers = {"content-type": "application/json"}
-        async with open_request(self.port, path, body, headers, host=self.host) as response:
-            if await response.head() != 200:
-                raise ConnectionError(f"{response.status}: {(await response.read())[:300]!r}")
-            if body["stream"]:
-                async for event in response:
-                    _record(event, reply)
-            else:
-                _record(await response.json(), reply)
+        path, headers = f"{self.root}/completions", {"content-type": "application/json"}
+        with _as_connection_error():
+            async with open_request(self.port, path, body, headers, host=self.host) as response:
+                await _check_status(response)
+                if body["stream"]:
+                    async for event in response:
+                        _record(event, reply)
+                else:
+                    _record(await response.json(), reply)
         return reply
+
+
+async def _check_status(response: Response) -> None:
+    if (status := await response.head()) != 200:
+        kind = RefusedError if 400 <= status < 500 else ConnectionError
+        raise kind(f"it answered {status}: {(await response.read())[:300]!r}")
+
+
+@contextmanager
+def _as_connection_error() -> Iterator[None]:
+    try:
+        yield
+    except (
+        h11.ProtocolError,
+        trio.BrokenResourceError,
+        ValueError,
+        LookupError,
+        TypeError,
+    ) as error:
+        raise ConnectionError(f"its answer is not OpenAI's: {error!r}") from error
 
 
 def _record(event: Mapping[str, Any], reply: Reply) -> None:

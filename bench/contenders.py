@@ -10,15 +10,17 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import psutil
 import trio
 
-from bench.completions import Endpoint
-from bench.launch import kill_tree
+from bench.completions import Endpoint, RefusedError
+from bench.launch import kill_tree, plain_environment
 
 _START_SECONDS = 900
-_IDLE_SECONDS = 5
+_ANSWER_SECONDS = 30
+_IDLE_SECONDS = 3
 
 
 class ContenderError(Exception):
@@ -74,45 +76,55 @@ async def open_contender(name: str, source: str) -> AsyncIterator[Contender]:
     """`source` is an http URL, or a command in which `{port}` stands for a loopback port."""
     if source.startswith("http://"):
         try:
-            endpoint = await Endpoint.find(source)
-        except OSError as error:
-            raise ContenderError(f"cannot reach {name}: {error}") from error
+            with trio.fail_after(_ANSWER_SECONDS):
+                endpoint = await Endpoint.find(source)
+        except (OSError, ValueError, trio.TooSlowError) as error:
+            raise ContenderError(f"cannot use {name}: {str(error) or 'no answer'}") from error
         yield Contender(name, endpoint)
         return
     if "{port}" not in source:
         raise ContenderError(f"{name} needs an http:// URL, or a command with {{port}} in it")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
-    command = [os.path.expanduser(part) for part in shlex.split(source)]  # noqa: ASYNC240, PTH111
-    command = [part.replace("{port}", str(port)) for part in command]
     with tempfile.TemporaryFile("w+", errors="replace") as log:
-        try:
-            process = subprocess.Popen(command, stdout=log, stderr=log)  # noqa: ASYNC220
-        except OSError as error:
-            raise ContenderError(f"cannot start {name}: {error}") from error
+        process = _start(name, source.replace("{port}", str(port)), log)
         try:
             contender = Contender(name, Endpoint(port), psutil.Process(process.pid))
-            if not await _wait_until_ready(contender, process):
+            if obstacle := await _wait_until_ready(contender, process):
                 log.seek(0)
-                raise ContenderError(f"{name} did not start:\n{log.read()[-2000:]}")
+                raise ContenderError(f"{log.read()[-2000:]}{name} did not start: {obstacle}")
             yield contender
         finally:
             kill_tree(process)
 
 
-async def _wait_until_ready(contender: Contender, process: subprocess.Popen[bytes]) -> bool:
-    """A server is ready when it has generated a token."""
-    began = time.perf_counter()
+def _start(name: str, command: str, log: IO[str]) -> subprocess.Popen[bytes]:
+    try:
+        parts = [str(Path(p).expanduser()) if p[:2] == "~/" else p for p in shlex.split(command)]
+        return subprocess.Popen(parts, stdout=log, stderr=log, env=plain_environment())
+    except (OSError, ValueError) as error:
+        raise ContenderError(f"cannot start {name}: {error}") from error
+
+
+async def _wait_until_ready(contender: Contender, process: subprocess.Popen[bytes]) -> str | None:
+    """A server is ready when it has generated a token. If it never is, this returns why."""
+    began, obstacle = time.perf_counter(), "no answer"
     with trio.move_on_after(_START_SECONDS):
         while process.poll() is None:
             contender.look_at_memory()
-            with suppress(OSError):
+            try:
                 endpoint = await Endpoint.find(f"http://127.0.0.1:{contender.endpoint.port}")
                 await endpoint.complete({"prompt": "Hello", "max_tokens": 1, "stream": False})
+            except RefusedError as error:
+                return str(error)
+            except OSError as error:
+                obstacle = str(error)
+                await trio.sleep(0.2)
+            else:
                 contender.endpoint, contender.start_seconds = endpoint, time.perf_counter() - began
-                return True
-            await trio.sleep(0.2)
-    return False
+                return None
+        return f"it exited with {process.returncode}"
+    return obstacle
 
 
 async def wait_until_quiet(seconds: float) -> None:

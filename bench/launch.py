@@ -52,13 +52,12 @@ def launch(
     folder: Path | None = None,
 ) -> Iterator[Server]:
     """Start a server, wait for an event in its log, and kill it when the block exits."""
-    environment = {name: value for name, value in os.environ.items() if "TERCET_" not in name}
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
             [str(part) for part in command],
             stdout=log,
             stderr=log,
-            env=environment | dict(variables or {}),
+            env=plain_environment() | dict(variables or {}),
             cwd=folder,
         )
         try:
@@ -68,6 +67,11 @@ def launch(
             yield server
         finally:
             kill_tree(process)
+
+
+def plain_environment() -> dict[str, str]:
+    """Without any settings of Tercet's that the caller has exported."""
+    return {name: value for name, value in os.environ.items() if "TERCET_" not in name}
 
 
 def kill_tree(process: subprocess.Popen[bytes]) -> None:

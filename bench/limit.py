@@ -1,4 +1,7 @@
-"""The speed that no server can pass on this machine, in bfloat16, from two measurements."""
+"""A workload's speed if every step, in bfloat16, ran as fast as this machine reads or multiplies.
+
+Prompts and decodes are counted as separate steps. A server could do somewhat better by mixing them.
+"""
 
 import ctypes
 import os
@@ -53,7 +56,10 @@ class Limit:
         head = model.vocabulary * model.hidden
         layers = model.layer_parameters
         attention = 2 * model.layers * model.heads * model.head_dim * (known + rows / 2)
-        operations = 2 * sequences * (rows * (layers + attention) + head)
+        # Only a prompt's last token needs more of the last layer than its keys and values.
+        operations = (
+            2 * sequences * ((rows - (rows - 1) / model.layers) * (layers + attention) + head)
+        )
         cached = shared + sequences * (known - shared)
         values = layers + head + cached * 2 * model.layers * model.kv_heads * model.head_dim
         return max(

@@ -22,10 +22,12 @@ def compare(
 ) -> dict[str, Figures]:
     """One workload's figures, for each server. A string stands for a run that failed."""
     servers = {name: _figures(its_runs) for name, its_runs in runs.items()}
-    best_peer = max((servers[name].get("tokens_a_second", 0) for name in peers), default=0)
+    speeds = {name: servers[name].get("tokens_a_second", 0) for name in peers}
+    best = max(speeds, key=speeds.__getitem__) if any(speeds.values()) else None
     for figures in servers.values():
         if speed := figures.get("tokens_a_second"):
-            figures["ratio_to_best_peer"] = speed / best_peer if best_peer else None
+            figures["best_peer"] = best
+            figures["ratio_to_best_peer"] = best and speed / speeds[best]
             figures["share_of_limit"] = speed / limit if limit else None
     return servers
 
@@ -49,8 +51,9 @@ def _figures(attempts: Sequence[Run | str]) -> Figures:
 
 _SPEED_COLUMNS = {
     "tokens/s": ("tokens_a_second", "{:.1f}", 1),
-    "to best peer": ("ratio_to_best_peer", "{:.2f}x", 1),
-    "of limit": ("share_of_limit", "{:.0%}", 1),
+    "ratio": ("ratio_to_best_peer", "{:.2f}x", 1),
+    "to": ("best_peer", "{}", 1),
+    "of bf16 limit": ("share_of_limit", "{:.0%}", 1),
     "first token ms": ("first_token_seconds", "{:.0f}", 1e3),
     "median gap ms": ("median_gap_seconds", "{:.0f}", 1e3),
     "p99 gap ms": ("p99_gap_seconds", "{:.0f}", 1e3),
@@ -65,10 +68,9 @@ _SERVER_COLUMNS = {
 
 
 def write(report: Mapping[str, Any], folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
     (folder / "speed.json").write_text(json.dumps(report, indent=2))
     with (folder / "speed.md").open("w") as file:
-        for console in Console(width=150), Console(width=150, file=file):
+        for console in Console(width=180), Console(width=180, file=file):
             console.print(_heading(report), *_tables(report), markup=False, highlight=False)
     _chart(report).savefig(folder / "speed.svg")
     print(f"speed.json, speed.md and speed.svg are in {folder}")
@@ -83,7 +85,7 @@ def _heading(report: Mapping[str, Any]) -> str:
     )
 
 
-def _tables(report: Mapping[str, Any]) -> list[Table]:
+def _tables(report: Mapping[str, Any]) -> list[Table | str]:
     def cells(figures: Figures, columns: Mapping[str, tuple[str, str, float]]) -> list[str]:
         return [
             "" if figures.get(key) is None else form.format(figures[key] * factor)
@@ -98,7 +100,13 @@ def _tables(report: Mapping[str, Any]) -> list[Table]:
     servers = Table("server", *_SERVER_COLUMNS, box=box.MARKDOWN)
     for server, figures in report["servers"].items():
         servers.add_row(server, *cells(figures, _SERVER_COLUMNS))
-    return [speeds, servers]
+    failures = [
+        f"{server} failed on {name}, and may be missing from its ratios: {failure}\n"
+        for name, workload in report["workloads"].items()
+        for server, figures in workload["servers"].items()
+        for failure in figures["failures"]
+    ]
+    return [speeds, *failures, servers]
 
 
 def _chart(report: Mapping[str, Any]) -> Figure:
@@ -106,7 +114,7 @@ def _chart(report: Mapping[str, Any]) -> Figure:
     size = (2.5 + 2 * len(workloads), 1.2 + 0.35 * len(names))
     figure = Figure(size, layout="constrained")
     figure.suptitle(_heading(report), fontsize="medium")
-    figure.supxlabel("tokens/s; the dashed line is the machine's limit", fontsize="medium")
+    figure.supxlabel("tokens/s; the dashed line is the limit in bfloat16", fontsize="medium")
     [panels] = figure.subplots(1, len(workloads), sharey=True, squeeze=False)
     colours = ["tab:gray" if report["servers"][name]["peer"] else "tab:blue" for name in names]
     for axes, (title, workload) in zip(panels, workloads.items(), strict=True):

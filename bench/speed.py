@@ -68,9 +68,9 @@ async def attempt(
 
 
 async def measure(
-    options: argparse.Namespace, contenders: Sequence[Contender], peers: Sequence[str]
+    options: argparse.Namespace, contenders: Sequence[Contender], peers: Sequence[str], gauge: Gauge
 ) -> dict[str, Any]:
-    checkpoint, gauge, limit = Checkpoint(options.model), Gauge(), Limit()
+    checkpoint, limit = Checkpoint(options.model), Limit()
     tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder)
     for contender in contenders:
         await attempt(contender, WARM_UP, WARM_UP.writer(tokenizer), options)
@@ -117,13 +117,16 @@ async def run(options: argparse.Namespace) -> dict[str, Any]:
     peers = dict(options.peer or [])
     if options.peer is None and options.model == DEFAULT_MODEL:
         peers = installed_peers(options.peers_folder)
+    if len(ours | peers) < len(ours) + len(options.peer or peers):
+        raise ContenderError("two servers have the same name")
+    gauge = Gauge()
     async with AsyncExitStack() as stack:
         contenders = []
         for name, source in (ours | peers).items():
             await wait_until_quiet(options.settle)
             print(f"starting {name}", flush=True)
             contenders.append(await stack.enter_async_context(open_contender(name, source)))
-        return await measure(options, contenders, list(peers))
+        return await measure(options, contenders, list(peers), gauge)
 
 
 def processor() -> str:
@@ -164,9 +167,10 @@ def main() -> None:
     add("--out", type=Path, default=Path("build/bench"), help="the folder for the results")
     options = parser.parse_args()
     try:
+        options.out.mkdir(parents=True, exist_ok=True)
         Checkpoint(options.model).weight_files()  # so that the timed start finds them on disk
         results = trio.run(run, options)
-    except (ContenderError, LoadError) as error:
+    except (ContenderError, LoadError, OSError) as error:
         sys.exit(str(error))
     report.write(results, options.out)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from bench.contenders import ContenderError, open_contender
 from bench.launch import SERVE, launch
 from tests.server.harness import answer, chat
 
@@ -66,6 +67,22 @@ def test_the_benchmark_measures_tercet_and_a_peer(tiny, tmp_path):
         r"\| churn +\| other +\| [\d.]+ +\| 1.00x", (tmp_path / "speed.md").read_text()
     )
     assert "<svg" in (tmp_path / "speed.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("source", "complaint"),
+    [
+        ("http://127.0.0.1:abc", "Port could not be cast"),
+        ("serve --port 80", "a command with {port}"),
+        ("serve '{port}", "No closing quotation"),
+        ("false {port}", "exited with 1"),
+        (f"{sys.executable} -m http.server --bind 127.0.0.1 {{port}}", "it answered 404"),
+    ],
+)
+async def test_a_peer_that_cannot_take_part_is_told_why(source, complaint):
+    with pytest.raises(ContenderError, match=complaint):
+        async with open_contender("other", source):
+            pass
 
 
 def test_the_schedulers_benchmark_runs():

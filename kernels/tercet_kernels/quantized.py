@@ -95,7 +95,7 @@ def _round(weight: Tensor, bits: int) -> Quantized:
     zeros = (-low / width * top).round()
 
     def levels(scales: Tensor) -> Tensor:
-        return (values * (1 / scales)).round_().clamp_(-zeros, top - zeros)
+        return (values * scales.reciprocal()).round_().clamp_(-zeros, top - zeros)
 
     scales, best = width / top, torch.zeros_like(width)
     for share in _RANGES[bits]:

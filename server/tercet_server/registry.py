@@ -50,7 +50,7 @@ class Model:
                 backend=settings.backend,
                 device=settings.device,
                 dtype=settings.dtype,
-                quantize=settings.quantize,
+                quantize=None if settings.quantize == "none" else settings.quantize,
                 speculate=settings.speculate,
                 threads=settings.threads,
                 max_context=settings.max_context,

@@ -57,8 +57,9 @@ class Settings(BaseSettings):
     )
     device: str = Field("auto", description="`cpu`, `cuda` or `cuda:N`.")
     dtype: str = Field("auto", description="`bfloat16`, `float16` or `float32`.")
-    quantize: Annotated[Literal["int8", "int4"] | None, _Word] = Field(
-        None, description="`int8` or `int4`: round the weights as they load, for speed and memory."
+    quantize: Annotated[Literal["none", "int8", "int4"], _Word] = Field(
+        "none",
+        description="`int8` or `int4`: round the weights as they load, for speed and memory.",
     )
     speculate: Annotated[Literal["off", "ngram"], _Word] = Field(
         "off", description="`ngram` guesses tokens from the prompt. Replies stay the same."

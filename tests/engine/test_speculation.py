@@ -47,6 +47,13 @@ def test_guessing_backs_off_where_matches_mislead_and_comes_back():
     assert right > 150
 
 
+def test_guessing_resumes_after_a_time_in_a_full_batch():
+    drafter = Drafter(range(1000))
+    for token in [*range(2000, 2100), *range(500, 510)]:
+        drafter.append(token)
+    assert drafter.guess(7) == [510, 511]
+
+
 def outcomes(replies):
     return [(reply.text, reply.token_ids, reply.logprobs, reply.end) for reply in replies]
 

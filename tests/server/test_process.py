@@ -37,7 +37,7 @@ def test_a_busy_port_is_one_line():
 
 def test_a_bad_setting_is_named_as_it_was_given():
     assert "--max-running is '0'" in failure([*SERVE, "--max-running", "0"])
-    assert "--quantize is 'int3': input should be 'int8' or 'int4'" in failure(
+    assert "--quantize is 'int3': input should be 'none', 'int8' or 'int4'" in failure(
         [*SERVE, "--quantize", "int3"]
     )
     assert "--api-key is ''" in failure([*SERVE, "--api-key", ""])

@@ -41,4 +41,4 @@ def _by_panel(rows: Tensor) -> Tensor:
     """From `[outputs, width]` to `[panels, width, PANEL]`."""
     if missing := -len(rows) % PANEL:
         rows = functional.pad(rows, (0, 0, 0, missing))
-    return rows.unflatten(0, (-1, PANEL)).transpose(1, 2)
+    return rows.reshape(-1, PANEL, rows.shape[1]).transpose(1, 2)

@@ -55,6 +55,8 @@ INLINE Ints dot_total(Dots sums, int16_t factor) {
 
 #endif
 
+INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+
 INLINE Floats load_halves(const uint16_t* x) {
 #if defined(__AVX512BW__)
   return _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256((const __m256i*)x));
@@ -75,7 +77,7 @@ INLINE Floats load_bytes(const uint8_t* x) {
 #else
   const Ints wide = {x[0], x[1], x[2], x[3]};
 #endif
-  return __builtin_convertvector(wide, Floats);
+  return to_floats(wide);
 }
 
 // Keeps each lane's lowest byte.
@@ -124,14 +126,13 @@ struct Integers {
   static constexpr int kBits = WeightBits, kGroups = kSlice / kGroup, kWords = kGroup * kBits / 32;
   static constexpr int kDigits = kBits == 8 && !kWholeBytes ? 2 : 1;
   static constexpr int kRows = lesser(kTileRows, (kRegisters - 4) / 2 / kDigits);
-  static constexpr int kSumsInRow = kDigits;
 
   struct Slice {
     OperandGroup<kDigits> groups[kGroups];
   };
 
   static INLINE void convert(const float* x, Slice& out) {
-    UNROLL for (int group = 0; group < kGroups; ++group) out.groups[group].round(x + group * kGroup);
+    UNROLL for (int i = 0; i < kGroups; ++i) out.groups[i].round(x + i * kGroup);
   }
 
   template <int Rows = kRows>
@@ -184,7 +185,7 @@ struct Integers {
         const auto& x = left[r].groups[group];
         Ints dot = dot_total(dots[r][v][0], 1);
         if (kDigits == 2) dot += dot_total(dots[r][v][kDigits - 1], 16);
-        const Floats exact = fma(zeros, splat(x.negative_sum), __builtin_convertvector(dot, Floats));
+        const Floats exact = fma(zeros, splat(x.negative_sum), to_floats(dot));
         store(sums[r] + at, fma(exact, scales * x.scale, load(sums[r] + at)));
       }
     }

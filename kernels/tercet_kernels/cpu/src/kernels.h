@@ -34,8 +34,8 @@ struct GroupScales {
 };
 
 // Each output's weights are a run of 32-bit words: pairs, or quantized codes. Outputs go in panels,
-// padded with zeros, and a panel is four strips of one cache line's width. The strips lie far apart,
-// because a core reads four streams much faster than one.
+// padded with zeros, and a panel is four strips of one cache line's width. The strips lie far
+// apart, because a core reads four streams much faster than one.
 struct Matrix {
   const uint32_t* words;      // [kStrips, panels, words_each, kStrip]
   const GroupScales* groups;  // [panels, inputs / kGroup], or null with 16 bits

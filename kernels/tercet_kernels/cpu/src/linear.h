@@ -8,10 +8,12 @@
 namespace tercet {
 namespace {
 
+// A single tile that spans the panel reads steadily. The processor's own prefetcher then does best,
+// and asking much further ahead than this gets in its way.
 constexpr int kNearLead = 12 * kStrip;
 
 struct Bfloat16 {
-  static constexpr int kBits = 16, kRows = kTileRows, kSumsInRow = 1;
+  static constexpr int kBits = 16, kRows = kTileRows, kDigits = 1;
 
   struct Slice {
     Operand operands[kSlice];
@@ -53,8 +55,7 @@ void linear(const Matrix& matrix, int panel, const Operands& x, int first_row, i
   alignas(64) float sums[kLinearRows][kPanel];
   memset(sums, 0, rows * sizeof sums[0]);
   const int first = panel * kPanel, tiles = pieces(rows, Format::kRows);
-  // One tile that spans the panel reads steadily, and then the processor's own prefetcher does best.
-  const bool steady = tiles == 1 && tile_vectors(rows * Format::kSumsInRow, kPanel) * kLanes == kPanel;
+  const bool steady = tiles == 1 && tile_vectors(rows * Format::kDigits, kPanel) * kLanes == kPanel;
   const auto* left = static_cast<const typename Format::Slice*>(x.slices) + first_row;
   WeightSlice right{words_of(matrix, first), words_of(matrix, kStrip) - matrix.words,
                     nullptr, 0, 0, pieces(kStrip, tiles)};

@@ -72,8 +72,9 @@ void bind_tensors(nb::module_& module) {
              std::optional<Vector> bias, int inputs, int outputs, int bits) {
             const size_t panels = pieces(outputs, kPanel);
             const size_t group_bytes = panels * pieces(inputs, kGroup) * sizeof(GroupScales);
-            require(bits == 16 || ((bits == 8 || bits == 4) && groups && groups->size() == group_bytes),
-                    "the bits or the scales do not fit the matrix");
+            require(bits == 16 || bits == 8 || bits == 4, "weights must have 16, 8 or 4 bits");
+            require(bits == 16 || (groups && groups->size() == group_bytes),
+                    "the scales do not fit the matrix");
             require(words.size() == panels * kPanel * words_each(inputs, bits) &&
                         (!bias || bias->size() == size_t(outputs)),
                     "the words or the bias do not fit the matrix");
