@@ -162,6 +162,7 @@ class Soak:
             while len(process.net_connections("tcp")) > 1:  # noqa: ASYNC110 (another process)
                 await trio.sleep(0.05)
         self._expect(not patience.cancelled_caught, "blocks, requests or sockets are still held")
+        await trio.sleep(1.5)  # an idle server collects its garbage within this time
         return process.memory_info().rss, process.num_fds()
 
     def _expect(self, holds: bool, complaint: str) -> None:

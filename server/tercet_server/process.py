@@ -26,6 +26,7 @@ from tercet_server.logs import configure_logging
 from tercet_server.registry import Model
 from tercet_server.service import Service
 from tercet_server.settings import Settings, SettingsError, read_settings
+from tercet_server.sweeping import sweep
 
 logger = structlog.get_logger(__name__)
 
@@ -75,6 +76,7 @@ class HypercornApp:
 class _Process:
     def __init__(self, settings: Settings, addresses: Sequence[tuple[str, int]]) -> None:
         self._service = Service(settings)
+        self._loaded = trio.Event()
         exposed = not all(is_loopback(host) for host, _ in addresses)
         self.application = Application(self._service, Access(settings, exposed=exposed))
         configure_logging()
@@ -91,6 +93,7 @@ class _Process:
             async with trio.open_nursery() as nursery:
                 for model in self._service.models:
                     nursery.start_soon(self._hold, model)
+                nursery.start_soon(self._sweep)
                 task_status.started()
                 await anext(signals)
                 nursery.start_soon(_exit_at_next, signals)
@@ -99,10 +102,18 @@ class _Process:
                 await self._service.drain(seconds)
                 _exit(0)
 
+    async def _sweep(self) -> None:
+        await self._loaded.wait()
+        await sweep(self._service.is_idle)
+
+    def _on_ready(self) -> None:
+        # Each full collection would otherwise walk all of torch, and hold up every stream.
+        gc.freeze()
+        self._loaded.set()
+
     async def _hold(self, model: Model) -> None:
         try:
-            # Each full collection would otherwise walk all of torch, and hold up every stream.
-            await model.run(on_ready=gc.freeze)
+            await model.run(self._on_ready)
         except Exception as error:
             logger.error(str(error), exc_info=not isinstance(error, EngineError))
             await self._service.drain(1)  # each request has its error, and has only to send it

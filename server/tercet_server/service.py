@@ -69,6 +69,9 @@ class Service:
         with self._requests.holding(record), record:
             yield record
 
+    def is_idle(self) -> bool:
+        return not self._requests
+
     def generate(self, job: Job, nursery: trio.Nursery, record: Record) -> Generation:
         """Start a generation that the request's nursery owns."""
         generation = Generation(job, self.models, record, self.settings.request_timeout)
