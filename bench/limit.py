@@ -5,12 +5,13 @@ Prompts and decodes are counted as separate steps. A server could do somewhat be
 
 import ctypes
 import os
+import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from bench.workloads import Workload
@@ -25,14 +26,12 @@ _BYTES_EACH = 2
 
 @dataclass(frozen=True)
 class Limit:
-    bytes_a_second: float = 0
-    operations_a_second: float = 0
+    bytes_a_second: float
+    operations_a_second: float
 
-    def best_of(self, other: "Limit") -> "Limit":
-        return Limit(
-            max(self.bytes_a_second, other.bytes_a_second),
-            max(self.operations_a_second, other.operations_a_second),
-        )
+    @classmethod
+    def median(cls, limits: Sequence["Limit"]) -> "Limit":
+        return cls(*map(statistics.median, zip(*map(astuple, limits), strict=True)))
 
     def speed(self, load: Workload, model: Architecture) -> float | None:
         """All prompts go in one step, and all clients decode together. None if some leave."""
@@ -80,9 +79,10 @@ class Gauge:
         self._loops.multiply.argtypes = [ctypes.c_size_t, ctypes.c_float]
         self._loops.multiply.restype = ctypes.c_double
         self._cores = available_cores()
+        self._memory = reserve(_READ_BYTES).fill_(1)
 
     def measure(self) -> Limit:
-        memory = reserve(_READ_BYTES).fill_(1)
+        memory = self._memory
         share = _READ_BYTES // self._cores // 4096 * 4096
 
         def read(streams: int, lead: int) -> Callable[[int], float]:
@@ -100,7 +100,7 @@ class Gauge:
     def _best_rate(self, work: Callable[[int], float]) -> float:
         rates = []
         with ThreadPoolExecutor(self._cores) as pool:
-            for _ in range(5):
+            for _ in range(3):
                 began = time.perf_counter()
                 done = sum(pool.map(work, range(self._cores)))
                 rates.append(done / (time.perf_counter() - began))

@@ -49,7 +49,6 @@ async def attempt(
             contender.look_at_memory()
             await trio.sleep(1)
 
-    await wait_until_quiet(options.settle)
     outcome: Run | str = f"not done in {options.timeout} s"
     with trio.move_on_after(options.timeout) as scope:
         async with trio.open_nursery() as nursery:
@@ -70,20 +69,21 @@ async def attempt(
 async def measure(
     options: argparse.Namespace, contenders: Sequence[Contender], peers: Sequence[str], gauge: Gauge
 ) -> dict[str, Any]:
-    checkpoint, limit = Checkpoint(options.model), Limit()
+    checkpoint = Checkpoint(options.model)
     tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder)
     for contender in contenders:
         await attempt(contender, WARM_UP, WARM_UP.writer(tokenizer), options)
 
     runs = {name: {c.name: [] for c in contenders} for name in options.workloads}
+    readings: dict[str, list[Limit]] = {name: [] for name in runs}
     for round_number in range(options.rounds):
         for name in runs:
-            await wait_until_quiet(options.settle)
-            limit = limit.best_of(gauge.measure())
             # Interleaved, and in turning order, so that noise falls on all alike.
             for contender in contenders[:: -1 if round_number % 2 else 1]:
                 if any(isinstance(earlier, str) for earlier in runs[name][contender.name]):
                     continue  # it would only take the whole timeout again
+                await wait_until_quiet(options.settle)
+                readings[name].append(gauge.measure())  # on a shared host, it keeps changing
                 write = WORKLOADS[name].writer(tokenizer)
                 outcome = await attempt(contender, WORKLOADS[name], write, options)
                 runs[name][contender.name].append(outcome)
@@ -94,7 +94,8 @@ async def measure(
             nursery.start_soon(contender.watch_idle)
 
     model = read_architecture(checkpoint.config)
-    limits = {name: limit.speed(WORKLOADS[name], model) for name in runs}
+    limits = {name: Limit.median(readings[name]).speed(WORKLOADS[name], model) for name in runs}
+    limit = Limit.median([reading for name in runs for reading in readings[name]])
     uses = ("start_seconds", "peak_memory", "peak_anonymous", "idle_share")
     return {
         "model": options.model,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from tercet_kernels.cpu import _native
-from tercet_kernels.cpu.memory import Arena, reserve
+from tercet_kernels.cpu.memory import Arena, reserve, trim_heap
 from tercet_kernels.cpu.packing import pack
 from tercet_kernels.cpu.recorder import Recorder
 from tercet_kernels.interface import (
@@ -35,6 +35,7 @@ class CpuBackend:
         self._arena = Arena()
 
     def matrix(self, weight: Weight, bias: torch.Tensor | None = None) -> _native.Matrix:
+        trim_heap()
         return pack(weight, None if bias is None else self.constant(bias), self._arena)
 
     def constant(self, values: torch.Tensor) -> torch.Tensor:

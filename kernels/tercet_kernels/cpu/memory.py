@@ -1,5 +1,6 @@
 """Zeroed memory straight from the operating system, which backs a page when it is first written."""
 
+import ctypes
 import mmap
 from contextlib import suppress
 
@@ -15,6 +16,12 @@ def reserve(size: int) -> torch.Tensor:
     with suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def trim_heap() -> None:
+    """Give freed memory back. Otherwise glibc keeps a load's working copies, by hundreds of MB."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Arena:
