@@ -29,7 +29,7 @@ def quantized_linear(x: Tensor, weight: Quantized, bias: Tensor | None) -> Tenso
     return out
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "groups"])
 def _quantized_linear(
     x,
     codes,
