@@ -89,7 +89,7 @@ def quantize(weight: Tensor, bits: int, device: torch.device) -> Quantized:
 def _round(weight: Tensor, bits: int) -> Quantized:
     """For each group, try a few ranges, fit a scale to each one's codes, and keep the closest."""
     inputs, top = weight.shape[1], 2**bits - 1
-    values = functional.pad(weight.float(), (0, -inputs % GROUP)).unflatten(1, (-1, GROUP))
+    values: Tensor = functional.pad(weight.float(), (0, -inputs % GROUP)).unflatten(1, (-1, GROUP))
     low = values.amin(-1, keepdim=True).clamp(max=0)  # [rows, groups, 1]
     width = (values.amax(-1, keepdim=True).clamp(min=0) - low).clamp(min=1e-30)
     zeros = (-low / width * top).round()
