@@ -38,6 +38,9 @@ class NoModel:
     def discard(self) -> None:
         pass
 
+    def forget(self, request_ids: object) -> None:
+        pass
+
 
 async def seconds_each(size: int, waiting: int, steps: int) -> np.ndarray:
     runner = NoModel(size)

@@ -1,7 +1,8 @@
 """Tokens in, tokens out: a model, served to many Trio tasks at once. Start at `open_engine`."""
 
 from tercet_engine.chat import Chat
-from tercet_engine.choice import Logprob, Piece
+from tercet_engine.constraints import Constraint, JsonSchema, OneOf, Regex
+from tercet_engine.embedding.inputs import Embeddings
 from tercet_engine.engine import Engine, open_engine
 from tercet_engine.errors import (
     ContextLengthError,
@@ -12,25 +13,38 @@ from tercet_engine.errors import (
     LoadError,
     OverloadedError,
 )
+from tercet_engine.pieces import Logprob, Part, Piece, Reasoning, Text, ToolCall
 from tercet_engine.sampling import Sampling
 from tercet_engine.scheduler import Statistics
 from tercet_engine.stream import Stream, Usage
+from tercet_engine.tools import Tool, Tools
 
 __all__ = [
     "Chat",
+    "Constraint",
     "ContextLengthError",
+    "Embeddings",
     "Engine",
     "EngineError",
     "EngineStoppedError",
     "GenerationError",
     "InvalidRequestError",
+    "JsonSchema",
     "LoadError",
     "Logprob",
+    "OneOf",
     "OverloadedError",
+    "Part",
     "Piece",
+    "Reasoning",
+    "Regex",
     "Sampling",
     "Statistics",
     "Stream",
+    "Text",
+    "Tool",
+    "ToolCall",
+    "Tools",
     "Usage",
     "open_engine",
 ]

@@ -13,6 +13,7 @@ from queue import SimpleQueue
 
 import trio
 
+from tercet_engine.embedding.batcher import Batcher
 from tercet_engine.errors import EngineStoppedError, OverloadedError, one_line
 from tercet_engine.loop import Add, Command, Grant, Lagging, Release, Report, StepLoop, Stop
 from tercet_engine.plan import Output, Request, Runner
@@ -110,7 +111,7 @@ class Lease:
 class Bridge:
     def __init__(
         self,
-        scheduler: Scheduler,
+        scheduler: Scheduler | Batcher,
         runner: Runner,
         *,
         capacity: int,
@@ -137,10 +138,15 @@ class Bridge:
         return 0.0 if began is None else time.perf_counter() - began
 
     @asynccontextmanager
-    async def lease(self, requests: Sequence[Request]) -> AsyncIterator[Lease]:
-        """Run requests until the block exits. By then their blocks are free, however it exited."""
+    async def lease(
+        self, requests: Sequence[Request], *, admitted: bool = False
+    ) -> AsyncIterator[Lease]:
+        """Run requests until the block exits. By then their blocks are free, however it exited.
+
+        Those that go on with work that was `admitted` before are not refused for want of room.
+        """
         await trio.lowlevel.checkpoint()
-        self.check_room(len(requests))
+        self.check_room(0 if admitted else len(requests))
         lease = Lease((request.id for request in requests), self._post)
         self._leases.update((request.id, lease) for request in requests)
         self._post(Add(requests, CREDIT))
@@ -153,7 +159,7 @@ class Bridge:
         if self._stop_message is not None:
             raise EngineStoppedError(self._stop_message)
         # An idle engine takes any request, or one with many replies could never run.
-        if self._leases and len(self._leases) + replies > self._capacity:
+        if replies and self._leases and len(self._leases) + replies > self._capacity:
             raise OverloadedError(
                 f"too many requests: the limit is {self._capacity} replies, running and waiting"
             )

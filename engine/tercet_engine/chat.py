@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from tercet_engine.errors import InvalidRequestError, one_line
+from tercet_engine.tools import Tools
 
 Message: TypeAlias = Mapping[str, Any]
 Template: TypeAlias = Callable[[Sequence[Message], Mapping[str, Any]], str]
@@ -16,9 +17,20 @@ class Chat:
     """A prompt that is a conversation. The reply is the assistant's next turn."""
 
     messages: Sequence[Message]
-    """Each has a `role`, and a string as its `content`."""
+    """Each has a `role`, and a string as its `content`.
+
+    As in OpenAI's API, an assistant's may have `tool_calls` and `reasoning_content`, and one with
+    the role `tool` has a `tool_call_id`.
+    """
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     """More variables for the template, such as `enable_thinking`."""
+    tools: Tools = field(default_factory=Tools)
+
+    @property
+    def continued_text(self) -> str:
+        """The start of the reply, if the last message is one that the model is to go on with."""
+        continued = self.messages and self.template_kwargs.get("continue_final_message")
+        return str(self.messages[-1].get("content") or "") if continued else ""
 
 
 def render(chat: Chat, template: Template) -> str:

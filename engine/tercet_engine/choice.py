@@ -1,41 +1,15 @@
 """One reply: from its tokens to its pieces, and where it ends."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
 
+from tercet_engine.briefs import Brief
+from tercet_engine.markup.reader import Reader
+from tercet_engine.pieces import FinishReason, Logprob, Part, Piece, Reasoning, Text, merged
 from tercet_engine.plan import Output, Request, Token
 from tercet_engine.repetition import LoopDetector
 from tercet_engine.text import StopMatcher
 from tercet_engine.tokenizer import Tokenizer
-
-
-@dataclass(frozen=True, slots=True)
-class Logprob:
-    """A token's log probability under the model, before penalties, bias and temperature."""
-
-    token_id: int
-    token: bytes
-    """The token's UTF-8, which may be part of a character."""
-    logprob: float
-    likeliest: Sequence["Logprob"] = ()
-
-
-@dataclass(frozen=True, slots=True)
-class Piece:
-    """The next part of one reply. It holds several tokens if the reader has lagged."""
-
-    index: int
-    """Which of the `n` replies this continues."""
-    text: str
-    """Whole characters, without special tokens or the stop. It may be empty."""
-    token_ids: Sequence[int]
-    """Every token generated, the one that ended the reply included."""
-    logprobs: Sequence[Logprob] = ()
-    finish_reason: Literal["stop", "length"] | None = None
-    """Set on a reply's last piece."""
-    stop_reason: str | int | None = None
-    """The stop string or stop token id that was met, or which limit cut the reply short."""
 
 
 class Choice:
@@ -45,65 +19,100 @@ class Choice:
         self,
         index: int,
         request: Request,
+        brief: Brief,
         tokenizer: Tokenizer,
-        *,
-        continues: bool,
         length_reason: str | None,
     ) -> None:
-        sampling = request.sampling
+        sampling, reading = request.sampling, brief.reading
         self.request = request
-        self.length = 0
+        self.prompt_tokens = len(brief.token_ids)
         self.cached_tokens: int | None = None
+        self.length = 0
+        self.reasoning_tokens = 0
         self._index = index
         self._tokenizer = tokenizer
-        self._detokenizer = tokenizer.detokenizer(continues=continues)
+        self._detokenizer = tokenizer.detokenizer(
+            continues=brief.continues, markup=reading.markup if reading else ""
+        )
         self._length_reason = length_reason
         self._stops = StopMatcher(sampling.stop_strings)
         # A caller who sets a cap or ignores the end tokens has chosen the length.
         uncapped = sampling.max_tokens is None and not sampling.ignore_eos
         self._loops = LoopDetector() if uncapped else None
-        self._text = ""  # since the last piece, as are the tokens
+        self._reader = Reader(reading) if reading else None
+        self._thought_tokens = 0  # some of which may yet turn out to be its closing tag
+        # Since the last piece:
+        self._parts: list[Part] = [Text(brief.echo)] if brief.echo else []
+        self._scored = [Token(request.prompt[0], math.nan)] if sampling.scores_prompt else []
         self._tokens: list[Token] = []
+        for token_id in request.grammar.start if request.grammar else ():
+            self._take(self._detokenizer.add(token_id))
 
     def add(self, outputs: Sequence[Output]) -> Piece:
         sampling = self.request.sampling
-        self.cached_tokens = outputs[0].cached_tokens
+        self.cached_tokens = min(outputs[0].cached_tokens, self.prompt_tokens)
+        self._scored += [token for output in outputs for token in output.scored]
         for token in (token for output in outputs for token in output.tokens):
+            if sampling.max_tokens == 0:
+                break
             self._tokens.append(token)
             self.length += 1
             if token.id in self.request.end_tokens:
-                return self.finish(
-                    "stop", token.id if token.id in sampling.stop_token_ids else None
-                )
+                if token.id not in sampling.stop_token_ids:
+                    return self.finish("stop", None)
+                whole = token.completes and token.id in self._tokenizer.added_tokens.values()
+                return self.finish("stop" if whole else self._reason_at_stop, token.id)
             text = self._detokenizer.add(token.id)
             may_end = self.length >= sampling.min_tokens
-            self._text += self._stops.add(text) if may_end else text
-            if self._stops.matched is not None:
-                return self._piece("stop", self._stops.matched)
+            self._take(self._stops.add(text) if may_end else text)
+            ended = token.completes or (self._reader and self._reader.done)
+            if ended or self._stops.matched is not None:
+                return self.finish("stop", None)
             if self._loops and self._loops.add(token.id) and may_end:
                 return self.finish("length", "repetition")
         if outputs[-1].end:
             return self.finish("length", self._length_reason)
         return self._piece(None, None)
 
-    def finish(self, reason: Literal["stop", "length"], stop_reason: str | int | None) -> Piece:
-        self._text += self._stops.add(self._detokenizer.flush()) + self._stops.flush()
+    def finish(self, reason: FinishReason, stop_reason: str | int | None) -> Piece:
+        if self._stops.matched is None:
+            self._take(self._stops.add(self._detokenizer.flush()) + self._stops.flush())
         if self._stops.matched is not None:
-            return self._piece("stop", self._stops.matched)
+            reason, stop_reason = self._reason_at_stop, self._stops.matched
+        if self._reader:
+            # A call that a client's stop has cut into is no more whole than one that a limit has.
+            self._parts += self._reader.finish(
+                cut_off=reason != "stop" or isinstance(stop_reason, str)
+            )
+            reason = "tool_calls" if reason == "stop" and self._reader.calls else reason
         return self._piece(reason, stop_reason)
 
-    def _piece(
-        self, reason: Literal["stop", "length"] | None, stop_reason: str | int | None
-    ) -> Piece:
-        text, tokens = self._text, self._tokens
-        self._text, self._tokens = "", []
+    @property
+    def _reason_at_stop(self) -> FinishReason:
+        """`stop` promises that a constraint was met, and a client's own stop cuts into it."""
+        return "length" if self.request.grammar and self.request.grammar.binding else "stop"
+
+    def _take(self, text: str) -> None:
+        if self._reader is None:
+            self._parts += [Text(text)] if text else []
+            return
+        self._thought_tokens += self._reader.thinking
+        self._parts += (parts := self._reader.feed(text))
+        if any(isinstance(part, Reasoning) for part in parts):
+            self.reasoning_tokens = max(self._thought_tokens, 1)
+
+    def _piece(self, reason: FinishReason | None, stop_reason: str | int | None) -> Piece:
+        parts, scored, tokens = self._parts, self._scored, self._tokens
+        self._parts, self._scored, self._tokens = [], [], []
+        parts = merged(parts) if len(parts) > 1 else parts
+        text = "".join([part.text for part in parts if isinstance(part, Text)])
         logprobs = [
             self._logprob(token.id, token.logprob, token.likeliest)
-            for token in tokens
+            for token in scored + tokens
             if token.logprob is not None
         ]
         token_ids = [token.id for token in tokens]
-        return Piece(self._index, text, token_ids, logprobs, reason, stop_reason)
+        return Piece(self._index, text, token_ids, logprobs, reason, stop_reason, parts)
 
     def _logprob(
         self, token_id: int, logprob: float, likeliest: Sequence[tuple[int, float]] = ()

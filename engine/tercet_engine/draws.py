@@ -14,10 +14,17 @@ _COLDEST, _HOTTEST = 1e-5, 1e6
 _MAX_TOP_K = 2**31 - 1
 
 
+def draw_of(token_id: int, logprobs: int | None) -> Draw:
+    """One that is sure to pick this token, and still reports what the model made of it."""
+    return Draw(bias={token_id: 1e30}, logprobs=logprobs)
+
+
 def draw_for(request: Request, output: tuple[int, ...]) -> Draw:
     sampling = request.sampling
-    draw = Draw(logprobs=sampling.logprobs)
+    if request.thought_cap and (forced := request.thought_cap.forced_token(output)) is not None:
+        return draw_of(forced, sampling.logprobs)
 
+    draw = Draw(logprobs=sampling.logprobs)
     temperature = 1.0 if sampling.temperature is None else sampling.temperature
     if temperature >= _COLDEST and sampling.top_k != 1 and sampling.top_p != 0:
         draw.uniform = keyed_bits(request.seed, len(output)) / 2**52

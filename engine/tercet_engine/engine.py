@@ -1,45 +1,56 @@
 """The engine's two scopes: one that holds a model, and one that holds a request."""
 
-import itertools
 import os
-import secrets
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from functools import partial
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import trio
 
 from tercet_engine.bridge import Bridge
 from tercet_engine.chat import Chat
-from tercet_engine.choice import Choice
-from tercet_engine.errors import InvalidRequestError
-from tercet_engine.plan import Request
-from tercet_engine.prompts import ModelText, Prompt
-from tercet_engine.sampling import Sampling, keyed_bits
+from tercet_engine.embedding.inputs import Embeddings, EmbeddingText
+from tercet_engine.errors import GenerationError, InvalidRequestError
+from tercet_engine.options import Options
+from tercet_engine.plan import Failure
+from tercet_engine.prompts import ModelText, Prompt, check_ids, param_of
+from tercet_engine.replies import Replies
+from tercet_engine.sampling import Sampling
 from tercet_engine.scheduler import Statistics
 from tercet_engine.stream import Stream
 
 if TYPE_CHECKING:
     from tercet_engine.loading import LoadedModel
 
+MAX_TOKENIZED_CHARACTERS = 2**21
 _TEXT_THREADS = 8
 _BITS = {None: None, "int8": 8, "int4": 4}
 
+T = TypeVar("T")
+
 
 class Engine:
-    """A loaded model, from `open_engine`. Any number of tasks may generate at once."""
+    """A loaded model, from `open_engine`. Any number of tasks may use it at once."""
 
-    def __init__(self, bridge: Bridge, text: ModelText, backend: str, default_max_tokens: int):
+    def __init__(
+        self,
+        bridge: Bridge,
+        text: ModelText | EmbeddingText,
+        backend: str,
+        default_max_tokens: int,
+    ) -> None:
         self.backend = backend
         """The back end in use, such as `cpu-avx2` or `reference`."""
         self.max_context = text.context
         """The most tokens that a prompt and its reply may have together."""
+        self.embeds = isinstance(text, EmbeddingText)
+        """Whether the model makes embeddings. If not, it generates."""
         self._bridge = bridge
         self._text = text
-        self._default_max_tokens = default_max_tokens
         self._text_threads = trio.CapacityLimiter(_TEXT_THREADS)
-        self._request_ids = itertools.count()
+        self._replies = None
+        if isinstance(text, ModelText):
+            self._replies = Replies(text, default_max_tokens, self._text_threads)
 
     def generate(
         self, prompt: Prompt, sampling: Sampling | None = None
@@ -63,14 +74,80 @@ class Engine:
 
         Reply `j` to prompt `i` has the index `i * sampling.n + j`.
         """
+        if self._replies is None:
+            raise InvalidRequestError("this model makes embeddings, and cannot generate", "model")
         self._bridge.check_room(1)  # before the costly work, and again when the lease is taken
-        choices = await trio.to_thread.run_sync(
-            partial(self._prepare, prompts, sampling or Sampling()),
-            limiter=self._text_threads,
-            abandon_on_cancel=True,
-        )
+        choices = await self._replies.prepare(prompts, sampling or Sampling())
         async with self._bridge.lease([choice.request for choice in choices]) as lease:
             yield Stream(lease, choices)
+
+    async def embed(
+        self,
+        inputs: Sequence[str | Sequence[int]],
+        *,
+        dimensions: int | None = None,
+        truncate: int | None = None,
+    ) -> Embeddings:
+        """A vector for each text, or list of token ids. If cancelled, it stops within a step.
+
+        `dimensions` keeps the start of each vector. An input that is too long is refused, unless
+        `truncate` is given: then each is cut to that many tokens, or to `max_context`.
+
+        Raises:
+            EngineError: as `generate` and its stream do.
+        """
+        if not isinstance(text := self._text, EmbeddingText):
+            raise InvalidRequestError("this model generates, and cannot make embeddings", "model")
+        text.check_dimensions(dimensions)
+        self._bridge.check_room(1)
+        requests = await self._beside(lambda: text.requests(inputs, truncate))
+        vectors: dict[int, Any] = {}
+        for batch in text.batches(requests):
+            expected = len(vectors) + len(batch)
+            async with self._bridge.lease(batch, admitted=bool(vectors)) as lease:
+                while len(vectors) < expected:
+                    for output in await lease.receive():
+                        if isinstance(output.end, Failure):
+                            raise GenerationError(output.end.message)
+                        vectors[output.request_id] = text.shortened(output.embedding, dimensions)
+        tokens = sum(len(request.prompt) for request in requests)
+        return Embeddings([vectors[request.id] for request in requests], tokens)
+
+    async def tokenize(self, prompt: str | Chat, *, add_special_tokens: bool = True) -> list[int]:
+        """The tokens that the model would get, even if they are too many for its context.
+
+        A chat's template writes its own special tokens.
+        """
+
+        def encode() -> list[int]:
+            text = prompt
+            if isinstance(text, Chat):
+                renderer = self._text if isinstance(self._text, ModelText) else self._text.tokenizer
+                text = renderer.render(text)
+            if len(text) > MAX_TOKENIZED_CHARACTERS:
+                limit = f"at most {MAX_TOKENIZED_CHARACTERS} characters are tokenized at once"
+                raise InvalidRequestError(limit, param_of(prompt))
+            special = add_special_tokens and not isinstance(prompt, Chat)
+            return self._text.tokenizer.encode(text, add_special_tokens=special)
+
+        return await self._beside(encode)
+
+    async def detokenize(self, token_ids: Sequence[int]) -> str:
+        """The text of these tokens, special ones included."""
+
+        def decode() -> str:
+            check_ids(token_ids, self._text.vocabulary, "tokens")
+            return self._text.tokenizer.decode(token_ids)
+
+        return await self._beside(decode)
+
+    def tokenizer_info(self) -> dict[str, Any]:
+        """The special tokens, under names such as `eos_token`, and the `chat_template`."""
+        return self._text.tokenizer.describe()
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """A token's UTF-8, which may be part of a character."""
+        return self._text.tokenizer.token_bytes(token_id)
 
     def statistics(self) -> Statistics:
         """Queues, blocks and totals, as of the start of the current step."""
@@ -81,40 +158,10 @@ class Engine:
         """How long the current step has run. It is 0 while the engine is idle."""
         return self._bridge.step_seconds
 
-    def _prepare(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Choice]:
-        if isinstance(prompts, str) or not prompts:
-            raise InvalidRequestError("a batch must be a list of at least one prompt", "prompt")
-        sampling = self._text.resolve(sampling)
-        end_tokens = frozenset(sampling.stop_token_ids)
-        if not sampling.ignore_eos:
-            end_tokens |= self._text.end_tokens
-        choices: list[Choice] = []
-        group = next(self._request_ids)
-        for prompt in prompts:
-            token_ids = self._text.encode(prompt)
-            max_tokens, length_reason = self._limit(len(token_ids), sampling)
-            seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
-            for reply in range(sampling.n):
-                request_id, its_seed = next(self._request_ids), keyed_bits(seed, reply)
-                choice = Choice(
-                    len(choices),
-                    Request(
-                        request_id, token_ids, max_tokens, end_tokens, sampling, its_seed, group
-                    ),
-                    self._text.tokenizer,
-                    continues=not isinstance(prompt, Chat),
-                    length_reason=length_reason,
-                )
-                choices.append(choice)
-        return choices
-
-    def _limit(self, prompt_tokens: int, sampling: Sampling) -> tuple[int, str | None]:
-        """The most tokens that a reply may have, and the `stop_reason` if it gets there."""
-        cap, reason = sampling.max_tokens, None
-        if cap is None:
-            cap, reason = max(self._default_max_tokens, sampling.min_tokens), "default_max_tokens"
-        room = self.max_context - prompt_tokens
-        return (room, "context") if room < cap else (cap, reason)
+    async def _beside(self, work: Callable[[], T]) -> T:
+        return await trio.to_thread.run_sync(
+            work, limiter=self._text_threads, abandon_on_cancel=True
+        )
 
 
 @asynccontextmanager
@@ -169,17 +216,18 @@ async def open_engine(
         # Importing torch takes seconds, in which a server should already answer health checks.
         from tercet_engine.loading import load_model
 
-        return load_model(
-            os.fspath(model),
-            backend_name=backend,
+        options = Options(
+            backend=backend,
             device=device,
             dtype=dtype,
             chat_template=chat_template,
             random_weights=random_weights,
             bits=_BITS[quantize],
             speculate=speculate == "ngram",
+            overlap=overlap,
             **sizes,
         )
+        return load_model(os.fspath(model), options)
 
     loaded = await trio.to_thread.run_sync(load, abandon_on_cancel=True)
     bridge = Bridge(
@@ -187,7 +235,7 @@ async def open_engine(
         loaded.runner,
         capacity=loaded.max_running + max_waiting,
         step_timeout=step_timeout,
-        overlap=loaded.asynchronous if overlap is None else overlap,
+        overlap=loaded.overlap,
     )
     async with running(bridge):
         yield Engine(bridge, loaded.text, loaded.backend, default_max_tokens)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 from typing import NamedTuple, TypeAlias
 
+from tercet_engine.embedding.batcher import Batcher
 from tercet_engine.errors import one_line
 from tercet_engine.plan import DeviceLostError, Failure, Output, Plan, Request, Runner
 from tercet_engine.scheduler import Scheduler, Statistics
@@ -55,7 +56,7 @@ class StepLoop:
 
     def __init__(
         self,
-        scheduler: Scheduler,
+        scheduler: Scheduler | Batcher,
         runner: Runner,
         inbox: SimpleQueue[Command],
         report: Callable[[Report], None],
@@ -80,6 +81,7 @@ class StepLoop:
             busy = bool(plan or self._in_flight)
             starting = [chunk.request.id for chunk in plan]
             freed = scheduler.take_freed()
+            self._runner.forget(freed)
             self._report(Report(outputs, freed, starting, busy, scheduler.statistics()))
             # A retry runs by itself, so that it is clear whose fault a failure is.
             outputs = self._step(plan, run_ahead=self._overlap and not retry) if busy else []

@@ -1,10 +1,23 @@
-"""The plain data that goes into the scheduler, to the runner and back. All of it pickles."""
+"""The plain data that goes into the scheduler, to the runner and back.
 
-from collections.abc import Mapping, Sequence
+All of it pickles, but for a request's grammar and its cap on thinking.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from tercet_engine.sampling import Sampling
+from tercet_engine.thoughts import ThoughtCap
+
+
+class Grammar(NamedTuple):
+    matcher: Any
+    """llguidance's, at the start of the reply. It is only ever copied."""
+    start: tuple[int, ...]
+    """Tokens that it forces, and that were put at the end of the prompt to save their steps."""
+    binding: bool
+    """Whether it governs the whole reply, rather than only the calls that it may have."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +33,8 @@ class Request:
     seed: int
     group: int
     """The same for all replies of one caller's request."""
+    grammar: Grammar | None = None
+    thought_cap: ThoughtCap | None = None
 
 
 class Chunk(NamedTuple):
@@ -38,10 +53,17 @@ class Chunk(NamedTuple):
     stand-in, and `output` lacks that token."""
     drafts: Sequence[int] = ()
     """Guesses at the tokens that come next. They are computed too, and each yields a token."""
+    scored: Sequence[int] = ()
+    """Tokens of the prompt whose logprobs are wanted, from the last rows that do not sample."""
 
     @property
     def rows(self) -> int:
         return len(self.token_ids) + len(self.drafts)
+
+    @property
+    def draws(self) -> int:
+        """How many of its last rows' logits are needed."""
+        return len(self.scored) + self.samples + len(self.drafts)
 
 
 Plan: TypeAlias = Sequence[Chunk]
@@ -51,6 +73,8 @@ class Token(NamedTuple):
     id: int
     logprob: float | None = None
     likeliest: Sequence[tuple[int, float]] = ()
+    completes: bool = False
+    """Whether the grammar allows nothing after it."""
 
 
 class Failure(NamedTuple):
@@ -58,9 +82,9 @@ class Failure(NamedTuple):
 
 
 Result: TypeAlias = Mapping[int, Sequence[Token] | Failure]
-"""What a step gave, by request id. Chunks that do not sample need no entry.
+"""What a step gave, by request id. Chunks with no draws need no entry.
 
-A chunk gives a token, and one more for each draft, as if that draft were right.
+A chunk gives its scored tokens, then a new one, and one more for each draft, as if that were right.
 """
 
 
@@ -71,6 +95,9 @@ class Output(NamedTuple):
     tokens: Sequence[Token]
     end: Literal["stop", "length"] | Failure | None
     cached_tokens: int = 0
+    scored: Sequence[Token] = ()
+    """The next tokens of the prompt, with their logprobs."""
+    embedding: Sequence[float] = ()
 
 
 class Runner(Protocol):
@@ -79,11 +106,14 @@ class Runner(Protocol):
     def launch(self, plan: Plan) -> None:
         """Start a step. One earlier step may still be in flight."""
 
-    def collect(self) -> Result:
-        """Wait for the oldest step in flight."""
+    def collect(self) -> Mapping[int, Any]:
+        """Wait for the oldest step in flight. A model that generates gives a `Result`."""
 
     def discard(self) -> None:
         """Forget the steps in flight. On return, the device has stopped writing their blocks."""
+
+    def forget(self, request_ids: Iterable[int]) -> None:
+        """Drop what is kept for these requests. They have ended, and are in no step."""
 
 
 class DeviceLostError(Exception):

@@ -1,11 +1,14 @@
 """Checks a caller's prompt and settings against the model. It blocks, so a worker runs it."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from tercet_engine.chat import Chat
-from tercet_engine.errors import ContextLengthError, InvalidRequestError
+from tercet_engine.errors import ContextLengthError, InvalidRequestError, one_line
+from tercet_engine.grammar.vocabulary import Vocabulary
+from tercet_engine.grammar.writing import needs_grammar
+from tercet_engine.markup.detection import Markup
 from tercet_engine.sampling import Sampling, with_defaults
 from tercet_engine.tokenizer import Tokenizer
 
@@ -23,27 +26,42 @@ class ModelText:
     context: int
     end_tokens: frozenset[int]
     defaults: Sampling
+    markup: Markup = field(default_factory=Markup)
+    grammar_vocabulary: Vocabulary | None = None
 
-    def encode(self, prompt: Prompt) -> tuple[int, ...]:
-        """The prompt's tokens, which are in the vocabulary and leave room for a reply."""
-        param = "messages" if isinstance(prompt, Chat) else "prompt"
-        source = self.tokenizer.render(prompt) if isinstance(prompt, Chat) else prompt
+    def render(self, chat: Chat, *, guided: bool = False) -> str:
+        """`guided` says that the reply will have a grammar, even if its tools need none."""
+        try:
+            chat = self.markup.adapted(chat, guided=guided or needs_grammar(None, chat.tools))
+        except (AttributeError, KeyError, TypeError) as error:
+            raise InvalidRequestError(
+                f"a message or a tool call is malformed: {one_line(error)}", "messages"
+            ) from error
+        return self.tokenizer.render(chat)
+
+    def encode(self, prompt: Prompt, param: str | None = None) -> tuple[int, ...]:
+        """The prompt's tokens, which are in the vocabulary and leave room for a reply.
+
+        With the `param` "messages", a text is taken for a chat that has been rendered.
+        """
+        param = param or param_of(prompt)
+        source = self.render(prompt) if isinstance(prompt, Chat) else prompt
         if len(source) == 0:
             raise InvalidRequestError(f"{param} is empty", param)
         if isinstance(source, str):
-            self._check_length(len(source) // self.tokenizer.longest_token, param, "at least ")
+            self.check_length(len(source) // self.tokenizer.longest_token, param, "at least ")
             # A template writes its own special tokens.
-            source = self.tokenizer.encode(source, add_special_tokens=not isinstance(prompt, Chat))
+            source = self.tokenizer.encode(source, add_special_tokens=param != "messages")
             if not source:
                 raise InvalidRequestError(f"{param} has no tokens", param)
-        self._check_length(len(source), param)
-        self._check_ids(source, param)
+        self.check_length(len(source), param)
+        check_ids(source, self.vocabulary, param)
         return tuple(source)
 
     def resolve(self, sampling: Sampling) -> Sampling:
         """A checked copy with the model's defaults, which the caller can no longer change."""
-        self._check_ids(sampling.logit_bias, "logit_bias")
-        self._check_ids(sampling.stop_token_ids, "stop_token_ids")
+        check_ids(sampling.logit_bias, self.vocabulary, "logit_bias")
+        check_ids(sampling.stop_token_ids, self.vocabulary, "stop_token_ids")
         return replace(
             with_defaults(sampling, self.defaults),
             logit_bias={
@@ -53,7 +71,7 @@ class ModelText:
             stop_token_ids=tuple(set(sampling.stop_token_ids)),
         )
 
-    def _check_length(self, tokens: int, param: str, qualifier: str = "") -> None:
+    def check_length(self, tokens: int, param: str, qualifier: str = "") -> None:
         if tokens >= self.context:
             # Client libraries recognise an overflow by these very phrases.
             raise ContextLengthError(
@@ -63,11 +81,14 @@ class ModelText:
                 param,
             )
 
-    def _check_ids(self, token_ids: Collection[int], param: str) -> None:
-        for token in token_ids:
-            if not isinstance(token, int) or not 0 <= token < self.vocabulary:
-                raise InvalidRequestError(
-                    f"{param} holds {token!r:.40}, but token ids run from 0 to "
-                    f"{self.vocabulary - 1}",
-                    param,
-                )
+
+def param_of(prompt: Prompt) -> str:
+    return "messages" if isinstance(prompt, Chat) else "prompt"
+
+
+def check_ids(token_ids: Collection[int], vocabulary: int, param: str) -> None:
+    for token in token_ids:
+        if not isinstance(token, int) or not 0 <= token < vocabulary:
+            raise InvalidRequestError(
+                f"{param} holds {token!r:.40}, but token ids run from 0 to {vocabulary - 1}", param
+            )

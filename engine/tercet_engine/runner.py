@@ -1,14 +1,15 @@
 """Turns a plan into one forward pass and one sampling call."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
 
-from tercet_engine.draws import draw_for
+from tercet_engine.draws import draw_for, draw_of
 from tercet_engine.errors import one_line
+from tercet_engine.grammar.guides import Guides, Place
 from tercet_engine.models.decoder import Decoder
 from tercet_engine.plan import Chunk, DeviceLostError, Failure, Plan, Result, Token
 from tercet_kernels.interface import Backend, Batch, Capacity, Carried, Sample, Samples, Span
@@ -24,8 +25,8 @@ class _Step:
     samples: Samples | None = None
 
     def first_samples(self) -> Iterator[tuple[Chunk, int]]:
-        """Each chunk that samples, and where its samples begin."""
-        counts = (1 + len(chunk.drafts) for chunk in self.sampling)
+        """Each chunk that has draws, and where its samples begin."""
+        counts = (chunk.draws for chunk in self.sampling)
         return zip(self.sampling, accumulate(counts, initial=0), strict=False)
 
 
@@ -36,30 +37,38 @@ class ModelRunner:
     is collected, while that pass keeps the device busy. So a draw always knows the whole reply.
     """
 
-    def __init__(self, model: Decoder, backend: Backend, blocks: int, capacity: Capacity) -> None:
+    def __init__(
+        self,
+        model: Decoder,
+        backend: Backend,
+        blocks: int,
+        capacity: Capacity,
+        guides: Guides | None = None,
+    ) -> None:
         caches = [backend.cache(shape, blocks) for shape in model.architecture.cache_shapes]
         self._backend = backend
+        self._guides = guides
         self._forward = backend.record(lambda ops: model.forward(ops, caches), capacity)
         self._in_flight: list[_Step] = []
 
     def launch(self, plan: Plan) -> None:
         batch = Batch(
             [token_id for chunk in plan for token_id in (*chunk.token_ids, *chunk.drafts)],
-            [Span(c.start, c.rows, c.blocks, c.samples + len(c.drafts)) for c in plan],
+            [Span(c.start, c.rows, c.blocks, c.draws) for c in plan],
             carried=self._carried(plan),
         )
-        with _plain_errors():
-            self._in_flight.append(_Step([c for c in plan if c.samples], self._forward(batch)))
+        with plain_errors():
+            self._in_flight.append(_Step([c for c in plan if c.draws], self._forward(batch)))
             if len(self._in_flight) == 1:
                 self._start_sampling({})
 
     def collect(self) -> Result:
         step = self._in_flight.pop(0)
         assert step.samples is not None
-        with _plain_errors():
+        with plain_errors():
             samples = step.samples.wait()
             result = {
-                chunk.request.id: _tokens(samples[first : first + 1 + len(chunk.drafts)])
+                chunk.request.id: self._tokens(chunk, samples[first : first + chunk.draws])
                 for chunk, first in step.first_samples()
             }
             if self._in_flight:
@@ -68,17 +77,18 @@ class ModelRunner:
 
     def discard(self) -> None:
         self._in_flight.clear()
-        try:
-            self._backend.synchronize()
-        except RuntimeError as error:  # a sticky CUDA error comes back from every call
-            raise DeviceLostError(f"the device is lost: {one_line(error)}") from error
+        wait_for_device(self._backend)
+
+    def forget(self, request_ids: Iterable[int]) -> None:
+        if self._guides:
+            self._guides.forget(request_ids)
 
     def _carried(self, plan: Plan) -> Carried | None:
         if not any(chunk.follows for chunk in plan):
             return None
         [before] = self._in_flight
         assert before.samples is not None
-        index_of = {chunk.request.id: first for chunk, first in before.first_samples()}
+        index_of = {c.request.id: first + len(c.scored) for c, first in before.first_samples()}
         ends = accumulate(chunk.rows for chunk in plan)
         rows = {
             end - 1: index_of[c.request.id] for end, c in zip(ends, plan, strict=True) if c.follows
@@ -88,31 +98,54 @@ class ModelRunner:
     def _start_sampling(self, latest: Result) -> None:
         """`latest` has the tokens that have arrived since the step was planned."""
         [step] = self._in_flight
+        places = {c.request.id: _place(c, latest) for c in step.sampling if c.samples}
+        guided = [place for place in places.values() if place.request.grammar]
+        masks = self._guides.masks(guided) if self._guides and guided else {}
         draws = []
         for chunk in step.sampling:
-            output = chunk.output
-            if chunk.follows:
-                tokens = latest[chunk.request.id]
-                output += (0 if isinstance(tokens, Failure) else tokens[0].id,)
-            draws.append(draw_for(chunk.request, output))
-            for draft in chunk.drafts:
-                output += (draft,)
-                draws.append(draw_for(chunk.request, output))
+            request = chunk.request
+            for token_id in chunk.scored:
+                draws.append(draw_of(token_id, request.sampling.logprobs))
+            for drafted in range(chunk.samples + len(chunk.drafts)):
+                output = places[request.id].output + tuple(chunk.drafts[:drafted])
+                draws.append(draw_for(request, output))
+                if request.grammar:
+                    draws[-1].mask = masks[request.id][drafted]
         step.samples = self._backend.sample(step.logits, draws)
 
+    def _tokens(self, chunk: Chunk, samples: list[Sample | None]) -> list[Token] | Failure:
+        """A row that fails after a draft is no failure yet: the draft may be wrong."""
+        tokens = []
+        for sample in samples:
+            if sample is None:
+                break
+            tokens.append(Token(*sample))
+        scored = len(chunk.scored)
+        if len(tokens) < scored + chunk.samples:
+            return Failure("the model's logits are not finite")
+        if not (self._guides and chunk.request.grammar and chunk.samples):
+            return tokens
+        kept = self._guides.advance(chunk.request.id, tokens[scored:], chunk.drafts)
+        return kept if isinstance(kept, Failure) else tokens[:scored] + kept
 
-def _tokens(samples: list[Sample | None]) -> list[Token] | Failure:
-    """A row that fails after a draft is no failure yet: the draft may be wrong."""
-    tokens = []
-    for sample in samples:
-        if sample is None:
-            break
-        tokens.append(Token(*sample))
-    return tokens or Failure("the model's logits are not finite")
+
+def _place(chunk: Chunk, latest: Result) -> Place:
+    output = chunk.output
+    if chunk.follows:
+        tokens = latest[chunk.request.id]
+        output += (0 if isinstance(tokens, Failure) else tokens[-1].id,)
+    return Place(chunk.request, output, chunk.drafts)
+
+
+def wait_for_device(backend: Backend) -> None:
+    try:
+        backend.synchronize()
+    except RuntimeError as error:  # a sticky CUDA error comes back from every call
+        raise DeviceLostError(f"the device is lost: {one_line(error)}") from error
 
 
 @contextmanager
-def _plain_errors() -> Iterator[None]:
+def plain_errors() -> Iterator[None]:
     """Raise what the step loop understands: it knows nothing of torch."""
     try:
         yield

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from hashlib import blake2b
 from typing import Any
 
+from tercet_engine.constraints import Constraint, OneOf
 from tercet_engine.errors import InvalidRequestError
 
 MAX_CHOICES = 128
@@ -15,7 +16,8 @@ MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
 
 _RANGES: Mapping[str, tuple[type, float, float]] = {
-    "max_tokens": (int, 1, math.inf),
+    "max_tokens": (int, 0, math.inf),
+    "max_thinking_tokens": (int, 0, math.inf),
     "min_tokens": (int, 0, math.inf),
     "temperature": (float, 0, math.inf),
     "top_k": (int, -1, math.inf),
@@ -72,8 +74,21 @@ class Sampling:
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     """Go on past the model's own end tokens."""
+    constraint: Constraint | None = None
+    """The answer has this form if it ends with `stop`, which it does as soon as it is complete."""
+    max_thinking_tokens: int | None = None
+    """A model that is still reasoning after this many tokens is made to answer."""
+    echo: bool = False
+    """Begin each reply with the prompt's text and, with `logprobs`, those of the prompt's tokens.
+
+    `max_tokens` may then be 0.
+    """
 
     def __post_init__(self) -> None:
+        if not self.echo and self.max_tokens is not None:
+            _check_number("max_tokens", self.max_tokens, int, 1, math.inf)
+        if isinstance(self.constraint, OneOf) and not self.constraint.texts:
+            raise InvalidRequestError("a choice needs at least one text", "constraint")
         for name, (kind, low, high) in _RANGES.items():
             if (value := getattr(self, name)) is not None:
                 _check_number(name, value, kind, low, high)
@@ -96,6 +111,10 @@ class Sampling:
             raise InvalidRequestError(
                 f"a stop string may have at most {MAX_STOP_LENGTH} characters", "stop"
             )
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.echo and self.logprobs is not None
 
     @property
     def stop_strings(self) -> list[str]:

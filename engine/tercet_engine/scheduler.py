@@ -48,7 +48,8 @@ class Scheduler:
     """Call `plan`, then `commit` or `rollback` that plan. The other calls may come at any time.
 
     A second plan may be made while one is in flight. Commit oldest first, or roll back both, newest
-    first. A step of decodes alone is filled up to `draft_rows` tokens with guesses.
+    first. A step of decodes alone is filled up to `draft_rows` tokens with guesses. Prompts
+    are scored with what the running replies leave of `sampled_rows`.
     """
 
     def __init__(
@@ -59,12 +60,14 @@ class Scheduler:
         step_tokens: int,
         max_running: int,
         draft_rows: int = 0,
+        sampled_rows: int = 0,
     ) -> None:
         self._pool = BlockPool(blocks)
         self._block_size = block_size
         self._step_tokens = self._budget = step_tokens
         self._max_running = max_running
         self._draft_rows = draft_rows
+        self._sampled_rows = max(sampled_rows, max_running)
         self._turns = count()
         self._waiting = Queue()
         self._running: dict[int, Sequence] = {}  # in order of starting
@@ -296,16 +299,18 @@ class Scheduler:
         kept = min(oldest.gap, (budget + 1) // 2)
         budget -= kept
         claimed = ChainMap(claims, *self._claims)
+        spare_draws = self._sampled_rows - len(ready)
         for sequence in sorted(prompts, key=lambda sequence: sequence.gap):
             if sequence is oldest:
                 budget += kept
-            length = min(sequence.gap, budget)
+            length = min(sequence.longest_chunk(1 + spare_draws), budget)
             me = sequence.request.id
             # If a neighbour is computing the same block, wait and adopt it.
             if length > 0 and all(claimed.get(h, me) == me for h in sequence.shareable_hashes(1)):
                 claims.update(dict.fromkeys(sequence.shareable_hashes(length), me))
                 plan.append(sequence.chunk(length))
                 budget -= length
+                spare_draws -= max(plan[-1].draws - 1, 0)
         return plan
 
     def _apply(self, sequence: Sequence, chunk: Chunk, result: Result) -> Output | None:
@@ -320,20 +325,20 @@ class Scheduler:
             sequence.cached_tokens += cached
             self._cached_tokens += cached
             self._prompt_tokens += max(0, chunk.start + len(chunk.token_ids) - sequence.reached)
-        taken = 0
+        scored, tokens, taken = tokens[: len(chunk.scored)], tokens[len(chunk.scored) :], 0
         end: Literal["stop", "length"] | None = None
         for taken, token in enumerate(tokens, start=1):
             sequence.append(token.id)
-            if token.id in request.end_tokens:
+            if token.completes or token.id in request.end_tokens:
                 end = "stop"
             elif len(sequence.output) == request.max_tokens:
                 end = "length"
             if end or taken > len(chunk.drafts) or token.id != chunk.drafts[taken - 1]:
                 break
         sequence.publish(chunk)
-        if not taken:
+        if not (taken or scored):
             return None
         self._generated_tokens += taken
         self._drafted_tokens += len(chunk.drafts)
-        self._accepted_tokens += taken - 1
-        return Output(request.id, tokens[:taken], end, sequence.cached_tokens)
+        self._accepted_tokens += max(taken - 1, 0)
+        return Output(request.id, tokens[:taken], end, sequence.cached_tokens, scored)

@@ -47,6 +47,12 @@ class Sequence:
         """How many more blocks it takes to close the gap."""
         return self._blocks_for(self.computed + self.gap) - len(self.blocks)
 
+    def longest_chunk(self, draws: int) -> int:
+        """The most tokens that can be computed with the logits of this many rows."""
+        if not self._scoring:
+            return self.gap
+        return min(self.gap, max(self.reached - self.computed, 0) + draws)
+
     def append(self, token_id: int) -> None:
         self._tokens.append(token_id)
         self.output += (token_id,)
@@ -56,12 +62,11 @@ class Sequence:
     def shareable_hashes(self, length: int) -> list[bytes]:
         """The hashes of the blocks that the next `length` tokens fall in, if others can fill them.
 
-        That leaves out the last token's block: it has to be computed, for its logits.
+        That leaves out the tokens whose logits are needed: the last, and any still to be scored.
         """
         first = self.computed // self._block_size
-        last = min(
-            self._blocks_for(self.computed + length), (len(self._tokens) - 1) // self._block_size
-        )
+        needed = self.reached if self._scoring else len(self._tokens) - 1
+        last = min(self._blocks_for(self.computed + length), needed // self._block_size)
         return [self._hash(index) for index in range(first, last)]
 
     def adopt_prefix(self) -> None:
@@ -85,8 +90,12 @@ class Sequence:
             self.blocks.append(self._pool.take())
         self.steps_in_flight += 1
         self._awaited += samples
-        blocks = tuple(self.blocks)
-        return Chunk(self.request, self.output, start, token_ids, blocks, samples, follows, drafts)
+        request, blocks = self.request, tuple(self.blocks)
+        first = max(start, self.reached) + 1  # each row predicts the token after it
+        scored = request.prompt[first : start + length + 1] if self._scoring else ()
+        return Chunk(
+            request, self.output, start, token_ids, blocks, samples, follows, drafts, scored
+        )
 
     def land(self, chunk: Chunk) -> None:
         """The chunk's step is no longer in flight, whatever became of it."""
@@ -106,6 +115,10 @@ class Sequence:
         """Keep only the blocks of the first `computed` tokens."""
         self.computed = computed
         self._give_back_from(self._blocks_for(computed))
+
+    @property
+    def _scoring(self) -> bool:
+        return self.request.sampling.scores_prompt and self.reached < len(self.request.prompt) - 1
 
     def _guess(self, most: int) -> list[int]:
         room = min(self.request.max_tokens, self.credit) - len(self.output) - 1

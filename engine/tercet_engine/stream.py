@@ -7,8 +7,9 @@ from typing import Self
 import trio
 
 from tercet_engine.bridge import Lease
-from tercet_engine.choice import Choice, Piece
+from tercet_engine.choice import Choice
 from tercet_engine.errors import GenerationError
+from tercet_engine.pieces import Piece
 from tercet_engine.plan import Failure, Output
 
 
@@ -18,6 +19,8 @@ class Usage:
     cached_tokens: int = 0
     """Prompt tokens that came from the prefix cache."""
     completion_tokens: int = 0
+    reasoning_tokens: int = 0
+    """The part of `completion_tokens` that was reasoning."""
 
 
 class Stream:
@@ -44,9 +47,11 @@ class Stream:
         for first in range(0, len(self._choices), n):
             replies = self._choices[first : first + n]
             cached = [reply.cached_tokens for reply in replies if reply.cached_tokens is not None]
-            prompt_tokens += len(replies[0].request.prompt)
+            prompt_tokens += replies[0].prompt_tokens
             cached_tokens += min(cached, default=0)
-        return Usage(prompt_tokens, cached_tokens, sum(choice.length for choice in self._choices))
+        completion_tokens = sum(choice.length for choice in self._choices)
+        reasoning_tokens = sum(choice.reasoning_tokens for choice in self._choices)
+        return Usage(prompt_tokens, cached_tokens, completion_tokens, reasoning_tokens)
 
     @property
     def queue_seconds(self) -> float | None:

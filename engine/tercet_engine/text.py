@@ -1,22 +1,27 @@
 """From a reply's tokens to its text, a little at a time."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
 
 class Detokenizer:
-    """Yields whole characters only. Special tokens yield nothing."""
+    """Yields whole characters only. Special tokens yield nothing, but for those in `markers`."""
 
-    def __init__(self, tokenizer: tokenizers.Tokenizer, context: Sequence[int] = ()) -> None:
+    def __init__(
+        self, tokenizer: tokenizers.Tokenizer, context: Sequence[int], markers: Mapping[int, str]
+    ) -> None:
         """`context` is text that comes before, so that a first token keeps its leading space."""
         self._tokenizer = tokenizer
         self._stream = DecodeStream(list(context), skip_special_tokens=True)
+        self._markers = markers
         self._pending: list[int] = []
 
     def add(self, token_id: int) -> str:
+        if token_id in self._markers:
+            return self._markers[token_id]
         self._pending.append(token_id)
         try:
             text = self._stream.step(self._tokenizer, token_id)

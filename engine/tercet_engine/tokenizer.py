@@ -37,9 +37,21 @@ class Tokenizer:
         self.eos_token_id: int | None = loaded.eos_token_id
         self.longest_token = max(map(len, self._backend.get_vocab()))
         """In characters, at most. It bounds a text's tokens from below without tokenizing it."""
+        self.size = self._backend.get_vocab_size()
+        self.max_length: int = loaded.model_max_length
         self._template = chat_template or (loaded.chat_template and loaded.get_chat_template())
+        # Some checkpoints have a second template, for chats with tools.
+        self._tool_template = chat_template or (
+            self._template and loaded.get_chat_template(None, [])
+        )
+        # It describes what the checkpoint's own chat template writes.
+        self.response_template: Mapping[str, Any] | None = (
+            None if chat_template else getattr(loaded, "response_template", None)
+        )
         self._special_tokens: dict[str, Any] = loaded.special_tokens_map
         self._added = self._backend.get_added_tokens_decoder()
+        self.added_tokens = {str(added.content): token for token, added in self._added.items()}
+        self._markers: dict[str, dict[int, str]] = {"": {}}  # by the markup that spells them
         self._spellings: dict[int, bytes] = {}
         self._anchor = self.encode("a", add_special_tokens=False)
         self._byte_of = _byte_alphabet() if "ByteLevel" in repr(self._backend.decoder) else None
@@ -48,18 +60,61 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # The batch form is the one that gives up the GIL.
-        [encoding] = self._backend.encode_batch_fast(
-            [_SURROGATE.sub("\ufffd", text)], add_special_tokens=add_special_tokens
+        return self.encode_all([text], add_special_tokens=add_special_tokens)[0]
+
+    def encode_all(
+        self, texts: Sequence[str], *, add_special_tokens: bool = True
+    ) -> list[list[int]]:
+        encodings = self._backend.encode_batch_fast(
+            [_SURROGATE.sub("\ufffd", text) for text in texts],
+            add_special_tokens=add_special_tokens,
         )
-        return list(encoding.ids)
+        return [list(encoding.ids) for encoding in encodings]
+
+    def encode_within(self, text: str) -> list[int]:
+        """As in the middle of a text: some tokenizers put a space before the first word."""
+        if text in self.added_tokens:
+            return [self.added_tokens[text]]
+        line, both = self.encode_all(["a\n", f"a\n{text}"], add_special_tokens=False)
+        return both[len(line) :]
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """With the special tokens."""
+        return str(self._backend.decode_batch([list(token_ids)], skip_special_tokens=False)[0])
+
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that go before a text, and after it."""
+        framed = self.encode("a", add_special_tokens=True)
+        start = framed.index(self._anchor[0])
+        return framed[:start], framed[start + len(self._anchor) :]
+
+    def knows(self, tag: str) -> bool:
+        """Whether it is a token, or something that the chat template writes or looks for."""
+        return tag in self.added_tokens or tag in (self._template or "")
+
+    def describe(self) -> dict[str, Any]:
+        """The names of the special tokens, such as `eos_token`, and the chat template."""
+        return {**self._special_tokens, "chat_template": self._template or None}
+
+    def as_json(self) -> str:
+        return str(self._backend.to_str())
 
     def render(self, chat: Chat) -> str:
         """The text of a conversation, with all the special tokens that it needs."""
         return render(chat, self._apply_template)
 
-    def detokenizer(self, *, continues: bool) -> Detokenizer:
-        """For a reply that `continues` its prompt's text, or else starts a text of its own."""
-        return Detokenizer(self._backend, self._anchor if continues else ())
+    def detokenizer(self, *, continues: bool, markup: str = "") -> Detokenizer:
+        """For a reply that `continues` its prompt's text, or else starts a text of its own.
+
+        It keeps the special tokens that are spelled in `markup`.
+        """
+        if markup not in self._markers:
+            self._markers[markup] = {
+                token: added.content
+                for token, added in self._added.items()
+                if added.special and added.content in markup
+            }
+        return Detokenizer(self._backend, self._anchor if continues else (), self._markers[markup])
 
     def token_bytes(self, token_id: int) -> bytes:
         if token_id not in self._spellings:
@@ -121,7 +176,8 @@ class Tokenizer:
         continues = bool(variables.get("continue_final_message"))
         arguments = {"add_generation_prompt": not continues, **self._special_tokens, **variables}
         conversations: Any = [list(messages)]
-        rendered = render_jinja_template(conversations, chat_template=self._template, **arguments)
+        template = self._tool_template if variables.get("tools") else self._template
+        rendered = render_jinja_template(conversations, chat_template=template, **arguments)
         return str(rendered[0][0])
 
 

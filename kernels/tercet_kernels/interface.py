@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from tercet_kernels.quantized import Quantized
 
@@ -91,8 +93,8 @@ class CacheShape:
 class Draw:
     """How to pick a token from one row of logits.
 
-    The steps, in order: penalties, bias, temperature, top-k, top-p, min-p. Tokens that tie at a
-    cut all stay. `uniform` then picks among those left, laid out in order of id.
+    The steps, in order: penalties, bias, mask, temperature, top-k, top-p, min-p. Tokens that tie at
+    a cut all stay. `uniform` then picks among those left, laid out in order of id.
     """
 
     uniform: float = 0.0
@@ -111,6 +113,8 @@ class Draw:
     output: Sequence[int] = ()
     """Counts for all three penalties."""
     bias: Mapping[int, float] = field(default_factory=dict)
+    mask: NDArray[np.int32] | None = None
+    """Token `i` may be picked only if bit `i % 32` of word `i // 32` is set."""
     logprobs: int | None = None
     """How many of the likeliest tokens to report. None also leaves out the pick's own logprob."""
 

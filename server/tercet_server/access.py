@@ -43,7 +43,7 @@ class Access:
             return {}
         return {
             "access-control-allow-origin": origin,
-            "access-control-allow-methods": "GET, POST",
+            "access-control-allow-methods": "GET, POST, DELETE",
             "access-control-allow-headers": headers.get("access-control-request-headers", "*"),
             "access-control-expose-headers": "retry-after, x-request-id, x-should-retry",
             "access-control-max-age": "600",

@@ -32,7 +32,9 @@ class Application:
         headers = Headers([(k.decode("latin-1"), v.decode("latin-1")) for k, v in scope["headers"]])
         cors = self._access.cors_headers(headers)
         with self._service.request(path) as record:
-            exchange = _Exchange(scope["type"], receive, send, {"x-request-id": record.id, **cors})
+            # OpenAI's clients look for the first name, and Anthropic's for the second.
+            ids = dict.fromkeys(["x-request-id", "request-id"], record.id)
+            exchange = _Exchange(scope["type"], receive, send, ids | cors)
             if cors and scope.get("method") == "OPTIONS":  # a browser sends no key with these
                 await exchange.answer(204, {}, b"")
                 return
@@ -46,13 +48,15 @@ class Application:
                     )
             except ApiError as error:
                 record.fail(error)
-                await exchange.refuse(error)
+                await exchange.refuse(error, path)
                 return
             if body is None:
                 return
             # The nursery is opened here, as a route returns before its response has been sent.
             async with trio.open_nursery() as nursery:
-                call = Call(service=self._service, nursery=nursery, record=record, body=body)
+                call = Call(
+                    service=self._service, nursery=nursery, record=record, path=path, body=body
+                )
                 inner: Any = {**scope, "path": path, SCOPE_KEY: call}
                 await self._routes(inner, exchange.receive, exchange.send)
                 nursery.cancel_scope.cancel()
@@ -94,8 +98,8 @@ class _Exchange:
         await self.send({"type": f"{self._prefix}.response.start", **start})
         await self.send({"type": f"{self._prefix}.response.body", "body": body})
 
-    async def refuse(self, error: ApiError) -> None:
-        body = json.dumps(error.body).encode()
+    async def refuse(self, error: ApiError, path: str) -> None:
+        body = json.dumps(error.body_for(path)).encode()
         headers = {
             "content-type": "application/json",
             "content-length": str(len(body)),

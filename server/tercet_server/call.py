@@ -1,11 +1,14 @@
 """What a route gets besides Quart's request: above all, the nursery that owns its work."""
 
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import trio
 from quart import has_request_context, request, websocket
 
+from tercet_engine import Engine
 from tercet_server.generation import Generation, Job
 from tercet_server.record import Record
 from tercet_server.service import Service
@@ -20,10 +23,16 @@ class Call:
     service: Service
     nursery: trio.Nursery
     record: Record
+    path: str
     body: bytes
 
     def generate(self, job: Job) -> Generation:
         return self.service.generate(job, self.nursery, self.record)
+
+    def engine(
+        self, model: str | None, seconds: float | None, params: Mapping[str, str] | None = None
+    ) -> AbstractContextManager[Engine]:
+        return self.service.engine(model, self.record, seconds, params or {})
 
 
 def current_call() -> Call:

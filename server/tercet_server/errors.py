@@ -1,5 +1,7 @@
 """Every failure that a client is told of, and the status that goes with it."""
 
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import structlog
@@ -10,6 +12,13 @@ import tercet_engine as engine
 logger = structlog.get_logger(__name__)
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = {
+    **_TYPES,
+    404: "not_found_error",
+    413: "request_too_large",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
 
 
 class ApiError(Exception):
@@ -31,6 +40,20 @@ class ApiError(Exception):
         }
 
     @property
+    def anthropic_body(self) -> dict[str, Any]:
+        usual = "api_error" if self.status >= 500 else "invalid_request_error"
+        error: dict[str, Any] = {
+            "type": _ANTHROPIC_TYPES.get(self.status, usual),
+            "message": str(self),
+        }
+        if self.param == "thread":  # this has the SDK send the whole conversation instead
+            error["details"] = {"error_code": "thread_unsupported_request"}
+        return {"type": "error", "error": error}
+
+    def body_for(self, path: str) -> dict[str, Any]:
+        return self.anthropic_body if path.startswith("/v1/messages") else self.body
+
+    @property
     def headers(self) -> dict[str, str]:
         match self.status:
             case 401:
@@ -50,15 +73,21 @@ def unsupported(feature: str, param: str) -> ApiError:
     return ApiError(400, "unsupported_feature", f"{param}: {feature} is not supported", param)
 
 
-def api_error(error: Exception) -> ApiError:
-    """What to tell the client. Anything unforeseen is logged with its traceback."""
+def api_error(error: Exception, params: Mapping[str, str] | None = None) -> ApiError:
+    """What to tell the client. Anything unforeseen is logged with its traceback.
+
+    `params` has the client's names for the engine's arguments, where they differ.
+    """
     match error:
         case ApiError():
             return error
-        case engine.ContextLengthError():
-            return ApiError(400, "context_length_exceeded", str(error), error.param)
         case engine.InvalidRequestError():
-            return invalid(str(error), error.param)
+            message, param = str(error), error.param
+            if param and params and param in params:
+                message, param = re.sub(f"^{param}", params[param], message), params[param]
+            too_long = isinstance(error, engine.ContextLengthError)
+            code = "context_length_exceeded" if too_long else "invalid_request"
+            return ApiError(400, code, message, param)
         case engine.OverloadedError():
             return ApiError(429, "overloaded", str(error))
         case engine.GenerationError():

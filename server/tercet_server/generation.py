@@ -2,20 +2,19 @@
 
 import math
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, Self
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Self
 
 import trio
 
 from tercet_engine import Chat, Piece, Sampling, Usage
-from tercet_server.errors import ApiError, api_error
+from tercet_server.errand import Errand
+from tercet_server.errors import ApiError, api_error, invalid
 from tercet_server.record import Record
 from tercet_server.registry import Registry
 
 MAX_COLLECTED_LOGPROBS = 250_000
-
-Stop = Literal["cancelled", "shutdown", "too_many_logprobs"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,9 +25,11 @@ class Job:
     prompts: Sequence[str | Sequence[int] | Chat]
     sampling: Sampling
     deadline_seconds: float | None
+    params: Mapping[str, str] = field(default_factory=dict)
+    """What this API calls the engine's arguments, for errors."""
 
 
-class Generation:
+class Generation(Errand):
     """An async iterator of pieces. By the time that it ends or raises, the KV blocks are free.
 
     `run` holds the engine's scope, in a task of its own. So the scope ends on time whatever its
@@ -39,15 +40,12 @@ class Generation:
     """
 
     def __init__(self, job: Job, models: Registry, record: Record, timeout: float | None) -> None:
+        super().__init__(models, record, job.deadline_seconds, timeout)
         self.id = record.id
         self.created = int(time.time())
         self.replies = len(job.prompts) * job.sampling.n
         self._job = job
-        self._models = models
-        self._record = record
-        self._seconds = min(job.deadline_seconds or math.inf, timeout or math.inf)
-        self._scope = trio.move_on_at(record.arrived + self._seconds)
-        self._stopped_by: Stop | None = None
+        self._decided = trio.Event()
         self._error: ApiError | None = None
         # `_read` is what bounds this channel.
         self._send, self._receive = trio.open_memory_channel[Piece](math.inf)
@@ -62,28 +60,27 @@ class Generation:
     def usage(self) -> Usage:
         return self._record.stream.usage if self._record.stream else Usage()
 
-    def stop(self, reason: Stop) -> None:
-        """End the replies where they stand. This is harmless once they have ended."""
-        if not self._scope.cancel_called:
-            self._stopped_by = reason
-            self._scope.cancel()
+    async def wait_for_admission(self) -> bool:
+        """False if the job was refused, or stopped, before the engine took it."""
+        await self._decided.wait()
+        return self._record.stream is not None
 
     async def run(self) -> None:
         with self._send:
             try:
-                with self._scope:
+                with self.scope:
                     await self._generate()
                 await self._conclude()
             except Exception as error:
-                self._error = api_error(error)
+                self._error = api_error(error, self._job.params)
                 self._record.fail(self._error)
+        self._decided.set()
 
     async def _generate(self) -> None:
-        model = self._models.find(self._job.model)
-        self._record.model = model.id
-        engine = model.loaded_engine()
+        engine = self.engine(self._job.model)
         async with engine.generate_batch(self._job.prompts, self._job.sampling) as stream:
             self._record.stream = stream
+            self._decided.set()
             unfinished = self.replies
             async for piece in stream:
                 self._pass_on(piece)
@@ -93,11 +90,11 @@ class Generation:
                     await self._read.acquire()
 
     async def _conclude(self) -> None:
-        if not self._scope.cancelled_caught:
+        if not self.scope.cancelled_caught:
             self._record.outcome = "completed"
             return
         if self._stopped_by == "shutdown":
-            raise ApiError(503, "shutting_down", "the server is shutting down")
+            raise self.interruption("the end")
         reason = self._stopped_by or "deadline"
         self._record.outcome = "completed" if reason == "too_many_logprobs" else reason
         last_pieces = []
@@ -105,11 +102,7 @@ class Generation:
             stream.cut(reason)
             last_pieces = [piece async for piece in stream]
         if reason == "deadline" and not self.usage.completion_tokens:
-            raise ApiError(
-                504,
-                "deadline_exceeded",
-                f"the deadline of {self._seconds:g} s passed before the first token",
-            )
+            raise self.interruption("the first token")
         for piece in last_pieces:
             self._pass_on(piece)
 
@@ -138,14 +131,8 @@ class Generation:
             logprobs += sum(1 + len(token.likeliest) for token in piece.logprobs)
             if logprobs > MAX_COLLECTED_LOGPROBS:
                 self.stop("too_many_logprobs")
-        return [
-            Piece(
-                index,
-                "".join(piece.text for piece in pieces),
-                [token_id for piece in pieces for token_id in piece.token_ids],
-                [logprob for piece in pieces for logprob in piece.logprobs],
-                pieces[-1].finish_reason,
-                pieces[-1].stop_reason,
-            )
-            for index, pieces in enumerate(parts)
-        ]
+        if self._stopped_by == "too_many_logprobs" and self._job.sampling.echo:
+            # An evaluation would take part of a prompt's score for the whole.
+            limit = f"at most {MAX_COLLECTED_LOGPROBS} logprobs are sent at once, alternatives too"
+            raise invalid(f"{limit}: send fewer prompts, or stream them", "logprobs")
+        return [Piece.joined(pieces) for pieces in parts]

@@ -28,6 +28,8 @@ class Record:
         self.arrived = trio.current_time()
         self.model: str | None = None
         self.stream: Stream | None = None
+        self.prompt_tokens: int | None = None
+        """For work that has no stream."""
         self.outcome: Outcome = "disconnected"  # unless something else ends it first
         self._metrics = metrics
         self._route = route[:100]
@@ -62,6 +64,7 @@ class Record:
         fields: dict[str, object] = {"route": self._route, "model": self.model}
         if self._error is not None:
             fields |= {"status": self._error.status, "code": self._error.code}
+        fields["prompt_tokens"] = self.prompt_tokens
         if self.stream is not None:
             usage, queued = self.stream.usage, self.stream.queue_seconds
             if queued is not None:

@@ -1,16 +1,20 @@
 """What the routes share: the models, the live generations, and the way that they all end."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Generic, TypeVar
 
 import trio
 
+from tercet_engine import Engine, EngineError
+from tercet_server.errand import Errand
+from tercet_server.errors import api_error
 from tercet_server.generation import Generation, Job
 from tercet_server.metrics import Metrics
 from tercet_server.record import Record
 from tercet_server.registry import Registry
 from tercet_server.settings import Settings
+from tercet_server.store import Store
 
 _FAREWELL_SECONDS = 2  # for last events to reach the clients that still read
 
@@ -56,10 +60,11 @@ class Service:
         self.settings = settings
         self.models = Registry(settings)
         self.metrics = Metrics(self.models)
+        self.store = Store(settings.store_bytes, settings.store_seconds)
         self.draining = trio.Event()
         self.parsers = trio.CapacityLimiter(2)
         """For large requests. They need the GIL, so more threads would only starve the others."""
-        self._generations: Live[Generation] = Live()
+        self._errands: Live[Errand] = Live()
         self._requests: Live[Record] = Live()
 
     @contextmanager
@@ -75,11 +80,27 @@ class Service:
     def generate(self, job: Job, nursery: trio.Nursery, record: Record) -> Generation:
         """Start a generation that the request's nursery owns."""
         generation = Generation(job, self.models, record, self.settings.request_timeout)
-        if self.draining.is_set():
-            generation.stop("shutdown")
-        self._generations.add(generation)
+        self._begin(generation)
         nursery.start_soon(self._run, generation)
         return generation
+
+    @contextmanager
+    def engine(
+        self, model: str | None, record: Record, seconds: float | None, params: Mapping[str, str]
+    ) -> Iterator[Engine]:
+        """For work that has one answer. A deadline or a shutdown ends the block with an error."""
+        errand = Errand(self.models, record, seconds, self.settings.request_timeout)
+        self._begin(errand)
+        try:
+            with errand.scope:
+                yield errand.engine(model)
+        except EngineError as error:
+            raise api_error(error, params) from None
+        finally:
+            self._errands.remove(errand)
+        if errand.scope.cancelled_caught:
+            raise errand.interruption("the answer")
+        record.outcome = "completed"
 
     async def drain(self, seconds: float) -> None:
         """Refuse new work, let the replies run for this long, and end the rest with an error."""
@@ -87,14 +108,19 @@ class Service:
         with trio.move_on_after(seconds) as patience:
             await self._requests.wait_until_empty()
         if patience.cancelled_caught:
-            for generation in self._generations:
-                generation.stop("shutdown")
-            await self._generations.wait_until_empty()
+            for errand in self._errands:
+                errand.stop("shutdown")
+            await self._errands.wait_until_empty()
             with trio.move_on_after(_FAREWELL_SECONDS):
                 await self._requests.wait_until_empty()
+
+    def _begin(self, errand: Errand) -> None:
+        if self.draining.is_set():
+            errand.stop("shutdown")
+        self._errands.add(errand)
 
     async def _run(self, generation: Generation) -> None:
         try:
             await generation.run()
         finally:
-            self._generations.remove(generation)
+            self._errands.remove(generation)

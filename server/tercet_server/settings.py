@@ -88,6 +88,10 @@ class Settings(BaseSettings):
     max_body_bytes: int = Field(
         8 * 2**20, gt=0, description="The largest request body or WebSocket message."
     )
+    store_bytes: int = Field(
+        128 * 2**20, ge=0, description="Memory for the responses that a request may go on from."
+    )
+    store_seconds: float = Field(3600, gt=0, description="How long such a response is kept.")
 
     request_timeout: float | None = Field(
         None, gt=0, description="Seconds that a request may take, queueing included."

@@ -101,6 +101,8 @@ class TerminalChat:
                     await socket.send_message(json.dumps(chat))
                     nursery.start_soon(_cancel_at, interrupts, socket)
                     while (event := json.loads(await socket.get_message()))["type"] == "delta":
+                        if thought := event["delta"].get("reasoning"):
+                            self._notes.print(_CONTROL.sub("", thought), style="dim", end="")
                         text += (delta := event["delta"].get("content", ""))
                         print(_CONTROL.sub("", delta), end="", flush=True)
                     message = event

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 
@@ -105,9 +106,17 @@ class Attention:
         return torch.cat([rows for output in outputs for rows in output])
 
 
+def random_mask(vocabulary, share):
+    """It allows the last token, and this share of the others."""
+    allowed = np.random.default_rng(0).random(-(-vocabulary // 32) * 32) < share
+    allowed[vocabulary - 1] = True
+    return np.packbits(allowed, bitorder="little").view(np.int32)
+
+
 def assert_picks_match(backend, reference, rows, vocabulary):
     pick = random.Random(vocabulary)
     logits = torch.randn(rows, vocabulary, generator=torch.Generator().manual_seed(0)) * 4
+    masks = [random_mask(vocabulary, share) for share in (0, 0.001, 0.5, 0.99)]
     draws = [
         Draw(
             uniform=pick.random(),
@@ -121,6 +130,7 @@ def assert_picks_match(backend, reference, rows, vocabulary):
             prompt=pick.choices(range(vocabulary), k=9),
             output=pick.choices(range(vocabulary), k=9),
             bias={pick.randrange(vocabulary): 5.0},
+            mask=pick.choice([None, None, *masks]),
             logprobs=pick.choice([None, 0, 20]),
         )
         for _ in logits

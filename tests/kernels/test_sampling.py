@@ -2,6 +2,7 @@ import math
 from collections import Counter
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -35,6 +36,8 @@ def shares(backend, draw, logits=LOGITS, count=400):
         (Draw(temperature=1, top_k=3, top_p=0.7), [0, 40, 0, 0, 25]),
         (Draw(temperature=1, min_p=0.2), [10, 40, 20, 0, 25]),
         (Draw(temperature=1, bias={1: -math.inf, 3: math.log(4)}), [10, 0, 20, 20, 25]),
+        (Draw(temperature=1, mask=np.int32([0b10101]), bias={1: 99}), [10, 0, 20, 0, 25]),
+        (Draw(temperature=1, mask=np.int32([0b01001]), top_k=3), [10, 0, 0, 5, 0]),
         (Draw(temperature=1, repetition_penalty=2, prompt=[1], output=[2, 2]), [10, 16, 4, 5, 25]),
         (Draw(temperature=1, presence_penalty=math.log(2), output=[1, 1]), [10, 20, 20, 5, 25]),
         (Draw(temperature=1, frequency_penalty=math.log(2), output=[1, 1]), [10, 10, 20, 5, 25]),

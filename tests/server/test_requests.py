@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from bench.client import fetch
 from bench.launch import SERVE, launch
 from bench.transports import CHAT, TEXT, open_socket
+from tercet_server.api.chat_request import ChatRequest
 from tercet_server.api.completions import CompletionRequest
-from tercet_server.api.messages import ChatRequest
 from tests.server.harness import answer, chat, events, post, serving
 
 FIELDS = sorted({*ChatRequest.model_fields, *CompletionRequest.model_fields})
@@ -110,6 +110,10 @@ async def test_a_stream_adds_up_to_the_whole_reply(server, path):
             assert [value for piece in pieces for value in piece] == (values or [])
 
 
+def tool(name, **fields):
+    return {"type": "function", "function": {"name": name, **fields}}
+
+
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 BAD = [
     ({"messages": []}, "messages"),
@@ -121,7 +125,8 @@ BAD = [
     ({"messages": [said("user", None)]}, "messages[0].content"),
     ({"messages": [said("user", [{"type": "text"}])]}, "messages[0].content[0].text"),
     ({"messages": [said("user", [IMAGE])]}, "messages[0].content[0]"),
-    ({"messages": [said("tool", "sunny")]}, "messages[0]"),
+    ({"messages": [said("function", "sunny")]}, "messages[0]"),
+    (history({"role": "assistant", "tool_calls": [{}]}), "messages[0].tool_calls[0].function.name"),
     ({"messages": [said("user", "a")] * 10_001}, "messages"),
     ({"prompt": ""}, "prompt"),
     ({"prompt": []}, "prompt"),
@@ -132,7 +137,8 @@ BAD = [
     ({"prompt": [True]}, "prompt"),
     ({"prompt": ["a"] * 9, "n": 128}, "prompt"),
     ({"prompt": "a", "logprobs": 21}, "logprobs"),
-    ({"prompt": "a", "echo": True}, "echo"),
+    ({"echo": True}, "echo"),
+    ({"prompt": "a", "tools": [tool("f")]}, "tools"),
     ({"prompt": "a", "suffix": "z"}, "suffix"),
     ({"stop_token_ids": [10**30]}, "stop_token_ids"),
     ({"logit_bias": {"999999": 1}}, "logit_bias"),
@@ -161,9 +167,29 @@ BAD = [
     ({"deadline_seconds": 0}, "deadline_seconds"),
     ({"deadline_seconds": float("nan")}, "deadline_seconds"),
     ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs"),
-    ({"tools": [{"type": "function"}]}, "tools"),
+    ({"tools": [{"type": "function"}]}, "tools[0].name"),
+    ({"tools": [{"type": "web_search"}]}, "tools[0]"),
+    ({"tools": [tool("a b")]}, "tools"),
+    ({"tools": [tool("f"), tool("f")]}, "tools"),
+    ({"tools": [tool("f", parameters={"type": "string"})]}, "tools"),
+    ({"tools": [tool("f", parameters={"required": "city"})]}, "tools"),
+    ({"tools": [tool("f", parameters={"not": {"required": ["a"]}}, strict=True)]}, "tools"),
+    ({"tools": [tool("f")], "tool_choice": tool("g")}, "tool_choice"),
+    ({"tools": [tool("f")], "tool_choice": "sometimes"}, "tool_choice"),
+    ({"functions": [{"name": "f"}]}, "functions"),
     ({"tool_choice": "required"}, "tool_choice"),
-    ({"response_format": {"type": "json_object"}}, "response_format"),
+    ({"response_format": {"type": "json_schema"}}, "response_format"),
+    ({"response_format": {"type": "xml"}}, "response_format"),
+    ({"response_format": {"json_schema": {"schema": {"type": "text"}}}}, "response_format"),
+    ({"guided_json": {"type": "array", "uniqueItems": True}}, "guided_json"),
+    ({"guided_json": {"format": "isbn", "x-guidance": {"lenient": True}}}, "guided_json"),
+    ({"guided_json": {"type": "integer", "minimum": 2, "maximum": 1}}, "guided_json"),
+    ({"guided_json": "{"}, "guided_json"),
+    ({"guided_choice": []}, "guided_choice"),
+    ({"structured_outputs": {"regex": "(a"}}, "structured_outputs.regex"),
+    ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice"),
+    ({"grammar": 'root ::= "a"'}, "grammar"),
+    ({"thinking_token_budget": -2}, "thinking_token_budget"),
 ]
 
 

@@ -5,7 +5,7 @@ import trio
 import trio_websocket
 
 from bench.transports import SOCKET, open_socket
-from tercet_server.api.websocket import MAX_REPLIES_A_SOCKET
+from tercet_server.api.sockets import MAX_REPLIES_A_SOCKET
 from tests.server.harness import answer, chat, endless, serving
 
 

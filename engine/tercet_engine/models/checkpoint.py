@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,10 @@ from tercet_engine.errors import LoadError, one_line
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model", "vocab.txt")
+_MODULES = "modules.json"
+_GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ChatModel")
 
 
 class Checkpoint:
@@ -31,6 +33,7 @@ class Checkpoint:
         if not self.folder.is_dir():
             if self.folder.exists():
                 raise LoadError(f"{model} is a file; name the model's folder")
+            self._repository = model
             with _hub_errors(model):
                 self.folder = self._find_in_cache(model) or self._download_small_files(model)
         if not (self.folder / "config.json").is_file():
@@ -38,28 +41,33 @@ class Checkpoint:
         self.has_tokenizer = _has_vocabulary(self.folder)
         if not (self.has_tokenizer or config_only):
             raise LoadError(f"{model} has no tokenizer.json")
-        self.config = _read_json(self.folder / "config.json")
-        self.generation_config = _read_json(self.folder / "generation_config.json")
+        self.config = self.read("config.json")
+        self.generation_config = self.read("generation_config.json")
+        self.embeds = (self.folder / _MODULES).is_file()
+        """Whether it is a sentence-transformers checkpoint."""
+
+    def read(self, name: str, kind: type = dict) -> Any:
+        """A JSON file. One at the top that is missing is empty; one in a folder has to exist."""
+        return _read_json(self.fetch(name) if "/" in name else self.folder / name, kind)
+
+    def fetch(self, name: str) -> Path:
+        """Download a file if need be, with a progress bar."""
+        path = self.folder / name
+        if self._repository is not None and not path.is_file():
+            with _hub_errors(self._repository), suppress(hub_errors.RemoteEntryNotFoundError):
+                huggingface_hub.hf_hub_download(self._repository, name, revision=self.folder.name)
+        if not path.is_file():
+            reason = "; only safetensors weights are loaded" * name.endswith(".safetensors")
+            raise LoadError(f"{self._repository or self.folder} has no {name}{reason}")
+        return path
 
     def weight_files(self) -> list[Path]:
-        """Download the weights if need be, with a progress bar."""
-        names = _weight_names(self.folder)
-        if self._repository is not None:
-            with _hub_errors(self._repository):
-                for name in names:
-                    huggingface_hub.hf_hub_download(
-                        self._repository, name, revision=self.folder.name
-                    )
-        for name in names:
-            if not (self.folder / name).is_file():
-                raise LoadError(f"{self.folder} has no {name}; only safetensors weights are loaded")
-        return [self.folder / name for name in names]
+        return [self.fetch(name) for name in _weight_names(self.folder)]
 
     def _download_small_files(self, repository: str) -> Path:
         names = [name for name in huggingface_hub.list_repo_files(repository) if "/" not in name]
         if not (_WEIGHTS in names or _INDEX in names or self._config_only):
             raise LoadError(f"{repository} has no {_WEIGHTS}; only safetensors weights are loaded")
-        self._repository = repository
         small = [name for name in names if any(fnmatch(name, kind) for kind in _SMALL_FILES)]
         return Path(huggingface_hub.snapshot_download(repository, allow_patterns=small))
 
@@ -68,6 +76,10 @@ class Checkpoint:
         if not isinstance(config, str):
             return None
         folder = Path(config).parent
+        # Another library may have fetched an embedding model's transformer, and nothing else.
+        classes = _read_json(folder / "config.json").get("architectures") or ["ForCausalLM"]
+        if not (str(classes[0]).endswith(_GENERATIVE) or (folder / _MODULES).is_file()):
+            return None
         has_weights = all((folder / name).is_file() for name in _weight_names(folder))
         return folder if (has_weights or self._config_only) and _has_vocabulary(folder) else None
 
@@ -82,16 +94,17 @@ def _weight_names(folder: Path) -> list[str]:
     return sorted(set(_read_json(folder / _INDEX).get("weight_map", {}).values())) or [_WEIGHTS]
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    """The object in a file, or an empty one if there is no such file."""
+def _read_json(path: Path, kind: type = dict) -> Any:
+    """The object or the list in a file, or an empty one if there is no such file."""
     try:
         content = json.loads(path.read_bytes())
     except FileNotFoundError:
-        return {}
+        return kind()
     except (OSError, ValueError) as error:
         raise LoadError(f"cannot read {path}: {one_line(error)}") from error
-    if not isinstance(content, dict):
-        raise LoadError(f"cannot read {path}: it does not hold a JSON object")
+    if not isinstance(content, kind):
+        wanted = "object" if kind is dict else "list"
+        raise LoadError(f"cannot read {path}: it does not hold a JSON {wanted}")
     return content
 
 

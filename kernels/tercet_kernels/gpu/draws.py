@@ -11,8 +11,8 @@ UNIFORM, TEMPERATURE, TOP_P, MIN_P, REPETITION, PRESENCE, FREQUENCY = map(tl.con
 # These are integers; LOGPROBS is -1 for none:
 TOP_K, LOGPROBS = map(tl.constexpr, range(7, 9))
 # And these mark where its lists begin, one after the other, further on in the same words:
-PROMPT, OUTPUT, BIAS_IDS, BIAS_VALUES = map(tl.constexpr, range(9, 13))
-DRAW_WORDS = tl.constexpr(13)
+PROMPT, OUTPUT, BIAS_IDS, BIAS_VALUES, MASK, END = map(tl.constexpr, range(9, 15))
+DRAW_WORDS = tl.constexpr(15)
 
 # Results are `[columns, rows]` of int32 words. From LIKELIEST on, ids alternate with logprobs.
 TOKEN, FINITE, LOGPROB, LIKELIEST = map(tl.constexpr, range(4))
@@ -29,7 +29,7 @@ def _number(words):
 
 @triton.jit
 def adjust(logits, adjusted, words, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
-    """Copy a row to float32, with its penalties and bias."""
+    """Copy a row to float32, with its penalties, bias and mask."""
     draw = words + tl.program_id(0) * DRAW_WORDS
     logits += tl.program_id(0).to(tl.int64) * VOCABULARY
     adjusted += tl.program_id(0).to(tl.int64) * VOCABULARY
@@ -56,6 +56,13 @@ def adjust(logits, adjusted, words, VOCABULARY: tl.constexpr, TILE: tl.constexpr
         bias = tl.load(words + first + entries + bias_values - bias_ids, listed, 0)
         ids = tl.load(words + first + entries, listed, 0)
         tl.atomic_add(adjusted + ids, bias.to(tl.float32, bitcast=True), listed)
+    tl.debug_barrier()
+    mask = tl.load(draw + MASK)
+    if mask < tl.load(draw + END):
+        for first in range(0, VOCABULARY, TILE):
+            tokens = first + lanes
+            word = tl.load(words + mask + tokens // 32, tokens < VOCABULARY, -1)
+            tl.store(adjusted + tokens, -_INFINITY, (word >> (tokens % 32)) & 1 == 0)
 
 
 @triton.jit

@@ -79,17 +79,18 @@ class Sampler:
         for d, count in zip(draws, counts, strict=True):
             penalties = d.repetition_penalty, d.presence_penalty, d.frequency_penalty
             floats.append((d.uniform, d.temperature, d.top_p, d.min_p, *penalties))
-            starts = [at] * 4
-            if d.prompt or d.output or d.bias:
+            starts = [at] * 5
+            if d.prompt or d.output or d.bias or d.mask is not None:
                 its_lists = [
                     self._prompts[id(d.prompt)][1],
                     np.array(d.output, np.int32),
                     np.fromiter(d.bias, np.int32),
                     np.fromiter(d.bias.values(), np.float32).view(np.int32),
+                    np.empty(0, np.int32) if d.mask is None else d.mask,
                 ]
                 for index, values in enumerate(its_lists):
                     starts[index], at = at, at + len(values)
                 lists += its_lists
-            integers.append((d.top_k, count, *starts))
+            integers.append((d.top_k, count, *starts, at))
         table = [np.array(floats, np.float32).view(np.int32), np.array(integers, np.int32)]
         return np.concatenate([np.hstack(table).ravel(), *lists])

@@ -1,5 +1,7 @@
 """A draw, step by step, in plain PyTorch."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -32,6 +34,9 @@ def _adjust(logits: Tensor, draw: Draw) -> Tensor:
         logits -= draw.frequency_penalty * counts + draw.presence_penalty * (counts > 0)
     if draw.bias:
         logits[list(draw.bias)] += logits.new_tensor(list(draw.bias.values()))
+    if draw.mask is not None:
+        bits = torch.tensor(draw.mask)[:, None] >> torch.arange(32) & 1
+        logits[bits.flatten()[: len(logits)].to(logits.device) == 0] = -math.inf
     return logits
 
 

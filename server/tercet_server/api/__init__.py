@@ -5,7 +5,10 @@ from quart_trio import QuartTrio
 from werkzeug.exceptions import MethodNotAllowed, NotFound
 from werkzeug.routing import WebsocketMismatch
 
-from tercet_server.api import chat, completions, status, websocket
+from tercet_server.api import chat, chat_socket, completions, embeddings, status, tokens
+from tercet_server.api.anthropic import routes as anthropic
+from tercet_server.api.responses import routes as responses
+from tercet_server.api.responses import socket as responses_socket
 from tercet_server.api.wire import json_response
 from tercet_server.call import current_call
 from tercet_server.errors import api_error
@@ -14,7 +17,8 @@ from tercet_server.errors import api_error
 def create_routes() -> QuartTrio:
     routes = QuartTrio(__name__, static_folder=None)
     routes.config["RESPONSE_TIMEOUT"] = None  # it would cut a stream without a word
-    for module in chat, completions, status, websocket:
+    generating = chat, chat_socket, completions, responses, responses_socket, anthropic
+    for module in *generating, embeddings, tokens, status:
         routes.register_blueprint(module.blueprint)
     routes.register_error_handler(Exception, _answer_error)
     return routes
@@ -23,15 +27,17 @@ def create_routes() -> QuartTrio:
 async def _answer_error(error: Exception) -> Response:
     headers = {}
     if isinstance(error, NotFound):
-        served = ", ".join(
-            rule.rule for rule in current_app.url_map.iter_rules() if "<" not in rule.rule
-        )
+        paths = (rule.rule for rule in current_app.url_map.iter_rules() if "<" not in rule.rule)
+        served = ", ".join(dict.fromkeys(paths))
         error.description = f"this route is not supported; the routes are {served}"
     elif isinstance(error, WebsocketMismatch):
-        error.description = "/v1/chat/ws takes a WebSocket, and the other routes plain HTTP"
+        error.description = (
+            "/v1/chat/ws takes a WebSocket, /v1/responses also a POST, and the rest plain HTTP"
+        )
     elif isinstance(error, MethodNotAllowed):
         headers["allow"] = ", ".join(sorted(error.valid_methods or ()))
         error.description = f"this route takes {headers['allow']}"
     answer = api_error(error)
-    current_call().record.fail(answer)
-    return json_response(answer.body, answer.status, answer.headers | headers)
+    call = current_call()
+    call.record.fail(answer)
+    return json_response(answer.body_for(call.path), answer.status, answer.headers | headers)

@@ -4,10 +4,11 @@ import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import trio
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from quart import request
 
 from tercet_server.api.schema import GenerationRequest
@@ -21,18 +22,27 @@ _SMALL_BYTES = 16 * 1024
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 T = TypeVar("T")
-Schema = TypeVar("Schema", bound=GenerationRequest)
+Schema = TypeVar("Schema", bound=BaseModel)
+Generating = TypeVar("Generating", bound=GenerationRequest)
 
 
-async def parse_request(schema: type[Schema]) -> tuple[Schema, Job]:
+async def parse_request(schema: type[Generating]) -> tuple[Generating, Job]:
+    return await parse_json(partial(parse_job, schema))
+
+
+async def parse_body(schema: type[Schema]) -> Schema:
+    return await parse_json(partial(validated, schema))
+
+
+async def parse_json(read: Callable[[dict[str, Any]], T]) -> T:
     """The current HTTP request's body. It is taken for JSON, whatever its content type."""
     body, charset = current_call().body, request.mimetype_params.get("charset")
-    return await parse_beside(body, lambda: parse_job(schema, load_object(body, charset)))
+    return await parse_beside(len(body), lambda: read(load_object(body, charset)))
 
 
-async def parse_beside(data: bytes | str, parse: Callable[[], T]) -> T:
-    """Run `parse` in a worker thread, unless the data is too small to be worth the trip."""
-    if len(data) <= _SMALL_BYTES:
+async def parse_beside(size: int, parse: Callable[[], T]) -> T:
+    """Run `parse` in a worker thread, unless its data is too small to be worth the trip."""
+    if size <= _SMALL_BYTES:
         return parse()
     limiter = current_call().service.parsers
     return await trio.to_thread.run_sync(parse, limiter=limiter, abandon_on_cancel=True)
@@ -56,18 +66,23 @@ def load_object(data: bytes | str, charset: str | None = None) -> dict[str, Any]
     return cleaned
 
 
-def parse_job(schema: type[Schema], value: dict[str, Any]) -> tuple[Schema, Job]:
+def parse_job(schema: type[Generating], value: dict[str, Any]) -> tuple[Generating, Job]:
+    parsed = validated(schema, value)
+    return parsed, parsed.job()
+
+
+def validated(schema: type[Schema], value: dict[str, Any], within: str = "") -> Schema:
+    """`within` is the field that the value comes from, if it is not the whole request."""
     try:
-        parsed = schema.model_validate(value)
+        return schema.model_validate(value)
     except ValidationError as error:
         first = error.errors(include_url=False, include_input=False)[0]
         steps = (f"[{step}]" if isinstance(step, int) else f".{step:.60}" for step in first["loc"])
-        param = "".join(step for step in steps if step != ".[key]").lstrip(".")
+        param = (within + "".join(step for step in steps if step != ".[key]")).lstrip(".")
         # Pydantic would name one of our classes.
         is_object = first["type"] == "model_type"
         problem = "Input should be an object" if is_object else first["msg"]
         raise invalid(f"{param}: {problem.removeprefix('Value error, ')}", param) from None
-    return parsed, parsed.job()
 
 
 def _decode(data: bytes, charset: str | None) -> str:

@@ -1,86 +1,56 @@
-"""The request fields that chat and text completions share. The engine checks most ranges."""
+"""The request fields that every generating API shares. The engine checks most ranges."""
 
 import sys
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, Field, field_validator, model_validator
+from pydantic import Field
 
 from tercet_engine import Chat, Sampling
+from tercet_server.api.constraints import ConstraintFields
+from tercet_server.api.fields import Integer, Lenient, Object, OneOrMany
 from tercet_server.errors import invalid, unsupported
 from tercet_server.generation import Job
 
 MAX_REPLIES = 1024
 MAX_LOGPROBS = 20
 
-# To ignore one of these would change the answer. Each has the values that ask for nothing.
-_UNSUPPORTED: dict[str, tuple[str, Sequence[Any]]] = {
-    "tools": ("tool calling", ()),
-    "functions": ("tool calling", ()),
-    "tool_choice": ("tool calling", ("none", "auto")),
-    "function_call": ("tool calling", ("none", "auto")),
-    "response_format": ("structured output", ({"type": "text"}, "text")),
-    "structured_outputs": ("structured output", ()),
-    "guided_json": ("structured output", ()),
-    "guided_regex": ("structured output", ()),
-    "guided_choice": ("structured output", ()),
-    "guided_grammar": ("structured output", ()),
-    "json_schema": ("structured output", ()),
-    "grammar": ("structured output", ()),
-    "modalities": ("output other than text", (["text"],)),
-    "audio": ("output other than text", ()),
-    "web_search_options": ("web search", ()),
-    "use_beam_search": ("beam search", ()),
-    "echo": ("echoing the prompt", ()),
-    "prompt_logprobs": ("scoring the prompt", ()),
-    "suffix": ("filling in the middle", ()),
-}
-
-
-def _as_list(value: Any) -> Any:
-    return [item for item in value if item is not None] if isinstance(value, list) else [value]
-
-
-def _without_nulls(value: Any) -> Any:
-    if value == []:  # PHP and Lua cannot tell an empty list from an empty object
-        return {}
-    if not isinstance(value, dict):
-        return value
-    return {name: item for name, item in value.items() if item is not None}
-
-
-def _whole_float_as_int(value: Any) -> Any:
-    """JavaScript writes a large integer as 1e+21."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-Object = BeforeValidator(_without_nulls)
-Integer = Annotated[int, BeforeValidator(_whole_float_as_int)]
-
-
-class Lenient(BaseModel):
-    """A null is as if absent, and unknown fields are ignored."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, value: Any) -> Any:
-        return _without_nulls(value)
-
 
 class StreamOptions(Lenient):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
-class GenerationRequest(Lenient):
+class ModelRequest(Lenient):
     model: str | None = None
+    deadline_seconds: float | None = Field(None, gt=0)
+
+
+class GenerationRequest(ModelRequest, ConstraintFields):
+    refused = {
+        "functions": ("the older form of tool calling", ()),
+        "function_call": ("the older form of tool calling", ("none", "auto")),
+        "guided_grammar": ("a grammar of your own", ()),
+        "grammar": ("a grammar of your own", ()),
+        "ebnf": ("a grammar of your own", ()),
+        "modalities": ("output other than text", (["text"],)),
+        "audio": ("output other than text", ()),
+        "web_search_options": ("web search", ()),
+        "moderation": ("moderation", ()),
+        "use_beam_search": ("beam search", ()),
+        "prompt_logprobs": ("scoring the prompt other than by echo", ()),
+        "truncate_prompt_tokens": ("cutting the prompt", ()),
+        "suffix": ("filling in the middle", ()),
+    }
+
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
-    deadline_seconds: float | None = Field(None, gt=0)
 
     max_tokens: Integer | None = None
     max_completion_tokens: Integer | None = None
+    thinking_token_budget: Integer | None = Field(None, ge=-1)
     min_tokens: int = 0
     temperature: float | None = None
     top_k: Integer | None = None
@@ -93,47 +63,37 @@ class GenerationRequest(Lenient):
     seed: Integer | None = None
     n: int = 1
     best_of: int | None = None
-    stop: Annotated[list[str], Field(fail_fast=True), BeforeValidator(_as_list)] = []
-    stop_token_ids: Annotated[list[int], Field(fail_fast=True), BeforeValidator(_as_list)] = []
+    stop: Annotated[list[str], Field(fail_fast=True), OneOrMany] = []
+    stop_token_ids: Annotated[list[int], Field(fail_fast=True), OneOrMany] = []
     ignore_eos: bool = False
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_what_we_lack(cls, value: dict[str, Any]) -> dict[str, Any]:
-        for name, (feature, harmless) in _UNSUPPORTED.items():
-            if (asked := _without_nulls(value.get(name))) and asked not in harmless:
-                raise unsupported(feature, name)
-        return value
-
-    @field_validator("max_tokens", "max_completion_tokens")
-    @classmethod
-    def _resolve_no_limit(cls, value: int) -> int:
-        if value < 1 and value != -1:
-            raise ValueError("Input should be at least 1, or -1 for all the room that is left")
-        return sys.maxsize if value == -1 else value
 
     @abstractmethod
     def job(self) -> Job: ...
 
-    def _job(self, prompts: Sequence[str | Sequence[int] | Chat], logprobs: int | None) -> Job:
-        sampling = Sampling(
-            max_tokens=self.max_completion_tokens or self.max_tokens,
-            min_tokens=self.min_tokens,
-            temperature=self.temperature,
-            top_k=self.top_k,
-            top_p=self.top_p,
-            min_p=self.min_p,
-            repetition_penalty=self.repetition_penalty,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            logit_bias=self.logit_bias,
-            seed=self.seed,
-            n=self.n,
-            logprobs=logprobs,
-            stop=self.stop,
-            stop_token_ids=self.stop_token_ids,
-            ignore_eos=self.ignore_eos,
-        )
+    def _job(self, prompts: Sequence[str | Sequence[int] | Chat], **own: Any) -> Job:
+        """`own` has the settings of `Sampling` that this API spells its own way."""
+        constraint_param, constraint = self.constraint()
+        budget = self.thinking_token_budget
+        settings: dict[str, Any] = {
+            "max_tokens": self._cap(least=0 if own.get("echo") else 1),
+            "max_thinking_tokens": None if budget == -1 else budget,
+            "constraint": constraint,
+            "min_tokens": self.min_tokens,
+            "temperature": self.temperature,
+            "top_k": self.top_k,
+            "top_p": self.top_p,
+            "min_p": self.min_p,
+            "repetition_penalty": self.repetition_penalty,
+            "presence_penalty": self.presence_penalty,
+            "frequency_penalty": self.frequency_penalty,
+            "logit_bias": self.logit_bias,
+            "seed": self.seed,
+            "n": self.n,
+            "stop": self.stop,
+            "stop_token_ids": self.stop_token_ids,
+            "ignore_eos": self.ignore_eos,
+        }
+        sampling = Sampling(**settings | {k: v for k, v in own.items() if v is not None})
         if (self.best_of or 0) > self.n:
             raise unsupported("choosing among replies", "best_of")
         if len(prompts) * self.n > MAX_REPLIES:
@@ -143,4 +103,16 @@ class GenerationRequest(Lenient):
             prompts=prompts,
             sampling=sampling,
             deadline_seconds=self.deadline_seconds,
+            params={"constraint": constraint_param, "max_thinking_tokens": "thinking_token_budget"},
         )
+
+    def _cap(self, least: int) -> int | None:
+        for name in "max_output_tokens", "max_completion_tokens", "max_tokens":
+            if (cap := getattr(self, name, None)) == -1:
+                return sys.maxsize
+            if cap is not None and cap < least:
+                problem = "Input should be at least 1, or -1 for all the room that is left"
+                raise invalid(f"{name}: {problem}", name)
+            if cap is not None:
+                return int(cap)
+        return None

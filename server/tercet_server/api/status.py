@@ -1,5 +1,7 @@
 """What the server says of itself: its models, its health and its metrics."""
 
+from datetime import UTC, datetime
+
 from prometheus_client.exposition import choose_encoder
 from quart import Blueprint, Response, request
 
@@ -13,7 +15,7 @@ blueprint = Blueprint("status", __name__)
 @blueprint.get("/v1/models")
 async def models() -> Response:
     cards = [_card(model) for model in current_call().service.models]
-    return json_response({"object": "list", "data": cards})
+    return json_response({"object": "list", "data": cards, **_paging(cards)})
 
 
 @blueprint.get("/v1/models/<path:name>")
@@ -49,8 +51,26 @@ async def metrics() -> Response:
     return Response(encode(current_call().service.metrics.registry), content_type=content_type)
 
 
+def _is_anthropic() -> bool:
+    return "anthropic-version" in request.headers
+
+
+def _paging(cards: list[Json]) -> Json:
+    page = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
+    return page if _is_anthropic() else {}
+
+
 def _card(model: Model) -> Json:
     engine = model.loaded_engine()
+    if _is_anthropic():
+        return {
+            "id": model.id,
+            "type": "model",
+            "display_name": model.id,
+            "created_at": datetime.fromtimestamp(model.created, UTC).isoformat(),
+            "lifecycle": "active",
+            "max_input_tokens": engine.max_context,
+        }
     return {
         "id": model.id,
         "object": "model",

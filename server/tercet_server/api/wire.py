@@ -1,14 +1,13 @@
-"""How a generation goes over HTTP in OpenAI's APIs: whole, or as server-sent events."""
+"""How a generation goes over HTTP: whole, or as server-sent events."""
 
 import json
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Protocol, TypeAlias
 
 import trio
 from quart import Response
 
-from tercet_engine import Piece, Usage
-from tercet_server.api.schema import GenerationRequest
+from tercet_engine import Piece
 from tercet_server.errors import ApiError
 from tercet_server.generation import Generation
 
@@ -18,63 +17,52 @@ Json: TypeAlias = dict[str, Any]
 
 
 class Dialect(Protocol):
-    """How one API writes the choices of one request."""
+    """How one API writes the replies to one request."""
 
-    id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
+    names_events: ClassVar[bool]
+    """Whether each event has an `event:` line with its type. If not, `[DONE]` ends the stream."""
 
-    def whole(self, reply: Piece) -> Json: ...
+    async def whole(self, replies: Sequence[Piece]) -> bytes: ...
 
-    def chunks(self, piece: Piece) -> Iterable[Json]:
-        """The choices of the chunks that this piece makes, if it makes any."""
+    def events(self, piece: Piece) -> Iterable[Json]: ...
+
+    def ending(self) -> Iterable[Json]: ...
+
+    def failure(self, error: ApiError) -> Iterable[Json]: ...
 
 
 def json_response(
-    value: Json, status: int = 200, headers: Mapping[str, str] | None = None
+    value: Json | bytes, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
-    return Response(_encode(value), status, dict(headers or {}), content_type="application/json")
+    body = value if isinstance(value, bytes) else encode(value)
+    return Response(body, status, dict(headers or {}), content_type="application/json")
 
 
-def usage_json(usage: Usage) -> Json:
-    return {
-        "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.completion_tokens,
-        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-    }
+def encode(value: object) -> bytes:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
 
 
-async def respond(request: GenerationRequest, generation: Generation, dialect: Dialect) -> Response:
-    if not request.stream:
-        replies = await generation.collect()
-        envelope = _envelope(generation, dialect, dialect.whole_object)
-        envelope["usage"] = usage_json(generation.usage)
-        # With logprobs a reply can run to many megabytes.
-        body = await trio.to_thread.run_sync(_whole, envelope, replies, dialect)
-        return Response(body, content_type="application/json")
+def encode_with_list(envelope: Json, name: str, entries: Iterable[Json]) -> bytes:
+    """For a worker thread. An entry at a time, as the encoder keeps the GIL until it returns."""
+    listed = b",".join(map(encode, entries))
+    return b"%s,%s:[%s]}" % (encode(envelope).removesuffix(b"}"), encode(name), listed)
+
+
+def encode_event(value: Json) -> str:
+    # In ASCII, as some clients also end a line at U+2028.
+    return json.dumps(value, separators=(",", ":"))
+
+
+async def respond(generation: Generation, dialect: Dialect, *, stream: bool) -> Response:
+    if not stream:
+        return json_response(await dialect.whole(await generation.collect()))
 
     # The headers wait, so that a refusal can still have its real status.
     first = await _next_piece(generation, trio.current_time())
-    events = _events(first, generation, dialect, usage=request.stream_options.include_usage)
+    events = _stream(first, generation, dialect)
     # The second header keeps nginx from holding the events back.
     headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
     return Response(events, headers=headers, content_type="text/event-stream; charset=utf-8")
-
-
-def _envelope(generation: Generation, dialect: Dialect, kind: str) -> Json:
-    return {
-        "id": dialect.id_prefix + generation.id,
-        "object": kind,
-        "created": generation.created,
-        "model": generation.model,
-    }
-
-
-def _whole(envelope: Json, replies: Iterable[Piece], dialect: Dialect) -> bytes:
-    # A choice at a time, as the encoder keeps the GIL until it returns.
-    choices = b",".join(_encode(dialect.whole(reply)) for reply in replies)
-    return b'%s,"choices":[%s]}' % (_encode(envelope).removesuffix(b"}"), choices)
 
 
 async def _next_piece(generation: Generation, quiet_since: float) -> Piece | None:
@@ -84,34 +72,25 @@ async def _next_piece(generation: Generation, quiet_since: float) -> Piece | Non
     return None
 
 
-async def _events(
-    piece: Piece | None, generation: Generation, dialect: Dialect, *, usage: bool
+async def _stream(
+    piece: Piece | None, generation: Generation, dialect: Dialect
 ) -> AsyncIterator[str]:
     """This only reads. It may never start, or never finish, so it must not own anything."""
-    envelope = _envelope(generation, dialect, dialect.chunk_object)
     quiet_since = trio.current_time()
     try:
         while True:
-            if piece is None:
-                text = ": ping\n\n"
-            else:
-                text = "".join(_event({**envelope, "choices": [c]}) for c in dialect.chunks(piece))
-            if text:
+            if text := ": ping\n\n" if piece is None else _framed(dialect.events(piece), dialect):
                 yield text
                 quiet_since = trio.current_time()
             piece = await _next_piece(generation, quiet_since)
     except ApiError as error:  # several clients take a stream that just stops for a success
-        yield _event(error.body)
+        last = dialect.failure(error)
     except StopAsyncIteration:
-        if usage:
-            yield _event({**envelope, "choices": [], "usage": usage_json(generation.usage)})
-    yield "data: [DONE]\n\n"
+        last = dialect.ending()
+    yield _framed(last, dialect) + ("" if dialect.names_events else "data: [DONE]\n\n")
 
 
-def _event(value: Json) -> str:
-    # In ASCII, as some clients also end a line at U+2028.
-    return f"data: {json.dumps(value, separators=(',', ':'))}\n\n"
-
-
-def _encode(value: Json) -> bytes:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
+def _framed(events: Iterable[Json], dialect: Dialect) -> str:
+    if dialect.names_events:
+        return "".join(f"event: {e['type']}\ndata: {encode_event(e)}\n\n" for e in events)
+    return "".join(f"data: {encode_event(event)}\n\n" for event in events)

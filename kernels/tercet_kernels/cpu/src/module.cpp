@@ -55,6 +55,10 @@ Draw draw_of(nb::handle source) {
   read("logprobs", draw.logprobs);
   for (nb::handle entry : source.attr("bias").attr("items")())
     draw.bias.push_back(nb::cast<std::pair<int, float>>(entry));
+  if (nb::object mask = source.attr("mask"); !mask.is_none()) {
+    const auto words = nb::cast<Array<const int32_t, 1>>(mask);
+    draw.mask.assign(words.data(), words.data() + words.size());
+  }
   return draw;
 }
 

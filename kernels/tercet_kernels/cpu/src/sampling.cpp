@@ -41,7 +41,8 @@ class Sampler {
 
  private:
   const float* adjust(const float* logits, const Draw& draw) {
-    if (draw.prompt.empty() && draw.output.empty() && draw.bias.empty()) return logits;
+    if (draw.prompt.empty() && draw.output.empty() && draw.bias.empty() && draw.mask.empty())
+      return logits;
     float* adjusted = weights_.get();
     std::copy_n(logits, vocabulary_, adjusted);
     const float penalty = draw.repetition_penalty;
@@ -53,7 +54,16 @@ class Sampler {
     for (int id : draw.output)
       adjusted[id] -= draw.frequency_penalty + (counts[id]++ == 0 ? draw.presence_penalty : 0);
     for (auto [id, bias] : draw.bias) adjusted[id] += bias;
+    for (int word = 0; word < int(draw.mask.size()); ++word)
+      forbid(~draw.mask[word], adjusted + 32 * word, std::min(32, vocabulary_ - 32 * word));
     return adjusted;
+  }
+
+  // Most words of a mask forbid all of their tokens, or only a few.
+  static void forbid(uint32_t bits, float* logits, int count) {
+    if (bits == ~0u) return void(std::fill_n(logits, count, -INFINITY));
+    for (; bits && __builtin_ctz(bits) < count; bits &= bits - 1)
+      logits[__builtin_ctz(bits)] = -INFINITY;
   }
 
   int section_end(int first) const { return std::min(first + kSection, vocabulary_); }
@@ -162,6 +172,8 @@ void check(const Draw& draw, int vocabulary) {
   for (int id : draw.prompt) check_id(id);
   for (int id : draw.output) check_id(id);
   for (const auto& entry : draw.bias) check_id(entry.first);
+  require(draw.mask.empty() || int(draw.mask.size()) == pieces(vocabulary, 32),
+          "a mask does not fit the vocabulary");
   require(draw.temperature >= 0 && draw.min_p <= 1 && draw.logprobs.value_or(0) >= 0,
           "a draw's settings are out of range");
 }

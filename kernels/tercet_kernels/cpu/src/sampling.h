@@ -19,6 +19,7 @@ struct Draw {
   float repetition_penalty, presence_penalty, frequency_penalty;
   std::vector<int> prompt, output;
   std::vector<std::pair<int, float>> bias;
+  std::vector<uint32_t> mask;  // empty for none
   std::optional<int> logprobs;
 };
 

@@ -1,0 +1,29 @@
+"""The forms that a reply can be held to."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+
+@dataclass(frozen=True, slots=True)
+class JsonSchema:
+    """The reply is JSON that validates against this schema."""
+
+    schema: Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Regex:
+    """The whole reply matches this pattern. It may not have lookarounds or backreferences."""
+
+    pattern: str
+
+
+@dataclass(frozen=True, slots=True)
+class OneOf:
+    """The reply is one of these texts."""
+
+    texts: Sequence[str]
+
+
+Constraint: TypeAlias = JsonSchema | Regex | OneOf

@@ -1,0 +1,1 @@
+"""Embedding models. They share the bridge and the step loop with those that generate."""

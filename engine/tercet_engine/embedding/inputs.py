@@ -1,0 +1,106 @@
+"""Checks the inputs of an embedding model, and deals them into batches."""
+
+import itertools
+import math
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from tercet_engine.errors import ContextLengthError, InvalidRequestError
+from tercet_engine.plan import Request
+from tercet_engine.prompts import check_ids
+from tercet_engine.sampling import Sampling
+from tercet_engine.tokenizer import Tokenizer
+
+_NO_SAMPLING = Sampling()
+
+
+@dataclass(frozen=True, slots=True)
+class Embeddings:
+    vectors: Sequence["array[float]"]
+    """Of float32, one for each input."""
+    prompt_tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingText:
+    """What an embedding model can read."""
+
+    tokenizer: Tokenizer
+    vocabulary: int
+    context: int
+    dimensions: int
+    normalized: bool
+    prefix: str
+    lower_case: bool
+    batch_tokens: int
+    batch_inputs: int
+    _request_ids: Iterator[int] = field(default_factory=itertools.count)
+
+    def requests(self, inputs: Sequence[str | Sequence[int]], keep: int | None) -> list[Request]:
+        """This blocks, so a worker runs it. An input is cut to `keep` tokens, if that is given."""
+        if isinstance(inputs, str) or not inputs:
+            raise InvalidRequestError("input must hold at least one text", "input")
+        before, after = self.tokenizer.frame()
+        if keep is not None and keep <= len(before + after):
+            raise InvalidRequestError(f"a cut to {keep} tokens leaves none of the text", "truncate")
+        texts = [self.prefix + text for text in inputs if isinstance(text, str)]
+        encoded = iter(
+            self.tokenizer.encode_all([t.lower() if self.lower_case else t for t in texts])
+        )
+        group, requests = next(self._request_ids), []
+        for index, source in enumerate(inputs):
+            ids = next(encoded) if isinstance(source, str) else self._own_ids(source, before, after)
+            if keep is not None and len(ids) > (limit := min(keep, self.context)):
+                ids = ids[: limit - len(after)] + after
+            self._check_length(len(ids), f"input[{index}]")
+            request_id = next(self._request_ids)
+            requests.append(Request(request_id, tuple(ids), 0, frozenset(), _NO_SAMPLING, 0, group))
+        return requests
+
+    def batches(self, requests: Sequence[Request]) -> Iterator[list[Request]]:
+        """A step's worth at a time, so that a large request lets others in between."""
+        batch: list[Request] = []
+        tokens = 0
+        for request in sorted(requests, key=lambda request: len(request.prompt)):
+            tokens += len(request.prompt)
+            if batch and (tokens > self.batch_tokens or len(batch) == self.batch_inputs):
+                yield batch
+                batch, tokens = [], len(request.prompt)
+            batch.append(request)
+        yield batch
+
+    def check_dimensions(self, dimensions: int | None) -> None:
+        if dimensions is not None and not 0 < dimensions <= self.dimensions:
+            raise InvalidRequestError(
+                f"dimensions must be from 1 to {self.dimensions}, not {dimensions}", "dimensions"
+            )
+
+    def shortened(self, vector: Sequence[float], dimensions: int | None) -> "array[float]":
+        values = array("f", vector[:dimensions])
+        if self.normalized and len(values) < len(vector) and (norm := math.hypot(*values)):
+            return array("f", [value / norm for value in values])
+        return values
+
+    def _own_ids(self, source: Sequence[int], before: list[int], after: list[int]) -> list[int]:
+        """Another model's ids would give a vector that looks fine and means nothing."""
+        ids = list(source)
+        if ids[: len(before)] != before or ids[len(ids) - len(after) :] != after:
+            raise InvalidRequestError(
+                "input holds token ids that are not this model's: they lack its special tokens. "
+                "Send text; in LangChain, set check_embedding_ctx_length=False",
+                "input",
+            )
+        check_ids(ids, self.vocabulary, "input")
+        return ids
+
+    def _check_length(self, tokens: int, name: str) -> None:
+        if not tokens:
+            raise InvalidRequestError(f"{name} has no tokens", "input")
+        if tokens > self.context:
+            raise ContextLengthError(
+                f"The prompt is too long: {name} has {tokens} tokens, which exceeds the context "
+                f"window. This model's maximum context length is {self.context} tokens. "
+                "Split the text, or ask for it to be cut with truncate_prompt_tokens.",
+                "input",
+            )

@@ -1,0 +1,1 @@
+"""Holds replies to a form, with llguidance: written, compiled, and then followed at each step."""

@@ -1,0 +1,1 @@
+"""Tool calls and reasoning: how each model writes them, in its prompt and in its replies."""

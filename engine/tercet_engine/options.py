@@ -1,0 +1,20 @@
+"""How to load a model: the arguments of `open_engine` that the loading thread needs."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    backend: str
+    device: str
+    dtype: str
+    bits: int | None
+    speculate: bool
+    overlap: bool | None
+    chat_template: str | None
+    random_weights: bool
+    threads: int | None
+    max_context: int | None
+    kv_cache_tokens: int | None
+    max_running: int | None
+    step_tokens: int | None

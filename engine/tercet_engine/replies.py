@@ -1,0 +1,81 @@
+"""Turns a caller's prompts into the replies that the engine will generate."""
+
+import itertools
+import secrets
+from collections.abc import Iterator, Sequence
+
+import trio
+
+from tercet_engine.briefs import Brief, brief
+from tercet_engine.choice import Choice
+from tercet_engine.errors import InvalidRequestError
+from tercet_engine.grammar.compiler import Compiler
+from tercet_engine.plan import Grammar, Request
+from tercet_engine.prompts import ModelText, Prompt
+from tercet_engine.sampling import Sampling, keyed_bits
+
+
+class Replies:
+    def __init__(
+        self, text: ModelText, default_max_tokens: int, threads: trio.CapacityLimiter
+    ) -> None:
+        self._text = text
+        self._default_max_tokens = default_max_tokens
+        self._threads = threads
+        self._compiler = text.grammar_vocabulary and Compiler(text.grammar_vocabulary.tokens)
+        self._request_ids = itertools.count()
+
+    async def prepare(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Choice]:
+        if isinstance(prompts, str) or not prompts:
+            raise InvalidRequestError("a batch must be a list of at least one prompt", "prompt")
+
+        def read() -> tuple[Sampling, list[Brief]]:
+            resolved = self._text.resolve(sampling)
+            return resolved, [brief(self._text, prompt, resolved) for prompt in prompts]
+
+        resolved, briefs = await trio.to_thread.run_sync(
+            read, limiter=self._threads, abandon_on_cancel=True
+        )
+        grammars = [
+            await self._compiler.compile(b.source) if self._compiler and b.source else None
+            for b in briefs
+        ]
+        choices = self._choices(briefs, grammars, resolved)
+        return await trio.to_thread.run_sync(
+            lambda: list(choices), limiter=self._threads, abandon_on_cancel=True
+        )
+
+    def _choices(
+        self, briefs: Sequence[Brief], grammars: Sequence[Grammar | None], sampling: Sampling
+    ) -> Iterator[Choice]:
+        end_tokens = frozenset(sampling.stop_token_ids)
+        if not sampling.ignore_eos:
+            end_tokens |= self._text.end_tokens
+        group, indexes = next(self._request_ids), itertools.count()
+        for its_brief, grammar in zip(briefs, grammars, strict=True):
+            token_ids = its_brief.token_ids + (grammar.start if grammar else ())
+            self._text.check_length(len(token_ids), "messages")
+            max_tokens, length_reason = self._limit(len(token_ids), sampling)
+            seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
+            for reply in range(sampling.n):
+                request = Request(
+                    id=next(self._request_ids),
+                    prompt=token_ids,
+                    max_tokens=max_tokens,
+                    end_tokens=end_tokens,
+                    sampling=sampling,
+                    seed=keyed_bits(seed, reply),
+                    group=group,
+                    grammar=grammar,
+                    thought_cap=its_brief.thought_cap,
+                )
+                yield Choice(next(indexes), request, its_brief, self._text.tokenizer, length_reason)
+
+    def _limit(self, prompt_tokens: int, sampling: Sampling) -> tuple[int, str | None]:
+        """The most tokens that a reply may have, and the `stop_reason` if it gets there."""
+        cap, reason = sampling.max_tokens, None
+        if cap is None:
+            cap, reason = max(self._default_max_tokens, sampling.min_tokens), "default_max_tokens"
+        room = self._text.context - prompt_tokens
+        # A prompt that is only echoed gets a token all the same, which its reader never sees.
+        return (room, "context") if room < cap else (max(cap, 1), reason)

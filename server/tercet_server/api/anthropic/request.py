@@ -1,0 +1,140 @@
+"""A request in Anthropic's Messages API."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from tercet_server.api.constraints import Format
+from tercet_server.api.conversation import (
+    MAX_MESSAGES,
+    AsParts,
+    ConversationRequest,
+    Part,
+    Thinking,
+    Transcript,
+    required,
+    text_of,
+)
+from tercet_server.api.fields import Integer, Lenient, OneOrMany, Word
+from tercet_server.api.parsing import validated
+from tercet_server.errors import unsupported
+from tercet_server.generation import Job
+
+
+class Block(Part):
+    cache_control: Any = None
+    thinking: str = ""
+    id: str | None = None
+    name: str | None = None
+    input: Any = None
+    tool_use_id: str | None = None
+    content: Any = None  # its shape depends on the type
+    is_error: bool = False
+
+    def add_to(self, transcript: Transcript, role: str, param: str) -> None:
+        match self.type:
+            case "thinking" | "redacted_thinking":
+                transcript.think(self.thinking)
+            case "tool_use":
+                transcript.call(self.id, required(self.name, f"{param}.name"), self.input)
+            case "tool_result":
+                result = validated(_Result, {"content": self.content}, within=param)
+                text = text_of(result.content, f"{param}.content")
+                transcript.result(self.tool_use_id, f"Error: {text}" if self.is_error else text)
+            case _:
+                transcript.say(role, self.as_text(param), same_turn=True)
+
+
+Blocks = Annotated[list[Block], Field(fail_fast=True), AsParts]
+
+
+class _Result(Lenient):
+    content: Blocks = []
+
+
+class Message(Lenient):
+    role: Annotated[Literal["user", "assistant", "system"], Word]
+    content: Blocks
+
+
+class ThinkingConfig(Lenient):
+    type: Annotated[Literal["enabled", "adaptive", "between_tools", "disabled"], Word]
+    budget_tokens: Integer | None = Field(None, ge=0)
+    display: str | None = None
+
+
+class OutputConfig(Lenient):
+    format: Format | None = None
+    effort: Annotated[str, Word] | None = None
+
+
+class Edit(Lenient):
+    type: str
+
+
+class ContextManagement(Lenient):
+    edits: list[Edit] = []
+
+
+class MessagesRequest(ConversationRequest):
+    refused = {
+        **ConversationRequest.refused,
+        "thread": ("keeping a thread on the server", ()),
+        "container": ("running code on the server", ()),
+        "mcp_servers": ("calling MCP servers", ()),
+        "compaction": ("compaction", ()),
+        "resumption": ("resuming a reply", ()),
+    }
+    function_types = ("custom", "function")
+
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    system: Blocks = []
+    stop_sequences: Annotated[list[str], Field(fail_fast=True), OneOrMany] = []
+    thinking: ThinkingConfig | None = None
+    output_config: OutputConfig = OutputConfig()
+    output_format: Format | None = None
+    context_management: ContextManagement = ContextManagement()
+    cache_control: Any = None
+
+    @property
+    def asks_for_caching(self) -> bool:
+        return bool(self.cache_control) or any(block.cache_control for block in self._blocks())
+
+    def formats(self) -> dict[str, Format]:
+        own = {
+            "output_config.format": self.output_config.format,
+            "output_format": self.output_format,
+        }
+        return super().formats() | {param: given for param, given in own.items() if given}
+
+    def job(self) -> Job:
+        self._refuse_several_replies()
+        for edit in self.context_management.edits:
+            # To clear old blocks only saves room, and a prompt that lacks it is refused.
+            if not edit.type.startswith("clear_"):
+                raise unsupported(f"the edit {edit.type!r:.40}", "context_management")
+        transcript = Transcript()
+        if system := text_of(self.system, "system"):
+            transcript.say("system", system, same_turn=False)
+        for i, message in enumerate(self.messages):
+            for j, block in enumerate(message.content or [Block(text="")]):
+                block.add_to(transcript, message.role, f"messages[{i}].content[{j}]")
+        messages, variables = transcript.messages, {}
+        if messages and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
+            if messages[-1]["content"].strip():  # it is the start of the reply
+                variables["continue_final_message"] = True
+            else:
+                messages.pop()
+        return self._chat_job(messages, variables, stop=[*self.stop_sequences, *self.stop])
+
+    def _thinking(self) -> Thinking:
+        if self.thinking is None:
+            return super()._thinking()._replace(effort=self.output_config.effort)
+        thinks = self.thinking.type != "disabled"
+        return Thinking(thinks, self.output_config.effort, self.thinking.budget_tokens)
+
+    def _blocks(self) -> Iterator[Block]:
+        yield from self.system
+        for message in self.messages:
+            yield from message.content

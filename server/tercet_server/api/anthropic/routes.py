@@ -1,0 +1,29 @@
+"""`POST /v1/messages` and `POST /v1/messages/count_tokens`."""
+
+from quart import Blueprint, Response
+
+from tercet_engine import Chat
+from tercet_server.api.anthropic.events import MessagesDialect
+from tercet_server.api.anthropic.request import MessagesRequest
+from tercet_server.api.parsing import parse_request
+from tercet_server.api.wire import json_response, respond
+from tercet_server.call import current_call
+
+blueprint = Blueprint("anthropic", __name__)
+
+
+@blueprint.post("/v1/messages")
+async def messages() -> Response:
+    request, job = await parse_request(MessagesRequest)
+    generation = current_call().generate(job)
+    return await respond(generation, MessagesDialect(request, generation), stream=request.stream)
+
+
+@blueprint.post("/v1/messages/count_tokens")
+async def count_tokens() -> Response:
+    _, job = await parse_request(MessagesRequest)
+    [chat] = job.prompts
+    assert isinstance(chat, Chat)
+    with current_call().engine(job.model, job.deadline_seconds) as engine:
+        tokens = await engine.tokenize(chat)
+    return json_response({"input_tokens": len(tokens)})

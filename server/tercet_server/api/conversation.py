@@ -1,0 +1,185 @@
+"""What the chat APIs share: content, tools, reasoning, and messages as a template takes them."""
+
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+from pydantic import AliasChoices, BeforeValidator, Field
+
+from tercet_engine import Chat, Tool, Tools
+from tercet_server.api.fields import Integer, Lenient, Object, Word, unwrapped
+from tercet_server.api.schema import GenerationRequest
+from tercet_server.api.wire import Json
+from tercet_server.errors import invalid, unsupported
+from tercet_server.generation import Job
+
+MAX_MESSAGES = 10_000
+
+_TEXT_TYPES = ("text", "input_text", "output_text", "refusal", "reasoning_text", "summary_text")
+
+
+def _as_parts(content: Any) -> Any:
+    parts = content if isinstance(content, list) else [content]
+    if not isinstance(content, str | list | dict):
+        raise ValueError("Input should be a string or a list of parts")
+    return [{"text": part} if isinstance(part, str) else part for part in parts]
+
+
+class Part(Lenient):
+    type: str = "text"
+    text: str | None = None
+    refusal: str | None = None
+
+    def as_text(self, param: str) -> str:
+        if self.type not in _TEXT_TYPES:
+            raise unsupported(f"content of type {self.type!r:.40}", param)
+        return required(self.refusal if self.text is None else self.text, f"{param}.text")
+
+
+AsParts = BeforeValidator(_as_parts)
+Content = Annotated[list[Part], Field(fail_fast=True), AsParts]
+
+
+def required(value: str | None, param: str) -> str:
+    if value is None:
+        raise invalid(f"{param}: Field required", param)
+    return value
+
+
+def text_of(parts: Sequence[Part], param: str) -> str:
+    return joined(part.as_text(f"{param}[{index}]") for index, part in enumerate(parts))
+
+
+def joined(texts: Iterable[str]) -> str:
+    """Parts go on lines of their own, unless they bring their own spacing."""
+    result: list[str] = []
+    for text in filter(None, texts):
+        if result and not (result[-1][-1].isspace() or text[0].isspace()):
+            result.append("\n")
+        result.append(text)
+    return "".join(result)
+
+
+def call_for_template(call_id: str | None, name: str, arguments: Any) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+class Transcript:
+    """For the APIs that give a turn as several items. A template wants it as one message."""
+
+    def __init__(self, messages: Iterable[Json] = ()) -> None:
+        self.messages = list(messages)
+
+    def say(self, role: str, text: str, *, same_turn: bool) -> None:
+        turn = self._turn(role, same_turn=same_turn)
+        turn["content"] = joined([turn["content"], text])
+
+    def think(self, text: str) -> None:
+        if text:
+            turn = self._turn("assistant")
+            turn["reasoning_content"] = joined([turn.get("reasoning_content", ""), text])
+
+    def call(self, call_id: str | None, name: str, arguments: Any) -> None:
+        calls = self._turn("assistant").setdefault("tool_calls", [])
+        calls.append(call_for_template(call_id, name, arguments))
+
+    def result(self, call_id: str | None, text: str) -> None:
+        self.messages.append({"role": "tool", "content": text, "tool_call_id": call_id})
+
+    def _turn(self, role: str, *, same_turn: bool = True) -> Json:
+        if not (same_turn and self.messages and self.messages[-1]["role"] == role):
+            self.messages.append({"role": role, "content": ""})
+        return self.messages[-1]
+
+
+class _Function(Lenient):
+    type: Annotated[str, Word] = "function"
+    name: str | None = None
+    description: str = ""
+    parameters: Annotated[dict[str, Any], Object] = Field(
+        {}, validation_alias=AliasChoices("parameters", "input_schema")
+    )
+    strict: bool = False
+
+
+Function = Annotated[_Function, unwrapped("function")]
+
+
+class _ToolChoice(Lenient):
+    type: Annotated[str, Word] = "auto"
+    name: str | None = None
+    mode: Annotated[str, Word] = "auto"
+    tools: list[Function] = []
+    disable_parallel_tool_use: bool = False
+
+
+ToolChoice = Annotated[_ToolChoice, unwrapped("function", "allowed_tools")]
+
+
+class _Reasoning(Lenient):
+    effort: Annotated[str, Word] | None = None
+    max_tokens: Integer | None = Field(default=None, ge=0)
+    enabled: bool | None = None
+
+
+class Thinking(NamedTuple):
+    """What a request says of reasoning. None leaves it to the model."""
+
+    enabled: bool | None
+    effort: str | None
+    budget: int | None
+
+
+class ConversationRequest(GenerationRequest):
+    refused = {**GenerationRequest.refused, "echo": ("echoing a chat", ())}
+    function_types: ClassVar[Sequence[str]] = ("function",)
+
+    tools: Annotated[list[Function], Field(fail_fast=True)] = []
+    tool_choice: ToolChoice = _ToolChoice()
+    parallel_tool_calls: bool = True
+    reasoning: _Reasoning = _Reasoning()
+    reasoning_effort: Annotated[str, Word] | None = None
+    chat_template_kwargs: Annotated[dict[str, Any], Object] = {}
+
+    def _chat_job(self, messages: list[Json], variables: Json, **own: Any) -> Job:
+        """`variables` are for the template, and `own` is as for `_job`."""
+        if len(messages) > MAX_MESSAGES:
+            raise invalid(f"a conversation may have at most {MAX_MESSAGES} messages", "messages")
+        enabled, effort, budget = self._thinking()
+        hints: Json = {} if enabled is None else {"enable_thinking": enabled}
+        if enabled is False:
+            budget = 0  # not every template has the switch
+        elif effort:
+            hints["reasoning_effort"] = effort
+        chat = Chat(messages, hints | variables | self.chat_template_kwargs, self._tools())
+        return self._job([chat], max_thinking_tokens=budget, **own)
+
+    def _thinking(self) -> Thinking:
+        effort = self.reasoning.effort or self.reasoning_effort
+        enabled = effort != "none" if effort else self.reasoning.enabled
+        return Thinking(enabled, effort, self.reasoning.max_tokens)
+
+    def _tools(self) -> Tools:
+        offered = [self._tool(tool, f"tools[{i}]") for i, tool in enumerate(self.tools)]
+        choice = self.tool_choice
+        parallel = self.parallel_tool_calls and not choice.disable_parallel_tool_use
+        match choice.type:
+            case "none":
+                return Tools()
+            case "auto" | "required" | "any":
+                return Tools(offered, choice.type != "auto", None, parallel)
+            case "function" | "tool":
+                return Tools(offered, True, [required(choice.name, "tool_choice.name")], False)
+            case "allowed_tools" if choice.mode in ("auto", "required"):
+                names = [required(tool.name, "tool_choice.tools.name") for tool in choice.tools]
+                return Tools(offered, choice.mode == "required", names, parallel)
+        raise unsupported(f"the choice {choice.type!r:.40}", "tool_choice")
+
+    def _tool(self, tool: _Function, param: str) -> Tool:
+        if tool.type not in self.function_types:
+            raise unsupported(f"a tool of the type {tool.type!r:.40}", param)
+        name = required(tool.name, f"{param}.name")
+        return Tool(name, tool.description, tool.parameters, tool.strict)
+
+    def _refuse_several_replies(self) -> None:
+        if self.n != 1:
+            raise unsupported("more than one reply in this API", "n")
