@@ -87,7 +87,7 @@ class Response:
             elif event == b"data: [DONE]":
                 self.done = True
             else:
-                return json.loads(event.removeprefix(b"data: "))
+                return json.loads(event.partition(b"data: ")[2])
 
     async def _fill(self) -> bool:
         if self._parser.their_state is not h11.SEND_BODY:

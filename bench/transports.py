@@ -43,11 +43,11 @@ class Socket:
 
 
 @asynccontextmanager
-async def open_socket(port: int, **options: Any) -> AsyncIterator[Socket]:
+async def open_socket(port: int, path: str = SOCKET, **options: Any) -> AsyncIterator[Socket]:
     # The stream is ours to close: trio-websocket leaves it open if the server closes first.
     async with await connect(port) as stream, trio.open_nursery() as nursery:
         wrap = trio_websocket.wrap_client_stream
-        yield Socket(await wrap(nursery, stream, "localhost", SOCKET, **options))
+        yield Socket(await wrap(nursery, stream, "localhost", path, **options))
         nursery.cancel_scope.cancel()
 
 

@@ -84,7 +84,7 @@ class Workload:
     leavers: int = 0
     """More clients, who ask for much and hang up within a second. Their tokens do not count."""
     writer: Callable[[Any], Writer] = random_words
-    sampling: Mapping[str, float] = field(default_factory=SAMPLING.copy)
+    sampling: Mapping[str, Any] = field(default_factory=SAMPLING.copy)
 
     async def run(self, complete: Complete, write: Writer) -> Run:
         """With one token out, the prompts' tokens are what is counted."""

@@ -9,9 +9,12 @@ import trio
 
 from bench.launch import SERVE, launch
 from bench.tiny_model import write_tiny_model
+from tercet_engine import runner
 from tercet_engine.runner import ModelRunner
+from tercet_engine.tokenizer import Tokenizer
 from tercet_kernels.reference.backend import ReferenceBackend
 from tests.loops import LOOPS, use_loop
+from tests.markup import write_marked_model
 
 # Most tests compare replies exactly, which holds only on the CPU. So a GPU is hidden, and Triton
 # interprets its kernels, unless `make gpu-check` asks otherwise.
@@ -44,6 +47,41 @@ def loop(request, monkeypatch):
 def tiny(tmp_path_factory):
     """The folder of a tiny random model."""
     return write_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def marked(tmp_path_factory):
+    """A tiny random model with tokens for every kind of markup, and a template that thinks."""
+    return write_marked_model(tmp_path_factory.mktemp("marked"))
+
+
+@pytest.fixture(scope="session")
+def marked_tokenizer(marked):
+    return Tokenizer(marked)
+
+
+@pytest.fixture
+def script(marked_tokenizer, monkeypatch):
+    """Call it with what `marked` is to want to say. A grammar or a cap can still overrule that."""
+    wanted, draw_for = [], runner.draw_for
+
+    def scripted(request, output):
+        draw = draw_for(request, output)
+        token = wanted[len(output)] if len(output) < len(wanted) else marked_tokenizer.eos_token_id
+        draw.bias = {token: 1e5, **draw.bias}
+        return draw
+
+    def say(text):
+        wanted[:] = marked_tokenizer.encode(text, add_special_tokens=False)
+        monkeypatch.setattr(runner, "draw_for", scripted)
+
+    return say
+
+
+@pytest.fixture(scope="session")
+def minilm():
+    """The id of a small real embedding model."""
+    return "sentence-transformers/all-MiniLM-L6-v2"
 
 
 @pytest.fixture(scope="session")
@@ -94,9 +132,9 @@ class Steps:
 def steps(monkeypatch):
     steps, launch = Steps(), ModelRunner.launch
 
-    def watched(runner, plan):
+    def watched(self, plan):
         steps.launch(plan)
-        launch(runner, plan)
+        launch(self, plan)
 
     monkeypatch.setattr(ModelRunner, "launch", watched)
     return steps

@@ -2,7 +2,7 @@ import inspect
 
 import trio
 
-from tercet_engine import Sampling
+from tercet_engine import Piece, Sampling
 
 
 async def until(condition, seconds=30):
@@ -35,6 +35,7 @@ class Reply:
         self.text = "".join(piece.text for piece in pieces)
         self.token_ids = [token for piece in pieces for token in piece.token_ids]
         self.logprobs = [logprob for piece in pieces for logprob in piece.logprobs]
+        self.parts = Piece.joined(pieces).parts
         self.end = (pieces[-1].finish_reason, pieces[-1].stop_reason)
 
 

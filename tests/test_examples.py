@@ -31,6 +31,12 @@ def test_the_websocket_chat(smol_server):
     assert "story (cancelled): " in output
 
 
+def test_the_tool_agent(smol_server):
+    url = f"http://127.0.0.1:{smol_server.port}/v1"
+    output = python("examples/tool_agent.py", "How many plums are in stock?", url)
+    assert re.match(r'count_stock\({"fruit": "\w+"}\) -> \d+ \w+\n.', output)
+
+
 def test_the_engine_as_a_library():
     output = python("examples/engine_library.py")
     assert ANSWER in output

@@ -96,10 +96,11 @@ class Choice:
         if self._reader is None:
             self._parts += [Text(text)] if text else []
             return
-        self._thought_tokens += self._reader.thinking
         self._parts += (parts := self._reader.feed(text))
-        if any(isinstance(part, Reasoning) for part in parts):
-            self.reasoning_tokens = max(self._thought_tokens, 1)
+        reasoned = any(isinstance(part, Reasoning) for part in parts)
+        self._thought_tokens += reasoned or self._reader.thinking
+        if reasoned:
+            self.reasoning_tokens = self._thought_tokens
 
     def _piece(self, reason: FinishReason | None, stop_reason: str | int | None) -> Piece:
         parts, scored, tokens = self._parts, self._scored, self._tokens

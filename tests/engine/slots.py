@@ -7,15 +7,24 @@ END = 0
 _VOCABULARY = 23
 
 
-def make_request(request_id, prompt, max_tokens, *, ends=False, group=None):
+def make_request(request_id, prompt, max_tokens, *, ends=False, group=None, scores=False):
     end_tokens = frozenset([END] if ends else [])
     group = request_id if group is None else group
-    return Request(request_id, tuple(prompt), max_tokens, end_tokens, Sampling(), 0, group)
+    sampling = Sampling(echo=scores, logprobs=0)
+    return Request(request_id, tuple(prompt), max_tokens, end_tokens, sampling, 0, group)
 
 
 def _entry(earlier, token):
     """Like a real key and value, it depends on the token and on all entries before it."""
     return hash((*earlier, token))
+
+
+def expected_scores(request):
+    """Each token of the prompt, with the entry that predicts it in place of its logprob."""
+    entries = []
+    for token in request.prompt[:-1] if request.sampling.echo else ():
+        entries.append(_entry(entries, token))
+    return [Token(*pair) for pair in zip(request.prompt[1:], entries, strict=False)]
 
 
 def expected_reply(request):
@@ -63,13 +72,15 @@ class SlotRunner:
         for chunk in plan:
             places = self._places(chunk)
             entries = [self._slots.get(place, -1) for place in places[: chunk.start]]
-            tokens = [self._sampled[chunk.request.id][0].id] if chunk.follows else chunk.token_ids
+            tokens = [self._sampled[chunk.request.id][-1].id] if chunk.follows else chunk.token_ids
             for token, place in zip([*tokens, *chunk.drafts], places[chunk.start :], strict=True):
                 entries.append(_entry(entries, token))
                 self._slots[place] = entries[-1]
-            if chunk.samples:
+            if chunk.draws:
+                rows = entries[-chunk.draws :]
                 result[chunk.request.id] = [
-                    Token(entry % _VOCABULARY) for entry in entries[-1 - len(chunk.drafts) :]
+                    *(Token(*pair) for pair in zip(chunk.scored, rows, strict=False)),
+                    *(Token(entry % _VOCABULARY) for entry in rows[len(chunk.scored) :]),
                 ]
         self._sampled = dict(result)
         return result

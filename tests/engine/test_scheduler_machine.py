@@ -1,7 +1,7 @@
 """Drives the scheduler through arbitrary histories."""
 
 import pickle
-from collections import Counter
+from collections import Counter, defaultdict
 
 import pytest
 from hypothesis import settings
@@ -17,7 +17,7 @@ from hypothesis.stateful import (
 
 from tercet_engine.plan import Failure
 from tercet_engine.scheduler import Scheduler
-from tests.engine.slots import Oracle, SlotRunner, expected_reply, make_request
+from tests.engine.slots import Oracle, SlotRunner, expected_reply, expected_scores, make_request
 
 ANY = st.integers(0, 30)
 
@@ -33,6 +33,7 @@ class Machine(RuleBasedStateMachine):
         self.requests = []
         self.live = {}  # each request's reply so far
         self.credit = {}
+        self.scores = defaultdict(list)
 
     def in_flight(self):
         return [chunk for plan in self.plans for chunk in plan]
@@ -43,6 +44,7 @@ class Machine(RuleBasedStateMachine):
         step_tokens=st.integers(1, 12),
         max_running=st.integers(1, 5),
         draft_rows=st.sampled_from([0, 3, 12]),
+        sampled_rows=st.sampled_from([0, 7]),
     )
     def start(self, **sizes):
         self.sizes = sizes
@@ -56,16 +58,16 @@ class Machine(RuleBasedStateMachine):
         ends=st.booleans(),
         credit=st.sampled_from([99, 99, 1, 4]),
         copies=st.integers(1, 3),
+        scores=st.sampled_from([False, False, True]),
     )
-    def add(self, shared, rest, max_tokens, ends, credit, copies):
+    def add(self, shared, rest, max_tokens, ends, credit, copies, scores):
         room = self.sizes["blocks"] * self.sizes["block_size"]
         prompt = [*range(shared), *rest][: room - 1]
         group = len(self.requests)
         for _ in range(copies):
             request_id = len(self.requests)
-            request = make_request(
-                request_id, prompt, min(max_tokens, room - len(prompt)), ends=ends, group=group
-            )
+            cap = min(max_tokens, room - len(prompt))
+            request = make_request(request_id, prompt, cap, ends=ends, group=group, scores=scores)
             self.requests.append(request)
             self.live[request_id], self.credit[request_id] = [], credit
             self.scheduler.add(request, credit)
@@ -102,6 +104,8 @@ class Machine(RuleBasedStateMachine):
         assert pickle.loads(pickle.dumps(plan)) == plan
         assert sum(chunk.rows for chunk in plan) <= self.sizes["step_tokens"]
         assert len(plan) <= self.sizes["max_running"]
+        most_draws = max(self.sizes[name] for name in ("max_running", "draft_rows", "sampled_rows"))
+        assert sum(chunk.draws for chunk in plan) <= most_draws
         if plan:
             self.plans.append(plan)
         elif not self.plans:
@@ -128,6 +132,11 @@ class Machine(RuleBasedStateMachine):
             reply += [token.id for token in output.tokens]
             expected = expected_reply(self.requests[output.request_id])
             assert reply == expected[: len(reply)]
+            self.scores[output.request_id] += output.scored
+            self.seen["scored"] += len(output.scored)
+            if reply:
+                request = self.requests[output.request_id]
+                assert self.scores[output.request_id] == expected_scores(request)
             if not isinstance(output.end, Failure):
                 assert bool(output.end) == (reply == expected)
             if output.end:
@@ -195,5 +204,5 @@ def test_no_history_loses_a_block_or_changes_a_reply(depth):
     )
     for situation in "chunked", "preempted", "cache hits", "rolled back", "released in flight":
         assert seen[situation] >= 20, seen
-    assert min(seen["right drafts"], seen["wrong drafts"]) >= 20, seen
+    assert min(seen["right drafts"], seen["wrong drafts"], seen["scored"]) >= 20, seen
     assert bool(seen["ran ahead"]) == (depth == 2)

@@ -1,3 +1,5 @@
+import anthropic
+import openai
 import pytest
 
 from bench.launch import SERVE, launch
@@ -17,6 +19,27 @@ async def server(tiny):
     """In this process, with default settings."""
     async with serving(tiny) as served:
         yield served
+
+
+@pytest.fixture
+def client(smol_server):
+    url = f"http://127.0.0.1:{smol_server.port}/v1"
+    with openai.OpenAI(base_url=url, api_key="unused", max_retries=0) as client:
+        yield client
+
+
+@pytest.fixture
+async def agent(marked, marked_tokenizer, steps):
+    """A server for a model that `script` speaks for, with both SDKs and a view of its prompts."""
+    async with serving(marked) as served:
+        url, options = f"http://127.0.0.1:{served.port}", {"api_key": "unused", "max_retries": 0}
+        served.last_prompt_ids = lambda: steps.plans[-1][0].request.prompt
+        served.last_prompt = lambda: marked_tokenizer.decode(served.last_prompt_ids())
+        async with (
+            openai.AsyncOpenAI(base_url=f"{url}/v1", **options) as served.openai,
+            anthropic.AsyncAnthropic(base_url=url, **options) as served.anthropic,
+        ):
+            yield served
 
 
 @pytest.fixture(scope="session", params=["tercet serve", "hypercorn"])

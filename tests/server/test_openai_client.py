@@ -15,13 +15,6 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 ANSWER = "The capital of France is Paris."
 
 
-@pytest.fixture
-def client(smol_server):
-    url = f"http://127.0.0.1:{smol_server.port}/v1"
-    with openai.OpenAI(base_url=url, api_key="unused", max_retries=0) as client:
-        yield client
-
-
 def test_the_model_card(client, smol):
     [card] = client.models.list().data
     assert (card.id, card.max_model_len, card.backend[:4]) == (smol, 8192, "cpu-")

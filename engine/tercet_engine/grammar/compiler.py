@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import trio
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -35,11 +36,17 @@ class Source(NamedTuple):
     """Whether the start that it forces is markup, which can go into the prompt."""
 
 
+class _Attempt:
+    def __init__(self) -> None:
+        self.lock = trio.Lock()
+        self.outcome: LLMatcher | str | None = None
+
+
 class Compiler:
     def __init__(self, vocabulary: LLTokenizer) -> None:
         self._vocabulary = vocabulary
         self._cache: OrderedDict[str, LLMatcher | str] = OrderedDict()  # or why it was refused
-        self._compiling: dict[str, trio.Event] = {}
+        self._attempts: WeakValueDictionary[str, _Attempt] = WeakValueDictionary()
         self._limiter = trio.CapacityLimiter(_AT_ONCE)
 
     async def compile(self, source: Source) -> Grammar:
@@ -55,19 +62,19 @@ class Compiler:
     async def _outcome(self, text: str) -> LLMatcher | str:
         if len(text) > MAX_CHARACTERS:
             return f"its grammar has over {MAX_CHARACTERS} characters"
-        while other := self._compiling.get(text):  # a batch of requests compiles it once
-            await other.wait()
         if text in self._cache:
             self._cache.move_to_end(text)
             return self._cache[text]
-        self._compiling[text] = trio.Event()
-        try:
-            async with self._limiter:
-                with trio.move_on_after(MAX_SECONDS):
-                    return self._keep(text, await self._compile(text))
-            return f"it took over {MAX_SECONDS} s to compile"  # not kept: the machine may be busy
-        finally:
-            self._compiling.pop(text).set()
+        # Requests that come together compile it once. If the first is cancelled, the next does.
+        attempt = self._attempts.setdefault(text, _Attempt())
+        async with attempt.lock:
+            if attempt.outcome is None:
+                async with self._limiter:
+                    with trio.move_on_after(MAX_SECONDS):
+                        attempt.outcome = self._keep(text, await self._compile(text))
+            if attempt.outcome is None:  # this is not kept, as the machine may only be busy
+                attempt.outcome = f"it took over {MAX_SECONDS} s to compile"
+            return attempt.outcome
 
     async def _compile(self, text: str) -> LLMatcher | str:
         program = Path(__file__).with_name("trial.py")

@@ -50,7 +50,8 @@ class Markup:
         tools = chat.tools.offered
         readable = self.calls or not tools or self.is_read_its_own_way(chat.tools, guided=guided)
         if not (self.knows_tools and readable):
-            return Chat(described(chat.messages, tools), chat.template_kwargs)
+            shown = tools if chat.tools.allowed else ()  # small models cannot leave them alone
+            return Chat(described(chat.messages, shown), chat.template_kwargs)
         variables = {"tools": [tool.definition() for tool in tools]} if tools else {}
         return Chat(for_template(chat.messages, self.calls), {**chat.template_kwargs, **variables})
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from hashlib import blake2b
 from typing import Any
 
@@ -11,12 +12,23 @@ from tercet_engine.markup.formats import DESCRIBED, CallFormat
 from tercet_engine.tools import Tool
 
 _INSTRUCTIONS = """\
+You can call functions to get what you need for the user's question.
+
 You have access to the following tools:
 <tools>{tools}</tools>
 
-When you need a tool, reply with its call and nothing else, in this format:
+To call functions, your output MUST have exactly this format, with no other text:
 {example}
-The result comes back in <tool_response> tags. Then answer the user in plain words."""
+Once a function's result has come, or if no function is needed, answer in plain text."""
+# Not in tags: small models take any second tag for the one that they should write.
+_RESULT = "The function {name} returned: {content}"
+# Without this, they make the same call again for ever.
+_GO_ON = (
+    "\n\nDo not repeat that call. "
+    "Tell me the answer in plain text, unless you need a different call first."
+)
+# With nothing to call, a model that has seen the markup would only copy it.
+_IN_WORDS = replace(DESCRIBED, first="I called ", middle=" with ", between=", and ", last=".")
 
 
 def for_template(messages: Sequence[Message], calls: CallFormat | None) -> list[Message]:
@@ -30,16 +42,17 @@ def for_template(messages: Sequence[Message], calls: CallFormat | None) -> list[
 def described(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
     """For a template that does not: tools, calls and results all become text."""
     result: list[Message] = []
-    role_before = None
+    role_before, go_on = None, _GO_ON if tools else "\n\nNow tell me the answer."
     for message in _tidy(messages):
         content = message.get("content") or ""
         if message.get("role") == "tool":
-            content = f"<tool_response>{content}</tool_response>"
+            content = _RESULT.format(name=message.get("name", "call"), content=content)
             if role_before == "tool":
-                content = f"{result.pop()['content']}\n{content}"
-            result.append({"role": "user", "content": content})
-        elif calls := [call["function"] for call in message.get("tool_calls", ())]:
-            written = DESCRIBED.write([(call["name"], call["arguments"]) for call in calls])
+                content = f"{result.pop()['content'].removesuffix(go_on)}\n{content}"
+            result.append({"role": "user", "content": content + go_on})
+        elif functions := [call["function"] for call in message.get("tool_calls", ())]:
+            calls = [(function["name"], function["arguments"]) for function in functions]
+            written = (DESCRIBED if tools else _IN_WORDS).write(calls)
             rest = {key: value for key, value in message.items() if key != "tool_calls"}
             result.append({**rest, "content": f"{content}\n{written}".lstrip("\n")})
         else:

@@ -164,7 +164,7 @@ class ConversationRequest(GenerationRequest):
         parallel = self.parallel_tool_calls and not choice.disable_parallel_tool_use
         match choice.type:
             case "none":
-                return Tools()
+                return Tools(offered, only=[])
             case "auto" | "required" | "any":
                 return Tools(offered, choice.type != "auto", None, parallel)
             case "function" | "tool":

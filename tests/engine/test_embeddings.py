@@ -1,0 +1,130 @@
+import json
+import shutil
+import threading
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import trio
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
+from transformers import AutoTokenizer, BertConfig, BertModel
+
+from tercet_engine import (
+    ContextLengthError,
+    GenerationError,
+    InvalidRequestError,
+    LoadError,
+    open_engine,
+)
+from tercet_engine.embedding.encoder import Encoder
+from tests.helpers import complete, together, until
+
+TEXTS = ["a cat", "", "  Ein Hund läuft. 犬 😀\n", "The sea was calm that night. " * 30, "[SEP] a"]
+
+
+@pytest.fixture(scope="module")
+def layered(tmp_path_factory, minilm):
+    """A tiny random model with every pooling, a projection and a default prompt."""
+    folder = tmp_path_factory.mktemp("layered")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 16}
+    BertModel(BertConfig(num_hidden_layers=1, **sizes)).save_pretrained(folder / "base")
+    AutoTokenizer.from_pretrained(minilm).save_pretrained(folder / "base")
+    stack = [
+        modules.Transformer(str(folder / "base"), max_seq_length=300),
+        modules.Pooling(16, modules.Pooling.POOLING_MODES),
+        modules.Dense(96, 24),
+    ]
+    prompt = {"prompts": {"query": "find: "}, "default_prompt_name": "query"}
+    SentenceTransformer(modules=stack, **prompt).save(
+        str(folder / "model"), create_model_card=False
+    )
+    return folder / "model"
+
+
+@pytest.mark.parametrize("name", ["minilm", "layered"])
+async def test_vectors_match_sentence_transformers(name, minilm, layered):
+    model, long = minilm if name == "minilm" else layered, "word " * 600
+    theirs = SentenceTransformer(str(model), device="cpu")
+    async with open_engine(model) as engine:
+        assert engine.max_context == theirs.max_seq_length
+        with pytest.raises(ContextLengthError, match=r"input\[1\] has 60\d tokens"):
+            await engine.embed(["a", long])
+        ours = np.array((await engine.embed([*TEXTS, long], truncate=10**6)).vectors)
+        with pytest.raises(InvalidRequestError, match="cannot generate"):
+            await complete(engine, "a")
+    expected = theirs.encode([*TEXTS, long])
+    assert theirs.similarity_pairwise(ours, expected).min() > 0.999
+    np.testing.assert_allclose(ours, expected, atol=1e-4)
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The inputs of each pass. A pass waits while `gate` is clear, and fails on the token 666."""
+    seen, gate, encode = [], threading.Event(), Encoder.encode
+    gate.set()
+
+    def watched(encoder, inputs):
+        seen.append(inputs)
+        gate.wait()
+        if any(666 in ids for ids in inputs):
+            raise RuntimeError("a fault")
+        return encode(encoder, inputs)
+
+    monkeypatch.setattr(Encoder, "encode", watched)
+    return seen, gate
+
+
+async def test_requests_share_a_step_and_a_bad_one_fails_alone(layered, passes):
+    seen, gate = passes
+
+    async def bad():
+        with pytest.raises(GenerationError, match="a fault"):
+            await engine.embed([[101, 5, 5, 666, 102]])
+
+    async def release():
+        await until(lambda: len(engine._bridge._leases) == 8)
+        gate.set()
+
+    async with open_engine(layered) as engine:
+        [alone] = (await engine.embed(["cat"])).vectors
+        gate.clear()
+        *results, _, _ = await together(*[partial(engine.embed, ["cat"])] * 7, bad, release)
+    assert max(map(len, seen)) >= 4
+    for result in results:
+        assert result.vectors[0] == pytest.approx(alone, abs=1e-5)
+
+
+async def test_a_large_request_lets_others_in_and_stops_when_cancelled(layered, passes):
+    seen, gate = passes
+    async with open_engine(layered, step_tokens=12) as engine:
+        gate.clear()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(engine.embed, ["cat"] * 2000)
+            await until(lambda: len(seen) == 2)
+            gate.set()
+            await engine.embed(["dog"])
+            nursery.cancel_scope.cancel()
+        statistics = engine.statistics()
+        assert (statistics.running, statistics.waiting) == (0, 0)
+        assert sum(map(len, seen)) < 1000
+
+
+async def test_what_cannot_be_computed_is_refused_by_name(layered, tmp_path):
+    for name, change, complaint in [
+        ("modules.json", lambda m: [*m, {"type": "mine.Magic", "path": ""}], r"mine\.Magic"),
+        ("1_Pooling/config.json", lambda c: c | {"pooling_mode": "median"}, "median"),
+        ("config.json", lambda c: c | {"auto_map": {"AutoModel": "x.Y"}}, "code of its own"),
+        (
+            "config.json",
+            lambda c: c | {"num_hidden_layers": 2},
+            r"lack the tensor encoder\.layer\.1",
+        ),
+    ]:
+        path = shutil.copytree(layered, tmp_path / "copy", dirs_exist_ok=True) / name
+        path.write_text(json.dumps(change(json.loads(path.read_text()))))
+        with pytest.raises(LoadError, match=complaint):
+            async with open_engine(tmp_path / "copy"):
+                pass

@@ -1,0 +1,63 @@
+import threading
+
+import numpy as np
+import openai
+import pytest
+
+from bench.client import idle, metrics_reach, open_request
+from tercet_engine.embedding.encoder import Encoder
+from tests.server.harness import chat, post, serving
+
+PATH = "/v1/embeddings"
+
+
+async def test_the_sdk_gets_the_same_vectors_in_each_encoding(minilm):
+    async with serving(minilm) as server:
+        url, texts = f"http://127.0.0.1:{server.port}/v1", ["a cat", "a kitten", "tax law"]
+        async with openai.AsyncOpenAI(base_url=url, api_key="unused") as client:
+
+            async def vectors(given, **fields):
+                reply = await client.embeddings.create(model="tiny", input=given, **fields)
+                assert [entry.index for entry in reply.data] == list(range(len(reply.data)))
+                return np.array([entry.embedding for entry in reply.data]), reply.usage.total_tokens
+
+            packed, tokens = await vectors(texts)
+            assert (packed.shape, tokens) == ((3, 384), 12)
+            assert packed[0] @ packed[1] > 0.7 > 0.2 > packed[0] @ packed[2]
+            assert ((await vectors(texts, encoding_format="float"))[0] == packed).all()
+            _, own = await post(server.port, {"prompt": texts[0]}, "/tokenize")
+            assert (await vectors(own["tokens"]))[0] == pytest.approx(packed[:1], abs=1e-5)
+            [short], _ = await vectors(texts[0], dimensions=8)
+            assert short == pytest.approx(packed[0, :8] / np.linalg.norm(packed[0, :8]), abs=1e-4)
+            assert (await vectors("a " * 999, extra_body={"truncate_prompt_tokens": -1}))[1] == 256
+
+        for fields, param, complaint in [
+            ({"input": []}, "input", "from 1 to 2048"),
+            ({"input": ["a"] * 2049}, "input", "from 1 to 2048"),
+            ({"input": [[64, 8415]]}, "input", "check_embedding_ctx_length=False"),
+            ({"input": [101, 10**6, 102]}, "input", "token ids run from"),
+            ({"input": "a " * 999}, "input", "maximum context length is 256"),
+            ({"dimensions": 385}, "dimensions", "384"),
+            ({"truncate_prompt_tokens": 2}, "truncate_prompt_tokens", "none of the text"),
+            ({"encoding_format": "int8"}, "encoding_format", "base64"),
+        ]:
+            status, reply = await post(server.port, {"input": "a"} | fields, PATH)
+            assert (status, reply["error"]["param"]) == (400, param)
+            assert complaint in reply["error"]["message"]
+        status, reply = await post(server.port, chat())
+        assert (status, reply["error"]["param"]) == (400, "model")
+
+
+async def test_a_hang_up_or_a_deadline_stops_the_work(minilm, monkeypatch):
+    gate, encode = threading.Event(), Encoder.encode
+    body = {"input": ["a cat " * 100] * 2000}
+    async with serving(minilm) as server:
+        monkeypatch.setattr(Encoder, "encode", lambda *a: gate.wait() and encode(*a))
+        async with open_request(server.port, PATH, body):
+            await metrics_reach(server.port, lambda metrics: metrics["requests_running"])
+        gate.set()
+        await metrics_reach(server.port, lambda m: idle(m) and m["requests_total"] == 1)
+        status, reply = await post(server.port, body | {"deadline_seconds": 0.3}, PATH)
+        assert (status, reply["error"]["code"]) == (504, "deadline_exceeded")
+        assert server.statistics.running == 0
+        assert server.statistics.steps < 100  # of 800
