@@ -1,6 +1,7 @@
 #include "sampling.h"
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <cstring>
 #include <memory>
@@ -68,12 +69,13 @@ class Sampler {
 
   int section_end(int first) const { return std::min(first + kSection, vocabulary_); }
 
-  // If k sections reach some logit, so do k tokens. Few others will.
+  // If k sections reach some logit, so do k tokens. Few others will. Those that a mask forbids
+  // are always below the bound.
   float bound_on_top(int k) {
-    if (k <= 0 || size_t(k) > peaks_.size()) return -INFINITY;
+    if (k <= 0 || size_t(k) > peaks_.size()) return -FLT_MAX;
     ranked_peaks_ = peaks_;
     std::nth_element(ranked_peaks_.begin(), ranked_peaks_.end() - k, ranked_peaks_.end());
-    return ranked_peaks_.end()[-k];
+    return std::max(ranked_peaks_.end()[-k], -FLT_MAX);
   }
 
   // Makes candidates of the tokens whose logits are at least `bound`.
