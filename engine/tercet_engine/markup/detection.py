@@ -9,8 +9,9 @@ from typing import Any
 
 from tercet_engine.chat import Chat
 from tercet_engine.errors import InvalidRequestError, one_line
+from tercet_engine.markup.description import described
 from tercet_engine.markup.formats import KNOWN, CallFormat
-from tercet_engine.markup.history import described, for_template
+from tercet_engine.markup.history import for_template
 from tercet_engine.markup.reader import CALLS_FIELD, THOUGHT_FIELDS, Reading
 from tercet_engine.thoughts import Thought
 from tercet_engine.tokenizer import Tokenizer
@@ -50,8 +51,7 @@ class Markup:
         tools = chat.tools.offered
         readable = self.calls or not tools or self.is_read_its_own_way(chat.tools, guided=guided)
         if not (self.knows_tools and readable):
-            shown = tools if chat.tools.allowed else ()  # small models cannot leave them alone
-            return Chat(described(chat.messages, shown), chat.template_kwargs)
+            return Chat(described(chat.messages, chat.tools), chat.template_kwargs)
         variables = {"tools": [tool.definition() for tool in tools]} if tools else {}
         return Chat(for_template(chat.messages, self.calls), {**chat.template_kwargs, **variables})
 

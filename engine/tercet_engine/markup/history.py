@@ -1,75 +1,23 @@
-"""Rewrites a conversation with tools into one that the model's template can take."""
+"""Rewrites a conversation with tools into one that a template with tools can take."""
 
 import json
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from hashlib import blake2b
 from typing import Any
 
 from tercet_engine.chat import Message
-from tercet_engine.markup.formats import DESCRIBED, CallFormat
-from tercet_engine.tools import Tool
-
-_INSTRUCTIONS = """\
-You can call functions to get what you need for the user's question.
-
-You have access to the following tools:
-<tools>{tools}</tools>
-
-To call functions, your output MUST have exactly this format, with no other text:
-{example}
-Once a function's result has come, or if no function is needed, answer in plain text."""
-# Not in tags: small models take any second tag for the one that they should write.
-_RESULT = "The function {name} returned: {content}"
-# Without this, they make the same call again for ever.
-_GO_ON = (
-    "\n\nDo not repeat that call. "
-    "Tell me the answer in plain text, unless you need a different call first."
-)
-# With nothing to call, a model that has seen the markup would only copy it.
-_IN_WORDS = replace(DESCRIBED, first="I called ", middle=" with ", between=", and ", last=".")
+from tercet_engine.markup.formats import CallFormat
 
 
 def for_template(messages: Sequence[Message], calls: CallFormat | None) -> list[Message]:
-    """For a template that knows tools."""
-    messages = _tidy(messages)
+    messages = tidy(messages)
     if calls and calls.nine_character_ids:
         messages = [_with_short_ids(message) for message in messages]
     return _one_call_a_turn(messages) if calls and calls.between is None else list(messages)
 
 
-def described(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
-    """For a template that does not: tools, calls and results all become text."""
-    result: list[Message] = []
-    role_before, go_on = None, _GO_ON if tools else "\n\nNow tell me the answer."
-    for message in _tidy(messages):
-        content = message.get("content") or ""
-        if message.get("role") == "tool":
-            content = _RESULT.format(name=message.get("name", "call"), content=content)
-            if role_before == "tool":
-                content = f"{result.pop()['content'].removesuffix(go_on)}\n{content}"
-            result.append({"role": "user", "content": content + go_on})
-        elif functions := [call["function"] for call in message.get("tool_calls", ())]:
-            calls = [(function["name"], function["arguments"]) for function in functions]
-            written = (DESCRIBED if tools else _IN_WORDS).write(calls)
-            rest = {key: value for key, value in message.items() if key != "tool_calls"}
-            result.append({**rest, "content": f"{content}\n{written}".lstrip("\n")})
-        else:
-            result.append(message)
-        role_before = message.get("role")
-    if not tools:
-        return result
-    text = _INSTRUCTIONS.format(
-        tools=json.dumps([tool.definition() for tool in tools], ensure_ascii=False),
-        example=DESCRIBED.write([("tool_name", {"argument": "value"})]),
-    )
-    if result and result[0].get("role") == "system":
-        text = f"{result.pop(0).get('content', '')}\n\n{text}"
-    return [{"role": "system", "content": text}, *result]
-
-
-def _tidy(messages: Sequence[Message]) -> list[Message]:
+def tidy(messages: Sequence[Message]) -> list[Message]:
     """Templates want arguments as an object, and some want a result to name its tool."""
     result: list[Message] = []
     names: dict[Any, str] = {}
