@@ -132,6 +132,20 @@ def test_a_call_that_was_cut_off_is_text_even_if_it_would_parse():
     assert read(text, formats.QWEN_XML, cut_off=True) == [Text(text)]
 
 
+@pytest.mark.parametrize("written", [formats.HERMES, formats.DESCRIBED, formats.MISTRAL_LIST])
+def test_wherever_a_reply_is_cut_off_the_calls_that_are_whole_stand(written):
+    text = written.write([("weather", {"city": "Oslo"}), ("clock", {})])
+    ends = [text.index('"Oslo"}}') + 8, text.index("{}}") + 3]
+    for length in range(1, len(text)):
+        parts = read([text[:length]], written, cut_off=True)
+        whole = sum(length >= end for end in ends)
+        assert parts[:whole] == [OSLO, NOW][:whole]
+        assert all(
+            text[:length].rstrip(", \n").endswith(p.text.rstrip(", \n")) for p in parts[whole:]
+        )
+        assert whole < 2 or len(parts) == 2
+
+
 def test_without_parallel_calls_only_the_first_is_read():
     text = formats.DESCRIBED.write([("clock", {}), ("weather", {"city": "Oslo"})])
     assert read([text + "More."], tools=replace(TOOLS, parallel=False)) == [NOW]

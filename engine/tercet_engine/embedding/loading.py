@@ -7,6 +7,7 @@ from tercet_engine.embedding.inputs import EmbeddingText
 from tercet_engine.embedding.modules import Modules
 from tercet_engine.errors import LoadError, one_line
 from tercet_engine.models.checkpoint import Checkpoint
+from tercet_engine.models.pretrained import load_pretrained
 from tercet_engine.tokenizer import Tokenizer
 from tercet_kernels.interface import Backend
 
@@ -50,22 +51,10 @@ def load_encoder(
 
 
 def _transformer(checkpoint: Checkpoint, backend: Backend) -> Any:
-    import transformers
-
     if checkpoint.config.get("auto_map"):
         raise LoadError("this model needs code of its own, which is never run")
     if checkpoint.config.get("is_encoder_decoder"):
         raise LoadError("an embedding model with an encoder and a decoder is not supported")
-    checkpoint.weight_files()
-    model, report = transformers.AutoModel.from_pretrained(
-        checkpoint.folder,
-        dtype=backend.dtype,
-        trust_remote_code=False,
-        use_safetensors=True,
-        output_loading_info=True,
-    )
-    # A tensor that is missing would be made up. BERT's pooler is not used.
-    if missing := [name for name in report["missing_keys"] if not name.startswith("pooler.")]:
-        raise LoadError(f"the weights lack the tensor {min(missing)}")
+    model = load_pretrained("AutoModel", checkpoint, backend, unused="pooler.")
     model.config.use_cache = False
-    return model.to(backend.device).eval()
+    return model

@@ -8,6 +8,7 @@ and comes back as the text that it was.
 import json
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from tercet_engine.markup.formats import CallFormat
@@ -19,6 +20,7 @@ from tercet_engine.tools import Tools
 THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
 CALLS_FIELD = "tool_calls"
 _DELIMITERS = ("open", "open_pattern", "close", "close_pattern")
+_BEFORE_VALUE, _BEFORE_ENTRY = re.compile(r"\A\s*"), re.compile(r"\s*[\[,]\s*")
 
 
 class Reading:
@@ -68,6 +70,19 @@ class Reading:
         except Exception:  # a model can write anything
             return []
 
+    def whole_start(self, opening: str, body: str) -> tuple[list[ToolCall], str]:
+        """Of a region that was cut off: the calls whose JSON is complete, and the text after."""
+        if self._calls is None or self._calls.argument is not None:
+            return [], opening + body  # XML would parse, and lack its last arguments
+        in_list, end = body.lstrip().startswith("["), 0
+        with suppress(ValueError, RecursionError):
+            while gap := (_BEFORE_ENTRY if in_list else _BEFORE_VALUE).match(body, end):
+                end = json.JSONDecoder().raw_decode(body, gap.end())[1]
+        if not (calls := self.parse_calls(opening + body[:end] + "]" * in_list)):
+            return [], opening + body
+        rest = body[end:].strip(", \n")
+        return calls, "" if rest in self._calls.last else rest
+
     def skips_part_of(self, body: str) -> bool:
         """The XML parser passes over what it cannot match, and that would be lost."""
         field = self._template.fields[CALLS_FIELD]
@@ -101,7 +116,7 @@ class Reader:
         self._parser = ResponseParser(reading.regions, prefix=reading.prefix)
         self._text = reading.prefix
         self._at = 0  # how far the events have come in that text
-        self._call_start = 0
+        self._opening: Any = None  # the match that began the latest region
         self._space = ""  # held back, as space around a thought or a call is only markup
         self._begun: set[type] = set()
         self._after_markup = False
@@ -137,7 +152,8 @@ class Reader:
             elif field.open_re is None:
                 continue
             elif event["type"] == "region_open":
-                self._call_start, self._at = field.open_re.search(self._text, self._at).span()
+                self._opening = field.open_re.search(self._text, self._at)
+                self._at = self._opening.end()
                 self._set_thinking(name in THOUGHT_FIELDS)
             else:
                 closing = field.close_re and field.close_re.match(self._text, self._at)
@@ -151,17 +167,22 @@ class Reader:
             self.thinking, self._space, self._after_markup = thinking, "", True
 
     def _end_call(self, body: str, *, whole: bool) -> Iterator[Part]:
-        reading, region = self._reading, self._text[self._call_start : self._at]
-        misplaced = reading.calls_come_first and Text in self._begun
-        sound = whole and not misplaced and not reading.skips_part_of(body)
-        calls = reading.parse_calls(region) if sound else []
-        if not calls:
+        reading, region = self._reading, self._text[self._opening.start() : self._at]
+        if (reading.calls_come_first and Text in self._begun) or reading.skips_part_of(body):
             yield from self._words(Text, region)
             return
-        self._space, self._after_markup = "", True
+        if whole:
+            calls = reading.parse_calls(region)
+            rest = "" if calls else region
+        else:
+            calls, rest = reading.whole_start(self._opening[0], body)
+        if calls:
+            self._space, self._after_markup = "", True
         for call in calls if reading.parallel else calls[:1]:
             self.calls += 1
             yield call
+        if rest and not self.done:
+            yield from self._words(Text, rest)
 
     def _words(self, kind: type[Text | Reasoning], text: str) -> Iterator[Part]:
         text = self._space + text
