@@ -101,6 +101,11 @@ def test_the_comparison_with_the_libraries_runs(tiny):
     assert re.search(r"64 streams\W+[\d.]+\W+Python API", output)
 
 
+def test_the_benchmark_of_constraints_runs(tiny):
+    output = python("-m", "bench.constraints", "--model", tiny, "--rounds", "1")
+    assert re.search(r"constrained / free, median: [\d.]+", output)
+
+
 def test_a_short_soak():
     assert '"broken": []' in python("-m", "bench.soak", "--requests", "1000", "--hang-ups", "0")
 

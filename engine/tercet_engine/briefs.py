@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tercet_engine.chat import Chat
+from tercet_engine.constraints import Constraint, OneOf, Regex
 from tercet_engine.errors import InvalidRequestError
 from tercet_engine.grammar.compiler import Source
 from tercet_engine.grammar.writing import needs_grammar, write_grammar
@@ -39,6 +40,12 @@ def brief(text: ModelText, prompt: Prompt, sampling: Sampling) -> Brief:
     markup, reading = text.markup, None
     # A text completion comes back as it was written, so a constraint has to hold from its start.
     thought = _thought(markup.thought, written, chat) if chat or not guided else None
+    if thought and not thought.begun and _spells(sampling.constraint, thought.opening):
+        thought = None  # the caller has taken charge of it
+    if chat and chat.continued_text and not thought and (sampling.constraint or tools.required):
+        raise InvalidRequestError(
+            "messages: a reply that has begun cannot be constrained, or made a call", "messages"
+        )
     if chat and markup.response_template and markup.is_read_its_own_way(tools, guided=guided):
         reading = Reading(markup.response_template, written, tools, None)
     elif chat and (thought or tools.offered):
@@ -46,7 +53,7 @@ def brief(text: ModelText, prompt: Prompt, sampling: Sampling) -> Brief:
     return Brief(
         token_ids=token_ids,
         echo=written if sampling.echo else "",
-        continues=guided or not chat or bool(chat.continued_text),
+        continues=not chat or bool(chat.continued_text or sampling.constraint),
         source=_source(text, sampling, tools, thought) if guided else None,
         reading=reading,
         thought_cap=_cap(text, sampling.max_thinking_tokens, thought, reading),
@@ -62,6 +69,10 @@ def _thought(thought: Thought | None, prompt: str, chat: Chat | None) -> Thought
     if prompt.rstrip().endswith(thought.closing.rstrip()):
         return None
     return thought._replace(begun=prompt.rstrip().endswith(thought.opening.rstrip()))
+
+
+def _spells(constraint: Constraint | None, tag: str) -> bool:
+    return isinstance(constraint, Regex | OneOf) and tag in repr(constraint).replace("\\", "")
 
 
 def _source(text: ModelText, sampling: Sampling, tools: Tools, thought: Thought | None) -> Source:

@@ -5,7 +5,16 @@ from collections.abc import Sequence
 
 from tercet_engine.briefs import Brief
 from tercet_engine.markup.reader import Reader
-from tercet_engine.pieces import FinishReason, Logprob, Part, Piece, Reasoning, Text, merged
+from tercet_engine.pieces import (
+    FinishReason,
+    Logprob,
+    Part,
+    Piece,
+    Reasoning,
+    Text,
+    ToolCall,
+    merged,
+)
 from tercet_engine.plan import Output, Request, Token
 from tercet_engine.repetition import LoopDetector
 from tercet_engine.text import StopMatcher
@@ -40,6 +49,7 @@ class Choice:
         uncapped = sampling.max_tokens is None and not sampling.ignore_eos
         self._loops = LoopDetector() if uncapped else None
         self._reader = Reader(reading) if reading else None
+        self._called = False
         self._thought_tokens = 0  # some of which may yet turn out to be its closing tag
         # Since the last piece:
         self._parts: list[Part] = [Text(brief.echo)] if brief.echo else []
@@ -62,30 +72,30 @@ class Choice:
                     return self.finish("stop", None)
                 whole = token.completes and token.id in self._tokenizer.added_tokens.values()
                 return self.finish("stop" if whole else self._reason_at_stop, token.id)
-            text = self._detokenizer.add(token.id)
-            may_end = self.length >= sampling.min_tokens
-            self._take(self._stops.add(text) if may_end else text)
+            self._take(self._detokenizer.add(token.id))
             ended = token.completes or (self._reader and self._reader.done)
             if ended or self._stops.matched is not None:
                 return self.finish("stop", None)
-            if self._loops and self._loops.add(token.id) and may_end:
+            if self._loops and self._loops.add(token.id) and self._may_end:
                 return self.finish("length", "repetition")
         if outputs[-1].end:
             return self.finish("length", self._length_reason)
         return self._piece(None, None)
 
     def finish(self, reason: FinishReason, stop_reason: str | int | None) -> Piece:
-        if self._stops.matched is None:
-            self._take(self._stops.add(self._detokenizer.flush()) + self._stops.flush())
+        self._take(self._detokenizer.flush())
+        if self._reader:
+            self._pass(self._reader.finish(cut_off=reason != "stop"))
+        self._say(self._stops.flush())
         if self._stops.matched is not None:
             reason, stop_reason = self._reason_at_stop, self._stops.matched
-        if self._reader:
-            # A call that a client's stop has cut into is no more whole than one that a limit has.
-            self._parts += self._reader.finish(
-                cut_off=reason != "stop" or isinstance(stop_reason, str)
-            )
-            reason = "tool_calls" if reason == "stop" and self._reader.calls else reason
+        if reason == "stop" and self._called:
+            reason = "tool_calls"
         return self._piece(reason, stop_reason)
+
+    @property
+    def _may_end(self) -> bool:
+        return self.length >= self.request.sampling.min_tokens
 
     @property
     def _reason_at_stop(self) -> FinishReason:
@@ -94,13 +104,29 @@ class Choice:
 
     def _take(self, text: str) -> None:
         if self._reader is None:
-            self._parts += [Text(text)] if text else []
+            self._pass([Text(text)])
             return
-        self._parts += (parts := self._reader.feed(text))
+        self._pass(parts := self._reader.feed(text))
         reasoned = any(isinstance(part, Reasoning) for part in parts)
         self._thought_tokens += reasoned or self._reader.thinking
         if reasoned:
             self.reasoning_tokens = self._thought_tokens
+
+    def _pass(self, parts: Sequence[Part]) -> None:
+        """Stop strings are for the answer: one in a thought or a call would leave nothing."""
+        for part in parts:
+            if self._stops.matched is not None:
+                return
+            if isinstance(part, Text):
+                self._say(self._stops.add(part.text) if self._may_end else part.text)
+            else:
+                self._say(self._stops.flush())
+                self._parts.append(part)
+                self._called |= isinstance(part, ToolCall)
+
+    def _say(self, text: str) -> None:
+        if text:
+            self._parts.append(Text(text))
 
     def _piece(self, reason: FinishReason | None, stop_reason: str | int | None) -> Piece:
         parts, scored, tokens = self._parts, self._scored, self._tokens

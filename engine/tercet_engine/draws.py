@@ -3,8 +3,6 @@
 So there is no sampler state to undo after a failed step, or to restore after preemption.
 """
 
-import math
-
 from tercet_engine.plan import Request
 from tercet_engine.sampling import keyed_bits
 from tercet_kernels.interface import Draw
@@ -12,11 +10,12 @@ from tercet_kernels.interface import Draw
 # Past these, a float32 would overflow, and the effect is already complete.
 _COLDEST, _HOTTEST = 1e-5, 1e6
 _MAX_TOP_K = 2**31 - 1
+_DECISIVE = 1e30
 
 
 def draw_of(token_id: int, logprobs: int | None) -> Draw:
     """One that is sure to pick this token, and still reports what the model made of it."""
-    return Draw(bias={token_id: 1e30}, logprobs=logprobs)
+    return Draw(bias={token_id: _DECISIVE}, logprobs=logprobs)
 
 
 def draw_for(request: Request, output: tuple[int, ...]) -> Draw:
@@ -43,5 +42,6 @@ def draw_for(request: Request, output: tuple[int, ...]) -> Draw:
 
     draw.bias = sampling.logit_bias
     if len(output) < sampling.min_tokens:
-        draw.bias = {**draw.bias, **dict.fromkeys(request.end_tokens, -math.inf)}
+        # Finite, as a grammar may leave nothing else.
+        draw.bias = {**draw.bias, **dict.fromkeys(request.end_tokens, -_DECISIVE)}
     return draw

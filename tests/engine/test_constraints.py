@@ -48,7 +48,7 @@ async def test_every_reply_that_stops_validates(tiny):
 
 
 async def test_a_reply_is_the_same_with_neighbours_overlap_drafts_and_faults(
-    tiny, loop, monkeypatch
+    tiny, loop, steps, monkeypatch
 ):
     def ask(engine):
         forms = [REPEATS, None, JsonSchema(SCHEMAS[1]), REPEATS, REPEATS]
@@ -59,17 +59,24 @@ async def test_a_reply_is_the_same_with_neighbours_overlap_drafts_and_faults(
 
     async with open_engine(tiny, overlap=False) as engine:
         alone = [(await reply()).token_ids for reply in ask(engine)]
-    collect, steps = ModelRunner.collect, iter(range(10**6))
+    collect, counter = ModelRunner.collect, iter(range(10**6))
 
     def fails_now_and_then(runner):
         chunks, result = runner._in_flight[0].sampling, collect(runner)
-        if next(steps) % 17 == 5 and len(chunks) > 1:  # after the grammars have moved on
+        if next(counter) % 17 == 5 and len(chunks) > 1:  # after the grammars have moved on
             raise RuntimeError("a fault")
         return result
 
     monkeypatch.setattr(ModelRunner, "collect", fails_now_and_then)
     async with open_engine(tiny, speculate="ngram", kv_cache_tokens=96) as engine:
-        assert [reply.token_ids for reply in await together(*ask(engine))] == alone
+        assert [(await reply()).token_ids for reply in ask(engine)] == alone
+
+        async def hold_until_all_are_in():
+            with steps.held():
+                await until(lambda: len(engine._bridge._leases) == len(alone))
+
+        _, *replies = await together(hold_until_all_are_in, *ask(engine))
+        assert [reply.token_ids for reply in replies] == alone
         statistics = engine.statistics()
         assert statistics.preemptions > 0
         assert 0 < statistics.accepted_tokens < statistics.drafted_tokens
@@ -86,6 +93,27 @@ async def test_stop_means_that_the_form_is_complete(tiny):
         assert (await ask(ignore_eos=True, min_tokens=50)).text == whole.text
         assert (await ask(stop="2")).end == ("length", "2")
         assert (await ask(stop_token_ids=whole.token_ids[-1:])).end[0] == "length"
+
+
+async def test_text_that_spells_a_token_and_a_very_wide_object_can_be_enforced(marked):
+    chat = Chat([{"role": "user", "content": "a"}])
+    keys = {f"k{i}": {"const": 1} for i in range(600)}
+    wide = {
+        "properties": keys,
+        "required": ["k599"],
+        "additionalProperties": False,
+        "type": "object",
+    }
+    async with open_engine(marked) as engine:
+        for text in "see <tool_call> and [ARGS] or <|im_start|>", "<think>a</think>b":
+            for form in OneOf([text]), Regex(re.escape(text).replace("\\ ", " ")):
+                reply = await complete(engine, chat, constraint=form, max_thinking_tokens=0)
+                assert (reply.text, reply.end) == (text, ("stop", None))
+        reply = await complete(engine, "a", constraint=JsonSchema(wide), seed=1)
+        jsonschema.validate(json.loads(reply.text), wide)
+        begun = Chat([{"role": "assistant", "content": "{"}], {"continue_final_message": True})
+        with pytest.raises(InvalidRequestError, match="has begun"):
+            await complete(engine, begun, constraint=JsonSchema({}))
 
 
 async def test_whitespace_cannot_run_away(tiny):

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 import tokenizers
@@ -6,7 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from tercet_engine import Chat, InvalidRequestError
+from tercet_engine import Chat, InvalidRequestError, Regex, Tool, Tools
+from tercet_engine.briefs import brief
+from tercet_engine.grammar.vocabulary import Vocabulary
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.prompts import ModelText
 from tercet_engine.sampling import Sampling
@@ -96,6 +99,14 @@ def test_a_completion_keeps_its_leading_space_and_a_chat_reply_does_not(pieces):
     token_ids = pieces.encode("b a", add_special_tokens=False)
     assert "".join(deltas(pieces, token_ids, continues=True)) == " b a"
     assert "".join(deltas(pieces, token_ids)) == "b a"
+
+
+def test_only_a_constraint_gives_a_chat_reply_its_leading_space(pieces):
+    text = ModelText(pieces, 264, 9000, frozenset([2]), Sampling())
+    text = replace(text, grammar_vocabulary=Vocabulary(pieces, 264, [2]))
+    chat = Chat([{"role": "user", "content": "a"}], tools=Tools([Tool("f", strict=True)]))
+    assert not brief(text, chat, Sampling()).continues
+    assert brief(text, chat, Sampling(constraint=Regex(" a"))).continues
 
 
 def test_a_prompt_has_one_bos_whoever_writes_it(pieces, piece_folder):

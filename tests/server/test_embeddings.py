@@ -37,6 +37,7 @@ async def test_the_sdk_gets_the_same_vectors_in_each_encoding(minilm):
             ({"input": [[64, 8415]]}, "input", "check_embedding_ctx_length=False"),
             ({"input": [101, 10**6, 102]}, "input", "token ids run from"),
             ({"input": "a " * 999}, "input", "maximum context length is 256"),
+            ({"input": "a" + " " * 20_000 + "b"}, "input", "over 16384 characters"),
             ({"dimensions": 385}, "dimensions", "384"),
             ({"truncate_prompt_tokens": 2}, "truncate_prompt_tokens", "none of the text"),
             ({"encoding_format": "int8"}, "encoding_format", "base64"),

@@ -188,6 +188,8 @@ BAD = [
     ({"guided_choice": []}, "guided_choice"),
     ({"structured_outputs": {"regex": "(a"}}, "structured_outputs.regex"),
     ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice"),
+    ({"prompt_logprobs": 0}, "prompt_logprobs"),
+    ({"bad_words": ["a"]}, "bad_words"),
     ({"grammar": 'root ::= "a"'}, "grammar"),
     ({"thinking_token_budget": -2}, "thinking_token_budget"),
 ]

@@ -58,7 +58,8 @@ async def test_a_stream_has_its_events_in_order_and_adds_up_to_the_whole(agent, 
     assert [e.item for e in events if e.type.endswith("item.done")] == last.output
     assert all(e.item_id == last.output[e.output_index].id for e in events if hasattr(e, "item_id"))
     assert last.usage.output_tokens_details.reasoning_tokens == 3
-    assert last.output[1].content[0].logprobs[-1].top_logprobs
+    for response in whole, last:
+        assert "".join(t.token for t in response.output[1].content[0].logprobs) == "One moment."
 
 
 async def test_every_way_of_giving_the_history_makes_the_prompt_that_chat_does(agent, script):
@@ -107,6 +108,11 @@ async def test_a_reply_that_was_cut_off_is_incomplete(agent, script):
     assert (last.type, last.response.status) == ("response.incomplete", "incomplete")
     assert last.response.incomplete_details.reason == "max_output_tokens"
     assert last.response.output[0].status == "incomplete"
+
+
+async def test_logprobs_are_bounded(server):
+    _, reply = await post(server.port, ENDLESS | {"top_logprobs": 19}, PATH)
+    assert (reply["status"], reply["usage"]["output_tokens"]) == ("incomplete", 1000)
 
 
 async def test_a_stream_that_fails_says_so(agent, steps):
@@ -178,6 +184,7 @@ async def test_lanes_take_turns_run_beside_each_other_and_can_be_cancelled(serve
     async with open_socket(server.port, PATH) as socket:
         await send("create", **ENDLESS)
         await send("create", **ENDLESS | {"max_output_tokens": 1})
+        await send("create", temperature="hot")
         await send("create", **ENDLESS, stream_id="b")
         created = dict([await next_of("created"), await next_of("created")])
         await send("steer", stream_id="b")
@@ -188,6 +195,7 @@ async def test_lanes_take_turns_run_beside_each_other_and_can_be_cancelled(serve
         await send("cancel")
         statuses = [(await next_of("incomplete"))[1]["status"] for _ in range(2)]
         assert (statuses, server.statistics.blocks_held) == (["cancelled", "incomplete"], 0)
+        assert (await socket.receive())["error"]["param"] == "temperature"
         await send("create", **ENDLESS)
         await metrics_reach(server.port, busy)
     await metrics_reach(server.port, idle)

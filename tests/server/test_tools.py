@@ -75,6 +75,8 @@ async def test_reasoning_can_be_capped_or_switched_off(agent, script):
     assert await thought(reasoning_effort="high") == "xxxxxx"
     assert await thought(thinking_token_budget=3) == "xx"
     assert await thought(reasoning={"max_tokens": 3}) == "xx"
+    assert await thought(enable_thinking=False) is None
+    assert await thought(thinking={"type": "disabled"}) is None
     assert await thought(reasoning_effort="none") is None
     assert agent.last_prompt().endswith("<think></think>")
     for name in "reasoning", "reasoning_content":

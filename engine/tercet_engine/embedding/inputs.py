@@ -13,6 +13,8 @@ from tercet_engine.sampling import Sampling
 from tercet_engine.tokenizer import Tokenizer
 
 _NO_SAMPLING = Sampling()
+_CHARACTERS_A_TOKEN = 64  # far more than any text has
+_TEXTS_AT_ONCE = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,16 +46,16 @@ class EmbeddingText:
         before, after = self.tokenizer.frame()
         if keep is not None and keep <= len(before + after):
             raise InvalidRequestError(f"a cut to {keep} tokens leaves none of the text", "truncate")
-        texts = [self.prefix + text for text in inputs if isinstance(text, str)]
-        encoded = iter(
-            self.tokenizer.encode_all([t.lower() if self.lower_case else t for t in texts])
-        )
+        encoded = self._encode([text for text in inputs if isinstance(text, str)])
         group, requests = next(self._request_ids), []
         for index, source in enumerate(inputs):
             ids = next(encoded) if isinstance(source, str) else self._own_ids(source, before, after)
             if keep is not None and len(ids) > (limit := min(keep, self.context)):
                 ids = ids[: limit - len(after)] + after
             self._check_length(len(ids), f"input[{index}]")
+            if keep is None and len(source) > self._most_characters:
+                problem = f"input[{index}] has over {self._most_characters} characters"
+                raise InvalidRequestError(problem, "input")
             request_id = next(self._request_ids)
             requests.append(Request(request_id, tuple(ids), 0, frozenset(), _NO_SAMPLING, 0, group))
         return requests
@@ -82,6 +84,17 @@ class EmbeddingText:
             return array("f", [value / norm for value in values])
         return values
 
+    @property
+    def _most_characters(self) -> int:
+        return self.context * _CHARACTERS_A_TOKEN
+
+    def _encode(self, texts: Sequence[str]) -> Iterator[list[int]]:
+        """Only as much as could fit, and a few at a time: a megabyte takes 200 more to tokenize."""
+        for first in range(0, len(texts), _TEXTS_AT_ONCE):
+            some = texts[first : first + _TEXTS_AT_ONCE]
+            cut = [self.prefix + text[: self._most_characters] for text in some]
+            yield from self.tokenizer.encode_all([t.lower() if self.lower_case else t for t in cut])
+
     def _own_ids(self, source: Sequence[int], before: list[int], after: list[int]) -> list[int]:
         """Another model's ids would give a vector that looks fine and means nothing."""
         ids = list(source)
@@ -99,8 +112,8 @@ class EmbeddingText:
             raise InvalidRequestError(f"{name} has no tokens", "input")
         if tokens > self.context:
             raise ContextLengthError(
-                f"The prompt is too long: {name} has {tokens} tokens, which exceeds the context "
-                f"window. This model's maximum context length is {self.context} tokens. "
+                f"The prompt is too long: {name} has {tokens} tokens or more, which exceeds the "
+                f"context window. This model's maximum context length is {self.context} tokens. "
                 "Split the text, or ask for it to be cut with truncate_prompt_tokens.",
                 "input",
             )

@@ -92,7 +92,8 @@ class Compiler:
         return await trio.to_thread.run_sync(self._build, text, abandon_on_cancel=True)
 
     def _build(self, text: str) -> LLMatcher | str:
-        limits = LLParserLimits(verbose_errors=False)
+        # The usual limits would end a reply at an object with 500 optional properties.
+        limits = LLParserLimits(max_items_in_row=2**16, step_max_items=2**18, verbose_errors=False)
         matcher = LLMatcher(self._vocabulary, text, log_level=0, limits=limits)
         matcher.compute_bitmask()  # some faults show only here
         return explain(matcher) if matcher.is_error() else matcher

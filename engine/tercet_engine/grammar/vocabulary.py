@@ -1,6 +1,7 @@
 """A model's tokens as llguidance sees them, and its errors as a client should."""
 
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Container, Mapping
 
 from llguidance import LLMatcher, LLTokenizer
 
@@ -19,15 +20,31 @@ class Vocabulary:
             raise ValueError("it has no end token")
         self.model_size = size
         # A tokenizer may have tokens that its model lacks.
-        self.tokens = LLTokenizer(
-            tokenizer.as_json(), max(size, tokenizer.size), sorted(end_tokens)
-        )
+        settings = max(size, tokenizer.size), sorted(end_tokens)
+        source = tokenizer.as_json()
+        try:
+            self.tokens = LLTokenizer(_unspellable(source, tokenizer.added_tokens), *settings)
+        except ValueError:  # a tag is also made by a merge
+            self.tokens = LLTokenizer(source, *settings)
         self.special: Mapping[str, int] = {
             name: token
             for name, token in tokenizer.added_tokens.items()
             if self.tokens.is_special_token(token)
         }
         """A grammar has to name these by their ids: to it they are not text."""
+
+
+def _unspellable(source: str, added_tokens: Container[str]) -> str:
+    """The tokenizer's JSON, with each tag renamed so that no text is tokenized as it.
+
+    llguidance tokenizes the text that a grammar forces. If that gave a tag's own token, it would
+    allow nothing else, and then refuse it for not being text.
+    """
+
+    def rename(tag: re.Match[str]) -> str:
+        return f"{tag[0][:2]}\ufdd0{tag[0][2:]}" if tag[0][1:-1] in added_tokens else tag[0]
+
+    return re.sub(r'"(?!<0x)[<\[][^"\\]+[>\]]"', rename, source)
 
 
 def explain(matcher: LLMatcher) -> str:

@@ -85,7 +85,11 @@ class _Rules:
         first, *rest = self._split(closing)
         if first in self._special_tokens:
             return f"{self.literal(opening)} {self.text_without(first)}? {self.literal(closing)}"
-        lazy = self.rule(f"{_ANYTHING} {json.dumps(first)}", "[lazy]")
+        body = f"{_ANYTHING} {json.dumps(first)}"
+        if (tag := first.strip()) != first:  # a reader ends at the tag, whatever space is around it
+            early = f"{_ANYTHING} {json.dumps(tag)} {_ANYTHING} {json.dumps(tag)} {_ANYTHING}"
+            body = f"({body}) & ~({early})"
+        lazy = self.rule(body, "[lazy]")
         return f"{self.literal(opening)} {lazy} {self.literal(''.join(rest))}"
 
     def text_without(self, tag: str) -> str:
@@ -126,11 +130,12 @@ class _CallWriter:
 
     def text_or_calls(self, tools: Tools) -> str:
         rules, first, trigger = self._rules, self._format.first, self._format.trigger
-        text = rules.text_without(trigger) if trigger else rules.lexeme(r"/\s*[^{\s](?s:.*)/")
+        if trigger is None:
+            text = rules.lexeme(r'/(?s:.+)/ & ~/\s*\{\s*"(name|type)"(?s:.*)/')
+            return f"{text} | {self.calls(tools, first)}" if tools.allowed else f"{_ANYTHING}"
+        text = rules.text_without(trigger)
         if not tools.allowed:
             return f"{text}?"
-        if trigger is None:
-            return f"{text} | {self.calls(tools, first)}"
         return f"{text}? | {rules.until(trigger)} {self.calls(tools, first.removeprefix(trigger))}"
 
     def calls(self, tools: Tools, first: str) -> str:
@@ -168,6 +173,10 @@ class _CallWriter:
                 "which cannot be enforced in this model's format of calls",
                 "tools",
             )
+        is_open = schema.get("additionalProperties", bool(schema) and "properties" not in schema)
+        if not tool.strict and (obstacles or is_open is not False):
+            name = rules.lexeme(r"/[^<>\n]+/")
+            return f"({rules.literal(before)} {name} {rules.until(after, middle)})*"
         definitions = {key: schema[key] for key in _DEFINITIONS if key in schema}
         properties = {**schema.get("properties", {}), **_unlisted_but_required(schema)}
         arguments = []

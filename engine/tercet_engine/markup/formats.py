@@ -24,7 +24,8 @@ class CallFormat:
     """What comes before a key, between it and its value, and after. None means one JSON object."""
     field: Mapping[str, Any]
     """How to read them, which is more tolerant: a field of a transformers response template."""
-    nine_character_ids: bool = False
+    mistral_rules: bool = False
+    """Ids have nine characters, and only the assistant may speak after a result."""
 
     def write(self, calls: Sequence[Call]) -> str:
         written = (name + self.middle + self._arguments(arguments) for name, arguments in calls)
@@ -107,7 +108,7 @@ MISTRAL_LIST = CallFormat(
     last="}]",
     trigger="[TOOL_CALLS]",
     field={"open": "[TOOL_CALLS]", "content": "json"},
-    nine_character_ids=True,
+    mistral_rules=True,
 )
 
 MISTRAL = CallFormat(
@@ -122,7 +123,7 @@ MISTRAL = CallFormat(
         "content": "json",
         "transform": _NAMED,
     },
-    nine_character_ids=True,
+    mistral_rules=True,
 )
 
 LLAMA = CallFormat(

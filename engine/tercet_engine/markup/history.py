@@ -12,8 +12,8 @@ from tercet_engine.markup.formats import CallFormat
 
 def for_template(messages: Sequence[Message], calls: CallFormat | None) -> list[Message]:
     messages = tidy(messages)
-    if calls and calls.nine_character_ids:
-        messages = [_with_short_ids(message) for message in messages]
+    if calls and calls.mistral_rules:
+        messages = [_with_short_ids(message) for message in _no_user_after_result(messages)]
     return _one_call_a_turn(messages) if calls and calls.between is None else list(messages)
 
 
@@ -52,6 +52,19 @@ def _with_short_ids(message: Message) -> Message:
         return {**message, "tool_call_id": short(message.get("tool_call_id"))}
     calls = [{**call, "id": short(call.get("id"))} for call in message.get("tool_calls", ())]
     return {**message, "tool_calls": calls} if calls else message
+
+
+def _no_user_after_result(messages: Sequence[Message]) -> list[Message]:
+    result: list[Message] = []
+    for message in messages:
+        if message.get("role") == "user" and result and result[-1].get("role") == "tool":
+            result[-1] = {
+                **result[-1],
+                "content": f"{result[-1]['content']}\n\n{message['content']}",
+            }
+        else:
+            result.append(message)
+    return result
 
 
 def _one_call_a_turn(messages: Sequence[Message]) -> list[Message]:

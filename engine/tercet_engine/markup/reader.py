@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from tercet_engine.markup.formats import CallFormat
-from tercet_engine.markup.values import read_value, shape_of
+from tercet_engine.markup.values import properties_of, read_value, shape_of
 from tercet_engine.pieces import Part, Reasoning, Text, ToolCall
 from tercet_engine.thoughts import Thought
 from tercet_engine.tools import Tools
@@ -95,9 +95,9 @@ class Reading:
         if isinstance(arguments, str):
             arguments = json.loads(arguments)
         if self._calls and self._calls.argument:
-            properties = schema.get("properties") or {}
+            properties, other = properties_of(schema), schema.get("additionalProperties")
             arguments = {
-                key: read_value(text, shape_of(properties.get(key), schema))
+                key: read_value(text, shape_of(properties.get(key, other), schema))
                 for key, text in arguments.items()
             }
         text = json.dumps({**arguments}, ensure_ascii=False, allow_nan=False)

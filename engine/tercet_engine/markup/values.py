@@ -34,6 +34,14 @@ def shape_of(schema: Any, root: Mapping[str, Any]) -> Shape:
     return Shape(types, any_text, texts if texts == words else [])
 
 
+def properties_of(root: Mapping[str, Any]) -> dict[str, Any]:
+    """Of all its alternatives."""
+    listed = (branch.get("properties") for branch in _branches(dict(root), root, set()))
+    return {
+        key: schema for each in listed if isinstance(each, dict) for key, schema in each.items()
+    }
+
+
 def read_value(text: str, shape: Shape) -> Any:
     if text in shape.words:
         return text

@@ -65,13 +65,8 @@ class ChatRequest(ConversationRequest):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool | None = None
 
     def job(self) -> Job:
         messages = [m.for_template(f"messages[{i}]") for i, m in enumerate(self.messages)]
-        switches = self.model_dump(
-            include={"add_generation_prompt", "continue_final_message"}, exclude_none=True
-        )
         logprobs = self.top_logprobs if self.logprobs or self.top_logprobs else None
-        return self._chat_job(messages, switches, logprobs=logprobs)
+        return self._chat_job(messages, {}, logprobs=logprobs)

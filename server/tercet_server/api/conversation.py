@@ -1,18 +1,25 @@
 """What the chat APIs share: content, tools, reasoning, and messages as a template takes them."""
 
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from tercet_engine import Chat, Tool, Tools
-from tercet_server.api.fields import Integer, Lenient, Object, Word, unwrapped
+from tercet_server.api.fields import Integer, Lenient, Object, Refusals, Word, unwrapped
 from tercet_server.api.schema import GenerationRequest
 from tercet_server.api.wire import Json
 from tercet_server.errors import invalid, unsupported
 from tercet_server.generation import Job
 
 MAX_MESSAGES = 10_000
+
+ONE_REPLY: Refusals = {
+    "n": ("more than one reply in this API", (1,)),
+    "logprobs": ("this way of asking for logprobs", ()),
+    "return_token_ids": ("returning token ids in this API", ()),
+}
+"""What the APIs that have no choices refuse."""
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "refusal", "reasoning_text", "summary_text")
 
@@ -121,6 +128,12 @@ class _Reasoning(Lenient):
     enabled: bool | None = None
 
 
+class _ThinkingConfig(Lenient):
+    type: Annotated[Literal["enabled", "adaptive", "between_tools", "disabled"], Word]
+    budget_tokens: Integer | None = Field(None, ge=0)
+    display: str | None = None
+
+
 class Thinking(NamedTuple):
     """What a request says of reasoning. None leaves it to the model."""
 
@@ -130,7 +143,7 @@ class Thinking(NamedTuple):
 
 
 class ConversationRequest(GenerationRequest):
-    refused = {**GenerationRequest.refused, "echo": ("echoing a chat", ())}
+    refused: ClassVar[Refusals] = {**GenerationRequest.refused, "echo": ("echoing a chat", ())}
     function_types: ClassVar[Sequence[str]] = ("function",)
 
     tools: Annotated[list[Function], Field(fail_fast=True)] = []
@@ -138,6 +151,10 @@ class ConversationRequest(GenerationRequest):
     parallel_tool_calls: bool = True
     reasoning: _Reasoning = _Reasoning()
     reasoning_effort: Annotated[str, Word] | None = None
+    thinking: _ThinkingConfig | None = None
+    enable_thinking: bool | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
     chat_template_kwargs: Annotated[dict[str, Any], Object] = {}
 
     def _chat_job(self, messages: list[Json], variables: Json, **own: Any) -> Job:
@@ -150,12 +167,20 @@ class ConversationRequest(GenerationRequest):
             budget = 0  # not every template has the switch
         elif effort:
             hints["reasoning_effort"] = effort
-        chat = Chat(messages, hints | variables | self.chat_template_kwargs, self._tools())
+        switches = self.model_dump(
+            include={"add_generation_prompt", "continue_final_message"}, exclude_none=True
+        )
+        chat = Chat(
+            messages, hints | variables | switches | self.chat_template_kwargs, self._tools()
+        )
         return self._job([chat], max_thinking_tokens=budget, **own)
 
     def _thinking(self) -> Thinking:
         effort = self.reasoning.effort or self.reasoning_effort
-        enabled = effort != "none" if effort else self.reasoning.enabled
+        if self.thinking:
+            return Thinking(self.thinking.type != "disabled", effort, self.thinking.budget_tokens)
+        switches = self.enable_thinking, self.reasoning.enabled, effort and effort != "none"
+        enabled = next((switch for switch in switches if isinstance(switch, bool)), None)
         return Thinking(enabled, effort, self.reasoning.max_tokens)
 
     def _tools(self) -> Tools:
@@ -179,7 +204,3 @@ class ConversationRequest(GenerationRequest):
             raise unsupported(f"a tool of the type {tool.type!r:.40}", param)
         name = required(tool.name, f"{param}.name")
         return Tool(name, tool.description, tool.parameters, tool.strict)
-
-    def _refuse_several_replies(self) -> None:
-        if self.n != 1:
-            raise unsupported("more than one reply in this API", "n")

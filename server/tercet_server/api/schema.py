@@ -3,13 +3,13 @@
 import sys
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
 from tercet_engine import Chat, Sampling
 from tercet_server.api.constraints import ConstraintFields
-from tercet_server.api.fields import Integer, Lenient, Object, OneOrMany
+from tercet_server.api.fields import Integer, Lenient, Object, OneOrMany, Refusals
 from tercet_server.errors import invalid, unsupported
 from tercet_server.generation import Job
 
@@ -28,7 +28,7 @@ class ModelRequest(Lenient):
 
 
 class GenerationRequest(ModelRequest, ConstraintFields):
-    refused = {
+    refused: ClassVar[Refusals] = {
         "functions": ("the older form of tool calling", ()),
         "function_call": ("the older form of tool calling", ("none", "auto")),
         "guided_grammar": ("a grammar of your own", ()),
@@ -39,7 +39,8 @@ class GenerationRequest(ModelRequest, ConstraintFields):
         "web_search_options": ("web search", ()),
         "moderation": ("moderation", ()),
         "use_beam_search": ("beam search", ()),
-        "prompt_logprobs": ("scoring the prompt other than by echo", ()),
+        "bad_words": ("banning words", ()),
+        "allowed_token_ids": ("a list of allowed tokens", ()),
         "truncate_prompt_tokens": ("cutting the prompt", ()),
         "suffix": ("filling in the middle", ()),
     }
@@ -63,6 +64,7 @@ class GenerationRequest(ModelRequest, ConstraintFields):
     seed: Integer | None = None
     n: int = 1
     best_of: int | None = None
+    prompt_logprobs: int | None = None
     stop: Annotated[list[str], Field(fail_fast=True), OneOrMany] = []
     stop_token_ids: Annotated[list[int], Field(fail_fast=True), OneOrMany] = []
     ignore_eos: bool = False
@@ -96,6 +98,8 @@ class GenerationRequest(ModelRequest, ConstraintFields):
         sampling = Sampling(**settings | {k: v for k, v in own.items() if v is not None})
         if (self.best_of or 0) > self.n:
             raise unsupported("choosing among replies", "best_of")
+        if self.prompt_logprobs is not None:
+            raise unsupported("scoring the prompt other than by echo", "prompt_logprobs")
         if len(prompts) * self.n > MAX_REPLIES:
             raise invalid(f"the prompts times n may be at most {MAX_REPLIES}", "prompt")
         return Job(

@@ -8,6 +8,7 @@ from pydantic import Field
 from tercet_server.api.constraints import Format
 from tercet_server.api.conversation import (
     MAX_MESSAGES,
+    ONE_REPLY,
     AsParts,
     ConversationRequest,
     Part,
@@ -16,7 +17,7 @@ from tercet_server.api.conversation import (
     required,
     text_of,
 )
-from tercet_server.api.fields import Integer, Lenient, OneOrMany, Word
+from tercet_server.api.fields import Lenient, OneOrMany, Word
 from tercet_server.api.parsing import validated
 from tercet_server.errors import unsupported
 from tercet_server.generation import Job
@@ -58,12 +59,6 @@ class Message(Lenient):
     content: Blocks
 
 
-class ThinkingConfig(Lenient):
-    type: Annotated[Literal["enabled", "adaptive", "between_tools", "disabled"], Word]
-    budget_tokens: Integer | None = Field(None, ge=0)
-    display: str | None = None
-
-
 class OutputConfig(Lenient):
     format: Format | None = None
     effort: Annotated[str, Word] | None = None
@@ -80,6 +75,7 @@ class ContextManagement(Lenient):
 class MessagesRequest(ConversationRequest):
     refused = {
         **ConversationRequest.refused,
+        **ONE_REPLY,
         "thread": ("keeping a thread on the server", ()),
         "container": ("running code on the server", ()),
         "mcp_servers": ("calling MCP servers", ()),
@@ -91,7 +87,6 @@ class MessagesRequest(ConversationRequest):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: Blocks = []
     stop_sequences: Annotated[list[str], Field(fail_fast=True), OneOrMany] = []
-    thinking: ThinkingConfig | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: Format | None = None
     context_management: ContextManagement = ContextManagement()
@@ -109,7 +104,6 @@ class MessagesRequest(ConversationRequest):
         return super().formats() | {param: given for param, given in own.items() if given}
 
     def job(self) -> Job:
-        self._refuse_several_replies()
         for edit in self.context_management.edits:
             # To clear old blocks only saves room, and a prompt that lacks it is refused.
             if not edit.type.startswith("clear_"):
@@ -129,10 +123,7 @@ class MessagesRequest(ConversationRequest):
         return self._chat_job(messages, variables, stop=[*self.stop_sequences, *self.stop])
 
     def _thinking(self) -> Thinking:
-        if self.thinking is None:
-            return super()._thinking()._replace(effort=self.output_config.effort)
-        thinks = self.thinking.type != "disabled"
-        return Thinking(thinks, self.output_config.effort, self.thinking.budget_tokens)
+        return super()._thinking()._replace(effort=self.output_config.effort)
 
     def _blocks(self) -> Iterator[Block]:
         yield from self.system

@@ -1,8 +1,9 @@
 """A reply in the Responses API. The whole response is what its events have built."""
 
 import time
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from itertools import count
+from itertools import accumulate, count
 from typing import ClassVar
 
 import trio
@@ -90,12 +91,23 @@ class ResponsesDialect:
             yield self._item_event("added", self._text_item("in_progress", []))
             yield self._part_event("content_part.added", part=self._content())
         self._texts.append(part.text)
+        tokens = self._tokens_of(part.text)
         if isinstance(part, Text):
-            logprobs, self._unsent = logprobs_json(self._unsent), []
-            self._logprobs += logprobs
+            self._logprobs += (logprobs := logprobs_json(tokens))
             yield self._part_event("output_text.delta", delta=part.text, logprobs=logprobs)
         else:
             yield self._part_event("reasoning_text.delta", delta=part.text)
+
+    def _tokens_of(self, text: str) -> list[Logprob]:
+        """Take the tokens that spell this text, and drop those of any markup before it."""
+        spelled = text.encode()
+        start = b"".join(token.token for token in self._unsent).find(spelled)
+        ends = list(accumulate(len(token.token) for token in self._unsent))
+        first, last = 0, len(ends)  # if it began in a token that has been sent
+        if start >= 0:
+            first, last = bisect_right(ends, start), bisect_left(ends, start + len(spelled)) + 1
+        tokens, self._unsent = self._unsent[first:last], self._unsent[last:]
+        return tokens
 
     def _close(self, status: str) -> Iterator[Json]:
         if self._open is None:

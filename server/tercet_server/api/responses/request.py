@@ -1,6 +1,7 @@
 """A request in the Responses API, with the stored responses that it refers to."""
 
 import json
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, Literal
@@ -10,6 +11,7 @@ from pydantic import BeforeValidator, Field, PrivateAttr
 from tercet_server.api.constraints import Format
 from tercet_server.api.conversation import (
     MAX_MESSAGES,
+    ONE_REPLY,
     Content,
     ConversationRequest,
     Transcript,
@@ -23,6 +25,9 @@ from tercet_server.api.wire import Json, encode
 from tercet_server.errors import ApiError, invalid, unsupported
 from tercet_server.generation import Job
 from tercet_server.store import Store, Stored
+
+# The last events repeat them all, several times, and are encoded on the event loop.
+MAX_LOGPROBS_A_RESPONSE = 20_000
 
 _LOGPROBS = "message.output_text.logprobs"
 _REPEATED = (
@@ -90,6 +95,7 @@ class TextOptions(Lenient):
 class ResponsesRequest(ConversationRequest):
     refused = {
         **ConversationRequest.refused,
+        **ONE_REPLY,
         "background": ("running in the background", ()),
         "conversation": ("a conversation object", ()),
         "prompt": ("a stored prompt", ()),
@@ -126,7 +132,6 @@ class ResponsesRequest(ConversationRequest):
         return sum(stored.size for stored in self._stored.values())
 
     def job(self) -> Job:
-        self._refuse_several_replies()
         transcript = self._history()
         outputs = {
             item["id"]: item
@@ -145,7 +150,10 @@ class ResponsesRequest(ConversationRequest):
         self._conversation = encode(transcript.messages)
         opening = [{"role": "system", "content": self.instructions}] if self.instructions else []
         logprobs = self.top_logprobs if self.top_logprobs or _LOGPROBS in self.include else None
-        job = self._chat_job(opening + transcript.messages, {}, logprobs=logprobs)
+        cap = None
+        if logprobs is not None:
+            cap = min(self._cap(least=1) or sys.maxsize, MAX_LOGPROBS_A_RESPONSE // (1 + logprobs))
+        job = self._chat_job(opening + transcript.messages, {}, logprobs=logprobs, max_tokens=cap)
         return replace(job, params={**job.params, "messages": "input"})
 
     def settings(self) -> Json:

@@ -41,8 +41,7 @@ class _ResponsesSocket(ReplySocket):
             raise bad_id("stream_id")
         match message.get("type"):
             case "response.create":
-                request = await parse_beside(size, partial(validated, ResponsesRequest, message))
-                await self.start(partial(self._reply, lane, request, size))
+                await self.start(partial(self._reply, lane, message, size))
             case "response.cancel":
                 named = message.get("response_id")
                 for its_lane, [running, *_] in self._lanes.items():
@@ -55,12 +54,13 @@ class _ResponsesSocket(ReplySocket):
         lane = message.get("stream_id")
         return _on(lane if is_id(lane) else None, _error(error))
 
-    async def _reply(self, lane: Lane, request: ResponsesRequest, size: int, turn: Turn) -> None:
+    async def _reply(self, lane: Lane, message: Json, size: int, turn: Turn) -> None:
         turns = self._lanes.setdefault(lane, deque())
         turns.append(turn)
         if len(turns) > 1:
             await turns[-2].ended.wait()
-        try:
+        try:  # only now, as an error has no id, and is taken for that of the running response
+            request = await parse_beside(size, partial(validated, ResponsesRequest, message))
             job, dialect = await prepare(request, size, turn.record, self)
             if not request.generate:  # it only sets up a conversation for the next to go on from
                 turn.record.model = self._service.models.find(job.model).id
