@@ -34,7 +34,7 @@ find_package(Threads REQUIRED)
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE
-  ${src}/module.cpp ${src}/processor.cpp ${src}/pool.cpp ${src}/program.cpp ${src}/sampling.cpp)
+  ${src}/module.cpp ${src}/processor.cpp ${src}/pool.cpp ${src}/program.cpp ${src}/routes.cpp ${src}/sampling.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads)
 install(TARGETS _native LIBRARY DESTINATION ${package})

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from bench.workloads import Workload
 from tercet_engine.machine import available_cores
-from tercet_engine.models.decoder import Architecture
+from tercet_engine.models.architecture import Architecture
 from tercet_kernels.cpu.memory import reserve
 
 _READ_BYTES = 2**30  # far more than any processor's cache

@@ -16,8 +16,9 @@ import torch
 from transformers import AutoTokenizer
 
 from tercet_engine.machine import available_cores
+from tercet_engine.models.building import load_decoder
 from tercet_engine.models.checkpoint import Checkpoint
-from tercet_engine.models.llama import load_decoder, read_architecture
+from tercet_engine.models.families import read_architecture
 from tercet_engine.models.weights import Weights
 from tercet_kernels.interface import BLOCK_SIZE, Batch, Capacity, Span
 from tercet_kernels.selection import choose_backend

@@ -1,7 +1,7 @@
 """The engine's two scopes: one that holds a model, and one that holds a request."""
 
 import os
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -38,6 +38,7 @@ class Engine:
         text: ModelText | EmbeddingText,
         backend: str,
         default_max_tokens: int,
+        adapters: Sequence[str] = (),
     ) -> None:
         self.backend = backend
         """The back end in use, such as `cpu-avx2` or `reference`."""
@@ -45,6 +46,8 @@ class Engine:
         """The most tokens that a prompt and its reply may have together."""
         self.embeds = isinstance(text, EmbeddingText)
         """Whether the model makes embeddings. If not, it generates."""
+        self.adapters = tuple(adapters)
+        """The names of its LoRA adapters."""
         self._bridge = bridge
         self._text = text
         self._text_threads = trio.CapacityLimiter(_TEXT_THREADS)
@@ -53,22 +56,26 @@ class Engine:
             self._replies = Replies(text, default_max_tokens, self._text_threads)
 
     def generate(
-        self, prompt: Prompt, sampling: Sampling | None = None
+        self, prompt: Prompt, sampling: Sampling | None = None, *, adapter: str | None = None
     ) -> AbstractAsyncContextManager[Stream]:
         """Generate until the block exits. By then its KV blocks are free, however it exited.
 
-        The prompt is a text to continue, token ids, or a `Chat`.
+        The prompt is a text to continue, token ids, or a `Chat`. `adapter` is one of `adapters`.
 
         Raises:
             InvalidRequestError: if the prompt or a setting does not fit the model.
             OverloadedError: if the queue is full.
             EngineStoppedError: if the engine has closed or failed.
         """
-        return self.generate_batch([prompt], sampling)
+        return self.generate_batch([prompt], sampling, adapter=adapter)
 
     @asynccontextmanager
     async def generate_batch(
-        self, prompts: Sequence[Prompt], sampling: Sampling | None = None
+        self,
+        prompts: Sequence[Prompt],
+        sampling: Sampling | None = None,
+        *,
+        adapter: str | None = None,
     ) -> AsyncIterator[Stream]:
         """`generate` for several prompts, which are admitted or refused as one.
 
@@ -76,8 +83,11 @@ class Engine:
         """
         if self._replies is None:
             raise InvalidRequestError("this model makes embeddings, and cannot generate", "model")
+        if adapter is not None and adapter not in self.adapters:
+            raise InvalidRequestError(f"this model has no adapter {adapter!r:.100}", "adapter")
+        index = -1 if adapter is None else self.adapters.index(adapter)
         self._bridge.check_room(1)  # before the costly work, and again when the lease is taken
-        choices = await self._replies.prepare(prompts, sampling or Sampling())
+        choices = await self._replies.prepare(prompts, sampling or Sampling(), index)
         async with self._bridge.lease([choice.request for choice in choices]) as lease:
             yield Stream(lease, choices)
 
@@ -184,11 +194,13 @@ async def open_engine(
     chat_template: str | None = None,
     overlap: bool | None = None,
     random_weights: bool = False,
+    lora: Mapping[str, str | os.PathLike[str]] | None = None,
 ) -> AsyncIterator[Engine]:
     """Load a model from a Hugging Face id or a folder, and run it until the block exits.
 
-    The options are those of `tercet serve`, but `chat_template` is the template's text. Those that
-    are None or "auto" are chosen for the machine and the model.
+    The options are those of `tercet serve`, but `chat_template` is the template's text, and
+    `lora` has each adapter's folder or id by its name. Those that are None or "auto" are chosen for
+    the machine and the model.
 
     Raises:
         LoadError: if the model cannot be served.
@@ -225,6 +237,7 @@ async def open_engine(
             bits=_BITS[quantize],
             speculate=speculate == "ngram",
             overlap=overlap,
+            lora={name: os.fspath(source) for name, source in (lora or {}).items()},
             **sizes,
         )
         return load_model(os.fspath(model), options)
@@ -238,7 +251,7 @@ async def open_engine(
         overlap=loaded.overlap,
     )
     async with running(bridge):
-        yield Engine(bridge, loaded.text, loaded.backend, default_max_tokens)
+        yield Engine(bridge, loaded.text, loaded.backend, default_max_tokens, list(lora or ()))
 
 
 @asynccontextmanager

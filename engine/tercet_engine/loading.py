@@ -11,14 +11,18 @@ from tercet_engine.grammar.guides import Guides
 from tercet_engine.grammar.vocabulary import Vocabulary
 from tercet_engine.machine import available_cores
 from tercet_engine.markup.detection import detect_markup
+from tercet_engine.models.adapters import Adapter
+from tercet_engine.models.architecture import Architecture
+from tercet_engine.models.building import load_decoder
 from tercet_engine.models.checkpoint import Checkpoint
-from tercet_engine.models.llama import load_decoder, read_architecture
+from tercet_engine.models.fallback import Fallback, Outline
+from tercet_engine.models.families import has_family, read_architecture
 from tercet_engine.models.stand_ins import STAND_IN_TEMPLATE, RandomWeights, stand_in_tokenizer
 from tercet_engine.models.weights import Weights
 from tercet_engine.options import Options
 from tercet_engine.plan import Runner
 from tercet_engine.prompts import ModelText
-from tercet_engine.runner import ModelRunner
+from tercet_engine.runner import Model, ModelRunner
 from tercet_engine.sampling import model_defaults
 from tercet_engine.scheduler import Scheduler
 from tercet_engine.sizing import cache_blocks, estimated_room, measured_room
@@ -58,13 +62,22 @@ def _backend(checkpoint: Checkpoint, options: Options) -> Backend:
         raise LoadError(str(error)) from error
 
 
+def _eager_backend(checkpoint: Checkpoint, options: Options, kind: str, dtype: str) -> Backend:
+    """For a model that runs on transformers' modules. `dtype` is its default."""
+    wishes = {
+        "--quantize": options.bits,
+        "--lora": options.lora,
+        "--random-weights": options.random_weights,
+        f"--backend {options.backend}": options.backend not in ("auto", "reference"),
+    }
+    for flag in filter(wishes.get, wishes):
+        raise LoadError(f"{flag} is not supported for {kind}, which runs on transformers' modules")
+    dtype = dtype if options.dtype == "auto" else options.dtype
+    return _backend(checkpoint, replace(options, backend="reference", dtype=dtype))
+
+
 def _load_embedder(checkpoint: Checkpoint, options: Options) -> LoadedModel:
-    if options.bits or options.random_weights or options.backend not in ("auto", "reference"):
-        raise LoadError(
-            "an embedding model runs on the reference back end, with its weights as they are"
-        )
-    dtype = "float32" if options.dtype == "auto" else options.dtype
-    backend = _backend(checkpoint, replace(options, backend="reference", dtype=dtype))
+    backend = _eager_backend(checkpoint, options, "an embedding model", "float32")
     on_cpu = backend.device.type == "cpu"
     max_running = options.max_running or (64 if on_cpu else 256)
     step_tokens = options.step_tokens or (1024 if on_cpu else 16384)
@@ -86,14 +99,21 @@ def _load_embedder(checkpoint: Checkpoint, options: Options) -> LoadedModel:
 
 
 def _load_generator(checkpoint: Checkpoint, options: Options) -> LoadedModel:
-    architecture = read_architecture(checkpoint.config)
-    backend = _backend(checkpoint, options)
-    bits, kv_cache_tokens = options.bits, options.kv_cache_tokens
-    room = estimated_room(architecture, backend, bits)
-    blocks = cache_blocks(architecture, backend, room, kv_cache_tokens)
-    limits = (architecture.max_positions, options.max_context, kv_cache_tokens)
+    shape: Architecture | Outline
+    kv_cache_tokens = options.kv_cache_tokens
+    if has_family(checkpoint.config):
+        shape, backend = read_architecture(checkpoint.config), _backend(checkpoint, options)
+    else:
+        shape = Outline(checkpoint.config)
+        # Checkpoints from before configs had a dtype are in float32.
+        dtype = "auto" if shape.config.dtype or shape.method else "float32"
+        backend = _eager_backend(checkpoint, options, f"this {shape.kind} model", dtype)
+    room = estimated_room(shape.weight_bytes(backend.dtype, options.bits), backend)
+    if isinstance(shape, Architecture):  # the fallback's are known only once it has run
+        cache_blocks(shape.cache_shapes, backend, room, kv_cache_tokens)
+    limits = (shape.max_positions, options.max_context, kv_cache_tokens)
     context = min(limit for limit in limits if limit)
-    text = _model_text(checkpoint, options.chat_template, architecture.vocabulary, context)
+    text = _model_text(checkpoint, options.chat_template, shape.vocabulary, context)
 
     on_cpu = backend.device.type == "cpu"
     max_running = options.max_running or (64 if on_cpu else 256)
@@ -103,17 +123,11 @@ def _load_generator(checkpoint: Checkpoint, options: Options) -> LoadedModel:
     capacity = Capacity(step_tokens, sampled_rows, context)
     threads = min(options.threads or available_cores(), _MASK_THREADS)
     guides = Guides(text.grammar_vocabulary, threads) if text.grammar_vocabulary else None
-    weights = (
-        RandomWeights(backend.device)
-        if options.random_weights
-        else Weights(checkpoint.weight_files())
-    )
     try:
-        decoder = load_decoder(architecture, weights, backend, context, bits)
-        if not on_cpu:
-            room = measured_room(decoder, backend, capacity)
-            blocks = cache_blocks(architecture, backend, room, kv_cache_tokens)
-        runner = ModelRunner(decoder, backend, blocks, capacity, guides)
+        model = _model(shape, checkpoint, backend, context, options)
+        room = room if on_cpu else measured_room(model, backend, capacity)
+        blocks = cache_blocks(model.cache_shapes, backend, room, kv_cache_tokens)
+        runner = ModelRunner(model, backend, blocks, capacity, guides)
     except LoadError:
         raise
     except Exception as error:  # memory, a driver or a compiler
@@ -133,6 +147,24 @@ def _load_generator(checkpoint: Checkpoint, options: Options) -> LoadedModel:
         overlap=backend.asynchronous if options.overlap is None else options.overlap,
         max_running=max_running,
     )
+
+
+def _model(
+    shape: Architecture | Outline,
+    checkpoint: Checkpoint,
+    backend: Backend,
+    context: int,
+    options: Options,
+) -> Model:
+    if isinstance(shape, Outline):
+        logger.info("%s runs on transformers' modules, which are slower than ours", shape.kind)
+        return Fallback(shape, checkpoint, backend)
+    adapters = [Adapter(name, source) for name, source in options.lora.items()]
+    if options.random_weights:
+        weights: Weights = RandomWeights(backend.device)
+    else:
+        weights = Weights(checkpoint.weight_files())
+    return load_decoder(shape, weights, backend, context, options.bits, adapters)
 
 
 def _model_text(

@@ -1,5 +1,6 @@
 """How to load a model: the arguments of `open_engine` that the loading thread needs."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 
@@ -11,6 +12,7 @@ class Options:
     bits: int | None
     speculate: bool
     overlap: bool | None
+    lora: Mapping[str, str]
     chat_template: str | None
     random_weights: bool
     threads: int | None

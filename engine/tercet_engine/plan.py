@@ -35,6 +35,8 @@ class Request:
     """The same for all replies of one caller's request."""
     grammar: Grammar | None = None
     thought_cap: ThoughtCap | None = None
+    adapter: int = -1
+    """Which of the model's adapters it uses, if any."""
 
 
 class Chunk(NamedTuple):

@@ -25,7 +25,9 @@ class Replies:
         self._compiler = text.grammar_vocabulary and Compiler(text.grammar_vocabulary.tokens)
         self._request_ids = itertools.count()
 
-    async def prepare(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Choice]:
+    async def prepare(
+        self, prompts: Sequence[Prompt], sampling: Sampling, adapter: int
+    ) -> list[Choice]:
         if isinstance(prompts, str) or not prompts:
             raise InvalidRequestError("a batch must be a list of at least one prompt", "prompt")
 
@@ -40,13 +42,17 @@ class Replies:
             await self._compiler.compile(b.source) if self._compiler and b.source else None
             for b in briefs
         ]
-        choices = self._choices(briefs, grammars, resolved)
+        choices = self._choices(briefs, grammars, resolved, adapter)
         return await trio.to_thread.run_sync(
             lambda: list(choices), limiter=self._threads, abandon_on_cancel=True
         )
 
     def _choices(
-        self, briefs: Sequence[Brief], grammars: Sequence[Grammar | None], sampling: Sampling
+        self,
+        briefs: Sequence[Brief],
+        grammars: Sequence[Grammar | None],
+        sampling: Sampling,
+        adapter: int,
     ) -> Iterator[Choice]:
         end_tokens = frozenset(sampling.stop_token_ids)
         if not sampling.ignore_eos:
@@ -68,6 +74,7 @@ class Replies:
                     group=group,
                     grammar=grammar,
                     thought_cap=its_brief.thought_cap,
+                    adapter=adapter,
                 )
                 yield Choice(next(indexes), request, its_brief, self._text.tokenizer, length_reason)
 

@@ -1,21 +1,40 @@
 """Turns a plan into one forward pass and one sampling call."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any, Protocol
 
 import torch
 
 from tercet_engine.draws import draw_for, draw_of
 from tercet_engine.errors import one_line
 from tercet_engine.grammar.guides import Guides, Place
-from tercet_engine.models.decoder import Decoder
 from tercet_engine.plan import Chunk, DeviceLostError, Failure, Plan, Result, Token
-from tercet_kernels.interface import Backend, Batch, Capacity, Carried, Sample, Samples, Span
+from tercet_kernels.interface import (
+    Backend,
+    Batch,
+    Cache,
+    CacheShape,
+    Capacity,
+    Carried,
+    Operations,
+    Sample,
+    Samples,
+    Span,
+)
 
 # Only PyTorch's GPU allocator has an error type of its own.
 _OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+
+
+class Model(Protocol):
+    @property
+    def cache_shapes(self) -> Sequence[CacheShape]: ...
+
+    def forward(self, ops: Operations[Any], caches: Sequence[Cache]) -> Any:
+        """The logits of the rows that sample."""
 
 
 @dataclass
@@ -39,13 +58,13 @@ class ModelRunner:
 
     def __init__(
         self,
-        model: Decoder,
+        model: Model,
         backend: Backend,
         blocks: int,
         capacity: Capacity,
         guides: Guides | None = None,
     ) -> None:
-        caches = [backend.cache(shape, blocks) for shape in model.architecture.cache_shapes]
+        caches = [backend.cache(shape, blocks) for shape in model.cache_shapes]
         self._backend = backend
         self._guides = guides
         self._forward = backend.record(lambda ops: model.forward(ops, caches), capacity)
@@ -56,6 +75,7 @@ class ModelRunner:
             [token_id for chunk in plan for token_id in (*chunk.token_ids, *chunk.drafts)],
             [Span(c.start, c.rows, c.blocks, c.draws) for c in plan],
             carried=self._carried(plan),
+            adapters=_adapters(plan),
         )
         with plain_errors():
             self._in_flight.append(_Step([c for c in plan if c.draws], self._forward(batch)))
@@ -127,6 +147,12 @@ class ModelRunner:
             return tokens
         kept = self._guides.advance(chunk.request.id, tokens[scored:], chunk.drafts)
         return kept if isinstance(kept, Failure) else tokens[:scored] + kept
+
+
+def _adapters(plan: Plan) -> list[int]:
+    if all(chunk.request.adapter < 0 for chunk in plan):
+        return []
+    return [chunk.request.adapter for chunk in plan for _ in range(chunk.rows)]
 
 
 def _place(chunk: Chunk, latest: Result) -> Place:

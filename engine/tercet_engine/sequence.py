@@ -137,6 +137,6 @@ class Sequence:
         while len(self._hashes) <= index:
             start = len(self._hashes) * self._block_size
             tokens = array("q", self._tokens[start : start + self._block_size]).tobytes()
-            parent = self._hashes[-1] if self._hashes else b""
+            parent = self._hashes[-1] if self._hashes else b"%d:" % self.request.adapter
             self._hashes.append(blake2b(parent + tokens, digest_size=16).digest())
         return self._hashes[index]

@@ -1,16 +1,16 @@
 """How large the KV cache may be."""
 
 import gc
+from collections.abc import Sequence
 
 import torch
 
 from tercet_engine.errors import LoadError
 from tercet_engine.machine import available_memory
-from tercet_engine.models.decoder import Architecture, Decoder
 from tercet_engine.plan import Chunk, Request
-from tercet_engine.runner import ModelRunner
+from tercet_engine.runner import Model, ModelRunner
 from tercet_engine.sampling import MAX_LOGPROBS, Sampling
-from tercet_kernels.interface import BLOCK_SIZE, Backend, Capacity
+from tercet_kernels.interface import BLOCK_SIZE, Backend, CacheShape, Capacity
 
 _CPU_CACHE_BYTES = 4 * 2**30
 _MAX_DEFAULT_CACHE_TOKENS = 2**20  # a tiny model would get tens of millions
@@ -23,12 +23,12 @@ def free_memory(device: torch.device) -> int:
     return available_memory() if device.type == "cpu" else torch.cuda.mem_get_info(device)[0]
 
 
-def estimated_room(architecture: Architecture, backend: Backend, bits: int | None) -> int:
+def estimated_room(weight_bytes: int, backend: Backend) -> int:
     """Bytes for the cache, worked out before the weights are loaded."""
     if backend.device.type == "cuda":
         _give_back_unused()  # an engine that came before may have left much
     free = free_memory(backend.device)
-    needed = architecture.weight_bytes(backend.dtype, bits) + _WORKING_BYTES
+    needed = weight_bytes + _WORKING_BYTES
     if needed >= free:
         raise LoadError(
             f"not enough memory: the model needs {_gib(needed)} and a KV cache, "
@@ -37,13 +37,13 @@ def estimated_room(architecture: Architecture, backend: Backend, bits: int | Non
     return free - needed
 
 
-def measured_room(decoder: Decoder, backend: Backend, capacity: Capacity) -> int:
+def measured_room(model: Model, backend: Backend, capacity: Capacity) -> int:
     """Bytes for the cache on a GPU: what is free at the peak of the largest step.
 
     A trial runner with one block records and runs that step, so its graphs and workspaces count.
     """
     _give_back_unused()
-    runner = ModelRunner(decoder, backend, 1, capacity)
+    runner = ModelRunner(model, backend, 1, capacity)
     # The most rows that sample, and then the longest chunk, some way into its prompt.
     spans, rows = min(capacity.spans, capacity.rows), min(capacity.rows, capacity.positions)
     wide = [_trial(index, 0, (rows + index) // spans or 1) for index in range(spans)]
@@ -71,9 +71,9 @@ def _give_back_unused() -> None:
 
 
 def cache_blocks(
-    architecture: Architecture, backend: Backend, room: int, wanted_tokens: int | None
+    shapes: Sequence[CacheShape], backend: Backend, room: int, wanted_tokens: int | None
 ) -> int:
-    block_bytes = sum(map(backend.block_bytes, architecture.cache_shapes))
+    block_bytes = sum(map(backend.block_bytes, shapes))
     if wanted_tokens is None:
         on_cpu = backend.device.type == "cpu"
         share = min(room // 2, _CPU_CACHE_BYTES) if on_cpu else room

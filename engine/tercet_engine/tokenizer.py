@@ -10,6 +10,7 @@ import tokenizers
 
 from tercet_engine.chat import Chat, Message, render
 from tercet_engine.errors import InvalidRequestError, LoadError, one_line
+from tercet_engine.models.checkpoint import read_json
 from tercet_engine.text import Detokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -25,7 +26,7 @@ class Tokenizer:
 
         try:
             loaded: Any = (
-                transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+                _from_folder(source)
                 if isinstance(source, Path)
                 else transformers.PreTrainedTokenizerFast(tokenizer_object=source)
             )
@@ -179,6 +180,23 @@ class Tokenizer:
         template = self._tool_template if variables.get("tools") else self._template
         rendered = render_jinja_template(conversations, chat_template=template, **arguments)
         return str(rendered[0][0])
+
+
+def _from_folder(folder: Path) -> Any:
+    import transformers
+
+    settings = read_json(folder / "tokenizer_config.json")
+    name = str(settings.get("tokenizer_class")).removesuffix("Fast")
+    if "auto_map" not in settings or hasattr(transformers, name):
+        # With no config, AutoTokenizer would want to run the code that the model's config names.
+        has_code = "auto_map" in read_json(folder / "config.json")
+        options = {"config": transformers.PreTrainedConfig()} if has_code else {}
+        return transformers.AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=False, **options
+        )
+    if not (folder / "tokenizer.json").is_file():
+        raise ValueError("it needs code of its own, which is never run; add a tokenizer.json")
+    return transformers.PreTrainedTokenizerFast.from_pretrained(folder)
 
 
 def _byte_alphabet() -> dict[str, bytes]:

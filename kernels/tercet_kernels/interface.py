@@ -1,6 +1,6 @@
 """What a model may ask of a back end, and what a step passes to it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
@@ -21,6 +21,7 @@ Weight: TypeAlias = torch.Tensor | Quantized
 
 # Each back end lays these out its own way. A model only hands them back to it.
 Matrix: TypeAlias = Any
+Stack: TypeAlias = Any
 Cache: TypeAlias = Any
 
 
@@ -57,6 +58,8 @@ class Batch:
     spans: Sequence[Span]
     embeddings: torch.Tensor | None = None  # [ready rows, hidden]
     carried: Carried | None = None
+    adapters: Sequence[int] = ()
+    """For each row, which matrices of the adapters' stacks it uses, or -1. Empty if none does."""
 
     def sampled_rows(self) -> list[int]:
         ends = zip(accumulate(span.length for span in self.spans), self.spans, strict=True)
@@ -150,6 +153,10 @@ class ReadySamples:
         return self.samples
 
 
+def constant_dtype(values: torch.Tensor) -> torch.dtype:
+    return torch.float32 if values.is_floating_point() else torch.int32
+
+
 def _token_id(sample: Sample | None) -> int:
     return sample.token_id if sample else 0
 
@@ -162,6 +169,26 @@ class Operations(Protocol[Rows]):
 
     def linear(self, x: Rows, matrix: Matrix) -> Rows:
         """`x @ weight.T + bias`."""
+
+    def columns(self, x: Rows, order: torch.Tensor) -> Rows:
+        """`x[:, order]`."""
+
+    def experts(
+        self, x: Rows, scores: Rows, gate_up: Stack, down: Stack, count: int, normalize: bool
+    ) -> Rows:
+        """Each row through the gated networks with its `count` highest scores.
+
+        They are weighted by the softmax of all the scores or, to `normalize`, of only theirs.
+        """
+
+    def adapters(self) -> Rows:
+        """Each row's adapter, for `add_adapted`. Only `sampled_rows` takes it besides."""
+
+    def add_adapted(self, y: Rows, x: Rows, adapters: Rows, down: Stack, up: Stack) -> Rows:
+        """`y`, plus `x` through its row's matrix of `down` and then that of `up`."""
+
+    def head_norm(self, x: Rows, weights: torch.Tensor, eps: float) -> Rows:
+        """`rms_norm` of each of a row's first heads, by its row of `[heads, head_dim]` weights."""
 
     def rms_norm(self, x: Rows, weight: torch.Tensor, eps: float) -> Rows:
         """Scale each row to a root mean square of 1, then by `weight`."""
@@ -207,8 +234,11 @@ class Backend(Protocol):
     def matrix(self, weight: Weight, bias: torch.Tensor | None = None) -> Matrix:
         """Copy in a `[outputs, inputs]` weight, for `linear` and `embed`."""
 
+    def stack(self, weights: Iterable[Weight]) -> Stack:
+        """Copy in weights of one shape and format, of which each row will pick its own."""
+
     def constant(self, values: torch.Tensor) -> torch.Tensor:
-        """Copy in a norm's weight or a table of rotations."""
+        """Copy in a norm's weight, a table of rotations, or an order of columns."""
 
     def cache(self, shape: CacheShape, blocks: int) -> Cache:
         """Reserve one layer's KV cache. On a CPU, only pages that get written take memory."""

@@ -1,7 +1,9 @@
 """Weights as small integers: one description, which every back end packs in its own way."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -59,6 +61,17 @@ class Quantized:
         codes = self.codes if self.bits == 8 else torch.cat([self.codes & 15, self.codes >> 4], -1)
         values = (codes.float() - self.zeros[..., None]) * self.scales[..., None]
         return values.flatten(1)[:, : self.inputs].to(dtype)
+
+
+def joined(weights: Sequence[Tensor | Quantized]) -> Tensor | Quantized:
+    """Weights of one format, with their outputs end to end."""
+    first, packed = weights[0], [weight for weight in weights if isinstance(weight, Quantized)]
+    if len(weights) == 1:
+        return first
+    if not isinstance(first, Quantized):
+        return torch.cat(cast(list[Tensor], weights))
+    parts = ([getattr(weight, name) for weight in packed] for name in ("codes", "scales", "zeros"))
+    return Quantized(first.bits, first.inputs, *map(torch.cat, parts))
 
 
 def bytes_a_weight(bits: int) -> float:

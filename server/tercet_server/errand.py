@@ -5,10 +5,9 @@ from typing import Literal
 
 import trio
 
-from tercet_engine import Engine
 from tercet_server.errors import ApiError
 from tercet_server.record import Record
-from tercet_server.registry import Registry
+from tercet_server.registry import Registry, Served
 
 Stop = Literal["cancelled", "shutdown", "too_many_logprobs"]
 
@@ -29,10 +28,10 @@ class Errand:
             self._stopped_by = reason
             self.scope.cancel()
 
-    def engine(self, name: str | None) -> Engine:
-        model = self._models.find(name)
-        self._record.model = model.id
-        return model.loaded_engine()
+    def resolve(self, name: str | None) -> Served:
+        served = self._models.resolve(name)
+        self._record.model = served.id
+        return served
 
     def interruption(self, missed: str) -> ApiError:
         """The error for work that a shutdown or a deadline ended, before what it `missed`."""

@@ -77,8 +77,10 @@ class Generation(Errand):
         self._decided.set()
 
     async def _generate(self) -> None:
-        engine = self.engine(self._job.model)
-        async with engine.generate_batch(self._job.prompts, self._job.sampling) as stream:
+        job = self._job
+        model, adapter = self.resolve(job.model)
+        engine = model.loaded_engine()
+        async with engine.generate_batch(job.prompts, job.sampling, adapter=adapter) as stream:
             self._record.stream = stream
             self._decided.set()
             unfinished = self.replies

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import structlog
 import trio
@@ -18,6 +18,7 @@ class Model:
     def __init__(self, settings: Settings) -> None:
         self.id = settings.model_id
         self.created = int(time.time())
+        self.adapters = settings.adapters()
         self.engine: Engine | None = None
         self._settings = settings
         self._chat_template = settings.read_chat_template()
@@ -63,6 +64,7 @@ class Model:
                 chat_template=self._chat_template,
                 overlap=settings.overlap,
                 random_weights=settings.random_weights,
+                lora=self.adapters,
             ) as self.engine:
                 on_ready()
                 logger.info(
@@ -78,6 +80,17 @@ class Model:
             self._stopped = True
 
 
+class Served(NamedTuple):
+    """What a client can name as its model."""
+
+    model: Model
+    adapter: str | None
+
+    @property
+    def id(self) -> str:
+        return self.adapter or self.model.id
+
+
 class Registry:
     def __init__(self, settings: Settings) -> None:
         self._models = [Model(settings)]
@@ -85,15 +98,21 @@ class Registry:
     def __iter__(self) -> Iterator[Model]:
         return iter(self._models)
 
+    def served(self) -> list[Served]:
+        return [Served(model, name) for model in self._models for name in (None, *model.adapters)]
+
     def find(self, name: str | None) -> Model:
-        """The model of this id. With no id, the only one."""
-        for model in self._models:
+        return self.resolve(name).model
+
+    def resolve(self, name: str | None) -> Served:
+        """What is served under this id. With no id, the only model."""
+        for served in self.served():
             # A folder's slashes do not survive being typed, or being put in a URL.
-            if not name or _segments(name) == _segments(model.id):
-                return model
-        served = ", ".join(model.id for model in self._models)
+            if not name or _segments(name) == _segments(served.id):
+                return served
+        ids = ", ".join(served.id for served in self.served())
         raise ApiError(
-            404, "model_not_found", f"there is no model {name!r:.200}; served: {served}", "model"
+            404, "model_not_found", f"there is no model {name!r:.200}; served: {ids}", "model"
         )
 
 

@@ -93,7 +93,7 @@ class Service:
         self._begin(errand)
         try:
             with errand.scope:
-                yield errand.engine(model)
+                yield errand.resolve(model).model.loaded_engine()
         except EngineError as error:
             raise api_error(error, params) from None
         finally:

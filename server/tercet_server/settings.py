@@ -3,13 +3,25 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, SecretStr, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 
 def _split_commas(value: str | list[str]) -> list[str]:
     entries = [value] if isinstance(value, str) else value
     return [name.strip() for entry in entries for name in entry.split(",") if name.strip()]
+
+
+def _check_adapters(entries: list[str]) -> list[str]:
+    adapters = _by_name(entries)
+    if len(adapters) < len(entries) or not all([*adapters, *adapters.values()]):
+        raise ValueError("each must be NAME=PATH, with a name of its own")
+    return entries
+
+
+def _by_name(entries: list[str]) -> dict[str, str]:
+    pairs = (entry.partition("=") for entry in entries)
+    return {name.strip(): source.strip() for name, _, source in pairs}
 
 
 Names = Annotated[list[str], NoDecode, BeforeValidator(_split_commas)]
@@ -35,6 +47,9 @@ class Settings(BaseSettings):
     )
     chat_template: Path | None = Field(
         None, description="A Jinja file to use in place of the model's template."
+    )
+    lora: Annotated[Names, AfterValidator(_check_adapters)] = Field(
+        [], description="LoRA adapters as `NAME=PATH`, each served as a model of that name."
     )
     random_weights: bool = Field(
         False, description="Build the model from its config.json alone, for benchmarks."
@@ -110,6 +125,11 @@ class Settings(BaseSettings):
     def model_id(self) -> str:
         return self.served_name or self.model
 
+    def adapters(self) -> dict[str, str]:
+        if self.model_id in (adapters := _by_name(self.lora)):
+            raise SettingsError(f"--lora names an adapter {self.model_id}, as the model is")
+        return adapters
+
     def read_chat_template(self) -> str | None:
         if self.chat_template is None:
             return None
@@ -135,5 +155,6 @@ def read_settings(**flags: Any) -> Settings:
         first = error.errors()[0]
         name = str(first["loc"][0])
         source = flag_of(name) if name in flags else variable_of(name)
-        problem = first["msg"][0].lower() + first["msg"][1:]
+        problem = first["msg"].removeprefix("Value error, ")
+        problem = problem[0].lower() + problem[1:]
         raise SettingsError(f"{source} is {first['input']!r}: {problem}") from None

@@ -10,14 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bench.quality import divergence, scorer
 from bench.tiny_model import write_tiny_model
-from tercet_kernels.cpu.loading import cpu_variants
-from tests.engine.yardstick import ENDS, SHAPES, TOKENS, Yardstick, our_logits
-
-BACKENDS = [
-    ("reference", "float32"),
-    ("reference", "bfloat16"),
-    *((name, "bfloat16") for name in cpu_variants() or ["cpu"]),
-]
+from tests.engine.yardstick import BACKENDS, ENDS, SHAPES, TOKENS, Yardstick, our_logits
 
 
 @pytest.mark.parametrize("shape", SHAPES)

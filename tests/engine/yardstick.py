@@ -3,12 +3,19 @@
 import torch
 from transformers import AutoModelForCausalLM
 
+from tercet_engine.models.building import load_decoder
 from tercet_engine.models.checkpoint import Checkpoint
-from tercet_engine.models.llama import load_decoder, read_architecture
+from tercet_engine.models.families import read_architecture
 from tercet_engine.models.weights import Weights
+from tercet_kernels.cpu.loading import cpu_variants
 from tercet_kernels.interface import Batch, Capacity, Span
 from tercet_kernels.selection import choose_backend
 
+BACKENDS = [
+    ("reference", "float32"),
+    ("reference", "bfloat16"),
+    *((name, "bfloat16") for name in cpu_variants() or ["cpu"]),
+]
 # The prompt goes in chunks that end here, and the logits at each end are compared.
 ENDS = [1, 2, 19, 51, 52, 130, 131, 132, 150]
 SHORT = {"original_max_position_embeddings": 64, "factor": 4.0}
@@ -37,33 +44,51 @@ SHAPES = {
 TOKENS = torch.randint(3, 256, (ENDS[-1],), generator=torch.Generator().manual_seed(0)).tolist()
 
 
-def our_logits(model, backend_name, dtype, tokens, device="cpu"):
+def our_logits(
+    model, backend_name, dtype, tokens, device="cpu", bits=None, adapters=(), adapter=-1
+):
     backend = choose_backend(backend_name, device, dtype, None, 2)
     assert backend.name == backend_name
     checkpoint = Checkpoint(str(model))
     shape = read_architecture(checkpoint.config)
-    decoder = load_decoder(shape, Weights(checkpoint.weight_files()), backend, len(tokens))
+    decoder = load_decoder(
+        shape, Weights(checkpoint.weight_files()), backend, len(tokens), bits, adapters
+    )
     caches = [backend.cache(layer, 10) for layer in shape.cache_shapes]
-    program = backend.record(lambda ops: decoder.forward(ops, caches), Capacity(80, 1, len(tokens)))
+    program = backend.record(lambda ops: decoder.forward(ops, caches), Capacity(80, 1, 160))
     blocks = [7, 2, 9, 0, 4, 1, 8, 3, 6, 5]
     return torch.cat(
         [
-            program(Batch(tokens[start:end], [Span(start, end - start, blocks, True)]))[:1].clone()
+            program(
+                Batch(
+                    tokens[start:end],
+                    [Span(start, end - start, blocks, True)],
+                    adapters=[adapter] * (end - start),
+                )
+            )[:1].clone()
             for start, end in zip([0, *ENDS], ENDS, strict=False)
+            if end <= len(tokens)
         ]
     ).to("cpu", torch.float32)
 
 
 class Yardstick:
-    def __init__(self, model, tokens):
+    def __init__(self, model, tokens, wrap=lambda theirs: theirs):
+        self._wrap = wrap
         self.exact, rounded = (self._logits(model, tokens, d) for d in ("float32", "bfloat16"))
         self.allowed = {"float32": 1e-4, "bfloat16": 2 * self.error(rounded)}
         self.allowed["float16"] = self.error(rounded) / 2  # it has three more bits
 
     @torch.inference_mode()
     def _logits(self, model, tokens, dtype):
-        theirs = AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype))
-        return theirs(torch.tensor([tokens])).logits[0, [end - 1 for end in ENDS]].float()
+        theirs = self._wrap(
+            AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype))
+        )
+        return (
+            theirs(torch.tensor([tokens]))
+            .logits[0, [end - 1 for end in ENDS if end <= len(tokens)]]
+            .float()
+        )
 
     def error(self, logits):
         return float((logits - self.exact).norm() / self.exact.norm())

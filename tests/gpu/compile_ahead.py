@@ -15,7 +15,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tercet_engine.models.llama import load_decoder, read_architecture
+from tercet_engine.models.building import load_decoder
+from tercet_engine.models.families import read_architecture
 from tercet_kernels.gpu import programs, transfers
 from tercet_kernels.gpu.attention import Hardware
 from tercet_kernels.gpu.backend import TritonBackend
@@ -25,15 +26,24 @@ SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 HEADS = {"64": (15, 5, 64), "128": (32, 8, 128), "256": (8, 1, 256)}
 
 
+class NoWeights:
+    def __contains__(self, name):
+        return True
+
+    def read(self, name, *shape):
+        return torch.empty(shape, device="meta")
+
+
 def compile_model(dtype, heads, bits, hardware):
     backend = TritonBackend(torch.device("meta"), dtype)
     backend.graphs, backend.hardware = True, hardware
     names = ["num_attention_heads", "num_key_value_heads", "head_dim"]
     config = dict(zip(names, heads, strict=True), hidden_size=heads[0] * heads[2])
     config |= {"model_type": "llama", "num_hidden_layers": 1, "vocab_size": 128256}
+    if heads[2] == 256:  # one model stands for those with experts and normed heads
+        config |= {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 2}
     architecture = read_architecture(config)
-    weights = SimpleNamespace(read=lambda name, *shape: torch.empty(shape, device="meta"))
-    decoder = load_decoder(architecture, weights, backend, 4096, bits)
+    decoder = load_decoder(architecture, NoWeights(), backend, 4096, bits)
     caches = [backend.cache(shape, 100_000) for shape in architecture.cache_shapes]
     backend.record(lambda ops: decoder.forward(ops, caches), Capacity(2048, 256, 4096))
     for rows in 1, 16, 17:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 KERNELS = {
-    *("_add_rms_norm", "_gated_silu", "_rope_and_store", "_quantized_linear"),
+    *("_add_rms_norm", "_gated_silu", "_rope_and_store", "_product", "_head_norm"),
     *("_attention", "_join_splits", "adjust", "pick"),
 }
 # Tiles follow the size of a dtype, so float16 launches what bfloat16 does.
@@ -33,7 +33,7 @@ def test_every_launched_kernel_compiles_and_fits(architecture, models):
     assert {binary["name"] for binary in binaries} == KERNELS
     assert all(binary["spare_shared_bytes"] >= 0 for binary in binaries)
     attention = [binary for binary in binaries if binary["name"] == "_attention"]
-    products = attention + [binary for binary in binaries if binary["name"] == "_quantized_linear"]
+    products = attention + [binary for binary in binaries if binary["name"] == "_product"]
     assert all(binary["tensor_cores"] for binary in products if binary["dtype"] != "float32")
     # One for decodes and one for prompts. No batch size brings a compilation of its own.
     assert set(Counter((b["dtype"], b["head_dim"]) for b in attention).values()) == {2}

@@ -8,10 +8,12 @@ import torch
 from bench.launch import SERVE, launch
 from bench.tiny_model import write_tiny_model
 from tercet_engine import Chat, Sampling, open_engine, sizing
+from tercet_engine.models.building import load_decoder
 from tercet_engine.models.checkpoint import Checkpoint
-from tercet_engine.models.llama import load_decoder, read_architecture
+from tercet_engine.models.families import read_architecture
 from tercet_engine.models.weights import Weights
 from tercet_kernels.interface import Capacity
+from tests.engine.families import FAMILIES, write_family
 from tests.engine.yardstick import SHAPES, TOKENS, Yardstick, our_logits
 from tests.helpers import complete, together
 from tests.server.harness import answer, chat
@@ -27,6 +29,17 @@ def test_logits_match_transformers(tmp_path, device, dtype):
     yardstick = Yardstick(model, TOKENS)
     logits = our_logits(model, "triton", dtype, TOKENS, device)
     assert yardstick.error(logits) < yardstick.allowed[dtype]
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if " " not in name])
+def test_each_family_matches_transformers(tmp_path, device, name):
+    # The interpreter takes long over each row, so it gets one layer and a prompt of 52 tokens.
+    few = {"num_hidden_layers": 1, "max_window_layers": 0} if device == "cpu" else {}
+    few |= {"sliding_window": 30} if name == "phi3" else {}
+    model, tokens = write_family(tmp_path, name, **few), TOKENS[: 52 if device == "cpu" else None]
+    yardstick = Yardstick(model, tokens)
+    logits = our_logits(model, "triton", "float32", tokens, device)
+    assert yardstick.error(logits) < yardstick.allowed["float32"]
 
 
 @pytest.mark.parametrize("overlap", [False, True])

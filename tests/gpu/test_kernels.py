@@ -12,6 +12,7 @@ from tests.kernels.cases import (
     Attention,
     assert_close,
     assert_picks_match,
+    assert_routes_match,
     compare,
     linear,
     noise,
@@ -199,3 +200,8 @@ class TestSampling:
         samples = triton.sample(torch.zeros(1, 3, device=triton.device), [])
         monkeypatch.setattr(transfers._Slot, "wait", lambda slot: waits.append(wait(slot)))
         assert (samples.wait(), len(waits)) == ([], 1)
+
+
+@pytest.mark.parametrize(("rows", "bits"), [(40, None), (3, 4)])
+def test_experts_and_adapters_match(triton, reference, tolerance, rows, bits):
+    assert_routes_match(triton, reference, rows, bits, 2 * tolerance)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tercet_kernels.interface import BLOCK_SIZE, Batch, CacheShape, Capacity, Draw, Span
+from tercet_kernels.quantized import quantize
 
 EXACT = 1e-5
 
@@ -16,7 +17,7 @@ def noise(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).bfloat16().float()
 
 
-def run(backend, build, inputs, spans=None):
+def run(backend, build, inputs, spans=None, adapters=()):
     """Feed `inputs` in as ready embeddings, through what `build` makes for this back end."""
     rows, width = inputs.shape
     table, forward = backend.matrix(torch.zeros(1, width)), build(backend)
@@ -27,7 +28,7 @@ def run(backend, build, inputs, spans=None):
         16 * max(len(span.blocks) for span in spans),
     )
     program = backend.record(lambda ops: forward(ops, ops.embed(table)), capacity)
-    output = program(Batch([-1 - row for row in range(rows)], spans, inputs))
+    output = program(Batch([-1 - row for row in range(rows)], spans, inputs, adapters=adapters))
     return output[:rows].to("cpu", torch.float32, copy=True)
 
 
@@ -68,6 +69,37 @@ def norms(width, output):
         return forward
 
     return build
+
+
+def routed(bits):
+    """Experts and then adapters, of odd sizes. Some matrices get many rows, and some get none."""
+
+    def stack(backend, count, *shape):
+        weights = [noise(*shape, seed=seed) / 8 for seed in range(count)]
+        cpu = torch.device("cpu")
+        return backend.stack(quantize(w, bits, cpu) if bits else w for w in weights)
+
+    def build(backend):
+        router = backend.matrix(noise(5, 70, seed=9) / 4, torch.tensor([9.0, 0, 0, -99, 0]))
+        experts = stack(backend, 5, 2 * 33, 70), stack(backend, 5, 70, 33)
+        adapters = stack(backend, 3, 7, 70), stack(backend, 3, 70, 7)
+        order = backend.constant(torch.arange(70).flip(0))
+
+        def forward(ops, x):
+            y = ops.experts(x, ops.linear(x, router), *experts, 2, False)
+            return ops.add_adapted(y, ops.columns(x, order), ops.adapters(), *adapters)
+
+        return forward
+
+    return build
+
+
+def assert_routes_match(backend, reference, rows, bits, tolerance):
+    adapters = [(-1, 2, 0, 2, 2, 2)[row % 6] for row in range(rows)]
+    ours, theirs = (
+        run(b, routed(bits), noise(rows, 70), None, adapters) for b in (backend, reference)
+    )
+    assert_close(ours, theirs, tolerance)
 
 
 class Attention:

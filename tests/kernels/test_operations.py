@@ -4,7 +4,17 @@ import pytest
 import torch
 
 from tercet_kernels.interface import Batch, CacheShape, Capacity, Span
-from tests.kernels.cases import EXACT, Attention, assert_close, compare, linear, noise, norms, run
+from tests.kernels.cases import (
+    EXACT,
+    Attention,
+    assert_close,
+    assert_routes_match,
+    compare,
+    linear,
+    noise,
+    norms,
+    run,
+)
 
 BFLOAT16 = 1e-2  # where keys, values or a product's operands are rounded on the way
 ROWS = [1, 2, 5, 7, 13, 97, 200]
@@ -139,3 +149,17 @@ def test_a_batch_that_would_leave_its_memory_is_refused(cpu, batch, complaint):
     )
     with pytest.raises(ValueError, match=complaint):
         program(batch)
+
+
+@pytest.mark.parametrize("bits", [None, 8, 4])
+@pytest.mark.parametrize("rows", [1, 200])
+def test_experts_and_adapters_match(cpu, reference, rows, bits):
+    assert_routes_match(cpu, reference, rows, bits, 0.03)  # activations are rounded
+
+
+@pytest.mark.parametrize("window", [1, 20, 128, 170])
+def test_a_window_matches_and_does_not_depend_on_the_chunks(cpu, reference, window):
+    case = Attention(6, 2, 16, lengths=[400, 3, 131])
+    ours = case.run(cpu, [400, 3, 131], window=window)
+    assert_close(ours, case.run(reference, [400, 3, 131], window=window), 0.03)
+    assert ours.equal(case.run(cpu, [37, 1, 129], window=window))

@@ -48,7 +48,7 @@ class Checkpoint:
 
     def read(self, name: str, kind: type = dict) -> Any:
         """A JSON file. One at the top that is missing is empty; one in a folder has to exist."""
-        return _read_json(self.fetch(name) if "/" in name else self.folder / name, kind)
+        return read_json(self.fetch(name) if "/" in name else self.folder / name, kind)
 
     def fetch(self, name: str) -> Path:
         """Download a file if need be, with a progress bar."""
@@ -77,11 +77,24 @@ class Checkpoint:
             return None
         folder = Path(config).parent
         # Another library may have fetched an embedding model's transformer, and nothing else.
-        classes = _read_json(folder / "config.json").get("architectures") or ["ForCausalLM"]
+        classes = read_json(folder / "config.json").get("architectures") or ["ForCausalLM"]
         if not (str(classes[0]).endswith(_GENERATIVE) or (folder / _MODULES).is_file()):
             return None
         has_weights = all((folder / name).is_file() for name in _weight_names(folder))
         return folder if (has_weights or self._config_only) and _has_vocabulary(folder) else None
+
+
+def find_file(source: str, name: str) -> Path:
+    """One file of a folder, or of a repository on the Hub."""
+    if (folder := Path(source).expanduser()).is_dir():
+        if not (folder / name).is_file():
+            raise LoadError(f"{source} has no {name}")
+        return folder / name
+    with _hub_errors(source):
+        cached = huggingface_hub.try_to_load_from_cache(source, name)
+        return Path(
+            cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(source, name)
+        )
 
 
 def _has_vocabulary(folder: Path) -> bool:
@@ -91,10 +104,10 @@ def _has_vocabulary(folder: Path) -> bool:
 def _weight_names(folder: Path) -> list[str]:
     if (folder / _WEIGHTS).is_file():
         return [_WEIGHTS]
-    return sorted(set(_read_json(folder / _INDEX).get("weight_map", {}).values())) or [_WEIGHTS]
+    return sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values())) or [_WEIGHTS]
 
 
-def _read_json(path: Path, kind: type = dict) -> Any:
+def read_json(path: Path, kind: type = dict) -> Any:
     """The object or the list in a file, or an empty one if there is no such file."""
     try:
         content = json.loads(path.read_bytes())

@@ -1,71 +1,62 @@
-"""A Llama-style decoder, written once against the operations of `tercet_kernels`."""
+"""The decoder of every family, written once against the operations of `tercet_kernels`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
-from tercet_kernels.interface import Cache, CacheShape, Matrix, Operations, Rows
-from tercet_kernels.quantized import bytes_a_weight
-
-TABLE_BITS = 8
-"""For the embeddings and the head of any quantized model: their errors reach the logits whole."""
+from tercet_engine.models.architecture import Architecture
+from tercet_kernels.interface import Cache, CacheShape, Matrix, Operations, Rows, Stack
 
 
-@dataclass(frozen=True, kw_only=True)
-class Architecture:
-    vocabulary: int
-    hidden: int
-    intermediate: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    max_positions: int
-    norm_eps: float
-    attention_bias: bool
-    mlp_bias: bool
-    tied_embeddings: bool
-    rope_frequencies: torch.Tensor  # [head_dim / 2]
-    rope_magnitude: float
+@dataclass(frozen=True)
+class Projection:
+    matrix: Matrix
+    order: torch.Tensor | None = None
+    """The order that the matrix takes its inputs in, if GPTQ has changed that."""
+    adapted: tuple[Stack, Stack] | None = None
 
-    @property
-    def cache_shapes(self) -> list[CacheShape]:
-        return [CacheShape(self.kv_heads, self.head_dim)] * self.layers
+    def __call__(self, ops: Operations[Rows], x: Rows, adapters: Rows | None) -> Rows:
+        y = ops.linear(x if self.order is None else ops.columns(x, self.order), self.matrix)
+        if self.adapted is None or adapters is None:
+            return y
+        return ops.add_adapted(y, x, adapters, *self.adapted)
 
-    @property
-    def parameters(self) -> int:
-        """In the matrices, which is nearly all of them."""
-        return self.layer_parameters + self._table_parameters
 
-    @property
-    def layer_parameters(self) -> int:
-        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
-        return self.hidden * self.layers * (attention + 3 * self.intermediate)
+@dataclass(frozen=True)
+class Dense:
+    gate_up: Projection
+    down: Projection
 
-    @property
-    def _table_parameters(self) -> int:
-        return self.hidden * (1 if self.tied_embeddings else 2) * self.vocabulary
+    def __call__(self, ops: Operations[Rows], x: Rows, adapters: Rows | None) -> Rows:
+        x = ops.gated_silu(self.gate_up(ops, x, adapters))  # [rows, intermediate]
+        return self.down(ops, x, adapters)
 
-    def weight_bytes(self, dtype: torch.dtype, bits: int | None) -> int:
-        if bits is None:
-            return self.parameters * dtype.itemsize
-        tables = self._table_parameters * bytes_a_weight(TABLE_BITS)
-        return int(self.layer_parameters * bytes_a_weight(bits) + tables)
 
-    def rotations(self, positions: int) -> torch.Tensor:
-        angles = torch.outer(torch.arange(positions).float(), self.rope_frequencies)
-        return torch.cat([angles.cos(), angles.sin()], dim=-1) * self.rope_magnitude
+@dataclass(frozen=True)
+class Mixture:
+    router: Projection
+    gate_up: Stack
+    down: Stack
+    chosen: int
+    normalize: bool
+
+    def __call__(self, ops: Operations[Rows], x: Rows, adapters: Rows | None) -> Rows:
+        scores = self.router(ops, x, adapters)  # [rows, experts]
+        return ops.experts(x, scores, self.gate_up, self.down, self.chosen, self.normalize)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layer:
     attention_norm: torch.Tensor
-    qkv: Matrix
-    attention_output: Matrix
+    qkv: Projection
+    head_norms: torch.Tensor | None  # [heads + kv_heads, head_dim]
+    window: int | None
+    attention_output: Projection
+    attention_output_norm: torch.Tensor | None
     mlp_norm: torch.Tensor
-    gate_up: Matrix
-    down: Matrix
+    mlp: Dense | Mixture
+    mlp_output_norm: torch.Tensor | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,8 +65,13 @@ class Decoder:
     embeddings: Matrix
     layers: Sequence[Layer]
     final_norm: torch.Tensor
-    head: Matrix
+    head: Projection
     rotations: torch.Tensor  # [positions, head_dim]
+    has_adapters: bool
+
+    @property
+    def cache_shapes(self) -> Sequence[CacheShape]:
+        return self.architecture.cache_shapes
 
     def forward(self, ops: Operations[Rows], caches: Sequence[Cache]) -> Rows:
         """The logits of the rows that sample: `[sampled rows, vocabulary]`."""
@@ -84,15 +80,23 @@ class Decoder:
         # Each norm is fused with the addition before it, so a layer ends with the next one's.
         norms = [*(layer.attention_norm for layer in self.layers), self.final_norm]
 
+        def normed(x: Rows, weight: torch.Tensor | None) -> Rows:
+            return x if weight is None else ops.rms_norm(x, weight, eps)
+
+        adapters = ops.adapters() if self.has_adapters else None
         residual = ops.embed(self.embeddings)  # [rows, hidden]
-        x = ops.rms_norm(residual, norms[0], eps)
+        x = normed(residual, norms[0])
         for layer, cache, next_norm in zip(self.layers, caches, norms[1:], strict=True):
-            queries = ops.rope_and_store(ops.linear(x, layer.qkv), self.rotations, cache)
-            x = ops.attention(queries, cache, scale)  # [rows, heads * head_dim]
+            x = layer.qkv(ops, x, adapters)
+            if layer.head_norms is not None:
+                x = ops.head_norm(x, layer.head_norms, eps)
+            x = ops.rope_and_store(x, self.rotations, cache)
+            x = ops.attention(x, cache, scale, layer.window)  # [rows, heads * head_dim]
             if layer is self.layers[-1]:  # the other rows are in the cache, which is all they owe
                 x, residual = ops.sampled_rows(x), ops.sampled_rows(residual)
-            x = ops.linear(x, layer.attention_output)
+                adapters = None if adapters is None else ops.sampled_rows(adapters)
+            x = normed(layer.attention_output(ops, x, adapters), layer.attention_output_norm)
             x, residual = ops.add_rms_norm(x, residual, layer.mlp_norm, eps)
-            x = ops.gated_silu(ops.linear(x, layer.gate_up))  # [rows, intermediate]
-            x, residual = ops.add_rms_norm(ops.linear(x, layer.down), residual, next_norm, eps)
-        return ops.linear(x, self.head)
+            x = normed(layer.mlp(ops, x, adapters), layer.mlp_output_norm)
+            x, residual = ops.add_rms_norm(x, residual, next_norm, eps)
+        return self.head(ops, x, adapters)

@@ -4,20 +4,28 @@ from typing import Any
 
 from tercet_engine.errors import LoadError
 from tercet_engine.models.checkpoint import Checkpoint
+from tercet_engine.models.weights import Weights
 from tercet_kernels.interface import Backend
 
 
 def load_pretrained(
-    auto_class: str, checkpoint: Checkpoint, backend: Backend, *, unused: str | tuple[str, ...] = ()
+    auto_class: str,
+    checkpoint: Checkpoint,
+    backend: Backend,
+    *,
+    unused: str | tuple[str, ...] = (),
+    **options: Any,
 ) -> Any:
     """The tensors whose names begin with `unused` may be missing."""
     import transformers
 
-    checkpoint.weight_files()
+    Weights(checkpoint.weight_files())  # it names a file that is damaged
     # A bar for a read from the disk would only break up the log.
     hook = transformers.logging.set_tqdm_hook(
-        lambda bar, args, options: bar(*args, **options | {"disable": True})
+        lambda bar, args, named: bar(*args, **named | {"disable": True})
     )
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # its table of faults says what our one line does
     try:
         model, report = getattr(transformers, auto_class).from_pretrained(
             checkpoint.folder,
@@ -25,10 +33,17 @@ def load_pretrained(
             trust_remote_code=False,
             use_safetensors=True,
             output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **options,
         )
     finally:
         transformers.logging.set_tqdm_hook(hook)
-    # It makes up any tensor that is missing.
+        transformers.logging.set_verbosity(verbosity)
+    # It makes up any tensor that is missing, or does not fit.
+    for name, stored, wanted in sorted(report["mismatched_keys"]):
+        raise LoadError(
+            f"the tensor {name} is {list(stored)}, but config.json implies {list(wanted)}"
+        )
     if missing := [name for name in report["missing_keys"] if not name.startswith(unused)]:
         raise LoadError(f"the weights lack the tensor {min(missing)}")
     return model.to(backend.device).eval()

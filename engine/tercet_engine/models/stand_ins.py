@@ -17,7 +17,7 @@ class RandomWeights(Weights):
     def __contains__(self, name: str) -> bool:
         return True
 
-    def read(self, name: str, *shape: int) -> torch.Tensor:
+    def read(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         tensor = torch.empty(shape, dtype=torch.bfloat16, device=self._generator.device)
         if len(shape) == 1:
             return tensor.fill_(0 if name.endswith("bias") else 1)

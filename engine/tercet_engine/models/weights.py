@@ -1,6 +1,6 @@
 """Reads tensors by name from safetensors files."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -22,8 +22,11 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._file_of
 
-    def read(self, name: str, *shape: int) -> torch.Tensor:
-        """A view of the mapped file, which must have this shape."""
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._file_of)
+
+    def read(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """A view of the mapped file. It must have this shape, and be floats or else of `dtype`."""
         if name not in self:
             raise LoadError(f"the weights lack the tensor {name}")
         tensor: torch.Tensor = self._file_of[name].get_tensor(name)
@@ -31,8 +34,7 @@ class Weights:
             raise LoadError(
                 f"the tensor {name} is {list(tensor.shape)}, but config.json implies {list(shape)}"
             )
-        if not tensor.is_floating_point() or tensor.itemsize < 2:
-            raise LoadError(
-                f"the tensor {name} is {tensor.dtype}: quantized weights are not supported"
-            )
+        floats = tensor.is_floating_point() and tensor.itemsize >= 2
+        if tensor.dtype != dtype if dtype else not floats:
+            raise LoadError(f"the tensor {name} is {tensor.dtype}, and not {dtype or 'floats'}")
         return tensor

@@ -1,6 +1,6 @@
 """Holds the tensors of the C++ kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -19,6 +19,7 @@ from tercet_kernels.interface import (
     Sample,
     Samples,
     Weight,
+    constant_dtype,
 )
 
 
@@ -38,8 +39,11 @@ class CpuBackend:
         trim_heap()
         return pack(weight, None if bias is None else self.constant(bias), self._arena)
 
+    def stack(self, weights: Iterable[Weight]) -> list[_native.Matrix]:
+        return [self.matrix(weight) for weight in weights]
+
     def constant(self, values: torch.Tensor) -> torch.Tensor:
-        return values.to(torch.float32, copy=True).contiguous()
+        return values.to(constant_dtype(values), copy=True).contiguous()
 
     def cache(self, shape: CacheShape, blocks: int) -> _native.Cache:
         if shape.head_dim > _native.MAX_HEAD_DIM:

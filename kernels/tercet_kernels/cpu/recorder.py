@@ -8,7 +8,11 @@ import torch
 
 from tercet_kernels.cpu import _native
 from tercet_kernels.cpu.memory import Arena
-from tercet_kernels.interface import BackendError, Batch, Program
+from tercet_kernels.interface import Batch, Program
+
+_NO_WINDOW = 2**30
+
+Stack = list[_native.Matrix]
 
 
 @dataclass(eq=False)
@@ -50,6 +54,33 @@ class Recorder:
         self._program.linear(x.rows, matrix, out.rows)
         return out
 
+    def columns(self, x: Buffer, order: torch.Tensor) -> Buffer:
+        out = self._buffer(x.width, x.sampled)
+        self._program.columns(x.rows, order.tolist(), out.rows)
+        return out
+
+    def experts(
+        self, x: Buffer, scores: Buffer, gate_up: Stack, down: Stack, count: int, normalize: bool
+    ) -> Buffer:
+        out = self._buffer(x.width, x.sampled)
+        self._program.experts(x.rows, scores.rows, gate_up, down, count, normalize, out.rows)
+        return out
+
+    def adapters(self) -> Buffer:
+        out = self._buffer(1, sampled=False)
+        self._program.adapters(out.rows)
+        return out
+
+    def add_adapted(self, y: Buffer, x: Buffer, adapters: Buffer, down: Stack, up: Stack) -> Buffer:
+        out = self._buffer(y.width, y.sampled)
+        self._program.add_adapted(y.rows, x.rows, adapters.rows, down, up, out.rows)
+        return out
+
+    def head_norm(self, x: Buffer, weights: torch.Tensor, eps: float) -> Buffer:
+        out = self._buffer(x.width, x.sampled)
+        self._program.head_norm(x.rows, weights.numpy(), eps, out.rows)
+        return out
+
     def rms_norm(self, x: Buffer, weight: torch.Tensor, eps: float) -> Buffer:
         out = self._buffer(x.width, x.sampled)
         self._program.rms_norm(x.rows, weight.numpy(), eps, out.rows)
@@ -75,10 +106,10 @@ class Recorder:
     def attention(
         self, queries: Buffer, cache: _native.Cache, scale: float, window: int | None = None
     ) -> Buffer:
-        if window is not None:
-            raise BackendError("a sliding window needs the triton or the reference back end")
         out = self._buffer(queries.width, sampled=False)
-        self._program.attention(queries.rows, cache, scale, out.rows)
+        self._program.attention(
+            queries.rows, cache, scale, min(window or _NO_WINDOW, _NO_WINDOW), out.rows
+        )
         return out
 
     def sampled_rows(self, x: Buffer) -> Buffer:
@@ -93,7 +124,7 @@ class Recorder:
 
         def replay(batch: Batch) -> torch.Tensor:
             ready = None if batch.embeddings is None else batch.embeddings.float().numpy()
-            sampled = program.run(batch.all_token_ids(), batch.spans, ready)
+            sampled = program.run(batch.all_token_ids(), batch.spans, ready, batch.adapters)
             return views[sampled if output.sampled else len(batch.token_ids)]
 
         return replay

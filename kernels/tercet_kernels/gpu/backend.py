@@ -11,7 +11,7 @@ from torch.nn import functional
 from tercet_kernels.gpu import rows
 from tercet_kernels.gpu.attention import Hardware, attention
 from tercet_kernels.gpu.padding import NULL_BLOCKS, Buffers, Inputs
-from tercet_kernels.gpu.products import quantized_linear
+from tercet_kernels.gpu.products import Routes, quantized_linear
 from tercet_kernels.gpu.programs import GraphProgram, eager_program, use_device
 from tercet_kernels.gpu.sampling import Sampler
 from tercet_kernels.interface import (
@@ -26,7 +26,7 @@ from tercet_kernels.interface import (
 )
 from tercet_kernels.quantized import Quantized
 from tercet_kernels.reference.backend import TorchTensors
-from tercet_kernels.reference.operations import Linear
+from tercet_kernels.reference.operations import Linear, Stacked, choose_experts
 
 _MAX_HEAD_DIM = 256
 _INTERPRETER = Hardware(processors=2, shared_bytes=163 * 1024)
@@ -77,6 +77,7 @@ class TritonOperations:
     def __init__(self, inputs: Inputs, hardware: Hardware) -> None:
         self._inputs = inputs
         self._hardware = hardware
+        self._sorted: tuple[Tensor, Routes] | None = None
 
     def embed(self, table: Linear) -> Tensor:
         return self._inputs.embed(table)
@@ -85,6 +86,37 @@ class TritonOperations:
         if isinstance(matrix.weight, Quantized):
             return quantized_linear(x, matrix.weight, matrix.bias)
         return functional.linear(x, matrix.weight, matrix.bias)
+
+    def columns(self, x: Tensor, order: Tensor) -> Tensor:
+        return x.index_select(1, order)
+
+    def experts(
+        self,
+        x: Tensor,
+        scores: Tensor,
+        gate_up: Stacked,
+        down: Stacked,
+        count: int,
+        normalize: bool,
+    ) -> Tensor:
+        weights, chosen = choose_experts(scores, count, normalize)
+        routes = Routes(chosen.flatten(), down.matrices)
+        results = routes.linear(rows.gated_silu(routes.linear(x, gate_up)), down)
+        return (results.unflatten(0, chosen.shape) * weights[..., None]).sum(1).to(x.dtype)
+
+    def adapters(self) -> Tensor:
+        return self._inputs.columns.adapters.sub(1)
+
+    def add_adapted(
+        self, y: Tensor, x: Tensor, adapters: Tensor, down: Stacked, up: Stacked
+    ) -> Tensor:
+        if self._sorted is None or self._sorted[0] is not adapters:  # every layer sorts the same
+            self._sorted = adapters, Routes(adapters, down.matrices)
+        routes = self._sorted[1]
+        return y + routes.linear(routes.linear(x, down), up)
+
+    def head_norm(self, x: Tensor, weights: Tensor, eps: float) -> Tensor:
+        return rows.head_norm(x, weights, eps)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return rows.add_rms_norm(x, None, weight, eps)[0]

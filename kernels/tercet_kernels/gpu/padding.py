@@ -56,6 +56,8 @@ class Columns(NamedTuple):
     """One more than the index of the sample that is this row's token, or 0."""
     positions: Tensor
     blocks: Tensor
+    adapters: Tensor
+    """One more than the index of its adapter."""
     # For each span:
     first_rows: Tensor
     starts: Tensor
@@ -95,13 +97,13 @@ class Buffers:
         self._ready: Tensor | None = None
         # Multiples of 16 bytes, so that every column is aligned and kernels compile only once.
         rows, spans = (size + -size % 4 for size in (capacity.rows, capacity.spans))
-        self._starts = np.cumsum([0, *[rows] * 4, *[spans] * 5]).tolist()
+        self._starts = np.cumsum([0, *[rows] * 5, *[spans] * 5]).tolist()
         # Every span can have a table for the whole context, so none can outgrow a captured graph.
         tables = capacity.spans * -(-capacity.positions // BLOCK_SIZE)
         self._words = torch.zeros(self._starts[-1] + tables, dtype=torch.int32, device=device)
 
     def inputs(self, bucket: Bucket) -> Inputs:
-        sizes = [*[bucket.rows] * 4, *[bucket.spans] * 5, None]
+        sizes = [*[bucket.rows] * 5, *[bucket.spans] * 5, None]
         views = (self._words[at:][:size] for at, size in zip(self._starts, sizes, strict=True))
         return Inputs(bucket, Columns(*views), self)
 
@@ -153,7 +155,7 @@ class Buffers:
         for row, index in batch.carried.rows.items() if batch.carried else ():
             carried[row] = 1 + index
 
-        by_row = [batch.token_ids, carried, positions, blocks]
+        by_row = [batch.token_ids, carried, positions, blocks, np.add(batch.adapters, 1)]
         by_span = [first_rows, starts, lengths, table_starts, batch.sampled_rows()]
         words = np.zeros(self._starts[-1] + len(tables), np.int32)
         for at, values in zip(self._starts, [*by_row, *by_span, tables], strict=True):

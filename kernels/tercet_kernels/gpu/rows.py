@@ -36,6 +36,37 @@ def _add_rms_norm(x, residual, weight, out, total, eps, WIDTH: tl.constexpr, TIL
     tl.store(out + at, row * scale * tl.load(weight + columns, inside), inside)
 
 
+def head_norm(x: Tensor, weights: Tensor, eps: float) -> Tensor:
+    (normed, head_dim), out = weights.shape, torch.empty_like(x)
+    heads, tile = x.shape[1] // head_dim, triton.next_power_of_2(head_dim)
+    _head_norm[len(x), triton.cdiv(heads, _ROPE_HEADS)](
+        x, weights, out, eps, heads, normed, head_dim, _ROPE_HEADS, tile
+    )
+    return out
+
+
+@triton.jit
+def _head_norm(
+    x,
+    weights,
+    out,
+    eps,
+    HEADS: tl.constexpr,
+    NORMED: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
+    TILE_DIM: tl.constexpr,
+):
+    head = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
+    dim = tl.arange(0, TILE_DIM)[None, :]
+    inside = (head < HEADS) & (dim < HEAD_DIM)
+    at = (tl.program_id(0).to(tl.int64) * HEADS + head) * HEAD_DIM + dim
+    values = tl.load(x + at, inside, 0.0).to(tl.float32)  # [TILE_HEADS, TILE_DIM]
+    weight = tl.load(weights + head * HEAD_DIM + dim, inside & (head < NORMED), 0.0)
+    scale = tl.rsqrt(tl.sum(values * values, 1) / HEAD_DIM + eps)[:, None]
+    tl.store(out + at, tl.where(head < NORMED, values * scale * weight, values), inside)
+
+
 def gated_silu(gate_up: Tensor) -> Tensor:
     rows, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)

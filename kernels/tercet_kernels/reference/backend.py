@@ -1,6 +1,6 @@
 """Tensors of the reference back end. A step runs eagerly."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -15,9 +15,10 @@ from tercet_kernels.interface import (
     ReadySamples,
     Samples,
     Weight,
+    constant_dtype,
 )
-from tercet_kernels.quantized import Quantized
-from tercet_kernels.reference.operations import EagerOperations, Linear
+from tercet_kernels.quantized import Quantized, joined
+from tercet_kernels.reference.operations import EagerOperations, Linear, Stacked
 from tercet_kernels.reference.sampling import sample_row
 
 
@@ -35,8 +36,12 @@ class TorchTensors:
         weight = weight.to(self.device) if isinstance(weight, Quantized) else copied(weight)
         return Linear(weight, None if bias is None else copied(bias), self.dtype)
 
+    def stack(self, weights: Iterable[Weight]) -> Stacked:
+        copies = [self.matrix(weight).weight for weight in weights]
+        return Stacked(joined(copies), len(copies), self.dtype)
+
     def constant(self, values: torch.Tensor) -> torch.Tensor:
-        return values.to(self.device, torch.float32, copy=True)
+        return values.to(self.device, constant_dtype(values), copy=True)
 
     def block_bytes(self, shape: CacheShape) -> int:
         return BLOCK_SIZE * 2 * shape.kv_heads * shape.head_dim * self.dtype.itemsize

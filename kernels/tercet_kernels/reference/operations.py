@@ -1,5 +1,6 @@
 """Each operation in plain PyTorch, written to be read."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -21,6 +22,26 @@ class Linear(NamedTuple):
         return rows.values(self.dtype) if isinstance(rows, Quantized) else rows
 
 
+class Stacked(NamedTuple):
+    weight: Weight  # [matrices * outputs, inputs]
+    matrices: int
+    dtype: torch.dtype
+
+    @property
+    def outputs(self) -> int:
+        return self.weight.shape[0] // self.matrices
+
+    def linear(self, x: Tensor, matrix: int) -> Tensor:
+        rows = slice(matrix * self.outputs, (matrix + 1) * self.outputs)
+        return functional.linear(x, Linear(self.weight, None, self.dtype).rows(rows))
+
+
+def choose_experts(scores: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
+    """Their weights and their indexes, each `[rows, count]`."""
+    weights, chosen = scores.float().softmax(-1).topk(count)
+    return weights / weights.sum(-1, keepdim=True) if normalize else weights, chosen
+
+
 class EagerOperations:
     """`Operations` over tensors. A cache is `[slots, 2, kv_heads, head_dim]`: keys, then values."""
 
@@ -36,13 +57,16 @@ class EagerOperations:
             self._slots.append(
                 blocks[positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
             )
-        self._row_positions = torch.cat(self._positions)
+        self.row_positions = torch.cat(self._positions)
         self._row_slots = torch.cat(
             [slots[span.start :] for span, slots in zip(batch.spans, self._slots, strict=True)]
         )
 
+    def token_ids(self) -> Tensor:
+        return torch.tensor(self._batch.all_token_ids(), device=self._device)
+
     def embed(self, table: Linear) -> Tensor:
-        ids = torch.tensor(self._batch.all_token_ids(), device=self._device)
+        ids = self.token_ids()
         x = table.rows(ids.clamp(min=0))  # [rows, hidden]
         if self._batch.embeddings is not None:
             x[ids < 0] = self._batch.embeddings.to(x)[-1 - ids[ids < 0]]
@@ -50,6 +74,44 @@ class EagerOperations:
 
     def linear(self, x: Tensor, matrix: Linear) -> Tensor:
         return functional.linear(x, matrix.rows(), matrix.bias)
+
+    def columns(self, x: Tensor, order: Tensor) -> Tensor:
+        return x[:, order]
+
+    def experts(
+        self,
+        x: Tensor,
+        scores: Tensor,
+        gate_up: Stacked,
+        down: Stacked,
+        count: int,
+        normalize: bool,
+    ) -> Tensor:
+        weights, chosen = choose_experts(scores, count, normalize)
+        total = torch.zeros_like(x, dtype=torch.float32)
+        for expert in chosen.unique().tolist():
+            rows, ranks = torch.where(chosen == expert)
+            result = down.linear(self.gated_silu(gate_up.linear(x[rows], expert)), expert)
+            total[rows] += weights[rows, ranks, None] * result
+        return total.to(x.dtype)
+
+    def adapters(self) -> Tensor:
+        none = [-1] * len(self._batch.token_ids)
+        return torch.tensor(self._batch.adapters or none, device=self._device)
+
+    def add_adapted(
+        self, y: Tensor, x: Tensor, adapters: Tensor, down: Stacked, up: Stacked
+    ) -> Tensor:
+        y = y.clone()
+        for adapter in set(self._batch.adapters) - {-1}:
+            rows = adapters == adapter
+            y[rows] += up.linear(down.linear(x[rows], adapter), adapter)
+        return y
+
+    def head_norm(self, x: Tensor, weights: Tensor, eps: float) -> Tensor:
+        heads = x[:, : weights.numel()].unflatten(-1, weights.shape).float()
+        normed = functional.rms_norm(heads, weights.shape[1:], eps=eps) * weights
+        return torch.cat([normed.flatten(1).to(x.dtype), x[:, weights.numel() :]], dim=-1)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return functional.rms_norm(x.float(), weight.shape, weight, eps).to(x.dtype)
@@ -67,16 +129,26 @@ class EagerOperations:
     def rope_and_store(self, qkv: Tensor, rotations: Tensor, cache: Tensor) -> Tensor:
         _, _, kv_heads, head_dim = cache.shape
         heads = qkv.unflatten(-1, (-1, head_dim))  # [rows, heads + 2 * kv_heads, head_dim]
-        cos, sin = rotations[self._row_positions, None].chunk(2, dim=-1)  # [rows, 1, head_dim / 2]
+        cos, sin = rotations[self.row_positions, None].chunk(2, dim=-1)  # [rows, 1, head_dim / 2]
         low, high = heads[:, :-kv_heads].chunk(2, dim=-1)
         rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(qkv.dtype)
-        cache[self._row_slots, 0] = rotated[:, -kv_heads:]
-        cache[self._row_slots, 1] = heads[:, -kv_heads:]
+        self.store(rotated[:, -kv_heads:], heads[:, -kv_heads:], cache)
         return rotated[:, :-kv_heads].flatten(1)
 
+    def store(self, keys: Tensor, values: Tensor, cache: Tensor) -> None:
+        """Each is `[rows, kv_heads, head_dim]`."""
+        cache[self._row_slots, 0] = keys
+        cache[self._row_slots, 1] = values
+
     def attention(
-        self, queries: Tensor, cache: Tensor, scale: float, window: int | None = None
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        scale: float,
+        window: int | None = None,
+        attend: Callable[..., Tensor] = functional.scaled_dot_product_attention,
     ) -> Tensor:
+        """Only this back end can `attend` in some other way."""
         heads = queries.unflatten(-1, (-1, cache.shape[-1]))  # [rows, heads, head_dim]
         by_span = heads.split([span.length for span in self._batch.spans])
         outputs = []
@@ -86,7 +158,7 @@ class EagerOperations:
             visible = earlier <= positions[:, None]  # [rows, tokens]
             if window is not None:
                 visible &= earlier > positions[:, None] - window
-            output = functional.scaled_dot_product_attention(
+            output = attend(
                 rows.transpose(0, 1)[None],
                 keys[None],
                 values[None],

@@ -7,20 +7,20 @@ from quart import Blueprint, Response, request
 
 from tercet_server.api.wire import Json, json_response
 from tercet_server.call import current_call
-from tercet_server.registry import Model
+from tercet_server.registry import Served
 
 blueprint = Blueprint("status", __name__)
 
 
 @blueprint.get("/v1/models")
 async def models() -> Response:
-    cards = [_card(model) for model in current_call().service.models]
+    cards = [_card(served) for served in current_call().service.models.served()]
     return json_response({"object": "list", "data": cards, **_paging(cards)})
 
 
 @blueprint.get("/v1/models/<path:name>")
 async def model(name: str) -> Response:
-    return json_response(_card(current_call().service.models.find(name)))
+    return json_response(_card(current_call().service.models.resolve(name)))
 
 
 @blueprint.get("/health")
@@ -60,22 +60,23 @@ def _paging(cards: list[Json]) -> Json:
     return page if _is_anthropic() else {}
 
 
-def _card(model: Model) -> Json:
-    engine = model.loaded_engine()
+def _card(served: Served) -> Json:
+    model, engine = served.model, served.model.loaded_engine()
     if _is_anthropic():
         return {
-            "id": model.id,
+            "id": served.id,
             "type": "model",
-            "display_name": model.id,
+            "display_name": served.id,
             "created_at": datetime.fromtimestamp(model.created, UTC).isoformat(),
             "lifecycle": "active",
             "max_input_tokens": engine.max_context,
         }
     return {
-        "id": model.id,
+        "id": served.id,
         "object": "model",
         "created": model.created,
         "owned_by": "tercet",
         "max_model_len": engine.max_context,
         "backend": engine.backend,
+        **({"parent": model.id} if served.adapter else {}),
     }

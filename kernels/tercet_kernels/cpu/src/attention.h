@@ -92,9 +92,11 @@ struct Softmax {
   Floats total;
   float shift;
 
-  // Turns a stretch's scores into weights, of which the first `visible` are not zero.
-  INLINE void update(float* scores, int count, int visible, Operand* weights, float* sums,
-                     int width) {
+  // Turns a stretch's scores into weights, which are zero but from `hidden` up to `visible`.
+  INLINE void update(float* scores, int count, int hidden, int visible, Operand* weights,
+                     float* sums, int width) {
+    for (int i = 0; i < lesser(hidden, count); i += kLanes)
+      store(scores + i, select(lane_numbers() < hidden - i, splat(-kInfinity), load(scores + i)));
     for (int i = visible < 0 ? 0 : visible / kLanes * kLanes; i < count; i += kLanes)
       store(scores + i, select(lane_numbers() < visible - i, load(scores + i), splat(-kInfinity)));
     Floats peaks = load(scores);
@@ -141,7 +143,7 @@ void attention(const Cache& cache, const AttentionPiece& piece) {
       const Floats query = load(piece.queries + offsets[row] + i, n);
       store_operands(queries[row] + i, query * (piece.scale * 1.44269504f));
     });
-    softmax[row] = {Floats{}, -kInfinity};
+    softmax[row] = {Floats{}, -1e30f};  // finite, as a query may see nothing of its first stretch
     if (places[row].position >= longest) longest = places[row].position + 1;
   }
   memset(sums, 0, piece.count * width * sizeof(float));
@@ -153,7 +155,10 @@ void attention(const Cache& cache, const AttentionPiece& piece) {
       for (rows = 1; rows < most && share_stretch(places[row], places[row + rows], base);) ++rows;
       const Place& last = places[row + rows - 1];
       const int keys = lesser(kStretch, last.position + 1 - base);
-      if (keys <= 0) continue;
+      auto hidden = [&](int r) { return places[r].position + 1 - piece.window - base; };
+      int least_hidden = kStretch;
+      for (int r = row; r < row + rows; ++r) least_hidden = lesser(least_hidden, hidden(r));
+      if (keys <= 0 || least_hidden == kStretch) continue;
       const Pair* blocks[2 * kStretchBlocks];
       for (int i = 0; i < 2 * kStretchBlocks; ++i) {
         const int index = lesser(base / kBlockSize + i, last.position / kBlockSize);
@@ -163,7 +168,7 @@ void attention(const Cache& cache, const AttentionPiece& piece) {
                Product<kMaxHeadDim>{queries[row], dim / 2, scores[0], kStretch, false},
                Keys{blocks, key_pairs(dim)});
       for (int r = row; r < row + rows; ++r)
-        softmax[r].update(scores[r - row], padded(keys), places[r].position + 1 - base,
+        softmax[r].update(scores[r - row], padded(keys), hidden(r), places[r].position + 1 - base,
                           weights[r - row], sums + r * width, width);
       multiply(rows, width,
                Product<kStretch>{weights[0], pieces(keys, 2), sums + row * width, width, true},

@@ -104,6 +104,7 @@ struct AttentionPiece {
   int heads, kv_head;
   int first, count;
   float scale;
+  int window;  // how many tokens a query sees, its own included
 };
 
 struct Tally {

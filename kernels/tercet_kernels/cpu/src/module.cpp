@@ -110,7 +110,15 @@ void bind_program(nb::module_& module) {
   def_keeping<2, 3>(type, "embed", &Program::embed);
   def_keeping<2, 3, 4>(type, "linear", &Program::linear);
   def_keeping<2, 3>(type, "gated_silu", &Program::gated_silu);
-  def_keeping<2, 3, 5>(type, "attention", &Program::attention);
+  def_keeping<2, 4>(type, "columns", &Program::columns);
+  def_keeping<2, 3, 4, 5, 8>(type, "experts", &Program::experts);
+  def_keeping<2>(type, "adapters", &Program::adapters);
+  def_keeping<2, 3, 4, 5, 6, 7>(type, "add_adapted", &Program::add_adapted);
+  def_keeping<2, 3, 5>(type, "head_norm",
+                       [](Program& self, Rows x, Table weights, float eps, Rows out) {
+                         self.head_norm(x, rows_of(weights), eps, out);
+                       });
+  def_keeping<2, 3, 6>(type, "attention", &Program::attention);
   def_keeping<2, 3>(type, "sampled_rows", &Program::sampled_rows);
   def_keeping<2, 3, 5>(type, "rms_norm",
                        [](Program& self, Rows x, Vector weight, float eps, Rows out) {
@@ -129,14 +137,15 @@ void bind_program(nb::module_& module) {
       "run",
       [](Program& self, std::vector<int> token_ids,
          std::vector<std::tuple<int, int, std::vector<int>, int>> spans,
-         std::optional<Table> embeddings) {
-        Batch batch{std::move(token_ids), {}, embeddings ? rows_of(*embeddings) : Rows{}};
+         std::optional<Table> embeddings, std::vector<int> adapters) {
+        const Rows ready = embeddings ? rows_of(*embeddings) : Rows{};
+        Batch batch{std::move(token_ids), {}, ready, std::move(adapters)};
         for (auto& [start, length, blocks, samples] : spans)
           batch.spans.push_back({start, length, std::move(blocks), samples});
         nb::gil_scoped_release release;
         return self.run(std::move(batch));
       },
-      "token_ids"_a, "spans"_a, "embeddings"_a.none());
+      "token_ids"_a, "spans"_a, "embeddings"_a.none(), "adapters"_a);
 }
 
 }  // namespace

@@ -19,6 +19,20 @@ struct Processor {
   Pool pool;
 };
 
+struct alignas(64) CacheLine {
+  char bytes[64];
+};
+
+inline const LinearKernels& format_of(const Kernels& kernels, const Matrix& matrix) {
+  return matrix.bits == 16 ? kernels.bfloat16 : matrix.bits == 8 ? kernels.int8 : kernels.int4;
+}
+
+// The room that this many rows take, once converted for the matrix.
+inline size_t operand_lines(const Kernels& kernels, const Matrix& matrix, int rows) {
+  const size_t slices = size_t(rows) * pieces(matrix.inputs, kSlice);
+  return slices * format_of(kernels, matrix).slice_bytes / sizeof(CacheLine) + 1;
+}
+
 // Checks what Python passes in, since a wrong size here would be a wild write.
 void require(bool condition, const char* message);
 

@@ -32,7 +32,8 @@ Program::Program(Processor& processor, int max_rows, int max_spans)
     : kernels_(processor.kernels),
       pool_(processor.pool),
       max_rows_(max_rows),
-      max_spans_(max_spans) {}
+      max_spans_(max_spans),
+      routes_(processor) {}
 
 int Program::count(const Rows& rows) const {
   return int(rows.sampled ? sampled_.size() : places_.size());
@@ -74,10 +75,8 @@ void Program::embed(Matrix table, Rows out) {
 void Program::linear(Rows x, Matrix matrix, Rows out) {
   check(x, matrix.inputs, x.sampled);
   check(out, matrix.outputs, x.sampled);
-  const LinearKernels format =
-      matrix.bits == 16 ? kernels_.bfloat16 : matrix.bits == 8 ? kernels_.int8 : kernels_.int4;
-  const size_t bytes = size_t(x.capacity) * pieces(x.width, kSlice) * format.slice_bytes;
-  operands_.resize(std::max(operands_.size(), bytes / sizeof(CacheLine) + 1));
+  const LinearKernels format = format_of(kernels_, matrix);
+  operands_.resize(std::max(operands_.size(), operand_lines(kernels_, matrix, x.capacity)));
   record_by_row(x, [this, x, format](int row) {
     format.convert_row(x[row], x.width, {operands_.data(), count(x)}, row);
   });
@@ -88,6 +87,77 @@ void Program::linear(Rows x, Matrix matrix, Rows out) {
       const int row = rows * group / groups, end = rows * (group + 1) / groups;
       format.linear(matrix, piece / groups, {operands_.data(), rows}, row, end - row, out[row]);
     });
+  });
+}
+
+void Program::columns(Rows x, std::vector<int> order, Rows out) {
+  for (const Rows& rows : {x, out}) check(rows, int(order.size()), x.sampled);
+  for (int column : order) require(0 <= column && column < x.width, "a column is out of range");
+  record_by_row(x, [x, order, out](int row) {
+    for (int i = 0; i < out.width; ++i) out[row][i] = x[row][order[i]];
+  });
+}
+
+void Program::experts(Rows x, Rows scores, Stack gate_up, Stack down, int each, bool normalize,
+                      Rows out) {
+  require(0 < each && each <= scores.width, "more experts are chosen than there are");
+  routes_.reserve(x.capacity * each, gate_up, down);
+  const int inner = down[0].inputs;
+  require(gate_up[0].outputs == 2 * inner, "the experts' matrices do not fit each other");
+  check(x, gate_up[0].inputs, x.sampled);
+  check(scores, int(down.size()), x.sampled);
+  check(out, down[0].outputs, x.sampled);
+  expert_weights_.resize(std::max(expert_weights_.size(), size_t(x.capacity) * each));
+  record_by_row(x, [this, scores, each, normalize](int row) {
+    choose_experts(scores[row], scores.width, each, normalize, &routes_.choices[row * each],
+                   &expert_weights_[row * each]);
+  });
+  record([this, x, gate_up, down, each, inner] {
+    routes_.run(
+        count(x) * each, gate_up, down, [&](int pick) { return x[pick / each]; },
+        [&](float* row) { kernels_.gated_silu(row, row + inner, inner, row); });
+  });
+  record_by_row(out, [this, each, out](int row) {
+    std::fill_n(out[row], out.width, 0.f);
+    for (int pick = row * each; pick < (row + 1) * each; ++pick) {
+      const float weight = expert_weights_[pick], *result = routes_.result(pick);
+      for (int i = 0; i < out.width; ++i) out[row][i] += weight * result[i];
+    }
+  });
+}
+
+void Program::adapters(Rows out) {
+  check(out, 1, false);
+  record_by_row(out, [this, out](int row) {
+    *out[row] = batch_.adapters.empty() ? -1 : float(batch_.adapters[row]);
+  });
+}
+
+void Program::add_adapted(Rows y, Rows x, Rows adapters, Stack down, Stack up, Rows out) {
+  routes_.reserve(x.capacity, down, up);
+  require(down[0].outputs == up[0].inputs, "the adapters' matrices do not fit each other");
+  check(x, down[0].inputs, x.sampled);
+  check(adapters, 1, x.sampled);
+  for (const Rows& rows : {y, out}) check(rows, up[0].outputs, x.sampled);
+  adapters_ = std::min(adapters_, int(down.size()));
+  record([this, x, adapters, down, up] {
+    std::copy_n(adapters.data, count(x), routes_.choices.begin());
+    routes_.run(count(x), down, up, [&](int row) { return x[row]; }, [](float*) {});
+  });
+  record_by_row(out, [this, y, adapters, out](int row) {
+    if (*adapters[row] >= 0) return kernels_.add(y[row], routes_.result(row), y.width, out[row]);
+    std::copy_n(y[row], y.width, out[row]);
+  });
+}
+
+void Program::head_norm(Rows x, Rows weights, float eps, Rows out) {
+  const int dim = weights.width, normed = weights.capacity * dim;
+  require(normed <= x.width, "there are more weights than heads");
+  for (const Rows& rows : {x, out}) check(rows, x.width, x.sampled);
+  record_by_row(x, [this, x, weights, eps, out, dim, normed](int row) {
+    for (int at = 0; at < normed; at += dim)
+      kernels_.rms_norm(x[row] + at, weights.data + at, eps, dim, out[row] + at);
+    std::copy(x[row] + normed, x[row] + x.width, out[row] + normed);
   });
 }
 
@@ -128,12 +198,13 @@ void Program::rope_and_store(Rows qkv, Rows rotations, Cache cache, Rows out) {
   });
 }
 
-void Program::attention(Rows queries, Cache cache, float scale, Rows out) {
+void Program::attention(Rows queries, Cache cache, float scale, int window, Rows out) {
+  require(0 < window && window <= 1 << 30, "the window is out of range");
   const int group = queries.width / (cache.kv_heads * cache.head_dim),
             heads = group * cache.kv_heads;
   for (const Rows& rows : {queries, out}) check(rows, heads * cache.head_dim, false);
   blocks_ = std::min(blocks_, cache.blocks);
-  record([this, queries, cache, scale, out, group, heads] {
+  record([this, queries, cache, scale, window, out, group, heads] {
     // Whole tiles, and few enough in a piece that every thread gets several pieces.
     const int share = count(queries) * heads / (4 * pool_.threads());
     const int most = std::clamp(share / kTileRows * kTileRows, kTileRows, kAttentionRows);
@@ -143,7 +214,7 @@ void Program::attention(Rows queries, Cache cache, float scale, Rows out) {
       for (const Range& family : families_) {
         for (int first = 0, all = family.count * group; first < all; first += most)
           attention_pieces_.push_back({queries.data, out.data, &by_prefix_[family.first], heads,
-                                       kv_head, first, std::min(most, all - first), scale});
+                                       kv_head, first, std::min(most, all - first), scale, window});
       }
     }
     pool_.for_each(int(attention_pieces_.size()),
@@ -199,6 +270,9 @@ void Program::check(const Batch& batch) const {
           "the ready embeddings have the wrong width");
   for (int id : batch.token_ids)
     require(-batch.embeddings.capacity <= id && id < vocabulary_, "a token id is out of range");
+  require(batch.adapters.empty() || batch.adapters.size() == batch.token_ids.size(),
+          "the adapters do not cover the tokens");
+  for (int adapter : batch.adapters) require(adapter < adapters_, "an adapter is out of range");
   size_t rows = 0, samples = 0;
   for (const Span& span : batch.spans) {
     require(span.start >= 0 && span.length > 0 && span.length <= positions_ - span.start,

@@ -6,7 +6,7 @@
 #include <memory>
 #include <vector>
 
-#include "processor.h"
+#include "routes.h"
 
 namespace tercet {
 
@@ -28,6 +28,7 @@ struct Batch {
   std::vector<int> token_ids;
   std::vector<Span> spans;
   Rows embeddings;
+  std::vector<int> adapters;
 };
 
 // The operations are those of `Operations` in interface.py.
@@ -37,11 +38,16 @@ class Program {
 
   void embed(Matrix table, Rows out);
   void linear(Rows x, Matrix matrix, Rows out);
+  void columns(Rows x, std::vector<int> order, Rows out);
+  void experts(Rows x, Rows scores, Stack gate_up, Stack down, int each, bool normalize, Rows out);
+  void adapters(Rows out);
+  void add_adapted(Rows y, Rows x, Rows adapters, Stack down, Stack up, Rows out);
+  void head_norm(Rows x, Rows weights, float eps, Rows out);
   void rms_norm(Rows x, Rows weight, float eps, Rows out);
   void add_rms_norm(Rows x, Rows residual, Rows weight, float eps, Rows out, Rows total);
   void gated_silu(Rows gate_up, Rows out);
   void rope_and_store(Rows qkv, Rows rotations, Cache cache, Rows out);
-  void attention(Rows queries, Cache cache, float scale, Rows out);
+  void attention(Rows queries, Cache cache, float scale, int window, Rows out);
   void sampled_rows(Rows x, Rows out);
 
   // Returns the number of rows that sample.
@@ -57,9 +63,6 @@ class Program {
     Rows rows;
     std::vector<std::function<void(int)>> steps;
   };
-  struct alignas(64) CacheLine {
-    char bytes[64];
-  };
 
   void check(const Batch& batch) const;
   void check(const Rows& rows, int width, bool sampled) const;
@@ -74,9 +77,11 @@ class Program {
   std::vector<std::function<void()>> operations_;
   std::shared_ptr<RowSteps> open_steps_;  // if those are what was recorded last
   std::vector<CacheLine> operands_;       // the left side of the current product
+  Routes routes_;
+  std::vector<float> expert_weights_;  // of each pick
 
   // What the recorded tables and caches allow a batch to refer to.
-  int vocabulary_ = INT_MAX, positions_ = INT_MAX, blocks_ = INT_MAX, hidden_ = 0;
+  int vocabulary_ = INT_MAX, positions_ = INT_MAX, blocks_ = INT_MAX, adapters_ = INT_MAX, hidden_ = 0;
 
   Batch batch_;
   std::vector<Place> places_;     // in order of row

@@ -63,7 +63,7 @@ class _ResponsesSocket(ReplySocket):
             request = await parse_beside(size, partial(validated, ResponsesRequest, message))
             job, dialect = await prepare(request, size, turn.record, self)
             if not request.generate:  # it only sets up a conversation for the next to go on from
-                turn.record.model = self._service.models.find(job.model).id
+                turn.record.model = self._service.models.resolve(job.model).id
                 turn.record.outcome = "completed"
         except Exception as error:
             turn.record.fail(refusal := api_error(error))

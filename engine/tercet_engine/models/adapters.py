@@ -1,0 +1,69 @@
+"""Reads a PEFT LoRA adapter, from a folder or from the Hub."""
+
+import re
+from typing import Any
+
+from torch import Tensor
+
+from tercet_engine.errors import LoadError
+from tercet_engine.models.checkpoint import find_file, read_json
+from tercet_engine.models.weights import Weights
+
+_PREFIX = "base_model.model."
+# Each of these changes what an adapter computes, in a way that its tensors do not show.
+_REFUSED = (
+    "use_dora",
+    "alora_invocation_tokens",
+    "layer_replication",
+    "use_qalora",
+    "arrow_config",
+)
+_CHANGING_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+
+
+class Adapter:
+    def __init__(self, name: str, source: str) -> None:
+        self._name = name
+        self._config: dict[str, Any] = read_json(find_file(source, "adapter_config.json"))
+        if (kind := self._config.get("peft_type")) != "LORA":
+            raise self._refusal(f"it is of the type {kind}, and not LORA")
+        for setting in filter(self._config.get, _REFUSED):
+            raise self._refusal(f"{setting} is not supported")
+        if str(start := self._config.get("init_lora_weights")).startswith(_CHANGING_THE_BASE):
+            raise self._refusal(f"{start} changes the base model; convert it to a plain LoRA")
+        self._weights = Weights([find_file(source, "adapter_model.safetensors")])
+        self._unread = set(self._weights)
+
+    def take(self, module: str, outputs: int, inputs: int) -> tuple[Tensor, Tensor] | None:
+        """`down` and `up`, if it adapts this module. What it adds is `up @ down`."""
+        names = [f"{_PREFIX}{module}.lora_{letter}.weight" for letter in "AB"]
+        if names[0] not in self._weights:
+            return None
+        self._unread -= set(names)
+        rank, alpha = (
+            self._for(module, "rank_pattern", "r"),
+            self._for(module, "alpha_pattern", "lora_alpha"),
+        )
+        try:
+            down = self._weights.read(names[0], rank, inputs)
+            up = self._weights.read(names[1], outputs, rank)
+        except LoadError as error:
+            raise self._refusal(f"{error}; is it for another model?") from error
+        scale = alpha / (rank**0.5 if self._config.get("use_rslora") else rank)
+        return down.float(), up.float() * scale
+
+    def check_all_taken(self) -> None:
+        if self._unread:
+            raise self._refusal(
+                f"it has the tensor {min(self._unread)}, but only the projections of this model's "
+                "attention and dense networks can be adapted"
+            )
+
+    def _for(self, module: str, exceptions: str, usual: str) -> Any:
+        for pattern, value in (self._config.get(exceptions) or {}).items():
+            if re.fullmatch(rf"(.*\.)?({pattern})", module):
+                return value
+        return self._config.get(usual, 8)
+
+    def _refusal(self, problem: str) -> LoadError:
+        return LoadError(f"cannot use the adapter {self._name}: {problem}")

@@ -1,0 +1,198 @@
+"""Any other decoder that transformers has: its own modules, with our paged attention.
+
+A step's rows go through them as one sequence. That is exact if attention is the only place where
+rows meet, which is tried at load.
+"""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from torch.nn import functional
+
+from tercet_engine.errors import LoadError, one_line
+from tercet_engine.models.checkpoint import Checkpoint
+from tercet_engine.models.configs import read_config, usable_positions, windows_of
+from tercet_engine.models.pretrained import load_pretrained
+from tercet_kernels.interface import Backend, Batch, CacheShape, Span
+from tercet_kernels.reference.operations import EagerOperations
+
+logger = logging.getLogger(__name__)
+
+_TRIAL_TOKENS = 12
+_TRIAL_TOLERANCE = {2: 0.15, 4: 0.002}  # by the size of the dtype
+
+
+class Outline:
+    """What the config says, and all that can be refused before the weights are downloaded."""
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self.config = read_config(settings)
+        self.kind: str = self.config.model_type
+        text = self.config.get_text_config()
+        models = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        if type(self.config) not in models or self.config.is_encoder_decoder:
+            raise self.refusal("it is not a decoder that generates text")
+        model_class = models[type(self.config)]
+        if not model_class._can_set_attn_implementation():
+            raise self.refusal("it has recurrent layers, or an attention of its own")
+        self.method = (settings.get("quantization_config") or {}).get("quant_method")
+        if self.method not in (None, "mxfp4"):
+            raise self.refusal(f"its weights are quantized ({self.method})")
+        self.windows = windows_of(text)
+        self.vocabulary: int = text.vocab_size
+        try:
+            self.max_positions = usable_positions(text)
+            with torch.device("meta"):
+                self._parameters: int = model_class._from_config(self.config).num_parameters()
+        except Exception as error:
+            raise LoadError(f"config.json is not valid: {one_line(error)}") from error
+
+    def weight_bytes(self, dtype: torch.dtype, bits: int | None = None) -> int:
+        return self._parameters * dtype.itemsize
+
+    def refusal(self, reason: str) -> LoadError:
+        return LoadError(f"the model type {self.kind!r} is not supported: {reason}")
+
+
+@dataclass
+class _Pass:
+    """What the attention of every layer needs, for the forward pass that is running."""
+
+    ops: EagerOperations | None = None
+    caches: Sequence[Tensor] = ()
+    shapes: list[CacheShape] = field(default_factory=list)
+    windows: list[int | None] = field(default_factory=list)
+    """With `shapes`, what each call so far has asked for."""
+
+
+class Fallback:
+    """It runs on the reference back end."""
+
+    def __init__(self, outline: Outline, checkpoint: Checkpoint, backend: Backend) -> None:
+        options = {"attn_implementation": "eager"}
+        if outline.method == "mxfp4":
+            options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
+            size = outline.weight_bytes(backend.dtype) / 2**30
+            logger.warning("the MXFP4 weights are widened as they load, and take %.1f GiB", size)
+        self._model = load_pretrained("AutoModelForCausalLM", checkpoint, backend, **options)
+        self._pass = _Pass()
+        self.cache_shapes: Sequence[CacheShape] = ()
+        try:
+            self._try(outline, backend)
+        except LoadError:
+            raise
+        except Exception as error:
+            raise outline.refusal(f"it fails with paged attention ({one_line(error)})") from error
+
+    def forward(self, ops: Any, caches: Sequence[Tensor]) -> Tensor:
+        step = self._pass
+        step.ops, step.caches, step.shapes, step.windows = ops, caches, [], []
+        token_ids = ops.token_ids()
+        logits: Tensor = self._model(
+            input_ids=token_ids[None],
+            position_ids=ops.row_positions[None],
+            use_cache=False,
+            logits_to_keep=ops.sampled_rows(torch.arange(len(token_ids), device=token_ids.device)),
+        ).logits[0]
+        return logits
+
+    @torch.inference_mode()
+    def _try(self, outline: Outline, backend: Backend) -> None:
+        """Switch to our attention, learn the caches' shapes, and compare with the model's own."""
+        device, half = backend.device, _TRIAL_TOKENS // 2
+        tokens = [(7 + 97 * index) % outline.vocabulary for index in range(_TRIAL_TOKENS)]
+        expected = self._model(torch.tensor([tokens], device=device), use_cache=False).logits[0]
+        for module in self._model.modules():
+            module.tercet_pass = self._pass
+        transformers.AttentionInterface.register("tercet", _attention)
+        self._model.set_attn_implementation("tercet")
+
+        def run(token_ids: list[int], spans: list[Span], caches: Sequence[Tensor]) -> Tensor:
+            return self.forward(EagerOperations(Batch(token_ids, spans), device), caches)
+
+        run(tokens[:1], [Span(0, 1, [0], 1)], ())
+        self.cache_shapes = self._pass.shapes
+        if not self.cache_shapes:
+            raise outline.refusal("it has recurrent layers, and no attention")
+        if tuple(self._pass.windows) != outline.windows and any(outline.windows):
+            raise outline.refusal("its sliding window is not one that its attention is told of")
+        caches = [backend.cache(shape, 2) for shape in self.cache_shapes]
+        run(tokens[:half], [Span(0, half, [0], 0)], caches)
+        # Each of the rest comes in a step of its own, behind a row of another sequence.
+        actual = torch.cat(
+            [
+                run([tokens[-at], tokens[at]], [Span(0, 1, [1], 0), Span(at, 1, [0], 1)], caches)
+                for at in range(half, _TRIAL_TOKENS)
+            ]
+        )
+        if not _distance(actual, expected[half:]) < _TRIAL_TOLERANCE[backend.dtype.itemsize]:
+            raise outline.refusal("its layers mix tokens in a way that paged attention does not")
+
+
+def _distance(actual: Tensor, expected: Tensor) -> float:
+    """The median row's, as rounding may send a row to other experts."""
+    actual, expected = (x.float() - x.float().mean(-1, keepdim=True) for x in (actual, expected))
+    return float(((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median())
+
+
+def _attention(
+    module: Any,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: object = None,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **_: object,
+) -> tuple[Tensor, None]:
+    """Takes `[1, heads, rows, size]`, and gives `[1, rows, heads, size]`."""
+    step: _Pass = module.tercet_pass
+    assert step.ops is not None
+    scale = queries.shape[-1] ** -0.5 if scaling is None else scaling
+    value_size, size = values.shape[-1], max(keys.shape[-1], values.shape[-1])
+    queries, keys, values = (
+        functional.pad(x[0].transpose(0, 1), (0, size - x.shape[-1]))
+        for x in (queries, keys, values)
+    )
+    layer = len(step.shapes)
+    step.shapes.append(CacheShape(keys.shape[1], size))
+    step.windows.append(sliding_window)
+    cache = step.caches[layer] if step.caches else keys.new_empty(1, 2, *keys.shape[1:])
+    step.ops.store(keys.to(cache), values.to(cache), cache)
+    unusual = softcap is not None or s_aux is not None
+    attend = (
+        partial(_attend, softcap, s_aux) if unusual else functional.scaled_dot_product_attention
+    )
+    result = step.ops.attention(queries.flatten(1).to(cache), cache, scale, sliding_window, attend)
+    return result.unflatten(-1, (-1, size))[None, ..., :value_size].to(values).contiguous(), None
+
+
+def _attend(
+    softcap: float | None,
+    sinks: Tensor | None,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    attn_mask: Tensor,
+    scale: float,
+    enable_gqa: bool,
+) -> Tensor:
+    """With Gemma 2's bound on scores, or gpt-oss's sinks, which take weight and give nothing."""
+    group = queries.shape[1] // keys.shape[1]
+    keys, values = (x.repeat_interleave(group, dim=1).float() for x in (keys, values))
+    scores = queries.float() @ keys.mT * scale  # [1, heads, rows, tokens]
+    if softcap is not None:
+        scores = (scores / softcap).tanh() * softcap
+    scores = scores.masked_fill(~attn_mask, -torch.inf)
+    total = scores.logsumexp(-1, keepdim=True)
+    if sinks is not None:
+        total = total.logaddexp(sinks.float()[:, None, None])
+    return ((scores - total).exp() @ values).to(queries.dtype)

@@ -1,0 +1,139 @@
+"""The families that our own decoder computes. Each is only what sets it apart from Llama."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from tercet_engine.errors import LoadError, one_line
+from tercet_engine.models.architecture import Architecture, Experts, Layout
+from tercet_engine.models.configs import read_config, usable_positions, windows_of
+from tercet_engine.models.packed import read_packing
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    """A bias is always there, never there, or there if the config's setting of that name says."""
+
+    read_as: str | None = None
+    """The model type whose config class reads it, if transformers has none of its own."""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    layout: Layout = field(default_factory=Layout)
+    qkv_bias: bool | str = False
+    output_bias: bool | str = False
+    mlp_bias: bool | str = False
+    windows: bool = False
+    head_norms: bool = False
+    output_norms: bool = False
+    experts: Callable[[Any], Experts | None] = lambda config: None
+
+
+def _qwen_experts(config: Any) -> Experts | None:
+    layers = frozenset(
+        index
+        for index in range(config.num_hidden_layers)
+        if index not in config.mlp_only_layers and (index + 1) % config.decoder_sparse_step == 0
+    )
+    sizes = config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size
+    return Experts(*sizes, config.norm_topk_prob, layers) if config.num_experts else None
+
+
+_ATTENTION_BIAS: dict[str, Any] = {"qkv_bias": "attention_bias", "output_bias": "attention_bias"}
+_GLM = Layout(gate_up="stacked", interleaved_rope=True)
+_INTERNLM2 = Layout(
+    qkv="by key head",
+    renamed={
+        "embed_tokens": "tok_embeddings",
+        "lm_head": "output",
+        "input_layernorm": "attention_norm",
+        "post_attention_layernorm": "ffn_norm",
+        "self_attn": "attention",
+        "qkv_proj": "wqkv",
+        "o_proj": "wo",
+        "mlp": "feed_forward",
+        "gate_proj": "w1",
+        "down_proj": "w2",
+        "up_proj": "w3",
+    },
+)
+
+FAMILIES = {
+    "llama": Family(**_ATTENTION_BIAS, mlp_bias="mlp_bias"),
+    "mistral": Family(windows=True),
+    "qwen2": Family(qkv_bias=True, windows=True),
+    "qwen3": Family(**_ATTENTION_BIAS, windows=True, head_norms=True),
+    "qwen3_moe": Family(**_ATTENTION_BIAS, windows=True, head_norms=True, experts=_qwen_experts),
+    "glm": Family(layout=_GLM, qkv_bias="attention_bias"),
+    "glm4": Family(layout=_GLM, qkv_bias="attention_bias", output_norms=True),
+    "phi3": Family(layout=Layout(qkv="stacked", gate_up="stacked"), windows=True),
+    "internlm2": Family(
+        read_as="llama",
+        defaults={"bias": True},
+        layout=_INTERNLM2,
+        qkv_bias="bias",
+        output_bias="bias",
+    ),
+}
+
+
+def has_family(settings: Mapping[str, Any]) -> bool:
+    return settings.get("model_type") in FAMILIES and settings.get("hidden_act", "silu") == "silu"
+
+
+def read_architecture(settings: Mapping[str, Any]) -> Architecture:
+    """Translate a `config.json`, or say what in it we cannot compute."""
+    if not has_family(settings):
+        raise LoadError(f"our own decoder cannot compute this {settings.get('model_type')!r} model")
+    family = FAMILIES[settings["model_type"]]
+    config = read_config({**family.defaults, **settings}, family.read_as)
+    heads, layers = config.num_attention_heads, config.num_hidden_layers
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    if head_dim % 2 or heads % config.num_key_value_heads:
+        raise LoadError("config.json needs an even head_dim, and key heads that divide the heads")
+    frequencies, magnitude = _rope(config, head_dim)
+
+    def has(bias: bool | str) -> bool:
+        return bool(getattr(config, bias)) if isinstance(bias, str) else bias
+
+    return Architecture(
+        vocabulary=config.vocab_size,
+        hidden=config.hidden_size,
+        intermediate=config.intermediate_size,
+        layers=layers,
+        heads=heads,
+        kv_heads=config.num_key_value_heads,
+        head_dim=head_dim,
+        max_positions=usable_positions(config),
+        windows=windows_of(config) if family.windows else (None,) * layers,
+        norm_eps=config.rms_norm_eps,
+        head_norms=family.head_norms,
+        output_norms=family.output_norms,
+        qkv_bias=has(family.qkv_bias),
+        output_bias=has(family.output_bias),
+        mlp_bias=has(family.mlp_bias),
+        tied_embeddings=config.tie_word_embeddings,
+        rope_frequencies=frequencies,
+        rope_magnitude=magnitude,
+        experts=family.experts(config),
+        layout=family.layout,
+        packing=read_packing(settings.get("quantization_config")),
+    )
+
+
+def _rope(config: Any, head_dim: int) -> tuple[torch.Tensor, float]:
+    """For the kinds that change as a sequence grows, this is what holds before they do."""
+    parameters = config.rope_parameters
+    if (kind := parameters["rope_type"]) == "default":
+        rotated = int(head_dim * parameters.get("partial_rotary_factor", 1.0))
+        return 1.0 / parameters["rope_theta"] ** (
+            torch.arange(0, rotated, 2).float() / rotated
+        ), 1.0
+    if kind not in ROPE_INIT_FUNCTIONS:
+        raise LoadError(f"RoPE scaling of type {kind!r} is not supported")
+    try:
+        frequencies, magnitude = ROPE_INIT_FUNCTIONS[kind](config)
+    except (KeyError, TypeError, ValueError) as error:
+        raise LoadError(f"config.json has invalid RoPE settings: {one_line(error)}") from error
+    return frequencies, magnitude
