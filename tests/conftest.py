@@ -15,6 +15,7 @@ from tercet_engine.tokenizer import Tokenizer
 from tercet_kernels.reference.backend import ReferenceBackend
 from tests.loops import LOOPS, use_loop
 from tests.markup import write_marked_model
+from tests.vision import write_idefics3
 
 # Most tests compare replies exactly, which holds only on the CPU. So a GPU is hidden, and Triton
 # interprets its kernels, unless `make gpu-check` asks otherwise.
@@ -76,6 +77,12 @@ def script(marked_tokenizer, monkeypatch):
         monkeypatch.setattr(runner, "draw_for", scripted)
 
     return say
+
+
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """A tiny random model that takes images."""
+    return write_idefics3(tmp_path_factory.mktemp("seeing"))
 
 
 @pytest.fixture(scope="session")

@@ -55,4 +55,5 @@ def read_back(inputs):
     assert rows[: len(places)] == places
     # Rows of padding really do write, so they would spoil any real block that they named.
     spans += [Span(position, 1, [block], 1) for position, block in rows[len(places) :]]
-    return Batch(inputs.token_ids().tolist(), spans, adapters=(columns.adapters - 1).tolist())
+    token_ids, adapters = inputs.token_ids().tolist(), (columns.adapters - 1).tolist()
+    return Batch(token_ids, spans, inputs.buffers._ready, adapters=adapters)

@@ -1,6 +1,6 @@
 """Tokens in, tokens out: a model, served to many Trio tasks at once. Start at `open_engine`."""
 
-from tercet_engine.chat import Chat
+from tercet_engine.chat import IMAGE, Chat
 from tercet_engine.constraints import Constraint, JsonSchema, OneOf, Regex
 from tercet_engine.embedding.inputs import Embeddings
 from tercet_engine.engine import Engine, open_engine
@@ -20,6 +20,7 @@ from tercet_engine.stream import Stream, Usage
 from tercet_engine.tools import Tool, Tools
 
 __all__ = [
+    "IMAGE",
     "Chat",
     "Constraint",
     "ContextLengthError",

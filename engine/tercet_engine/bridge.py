@@ -7,15 +7,16 @@ thread's inbox, and each report comes back in one `run_sync_soon`, which feeds t
 import math
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from queue import SimpleQueue
+from typing import TypeVar
 
 import trio
 
 from tercet_engine.embedding.batcher import Batcher
-from tercet_engine.errors import EngineStoppedError, OverloadedError, one_line
-from tercet_engine.loop import Add, Command, Grant, Lagging, Release, Report, StepLoop, Stop
+from tercet_engine.errors import EngineStoppedError, GenerationError, OverloadedError, one_line
+from tercet_engine.loop import Add, Chore, Command, Grant, Lagging, Release, Report, StepLoop, Stop
 from tercet_engine.plan import Output, Request, Runner
 from tercet_engine.scheduler import Scheduler
 
@@ -27,6 +28,8 @@ CREDIT = 256
 _DELIVERIES_A_SECOND = 2000
 _WATCHDOG_LOOKS = 8
 _LAG_SECONDS = 0.5
+
+T = TypeVar("T")
 
 
 class Lease:
@@ -125,6 +128,8 @@ class Bridge:
         self._send_command, self._commands = trio.open_memory_channel[Command](math.inf)
         self._inbox: SimpleQueue[Command] = SimpleQueue()
         self._leases: dict[int, Lease] = {}  # by the id of each live request
+        self._places_kept = 0
+        self._chores: set[trio.Event] = set()
         self._step_began: float | None = None  # written by the step thread
         self._stop_message: str | None = None
         self._failure: BaseException | None = None
@@ -155,11 +160,47 @@ class Bridge:
         finally:
             await lease.aclose()
 
+    @contextmanager
+    def keeping_place(self) -> Iterator[None]:
+        """For a request that has work to be done before it can take its lease."""
+        self.check_room(1)
+        self._places_kept += 1
+        try:
+            yield
+        finally:
+            self._places_kept -= 1
+
+    async def between_steps(self, work: Callable[[], T]) -> T:
+        """Have the step thread do a small piece of work, which goes on if this is cancelled."""
+        results: list[T] = []
+        errors: list[Exception] = []
+        done = trio.Event()
+
+        def run() -> None:
+            try:
+                results.append(work())
+            except Exception as error:
+                errors.append(error)
+            self._call_soon(done.set)
+
+        self.check_room(0)
+        self._post(Chore(run))
+        self._chores.add(done)
+        try:
+            await done.wait()
+        finally:
+            self._chores.remove(done)
+        self.check_room(0)
+        for error in errors:
+            raise GenerationError(f"the model failed: {one_line(error)}") from error
+        return results[0]
+
     def check_room(self, replies: int) -> None:
         if self._stop_message is not None:
             raise EngineStoppedError(self._stop_message)
         # An idle engine takes any request, or one with many replies could never run.
-        if replies and self._leases and len(self._leases) + replies > self._capacity:
+        taken = len(self._leases) + self._places_kept
+        if replies and taken and taken + replies > self._capacity:
             raise OverloadedError(
                 f"too many requests: the limit is {self._capacity} replies, running and waiting"
             )
@@ -218,6 +259,8 @@ class Bridge:
         for lease in self._leases.values():
             lease.on_stop(message)
         self._leases.clear()
+        for done in self._chores:
+            done.set()
 
     def _run_thread(self) -> None:
         try:

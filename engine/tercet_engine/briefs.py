@@ -1,5 +1,6 @@
 """Works out what the replies to one prompt need: its tokens, a grammar, and a way to read them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tercet_engine.chat import Chat
@@ -9,15 +10,17 @@ from tercet_engine.grammar.compiler import Source
 from tercet_engine.grammar.writing import needs_grammar, write_grammar
 from tercet_engine.markup.formats import DESCRIBED
 from tercet_engine.markup.reader import Reading
-from tercet_engine.prompts import ModelText, Prompt, param_of
+from tercet_engine.prompts import ModelText, Prompt
 from tercet_engine.sampling import Sampling
 from tercet_engine.thoughts import Thought, ThoughtCap
 from tercet_engine.tools import Tools
+from tercet_engine.vision.sight import Placed
 
 
 @dataclass(frozen=True, kw_only=True)
 class Brief:
     token_ids: tuple[int, ...]
+    images: Sequence[Placed]
     echo: str
     continues: bool
     """Whether a reply goes on with a text, and so keeps its leading space."""
@@ -32,7 +35,10 @@ def brief(text: ModelText, prompt: Prompt, sampling: Sampling) -> Brief:
     tools = chat.tools if chat else Tools()
     guided = needs_grammar(sampling.constraint, tools)
     written = text.render(prompt, guided=guided) if isinstance(prompt, Chat) else prompt
-    token_ids = text.encode(written, param_of(prompt))
+    if chat and isinstance(written, str):
+        token_ids, images = text.encode_chat(written, chat)
+    else:
+        token_ids, images = text.encode(written), []
     if not isinstance(written, str):
         wanted = sampling.echo or sampling.max_thinking_tokens is not None
         written = text.tokenizer.decode(token_ids) if wanted else ""
@@ -52,6 +58,7 @@ def brief(text: ModelText, prompt: Prompt, sampling: Sampling) -> Brief:
         reading = Reading.of(thought, markup.calls or DESCRIBED, tools)
     return Brief(
         token_ids=token_ids,
+        images=images,
         echo=written if sampling.echo else "",
         continues=not chat or bool(chat.continued_text or sampling.constraint),
         source=_source(text, sampling, tools, thought) if guided else None,

@@ -8,6 +8,9 @@ from typing import Any, TypeAlias
 from tercet_engine.errors import InvalidRequestError, one_line
 from tercet_engine.tools import Tools
 
+IMAGE = "\ufdd1"
+"""Where a message's content has an image. Unicode keeps this code point out of real text."""
+
 Message: TypeAlias = Mapping[str, Any]
 Template: TypeAlias = Callable[[Sequence[Message], Mapping[str, Any]], str]
 
@@ -25,6 +28,8 @@ class Chat:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     """More variables for the template, such as `enable_thinking`."""
     tools: Tools = field(default_factory=Tools)
+    images: Sequence[bytes] = field(default=(), repr=False)
+    """The contents of an image file for each `IMAGE` in the messages, in order."""
 
     @property
     def continued_text(self) -> str:

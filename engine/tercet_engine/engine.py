@@ -46,6 +46,8 @@ class Engine:
         """The most tokens that a prompt and its reply may have together."""
         self.embeds = isinstance(text, EmbeddingText)
         """Whether the model makes embeddings. If not, it generates."""
+        self.sees = isinstance(text, ModelText) and text.sight is not None
+        """Whether a `Chat` may have images."""
         self.adapters = tuple(adapters)
         """The names of its LoRA adapters."""
         self._bridge = bridge
@@ -53,7 +55,7 @@ class Engine:
         self._text_threads = trio.CapacityLimiter(_TEXT_THREADS)
         self._replies = None
         if isinstance(text, ModelText):
-            self._replies = Replies(text, default_max_tokens, self._text_threads)
+            self._replies = Replies(bridge, text, default_max_tokens, self._text_threads)
 
     def generate(
         self, prompt: Prompt, sampling: Sampling | None = None, *, adapter: str | None = None
@@ -88,7 +90,10 @@ class Engine:
         index = -1 if adapter is None else self.adapters.index(adapter)
         self._bridge.check_room(1)  # before the costly work, and again when the lease is taken
         choices = await self._replies.prepare(prompts, sampling or Sampling(), index)
-        async with self._bridge.lease([choice.request for choice in choices]) as lease:
+        requests = [choice.request for choice in choices]
+        # It would be a waste to refuse a request whose images have just been computed.
+        admitted = any(request.patches for request in requests)
+        async with self._bridge.lease(requests, admitted=admitted) as lease:
             yield Stream(lease, choices)
 
     async def embed(
@@ -137,6 +142,8 @@ class Engine:
             if len(text) > MAX_TOKENIZED_CHARACTERS:
                 limit = f"at most {MAX_TOKENIZED_CHARACTERS} characters are tokenized at once"
                 raise InvalidRequestError(limit, param_of(prompt))
+            if isinstance(prompt, Chat) and isinstance(self._text, ModelText) and self._text.sight:
+                return self._text.sight.lay_out(text, prompt.images)[0]
             special = add_special_tokens and not isinstance(prompt, Chat)
             return self._text.tokenizer.encode(text, add_special_tokens=special)
 

@@ -3,30 +3,30 @@
 import logging
 from dataclasses import dataclass, replace
 
+import torch
+
 from tercet_engine.embedding.batcher import Batcher
 from tercet_engine.embedding.inputs import EmbeddingText
 from tercet_engine.embedding.loading import load_encoder
-from tercet_engine.errors import InvalidRequestError, LoadError, one_line
+from tercet_engine.errors import LoadError, one_line
 from tercet_engine.grammar.guides import Guides
-from tercet_engine.grammar.vocabulary import Vocabulary
 from tercet_engine.machine import available_cores
-from tercet_engine.markup.detection import detect_markup
 from tercet_engine.models.adapters import Adapter
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.models.building import load_decoder
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.fallback import Fallback, Outline
 from tercet_engine.models.families import has_family, read_architecture
-from tercet_engine.models.stand_ins import STAND_IN_TEMPLATE, RandomWeights, stand_in_tokenizer
+from tercet_engine.models.stand_ins import RandomWeights
 from tercet_engine.models.weights import Weights
 from tercet_engine.options import Options
 from tercet_engine.plan import Runner
 from tercet_engine.prompts import ModelText
 from tercet_engine.runner import Model, ModelRunner
-from tercet_engine.sampling import model_defaults
 from tercet_engine.scheduler import Scheduler
 from tercet_engine.sizing import cache_blocks, estimated_room, measured_room
-from tercet_engine.tokenizer import Tokenizer
+from tercet_engine.text_loading import read_text
+from tercet_engine.vision.towers import TOWERS, Tower, decoder_weights
 from tercet_kernels.interface import BLOCK_SIZE, Backend, BackendError, Capacity
 from tercet_kernels.selection import choose_backend
 
@@ -101,19 +101,25 @@ def _load_embedder(checkpoint: Checkpoint, options: Options) -> LoadedModel:
 def _load_generator(checkpoint: Checkpoint, options: Options) -> LoadedModel:
     shape: Architecture | Outline
     kv_cache_tokens = options.kv_cache_tokens
-    if has_family(checkpoint.config):
-        shape, backend = read_architecture(checkpoint.config), _backend(checkpoint, options)
+    tower = _tower(checkpoint)
+    settings = checkpoint.config
+    if tower:
+        outer = {key: settings[key] for key in ["quantization_config"] if key in settings}
+        settings = {**tower.text_settings, **outer}
+    if tower or has_family(settings):
+        shape, backend = read_architecture(settings), _backend(checkpoint, options)
     else:
         shape = Outline(checkpoint.config)
         # Checkpoints from before configs had a dtype are in float32.
         dtype = "auto" if shape.config.dtype or shape.method else "float32"
         backend = _eager_backend(checkpoint, options, f"this {shape.kind} model", dtype)
-    room = estimated_room(shape.weight_bytes(backend.dtype, options.bits), backend)
+    tower_bytes = tower.parameters * _tower_dtype(backend).itemsize if tower else 0
+    room = estimated_room(shape.weight_bytes(backend.dtype, options.bits) + tower_bytes, backend)
     if isinstance(shape, Architecture):  # the fallback's are known only once it has run
         cache_blocks(shape.cache_shapes, backend, room, kv_cache_tokens)
     limits = (shape.max_positions, options.max_context, kv_cache_tokens)
     context = min(limit for limit in limits if limit)
-    text = _model_text(checkpoint, options.chat_template, shape.vocabulary, context)
+    text = read_text(checkpoint, options.chat_template, shape.vocabulary, context, tower)
 
     on_cpu = backend.device.type == "cpu"
     max_running = options.max_running or (64 if on_cpu else 256)
@@ -124,7 +130,7 @@ def _load_generator(checkpoint: Checkpoint, options: Options) -> LoadedModel:
     threads = min(options.threads or available_cores(), _MASK_THREADS)
     guides = Guides(text.grammar_vocabulary, threads) if text.grammar_vocabulary else None
     try:
-        model = _model(shape, checkpoint, backend, context, options)
+        model = _model(shape, tower, checkpoint, backend, context, options)
         room = room if on_cpu else measured_room(model, backend, capacity)
         blocks = cache_blocks(model.cache_shapes, backend, room, kv_cache_tokens)
         runner = ModelRunner(model, backend, blocks, capacity, guides)
@@ -151,6 +157,7 @@ def _load_generator(checkpoint: Checkpoint, options: Options) -> LoadedModel:
 
 def _model(
     shape: Architecture | Outline,
+    tower: Tower | None,
     checkpoint: Checkpoint,
     backend: Backend,
     context: int,
@@ -164,42 +171,25 @@ def _model(
         weights: Weights = RandomWeights(backend.device)
     else:
         weights = Weights(checkpoint.weight_files())
+    if tower:
+        tower.load(weights, backend.device, _tower_dtype(backend))
+        weights = decoder_weights(weights)
+        # The outer config and the inner one often disagree on this.
+        has_head = any(f"{name}.weight" in weights for name in ("lm_head", "output"))
+        shape = replace(shape, tied_embeddings=not has_head)
     return load_decoder(shape, weights, backend, context, options.bits, adapters)
 
 
-def _model_text(
-    checkpoint: Checkpoint, chat_template: str | None, vocabulary: int, context: int
-) -> ModelText:
-    tokenizer = (
-        Tokenizer(checkpoint.folder, chat_template)
-        if checkpoint.has_tokenizer
-        else Tokenizer(stand_in_tokenizer(vocabulary), chat_template or STAND_IN_TEMPLATE)
-    )
+def _tower(checkpoint: Checkpoint) -> Tower | None:
+    make = TOWERS.get(str(checkpoint.config.get("model_type")))
     try:
-        defaults = model_defaults(checkpoint.generation_config)
-    except InvalidRequestError as error:
-        raise LoadError(f"generation_config.json is not valid: {error}") from error
-    # Fine-tunes often get one of these wrong, so any of them ends a reply.
-    sources = [
-        tokenizer.eos_token_id,
-        tokenizer.end_of_turn(),
-        checkpoint.config.get("eos_token_id"),
-        checkpoint.generation_config.get("eos_token_id"),
-    ]
-    end_tokens = frozenset(
-        token
-        for source in sources
-        for token in (source if isinstance(source, list) else [source])
-        if isinstance(token, int) and 0 <= token < vocabulary
-    )
-    names = ", ".join(f"{tokenizer.name(token)} ({token})" for token in sorted(end_tokens))
-    logger.info("end tokens: %s", names or "none")
-    try:
-        grammar_vocabulary = Vocabulary(tokenizer, vocabulary, end_tokens)
-    except ValueError as error:
-        logger.warning("replies cannot be constrained with this tokenizer: %s", one_line(error))
-        grammar_vocabulary = None
-    markup = detect_markup(tokenizer)
-    return ModelText(
-        tokenizer, vocabulary, context, end_tokens, defaults, markup, grammar_vocabulary
-    )
+        return make(checkpoint) if make else None
+    except LoadError:
+        raise
+    except Exception as error:  # the checkpoint's files can say anything
+        raise LoadError(f"cannot set up the vision tower: {one_line(error)}") from error
+
+
+def _tower_dtype(backend: Backend) -> torch.dtype:
+    """On most CPUs, PyTorch is several times slower in bfloat16."""
+    return torch.float32 if backend.device.type == "cpu" else backend.dtype

@@ -31,11 +31,17 @@ class Release(NamedTuple):
     request_ids: Sequence[int]
 
 
+class Chore(NamedTuple):
+    """A small piece of other work for the device. It must not raise."""
+
+    run: Callable[[], None]
+
+
 class Stop(NamedTuple):
     pass
 
 
-Command: TypeAlias = Add | Grant | Lagging | Release | Stop
+Command: TypeAlias = Add | Grant | Lagging | Release | Chore | Stop
 
 
 class Report(NamedTuple):
@@ -69,6 +75,7 @@ class StepLoop:
         self._report = report
         self._overlap = overlap
         self._in_flight: list[Plan] = []  # oldest first
+        self._chores: list[Chore] = []
         self._suspects: list[set[int]] = []  # parts of a failed step, still to be retried
 
     def run(self) -> None:
@@ -78,13 +85,16 @@ class StepLoop:
         while self._obey(self._take_commands(wait=not busy)):
             retry = self._plan_retry()
             plan = retry or scheduler.plan()
-            busy = bool(plan or self._in_flight)
+            stepping, chores, self._chores = bool(plan or self._in_flight), self._chores, []
+            busy = stepping or bool(chores)
             starting = [chunk.request.id for chunk in plan]
             freed = scheduler.take_freed()
             self._runner.forget(freed)
             self._report(Report(outputs, freed, starting, busy, scheduler.statistics()))
+            for chore in chores:
+                chore.run()
             # A retry runs by itself, so that it is clear whose fault a failure is.
-            outputs = self._step(plan, run_ahead=self._overlap and not retry) if busy else []
+            outputs = self._step(plan, run_ahead=self._overlap and not retry) if stepping else []
         self._runner.discard()
 
     def _take_commands(self, *, wait: bool) -> list[Command]:
@@ -106,6 +116,8 @@ class StepLoop:
                 case Release(request_ids):
                     for request_id in request_ids:
                         self._scheduler.release(request_id)
+                case Chore():
+                    self._chores.append(command)
                 case Stop():
                     return False
         return True

@@ -20,6 +20,20 @@ class Grammar(NamedTuple):
     """Whether it governs the whole reply, rather than only the calls that it may have."""
 
 
+class Patch(NamedTuple):
+    """Consecutive places in a prompt that hold part of an image, whatever their tokens are."""
+
+    start: int
+    rows: Any
+    """A tensor, `[places, hidden]`."""
+    digest: bytes
+    """Of the image's pixels."""
+
+    def within(self, start: int, end: int) -> range:
+        """Which of its rows are between these positions."""
+        return range(max(start - self.start, 0), min(end - self.start, self.rows.shape[0]))
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     """One reply to generate. A caller's request for `n` replies makes `n` of these."""
@@ -35,6 +49,7 @@ class Request:
     """The same for all replies of one caller's request."""
     grammar: Grammar | None = None
     thought_cap: ThoughtCap | None = None
+    patches: tuple[Patch, ...] = ()
     adapter: int = -1
     """Which of the model's adapters it uses, if any."""
 

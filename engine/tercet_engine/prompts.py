@@ -11,6 +11,7 @@ from tercet_engine.grammar.writing import needs_grammar
 from tercet_engine.markup.detection import Markup
 from tercet_engine.sampling import Sampling, with_defaults
 from tercet_engine.tokenizer import Tokenizer
+from tercet_engine.vision.sight import Placed, Sight
 
 Prompt: TypeAlias = str | Sequence[int] | Chat
 
@@ -28,9 +29,14 @@ class ModelText:
     defaults: Sampling
     markup: Markup = field(default_factory=Markup)
     grammar_vocabulary: Vocabulary | None = None
+    sight: Sight | None = None
 
     def render(self, chat: Chat, *, guided: bool = False) -> str:
         """`guided` says that the reply will have a grammar, even if its tools need none."""
+        if chat.images and self.sight is None:
+            raise InvalidRequestError(
+                "messages has an image, but this model takes none", "messages"
+            )
         try:
             chat = self.markup.adapted(chat, guided=guided or needs_grammar(None, chat.tools))
         except (AttributeError, KeyError, TypeError) as error:
@@ -57,6 +63,14 @@ class ModelText:
         self.check_length(len(source), param)
         check_ids(source, self.vocabulary, param)
         return tuple(source)
+
+    def encode_chat(self, text: str, chat: Chat) -> tuple[tuple[int, ...], list[Placed]]:
+        """`encode` for a chat that has been rendered as `text`, with the places of its images."""
+        if self.sight is None:
+            return self.encode(text, "messages"), []
+        self.check_length(len(text) // self.tokenizer.longest_token, "messages", "at least ")
+        token_ids, placed = self.sight.lay_out(text, chat.images)
+        return self.encode(token_ids, "messages"), placed
 
     def resolve(self, sampling: Sampling) -> Sampling:
         """A checked copy with the model's defaults, which the caller can no longer change."""

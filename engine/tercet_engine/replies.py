@@ -2,23 +2,29 @@
 
 import itertools
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import trio
 
+from tercet_engine.bridge import Bridge
 from tercet_engine.briefs import Brief, brief
 from tercet_engine.choice import Choice
 from tercet_engine.errors import InvalidRequestError
 from tercet_engine.grammar.compiler import Compiler
-from tercet_engine.plan import Grammar, Request
+from tercet_engine.plan import Grammar, Patch, Request
 from tercet_engine.prompts import ModelText, Prompt
 from tercet_engine.sampling import Sampling, keyed_bits
 
 
 class Replies:
     def __init__(
-        self, text: ModelText, default_max_tokens: int, threads: trio.CapacityLimiter
+        self,
+        bridge: Bridge,
+        text: ModelText,
+        default_max_tokens: int,
+        threads: trio.CapacityLimiter,
     ) -> None:
+        self._bridge = bridge
         self._text = text
         self._default_max_tokens = default_max_tokens
         self._threads = threads
@@ -42,15 +48,21 @@ class Replies:
             await self._compiler.compile(b.source) if self._compiler and b.source else None
             for b in briefs
         ]
-        choices = self._choices(briefs, grammars, resolved, adapter)
+        patches = [await self._patches(b) for b in briefs]
+        choices = self._choices(zip(briefs, grammars, patches, strict=True), resolved, adapter)
         return await trio.to_thread.run_sync(
             lambda: list(choices), limiter=self._threads, abandon_on_cancel=True
         )
 
+    async def _patches(self, its_brief: Brief) -> tuple[Patch, ...]:
+        if not (self._text.sight and its_brief.images):
+            return ()
+        with self._bridge.keeping_place():
+            return await self._text.sight.patches(its_brief.images, self._bridge.between_steps)
+
     def _choices(
         self,
-        briefs: Sequence[Brief],
-        grammars: Sequence[Grammar | None],
+        prompts: Iterable[tuple[Brief, Grammar | None, tuple[Patch, ...]]],
         sampling: Sampling,
         adapter: int,
     ) -> Iterator[Choice]:
@@ -58,7 +70,7 @@ class Replies:
         if not sampling.ignore_eos:
             end_tokens |= self._text.end_tokens
         group, indexes = next(self._request_ids), itertools.count()
-        for its_brief, grammar in zip(briefs, grammars, strict=True):
+        for its_brief, grammar, patches in prompts:
             token_ids = its_brief.token_ids + (grammar.start if grammar else ())
             self._text.check_length(len(token_ids), "messages")
             max_tokens, length_reason = self._limit(len(token_ids), sampling)
@@ -74,6 +86,7 @@ class Replies:
                     group=group,
                     grammar=grammar,
                     thought_cap=its_brief.thought_cap,
+                    patches=patches,
                     adapter=adapter,
                 )
                 yield Choice(next(indexes), request, its_brief, self._text.tokenizer, length_reason)

@@ -71,9 +71,11 @@ class ModelRunner:
         self._in_flight: list[_Step] = []
 
     def launch(self, plan: Plan) -> None:
+        token_ids = [token_id for chunk in plan for token_id in (*chunk.token_ids, *chunk.drafts)]
         batch = Batch(
-            [token_id for chunk in plan for token_id in (*chunk.token_ids, *chunk.drafts)],
+            token_ids,
             [Span(c.start, c.rows, c.blocks, c.draws) for c in plan],
+            _write_in_images(plan, token_ids),
             carried=self._carried(plan),
             adapters=_adapters(plan),
         )
@@ -147,6 +149,20 @@ class ModelRunner:
             return tokens
         kept = self._guides.advance(chunk.request.id, tokens[scored:], chunk.drafts)
         return kept if isinstance(kept, Failure) else tokens[:scored] + kept
+
+
+def _write_in_images(plan: Plan, token_ids: list[int]) -> torch.Tensor | None:
+    """The step's rows of images. Their places in `token_ids` are made to point to them."""
+    parts, count, first = [], 0, 0
+    for chunk in plan:
+        for patch in chunk.request.patches:
+            if rows := patch.within(chunk.start, chunk.start + chunk.rows):
+                at = first + patch.start + rows.start - chunk.start
+                token_ids[at : at + len(rows)] = range(-1 - count, -1 - count - len(rows), -1)
+                parts.append(patch.rows[rows.start : rows.stop])
+                count += len(rows)
+        first += chunk.rows
+    return torch.cat(parts) if parts else None
 
 
 def _adapters(plan: Plan) -> list[int]:

@@ -137,6 +137,8 @@ class Sequence:
         while len(self._hashes) <= index:
             start = len(self._hashes) * self._block_size
             tokens = array("q", self._tokens[start : start + self._block_size]).tobytes()
+            for patch in self.request.patches:
+                tokens += patch.digest * bool(patch.within(start, start + self._block_size))
             parent = self._hashes[-1] if self._hashes else b"%d:" % self.request.adapter
             self._hashes.append(blake2b(parent + tokens, digest_size=16).digest())
         return self._hashes[index]

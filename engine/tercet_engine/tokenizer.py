@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 import tokenizers
 
-from tercet_engine.chat import Chat, Message, render
+from tercet_engine.chat import IMAGE, Chat, Message, render
 from tercet_engine.errors import InvalidRequestError, LoadError, one_line
 from tercet_engine.models.checkpoint import read_json
 from tercet_engine.text import Detokenizer
@@ -41,6 +41,7 @@ class Tokenizer:
         self.size = self._backend.get_vocab_size()
         self.max_length: int = loaded.model_max_length
         self._template = chat_template or (loaded.chat_template and loaded.get_chat_template())
+        self._given_template = self._template
         # Some checkpoints have a second template, for chats with tools.
         self._tool_template = chat_template or (
             self._template and loaded.get_chat_template(None, [])
@@ -53,6 +54,7 @@ class Tokenizer:
         self._added = self._backend.get_added_tokens_decoder()
         self.added_tokens = {str(added.content): token for token, added in self._added.items()}
         self._markers: dict[str, dict[int, str]] = {"": {}}  # by the markup that spells them
+        self._sees = self._takes_parts = False
         self._spellings: dict[int, bytes] = {}
         self._anchor = self.encode("a", add_special_tokens=False)
         self._byte_of = _byte_alphabet() if "ByteLevel" in repr(self._backend.decoder) else None
@@ -83,6 +85,14 @@ class Tokenizer:
         """With the special tokens."""
         return str(self._backend.decode_batch([list(token_ids)], skip_special_tokens=False)[0])
 
+    def expect_images(self, markers: Sequence[str]) -> None:
+        """Have the template write `IMAGE` for an image, which no marker that is typed can be."""
+        self._sees = True
+        pattern = "|".join(map(re.escape, markers))
+        self._takes_parts = bool(re.search(pattern, self._template or ""))
+        if self._takes_parts:
+            self._template = self._tool_template = re.sub(pattern, IMAGE, self._template)
+
     def frame(self) -> tuple[list[int], list[int]]:
         """The special tokens that go before a text, and after it."""
         framed = self.encode("a", add_special_tokens=True)
@@ -95,7 +105,7 @@ class Tokenizer:
 
     def describe(self) -> dict[str, Any]:
         """The names of the special tokens, such as `eos_token`, and the chat template."""
-        return {**self._special_tokens, "chat_template": self._template or None}
+        return {**self._special_tokens, "chat_template": self._given_template or None}
 
     def as_json(self) -> str:
         return str(self._backend.to_str())
@@ -149,6 +159,16 @@ class Tokenizer:
             return bytes.fromhex(match[1])
         return token.replace("\u2581", " ").encode()
 
+    def _with_images(self, message: Message) -> Message:
+        content = message.get("content") or ""
+        if not self._takes_parts:
+            return {**message, "content": content.replace(IMAGE, f"{IMAGE}\n")}
+        parts = [
+            {"type": "image"} if text == IMAGE else {"type": "text", "text": text}
+            for text in [*filter(None, re.split(f"({IMAGE})", content))] or [""]
+        ]
+        return {**message, "content": parts}
+
     def _check_template(self) -> None:
         try:
             self._apply_template([{"role": "user", "content": "Hi"}], {})
@@ -176,7 +196,9 @@ class Tokenizer:
                 )
         continues = bool(variables.get("continue_final_message"))
         arguments = {"add_generation_prompt": not continues, **self._special_tokens, **variables}
-        conversations: Any = [list(messages)]
+        conversations: Any = [
+            [self._with_images(m) for m in messages] if self._sees else [*messages]
+        ]
         template = self._tool_template if variables.get("tools") else self._template
         rendered = render_jinja_template(conversations, chat_template=template, **arguments)
         return str(rendered[0][0])

@@ -3,14 +3,15 @@
 import math
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import trio
 
-from tercet_engine import Chat, Piece, Sampling, Usage
+from tercet_engine import Chat, Engine, Piece, Sampling, Usage
 from tercet_server.errand import Errand
-from tercet_server.errors import ApiError, api_error, invalid
+from tercet_server.errors import ApiError, api_error, invalid, unsupported
+from tercet_server.images import Images
 from tercet_server.record import Record
 from tercet_server.registry import Registry
 
@@ -27,6 +28,19 @@ class Job:
     deadline_seconds: float | None
     params: Mapping[str, str] = field(default_factory=dict)
     """What this API calls the engine's arguments, for errors."""
+    image_urls: Sequence[str] = field(default=(), repr=False)
+    """Those of its one chat."""
+
+    async def prompts_for(
+        self, engine: Engine, images: Images
+    ) -> Sequence[str | Sequence[int] | Chat]:
+        """With their images, which may have to be fetched."""
+        if not self.image_urls:
+            return self.prompts
+        if not engine.sees:
+            raise unsupported("an image for this model", self.params.get("messages", "messages"))
+        files = await images.read(self.image_urls)
+        return [replace(chat, images=files) for chat in self.prompts if isinstance(chat, Chat)]
 
 
 class Generation(Errand):
@@ -39,12 +53,15 @@ class Generation(Errand):
         ApiError: if the job was refused, or failed.
     """
 
-    def __init__(self, job: Job, models: Registry, record: Record, timeout: float | None) -> None:
+    def __init__(
+        self, job: Job, models: Registry, images: Images, record: Record, timeout: float | None
+    ) -> None:
         super().__init__(models, record, job.deadline_seconds, timeout)
         self.id = record.id
         self.created = int(time.time())
         self.replies = len(job.prompts) * job.sampling.n
         self._job = job
+        self._images = images
         self._decided = trio.Event()
         self._error: ApiError | None = None
         # `_read` is what bounds this channel.
@@ -80,7 +97,8 @@ class Generation(Errand):
         job = self._job
         model, adapter = self.resolve(job.model)
         engine = model.loaded_engine()
-        async with engine.generate_batch(job.prompts, job.sampling, adapter=adapter) as stream:
+        prompts = await job.prompts_for(engine, self._images)
+        async with engine.generate_batch(prompts, job.sampling, adapter=adapter) as stream:
             self._record.stream = stream
             self._decided.set()
             unfinished = self.replies

@@ -10,6 +10,7 @@ from tercet_engine import Engine, EngineError
 from tercet_server.errand import Errand
 from tercet_server.errors import api_error
 from tercet_server.generation import Generation, Job
+from tercet_server.images import Images
 from tercet_server.metrics import Metrics
 from tercet_server.record import Record
 from tercet_server.registry import Registry
@@ -60,6 +61,7 @@ class Service:
         self.settings = settings
         self.models = Registry(settings)
         self.metrics = Metrics(self.models)
+        self.images = Images(settings.allow_image_urls, settings.max_body_bytes)
         self.store = Store(settings.store_bytes, settings.store_seconds)
         self.draining = trio.Event()
         self.parsers = trio.CapacityLimiter(2)
@@ -79,7 +81,9 @@ class Service:
 
     def generate(self, job: Job, nursery: trio.Nursery, record: Record) -> Generation:
         """Start a generation that the request's nursery owns."""
-        generation = Generation(job, self.models, record, self.settings.request_timeout)
+        generation = Generation(
+            job, self.models, self.images, record, self.settings.request_timeout
+        )
         self._begin(generation)
         nursery.start_soon(self._run, generation)
         return generation

@@ -66,6 +66,9 @@ class Settings(BaseSettings):
     allow_host: Names = Field(
         [], description="More host names that a keyless server answers to, or `*`."
     )
+    allow_image_urls: Names = Field(
+        [], description="Hosts that images may be fetched from, or `public` for any public one."
+    )
 
     backend: str = Field(
         "auto", description="`cpu`, `triton`, `reference`, or a variant such as `cpu-avx2`."

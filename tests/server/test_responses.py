@@ -124,7 +124,7 @@ async def test_a_stream_that_fails_says_so(agent, steps):
 
 
 async def test_what_we_lack_is_refused_by_name(server):
-    image = {"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}
+    image = {"role": "user", "content": [{"type": "input_image", "file_id": "file_1"}]}
     for fields, param in [
         ({"input": []}, "input"),
         ({"input": [image]}, "input[0].content[0]"),

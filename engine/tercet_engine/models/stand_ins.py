@@ -12,6 +12,7 @@ class RandomWeights(Weights):
     """Any tensor that is asked for. Its scale keeps the activations finite, even in float16."""
 
     def __init__(self, device: torch.device) -> None:
+        super().__init__([])
         self._generator = torch.Generator(device).manual_seed(0)
 
     def __contains__(self, name: str) -> bool:

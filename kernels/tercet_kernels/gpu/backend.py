@@ -102,10 +102,10 @@ class TritonOperations:
         weights, chosen = choose_experts(scores, count, normalize)
         routes = Routes(chosen.flatten(), down.matrices)
         results = routes.linear(rows.gated_silu(routes.linear(x, gate_up)), down)
-        return (results.unflatten(0, chosen.shape) * weights[..., None]).sum(1).to(x.dtype)
+        return (results.view(*chosen.shape, -1) * weights[..., None]).sum(1).to(x.dtype)
 
     def adapters(self) -> Tensor:
-        return self._inputs.columns.adapters.sub(1)
+        return self._inputs.columns.adapters - 1
 
     def add_adapted(
         self, y: Tensor, x: Tensor, adapters: Tensor, down: Stacked, up: Stacked

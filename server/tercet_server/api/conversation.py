@@ -1,12 +1,15 @@
 """What the chat APIs share: content, tools, reasoning, and messages as a template takes them."""
 
+import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from tercet_engine import Chat, Tool, Tools
+from tercet_engine import IMAGE, Chat, Tool, Tools
 from tercet_server.api.fields import Integer, Lenient, Object, Refusals, Word, unwrapped
+from tercet_server.api.parsing import validated
 from tercet_server.api.schema import GenerationRequest
 from tercet_server.api.wire import Json
 from tercet_server.errors import invalid, unsupported
@@ -21,6 +24,9 @@ ONE_REPLY: Refusals = {
 }
 """What the APIs that have no choices refuse."""
 
+# Until the job is made, an image is its URL between two marks, so that all content is a string.
+_IMAGE_URL = re.compile(f"{IMAGE}([^{IMAGE}]*){IMAGE}")
+_IMAGE_TYPES = ("image_url", "input_image", "image")
 _TEXT_TYPES = ("text", "input_text", "output_text", "refusal", "reasoning_text", "summary_text")
 
 
@@ -31,15 +37,37 @@ def _as_parts(content: Any) -> Any:
     return [{"text": part} if isinstance(part, str) else part for part in parts]
 
 
+class _ImageSource(Lenient):
+    url: str | None = None
+    data: str | None = None
+
+
+def _url_as_source(value: Any) -> Any:
+    return {"url": value} if isinstance(value, str) else value
+
+
 class Part(Lenient):
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
+    image_url: Annotated[_ImageSource | None, BeforeValidator(_url_as_source)] = None
+    source: Any = None  # Anthropic's, whose shape depends on the type
 
     def as_text(self, param: str) -> str:
+        if self.type in _IMAGE_TYPES:
+            return IMAGE + self._url(param).replace(IMAGE, "") + IMAGE
         if self.type not in _TEXT_TYPES:
             raise unsupported(f"content of type {self.type!r:.40}", param)
-        return required(self.refusal if self.text is None else self.text, f"{param}.text")
+        text = required(self.refusal if self.text is None else self.text, f"{param}.text")
+        return text.replace(IMAGE, "")
+
+    def _url(self, param: str) -> str:
+        source = self.image_url or validated(_ImageSource, self.source or {}, f"{param}.source")
+        if source.data:
+            return f"data:;base64,{source.data}"
+        if not source.url:
+            raise unsupported("an image with neither a URL nor data", param)
+        return source.url
 
 
 AsParts = BeforeValidator(_as_parts)
@@ -57,10 +85,10 @@ def text_of(parts: Sequence[Part], param: str) -> str:
 
 
 def joined(texts: Iterable[str]) -> str:
-    """Parts go on lines of their own, unless they bring their own spacing."""
+    """Parts go on lines of their own, unless they bring their own spacing or are images."""
     result: list[str] = []
     for text in filter(None, texts):
-        if result and not (result[-1][-1].isspace() or text[0].isspace()):
+        if result and not any(c.isspace() or c == IMAGE for c in (result[-1][-1], text[0])):
             result.append("\n")
         result.append(text)
     return "".join(result)
@@ -170,10 +198,13 @@ class ConversationRequest(GenerationRequest):
         switches = self.model_dump(
             include={"add_generation_prompt", "continue_final_message"}, exclude_none=True
         )
+        urls = [url for message in messages for url in _IMAGE_URL.findall(message["content"])]
+        if urls:
+            messages = [{**m, "content": _IMAGE_URL.sub(IMAGE, m["content"])} for m in messages]
         chat = Chat(
             messages, hints | variables | switches | self.chat_template_kwargs, self._tools()
         )
-        return self._job([chat], max_thinking_tokens=budget, **own)
+        return replace(self._job([chat], max_thinking_tokens=budget, **own), image_urls=urls)
 
     def _thinking(self) -> Thinking:
         effort = self.reasoning.effort or self.reasoning_effort

@@ -1,7 +1,5 @@
 """`POST /tokenize`, `POST /detokenize` and `GET /tokenizer_info`, which evaluation tools use."""
 
-from typing import Any
-
 import trio
 from pydantic import Field
 from quart import Blueprint, Response, request
@@ -13,6 +11,7 @@ from tercet_server.api.schema import ModelRequest
 from tercet_server.api.wire import Json, encode, json_response
 from tercet_server.call import current_call
 from tercet_server.errors import invalid
+from tercet_server.generation import Job
 
 MAX_TOKENS = 2**20
 
@@ -29,19 +28,19 @@ class DetokenizeRequest(ModelRequest):
     tokens: list[int] = Field(max_length=MAX_TOKENS, fail_fast=True)
 
 
-def _read_tokenize(body: Json) -> tuple[TokenizeRequest, Any]:
+def _read_tokenize(body: Json) -> tuple[TokenizeRequest, Job | None]:
     asked = validated(TokenizeRequest, body)
     if (asked.prompt is None) == (body.get("messages") is None):
         raise invalid("send either prompt or messages", "prompt")
-    prompts = validated(ChatRequest, body).job().prompts if asked.prompt is None else [asked.prompt]
-    return asked, prompts[0]
+    return asked, validated(ChatRequest, body).job() if asked.prompt is None else None
 
 
 @blueprint.post("/tokenize")
 async def tokenize() -> Response:
-    prompt: str | Chat
-    asked, prompt = await parse_json(_read_tokenize)
-    with current_call().engine(asked.model, asked.deadline_seconds) as engine:
+    call, (asked, job) = current_call(), await parse_json(_read_tokenize)
+    with call.engine(asked.model, asked.deadline_seconds) as engine:
+        [prompt] = await job.prompts_for(engine, call.service.images) if job else [asked.prompt]
+        assert isinstance(prompt, str | Chat)
         tokens = await engine.tokenize(prompt, add_special_tokens=asked.add_special_tokens)
 
     def write() -> bytes:

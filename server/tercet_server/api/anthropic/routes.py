@@ -22,8 +22,9 @@ async def messages() -> Response:
 @blueprint.post("/v1/messages/count_tokens")
 async def count_tokens() -> Response:
     _, job = await parse_request(MessagesRequest)
-    [chat] = job.prompts
-    assert isinstance(chat, Chat)
-    with current_call().engine(job.model, job.deadline_seconds) as engine:
+    call = current_call()
+    with call.engine(job.model, job.deadline_seconds) as engine:
+        [chat] = await job.prompts_for(engine, call.service.images)
+        assert isinstance(chat, Chat)
         tokens = await engine.tokenize(chat)
     return json_response({"input_tokens": len(tokens)})

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PrivateAttr
 
+from tercet_engine import IMAGE
 from tercet_server.api.constraints import Format
 from tercet_server.api.conversation import (
     MAX_MESSAGES,
@@ -148,7 +149,11 @@ class ResponsesRequest(ConversationRequest):
         if self.generate and not transcript.messages:
             raise invalid("input must hold at least one item", "input")
         self._conversation = encode(transcript.messages)
-        opening = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        opening = (
+            [{"role": "system", "content": self.instructions.replace(IMAGE, "")}]
+            if self.instructions
+            else []
+        )
         logprobs = self.top_logprobs if self.top_logprobs or _LOGPROBS in self.include else None
         cap = None
         if logprobs is not None:

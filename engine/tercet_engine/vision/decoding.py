@@ -1,0 +1,35 @@
+"""From an image file to the pixels that a person would see."""
+
+import io
+
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from tercet_engine.errors import one_line
+
+MAX_PIXELS = 64_000_000  # a phone's largest photographs have 50 million
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
+
+
+def decode(data: bytes) -> Image.Image:
+    """Upright, in RGB, on white. Of an animation, it is the first frame.
+
+    Raises:
+        ValueError: with the end of a sentence about the image.
+    """
+    try:
+        image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        image.load()
+        image = ImageOps.exif_transpose(image)
+    except UnidentifiedImageError:
+        raise ValueError(f"is not in any of the formats {', '.join(_FORMATS)}") from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise ValueError(f"has over {MAX_PIXELS} pixels") from None
+    except Exception as error:  # each decoder has errors of its own
+        raise ValueError(f"is damaged: {one_line(error)}") from error
+    if image.mode.startswith("I"):  # a conversion would clip its 16 bits, not scale them
+        image = image.convert("I").point(lambda value: value / 257)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")

@@ -1,0 +1,141 @@
+"""Puts a chat's images into its tokens, and has their rows computed between steps."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from hashlib import blake2b
+from typing import TYPE_CHECKING, Any
+
+import trio
+
+from tercet_engine.chat import IMAGE
+from tercet_engine.errors import InvalidRequestError
+from tercet_engine.plan import Patch
+from tercet_engine.tokenizer import Tokenizer
+from tercet_engine.vision.decoding import decode
+
+if TYPE_CHECKING:
+    from tercet_engine.vision.towers import Tower
+
+MAX_IMAGES = 64
+_KEPT_IMAGES = 1024
+_KEPT_BYTES = 256 * 2**20
+# A photograph's pixels and tiles take hundreds of megabytes, so few are open at once.
+_AT_ONCE = 2
+
+
+@dataclass
+class Picture:
+    """What is known of an image file. A conversation sends its images again at each turn."""
+
+    text: str
+    digest: bytes
+    """Of its pixels."""
+    rows: Sequence[Any] = ()
+    """A tensor for each tile, once they are computed."""
+
+
+@dataclass(frozen=True)
+class Placed:
+    data: bytes
+    picture: Picture
+    positions: Sequence[int]
+    """Of its rows in the prompt."""
+
+
+class Sight:
+    def __init__(self, tower: "Tower", tokenizer: Tokenizer) -> None:
+        self._tower = tower
+        self._tokenizer = tokenizer
+        self._token = tokenizer.added_tokens[tower.token]
+        self._spelled = [t for letter in tower.token for t in tokenizer.encode_within(letter)]
+        self._kept: OrderedDict[bytes, Picture] = OrderedDict()  # by the digest of the file
+        self._lock = threading.Lock()
+        self._opening = threading.Semaphore(_AT_ONCE)
+        self._encoding = trio.CapacityLimiter(_AT_ONCE)
+
+    def lay_out(self, text: str, images: Sequence[bytes]) -> tuple[list[int], list[Placed]]:
+        """The tokens of a rendered chat, and where its images are. A worker runs this."""
+        between = text.split(IMAGE)
+        if len(images) > MAX_IMAGES:
+            raise InvalidRequestError(f"messages may hold at most {MAX_IMAGES} images", "messages")
+        if len(between) != len(images) + 1:
+            raise InvalidRequestError(
+                f"messages has {len(images)} images, but the model's chat template has a place "
+                f"for {len(between) - 1}",
+                "messages",
+            )
+        pictures = [self._picture(number, data) for number, data in enumerate(images, start=1)]
+        texts = [
+            between[0],
+            *(t for p, after in zip(pictures, between[1:], strict=True) for t in (p.text, after)),
+        ]
+        # For each of the image token's occurrences, which text it is in. The odd ones are images.
+        owners = (i for i, its in enumerate(texts) for _ in range(its.count(self._tower.token)))
+        token_ids: list[int] = []
+        positions: list[list[int]] = [[] for _ in pictures]
+        for token_id in self._tokenizer.encode("".join(texts), add_special_tokens=False):
+            if token_id != self._token:
+                token_ids.append(token_id)
+            elif (owner := next(owners)) % 2:
+                positions[owner // 2].append(len(token_ids))
+                token_ids.append(token_id)
+            else:  # someone typed it
+                token_ids += self._spelled
+        return token_ids, list(map(Placed, images, pictures, positions))
+
+    async def patches(
+        self, placed: Sequence[Placed], between_steps: Callable[[Callable[[], Any]], Awaitable[Any]]
+    ) -> tuple[Patch, ...]:
+        patches = []
+        for image in placed:
+            rows = image.picture.rows or await self._encode(image, between_steps)
+            starts = image.positions[:: len(image.positions) // len(rows)]
+            patches += [
+                Patch(*pair, image.picture.digest) for pair in zip(starts, rows, strict=True)
+            ]
+        return tuple(patches)
+
+    async def _encode(
+        self, image: Placed, between_steps: Callable[[Callable[[], Any]], Awaitable[Any]]
+    ) -> Sequence[Any]:
+        async with self._encoding:
+            if image.picture.rows:  # another request has it too
+                return image.picture.rows
+            # They are cut a second time, as a queue of requests could not all keep their tiles.
+            tiles, _ = await trio.to_thread.run_sync(lambda: self._tower.cut(decode(image.data)))
+            rows = []
+            for tile in tiles:
+                advance = partial(next, self._tower.encode(tile))
+                while (its_rows := await between_steps(advance)) is None:
+                    pass
+                rows.append(its_rows)
+        image.picture.rows = rows
+        self._trim()
+        return rows
+
+    def _picture(self, number: int, data: bytes) -> Picture:
+        key = blake2b(data).digest()
+        with self._opening:
+            if (picture := self._kept.get(key)) is None:
+                picture = self._open(number, data)
+        with self._lock:
+            picture = self._kept.setdefault(key, picture)
+            self._kept.move_to_end(key)
+        self._trim()
+        return picture
+
+    def _open(self, number: int, data: bytes) -> Picture:
+        try:
+            tiles, text = self._tower.cut(decode(data))
+        except ValueError as error:
+            raise InvalidRequestError(f"image {number} in messages {error}", "messages") from error
+        return Picture(text, blake2b(tiles.contiguous().numpy().data).digest())
+
+    def _trim(self) -> None:
+        with self._lock:
+            size = sum(rows.nbytes for picture in self._kept.values() for rows in picture.rows)
+            while len(self._kept) > _KEPT_IMAGES or (size > _KEPT_BYTES and self._kept):
+                size -= sum(rows.nbytes for rows in self._kept.popitem(last=False)[1].rows)

@@ -1,0 +1,218 @@
+"""Each family's image processor and vision tower. They are transformers' own, run eagerly."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import torch
+import transformers
+from PIL import Image
+from torch import Tensor
+
+from tercet_engine.errors import LoadError
+from tercet_engine.models.checkpoint import Checkpoint
+from tercet_engine.models.configs import read_config
+from tercet_engine.models.weights import Weights
+
+
+class Tower(ABC):
+    """It is made from the configs alone, so that they are checked before any download."""
+
+    token: str
+    """What stands in the prompt for each row of an image."""
+    markers: Sequence[str]
+    """What a chat template may write for an image."""
+    text_settings: Mapping[str, Any]
+    """The `config.json` of the decoder."""
+
+    def __init__(self, config: Any, parts: Sequence[str]) -> None:
+        with torch.device("meta"):
+            self._model = transformers.AutoModel.from_config(config)
+        self._parts = {name: getattr(self._model, name) for name in parts}
+        self.parameters = sum(p.numel() for part in self._parts.values() for p in part.parameters())
+
+    @abstractmethod
+    def cut(self, image: Image.Image) -> tuple[Tensor, str]:
+        """Its tiles, `[tiles, channels, height, width]`, and the text that stands for them."""
+
+    @abstractmethod
+    def _stages(self) -> Sequence[Callable[[Tensor], Tensor]]: ...
+
+    def load(self, weights: Weights, device: torch.device, dtype: torch.dtype) -> None:
+        self._device, self._dtype = device, dtype
+        weights = weights.renamed(lambda name: name.removeprefix("model."))
+        for prefix, part in self._parts.items():
+            tensors = {
+                name: self._read(weights, f"{prefix}.{name}", empty.shape).to(
+                    device, dtype, copy=True
+                )
+                for name, empty in part.state_dict().items()
+            }
+            part.load_state_dict(tensors, assign=True)
+            part.eval()
+
+    def encode(self, tile: Tensor) -> Iterator[Tensor | None]:
+        """It pauses after each layer. What it gives last is the tile's rows, `[rows, hidden]`."""
+        x = tile[None].to(self._device, self._dtype)
+        *stages, last = map(torch.inference_mode(), self._stages())
+        for stage in stages:
+            x = stage(x)
+            yield None
+        yield last(x)[0]
+
+    def _read(self, weights: Weights, name: str, shape: Sequence[int]) -> Tensor:
+        return weights.read(name, *shape)
+
+
+def _processor(family: str, name: str) -> Any:
+    """The class that works with PIL, and so needs no torchvision."""
+    module = import_module(f"transformers.models.{family}.image_processing_pil_{family}")
+    return getattr(module, f"{name}ImageProcessorPil")
+
+
+class Idefics3(Tower):
+    token = "<image>"
+    markers = (token,)
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        config = read_config(checkpoint.config)
+        super().__init__(config, ["vision_model", "connector"])
+        self.text_settings = config.text_config.to_dict()
+        self._side = config.vision_config.image_size // config.vision_config.patch_size
+        self._rows = self._side**2 // config.scale_factor**2
+        name = "SmolVLM" if config.model_type == "smolvlm" else "Idefics3"
+        self._processor = _processor(config.model_type, name).from_pretrained(checkpoint.folder)
+
+    def cut(self, image: Image.Image) -> tuple[Tensor, str]:
+        cut = self._processor(images=[[image]], return_row_col_info=True, return_tensors="pt")
+        around, tile = "<fake_token_around_image>", self.token * self._rows
+        rows, columns = (range(1, int(cut[name][0][0]) + 1) for name in ("rows", "cols"))
+        lines = ["".join(f"{around}<row_{r}_col_{c}>{tile}" for c in columns) + "\n" for r in rows]
+        whole = f"{around}<global-img>{tile}{around}"
+        return cut["pixel_values"][0], "".join([*lines, "\n" * bool(lines), whole])
+
+    def _stages(self) -> Sequence[Callable[[Tensor], Tensor]]:
+        tower, connector = self._parts.values()
+        every_patch = torch.ones(1, self._side, self._side, dtype=torch.bool, device=self._device)
+        return [
+            lambda x: tower.embeddings(pixel_values=x, patch_attention_mask=every_patch),
+            *(partial(layer, attention_mask=None) for layer in tower.encoder.layers),
+            lambda x: connector(tower.post_layernorm(x)),
+        ]
+
+
+class InternVL(Tower):
+    token = "<IMG_CONTEXT>"
+    markers = (token, "<image>")
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        config = self._config(checkpoint)
+        if (config.vision_feature_layer, config.vision_feature_select_strategy) != (-1, "default"):
+            raise LoadError("an InternVL that does not use its tower's last layer is not supported")
+        super().__init__(config, ["vision_tower", "multi_modal_projector"])
+        self._ratio, vision = config.downsample_ratio, config.vision_config
+        self._side = vision.image_size[0] // vision.patch_size[0]
+
+    def _config(self, checkpoint: Checkpoint) -> Any:
+        config = read_config(checkpoint.config)
+        self.text_settings = config.text_config.to_dict()
+        self._processor = _processor("got_ocr2", "GotOcr2").from_pretrained(checkpoint.folder)
+        return config
+
+    def cut(self, image: Image.Image) -> tuple[Tensor, str]:
+        tiles = self._processor(images=[image], crop_to_patches=True, return_tensors="pt")
+        rows = len(tiles["pixel_values"]) * int(self._side * self._ratio) ** 2
+        return tiles["pixel_values"], f"<img>{self.token * rows}</img>"
+
+    def _stages(self) -> Sequence[Callable[[Tensor], Tensor]]:
+        tower, projector = self._parts.values()
+
+        def project(x: Tensor) -> Any:
+            grid = tower.layernorm(x)[:, 1:].unflatten(1, (self._side, self._side))
+            return projector(self._model.pixel_shuffle(grid, self._ratio).flatten(1, 2))
+
+        return [tower.embeddings, *tower.encoder.layer, project]
+
+
+class InternVLChat(InternVL):
+    """The same model, in its makers' format."""
+
+    _THEIR_NAMES = (
+        ("^vision_tower", "vision_model"),
+        (r"\.layer\.", ".layers."),
+        ("cls_token", "class_embedding"),
+        ("position_embeddings", "position_embedding"),
+        (r"patch_embeddings\.projection", "patch_embedding"),
+        ("lambda_", "ls"),
+        (r"attention\.projection_layer", "attn.proj"),
+        (r"attention\.[qkv]_proj", "attn.qkv"),
+        (r"attention\.", "attn."),
+        ("layernorm_before", "norm1"),
+        ("layernorm_after", "norm2"),
+        (r"multi_modal_projector\.layer_norm", "mlp1.0"),
+        (r"multi_modal_projector\.linear_1", "mlp1.1"),
+        (r"multi_modal_projector\.linear_2", "mlp1.3"),
+    )
+
+    def _config(self, checkpoint: Checkpoint) -> Any:
+        settings, vision = checkpoint.config, checkpoint.config["vision_config"]
+        size, splits = vision["image_size"], settings.get("dynamic_image_size", False)
+        if (
+            settings.get("ps_version", "v1") != "v2"
+            or (settings.get("force_image_size") or size) != size
+            or (splits and not settings.get("use_thumbnail"))
+        ):
+            raise LoadError(
+                "this way of cutting images, from before InternVL 1.5, is not supported"
+            )
+        self.text_settings = settings["llm_config"]
+        self._processor = _processor("got_ocr2", "GotOcr2")(
+            size={"height": size, "width": size},
+            max_patches=settings.get("max_dynamic_patch", 6) if splits else 1,
+            image_mean=[0.485, 0.456, 0.406],
+            image_std=[0.229, 0.224, 0.225],
+        )
+        ours = {
+            "norm_type": "rms_norm",
+            **vision,
+            "model_type": "internvl_vision",
+            "attention_bias": vision.get("qkv_bias", False),
+            "use_qk_norm": vision.get("qk_normalization", True),
+        }
+        # Only the width of the decoder matters here.
+        text = {"model_type": "qwen2", "hidden_size": self.text_settings["hidden_size"]}
+        return transformers.InternVLConfig(
+            vision_config=ours,
+            text_config=text | {"num_hidden_layers": 0},
+            downsample_ratio=settings.get("downsample_ratio", 0.5),
+            vision_feature_layer=settings.get("select_layer", -1),
+        )
+
+    def _read(self, weights: Weights, name: str, shape: Sequence[int]) -> Tensor:
+        fused = re.search(r"attention\.([qkv])_proj", name)
+        for ours, theirs in self._THEIR_NAMES:
+            name = re.sub(ours, theirs, name)
+        if not fused:
+            return weights.read(name, *shape)
+        return weights.read(name, 3 * shape[0], *shape[1:]).chunk(3)["qkv".index(fused[1])]
+
+
+TOWERS: Mapping[str, Callable[[Checkpoint], Tower]] = {
+    "idefics3": Idefics3,
+    "smolvlm": Idefics3,
+    "internvl": InternVL,
+    "internvl_chat": InternVLChat,
+}
+
+
+def decoder_weights(weights: Weights) -> Weights:
+    """Under the names that they would have with no tower beside them."""
+
+    def rename(name: str) -> str:
+        rest = re.sub(r"^(model\.)?(text_model|language_model)\.(model\.)?", "", name)
+        return rest if rest == name or rest.startswith(("lm_head.", "output.")) else f"model.{rest}"
+
+    return weights.renamed(rename)
