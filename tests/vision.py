@@ -54,14 +54,17 @@ def _write(folder, tags, marker, make_config):
     return folder
 
 
-def write_idefics3(folder):
+def write_idefics3(folder, family="Idefics3"):
+    # Not at the top: it imports Triton, which must first be told to interpret.
+    from transformers.models.idefics3 import image_processing_pil_idefics3 as processing
+
     def config(token):
-        return transformers.Idefics3Config(
+        return getattr(transformers, f"{family}Config")(
             text_config=_TEXT, vision_config=VISION, image_token_id=token, pad_token_id=0
         )
 
     sizes = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}
-    transformers.Idefics3ImageProcessorPil(**sizes).save_pretrained(folder)
+    processing.Idefics3ImageProcessorPil(**sizes).save_pretrained(folder)
     return _write(folder, ["<image>", "<fake_token_around_image>"], "<image>", config)
 
 

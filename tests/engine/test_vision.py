@@ -12,14 +12,16 @@ import transformers
 import trio
 from PIL import Image
 from sklearn.datasets import load_sample_image
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from bench.tiny_model import TEMPLATE
 from tercet_engine import IMAGE, Chat, InvalidRequestError, OverloadedError, open_engine
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.vision import decoding, towers
 from tests.engine.families import rewrite
+from tests.engine.packing import SCHEMES, pack_beside
 from tests.helpers import complete, together, until
-from tests.vision import IMAGENET, VISION, picture, saved, write_internvl
+from tests.vision import IMAGENET, VISION, picture, saved, write_idefics3, write_internvl
 
 PICTURES = [picture(0), picture(1, 30, 30)]
 SHORT = {"max_tokens": 6, "ignore_eos": True, "temperature": 0}
@@ -45,9 +47,11 @@ def their_logprobs(model, tokens, **inputs):
     return rows[range(len(rows)), tokens[1:]].tolist()
 
 
-async def test_idefics3_matches_transformers(seeing, loop):
+@pytest.mark.parametrize("family", ["Idefics3", "SmolVLM"])
+async def test_idefics3_matches_transformers(tmp_path, family, loop):
+    seeing = write_idefics3(tmp_path, family)
     tokenizer = transformers.AutoTokenizer.from_pretrained(seeing)
-    images = transformers.Idefics3ImageProcessorPil.from_pretrained(seeing)
+    images = Idefics3ImageProcessorPil.from_pretrained(seeing)
     processor = transformers.Idefics3Processor(images, tokenizer, image_seq_len=4)
     text = "<|im_start|>user\na<image>the fox<image><|im_end|><|im_start|>assistant\n"
     inputs = processor(text=[text], images=[PICTURES], return_tensors="pt")
@@ -57,6 +61,14 @@ async def test_idefics3_matches_transformers(seeing, loop):
     assert logprobs == pytest.approx(expected, abs=1e-3)
     _, on_cpu = await scored(seeing)
     assert on_cpu[:-6] == pytest.approx(expected[:-6], abs=0.25)
+
+
+async def test_an_awq_internvl_matches_its_dequantized_weights(tmp_path):
+    floats = write_makers(write_internvl(tmp_path / "hf"), tmp_path / "floats")
+    packed = pack_beside(floats, tmp_path / "packed", SCHEMES["awq"], r"^language.*_proj\.weight")
+    options = {"dtype": "float32", "chat_template": TEMPLATE}
+    (tokens, ours), (expected, theirs) = [await scored(m, **options) for m in (packed, floats)]
+    assert (tokens, ours) == (expected, pytest.approx(theirs, abs=1e-3))
 
 
 def in_the_makers_format(tensors):
@@ -89,20 +101,8 @@ def in_the_makers_format(tensors):
     return result
 
 
-async def test_internvl_matches_transformers_in_both_formats(tmp_path):
-    model = write_internvl(tmp_path / "hf")
-    tokens, logprobs = await scored(model, dtype="float32")
-    images = transformers.GotOcr2ImageProcessorPil(size={"height": 32, "width": 32}, **IMAGENET)
-    inputs = images(images=PICTURES, crop_to_patches=True, return_tensors="pt")
-    first, second = (
-        f"<img>{'<IMG_CONTEXT>' * 4 * n}</img>\n" for n in inputs["num_patches"].tolist()
-    )
-    text = transformers.AutoTokenizer.from_pretrained(model).decode(tokens[:-6])
-    assert text == f"<|im_start|>user\na{first}the fox{second}<|im_end|><|im_start|>assistant\n"
-    expected = their_logprobs(model, tokens, pixel_values=inputs["pixel_values"])
-    assert logprobs == pytest.approx(expected, abs=1e-3)
-
-    makers = rewrite(shutil.copytree(model, tmp_path / "makers"), in_the_makers_format)
+def write_makers(model, folder):
+    makers = rewrite(shutil.copytree(model, folder), in_the_makers_format)
     config = {
         "model_type": "internvl_chat",
         "auto_map": {"AutoConfig": "code.Config"},
@@ -116,6 +116,23 @@ async def test_internvl_matches_transformers_in_both_formats(tmp_path):
     (makers / "config.json").write_text(json.dumps(config))
     for name in "chat_template.json", "preprocessor_config.json":
         (makers / name).unlink()
+    return makers
+
+
+async def test_internvl_matches_transformers_in_both_formats(tmp_path):
+    model = write_internvl(tmp_path / "hf")
+    tokens, logprobs = await scored(model, dtype="float32")
+    images = transformers.GotOcr2ImageProcessorPil(size={"height": 32, "width": 32}, **IMAGENET)
+    inputs = images(images=PICTURES, crop_to_patches=True, return_tensors="pt")
+    first, second = (
+        f"<img>{'<IMG_CONTEXT>' * 4 * n}</img>\n" for n in inputs["num_patches"].tolist()
+    )
+    text = transformers.AutoTokenizer.from_pretrained(model).decode(tokens[:-6])
+    assert text == f"<|im_start|>user\na{first}the fox{second}<|im_end|><|im_start|>assistant\n"
+    expected = their_logprobs(model, tokens, pixel_values=inputs["pixel_values"])
+    assert logprobs == pytest.approx(expected, abs=1e-3)
+
+    makers = write_makers(model, tmp_path / "makers")
     template = TEMPLATE.replace("<|im_end|>\n", "<|im_end|>")  # it takes only strings
     assert await scored(makers, dtype="float32", chat_template=template) == (tokens, logprobs)
 

@@ -14,6 +14,7 @@ from tercet_engine.models.families import read_architecture
 from tercet_engine.models.weights import Weights
 from tercet_kernels.interface import Capacity
 from tests.engine.families import FAMILIES, write_family
+from tests.engine.packing import SCHEMES, pack_beside
 from tests.engine.yardstick import SHAPES, TOKENS, Yardstick, our_logits
 from tests.helpers import complete, together
 from tests.server.harness import answer, chat
@@ -39,6 +40,14 @@ def test_each_family_matches_transformers(tmp_path, device, name):
     model, tokens = write_family(tmp_path, name, **few), TOKENS[: 52 if device == "cpu" else None]
     yardstick = Yardstick(model, tokens)
     logits = our_logits(model, "triton", "float32", tokens, device)
+    assert yardstick.error(logits) < yardstick.allowed["float32"]
+
+
+def test_a_packed_checkpoint_matches_its_dequantized_weights(tmp_path, device):
+    floats = write_family(tmp_path / "floats", "qwen2", num_hidden_layers=1)
+    model = pack_beside(floats, tmp_path / "packed", SCHEMES["gptq in the order of activation"])
+    yardstick = Yardstick(floats, TOKENS[:19])
+    logits = our_logits(model, "triton", "float32", TOKENS[:19], device)
     assert yardstick.error(logits) < yardstick.allowed["float32"]
 
 

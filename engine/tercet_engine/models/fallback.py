@@ -81,6 +81,8 @@ class Fallback:
             size = outline.weight_bytes(backend.dtype) / 2**30
             logger.warning("the MXFP4 weights are widened as they load, and take %.1f GiB", size)
         self._model = load_pretrained("AutoModelForCausalLM", checkpoint, backend, **options)
+        if backend.dtype == torch.float32:  # some releases widen MXFP4 to bfloat16 regardless
+            self._model.float()
         self._pass = _Pass()
         self.cache_shapes: Sequence[CacheShape] = ()
         try:
