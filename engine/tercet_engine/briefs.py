@@ -29,16 +29,16 @@ class Brief:
     thought_cap: ThoughtCap | None
 
 
-def brief(text: ModelText, prompt: Prompt, sampling: Sampling) -> Brief:
+def brief(text: ModelText, prompt: Prompt, images: Sequence[Placed], sampling: Sampling) -> Brief:
     """This blocks, so a worker runs it."""
     chat = prompt if isinstance(prompt, Chat) else None
     tools = chat.tools if chat else Tools()
     guided = needs_grammar(sampling.constraint, tools)
     written = text.render(prompt, guided=guided) if isinstance(prompt, Chat) else prompt
     if chat and isinstance(written, str):
-        token_ids, images = text.encode_chat(written, chat)
+        token_ids, images = text.encode_chat(written, images)
     else:
-        token_ids, images = text.encode(written), []
+        token_ids = text.encode(written)
     if not isinstance(written, str):
         wanted = sampling.echo or sampling.max_thinking_tokens is not None
         written = text.tokenizer.decode(token_ids) if wanted else ""

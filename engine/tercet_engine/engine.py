@@ -133,6 +133,7 @@ class Engine:
 
         A chat's template writes its own special tokens.
         """
+        images = await self._replies.open_images(prompt, must_fit=False) if self._replies else ()
 
         def encode() -> list[int]:
             text = prompt
@@ -143,7 +144,7 @@ class Engine:
                 limit = f"at most {MAX_TOKENIZED_CHARACTERS} characters are tokenized at once"
                 raise InvalidRequestError(limit, param_of(prompt))
             if isinstance(prompt, Chat) and isinstance(self._text, ModelText) and self._text.sight:
-                return self._text.sight.lay_out(text, prompt.images)[0]
+                return self._text.sight.lay_out(text, images)[0]
             special = add_special_tokens and not isinstance(prompt, Chat)
             return self._text.tokenizer.encode(text, add_special_tokens=special)
 

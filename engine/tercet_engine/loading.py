@@ -18,7 +18,7 @@ from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.fallback import Fallback, Outline
 from tercet_engine.models.families import has_family, read_architecture
 from tercet_engine.models.stand_ins import RandomWeights
-from tercet_engine.models.weights import Weights
+from tercet_engine.models.weights import Weights, decoder_name
 from tercet_engine.options import Options
 from tercet_engine.plan import Runner
 from tercet_engine.prompts import ModelText
@@ -26,7 +26,7 @@ from tercet_engine.runner import Model, ModelRunner
 from tercet_engine.scheduler import Scheduler
 from tercet_engine.sizing import cache_blocks, estimated_room, measured_room
 from tercet_engine.text_loading import read_text
-from tercet_engine.vision.towers import TOWERS, Tower, decoder_weights
+from tercet_engine.vision.towers import TOWERS, Tower
 from tercet_kernels.interface import BLOCK_SIZE, Backend, BackendError, Capacity
 from tercet_kernels.selection import choose_backend
 
@@ -173,10 +173,11 @@ def _model(
         weights = Weights(checkpoint.weight_files())
     if tower:
         tower.load(weights, backend.device, _tower_dtype(backend))
-        weights = decoder_weights(weights)
+        weights = weights.renamed(decoder_name)
         # The outer config and the inner one often disagree on this.
-        has_head = any(f"{name}.weight" in weights for name in ("lm_head", "output"))
-        shape = replace(shape, tied_embeddings=not has_head)
+        may_tie = shape.tied_embeddings or bool(checkpoint.config.get("tie_word_embeddings"))
+        has_head = any(name.startswith(("lm_head.", "output.")) for name in weights)
+        shape = replace(shape, tied_embeddings=may_tie and not has_head)
     return load_decoder(shape, weights, backend, context, options.bits, adapters)
 
 

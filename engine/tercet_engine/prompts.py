@@ -64,12 +64,14 @@ class ModelText:
         check_ids(source, self.vocabulary, param)
         return tuple(source)
 
-    def encode_chat(self, text: str, chat: Chat) -> tuple[tuple[int, ...], list[Placed]]:
+    def encode_chat(
+        self, text: str, images: Sequence[Placed]
+    ) -> tuple[tuple[int, ...], list[Placed]]:
         """`encode` for a chat that has been rendered as `text`, with the places of its images."""
         if self.sight is None:
             return self.encode(text, "messages"), []
         self.check_length(len(text) // self.tokenizer.longest_token, "messages", "at least ")
-        token_ids, placed = self.sight.lay_out(text, chat.images)
+        token_ids, placed = self.sight.lay_out(text, images)
         return self.encode(token_ids, "messages"), placed
 
     def resolve(self, sampling: Sampling) -> Sampling:

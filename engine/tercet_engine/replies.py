@@ -8,12 +8,14 @@ import trio
 
 from tercet_engine.bridge import Bridge
 from tercet_engine.briefs import Brief, brief
+from tercet_engine.chat import Chat
 from tercet_engine.choice import Choice
 from tercet_engine.errors import InvalidRequestError
 from tercet_engine.grammar.compiler import Compiler
 from tercet_engine.plan import Grammar, Patch, Request
 from tercet_engine.prompts import ModelText, Prompt
 from tercet_engine.sampling import Sampling, keyed_bits
+from tercet_engine.vision.sight import Placed
 
 
 class Replies:
@@ -37,9 +39,11 @@ class Replies:
         if isinstance(prompts, str) or not prompts:
             raise InvalidRequestError("a batch must be a list of at least one prompt", "prompt")
 
+        shown = [(prompt, await self.open_images(prompt)) for prompt in prompts]
+
         def read() -> tuple[Sampling, list[Brief]]:
             resolved = self._text.resolve(sampling)
-            return resolved, [brief(self._text, prompt, resolved) for prompt in prompts]
+            return resolved, [brief(self._text, *each, resolved) for each in shown]
 
         resolved, briefs = await trio.to_thread.run_sync(
             read, limiter=self._threads, abandon_on_cancel=True
@@ -53,6 +57,16 @@ class Replies:
         return await trio.to_thread.run_sync(
             lambda: list(choices), limiter=self._threads, abandon_on_cancel=True
         )
+
+    async def open_images(self, prompt: Prompt, *, must_fit: bool = True) -> Sequence[Placed]:
+        def check(tokens: int) -> None:
+            if must_fit:
+                self._text.check_length(tokens, "messages", "at least ")
+
+        if not (self._text.sight and isinstance(prompt, Chat) and prompt.images):
+            return ()
+        with self._bridge.keeping_place():
+            return await self._text.sight.open(prompt.images, check)
 
     async def _patches(self, its_brief: Brief) -> tuple[Patch, ...]:
         if not (self._text.sight and its_brief.images):

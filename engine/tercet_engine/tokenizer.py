@@ -211,8 +211,9 @@ def _from_folder(folder: Path) -> Any:
     name = str(settings.get("tokenizer_class")).removesuffix("Fast")
     if "auto_map" not in settings or hasattr(transformers, name):
         # With no config, AutoTokenizer would want to run the code that the model's config names.
-        has_code = "auto_map" in read_json(folder / "config.json")
-        options = {"config": transformers.PreTrainedConfig()} if has_code else {}
+        config = read_json(folder / "config.json")
+        unknown = str(config.get("model_type")) not in transformers.CONFIG_MAPPING
+        options = {"config": transformers.PreTrainedConfig()} if config and unknown else {}
         return transformers.AutoTokenizer.from_pretrained(
             folder, trust_remote_code=False, **options
         )

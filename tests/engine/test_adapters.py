@@ -3,6 +3,7 @@ from functools import partial
 
 import pytest
 from peft import PeftModel
+from safetensors.torch import save_file
 
 from bench.client import fetch
 from tercet_engine import InvalidRequestError, LoadError, Sampling, open_engine
@@ -102,3 +103,9 @@ async def test_an_adapter_that_we_cannot_compute_is_refused(
     with pytest.raises(LoadError, match=f"adapter mine: .*{complaint}"):
         async with open_engine(tiny, lora={"mine": tmp_path}):
             pass
+
+
+def test_an_adapter_with_no_tensors_is_refused(tiny, tmp_path):
+    save_file({}, write_adapter(tmp_path, tiny, 0, **NARROW) / "adapter_model.safetensors")
+    with pytest.raises(LoadError, match="holds no tensors"):
+        Adapter("mine", str(tmp_path))

@@ -4,6 +4,7 @@ import shutil
 from functools import partial
 
 import pytest
+import tokenizers
 import torch
 
 from tercet_engine import Chat, open_engine
@@ -106,3 +107,21 @@ async def test_experts_and_windows_do_not_make_a_reply_depend_on_its_batch(tmp_p
 async def test_the_context_ends_where_longrope_would_change(tmp_path):
     async with open_engine(write_family(tmp_path, "phi3 with LongRoPE")) as engine:
         assert engine.max_context == 160
+
+
+async def test_yarn_lengthens_a_context_that_the_config_leaves_short(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    model = rewrite(write_family(tmp_path, "qwen2"), rope_parameters=yarn | {"rope_theta": 1e4})
+    async with open_engine(model) as engine:
+        assert engine.max_context == 2048
+
+
+async def test_a_config_that_names_code_leaves_a_known_familys_tokenizer_alone(tmp_path):
+    model = rewrite(write_family(tmp_path, "phi3"), auto_map={"AutoConfig": "code.Config"})
+    stored = tokenizers.Tokenizer.from_file(str(model / "tokenizer.json"))
+    letters = tokenizers.pre_tokenizers.Split(tokenizers.Regex("."), "isolated")
+    stored.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([letters, stored.pre_tokenizer])
+    stored.save(str(model / "tokenizer.json"))
+    (model / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    async with open_engine(model) as engine:
+        assert await engine.tokenize("the fox") == stored.encode("the fox").ids

@@ -2,10 +2,12 @@ import io
 import json
 import re
 import shutil
+import threading
 from functools import partial
 
 import matplotlib.cbook
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -15,9 +17,17 @@ from sklearn.datasets import load_sample_image
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from bench.tiny_model import TEMPLATE
-from tercet_engine import IMAGE, Chat, InvalidRequestError, OverloadedError, open_engine
+from tercet_engine import (
+    IMAGE,
+    Chat,
+    InvalidRequestError,
+    LoadError,
+    OverloadedError,
+    Sampling,
+    open_engine,
+)
 from tercet_engine.models.checkpoint import Checkpoint
-from tercet_engine.vision import decoding, towers
+from tercet_engine.vision import decoding, sight, towers
 from tests.engine.families import rewrite
 from tests.engine.packing import SCHEMES, pack_beside
 from tests.helpers import complete, together, until
@@ -220,6 +230,49 @@ async def test_encoding_lets_other_replies_go_on_and_stops_when_cancelled(seeing
         pieces = len(steps_seen)
         await together(*[partial(complete, engine, "a", **SHORT)] * 2)
         assert len(steps_seen) == pieces
+
+
+async def test_decoding_holds_up_no_text_and_stops_when_cancelled(seeing, monkeypatch):
+    begun, gate = [], threading.Event()
+
+    def held(data):
+        begun.append(data)
+        gate.wait()
+        return decoding.decode(data)
+
+    monkeypatch.setattr(sight, "decode", held)
+    async with open_engine(seeing) as engine:
+        async with trio.open_nursery() as nursery:
+            for seed in range(10):
+                nursery.start_soon(complete, engine, chat(IMAGE * 2, picture(seed), picture(99)))
+            await until(lambda: len(begun) == 2)
+            assert (await complete(engine, "a", **SHORT)).token_ids
+            nursery.cancel_scope.cancel()
+            gate.set()
+        assert len(begun) == 2
+
+
+async def test_an_adapter_of_a_vision_models_decoder_matches_peft(seeing, tmp_path):
+    config = peft.LoraConfig(target_modules=".*text_model.*[qv]_proj", init_lora_weights=False)
+    base = transformers.AutoModelForImageTextToText.from_pretrained(seeing, dtype=torch.float32)
+    (theirs := peft.get_peft_model(base, config)).save_pretrained(tmp_path)
+    tokens, sampling = list(range(20, 40)), Sampling(echo=True, logprobs=0, max_tokens=0)
+    with torch.inference_mode():
+        rows = theirs(input_ids=torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
+    async with open_engine(seeing, dtype="float32", lora={"a": tmp_path}) as engine:
+        async with engine.generate(tokens, sampling, adapter="a") as stream:
+            ours = [token.logprob async for piece in stream for token in piece.logprobs]
+    assert ours[1:] == pytest.approx(rows[range(19), tokens[1:]].tolist(), abs=1e-3)
+
+
+async def test_a_vision_model_that_lacks_its_head_is_refused(tmp_path):
+    model = rewrite(
+        write_internvl(tmp_path),
+        lambda stored: {n: t for n, t in stored.items() if "lm_head" not in n},
+    )
+    with pytest.raises(LoadError, match="lack the tensor lm_head"):
+        async with open_engine(model):
+            pass
 
 
 def halves(left, right, mode="RGB"):

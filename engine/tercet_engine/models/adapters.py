@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tercet_engine.errors import LoadError
 from tercet_engine.models.checkpoint import find_file, read_json
-from tercet_engine.models.weights import Weights
+from tercet_engine.models.weights import Weights, decoder_name
 
 _PREFIX = "base_model.model."
 # Each of these changes what an adapter computes, in a way that its tensors do not show.
@@ -31,19 +31,21 @@ class Adapter:
             raise self._refusal(f"{setting} is not supported")
         if str(start := self._config.get("init_lora_weights")).startswith(_CHANGING_THE_BASE):
             raise self._refusal(f"{start} changes the base model; convert it to a plain LoRA")
-        self._weights = Weights([find_file(source, "adapter_model.safetensors")])
+        stored = Weights([find_file(source, "adapter_model.safetensors")])
+        self._weights = stored.renamed(lambda name: decoder_name(name.removeprefix(_PREFIX)))
         self._unread = set(self._weights)
+        if not self._unread:
+            raise self._refusal("its adapter_model.safetensors holds no tensors")
 
     def take(self, module: str, outputs: int, inputs: int) -> tuple[Tensor, Tensor] | None:
         """`down` and `up`, if it adapts this module. What it adds is `up @ down`."""
-        names = [f"{_PREFIX}{module}.lora_{letter}.weight" for letter in "AB"]
+        names = [f"{module}.lora_{letter}.weight" for letter in "AB"]
         if names[0] not in self._weights:
             return None
         self._unread -= set(names)
-        rank, alpha = (
-            self._for(module, "rank_pattern", "r"),
-            self._for(module, "alpha_pattern", "lora_alpha"),
-        )
+        stored = self._weights.stored_name(names[0]).removeprefix(_PREFIX).rpartition(".lora_")[0]
+        rank = self._for(stored, "rank_pattern", "r")
+        alpha = self._for(stored, "alpha_pattern", "lora_alpha")
         try:
             down = self._weights.read(names[0], rank, inputs)
             up = self._weights.read(names[1], outputs, rank)
@@ -54,8 +56,9 @@ class Adapter:
 
     def check_all_taken(self) -> None:
         if self._unread:
+            name = self._weights.stored_name(min(self._unread))
             raise self._refusal(
-                f"it has the tensor {min(self._unread)}, but only the projections of this model's "
+                f"it has the tensor {name}, but only the projections of this decoder's "
                 "attention and dense networks can be adapted"
             )
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from tercet_engine.errors import LoadError
 from tercet_engine.models.adapters import Adapter
 from tercet_engine.models.architecture import TABLE_BITS, Architecture
 from tercet_engine.models.decoder import Decoder, Dense, Layer, Mixture, Projection
@@ -23,6 +24,9 @@ def load_decoder(
 ) -> Decoder:
     """Weights that are floats are rounded to `bits`, if that is given."""
     builder = _Builder(shape, weights, backend, bits, adapters)
+    extra = builder.name(f"model.layers.{shape.layers}.")
+    for name in filter(lambda name: name.startswith(extra), weights):
+        raise LoadError(f"the weights have {name}, but config.json has {shape.layers} layers")
     # A tied table is stored once, under either name.
     stored = f"{builder.name('model.embed_tokens')}.weight" in weights
     only_head = shape.tied_embeddings and not stored

@@ -39,6 +39,9 @@ def usable_positions(config: Any) -> int:
     """
     positions: int = config.max_position_embeddings
     rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "yarn":  # Qwen's recipe leaves the stated length as it was
+        original = rope.get("original_max_position_embeddings") or 0
+        return max(positions, int(original * (rope.get("factor") or 1)))
     if rope.get("rope_type") != "longrope":
         return positions
     positions = int(rope.get("original_max_position_embeddings", positions))

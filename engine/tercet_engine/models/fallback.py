@@ -37,21 +37,27 @@ class Outline:
         text = self.config.get_text_config()
         models = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         if type(self.config) not in models or self.config.is_encoder_decoder:
+            if hasattr(self.config, "vision_config"):
+                raise self.refusal("the vision models that are, are SmolVLM, Idefics3 and InternVL")
             raise self.refusal("it is not a decoder that generates text")
         model_class = models[type(self.config)]
-        if not model_class._can_set_attn_implementation():
+        if not (
+            hasattr(text, "num_attention_heads") and model_class._can_set_attn_implementation()
+        ):
             raise self.refusal("it has recurrent layers, or an attention of its own")
         self.method = (settings.get("quantization_config") or {}).get("quant_method")
         if self.method not in (None, "mxfp4"):
             raise self.refusal(f"its weights are quantized ({self.method})")
-        self.windows = windows_of(text)
-        self.vocabulary: int = text.vocab_size
         try:
+            self.windows = windows_of(text)
+            self.vocabulary: int = text.vocab_size
             self.max_positions = usable_positions(text)
             with torch.device("meta"):
                 self._parameters: int = model_class._from_config(self.config).num_parameters()
+        except LoadError:
+            raise
         except Exception as error:
-            raise LoadError(f"config.json is not valid: {one_line(error)}") from error
+            raise self.refusal(f"it cannot be built from its config ({one_line(error)})") from error
 
     def weight_bytes(self, dtype: torch.dtype, bits: int | None = None) -> int:
         return self._parameters * dtype.itemsize

@@ -79,7 +79,9 @@ FAMILIES = {
 
 
 def has_family(settings: Mapping[str, Any]) -> bool:
-    return settings.get("model_type") in FAMILIES and settings.get("hidden_act", "silu") == "silu"
+    return (
+        str(settings.get("model_type")) in FAMILIES and settings.get("hidden_act", "silu") == "silu"
+    )
 
 
 def read_architecture(settings: Mapping[str, Any]) -> Architecture:
@@ -89,6 +91,8 @@ def read_architecture(settings: Mapping[str, Any]) -> Architecture:
     family = FAMILIES[settings["model_type"]]
     config = read_config({**family.defaults, **settings}, family.read_as)
     heads, layers = config.num_attention_heads, config.num_hidden_layers
+    if min(heads, layers, config.num_key_value_heads) < 1:
+        raise LoadError("config.json needs at least one layer, one head and one key head")
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     if head_dim % 2 or heads % config.num_key_value_heads:
         raise LoadError("config.json needs an even head_dim, and key heads that divide the heads")

@@ -1,5 +1,6 @@
 """Reads tensors by name from safetensors files."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from copy import copy
 from pathlib import Path
@@ -26,6 +27,9 @@ class Weights:
     def __iter__(self) -> Iterator[str]:
         return iter(self._file_of)
 
+    def stored_name(self, name: str) -> str:
+        return self._file_of[name][1]
+
     def renamed(self, rename: Callable[[str], str]) -> "Weights":
         view = copy(self)
         view._file_of = {rename(name): place for name, place in self._file_of.items()}
@@ -45,3 +49,9 @@ class Weights:
         if tensor.dtype != dtype if dtype else not floats:
             raise LoadError(f"the tensor {name} is {tensor.dtype}, and not {dtype or 'floats'}")
         return tensor
+
+
+def decoder_name(name: str) -> str:
+    """The name that a vision model's tensor would have with no tower beside its decoder."""
+    rest = re.sub(r"^(model\.)?(text_model|language_model)\.(model\.)?", "", name)
+    return rest if rest == name or rest.startswith(("lm_head.", "output.")) else f"model.{rest}"

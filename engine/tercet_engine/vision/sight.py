@@ -1,9 +1,8 @@
 """Puts a chat's images into its tokens, and has their rows computed between steps."""
 
-import threading
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Any
@@ -41,8 +40,8 @@ class Picture:
 class Placed:
     data: bytes
     picture: Picture
-    positions: Sequence[int]
-    """Of its rows in the prompt."""
+    positions: Sequence[int] = ()
+    """Of its rows in the prompt, once that is laid out."""
 
 
 class Sight:
@@ -52,22 +51,35 @@ class Sight:
         self._token = tokenizer.added_tokens[tower.token]
         self._spelled = [t for letter in tower.token for t in tokenizer.encode_within(letter)]
         self._kept: OrderedDict[bytes, Picture] = OrderedDict()  # by the digest of the file
-        self._lock = threading.Lock()
-        self._opening = threading.Semaphore(_AT_ONCE)
+        self._opening = trio.CapacityLimiter(_AT_ONCE)
         self._encoding = trio.CapacityLimiter(_AT_ONCE)
 
-    def lay_out(self, text: str, images: Sequence[bytes]) -> tuple[list[int], list[Placed]]:
+    async def open(
+        self, files: Sequence[bytes], check_tokens: Callable[[int], None]
+    ) -> list[Placed]:
+        """One at a time, so that a cancel or a full context spares the rest."""
+        if len(files) > MAX_IMAGES:
+            raise InvalidRequestError(f"messages may hold at most {MAX_IMAGES} images", "messages")
+        images, tokens = [], 0
+        for number, data in enumerate(files, start=1):
+            key = (await trio.to_thread.run_sync(blake2b, data)).digest()
+            picture = self._kept.get(key) or await self._open(number, data)
+            images.append(Placed(data, self._kept.setdefault(key, picture)))
+            self._kept.move_to_end(key)
+            self._trim()
+            check_tokens(tokens := tokens + picture.text.count(self._tower.token))
+        return images
+
+    def lay_out(self, text: str, images: Sequence[Placed]) -> tuple[list[int], list[Placed]]:
         """The tokens of a rendered chat, and where its images are. A worker runs this."""
         between = text.split(IMAGE)
-        if len(images) > MAX_IMAGES:
-            raise InvalidRequestError(f"messages may hold at most {MAX_IMAGES} images", "messages")
         if len(between) != len(images) + 1:
             raise InvalidRequestError(
                 f"messages has {len(images)} images, but the model's chat template has a place "
                 f"for {len(between) - 1}",
                 "messages",
             )
-        pictures = [self._picture(number, data) for number, data in enumerate(images, start=1)]
+        pictures = [image.picture for image in images]
         texts = [
             between[0],
             *(t for p, after in zip(pictures, between[1:], strict=True) for t in (p.text, after)),
@@ -84,7 +96,7 @@ class Sight:
                 token_ids.append(token_id)
             else:  # someone typed it
                 token_ids += self._spelled
-        return token_ids, list(map(Placed, images, pictures, positions))
+        return token_ids, [replace(i, positions=p) for i, p in zip(images, positions, strict=True)]
 
     async def patches(
         self, placed: Sequence[Placed], between_steps: Callable[[Callable[[], Any]], Awaitable[Any]]
@@ -116,26 +128,17 @@ class Sight:
         self._trim()
         return rows
 
-    def _picture(self, number: int, data: bytes) -> Picture:
-        key = blake2b(data).digest()
-        with self._opening:
-            if (picture := self._kept.get(key)) is None:
-                picture = self._open(number, data)
-        with self._lock:
-            picture = self._kept.setdefault(key, picture)
-            self._kept.move_to_end(key)
-        self._trim()
-        return picture
-
-    def _open(self, number: int, data: bytes) -> Picture:
-        try:
+    async def _open(self, number: int, data: bytes) -> Picture:
+        def cut() -> Picture:
             tiles, text = self._tower.cut(decode(data))
+            return Picture(text, blake2b(tiles.contiguous().numpy().data).digest())
+
+        try:
+            return await trio.to_thread.run_sync(cut, limiter=self._opening)
         except ValueError as error:
             raise InvalidRequestError(f"image {number} in messages {error}", "messages") from error
-        return Picture(text, blake2b(tiles.contiguous().numpy().data).digest())
 
     def _trim(self) -> None:
-        with self._lock:
-            size = sum(rows.nbytes for picture in self._kept.values() for rows in picture.rows)
-            while len(self._kept) > _KEPT_IMAGES or (size > _KEPT_BYTES and self._kept):
-                size -= sum(rows.nbytes for rows in self._kept.popitem(last=False)[1].rows)
+        size = sum(rows.nbytes for picture in self._kept.values() for rows in picture.rows)
+        while len(self._kept) > _KEPT_IMAGES or (size > _KEPT_BYTES and self._kept):
+            size -= sum(rows.nbytes for rows in self._kept.popitem(last=False)[1].rows)

@@ -206,13 +206,3 @@ TOWERS: Mapping[str, Callable[[Checkpoint], Tower]] = {
     "internvl": InternVL,
     "internvl_chat": InternVLChat,
 }
-
-
-def decoder_weights(weights: Weights) -> Weights:
-    """Under the names that they would have with no tower beside them."""
-
-    def rename(name: str) -> str:
-        rest = re.sub(r"^(model\.)?(text_model|language_model)\.(model\.)?", "", name)
-        return rest if rest == name or rest.startswith(("lm_head.", "output.")) else f"model.{rest}"
-
-    return weights.renamed(rename)
