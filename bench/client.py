@@ -14,10 +14,11 @@ _LOOPBACK = "127.0.0.1"
 
 
 def request_bytes(path: str, body: Any = None, headers: Mapping[str, str] | None = None) -> bytes:
-    """A GET, or a POST of bytes or JSON."""
+    """A GET, or a POST of bytes or JSON. Another method goes before the path."""
+    target = path if path.startswith("DELETE ") else f"{'GET' if body is None else 'POST'} {path}"
     data = b"" if body is None else body if isinstance(body, bytes) else json.dumps(body).encode()
     fields = {"host": "localhost", "content-length": str(len(data)), **(headers or {})}
-    lines = [f"{'GET' if body is None else 'POST'} {path} HTTP/1.1"]
+    lines = [f"{target} HTTP/1.1"]
     lines += [f"{name}: {value}" for name, value in fields.items()]
     return "\r\n".join([*lines, "", ""]).encode("latin-1") + data
 

@@ -8,7 +8,7 @@ import trio
 
 from tercet_engine import Sampling
 from tercet_engine.bridge import Bridge
-from tercet_engine.engine import running
+from tercet_engine.opening import running
 from tercet_engine.plan import Plan, Request, Result, Token
 from tercet_engine.scheduler import Scheduler
 

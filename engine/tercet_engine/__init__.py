@@ -3,7 +3,7 @@
 from tercet_engine.chat import IMAGE, Chat
 from tercet_engine.constraints import Constraint, JsonSchema, OneOf, Regex
 from tercet_engine.embedding.inputs import Embeddings
-from tercet_engine.engine import Engine, open_engine
+from tercet_engine.engine import Engine
 from tercet_engine.errors import (
     ContextLengthError,
     EngineError,
@@ -13,6 +13,7 @@ from tercet_engine.errors import (
     LoadError,
     OverloadedError,
 )
+from tercet_engine.opening import open_engine, release_memory
 from tercet_engine.pieces import Logprob, Part, Piece, Reasoning, Text, ToolCall
 from tercet_engine.sampling import Sampling
 from tercet_engine.scheduler import Statistics
@@ -48,4 +49,5 @@ __all__ = [
     "Tools",
     "Usage",
     "open_engine",
+    "release_memory",
 ]

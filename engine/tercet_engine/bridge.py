@@ -7,7 +7,7 @@ thread's inbox, and each report comes back in one `run_sync_soon`, which feeds t
 import math
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from queue import SimpleQueue
 from typing import TypeVar
@@ -16,8 +16,19 @@ import trio
 
 from tercet_engine.embedding.batcher import Batcher
 from tercet_engine.errors import EngineStoppedError, GenerationError, OverloadedError, one_line
-from tercet_engine.loop import Add, Chore, Command, Grant, Lagging, Release, Report, StepLoop, Stop
-from tercet_engine.plan import Output, Request, Runner
+from tercet_engine.loop import (
+    Add,
+    Chore,
+    Command,
+    Grant,
+    Lagging,
+    Release,
+    Report,
+    Resume,
+    StepLoop,
+    Stop,
+)
+from tercet_engine.plan import Output, Request, Runner, WorkersLostError
 from tercet_engine.scheduler import Scheduler
 
 CREDIT = 256
@@ -35,8 +46,14 @@ T = TypeVar("T")
 class Lease:
     """A hold on the KV blocks of some requests, and the channel that their tokens arrive on."""
 
-    def __init__(self, request_ids: Iterable[int], post: Callable[[Command], None]) -> None:
+    def __init__(
+        self,
+        request_ids: Iterable[int],
+        post: Callable[[Command], None],
+        holdings: Callable[[], Mapping[int, int]],
+    ) -> None:
         self.queue_seconds: float | None = None
+        self._holdings = holdings
         self._opened_at = trio.current_time()
         self._post = post
         self._next_receive_at = -math.inf
@@ -48,6 +65,13 @@ class Lease:
         # Credit is what bounds this channel.
         self._send, self._receive = trio.open_memory_channel[Output](math.inf)
         self._stop_message = "the request's scope has exited"
+
+    @property
+    def blocks(self) -> int | None:
+        """How many its requests hold, or None if none of them is running."""
+        holdings = self._holdings()
+        held = [holdings[request_id] for request_id in self._live if request_id in holdings]
+        return sum(held) if held else None
 
     async def receive(self) -> list[Output]:
         """Wait for output, and take all that has arrived."""
@@ -122,6 +146,10 @@ class Bridge:
         overlap: bool,
     ) -> None:
         self.statistics = scheduler.statistics()
+        self.replies_ended = 0
+        """Those that ran to their end, which shows that the model works."""
+        self.on_hang: Callable[[Exception], None] = self.fail
+        self._holdings: Mapping[int, int] = {}
         self._capacity = capacity
         self._step_timeout = step_timeout
         self._token = trio.lowlevel.current_trio_token()
@@ -152,7 +180,7 @@ class Bridge:
         """
         await trio.lowlevel.checkpoint()
         self.check_room(0 if admitted else len(requests))
-        lease = Lease((request.id for request in requests), self._post)
+        lease = Lease((request.id for request in requests), self._post, lambda: self._holdings)
         self._leases.update((request.id, lease) for request in requests)
         self._post(Add(requests, CREDIT))
         try:
@@ -179,6 +207,8 @@ class Bridge:
         def run() -> None:
             try:
                 results.append(work())
+            except WorkersLostError:
+                raise
             except Exception as error:
                 errors.append(error)
             self._call_soon(done.set)
@@ -231,6 +261,15 @@ class Bridge:
         """End the thread after its current step. Requests that are still live get an error."""
         self._post(Stop())
 
+    def fail(self, error: Exception) -> None:
+        """Give every request an error, without waiting for the thread."""
+        self._failure = error
+        self._running.cancel()
+
+    def resume(self, attach: Callable[[], None]) -> None:
+        """Have the thread `attach` new workers, and compute the live requests again."""
+        self._post(Resume(attach))
+
     async def _watch_readers(self) -> None:
         while True:
             await trio.sleep(_LAG_SECONDS)
@@ -243,12 +282,12 @@ class Bridge:
     async def _watch_steps(self) -> None:
         # It counts looks rather than seconds, so a process that was suspended has not hung.
         seen, looks = None, 0
-        while looks < _WATCHDOG_LOOKS:
+        while True:
             await trio.sleep(self._step_timeout / _WATCHDOG_LOOKS)
             began = self._step_began
             seen, looks = began, looks + 1 if began is not None and began == seen else 0
-        self._failure = TimeoutError(f"a step took over {self._step_timeout:g} s")
-        self._running.cancel()
+            if looks and not looks % _WATCHDOG_LOOKS:
+                self.on_hang(TimeoutError(f"a step took over {self._step_timeout:g} s"))
 
     def _post(self, command: Command) -> None:
         if self._stop_message is None:
@@ -282,11 +321,12 @@ class Bridge:
         # This must not raise: Trio would cancel every task.
         if self._stop_message is not None:
             return
-        self.statistics = report.statistics
+        self.statistics, self._holdings = report.statistics, report.holdings
         for request_id in report.starting:
             self._leases[request_id].on_computing()
         pause = len(report.outputs) / _DELIVERIES_A_SECOND
         for output in report.outputs:
             self._leases[output.request_id].on_output(output, pause)
+            self.replies_ended += isinstance(output.end, str)
         for request_id in report.freed:
             self._leases.pop(request_id).on_free(request_id)

@@ -1,9 +1,8 @@
-"""The engine's two scopes: one that holds a model, and one that holds a request."""
+"""What a caller can ask of a loaded model, and the scope that holds a request."""
 
-import os
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import trio
 
@@ -11,7 +10,6 @@ from tercet_engine.bridge import Bridge
 from tercet_engine.chat import Chat
 from tercet_engine.embedding.inputs import Embeddings, EmbeddingText
 from tercet_engine.errors import GenerationError, InvalidRequestError
-from tercet_engine.options import Options
 from tercet_engine.plan import Failure
 from tercet_engine.prompts import ModelText, Prompt, check_ids, param_of
 from tercet_engine.replies import Replies
@@ -19,12 +17,8 @@ from tercet_engine.sampling import Sampling
 from tercet_engine.scheduler import Statistics
 from tercet_engine.stream import Stream
 
-if TYPE_CHECKING:
-    from tercet_engine.loading import LoadedModel
-
 MAX_TOKENIZED_CHARACTERS = 2**21
 _TEXT_THREADS = 8
-_BITS = {None: None, "int8": 8, "int4": 4}
 
 T = TypeVar("T")
 
@@ -39,6 +33,7 @@ class Engine:
         backend: str,
         default_max_tokens: int,
         adapters: Sequence[str] = (),
+        recovering: Callable[[], bool] = bool,
     ) -> None:
         self.backend = backend
         """The back end in use, such as `cpu-avx2` or `reference`."""
@@ -51,6 +46,7 @@ class Engine:
         self.adapters = tuple(adapters)
         """The names of its LoRA adapters."""
         self._bridge = bridge
+        self._recovering = recovering
         self._text = text
         self._text_threads = trio.CapacityLimiter(_TEXT_THREADS)
         self._replies = None
@@ -176,106 +172,12 @@ class Engine:
         """How long the current step has run. It is 0 while the engine is idle."""
         return self._bridge.step_seconds
 
+    @property
+    def recovering(self) -> bool:
+        """Whether its workers are being replaced. Requests wait meanwhile."""
+        return self._recovering()
+
     async def _beside(self, work: Callable[[], T]) -> T:
         return await trio.to_thread.run_sync(
             work, limiter=self._text_threads, abandon_on_cancel=True
         )
-
-
-@asynccontextmanager
-async def open_engine(
-    model: str | os.PathLike[str],
-    *,
-    backend: str = "auto",
-    device: str = "auto",
-    dtype: str = "auto",
-    quantize: Literal["int8", "int4"] | None = None,
-    speculate: Literal["off", "ngram"] = "off",
-    threads: int | None = None,
-    max_context: int | None = None,
-    kv_cache_tokens: int | None = None,
-    max_running: int | None = None,
-    max_waiting: int = 2048,
-    step_tokens: int | None = None,
-    step_timeout: float = 120.0,
-    default_max_tokens: int = 8192,
-    chat_template: str | None = None,
-    overlap: bool | None = None,
-    random_weights: bool = False,
-    lora: Mapping[str, str | os.PathLike[str]] | None = None,
-) -> AsyncIterator[Engine]:
-    """Load a model from a Hugging Face id or a folder, and run it until the block exits.
-
-    The options are those of `tercet serve`, but `chat_template` is the template's text, and
-    `lora` has each adapter's folder or id by its name. Those that are None or "auto" are chosen for
-    the machine and the model.
-
-    Raises:
-        LoadError: if the model cannot be served.
-        EngineStoppedError: if the engine fails. The block is cancelled first.
-    """
-    sizes = {
-        "threads": threads,
-        "max_context": max_context,
-        "kv_cache_tokens": kv_cache_tokens,
-        "max_running": max_running,
-        "step_tokens": step_tokens,
-    }
-    limits = {"step_timeout": step_timeout, "default_max_tokens": default_max_tokens}
-    for name, value in {**sizes, **limits}.items():
-        if value is not None and not value > 0:
-            raise ValueError(f"{name} must be above 0, not {value}")
-    if max_waiting < 0:
-        raise ValueError(f"max_waiting must be at least 0, not {max_waiting}")
-    if quantize not in _BITS:
-        raise ValueError(f"quantize must be 'int8', 'int4' or None, not {quantize!r}")
-    if speculate not in ("off", "ngram"):
-        raise ValueError(f"speculate must be 'off' or 'ngram', not {speculate!r}")
-
-    def load() -> "LoadedModel":
-        # Importing torch takes seconds, in which a server should already answer health checks.
-        from tercet_engine.loading import load_model
-
-        options = Options(
-            backend=backend,
-            device=device,
-            dtype=dtype,
-            chat_template=chat_template,
-            random_weights=random_weights,
-            bits=_BITS[quantize],
-            speculate=speculate == "ngram",
-            overlap=overlap,
-            lora={name: os.fspath(source) for name, source in (lora or {}).items()},
-            **sizes,
-        )
-        return load_model(os.fspath(model), options)
-
-    loaded = await trio.to_thread.run_sync(load, abandon_on_cancel=True)
-    bridge = Bridge(
-        loaded.scheduler,
-        loaded.runner,
-        capacity=loaded.max_running + max_waiting,
-        step_timeout=step_timeout,
-        overlap=loaded.overlap,
-    )
-    async with running(bridge):
-        yield Engine(bridge, loaded.text, loaded.backend, default_max_tokens, list(lora or ()))
-
-
-@asynccontextmanager
-async def running(bridge: Bridge) -> AsyncIterator[None]:
-    """Run the step thread beside the block."""
-    try:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(bridge.run)
-            try:
-                yield
-            finally:
-                bridge.close()
-    except BaseExceptionGroup as group:
-        # The nursery is our own business, so callers catch their errors without `except*`. If the
-        # engine failed, its error is the first, and the block's is only a consequence.
-        error = group.exceptions[0]
-    else:
-        return
-    raise error

@@ -1,16 +1,28 @@
 """The step thread: take commands, plan, report, compute. It never waits for a reader."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import NamedTuple, TypeAlias
 
 from tercet_engine.embedding.batcher import Batcher
 from tercet_engine.errors import one_line
-from tercet_engine.plan import DeviceLostError, Failure, Output, Plan, Request, Runner
+from tercet_engine.plan import (
+    DeviceLostError,
+    Failure,
+    Output,
+    Plan,
+    Request,
+    Runner,
+    WorkersLostError,
+)
 from tercet_engine.scheduler import Scheduler, Statistics
 
 logger = logging.getLogger(__name__)
+
+_STRIKES = 3  # losses of the workers, after which a request that gains no token is blamed
 
 
 class Add(NamedTuple):
@@ -32,16 +44,22 @@ class Release(NamedTuple):
 
 
 class Chore(NamedTuple):
-    """A small piece of other work for the device. It must not raise."""
+    """A small piece of other work for the device. If it loses the workers, it is done again."""
 
     run: Callable[[], None]
+
+
+class Resume(NamedTuple):
+    """The workers have been replaced."""
+
+    attach: Callable[[], None]
 
 
 class Stop(NamedTuple):
     pass
 
 
-Command: TypeAlias = Add | Grant | Lagging | Release | Chore | Stop
+Command: TypeAlias = Add | Grant | Lagging | Release | Chore | Resume | Stop
 
 
 class Report(NamedTuple):
@@ -55,6 +73,7 @@ class Report(NamedTuple):
     busy: bool
     """If not, the thread goes to sleep."""
     statistics: Statistics
+    holdings: Mapping[int, int]
 
 
 class StepLoop:
@@ -77,6 +96,8 @@ class StepLoop:
         self._in_flight: list[Plan] = []  # oldest first
         self._chores: list[Chore] = []
         self._suspects: list[set[int]] = []  # parts of a failed step, still to be retried
+        self._suspended = False  # until the workers are replaced
+        self._strikes = Counter[int]()
 
     def run(self) -> None:
         """Step until told to stop. An exception from here is the end of the engine."""
@@ -84,18 +105,25 @@ class StepLoop:
         outputs: list[Output] = []
         while self._obey(self._take_commands(wait=not busy)):
             retry = self._plan_retry()
-            plan = retry or scheduler.plan()
-            stepping, chores, self._chores = bool(plan or self._in_flight), self._chores, []
-            busy = stepping or bool(chores)
+            plan = [] if self._suspended else retry or scheduler.plan()
+            stepping = bool(plan or self._in_flight)
+            busy = stepping or bool(self._chores and not self._suspended)
             starting = [chunk.request.id for chunk in plan]
             freed = scheduler.take_freed()
             self._runner.forget(freed)
-            self._report(Report(outputs, freed, starting, busy, scheduler.statistics()))
-            for chore in chores:
-                chore.run()
-            # A retry runs by itself, so that it is clear whose fault a failure is.
-            outputs = self._step(plan, run_ahead=self._overlap and not retry) if stepping else []
-        self._runner.discard()
+            if self._strikes:
+                self._acquit([*freed, *(output.request_id for output in outputs)])
+            state = scheduler.statistics(), scheduler.holdings()
+            self._report(Report(outputs, freed, starting, busy, *state))
+            self._in_flight += [plan] if plan else []
+            try:
+                self._do_chores()
+                # A retry runs by itself, so that it is clear whose fault a failure is.
+                outputs = self._step(plan, self._overlap and not retry) if stepping else []
+            except WorkersLostError:
+                outputs = self._blame()
+                self._suspend()
+        self._discard()
 
     def _take_commands(self, *, wait: bool) -> list[Command]:
         commands = [self._inbox.get()] if wait else []
@@ -118,6 +146,10 @@ class StepLoop:
                         self._scheduler.release(request_id)
                 case Chore():
                     self._chores.append(command)
+                case Resume(attach):
+                    self._suspend()  # an idle thread has not noticed
+                    attach()
+                    self._suspended = False
                 case Stop():
                     return False
         return True
@@ -128,10 +160,14 @@ class StepLoop:
                 return plan
         return []
 
-    def _step(self, plan: Plan, *, run_ahead: bool) -> list[Output]:
+    def _do_chores(self) -> None:
+        while self._chores and not self._suspended:
+            self._chores[0].run()
+            del self._chores[0]
+
+    def _step(self, plan: Plan, run_ahead: bool) -> list[Output]:
         try:
             if plan:
-                self._in_flight.append(plan)
                 self._runner.launch(plan)
                 if run_ahead and len(self._in_flight) == 1:
                     return []
@@ -145,9 +181,7 @@ class StepLoop:
     def _recover(self, error: Exception) -> list[Output]:
         """Retry with less. Only a request that fails alone gets an error."""
         self._runner.discard()
-        plans, self._in_flight = self._in_flight, []
-        for plan in reversed(plans):
-            self._scheduler.rollback(plan)
+        plans = self._roll_back()
         if isinstance(error, MemoryError) and self._scheduler.shrink(plans):
             logger.warning("a step ran out of memory; retrying with half the tokens")
             return []
@@ -157,3 +191,31 @@ class StepLoop:
             return []
         logger.error("a request failed in a step of its own", exc_info=error)
         return self._scheduler.fail(request_ids[0], Failure(f"the model failed: {one_line(error)}"))
+
+    def _roll_back(self) -> list[Plan]:
+        plans, self._in_flight = self._in_flight, []
+        for plan in reversed(plans):
+            self._scheduler.rollback(plan)
+        return plans
+
+    def _discard(self) -> None:
+        with suppress(WorkersLostError):  # then nothing is still being written
+            self._runner.discard()
+
+    def _suspend(self) -> None:
+        """The cache went with the workers. Requests can still come and go."""
+        self._discard()
+        self._roll_back()
+        self._scheduler.restart()
+        self._suspects, self._suspended = [], True
+
+    def _blame(self) -> list[Output]:
+        """So that a request which brings the workers down does not take the model with it."""
+        self._strikes.update({chunk.request.id for plan in self._in_flight for chunk in plan})
+        failure = Failure(f"the workers failed {_STRIKES} times in a step of this request")
+        blamed = [request_id for request_id, count in self._strikes.items() if count >= _STRIKES]
+        return [output for each in blamed for output in self._scheduler.fail(each, failure)]
+
+    def _acquit(self, request_ids: Sequence[int]) -> None:
+        for request_id in request_ids:
+            self._strikes.pop(request_id, None)

@@ -20,3 +20,4 @@ class Options:
     kv_cache_tokens: int | None
     max_running: int | None
     step_tokens: int | None
+    ranks: int

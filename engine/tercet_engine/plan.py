@@ -1,7 +1,4 @@
-"""The plain data that goes into the scheduler, to the runner and back.
-
-All of it pickles, but for a request's grammar and its cap on thinking.
-"""
+"""The plain data that goes into the scheduler, to the runner and back."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -135,3 +132,7 @@ class Runner(Protocol):
 
 class DeviceLostError(Exception):
     """Raised by a runner when no later step can succeed."""
+
+
+class WorkersLostError(DeviceLostError):
+    """The device was in worker processes, and no step can succeed until they are replaced."""

@@ -1,46 +1,21 @@
 """Turns a plan into one forward pass and one sampling call."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, Protocol
 
 import torch
 
+from tercet_engine.device import Device, plain_errors
 from tercet_engine.draws import draw_for, draw_of
-from tercet_engine.errors import one_line
 from tercet_engine.grammar.guides import Guides, Place
-from tercet_engine.plan import Chunk, DeviceLostError, Failure, Plan, Result, Token
-from tercet_kernels.interface import (
-    Backend,
-    Batch,
-    Cache,
-    CacheShape,
-    Capacity,
-    Carried,
-    Operations,
-    Sample,
-    Samples,
-    Span,
-)
-
-# Only PyTorch's GPU allocator has an error type of its own.
-_OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
-
-
-class Model(Protocol):
-    @property
-    def cache_shapes(self) -> Sequence[CacheShape]: ...
-
-    def forward(self, ops: Operations[Any], caches: Sequence[Cache]) -> Any:
-        """The logits of the rows that sample."""
+from tercet_engine.plan import Chunk, Failure, Plan, Result, Token
+from tercet_kernels.interface import Batch, Carried, Sample, Samples, Span
 
 
 @dataclass
 class _Step:
     sampling: list[Chunk]
-    logits: torch.Tensor
     samples: Samples | None = None
 
     def first_samples(self) -> Iterator[tuple[Chunk, int]]:
@@ -50,24 +25,15 @@ class _Step:
 
 
 class ModelRunner:
-    """The `Runner` of a model on one device. It owns the KV tensors.
+    """The `Runner` of a model that generates.
 
     When steps overlap, only the forward pass runs ahead. Its sampling starts once the step before
     is collected, while that pass keeps the device busy. So a draw always knows the whole reply.
     """
 
-    def __init__(
-        self,
-        model: Model,
-        backend: Backend,
-        blocks: int,
-        capacity: Capacity,
-        guides: Guides | None = None,
-    ) -> None:
-        caches = [backend.cache(shape, blocks) for shape in model.cache_shapes]
-        self._backend = backend
+    def __init__(self, device: Device, guides: Guides | None = None) -> None:
+        self._device = device
         self._guides = guides
-        self._forward = backend.record(lambda ops: model.forward(ops, caches), capacity)
         self._in_flight: list[_Step] = []
 
     def launch(self, plan: Plan) -> None:
@@ -80,7 +46,8 @@ class ModelRunner:
             adapters=_adapters(plan),
         )
         with plain_errors():
-            self._in_flight.append(_Step([c for c in plan if c.draws], self._forward(batch)))
+            self._device.forward(batch)
+            self._in_flight.append(_Step([chunk for chunk in plan if chunk.draws]))
             if len(self._in_flight) == 1:
                 self._start_sampling({})
 
@@ -99,7 +66,7 @@ class ModelRunner:
 
     def discard(self) -> None:
         self._in_flight.clear()
-        wait_for_device(self._backend)
+        self._device.synchronize()
 
     def forget(self, request_ids: Iterable[int]) -> None:
         if self._guides:
@@ -133,7 +100,7 @@ class ModelRunner:
                 draws.append(draw_for(request, output))
                 if request.grammar:
                     draws[-1].mask = masks[request.id][drafted]
-        step.samples = self._backend.sample(step.logits, draws)
+        step.samples = self._device.sample(draws)
 
     def _tokens(self, chunk: Chunk, samples: list[Sample | None]) -> list[Token] | Failure:
         """A row that fails after a draft is no failure yet: the draft may be wrong."""
@@ -177,23 +144,3 @@ def _place(chunk: Chunk, latest: Result) -> Place:
         tokens = latest[chunk.request.id]
         output += (0 if isinstance(tokens, Failure) else tokens[-1].id,)
     return Place(chunk.request, output, chunk.drafts)
-
-
-def wait_for_device(backend: Backend) -> None:
-    try:
-        backend.synchronize()
-    except RuntimeError as error:  # a sticky CUDA error comes back from every call
-        raise DeviceLostError(f"the device is lost: {one_line(error)}") from error
-
-
-@contextmanager
-def plain_errors() -> Iterator[None]:
-    """Raise what the step loop understands: it knows nothing of torch."""
-    try:
-        yield
-    except RuntimeError as error:
-        if isinstance(error, torch.OutOfMemoryError) or any(
-            s in str(error) for s in _OUT_OF_MEMORY
-        ):
-            raise MemoryError(str(error)) from error
-        raise

@@ -171,6 +171,16 @@ class Scheduler:
             self._preempt(Standing(self._running.values()).last())
         return True
 
+    def restart(self) -> None:
+        """The cache has been lost, with no plan in flight. Everything is computed again."""
+        for sequence in list(self._running.values()):
+            self._preempt(sequence)
+        self._pool.forget(range(self._pool.size))
+
+    def holdings(self) -> dict[int, int]:
+        """How many blocks each running request holds."""
+        return {request_id: len(each.blocks) for request_id, each in self._running.items()}
+
     def statistics(self) -> Statistics:
         return Statistics(
             running=len(self._running),

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 
 import torch
 
+from tercet_engine.device import LocalDevice, Model
 from tercet_engine.errors import LoadError
 from tercet_engine.machine import available_memory
 from tercet_engine.plan import Chunk, Request
-from tercet_engine.runner import Model, ModelRunner
+from tercet_engine.runner import ModelRunner
 from tercet_engine.sampling import MAX_LOGPROBS, Sampling
+from tercet_kernels.cpu.memory import trim_heap
 from tercet_kernels.interface import BLOCK_SIZE, Backend, CacheShape, Capacity
 
 _CPU_CACHE_BYTES = 4 * 2**30
@@ -23,18 +25,21 @@ def free_memory(device: torch.device) -> int:
     return available_memory() if device.type == "cpu" else torch.cuda.mem_get_info(device)[0]
 
 
-def estimated_room(weight_bytes: int, backend: Backend) -> int:
-    """Bytes for the cache, worked out before the weights are loaded."""
+def estimated_room(weight_bytes: int, backend: Backend, neighbours: int) -> int:
+    """Bytes for the cache, worked out before the weights are loaded.
+
+    On a CPU, the memory is shared among this many ranks.
+    """
     if backend.device.type == "cuda":
-        _give_back_unused()  # an engine that came before may have left much
-    free = free_memory(backend.device)
-    needed = weight_bytes + _WORKING_BYTES
+        give_back_unused()  # an engine that came before may have left much
+    sharers = neighbours if backend.device.type == "cpu" else 1
+    free, needed = free_memory(backend.device), (weight_bytes + _WORKING_BYTES) * sharers
     if needed >= free:
         raise LoadError(
             f"not enough memory: the model needs {_gib(needed)} and a KV cache, "
             f"and {_gib(free)} is free"
         )
-    return free - needed
+    return (free - needed) // sharers
 
 
 def measured_room(model: Model, backend: Backend, capacity: Capacity) -> int:
@@ -42,8 +47,8 @@ def measured_room(model: Model, backend: Backend, capacity: Capacity) -> int:
 
     A trial runner with one block records and runs that step, so its graphs and workspaces count.
     """
-    _give_back_unused()
-    runner = ModelRunner(model, backend, 1, capacity)
+    give_back_unused()
+    runner = ModelRunner(LocalDevice(model, backend, 1, capacity))
     # The most rows that sample, and then the longest chunk, some way into its prompt.
     spans, rows = min(capacity.spans, capacity.rows), min(capacity.rows, capacity.positions)
     wide = [_trial(index, 0, (rows + index) // spans or 1) for index in range(spans)]
@@ -53,7 +58,7 @@ def measured_room(model: Model, backend: Backend, capacity: Capacity) -> int:
         runner.collect()
     free = free_memory(backend.device)  # PyTorch holds on to its peak until told otherwise
     del runner
-    _give_back_unused()
+    give_back_unused()
     return int(free * _GPU_SHARE)
 
 
@@ -65,18 +70,23 @@ def _trial(index: int, start: int, length: int) -> Chunk:
     )
 
 
-def _give_back_unused() -> None:
+def give_back_unused() -> None:
     gc.collect()
     torch.cuda.empty_cache()
+    trim_heap()
 
 
 def cache_blocks(
-    shapes: Sequence[CacheShape], backend: Backend, room: int, wanted_tokens: int | None
+    shapes: Sequence[CacheShape],
+    backend: Backend,
+    room: int,
+    wanted_tokens: int | None,
+    neighbours: int,
 ) -> int:
     block_bytes = sum(map(backend.block_bytes, shapes))
     if wanted_tokens is None:
         on_cpu = backend.device.type == "cpu"
-        share = min(room // 2, _CPU_CACHE_BYTES) if on_cpu else room
+        share = min(room // 2, _CPU_CACHE_BYTES // neighbours) if on_cpu else room
         if share < block_bytes:
             raise LoadError("not enough memory: the model leaves no room for a KV cache")
         return min(share // block_bytes, _MAX_DEFAULT_CACHE_TOKENS // BLOCK_SIZE)

@@ -58,6 +58,11 @@ class Stream:
         """How long the request waited for its first step, or None while it still does."""
         return self._lease.queue_seconds
 
+    @property
+    def blocks_held(self) -> int | None:
+        """The KV blocks of its running replies, shared ones too. None if none is running."""
+        return self._lease.blocks
+
     def cut(self, stop_reason: str) -> None:
         """End every reply where it stands. Reading on gives what was unread, and the endings.
 

@@ -10,7 +10,6 @@ from tercet_engine.models.stand_ins import STAND_IN_TEMPLATE, stand_in_tokenizer
 from tercet_engine.prompts import ModelText
 from tercet_engine.sampling import model_defaults
 from tercet_engine.tokenizer import Tokenizer
-from tercet_engine.vision.sight import Sight
 from tercet_engine.vision.towers import Tower
 
 logger = logging.getLogger(__name__)
@@ -58,7 +57,7 @@ def read_text(
     except ValueError as error:
         logger.warning("replies cannot be constrained with this tokenizer: %s", one_line(error))
         grammar_vocabulary = None
-    markup, sight = detect_markup(tokenizer), Sight(tower, tokenizer) if tower else None
+    markup = detect_markup(tokenizer)
     return ModelText(
-        tokenizer, vocabulary, context, end_tokens, defaults, markup, grammar_vocabulary, sight
+        tokenizer, vocabulary, context, end_tokens, defaults, markup, grammar_vocabulary
     )

@@ -18,6 +18,7 @@ Rows = TypeVar("Rows")
 """Activations, `[rows, width]`: a tensor, or a recording's stand-in for one."""
 
 Weight: TypeAlias = torch.Tensor | Quantized
+TensorFunction: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
 
 # Each back end lays these out its own way. A model only hands them back to it.
 Matrix: TypeAlias = Any
@@ -172,6 +173,9 @@ class Operations(Protocol[Rows]):
 
     def columns(self, x: Rows, order: torch.Tensor) -> Rows:
         """`x[:, order]`."""
+
+    def host_call(self, x: Rows, function: TensorFunction, width: int) -> Rows:
+        """`function(x)`, with rows of `width`. On a GPU, it must be fit for a CUDA graph."""
 
     def experts(
         self, x: Rows, scores: Rows, gate_up: Stack, down: Stack, count: int, normalize: bool

@@ -5,6 +5,7 @@ import hmac
 import ipaddress
 from urllib.parse import unquote, urlsplit
 
+from pydantic import SecretStr
 from werkzeug.datastructures import Headers
 
 from tercet_server.errors import ApiError
@@ -17,24 +18,22 @@ _KEY_PROTOCOL = "key."
 class Access:
     def __init__(self, settings: Settings, *, exposed: bool) -> None:
         """`exposed` says that the server listens beyond loopback."""
-        key = settings.api_key
-        self._key_digest = None if key is None else _digest(key.get_secret_value().encode())
+        self._key = settings.api_key
+        self._admin_key = settings.admin_key
         self._origins = {origin.lower().rstrip("/") for origin in settings.allow_origin}
         self._hosts = {_host_name(host) for host in (settings.host, *settings.allow_host)}
         self._exposed = exposed
 
     def check(self, path: str, headers: Headers) -> None:
         """Raise an `ApiError` if this request may not pass."""
-        if self._key_digest is None:
+        if path == "/admin" or path.startswith("/admin/"):
+            if self._admin_key is None:
+                raise ApiError(404, "not_found", "/admin is off: start the server with --admin-key")
+            _check_key("admin key", self._admin_key, headers)
+        elif self._key is None:
             self._check_browser(headers.get("origin"), headers.get("host", ""))
         elif path not in _OPEN_PATHS:
-            # Digests, so that the time taken does not tell the key's length either.
-            offered = [_digest(key.encode("latin-1")) for key in _offered_keys(headers)]
-            if not any(hmac.compare_digest(digest, self._key_digest) for digest in offered):
-                problem = "the API key is wrong" if offered else "an API key is needed"
-                raise ApiError(
-                    401, "invalid_api_key", f"{problem}: send `Authorization: Bearer KEY`"
-                )
+            _check_key("API key", self._key, headers)
 
     def cors_headers(self, headers: Headers) -> dict[str, str]:
         """What lets a page of an allowed origin send requests and read the answers."""
@@ -98,6 +97,15 @@ def _host_name(host: str) -> str:
         return (urlsplit(host if "://" in host else f"//{host}").hostname or host).rstrip(".")
     except ValueError:
         return host
+
+
+def _check_key(kind: str, key: SecretStr, headers: Headers) -> None:
+    # Digests, so that the time taken does not tell the key's length either.
+    wanted = _digest(key.get_secret_value().encode())
+    offered = [_digest(each.encode("latin-1")) for each in _offered_keys(headers)]
+    if not any(hmac.compare_digest(digest, wanted) for digest in offered):
+        problem = f"the {kind} is wrong" if offered else f"an {kind} is needed"
+        raise ApiError(401, "invalid_api_key", f"{problem}: send `Authorization: Bearer KEY`")
 
 
 def _offered_keys(headers: Headers) -> list[str]:

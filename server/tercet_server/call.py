@@ -30,9 +30,14 @@ class Call:
         return self.service.generate(job, self.nursery, self.record)
 
     def engine(
-        self, model: str | None, seconds: float | None, params: Mapping[str, str] | None = None
+        self,
+        model: str | None,
+        seconds: float | None,
+        params: Mapping[str, str] | None = None,
+        *,
+        embeds: bool = False,
     ) -> AbstractContextManager[Engine]:
-        return self.service.engine(model, self.record, seconds, params or {})
+        return self.service.engine(model, self.record, seconds, params or {}, embeds)
 
 
 def current_call() -> Call:

@@ -37,14 +37,10 @@ def tercet(
     """An LLM inference server, with OpenAI-compatible HTTP and WebSocket chat."""
 
 
-def serve(model: list[str] | None, **flags: Any) -> None:
-    """Serve a model. Each flag has a variable too: --max-context is TERCET_MAX_CONTEXT."""
+def serve(**flags: Any) -> None:
+    """Serve models. Each flag has a variable too: --max-context is TERCET_MAX_CONTEXT."""
     given = {name: value for name, value in flags.items() if value not in (None, [])}
     try:
-        if model:
-            given["model"], *others = model
-            if others:
-                raise SettingsError("a server has one model; start another for each of the rest")
         trio.run(process.serve, read_settings(**given))
     except SettingsError as error:
         process.fail(str(error))
@@ -68,13 +64,16 @@ def _serve_parameters() -> Iterator[inspect.Parameter]:
 
 
 def _help(field: FieldInfo) -> str:
-    default = "" if field.default in (None, [], False) else f"  [default: {field.default}]"
+    shown = ", ".join(field.default) if isinstance(field.default, list) else field.default
+    default = f"  [default: {shown}]" if shown else ""
     return f"{field.description}{default}".replace("`", "")
 
 
 def _metavar(name: str, field: FieldInfo) -> str:
     if name == "chat_template":
         return "FILE"
+    if name == "ray":
+        return "ADDRESS"
     if name.endswith("timeout"):
         return "SECONDS"
     if name in ("quantize", "speculate"):
@@ -97,13 +96,14 @@ def chat(
     port: Annotated[int, _option("port", "The server's port.")] = 8000,
     url: Annotated[str | None, _option("url", "The server, in place of host and port.")] = None,
     api_key: Annotated[str | None, _option("api_key", "The server's key.")] = None,
+    model: Annotated[str | None, typer.Option(help="Which model, if there are several.")] = None,
     system: Annotated[str | None, _option("system", "A system message.")] = None,
     temperature: Annotated[float, _option("temperature", "0 is greedy.")] = 0.5,
     max_tokens: Annotated[int | None, _option("max_tokens", "The cap on each reply.")] = None,
 ) -> None:
     """Chat with a running server. Ctrl-C stops a reply, /new starts over, and Ctrl-D quits."""
     address = url or (f"[{host.strip('[]')}]:{port}" if ":" in host else f"{host}:{port}")
-    options = {"temperature": temperature, "max_tokens": max_tokens}
+    options = {"model": model, "temperature": temperature, "max_tokens": max_tokens}
     try:
         TerminalChat(address, api_key, system, options).run()
     except ChatError as error:

@@ -6,10 +6,11 @@ from typing import Literal
 import trio
 
 from tercet_server.errors import ApiError
+from tercet_server.model import Model
 from tercet_server.record import Record
 from tercet_server.registry import Registry, Served
 
-Stop = Literal["cancelled", "shutdown", "too_many_logprobs"]
+Stop = Literal["cancelled", "operator", "unloaded", "shutdown", "too_many_logprobs"]
 
 
 class Errand:
@@ -17,9 +18,11 @@ class Errand:
 
     def __init__(self, models: Registry, record: Record, *limits: float | None) -> None:
         self._models = models
-        self._record = record
+        self.record = record
         self._seconds = min(limit or math.inf for limit in limits)
         self._stopped_by: Stop | None = None
+        self._model: Model | None = None
+        self.ended = trio.Event()
         self.scope = trio.move_on_at(record.arrived + self._seconds)
 
     def stop(self, reason: Stop) -> None:
@@ -28,14 +31,22 @@ class Errand:
             self._stopped_by = reason
             self.scope.cancel()
 
-    def resolve(self, name: str | None) -> Served:
-        served = self._models.resolve(name)
-        self._record.model = served.id
+    def resolve(self, name: str | None, *, embeds: bool = False) -> Served:
+        served = self._models.resolve(name, embeds=embeds)
+        self._model, self.record.model = served.model, served.id
         return served
 
+    def runs_on(self, model: Model) -> bool:
+        return self._model is model
+
     def interruption(self, missed: str) -> ApiError:
-        """The error for work that a shutdown or a deadline ended, before what it `missed`."""
-        if self._stopped_by == "shutdown":
-            return ApiError(503, "shutting_down", "the server is shutting down")
+        """The error for work that was ended from outside, before what it `missed`."""
+        match self._stopped_by:
+            case "shutdown":
+                return ApiError(503, "shutting_down", "the server is shutting down")
+            case "unloaded":
+                return ApiError(503, "model_unloaded", f"{self.record.model} has been unloaded")
+            case "operator":
+                return ApiError(499, "cancelled", f"an operator cancelled this before {missed}")
         message = f"the deadline of {self._seconds:g} s passed before {missed}"
         return ApiError(504, "deadline_exceeded", message)

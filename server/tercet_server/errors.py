@@ -60,7 +60,7 @@ class ApiError(Exception):
                 return {"www-authenticate": "Bearer"}
             case 429 | 503:
                 return {"retry-after": "1"}
-            case 504:  # a retry would only overrun the caller's own deadline
+            case 409 | 504:  # a retry would meet the same name, or overrun the deadline
                 return {"x-should-retry": "false"}
         return {}
 

@@ -71,16 +71,16 @@ class Generation(Errand):
     @property
     def model(self) -> str | None:
         """The served model's id. It is known by the first piece."""
-        return self._record.model
+        return self.record.model
 
     @property
     def usage(self) -> Usage:
-        return self._record.stream.usage if self._record.stream else Usage()
+        return self.record.stream.usage if self.record.stream else Usage()
 
     async def wait_for_admission(self) -> bool:
         """False if the job was refused, or stopped, before the engine took it."""
         await self._decided.wait()
-        return self._record.stream is not None
+        return self.record.stream is not None
 
     async def run(self) -> None:
         with self._send:
@@ -90,7 +90,7 @@ class Generation(Errand):
                 await self._conclude()
             except Exception as error:
                 self._error = api_error(error, self._job.params)
-                self._record.fail(self._error)
+                self.record.fail(self._error)
         self._decided.set()
 
     async def _generate(self) -> None:
@@ -99,7 +99,7 @@ class Generation(Errand):
         engine = model.loaded_engine()
         prompts = await job.prompts_for(engine, self._images)
         async with engine.generate_batch(prompts, job.sampling, adapter=adapter) as stream:
-            self._record.stream = stream
+            self.record.stream = stream
             self._decided.set()
             unfinished = self.replies
             async for piece in stream:
@@ -111,23 +111,23 @@ class Generation(Errand):
 
     async def _conclude(self) -> None:
         if not self.scope.cancelled_caught:
-            self._record.outcome = "completed"
+            self.record.outcome = "completed"
             return
-        if self._stopped_by == "shutdown":
+        if self._stopped_by in ("shutdown", "unloaded"):
             raise self.interruption("the end")
-        reason = self._stopped_by or "deadline"
-        self._record.outcome = "completed" if reason == "too_many_logprobs" else reason
+        reason = "cancelled" if self._stopped_by == "operator" else self._stopped_by or "deadline"
+        self.record.outcome = "completed" if reason == "too_many_logprobs" else reason
         last_pieces = []
-        if stream := self._record.stream:
+        if stream := self.record.stream:
             stream.cut(reason)
             last_pieces = [piece async for piece in stream]
-        if reason == "deadline" and not self.usage.completion_tokens:
+        if self._stopped_by in (None, "operator") and not self.usage.completion_tokens:
             raise self.interruption("the first token")
         for piece in last_pieces:
             self._pass_on(piece)
 
     def _pass_on(self, piece: Piece) -> None:
-        self._record.note(piece)
+        self.record.note(piece)
         self._send.send_nowait(piece)
 
     def __aiter__(self) -> Self:

@@ -1,6 +1,5 @@
 """The server as a process: its port, its signals and its exit status."""
 
-import gc
 import logging
 import os
 import resource
@@ -9,6 +8,7 @@ import socket
 import sys
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NoReturn
 
 import hypercorn.trio
@@ -18,12 +18,10 @@ import trio
 from hypercorn.config import Config
 from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, Scope
 
-from tercet_engine import EngineError
 from tercet_server.access import Access, is_loopback
 from tercet_server.application import Application
 from tercet_server.connection import install_connections
 from tercet_server.logs import configure_logging
-from tercet_server.registry import Model
 from tercet_server.service import Service
 from tercet_server.settings import Settings, SettingsError, read_settings
 from tercet_server.sweeping import sweep
@@ -76,14 +74,13 @@ class HypercornApp:
 class _Process:
     def __init__(self, settings: Settings, addresses: Sequence[tuple[str, int]]) -> None:
         self._service = Service(settings)
-        self._loaded = trio.Event()
         exposed = not all(is_loopback(host) for host, _ in addresses)
         self.application = Application(self._service, Access(settings, exposed=exposed))
         configure_logging()
         install_connections(settings.stall_timeout, settings.max_body_bytes)
         _raise_descriptor_limit()
         urls = [f"http://{f'[{host}]' if ':' in host else host}:{port}" for host, port in addresses]
-        logger.info("loading", model=settings.model, url=", ".join(urls))
+        logger.info("loading", model=", ".join(settings.model), url=", ".join(urls))
         if exposed and settings.api_key is None:
             logger.warning("anyone who can reach this address can use the server: set --api-key")
 
@@ -91,8 +88,8 @@ class _Process:
         """Hold the models until a signal or a failure, then drain, and exit the process."""
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
             async with trio.open_nursery() as nursery:
-                for model in self._service.models:
-                    nursery.start_soon(self._hold, model)
+                nursery.start_soon(partial(self._service.keeper.run, freeze=True))
+                nursery.start_soon(self._exit_when_given_up)
                 nursery.start_soon(self._sweep)
                 task_status.started()
                 await anext(signals)
@@ -103,21 +100,15 @@ class _Process:
                 _exit(0)
 
     async def _sweep(self) -> None:
-        await self._loaded.wait()
+        await self._service.keeper.loaded.wait()
         await sweep(self._service.is_idle)
 
-    def _on_ready(self) -> None:
-        # Each full collection would otherwise walk all of torch, and hold up every stream.
-        gc.freeze()
-        self._loaded.set()
-
-    async def _hold(self, model: Model) -> None:
-        try:
-            await model.run(self._on_ready)
-        except Exception as error:
-            logger.error(str(error), exc_info=not isinstance(error, EngineError))
-            await self._service.drain(1)  # each request has its error, and has only to send it
-            _exit(1)
+    async def _exit_when_given_up(self) -> None:
+        await self._service.keeper.given_up.wait()
+        # A failed model's requests have their errors, and have only to send them.
+        others = any(model.engine for model in self._service.models)
+        await self._service.drain(self._service.settings.drain_timeout if others else 1)
+        _exit(1)
 
 
 def fail(message: str) -> NoReturn:

@@ -32,7 +32,7 @@ class Record:
         """For work that has no stream."""
         self.outcome: Outcome = "disconnected"  # unless something else ends it first
         self._metrics = metrics
-        self._route = route[:100]
+        self.route = route[:100]
         self._error: ApiError | None = None
         self._first_token_seconds: float | None = None
         self._last_token_at: dict[int, float] = {}  # by reply
@@ -51,7 +51,7 @@ class Record:
 
     def fail(self, error: ApiError) -> None:
         self._error = error
-        special: dict[int, Outcome] = {429: "overloaded", 504: "deadline"}
+        special: dict[int, Outcome] = {429: "overloaded", 499: "cancelled", 504: "deadline"}
         self.outcome = special.get(error.status, "rejected" if error.status < 500 else "failed")
 
     def __enter__(self) -> Self:
@@ -61,7 +61,7 @@ class Record:
         if self.model is None and self._error is None:
             return
         self._metrics.requests.labels(self.model or "", self.outcome).inc()
-        fields: dict[str, object] = {"route": self._route, "model": self.model}
+        fields: dict[str, object] = {"route": self.route, "model": self.model}
         if self._error is not None:
             fields |= {"status": self._error.status, "code": self._error.code}
         fields["prompt_tokens"] = self.prompt_tokens

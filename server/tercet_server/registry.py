@@ -1,83 +1,15 @@
-"""The models that are served, and the state of each."""
+"""The models that are served, and the names that lead to them."""
 
-import time
-from collections.abc import Callable, Iterator
-from typing import Literal, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
-import structlog
-import trio
-
-from tercet_engine import Engine, open_engine
-from tercet_server.errors import ApiError
-from tercet_server.settings import Settings
-
-logger = structlog.get_logger(__name__)
+from tercet_server.errors import ApiError, invalid
+from tercet_server.model import Model
+from tercet_server.settings import Settings, SettingsError
 
 
-class Model:
-    def __init__(self, settings: Settings) -> None:
-        self.id = settings.model_id
-        self.created = int(time.time())
-        self.adapters = settings.adapters()
-        self.engine: Engine | None = None
-        self._settings = settings
-        self._chat_template = settings.read_chat_template()
-        self._stopped = False
-
-    @property
-    def state(self) -> Literal["loading", "ready", "stuck", "failed"]:
-        if self._stopped:
-            return "failed"
-        if self.engine is None:
-            return "loading"
-        # Well before the step timeout, so that a load balancer turns away while there is hope.
-        return "stuck" if self.engine.step_seconds > self._settings.step_timeout / 4 else "ready"
-
-    def loaded_engine(self) -> Engine:
-        if self.engine is None:
-            raise ApiError(503, "model_loading", f"{self.id} is still loading")
-        return self.engine
-
-    async def run(self, on_ready: Callable[[], object]) -> None:
-        """Load the model, and hold it until cancelled.
-
-        Raises:
-            EngineError: if it cannot be loaded, or fails.
-        """
-        settings, began = self._settings, trio.current_time()
-        try:
-            async with open_engine(
-                settings.model,
-                backend=settings.backend,
-                device=settings.device,
-                dtype=settings.dtype,
-                quantize=None if settings.quantize == "none" else settings.quantize,
-                speculate=settings.speculate,
-                threads=settings.threads,
-                max_context=settings.max_context,
-                kv_cache_tokens=settings.kv_cache_tokens,
-                max_running=settings.max_running,
-                max_waiting=settings.max_waiting,
-                step_tokens=settings.step_tokens,
-                step_timeout=settings.step_timeout,
-                default_max_tokens=settings.default_max_tokens,
-                chat_template=self._chat_template,
-                overlap=settings.overlap,
-                random_weights=settings.random_weights,
-                lora=self.adapters,
-            ) as self.engine:
-                on_ready()
-                logger.info(
-                    "ready",
-                    model=self.id,
-                    backend=self.engine.backend,
-                    max_context=self.engine.max_context,
-                    kv_blocks=self.engine.statistics().blocks_total,
-                    seconds=round(trio.current_time() - began, 1),
-                )
-                await trio.sleep_forever()
-        finally:
-            self._stopped = True
+class NameTakenError(SettingsError):
+    pass
 
 
 class Served(NamedTuple):
@@ -93,10 +25,24 @@ class Served(NamedTuple):
 
 class Registry:
     def __init__(self, settings: Settings) -> None:
-        self._models = [Model(settings)]
+        self._models: list[Model] = []
+        for source in settings.model:
+            self.add(Model(source, settings.for_later_model() if self._models else settings))
 
     def __iter__(self) -> Iterator[Model]:
         return iter(self._models)
+
+    def add(self, model: Model) -> None:
+        """It takes the place of one of its id that has failed."""
+        staying = [m for m in self._models if not (m.failure and _is_same(m.id, model.id))]
+        names = [name for each in (*staying, model) for name in (each.id, *each.adapters)]
+        for index, name in enumerate(names):
+            if any(_is_same(name, earlier) for earlier in names[:index]):
+                raise NameTakenError(f"the name {name} is taken: each model and adapter needs one")
+        self._models = [*staying, model]
+
+    def remove(self, model: Model) -> None:
+        self._models = [each for each in self._models if each is not model]
 
     def served(self) -> list[Served]:
         return [Served(model, name) for model in self._models for name in (None, *model.adapters)]
@@ -104,16 +50,28 @@ class Registry:
     def find(self, name: str | None) -> Model:
         return self.resolve(name).model
 
-    def resolve(self, name: str | None) -> Served:
-        """What is served under this id. With no id, the only model."""
+    def resolve(self, name: str | None, *, embeds: bool = False) -> Served:
+        """What is served under this id. With no id, the only model, or the only one of its kind."""
+        if not name and self._models:
+            fitting = [m for m in self._models if m.engine and m.engine.embeds == embeds]
+            candidates = (
+                fitting or [m for m in self._models if not m.engine][:1] or self._models[:1]
+            )
+            if len(candidates) > 1:
+                ids = ", ".join(model.id for model in candidates)
+                raise invalid(f"model is needed, as there are several: {ids}", "model")
+            return Served(candidates[0], None)
         for served in self.served():
-            # A folder's slashes do not survive being typed, or being put in a URL.
-            if not name or _segments(name) == _segments(served.id):
+            if name and _is_same(name, served.id):
                 return served
-        ids = ", ".join(served.id for served in self.served())
-        raise ApiError(
-            404, "model_not_found", f"there is no model {name!r:.200}; served: {ids}", "model"
-        )
+        ids = ", ".join(served.id for served in self.served()) or "none"
+        missing = f"there is no model {name!r:.200}" if name else "there is no model"
+        raise ApiError(404, "model_not_found", f"{missing}; served: {ids}", "model")
+
+
+def _is_same(name: str, other: str) -> bool:
+    """A folder's slashes do not survive being typed, or being put in a URL."""
+    return _segments(name) == _segments(other)
 
 
 def _segments(name: str) -> list[str]:

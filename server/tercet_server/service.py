@@ -11,6 +11,7 @@ from tercet_server.errand import Errand
 from tercet_server.errors import api_error
 from tercet_server.generation import Generation, Job
 from tercet_server.images import Images
+from tercet_server.keeper import Keeper
 from tercet_server.metrics import Metrics
 from tercet_server.record import Record
 from tercet_server.registry import Registry
@@ -66,7 +67,8 @@ class Service:
         self.draining = trio.Event()
         self.parsers = trio.CapacityLimiter(2)
         """For large requests. They need the GIL, so more threads would only starve the others."""
-        self._errands: Live[Errand] = Live()
+        self.errands: Live[Errand] = Live()
+        self.keeper = Keeper(settings, self.models, self.errands)
         self._requests: Live[Record] = Live()
 
     @contextmanager
@@ -90,18 +92,23 @@ class Service:
 
     @contextmanager
     def engine(
-        self, model: str | None, record: Record, seconds: float | None, params: Mapping[str, str]
+        self,
+        model: str | None,
+        record: Record,
+        seconds: float | None,
+        params: Mapping[str, str],
+        embeds: bool,
     ) -> Iterator[Engine]:
         """For work that has one answer. A deadline or a shutdown ends the block with an error."""
         errand = Errand(self.models, record, seconds, self.settings.request_timeout)
         self._begin(errand)
         try:
             with errand.scope:
-                yield errand.resolve(model).model.loaded_engine()
+                yield errand.resolve(model, embeds=embeds).model.loaded_engine()
         except EngineError as error:
             raise api_error(error, params) from None
         finally:
-            self._errands.remove(errand)
+            self._end(errand)
         if errand.scope.cancelled_caught:
             raise errand.interruption("the answer")
         record.outcome = "completed"
@@ -112,19 +119,23 @@ class Service:
         with trio.move_on_after(seconds) as patience:
             await self._requests.wait_until_empty()
         if patience.cancelled_caught:
-            for errand in self._errands:
+            for errand in self.errands:
                 errand.stop("shutdown")
-            await self._errands.wait_until_empty()
+            await self.errands.wait_until_empty()
             with trio.move_on_after(_FAREWELL_SECONDS):
                 await self._requests.wait_until_empty()
 
     def _begin(self, errand: Errand) -> None:
         if self.draining.is_set():
             errand.stop("shutdown")
-        self._errands.add(errand)
+        self.errands.add(errand)
+
+    def _end(self, errand: Errand) -> None:
+        self.errands.remove(errand)
+        errand.ended.set()
 
     async def _run(self, generation: Generation) -> None:
         try:
             await generation.run()
         finally:
-            self._errands.remove(generation)
+            self._end(generation)

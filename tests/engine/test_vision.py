@@ -209,12 +209,12 @@ async def test_the_prefix_cache_keys_on_the_pixels_and_a_typed_marker_is_text(se
 async def test_encoding_lets_other_replies_go_on_and_stops_when_cancelled(seeing, monkeypatch):
     steps_seen = []
 
-    def endless(tower, tile):
-        while True:
-            steps_seen.append(engine.statistics().steps)
-            yield None
+    def advance(tower, stage, x):
+        steps_seen.append(engine.statistics().steps)
+        return x
 
-    monkeypatch.setattr(towers.Tower, "encode", endless)
+    monkeypatch.setattr(towers.Tower, "advance", advance)
+    monkeypatch.setattr(towers.Tower, "stages", 10**9)
     async with open_engine(seeing, max_running=2, max_waiting=0) as engine:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(complete, engine, chat(IMAGE, picture(0)))

@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM
 from tercet_engine.models.building import load_decoder
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.families import read_architecture
+from tercet_engine.models.shares import WHOLE, Tokens
 from tercet_engine.models.weights import Weights
 from tercet_kernels.cpu.loading import cpu_variants
 from tercet_kernels.interface import Batch, Capacity, Span
@@ -45,17 +46,27 @@ TOKENS = torch.randint(3, 256, (ENDS[-1],), generator=torch.Generator().manual_s
 
 
 def our_logits(
-    model, backend_name, dtype, tokens, device="cpu", bits=None, adapters=(), adapter=-1
+    model,
+    backend_name,
+    dtype,
+    tokens,
+    device="cpu",
+    bits=None,
+    adapters=(),
+    adapter=-1,
+    share=WHOLE,
 ):
     backend = choose_backend(backend_name, device, dtype, None, 2)
     assert backend.name == backend_name
     checkpoint = Checkpoint(str(model))
     shape = read_architecture(checkpoint.config)
     decoder = load_decoder(
-        shape, Weights(checkpoint.weight_files()), backend, len(tokens), bits, adapters
+        shape, Weights(checkpoint.weight_files()), backend, len(tokens), bits, adapters, share
     )
-    caches = [backend.cache(layer, 10) for layer in shape.cache_shapes]
+    caches = [backend.cache(layer, 10) for layer in decoder.cache_shapes]
     program = backend.record(lambda ops: decoder.forward(ops, caches), Capacity(80, 1, 160))
+    if share.size > 1:
+        tokens = Tokens(share, shape.vocabulary).of_batch(Batch(tokens, [])).token_ids
     blocks = [7, 2, 9, 0, 4, 1, 8, 3, 6, 5]
     return torch.cat(
         [

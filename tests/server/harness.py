@@ -40,16 +40,18 @@ class Served:
 
 
 @asynccontextmanager
-async def serving(model, *, exposed=False, wrap=lambda app: app, **flags):
-    settings = Settings(model=str(model), served_name="tiny", **flags)
+async def serving(*models, exposed=False, wrap=lambda app: app, **flags):
+    settings = Settings(model=[*map(str, models)], served_name="tiny", **flags)
     service = Service(settings)
     install_connections(settings.stall_timeout, settings.max_body_bytes)
     application = wrap(Application(service, Access(settings, exposed=exposed)))
     config = Config.from_mapping(bind="127.0.0.1:0", errorlog=None)
-    ready, stop = trio.Event(), trio.Event()
+    stop = trio.Event()
     async with trio.open_nursery() as model_nursery:
-        model_nursery.start_soon(service.models.find(None).run, ready.set)
-        await ready.wait()
+        model_nursery.start_soon(service.keeper.run)
+        for each in service.models:
+            await each.settled.wait()
+            assert each.has_loaded, each.failure
         async with trio.open_nursery() as nursery:
             serve = partial(hypercorn.trio.serve, shutdown_trigger=stop.wait, mode="asgi")
             [url] = await nursery.start(serve, application, config)

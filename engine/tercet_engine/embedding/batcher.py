@@ -72,6 +72,12 @@ class Batcher:
         self._budget = sum(chunk.rows for chunk in plan) // 2
         return len(plan) > 1
 
+    def restart(self) -> None:
+        """There is no cache to lose."""
+
+    def holdings(self) -> dict[int, int]:
+        return {chunk.request.id: 0 for chunk in self._in_flight}
+
     def statistics(self) -> Statistics:
         return Statistics(
             running=len(self._in_flight),

@@ -1,17 +1,45 @@
-"""The `Runner` of an embedding model: transformers' own modules, run eagerly."""
+"""Computes an embedding model's steps: transformers' own modules, run eagerly."""
 
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import torch
 
+from tercet_engine.device import plain_errors, wait_for_device
 from tercet_engine.embedding.modules import Modules
 from tercet_engine.plan import Chunk, Failure, Plan
-from tercet_engine.runner import plain_errors, wait_for_device
 from tercet_kernels.interface import Backend
 
 _PADDING_A_PASS = 64  # rows that cost about as much as another pass does
+
+Vectors: TypeAlias = dict[int, Sequence[float] | Failure]
+
+
+class Embedder(Protocol):
+    """An `Encoder`, which may be in another process."""
+
+    def embed(self, plan: Plan) -> Vectors: ...
+
+    def synchronize(self) -> None: ...
+
+
+class EncoderRunner:
+    def __init__(self, embedder: Embedder) -> None:
+        self._embedder = embedder
+        self._plan: Plan = []
+
+    def launch(self, plan: Plan) -> None:
+        self._plan = plan
+
+    def collect(self) -> Vectors:
+        return self._embedder.embed(self._plan)
+
+    def discard(self) -> None:
+        self._embedder.synchronize()
+
+    def forget(self, request_ids: Iterable[int]) -> None:
+        """Nothing outlives a step."""
 
 
 class Encoder:
@@ -20,14 +48,10 @@ class Encoder:
         self._modules = modules
         self._backend = backend
         self._padding = getattr(transformer.config, "pad_token_id", None) or 0
-        self._plan: Plan = []
 
-    def launch(self, plan: Plan) -> None:
-        self._plan = plan
-
-    def collect(self) -> dict[int, Sequence[float] | Failure]:
-        result: dict[int, Sequence[float] | Failure] = {}
-        for chunks in _of_like_length(self._plan):
+    def embed(self, plan: Plan) -> Vectors:
+        result: Vectors = {}
+        for chunks in _of_like_length(plan):
             with plain_errors():
                 vectors = self.encode([chunk.token_ids for chunk in chunks]).cpu()
             finite = vectors.isfinite().all(1).tolist()
@@ -36,11 +60,8 @@ class Encoder:
                 result[chunk.request.id] = array("f", vector.tobytes()) if sound else failure
         return result
 
-    def discard(self) -> None:
+    def synchronize(self) -> None:
         wait_for_device(self._backend)
-
-    def forget(self, request_ids: Iterable[int]) -> None:
-        """Nothing outlives a step."""
 
     @torch.inference_mode()
     def encode(self, inputs: Sequence[Sequence[int]]) -> torch.Tensor:

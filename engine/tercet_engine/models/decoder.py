@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from tercet_engine.models.architecture import Architecture
+from tercet_engine.models.shares import Share
 from tercet_kernels.interface import Cache, CacheShape, Matrix, Operations, Rows, Stack
 
 
@@ -15,9 +16,13 @@ class Projection:
     order: torch.Tensor | None = None
     """The order that the matrix takes its inputs in, if GPTQ has changed that."""
     adapted: tuple[Stack, Stack] | None = None
+    scattered: tuple[Share, Sequence[int]] | None = None
+    """If that order reaches into other ranks' inputs, how many of them each has."""
 
     def __call__(self, ops: Operations[Rows], x: Rows, adapters: Rows | None) -> Rows:
-        y = ops.linear(x if self.order is None else ops.columns(x, self.order), self.matrix)
+        inputs = self.scattered[0].gathered(ops, x, self.scattered[1]) if self.scattered else x
+        inputs = inputs if self.order is None else ops.columns(inputs, self.order)
+        y = ops.linear(inputs, self.matrix)
         if self.adapted is None or adapters is None:
             return y
         return ops.add_adapted(y, x, adapters, *self.adapted)
@@ -68,10 +73,11 @@ class Decoder:
     head: Projection
     rotations: torch.Tensor  # [positions, head_dim]
     has_adapters: bool
+    share: Share
 
     @property
     def cache_shapes(self) -> Sequence[CacheShape]:
-        return self.architecture.cache_shapes
+        return self.share.cache_shapes(self.architecture)
 
     def forward(self, ops: Operations[Rows], caches: Sequence[Cache]) -> Rows:
         """The logits of the rows that sample: `[sampled rows, vocabulary]`."""
@@ -83,8 +89,11 @@ class Decoder:
         def normed(x: Rows, weight: torch.Tensor | None) -> Rows:
             return x if weight is None else ops.rms_norm(x, weight, eps)
 
+        def summed(x: Rows) -> Rows:
+            return self.share.summed(ops, x, self.architecture.hidden)
+
         adapters = ops.adapters() if self.has_adapters else None
-        residual = ops.embed(self.embeddings)  # [rows, hidden]
+        residual = summed(ops.embed(self.embeddings))  # [rows, hidden]
         x = normed(residual, norms[0])
         for layer, cache, next_norm in zip(self.layers, caches, norms[1:], strict=True):
             x = layer.qkv(ops, x, adapters)
@@ -95,8 +104,11 @@ class Decoder:
             if layer is self.layers[-1]:  # the other rows are in the cache, which is all they owe
                 x, residual = ops.sampled_rows(x), ops.sampled_rows(residual)
                 adapters = None if adapters is None else ops.sampled_rows(adapters)
-            x = normed(layer.attention_output(ops, x, adapters), layer.attention_output_norm)
+            x = normed(
+                summed(layer.attention_output(ops, x, adapters)), layer.attention_output_norm
+            )
             x, residual = ops.add_rms_norm(x, residual, layer.mlp_norm, eps)
-            x = normed(layer.mlp(ops, x, adapters), layer.mlp_output_norm)
+            x = normed(summed(layer.mlp(ops, x, adapters)), layer.mlp_output_norm)
             x, residual = ops.add_rms_norm(x, residual, next_norm, eps)
-        return self.head(ops, x, adapters)
+        widths = self.share.widths(self.architecture.vocabulary)
+        return self.share.gathered(ops, self.head(ops, x, adapters), widths)

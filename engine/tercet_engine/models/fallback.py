@@ -48,6 +48,8 @@ class Outline:
         self.method = (settings.get("quantization_config") or {}).get("quant_method")
         if self.method not in (None, "mxfp4"):
             raise self.refusal(f"its weights are quantized ({self.method})")
+        # Checkpoints from before configs had a dtype are in float32.
+        self.default_dtype = "auto" if self.config.dtype or self.method else "float32"
         try:
             self.windows = windows_of(text)
             self.vocabulary: int = text.vocab_size

@@ -55,9 +55,15 @@ def read_packing(settings: Mapping[str, Any] | None) -> Packing | None:
 
 
 def read_packed(
-    weights: Weights, packing: Packing, module: str, outputs: int, inputs: int
+    weights: Weights,
+    packing: Packing,
+    module: str,
+    shape: tuple[int, int],
+    rows: Tensor,
+    columns: slice,
 ) -> tuple[Quantized, Tensor | None]:
-    """The weight and, if GPTQ has grouped its inputs out of order, the order that it takes them."""
+    """Part of a weight and, if GPTQ has grouped its inputs out of order, those that it takes."""
+    outputs, inputs = shape
     group = inputs if packing.group == -1 else packing.group
     groups = -(-inputs // group)
     scales = weights.read(f"{module}.scales", groups, outputs).T.half()
@@ -65,14 +71,20 @@ def read_packed(
     order = None
     if packing.format == "awq":
         words = weights.read(f"{module}.qweight", inputs, outputs // 8, dtype=torch.int32)
-        codes, zeros = _unpack(words, _AWQ_PLACES).T, _unpack(zeros, _AWQ_PLACES).T
+        needed, index = (rows // 8).unique(return_inverse=True)
+        codes = _unpack(words[columns, needed], _AWQ_PLACES).T[index * 8 + rows % 8]
+        zeros = _unpack(zeros, _AWQ_PLACES).T
     else:
         words = weights.read(f"{module}.qweight", inputs // 8, outputs, dtype=torch.int32)
-        codes, zeros = _unpack(words.T), (_unpack(zeros).T + (packing.format == "gptq")) & 15
-        if (order := _order(weights, f"{module}.g_idx", inputs, group)) is not None:
-            codes = codes[:, order]
-    ours = torch.arange(0, inputs, GROUP) // group  # the stored group that each of ours is in
-    return Quantized.from_codes(4, codes.contiguous(), scales[:, ours], zeros[:, ours]), order
+        if (order := _order(weights, f"{module}.g_idx", inputs, group)) is None:
+            codes = _unpack(words[columns.start // 8 : columns.stop // 8, rows].T)
+        else:
+            codes = _unpack(words[:, rows].T)[:, order := order[columns]]
+        zeros = (_unpack(zeros).T + (packing.format == "gptq")) & 15
+    # The stored group that each of ours is in.
+    ours = torch.arange(columns.start, columns.stop, GROUP) // group
+    scales, zeros = scales[rows][:, ours], zeros[rows][:, ours]
+    return Quantized.from_codes(4, codes.contiguous(), scales, zeros), order
 
 
 def _unpack(words: Tensor, places: tuple[int, ...] = tuple(range(8))) -> Tensor:

@@ -1,6 +1,7 @@
-"""Copies a checkpoint's matrices into a back end: stacked, reordered, rounded and adapted."""
+"""Copies a checkpoint's matrices into a back end: stacked, cut, rounded and adapted."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,12 +11,25 @@ from tercet_engine.errors import LoadError
 from tercet_engine.models.adapters import Adapter
 from tercet_engine.models.decoder import Projection
 from tercet_engine.models.packed import Packing, read_packed
+from tercet_engine.models.shares import Share
 from tercet_engine.models.weights import Weights
 from tercet_kernels.interface import Backend, Stack, Weight
 from tercet_kernels.quantized import Quantized, joined, quantize
 
-Modules = Mapping[str, int]
-"""Those that share an input, and so are computed in one product: each one's number of outputs."""
+
+class Source(NamedTuple):
+    """Where in a checkpoint one of our matrices comes from."""
+
+    modules: Mapping[str, int]
+    """Those that share an input, and so make one product: each one's number of outputs."""
+    inputs: int
+    rows: Tensor | None = None
+    """Which of the outputs to take, if not all in their order. Modules do not change places."""
+    split: Sequence[int] | None = None
+    """How many of the inputs each rank takes, if not all."""
+    biased: bool = False
+    blank_row: bool = False
+    """Whether to add a row of zeros."""
 
 
 class Projections:
@@ -25,77 +39,86 @@ class Projections:
         packing: Packing | None,
         adapters: Sequence[Adapter],
         backend: Backend,
+        share: Share,
     ) -> None:
         self._weights = weights
         self._packing = packing
         self._adapters = adapters
         self._backend = backend
+        self._share = share
 
-    def projection(
-        self,
-        modules: Modules,
-        inputs: int,
-        bits: int | None,
-        *,
-        biased: bool = False,
-        rows: Tensor | None = None,
-    ) -> Projection:
-        """`rows` is the order to put the outputs in. Floats are rounded to `bits`, if given."""
-        weight, order = self._read(modules, inputs, bits)
+    def projection(self, source: Source, bits: int | None) -> Projection:
+        """Floats are rounded to `bits`, if that is given."""
+        weight, order = self._read(source, bits)
         bias = None
-        if biased:
-            bias = torch.cat([self._weights.read(f"{m}.bias", size) for m, size in modules.items()])
-        if rows is not None:
-            weight, bias = weight[rows], None if bias is None else bias[rows]
+        if source.biased and not (source.split and self._share.rank):  # a sum needs it once
+            parts = [self._weights.read(f"{m}.bias", size) for m, size in source.modules.items()]
+            bias = _some(torch.cat(parts), source.rows)
         return Projection(
             self._backend.matrix(weight, bias),
             None if order is None else self._backend.constant(order),
-            self._adapted(modules, inputs, rows),
+            self._adapted(source),
+            (self._share, source.split) if source.split and order is not None else None,
         )
 
-    def stack(self, each: Sequence[Modules], inputs: int, bits: int | None) -> Stack:
-        def read(modules: Modules) -> Weight:
-            weight, order = self._read(modules, inputs, bits)
+    def stack(self, sources: Sequence[Source], bits: int | None) -> Stack:
+        def read(source: Source) -> Weight:
+            weight, order = self._read(source, bits)
             if order is not None:
                 raise LoadError("GPTQ's desc_act is not supported for a mixture of experts")
             return weight
 
-        return self._backend.stack(map(read, each))
+        return self._backend.stack(map(read, sources))
 
-    def _read(
-        self, modules: Modules, inputs: int, bits: int | None
-    ) -> tuple[Weight, Tensor | None]:
-        parts = [self._read_one(module, outputs, inputs) for module, outputs in modules.items()]
+    def _read(self, source: Source, bits: int | None) -> tuple[Weight, Tensor | None]:
+        parts, rows = [], source.rows
+        for module, outputs in source.modules.items():
+            its_rows = None if rows is None else rows[rows < outputs]
+            parts.append(self._read_one(source, module, its_rows))
+            rows = None if rows is None else rows[rows >= outputs] - outputs
         kinds = {(type(w), None if order is None else tuple(order.tolist())) for w, order in parts}
         if len(kinds) > 1:
-            raise LoadError(f"{', '.join(modules)} are not quantized alike, which is not supported")
+            names = ", ".join(source.modules)
+            raise LoadError(f"{names} are not quantized alike, which is not supported")
         weight = joined([weight for weight, _ in parts])
         if bits and not isinstance(weight, Quantized):
             weight = quantize(weight, bits, self._backend.device)
         return weight, parts[0][1]
 
-    def _read_one(self, module: str, outputs: int, inputs: int) -> tuple[Weight, Tensor | None]:
+    def _read_one(
+        self, source: Source, module: str, rows: Tensor | None
+    ) -> tuple[Weight, Tensor | None]:
+        """The file is mapped, so what is not taken is never read."""
+        shape, columns = (source.modules[module], source.inputs), self._columns(source)
         # A quantized checkpoint keeps some modules as floats.
         if self._packing and f"{module}.weight" not in self._weights:
-            return read_packed(self._weights, self._packing, module, outputs, inputs)
-        return self._weights.read(f"{module}.weight", outputs, inputs), None
+            rows = torch.arange(shape[0]) if rows is None else rows
+            return read_packed(self._weights, self._packing, module, shape, rows, columns)
+        weight = _some(self._weights.read(f"{module}.weight", *shape)[:, columns], rows)
+        return functional.pad(weight, (0, 0, 0, 1)) if source.blank_row else weight, None
 
-    def _adapted(
-        self, modules: Modules, inputs: int, rows: Tensor | None
-    ) -> tuple[Stack, Stack] | None:
+    def _columns(self, source: Source) -> slice:
+        return self._share.among(source.split) if source.split else slice(0, source.inputs)
+
+    def _adapted(self, source: Source) -> tuple[Stack, Stack] | None:
         """Each adapter's modules become one of a larger rank, padded to the largest with zeros."""
-        downs, ups = [], []
+        downs, ups, inputs = [], [], source.inputs
         for adapter in self._adapters:
             pairs = [
                 adapter.take(module, size, inputs) or (torch.empty(0, inputs), torch.empty(size, 0))
-                for module, size in modules.items()
+                for module, size in source.modules.items()
             ]
-            downs.append(torch.cat([down for down, _ in pairs]))
-            up = torch.block_diag(*(up for _, up in pairs))
-            ups.append(up if rows is None else up[rows])
+            downs.append(torch.cat([down for down, _ in pairs])[:, self._columns(source)])
+            up = _some(torch.block_diag(*(up for _, up in pairs)), source.rows)
+            ups.append(functional.pad(up, (0, 0, 0, int(source.blank_row))))
         if not (rank := max(map(len, downs), default=0)):
             return None
         return (
             self._backend.stack(functional.pad(d, (0, 0, 0, rank - len(d))) for d in downs),
             self._backend.stack(functional.pad(up, (0, rank - up.shape[1])) for up in ups),
         )
+
+
+def _some(tensor: Tensor, rows: Tensor | None) -> Tensor:
+    """With no copy, if they are all in their order."""
+    return tensor if rows is None or rows.equal(torch.arange(len(tensor))) else tensor[rows]

@@ -45,8 +45,11 @@ class Placed:
 
 
 class Sight:
-    def __init__(self, tower: "Tower", tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, tower: "Tower", tokenizer: Tokenizer, see: Callable[[int, Any], Any]
+    ) -> None:
         self._tower = tower
+        self._see = see
         self._tokenizer = tokenizer
         self._token = tokenizer.added_tokens[tower.token]
         self._spelled = [t for letter in tower.token for t in tokenizer.encode_within(letter)]
@@ -120,10 +123,10 @@ class Sight:
             tiles, _ = await trio.to_thread.run_sync(lambda: self._tower.cut(decode(image.data)))
             rows = []
             for tile in tiles:
-                advance = partial(next, self._tower.encode(tile))
-                while (its_rows := await between_steps(advance)) is None:
-                    pass
-                rows.append(its_rows)
+                x = tile[None].clone()  # a view would take all the tiles along to a worker
+                for stage in range(self._tower.stages):
+                    x = await between_steps(partial(self._see, stage, x))
+                rows.append(x[0])
         image.picture.rows = rows
         self._trim()
         return rows

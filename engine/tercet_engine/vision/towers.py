@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -12,7 +12,7 @@ import transformers
 from PIL import Image
 from torch import Tensor
 
-from tercet_engine.errors import LoadError
+from tercet_engine.errors import LoadError, one_line
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.configs import read_config
 from tercet_engine.models.weights import Weights
@@ -54,14 +54,14 @@ class Tower(ABC):
             part.load_state_dict(tensors, assign=True)
             part.eval()
 
-    def encode(self, tile: Tensor) -> Iterator[Tensor | None]:
-        """It pauses after each layer. What it gives last is the tile's rows, `[rows, hidden]`."""
-        x = tile[None].to(self._device, self._dtype)
-        *stages, last = map(torch.inference_mode(), self._stages())
-        for stage in stages:
-            x = stage(x)
-            yield None
-        yield last(x)[0]
+    @property
+    def stages(self) -> int:
+        return len(self._stages())
+
+    def advance(self, stage: int, x: Tensor) -> Tensor:
+        """The stages lead from `[1, channels, height, width]` to `[1, rows, hidden]`."""
+        with torch.inference_mode():
+            return self._stages()[stage](x.to(self._device, self._dtype))
 
     def _read(self, weights: Weights, name: str, shape: Sequence[int]) -> Tensor:
         return weights.read(name, *shape)
@@ -96,9 +96,9 @@ class Idefics3(Tower):
 
     def _stages(self) -> Sequence[Callable[[Tensor], Tensor]]:
         tower, connector = self._parts.values()
-        every_patch = torch.ones(1, self._side, self._side, dtype=torch.bool, device=self._device)
+        grid = 1, self._side, self._side
         return [
-            lambda x: tower.embeddings(pixel_values=x, patch_attention_mask=every_patch),
+            lambda x: tower.embeddings(x, patch_attention_mask=x.new_ones(grid, dtype=torch.bool)),
             *(partial(layer, attention_mask=None) for layer in tower.encoder.layers),
             lambda x: connector(tower.post_layernorm(x)),
         ]
@@ -200,9 +200,19 @@ class InternVLChat(InternVL):
         return weights.read(name, 3 * shape[0], *shape[1:]).chunk(3)["qkv".index(fused[1])]
 
 
-TOWERS: Mapping[str, Callable[[Checkpoint], Tower]] = {
+_TOWERS: Mapping[str, Callable[[Checkpoint], Tower]] = {
     "idefics3": Idefics3,
     "smolvlm": Idefics3,
     "internvl": InternVL,
     "internvl_chat": InternVLChat,
 }
+
+
+def find_tower(checkpoint: Checkpoint) -> Tower | None:
+    make = _TOWERS.get(str(checkpoint.config.get("model_type")))
+    try:
+        return make(checkpoint) if make else None
+    except LoadError:
+        raise
+    except Exception as error:  # the checkpoint's files can say anything
+        raise LoadError(f"cannot set up the vision tower: {one_line(error)}") from error

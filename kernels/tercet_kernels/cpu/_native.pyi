@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -48,6 +48,7 @@ class Program:
     def embed(self, table: Matrix, out: Rows, /) -> None: ...
     def linear(self, x: Rows, matrix: Matrix, out: Rows, /) -> None: ...
     def columns(self, x: Rows, order: Sequence[int], out: Rows, /) -> None: ...
+    def host_call(self, x: Rows, call: Callable[[int], None], /) -> None: ...
     def experts(
         self,
         x: Rows,

@@ -33,7 +33,7 @@ def pack(weight: Weight, bias: Tensor | None, arena: Arena) -> Matrix:
 def _words(weight: Weight) -> Tensor:
     if isinstance(weight, Quantized):
         return weight.codes.flatten(1).contiguous().view(torch.int32)
-    weight = weight.to(torch.bfloat16).contiguous()
+    weight = weight.to(torch.bfloat16).clone(memory_format=torch.contiguous_format)
     return (functional.pad(weight, (0, 1)) if weight.shape[1] % 2 else weight).view(torch.int32)
 
 

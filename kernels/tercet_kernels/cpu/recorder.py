@@ -8,7 +8,7 @@ import torch
 
 from tercet_kernels.cpu import _native
 from tercet_kernels.cpu.memory import Arena
-from tercet_kernels.interface import Batch, Program
+from tercet_kernels.interface import Batch, Program, TensorFunction
 
 _NO_WINDOW = 2**30
 
@@ -55,8 +55,18 @@ class Recorder:
         return out
 
     def columns(self, x: Buffer, order: torch.Tensor) -> Buffer:
-        out = self._buffer(x.width, x.sampled)
+        out = self._buffer(len(order), x.sampled)
         self._program.columns(x.rows, order.tolist(), out.rows)
+        return out
+
+    def host_call(self, x: Buffer, function: TensorFunction, width: int) -> Buffer:
+        out = self._buffer(width, x.sampled)
+        source, target = x.tensor, out.tensor  # to keep the buffers would keep them from reuse
+
+        def call(rows: int) -> None:
+            target[:rows] = function(source[:rows])
+
+        self._program.host_call(x.rows, call)
         return out
 
     def experts(

@@ -23,6 +23,7 @@ from tercet_kernels.interface import (
     Forward,
     Program,
     Samples,
+    TensorFunction,
 )
 from tercet_kernels.quantized import Quantized
 from tercet_kernels.reference.backend import TorchTensors
@@ -89,6 +90,9 @@ class TritonOperations:
 
     def columns(self, x: Tensor, order: Tensor) -> Tensor:
         return x.index_select(1, order)
+
+    def host_call(self, x: Tensor, function: TensorFunction, width: int) -> Tensor:
+        return function(x)
 
     def experts(
         self,

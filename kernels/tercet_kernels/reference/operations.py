@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tercet_kernels.interface import BLOCK_SIZE, Batch, Weight
+from tercet_kernels.interface import BLOCK_SIZE, Batch, TensorFunction, Weight
 from tercet_kernels.quantized import Quantized
 
 
@@ -77,6 +77,9 @@ class EagerOperations:
 
     def columns(self, x: Tensor, order: Tensor) -> Tensor:
         return x[:, order]
+
+    def host_call(self, x: Tensor, function: TensorFunction, width: int) -> Tensor:
+        return function(x)
 
     def experts(
         self,

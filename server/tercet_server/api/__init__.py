@@ -5,7 +5,7 @@ from quart_trio import QuartTrio
 from werkzeug.exceptions import MethodNotAllowed, NotFound
 from werkzeug.routing import WebsocketMismatch
 
-from tercet_server.api import chat, chat_socket, completions, embeddings, status, tokens
+from tercet_server.api import admin, chat, chat_socket, completions, embeddings, status, tokens
 from tercet_server.api.anthropic import routes as anthropic
 from tercet_server.api.responses import routes as responses
 from tercet_server.api.responses import socket as responses_socket
@@ -18,7 +18,7 @@ def create_routes() -> QuartTrio:
     routes = QuartTrio(__name__, static_folder=None)
     routes.config["RESPONSE_TIMEOUT"] = None  # it would cut a stream without a word
     generating = chat, chat_socket, completions, responses, responses_socket, anthropic
-    for module in *generating, embeddings, tokens, status:
+    for module in *generating, embeddings, tokens, status, admin:
         routes.register_blueprint(module.blueprint)
     routes.register_error_handler(Exception, _answer_error)
     return routes

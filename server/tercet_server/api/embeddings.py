@@ -41,7 +41,7 @@ async def embeddings() -> Response:
         raise invalid(f"input must hold from 1 to {MAX_INPUTS} texts", "input")
     keep = sys.maxsize if request.truncate_prompt_tokens == -1 else request.truncate_prompt_tokens
     params = {"truncate": "truncate_prompt_tokens"}
-    with call.engine(request.model, request.deadline_seconds, params) as engine:
+    with call.engine(request.model, request.deadline_seconds, params, embeds=True) as engine:
         result = await engine.embed(request.input, dimensions=request.dimensions, truncate=keep)
     call.record.prompt_tokens = result.prompt_tokens
     usage = dict.fromkeys(["prompt_tokens", "total_tokens"], result.prompt_tokens)

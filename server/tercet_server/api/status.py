@@ -14,13 +14,15 @@ blueprint = Blueprint("status", __name__)
 
 @blueprint.get("/v1/models")
 async def models() -> Response:
-    cards = [_card(served) for served in current_call().service.models.served()]
+    served = current_call().service.models.served()
+    # With none loaded, the error says why.
+    cards = [card(each) for each in [each for each in served if each.model.engine] or served]
     return json_response({"object": "list", "data": cards, **_paging(cards)})
 
 
 @blueprint.get("/v1/models/<path:name>")
 async def model(name: str) -> Response:
-    return json_response(_card(current_call().service.models.resolve(name)))
+    return json_response(card(current_call().service.models.resolve(name)))
 
 
 @blueprint.get("/health")
@@ -32,8 +34,9 @@ async def health() -> Response:
         for model in service.models
     }
     ready = "ready" in states.values()
+    hopeful = [state for state in states.values() if state != "failed"]
     report = {
-        "status": "ready" if ready else next(iter(states.values())),
+        "status": "ready" if ready else next(iter([*hopeful, *states.values()]), "empty"),
         "models": {model_id: {"state": state} for model_id, state in states.items()},
     }
     return json_response(report, 200 if ready else 503)
@@ -41,7 +44,7 @@ async def health() -> Response:
 
 @blueprint.get("/health/live")
 async def liveness() -> Response:
-    failed = all(model.state == "failed" for model in current_call().service.models)
+    failed = current_call().service.keeper.is_hopeless
     return json_response({"status": "failed" if failed else "alive"}, 503 if failed else 200)
 
 
@@ -56,11 +59,12 @@ def _is_anthropic() -> bool:
 
 
 def _paging(cards: list[Json]) -> Json:
-    page = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
+    ids = [each["id"] for each in cards] or [None]
+    page = {"has_more": False, "first_id": ids[0], "last_id": ids[-1]}
     return page if _is_anthropic() else {}
 
 
-def _card(served: Served) -> Json:
+def card(served: Served) -> Json:
     model, engine = served.model, served.model.loaded_engine()
     if _is_anthropic():
         return {
@@ -78,5 +82,6 @@ def _card(served: Served) -> Json:
         "owned_by": "tercet",
         "max_model_len": engine.max_context,
         "backend": engine.backend,
+        "capabilities": ["embeddings"] if engine.embeds else ["chat"] + ["images"] * engine.sees,
         **({"parent": model.id} if served.adapter else {}),
     }

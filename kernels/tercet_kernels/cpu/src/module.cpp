@@ -1,6 +1,7 @@
 // The Python bindings. Python allocates every tensor; keep_alive ties each to what points into it.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -111,6 +112,7 @@ void bind_program(nb::module_& module) {
   def_keeping<2, 3, 4>(type, "linear", &Program::linear);
   def_keeping<2, 3>(type, "gated_silu", &Program::gated_silu);
   def_keeping<2, 4>(type, "columns", &Program::columns);
+  def_keeping<2>(type, "host_call", &Program::host_call);
   def_keeping<2, 3, 4, 5, 8>(type, "experts", &Program::experts);
   def_keeping<2>(type, "adapters", &Program::adapters);
   def_keeping<2, 3, 4, 5, 6, 7>(type, "add_adapted", &Program::add_adapted);

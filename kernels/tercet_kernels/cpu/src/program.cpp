@@ -91,11 +91,16 @@ void Program::linear(Rows x, Matrix matrix, Rows out) {
 }
 
 void Program::columns(Rows x, std::vector<int> order, Rows out) {
-  for (const Rows& rows : {x, out}) check(rows, int(order.size()), x.sampled);
+  check(x, x.width, x.sampled);
+  check(out, int(order.size()), x.sampled);
   for (int column : order) require(0 <= column && column < x.width, "a column is out of range");
   record_by_row(x, [x, order, out](int row) {
     for (int i = 0; i < out.width; ++i) out[row][i] = x[row][order[i]];
   });
+}
+
+void Program::host_call(Rows x, std::function<void(int rows)> call) {
+  record([this, x, call] { call(count(x)); });
 }
 
 void Program::experts(Rows x, Rows scores, Stack gate_up, Stack down, int each, bool normalize,

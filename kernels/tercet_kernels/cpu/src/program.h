@@ -39,6 +39,7 @@ class Program {
   void embed(Matrix table, Rows out);
   void linear(Rows x, Matrix matrix, Rows out);
   void columns(Rows x, std::vector<int> order, Rows out);
+  void host_call(Rows x, std::function<void(int rows)> call);
   void experts(Rows x, Rows scores, Stack gate_up, Stack down, int each, bool normalize, Rows out);
   void adapters(Rows out);
   void add_adapted(Rows y, Rows x, Rows adapters, Stack down, Stack up, Rows out);

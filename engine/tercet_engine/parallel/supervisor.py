@@ -1,0 +1,143 @@
+"""Keeps a model's workers running. At any fault, the whole group is replaced."""
+
+import json
+import logging
+import socket
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+from typing import Any
+
+import trio
+
+from tercet_engine.bridge import Bridge
+from tercet_engine.errors import LoadError, one_line
+from tercet_engine.options import Options
+from tercet_engine.parallel.group import Group, RemoteDevice, Worker
+from tercet_engine.parallel.launching import local_workers, ray_workers
+from tercet_engine.plan import WorkersLostError
+from tercet_engine.seats import Recipe
+
+logger = logging.getLogger(__name__)
+
+PAUSES = (0, 0, 1, 4)
+"""Seconds before each new group. One more failure in a row is the end of the model."""
+
+_PROVEN_SECONDS = 600  # an idle group that lasts this long also ends a run of failures
+_LEAST_SILENCE = 4  # importing torch can hold up a worker's pulse for seconds
+_LOOKS = 4
+
+
+class Supervisor:
+    def __init__(
+        self, recipe: Recipe, size: int, options: Options, ray: str | None, step_timeout: float
+    ) -> None:
+        self.device = RemoteDevice()
+        self.recovering = True
+        self._recipe, self._size, self._options, self._ray = recipe, size, options, ray
+        self._step_timeout = step_timeout
+        self._facts: Any = None
+        self._bridge: Bridge | None = None
+        self._hang = trio.Event()
+        self._failures = 0
+
+    def serve(self, bridge: Bridge) -> None:
+        """From now on the step thread has the device, and a hung step is the workers' fault."""
+        self._bridge, bridge.on_hang = bridge, self._on_hang
+
+    async def run(self, task_status: trio.TaskStatus[Any]) -> None:
+        """It has started, with the model's facts, once the first group has loaded.
+
+        Raises:
+            LoadError: if no group ever does.
+        """
+        while True:
+            try:
+                await self._hold_group(task_status)
+            except* Exception as faults:
+                fault = _first(faults)
+            if self._facts is None and isinstance(fault, LoadError):
+                raise fault
+            self._failures += 1
+            if self._failures > len(PAUSES):
+                break
+            logger.warning("replacing the workers: %s", one_line(fault))
+            await trio.sleep(PAUSES[self._failures - 1])
+        message = f"the workers failed {self._failures} times in a row; last, {one_line(fault)}"
+        if self._bridge is None:
+            raise LoadError(message) from fault
+        self._bridge.fail(WorkersLostError(message))
+
+    def _launch(self) -> AbstractAsyncContextManager[list[Worker]]:
+        if self._ray is None:
+            return local_workers(self._size)
+        return ray_workers(self._ray, self._size, self._options, self._step_timeout)
+
+    async def _hold_group(self, task_status: trio.TaskStatus[Any]) -> None:
+        """This ends only by raising, and by then the workers are gone."""
+        async with self._launch() as workers:
+            group = Group(workers)
+            logger.info("started %s", ", ".join(worker.name for worker in workers))
+            try:
+                async with trio.open_nursery() as nursery:
+                    for worker in workers:
+                        nursery.start_soon(self._listen, worker, worker is workers[0])
+                    await self._load(group, task_status)
+                    await self._wait_for_hang()
+            finally:
+                group.close()
+
+    async def _load(self, group: Group, task_status: trio.TaskStatus[Any]) -> None:
+        earlier = self._facts
+        self._facts = await trio.to_thread.run_sync(
+            group.load, self._recipe, earlier, abandon_on_cancel=True
+        )
+        if self._bridge is None:
+            self.device.attach(group)
+        else:
+            self._bridge.resume(partial(self.device.attach, group))
+            logger.info("recovered")
+        if earlier is None:
+            task_status.started(self._facts)
+
+    async def _wait_for_hang(self) -> None:
+        began, ended = trio.current_time(), self._replies_ended()
+        self.recovering, self._hang = False, trio.Event()
+        try:
+            await self._hang.wait()
+        finally:
+            self.recovering = True
+            if self._replies_ended() > ended or trio.current_time() > began + _PROVEN_SECONDS:
+                self._failures = 0
+        raise WorkersLostError(f"a step took over {self._step_timeout:g} s")
+
+    def _replies_ended(self) -> int:
+        return self._bridge.replies_ended if self._bridge else 0
+
+    def _on_hang(self, error: Exception) -> None:
+        self._hang.set()
+
+    async def _listen(self, worker: Worker, speaks_for_all: bool) -> None:
+        """Pass its log on, until it ends or falls silent."""
+        text = b""
+        while data := await self._hear(worker):
+            *lines, text = (text + data).split(b"\n")
+            for level, message in map(json.loads, filter(None, lines)):
+                if speaks_for_all or level >= logging.ERROR:
+                    logger.log(level, "%s: %s", worker.name, message)
+        raise WorkersLostError(f"{worker.name} has ended")
+
+    async def _hear(self, worker: Worker) -> bytes:
+        patience = max(self._step_timeout, _LEAST_SILENCE)
+        # It counts looks rather than seconds, so a server that was suspended blames nobody.
+        for _ in range(_LOOKS):
+            with trio.move_on_after(patience / _LOOKS):
+                await trio.lowlevel.wait_readable(worker.reports)
+                try:
+                    return worker.reports.recv(2**16, socket.MSG_DONTWAIT)
+                except OSError:
+                    return b""
+        raise WorkersLostError(f"{worker.name} has been silent for {patience:g} s")
+
+
+def _first(error: Exception) -> Exception:
+    return _first(error.exceptions[0]) if isinstance(error, ExceptionGroup) else error

@@ -1,0 +1,28 @@
+"""Messages between an engine and its own processes, which are pickled, and so must be trusted."""
+
+import pickle
+import socket
+import struct
+from typing import Any
+
+_LENGTH = struct.Struct("!Q")
+
+
+def frame(message: object) -> bytes:
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return _LENGTH.pack(len(data)) + data
+
+
+def receive(connection: socket.socket) -> Any:
+    [length] = _LENGTH.unpack(receive_exactly(connection, _LENGTH.size))
+    return pickle.loads(receive_exactly(connection, length))
+
+
+def receive_exactly(connection: socket.socket, length: int) -> bytearray:
+    data = bytearray(length)
+    rest = memoryview(data)
+    while rest:
+        if not (count := connection.recv_into(rest)):
+            raise ConnectionError("the connection has closed")
+        rest = rest[count:]
+    return data

@@ -1,0 +1,107 @@
+"""`/admin`: load and unload models, and list and cancel requests. `Access` checks its key."""
+
+import trio
+from pydantic import ConfigDict, Field
+from quart import Blueprint, Response
+
+from tercet_server.api.parsing import parse_json, validated
+from tercet_server.api.status import card
+from tercet_server.api.wire import Json, json_response
+from tercet_server.call import current_call
+from tercet_server.errors import ApiError, invalid
+from tercet_server.model import Model
+from tercet_server.record import Record
+from tercet_server.registry import NameTakenError, Served
+from tercet_server.settings import ModelSettings, SettingsError
+
+blueprint = Blueprint("admin", __name__, url_prefix="/admin")
+
+
+class LoadRequest(ModelSettings):
+    """A setting that is left out is the server's own."""
+
+    model_config = ConfigDict(
+        extra="forbid"
+    )  # to ignore a misspelled one would load the wrong thing
+
+    model: str = Field(min_length=1, description="A Hugging Face id or a folder.")
+
+
+@blueprint.get("/models")
+async def models() -> Response:
+    """Every model, with its state."""
+    data = [
+        {"id": model.id, "state": model.state, "error": model.failure}
+        for model in current_call().service.models
+    ]
+    return json_response({"object": "list", "data": data})
+
+
+@blueprint.post("/models")
+async def load() -> Response:
+    """Load a model, and answer when it is ready."""
+    service = current_call().service
+    asked = await parse_json(
+        lambda body: validated(LoadRequest, {k: v for k, v in body.items() if v is not None})
+    )
+    if service.draining.is_set():
+        raise ApiError(503, "shutting_down", "the server is shutting down")
+    own = asked.model_dump(exclude={"model"}, exclude_unset=True)
+    try:
+        model = Model(asked.model, service.settings.for_later_model(**own))
+        await service.keeper.load(model)
+    except NameTakenError as error:
+        raise ApiError(409, "model_exists", str(error), "model") from None
+    except SettingsError as error:
+        raise invalid(str(error), "chat_template") from None
+    return json_response(card(Served(model, None)))
+
+
+@blueprint.delete("/models/<path:name>")
+async def unload(name: str) -> Response:
+    """Unload a model, and answer when it is gone. Its requests end with an error."""
+    service = current_call().service
+    model, adapter = service.models.resolve(name)
+    if adapter:
+        raise invalid(f"{adapter} is an adapter, which goes only with {model.id}", "model")
+    await service.keeper.unload(model)
+    return json_response({"id": model.id, "object": "model", "deleted": True})
+
+
+@blueprint.get("/requests")
+async def requests() -> Response:
+    """The live requests, oldest first."""
+    records = [errand.record for errand in current_call().service.errands]
+    records.sort(key=lambda record: record.arrived)
+    return json_response({"object": "list", "data": [_summary(record) for record in records]})
+
+
+@blueprint.delete("/requests/<name>")
+async def cancel(name: str) -> Response:
+    """Cancel a request, and answer when its blocks are free."""
+    # A reply's id is the request's, behind a prefix such as `chatcmpl-`.
+    request_id = name.replace("_", "-").rpartition("-")[2]
+    for errand in current_call().service.errands:
+        if errand.record.id == request_id:
+            errand.stop("operator")
+            await errand.ended.wait()
+            return json_response({"id": request_id, "object": "request", "cancelled": True})
+    raise ApiError(404, "request_not_found", f"there is no live request {name!r:.100}")
+
+
+def _summary(record: Record) -> Json:
+    summary: Json = {
+        "id": record.id,
+        "model": record.model,
+        "route": record.route,
+        "state": "running" if record.route == "/v1/embeddings" else "preparing",
+        **dict.fromkeys(["prompt_tokens", "completion_tokens", "blocks"], 0),
+        "age_seconds": round(trio.current_time() - record.arrived, 3),
+    }
+    if stream := record.stream:
+        usage, blocks = stream.usage, stream.blocks_held
+        summary["state"] = "waiting" if blocks is None else "running"
+        summary["prompt_tokens"] = usage.prompt_tokens
+        summary["completion_tokens"] = usage.completion_tokens
+        summary["blocks"] = blocks or 0
+    return summary

@@ -1,0 +1,63 @@
+"""Finds a model's workers, and tries what a fault of theirs does to open streams."""
+
+import re
+from functools import partial
+
+import psutil
+
+from bench.client import fetch
+from bench.transports import TRANSPORTS, ending
+from tests.helpers import together, until
+from tests.server.harness import chat
+
+ASKED = [chat(f"the fox {t}", max_tokens=40, seed=n) for n, t in enumerate(TRANSPORTS)]
+ASKED[1] |= {"structured_outputs": {"regex": "[a-z ]{60}"}, "repetition_penalty": 1.3}
+
+
+def groups(log):
+    """The process ids of each group that has been started."""
+    lines = [line for line in log.splitlines() if "started worker" in line]
+    return [[int(pid) for pid in re.findall(r"process (\d+)", line)] for line in lines]
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+async def health(server):
+    """The status of each check, and the model's state."""
+    ready, live = [await fetch(server.port, path) for path in ("/health", "/health/live")]
+    return ready.status, live.status, (await ready.json())["models"]["tiny"]["state"]
+
+
+async def reaches(server, state):
+    async def has_it():
+        return (await health(server))[2] == state
+
+    await until(has_it, 90)
+    return await health(server)
+
+
+async def replies(server):
+    asking = (partial(ending, server.port, *each) for each in zip(TRANSPORTS, ASKED, strict=True))
+    return await together(*asking)
+
+
+async def replies_across(fault, server, steps):
+    """`replies`, with a fault when each of them has some of its tokens."""
+
+    async def strike():
+        with steps.held():
+            await until(lambda: len(server.service.errands) == len(ASKED))
+            steps.plans.clear()
+            while not (steps.plans and [len(c.output) > 4 for c in steps.plans[-1]] == [True] * 3):
+                begun = len(steps.plans)
+                steps.allow()
+                await steps.begun(begun + 1)
+            await fault()
+        assert await reaches(server, "recovering") == (503, 200, "recovering")
+
+    return (await together(strike, partial(replies, server)))[1]
