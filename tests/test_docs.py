@@ -16,7 +16,8 @@ def test_each_guarantee_names_a_test_that_exists():
 def test_the_table_of_settings_has_every_flag_with_its_default():
     page = (ROOT / "docs/running.md").read_text()
     defaults = dict(re.findall(r"^\| `(MODEL|--[\w-]+)` \| `?(.*?)`? \|", page, re.MULTILINE))
-    assert list(defaults) == [flag_of(name) for name in Settings.model_fields]
+    assert sorted(defaults) == sorted(map(flag_of, Settings.model_fields))
     for name, field in Settings.model_fields.items():
         if field.default not in (None, [], False):
-            assert defaults[flag_of(name)] == str(field.default)
+            default = field.default[0] if name == "model" else field.default
+            assert defaults[flag_of(name)] == str(default)

@@ -27,10 +27,11 @@ def open_store(host: str) -> TCPStore:
 
 def join(store: tuple[str, int], host: str, rank: int, size: int, device: torch.device) -> None:
     """`host` is the address that the other ranks reach this one at."""
+    local = host.startswith("127.")
     for name, addresses in psutil.net_if_addrs().items():
-        if any(each.address == host for each in addresses):
+        if any(each.address == ("127.0.0.1" if local else host) for each in addresses):
             for variable in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
-                if host.startswith("127.") or variable not in os.environ:
+                if local or variable not in os.environ:
                     os.environ[variable] = name
     on_gpu = device.type == "cuda"
     if on_gpu:
@@ -67,7 +68,9 @@ def from_first(x: Tensor) -> Tensor:
 
 
 def _of_every_rank(x: Tensor) -> list[Tensor]:
-    parts = list(x.new_empty(distributed.get_world_size(), *x.shape))
-    if len(x):
-        distributed.all_gather(parts, x.contiguous())
-    return parts
+    parts = x.new_empty(distributed.get_world_size(), *x.shape)
+    if x.is_cuda:
+        distributed.all_gather(list(parts), x.contiguous())
+    elif len(x):  # gloo gathers around a ring, which takes twice as long as this
+        distributed.all_to_all_single(parts, x.expand_as(parts).contiguous())
+    return list(parts)

@@ -1,0 +1,61 @@
+"""What workers cost, how long a recovery takes, and how two models share the cores."""
+
+import argparse
+import statistics
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+import psutil
+import trio
+
+from tercet_engine import Engine, Sampling, open_engine
+
+_SAMPLING = Sampling(max_tokens=128, ignore_eos=True)
+
+
+async def reply(engine: Engine, halfway: Callable[[], object] = bool) -> None:
+    async with engine.generate("The sky is", _SAMPLING) as stream:
+        async for _ in stream:
+            if stream.usage.completion_tokens >= 64:
+                halfway()
+                halfway = bool
+
+
+async def seconds(*work: Callable[[], Awaitable[None]]) -> float:
+    began = time.perf_counter()
+    async with trio.open_nursery() as nursery:
+        for each in work:
+            nursery.start_soon(each)
+    return time.perf_counter() - began
+
+
+def kill_a_worker() -> None:
+    psutil.Process().children()[0].kill()
+
+
+async def one_round(here: Engine, twin: Engine, isolated: Engine) -> dict[str, float]:
+    alone, apart = await seconds(partial(reply, here)), await seconds(partial(reply, isolated))
+    both = await seconds(partial(reply, here), partial(reply, twin))
+    disturbed = await seconds(partial(reply, isolated, kill_a_worker))
+    return {
+        "speed with --isolate, to that without": alone / apart,
+        "speed of two models at once, to that of one": 2 * alone / both,
+        "seconds that a killed worker costs a stream": disturbed - apart,
+    }
+
+
+async def main(model: str, rounds: int) -> None:
+    opened = partial(open_engine, model, kv_cache_tokens=4096)
+    async with opened() as here, opened() as twin, opened(isolate=True) as isolated:
+        results = [await one_round(here, twin, isolated) for _ in range(rounds)]
+    for name in results[0]:
+        values = [result[name] for result in results]
+        print(f"{name}: {statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--rounds", type=int, default=3)
+    trio.run(main, *vars(parser.parse_args()).values())
