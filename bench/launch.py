@@ -31,12 +31,12 @@ class Server:
         events = [json.loads(line) for line in lines if line.startswith("{")]
         return [event for event in events if event["event"].startswith(name)]
 
-    def wait_for(self, name: str, seconds: float = 180) -> dict[str, Any]:
-        """The first event in the log whose text begins so."""
+    def wait_for(self, name: str, seconds: float = 180, count: int = 1) -> dict[str, Any]:
+        """The first event in the log whose text begins so, once there are `count` of them."""
         give_up = time.monotonic() + seconds
         while True:
             gone = self.process.poll() is not None
-            if events := self.events(name):
+            if len(events := self.events(name)) >= count:
                 return events[0]
             if gone or time.monotonic() > give_up:
                 raise RuntimeError(f"the server never logged {name!r}:\n{self.output}")

@@ -14,6 +14,7 @@ from typing import TypeVar
 
 import trio
 
+from tercet_engine.blame import STRIKES
 from tercet_engine.embedding.batcher import Batcher
 from tercet_engine.errors import EngineStoppedError, GenerationError, OverloadedError, one_line
 from tercet_engine.loop import (
@@ -147,7 +148,6 @@ class Bridge:
     ) -> None:
         self.statistics = scheduler.statistics()
         self.replies_ended = 0
-        """Those that ran to their end, which shows that the model works."""
         self.on_hang: Callable[[Exception], None] = self.fail
         self._holdings: Mapping[int, int] = {}
         self._capacity = capacity
@@ -199,15 +199,21 @@ class Bridge:
             self._places_kept -= 1
 
     async def between_steps(self, work: Callable[[], T]) -> T:
-        """Have the step thread do a small piece of work, which goes on if this is cancelled."""
+        """Have the step thread do a small piece of work. Once begun, it runs to its end."""
         results: list[T] = []
         errors: list[Exception] = []
-        done = trio.Event()
+        done, tries = trio.Event(), STRIKES
 
         def run() -> None:
+            nonlocal tries
+            if tries <= 0:
+                return
             try:
                 results.append(work())
             except WorkersLostError:
+                if not (tries := tries - 1):
+                    errors.append(RuntimeError(f"the workers failed {STRIKES} times on its image"))
+                    self._call_soon(done.set)
                 raise
             except Exception as error:
                 errors.append(error)
@@ -220,6 +226,7 @@ class Bridge:
             await done.wait()
         finally:
             self._chores.remove(done)
+            tries = 0
         self.check_room(0)
         for error in errors:
             raise GenerationError(f"the model failed: {one_line(error)}") from error
@@ -327,6 +334,6 @@ class Bridge:
         pause = len(report.outputs) / _DELIVERIES_A_SECOND
         for output in report.outputs:
             self._leases[output.request_id].on_output(output, pause)
-            self.replies_ended += isinstance(output.end, str)
+        self.replies_ended += len(report.freed)
         for request_id in report.freed:
             self._leases.pop(request_id).on_free(request_id)

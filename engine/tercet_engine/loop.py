@@ -1,12 +1,12 @@
 """The step thread: take commands, plan, report, compute. It never waits for a reader."""
 
 import logging
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from queue import SimpleQueue
 from typing import NamedTuple, TypeAlias
 
+from tercet_engine.blame import STRIKES, Blame
 from tercet_engine.embedding.batcher import Batcher
 from tercet_engine.errors import one_line
 from tercet_engine.plan import (
@@ -21,8 +21,6 @@ from tercet_engine.plan import (
 from tercet_engine.scheduler import Scheduler, Statistics
 
 logger = logging.getLogger(__name__)
-
-_STRIKES = 3  # losses of the workers, after which a request that gains no token is blamed
 
 
 class Add(NamedTuple):
@@ -97,32 +95,25 @@ class StepLoop:
         self._chores: list[Chore] = []
         self._suspects: list[set[int]] = []  # parts of a failed step, still to be retried
         self._suspended = False  # until the workers are replaced
-        self._strikes = Counter[int]()
+        self._blame = Blame()
 
     def run(self) -> None:
         """Step until told to stop. An exception from here is the end of the engine."""
         scheduler, busy = self._scheduler, False
         outputs: list[Output] = []
         while self._obey(self._take_commands(wait=not busy)):
-            retry = self._plan_retry()
-            plan = [] if self._suspended else retry or scheduler.plan()
-            stepping = bool(plan or self._in_flight)
-            busy = stepping or bool(self._chores and not self._suspended)
+            plan, alone = ([], True) if self._suspended else self._plan()
+            busy = bool(plan or self._in_flight or self._chores) and not self._suspended
             starting = [chunk.request.id for chunk in plan]
             freed = scheduler.take_freed()
             self._runner.forget(freed)
-            if self._strikes:
-                self._acquit([*freed, *(output.request_id for output in outputs)])
+            if self._blame:
+                self._blame.clear([*freed, *(output.request_id for output in outputs)])
             state = scheduler.statistics(), scheduler.holdings()
             self._report(Report(outputs, freed, starting, busy, *state))
             self._in_flight += [plan] if plan else []
-            try:
-                self._do_chores()
-                # A retry runs by itself, so that it is clear whose fault a failure is.
-                outputs = self._step(plan, self._overlap and not retry) if stepping else []
-            except WorkersLostError:
-                outputs = self._blame()
-                self._suspend()
+            self._do_chores()
+            outputs = self._step(plan, self._overlap and not alone) if self._in_flight else []
         self._discard()
 
     def _take_commands(self, *, wait: bool) -> list[Command]:
@@ -154,16 +145,25 @@ class StepLoop:
                     return False
         return True
 
-    def _plan_retry(self) -> Plan:
+    def _plan(self) -> tuple[Plan, bool]:
+        """And whether it must run by itself, so that it is clear whose fault a failure is."""
         while self._suspects:
             if plan := self._scheduler.plan(only=self._suspects.pop()):
-                return plan
-        return []
+                return plan, True
+        for request_id in self._blame.doubted():
+            if self._in_flight:
+                return [], True
+            if plan := self._scheduler.plan(only={request_id}, admit=True):
+                return plan, True
+        return self._scheduler.plan(), False
 
     def _do_chores(self) -> None:
-        while self._chores and not self._suspended:
-            self._chores[0].run()
-            del self._chores[0]
+        try:
+            while self._chores and not self._suspended:
+                self._chores[0].run()
+                del self._chores[0]
+        except WorkersLostError:
+            self._suspend()
 
     def _step(self, plan: Plan, run_ahead: bool) -> list[Output]:
         try:
@@ -172,20 +172,27 @@ class StepLoop:
                 if run_ahead and len(self._in_flight) == 1:
                     return []
             result = self._runner.collect()
-        except DeviceLostError:
-            raise
         except Exception as error:
             return self._recover(error)
         return self._scheduler.commit(self._in_flight.pop(0), result)
 
     def _recover(self, error: Exception) -> list[Output]:
         """Retry with less. Only a request that fails alone gets an error."""
-        self._runner.discard()
+        request_ids = list({chunk.request.id: None for plan in self._in_flight for chunk in plan})
+        try:
+            if isinstance(error, DeviceLostError):
+                raise error
+            self._runner.discard()
+        except WorkersLostError:
+            failure = Failure(f"the workers failed {STRIKES} times in a step of this request")
+            blamed = self._blame.strike(request_ids)
+            outputs = [output for each in blamed for output in self._scheduler.fail(each, failure)]
+            self._suspend()
+            return outputs
         plans = self._roll_back()
         if isinstance(error, MemoryError) and self._scheduler.shrink(plans):
             logger.warning("a step ran out of memory; retrying with half the tokens")
             return []
-        request_ids = list({chunk.request.id: None for plan in plans for chunk in plan})
         if half := len(request_ids) // 2:
             self._suspects += [set(request_ids[half:]), set(request_ids[:half])]
             return []
@@ -208,14 +215,3 @@ class StepLoop:
         self._roll_back()
         self._scheduler.restart()
         self._suspects, self._suspended = [], True
-
-    def _blame(self) -> list[Output]:
-        """So that a request which brings the workers down does not take the model with it."""
-        self._strikes.update({chunk.request.id for plan in self._in_flight for chunk in plan})
-        failure = Failure(f"the workers failed {_STRIKES} times in a step of this request")
-        blamed = [request_id for request_id, count in self._strikes.items() if count >= _STRIKES]
-        return [output for each in blamed for output in self._scheduler.fail(each, failure)]
-
-    def _acquit(self, request_ids: Sequence[int]) -> None:
-        for request_id in request_ids:
-            self._strikes.pop(request_id, None)

@@ -59,7 +59,7 @@ class Generator:
     def __init__(self, recipe: GeneratorRecipe, seat: Seat) -> None:
         self._recipe, self._seat = recipe, seat
         shape, options = recipe.shape, recipe.options
-        checkpoint = Checkpoint(recipe.model, config_only=options.random_weights)
+        self.checkpoint = checkpoint = Checkpoint(recipe.model, config_only=options.random_weights)
         if isinstance(shape, Architecture):
             self.backend = seat.backend(checkpoint, options)
         else:

@@ -112,8 +112,11 @@ class Scheduler:
         freed, self._freed = self._freed, []
         return freed
 
-    def plan(self, only: Container[int] | None = None) -> Plan:
-        """Choose the next step's work, if there is any, among all requests or `only` these."""
+    def plan(self, only: Container[int] | None = None, *, admit: bool = False) -> Plan:
+        """Choose the next step's work, if there is any, among all requests or `only` these.
+
+        With `only`, no request starts, unless `admit` says so.
+        """
         if len(self._claims) > 1:
             raise RuntimeError("two plans are in flight already")
         if not self._running:
@@ -124,7 +127,7 @@ class Scheduler:
             if self._claims:
                 return []  # the step in flight has to land before anyone in it can give way
             self._preempt(Standing(self._running.values()).last())
-        if only is None and not self._admit():
+        if (only is None or admit) and not self._admit():
             return []
         ready = [
             sequence

@@ -51,6 +51,7 @@ class Seat:
 class Resident(Protocol):
     """A model's weights, or one rank's share of them, on their device."""
 
+    checkpoint: Checkpoint
     backend: Backend
 
     def measure(self) -> Any:

@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import ipaddress
+import re
 from urllib.parse import unquote, urlsplit
 
 from pydantic import SecretStr
@@ -11,7 +12,7 @@ from werkzeug.datastructures import Headers
 from tercet_server.errors import ApiError
 from tercet_server.settings import Settings
 
-_OPEN_PATHS = ("/health", "/health/live")
+_OPEN_PATHS = re.compile(r"/|/health(/live)?|/ui/static/[\w.]+")  # the page asks for the key
 _KEY_PROTOCOL = "key."
 
 
@@ -32,7 +33,7 @@ class Access:
             _check_key("admin key", self._admin_key, headers)
         elif self._key is None:
             self._check_browser(headers.get("origin"), headers.get("host", ""))
-        elif path not in _OPEN_PATHS:
+        elif not _OPEN_PATHS.fullmatch(path):
             _check_key("API key", self._key, headers)
 
     def cors_headers(self, headers: Headers) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """Prometheus metrics. Labels hold only the ids of served models and words of our own."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -41,6 +41,16 @@ class Metrics:
             self.requests.labels(model.id, "completed")
             for histogram in self.queue, self.first_token, self.token_gap:
                 histogram.labels(model.id)
+
+    def totals(self, histogram: Histogram, models: Container[str]) -> dict[str, float]:
+        """The `sum` and the `count` of all that it has seen of these models."""
+        totals = {"sum": 0.0, "count": 0.0}
+        for family in histogram.collect():
+            for sample in family.samples:
+                kind = sample.name.rpartition("_")[2]
+                if kind in totals and sample.labels["model"] in models:
+                    totals[kind] += sample.value
+        return totals
 
     def _seconds(self, name: str, meaning: str) -> Histogram:
         return Histogram(

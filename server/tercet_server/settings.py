@@ -139,7 +139,9 @@ class Settings(ModelSettings, BaseSettings):
     host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on; 0 picks one.")
     api_key: SecretStr | None = Field(
-        None, min_length=1, description="Require this key on every route but the health checks."
+        None,
+        min_length=1,
+        description="Require this key on every route but the page and the health checks.",
     )
     admin_key: SecretStr | None = Field(
         None, min_length=1, description="Turn on `/admin`, for those who have this key."

@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import threading
 from functools import partial
 
 import psutil
@@ -10,12 +11,15 @@ import pytest
 import trio
 
 from bench.launch import SERVE, launch
+from bench.tiny_model import write_tiny_model
 from bench.transports import ending
-from tercet_engine import EngineStoppedError, GenerationError, Sampling, open_engine
+from tercet_engine import IMAGE, Chat, EngineStoppedError, GenerationError, Sampling, open_engine
 from tercet_engine.parallel import supervisor
+from tercet_engine.parallel.group import Group, RemoteDevice
 from tests.helpers import complete, together, until
 from tests.parallel.workers import groups, health, is_gone, reaches, replies, replies_across
 from tests.server.harness import chat, endless, post, serving
+from tests.vision import picture, saved
 
 
 @pytest.fixture
@@ -56,17 +60,69 @@ async def test_a_request_that_brings_the_worker_down_fails_alone(tiny, steps, st
         if any(chunk.request.prompt == (7, 7) for chunk in plan):
             os.kill(started()[-1][0], signal.SIGKILL)
 
-    async with open_engine(tiny, isolate=True) as engine:
-        expected = await complete(engine, "a", seed=1, max_tokens=9)
-        steps.before = poison
+    async def poisoned():
         with pytest.raises(GenerationError, match="the workers failed 3 times"):
             await complete(engine, [7, 7])
         await until(lambda: engine.recovering)
-        # A request can come and go while there are no workers.
         async with engine.generate("a", Sampling(max_tokens=9)):
-            pass
+            pass  # a request can come and go while there are no workers
         assert engine.recovering
-        assert (await complete(engine, "a", seed=1, max_tokens=9)).text == expected.text
+
+    async with open_engine(tiny, isolate=True, overlap=True) as engine:
+        ask = partial(complete, engine, seed=1, max_tokens=300, ignore_eos=True)
+        bystanders = [partial(ask, prompt) for prompt in ("a", "b", "c" * 300)]
+        expected = [reply.text for reply in await together(*bystanders)]
+        steps.before = poison
+        _, *replies_beside = await together(poisoned, *bystanders)
+        assert [reply.text for reply in replies_beside] == expected
+
+
+async def test_an_image_that_brings_the_worker_down_fails_alone(seeing, started, monkeypatch):
+    def poison(device, stage, x):
+        os.kill(started()[-1][0], signal.SIGKILL)
+        return device.group.ask("see", stage, x)
+
+    async def poisoned():
+        asked = Chat([{"role": "user", "content": IMAGE}], images=[saved(picture(0))])
+        with pytest.raises(GenerationError, match="the workers failed 3 times"):
+            await complete(engine, asked)
+
+    monkeypatch.setattr(RemoteDevice, "see", poison)
+    async with open_engine(seeing, isolate=True) as engine:
+        beside = partial(complete, engine, "a", max_tokens=300, ignore_eos=True)
+        assert len((await together(poisoned, beside))[1].token_ids) == 300
+    assert len(started()) <= 4
+
+
+async def test_new_workers_may_not_hang_at_their_start_or_load_other_weights(
+    tmp_path, started, monkeypatch, caplog
+):
+    monkeypatch.setattr(supervisor, "PAUSES", (0, 0))
+    monkeypatch.setattr(supervisor, "_LEAST_START_SECONDS", 3)
+    released = threading.Event()
+
+    def hang(group, facts):
+        write_tiny_model(tmp_path, seed=1)
+        released.wait()
+
+    with pytest.raises(EngineStoppedError, match=r"the weights .* have changed"):  # noqa: PT012
+        async with open_engine(write_tiny_model(tmp_path), isolate=True, step_timeout=0.5):
+            monkeypatch.setattr(Group, "start", hang)
+            await kill_each_group(started, 1)
+            await trio.sleep_forever()
+    released.set()
+    assert "they took over 3 s to start" in caplog.text
+
+
+async def test_a_reply_that_ends_at_a_stop_string_starts_the_count_again(
+    tiny, started, monkeypatch
+):
+    monkeypatch.setattr(supervisor, "PAUSES", (0,))
+    async with open_engine(tiny, isolate=True) as engine:
+        for index in range(3):
+            assert (await complete(engine, "a", seed=1, stop=["e"], ignore_eos=True)).end[1] == "e"
+            os.kill(started()[index][0], signal.SIGKILL)
+        await until(lambda: len(started()) == 4)
 
 
 async def kill_each_group(started, count):

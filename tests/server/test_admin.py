@@ -56,7 +56,9 @@ async def test_chat_is_served_beside_embeddings_and_a_name_is_needed_only_among_
     async with serving(tiny, minilm, quantize="int8", admin_key="admin") as server:
         first = await answer(server.port, chat())
         assert (await post(server.port, {"input": "a"}, "/v1/embeddings"))[1]["model"] == minilm
-        status, card = await admin(server.port, "models", {"model": str(other), "max_context": 99})
+        status, card = await admin(
+            server.port, "models", {"model": str(other), "max_context": 99, "quantize": None}
+        )
         assert (status, card["id"], card["max_model_len"]) == (200, str(other), 99)
         assert await served_ids(server.port) == ["tiny", minilm, str(other)]
         status, refusal = await post(server.port, chat())
@@ -88,6 +90,8 @@ async def test_a_model_that_fails_at_the_start_does_not_stop_the_next(tiny, tmp_
         report = await (await fetch(server.port, "/health")).json()
         assert [model["state"] for model in report["models"].values()] == ["failed", "ready"]
         assert await served_ids(server.port) == [str(tiny)]
+        probes = [await fetch(server.port, f"/health?model={name}") for name in (tmp_path, tiny)]
+        assert [probe.status for probe in probes] == [503, 200]
         assert (await post(server.port, chat()))[0] == 200
         status, refusal = await post(server.port, chat(model=str(tmp_path)))
         assert (status, "has no config.json" in refusal["error"]["message"]) == (503, True)

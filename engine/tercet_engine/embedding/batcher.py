@@ -33,7 +33,7 @@ class Batcher:
         freed, self._freed = self._freed, []
         return freed
 
-    def plan(self, only: Container[int] | None = None) -> Plan:
+    def plan(self, only: Container[int] | None = None, *, admit: bool = False) -> Plan:
         if not self._live:
             self._budget = self._step_tokens  # whatever ran out of memory is gone
         plan: list[Chunk] = []

@@ -42,6 +42,7 @@ class EncoderRecipe:
 
 class ResidentEncoder:
     def __init__(self, checkpoint: Checkpoint, options: Options, seat: Seat) -> None:
+        self.checkpoint = checkpoint
         self.backend = backend = seat.eager_backend(checkpoint, options, "float32")
         modules = Modules(checkpoint, backend.device)
         prompts = checkpoint.read("config_sentence_transformers.json")

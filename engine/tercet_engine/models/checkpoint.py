@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
+from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model", "vocab.txt")
+_SAMPLES = 256
 _MODULES = "modules.json"
 _GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ChatModel")
 
@@ -63,6 +65,16 @@ class Checkpoint:
 
     def weight_files(self) -> list[Path]:
         return [self.fetch(name) for name in _weight_names(self.folder)]
+
+    def fingerprint(self) -> bytes:
+        """From samples of the weights, so that it is quick, and the same on every machine."""
+        digest = blake2b()
+        for path in [] if self._config_only else self.weight_files():
+            with path.open("rb") as file:
+                for place in range(_SAMPLES):
+                    file.seek(path.stat().st_size * place // _SAMPLES)
+                    digest.update(file.read(4096))
+        return digest.digest()
 
     def _download_small_files(self, repository: str) -> Path:
         names = [name for name in huggingface_hub.list_repo_files(repository) if "/" not in name]

@@ -35,11 +35,15 @@ class Group:
         self._workers = workers
         self._in_use = threading.Lock()
 
-    def load(self, recipe: Recipe, facts: Any | None) -> Any:
-        """Returns the facts, which are measured unless an earlier group's are given."""
+    def load(self, recipe: Recipe) -> set[tuple[bytes, str]]:
+        """Returns the fingerprints of the workers' weights, with the kinds of their devices."""
         workers, hosts = self._workers, Counter(worker.host for worker in self._workers)
         seats = [Seat(Share(i, len(workers)), hosts[w.host], w.gpu) for i, w in enumerate(workers)]
-        self._ask_each("load", [(recipe, seat) for seat in seats])
+        return set(self._ask_each("load", [(recipe, seat) for seat in seats]))
+
+    def start(self, facts: Any | None) -> Any:
+        """Returns the facts, which are measured unless an earlier group's are given."""
+        workers = self._workers
         if len(workers) > 1:
             store = workers[0].host, self.ask("open_store", workers[0].host)
             self._ask_each("join", [(store, worker.host) for worker in workers])

@@ -25,11 +25,12 @@ class Rank:
         self._samples: Samples | None = None
         self._error: Exception | None = None  # from a call that has no answer
 
-    def load(self, recipe: Recipe, seat: Seat) -> None:
+    def load(self, recipe: Recipe, seat: Seat) -> tuple[bytes, str]:
         self._share = seat.share
         self._resident = recipe.load(seat)
         if isinstance(recipe, GeneratorRecipe) and seat.share.size > 1:
             self._tokens = Tokens(seat.share, recipe.shape.vocabulary)
+        return self._resident.checkpoint.fingerprint(), self._resident.backend.device.type
 
     def open_store(self, host: str) -> int:
         self._store = collectives.open_store(host)

@@ -2,8 +2,11 @@
 
 import json
 import logging
+import math
 import socket
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,6 +27,8 @@ PAUSES = (0, 0, 1, 4)
 
 _PROVEN_SECONDS = 600  # an idle group that lasts this long also ends a run of failures
 _LEAST_SILENCE = 4  # importing torch can hold up a worker's pulse for seconds
+_STEPS_TO_START = 5  # in step timeouts: to meet, to compile kernels, and to capture graphs
+_LEAST_START_SECONDS = 30
 _LOOKS = 4
 
 
@@ -39,6 +44,10 @@ class Supervisor:
         self._bridge: Bridge | None = None
         self._hang = trio.Event()
         self._failures = 0
+        self._progress = 0, 0  # steps and ended replies, at the last failure
+        self._identity: tuple[bytes, str] | None = None
+        self._start_seconds = max(_STEPS_TO_START * step_timeout, _LEAST_START_SECONDS)
+        self._load_seconds = math.inf  # the first load may be a download
 
     def serve(self, bridge: Bridge) -> None:
         """From now on the step thread has the device, and a hung step is the workers' fault."""
@@ -57,7 +66,7 @@ class Supervisor:
                 fault = _first(faults)
             if self._facts is None and isinstance(fault, LoadError):
                 raise fault
-            self._failures += 1
+            self._failures = 1 if self._has_served() else self._failures + 1
             if self._failures > len(PAUSES):
                 break
             logger.warning("replacing the workers: %s", one_line(fault))
@@ -87,10 +96,19 @@ class Supervisor:
                 group.close()
 
     async def _load(self, group: Group, task_status: trio.TaskStatus[Any]) -> None:
-        earlier = self._facts
-        self._facts = await trio.to_thread.run_sync(
-            group.load, self._recipe, earlier, abandon_on_cancel=True
-        )
+        began, earlier = trio.current_time(), self._facts
+        identities = await _within(self._load_seconds, "load", partial(group.load, self._recipe))
+        if len(identities | {*filter(None, [self._identity])}) > 1:
+            raise LoadError(
+                "the weights or the kind of device differ between workers, or have changed"
+            )
+        seconds = trio.current_time() - began
+        self._facts = await _within(self._start_seconds, "start", partial(group.start, earlier))
+        if earlier is None:
+            [self._identity] = identities
+            self._load_seconds = self._start_seconds + 3 * seconds
+            # Or a cluster that has lost its GPUs would place the next group on CPUs.
+            self._options = replace(self._options, device=self._identity[1])
         if self._bridge is None:
             self.device.attach(group)
         else:
@@ -100,18 +118,26 @@ class Supervisor:
             task_status.started(self._facts)
 
     async def _wait_for_hang(self) -> None:
-        began, ended = trio.current_time(), self._replies_ended()
         self.recovering, self._hang = False, trio.Event()
         try:
-            await self._hang.wait()
+            with trio.move_on_after(_PROVEN_SECONDS):
+                await self._hang.wait()
+            if not self._hang.is_set():
+                self._failures = 0
+                await self._hang.wait()
         finally:
             self.recovering = True
-            if self._replies_ended() > ended or trio.current_time() > began + _PROVEN_SECONDS:
-                self._failures = 0
         raise WorkersLostError(f"a step took over {self._step_timeout:g} s")
 
-    def _replies_ended(self) -> int:
-        return self._bridge.replies_ended if self._bridge else 0
+    def _has_served(self) -> bool:
+        """Whether steps have run, and a reply has ended, since the last failure."""
+        if self._bridge is None:
+            return False
+        before, self._progress = (
+            self._progress,
+            (self._bridge.statistics.steps, self._bridge.replies_ended),
+        )
+        return all(now > then for now, then in zip(self._progress, before, strict=True))
 
     def _on_hang(self, error: Exception) -> None:
         self._hang.set()
@@ -137,6 +163,13 @@ class Supervisor:
                 except OSError:
                     return b""
         raise WorkersLostError(f"{worker.name} has been silent for {patience:g} s")
+
+
+async def _within(seconds: float, what: str, work: Callable[[], Any]) -> Any:
+    """A worker's pulse goes on while its main thread hangs, so that needs a limit of its own."""
+    with trio.move_on_after(seconds):
+        return await trio.to_thread.run_sync(work, abandon_on_cancel=True)
+    raise WorkersLostError(f"they took over {seconds:.0f} s to {what}")
 
 
 def _first(error: Exception) -> Exception:

@@ -5,20 +5,30 @@ from quart_trio import QuartTrio
 from werkzeug.exceptions import MethodNotAllowed, NotFound
 from werkzeug.routing import WebsocketMismatch
 
-from tercet_server.api import admin, chat, chat_socket, completions, embeddings, status, tokens
+from tercet_server.api import (
+    admin,
+    chat,
+    chat_socket,
+    completions,
+    embeddings,
+    openapi,
+    status,
+    tokens,
+)
 from tercet_server.api.anthropic import routes as anthropic
 from tercet_server.api.responses import routes as responses
 from tercet_server.api.responses import socket as responses_socket
 from tercet_server.api.wire import json_response
 from tercet_server.call import current_call
 from tercet_server.errors import api_error
+from tercet_server.ui import routes as ui
 
 
 def create_routes() -> QuartTrio:
     routes = QuartTrio(__name__, static_folder=None)
     routes.config["RESPONSE_TIMEOUT"] = None  # it would cut a stream without a word
     generating = chat, chat_socket, completions, responses, responses_socket, anthropic
-    for module in *generating, embeddings, tokens, status, admin:
+    for module in *generating, embeddings, tokens, status, admin, openapi, ui:
         routes.register_blueprint(module.blueprint)
     routes.register_error_handler(Exception, _answer_error)
     return routes
@@ -28,7 +38,7 @@ async def _answer_error(error: Exception) -> Response:
     headers = {}
     if isinstance(error, NotFound):
         paths = (rule.rule for rule in current_app.url_map.iter_rules() if "<" not in rule.rule)
-        served = ", ".join(dict.fromkeys(paths))
+        served = ", ".join(path for path in dict.fromkeys(paths) if not path.startswith("/ui/"))
         error.description = f"this route is not supported; the routes are {served}"
     elif isinstance(error, WebsocketMismatch):
         error.description = (

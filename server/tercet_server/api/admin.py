@@ -1,10 +1,12 @@
 """`/admin`: load and unload models, and list and cancel requests. `Access` checks its key."""
 
+from typing import Any
+
 import trio
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, model_validator
 from quart import Blueprint, Response
 
-from tercet_server.api.parsing import parse_json, validated
+from tercet_server.api.parsing import parse_body
 from tercet_server.api.status import card
 from tercet_server.api.wire import Json, json_response
 from tercet_server.call import current_call
@@ -26,6 +28,13 @@ class LoadRequest(ModelSettings):
 
     model: str = Field(min_length=1, description="A Hugging Face id or a folder.")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_the_default(cls, body: dict[str, Any]) -> dict[str, Any]:
+        """So that one model can do without what the server was started with."""
+        defaults = {name: field.default for name, field in ModelSettings.model_fields.items()}
+        return {name: defaults.get(name) if v is None else v for name, v in body.items()}
+
 
 @blueprint.get("/models")
 async def models() -> Response:
@@ -41,9 +50,7 @@ async def models() -> Response:
 async def load() -> Response:
     """Load a model, and answer when it is ready."""
     service = current_call().service
-    asked = await parse_json(
-        lambda body: validated(LoadRequest, {k: v for k, v in body.items() if v is not None})
-    )
+    asked = await parse_body(LoadRequest)
     if service.draining.is_set():
         raise ApiError(503, "shutting_down", "the server is shutting down")
     own = asked.model_dump(exclude={"model"}, exclude_unset=True)

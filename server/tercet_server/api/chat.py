@@ -20,6 +20,7 @@ blueprint = Blueprint("chat", __name__)
 
 @blueprint.post("/v1/chat/completions")
 async def chat_completions() -> Response:
+    """OpenAI's chat completions."""
     request, job = await parse_request(ChatRequest)
     generation = current_call().generate(job)
     return await respond(generation, ChatDialect(request, generation), stream=request.stream)

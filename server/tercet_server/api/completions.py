@@ -43,6 +43,7 @@ class CompletionRequest(GenerationRequest):
 
 @blueprint.post("/v1/completions")
 async def completions() -> Response:
+    """OpenAI's text completions."""
     request, job = await parse_request(CompletionRequest)
     generation = current_call().generate(job)
     return await respond(generation, CompletionDialect(request, generation), stream=request.stream)

@@ -4,10 +4,10 @@ import json
 from contextlib import suppress
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from tercet_engine import Constraint, JsonSchema, OneOf, Regex
-from tercet_server.api.fields import Lenient, Word, unwrapped
+from tercet_server.api.fields import Also, Lenient, Word, unwrapped
 from tercet_server.errors import invalid, unsupported
 
 _ANY_OBJECT = JsonSchema({"type": "object"})
@@ -19,7 +19,7 @@ def _parsed(value: Any) -> Any:
     return value
 
 
-Schema = Annotated[dict[str, Any], BeforeValidator(_parsed)]
+Schema = Annotated[dict[str, Any], Also(_parsed)]
 Texts = Annotated[list[str], Field(fail_fast=True)]
 
 

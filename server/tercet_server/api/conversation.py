@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import AliasChoices, Field
 
 from tercet_engine import IMAGE, Chat, Tool, Tools
-from tercet_server.api.fields import Integer, Lenient, Object, Refusals, Word, unwrapped
+from tercet_server.api.fields import Also, Integer, Lenient, Object, Refusals, Word, unwrapped
 from tercet_server.api.parsing import validated
 from tercet_server.api.schema import GenerationRequest
 from tercet_server.api.wire import Json
@@ -50,7 +50,7 @@ class Part(Lenient):
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
-    image_url: Annotated[_ImageSource | None, BeforeValidator(_url_as_source)] = None
+    image_url: Annotated[_ImageSource | None, Also(_url_as_source)] = None
     source: Any = None  # Anthropic's, whose shape depends on the type
 
     def as_text(self, param: str) -> str:
@@ -70,7 +70,7 @@ class Part(Lenient):
         return source.url
 
 
-AsParts = BeforeValidator(_as_parts)
+AsParts = Also(_as_parts)
 Content = Annotated[list[Part], Field(fail_fast=True), AsParts]
 
 

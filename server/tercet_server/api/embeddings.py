@@ -36,6 +36,7 @@ class EmbeddingRequest(ModelRequest):
 
 @blueprint.post("/v1/embeddings")
 async def embeddings() -> Response:
+    """OpenAI's embeddings."""
     call, request = current_call(), await parse_body(EmbeddingRequest)
     if not 0 < len(request.input) <= MAX_INPUTS or request.input == [[]]:
         raise invalid(f"input must hold from 1 to {MAX_INPUTS} texts", "input")

@@ -1,14 +1,39 @@
 """Kinds of field that take what real clients send."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, BeforeValidator, PlainValidator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    GetCoreSchemaHandler,
+    GetJsonSchemaHandler,
+    PlainValidator,
+    model_validator,
+)
+from pydantic.json_schema import JsonSchemaValue
 
 from tercet_server.errors import unsupported
 
 Refusals = Mapping[str, tuple[str, Sequence[Any]]]
 """By field: the feature that it asks for, and the values that ask for nothing."""
+
+
+@dataclass(frozen=True)
+class Also:
+    """For a field that takes other shapes than its type's, which `tidy` turns into that."""
+
+    tidy: Callable[[Any], Any]
+    shapes: Callable[[JsonSchemaValue], list[JsonSchemaValue]] = lambda own: [{"type": "string"}]
+    """Their JSON schemas, given the type's own."""
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        return BeforeValidator(self.tidy).__get_pydantic_core_schema__(source, handler)
+
+    def __get_pydantic_json_schema__(self, core: Any, handler: GetJsonSchemaHandler) -> Any:
+        own = handler(core)
+        return {"anyOf": [own, *self.shapes(own)]}
 
 
 def _as_list(value: Any) -> Any:
@@ -42,11 +67,14 @@ def _as_prompts(value: Any) -> list[str | list[int]]:
     raise ValueError("Input should be a string, a list of token ids, or a list of either")
 
 
-OneOrMany = BeforeValidator(_as_list)
+OneOrMany = Also(_as_list, lambda own: [own["items"]])
 Object = BeforeValidator(_without_nulls)
 Word = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 Integer = Annotated[int, BeforeValidator(_whole_float_as_int)]
-Prompts = Annotated[list[str | list[int]], PlainValidator(_as_prompts)]
+Prompts = Annotated[
+    list[str | list[int]],
+    PlainValidator(_as_prompts, json_schema_input_type=str | list[int] | list[str | list[int]]),
+]
 
 
 class Lenient(BaseModel):
@@ -64,7 +92,7 @@ class Lenient(BaseModel):
         return value
 
 
-def unwrapped(*wrappers: str) -> BeforeValidator:
+def unwrapped(*wrappers: str) -> Also:
     """For an object that one API nests under its type's name and another does not.
 
     A bare string is a type with nothing more to say.
@@ -78,4 +106,8 @@ def unwrapped(*wrappers: str) -> BeforeValidator:
                 return {"type": wrapper, **value, **_without_nulls(inner)}
         return value
 
-    return BeforeValidator(unwrap)
+    def shapes(own: JsonSchemaValue) -> list[JsonSchemaValue]:
+        nested = [{"type": "object", "properties": {w: own}, "required": [w]} for w in wrappers]
+        return [*nested, {"type": "string"}]
+
+    return Also(unwrap, shapes)

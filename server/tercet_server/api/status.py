@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from prometheus_client.exposition import choose_encoder
 from quart import Blueprint, Response, request
 
+from tercet_engine import Engine
 from tercet_server.api.wire import Json, json_response
 from tercet_server.call import current_call
 from tercet_server.registry import Served
@@ -14,6 +15,7 @@ blueprint = Blueprint("status", __name__)
 
 @blueprint.get("/v1/models")
 async def models() -> Response:
+    """The cards of the loaded models and their adapters."""
     served = current_call().service.models.served()
     # With none loaded, the error says why.
     cards = [card(each) for each in [each for each in served if each.model.engine] or served]
@@ -22,16 +24,18 @@ async def models() -> Response:
 
 @blueprint.get("/v1/models/<path:name>")
 async def model(name: str) -> Response:
+    """One model's card."""
     return json_response(card(current_call().service.models.resolve(name)))
 
 
 @blueprint.get("/health")
 async def health() -> Response:
+    """Readiness, with each model's state, or with that of `?model=` alone."""
     service = current_call().service
-    draining = service.draining.is_set()
+    draining, name = service.draining.is_set(), request.args.get("model")
     states = {
         model.id: "draining" if draining and model.state != "failed" else model.state
-        for model in service.models
+        for model in ([service.models.find(name)] if name else service.models)
     }
     ready = "ready" in states.values()
     hopeful = [state for state in states.values() if state != "failed"]
@@ -44,12 +48,14 @@ async def health() -> Response:
 
 @blueprint.get("/health/live")
 async def liveness() -> Response:
+    """Whether this process can still serve, now or later."""
     failed = current_call().service.keeper.is_hopeless
     return json_response({"status": "failed" if failed else "alive"}, 503 if failed else 200)
 
 
 @blueprint.get("/metrics")
 async def metrics() -> Response:
+    """Prometheus metrics."""
     encode, content_type = choose_encoder(request.headers.get("accept", ""))
     return Response(encode(current_call().service.metrics.registry), content_type=content_type)
 
@@ -62,6 +68,10 @@ def _paging(cards: list[Json]) -> Json:
     ids = [each["id"] for each in cards] or [None]
     page = {"has_more": False, "first_id": ids[0], "last_id": ids[-1]}
     return page if _is_anthropic() else {}
+
+
+def capabilities(engine: Engine) -> list[str]:
+    return ["embeddings"] if engine.embeds else ["chat"] + ["images"] * engine.sees
 
 
 def card(served: Served) -> Json:
@@ -82,6 +92,6 @@ def card(served: Served) -> Json:
         "owned_by": "tercet",
         "max_model_len": engine.max_context,
         "backend": engine.backend,
-        "capabilities": ["embeddings"] if engine.embeds else ["chat"] + ["images"] * engine.sees,
+        "capabilities": capabilities(engine),
         **({"parent": model.id} if served.adapter else {}),
     }

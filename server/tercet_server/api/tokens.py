@@ -37,6 +37,7 @@ def _read_tokenize(body: Json) -> tuple[TokenizeRequest, Job | None]:
 
 @blueprint.post("/tokenize")
 async def tokenize() -> Response:
+    """The tokens of a prompt, or of a chat request."""
     call, (asked, job) = current_call(), await parse_json(_read_tokenize)
     with call.engine(asked.model, asked.deadline_seconds) as engine:
         [prompt] = await job.prompts_for(engine, call.service.images) if job else [asked.prompt]
@@ -54,6 +55,7 @@ async def tokenize() -> Response:
 
 @blueprint.post("/detokenize")
 async def detokenize() -> Response:
+    """The text of some tokens."""
     asked = await parse_body(DetokenizeRequest)
     with current_call().engine(asked.model, asked.deadline_seconds) as engine:
         text = await engine.detokenize(asked.tokens)
@@ -62,5 +64,6 @@ async def detokenize() -> Response:
 
 @blueprint.get("/tokenizer_info")
 async def tokenizer_info() -> Response:
+    """The special tokens and the chat template."""
     model = current_call().service.models.find(request.args.get("model"))
     return json_response(model.loaded_engine().tokenizer_info())

@@ -14,6 +14,7 @@ blueprint = Blueprint("anthropic", __name__)
 
 @blueprint.post("/v1/messages")
 async def messages() -> Response:
+    """Anthropic's Messages."""
     request, job = await parse_request(MessagesRequest)
     generation = current_call().generate(job)
     return await respond(generation, MessagesDialect(request, generation), stream=request.stream)
@@ -21,6 +22,7 @@ async def messages() -> Response:
 
 @blueprint.post("/v1/messages/count_tokens")
 async def count_tokens() -> Response:
+    """Count the tokens of a Messages request."""
     _, job = await parse_request(MessagesRequest)
     call = current_call()
     with call.engine(job.model, job.deadline_seconds) as engine:

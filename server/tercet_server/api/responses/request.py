@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PrivateAttr
+from pydantic import Field, PrivateAttr
 
 from tercet_engine import IMAGE
 from tercet_server.api.constraints import Format
@@ -19,7 +19,7 @@ from tercet_server.api.conversation import (
     required,
     text_of,
 )
-from tercet_server.api.fields import Integer, Lenient, Object, Word
+from tercet_server.api.fields import Also, Integer, Lenient, Object, Word
 from tercet_server.api.parsing import validated
 from tercet_server.api.schema import MAX_LOGPROBS
 from tercet_server.api.wire import Json, encode
@@ -84,9 +84,7 @@ def _as_items(value: Any) -> Any:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
-Items = Annotated[
-    list[Item], Field(max_length=MAX_MESSAGES, fail_fast=True), BeforeValidator(_as_items)
-]
+Items = Annotated[list[Item], Field(max_length=MAX_MESSAGES, fail_fast=True), Also(_as_items)]
 
 
 class TextOptions(Lenient):

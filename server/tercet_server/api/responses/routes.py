@@ -19,6 +19,7 @@ blueprint = Blueprint("responses", __name__)
 
 @blueprint.post("/v1/responses")
 async def create() -> Response:
+    """OpenAI's Responses."""
     call, request = current_call(), await parse_body(ResponsesRequest)
     if not request.generate:
         raise unsupported("a response without a reply, outside a WebSocket,", "generate")
@@ -28,11 +29,13 @@ async def create() -> Response:
 
 @blueprint.get("/v1/responses/<key>")
 async def retrieve(key: str) -> Response:
+    """A stored response."""
     return json_response(_find(key).response)
 
 
 @blueprint.delete("/v1/responses/<key>")
 async def delete(key: str) -> Response:
+    """Forget a stored response."""
     _find(key)
     current_call().service.store.remove(key)
     return json_response({"id": key, "object": "response.deleted", "deleted": True})

@@ -1,0 +1,1 @@
+"""The chat page: its files, which need no build, and the one route that feeds its status panel."""

@@ -1,0 +1,77 @@
+"""`GET /`, the files that it loads, and `GET /ui/status`."""
+
+from dataclasses import asdict
+from importlib import resources
+
+from quart import Blueprint, Response
+from werkzeug.exceptions import NotFound
+
+from tercet_server.api.status import capabilities
+from tercet_server.api.wire import Json, json_response
+from tercet_server.call import current_call
+from tercet_server.metrics import Metrics
+from tercet_server.model import Model
+
+blueprint = Blueprint("ui", __name__)
+
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_FILES = {
+    file.name: file.read_bytes()
+    for file in resources.files(__package__).joinpath("static").iterdir()
+}
+_POLICY = [
+    "default-src 'none'",
+    "script-src 'self'",
+    "style-src 'self'",
+    "img-src 'self' data:",
+    "connect-src 'self'",
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'none'",
+    "require-trusted-types-for 'script'",  # so no string can ever be parsed as HTML
+]
+_HEADERS = {
+    "content-security-policy": "; ".join(_POLICY),
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "no-referrer",
+    "cache-control": "no-cache",
+}
+
+
+@blueprint.get("/")
+async def page() -> Response:
+    """The chat page."""
+    keyed = current_call().service.settings.api_key is not None
+    html = _FILES["index.html"].replace(b"<body>", b"<body data-keyed>" if keyed else b"<body>")
+    return _file(html, "html")
+
+
+@blueprint.get("/ui/static/<name>")
+async def static(name: str) -> Response:
+    if name not in _FILES:
+        raise NotFound
+    return _file(_FILES[name], name.rpartition(".")[2])
+
+
+@blueprint.get("/ui/status")
+async def status() -> Response:
+    service = current_call().service
+    models = [_summary(model, service.metrics) for model in service.models]
+    return json_response({"models": models, "admin": service.settings.admin_key is not None})
+
+
+def _file(content: bytes, extension: str) -> Response:
+    return Response(content, headers=_HEADERS, content_type=f"{_TYPES[extension]}; charset=utf-8")
+
+
+def _summary(model: Model, metrics: Metrics) -> Json:
+    names = [model.id, *model.adapters]
+    return {
+        "names": names,
+        "state": model.state,
+        "error": model.failure,
+        "capabilities": capabilities(model.engine) if model.engine else None,
+        "statistics": asdict(model.engine.statistics()) if model.engine else None,
+        "first_token": metrics.totals(metrics.first_token, names),
+        "token_gap": metrics.totals(metrics.token_gap, names),
+    }

@@ -1,0 +1,169 @@
+// Ties the page's parts together.
+
+import { Composer } from "./composer.js";
+import { Conversation } from "./conversation.js";
+import { button, byId, setText } from "./dom.js";
+import { Panel } from "./panel.js";
+import { Requests } from "./requests.js";
+import { Server } from "./server.js";
+import { tabValue } from "./storage.js";
+import { Transcript } from "./transcript.js";
+
+const BANNERS = {
+  loading: "The model is loading. What you write will go as soon as it is ready.",
+  recovering: "The model's workers are being replaced. Replies will go on in a moment.",
+  stuck: "The model's step is taking long.",
+};
+
+const apiKey = tabValue("tercet.api-key");
+let status = null; // the server's, while it can be reached
+let dropped = false;
+let frame = null;
+
+const server = new Server(apiKey, {
+  status(latest) {
+    status = latest;
+    requests.refresh(latest.admin);
+    update();
+  },
+  refused: askForKey,
+  open() {
+    if (dropped) notify("Reconnected.");
+    dropped = false;
+    update();
+  },
+  message: (message) => conversation.receive(message),
+  lost(tooLarge) {
+    [status, dropped] = [null, true];
+    notify("");
+    conversation.lose(tooLarge);
+    update();
+  },
+});
+
+const conversation = new Conversation(server, {
+  change: update,
+  warn: notify,
+  end(reply) {
+    setText(byId("announcer"), reply.error ? "" : "The reply has ended.");
+    if (status) server.poll();
+  },
+});
+
+const composer = new Composer({
+  send(text, images) {
+    notify("");
+    setText(byId("announcer"), "");
+    conversation.ask(text, images);
+  },
+  stop: () => conversation.stop(),
+  warn: notify,
+});
+
+// The button that was pressed is about to go, so the focus needs somewhere else to be.
+const thenWrite = (action) => () => {
+  action();
+  composer.focus();
+};
+
+const transcript = new Transcript({
+  regenerate: thenWrite(() => conversation.regenerate()),
+  forget: thenWrite(() => conversation.forget()),
+  clear: thenWrite(startOver),
+  edit: thenWrite(() => {
+    const { text, images } = conversation.takeBack();
+    composer.fill(text, images);
+  }),
+});
+const panel = new Panel();
+const requests = new Requests();
+
+/** The models that can chat, or may turn out to, once for each of their names. */
+function choices() {
+  const models = (status?.models ?? []).filter((model) => model.capabilities?.includes("chat") ?? true);
+  const working = models.filter((model) => model.state !== "failed");
+  return (working.length ? working : models).flatMap((model) => model.names.map((name) => ({ name, model })));
+}
+
+function update() {
+  const offered = choices();
+  const { name, model } = offered.find((each) => each.name === conversation.chat.model) ?? offered[0] ?? {};
+  const sees = Boolean(model?.capabilities?.includes("images"));
+  if (status && model?.state !== "loading") conversation.dispatch(name, sees);
+  composer.draw(conversation.busy, sees);
+  panel.draw(model ?? status?.models[0], status ? "no model" : dropped ? "offline" : "connecting");
+  if (status) drawPicker(offered.map((each) => each.name), name);
+  setText(byId("connection"), banner(model));
+  // Tokens can come faster than frames, so only a live reply waits for one.
+  if (conversation.busy && conversation.chat.turns.at(-1).reply.text) frame ??= requestAnimationFrame(drawTranscript);
+  else drawTranscript();
+}
+
+function drawTranscript() {
+  cancelAnimationFrame(frame);
+  frame = null;
+  transcript.draw(conversation.chat.turns, conversation.canForget);
+}
+
+function banner(model) {
+  if (dropped) return "The connection to the server was lost. Reconnecting…";
+  if (status && !model) return "This server has no model that can chat.";
+  return model?.error ? `The model has failed: ${model.error}` : (BANNERS[model?.state] ?? "");
+}
+
+function drawPicker(names, chosen) {
+  const picker = byId("model");
+  if ([...picker.options].map((option) => option.value).join("\n") !== names.join("\n")) {
+    picker.replaceChildren(...names.map((name) => new Option(name, name)));
+  }
+  if (chosen && picker.value !== chosen) picker.value = chosen;
+}
+
+function notify(text, ...buttons) {
+  byId("notice").replaceChildren(...(text ? [text, ...buttons] : []));
+}
+
+function startOver() {
+  const turns = conversation.replace([]);
+  const undo = thenWrite(() => {
+    conversation.replace(turns);
+    notify("");
+  });
+  if (turns.length) notify("The conversation was cleared.", button("Undo", undo, { className: "small" }));
+}
+
+function askForKey() {
+  setText(byId("key-note"), apiKey.get() ? "The server did not accept that key." : "It is kept until you close this tab.");
+  byId("sign-in").showModal();
+}
+
+byId("sign-in").onclose = ({ target }) => {
+  const form = target.firstElementChild;
+  const key = form.elements.key.value.trim();
+  form.reset();
+  if (!key) return askForKey();
+  apiKey.set(key);
+  server.poll();
+};
+
+const settings = byId("settings").firstElementChild;
+byId("open-settings").onclick = () => {
+  for (const field of settings.elements) if (field.name) field.value = conversation.chat.settings[field.name] ?? "";
+  byId("settings").showModal();
+};
+settings.oninput = ({ target }) => {
+  if (!target.checkValidity()) return;
+  conversation.chat.settings[target.name] = target.value;
+  conversation.save();
+};
+
+byId("model").onchange = ({ target }) => {
+  conversation.chat.model = target.value;
+  conversation.save();
+};
+byId("new-chat").onclick = thenWrite(startOver);
+byId("toggle-panel").onclick = ({ target }) => (target.ariaExpanded = document.body.classList.toggle("panel-open"));
+
+update();
+if ("keyed" in document.body.dataset && !apiKey.get()) askForKey();
+else server.poll();

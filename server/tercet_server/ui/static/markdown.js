@@ -1,0 +1,149 @@
+// The Markdown that models write, as DOM nodes. HTML stays text, and no image is ever loaded.
+// Depth and spans are bounded, so that no reply can make the page hang.
+
+import { copyButton, element } from "./dom.js";
+
+const MAX_DEPTH = 8;
+const FENCE = /^( *)(`{3,}(?!.*`)|~{3,}) *(\S*)/;
+const HEADING = /^ {0,3}(#{1,6}) +(.*)/;
+const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
+const QUOTE = /^ {0,3}> ?/;
+const ITEM = /^( *)([-*+]|\d{1,9}[.)]) +/;
+const ALIGNMENT = /^:?-+:?$/;
+
+/** Draws into `parent`, and keeps the blocks that have not changed since it last did. */
+export function drawMarkdown(parent, text) {
+  const blocks = split(text.replace(/\r\n?/g, "\n").split("\n"), 0);
+  let kept = 0;
+  while (kept < blocks.length && parent.children[kept]?.source === blocks[kept].source) kept++;
+  while (parent.children.length > kept) parent.lastChild.remove();
+  for (const { source, build } of blocks.slice(kept)) parent.append(Object.assign(build(), { source }));
+}
+
+// Each reader takes the lines and a place. If its kind of block starts there, it gives the place
+// after that block, and a function that builds it.
+const READERS = [code, heading, rule, quote, list, table];
+
+function split(lines, depth) {
+  const blocks = [];
+  for (let at = 0; at < lines.length; ) {
+    if (!lines[at].trim()) {
+      at++;
+      continue;
+    }
+    let found = null;
+    for (const reader of depth < MAX_DEPTH ? READERS : []) found ??= reader(lines, at, depth);
+    const [end, build] = found ?? paragraph(lines, at);
+    blocks.push({ source: lines.slice(at, end).join("\n"), build });
+    at = end;
+  }
+  return blocks;
+}
+
+const nested = (lines, depth) => split(lines, depth + 1).map((block) => block.build());
+const indentOf = (line) => /^ */.exec(line)[0].length;
+const outdent = (line, most) => line.slice(Math.min(indentOf(line), most));
+
+function runOf(lines, from, belongs) {
+  let end = from;
+  while (end < lines.length && belongs(lines[end], end)) end++;
+  return end;
+}
+
+function code(lines, at) {
+  const [, indent, fence, language] = FENCE.exec(lines[at]) ?? [];
+  if (!fence) return null;
+  const closes = (line) => /^(`+|~+)$/.test(line.trim()) && line.trim().startsWith(fence);
+  const end = runOf(lines, at + 1, (line) => !closes(line));
+  const text = lines.slice(at + 1, end).map((line) => outdent(line, indent.length)).join("\n");
+  return [end + 1, () => element("figure", { className: "code" },
+    element("figcaption", {}, element("span", {}, language), copyButton(() => text)),
+    element("pre", { tabIndex: 0 }, element("code", {}, text)))];
+}
+
+function heading(lines, at) {
+  const [, marks, text] = HEADING.exec(lines[at]) ?? [];
+  return marks && [at + 1, () => element(`h${Math.min(marks.length + 2, 6)}`, {}, inline(text))];
+}
+
+function rule(lines, at) {
+  return RULE.test(lines[at]) ? [at + 1, () => element("hr")] : null;
+}
+
+function quote(lines, at, depth) {
+  const end = runOf(lines, at, (line) => QUOTE.test(line));
+  const inner = lines.slice(at, end).map((line) => line.replace(QUOTE, ""));
+  return end > at ? [end, () => element("blockquote", {}, nested(inner, depth))] : null;
+}
+
+function list(lines, at, depth) {
+  const first = ITEM.exec(lines[at]);
+  if (!first) return null;
+  const numbered = (item) => /\d/.test(item[2]);
+  const items = [];
+  let item = first;
+  while (item && numbered(item) === numbered(first) && !RULE.test(lines[at])) {
+    // Models often indent less than the marker is wide, so any deeper line belongs to the item.
+    const width = item[0].length, least = item[1].length + 2;
+    const end = runOf(lines, at + 1, (line) => !line.trim() || /^\t/.test(line) || indentOf(line) >= least);
+    const rest = lines.slice(at + 1, end).map((line) => outdent(line.replace(/^\t/, "    "), width));
+    items.push([lines[at].slice(width), ...rest]);
+    item = ITEM.exec(lines[(at = end)] ?? "");
+  }
+  const [tag, properties] = numbered(first) ? ["ol", { start: parseInt(first[2]) }] : ["ul", {}];
+  return [at, () => element(tag, properties, items.map((its) => element("li", {}, nested(its, depth))))];
+}
+
+const cellsOf = (line) =>
+  line.trim().replace(/^\||(?<!\\)\|$/g, "").split(/(?<!\\)\|/).map((cell) => cell.trim().replaceAll("\\|", "|"));
+
+const startsTable = (lines, at) =>
+  lines[at].includes("|") && lines[at + 1]?.includes("|") && cellsOf(lines[at + 1]).every((cell) => ALIGNMENT.test(cell));
+
+function table(lines, at) {
+  if (!startsTable(lines, at)) return null;
+  const end = runOf(lines, at + 2, (line) => line.includes("|"));
+  const sides = cellsOf(lines[at + 1]).map((cell) => (!cell.endsWith(":") ? "" : cell[0] === ":" ? "center" : "right"));
+  const row = (tag, line) =>
+    element("tr", {}, cellsOf(line).map((cell, i) => element(tag, { className: sides[i] ?? "" }, inline(cell))));
+  return [end, () => element("div", { className: "table", tabIndex: 0 }, element("table", {},
+    element("thead", {}, row("th", lines[at])),
+    element("tbody", {}, lines.slice(at + 2, end).map((line) => row("td", line)))))];
+}
+
+function paragraph(lines, at) {
+  const starts = (line, i) => [FENCE, HEADING, RULE, QUOTE, ITEM].some((kind) => kind.test(line)) || startsTable(lines, i);
+  const end = runOf(lines, at + 1, (line, i) => line.trim() && !starts(line, i));
+  return [end, () => element("p", {}, inline(lines.slice(at, end).join("\n")))];
+}
+
+const SPAN = new RegExp([
+  /\\(?<escaped>[\\`*_~[\]#|<>!+.-])/,
+  /(?<!`)(?<ticks>`{1,3})(?!`)(?<code>[^]{1,500}?)(?<!`)\k<ticks>(?!`)/,
+  /!?\[(?<label>[^[\]]{1,500})\]\((?<target>(?:https?:\/\/|mailto:)(?:[^\s()]|\([^\s()]{0,200}\)){1,2000})\)/,
+  /(?<bare>\bhttps?:\/\/[^\s<>()*`]{0,2000}[^\s<>()*`.,;:!?'"\]])/,
+  /\*\*(?<strong>[^\s][^]{0,500}?)(?<!\s)\*\*(?!\*)/,
+  /(?<![\w*])\*(?<em>[^\s*](?:[^*]|\*\*){0,500}?)(?<!\s)\*(?![\w*])/,
+  /(?<!\w)_(?<underscored>[^\s_][^_]{0,500}?)(?<!\s)_(?!\w)/,
+  /~~(?<del>[^\s~][^]{0,500}?)~~/,
+].map((kind) => kind.source).join("|"), "g");
+
+function inline(text, depth = 0) {
+  const nodes = [];
+  let done = 0;
+  for (const match of depth < MAX_DEPTH ? text.matchAll(SPAN) : []) {
+    nodes.push(text.slice(done, match.index), span(match.groups, depth + 1));
+    done = match.index + match[0].length;
+  }
+  return [...nodes, text.slice(done)];
+}
+
+function span({ escaped, code, label, target, bare, strong, em, underscored, del }, depth) {
+  if (escaped) return escaped;
+  if (code) return element("code", {}, code);
+  if (target || bare) {
+    const link = { href: target ?? bare, title: target ?? "", target: "_blank", rel: "noopener noreferrer" };
+    return element("a", link, bare ?? inline(label, MAX_DEPTH - 1));
+  }
+  return element(strong ? "strong" : del ? "del" : "em", {}, inline(strong ?? del ?? em ?? underscored, depth));
+}

@@ -1,0 +1,99 @@
+// The live view of one model's engine.
+
+import { byId, element, setText } from "./dom.js";
+
+const WINDOW_MS = 60000;
+const LEAST_GAP_MS = 400; // a rate over less time would be mostly noise
+const [WIDTH, HEIGHT] = [240, 36];
+const count = (value) => (value == null ? "–" : Math.round(value).toLocaleString());
+
+function meanMilliseconds(now, before) {
+  const seen = now.count - before.count;
+  return seen > 0 ? (1000 * (now.sum - before.sum)) / seen : null;
+}
+
+// Each takes two statuses in a row, and the seconds between them. Null means nothing to measure.
+const SERIES = {
+  "Blocks held": (now) => now.statistics.blocks_held,
+  "Tokens a second": (now, before, seconds) => (now.statistics.generated_tokens - before.statistics.generated_tokens) / seconds,
+  "First token, ms": (now, before) => meanMilliseconds(now.first_token, before.first_token),
+  "Between tokens, ms": (now, before) => meanMilliseconds(now.token_gap, before.token_gap),
+};
+
+export class Panel {
+  #charts = Object.entries(SERIES).map(([name, measure]) => new Chart(name, measure));
+  #last = null;
+
+  /** `model` is missing if there is none, or no connection; then `why` stands for its state. */
+  draw(model, why) {
+    setText(byId("state"), model?.state ?? why);
+    byId("state").dataset.state = model?.state ?? why;
+    const { blocks_total: total, blocks_held: held, blocks_cached: cached, running, waiting } = model?.statistics ?? {};
+    const free = total == null ? null : total - held - cached;
+    for (const [id, value] of Object.entries({ held, cached, free, running, waiting })) setText(byId(id), count(value));
+    for (const [id, blocks] of [["held-bar", held], ["cached-bar", cached]]) {
+      byId(id).style.width = blocks ? `max(4px, ${(100 * blocks) / total}%)` : "0";
+    }
+    const time = performance.now();
+    const due = !this.#last || (model !== this.#last.model && time > this.#last.time + LEAST_GAP_MS);
+    if (model?.statistics && due) this.#plot(model, time);
+  }
+
+  #plot(model, time) {
+    const last = this.#last;
+    this.#last = { model, time };
+    // Counters start again with a new server, or another model.
+    const goesOn = last?.model.names[0] === model.names[0] && last.model.statistics.steps <= model.statistics.steps;
+    for (const chart of this.#charts) {
+      if (goesOn) chart.add(time, model, last.model, (time - last.time) / 1000);
+      else chart.clear();
+    }
+  }
+}
+
+class Chart {
+  #measure;
+  #points = [];
+  #value = element("span", { className: "value" });
+  #peak = element("span", { className: "peak" });
+  #path = svg("path", {});
+
+  constructor(name, measure) {
+    this.#measure = measure;
+    const plot = svg("svg", { viewBox: `0 -3 ${WIDTH + 2} ${HEIGHT + 6}`, preserveAspectRatio: "none", "aria-hidden": true });
+    plot.append(this.#path);
+    const caption = element("figcaption", {}, element("span", {}, name), this.#peak, this.#value);
+    byId("charts").append(element("figure", { className: "chart" }, caption, plot));
+    this.clear();
+  }
+
+  clear() {
+    this.#points = [];
+    this.#draw(0);
+  }
+
+  add(time, ...statuses) {
+    this.#points = [...this.#points.filter(([then]) => then > time - WINDOW_MS), [time, this.#measure(...statuses)]];
+    this.#draw(time);
+  }
+
+  #draw(now) {
+    const values = this.#points.map(([, value]) => value).filter((value) => value !== null);
+    const peak = Math.max(0, ...values);
+    // A line breaks where there was nothing to measure. With round caps, a lone point is a dot.
+    const moves = this.#points.map(([time, value], index) => {
+      if (value === null) return "";
+      const at = `${WIDTH * (1 - (now - time) / WINDOW_MS)} ${HEIGHT * (1 - value / (peak || 1))}`;
+      return this.#points[index - 1]?.[1] == null ? `M${at}h0.1` : `L${at}`;
+    });
+    this.#path.setAttribute("d", moves.join(""));
+    setText(this.#value, count(values.at(-1)));
+    setText(this.#peak, peak ? `peak ${count(peak)}` : "");
+  }
+}
+
+function svg(tag, attributes) {
+  const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  return node;
+}

@@ -1,0 +1,59 @@
+// The live requests of every client, for someone who has the admin key.
+
+import { button, byId, element, setText } from "./dom.js";
+import { request } from "./server.js";
+import { tabValue } from "./storage.js";
+
+const MOST_SHOWN = 100;
+
+export class Requests {
+  #key = tabValue("tercet.admin-key");
+  #rows = new Map(); // kept between polls, so that a button does not lose its focus or a click
+  #asking = false;
+  #refused = false;
+
+  constructor() {
+    byId("admin").onsubmit = (event) => {
+      event.preventDefault();
+      this.#key.set(byId("admin-key").value.trim());
+      event.target.reset();
+      this.refresh(true);
+    };
+  }
+
+  async refresh(adminIsOn) {
+    byId("admin").hidden = !adminIsOn || Boolean(this.#key.get());
+    if (!adminIsOn) return this.#draw([], "Start the server with --admin-key to list and cancel them.");
+    if (!this.#key.get()) return this.#draw([], this.#refused ? "That is not the admin key." : "");
+    if (this.#asking) return;
+    this.#asking = true;
+    const answer = await request("admin/requests", this.#key.get()).catch(() => null);
+    const { data } = (await answer?.json().catch(() => null)) ?? {};
+    this.#asking = false;
+    if ((this.#refused = answer?.status === 401)) this.#key.set("");
+    if (!data) return;
+    const more = data.length > MOST_SHOWN ? `The oldest ${MOST_SHOWN} of ${data.length}.` : "";
+    this.#draw(data.slice(0, MOST_SHOWN), data.length ? more : "None right now.");
+  }
+
+  #draw(live, note) {
+    setText(byId("admin-note"), note);
+    for (const [id, row] of this.#rows) {
+      if (live.some((each) => each.id === id)) continue;
+      row.remove();
+      this.#rows.delete(id);
+    }
+    for (const { id, model, state, prompt_tokens, completion_tokens, blocks, age_seconds } of live) {
+      if (!this.#rows.has(id)) this.#rows.set(id, byId("requests").appendChild(this.#row(id, model)));
+      const [title, detail] = this.#rows.get(id).children;
+      setText(title, `${id.slice(0, 8)} · ${state} · ${Math.round(age_seconds)} s`);
+      setText(detail, `${prompt_tokens} + ${completion_tokens} tokens · ${blocks} blocks`);
+    }
+  }
+
+  #row(id, model) {
+    const cancel = () => request(`admin/requests/${id}`, this.#key.get(), "DELETE").catch(() => null);
+    return element("li", { title: model ?? "" }, element("span"), element("span", { className: "quiet" }),
+      button("Cancel", cancel, { ariaLabel: `Cancel request ${id.slice(0, 8)}` }));
+  }
+}

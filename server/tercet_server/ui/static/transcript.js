@@ -1,0 +1,103 @@
+// Draws a conversation's turns, each as two articles.
+
+import { button, byId, copyButton, element, setText } from "./dom.js";
+import { drawMarkdown } from "./markdown.js";
+
+const NEAR_END_PIXELS = 48;
+const NO_ROOM = ["context_length_exceeded", "request_too_large"];
+const ENDINGS = {
+  cancelled: "Stopped",
+  interrupted: "Not finished",
+  length: "Cut at the limit on tokens",
+  deadline: "Cut at the server's deadline",
+  repetition: "Cut, as it only repeated itself",
+};
+
+/** `actions` has `regenerate`, `forget`, `edit` and `clear`. */
+export class Transcript {
+  #actions;
+  #views = [];
+
+  constructor(actions) {
+    this.#actions = actions;
+  }
+
+  draw(turns, canForget) {
+    const scroller = byId("scroller");
+    const follows = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_END_PIXELS;
+    const added = turns.length > this.#views.length;
+    const changed = this.#views.findIndex((view, index) => view.turn !== turns[index]);
+    for (const view of changed < 0 ? [] : this.#views.splice(changed)) view.node.remove();
+    for (const turn of turns.slice(this.#views.length)) this.#views.push(new TurnView(turn, this.#actions));
+    for (const view of this.#views) view.draw(view.turn === turns.at(-1), canForget);
+    byId("welcome").hidden = turns.length > 0;
+    if (follows || added) scroller.scrollTop = scroller.scrollHeight;
+  }
+}
+
+class TurnView {
+  #actions;
+  #drawn = {};
+  #thought = element("div", { className: "prose" });
+  #reasoning = element("details", { className: "reasoning" }, element("summary", {}, "Reasoning"), this.#thought);
+  #answer = element("div", { className: "prose" });
+  #problem = element("p", { className: "problem", role: "alert" });
+  #footer = element("footer");
+  #reply = element("article", { className: "reply", ariaLabel: "Assistant" }, this.#reasoning, this.#answer, this.#problem, this.#footer);
+
+  constructor(turn, actions) {
+    this.turn = turn;
+    this.#actions = actions;
+    const images = turn.images.map((src, index) => element("img", { src, alt: `Attached image ${index + 1}` }));
+    const asked = element("article", { className: "asked", ariaLabel: "You" }, images, turn.text && element("p", {}, turn.text));
+    this.node = byId("log").appendChild(element("div", { className: "turn" }, asked, this.#reply));
+  }
+
+  draw(isLast, canForget) {
+    const { reply, forgotten } = this.turn;
+    const thinking = !reply.end && !reply.text;
+    if (this.#changed("text", reply.text)) drawMarkdown(this.#answer, reply.text);
+    if (this.#changed("reasoning", reply.reasoning)) drawMarkdown(this.#thought, reply.reasoning);
+    // Only at the change, so that it stays as the reader has left it.
+    if (this.#changed("thinking", thinking)) this.#reasoning.open = thinking;
+    if (!this.#changed("ending", [reply.end, reply.tokens, !reply.reasoning, isLast, forgotten].join())) return;
+    this.#reasoning.hidden = !reply.reasoning;
+    this.#reply.ariaBusy = !reply.end;
+    this.node.classList.toggle("forgotten", Boolean(forgotten));
+    setText(this.#problem, reply.error?.message ?? (reply.reason === "context" ? "The context is full." : ""));
+    const buttons = reply.end ? this.#buttons(reply, isLast, canForget) : [];
+    this.#footer.replaceChildren(...buttons, element("span", { title: reply.model ?? "" }, notesOn(this.turn)));
+  }
+
+  #changed(name, value) {
+    const changed = this.#drawn[name] !== value;
+    this.#drawn[name] = value;
+    return changed;
+  }
+
+  #buttons(reply, isLast, canForget) {
+    const full = reply.reason === "context" || NO_ROOM.includes(reply.error?.code);
+    const { regenerate, forget, edit, clear } = this.#actions;
+    const offers = [
+      full && canForget && ["Forget the oldest turns and retry", forget],
+      !(full && reply.error) && [reply.error ? "Try again" : "Regenerate", regenerate],
+      ["Edit", edit],
+      full && ["Start over", clear],
+    ];
+    const className = reply.error || full ? "" : "small";
+    const offered = isLast ? offers.filter(Boolean).map((offer) => button(...offer, { className })) : [];
+    return reply.text ? [...offered, copyButton(() => reply.text)] : offered;
+  }
+}
+
+function notesOn({ reply, forgotten }) {
+  const notes = [
+    reply.reason !== "context" && (ENDINGS[reply.reason] ?? ENDINGS[reply.end]),
+    reply.tokens && `${reply.tokens} ${reply.tokens > 1 ? "tokens" : "token"}`,
+    reply.rate && `${reply.rate.toFixed(1)} tokens/s`,
+    reply.wait && `first in ${reply.wait.toFixed(2)} s`,
+    reply.blind && "this model does not see the images",
+    forgotten && "no longer sent to the model",
+  ];
+  return notes.filter(Boolean).join(" · ");
+}
