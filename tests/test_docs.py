@@ -21,3 +21,14 @@ def test_the_table_of_settings_has_every_flag_with_its_default():
         if field.default not in (None, [], False):
             default = field.default[0] if name == "model" else field.default
             assert defaults[flag_of(name)] == str(default)
+
+
+def test_every_link_leads_somewhere():
+    for page in *ROOT.glob("*.md"), *ROOT.glob("docs/*.md"):
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                slugs = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+                assert anchor in slugs, (page.name, path, anchor)

@@ -209,6 +209,7 @@ def test_on_a_phone_nothing_overflows_and_the_panel_folds(tab):
     tab.button("Status").click()
     expect(tab.page.locator("#held")).to_be_in_viewport()
     expect(tab.button("Send")).to_be_in_viewport()
+    expect(tab.button("Regenerate")).to_be_in_viewport()  # the end stays in view
 
 
 def test_what_was_stored_opens_and_what_cannot_be_read_is_set_aside(tab, open_tab, site):

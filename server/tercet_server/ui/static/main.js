@@ -9,6 +9,7 @@ import { Server } from "./server.js";
 import { tabValue } from "./storage.js";
 import { Transcript } from "./transcript.js";
 
+const PHONE_PIXELS = 600;
 const BANNERS = {
   loading: "The model is loading. What you write will go as soon as it is ready.",
   recovering: "The model's workers are being replaced. Replies will go on in a moment.",
@@ -114,7 +115,10 @@ function banner(model) {
 function drawPicker(names, chosen) {
   const picker = byId("model");
   if ([...picker.options].map((option) => option.value).join("\n") !== names.join("\n")) {
-    picker.replaceChildren(...names.map((name) => new Option(name, name)));
+    // A phone has room only for the part that tells them apart.
+    const short = names.map((name) => name.split("/").findLast(Boolean));
+    const labels = innerWidth < PHONE_PIXELS && new Set(short).size === names.length ? short : names;
+    picker.replaceChildren(...names.map((name, index) => new Option(labels[index], name)));
   }
   if (chosen && picker.value !== chosen) picker.value = chosen;
 }

@@ -80,11 +80,11 @@ class Chart {
   #draw(now) {
     const values = this.#points.map(([, value]) => value).filter((value) => value !== null);
     const peak = Math.max(0, ...values);
-    // A line breaks where there was nothing to measure. With round caps, a lone point is a dot.
+    // A line breaks where there was nothing to measure. A lone point is a short dash.
     const moves = this.#points.map(([time, value], index) => {
       if (value === null) return "";
       const at = `${WIDTH * (1 - (now - time) / WINDOW_MS)} ${HEIGHT * (1 - value / (peak || 1))}`;
-      return this.#points[index - 1]?.[1] == null ? `M${at}h0.1` : `L${at}`;
+      return this.#points[index - 1]?.[1] == null ? `M${at}m-2 0h2` : `L${at}`;
     });
     this.#path.setAttribute("d", moves.join(""));
     setText(this.#value, count(values.at(-1)));

@@ -3,7 +3,7 @@
 import { button, byId, copyButton, element, setText } from "./dom.js";
 import { drawMarkdown } from "./markdown.js";
 
-const NEAR_END_PIXELS = 48;
+const NEAR_END_PIXELS = 4;
 const NO_ROOM = ["context_length_exceeded", "request_too_large"];
 const ENDINGS = {
   cancelled: "Stopped",
@@ -17,21 +17,29 @@ const ENDINGS = {
 export class Transcript {
   #actions;
   #views = [];
+  #follows = true; // until the reader scrolls up
 
   constructor(actions) {
     this.#actions = actions;
+    const scroller = byId("scroller");
+    let top = 0;
+    scroller.onscroll = () => {
+      const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_END_PIXELS;
+      this.#follows = atEnd || (this.#follows && scroller.scrollTop >= top);
+      top = scroller.scrollTop;
+    };
+    // Whatever moves the end: more text, an image that loads, or a phone's keyboard.
+    const observer = new ResizeObserver(() => this.#follows && (scroller.scrollTop = scroller.scrollHeight));
+    for (const box of [scroller, byId("log")]) observer.observe(box);
   }
 
   draw(turns, canForget) {
-    const scroller = byId("scroller");
-    const follows = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_END_PIXELS;
-    const added = turns.length > this.#views.length;
+    if (turns.length > this.#views.length) this.#follows = true;
     const changed = this.#views.findIndex((view, index) => view.turn !== turns[index]);
     for (const view of changed < 0 ? [] : this.#views.splice(changed)) view.node.remove();
     for (const turn of turns.slice(this.#views.length)) this.#views.push(new TurnView(turn, this.#actions));
     for (const view of this.#views) view.draw(view.turn === turns.at(-1), canForget);
     byId("welcome").hidden = turns.length > 0;
-    if (follows || added) scroller.scrollTop = scroller.scrollHeight;
   }
 }
 
