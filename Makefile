@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
-# Python code is installed in place. A change to any of these needs a new build.
-BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard kernels/tercet_kernels/cpu/src/*)
+# Python code is installed in place, but the install remembers where each module was.
+MODULES := $(VENV)/.modules-$(firstword $(shell find server engine kernels -name '*.py' | sort | cksum))
+BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(MODULES) $(wildcard kernels/tercet_kernels/cpu/src/*)
 
 .PHONY: serve chat test lint bench soak gpu-check clean
 
@@ -44,6 +45,10 @@ clean:
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+$(MODULES): | $(BIN)/python
+	rm -f $(VENV)/.modules-*
+	touch $@
 
 $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/python
 	$(INSTALL) --editable .

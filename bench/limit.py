@@ -15,7 +15,7 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from bench.workloads import Workload
-from tercet_engine.machine import available_cores
+from tercet_engine.loading.machine import available_cores
 from tercet_engine.models.architecture import Architecture
 from tercet_kernels.cpu.memory import reserve
 

@@ -15,7 +15,7 @@ from pydoc_data.topics import topics
 import torch
 from transformers import AutoTokenizer
 
-from tercet_engine.machine import available_cores
+from tercet_engine.loading.machine import available_cores
 from tercet_engine.models.building import load_decoder
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.families import read_architecture
@@ -33,7 +33,7 @@ def scorer(model: str, backend_name: str, bits: int | None) -> Callable[[list[in
     shape = read_architecture(checkpoint.config)
     decoder = load_decoder(shape, Weights(checkpoint.weight_files()), backend, PIECE, bits)
     blocks = range(PIECE // BLOCK_SIZE)
-    caches = [backend.cache(layer, len(blocks)) for layer in shape.cache_shapes]
+    caches = [backend.cache(layer, len(blocks)) for layer in decoder.cache_shapes]
     program = backend.record(lambda ops: decoder.forward(ops, caches), Capacity(*[PIECE] * 3))
 
     def score(tokens: list[int]) -> torch.Tensor:

@@ -30,7 +30,7 @@ from bench.launch import SERVE
 from bench.limit import Gauge, Limit
 from bench.workloads import COPY, STANDARD, WARM_UP, Run, Workload, Writer
 from tercet_engine import LoadError
-from tercet_engine.machine import available_cores
+from tercet_engine.loading.machine import available_cores
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.families import read_architecture
 from tercet_server.settings import Settings

@@ -9,8 +9,8 @@ import trio
 
 from bench.launch import SERVE, launch
 from bench.tiny_model import write_tiny_model
-from tercet_engine import runner
-from tercet_engine.runner import ModelRunner
+from tercet_engine.stepping import runner
+from tercet_engine.stepping.runner import ModelRunner
 from tercet_engine.tokenizer import Tokenizer
 from tercet_kernels.reference.backend import ReferenceBackend
 from tests.loops import LOOPS, use_loop

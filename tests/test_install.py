@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from bench.client import fetch
 from bench.launch import launch
 from tests.server.harness import answer, chat
 
@@ -67,6 +68,8 @@ async def test_an_install_serves_on_the_cpu_back_end(repository, tiny, tmp_path,
     with launch([*install(tmp_path, target), tiny, "--device", "cpu"], folder=tmp_path) as server:
         assert server.wait_for("ready")["backend"].startswith("cpu-")
         await answer(server.port, chat())
+        for path in "/", "/ui/static/main.js":
+            assert (await fetch(server.port, path)).status == 200
 
 
 async def test_with_no_compiler_it_installs_and_says_that_it_is_slow(repository, tiny, tmp_path):

@@ -16,7 +16,7 @@ from tercet_engine.errors import (
 from tercet_engine.opening import open_engine, release_memory
 from tercet_engine.pieces import Logprob, Part, Piece, Reasoning, Text, ToolCall
 from tercet_engine.sampling import Sampling
-from tercet_engine.scheduler import Statistics
+from tercet_engine.scheduling.scheduler import Statistics
 from tercet_engine.stream import Stream, Usage
 from tercet_engine.tools import Tool, Tools
 

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 import trio
 
-from tercet_engine.bridge import Bridge
 from tercet_engine.chat import Chat
 from tercet_engine.embedding.inputs import Embeddings, EmbeddingText
 from tercet_engine.errors import GenerationError, InvalidRequestError
@@ -14,7 +13,8 @@ from tercet_engine.plan import Failure
 from tercet_engine.prompts import ModelText, Prompt, check_ids, param_of
 from tercet_engine.replies import Replies
 from tercet_engine.sampling import Sampling
-from tercet_engine.scheduler import Statistics
+from tercet_engine.scheduling.scheduler import Statistics
+from tercet_engine.stepping.bridge import Bridge
 from tercet_engine.stream import Stream
 
 MAX_TOKENIZED_CHARACTERS = 2**21
@@ -157,7 +157,7 @@ class Engine:
 
     def tokenizer_info(self) -> dict[str, Any]:
         """The special tokens, under names such as `eos_token`, and the `chat_template`."""
-        return self._text.tokenizer.describe()
+        return self._text.tokenizer.template.describe()
 
     def token_bytes(self, token_id: int) -> bytes:
         """A token's UTF-8, which may be part of a character."""

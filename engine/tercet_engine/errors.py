@@ -1,5 +1,8 @@
 """What the engine raises. Each message is one line, fit to show to a user."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class EngineError(Exception):
     """The base of all the errors below."""
@@ -37,3 +40,14 @@ def one_line(error: BaseException) -> str:
     """Another library's error, cut down to fit in one of ours."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     return lines[0] if lines else type(error).__name__
+
+
+@contextmanager
+def as_load_error(what_failed: str) -> Iterator[None]:
+    """A checkpoint's files can make a library raise anything."""
+    try:
+        yield
+    except LoadError:
+        raise
+    except Exception as error:
+        raise LoadError(f"{what_failed}: {one_line(error)}") from error

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Literal
 
 import trio
 
-from tercet_engine.bridge import Bridge
 from tercet_engine.engine import Engine
-from tercet_engine.options import Options
+from tercet_engine.loading.options import Options
+from tercet_engine.stepping.bridge import Bridge
 
 if TYPE_CHECKING:
-    from tercet_engine.loading import Prepared
+    from tercet_engine.loading.preparing import Prepared
 
 _BITS = {None: None, "int8": 8, "int4": 4}
 
@@ -118,7 +118,7 @@ async def open_engine(
 
 def _prepare(model: str, options: Options) -> "Prepared":
     # Importing torch takes seconds, in which a server should already answer health checks.
-    from tercet_engine.loading import prepare
+    from tercet_engine.loading.preparing import prepare
 
     return prepare(model, options)
 
@@ -154,6 +154,6 @@ def release_memory() -> None:
 
     It collects garbage, which holds up every thread for a moment.
     """
-    from tercet_engine.sizing import give_back_unused
+    from tercet_engine.loading.sizing import give_back_unused
 
     give_back_unused()

@@ -45,13 +45,11 @@ class ModelText:
             ) from error
         return self.tokenizer.render(chat)
 
-    def encode(self, prompt: Prompt, param: str | None = None) -> tuple[int, ...]:
+    def encode(self, source: str | Sequence[int], param: str = "prompt") -> tuple[int, ...]:
         """The prompt's tokens, which are in the vocabulary and leave room for a reply.
 
         With the `param` "messages", a text is taken for a chat that has been rendered.
         """
-        param = param or param_of(prompt)
-        source = self.render(prompt) if isinstance(prompt, Chat) else prompt
         if len(source) == 0:
             raise InvalidRequestError(f"{param} is empty", param)
         if isinstance(source, str):

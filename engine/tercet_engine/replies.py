@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import trio
 
-from tercet_engine.bridge import Bridge
 from tercet_engine.briefs import Brief, brief
 from tercet_engine.chat import Chat
 from tercet_engine.choice import Choice
@@ -15,6 +14,7 @@ from tercet_engine.grammar.compiler import Compiler
 from tercet_engine.plan import Grammar, Patch, Request
 from tercet_engine.prompts import ModelText, Prompt
 from tercet_engine.sampling import Sampling, keyed_bits
+from tercet_engine.stepping.bridge import Bridge
 from tercet_engine.vision.sight import Placed
 
 

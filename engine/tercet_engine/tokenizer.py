@@ -1,16 +1,16 @@
-"""A model's tokenizer and chat template. Safe to use from several threads."""
+"""A model's tokenizer. Safe to use from several threads."""
 
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import tokenizers
 
-from tercet_engine.chat import IMAGE, Chat, Message, render
+from tercet_engine.chat import Chat, render
 from tercet_engine.errors import InvalidRequestError, LoadError, one_line
 from tercet_engine.models.checkpoint import read_json
+from tercet_engine.template import ChatTemplate
 from tercet_engine.text import Detokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -40,26 +40,17 @@ class Tokenizer:
         """In characters, at most. It bounds a text's tokens from below without tokenizing it."""
         self.size = self._backend.get_vocab_size()
         self.max_length: int = loaded.model_max_length
-        self._template = chat_template or (loaded.chat_template and loaded.get_chat_template())
-        self._given_template = self._template
-        # Some checkpoints have a second template, for chats with tools.
-        self._tool_template = chat_template or (
-            self._template and loaded.get_chat_template(None, [])
-        )
+        self.template = ChatTemplate(loaded, chat_template)
         # It describes what the checkpoint's own chat template writes.
         self.response_template: Mapping[str, Any] | None = (
             None if chat_template else getattr(loaded, "response_template", None)
         )
-        self._special_tokens: dict[str, Any] = loaded.special_tokens_map
         self._added = self._backend.get_added_tokens_decoder()
         self.added_tokens = {str(added.content): token for token, added in self._added.items()}
         self._markers: dict[str, dict[int, str]] = {"": {}}  # by the markup that spells them
-        self._sees = self._takes_parts = False
         self._spellings: dict[int, bytes] = {}
         self._anchor = self.encode("a", add_special_tokens=False)
         self._byte_of = _byte_alphabet() if "ByteLevel" in repr(self._backend.decoder) else None
-        if chat_template is not None:
-            self._check_template()
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # The batch form is the one that gives up the GIL.
@@ -85,14 +76,6 @@ class Tokenizer:
         """With the special tokens."""
         return str(self._backend.decode_batch([list(token_ids)], skip_special_tokens=False)[0])
 
-    def expect_images(self, markers: Sequence[str]) -> None:
-        """Have the template write `IMAGE` for an image, which no marker that is typed can be."""
-        self._sees = True
-        pattern = "|".join(map(re.escape, markers))
-        self._takes_parts = bool(re.search(pattern, self._template or ""))
-        if self._takes_parts:
-            self._template = self._tool_template = re.sub(pattern, IMAGE, self._template)
-
     def frame(self) -> tuple[list[int], list[int]]:
         """The special tokens that go before a text, and after it."""
         framed = self.encode("a", add_special_tokens=True)
@@ -101,18 +84,14 @@ class Tokenizer:
 
     def knows(self, tag: str) -> bool:
         """Whether it is a token, or something that the chat template writes or looks for."""
-        return tag in self.added_tokens or tag in (self._template or "")
-
-    def describe(self) -> dict[str, Any]:
-        """The names of the special tokens, such as `eos_token`, and the chat template."""
-        return {**self._special_tokens, "chat_template": self._given_template or None}
+        return tag in self.added_tokens or tag in self.template.source
 
     def as_json(self) -> str:
         return str(self._backend.to_str())
 
     def render(self, chat: Chat) -> str:
         """The text of a conversation, with all the special tokens that it needs."""
-        return render(chat, self._apply_template)
+        return render(chat, self.template)
 
     def detokenizer(self, *, continues: bool, markup: str = "") -> Detokenizer:
         """For a reply that `continues` its prompt's text, or else starts a text of its own.
@@ -158,50 +137,6 @@ class Tokenizer:
         if match := _BYTE_TOKEN.fullmatch(token):
             return bytes.fromhex(match[1])
         return token.replace("\u2581", " ").encode()
-
-    def _with_images(self, message: Message) -> Message:
-        content = message.get("content") or ""
-        if not self._takes_parts:
-            return {**message, "content": content.replace(IMAGE, f"{IMAGE}\n")}
-        parts = [
-            {"type": "image"} if text == IMAGE else {"type": "text", "text": text}
-            for text in [*filter(None, re.split(f"({IMAGE})", content))] or [""]
-        ]
-        return {**message, "content": parts}
-
-    def _check_template(self) -> None:
-        try:
-            self._apply_template([{"role": "user", "content": "Hi"}], {})
-        except jinja2.TemplateSyntaxError as error:
-            raise LoadError(
-                f"the chat template has an error on line {error.lineno}: {error.message}"
-            ) from error
-        except Exception:
-            pass  # it may need other messages or variables
-
-    def _apply_template(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-        from transformers.utils.chat_template_utils import render_jinja_template
-
-        if not self._template:
-            raise InvalidRequestError(
-                "this model has no chat template: send a text completion, "
-                "or give the server one with --chat-template",
-                "messages",
-            )
-        # These are arguments of the renderer. The first would run a client's own template.
-        for name in ("chat_template", "conversations", "messages", "return_assistant_tokens_mask"):
-            if name in variables:
-                raise InvalidRequestError(
-                    f"chat_template_kwargs may not set {name}", "chat_template_kwargs"
-                )
-        continues = bool(variables.get("continue_final_message"))
-        arguments = {"add_generation_prompt": not continues, **self._special_tokens, **variables}
-        conversations: Any = [
-            [self._with_images(m) for m in messages] if self._sees else [*messages]
-        ]
-        template = self._tool_template if variables.get("tools") else self._template
-        rendered = render_jinja_template(conversations, chat_template=template, **arguments)
-        return str(rendered[0][0])
 
 
 def _from_folder(folder: Path) -> Any:

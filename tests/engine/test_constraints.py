@@ -9,7 +9,7 @@ import trio
 
 from tercet_engine import Chat, InvalidRequestError, JsonSchema, OneOf, Regex, open_engine
 from tercet_engine.grammar import compiler
-from tercet_engine.runner import ModelRunner
+from tercet_engine.stepping.runner import ModelRunner
 from tests.helpers import complete, together, until
 
 SHORT = {"type": "string", "maxLength": 6}

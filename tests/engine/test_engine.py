@@ -19,7 +19,7 @@ from tercet_engine import (
     Sampling,
     open_engine,
 )
-from tercet_engine.bridge import CREDIT
+from tercet_engine.stepping.lease import CREDIT
 from tests.helpers import complete, together, until
 
 GREEDY = {"temperature": 0, "max_tokens": 30, "ignore_eos": True}

@@ -8,8 +8,9 @@ import psutil
 import pytest
 
 from bench.tiny_model import write_tiny_model
-from tercet_engine import Chat, LoadError, open_engine, sizing
-from tercet_engine.machine import available_cores, available_memory
+from tercet_engine import Chat, LoadError, open_engine
+from tercet_engine.loading import sizing
+from tercet_engine.loading.machine import available_cores, available_memory
 from tests.helpers import complete
 
 
@@ -32,7 +33,7 @@ def copy(tiny, tmp_path):
         ({"model_type": "mamba"}, "'mamba' is not supported: it has recurrent layers"),
         ({"model_type": "bloom"}, "an attention of its own"),
         ({"model_type": "t5"}, "not a decoder"),
-        ({"model_type": "llava"}, "SmolVLM, Idefics3 and InternVL"),
+        ({"model_type": "llava"}, "SmolVLM, Idefics3 or InternVL"),
         ({"model_type": ["a"]}, "is not supported"),
         ({"num_key_value_heads": 0}, "one key head"),
         ({"num_hidden_layers": 1}, "the weights have model.layers.1."),

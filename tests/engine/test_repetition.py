@@ -4,9 +4,10 @@ import random
 
 import pytest
 
-from tercet_engine import open_engine, scheduler
+from tercet_engine import open_engine
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.repetition import LoopDetector
+from tercet_engine.scheduling import scheduler
 from tercet_engine.tokenizer import Tokenizer
 from tests.helpers import complete
 

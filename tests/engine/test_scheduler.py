@@ -1,6 +1,6 @@
 """The scheduler's policies: who goes first, and what is shared."""
 
-from tercet_engine.scheduler import Scheduler
+from tercet_engine.scheduling.scheduler import Scheduler
 from tests.engine.slots import Oracle, SlotRunner, make_request
 
 

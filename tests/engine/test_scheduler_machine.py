@@ -16,7 +16,7 @@ from hypothesis.stateful import (
 )
 
 from tercet_engine.plan import Failure
-from tercet_engine.scheduler import Scheduler
+from tercet_engine.scheduling.scheduler import Scheduler
 from tests.engine.slots import Oracle, SlotRunner, expected_reply, expected_scores, make_request
 
 ANY = st.integers(0, 30)

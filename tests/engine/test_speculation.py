@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from tercet_engine import Chat, open_engine
-from tercet_engine.drafts import Drafter
+from tercet_engine.scheduling.drafts import Drafter
 from tests.helpers import complete, together
 
 PASSAGE = (

@@ -7,7 +7,8 @@ import torch
 
 from bench.launch import SERVE, launch
 from bench.tiny_model import write_tiny_model
-from tercet_engine import Chat, Sampling, open_engine, sizing
+from tercet_engine import Chat, Sampling, open_engine
+from tercet_engine.loading import sizing
 from tercet_engine.models.building import load_decoder
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.families import read_architecture

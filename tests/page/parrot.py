@@ -6,7 +6,7 @@ import time
 from functools import cache
 from pathlib import Path
 
-from tercet_engine import runner
+from tercet_engine.stepping import runner
 from tercet_engine.tokenizer import Tokenizer
 from tercet_server.cli import main
 

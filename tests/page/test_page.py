@@ -103,6 +103,15 @@ MARKDOWN = {
     "````\n```\n````\nd": "<code>```</code></pre></figure><p>d</p>",
     "[a](https://x.test/b_(c)).": 'href="https://x.test/b_(c)"',
     "(https://x.test/a).": ">https://x.test/a</a>).",
+    "https://x.test/a_(b).": ">https://x.test/a_(b)</a>.",
+    '[a](https://x.test "b")': ">a</a></p>",
+    "a**2 + b**2 = c**2, \\$5": "<p>a**2 + b**2 = c**2, $5</p>",
+    "```\na\n    ```\nb\n```\nc": "<code>a\n    ```\nb</code></pre></figure><p>c</p>",
+    "```md\n```sh\na\n```\n```\nb": "<code>```sh\na\n```</code></pre></figure><p>b</p>",
+    "a: ```py\n# b\n```\nc": "<code># b</code></pre></figure><p>c</p>",
+    "a\n\n    *b*\n\nc": "<code>*b*</code></pre></figure><p>c</p>",
+    "\\[\na *b*\n- c\n\\]\n\\(_d_\\)": "<p>\\[\na *b*\n- c\n\\]</p><p>\\(_d_\\)</p>",
+    "a\n===\n## b ##": "<h3>a</h3><h4>b</h4>",
 }
 DRAW = """async (pieces) => {
   const { drawMarkdown } = await import("./ui/static/markdown.js");
@@ -243,8 +252,8 @@ def test_a_restart_in_mid_conversation_with_a_key_and_a_small_context(start, ope
             tab.page.get_by_label("API key").fill(typed)
             tab.button("Connect").click()
             expect(tab.page.get_by_text(then)).to_be_visible()
-        expect(tab.articles.last.get_by_role("alert")).to_contain_text("The prompt is too long")
-        while tab.articles.last.get_by_role("alert").count():  # or a reply fills the context
+        expect(tab.articles.last).to_contain_text("The prompt is too long")
+        while tab.button("Start over").count():  # or a reply fills the context
             tab.button("Forget the oldest turns").click()
             expect(tab.button("Send")).to_be_visible()
         expect(tab.answer).to_have_text("y" * 40)

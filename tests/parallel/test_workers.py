@@ -17,7 +17,7 @@ SKY = Chat([{"role": "user", "content": "Why is the sky blue?"}])
 
 async def answers(engine, prompts):
     ask = partial(complete, engine, temperature=0, max_tokens=10, ignore_eos=True, logprobs=0)
-    replies = await together(*(partial(ask, prompt) for prompt in prompts))
+    replies = await together(*(partial(ask, p, repetition_penalty=1.3) for p in prompts))
     return [r.token_ids for r in replies], [t.logprob for r in replies for t in r.logprobs]
 
 

@@ -10,7 +10,7 @@ import trio
 
 from bench.client import idle, metrics_reach, reset_on_close
 from bench.transports import TRANSPORTS, pending
-from tercet_engine.bridge import Lease
+from tercet_engine.stepping.bridge import Lease
 from tercet_server.generation import Generation
 from tests.helpers import until
 from tests.server.harness import answer, busy, chat, endless, serving

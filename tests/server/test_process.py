@@ -128,7 +128,7 @@ async def test_a_second_signal_exits_at_once(tiny):
 
 HANG = """
 import runpy, sys, threading
-from tercet_engine.runner import ModelRunner
+from tercet_engine.stepping.runner import ModelRunner
 
 launch = ModelRunner.launch
 

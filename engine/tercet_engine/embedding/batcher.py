@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable, Mapping, Sequence
 
 from tercet_engine.plan import Chunk, Failure, Output, Plan, Request
-from tercet_engine.scheduler import Statistics
+from tercet_engine.scheduling.scheduler import Statistics
 
 
 class Batcher:

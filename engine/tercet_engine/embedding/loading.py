@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 from tercet_engine.embedding.encoder import Encoder
 from tercet_engine.embedding.inputs import EmbeddingText
 from tercet_engine.embedding.modules import Modules
-from tercet_engine.errors import LoadError, one_line
+from tercet_engine.errors import LoadError, as_load_error
+from tercet_engine.loading.options import Options
+from tercet_engine.loading.seats import Seat
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.pretrained import load_pretrained
-from tercet_engine.options import Options
-from tercet_engine.seats import Seat
 from tercet_engine.tokenizer import Tokenizer
 from tercet_kernels.interface import Backend
 
@@ -32,12 +32,8 @@ class EncoderRecipe:
     options: Options
 
     def load(self, seat: Seat) -> "ResidentEncoder":
-        try:
+        with as_load_error("cannot set up the embedding model"):
             return ResidentEncoder(Checkpoint(self.model), self.options, seat)
-        except LoadError:
-            raise
-        except Exception as error:  # the checkpoint's files can say anything
-            raise LoadError(f"cannot set up the embedding model: {one_line(error)}") from error
 
 
 class ResidentEncoder:

@@ -7,7 +7,6 @@ from typing import Literal, NamedTuple
 import torch
 
 from tercet_engine.models.packed import Packing
-from tercet_kernels.interface import CacheShape
 from tercet_kernels.quantized import bytes_a_weight
 
 TABLE_BITS = 8
@@ -59,10 +58,6 @@ class Architecture:
     experts: Experts | None
     layout: Layout
     packing: Packing | None
-
-    @property
-    def cache_shapes(self) -> list[CacheShape]:
-        return [CacheShape(self.kv_heads, self.head_dim)] * self.layers
 
     @property
     def parameters(self) -> int:

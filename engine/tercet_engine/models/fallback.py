@@ -15,7 +15,7 @@ import transformers
 from torch import Tensor
 from torch.nn import functional
 
-from tercet_engine.errors import LoadError, one_line
+from tercet_engine.errors import LoadError, as_load_error
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.configs import read_config, usable_positions, windows_of
 from tercet_engine.models.pretrained import load_pretrained
@@ -38,7 +38,7 @@ class Outline:
         models = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         if type(self.config) not in models or self.config.is_encoder_decoder:
             if hasattr(self.config, "vision_config"):
-                raise self.refusal("the vision models that are, are SmolVLM, Idefics3 and InternVL")
+                raise self.refusal("for images, use SmolVLM, Idefics3 or InternVL")
             raise self.refusal("it is not a decoder that generates text")
         model_class = models[type(self.config)]
         if not (
@@ -50,16 +50,12 @@ class Outline:
             raise self.refusal(f"its weights are quantized ({self.method})")
         # Checkpoints from before configs had a dtype are in float32.
         self.default_dtype = "auto" if self.config.dtype or self.method else "float32"
-        try:
+        with as_load_error(str(self.refusal("it cannot be built from its config"))):
             self.windows = windows_of(text)
             self.vocabulary: int = text.vocab_size
             self.max_positions = usable_positions(text)
             with torch.device("meta"):
                 self._parameters: int = model_class._from_config(self.config).num_parameters()
-        except LoadError:
-            raise
-        except Exception as error:
-            raise self.refusal(f"it cannot be built from its config ({one_line(error)})") from error
 
     def weight_bytes(self, dtype: torch.dtype, bits: int | None = None) -> int:
         return self._parameters * dtype.itemsize
@@ -93,12 +89,8 @@ class Fallback:
             self._model.float()
         self._pass = _Pass()
         self.cache_shapes: Sequence[CacheShape] = ()
-        try:
+        with as_load_error(str(outline.refusal("it fails with paged attention"))):
             self._try(outline, backend)
-        except LoadError:
-            raise
-        except Exception as error:
-            raise outline.refusal(f"it fails with paged attention ({one_line(error)})") from error
 
     def forward(self, ops: Any, caches: Sequence[Tensor]) -> Tensor:
         step = self._pass

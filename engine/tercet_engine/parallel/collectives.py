@@ -1,7 +1,6 @@
 """What the ranks of a group compute together: with NCCL on GPUs, and with gloo on CPUs."""
 
 import os
-import socket
 from collections.abc import Sequence
 from datetime import timedelta
 
@@ -11,14 +10,15 @@ from torch import Tensor, distributed
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 from torch.nn import functional
 
+from tercet_engine.parallel import wire
+
 _NEVER = timedelta(days=1)  # it is for the supervisor to say that a group has hung
 _TO_MEET = timedelta(minutes=5)
 
 
 def open_store(host: str) -> TCPStore:
     """Where the ranks meet. Left to itself, a store would listen on every interface."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    listener = socket.create_server((host, 0), family=family)
+    listener = wire.listen(host)
     port = listener.getsockname()[1]
     return TCPStore(
         host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()

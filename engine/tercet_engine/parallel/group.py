@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import torch
 
 from tercet_engine.embedding.encoder import Vectors
+from tercet_engine.loading.seats import Recipe, Seat
 from tercet_engine.models.shares import Share
 from tercet_engine.parallel import wire
 from tercet_engine.plan import Plan, WorkersLostError
-from tercet_engine.seats import Recipe, Seat
 from tercet_kernels.interface import Batch, Draw, ReadySamples, Sample, Samples
 
 
@@ -114,13 +114,19 @@ class RemoteDevice:
 
     def attach(self, group: Group) -> None:
         self.group = group
+        self._sent: dict[int, Sequence[int]] = {}  # each entry keeps its id taken
 
     def forward(self, batch: Batch) -> None:
         rows = batch.carried.rows if batch.carried else {}  # the worker has their samples
         self.group.tell("forward", replace(batch, carried=None), rows, everyone=True)
 
     def sample(self, draws: Sequence[Draw]) -> Samples:
-        self.group.tell("sample", draws)
+        # A repetition penalty needs the whole prompt in every step, but it is sent only once.
+        prompts = {id(draw.prompt): draw.prompt for draw in draws}
+        new = {key: prompt for key, prompt in prompts.items() if key not in self._sent}
+        bare = [replace(draw, prompt=()) if draw.prompt else draw for draw in draws]
+        self.group.tell("sample", bare, [id(draw.prompt) for draw in draws], new)
+        self._sent = prompts
         return _RemoteSamples(self.group)
 
     def see(self, stage: int, x: torch.Tensor) -> Any:

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 import trio
 
 from tercet_engine.errors import LoadError, one_line
-from tercet_engine.options import Options
+from tercet_engine.loading.options import Options
 from tercet_engine.parallel import wire
 from tercet_engine.parallel.children import Children, open_children
 from tercet_engine.parallel.group import Worker

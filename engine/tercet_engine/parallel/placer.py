@@ -28,8 +28,7 @@ class Actor:
         if (ours := version("tercet")) != server_version:
             raise LoadError(f"a node has Tercet {ours}, and the server {server_version}")
         host, self._key = ray.util.get_node_ip_address(), secrets.token_bytes(32)
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self._listener = socket.create_server((host, 0), family=family)
+        self._listener = wire.listen(host)
         return host, self._listener.getsockname()[1], os.getpid(), self._key
 
     def work(self) -> None:

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from tercet_engine.device import plain_errors
 from tercet_engine.errors import one_line
+from tercet_engine.loading.resident import GeneratorRecipe
+from tercet_engine.loading.seats import Recipe, Seat
 from tercet_engine.models.shares import Tokens
 from tercet_engine.parallel import collectives
 from tercet_engine.plan import DeviceLostError, Plan
-from tercet_engine.resident import GeneratorRecipe
-from tercet_engine.seats import Recipe, Seat
+from tercet_engine.stepping.device import plain_errors
 from tercet_kernels.interface import Batch, Carried, Draw, Sample, Samples
 
 
@@ -23,6 +23,7 @@ class Rank:
     def __init__(self) -> None:
         self._tokens: Tokens | None = None
         self._samples: Samples | None = None
+        self._prompts: dict[int, Sequence[int]] = {}
         self._error: Exception | None = None  # from a call that has no answer
 
     def load(self, recipe: Recipe, seat: Seat) -> tuple[bytes, str]:
@@ -53,7 +54,14 @@ class Rank:
                 batch = replace(batch, carried=carried)
                 self._device.forward(self._tokens.of_batch(batch) if self._tokens else batch)
 
-    def sample(self, draws: Sequence[Draw]) -> None:
+    def sample(
+        self, draws: Sequence[Draw], keys: Sequence[int], new: Mapping[int, Sequence[int]]
+    ) -> None:
+        """Each key is for a draw's prompt, which is `new` unless the last call had it too."""
+        known = {**self._prompts, **new}
+        self._prompts = {key: known[key] for key in keys}
+        for draw, key in zip(draws, keys, strict=True):
+            draw.prompt = known[key]
         with self._stepping():
             if self._error is None:
                 self._samples = self._device.sample(draws)

@@ -12,13 +12,13 @@ from typing import Any
 
 import trio
 
-from tercet_engine.bridge import Bridge
 from tercet_engine.errors import LoadError, one_line
-from tercet_engine.options import Options
+from tercet_engine.loading.options import Options
+from tercet_engine.loading.seats import Recipe
 from tercet_engine.parallel.group import Group, RemoteDevice, Worker
 from tercet_engine.parallel.launching import local_workers, ray_workers
 from tercet_engine.plan import WorkersLostError
-from tercet_engine.seats import Recipe
+from tercet_engine.stepping.bridge import Bridge
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ import transformers
 from PIL import Image
 from torch import Tensor
 
-from tercet_engine.errors import LoadError, one_line
+from tercet_engine.errors import LoadError, as_load_error
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.configs import read_config
 from tercet_engine.models.weights import Weights
@@ -210,9 +210,5 @@ _TOWERS: Mapping[str, Callable[[Checkpoint], Tower]] = {
 
 def find_tower(checkpoint: Checkpoint) -> Tower | None:
     make = _TOWERS.get(str(checkpoint.config.get("model_type")))
-    try:
+    with as_load_error("cannot set up the vision tower"):
         return make(checkpoint) if make else None
-    except LoadError:
-        raise
-    except Exception as error:  # the checkpoint's files can say anything
-        raise LoadError(f"cannot set up the vision tower: {one_line(error)}") from error

@@ -4,14 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from tercet_server.api.conversation import (
-    MAX_MESSAGES,
-    Content,
-    ConversationRequest,
-    call_for_template,
-    required,
-    text_of,
-)
+from tercet_server.api.content import Content, call_for_template, required, text_of
+from tercet_server.api.conversation import MAX_MESSAGES, ConversationRequest
 from tercet_server.api.fields import Lenient, Word, unwrapped
 from tercet_server.api.schema import MAX_LOGPROBS
 from tercet_server.api.wire import Json

@@ -6,17 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from tercet_server.api.constraints import Format
-from tercet_server.api.conversation import (
-    MAX_MESSAGES,
-    ONE_REPLY,
-    AsParts,
-    ConversationRequest,
-    Part,
-    Thinking,
-    Transcript,
-    required,
-    text_of,
-)
+from tercet_server.api.content import AsParts, Part, Transcript, required, text_of
+from tercet_server.api.conversation import MAX_MESSAGES, ONE_REPLY, ConversationRequest, Thinking
 from tercet_server.api.fields import Lenient, OneOrMany, Word
 from tercet_server.api.parsing import validated
 from tercet_server.errors import unsupported

@@ -10,15 +10,8 @@ from pydantic import Field, PrivateAttr
 
 from tercet_engine import IMAGE
 from tercet_server.api.constraints import Format
-from tercet_server.api.conversation import (
-    MAX_MESSAGES,
-    ONE_REPLY,
-    Content,
-    ConversationRequest,
-    Transcript,
-    required,
-    text_of,
-)
+from tercet_server.api.content import Content, Transcript, required, text_of
+from tercet_server.api.conversation import MAX_MESSAGES, ONE_REPLY, ConversationRequest
 from tercet_server.api.fields import Also, Integer, Lenient, Object, Word
 from tercet_server.api.parsing import validated
 from tercet_server.api.schema import MAX_LOGPROBS

@@ -22,6 +22,8 @@ export class Composer {
       event.preventDefault();
       if (this.#busy) on.stop();
       else this.#send();
+      // Left on the button, the next space would press it. On a phone this would raise the keyboard.
+      if (!matchMedia("(pointer: coarse)").matches) this.focus();
     };
     // The second half of a double click would land on the button that has taken its place.
     byId("submit").onclick = (event) => void (event.detail === 2 && event.preventDefault());
@@ -32,6 +34,7 @@ export class Composer {
       if (event.key !== "Enter" || event.shiftKey) return;
       event.preventDefault();
       if (!this.#busy) this.#send();
+      else if (this.#text.value.trim()) on.warn("Wait for the reply to end, or stop it with Escape.");
     };
     byId("attach").onclick = () => byId("files").click();
     byId("files").onchange = ({ target }) => {

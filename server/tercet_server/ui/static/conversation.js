@@ -1,6 +1,6 @@
 // The turns of a chat, and the one reply that is being written. It knows nothing of the DOM.
 //
-// A turn is { text, images, forgotten, reply }, and a reply is { text, reasoning, end, ... }.
+// A turn is { id, text, images, forgotten, reply }, and a reply is { text, reasoning, end, ... }.
 // A reply is live until it has an `end`: a finish reason, or "error".
 
 import * as storage from "./storage.js";
@@ -19,9 +19,9 @@ export class Conversation {
   constructor(server, on) {
     this.#server = server;
     this.#on = on;
+    this.chat = storage.blank();
     this.#restore();
     storage.onSavedElsewhere(() => {
-      if (this.#live) return;
       this.#restore();
       on.change();
     });
@@ -32,42 +32,54 @@ export class Conversation {
     return this.#live !== null;
   }
 
+  get streaming() {
+    return Boolean(this.#live?.firstAt);
+  }
+
   /** Whether `forget` would shorten the prompt. */
   get canForget() {
     return this.#history().length > 1;
   }
 
   ask(text, images) {
-    this.chat.turns.push({ text, images });
+    this.chat.turns.push({ id: crypto.getRandomValues(new Uint32Array(2)).join("-"), text, images });
     this.regenerate();
   }
 
   regenerate() {
-    const reply = (this.chat.turns.at(-1).reply = { text: "", reasoning: "" });
-    this.#live = { id: ++this.#ids, reply, sentAt: null, firstAt: null };
+    this.stop();
+    const turn = this.chat.turns.at(-1);
+    const before = turn.reply;
+    turn.reply = { text: "", reasoning: "" };
+    this.#live = { id: ++this.#ids, turn, before, reply: turn.reply, sentAt: null, firstAt: null };
     this.save();
   }
 
-  /** Leaves the older half of the turns out of the prompt, and tries again. */
+  /** Leaves the older half of the turns out of the prompt, for the last one's sake, and tries again. */
   forget() {
     const earlier = this.#history().slice(0, -1);
-    for (const turn of earlier.slice(0, Math.ceil(earlier.length / 2))) turn.forgotten = true;
+    for (const turn of earlier.slice(0, Math.ceil(earlier.length / 2))) turn.forgotten = this.chat.turns.at(-1).id ?? true;
     this.regenerate();
   }
 
   takeBack() {
-    const turn = this.chat.turns.pop();
+    const last = this.chat.turns.pop();
+    for (const turn of this.chat.turns) if (turn.forgotten === last.id) delete turn.forgotten;
     this.save();
-    return turn;
+    return last;
   }
 
   /** Returns the turns that it had. */
-  replace(turns) {
+  clear() {
     this.stop();
-    const before = this.chat.turns;
-    this.chat.turns = turns;
+    const turns = this.chat.turns.splice(0);
     this.save();
-    return before;
+    return turns;
+  }
+
+  putBack(turns) {
+    this.chat.turns.unshift(...turns);
+    this.save();
   }
 
   /** The page does not wait for the server, which may be in a long step. */
@@ -82,15 +94,15 @@ export class Conversation {
   dispatch(model, sees) {
     if (!this.#live || this.#live.sentAt || !this.#server.connected) return;
     const { system = "", ...sampling } = this.chat.settings;
-    const turns = this.#history();
-    const messages = turns.flatMap(({ text, images, reply }) => {
+    const turns = this.#history(this.#live.turn);
+    const messages = [];
+    for (const { text, images, reply } of turns) {
       const parts = sees ? images.map((url) => ({ type: "image_url", image_url: { url } })) : [];
-      return [
-        { role: "user", content: [...parts, { type: "text", text }] },
-        { role: "assistant", content: reply.text },
-      ];
-    });
-    messages.pop();
+      // After a reply that was stopped before it began, the next message joins the last.
+      if (messages.at(-1)?.role !== "user") messages.push({ role: "user", content: [] });
+      messages.at(-1).content.push(...parts, { type: "text", text });
+      if (reply.text) messages.push({ role: "assistant", content: reply.text });
+    }
     if (system.trim()) messages.unshift({ role: "system", content: system });
     const numbers = Object.entries(sampling).filter(([, value]) => value !== "").map(([name, value]) => [name, +value]);
     this.#server.send({ ...Object.fromEntries(numbers), type: "chat", id: this.#live.id, model, messages });
@@ -133,21 +145,30 @@ export class Conversation {
   }
 
   #end(ending) {
+    const { turn, before } = this.#live;
     const reply = Object.assign(this.#live.reply, ending);
+    // A second try that came to nothing does not cost the first.
+    if (!reply.text && before?.text) turn.reply = { ...before, error: reply.error };
     this.#live = null;
     this.save();
     this.#on.end(reply);
   }
 
   /** A turn that was refused is left out, or it would be refused in every later prompt too. */
-  #history() {
-    const last = this.chat.turns.at(-1);
-    return this.chat.turns.filter((turn) => turn === last || !(turn.forgotten || (turn.reply.error && !turn.reply.text)));
+  #history(last = this.chat.turns.at(-1)) {
+    const turns = this.chat.turns.slice(0, this.chat.turns.indexOf(last) + 1);
+    return turns.filter((turn) => turn === last || !(turn.forgotten || (turn.reply.error && !turn.reply.text)));
   }
 
+  /** Takes what is stored, which another tab may have written, but for the turn that is live here. */
   #restore() {
-    this.chat = storage.load();
-    for (const { reply } of this.chat.turns) reply.end ??= "interrupted";
+    const [chat, live] = [storage.load(), this.#live?.turn];
+    for (const { reply } of chat.turns) reply.end ??= "interrupted";
+    // A turn that is the same stays the same object, and so is not drawn again.
+    const known = new Map(this.chat.turns.map((turn) => [JSON.stringify(turn), turn]));
+    chat.turns = chat.turns.map((turn) => (live && turn.id === live.id ? live : (known.get(JSON.stringify(turn)) ?? turn)));
+    if (live && !chat.turns.includes(live)) chat.turns.push(live);
+    this.chat = chat;
   }
 }
 

@@ -2,13 +2,14 @@
 
 import { Composer } from "./composer.js";
 import { Conversation } from "./conversation.js";
-import { button, byId, setText } from "./dom.js";
+import { byId, setText } from "./dom.js";
 import { Panel } from "./panel.js";
 import { Requests } from "./requests.js";
 import { Server } from "./server.js";
 import { tabValue } from "./storage.js";
 import { Transcript } from "./transcript.js";
 
+const FRAME_MS = 16;
 const PHONE_PIXELS = 600;
 const BANNERS = {
   loading: "The model is loading. What you write will go as soon as it is ready.",
@@ -19,7 +20,9 @@ const BANNERS = {
 const apiKey = tabValue("tercet.api-key");
 let status = null; // the server's, while it can be reached
 let dropped = false;
-let frame = null;
+let redraw = null; // a timer
+let drawingMs = 0;
+let cleared = []; // the turns that Undo brings back
 
 const server = new Server(apiKey, {
   status(latest) {
@@ -46,7 +49,7 @@ const conversation = new Conversation(server, {
   change: update,
   warn: notify,
   end(reply) {
-    setText(byId("announcer"), reply.error ? "" : "The reply has ended.");
+    setText(byId("announcer"), reply.error?.message ?? reply.text);
     if (status) server.poll();
   },
 });
@@ -55,6 +58,7 @@ const composer = new Composer({
   send(text, images) {
     notify("");
     setText(byId("announcer"), "");
+    byId("cleared").hidden = true;
     conversation.ask(text, images);
   },
   stop: () => conversation.stop(),
@@ -95,15 +99,17 @@ function update() {
   panel.draw(model ?? status?.models[0], status ? "no model" : dropped ? "offline" : "connecting");
   if (status) drawPicker(offered.map((each) => each.name), name);
   setText(byId("connection"), banner(model));
-  // Tokens can come faster than frames, so only a live reply waits for one.
-  if (conversation.busy && conversation.chat.turns.at(-1).reply.text) frame ??= requestAnimationFrame(drawTranscript);
+  // Tokens can come faster than they are drawn, and drawing must leave time for a click on Stop.
+  if (conversation.streaming) redraw ??= setTimeout(drawTranscript, FRAME_MS + 3 * drawingMs);
   else drawTranscript();
 }
 
 function drawTranscript() {
-  cancelAnimationFrame(frame);
-  frame = null;
+  clearTimeout(redraw);
+  redraw = null;
+  const began = performance.now();
   transcript.draw(conversation.chat.turns, conversation.canForget);
+  drawingMs = performance.now() - began;
 }
 
 function banner(model) {
@@ -114,6 +120,7 @@ function banner(model) {
 
 function drawPicker(names, chosen) {
   const picker = byId("model");
+  if (picker.value && chosen && !names.includes(picker.value)) notify(`${picker.value} has gone. Replies now come from ${chosen}.`);
   if ([...picker.options].map((option) => option.value).join("\n") !== names.join("\n")) {
     // A phone has room only for the part that tells them apart.
     const short = names.map((name) => name.split("/").findLast(Boolean));
@@ -123,17 +130,14 @@ function drawPicker(names, chosen) {
   if (chosen && picker.value !== chosen) picker.value = chosen;
 }
 
-function notify(text, ...buttons) {
-  byId("notice").replaceChildren(...(text ? [text, ...buttons] : []));
+function notify(text) {
+  setText(byId("notice"), text);
 }
 
 function startOver() {
-  const turns = conversation.replace([]);
-  const undo = thenWrite(() => {
-    conversation.replace(turns);
-    notify("");
-  });
-  if (turns.length) notify("The conversation was cleared.", button("Undo", undo, { className: "small" }));
+  if (!conversation.chat.turns.length) return;
+  cleared = conversation.clear();
+  byId("cleared").hidden = false;
 }
 
 function askForKey() {
@@ -155,9 +159,10 @@ byId("open-settings").onclick = () => {
   for (const field of settings.elements) if (field.name) field.value = conversation.chat.settings[field.name] ?? "";
   byId("settings").showModal();
 };
-settings.oninput = ({ target }) => {
-  if (!target.checkValidity()) return;
-  conversation.chat.settings[target.name] = target.value;
+byId("settings").onclose = () => {
+  for (const field of settings.elements) {
+    if (field.name && field.checkValidity()) conversation.chat.settings[field.name] = field.value;
+  }
   conversation.save();
 };
 
@@ -165,6 +170,10 @@ byId("model").onchange = ({ target }) => {
   conversation.chat.model = target.value;
   conversation.save();
 };
+byId("undo").onclick = thenWrite(() => {
+  conversation.putBack(cleared.splice(0));
+  byId("cleared").hidden = true;
+});
 byId("new-chat").onclick = thenWrite(startOver);
 byId("toggle-panel").onclick = ({ target }) => (target.ariaExpanded = document.body.classList.toggle("panel-open"));
 

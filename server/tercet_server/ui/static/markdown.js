@@ -7,22 +7,43 @@ const MAX_DEPTH = 8;
 const FENCE = /^( *)(`{3,}(?!.*`)|~{3,}) *(\S*)/;
 const HEADING = /^ {0,3}(#{1,6}) +(.*)/;
 const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
+const LATE_FENCE = /^([^`]*:) *(```\w*) *$/; // models open one at the end of a sentence
+const FORMULA = /^ *(\\\[|\$\$) *$/;
+const UNDERLINE = /^={3,} *$/;
 const QUOTE = /^ {0,3}> ?/;
 const ITEM = /^( *)([-*+]|\d{1,9}[.)]) +/;
 const ALIGNMENT = /^:?-+:?$/;
 
 /** Draws into `parent`, and keeps the blocks that have not changed since it last did. */
 export function drawMarkdown(parent, text) {
-  const blocks = split(text.replace(/\r\n?/g, "\n").split("\n"), 0);
-  let kept = 0;
-  while (kept < blocks.length && parent.children[kept]?.source === blocks[kept].source) kept++;
-  while (parent.children.length > kept) parent.lastChild.remove();
-  for (const { source, build } of blocks.slice(kept)) parent.append(Object.assign(build(), { source }));
+  const blocks = split(text.split(/\r\n?|\n/), 0);
+  while (parent.children.length > blocks.length) parent.lastChild.remove();
+  for (const [index, { source, build }] of blocks.entries()) {
+    const drawn = parent.children[index];
+    if (drawn?.source !== source) (drawn ? patch(drawn, build()) : parent.appendChild(build())).source = source;
+  }
+}
+
+/** Makes `node` like `fresh` in place where it can, so that a click or a selection outlasts a delta. */
+function patch(node, fresh) {
+  if (node.nodeName === "BUTTON" && fresh.nodeName === "BUTTON") return node;
+  if (node instanceof Text && fresh instanceof Text && fresh.data.startsWith(node.data)) {
+    node.appendData(fresh.data.slice(node.length));
+    return node;
+  }
+  if (!node.cloneNode().isEqualNode(fresh.cloneNode())) {
+    node.replaceWith(fresh);
+    return fresh;
+  }
+  const [drawn, wanted] = [[...node.childNodes], [...fresh.childNodes]];
+  for (const extra of drawn.slice(wanted.length)) extra.remove();
+  wanted.forEach((child, index) => (drawn[index] ? patch(drawn[index], child) : node.append(child)));
+  return node;
 }
 
 // Each reader takes the lines and a place. If its kind of block starts there, it gives the place
 // after that block, and a function that builds it.
-const READERS = [code, heading, rule, quote, list, table];
+const READERS = [fenced, formula, heading, rule, quote, list, table, indented];
 
 function split(lines, depth) {
   const blocks = [];
@@ -50,20 +71,43 @@ function runOf(lines, from, belongs) {
   return end;
 }
 
-function code(lines, at) {
+function fenced(lines, at) {
   const [, indent, fence, language] = FENCE.exec(lines[at]) ?? [];
   if (!fence) return null;
-  const closes = (line) => /^(`+|~+)$/.test(line.trim()) && line.trim().startsWith(fence);
-  const end = runOf(lines, at + 1, (line) => !closes(line));
-  const text = lines.slice(at + 1, end).map((line) => outdent(line, indent.length)).join("\n");
-  return [end + 1, () => element("figure", { className: "code" },
-    element("figcaption", {}, element("span", {}, language), copyButton(() => text)),
-    element("pre", { tabIndex: 0 }, element("code", {}, text)))];
+  // A document in Markdown has blocks of its own, which models do not fence any differently.
+  const nests = ["markdown", "md"].includes(language);
+  let open = 1;
+  const end = runOf(lines, at + 1, (line) => {
+    const [, its, marks = "", rest] = FENCE.exec(line) ?? [];
+    if (marks.startsWith(fence) && its.length < indent.length + 4) open += rest ? +nests : -1;
+    return open > 0;
+  });
+  return [end + 1, () => code(lines.slice(at + 1, end).map((line) => outdent(line, indent.length)), language)];
+}
+
+function indented(lines, at, depth) {
+  if (depth > 0 || indentOf(lines[at]) < 4) return null;
+  let end = runOf(lines, at, (line) => !line.trim() || indentOf(line) >= 4);
+  while (!lines[end - 1].trim()) end--;
+  return [end, () => code(lines.slice(at, end).map((line) => outdent(line, 4)), "")];
+}
+
+function formula(lines, at) {
+  if (!FORMULA.test(lines[at])) return null;
+  const end = runOf(lines, at + 1, (line) => !/(\\\]|\$\$)$/.test(line.trim())) + 1;
+  return [end, () => element("p", {}, lines.slice(at, end).join("\n"))];
+}
+
+function code(lines, language) {
+  const text = element("code", {}, lines.join("\n"));
+  const caption = element("figcaption", {}, element("span", {}, language), copyButton(() => text.textContent));
+  return element("figure", { className: "code" }, caption, element("pre", { tabIndex: 0 }, text));
 }
 
 function heading(lines, at) {
+  if (UNDERLINE.test(lines[at + 1] ?? "")) return [at + 2, () => element("h3", {}, inline(lines[at]))];
   const [, marks, text] = HEADING.exec(lines[at]) ?? [];
-  return marks && [at + 1, () => element(`h${Math.min(marks.length + 2, 6)}`, {}, inline(text))];
+  return marks && [at + 1, () => element(`h${Math.min(marks.length + 2, 6)}`, {}, inline(text.replace(/ #+ *$/, "")))];
 }
 
 function rule(lines, at) {
@@ -105,24 +149,27 @@ function table(lines, at) {
   const end = runOf(lines, at + 2, (line) => line.includes("|"));
   const sides = cellsOf(lines[at + 1]).map((cell) => (!cell.endsWith(":") ? "" : cell[0] === ":" ? "center" : "right"));
   const row = (tag, line) =>
-    element("tr", {}, cellsOf(line).map((cell, i) => element(tag, { className: sides[i] ?? "" }, inline(cell))));
+    element("tr", {}, cellsOf(line).map((cell, i) => element(tag, { className: sides[i] ?? "" }, inline(cell.replace(/<br ?\/?>/g, "\n")))));
   return [end, () => element("div", { className: "table", tabIndex: 0 }, element("table", {},
     element("thead", {}, row("th", lines[at])),
     element("tbody", {}, lines.slice(at + 2, end).map((line) => row("td", line)))))];
 }
 
 function paragraph(lines, at) {
-  const starts = (line, i) => [FENCE, HEADING, RULE, QUOTE, ITEM].some((kind) => kind.test(line)) || startsTable(lines, i);
-  const end = runOf(lines, at + 1, (line, i) => line.trim() && !starts(line, i));
+  const starts = (line, i) => [FENCE, FORMULA, HEADING, RULE, QUOTE, ITEM].some((kind) => kind.test(line)) || startsTable(lines, i);
+  const end = runOf(lines, at + 1, (line, i) => line.trim() && !starts(line, i) && !LATE_FENCE.test(lines[i - 1]));
+  const [, before, fence] = LATE_FENCE.exec(lines[end - 1]) ?? [];
+  if (fence) lines.splice(end - 1, 1, before, fence);
   return [end, () => element("p", {}, inline(lines.slice(at, end).join("\n")))];
 }
 
 const SPAN = new RegExp([
-  /\\(?<escaped>[\\`*_~[\]#|<>!+.-])/,
+  /(?<verbatim>\\\([^]{1,500}?\\\)|\\\[[^]{1,500}?\\\]|\$\$[^]{1,500}?\$\$)/,
+  /\\(?<escaped>[\\`*_~#|<>!$+.-])/,
   /(?<!`)(?<ticks>`{1,3})(?!`)(?<code>[^]{1,500}?)(?<!`)\k<ticks>(?!`)/,
-  /!?\[(?<label>[^[\]]{1,500})\]\((?<target>(?:https?:\/\/|mailto:)(?:[^\s()]|\([^\s()]{0,200}\)){1,2000})\)/,
-  /(?<bare>\bhttps?:\/\/[^\s<>()*`]{0,2000}[^\s<>()*`.,;:!?'"\]])/,
-  /\*\*(?<strong>[^\s][^]{0,500}?)(?<!\s)\*\*(?!\*)/,
+  /!?\[(?<label>[^[\]]{1,500})\]\((?<target>(?:https?:\/\/|mailto:)(?:[^\s()]|\([^\s()]{0,200}\)){1,2000})(?: "[^"]{0,200}")?\)/,
+  /(?<bare>\bhttps?:\/\/(?:[^\s<>()*`]|\([^\s()]{1,200}\)){1,2000}(?<![.,;:!?'"\]]))/,
+  /(?<![\w)\]])\*\*(?<strong>[^\s][^]{0,1500}?)(?<!\s)\*\*(?!\*)/, // but not the powers of a**2 + b**2
   /(?<![\w*])\*(?<em>[^\s*](?:[^*]|\*\*){0,500}?)(?<!\s)\*(?![\w*])/,
   /(?<!\w)_(?<underscored>[^\s_][^_]{0,500}?)(?<!\s)_(?!\w)/,
   /~~(?<del>[^\s~][^]{0,500}?)~~/,
@@ -138,8 +185,8 @@ function inline(text, depth = 0) {
   return [...nodes, text.slice(done)];
 }
 
-function span({ escaped, code, label, target, bare, strong, em, underscored, del }, depth) {
-  if (escaped) return escaped;
+function span({ verbatim, escaped, code, label, target, bare, strong, em, underscored, del }, depth) {
+  if (verbatim || escaped) return verbatim ?? escaped;
   if (code) return element("code", {}, code);
   if (target || bare) {
     const link = { href: target ?? bare, title: target ?? "", target: "_blank", rel: "noopener noreferrer" };

@@ -2,7 +2,8 @@
 
 const POLL_MS = 500;
 const RETRY_MS = 1000;
-const PATIENCE_MS = 15000;
+const PATIENCE_MS = 8000;
+const MOST_MISSES = 3; // polls in a row, with no word on the socket either
 const TOO_LARGE = 1009;
 
 export function request(path, key, method = "GET") {
@@ -19,6 +20,7 @@ export class Server {
   #socket = null;
   #timer = null;
   #polling = false;
+  #misses = 0;
 
   constructor(key, on) {
     this.#key = key;
@@ -49,7 +51,8 @@ export class Server {
     }
     const pause = document.hidden ? 10 * POLL_MS : status ? POLL_MS : RETRY_MS;
     this.#timer = setTimeout(() => this.poll(), pause);
-    if (!status) return this.#drop(false);
+    this.#misses = status ? 0 : this.#misses + 1;
+    if (!status) return this.connected && this.#misses < MOST_MISSES ? undefined : this.#drop(false);
     this.#socket ??= this.#open();
     this.#on.status(status);
   }
@@ -61,7 +64,10 @@ export class Server {
     const encoded = encodeURIComponent(key).replaceAll("(", "%28").replaceAll(")", "%29");
     const socket = new WebSocket(url, key ? ["tercet", `key.${encoded}`] : []);
     socket.onopen = () => this.#on.open();
-    socket.onmessage = (event) => this.#on.message(JSON.parse(event.data));
+    socket.onmessage = (event) => {
+      this.#misses = 0;
+      this.#on.message(JSON.parse(event.data));
+    };
     socket.onclose = (event) => this.#drop(event.code === TOO_LARGE);
     return socket;
   }

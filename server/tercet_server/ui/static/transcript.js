@@ -49,7 +49,7 @@ class TurnView {
   #thought = element("div", { className: "prose" });
   #reasoning = element("details", { className: "reasoning" }, element("summary", {}, "Reasoning"), this.#thought);
   #answer = element("div", { className: "prose" });
-  #problem = element("p", { className: "problem", role: "alert" });
+  #problem = element("p", { className: "problem" });
   #footer = element("footer");
   #reply = element("article", { className: "reply", ariaLabel: "Assistant" }, this.#reasoning, this.#answer, this.#problem, this.#footer);
 
@@ -68,7 +68,7 @@ class TurnView {
     if (this.#changed("reasoning", reply.reasoning)) drawMarkdown(this.#thought, reply.reasoning);
     // Only at the change, so that it stays as the reader has left it.
     if (this.#changed("thinking", thinking)) this.#reasoning.open = thinking;
-    if (!this.#changed("ending", [reply.end, reply.tokens, !reply.reasoning, isLast, forgotten].join())) return;
+    if (!this.#changed("ending", [reply.end, reply.tokens, reply.error?.message, !reply.reasoning, isLast, forgotten].join())) return;
     this.#reasoning.hidden = !reply.reasoning;
     this.#reply.ariaBusy = !reply.end;
     this.node.classList.toggle("forgotten", Boolean(forgotten));

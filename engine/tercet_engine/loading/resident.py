@@ -4,24 +4,22 @@ A worker for our own decoder imports nothing of transformers here, and so starts
 """
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from tercet_engine.device import LocalDevice, Model
-from tercet_engine.errors import LoadError, one_line
+from tercet_engine.errors import as_load_error
+from tercet_engine.loading.options import Options
+from tercet_engine.loading.seats import Seat
+from tercet_engine.loading.sizing import cache_blocks, estimated_room, measured_room
 from tercet_engine.models.adapters import Adapter
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.models.building import load_decoder
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.stand_ins import RandomWeights
 from tercet_engine.models.weights import Weights, decoder_name
-from tercet_engine.options import Options
-from tercet_engine.seats import Seat
-from tercet_engine.sizing import cache_blocks, estimated_room, measured_room
+from tercet_engine.stepping.device import LocalDevice, Model
 from tercet_kernels.interface import Capacity
 
 if TYPE_CHECKING:
@@ -64,6 +62,7 @@ class Generator:
             self.backend = seat.backend(checkpoint, options)
         else:
             self.backend = seat.eager_backend(checkpoint, options, shape.default_dtype)
+        self._failure = f"cannot set up the model on {self.backend.name}"
         self._tower = None
         size = shape.weight_bytes(self.backend.dtype, options.bits) // seat.share.size
         if recipe.sees and seat.share.rank == 0:
@@ -72,7 +71,7 @@ class Generator:
             self._tower = find_tower(checkpoint)
             size += self._tower.parameters * self._tower_dtype.itemsize if self._tower else 0
         self._room = estimated_room(size, self.backend, seat.neighbours)
-        with self._one_line():
+        with as_load_error(self._failure):
             self._model = self._load(checkpoint)
 
     def measure(self) -> Facts:
@@ -83,7 +82,7 @@ class Generator:
         draft_rows = min(8 if on_cpu else 32, step_tokens) if options.speculate else 0
         sampled_rows = max(max_running, draft_rows, min(_SCORED_ROWS, step_tokens))
         capacity = Capacity(step_tokens, sampled_rows, self._recipe.context)
-        with self._one_line():
+        with as_load_error(self._failure):
             room = self._room if on_cpu else measured_room(self._model, backend, capacity)
         blocks = cache_blocks(
             self._model.cache_shapes, backend, room, options.kv_cache_tokens, self._seat.neighbours
@@ -91,7 +90,7 @@ class Generator:
         return Facts(blocks, backend.name, backend.asynchronous, capacity, max_running, draft_rows)
 
     def start(self, facts: Facts) -> LocalDevice:
-        with self._one_line():
+        with as_load_error(self._failure):
             return LocalDevice(self._model, self.backend, facts.blocks, facts.capacity, self._tower)
 
     def _load(self, checkpoint: Checkpoint) -> Model:
@@ -125,13 +124,3 @@ class Generator:
     def _tower_dtype(self) -> torch.dtype:
         """On most CPUs, PyTorch is several times slower in bfloat16."""
         return torch.float32 if self.backend.device.type == "cpu" else self.backend.dtype
-
-    @contextmanager
-    def _one_line(self) -> Iterator[None]:
-        try:
-            yield
-        except LoadError:
-            raise
-        except Exception as error:  # memory, a driver or a compiler
-            problem = f"cannot set up the model on {self.backend.name}: {one_line(error)}"
-            raise LoadError(problem) from error

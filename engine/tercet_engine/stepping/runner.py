@@ -6,10 +6,10 @@ from itertools import accumulate
 
 import torch
 
-from tercet_engine.device import Device, plain_errors
-from tercet_engine.draws import draw_for, draw_of
 from tercet_engine.grammar.guides import Guides, Place
 from tercet_engine.plan import Chunk, Failure, Plan, Result, Token
+from tercet_engine.stepping.device import Device, plain_errors
+from tercet_engine.stepping.draws import draw_for, draw_of
 from tercet_kernels.interface import Batch, Carried, Sample, Samples, Span
 
 

@@ -3,9 +3,9 @@
 from array import array
 from hashlib import blake2b
 
-from tercet_engine.blocks import BlockPool
-from tercet_engine.drafts import Drafter
 from tercet_engine.plan import Chunk, Request
+from tercet_engine.scheduling.blocks import BlockPool
+from tercet_engine.scheduling.drafts import Drafter
 
 
 class Sequence:

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Mapping
 from operator import attrgetter
 from typing import TypeAlias
 
-from tercet_engine.sequence import Sequence
+from tercet_engine.scheduling.sequence import Sequence
 
 Rank: TypeAlias = tuple[bool, int, int]
 """Lower goes first: whether it has stalled, its place among its request's replies, and its turn.

@@ -32,7 +32,7 @@ def read_text(
     if tower:
         if tower.token not in tokenizer.added_tokens:
             raise LoadError(f"the tokenizer lacks {tower.token}, which stands for an image")
-        tokenizer.expect_images(tower.markers)
+        tokenizer.template.expect_images(tower.markers)
     try:
         defaults = model_defaults(checkpoint.generation_config)
     except InvalidRequestError as error:

@@ -6,27 +6,27 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tercet_engine.device import Device
 from tercet_engine.embedding.batcher import Batcher
 from tercet_engine.embedding.encoder import Embedder, EncoderRunner
 from tercet_engine.embedding.inputs import EmbeddingText
 from tercet_engine.embedding.loading import EncoderFacts, EncoderRecipe, embedding_text
 from tercet_engine.errors import LoadError
 from tercet_engine.grammar.guides import Guides
-from tercet_engine.machine import available_cores
+from tercet_engine.loading.machine import available_cores
+from tercet_engine.loading.options import Options
+from tercet_engine.loading.resident import Facts, GeneratorRecipe
+from tercet_engine.loading.seats import Recipe, Seat
+from tercet_engine.loading.text import read_text
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.fallback import Outline
 from tercet_engine.models.families import has_family, read_architecture
 from tercet_engine.models.shares import check_size
-from tercet_engine.options import Options
 from tercet_engine.plan import Runner
 from tercet_engine.prompts import ModelText
-from tercet_engine.resident import Facts, GeneratorRecipe
-from tercet_engine.runner import ModelRunner
-from tercet_engine.scheduler import Scheduler
-from tercet_engine.seats import Recipe, Seat
-from tercet_engine.text_loading import read_text
+from tercet_engine.scheduling.scheduler import Scheduler
+from tercet_engine.stepping.device import Device
+from tercet_engine.stepping.runner import ModelRunner
 from tercet_engine.tokenizer import Tokenizer
 from tercet_engine.vision.sight import Sight
 from tercet_engine.vision.towers import find_tower

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Literal
 
-from tercet_engine.blocks import BlockPool
-from tercet_engine.drafts import Drafter
 from tercet_engine.plan import Chunk, Failure, Output, Plan, Request, Result
-from tercet_engine.priority import Queue, Standing
-from tercet_engine.sequence import Sequence
+from tercet_engine.scheduling.blocks import BlockPool
+from tercet_engine.scheduling.drafts import Drafter
+from tercet_engine.scheduling.priority import Queue, Standing
+from tercet_engine.scheduling.sequence import Sequence
 
 _STEPS_BEFORE_GROWING = 256  # after a step has run out of memory
 _MOST_PASSED = 8  # bounds the work of looking past requests that wait for blocks

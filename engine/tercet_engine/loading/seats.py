@@ -6,10 +6,10 @@ from typing import Any, Protocol
 import torch
 
 from tercet_engine.errors import LoadError
-from tercet_engine.machine import available_cores
+from tercet_engine.loading.machine import available_cores
+from tercet_engine.loading.options import Options
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.shares import WHOLE, Share
-from tercet_engine.options import Options
 from tercet_kernels.interface import Backend, BackendError
 from tercet_kernels.selection import choose_backend
 

@@ -6,7 +6,6 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import NamedTuple, TypeAlias
 
-from tercet_engine.blame import STRIKES, Blame
 from tercet_engine.embedding.batcher import Batcher
 from tercet_engine.errors import one_line
 from tercet_engine.plan import (
@@ -18,7 +17,8 @@ from tercet_engine.plan import (
     Runner,
     WorkersLostError,
 )
-from tercet_engine.scheduler import Scheduler, Statistics
+from tercet_engine.scheduling.scheduler import Scheduler, Statistics
+from tercet_engine.stepping.blame import STRIKES, Blame
 
 logger = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""Who computes what in each step, and in which blocks. No tensors, no Trio and no clock."""

@@ -1,0 +1,1 @@
+"""The step thread, what it drives, and its bridge to Trio."""
