@@ -105,15 +105,15 @@ def test_only_a_constraint_gives_a_chat_reply_its_leading_space(pieces):
     text = ModelText(pieces, 264, 9000, frozenset([2]), Sampling())
     text = replace(text, grammar_vocabulary=Vocabulary(pieces, 264, [2]))
     chat = Chat([{"role": "user", "content": "a"}], tools=Tools([Tool("f", strict=True)]))
-    assert not brief(text, chat, Sampling()).continues
-    assert brief(text, chat, Sampling(constraint=Regex(" a"))).continues
+    assert not brief(text, chat, [], Sampling()).continues
+    assert brief(text, chat, [], Sampling(constraint=Regex(" a"))).continues
 
 
 def test_a_prompt_has_one_bos_whoever_writes_it(pieces, piece_folder):
     text = ModelText(pieces, 264, 100, frozenset(), Sampling())
     messages = [{"role": "user", "content": "a b"}]
     theirs = AutoTokenizer.from_pretrained(piece_folder).apply_chat_template(messages)["input_ids"]
-    assert list(text.encode(Chat(messages))) == theirs
+    assert list(brief(text, Chat(messages), [], Sampling()).token_ids) == theirs
     assert theirs.count(1) == text.encode("a b").count(1) == 1
 
 

@@ -30,6 +30,9 @@ class NoWeights:
     def __contains__(self, name):
         return True
 
+    def __iter__(self):
+        return iter(())
+
     def read(self, name, *shape):
         return torch.empty(shape, device="meta")
 
