@@ -126,21 +126,8 @@ def test_markdown_is_the_same_streamed_or_whole_and_nothing_makes_it_hang(tab):
         whole = tab.page.evaluate(DRAW, [text])
         assert html in whole
         assert tab.page.evaluate(DRAW, [text[: end + 1] for end in range(len(text))]) == whole
-    for unit in (
-        "*",
-        "*a ",
-        "**a ",
-        "`",
-        "[",
-        "[a](http://",
-        "> ",
-        "- ",
-        "1. ",
-        "_a ",
-        "|",
-        " ",
-        "~",
-    ):
+    marks = [*"*`[| ~:", "*a ", "**a ", "[a](http://", "> ", "- ", "1. ", "_a ", "\\("]
+    for unit in marks:
         assert tab.page.evaluate(DRAW, [unit * 30_000 + "x"])
 
 
@@ -221,7 +208,7 @@ def test_on_a_phone_nothing_overflows_and_the_panel_folds(tab):
     expect(tab.button("Regenerate")).to_be_in_viewport()  # the end stays in view
 
 
-def test_what_was_stored_opens_and_what_cannot_be_read_is_set_aside(tab, open_tab, site):
+def test_what_was_stored_opens_and_what_cannot_be_read_is_set_aside(tab):
     reply = {"text": "**b**", "reasoning": "", "end": "stop"}
     turns = [{"text": "a", "images": [], "reply": reply}]
     first_version = {"version": 1, "model": None, "settings": {}, "turns": turns}
@@ -230,9 +217,46 @@ def test_what_was_stored_opens_and_what_cannot_be_read_is_set_aside(tab, open_ta
         tab.page.reload()
         expect(tab.articles).to_have_count(articles)
     assert tab.page.evaluate("localStorage.getItem('tercet.chat.unread')") == stored
+
+
+def test_two_tabs_lose_none_of_each_others_turns(tab, open_tab, site):
     other = open_tab(site.port)
-    other.ask("say from another tab")
-    expect(tab.answer).to_have_text("from another tab")
+    tab.begin()
+    expect(other.answer).not_to_be_empty()
+    other.ask("say from the other")
+    expect(tab.answer).to_have_text("from the other")
+    tab.button("Stop").click()
+    expect(other.articles.nth(1)).to_contain_text("Stopped")
+    tab.button("New chat").click()
+    expect(other.articles).to_have_count(0)
+    other.ask("say later")
+    expect(tab.answer).to_have_text("later")
+    tab.button("Undo").click()
+    expect(other.articles).to_have_count(6)
+
+
+def test_a_poll_that_fails_does_not_end_a_reply_and_a_try_that_fails_keeps_the_last(tab):
+    tab.begin()
+    with tab.page.expect_response(lambda response: response.status == 502):
+        tab.page.route("**/ui/status", lambda route: route.fulfill(status=502), times=1)
+    tab.page.wait_for_event("response")
+    tab.button("Stop").click()
+    expect(tab.box).to_be_focused()
+    assert all("502" in error for error in tab.errors)
+    tab.errors.clear()
+
+    tab.ask("say kept")
+    tab.button("Settings").click()
+    tab.page.get_by_label("System prompt").fill("x" * 40_000)
+    tab.button("Done").click()
+    tab.button("Regenerate").click()
+    expect(tab.articles.last).to_contain_text("The prompt is too long")
+    expect(tab.answer).to_have_text("kept")
+    tab.button("Forget the oldest turns").click()
+    expect(tab.articles.nth(1)).to_contain_text("no longer sent")
+    tab.button("Edit").click()
+    expect(tab.box).to_have_value("say kept")
+    expect(tab.articles.nth(1)).not_to_contain_text("no longer sent")
 
 
 def test_a_restart_in_mid_conversation_with_a_key_and_a_small_context(start, open_tab):
