@@ -19,7 +19,9 @@ ROOT = Path(__file__).parent.parent
 
 @pytest.fixture(autouse=True)
 def unoptimized(monkeypatch):
-    """These test packaging, and every other test runs the optimized build."""
+    """These test packaging, and every other test runs the optimized build of each variant."""
+    skipped = (f"can_build_avx{name}=0" for name in ("2", "512", "512vnni", "512bf16"))
+    monkeypatch.setenv("SKBUILD_CMAKE_DEFINE", ";".join(skipped))
     monkeypatch.setenv("SKBUILD_CMAKE_BUILD_TYPE", "None")
 
 

@@ -15,6 +15,8 @@ from tercet_server.settings import Settings
 
 logger = structlog.get_logger(__name__)
 
+_LOADING_THRESHOLD = 200_000  # at the usual one, collections are a fifth of importing torch
+
 
 class Keeper:
     def __init__(self, settings: Settings, models: Registry, errands: Iterable[Errand]) -> None:
@@ -26,6 +28,7 @@ class Keeper:
         self._errands = errands
         self._turn = trio.Lock()  # each load sizes its cache by what the earlier ones have left
         self._freezes = False
+        self._thresholds = gc.get_threshold()
 
     @property
     def is_hopeless(self) -> bool:
@@ -39,6 +42,8 @@ class Keeper:
         Each full collection would otherwise walk all of torch, and hold up every stream.
         """
         self._freezes = freeze
+        if freeze:
+            gc.set_threshold(_LOADING_THRESHOLD)
         async with trio.open_nursery() as self._nursery:
             for model in self._models:
                 await self._nursery.start(self._hold, model, False)  # in order
@@ -92,6 +97,7 @@ class Keeper:
     def _on_ready(self) -> None:
         if self._freezes and not self.loaded.is_set():
             gc.freeze()
+            gc.set_threshold(*self._thresholds)
         self.loaded.set()
 
     async def _release_memory(self) -> None:

@@ -24,7 +24,7 @@ def test_every_launched_kernel_compiles_and_fits(architecture, models):
     script = Path(__file__).with_name("compile_ahead.py")
     done = subprocess.run(
         [sys.executable, script, architecture, *models],
-        env=os.environ | {"TRITON_INTERPRET": "0"},
+        env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"},
         capture_output=True,
         text=True,
     )

@@ -3,6 +3,7 @@
 Each line of that report is empty, or a record for the server's log. It ends with either socket.
 """
 
+import gc
 import json
 import logging
 import os
@@ -60,8 +61,11 @@ def work(calls: socket.socket, reports: socket.socket) -> NoReturn:
 
 
 def _obey(calls: socket.socket) -> None:
+    gc.disable()  # streams may be waiting, and collections would be a fifth of this import
     from tercet_engine.parallel.rank import Rank  # torch takes seconds, so the pulse comes first
 
+    gc.freeze()
+    gc.enable()
     rank = Rank()
     while True:
         method, arguments, answered = wire.receive(calls)
