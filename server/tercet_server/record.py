@@ -44,9 +44,11 @@ class Record:
         if self._first_token_seconds is None:
             self._first_token_seconds = now - self.arrived
             self._metrics.first_token.labels(self.model).observe(self._first_token_seconds)
-        if last := self._last_token_at.get(piece.index):
-            gap = (now - last) / len(piece.token_ids)
-            self._metrics.token_gap.labels(self.model).observe(gap)
+        # Tokens that come merged share their wait, and a reply's first has no gap before it.
+        last = self._last_token_at.get(piece.index)
+        gaps = len(piece.token_ids) - (last is None)
+        for _ in range(gaps):
+            self._metrics.token_gap.labels(self.model).observe((now - (last or now)) / gaps)
         self._last_token_at[piece.index] = now
 
     def fail(self, error: ApiError) -> None:

@@ -83,10 +83,10 @@ async def test_metrics_count_tokens_outcomes_and_times(server):
         ("requests_total", "rejected"): 1,
         ("queue_seconds_count", None): 2,
         ("first_token_seconds_count", None): 2,
+        ("token_gap_seconds_count", None): 22,
     }
     metrics = await scrape()
     assert {key: metrics[key] for key in expected} == expected
-    assert 0 < metrics["token_gap_seconds_count", None] <= 22
 
     async def counted():
         return (await scrape()).get(("requests_total", "disconnected")) == 1
