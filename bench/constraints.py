@@ -8,9 +8,8 @@ import trio
 from transformers import AutoTokenizer
 
 from bench.completions import Endpoint
-from bench.launch import SERVE, launch
+from bench.launch import DEFAULT_MODEL, SERVE, launch
 from bench.workloads import BATCH, SAMPLING, WARM_UP, random_words
-from tercet_server.settings import Settings
 
 _PERSON = {
     "type": "object",
@@ -42,7 +41,7 @@ async def measure(port: int, model: str, rounds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=Settings.model_fields["model"].default)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     with launch([*SERVE, options.model]) as server:

@@ -14,6 +14,7 @@ from typing import Any
 import psutil
 
 SERVE = (sys.executable, "-m", "tercet_server", "serve", "--port", "0")
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"  # of every benchmark, and of the peers
 
 
 class Server:

@@ -19,7 +19,7 @@ from rich.table import Table
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bench.completions import Endpoint
-from bench.launch import SERVE, launch
+from bench.launch import DEFAULT_MODEL, SERVE, launch
 from bench.workloads import (
     BATCH,
     SAMPLING,
@@ -99,7 +99,7 @@ def show(report: dict[str, Any]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--rounds", type=int, default=3, help="the median is reported")
     parser.add_argument(

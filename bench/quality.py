@@ -15,6 +15,7 @@ from pydoc_data.topics import topics
 import torch
 from transformers import AutoTokenizer
 
+from bench.launch import DEFAULT_MODEL
 from tercet_engine.loading.machine import available_cores
 from tercet_engine.models.building import load_decoder
 from tercet_engine.models.checkpoint import Checkpoint
@@ -82,7 +83,7 @@ def llama_cpp(program: Path, files: list[Path], text: str, pieces: int) -> dict[
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--text", type=Path, help="by default, Python's language reference")
     parser.add_argument("--pieces", type=int, default=16)

@@ -26,17 +26,15 @@ from bench.contenders import (
     open_contender,
     wait_until_quiet,
 )
-from bench.launch import SERVE
+from bench.launch import DEFAULT_MODEL, SERVE
 from bench.limit import Gauge, Limit
 from bench.workloads import COPY, STANDARD, WARM_UP, Run, Workload, Writer
 from tercet_engine import LoadError
 from tercet_engine.loading.machine import available_cores
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.families import read_architecture
-from tercet_server.settings import Settings
 
 WORKLOADS = {workload.name: workload for workload in [*STANDARD, COPY]}
-DEFAULT_MODEL = Settings.model_fields["model"].default
 
 
 async def attempt(

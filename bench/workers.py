@@ -9,6 +9,7 @@ from functools import partial
 import psutil
 import trio
 
+from bench.launch import DEFAULT_MODEL
 from tercet_engine import Engine, Sampling, open_engine
 
 _SAMPLING = Sampling(max_tokens=128, ignore_eos=True)
@@ -56,6 +57,6 @@ async def main(model: str, rounds: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--rounds", type=int, default=3)
     trio.run(main, *vars(parser.parse_args()).values())
