@@ -69,9 +69,12 @@ class Soak:
 
     async def run(self, requests: int, clients: int) -> dict[str, Any]:
         self._alone = [await ending(self._port, "whole", body) for body in self._bodies]
-        for fields in COSTLY_FIELDS:  # too rare to be sure of coming up in the warm-up
-            await ending(self._port, "whole", self._bodies[0] | fields)
-        await self._chaos(requests // 4, clients)
+        # Python keeps the memory of its busiest moment, when costly requests meet amid the rest.
+        # That is too rare to be sure of coming up in the warm-up.
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._chaos, requests // 4, clients)
+            for fields in COSTLY_FIELDS * 2:
+                nursery.start_soon(ending, self._port, "whole", self._bodies[0] | fields)
         warm_bytes, warm_descriptors = await self._at_rest()
         await self._chaos(requests - requests // 4, clients)
         end_bytes, end_descriptors = await self._at_rest()
