@@ -113,6 +113,7 @@ MARKDOWN = {
     "\\[\na *b*\n- c\n\\]\n\\(_d_\\)": "<p>\\[\na *b*\n- c\n\\]</p><p>\\(_d_\\)</p>",
     "a\n===\n## b ##": "<h3>a</h3><h4>b</h4>",
 }
+TWO_FRAMES = "new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))"
 DRAW = """async (pieces) => {
   const { drawMarkdown } = await import("./ui/static/markdown.js");
   const parent = document.createElement("div");
@@ -206,6 +207,28 @@ def test_on_a_phone_nothing_overflows_and_the_panel_folds(tab):
     expect(tab.page.locator("#held")).to_be_in_viewport()
     expect(tab.button("Send")).to_be_in_viewport()
     expect(tab.button("Regenerate")).to_be_in_viewport()  # the end stays in view
+
+
+def test_the_view_follows_a_reply_until_the_reader_scrolls_up(tab):
+    tab.page.set_viewport_size({"width": 340, "height": 400})
+    tab.ask("say " + "a\n\n" * 20 + "b")
+    tab.box.fill("say " + "a\n\n" * 20 + "c")
+    tab.page.evaluate(TWO_FRAMES)
+    # The box shrinks, which scrolls. A browser may report that before or after the next layout.
+    tab.box.evaluate("""(box) => {
+      box.dispatchEvent(new KeyboardEvent("keydown", { key: "Enter" }));
+      document.getElementById("scroller").dispatchEvent(new Event("scroll"));
+    }""")
+    expect(tab.answer).to_contain_text("c")
+    expect(tab.button("Regenerate")).to_be_in_viewport()
+    tab.begin()
+    tab.page.mouse.move(170, 150)
+    tab.page.mouse.wheel(0, -100_000)
+    expect(tab.articles.first).to_be_in_viewport()
+    drawn = tab.answer.text_content()
+    until(lambda: tab.answer.text_content() != drawn)
+    tab.page.evaluate(TWO_FRAMES)
+    expect(tab.articles.first).to_be_in_viewport()
 
 
 def test_what_was_stored_opens_and_what_cannot_be_read_is_set_aside(tab):

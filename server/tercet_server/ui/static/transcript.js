@@ -22,11 +22,13 @@ export class Transcript {
   constructor(actions) {
     this.#actions = actions;
     const scroller = byId("scroller");
-    let top = 0;
+    let last = { top: 0, bottom: 0 };
     scroller.onscroll = () => {
-      const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_END_PIXELS;
-      this.#follows = atEnd || (this.#follows && scroller.scrollTop >= top);
-      top = scroller.scrollTop;
+      const now = { top: scroller.scrollTop, bottom: scroller.scrollTop + scroller.clientHeight };
+      // A reader moves both edges. A view that grows, as when a long message is sent, moves only one.
+      const wentUp = now.top < last.top && now.bottom < last.bottom - 1;
+      this.#follows = scroller.scrollHeight - now.bottom < NEAR_END_PIXELS || (this.#follows && !wentUp);
+      last = now;
     };
     // Whatever moves the end: more text, an image that loads, or a phone's keyboard.
     const observer = new ResizeObserver(() => this.#follows && (scroller.scrollTop = scroller.scrollHeight));
