@@ -1,4 +1,5 @@
 import gc
+import mmap
 import weakref
 
 import pytest
@@ -9,7 +10,10 @@ from tercet_server.sweeping import sweep
 
 class Refused:
     def __init__(self, mebibytes):
-        self.body = b"x" * mebibytes * 2**20
+        # Mapped, as malloc could reuse what other tests freed, and then memory would not grow.
+        self.body = mmap.mmap(-1, mebibytes * 2**20, mmap.MAP_PRIVATE)
+        for page in range(0, len(self.body), mmap.PAGESIZE):
+            self.body[page] = 1
         self.cycle = self
 
 
