@@ -1,20 +1,30 @@
 """Work that a model does for one request, and the ways that it is ended early."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 import trio
 
 from tercet_server.errors import ApiError
 from tercet_server.model import Model
-from tercet_server.record import Record
+from tercet_server.record import Outcome, Record
 from tercet_server.registry import Registry, Served
 
 Stop = Literal["cancelled", "operator", "unloaded", "shutdown", "too_many_logprobs"]
+_OUTCOMES: dict[Stop | None, Outcome] = {
+    None: "deadline",
+    "cancelled": "cancelled",
+    "operator": "cancelled",
+    "unloaded": "failed",
+    "shutdown": "failed",
+    "too_many_logprobs": "completed",
+}
 
 
 class Errand:
-    """The work goes inside `scope`, which the nearest of the `limits`, in seconds, cancels."""
+    """The work goes inside `working`, which the nearest of the `limits`, in seconds, cancels."""
 
     def __init__(self, models: Registry, record: Record, *limits: float | None) -> None:
         self._models = models
@@ -24,6 +34,19 @@ class Errand:
         self._model: Model | None = None
         self.ended = trio.Event()
         self.scope = trio.move_on_at(record.arrived + self._seconds)
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Enter `scope`, and record how the work ended."""
+        try:
+            with self.scope:
+                yield
+        finally:
+            # Even if a hang-up, while the blocks were being freed, has cancelled the caller too.
+            if self.scope.cancel_called:
+                self.record.outcome = _OUTCOMES[self._stopped_by]
+        if not self.scope.cancelled_caught:
+            self.record.outcome = "completed"
 
     def stop(self, reason: Stop) -> None:
         """End the work where it stands. This is harmless once it has ended."""

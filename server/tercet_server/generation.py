@@ -85,9 +85,10 @@ class Generation(Errand):
     async def run(self) -> None:
         with self._send:
             try:
-                with self.scope:
+                with self.working():
                     await self._generate()
-                await self._conclude()
+                if self.scope.cancelled_caught:
+                    await self._end_early()
             except Exception as error:
                 self._error = api_error(error, self._job.params)
                 self.record.fail(self._error)
@@ -109,14 +110,10 @@ class Generation(Errand):
                 if unfinished:
                     await self._read.acquire()
 
-    async def _conclude(self) -> None:
-        if not self.scope.cancelled_caught:
-            self.record.outcome = "completed"
-            return
+    async def _end_early(self) -> None:
         if self._stopped_by in ("shutdown", "unloaded"):
             raise self.interruption("the end")
         reason = "cancelled" if self._stopped_by == "operator" else self._stopped_by or "deadline"
-        self.record.outcome = "completed" if reason == "too_many_logprobs" else reason
         last_pieces = []
         if stream := self.record.stream:
             stream.cut(reason)

@@ -103,7 +103,7 @@ class Service:
         errand = Errand(self.models, record, seconds, self.settings.request_timeout)
         self._begin(errand)
         try:
-            with errand.scope:
+            with errand.working():
                 yield errand.resolve(model, embeds=embeds).model.loaded_engine()
         except EngineError as error:
             raise api_error(error, params) from None
@@ -111,7 +111,6 @@ class Service:
             self._end(errand)
         if errand.scope.cancelled_caught:
             raise errand.interruption("the answer")
-        record.outcome = "completed"
 
     async def drain(self, seconds: float) -> None:
         """Refuse new work, let the replies run for this long, and end the rest with an error."""

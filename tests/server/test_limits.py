@@ -4,6 +4,7 @@ import time
 
 import pytest
 import trio
+import trio.testing
 
 from bench.client import fetch, open_request
 from bench.transports import CHAT, TRANSPORTS, ending, pending
@@ -45,6 +46,25 @@ async def test_a_deadline_frees_the_blocks_of_a_stalled_reader(server, transport
     count, labels = server.service.metrics.registry.get_sample_value, {"model": "tiny"}
     await until(lambda: count("tercet_requests_total", labels | {"outcome": "deadline"}))
     assert server.statistics.generated_tokens < 5000
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("outcome", ["deadline", "cancelled"])
+async def test_a_hang_up_is_not_counted_for_a_request_that_was_ending(
+    server, steps, transport, outcome
+):
+    with steps.held():  # so its blocks cannot be freed before the hang-up is seen
+        async with pending(server.port, transport, endless()):
+            await steps.begun(1)
+            [errand] = server.service.errands
+            if outcome == "deadline":
+                errand.scope.deadline = trio.current_time()
+            else:
+                errand.stop("operator")
+        await trio.testing.wait_all_tasks_blocked(0.05)
+    await until(server.service.is_idle)
+    count = server.service.metrics.registry.get_sample_value
+    assert count("tercet_requests_total", {"model": "tiny", "outcome": outcome}) == 1
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
