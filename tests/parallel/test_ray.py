@@ -11,6 +11,7 @@ import tempfile
 from contextlib import ExitStack
 from functools import partial
 
+import psutil
 import pytest
 import trio
 
@@ -78,6 +79,7 @@ async def test_streams_carry_on_when_a_worker_or_its_node_is_lost(tiny, steps, c
         async with serving(tiny, tp=2, ray=cluster.address, step_timeout=2) as server:
             undisturbed = await replies(server)
             assert all(text for text, _ in undisturbed)
+            assert {psutil.Process(pid).nice() for pid in groups(caplog.text)[-1]} == {os.nice(0)}
             for fault in signal.SIGKILL, signal.SIGSTOP:
                 await strike(fault)  # while they are idle
                 assert await reaches(server, "recovering") == (503, 200, "recovering")

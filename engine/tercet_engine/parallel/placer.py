@@ -89,7 +89,9 @@ def _place(ray: Any, size: int, device: str, threads: int | None, seconds: float
     if not group.wait(seconds):
         raise LoadError(f"in {seconds:g} s, it found no room for {size} workers with {bundle}")
     strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy
-    actor = ray.remote(num_cpus=bundle["CPU"], num_gpus=gpus)(Actor)
+    # At Ray's own low priority, a busy neighbour would starve a worker until it was taken for dead.
+    environment = {"env_vars": {"RAY_worker_niceness": "0"}}
+    actor = ray.remote(num_cpus=bundle["CPU"], num_gpus=gpus, runtime_env=environment)(Actor)
     return [actor.options(scheduling_strategy=strategy(group, i)).remote() for i in range(size)]
 
 
