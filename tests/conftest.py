@@ -9,10 +9,12 @@ import trio
 
 from bench.launch import SERVE, launch
 from bench.tiny_model import write_tiny_model
+from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.stepping import runner
 from tercet_engine.stepping.runner import ModelRunner
 from tercet_engine.tokenizer import Tokenizer
 from tercet_kernels.reference.backend import ReferenceBackend
+from tests.hub import first_served
 from tests.loops import LOOPS, use_loop
 from tests.markup import write_marked_model
 from tests.vision import write_idefics3
@@ -87,14 +89,20 @@ def seeing(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def minilm():
-    """The id of a small real embedding model."""
+    """The id of a small real embedding model. It is never skipped."""
     return "sentence-transformers/all-MiniLM-L6-v2"
 
 
 @pytest.fixture(scope="session")
 def smol():
-    """The id of a small real model."""
-    return "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """The id of a small real chat model. A test that uses it must hold for both of these."""
+    return first_served(*(f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")))
+
+
+@pytest.fixture(scope="session")
+def smol_folder(smol):
+    """For transformers, which asks the Hub even about a model that is in its cache."""
+    return Checkpoint(smol).folder
 
 
 @pytest.fixture(scope="session")

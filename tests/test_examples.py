@@ -37,8 +37,8 @@ def test_the_tool_agent(smol_server):
     assert re.match(r'count_stock\({"fruit": "\w+"}\) -> \d+ \w+\n.', output)
 
 
-def test_the_engine_as_a_library():
-    output = python("examples/engine_library.py")
+def test_the_engine_as_a_library(smol):
+    output = python("examples/engine_library.py", smol)
     assert ANSWER in output
     assert re.search(r"Stopped after \d+ tokens", output)
     assert output.endswith("KV blocks still held: 0\n")

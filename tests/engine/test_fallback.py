@@ -50,6 +50,11 @@ async def test_each_matches_transformers(tmp_path, kind):
     await assert_matches(write_random(tmp_path, kind, **KINDS[kind]))
 
 
+async def test_the_real_gpt2_matches_transformers():
+    """It is never skipped, so real weights run whatever else the Hub refuses."""
+    await assert_matches("openai-community/gpt2")
+
+
 async def test_mxfp4_weights_are_widened_with_a_note(tmp_path, caplog):
     values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
     values, packed = torch.cat([values, -values]), {}

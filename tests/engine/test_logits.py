@@ -22,12 +22,12 @@ def test_tiny_models_match_transformers(tmp_path, shape):
         assert error < yardstick.allowed[dtype], (backend, dtype)
 
 
-def test_smollm2_matches_transformers(smol):
+def test_smollm2_matches_transformers(smol_folder):
     text = " ".join(f"On day {day} the ferry left the harbour before dawn." for day in range(15))
-    tokens = AutoTokenizer.from_pretrained(smol).encode(text)[: ENDS[-1]]
-    yardstick = Yardstick(smol, tokens)
+    tokens = AutoTokenizer.from_pretrained(smol_folder).encode(text)[: ENDS[-1]]
+    yardstick = Yardstick(smol_folder, tokens)
     for backend, dtype in BACKENDS:
-        error = yardstick.error(our_logits(smol, backend, dtype, tokens))
+        error = yardstick.error(our_logits(smol_folder, backend, dtype, tokens))
         assert error < yardstick.allowed[dtype], (backend, dtype)
 
 
@@ -55,9 +55,10 @@ def test_a_sharded_float16_checkpoint_matches_transformers(tiny, tmp_path):
         assert error < yardstick.allowed[dtype], (backend, dtype)
 
 
-def test_a_quantized_real_model_stays_close(smol):
+def test_a_quantized_real_model_stays_close(smol, smol_folder):
     text = (Path(__file__).parents[2] / "LICENSE").read_text()
-    tokens = AutoTokenizer.from_pretrained(smol).encode(" ".join(text.split()[200:400]))[:192]
+    passage = " ".join(text.split()[200:400])
+    tokens = AutoTokenizer.from_pretrained(smol_folder).encode(passage)[:192]
     exact, int8, int4 = (scorer(smol, "cpu", bits)(tokens) for bits in (None, 8, 4))
     assert 0 < divergence(exact, int8) < 0.004
     assert 0.004 < divergence(exact, int4) < 0.25

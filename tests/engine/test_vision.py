@@ -31,6 +31,7 @@ from tercet_engine.vision import decoding, sight, towers
 from tests.engine.families import rewrite
 from tests.engine.packing import SCHEMES, pack_beside
 from tests.helpers import complete, together, until
+from tests.hub import first_served
 from tests.vision import IMAGENET, VISION, picture, saved, write_idefics3, write_internvl
 
 PICTURES = [picture(0), picture(1, 30, 30)]
@@ -148,8 +149,7 @@ async def test_internvl_matches_transformers_in_both_formats(tmp_path):
 
 
 async def test_smolvlm_describes_real_pictures_as_it_does_under_transformers(tmp_path):
-    checkpoint = Checkpoint("HuggingFaceTB/SmolVLM-256M-Instruct")
-    checkpoint.weight_files()
+    checkpoint = Checkpoint(first_served("HuggingFaceTB/SmolVLM-256M-Instruct"))
     for path in checkpoint.folder.iterdir():
         (tmp_path / path.name).symlink_to(path)
     # One tile for each picture, as the usual seventeen take a CPU half a minute.

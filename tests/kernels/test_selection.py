@@ -15,8 +15,15 @@ def test_the_default_on_a_cpu_is_the_fastest_variant():
 @pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="reads Linux's processor flags")
 def test_every_variant_that_the_processor_has_is_offered():
     flags = Path("/proc/cpuinfo").read_text().split()
-    needs = {"cpu-avx512bf16": "avx512_bf16", "cpu-avx512": "avx512vl", "cpu-avx2": "avx2"}
-    assert cpu_variants() == [*(name for name in needs if needs[name] in flags), "cpu-portable"]
+    avx512 = {"avx512bw", "avx512dq", "avx512vl"}
+    needs = {
+        "cpu-avx512bf16": {*avx512, "avx512_vnni", "avx512_bf16"},
+        "cpu-avx512vnni": {*avx512, "avx512_vnni"},
+        "cpu-avx512": avx512,
+        "cpu-avx2": {"avx2", "fma"},
+        "cpu-portable": set(),
+    }
+    assert cpu_variants() == [name for name in needs if needs[name].issubset(flags)]
 
 
 def test_float32_on_a_cpu_means_the_reference():

@@ -74,7 +74,8 @@ def test_adapters_are_sharded(check, tiny, tmp_path):
 async def test_a_size_that_does_not_divide_the_model_is_refused_with_those_that_do(smol, tmp_path):
     floats = write_family(tmp_path / "floats", "qwen2")
     packed = pack_beside(floats, tmp_path / "packed", SCHEMES["awq"])
-    for model, tp, sizes in (smol, 2, "1, 3, 9"), (floats, 3, "1, 2, 4"), (packed, 4, "1, 2"):
+    real = (smol, 2, "1, 3, 9" if "135M" in smol else "1, 5, 15")
+    for model, tp, sizes in real, (floats, 3, "1, 2, 4"), (packed, 4, "1, 2"):
         with pytest.raises(LoadError, match=f"--tp {tp} does not divide .* that do are {sizes}$"):
             async with open_engine(model, tp=tp):
                 pass

@@ -32,10 +32,10 @@ async def assert_as_one_process(model, prompts, workers, tolerance, backend, **o
 @pytest.mark.parametrize(
     ("backend", "dtype", "tolerance"), [("reference", "float32", 1e-4), ("cpu", "auto", 0.05)]
 )
-async def test_two_and_three_ranks_match_one_process(tiny, smol, backend, dtype, tolerance):
+async def test_several_ranks_match_one_process(tiny, smol, backend, dtype, tolerance):
     same = partial(assert_as_one_process, tolerance=tolerance, backend=backend, dtype=dtype)
     await same(tiny, [TOKENS, TOKENS[:3]], {"tp": 2, "overlap": True}, step_tokens=64)
-    await same(smol, [SKY], {"tp": 3})
+    await same(smol, [SKY], {"tp": 3 if "135M" in smol else 5})  # one rank for each KV head
 
 
 async def test_a_group_sees_listens_only_on_loopback_and_ends_with_its_block(seeing, caplog):

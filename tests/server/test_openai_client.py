@@ -23,11 +23,11 @@ def test_the_model_card(client, smol):
         client.chat.completions.create(model="gpt-4o", messages=QUESTION)
 
 
-def test_a_whole_chat_reply(client, smol):
+def test_a_whole_chat_reply(client, smol, smol_folder):
     reply = client.chat.completions.create(model=smol, messages=QUESTION, temperature=0)
     ChatCompletion.model_validate(reply.to_dict())
     assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == (ANSWER, "stop")
-    prompt = AutoTokenizer.from_pretrained(smol).apply_chat_template(
+    prompt = AutoTokenizer.from_pretrained(smol_folder).apply_chat_template(
         QUESTION, add_generation_prompt=True
     )
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (
@@ -79,9 +79,9 @@ def test_chat_logprobs(client, smol):
         assert 0.5 < sum(math.exp(other.logprob) for other in token.top_logprobs) <= 1.0001
 
 
-def test_text_completions_take_text_token_ids_and_lists_of_either(client, smol):
+def test_text_completions_take_text_token_ids_and_lists_of_either(client, smol, smol_folder):
     texts = ["1, 2, 3, 4,", "a, b, c, d,"]
-    token_ids = AutoTokenizer.from_pretrained(smol)(texts)["input_ids"]
+    token_ids = AutoTokenizer.from_pretrained(smol_folder)(texts)["input_ids"]
     for prompt, expected in [
         (texts[0], [" 5,"]),
         (token_ids[0], [" 5,"]),

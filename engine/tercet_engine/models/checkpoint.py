@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from fnmatch import fnmatch
 from hashlib import blake2b
 from pathlib import Path
@@ -55,12 +55,16 @@ class Checkpoint:
     def fetch(self, name: str) -> Path:
         """Download a file if need be, with a progress bar."""
         path = self.folder / name
-        if self._repository is not None and not path.is_file():
-            with _hub_errors(self._repository), suppress(hub_errors.RemoteEntryNotFoundError):
-                huggingface_hub.hf_hub_download(self._repository, name, revision=self.folder.name)
+        reason = "; only safetensors weights are loaded" * name.endswith(".safetensors")
+        missing = f"{self._repository or self.folder} has no {name}{reason}"
+        if (repository := self._repository) is not None and not path.is_file():
+            with _hub_errors(repository):
+                try:
+                    huggingface_hub.hf_hub_download(repository, name, revision=self.folder.name)
+                except hub_errors.RemoteEntryNotFoundError as error:
+                    raise LoadError(missing) from error
         if not path.is_file():
-            reason = "; only safetensors weights are loaded" * name.endswith(".safetensors")
-            raise LoadError(f"{self._repository or self.folder} has no {name}{reason}")
+            raise LoadError(missing)
         return path
 
     def weight_files(self) -> list[Path]:
