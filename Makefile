@@ -37,7 +37,7 @@ gpu-check: export HF_HUB_OFFLINE := 1
 gpu-check:
 	@$(CHECK_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU")'
 	TEST_DEVICE=cuda $(CHECK_PYTHON) -m pytest --numprocesses 4 -W default \
-		tests/gpu/test_kernels.py tests/gpu/test_engine.py tests/gpu/test_parallel.py
+		tests/kernels/gpu/test_kernels.py tests/kernels/gpu/test_engine.py tests/kernels/gpu/test_parallel.py
 	$(CHECK_PYTHON) -m bench.gpu
 
 clean:

@@ -17,10 +17,10 @@ from transformers import AutoTokenizer
 
 from bench.launch import DEFAULT_MODEL
 from tercet_engine.loading.machine import available_cores
-from tercet_engine.models.building import load_decoder
+from tercet_engine.models.builder import load_decoder
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.families import read_architecture
-from tercet_engine.models.weights import Weights
+from tercet_engine.models.weights.safetensors import Weights
 from tercet_kernels.interface import BLOCK_SIZE, Batch, Capacity, Span
 from tercet_kernels.selection import choose_backend
 

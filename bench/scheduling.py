@@ -8,9 +8,9 @@ import trio
 
 from tercet_engine import Sampling
 from tercet_engine.opening import running
-from tercet_engine.plan import Plan, Request, Result, Token
-from tercet_engine.scheduling.scheduler import Scheduler
-from tercet_engine.stepping.bridge import Bridge
+from tercet_engine.runtime.bridge import Bridge
+from tercet_engine.scheduler.scheduler import Scheduler
+from tercet_engine.types.plan import Plan, Request, Result, Token
 
 CASES = [(16, 0), (64, 0), (256, 0), (16, 1000), (64, 1000), (256, 1000)]
 _PROMPT_TOKENS = 256

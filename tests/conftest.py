@@ -9,14 +9,14 @@ import trio
 
 from bench.launch import SERVE, launch
 from bench.tiny_model import write_tiny_model
+from tercet_engine.inputs.tokenizer import Tokenizer
 from tercet_engine.models.checkpoint import Checkpoint
-from tercet_engine.stepping import runner
-from tercet_engine.stepping.runner import ModelRunner
-from tercet_engine.tokenizer import Tokenizer
+from tercet_engine.runtime import runner
+from tercet_engine.runtime.runner import ModelRunner
 from tercet_kernels.reference.backend import ReferenceBackend
+from tests.chat_formats import write_marked_model
 from tests.hub import first_served
 from tests.loops import LOOPS, use_loop
-from tests.markup import write_marked_model
 from tests.vision import write_idefics3
 
 # Most tests compare replies exactly, which holds only on the CPU. So a GPU is hidden, and Triton

@@ -1,7 +1,7 @@
 import re
 from pathlib import Path
 
-from tercet_server.settings import Settings, flag_of
+from tercet_server.cli.settings import Settings, flag_of
 
 ROOT = Path(__file__).parent.parent
 

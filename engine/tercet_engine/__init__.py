@@ -1,10 +1,13 @@
 """Tokens in, tokens out: a model, served to many Trio tasks at once. Start at `open_engine`."""
 
-from tercet_engine.chat import IMAGE, Chat
-from tercet_engine.constraints import Constraint, JsonSchema, OneOf, Regex
 from tercet_engine.embedding.inputs import Embeddings
 from tercet_engine.engine import Engine
-from tercet_engine.errors import (
+from tercet_engine.opening import open_engine, release_memory
+from tercet_engine.scheduler.scheduler import Statistics
+from tercet_engine.stream import Stream, Usage
+from tercet_engine.types.chat import IMAGE, Chat
+from tercet_engine.types.constraints import Constraint, JsonSchema, OneOf, Regex
+from tercet_engine.types.errors import (
     ContextLengthError,
     EngineError,
     EngineStoppedError,
@@ -13,12 +16,9 @@ from tercet_engine.errors import (
     LoadError,
     OverloadedError,
 )
-from tercet_engine.opening import open_engine, release_memory
-from tercet_engine.pieces import Logprob, Part, Piece, Reasoning, Text, ToolCall
-from tercet_engine.sampling import Sampling
-from tercet_engine.scheduling.scheduler import Statistics
-from tercet_engine.stream import Stream, Usage
-from tercet_engine.tools import Tool, Tools
+from tercet_engine.types.pieces import Logprob, Part, Piece, Reasoning, Text, ToolCall
+from tercet_engine.types.sampling import Sampling
+from tercet_engine.types.tools import Tool, Tools
 
 __all__ = [
     "IMAGE",

@@ -6,16 +6,16 @@ from typing import Any, TypeVar
 
 import trio
 
-from tercet_engine.chat import Chat
 from tercet_engine.embedding.inputs import Embeddings, EmbeddingText
-from tercet_engine.errors import GenerationError, InvalidRequestError
-from tercet_engine.plan import Failure
-from tercet_engine.prompts import ModelText, Prompt, check_ids, param_of
-from tercet_engine.replies import Replies
-from tercet_engine.sampling import Sampling
-from tercet_engine.scheduling.scheduler import Statistics
-from tercet_engine.stepping.bridge import Bridge
+from tercet_engine.inputs.processor import Replies
+from tercet_engine.inputs.prompts import ModelText, Prompt, check_ids, param_of
+from tercet_engine.runtime.bridge import Bridge
+from tercet_engine.scheduler.scheduler import Statistics
 from tercet_engine.stream import Stream
+from tercet_engine.types.chat import Chat
+from tercet_engine.types.errors import GenerationError, InvalidRequestError
+from tercet_engine.types.plan import Failure
+from tercet_engine.types.sampling import Sampling
 
 MAX_TOKENIZED_CHARACTERS = 2**21
 _TEXT_THREADS = 8

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Literal
 import trio
 
 from tercet_engine.engine import Engine
-from tercet_engine.loading.options import Options
-from tercet_engine.stepping.bridge import Bridge
+from tercet_engine.runtime.bridge import Bridge
+from tercet_engine.types.options import Options
 
 if TYPE_CHECKING:
-    from tercet_engine.loading.preparing import Prepared
+    from tercet_engine.loading.loader import Prepared
 
 _BITS = {None: None, "int8": 8, "int4": 4}
 
@@ -90,7 +90,7 @@ async def open_engine(
     async with _own_nursery() as nursery:
         supervisor = None
         if tp > 1 or isolate or ray:
-            from tercet_engine.parallel.supervisor import Supervisor
+            from tercet_engine.distributed.supervisor import Supervisor
 
             supervisor = Supervisor(prepared.recipe, prepared.ranks, options, ray, step_timeout)
             loaded = prepared.assemble(await nursery.start(supervisor.run), supervisor.device)
@@ -118,7 +118,7 @@ async def open_engine(
 
 def _prepare(model: str, options: Options) -> "Prepared":
     # Importing torch takes seconds, in which a server should already answer health checks.
-    from tercet_engine.loading.preparing import prepare
+    from tercet_engine.loading.loader import prepare
 
     return prepare(model, options)
 

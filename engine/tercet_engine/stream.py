@@ -6,11 +6,11 @@ from typing import Self
 
 import trio
 
-from tercet_engine.choice import Choice
-from tercet_engine.errors import GenerationError
-from tercet_engine.pieces import Piece
-from tercet_engine.plan import Failure, Output
-from tercet_engine.stepping.lease import Lease
+from tercet_engine.outputs.processor import Choice
+from tercet_engine.runtime.lease import Lease
+from tercet_engine.types.errors import GenerationError
+from tercet_engine.types.pieces import Piece
+from tercet_engine.types.plan import Failure, Output
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,6 @@
 """Sockets, wire formats and text. Run it with `tercet serve`, or give `app` to Hypercorn."""
 
-from tercet_server.process import HypercornApp
+from tercet_server.cli.serve import HypercornApp
 
 app = HypercornApp()
 """For `hypercorn -k trio tercet_server:app`. Its settings come from the environment."""

@@ -8,12 +8,12 @@ import trio
 from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, Scope
 from werkzeug.datastructures import Headers
 
-from tercet_server.access import Access
 from tercet_server.api import create_routes
-from tercet_server.body import read_body
-from tercet_server.call import SCOPE_KEY, Call
-from tercet_server.errors import ApiError
-from tercet_server.service import Service
+from tercet_server.api.common.state import SCOPE_KEY, Call
+from tercet_server.http.access import Access
+from tercet_server.http.body import read_body
+from tercet_server.http.errors import ApiError
+from tercet_server.requests.tracker import Service
 
 
 class Application:

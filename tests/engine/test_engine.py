@@ -19,7 +19,7 @@ from tercet_engine import (
     Sampling,
     open_engine,
 )
-from tercet_engine.stepping.lease import CREDIT
+from tercet_engine.runtime.lease import CREDIT
 from tests.helpers import complete, together, until
 
 GREEDY = {"temperature": 0, "max_tokens": 30, "ignore_eos": True}
@@ -231,7 +231,7 @@ async def test_closing_the_engine_ends_the_requests_of_other_tasks(tiny):
 
 
 def test_importing_the_packages_does_not_import_torch():
-    check = "import sys, tercet_server.cli; sys.exit('torch' in sys.modules)"
+    check = "import sys, tercet_server.cli.commands; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
 
 

@@ -10,11 +10,11 @@ from hypercorn.config import Config
 
 from bench.client import fetch, open_request
 from bench.transports import CHAT
-from tercet_server.access import Access
 from tercet_server.application import Application
-from tercet_server.connection import install_connections
-from tercet_server.service import Service
-from tercet_server.settings import Settings
+from tercet_server.cli.settings import Settings
+from tercet_server.http.access import Access
+from tercet_server.http.connection import install_connections
+from tercet_server.requests.tracker import Service
 
 HYPERCORN = (sys.executable, "-m", "hypercorn", "-k", "trio", "tercet_server:app")
 

@@ -7,8 +7,8 @@ from typing import Any, Protocol, TypeAlias
 import torch
 
 from tercet_engine.embedding.modules import Modules
-from tercet_engine.plan import Chunk, Failure, Plan
-from tercet_engine.stepping.device import plain_errors, wait_for_device
+from tercet_engine.runtime.device import plain_errors, wait_for_device
+from tercet_engine.types.plan import Chunk, Failure, Plan
 from tercet_kernels.interface import Backend
 
 _PADDING_A_PASS = 64  # rows that cost about as much as another pass does

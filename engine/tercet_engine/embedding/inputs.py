@@ -6,11 +6,11 @@ from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from tercet_engine.errors import ContextLengthError, InvalidRequestError
-from tercet_engine.plan import Request
-from tercet_engine.prompts import check_ids
-from tercet_engine.sampling import Sampling
-from tercet_engine.tokenizer import Tokenizer
+from tercet_engine.inputs.prompts import check_ids
+from tercet_engine.inputs.tokenizer import Tokenizer
+from tercet_engine.types.errors import ContextLengthError, InvalidRequestError
+from tercet_engine.types.plan import Request
+from tercet_engine.types.sampling import Sampling
 
 _NO_SAMPLING = Sampling()
 _CHARACTERS_A_TOKEN = 64  # far more than any text has

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tercet_engine.errors import LoadError
 from tercet_engine.models.checkpoint import Checkpoint
-from tercet_engine.models.weights import Weights
+from tercet_engine.models.weights.safetensors import Weights
+from tercet_engine.types.errors import LoadError
 
 # Each takes one input's states, `[tokens, hidden]`. In the order that the older configs imply.
 _POOLINGS: Mapping[str, Callable[[Tensor], Tensor]] = {

@@ -12,9 +12,9 @@ from weakref import WeakValueDictionary
 import trio
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from tercet_engine.errors import InvalidRequestError
 from tercet_engine.grammar.vocabulary import explain
-from tercet_engine.plan import Grammar
+from tercet_engine.types.errors import InvalidRequestError
+from tercet_engine.types.plan import Grammar
 
 MAX_SECONDS = 5
 MAX_CHARACTERS = 2**19
@@ -77,7 +77,7 @@ class Compiler:
             return attempt.outcome
 
     async def _compile(self, text: str) -> LLMatcher | str:
-        program = Path(__file__).with_name("trial.py")
+        program = Path(__file__).with_name("compile_check.py")
         trial = await trio.run_process(
             [sys.executable, "-P", program, str(math.ceil(MAX_SECONDS) + 1)],
             stdin=text.encode(errors="replace"),

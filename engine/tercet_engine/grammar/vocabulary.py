@@ -5,7 +5,7 @@ from collections.abc import Collection, Container, Mapping
 
 from llguidance import LLMatcher, LLTokenizer
 
-from tercet_engine.tokenizer import Tokenizer
+from tercet_engine.inputs.tokenizer import Tokenizer
 
 
 class Vocabulary:

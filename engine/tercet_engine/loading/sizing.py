@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import torch
 
-from tercet_engine.errors import LoadError
 from tercet_engine.loading.machine import available_memory
-from tercet_engine.plan import Chunk, Request
-from tercet_engine.sampling import MAX_LOGPROBS, Sampling
-from tercet_engine.stepping.device import LocalDevice, Model
-from tercet_engine.stepping.runner import ModelRunner
+from tercet_engine.runtime.device import LocalDevice, Model
+from tercet_engine.runtime.runner import ModelRunner
+from tercet_engine.types.errors import LoadError
+from tercet_engine.types.plan import Chunk, Request
+from tercet_engine.types.sampling import MAX_LOGPROBS, Sampling
 from tercet_kernels.cpu.memory import trim_heap
 from tercet_kernels.interface import BLOCK_SIZE, Backend, CacheShape, Capacity
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from tercet_engine.errors import LoadError
 from tercet_engine.models.checkpoint import find_file, read_json
-from tercet_engine.models.weights import Weights, decoder_name
+from tercet_engine.models.weights.safetensors import Weights, decoder_name
+from tercet_engine.types.errors import LoadError
 
 _PREFIX = "base_model.model."
 # Each of these changes what an adapter computes, in a way that its tensors do not show.

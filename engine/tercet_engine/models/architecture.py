@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from tercet_engine.models.packed import Packing
+from tercet_engine.models.weights.awq_gptq import Packing
 from tercet_kernels.quantized import bytes_a_weight
 
 TABLE_BITS = 8

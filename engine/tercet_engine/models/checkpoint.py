@@ -11,7 +11,7 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
-from tercet_engine.errors import LoadError, one_line
+from tercet_engine.types.errors import LoadError, one_line
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"

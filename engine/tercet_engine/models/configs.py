@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING
 
-from tercet_engine.errors import LoadError
+from tercet_engine.types.errors import LoadError
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from tercet_engine.models.architecture import Architecture
-from tercet_engine.models.shares import Share
+from tercet_engine.models.shard import Share
 from tercet_kernels.interface import Cache, CacheShape, Matrix, Operations, Rows, Stack
 
 

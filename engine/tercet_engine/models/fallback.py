@@ -15,10 +15,10 @@ import transformers
 from torch import Tensor
 from torch.nn import functional
 
-from tercet_engine.errors import LoadError, as_load_error
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.configs import read_config, usable_positions, windows_of
 from tercet_engine.models.pretrained import load_pretrained
+from tercet_engine.types.errors import LoadError, as_load_error
 from tercet_kernels.interface import Backend, Batch, CacheShape, Span
 from tercet_kernels.reference.operations import EagerOperations
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from tercet_engine.errors import LoadError, one_line
 from tercet_engine.models.architecture import Architecture, Experts, Layout
 from tercet_engine.models.configs import read_config, usable_positions, windows_of
-from tercet_engine.models.packed import read_packing
+from tercet_engine.models.weights.awq_gptq import read_packing
+from tercet_engine.types.errors import LoadError, one_line
 
 
 @dataclass(frozen=True, kw_only=True)

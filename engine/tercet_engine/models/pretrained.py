@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from tercet_engine.errors import LoadError
 from tercet_engine.models.checkpoint import Checkpoint
-from tercet_engine.models.weights import Weights
+from tercet_engine.models.weights.safetensors import Weights
+from tercet_engine.types.errors import LoadError
 from tercet_kernels.interface import Backend
 
 

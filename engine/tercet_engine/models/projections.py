@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tercet_engine.errors import LoadError
 from tercet_engine.models.adapters import Adapter
 from tercet_engine.models.decoder import Projection
-from tercet_engine.models.packed import Packing, read_packed
-from tercet_engine.models.shares import Share
-from tercet_engine.models.weights import Weights
+from tercet_engine.models.shard import Share
+from tercet_engine.models.weights.awq_gptq import Packing, read_packed
+from tercet_engine.models.weights.safetensors import Weights
+from tercet_engine.types.errors import LoadError
 from tercet_kernels.interface import Backend, Stack, Weight
 from tercet_kernels.quantized import Quantized, joined, quantize
 

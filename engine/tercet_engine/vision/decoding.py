@@ -4,7 +4,7 @@ import io
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from tercet_engine.errors import one_line
+from tercet_engine.types.errors import one_line
 
 MAX_PIXELS = 64_000_000  # a phone's largest photographs have 50 million
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")

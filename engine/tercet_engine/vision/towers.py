@@ -12,10 +12,10 @@ import transformers
 from PIL import Image
 from torch import Tensor
 
-from tercet_engine.errors import LoadError, as_load_error
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.configs import read_config
-from tercet_engine.models.weights import Weights
+from tercet_engine.models.weights.safetensors import Weights
+from tercet_engine.types.errors import LoadError, as_load_error
 
 
 class Tower(ABC):

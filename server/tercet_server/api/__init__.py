@@ -5,22 +5,15 @@ from quart_trio import QuartTrio
 from werkzeug.exceptions import MethodNotAllowed, NotFound
 from werkzeug.routing import WebsocketMismatch
 
-from tercet_server.api import (
-    admin,
-    chat,
-    chat_socket,
-    completions,
-    embeddings,
-    openapi,
-    status,
-    tokens,
-)
+from tercet_server.api import admin, openapi, status
+from tercet_server.api import tokenize as tokens
 from tercet_server.api.anthropic import routes as anthropic
-from tercet_server.api.responses import routes as responses
-from tercet_server.api.responses import socket as responses_socket
-from tercet_server.api.wire import json_response
-from tercet_server.call import current_call
-from tercet_server.errors import api_error
+from tercet_server.api.common.rendering import json_response
+from tercet_server.api.common.state import current_call
+from tercet_server.api.openai import chat, chat_socket, completions, embeddings
+from tercet_server.api.openai.responses import routes as responses
+from tercet_server.api.openai.responses import socket as responses_socket
+from tercet_server.http.errors import api_error
 from tercet_server.ui import routes as ui
 
 

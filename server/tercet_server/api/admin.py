@@ -6,15 +6,15 @@ import trio
 from pydantic import ConfigDict, Field, model_validator
 from quart import Blueprint, Response
 
-from tercet_server.api.parsing import parse_body
+from tercet_server.api.common.parsing import parse_body
+from tercet_server.api.common.rendering import Json, json_response
+from tercet_server.api.common.state import current_call
 from tercet_server.api.status import card
-from tercet_server.api.wire import Json, json_response
-from tercet_server.call import current_call
-from tercet_server.errors import ApiError, invalid
-from tercet_server.model import Model
-from tercet_server.record import Record
-from tercet_server.registry import NameTakenError, Served
-from tercet_server.settings import ModelSettings, SettingsError
+from tercet_server.cli.settings import ModelSettings, SettingsError
+from tercet_server.http.errors import ApiError, invalid
+from tercet_server.models.registry import NameTakenError, Served
+from tercet_server.models.served import Model
+from tercet_server.requests.stats import Record
 
 blueprint = Blueprint("admin", __name__, url_prefix="/admin")
 

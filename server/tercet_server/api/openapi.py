@@ -10,12 +10,12 @@ from quart import Blueprint, Quart, Response, current_app
 
 from tercet_server.api.admin import LoadRequest
 from tercet_server.api.anthropic.request import MessagesRequest
-from tercet_server.api.chat_request import ChatRequest
-from tercet_server.api.completions import CompletionRequest
-from tercet_server.api.embeddings import EmbeddingRequest
-from tercet_server.api.responses.request import ResponsesRequest
-from tercet_server.api.tokens import DetokenizeRequest, TokenizeRequest
-from tercet_server.api.wire import Json, encode, json_response
+from tercet_server.api.common.rendering import Json, encode, json_response
+from tercet_server.api.openai.chat_request import ChatRequest
+from tercet_server.api.openai.completions import CompletionRequest
+from tercet_server.api.openai.embeddings import EmbeddingRequest
+from tercet_server.api.openai.responses.request import ResponsesRequest
+from tercet_server.api.tokenize import DetokenizeRequest, TokenizeRequest
 
 blueprint = Blueprint("openapi", __name__)
 

@@ -6,9 +6,9 @@ from prometheus_client.exposition import choose_encoder
 from quart import Blueprint, Response, request
 
 from tercet_engine import Engine
-from tercet_server.api.wire import Json, json_response
-from tercet_server.call import current_call
-from tercet_server.registry import Served
+from tercet_server.api.common.rendering import Json, json_response
+from tercet_server.api.common.state import current_call
+from tercet_server.models.registry import Served
 
 blueprint = Blueprint("status", __name__)
 

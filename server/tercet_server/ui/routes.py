@@ -6,11 +6,11 @@ from importlib import resources
 from quart import Blueprint, Response
 from werkzeug.exceptions import NotFound
 
+from tercet_server.api.common.rendering import Json, json_response
+from tercet_server.api.common.state import current_call
 from tercet_server.api.status import capabilities
-from tercet_server.api.wire import Json, json_response
-from tercet_server.call import current_call
-from tercet_server.metrics import Metrics
-from tercet_server.model import Model
+from tercet_server.models.served import Model
+from tercet_server.telemetry.metrics import Metrics
 
 blueprint = Blueprint("ui", __name__)
 

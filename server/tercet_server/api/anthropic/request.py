@@ -5,13 +5,18 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from tercet_server.api.constraints import Format
-from tercet_server.api.content import AsParts, Part, Transcript, required, text_of
-from tercet_server.api.conversation import MAX_MESSAGES, ONE_REPLY, ConversationRequest, Thinking
-from tercet_server.api.fields import Lenient, OneOrMany, Word
-from tercet_server.api.parsing import validated
-from tercet_server.errors import unsupported
-from tercet_server.generation import Job
+from tercet_server.api.common.constraints import Format
+from tercet_server.api.common.content import AsParts, Part, Transcript, required, text_of
+from tercet_server.api.common.conversation import (
+    MAX_MESSAGES,
+    ONE_REPLY,
+    ConversationRequest,
+    Thinking,
+)
+from tercet_server.api.common.fields import Lenient, OneOrMany, Word
+from tercet_server.api.common.parsing import validated
+from tercet_server.http.errors import unsupported
+from tercet_server.requests.generation import Job
 
 
 class Block(Part):

@@ -3,11 +3,11 @@
 from quart import Blueprint, Response
 
 from tercet_engine import Chat
-from tercet_server.api.anthropic.events import MessagesDialect
+from tercet_server.api.anthropic.renderer import MessagesDialect
 from tercet_server.api.anthropic.request import MessagesRequest
-from tercet_server.api.parsing import parse_request
-from tercet_server.api.wire import json_response, respond
-from tercet_server.call import current_call
+from tercet_server.api.common.parsing import parse_request
+from tercet_server.api.common.rendering import json_response, respond
+from tercet_server.api.common.state import current_call
 
 blueprint = Blueprint("anthropic", __name__)
 

@@ -1,0 +1,153 @@
+"""A model's workers, as the step thread sees them: one device, at the far end of some sockets."""
+
+import socket
+import threading
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from multiprocessing.connection import wait
+from typing import Any, NamedTuple
+
+import torch
+
+from tercet_engine.distributed import wire
+from tercet_engine.embedding.encoder import Vectors
+from tercet_engine.loading.placement import Recipe, Seat
+from tercet_engine.models.shard import Share
+from tercet_engine.types.plan import Plan, WorkersLostError
+from tercet_kernels.interface import Batch, Draw, ReadySamples, Sample, Samples
+
+
+class Worker(NamedTuple):
+    name: str
+    host: str
+    """Where the other workers reach it."""
+    gpu: int
+    calls: socket.socket
+    reports: socket.socket
+
+
+class Group:
+    """Calls the methods of each worker's `Rank`. The calls block."""
+
+    def __init__(self, workers: Sequence[Worker]) -> None:
+        self._workers = workers
+        self._in_use = threading.Lock()
+
+    def load(self, recipe: Recipe) -> set[tuple[bytes, str]]:
+        """Returns the fingerprints of the workers' weights, with the kinds of their devices."""
+        workers, hosts = self._workers, Counter(worker.host for worker in self._workers)
+        seats = [Seat(Share(i, len(workers)), hosts[w.host], w.gpu) for i, w in enumerate(workers)]
+        return set(self._ask_each("load", [(recipe, seat) for seat in seats]))
+
+    def start(self, facts: Any | None) -> Any:
+        """Returns the facts, which are measured unless an earlier group's are given."""
+        workers = self._workers
+        if len(workers) > 1:
+            store = workers[0].host, self.ask("open_store", workers[0].host)
+            self._ask_each("join", [(store, worker.host) for worker in workers])
+        facts = facts or min(self._ask_each("measure", [()] * len(workers)))
+        self._ask_each("start", [(facts,)] * len(workers))
+        return facts
+
+    def tell(self, method: str, *arguments: object, everyone: bool = False) -> None:
+        """Have the first worker do something, or `everyone`, with no wait for it."""
+        message = wire.frame((method, arguments, False))
+        for worker in self._workers if everyone else self._workers[:1]:
+            with self._calling(worker):
+                worker.calls.sendall(message)
+
+    def ask(self, method: str, *arguments: object) -> Any:
+        """The first worker's answer."""
+        return self._ask_each(method, [arguments])[0]
+
+    def close(self) -> None:
+        """Calls fail from now on, even one that another thread is waiting in."""
+        for worker in self._workers:
+            _cut(worker)
+        with self._in_use:  # or a call might write to a descriptor that has been used again
+            for worker in self._workers:
+                worker.calls.close()
+
+    def _ask_each(self, method: str, arguments: Sequence[tuple[object, ...]]) -> list[Any]:
+        """The first error is raised at once, as the other ranks may be waiting for that one."""
+        waiting, answers = list(self._workers[: len(arguments)]), []
+        for worker, its_arguments in zip(waiting, arguments, strict=True):
+            with self._calling(worker):
+                worker.calls.sendall(wire.frame((method, its_arguments, True)))
+        while waiting:
+            waiting.remove(worker := self._first_to_answer(waiting))
+            with self._calling(worker):
+                answers.append(wire.receive(worker.calls))
+            if isinstance(answers[-1], Exception):
+                raise answers[-1]
+        return answers
+
+    def _first_to_answer(self, workers: Sequence[Worker]) -> Worker:
+        if len(workers) == 1:
+            return workers[0]
+        with self._calling(workers[0]):
+            ready = wait([worker.calls for worker in workers])
+        return next(worker for worker in workers if worker.calls in ready)
+
+    @contextmanager
+    def _calling(self, worker: Worker) -> Iterator[None]:
+        with self._in_use:
+            try:
+                yield
+            except (OSError, ValueError) as error:  # the second is for a socket that is closed
+                _cut(worker)  # which its supervisor sees
+                raise WorkersLostError(f"{worker.name} has ended") from error
+
+
+def _cut(worker: Worker) -> None:
+    for connection in worker.calls, worker.reports:
+        with suppress(OSError):
+            connection.shutdown(socket.SHUT_RDWR)
+
+
+class RemoteDevice:
+    """A `Device` and an `Embedder`. Its group is replaced when the workers are."""
+
+    group: Group
+
+    def attach(self, group: Group) -> None:
+        self.group = group
+        self._sent: dict[int, Sequence[int]] = {}  # each entry keeps its id taken
+
+    def forward(self, batch: Batch) -> None:
+        rows = batch.carried.rows if batch.carried else {}  # the worker has their samples
+        self.group.tell("forward", replace(batch, carried=None), rows, everyone=True)
+
+    def sample(self, draws: Sequence[Draw]) -> Samples:
+        # A repetition penalty needs the whole prompt in every step, but it is sent only once.
+        prompts = {id(draw.prompt): draw.prompt for draw in draws}
+        new = {key: prompt for key, prompt in prompts.items() if key not in self._sent}
+        bare = [replace(draw, prompt=()) if draw.prompt else draw for draw in draws]
+        self.group.tell("sample", bare, [id(draw.prompt) for draw in draws], new)
+        self._sent = prompts
+        return _RemoteSamples(self.group)
+
+    def see(self, stage: int, x: torch.Tensor) -> Any:
+        return self.group.ask("see", stage, x)
+
+    def embed(self, plan: Plan) -> Vectors:
+        vectors: Vectors = self.group.ask("embed", plan)
+        return vectors
+
+    def synchronize(self) -> None:
+        self.group.ask("synchronize")
+
+
+@dataclass(frozen=True)
+class _RemoteSamples:
+    group: Group
+
+    @property
+    def token_ids(self) -> torch.Tensor:
+        return ReadySamples(self.wait()).token_ids
+
+    def wait(self) -> list[Sample | None]:
+        samples: list[Sample | None] = self.group.ask("collect")
+        return samples

@@ -1,0 +1,114 @@
+"""What a worker can be asked to do: load its share of a model, and compute its part of a step."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from tercet_engine.loading.generator import GeneratorRecipe
+from tercet_engine.loading.placement import Recipe, Seat
+from tercet_engine.models import collectives
+from tercet_engine.models.shard import Tokens
+from tercet_engine.runtime.device import plain_errors
+from tercet_engine.types.errors import one_line
+from tercet_engine.types.plan import DeviceLostError, Plan
+from tercet_kernels.interface import Batch, Carried, Draw, Sample, Samples
+
+
+class Rank:
+    """Every rank computes a forward pass. Only the first samples, sees and embeds."""
+
+    def __init__(self) -> None:
+        self._tokens: Tokens | None = None
+        self._samples: Samples | None = None
+        self._prompts: dict[int, Sequence[int]] = {}
+        self._error: Exception | None = None  # from a call that has no answer
+
+    def load(self, recipe: Recipe, seat: Seat) -> tuple[bytes, str]:
+        self._share = seat.share
+        self._resident = recipe.load(seat)
+        if isinstance(recipe, GeneratorRecipe) and seat.share.size > 1:
+            self._tokens = Tokens(seat.share, recipe.shape.vocabulary)
+        return self._resident.checkpoint.fingerprint(), self._resident.backend.device.type
+
+    def open_store(self, host: str) -> int:
+        self._store = collectives.open_store(host)
+        return self._store.port
+
+    def join(self, store: tuple[str, int], host: str) -> None:
+        share, device = self._share, self._resident.backend.device
+        collectives.join(store, host, share.rank, share.size, device)
+
+    def measure(self) -> Any:
+        return self._resident.measure()
+
+    def start(self, facts: Any) -> None:
+        self._device = self._resident.start(facts)
+
+    def forward(self, batch: Batch, carried_rows: Mapping[int, int]) -> None:
+        with self._stepping():
+            if self._error is None:
+                carried = self._carried(carried_rows) if carried_rows else None
+                batch = replace(batch, carried=carried)
+                self._device.forward(self._tokens.of_batch(batch) if self._tokens else batch)
+
+    def sample(
+        self, draws: Sequence[Draw], keys: Sequence[int], new: Mapping[int, Sequence[int]]
+    ) -> None:
+        """Each key is for a draw's prompt, which is `new` unless the last call had it too."""
+        known = {**self._prompts, **new}
+        self._prompts = {key: known[key] for key in keys}
+        for draw, key in zip(draws, keys, strict=True):
+            draw.prompt = known[key]
+        with self._stepping():
+            if self._error is None:
+                self._samples = self._device.sample(draws)
+
+    def collect(self) -> list[Sample | None]:
+        if self._error is not None:
+            raise self._error
+        assert self._samples is not None
+        with plain_errors():
+            return self._samples.wait()
+
+    def see(self, stage: int, x: torch.Tensor) -> Any:
+        return self._device.see(stage, x).cpu()
+
+    def embed(self, plan: Plan) -> Any:
+        return self._device.embed(plan)
+
+    def synchronize(self) -> None:
+        self._error = None
+        self._device.synchronize()
+
+    def _carried(self, rows: Mapping[int, int]) -> Carried:
+        if self._tokens is None:
+            assert self._samples is not None
+            return Carried(self._samples, rows)
+        device, count = self._resident.backend.device, max(rows.values()) + 1
+        token_ids = torch.zeros(count, dtype=torch.int32, device=device)
+        if self._samples is not None:
+            token_ids.copy_(self._samples.token_ids[:count])
+        return Carried(_Told(self._tokens.of_tensor(collectives.from_first(token_ids))), rows)
+
+    @contextmanager
+    def _stepping(self) -> Iterator[None]:
+        try:
+            with plain_errors():
+                yield
+        except Exception as error:
+            if self._share.size > 1:  # the others are left waiting for this one's part
+                raise DeviceLostError(f"its step failed: {one_line(error)}") from error
+            self._error = error
+
+
+@dataclass(frozen=True)
+class _Told:
+    """The first rank's picks, as `Samples`."""
+
+    token_ids: torch.Tensor
+
+    def wait(self) -> list[Sample | None]:
+        return [Sample(token_id, None, ()) for token_id in self.token_ids.tolist()]

@@ -1,0 +1,176 @@
+"""Keeps a model's workers running. At any fault, the whole group is replaced."""
+
+import json
+import logging
+import math
+import socket
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import trio
+
+from tercet_engine.distributed.group import Group, RemoteDevice, Worker
+from tercet_engine.distributed.launching import local_workers, ray_workers
+from tercet_engine.loading.placement import Recipe
+from tercet_engine.runtime.bridge import Bridge
+from tercet_engine.types.errors import LoadError, one_line
+from tercet_engine.types.options import Options
+from tercet_engine.types.plan import WorkersLostError
+
+logger = logging.getLogger(__name__)
+
+PAUSES = (0, 0, 1, 4)
+"""Seconds before each new group. One more failure in a row is the end of the model."""
+
+_PROVEN_SECONDS = 600  # an idle group that lasts this long also ends a run of failures
+_LEAST_SILENCE = 4  # importing torch can hold up a worker's pulse for seconds
+_STEPS_TO_START = 5  # in step timeouts: to meet, to compile kernels, and to capture graphs
+_LEAST_START_SECONDS = 30
+_LOOKS = 4
+
+
+class Supervisor:
+    def __init__(
+        self, recipe: Recipe, size: int, options: Options, ray: str | None, step_timeout: float
+    ) -> None:
+        self.device = RemoteDevice()
+        self.recovering = True
+        self._recipe, self._size, self._options, self._ray = recipe, size, options, ray
+        self._step_timeout = step_timeout
+        self._facts: Any = None
+        self._bridge: Bridge | None = None
+        self._hang = trio.Event()
+        self._failures = 0
+        self._progress = 0, 0  # steps and ended replies, at the last failure
+        self._identity: tuple[bytes, str] | None = None
+        self._start_seconds = max(_STEPS_TO_START * step_timeout, _LEAST_START_SECONDS)
+        self._load_seconds = math.inf  # the first load may be a download
+
+    def serve(self, bridge: Bridge) -> None:
+        """From now on the step thread has the device, and a hung step is the workers' fault."""
+        self._bridge, bridge.on_hang = bridge, self._on_hang
+
+    async def run(self, task_status: trio.TaskStatus[Any]) -> None:
+        """It has started, with the model's facts, once the first group has loaded.
+
+        Raises:
+            LoadError: if no group ever does.
+        """
+        while True:
+            try:
+                await self._hold_group(task_status)
+            except* Exception as faults:
+                fault = _first(faults)
+            if self._facts is None and isinstance(fault, LoadError):
+                raise fault
+            self._failures = 1 if self._has_served() else self._failures + 1
+            if self._failures > len(PAUSES):
+                break
+            logger.warning("replacing the workers: %s", one_line(fault))
+            await trio.sleep(PAUSES[self._failures - 1])
+        message = f"the workers failed {self._failures} times in a row; last, {one_line(fault)}"
+        if self._bridge is None:
+            raise LoadError(message) from fault
+        self._bridge.fail(WorkersLostError(message))
+
+    def _launch(self) -> AbstractAsyncContextManager[list[Worker]]:
+        if self._ray is None:
+            return local_workers(self._size)
+        return ray_workers(self._ray, self._size, self._options, self._step_timeout)
+
+    async def _hold_group(self, task_status: trio.TaskStatus[Any]) -> None:
+        """This ends only by raising, and by then the workers are gone."""
+        async with self._launch() as workers:
+            group = Group(workers)
+            logger.info("started %s", ", ".join(worker.name for worker in workers))
+            try:
+                async with trio.open_nursery() as nursery:
+                    for worker in workers:
+                        nursery.start_soon(self._listen, worker, worker is workers[0])
+                    await self._load(group, task_status)
+                    await self._wait_for_hang()
+            finally:
+                group.close()
+
+    async def _load(self, group: Group, task_status: trio.TaskStatus[Any]) -> None:
+        began, earlier = trio.current_time(), self._facts
+        identities = await _within(self._load_seconds, "load", partial(group.load, self._recipe))
+        if len(identities | {*filter(None, [self._identity])}) > 1:
+            raise LoadError(
+                "the weights or the kind of device differ between workers, or have changed"
+            )
+        seconds = trio.current_time() - began
+        self._facts = await _within(self._start_seconds, "start", partial(group.start, earlier))
+        if earlier is None:
+            [self._identity] = identities
+            self._load_seconds = self._start_seconds + 3 * seconds
+            # Or a cluster that has lost its GPUs would place the next group on CPUs.
+            self._options = replace(self._options, device=self._identity[1])
+        if self._bridge is None:
+            self.device.attach(group)
+        else:
+            self._bridge.resume(partial(self.device.attach, group))
+            logger.info("recovered")
+        if earlier is None:
+            task_status.started(self._facts)
+
+    async def _wait_for_hang(self) -> None:
+        self.recovering, self._hang = False, trio.Event()
+        try:
+            with trio.move_on_after(_PROVEN_SECONDS):
+                await self._hang.wait()
+            if not self._hang.is_set():
+                self._failures = 0
+                await self._hang.wait()
+        finally:
+            self.recovering = True
+        raise WorkersLostError(f"a step took over {self._step_timeout:g} s")
+
+    def _has_served(self) -> bool:
+        """Whether steps have run, and a reply has ended, since the last failure."""
+        if self._bridge is None:
+            return False
+        before, self._progress = (
+            self._progress,
+            (self._bridge.statistics.steps, self._bridge.replies_ended),
+        )
+        return all(now > then for now, then in zip(self._progress, before, strict=True))
+
+    def _on_hang(self, error: Exception) -> None:
+        self._hang.set()
+
+    async def _listen(self, worker: Worker, speaks_for_all: bool) -> None:
+        """Pass its log on, until it ends or falls silent."""
+        text = b""
+        while data := await self._hear(worker):
+            *lines, text = (text + data).split(b"\n")
+            for level, message in map(json.loads, filter(None, lines)):
+                if speaks_for_all or level >= logging.ERROR:
+                    logger.log(level, "%s: %s", worker.name, message)
+        raise WorkersLostError(f"{worker.name} has ended")
+
+    async def _hear(self, worker: Worker) -> bytes:
+        patience = max(self._step_timeout, _LEAST_SILENCE)
+        # It counts looks rather than seconds, so a server that was suspended blames nobody.
+        for _ in range(_LOOKS):
+            with trio.move_on_after(patience / _LOOKS):
+                await trio.lowlevel.wait_readable(worker.reports)
+                try:
+                    return worker.reports.recv(2**16, socket.MSG_DONTWAIT)
+                except OSError:
+                    return b""
+        raise WorkersLostError(f"{worker.name} has been silent for {patience:g} s")
+
+
+async def _within(seconds: float, what: str, work: Callable[[], Any]) -> Any:
+    """A worker's pulse goes on while its main thread hangs, so that needs a limit of its own."""
+    with trio.move_on_after(seconds):
+        return await trio.to_thread.run_sync(work, abandon_on_cancel=True)
+    raise WorkersLostError(f"they took over {seconds:.0f} s to {what}")
+
+
+def _first(error: Exception) -> Exception:
+    return _first(error.exceptions[0]) if isinstance(error, ExceptionGroup) else error

@@ -1,0 +1,87 @@
+"""Rewrites a conversation with tools into one that a template with tools can take."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from hashlib import blake2b
+from typing import Any
+
+from tercet_engine.formats.tool_calls import CallFormat
+from tercet_engine.types.chat import Message
+
+
+def for_template(messages: Sequence[Message], calls: CallFormat | None) -> list[Message]:
+    messages = tidy(messages)
+    if calls and calls.mistral_rules:
+        messages = [_with_short_ids(message) for message in _no_user_after_result(messages)]
+    return _one_call_a_turn(messages) if calls and calls.between is None else list(messages)
+
+
+def tidy(messages: Sequence[Message]) -> list[Message]:
+    """Templates want arguments as an object, and some want a result to name its tool."""
+    result: list[Message] = []
+    names: dict[Any, str] = {}
+    for message in messages:
+        if calls := [_with_object(call) for call in message.get("tool_calls") or ()]:
+            names |= {call.get("id"): call["function"]["name"] for call in calls}
+            message = {**message, "content": message.get("content") or "", "tool_calls": calls}
+        elif "tool_calls" in message:
+            message = {key: value for key, value in message.items() if key != "tool_calls"}
+        elif message.get("role") == "tool" and (name := names.get(message.get("tool_call_id"))):
+            message = {"name": name, **message}
+        result.append(message)
+    return result
+
+
+def _with_object(call: Message) -> Message:
+    arguments = call["function"].get("arguments") or {}
+    if isinstance(arguments, str):
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments.strip() or "{}", strict=False)
+    if not isinstance(arguments, dict):  # another server may have cut the call off
+        arguments = {} if arguments is None else {"arguments": arguments}
+    function = {"name": call["function"]["name"], "arguments": arguments}
+    return {**call, "type": "function", "function": function}
+
+
+def _with_short_ids(message: Message) -> Message:
+    def short(call_id: object) -> str:
+        return blake2b(repr(call_id).encode()).hexdigest()[:9]
+
+    if message.get("role") == "tool":
+        return {**message, "tool_call_id": short(message.get("tool_call_id"))}
+    calls = [{**call, "id": short(call.get("id"))} for call in message.get("tool_calls", ())]
+    return {**message, "tool_calls": calls} if calls else message
+
+
+def _no_user_after_result(messages: Sequence[Message]) -> list[Message]:
+    result: list[Message] = []
+    for message in messages:
+        if message.get("role") == "user" and result and result[-1].get("role") == "tool":
+            result[-1] = {
+                **result[-1],
+                "content": f"{result[-1]['content']}\n\n{message['content']}",
+            }
+        else:
+            result.append(message)
+    return result
+
+
+def _one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
+    """Each call goes just before its result, which a client may have sent in any order."""
+    result: list[Message] = []
+    waiting: list[Message] = []  # a turn for each call whose result has not yet come
+    for message in messages:
+        if message.get("role") != "tool":
+            result += waiting
+            calls = message.get("tool_calls", ())
+            turns = [message, *[{"role": "assistant", "content": ""}] * len(calls)]
+            waiting = [{**t, "tool_calls": [call]} for t, call in zip(turns, calls, strict=False)]
+            result += [] if calls else [message]
+            continue
+        if waiting:
+            ids = [turn["tool_calls"][0].get("id") for turn in waiting]
+            answered = message.get("tool_call_id")
+            result.append(waiting.pop(ids.index(answered) if answered in ids else 0))
+        result.append(message)
+    return result + waiting

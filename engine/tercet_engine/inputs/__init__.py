@@ -1,0 +1,1 @@
+"""From a prompt to tokens: the chat template, the tokenizer and the model's limits."""

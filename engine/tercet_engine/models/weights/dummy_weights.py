@@ -1,0 +1,38 @@
+"""What `--random-weights` uses in place of a checkpoint's files, so a config is enough."""
+
+import tokenizers
+import torch
+
+from tercet_engine.models.weights.safetensors import Weights
+
+STAND_IN_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+
+
+class RandomWeights(Weights):
+    """Any tensor that is asked for. Its scale keeps the activations finite, even in float16."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__([])
+        self._generator = torch.Generator(device).manual_seed(0)
+
+    def __contains__(self, name: str) -> bool:
+        return True
+
+    def read(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        tensor = torch.empty(shape, dtype=torch.bfloat16, device=self._generator.device)
+        if len(shape) == 1:
+            return tensor.fill_(0 if name.endswith("bias") else 1)
+        bound = (3 / shape[1]) ** 0.5
+        return tensor.uniform_(-bound, bound, generator=self._generator)
+
+
+def stand_in_tokenizer(vocabulary: int) -> tokenizers.Tokenizer:
+    """It reads text a byte at a time. Every other id is its own number, so replies stream."""
+    byte_level = tokenizers.pre_tokenizers.ByteLevel
+    names = [*sorted(byte_level.alphabet()), *(f"\u0120{n}" for n in range(256, vocabulary))]
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({name: index for index, name in enumerate(names)}, [])
+    )
+    tokenizer.pre_tokenizer = byte_level(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    return tokenizer

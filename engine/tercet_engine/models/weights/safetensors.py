@@ -1,0 +1,57 @@
+"""Reads tensors by name from safetensors files."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from copy import copy
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from tercet_engine.types.errors import LoadError, one_line
+
+
+class Weights:
+    def __init__(self, files: Iterable[Path]) -> None:
+        self._file_of: dict[str, tuple[safe_open, str]] = {}  # and the name that it has there
+        for path in files:
+            try:
+                file = safe_open(path, framework="pt")
+            except (OSError, SafetensorError) as error:
+                raise LoadError(f"cannot read {path}: {one_line(error)}") from error
+            self._file_of |= {name: (file, name) for name in file.keys()}  # noqa: SIM118
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._file_of
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._file_of)
+
+    def stored_name(self, name: str) -> str:
+        return self._file_of[name][1]
+
+    def renamed(self, rename: Callable[[str], str]) -> "Weights":
+        view = copy(self)
+        view._file_of = {rename(name): place for name, place in self._file_of.items()}
+        return view
+
+    def read(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """A view of the mapped file. It must have this shape, and be floats or else of `dtype`."""
+        if name not in self:
+            raise LoadError(f"the weights lack the tensor {name}")
+        file, name = self._file_of[name]
+        tensor: torch.Tensor = file.get_tensor(name)
+        if tensor.shape != shape:
+            raise LoadError(
+                f"the tensor {name} is {list(tensor.shape)}, but config.json implies {list(shape)}"
+            )
+        floats = tensor.is_floating_point() and tensor.itemsize >= 2
+        if tensor.dtype != dtype if dtype else not floats:
+            raise LoadError(f"the tensor {name} is {tensor.dtype}, and not {dtype or 'floats'}")
+        return tensor
+
+
+def decoder_name(name: str) -> str:
+    """The name that a vision model's tensor would have with no tower beside its decoder."""
+    rest = re.sub(r"^(model\.)?(text_model|language_model)\.(model\.)?", "", name)
+    return rest if rest == name or rest.startswith(("lm_head.", "output.")) else f"model.{rest}"

@@ -1,0 +1,1 @@
+"""The plain data that the stages pass to each other, and the errors."""

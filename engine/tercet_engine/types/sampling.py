@@ -1,0 +1,153 @@
+"""What a caller may ask of a reply, and the range of each setting."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from hashlib import blake2b
+from typing import Any
+
+from tercet_engine.types.constraints import Constraint, OneOf
+from tercet_engine.types.errors import InvalidRequestError
+
+MAX_CHOICES = 128
+MAX_LOGPROBS = 20
+MAX_BIASES = 4096
+MAX_STOPS = 256
+MAX_STOP_LENGTH = 1024
+
+_RANGES: Mapping[str, tuple[type, float, float]] = {
+    "max_tokens": (int, 0, math.inf),
+    "max_thinking_tokens": (int, 0, math.inf),
+    "min_tokens": (int, 0, math.inf),
+    "temperature": (float, 0, math.inf),
+    "top_k": (int, -1, math.inf),
+    "top_p": (float, 0, 1),
+    "min_p": (float, 0, 1),
+    "repetition_penalty": (float, 0.001, 1000),
+    "presence_penalty": (float, -2, 2),
+    "frequency_penalty": (float, -2, 2),
+    "seed": (int, -math.inf, math.inf),
+    "n": (int, 1, MAX_CHOICES),
+    "logprobs": (int, 0, MAX_LOGPROBS),
+}
+_MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Sampling:
+    """How to choose a reply's tokens, and when to end it.
+
+    `temperature`, `top_k`, `top_p`, `min_p` and `repetition_penalty` default to the model's
+    `generation_config.json`, and past that to no effect.
+
+    Raises:
+        InvalidRequestError: if a setting is out of range.
+    """
+
+    max_tokens: int | None = None
+    """None means the engine's `default_max_tokens`, and an early end to a reply that only loops.
+
+    A reply also ends at a full context.
+    """
+    min_tokens: int = 0
+    """Nothing stops the reply within this many tokens, but for `max_tokens` and the context."""
+    temperature: float | None = None
+    """0 always picks the likeliest token."""
+    top_k: int | None = None
+    """0 and -1 keep every token."""
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    """Scales down the logits of tokens in the prompt or the reply."""
+    presence_penalty: float = 0.0
+    """Taken off the logit of each token in the reply."""
+    frequency_penalty: float = 0.0
+    """Taken off the logit of a token each time that it is in the reply."""
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    n: int = 1
+    """How many replies to sample. They share the prompt's work."""
+    logprobs: int | None = None
+    """Report each token's logprob, and this many of the likeliest tokens in its place."""
+    stop: str | Sequence[str] = ()
+    """The reply ends before the first of these texts."""
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    """Go on past the model's own end tokens."""
+    constraint: Constraint | None = None
+    """The answer has this form if it ends with `stop`, which it does as soon as it is complete."""
+    max_thinking_tokens: int | None = None
+    """A model that is still reasoning after this many tokens is made to answer."""
+    echo: bool = False
+    """Begin each reply with the prompt's text and, with `logprobs`, those of the prompt's tokens.
+
+    `max_tokens` may then be 0.
+    """
+
+    def __post_init__(self) -> None:
+        if not self.echo and self.max_tokens is not None:
+            _check_number("max_tokens", self.max_tokens, int, 1, math.inf)
+        if isinstance(self.constraint, OneOf) and not self.constraint.texts:
+            raise InvalidRequestError("a choice needs at least one text", "constraint")
+        for name, (kind, low, high) in _RANGES.items():
+            if (value := getattr(self, name)) is not None:
+                _check_number(name, value, kind, low, high)
+        # Each of these is gone through for every token, at some cost to the whole batch.
+        for name, entries, limit in [
+            ("logit_bias", self.logit_bias, MAX_BIASES),
+            ("stop", self.stop_strings, MAX_STOPS),
+            ("stop_token_ids", self.stop_token_ids, MAX_STOPS),
+        ]:
+            if len(entries) > limit:
+                raise InvalidRequestError(f"{name} may hold at most {limit} entries", name)
+        for bias in self.logit_bias.values():
+            _check_number("logit_bias", bias, float, -math.inf, math.inf)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise InvalidRequestError(
+                f"min_tokens is {self.min_tokens}, more than max_tokens ({self.max_tokens})",
+                "min_tokens",
+            )
+        if any(len(stop) > MAX_STOP_LENGTH for stop in self.stop_strings):
+            raise InvalidRequestError(
+                f"a stop string may have at most {MAX_STOP_LENGTH} characters", "stop"
+            )
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.echo and self.logprobs is not None
+
+    @property
+    def stop_strings(self) -> list[str]:
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        return [stop for stop in stops if stop]
+
+
+def _check_number(name: str, value: object, kind: type, low: float, high: float) -> None:
+    if not isinstance(value, int | float) or (kind is int and not isinstance(value, int)):
+        wanted = "an integer" if kind is int else "a number"
+    elif value != value:
+        wanted = "a number"
+    elif not low <= value <= high:
+        wanted = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+    else:
+        return
+    raise InvalidRequestError(f"{name} must be {wanted}, not {value!r:.40}", name)
+
+
+def model_defaults(generation_config: Mapping[str, Any]) -> Sampling:
+    """The settings that a model's `generation_config.json` recommends."""
+    settings: dict[str, Any] = {name: generation_config.get(name) for name in _MODEL_DEFAULTS}
+    if generation_config.get("do_sample") is False:
+        settings["temperature"] = 0
+    return Sampling(**settings)
+
+
+def with_defaults(sampling: Sampling, defaults: Sampling) -> Sampling:
+    unset = [name for name in _MODEL_DEFAULTS if getattr(sampling, name) is None]
+    return replace(sampling, **{name: getattr(defaults, name) for name in unset})
+
+
+def keyed_bits(seed: int, key: int) -> int:
+    """52 random bits that depend only on the two numbers."""
+    digest = blake2b((seed % 2**64).to_bytes(8) + key.to_bytes(8), digest_size=8).digest()
+    return int.from_bytes(digest) >> 12

@@ -1,0 +1,124 @@
+"""A reply in Anthropic's Messages API."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import ClassVar
+
+from tercet_engine import Part, Piece, Reasoning, Text, ToolCall
+from tercet_server.api.anthropic.request import MessagesRequest
+from tercet_server.api.common.rendering import Json, encode
+from tercet_server.api.openai.chat import new_call_id
+from tercet_server.http.errors import ApiError
+from tercet_server.requests.generation import Generation
+
+_SIGNATURE = "unsigned"  # nothing checks it, but some clients drop a thought that has none
+
+
+class MessagesDialect:
+    names_events: ClassVar = True
+
+    def __init__(self, request: MessagesRequest, generation: Generation) -> None:
+        self._generation = generation
+        self._shows_thinking = not (request.thinking and request.thinking.display == "omitted")
+        self._reports_cache = request.asks_for_caching
+        self._last: Piece | None = None
+        self._index = -1
+        self._open: type[Part] | None = None
+
+    async def whole(self, replies: Sequence[Piece]) -> bytes:
+        [reply] = replies
+        content = [self._block(part) for part in reply.parts or [Text("")]]
+        return encode(self._message(content) | _stop(reply))
+
+    def events(self, piece: Piece) -> Iterator[Json]:
+        if self._last is None:
+            yield {"type": "message_start", "message": self._message([])}
+        self._last = piece
+        for part in piece.parts:
+            yield from self._part(part)
+
+    def ending(self) -> Iterator[Json]:
+        assert self._last is not None
+        if self._index < 0:
+            yield from self._part(Text(""))
+        yield from self._close()
+        yield {"type": "message_delta", "delta": _stop(self._last), "usage": self._usage()}
+        yield {"type": "message_stop"}
+
+    def failure(self, error: ApiError) -> list[Json]:
+        return [error.anthropic_body]
+
+    def _part(self, part: Part) -> Iterator[Json]:
+        if type(part) is not self._open:
+            yield from self._close()
+            self._index, self._open = self._index + 1, type(part)
+            empty = ToolCall(part.name, "{}") if isinstance(part, ToolCall) else type(part)("")
+            block = self._block(empty) | ({"signature": ""} if self._open is Reasoning else {})
+            yield {"type": "content_block_start", "index": self._index, "content_block": block}
+        match part:
+            case Text(text):
+                yield self._delta("text_delta", text=text)
+            case Reasoning(text) if self._shows_thinking:
+                yield self._delta("thinking_delta", thinking=text)
+            case ToolCall(_, arguments):
+                yield self._delta("input_json_delta", partial_json=arguments)
+                yield from self._close()
+
+    def _close(self) -> Iterator[Json]:
+        if self._open is Reasoning:
+            yield self._delta("signature_delta", signature=_SIGNATURE)
+        if self._open is not None:
+            yield {"type": "content_block_stop", "index": self._index}
+        self._open = None
+
+    def _delta(self, kind: str, **fields: str) -> Json:
+        delta = {"type": kind, **fields}
+        return {"type": "content_block_delta", "index": self._index, "delta": delta}
+
+    def _block(self, part: Part) -> Json:
+        match part:
+            case Text(text):
+                return {"type": "text", "text": text}
+            case Reasoning(text):
+                thinking = text if self._shows_thinking else ""
+                return {"type": "thinking", "thinking": thinking, "signature": _SIGNATURE}
+        call = {"id": new_call_id("toolu"), "name": part.name, "input": json.loads(part.arguments)}
+        return {"type": "tool_use", **call}
+
+    def _message(self, content: list[Json]) -> Json:
+        return {
+            "id": f"msg_{self._generation.id}",
+            "type": "message",
+            "role": "assistant",
+            "model": self._generation.model,
+            "content": content,
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": self._usage(),
+        }
+
+    def _usage(self) -> Json:
+        usage = self._generation.usage
+        # `input_tokens` leaves out what was cached, which only a client that asks will expect.
+        cached = usage.cached_tokens if self._reports_cache else 0
+        return {
+            "input_tokens": usage.prompt_tokens - cached,
+            "cache_read_input_tokens": cached,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": usage.completion_tokens,
+        }
+
+
+def _stop(last: Piece) -> Json:
+    match last.finish_reason, last.stop_reason:
+        case "tool_calls", _:
+            reason = "tool_use"
+        case "stop", str(sequence):
+            return {"stop_reason": "stop_sequence", "stop_sequence": sequence}
+        case "stop", _:
+            reason = "end_turn"
+        case _, "context":
+            reason = "model_context_window_exceeded"
+        case _:
+            reason = "max_tokens"
+    return {"stop_reason": reason, "stop_sequence": None}

@@ -1,0 +1,1 @@
+"""What the APIs share: parsing, request fields, SSE and WebSockets."""

@@ -1,0 +1,133 @@
+"""The request fields that the chat APIs share: tools, reasoning and template variables."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+
+from pydantic import AliasChoices, Field
+
+from tercet_engine import Chat, Tool, Tools
+from tercet_server.api.common.content import required, without_images
+from tercet_server.api.common.fields import Integer, Lenient, Object, Refusals, Word, unwrapped
+from tercet_server.api.common.generation import GenerationRequest
+from tercet_server.api.common.rendering import Json
+from tercet_server.http.errors import invalid, unsupported
+from tercet_server.requests.generation import Job
+
+MAX_MESSAGES = 10_000
+
+ONE_REPLY: Refusals = {
+    "n": ("more than one reply in this API", (1,)),
+    "logprobs": ("this way of asking for logprobs", ()),
+    "return_token_ids": ("returning token ids in this API", ()),
+}
+"""What the APIs that have no choices refuse."""
+
+
+class _Function(Lenient):
+    type: Annotated[str, Word] = "function"
+    name: str | None = None
+    description: str = ""
+    parameters: Annotated[dict[str, Any], Object] = Field(
+        {}, validation_alias=AliasChoices("parameters", "input_schema")
+    )
+    strict: bool = False
+
+
+Function = Annotated[_Function, unwrapped("function")]
+
+
+class _ToolChoice(Lenient):
+    type: Annotated[str, Word] = "auto"
+    name: str | None = None
+    mode: Annotated[str, Word] = "auto"
+    tools: list[Function] = []
+    disable_parallel_tool_use: bool = False
+
+
+ToolChoice = Annotated[_ToolChoice, unwrapped("function", "allowed_tools")]
+
+
+class _Reasoning(Lenient):
+    effort: Annotated[str, Word] | None = None
+    max_tokens: Integer | None = Field(default=None, ge=0)
+    enabled: bool | None = None
+
+
+class _ThinkingConfig(Lenient):
+    type: Annotated[Literal["enabled", "adaptive", "between_tools", "disabled"], Word]
+    budget_tokens: Integer | None = Field(None, ge=0)
+    display: str | None = None
+
+
+class Thinking(NamedTuple):
+    """What a request says of reasoning. None leaves it to the model."""
+
+    enabled: bool | None
+    effort: str | None
+    budget: int | None
+
+
+class ConversationRequest(GenerationRequest):
+    refused: ClassVar[Refusals] = {**GenerationRequest.refused, "echo": ("echoing a chat", ())}
+    function_types: ClassVar[Sequence[str]] = ("function",)
+
+    tools: Annotated[list[Function], Field(fail_fast=True)] = []
+    tool_choice: ToolChoice = _ToolChoice()
+    parallel_tool_calls: bool = True
+    reasoning: _Reasoning = _Reasoning()
+    reasoning_effort: Annotated[str, Word] | None = None
+    thinking: _ThinkingConfig | None = None
+    enable_thinking: bool | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: Annotated[dict[str, Any], Object] = {}
+
+    def _chat_job(self, messages: list[Json], variables: Json, **own: Any) -> Job:
+        """`variables` are for the template, and `own` is as for `_job`."""
+        if len(messages) > MAX_MESSAGES:
+            raise invalid(f"a conversation may have at most {MAX_MESSAGES} messages", "messages")
+        enabled, effort, budget = self._thinking()
+        hints: Json = {} if enabled is None else {"enable_thinking": enabled}
+        if enabled is False:
+            budget = 0  # not every template has the switch
+        elif effort:
+            hints["reasoning_effort"] = effort
+        switches = self.model_dump(
+            include={"add_generation_prompt", "continue_final_message"}, exclude_none=True
+        )
+        messages, urls = without_images(messages)
+        chat = Chat(
+            messages, hints | variables | switches | self.chat_template_kwargs, self._tools()
+        )
+        return replace(self._job([chat], max_thinking_tokens=budget, **own), image_urls=urls)
+
+    def _thinking(self) -> Thinking:
+        effort = self.reasoning.effort or self.reasoning_effort
+        if self.thinking:
+            return Thinking(self.thinking.type != "disabled", effort, self.thinking.budget_tokens)
+        switches = self.enable_thinking, self.reasoning.enabled, effort and effort != "none"
+        enabled = next((switch for switch in switches if isinstance(switch, bool)), None)
+        return Thinking(enabled, effort, self.reasoning.max_tokens)
+
+    def _tools(self) -> Tools:
+        offered = [self._tool(tool, f"tools[{i}]") for i, tool in enumerate(self.tools)]
+        choice = self.tool_choice
+        parallel = self.parallel_tool_calls and not choice.disable_parallel_tool_use
+        match choice.type:
+            case "none":
+                return Tools(offered, only=[])
+            case "auto" | "required" | "any":
+                return Tools(offered, choice.type != "auto", None, parallel)
+            case "function" | "tool":
+                return Tools(offered, True, [required(choice.name, "tool_choice.name")], False)
+            case "allowed_tools" if choice.mode in ("auto", "required"):
+                names = [required(tool.name, "tool_choice.tools.name") for tool in choice.tools]
+                return Tools(offered, choice.mode == "required", names, parallel)
+        raise unsupported(f"the choice {choice.type!r:.40}", "tool_choice")
+
+    def _tool(self, tool: _Function, param: str) -> Tool:
+        if tool.type not in self.function_types:
+            raise unsupported(f"a tool of the type {tool.type!r:.40}", param)
+        name = required(tool.name, f"{param}.name")
+        return Tool(name, tool.description, tool.parameters, tool.strict)

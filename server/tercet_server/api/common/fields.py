@@ -1,0 +1,113 @@
+"""Kinds of field that take what real clients send."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    GetCoreSchemaHandler,
+    GetJsonSchemaHandler,
+    PlainValidator,
+    model_validator,
+)
+from pydantic.json_schema import JsonSchemaValue
+
+from tercet_server.http.errors import unsupported
+
+Refusals = Mapping[str, tuple[str, Sequence[Any]]]
+"""By field: the feature that it asks for, and the values that ask for nothing."""
+
+
+@dataclass(frozen=True)
+class Also:
+    """For a field that takes other shapes than its type's, which `tidy` turns into that."""
+
+    tidy: Callable[[Any], Any]
+    shapes: Callable[[JsonSchemaValue], list[JsonSchemaValue]] = lambda own: [{"type": "string"}]
+    """Their JSON schemas, given the type's own."""
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        return BeforeValidator(self.tidy).__get_pydantic_core_schema__(source, handler)
+
+    def __get_pydantic_json_schema__(self, core: Any, handler: GetJsonSchemaHandler) -> Any:
+        own = handler(core)
+        return {"anyOf": [own, *self.shapes(own)]}
+
+
+def _as_list(value: Any) -> Any:
+    return [item for item in value if item is not None] if isinstance(value, list) else [value]
+
+
+def _without_nulls(value: Any) -> Any:
+    if value == []:  # PHP and Lua cannot tell an empty list from an empty object
+        return {}
+    if not isinstance(value, dict):
+        return value
+    return {name: item for name, item in value.items() if item is not None}
+
+
+def _whole_float_as_int(value: Any) -> Any:
+    """JavaScript writes a large integer as 1e+21."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _is_prompt(value: Any) -> bool:
+    return isinstance(value, str) or (
+        isinstance(value, list) and all(type(item) is int for item in value)
+    )
+
+
+def _as_prompts(value: Any) -> list[str | list[int]]:
+    if _is_prompt(value):
+        return [value]
+    if isinstance(value, list) and all(map(_is_prompt, value)):
+        return value
+    raise ValueError("Input should be a string, a list of token ids, or a list of either")
+
+
+OneOrMany = Also(_as_list, lambda own: [own["items"]])
+Object = BeforeValidator(_without_nulls)
+Word = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+Integer = Annotated[int, BeforeValidator(_whole_float_as_int)]
+Prompts = Annotated[
+    list[str | list[int]],
+    PlainValidator(_as_prompts, json_schema_input_type=str | list[int] | list[str | list[int]]),
+]
+
+
+class Lenient(BaseModel):
+    """A null is as if absent. Unknown fields are ignored, unless that would change the answer."""
+
+    refused: ClassVar[Refusals] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tidy(cls, value: Any) -> Any:
+        value = _without_nulls(value)
+        for name, (feature, harmless) in cls.refused.items() if isinstance(value, dict) else ():
+            if (asked := _without_nulls(value.get(name))) and asked not in harmless:
+                raise unsupported(feature, name)
+        return value
+
+
+def unwrapped(*wrappers: str) -> Also:
+    """For an object that one API nests under its type's name and another does not.
+
+    A bare string is a type with nothing more to say.
+    """
+
+    def unwrap(value: Any) -> Any:
+        if isinstance(value, str):
+            return {"type": value}
+        for wrapper in wrappers:
+            if isinstance(value, dict) and isinstance(inner := value.get(wrapper), dict):
+                return {"type": wrapper, **value, **_without_nulls(inner)}
+        return value
+
+    def shapes(own: JsonSchemaValue) -> list[JsonSchemaValue]:
+        nested = [{"type": "object", "properties": {w: own}, "required": [w]} for w in wrappers]
+        return [*nested, {"type": "string"}]
+
+    return Also(unwrap, shapes)

@@ -1,0 +1,114 @@
+"""From a client's bytes to JSON that is safe to handle, and from that to a checked schema."""
+
+import json
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+import trio
+from pydantic import BaseModel, ValidationError
+from quart import request
+
+from tercet_server.api.common.generation import GenerationRequest
+from tercet_server.api.common.state import current_call
+from tercet_server.http.errors import invalid
+from tercet_server.requests.generation import Job
+
+MAX_DEPTH = 64
+MAX_CONTAINERS = 500_000
+_SMALL_BYTES = 16 * 1024
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+T = TypeVar("T")
+Schema = TypeVar("Schema", bound=BaseModel)
+Generating = TypeVar("Generating", bound=GenerationRequest)
+
+
+async def parse_request(schema: type[Generating]) -> tuple[Generating, Job]:
+    return await parse_json(partial(parse_job, schema))
+
+
+async def parse_body(schema: type[Schema]) -> Schema:
+    return await parse_json(partial(validated, schema))
+
+
+async def parse_json(read: Callable[[dict[str, Any]], T]) -> T:
+    """The current HTTP request's body. It is taken for JSON, whatever its content type."""
+    body, charset = current_call().body, request.mimetype_params.get("charset")
+    return await parse_beside(len(body), lambda: read(load_object(body, charset)))
+
+
+async def parse_beside(size: int, parse: Callable[[], T]) -> T:
+    """Run `parse` in a worker thread, unless its data is too small to be worth the trip."""
+    if size <= _SMALL_BYTES:
+        return parse()
+    limiter = current_call().service.parsers
+    return await trio.to_thread.run_sync(parse, limiter=limiter, abandon_on_cancel=True)
+
+
+def load_object(data: bytes | str, charset: str | None = None) -> dict[str, Any]:
+    text = (data if isinstance(data, str) else _decode(data, charset)).removeprefix("\ufeff")
+    # The parser keeps the GIL, and containers are what make it slow.
+    if text.count("[") + text.count("{") > MAX_CONTAINERS:
+        raise invalid(f"the request has more than {MAX_CONTAINERS} opening brackets")
+    try:
+        # A shell lets raw tabs and line breaks into strings, and their meaning is plain.
+        value = json.loads(text, strict=False)
+    except RecursionError:
+        raise _too_deep() from None
+    except ValueError as error:
+        raise invalid(f"the request is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise invalid("the request must be a JSON object")
+    cleaned: dict[str, Any] = _clean(value, 1)
+    return cleaned
+
+
+def parse_job(schema: type[Generating], value: dict[str, Any]) -> tuple[Generating, Job]:
+    parsed = validated(schema, value)
+    return parsed, parsed.job()
+
+
+def validated(schema: type[Schema], value: dict[str, Any], within: str = "") -> Schema:
+    """`within` is the field that the value comes from, if it is not the whole request."""
+    try:
+        return schema.model_validate(value)
+    except ValidationError as error:
+        first = error.errors(include_url=False, include_input=False)[0]
+        steps = (f"[{step}]" if isinstance(step, int) else f".{step:.60}" for step in first["loc"])
+        param = (within + "".join(step for step in steps if step != ".[key]")).lstrip(".")
+        # Pydantic would name one of our classes.
+        is_object = first["type"] == "model_type"
+        problem = "Input should be an object" if is_object else first["msg"]
+        raise invalid(f"{param}: {problem.removeprefix('Value error, ')}", param) from None
+
+
+def _decode(data: bytes, charset: str | None) -> str:
+    # What the bytes look like comes first: clients often declare a charset that they do not use.
+    with suppress(UnicodeError):
+        return data.decode(json.detect_encoding(data))
+    if charset and re.fullmatch(
+        r"(?i)(iso|windows|cp|latin|gb|big5|shift|euc|koi8)[\w-]*", charset
+    ):
+        with suppress(LookupError, UnicodeError):
+            return data.decode(charset)
+    raise invalid("the request is not UTF-8; send UTF-8, or give its charset in Content-Type")
+
+
+def _clean(value: Any, depth: int) -> Any:
+    """Check the nesting, and mend half an emoji, which JavaScript makes when it cuts a string."""
+    if isinstance(value, str):
+        return value if value.isascii() else _SURROGATE.sub("\ufffd", value)
+    if not isinstance(value, dict | list):
+        return value
+    if depth > MAX_DEPTH:
+        raise _too_deep()
+    if isinstance(value, list):
+        return [_clean(item, depth + 1) for item in value]
+    return {_clean(key, depth): _clean(item, depth + 1) for key, item in value.items()}
+
+
+def _too_deep() -> Exception:
+    return invalid(f"the request is nested more than {MAX_DEPTH} levels deep")

@@ -1,0 +1,77 @@
+"""`WS /v1/chat/ws`: many turns and many replies at once, on one socket."""
+
+from functools import partial
+
+from quart import Blueprint
+
+from tercet_server.api.common.parsing import parse_beside, parse_job
+from tercet_server.api.common.rendering import Json
+from tercet_server.api.common.websocket import ReplySocket, Turn, bad_id, is_id
+from tercet_server.api.openai.chat import ChatDialect
+from tercet_server.api.openai.chat_request import ChatRequest
+from tercet_server.api.openai.choices import usage_json
+from tercet_server.http.errors import ApiError, invalid
+from tercet_server.requests.generation import Generation, Job
+
+blueprint = Blueprint("chat_socket", __name__)
+
+ReplyId = str | int
+
+
+@blueprint.websocket("/v1/chat/ws")
+async def chat_socket() -> None:
+    await _ChatSocket().serve()
+
+
+class _ChatSocket(ReplySocket):
+    def __init__(self) -> None:
+        super().__init__()
+        self._by_id: dict[ReplyId, Turn] = {}
+
+    async def obey(self, message: Json, size: int) -> None:
+        if not is_id(message.get("id")):
+            raise bad_id("id")
+        reply_id, kind = message["id"], message.get("type")
+        live = self._by_id.get(reply_id)
+        if kind == "cancel":
+            if live:
+                live.cancel()
+        elif live:
+            raise invalid(f"id: {reply_id!r} names a reply that has not ended", "id")
+        elif kind != "chat":
+            raise invalid("type: Input should be 'chat' or 'cancel'", "type")
+        else:
+            request, job = await parse_beside(size, partial(parse_job, ChatRequest, message))
+            await self.start(partial(self._reply, reply_id, request, job))
+
+    def refusal(self, error: ApiError, message: Json) -> Json:
+        # Under the id of a live reply, an error would seem to end that reply.
+        reply_id = None if error.param == "id" else message.get("id")
+        return {"type": "error", "id": reply_id, **error.body}
+
+    async def _reply(self, reply_id: ReplyId, request: ChatRequest, job: Job, turn: Turn) -> None:
+        self._by_id[reply_id] = turn
+        async with turn.generating(job) as generation:
+            try:
+                ending = await self._relay(reply_id, generation, ChatDialect(request, generation))
+            except ApiError as error:
+                ending = {"type": "error", "id": reply_id, **error.body}
+        del self._by_id[reply_id]
+        await self.send(ending)
+
+    async def _relay(self, reply_id: ReplyId, generation: Generation, dialect: ChatDialect) -> Json:
+        """Send the deltas, and return the `done` message."""
+        cancelled: Json = {"finish_reason": "cancelled", "stop_reason": None}
+        endings = [cancelled] * generation.replies
+        async for piece in generation:
+            for chunk in dialect.chunks(piece):
+                if chunk["delta"]:
+                    fields = {name: value for name, value in chunk.items() if value is not None}
+                    await self.send({"type": "delta", "id": reply_id, **fields})
+            ending = (piece.finish_reason, piece.stop_reason)
+            if piece.finish_reason and ending != ("length", "cancelled"):
+                endings[piece.index] = {"finish_reason": ending[0], "stop_reason": ending[1]}
+        done = {"type": "done", "id": reply_id, **endings[0], "usage": usage_json(generation.usage)}
+        if len(endings) > 1:
+            done["choices"] = [{"index": index, **ending} for index, ending in enumerate(endings)]
+        return done

@@ -1,0 +1,69 @@
+"""What chat and text completions share: an envelope of choices, and usage."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import ClassVar
+
+import trio
+
+from tercet_engine import Piece, Usage
+from tercet_server.api.common.generation import GenerationRequest
+from tercet_server.api.common.rendering import Json, encode_with_list
+from tercet_server.http.errors import ApiError
+from tercet_server.requests.generation import Generation
+
+
+class ChoicesDialect(ABC):
+    names_events: ClassVar = False
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, request: GenerationRequest, generation: Generation) -> None:
+        self._options = request.stream_options
+        self._token_ids = request.return_token_ids
+        self._generation = generation
+
+    @abstractmethod
+    def choice(self, reply: Piece) -> Json: ...
+
+    @abstractmethod
+    def chunks(self, piece: Piece) -> Iterable[Json]:
+        """The choices of the chunks that this piece makes, if it makes any."""
+
+    async def whole(self, replies: Sequence[Piece]) -> bytes:
+        envelope = self._envelope(self.whole_object, usage=True)
+        # With logprobs a reply can run to many megabytes.
+        choices = map(self.choice, replies)
+        return await trio.to_thread.run_sync(encode_with_list, envelope, "choices", choices)
+
+    def events(self, piece: Piece) -> Iterator[Json]:
+        envelope = self._envelope(self.chunk_object, usage=self._options.continuous_usage_stats)
+        return ({**envelope, "choices": [choice]} for choice in self.chunks(piece))
+
+    def ending(self) -> Iterator[Json]:
+        if self._options.include_usage:
+            yield {**self._envelope(self.chunk_object, usage=True), "choices": []}
+
+    def failure(self, error: ApiError) -> list[Json]:
+        return [error.body]
+
+    def _envelope(self, kind: str, *, usage: bool) -> Json:
+        generation = self._generation
+        return {
+            "id": self.id_prefix + generation.id,
+            "object": kind,
+            "created": generation.created,
+            "model": generation.model,
+            **({"usage": usage_json(generation.usage)} if usage else {}),
+        }
+
+
+def usage_json(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+    }

@@ -1,0 +1,106 @@
+"""`POST /v1/completions`."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator, Field
+from quart import Blueprint, Response
+
+from tercet_engine import Logprob, Piece
+from tercet_server.api.common.fields import Prompts
+from tercet_server.api.common.generation import MAX_LOGPROBS, GenerationRequest
+from tercet_server.api.common.parsing import parse_request
+from tercet_server.api.common.rendering import Json, respond
+from tercet_server.api.common.state import current_call
+from tercet_server.api.openai.choices import ChoicesDialect
+from tercet_server.requests.generation import Generation, Job
+
+blueprint = Blueprint("completions", __name__)
+
+
+def _false_as_none(value: Any) -> Any:
+    return None if value is False else value  # the chat API's spelling
+
+
+class CompletionRequest(GenerationRequest):
+    refused = {
+        **GenerationRequest.refused,
+        "tools": ("tool calling in a text completion", ()),
+        "tool_choice": ("tool calling in a text completion", ("none", "auto")),
+    }
+
+    prompt: Prompts
+    echo: bool = False
+    logprobs: Annotated[
+        Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None, BeforeValidator(_false_as_none)
+    ] = None
+
+    def job(self) -> Job:
+        return self._job(self.prompt, logprobs=self.logprobs, echo=self.echo)
+
+
+@blueprint.post("/v1/completions")
+async def completions() -> Response:
+    """OpenAI's text completions."""
+    request, job = await parse_request(CompletionRequest)
+    generation = current_call().generate(job)
+    return await respond(generation, CompletionDialect(request, generation), stream=request.stream)
+
+
+class CompletionDialect(ChoicesDialect):
+    id_prefix: ClassVar = "cmpl-"
+    whole_object: ClassVar = "text_completion"
+    chunk_object: ClassVar = "text_completion"
+
+    def __init__(self, request: CompletionRequest, generation: Generation) -> None:
+        super().__init__(request, generation)
+        self._echo = request.echo
+        self._openings: dict[int, bytes] = {}  # of each echoed prompt
+        self._characters: Counter[int] = Counter()  # of each reply's tokens so far
+
+    def choice(self, reply: Piece) -> Json:
+        return {
+            "index": reply.index,
+            "text": reply.text,
+            "logprobs": self._logprobs(reply) if reply.logprobs else None,
+            **({"token_ids": reply.token_ids} if self._token_ids else {}),
+            "finish_reason": reply.finish_reason,
+            "stop_reason": reply.stop_reason,
+        }
+
+    def chunks(self, piece: Piece) -> Iterator[Json]:
+        if piece.text or piece.logprobs or piece.finish_reason or self._token_ids:
+            yield self.choice(piece)
+
+    def _logprobs(self, piece: Piece) -> Json:
+        # Nothing predicts the first token of an echoed prompt.
+        known = [None if math.isnan(token.logprob) else token for token in piece.logprobs]
+        return {
+            "tokens": [_name(token) for token in piece.logprobs],
+            "token_logprobs": [token and token.logprob for token in known],
+            "top_logprobs": [
+                token and {_name(other): other.logprob for other in (*token.likeliest, token)}
+                for token in known
+            ],
+            "text_offset": [self._offset(piece, token.token) for token in piece.logprobs],
+        }
+
+    def _offset(self, piece: Piece, token: bytes) -> int:
+        offset = self._characters[piece.index]
+        if self._echo and not offset:
+            # A tokenizer may put a special token, or a space, before what it was given.
+            opening = self._openings.setdefault(piece.index, piece.text[:256].encode())
+            token = next(t for t in (token, token[1:], b"") if opening.startswith(t))
+        # A character counts for the token that holds its first byte.
+        self._characters[piece.index] += sum(byte & 0xC0 != 0x80 for byte in token)
+        return offset
+
+
+def _name(token: Logprob) -> str:
+    """Names are keys here, so parts of characters must not all become U+FFFD."""
+    try:
+        return token.token.decode()
+    except UnicodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.token)

@@ -1,0 +1,192 @@
+"""A reply in the Responses API. The whole response is what its events have built."""
+
+import time
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, count
+from typing import ClassVar
+
+import trio
+
+from tercet_engine import Logprob, Part, Piece, Reasoning, Text, ToolCall, Usage
+from tercet_server.api.common.rendering import Json, encode
+from tercet_server.api.openai.chat import logprobs_json, new_call_id
+from tercet_server.api.openai.responses.request import ResponsesRequest, item_id
+from tercet_server.http.errors import ApiError
+from tercet_server.requests.stats import Record
+
+
+class ResponsesDialect:
+    """`keep` gets the finished response, before any client can know its id is ready."""
+
+    names_events: ClassVar = True
+
+    def __init__(
+        self, request: ResponsesRequest, record: Record, keep: Callable[[Json], None]
+    ) -> None:
+        self.id = f"resp_{record.id}"
+        self._settings = request.settings()
+        self._record = record
+        self._keep = keep
+        self._created = int(time.time())
+        self._numbers = count()
+        self._begun = False
+        self._last: Piece | None = None
+        self._output: list[Json] = []
+        # The item that is being written:
+        self._open: type[Text | Reasoning] | None = None
+        self._texts: list[str] = []
+        self._logprobs: list[Json] = []
+        self._unsent: list[Logprob] = []  # of tokens whose text is still held back
+
+    async def whole(self, replies: Sequence[Piece]) -> bytes:
+        [reply] = replies
+        events = [*self.events(reply), *self.ending()]
+        return await trio.to_thread.run_sync(encode, events[-1]["response"])
+
+    def opening(self) -> Iterator[Json]:
+        if not self._begun:
+            self._begun = True
+            for kind in "created", "in_progress":
+                yield self._event(kind, response=self._response("in_progress"))
+
+    def events(self, piece: Piece) -> Iterator[Json]:
+        yield from self.opening()
+        self._last = piece
+        self._unsent += piece.logprobs
+        for part in piece.parts:
+            yield from self._part(part)
+
+    def ending(self) -> Iterator[Json]:
+        yield from self.opening()
+        last = self._last
+        if self._record.outcome == "cancelled":
+            status = "cancelled"
+        else:
+            status = "incomplete" if last and last.finish_reason == "length" else "completed"
+        if last and status == "completed" and not (self._output or self._open):
+            yield from self._part(Text(""))
+        kind = "completed" if status == "completed" else "incomplete"
+        yield from self._close(kind)
+        response = self._response(status)
+        self._keep(response)
+        yield self._event(kind, response=response)
+
+    def failure(self, error: ApiError) -> Iterator[Json]:
+        yield from self.opening()
+        # Some clients look for the fields of the error here, and some in an object of their own.
+        yield {**error.body["error"], **self._event("failed"), "type": "error", **error.body}
+        failure = {"code": "server_error" if error.status >= 500 else "invalid_prompt"}
+        response = self._response("failed") | {"error": failure | {"message": str(error)}}
+        yield self._event("failed", response=response)
+
+    def _part(self, part: Part) -> Iterator[Json]:
+        if type(part) is not self._open:
+            yield from self._close("completed")
+        if isinstance(part, ToolCall):
+            yield from self._call(part)
+            return
+        if self._open is None:
+            self._open = type(part)
+            yield self._item_event("added", self._text_item("in_progress", []))
+            yield self._part_event("content_part.added", part=self._content())
+        self._texts.append(part.text)
+        tokens = self._tokens_of(part.text)
+        if isinstance(part, Text):
+            self._logprobs += (logprobs := logprobs_json(tokens))
+            yield self._part_event("output_text.delta", delta=part.text, logprobs=logprobs)
+        else:
+            yield self._part_event("reasoning_text.delta", delta=part.text)
+
+    def _tokens_of(self, text: str) -> list[Logprob]:
+        """Take the tokens that spell this text, and drop those of any markup before it."""
+        spelled = text.encode()
+        start = b"".join(token.token for token in self._unsent).find(spelled)
+        ends = list(accumulate(len(token.token) for token in self._unsent))
+        first, last = 0, len(ends)  # if it began in a token that has been sent
+        if start >= 0:
+            first, last = bisect_right(ends, start), bisect_left(ends, start + len(spelled)) + 1
+        tokens, self._unsent = self._unsent[first:last], self._unsent[last:]
+        return tokens
+
+    def _close(self, status: str) -> Iterator[Json]:
+        if self._open is None:
+            return
+        content = self._content()
+        fields = {name: content[name] for name in ("text", "logprobs") if name in content}
+        yield self._part_event(f"{content['type']}.done", **fields)
+        yield self._part_event("content_part.done", part=content)
+        yield self._item_event("done", item := self._text_item(status, [content]))
+        self._output.append(item)
+        self._open, self._texts, self._logprobs = None, [], []
+
+    def _call(self, call: ToolCall) -> Iterator[Json]:
+        item = {"type": "function_call", "id": self._id("fc"), "call_id": new_call_id()}
+        item |= {"name": call.name, "arguments": call.arguments, "status": "completed"}
+        place = {"item_id": item["id"], "output_index": len(self._output)}
+        yield self._item_event("added", item | {"arguments": "", "status": "in_progress"})
+        yield self._event("function_call_arguments.delta", **place, delta=call.arguments)
+        yield self._event(
+            "function_call_arguments.done", **place, name=call.name, arguments=call.arguments
+        )
+        yield self._item_event("done", item)
+        self._output.append(item)
+
+    def _content(self) -> Json:
+        text = "".join(self._texts)
+        if self._open is Reasoning:
+            return {"type": "reasoning_text", "text": text}
+        logprobs = list(self._logprobs)
+        return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
+
+    def _text_item(self, status: str, content: list[Json]) -> Json:
+        item = {"id": self._open_id, "status": status, "content": content}
+        if self._open is Reasoning:
+            return {"type": "reasoning", **item, "summary": []}
+        return {"type": "message", **item, "role": "assistant"}
+
+    @property
+    def _open_id(self) -> str:
+        return self._id("rs" if self._open is Reasoning else "msg")
+
+    def _id(self, prefix: str) -> str:
+        return item_id(prefix, self.id, len(self._output))
+
+    def _item_event(self, verb: str, item: Json) -> Json:
+        return self._event(f"output_item.{verb}", output_index=len(self._output), item=item)
+
+    def _part_event(self, kind: str, **fields: object) -> Json:
+        place = {"item_id": self._open_id, "output_index": len(self._output), "content_index": 0}
+        return self._event(kind, **place, **fields)
+
+    def _event(self, kind: str, **fields: object) -> Json:
+        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+
+    def _response(self, status: str) -> Json:
+        stream = self._record.stream
+        return {
+            "id": self.id,
+            "object": "response",
+            "created_at": self._created,
+            "model": self._record.model,
+            "status": status,
+            "error": None,
+            "incomplete_details": {"reason": "max_output_tokens"}
+            if status == "incomplete"
+            else None,
+            "output": list(self._output),
+            "usage": None
+            if status == "in_progress"
+            else _usage(stream.usage if stream else Usage()),
+            **self._settings,
+        }
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+    }

@@ -1,0 +1,194 @@
+"""A request in the Responses API, with the stored responses that it refers to."""
+
+import json
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PrivateAttr
+
+from tercet_engine import IMAGE
+from tercet_server.api.common.constraints import Format
+from tercet_server.api.common.content import Content, Transcript, required, text_of
+from tercet_server.api.common.conversation import MAX_MESSAGES, ONE_REPLY, ConversationRequest
+from tercet_server.api.common.fields import Also, Integer, Lenient, Object, Word
+from tercet_server.api.common.generation import MAX_LOGPROBS
+from tercet_server.api.common.parsing import validated
+from tercet_server.api.common.rendering import Json, encode
+from tercet_server.http.errors import ApiError, invalid, unsupported
+from tercet_server.requests.generation import Job
+from tercet_server.requests.store import Store, Stored
+
+# The last events repeat them all, several times, and are encoded on the event loop.
+MAX_LOGPROBS_A_RESPONSE = 20_000
+
+_LOGPROBS = "message.output_text.logprobs"
+_REPEATED = (
+    "instructions",
+    "max_output_tokens",
+    "metadata",
+    "parallel_tool_calls",
+    "previous_response_id",
+    "store",
+    "temperature",
+    "tools",
+    "top_p",
+)
+
+
+class Item(Lenient):
+    type: str | None = None
+    id: str | None = None
+    role: Annotated[Literal["system", "developer", "user", "assistant"], Word] | None = None
+    content: Content = []
+    summary: Content = []
+    call_id: str | None = None
+    name: str | None = None
+    arguments: Any = None
+    output: Any = None  # its shape depends on the type
+
+    @property
+    def kind(self) -> str:
+        return self.type or ("item_reference" if self.id and not self.role else "message")
+
+    def add_to(self, transcript: Transcript, param: str) -> None:
+        match self.kind:
+            case "message":
+                role = required(self.role, f"{param}.role").replace("developer", "system")
+                text = text_of(self.content, f"{param}.content")
+                transcript.say(role, text, same_turn=role == "assistant")
+            case "reasoning":
+                transcript.think(text_of(self.content or self.summary, f"{param}.content"))
+            case "function_call":
+                transcript.call(self.call_id, required(self.name, f"{param}.name"), self.arguments)
+            case "function_call_output":
+                result = validated(_Result, {"output": self.output}, within=param)
+                transcript.result(self.call_id, text_of(result.output, f"{param}.output"))
+            case _:
+                raise unsupported(f"an item of the type {self.type!r:.40}", param)
+
+
+class _Result(Lenient):
+    output: Content = []
+
+
+def _as_items(value: Any) -> Any:
+    return [{"role": "user", "content": value}] if isinstance(value, str) else value
+
+
+Items = Annotated[list[Item], Field(max_length=MAX_MESSAGES, fail_fast=True), Also(_as_items)]
+
+
+class TextOptions(Lenient):
+    format: Format | None = None
+
+
+class ResponsesRequest(ConversationRequest):
+    refused = {
+        **ConversationRequest.refused,
+        **ONE_REPLY,
+        "background": ("running in the background", ()),
+        "conversation": ("a conversation object", ()),
+        "prompt": ("a stored prompt", ()),
+        "context_management": ("compaction", ()),
+    }
+
+    input: Items = []
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool = True
+    generate: bool = True
+    max_output_tokens: Integer | None = None
+    text: TextOptions = TextOptions()
+    include: list[str] = Field([], fail_fast=True)
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    metadata: Annotated[dict[str, Any], Object] = {}
+
+    _stored: Mapping[str, Stored] = PrivateAttr({})
+    _conversation: bytes = PrivateAttr(b"[]")
+
+    @property
+    def conversation(self) -> bytes:
+        """Once the job is made: all its messages, but for the instructions, which do not last."""
+        return self._conversation
+
+    def formats(self) -> dict[str, Format]:
+        return super().formats() | ({"text.format": self.text.format} if self.text.format else {})
+
+    def recall(self, store: Store, owner: object) -> int:
+        """Take what the job will need from the store, and return its size."""
+        keys = {response_of(item.id or "") for item in self.input if item.kind == "item_reference"}
+        keys.add(self.previous_response_id or "")
+        self._stored = {key: stored for key in keys if (stored := store.get(key, owner))}
+        return sum(stored.size for stored in self._stored.values())
+
+    def job(self) -> Job:
+        transcript = self._history()
+        outputs = {
+            item["id"]: item
+            for stored in self._stored.values()
+            for item in json.loads(stored.response)["output"]
+        }
+        for index, item in enumerate(self.input):
+            if item.kind != "item_reference":
+                item.add_to(transcript, f"input[{index}]")
+            elif item.id in outputs:  # once, or a small request could make a vast prompt
+                Item(**outputs.pop(item.id)).add_to(transcript, f"input[{index}]")
+            else:
+                raise _forgotten("item", item.id, f"input[{index}].id")
+        if self.generate and not transcript.messages:
+            raise invalid("input must hold at least one item", "input")
+        self._conversation = encode(transcript.messages)
+        opening = (
+            [{"role": "system", "content": self.instructions.replace(IMAGE, "")}]
+            if self.instructions
+            else []
+        )
+        logprobs = self.top_logprobs if self.top_logprobs or _LOGPROBS in self.include else None
+        cap = None
+        if logprobs is not None:
+            cap = min(self._cap(least=1) or sys.maxsize, MAX_LOGPROBS_A_RESPONSE // (1 + logprobs))
+        job = self._chat_job(opening + transcript.messages, {}, logprobs=logprobs, max_tokens=cap)
+        return replace(job, params={**job.params, "messages": "input"})
+
+    def settings(self) -> Json:
+        """What a response repeats of its request."""
+        given_format = self.text.format and self.text.format.model_dump(
+            by_alias=True, exclude_none=True
+        )
+        choice = self.tool_choice
+        fields = {"function": {"type", "name"}, "allowed_tools": {"type", "mode", "tools"}}
+        return {
+            **self.model_dump(include=set(_REPEATED)),
+            "reasoning": {"effort": self.reasoning.effort, "summary": None},
+            "text": {"format": given_format or {"type": "text"}},
+            "tool_choice": choice.model_dump(include=fields[choice.type])
+            if choice.type in fields
+            else choice.type,
+            "truncation": "disabled",
+        }
+
+    def _history(self) -> Transcript:
+        if not self.previous_response_id:
+            return Transcript()
+        if (previous := self._stored.get(self.previous_response_id)) is None:
+            raise _forgotten("previous_response", self.previous_response_id, "previous_response_id")
+        transcript = Transcript(json.loads(previous.conversation))
+        for item in json.loads(previous.response)["output"]:
+            Item(**item).add_to(transcript, "previous_response_id")
+        return transcript
+
+
+def item_id(prefix: str, response_id: str, index: int) -> str:
+    """It holds its response's id, so the store needs no index of items."""
+    return f"{prefix}_{response_id.removeprefix('resp_')}_{index}"
+
+
+def response_of(an_item_id: str) -> str:
+    return "resp_" + an_item_id.partition("_")[2].partition("_")[0]
+
+
+def _forgotten(kind: str, key: str | None, param: str) -> ApiError:
+    message = f"{param}: {key!r:.100} was not found: it has expired, or was never stored"
+    return ApiError(400, f"{kind}_not_found", message, param)

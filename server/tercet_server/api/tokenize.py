@@ -1,0 +1,69 @@
+"""`POST /tokenize`, `POST /detokenize` and `GET /tokenizer_info`, which evaluation tools use."""
+
+import trio
+from pydantic import Field
+from quart import Blueprint, Response, request
+
+from tercet_engine import Chat
+from tercet_server.api.common.generation import ModelRequest
+from tercet_server.api.common.parsing import parse_body, parse_json, validated
+from tercet_server.api.common.rendering import Json, encode, json_response
+from tercet_server.api.common.state import current_call
+from tercet_server.api.openai.chat_request import ChatRequest
+from tercet_server.http.errors import invalid
+from tercet_server.requests.generation import Job
+
+MAX_TOKENS = 2**20
+
+blueprint = Blueprint("tokens", __name__)
+
+
+class TokenizeRequest(ModelRequest):
+    prompt: str | None = None
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(ModelRequest):
+    tokens: list[int] = Field(max_length=MAX_TOKENS, fail_fast=True)
+
+
+def _read_tokenize(body: Json) -> tuple[TokenizeRequest, Job | None]:
+    asked = validated(TokenizeRequest, body)
+    if (asked.prompt is None) == (body.get("messages") is None):
+        raise invalid("send either prompt or messages", "prompt")
+    return asked, validated(ChatRequest, body).job() if asked.prompt is None else None
+
+
+@blueprint.post("/tokenize")
+async def tokenize() -> Response:
+    """The tokens of a prompt, or of a chat request."""
+    call, (asked, job) = current_call(), await parse_json(_read_tokenize)
+    with call.engine(asked.model, asked.deadline_seconds) as engine:
+        [prompt] = await job.prompts_for(engine, call.service.images) if job else [asked.prompt]
+        assert isinstance(prompt, str | Chat)
+        tokens = await engine.tokenize(prompt, add_special_tokens=asked.add_special_tokens)
+
+    def write() -> bytes:
+        names = (engine.token_bytes(token).decode(errors="replace") for token in tokens)
+        counts = {"count": len(tokens), "max_model_len": engine.max_context}
+        token_strs = list(names) if asked.return_token_strs else None
+        return encode({**counts, "tokens": tokens, "token_strs": token_strs})
+
+    return json_response(await trio.to_thread.run_sync(write))
+
+
+@blueprint.post("/detokenize")
+async def detokenize() -> Response:
+    """The text of some tokens."""
+    asked = await parse_body(DetokenizeRequest)
+    with current_call().engine(asked.model, asked.deadline_seconds) as engine:
+        text = await engine.detokenize(asked.tokens)
+    return json_response({"prompt": text})
+
+
+@blueprint.get("/tokenizer_info")
+async def tokenizer_info() -> Response:
+    """The special tokens and the chat template."""
+    model = current_call().service.models.find(request.args.get("model"))
+    return json_response(model.loaded_engine().tokenizer_info())

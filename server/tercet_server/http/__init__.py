@@ -1,0 +1,1 @@
+"""Connections, access control, request bodies and errors, below any one API."""

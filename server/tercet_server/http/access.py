@@ -1,0 +1,123 @@
+"""Who may use the server: holders of the key or, with no key, anything but a foreign web page."""
+
+import hashlib
+import hmac
+import ipaddress
+import re
+from urllib.parse import unquote, urlsplit
+
+from pydantic import SecretStr
+from werkzeug.datastructures import Headers
+
+from tercet_server.cli.settings import Settings
+from tercet_server.http.errors import ApiError
+
+_OPEN_PATHS = re.compile(r"/|/health(/live)?|/ui/static/[\w.]+")  # the page asks for the key
+_KEY_PROTOCOL = "key."
+
+
+class Access:
+    def __init__(self, settings: Settings, *, exposed: bool) -> None:
+        """`exposed` says that the server listens beyond loopback."""
+        self._key = settings.api_key
+        self._admin_key = settings.admin_key
+        self._origins = {origin.lower().rstrip("/") for origin in settings.allow_origin}
+        self._hosts = {_host_name(host) for host in (settings.host, *settings.allow_host)}
+        self._exposed = exposed
+
+    def check(self, path: str, headers: Headers) -> None:
+        """Raise an `ApiError` if this request may not pass."""
+        if path == "/admin" or path.startswith("/admin/"):
+            if self._admin_key is None:
+                raise ApiError(404, "not_found", "/admin is off: start the server with --admin-key")
+            _check_key("admin key", self._admin_key, headers)
+        elif self._key is None:
+            self._check_browser(headers.get("origin"), headers.get("host", ""))
+        elif not _OPEN_PATHS.fullmatch(path):
+            _check_key("API key", self._key, headers)
+
+    def cors_headers(self, headers: Headers) -> dict[str, str]:
+        """What lets a page of an allowed origin send requests and read the answers."""
+        origin = headers.get("origin")
+        if origin is None or not self._allows_origin(origin):
+            return {}
+        return {
+            "access-control-allow-origin": origin,
+            "access-control-allow-methods": "GET, POST, DELETE",
+            "access-control-allow-headers": headers.get("access-control-request-headers", "*"),
+            "access-control-expose-headers": "retry-after, x-request-id, x-should-retry",
+            "access-control-max-age": "600",
+            "vary": "origin",
+        }
+
+    def _check_browser(self, origin: str | None, host: str) -> None:
+        if not self._exposed and not self._answers_to(_host_name(host)):
+            raise ApiError(
+                403,
+                "host_not_allowed",
+                f"this server does not answer to {host!r:.100}: name it with --allow-host",
+            )
+        if origin is None or self._allows_origin(origin):
+            return
+        # After DNS rebinding the two headers agree, so the name must also be one that is ours.
+        same = origin.lower().partition("://")[2] == host.lower()
+        if not (same and self._answers_to(_host_name(host))):
+            raise ApiError(
+                403,
+                "origin_not_allowed",
+                f"pages from {origin!r:.100} may not use this server: name it with --allow-origin",
+            )
+
+    def _allows_origin(self, origin: str) -> bool:
+        return not self._origins.isdisjoint([origin.lower(), "*"])
+
+    def _answers_to(self, name: str) -> bool:
+        """Whether the name is allowed, or is one that no stranger's DNS server can answer for."""
+        if not self._hosts.isdisjoint([name, "*"]) or _address(name):
+            return True
+        if self._exposed and ("." not in name or name.endswith((".local", ".internal"))):
+            return True
+        return name in ("", "localhost") or name.endswith(".localhost")
+
+
+def is_loopback(address: str) -> bool:
+    parsed = _address(address)
+    return parsed is not None and parsed.is_loopback
+
+
+def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(name)
+    except ValueError:
+        return None
+
+
+def _host_name(host: str) -> str:
+    """Without its scheme, port, brackets or final dot."""
+    try:
+        return (urlsplit(host if "://" in host else f"//{host}").hostname or host).rstrip(".")
+    except ValueError:
+        return host
+
+
+def _check_key(kind: str, key: SecretStr, headers: Headers) -> None:
+    # Digests, so that the time taken does not tell the key's length either.
+    wanted = _digest(key.get_secret_value().encode())
+    offered = [_digest(each.encode("latin-1")) for each in _offered_keys(headers)]
+    if not any(hmac.compare_digest(digest, wanted) for digest in offered):
+        problem = f"the {kind} is wrong" if offered else f"an {kind} is needed"
+        raise ApiError(401, "invalid_api_key", f"{problem}: send `Authorization: Bearer KEY`")
+
+
+def _offered_keys(headers: Headers) -> list[str]:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    keys = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+    # The one header that a browser's WebSocket can set.
+    for protocol in ",".join(headers.getlist("sec-websocket-protocol")).split(","):
+        if protocol.strip().startswith(_KEY_PROTOCOL):
+            keys.append(unquote(protocol.strip().removeprefix(_KEY_PROTOCOL), "latin-1"))
+    return [key for key in keys if key]
+
+
+def _digest(key: bytes) -> bytes:
+    return hashlib.sha256(key).digest()

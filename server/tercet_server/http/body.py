@@ -1,0 +1,56 @@
+"""Reads a request's body, within a size and at a least pace."""
+
+import zlib
+from contextlib import suppress
+
+import trio
+from hypercorn.typing import ASGIReceiveCallable
+from werkzeug.datastructures import Headers
+
+from tercet_server.http.errors import ApiError, invalid
+
+_SLOWEST_BYTES_A_SECOND = 8192
+
+
+async def read_body(
+    receive: ASGIReceiveCallable, headers: Headers, limit: int, stall_timeout: float
+) -> bytes | None:
+    """The body, or None if the client left first."""
+    _check_size(headers.get("content-length", 0, type=int), limit)
+    body = bytearray()
+    with trio.move_on_after(stall_timeout) as patience:
+        while (message := await receive())["type"] == "http.request":
+            body += message["body"]
+            _check_size(len(body), limit)
+            if not message["more_body"]:
+                return _decompress(bytes(body), headers.get("content-encoding", ""), limit)
+            # Bytes buy time, so that a trickle cannot hold a connection for ever.
+            earned = patience.deadline + len(message["body"]) / _SLOWEST_BYTES_A_SECOND
+            patience.deadline = min(earned, trio.current_time() + stall_timeout)
+        return None
+    raise ApiError(408, "request_timeout", "the request's body came too slowly")
+
+
+def _decompress(body: bytes, encoding: str, limit: int) -> bytes:
+    encoding = encoding.strip().lower()
+    if encoding in ("br", "zstd", "compress"):
+        raise ApiError(415, "unsupported_encoding", f"{encoding} is not supported; use gzip")
+    if encoding not in ("gzip", "x-gzip", "deflate"):
+        return body  # some clients put a charset here
+    for header in zlib.MAX_WBITS | 32, -zlib.MAX_WBITS:  # gzip's or zlib's, or none
+        with suppress(zlib.error):
+            inflater = zlib.decompressobj(header)
+            inflated = inflater.decompress(body, limit + 1)
+            _check_size(len(inflated), limit)
+            if inflater.eof:
+                return inflated
+    raise invalid(f"the body is not valid {encoding}")
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise ApiError(
+            413,
+            "request_too_large",
+            f"the request's body is over the limit of {limit} bytes (--max-body-bytes)",
+        )

@@ -1,0 +1,1 @@
+"""A request's life: its deadline, its cancellation, and what outlasts it."""

@@ -1,0 +1,100 @@
+"""Workers on a Ray cluster of two nodes, both on this machine's loopback."""
+
+import logging
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from functools import partial
+
+import psutil
+import pytest
+import trio
+
+from bench.launch import kill_tree
+from tercet_engine import LoadError, open_engine
+from tests.engine.distributed.workers import groups, is_gone, reaches, replies, replies_across
+from tests.helpers import until
+from tests.server.harness import serving
+
+
+class Cluster:
+    def __init__(self, folder, cleanup):
+        # Ray would swap 127.0.0.1 for the machine's outer address.
+        self._hosts = (f"127.0.0.{number}" for number in range(2, 9))
+        with socket.create_server(("127.0.0.2", 0)) as free:
+            port = free.getsockname()[1]
+        self.address, self._cleanup = f"127.0.0.2:{port}", cleanup
+        self._start("--head", f"--port={port}", f"--temp-dir={folder}", "--include-dashboard=false")
+
+    def add_node(self):
+        return self._start(f"--address={self.address}")
+
+    def _start(self, *options):
+        command = [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", "--block", *options]
+        command += ["--num-cpus=1", "--num-gpus=0", "--object-store-memory=80000000"]
+        command += [f"--node-ip-address={next(self._hosts)}", "--disable-usage-stats"]
+        command += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
+        node = self._cleanup.enter_context(
+            subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        )
+        self._cleanup.callback(kill_tree, node)
+        output = ""
+        while "Ray runtime started" not in output:
+            line = node.stdout.readline()
+            assert line, output
+            output += line
+        return node
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    monkeypatch.setenv("PYTHONUNBUFFERED", "1")
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    # Not under tmp_path, which is too long for the names of its sockets.
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
+        yield Cluster(folder, cleanup)
+
+
+async def test_streams_carry_on_when_a_worker_or_its_node_is_lost(tiny, steps, cluster, caplog):
+    caplog.set_level(logging.INFO, "tercet_engine")
+    node = cluster.add_node()
+
+    async def strike(fault, group=-1):
+        await until(lambda: len(groups(caplog.text)) > group, 120)
+        os.kill(groups(caplog.text)[group][1], fault)
+
+    async def replace_node():
+        kill_tree(node)
+        nursery.start_soon(trio.to_thread.run_sync, cluster.add_node)
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(strike, signal.SIGKILL, 0)  # while they load
+        nursery.start_soon(strike, signal.SIGSTOP, 1)
+        async with serving(tiny, tp=2, ray=cluster.address, step_timeout=2) as server:
+            undisturbed = await replies(server)
+            assert all(text for text, _ in undisturbed)
+            assert {psutil.Process(pid).nice() for pid in groups(caplog.text)[-1]} == {os.nice(0)}
+            for fault in signal.SIGKILL, signal.SIGSTOP:
+                await strike(fault)  # while they are idle
+                assert await reaches(server, "recovering") == (503, 200, "recovering")
+                await reaches(server, "ready")
+                assert await replies_across(partial(strike, fault), server, steps) == undisturbed
+            assert await replies_across(replace_node, server, steps) == undisturbed
+    started = groups(caplog.text)
+    assert len(started) >= 8
+    await until(lambda: all(is_gone(pid) for pids in started for pid in pids))
+
+
+async def test_a_cluster_that_is_not_there_is_one_line(tiny):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = "{}:{}".format(*closed.getsockname())
+        with pytest.raises(LoadError, match=f"^cannot use Ray at {address}: .*refused"):
+            async with open_engine(tiny, ray=address):
+                pass

@@ -1,0 +1,105 @@
+"""Logits from our decoder and from transformers', and how far apart they may be."""
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from tercet_engine.models.builder import load_decoder
+from tercet_engine.models.checkpoint import Checkpoint
+from tercet_engine.models.families import read_architecture
+from tercet_engine.models.shard import WHOLE, Tokens
+from tercet_engine.models.weights.safetensors import Weights
+from tercet_kernels.cpu.loading import cpu_variants
+from tercet_kernels.interface import Batch, Capacity, Span
+from tercet_kernels.selection import choose_backend
+
+BACKENDS = [
+    ("reference", "float32"),
+    ("reference", "bfloat16"),
+    *((name, "bfloat16") for name in cpu_variants() or ["cpu"]),
+]
+# The prompt goes in chunks that end here, and the logits at each end are compared.
+ENDS = [1, 2, 19, 51, 52, 130, 131, 132, 150]
+SHORT = {"original_max_position_embeddings": 64, "factor": 4.0}
+SHAPES = {
+    "plain": {},
+    "odd sizes": {
+        "hidden_size": 70,
+        "intermediate_size": 131,
+        "num_attention_heads": 5,
+        "num_key_value_heads": 1,
+        "head_dim": 18,
+        "vocab_size": 401,
+    },
+    "tied, with biases": {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
+    "linear RoPE": {"rope_theta": 500.0, "rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+    "llama3 RoPE": {
+        "rope_scaling": {
+            "rope_type": "llama3",
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            **SHORT,
+        }
+    },
+    "YaRN": {"max_position_embeddings": 256, "rope_scaling": {"rope_type": "yarn", **SHORT}},
+}
+TOKENS = torch.randint(3, 256, (ENDS[-1],), generator=torch.Generator().manual_seed(0)).tolist()
+
+
+def our_logits(
+    model,
+    backend_name,
+    dtype,
+    tokens,
+    device="cpu",
+    bits=None,
+    adapters=(),
+    adapter=-1,
+    share=WHOLE,
+):
+    backend = choose_backend(backend_name, device, dtype, None, 2)
+    assert backend.name == backend_name
+    checkpoint = Checkpoint(str(model))
+    shape = read_architecture(checkpoint.config)
+    decoder = load_decoder(
+        shape, Weights(checkpoint.weight_files()), backend, len(tokens), bits, adapters, share
+    )
+    caches = [backend.cache(layer, 10) for layer in decoder.cache_shapes]
+    program = backend.record(lambda ops: decoder.forward(ops, caches), Capacity(80, 1, 160))
+    if share.size > 1:
+        tokens = Tokens(share, shape.vocabulary).of_batch(Batch(tokens, [])).token_ids
+    blocks = [7, 2, 9, 0, 4, 1, 8, 3, 6, 5]
+    return torch.cat(
+        [
+            program(
+                Batch(
+                    tokens[start:end],
+                    [Span(start, end - start, blocks, True)],
+                    adapters=[adapter] * (end - start),
+                )
+            )[:1].clone()
+            for start, end in zip([0, *ENDS], ENDS, strict=False)
+            if end <= len(tokens)
+        ]
+    ).to("cpu", torch.float32)
+
+
+class Yardstick:
+    def __init__(self, model, tokens, wrap=lambda theirs: theirs):
+        self._wrap = wrap
+        self.exact, rounded = (self._logits(model, tokens, d) for d in ("float32", "bfloat16"))
+        self.allowed = {"float32": 1e-4, "bfloat16": 2 * self.error(rounded)}
+        self.allowed["float16"] = self.error(rounded) / 2  # it has three more bits
+
+    @torch.inference_mode()
+    def _logits(self, model, tokens, dtype):
+        theirs = self._wrap(
+            AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype))
+        )
+        return (
+            theirs(torch.tensor([tokens]))
+            .logits[0, [end - 1 for end in ENDS if end <= len(tokens)]]
+            .float()
+        )
+
+    def error(self, logits):
+        return float((logits - self.exact).norm() / self.exact.norm())

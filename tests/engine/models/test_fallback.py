@@ -1,0 +1,108 @@
+"""Architectures that run on transformers' modules, with our paged attention."""
+
+import logging
+from functools import partial
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tercet_engine import LoadError, open_engine
+from tercet_engine.models import fallback
+from tests.engine.models.families import GROUPED, rewrite, write_random
+from tests.engine.models.logits import TOKENS
+from tests.helpers import complete, together
+
+GPT_OSS = {**GROUPED, "sliding_window": 20, "num_local_experts": 4, "num_experts_per_tok": 2}
+KINDS = {
+    "gpt2": {},
+    "gpt_oss": GPT_OSS,
+    "gemma2": {**GROUPED, "sliding_window": 20, "attn_logit_softcapping": 0.2},
+    "gemma3_text": {**GROUPED, "sliding_window": 20, "sliding_window_pattern": 2},
+    "olmo2": {},
+    "llama": {"hidden_act": "gelu"},
+}
+
+
+async def assert_matches(model, twin=None):
+    """Three prompts at once, in small chunks, and then a reply from the prefix cache."""
+    theirs = AutoModelForCausalLM.from_pretrained(
+        twin or model, dtype=torch.float32, attn_implementation="eager"
+    )
+    async with open_engine(model, dtype="float32", step_tokens=50, max_running=4) as engine:
+        assert engine.backend == "reference"
+        ask = partial(complete, engine, logprobs=0, max_tokens=5, ignore_eos=True, seed=1)
+        prompts = [TOKENS, TOKENS[::-1][:70], TOKENS[:3], TOKENS]
+        replies = await together(*(partial(ask, prompt, echo=True) for prompt in prompts[:3]))
+        replies.append(await ask(TOKENS))
+        assert (replies[3].usage.cached_tokens, engine.statistics().blocks_held) == (144, 0)
+    for prompt, reply in zip(prompts, replies, strict=True):
+        tokens = prompt + reply.token_ids
+        with torch.inference_mode():
+            rows = theirs(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
+        expected = rows[range(len(rows)), tokens[1:]].tolist()
+        ours = [token.logprob for token in reply.logprobs[1:]]
+        assert ours == pytest.approx(expected[-len(ours) :], abs=1e-3)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_each_matches_transformers(tmp_path, kind):
+    await assert_matches(write_random(tmp_path, kind, **KINDS[kind]))
+
+
+async def test_the_real_gpt2_matches_transformers():
+    """It is never skipped, so real weights run whatever else the Hub refuses."""
+    await assert_matches("openai-community/gpt2")
+
+
+async def test_mxfp4_weights_are_widened_with_a_note(tmp_path, caplog):
+    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    values, packed = torch.cat([values, -values]), {}
+
+    def widen(tensors):
+        for name, tensor in tensors.items():
+            if not name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+                packed[name] = tensor
+                continue
+            experts, inputs, outputs = tensor.shape
+            codes = torch.randint(16, (experts, outputs, inputs // 32, 32), dtype=torch.uint8)
+            exponents = torch.randint(-6, -3, codes.shape[:-1])
+            packed[f"{name}_blocks"] = codes[..., ::2] | codes[..., 1::2] << 4
+            packed[f"{name}_scales"] = (127 + exponents).to(torch.uint8)
+            tensors[name] = (
+                (values[codes.long()] * 2.0 ** exponents[..., None]).flatten(2).mT.bfloat16()
+            )
+        return tensors
+
+    twin = rewrite(write_random(tmp_path / "twin", "gpt_oss", **GPT_OSS), widen)
+    model = write_random(tmp_path / "packed", "gpt_oss", **GPT_OSS)
+    rewrite(model, lambda _: packed, quantization_config={"quant_method": "mxfp4"})
+    with caplog.at_level(logging.WARNING, logger=fallback.__name__):
+        await assert_matches(model, twin)
+    assert "MXFP4 weights are widened" in caplog.text
+
+
+async def test_a_model_whose_rows_meet_outside_attention_is_refused(tmp_path, monkeypatch):
+    model = write_random(tmp_path, "lfm2", layer_types=["conv", "full_attention"], **GROUPED)
+    with pytest.raises(LoadError, match=r"'conv'|recurrent"):
+        async with open_engine(model):
+            pass
+    # Even if nothing in its config gave it away.
+    monkeypatch.setattr(fallback, "windows_of", lambda config: ())
+    with pytest.raises(LoadError, match="mix tokens"):
+        async with open_engine(model):
+            pass
+
+
+async def test_what_needs_our_own_decoder_is_refused(tmp_path):
+    model = write_random(tmp_path, "gpt2")
+    for options, flag in [({"quantize": "int8"}, "--quantize"), ({"backend": "cpu"}, "--backend")]:
+        with pytest.raises(LoadError, match=f"{flag}.* this gpt2 model"):
+            async with open_engine(model, **options):
+                pass
+
+
+@pytest.mark.parametrize("kind", ["xlstm", "blt"])
+def test_a_config_with_no_attention_heads_is_refused_by_name(kind):
+    with pytest.raises(LoadError, match=f"'{kind}' is not supported: it has recurrent layers"):
+        fallback.Outline({"model_type": kind})

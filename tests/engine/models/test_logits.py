@@ -1,0 +1,64 @@
+"""Our decoder against transformers' own."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from bench.quality import divergence, scorer
+from bench.tiny_model import write_tiny_model
+from tests.engine.models.logits import BACKENDS, ENDS, SHAPES, TOKENS, Yardstick, our_logits
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_tiny_models_match_transformers(tmp_path, shape):
+    model = write_tiny_model(tmp_path, **SHAPES[shape])
+    yardstick = Yardstick(model, TOKENS)
+    for backend, dtype in BACKENDS:
+        error = yardstick.error(our_logits(model, backend, dtype, TOKENS))
+        assert error < yardstick.allowed[dtype], (backend, dtype)
+
+
+def test_smollm2_matches_transformers(smol_folder):
+    text = " ".join(f"On day {day} the ferry left the harbour before dawn." for day in range(15))
+    tokens = AutoTokenizer.from_pretrained(smol_folder).encode(text)[: ENDS[-1]]
+    yardstick = Yardstick(smol_folder, tokens)
+    for backend, dtype in BACKENDS:
+        error = yardstick.error(our_logits(smol_folder, backend, dtype, tokens))
+        assert error < yardstick.allowed[dtype], (backend, dtype)
+
+
+@pytest.mark.parametrize(
+    "mistake", [{"rope_theta": 20000.0}, {"attention_bias": False}, {"mlp_bias": False}]
+)
+def test_the_comparison_catches_a_wrong_rope_or_bias(tmp_path, mistake):
+    model = write_tiny_model(tmp_path / "right", attention_bias=True, mlp_bias=True)
+    wrong = shutil.copytree(model, tmp_path / "wrong")
+    config = json.loads((model / "config.json").read_text())
+    (wrong / "config.json").write_text(json.dumps(config | mistake))
+    yardstick = Yardstick(model, TOKENS)
+    for backend, dtype in BACKENDS:
+        assert yardstick.error(our_logits(wrong, backend, dtype, TOKENS)) > yardstick.allowed[dtype]
+
+
+def test_a_sharded_float16_checkpoint_matches_transformers(tiny, tmp_path):
+    theirs = AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.float16)
+    theirs.save_pretrained(tmp_path, max_shard_size="50KB")
+    shutil.copy(tiny / "tokenizer.json", tmp_path)
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    yardstick = Yardstick(tmp_path, TOKENS)
+    for backend, dtype in BACKENDS:
+        error = yardstick.error(our_logits(tmp_path, backend, dtype, TOKENS))
+        assert error < yardstick.allowed[dtype], (backend, dtype)
+
+
+def test_a_quantized_real_model_stays_close(smol, smol_folder):
+    text = (Path(__file__).parents[3] / "LICENSE").read_text()
+    passage = " ".join(text.split()[200:400])
+    tokens = AutoTokenizer.from_pretrained(smol_folder).encode(passage)[:192]
+    exact, int8, int4 = (scorer(smol, "cpu", bits)(tokens) for bits in (None, 8, 4))
+    assert 0 < divergence(exact, int8) < 0.004
+    assert 0.004 < divergence(exact, int4) < 0.25

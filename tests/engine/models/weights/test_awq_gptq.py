@@ -1,0 +1,35 @@
+"""AWQ and GPTQ checkpoints against the floats that they mean."""
+
+import pytest
+
+from tercet_engine.models.builder import load_decoder
+from tercet_engine.models.checkpoint import Checkpoint
+from tercet_engine.models.families import read_architecture
+from tercet_engine.models.weights.safetensors import Weights
+from tests.engine.models.families import write_family
+from tests.engine.models.logits import BACKENDS, TOKENS, Yardstick, our_logits
+from tests.engine.models.packing import SCHEMES, pack_beside
+
+
+def write_packed(folder, family, scheme):
+    floats = write_family(folder / "floats", family)
+    return pack_beside(floats, folder / "packed", scheme), floats
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme"), [*(("qwen2", s) for s in SCHEMES), ("glm4", "awq"), ("qwen3_moe", "gptq")]
+)
+def test_a_packed_checkpoint_matches_its_dequantized_weights(tmp_path, family, scheme):
+    model, floats = write_packed(tmp_path, family, SCHEMES[scheme])
+    yardstick = Yardstick(floats, TOKENS)
+    for backend, dtype in BACKENDS:
+        error = yardstick.error(our_logits(model, backend, dtype, TOKENS))
+        assert error < yardstick.allowed[dtype], (backend, dtype)
+
+
+def test_it_stays_at_four_bits(tmp_path, reference):
+    checkpoint = Checkpoint(str(write_packed(tmp_path, "qwen2", SCHEMES["awq"])[0]))
+    shape = read_architecture(checkpoint.config)
+    decoder = load_decoder(shape, Weights(checkpoint.weight_files()), reference, 16)
+    weight = decoder.layers[0].mlp.gate_up.matrix.weight
+    assert (weight.bits, weight.codes.nbytes) == (4, 2 * 96 * 64 // 2)

@@ -1,0 +1,167 @@
+"""The scheduler's policies: who goes first, and what is shared."""
+
+from tercet_engine.scheduler.scheduler import Scheduler
+from tests.engine.scheduler.fake_runner import Oracle, SlotRunner, make_request
+
+
+class Bench:
+    def __init__(self, blocks=2000, step_tokens=32, max_running=8, **options):
+        self.scheduler = Scheduler(
+            blocks=blocks, block_size=4, step_tokens=step_tokens, max_running=max_running, **options
+        )
+        self.runner = SlotRunner(4)
+        self.computed = 0
+        self.ended = []
+
+    def add(self, request_id, prompt, max_tokens=1, credit=999, group=None):
+        self.scheduler.add(make_request(request_id, prompt, max_tokens, group=group), credit)
+
+    def step(self):
+        """How many tokens each request had computed."""
+        if not (plan := self.scheduler.plan()):
+            return {}
+        outputs = self.scheduler.commit(plan, self.runner.compute(plan))
+        self.ended += [output.request_id for output in outputs if output.end]
+        self.computed += sum(len(chunk.token_ids) for chunk in plan)
+        return {chunk.request.id: chunk.rows for chunk in plan}
+
+    def finish(self):
+        while self.step():
+            pass
+
+
+def test_a_short_prompt_passes_a_long_one():
+    bench = Bench()
+    bench.add("long", range(2000))
+    bench.step()
+    bench.add("hi", [7, 7])
+    assert bench.step() == {"hi": 2, "long": 30}
+    assert bench.ended == ["hi"]
+
+
+def test_a_stream_of_short_prompts_does_not_starve_a_long_one():
+    bench = Bench()
+    bench.add("long", range(320))
+    for step in range(20):
+        for index in range(4):
+            bench.add((step, index), [1000 + 4 * step + index] * 10)
+        bench.step()
+    assert "long" in bench.ended
+
+
+def test_replies_get_a_token_in_every_step_of_a_long_prefill():
+    bench = Bench()
+    bench.add("reply", [9], max_tokens=99)
+    bench.step()
+    bench.add("long", range(310))
+    assert [bench.step() for _ in range(10)] == [{"reply": 1, "long": 31}] * 10
+
+
+def test_the_queue_is_served_in_order_of_arrival():
+    bench = Bench(max_running=1)
+    for request_id, length in enumerate([50, 1, 90, 2]):
+        bench.add(request_id, [request_id] * length)
+    bench.finish()
+    assert bench.ended == [0, 1, 2, 3]
+
+
+def test_requests_that_arrive_together_compute_their_shared_prefix_once():
+    bench = Bench()
+    for request_id in range(5):
+        bench.add(request_id, [*range(100), 500 + request_id])
+    bench.finish()
+    assert bench.computed == 100 + 5
+    assert bench.scheduler.statistics().cached_tokens == 400
+
+
+def test_the_same_block_after_another_prefix_is_no_hit():
+    bench = Bench()
+    for request_id in range(2):
+        bench.add(request_id, [request_id] * 4 + [5] * 9)
+        bench.finish()
+    assert bench.scheduler.statistics().cached_tokens == 0
+
+
+def test_a_reply_pauses_at_its_credit_and_is_the_first_to_give_way():
+    bench = Bench(max_running=2)
+    bench.add("lagging", [1], max_tokens=9, credit=2)
+    bench.add("reading", [2], max_tokens=9)
+    assert [list(bench.step()) for _ in range(3)][1:] == [["lagging", "reading"], ["reading"]]
+    bench.add("new", [3])
+    assert list(bench.step()) == ["reading"]  # it may only have fallen behind for a moment
+    bench.scheduler.mark_lagging("lagging")
+    assert list(bench.step()) == ["reading", "new"]
+    bench.finish()
+    assert (bench.ended, bench.scheduler.statistics().blocks_held) == (["new", "reading"], 0)
+    bench.scheduler.grant("lagging", 9)
+    bench.finish()
+    assert bench.ended[-1] == "lagging"
+
+
+def test_a_request_released_in_the_queue_is_never_computed():
+    bench = Bench(max_running=1)
+    bench.add("first", [1], max_tokens=3)
+    bench.add("gone", range(50))
+    bench.step()
+    bench.scheduler.release("gone")
+    bench.finish()
+    assert (bench.ended, bench.computed) == (["first"], 3)
+
+
+def test_a_request_with_many_replies_shares_the_places_with_later_ones():
+    bench = Bench(max_running=4)
+    for reply in range(50):
+        bench.add(("many", reply), [1], max_tokens=99, group="many")
+    assert len(bench.step()) == 4
+    bench.add("hi", [2])
+    assert "hi" in bench.step()
+    for reply in range(50):
+        bench.add(("more", reply), [3], max_tokens=99, group="more")
+    for _ in range(9):
+        assert sorted(group for group, _ in bench.step()) == ["many", "many", "more", "more"]
+    assert bench.scheduler.statistics().preemptions == 2
+
+
+def test_a_request_that_waits_for_blocks_is_passed_but_does_not_starve():
+    bench = Bench(blocks=100, step_tokens=400)
+    bench.add("first", range(200), max_tokens=10)
+    bench.add("large", range(1000, 1380))
+    for step in range(10):
+        bench.add(step, [2000 + step] * 9, max_tokens=200)
+        assert step in bench.step() or step > 6  # by then the places are taken
+    assert "large" in bench.step()
+    bench.finish()
+    assert bench.ended[:2] == ["first", "large"]
+    assert len(bench.ended) == 12
+
+
+def test_steps_grow_back_after_running_out_of_memory_though_the_engine_stays_busy():
+    bench = Bench(blocks=9000)
+    bench.add("long", range(30_000))
+    plan = bench.scheduler.plan()
+    bench.scheduler.rollback(plan)
+    bench.scheduler.shrink([plan])
+    sizes = [bench.step()["long"] for _ in range(600)]
+    assert sizes == [16] * 256 + [32] * 344
+
+
+def test_drafts_take_only_the_rows_that_a_small_batch_of_decodes_leaves():
+    bench = Bench(draft_rows=6)
+
+    def add(request_id, length=1):
+        bench.add(request_id, [request_id] * length, max_tokens=900)
+        sequence = bench.scheduler._waiting.get(request_id)
+        sequence.drafter = Oracle(sequence.request)
+
+    def most_rows(steps=12):
+        return max(max(bench.step().values()) for _ in range(steps))
+
+    add(0)
+    assert most_rows() == 6
+    add(1)
+    add(2, length=300)
+    assert [bench.step()[0] for _ in range(9)] == [1] * 9
+    bench.scheduler.release(2)
+    for request_id in range(3, 7):
+        add(request_id)
+    assert most_rows() == 1

@@ -1,0 +1,128 @@
+"""The whole engine on the triton back end. On a GPU, this is where graphs and overlap run."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from bench.launch import SERVE, launch
+from bench.tiny_model import write_tiny_model
+from tercet_engine import Chat, Sampling, open_engine
+from tercet_engine.loading import sizing
+from tercet_engine.models.builder import load_decoder
+from tercet_engine.models.checkpoint import Checkpoint
+from tercet_engine.models.families import read_architecture
+from tercet_engine.models.weights.safetensors import Weights
+from tercet_kernels.interface import Capacity
+from tests.engine.models.families import FAMILIES, write_family
+from tests.engine.models.logits import SHAPES, TOKENS, Yardstick, our_logits
+from tests.engine.models.packing import SCHEMES, pack_beside
+from tests.helpers import complete, together
+from tests.server.harness import answer, chat
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # see test_kernels.py
+
+SMALL = {"max_running": 4, "step_tokens": 32, "kv_cache_tokens": 4096}
+
+
+def test_logits_match_transformers(tmp_path, device, dtype):
+    settings = SHAPES["odd sizes"] | SHAPES["tied, with biases"] | SHAPES["llama3 RoPE"]
+    model = write_tiny_model(tmp_path, num_hidden_layers=1 if device == "cpu" else 3, **settings)
+    yardstick = Yardstick(model, TOKENS)
+    logits = our_logits(model, "triton", dtype, TOKENS, device)
+    assert yardstick.error(logits) < yardstick.allowed[dtype]
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if " " not in name])
+def test_each_family_matches_transformers(tmp_path, device, name):
+    # The interpreter takes long over each row, so it gets one layer and a prompt of 52 tokens.
+    few = {"num_hidden_layers": 1, "max_window_layers": 0} if device == "cpu" else {}
+    few |= {"sliding_window": 30} if name == "phi3" else {}
+    model, tokens = write_family(tmp_path, name, **few), TOKENS[: 52 if device == "cpu" else None]
+    yardstick = Yardstick(model, tokens)
+    logits = our_logits(model, "triton", "float32", tokens, device)
+    assert yardstick.error(logits) < yardstick.allowed["float32"]
+
+
+def test_a_packed_checkpoint_matches_its_dequantized_weights(tmp_path, device):
+    floats = write_family(tmp_path / "floats", "qwen2", num_hidden_layers=1)
+    model = pack_beside(floats, tmp_path / "packed", SCHEMES["gptq in the order of activation"])
+    yardstick = Yardstick(floats, TOKENS[:19])
+    logits = our_logits(model, "triton", "float32", TOKENS[:19], device)
+    assert yardstick.error(logits) < yardstick.allowed["float32"]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+async def test_a_crowd_gets_the_references_replies(tiny, device, overlap):
+    styles = [
+        {"temperature": 0},
+        {"top_k": 9, "top_p": 0.9},
+        {"frequency_penalty": 2, "min_p": 0.1},
+    ]
+    count = 3 if device == "cpu" else 12
+    context = 24 if device == "cpu" else 48  # each reply runs into the last block of its table
+
+    async def replies(**options):
+        async with open_engine(tiny, dtype="float32", max_context=context, **options) as engine:
+            assert engine.backend == options["backend"]
+            ask = partial(complete, engine, ignore_eos=True, logprobs=1)
+            return await together(
+                *(partial(ask, [9 + n] * (17 + n), seed=n, **styles[n % 3]) for n in range(count))
+            )
+
+    expected = await replies(backend="reference", device="cpu")
+    tight = SMALL | {"kv_cache_tokens": 128}
+    actual = await replies(backend="triton", device=device, overlap=overlap, **tight)
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert (ours.token_ids, ours.end) == (theirs.token_ids, ("length", "context"))
+        logprobs = [token.logprob for token in theirs.logprobs]
+        assert [token.logprob for token in ours.logprobs] == pytest.approx(logprobs, abs=1e-3)
+
+
+async def test_quantizing_and_speculation_give_the_references_reply(tiny, device):
+    options = {"dtype": "float32", "quantize": "int4", "device": device, **SMALL}
+    sampling = {"seed": 1, "logit_bias": {40: 99}, "logprobs": 0, "max_tokens": 12}
+    async with open_engine(tiny, backend="reference", **options) as engine:
+        expected = await complete(engine, [40] * 6, **sampling)
+    async with open_engine(tiny, backend="triton", speculate="ngram", **options) as engine:
+        actual = await complete(engine, [40] * 6, **sampling)
+        assert engine.statistics().accepted_tokens > 3
+    logprobs = [token.logprob for token in expected.logprobs]
+    assert [token.logprob for token in actual.logprobs] == pytest.approx(logprobs, abs=1e-3)
+
+
+async def test_blocks_are_back_when_a_request_leaves_with_steps_in_flight(tiny, device):
+    async with open_engine(tiny, backend="triton", device=device, **SMALL) as engine:
+        async with engine.generate("a", Sampling(ignore_eos=True)) as stream:
+            await anext(stream)
+        assert engine.statistics().blocks_held == 0
+
+
+async def test_the_server_serves(tiny, device):
+    command = [*SERVE, tiny, "--backend", "triton", "--dtype", "float32", "--device", device]
+    body = chat(max_tokens=5, return_token_ids=True)
+    with launch([*command, "--kv-cache-tokens", "4096"]) as server:
+        assert server.wait_for("ready")["backend"] == "triton"
+        [choice], _ = await answer(server.port, body)
+    async with open_engine(tiny, device="cpu", dtype="float32") as engine:
+        expected = await complete(engine, Chat(body["messages"]), seed=1, max_tokens=5)
+    assert choice["token_ids"] == expected.token_ids
+
+
+@pytest.mark.parametrize("dtype", ["float16"], scope="session")
+def test_the_caches_room_is_measured_after_the_largest_step(tiny, triton, steps, monkeypatch):
+    checkpoint = Checkpoint(str(tiny))
+    architecture = read_architecture(checkpoint.config)
+    decoder = load_decoder(architecture, Weights(checkpoint.weight_files()), triton, 64)
+    reserved = []
+
+    def free_memory(device):
+        shapes = [[(chunk.start, len(chunk.token_ids)) for chunk in plan] for plan in steps.plans]
+        assert shapes == [[(0, 17), (0, 18)], [(29, 35)]]
+        reserved.append(torch.cuda.memory_reserved())
+        return 1000
+
+    monkeypatch.setattr(sizing, "free_memory", free_memory)
+    assert sizing.measured_room(decoder, triton, Capacity(35, 2, 64)) == 900
+    if triton.device.type == "cuda":  # the trial's graphs and buffers have been given back
+        assert torch.cuda.memory_reserved() < reserved[0]

@@ -1,0 +1,176 @@
+"""Starting, draining and exiting."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+import trio
+import trio_websocket
+
+from bench.client import fetch, metrics_reach, open_request
+from bench.launch import SERVE, launch
+from bench.tiny_model import write_tiny_model
+from bench.transports import CHAT, TRANSPORTS, ending, open_socket, pending
+from tests.helpers import together
+from tests.server.harness import HYPERCORN, chat, endless, post, serving
+
+OWN_PROCESS = (*HYPERCORN, "--bind", "127.0.0.1:0", "--workers", "0")
+BOTH = pytest.mark.parametrize("command", [SERVE, OWN_PROCESS], ids=["tercet serve", "hypercorn"])
+
+
+def failure(command, **variables):
+    """The last line of a command that must fail with no traceback."""
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
+    assert done.returncode != 0
+    assert "Traceback" not in done.stderr
+    return done.stderr.splitlines()[-1]
+
+
+def test_a_busy_port_is_one_line():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"port {port}: Address already in use" in failure([*SERVE, "--port", str(port)])
+
+
+def test_a_bad_setting_is_named_as_it_was_given():
+    assert "--max-running is '0'" in failure([*SERVE, "--max-running", "0"])
+    assert "--quantize is 'int3': input should be 'none', 'int8' or 'int4'" in failure(
+        [*SERVE, "--quantize", "int3"]
+    )
+    assert "--api-key is ''" in failure([*SERVE, "--api-key", ""])
+    assert "cannot read the chat template" in failure([*SERVE, "--chat-template", "missing.jinja"])
+    assert "TERCET_MAX_CONTEXT is 'big'" in failure(OWN_PROCESS, TERCET_MAX_CONTEXT="big")
+
+
+def test_the_asyncio_worker_is_told_to_use_trio():
+    assert "use -k trio" in failure([*OWN_PROCESS, "-k", "asyncio"])
+
+
+@BOTH
+def test_a_model_that_cannot_load_is_one_line(command, tmp_path):
+    assert "has no config.json" in failure(command, TERCET_MODEL=str(tmp_path))
+
+
+async def test_while_loading_health_says_so_and_a_signal_exits(tmp_path):
+    os.mkfifo(tmp_path / "generation_config.json")  # reading it never ends
+    for name in "config.json", "tokenizer.json":
+        (tmp_path / name).write_text("{}")
+    with launch([*SERVE, tmp_path, "--host", "0.0.0.0"], until="anyone who can reach") as server:
+        health = await fetch(server.port, "/health")
+        assert (health.status, (await health.json())["status"]) == (503, "loading")
+        assert (await fetch(server.port, "/health/live")).status == 200
+        assert await ending(server.port, "stream", chat()) == ("", "model_loading")
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(30) == 0
+
+
+@BOTH
+async def test_sigterm_drains_to_the_deadline_and_ends_the_rest_with_an_error(command, tmp_path):
+    model = write_tiny_model(tmp_path, max_position_embeddings=2**18)
+    settings = {"TERCET_MODEL": str(model), "TERCET_DRAIN_TIMEOUT": "4", "TERCET_STEP_TOKENS": "16"}
+
+    async def idle_socket():
+        async with open_socket(server.port) as socket:
+            with pytest.raises(trio_websocket.ConnectionClosed) as closed:
+                await socket.receive()
+        return closed.value.reason.code
+
+    async def terminate():
+        await metrics_reach(server.port, lambda metrics: metrics["requests_running"] == 6)
+        server.process.terminate()
+        await trio.to_thread.run_sync(server.wait_for, "draining")
+        health = await fetch(server.port, "/health")
+        return (await health.json())["status"], health.status, (await post(server.port, chat()))[0]
+
+    with launch(command, settings) as server:
+        async with pending(server.port, "stream", endless(), small_window=True):
+            *endings, prefill, short, closed, refusals = await together(
+                *(lambda t=t: ending(server.port, t, endless()) for t in TRANSPORTS),
+                lambda: ending(server.port, "stream", endless("x" * 200_000)),
+                lambda: ending(server.port, "stream", endless(deadline_seconds=3)),
+                idle_socket,
+                terminate,
+            )
+            assert server.process.wait(30) == 0
+        assert "Traceback" not in server.output
+    assert [reason for _, reason in (*endings, prefill)] == ["shutting_down"] * 4
+    assert short[1] == "deadline"  # it ran on to its own end
+    assert (closed, refusals) == (1001, ("draining", 503, 503))
+
+
+async def test_a_drain_ends_as_soon_as_the_replies_have(tiny, steps):
+    async with serving(tiny) as server, open_socket(server.port) as socket:
+        async with trio.open_nursery() as nursery:
+            with steps.held():
+                await socket.send("a", chat())
+                await steps.begun(1)
+                nursery.start_soon(server.service.drain, 10**6)
+                await server.service.draining.wait()
+                await socket.send("late", chat())
+                assert (await socket.receive())["error"]["code"] == "shutting_down"
+            assert (await socket.ending())[1]["finish_reason"] == "length"
+
+
+async def test_a_second_signal_exits_at_once(tiny):
+    with launch([*SERVE, tiny, "--drain-timeout", "999"]) as server:
+        async with open_request(
+            server.port, CHAT, endless(stream=True), small_window=True
+        ) as reply:
+            await anext(reply)
+            server.process.terminate()
+            server.wait_for("draining")
+            server.process.terminate()
+            assert server.process.wait(30) == 128 + signal.SIGTERM
+
+
+HANG = """
+import runpy, sys, threading
+from tercet_engine.runtime.runner import ModelRunner
+
+launch = ModelRunner.launch
+
+def hang_in_time(runner, plan):
+    if len(plan) == 3 and all(chunk.output for chunk in plan):
+        threading.Event().wait()
+    launch(runner, plan)
+
+ModelRunner.launch = hang_in_time
+del sys.argv[0]
+runpy.run_module(sys.argv[0], run_name="__main__")
+"""
+
+
+@BOTH
+async def test_a_hung_step_gives_every_request_an_error_and_a_failing_exit(command, tiny):
+    settings = {"TERCET_MODEL": str(tiny), "TERCET_STEP_TIMEOUT": "1"}
+    with launch([sys.executable, "-c", HANG, *command[2:]], settings) as server:
+        endings = await together(
+            *(lambda t=t: ending(server.port, t, endless()) for t in TRANSPORTS)
+        )
+        assert server.process.wait(30) == 1
+        assert server.wait_for("the engine failed: a step took over 1 s")
+    assert [reason for _, reason in endings] == ["engine_stopped"] * 3
+
+
+async def test_a_thousand_streams_hold_under_a_low_descriptor_limit(tmp_path):
+    model = write_tiny_model(tmp_path, max_position_embeddings=2**18)
+    command = ["sh", "-c", 'ulimit -S -n 256 && exec "$@"', "sh", *SERVE, model]
+    with launch([*command, "--max-running", "1"]) as server:
+        async with trio.open_nursery() as nursery:
+            finished = []
+
+            async def client():
+                body = chat(stream=True, max_tokens=2)
+                async with open_request(server.port, CHAT, body) as response:
+                    finished.append([chunk async for chunk in response][-1]["choices"][0])
+
+            async with pending(server.port, "whole", endless("x" * 200_000)):
+                await metrics_reach(server.port, lambda m: m["requests_running"])
+                for _ in range(1000):
+                    nursery.start_soon(client)
+                await metrics_reach(server.port, lambda m: m["requests_waiting"] == 1000)
+                assert (await fetch(server.port, "/health")).status == 200
+    assert [choice["finish_reason"] for choice in finished] == ["length"] * 1000

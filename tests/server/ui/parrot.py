@@ -1,0 +1,35 @@
+"""`tercet`, with models that repeat a last message of "say ...", and otherwise never stop."""
+
+import re
+import sys
+import time
+from functools import cache
+from pathlib import Path
+
+from tercet_engine.inputs.tokenizer import Tokenizer
+from tercet_engine.runtime import runner
+from tercet_server.cli.commands import main
+
+draw_for, tokenizer = runner.draw_for, Tokenizer(Path(sys.argv[2]))
+
+
+@cache
+def script(prompt):
+    asked = tokenizer.decode(prompt).rpartition("<|im_start|>user\n")[2]
+    said = re.match(r"(?s)say (.*?)<\|im_end\|>", asked)
+    return said and tokenizer.encode(said[1] + "<|im_end|>", add_special_tokens=False)
+
+
+def scripted(request, output):
+    draw = draw_for(request, output)
+    if wanted := script(request.prompt):
+        draw.bias = {wanted[len(output)]: 1e5}
+    else:
+        draw.bias = dict.fromkeys(request.end_tokens, -1e5)
+        time.sleep(0.02)  # a real model's pace
+    return draw
+
+
+if __name__ == "__main__":
+    runner.draw_for = scripted
+    main()
