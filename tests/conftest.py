@@ -66,17 +66,17 @@ def marked_tokenizer(marked):
 @pytest.fixture
 def script(marked_tokenizer, monkeypatch):
     """Call it with what `marked` is to want to say. A grammar or a cap can still overrule that."""
-    wanted, draw_for = [], runner.draw_for
+    wanted, sampling_row = [], runner.sampling_row
 
     def scripted(request, output):
-        draw = draw_for(request, output)
+        draw = sampling_row(request, output)
         token = wanted[len(output)] if len(output) < len(wanted) else marked_tokenizer.eos_token_id
         draw.bias = {token: 1e5, **draw.bias}
         return draw
 
     def say(text):
         wanted[:] = marked_tokenizer.encode(text, add_special_tokens=False)
-        monkeypatch.setattr(runner, "draw_for", scripted)
+        monkeypatch.setattr(runner, "sampling_row", scripted)
 
     return say
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import trio
 
-from tercet_engine.embedding.inputs import Embeddings, EmbeddingText
+from tercet_engine.embedding.inputs import EmbeddingInputs, Embeddings
 from tercet_engine.inputs.processor import Replies
 from tercet_engine.inputs.prompts import ModelText, Prompt, check_ids, param_of
 from tercet_engine.runtime.bridge import Bridge
@@ -29,7 +29,7 @@ class Engine:
     def __init__(
         self,
         bridge: Bridge,
-        text: ModelText | EmbeddingText,
+        text: ModelText | EmbeddingInputs,
         backend: str,
         default_max_tokens: int,
         adapters: Sequence[str] = (),
@@ -39,9 +39,9 @@ class Engine:
         """The back end in use, such as `cpu-avx2` or `reference`."""
         self.max_context = text.context
         """The most tokens that a prompt and its reply may have together."""
-        self.embeds = isinstance(text, EmbeddingText)
+        self.embeds = isinstance(text, EmbeddingInputs)
         """Whether the model makes embeddings. If not, it generates."""
-        self.sees = isinstance(text, ModelText) and text.sight is not None
+        self.sees = isinstance(text, ModelText) and text.image_encoder is not None
         """Whether a `Chat` may have images."""
         self.adapters = tuple(adapters)
         """The names of its LoRA adapters."""
@@ -107,7 +107,7 @@ class Engine:
         Raises:
             EngineError: as `generate` and its stream do.
         """
-        if not isinstance(text := self._text, EmbeddingText):
+        if not isinstance(text := self._text, EmbeddingInputs):
             raise InvalidRequestError("this model generates, and cannot make embeddings", "model")
         text.check_dimensions(dimensions)
         self._bridge.check_room(1)
@@ -139,8 +139,12 @@ class Engine:
             if len(text) > MAX_TOKENIZED_CHARACTERS:
                 limit = f"at most {MAX_TOKENIZED_CHARACTERS} characters are tokenized at once"
                 raise InvalidRequestError(limit, param_of(prompt))
-            if isinstance(prompt, Chat) and isinstance(self._text, ModelText) and self._text.sight:
-                return self._text.sight.lay_out(text, images)[0]
+            if (
+                isinstance(prompt, Chat)
+                and isinstance(self._text, ModelText)
+                and self._text.image_encoder
+            ):
+                return self._text.image_encoder.lay_out(text, images)[0]
             special = add_special_tokens and not isinstance(prompt, Chat)
             return self._text.tokenizer.encode(text, add_special_tokens=special)
 

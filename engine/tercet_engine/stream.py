@@ -6,7 +6,7 @@ from typing import Self
 
 import trio
 
-from tercet_engine.outputs.processor import Choice
+from tercet_engine.outputs.processor import OutputProcessor
 from tercet_engine.runtime.lease import Lease
 from tercet_engine.types.errors import GenerationError
 from tercet_engine.types.pieces import Piece
@@ -31,7 +31,7 @@ class Stream:
         EngineStoppedError: if the engine closed or failed.
     """
 
-    def __init__(self, lease: Lease, choices: Sequence[Choice]) -> None:
+    def __init__(self, lease: Lease, choices: Sequence[OutputProcessor]) -> None:
         self._lease = lease
         self._choices = choices
         self._unfinished = {choice.request.id: choice for choice in choices}

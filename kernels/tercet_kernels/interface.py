@@ -94,7 +94,7 @@ class CacheShape:
 
 
 @dataclass(slots=True)
-class Draw:
+class SamplingRow:
     """How to pick a token from one row of logits.
 
     The steps, in order: penalties, bias, mask, temperature, top-k, top-p, min-p. Tokens that tie at
@@ -253,7 +253,7 @@ class Backend(Protocol):
     def record(self, forward: Forward, capacity: Capacity) -> Program:
         """Prepare `forward` for batches up to this size. It must not branch on their values."""
 
-    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> Samples:
+    def sample(self, logits: torch.Tensor, draws: Sequence[SamplingRow]) -> Samples:
         """Start picking a token for each draw, from its row of `logits`."""
 
     def synchronize(self) -> None:

@@ -10,14 +10,14 @@ from werkzeug.datastructures import Headers
 
 from tercet_server.api import create_routes
 from tercet_server.api.common.state import SCOPE_KEY, Call
-from tercet_server.http.access import Access
+from tercet_server.http.access import AccessControl
 from tercet_server.http.body import read_body
 from tercet_server.http.errors import ApiError
 from tercet_server.requests.tracker import Service
 
 
 class Application:
-    def __init__(self, service: Service, access: Access) -> None:
+    def __init__(self, service: Service, access: AccessControl) -> None:
         self._service = service
         self._access = access
         self._routes = create_routes()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tercet_kernels.interface import BLOCK_SIZE, Batch, CacheShape, Capacity, Draw, Span
+from tercet_kernels.interface import BLOCK_SIZE, Batch, CacheShape, Capacity, SamplingRow, Span
 from tercet_kernels.quantized import quantize
 
 EXACT = 1e-5
@@ -150,7 +150,7 @@ def assert_picks_match(backend, reference, rows, vocabulary):
     logits = torch.randn(rows, vocabulary, generator=torch.Generator().manual_seed(0)) * 4
     masks = [random_mask(vocabulary, share) for share in (0, 0.001, 0.5, 0.99)]
     draws = [
-        Draw(
+        SamplingRow(
             uniform=pick.random(),
             temperature=pick.choice([0, 0.3, 1, 1.2]),
             top_k=pick.choice([0, 2, 40]),

@@ -12,7 +12,7 @@ from bench.client import fetch, open_request
 from bench.transports import CHAT
 from tercet_server.application import Application
 from tercet_server.cli.settings import Settings
-from tercet_server.http.access import Access
+from tercet_server.http.access import AccessControl
 from tercet_server.http.connection import install_connections
 from tercet_server.requests.tracker import Service
 
@@ -33,6 +33,12 @@ class Served:
     def __init__(self, service, port):
         self.service = service
         self.port = port
+        self.manager = service.keeper
+        self.tracker = service
+
+    @property
+    def live_requests(self):
+        return list(self.service.errands)
 
     @property
     def statistics(self):
@@ -44,7 +50,7 @@ async def serving(*models, exposed=False, wrap=lambda app: app, **flags):
     settings = Settings(model=[*map(str, models)], served_name="tiny", **flags)
     service = Service(settings)
     install_connections(settings.stall_timeout, settings.max_body_bytes)
-    application = wrap(Application(service, Access(settings, exposed=exposed)))
+    application = wrap(Application(service, AccessControl(settings, exposed=exposed)))
     config = Config.from_mapping(bind="127.0.0.1:0", errorlog=None)
     stop = trio.Event()
     async with trio.open_nursery() as model_nursery:

@@ -13,10 +13,10 @@ import torch
 
 from tercet_engine.distributed import wire
 from tercet_engine.embedding.encoder import Vectors
-from tercet_engine.loading.placement import Recipe, Seat
-from tercet_engine.models.shard import Share
+from tercet_engine.loading.placement import LoadSpec, Placement
+from tercet_engine.models.shard import Shard
 from tercet_engine.types.plan import Plan, WorkersLostError
-from tercet_kernels.interface import Batch, Draw, ReadySamples, Sample, Samples
+from tercet_kernels.interface import Batch, ReadySamples, Sample, Samples, SamplingRow
 
 
 class Worker(NamedTuple):
@@ -35,11 +35,13 @@ class Group:
         self._workers = workers
         self._in_use = threading.Lock()
 
-    def load(self, recipe: Recipe) -> set[tuple[bytes, str]]:
+    def load(self, recipe: LoadSpec) -> set[tuple[bytes, str]]:
         """Returns the fingerprints of the workers' weights, with the kinds of their devices."""
         workers, hosts = self._workers, Counter(worker.host for worker in self._workers)
-        seats = [Seat(Share(i, len(workers)), hosts[w.host], w.gpu) for i, w in enumerate(workers)]
-        return set(self._ask_each("load", [(recipe, seat) for seat in seats]))
+        seats = [
+            Placement(Shard(i, len(workers)), hosts[w.host], w.gpu) for i, w in enumerate(workers)
+        ]
+        return set(self._ask_each("load", [(recipe, placement) for placement in seats]))
 
     def start(self, facts: Any | None) -> Any:
         """Returns the facts, which are measured unless an earlier group's are given."""
@@ -120,7 +122,7 @@ class RemoteDevice:
         rows = batch.carried.rows if batch.carried else {}  # the worker has their samples
         self.group.tell("forward", replace(batch, carried=None), rows, everyone=True)
 
-    def sample(self, draws: Sequence[Draw]) -> Samples:
+    def sample(self, draws: Sequence[SamplingRow]) -> Samples:
         # A repetition penalty needs the whole prompt in every step, but it is sent only once.
         prompts = {id(draw.prompt): draw.prompt for draw in draws}
         new = {key: prompt for key, prompt in prompts.items() if key not in self._sent}
@@ -129,8 +131,8 @@ class RemoteDevice:
         self._sent = prompts
         return _RemoteSamples(self.group)
 
-    def see(self, stage: int, x: torch.Tensor) -> Any:
-        return self.group.ask("see", stage, x)
+    def run_vision_stage(self, stage: int, x: torch.Tensor) -> Any:
+        return self.group.ask("run_vision_stage", stage, x)
 
     def embed(self, plan: Plan) -> Vectors:
         vectors: Vectors = self.group.ask("embed", plan)

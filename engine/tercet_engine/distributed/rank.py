@@ -8,29 +8,29 @@ from typing import Any
 import torch
 
 from tercet_engine.loading.generator import GeneratorRecipe
-from tercet_engine.loading.placement import Recipe, Seat
+from tercet_engine.loading.placement import LoadSpec, Placement
 from tercet_engine.models import collectives
-from tercet_engine.models.shard import Tokens
+from tercet_engine.models.shard import VocabularyShard
 from tercet_engine.runtime.device import plain_errors
 from tercet_engine.types.errors import one_line
 from tercet_engine.types.plan import DeviceLostError, Plan
-from tercet_kernels.interface import Batch, Carried, Draw, Sample, Samples
+from tercet_kernels.interface import Batch, Carried, Sample, Samples, SamplingRow
 
 
 class Rank:
     """Every rank computes a forward pass. Only the first samples, sees and embeds."""
 
     def __init__(self) -> None:
-        self._tokens: Tokens | None = None
+        self._tokens: VocabularyShard | None = None
         self._samples: Samples | None = None
         self._prompts: dict[int, Sequence[int]] = {}
         self._error: Exception | None = None  # from a call that has no answer
 
-    def load(self, recipe: Recipe, seat: Seat) -> tuple[bytes, str]:
-        self._share = seat.share
-        self._resident = recipe.load(seat)
-        if isinstance(recipe, GeneratorRecipe) and seat.share.size > 1:
-            self._tokens = Tokens(seat.share, recipe.shape.vocabulary)
+    def load(self, recipe: LoadSpec, placement: Placement) -> tuple[bytes, str]:
+        self._shard = placement.shard
+        self._resident = recipe.load(placement)
+        if isinstance(recipe, GeneratorRecipe) and placement.shard.size > 1:
+            self._tokens = VocabularyShard(placement.shard, recipe.shape.vocabulary)
         return self._resident.checkpoint.fingerprint(), self._resident.backend.device.type
 
     def open_store(self, host: str) -> int:
@@ -38,8 +38,8 @@ class Rank:
         return self._store.port
 
     def join(self, store: tuple[str, int], host: str) -> None:
-        share, device = self._share, self._resident.backend.device
-        collectives.join(store, host, share.rank, share.size, device)
+        shard, device = self._shard, self._resident.backend.device
+        collectives.join(store, host, shard.rank, shard.size, device)
 
     def measure(self) -> Any:
         return self._resident.measure()
@@ -55,7 +55,7 @@ class Rank:
                 self._device.forward(self._tokens.of_batch(batch) if self._tokens else batch)
 
     def sample(
-        self, draws: Sequence[Draw], keys: Sequence[int], new: Mapping[int, Sequence[int]]
+        self, draws: Sequence[SamplingRow], keys: Sequence[int], new: Mapping[int, Sequence[int]]
     ) -> None:
         """Each key is for a draw's prompt, which is `new` unless the last call had it too."""
         known = {**self._prompts, **new}
@@ -73,8 +73,8 @@ class Rank:
         with plain_errors():
             return self._samples.wait()
 
-    def see(self, stage: int, x: torch.Tensor) -> Any:
-        return self._device.see(stage, x).cpu()
+    def run_vision_stage(self, stage: int, x: torch.Tensor) -> Any:
+        return self._device.run_vision_stage(stage, x).cpu()
 
     def embed(self, plan: Plan) -> Any:
         return self._device.embed(plan)
@@ -99,7 +99,7 @@ class Rank:
             with plain_errors():
                 yield
         except Exception as error:
-            if self._share.size > 1:  # the others are left waiting for this one's part
+            if self._shard.size > 1:  # the others are left waiting for this one's part
                 raise DeviceLostError(f"its step failed: {one_line(error)}") from error
             self._error = error
 

@@ -14,7 +14,7 @@ import trio
 
 from tercet_engine.distributed.group import Group, RemoteDevice, Worker
 from tercet_engine.distributed.launching import local_workers, ray_workers
-from tercet_engine.loading.placement import Recipe
+from tercet_engine.loading.placement import LoadSpec
 from tercet_engine.runtime.bridge import Bridge
 from tercet_engine.types.errors import LoadError, one_line
 from tercet_engine.types.options import Options
@@ -34,7 +34,7 @@ _LOOKS = 4
 
 class Supervisor:
     def __init__(
-        self, recipe: Recipe, size: int, options: Options, ray: str | None, step_timeout: float
+        self, recipe: LoadSpec, size: int, options: Options, ray: str | None, step_timeout: float
     ) -> None:
         self.device = RemoteDevice()
         self.recovering = True

@@ -25,7 +25,7 @@ class Embeddings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EmbeddingText:
+class EmbeddingInputs:
     """What an embedding model can read."""
 
     tokenizer: Tokenizer

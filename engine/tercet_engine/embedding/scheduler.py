@@ -6,7 +6,7 @@ from tercet_engine.scheduler.scheduler import Statistics
 from tercet_engine.types.plan import Chunk, Failure, Output, Plan, Request
 
 
-class Batcher:
+class EmbeddingScheduler:
     """It has the calls of `Scheduler`, and one plan in flight at most."""
 
     def __init__(self, step_tokens: int) -> None:

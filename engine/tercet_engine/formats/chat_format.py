@@ -8,18 +8,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from tercet_engine.formats.history import for_template
-from tercet_engine.formats.parser import CALLS_FIELD, THOUGHT_FIELDS, Reading
-from tercet_engine.formats.tool_calls import KNOWN, CallFormat
+from tercet_engine.formats.parser import CALLS_FIELD, THOUGHT_FIELDS, ParserConfig
+from tercet_engine.formats.tool_calls import KNOWN, ToolCallFormat
 from tercet_engine.formats.tool_prompt import described
 from tercet_engine.inputs.tokenizer import Tokenizer
 from tercet_engine.types.chat import Chat
 from tercet_engine.types.errors import InvalidRequestError, one_line
-from tercet_engine.types.reasoning import Thought
+from tercet_engine.types.reasoning import ReasoningTags
 from tercet_engine.types.tools import Tool, Tools
 
 logger = logging.getLogger(__name__)
 
-_THOUGHTS = (Thought("<think>", "</think>"), Thought("[THINK]", "[/THINK]"))
+_THOUGHTS = (ReasoningTags("<think>", "</think>"), ReasoningTags("[THINK]", "[/THINK]"))
 
 _NAME, _ARGUMENTS, _ID = "sample_tool", {"sample_key": "sample_value"}, "sampleid9"
 _TOOL = Tool(
@@ -30,12 +30,12 @@ _TOOL = Tool(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Markup:
+class ChatFormat:
     knows_tools: bool = False
     """Whether the chat template writes tools, calls and their results."""
-    calls: CallFormat | None = None
+    calls: ToolCallFormat | None = None
     """The format that it writes calls in, if that is one of ours."""
-    thought: Thought | None = None
+    thought: ReasoningTags | None = None
     response_template: Mapping[str, Any] | None = None
     """The checkpoint's own."""
 
@@ -56,7 +56,7 @@ class Markup:
         return Chat(for_template(chat.messages, self.calls), {**chat.template_kwargs, **variables})
 
 
-def detect_markup(tokenizer: Tokenizer) -> Markup:
+def detect_chat_format(tokenizer: Tokenizer) -> ChatFormat:
     response_template, sample = _usable(tokenizer.response_template), ""
     with suppress(InvalidRequestError):
         sample = tokenizer.render(_sample_chat())
@@ -67,7 +67,7 @@ def detect_markup(tokenizer: Tokenizer) -> Markup:
         *_thoughts_of(response_template or {}),
         *(thought for thought in _THOUGHTS if tokenizer.knows(thought.closing)),
     ]
-    return Markup(
+    return ChatFormat(
         knows_tools=knows_tools,
         calls=_format_in(sample) if knows_tools else None,
         thought=next(iter(thoughts), None),
@@ -78,7 +78,7 @@ def detect_markup(tokenizer: Tokenizer) -> Markup:
 def _usable(response_template: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
     try:
         if response_template:
-            Reading(response_template, "", Tools(), None)
+            ParserConfig(response_template, "", Tools(), None)
     except Exception as error:  # it may be for a newer transformers
         logger.warning("the model's response template is not used: %s", one_line(error))
         return None
@@ -95,7 +95,7 @@ def _sample_chat() -> Chat:
     return Chat(messages, {"tools": [_TOOL.definition()]})
 
 
-def _format_in(sample: str) -> CallFormat | None:
+def _format_in(sample: str) -> ToolCallFormat | None:
     """An exact match is best. Failing that, fine-tunes often differ only in their spacing."""
     for tidy in (str, lambda text: re.sub(r"\s", "", text)):
         for known in KNOWN:
@@ -105,7 +105,7 @@ def _format_in(sample: str) -> CallFormat | None:
     return None
 
 
-def _thoughts_of(response_template: Mapping[str, Any]) -> list[Thought]:
+def _thoughts_of(response_template: Mapping[str, Any]) -> list[ReasoningTags]:
     fields = [response_template.get("fields", {}).get(name, {}) for name in THOUGHT_FIELDS]
     tags = [(field.get("open"), field.get("close")) for field in fields]
-    return [Thought(*pair) for pair in tags if all(isinstance(tag, str) for tag in pair)]
+    return [ReasoningTags(*pair) for pair in tags if all(isinstance(tag, str) for tag in pair)]

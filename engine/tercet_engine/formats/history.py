@@ -6,11 +6,11 @@ from contextlib import suppress
 from hashlib import blake2b
 from typing import Any
 
-from tercet_engine.formats.tool_calls import CallFormat
+from tercet_engine.formats.tool_calls import ToolCallFormat
 from tercet_engine.types.chat import Message
 
 
-def for_template(messages: Sequence[Message], calls: CallFormat | None) -> list[Message]:
+def for_template(messages: Sequence[Message], calls: ToolCallFormat | None) -> list[Message]:
     messages = tidy(messages)
     if calls and calls.mistral_rules:
         messages = [_with_short_ids(message) for message in _no_user_after_result(messages)]

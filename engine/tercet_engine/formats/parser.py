@@ -11,10 +11,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from tercet_engine.formats.tool_calls import CallFormat
+from tercet_engine.formats.tool_calls import ToolCallFormat
 from tercet_engine.formats.xml_arguments import properties_of, read_value, shape_of
 from tercet_engine.types.pieces import Part, Reasoning, Text, ToolCall
-from tercet_engine.types.reasoning import Thought
+from tercet_engine.types.reasoning import ReasoningTags
 from tercet_engine.types.tools import Tools
 
 THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
@@ -23,11 +23,11 @@ _DELIMITERS = ("open", "open_pattern", "close", "close_pattern")
 _BEFORE_VALUE, _BEFORE_ENTRY = re.compile(r"\A\s*"), re.compile(r"\s*[\[,]\s*")
 
 
-class Reading:
+class ParserConfig:
     """How to read the replies to one prompt. `calls` is None for a checkpoint's own template."""
 
     def __init__(
-        self, template: Mapping[str, Any], prompt: str, tools: Tools, calls: CallFormat | None
+        self, template: Mapping[str, Any], prompt: str, tools: Tools, calls: ToolCallFormat | None
     ) -> None:
         # Importing transformers takes seconds, so it waits for the loading thread.
         from transformers.utils.chat_parsing.response_templates import load_response_template
@@ -49,7 +49,7 @@ class Reading:
         self._calls = calls
 
     @classmethod
-    def of(cls, thought: Thought | None, calls: CallFormat, tools: Tools) -> "Reading":
+    def of(cls, thought: ReasoningTags | None, calls: ToolCallFormat, tools: Tools) -> "ParserConfig":
         fields: dict[str, Any] = {"content": {}}
         if tools.offered:
             fields[CALLS_FIELD] = {**calls.field, "repeats": True}
@@ -104,10 +104,10 @@ class Reading:
         return ToolCall(call["name"], text.encode(errors="backslashreplace").decode())
 
 
-class Reader:
+class OutputParser:
     """Reads one reply. However the text is cut up, the parts add up to the same."""
 
-    def __init__(self, reading: Reading) -> None:
+    def __init__(self, reading: ParserConfig) -> None:
         from transformers.utils.chat_parsing import ResponseParser
 
         self.calls = 0

@@ -10,7 +10,7 @@ Call = tuple[str, Mapping[str, Any]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class CallFormat:
+class ToolCallFormat:
     """Calls are written `first NAME middle ARGUMENTS between NAME middle ARGUMENTS last`."""
 
     first: str
@@ -47,7 +47,7 @@ def _json(value: Any) -> str:
 
 _NAMED = {"name": "{name}", "arguments": "{content}"}
 
-HERMES = CallFormat(
+HERMES = ToolCallFormat(
     first='<tool_call>\n{"name": "',
     middle='", "arguments": ',
     between='}\n</tool_call>\n<tool_call>\n{"name": "',
@@ -56,7 +56,7 @@ HERMES = CallFormat(
     field={"open": "<tool_call>", "close": "</tool_call>", "content": "json"},
 )
 
-QWEN_XML = CallFormat(
+QWEN_XML = ToolCallFormat(
     first="<tool_call>\n<function=",
     middle=">\n",
     between="</function>\n</tool_call>\n<tool_call>\n<function=",
@@ -75,7 +75,7 @@ QWEN_XML = CallFormat(
     },
 )
 
-GLM = CallFormat(
+GLM = ToolCallFormat(
     first="<tool_call>",
     middle="\n",
     between="</tool_call>\n<tool_call>",
@@ -101,7 +101,7 @@ GLM_COMPACT = replace(
     argument=("<arg_key>", "</arg_key><arg_value>", "</arg_value>"),
 )
 
-MISTRAL_LIST = CallFormat(
+MISTRAL_LIST = ToolCallFormat(
     first='[TOOL_CALLS][{"name": "',
     middle='", "arguments": ',
     between='}, {"name": "',
@@ -111,7 +111,7 @@ MISTRAL_LIST = CallFormat(
     mistral_rules=True,
 )
 
-MISTRAL = CallFormat(
+MISTRAL = ToolCallFormat(
     first="[TOOL_CALLS]",
     middle="[ARGS]",
     between="[TOOL_CALLS]",
@@ -126,7 +126,7 @@ MISTRAL = CallFormat(
     mistral_rules=True,
 )
 
-LLAMA = CallFormat(
+LLAMA = ToolCallFormat(
     first='{"name": "',
     middle='", "parameters": ',
     between=None,

@@ -23,7 +23,7 @@ _CACHED_CHARACTERS = 2**21  # a compiled grammar is some hundred times its sourc
 _AT_ONCE = 2
 
 
-class Source(NamedTuple):
+class GrammarSpec(NamedTuple):
     """The grammar of a reply."""
 
     attempts: Sequence[str]
@@ -42,14 +42,14 @@ class _Attempt:
         self.outcome: LLMatcher | str | None = None
 
 
-class Compiler:
+class GrammarCompiler:
     def __init__(self, vocabulary: LLTokenizer) -> None:
         self._vocabulary = vocabulary
         self._cache: OrderedDict[str, LLMatcher | str] = OrderedDict()  # or why it was refused
         self._attempts: WeakValueDictionary[str, _Attempt] = WeakValueDictionary()
         self._limiter = trio.CapacityLimiter(_AT_ONCE)
 
-    async def compile(self, source: Source) -> Grammar:
+    async def compile(self, source: GrammarSpec) -> Grammar:
         for text in source.attempts:
             if isinstance(outcome := await self._outcome(text), LLMatcher):
                 matcher = outcome.deep_copy()

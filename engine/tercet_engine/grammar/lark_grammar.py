@@ -7,11 +7,11 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
-from tercet_engine.formats.tool_calls import CallFormat
+from tercet_engine.formats.tool_calls import ToolCallFormat
 from tercet_engine.formats.xml_arguments import shape_of
 from tercet_engine.types.constraints import Constraint, JsonSchema, OneOf, Regex
 from tercet_engine.types.errors import InvalidRequestError
-from tercet_engine.types.reasoning import Thought
+from tercet_engine.types.reasoning import ReasoningTags
 from tercet_engine.types.tools import Tool, Tools
 
 # It matches once in each place, so there is room to indent and none to run away.
@@ -32,8 +32,8 @@ def needs_grammar(constraint: Constraint | None, tools: Tools) -> bool:
 def write_grammar(
     constraint: Constraint | None,
     tools: Tools,
-    calls: CallFormat,
-    thought: Thought | None,
+    calls: ToolCallFormat,
+    thought: ReasoningTags | None,
     special_tokens: Mapping[str, int],
     *,
     loosely: bool = False,
@@ -116,14 +116,14 @@ def _constrained(rules: _Rules, constraint: Constraint) -> str:
             return rules.lexeme(" | ".join(map(json.dumps, texts)))
 
 
-def _thought(rules: _Rules, thought: Thought) -> str:
+def _thought(rules: _Rules, thought: ReasoningTags) -> str:
     if thought.begun:
         return rf"{rules.until(thought.closing)} /\n{{1,2}}/?"
     return rf'("\n"? {rules.until(thought.closing, thought.opening)} /\n{{1,2}}/?)?'
 
 
 class _CallWriter:
-    def __init__(self, rules: _Rules, calls: CallFormat, *, loosely: bool) -> None:
+    def __init__(self, rules: _Rules, calls: ToolCallFormat, *, loosely: bool) -> None:
         self._rules = rules
         self._format = calls
         self._loosely = loosely

@@ -7,7 +7,7 @@ import numpy as np
 from llguidance import LLExecutor, LLMatcher
 from numpy.typing import NDArray
 
-from tercet_engine.grammar.vocabulary import Vocabulary, explain
+from tercet_engine.grammar.vocabulary import GrammarVocabulary, explain
 from tercet_engine.types.plan import Failure, Request, Token
 
 
@@ -19,10 +19,10 @@ class Place(NamedTuple):
     drafts: Sequence[int]
 
 
-class Guides:
+class GrammarMatchers:
     """Its state only saves time: a matcher that is not where a plan says is made again."""
 
-    def __init__(self, vocabulary: Vocabulary, threads: int) -> None:
+    def __init__(self, vocabulary: GrammarVocabulary, threads: int) -> None:
         self._words = -(-vocabulary.tokens.vocab_size // 32)
         self._model_words = -(-vocabulary.model_size // 32)
         self._executor = LLExecutor(threads)

@@ -8,7 +8,7 @@ from llguidance import LLMatcher, LLTokenizer
 from tercet_engine.inputs.tokenizer import Tokenizer
 
 
-class Vocabulary:
+class GrammarVocabulary:
     """Making one keeps the GIL for up to seconds, so that is done while the model loads.
 
     Raises:

@@ -3,33 +3,35 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tercet_engine.formats.parser import Reading
+from tercet_engine.formats.parser import ParserConfig
 from tercet_engine.formats.tool_calls import DESCRIBED
-from tercet_engine.grammar.compiler import Source
+from tercet_engine.grammar.compiler import GrammarSpec
 from tercet_engine.grammar.lark_grammar import needs_grammar, write_grammar
 from tercet_engine.inputs.prompts import ModelText, Prompt
 from tercet_engine.types.chat import Chat
 from tercet_engine.types.constraints import Constraint, OneOf, Regex
 from tercet_engine.types.errors import InvalidRequestError
-from tercet_engine.types.reasoning import Thought, ThoughtCap
+from tercet_engine.types.reasoning import ReasoningTags, ThinkingBudget
 from tercet_engine.types.sampling import Sampling
 from tercet_engine.types.tools import Tools
-from tercet_engine.vision.encoder import Placed
+from tercet_engine.vision.encoder import ImageSpan
 
 
 @dataclass(frozen=True, kw_only=True)
-class Brief:
+class ProcessedPrompt:
     token_ids: tuple[int, ...]
-    images: Sequence[Placed]
+    images: Sequence[ImageSpan]
     echo: str
     continues: bool
     """Whether a reply goes on with a text, and so keeps its leading space."""
-    source: Source | None
-    reading: Reading | None
-    thought_cap: ThoughtCap | None
+    source: GrammarSpec | None
+    reading: ParserConfig | None
+    thinking_budget: ThinkingBudget | None
 
 
-def brief(text: ModelText, prompt: Prompt, images: Sequence[Placed], sampling: Sampling) -> Brief:
+def brief(
+    text: ModelText, prompt: Prompt, images: Sequence[ImageSpan], sampling: Sampling
+) -> ProcessedPrompt:
     """This blocks, so a worker runs it."""
     chat = prompt if isinstance(prompt, Chat) else None
     tools = chat.tools if chat else Tools()
@@ -53,21 +55,21 @@ def brief(text: ModelText, prompt: Prompt, images: Sequence[Placed], sampling: S
             "messages: a reply that has begun cannot be constrained, or made a call", "messages"
         )
     if chat and markup.response_template and markup.is_read_its_own_way(tools, guided=guided):
-        reading = Reading(markup.response_template, written, tools, None)
+        reading = ParserConfig(markup.response_template, written, tools, None)
     elif chat and (thought or tools.offered):
-        reading = Reading.of(thought, markup.calls or DESCRIBED, tools)
-    return Brief(
+        reading = ParserConfig.of(thought, markup.calls or DESCRIBED, tools)
+    return ProcessedPrompt(
         token_ids=token_ids,
         images=images,
         echo=written if sampling.echo else "",
         continues=not chat or bool(chat.continued_text or sampling.constraint),
         source=_source(text, sampling, tools, thought) if guided else None,
         reading=reading,
-        thought_cap=_cap(text, sampling.max_thinking_tokens, thought, reading),
+        thinking_budget=_cap(text, sampling.max_thinking_tokens, thought, reading),
     )
 
 
-def _thought(thought: Thought | None, prompt: str, chat: Chat | None) -> Thought | None:
+def _thought(thought: ReasoningTags | None, prompt: str, chat: Chat | None) -> ReasoningTags | None:
     """As the prompt leaves it: still to come, begun, or (None) over."""
     if thought is None:
         return None
@@ -82,7 +84,9 @@ def _spells(constraint: Constraint | None, tag: str) -> bool:
     return isinstance(constraint, Regex | OneOf) and tag in repr(constraint).replace("\\", "")
 
 
-def _source(text: ModelText, sampling: Sampling, tools: Tools, thought: Thought | None) -> Source:
+def _source(
+    text: ModelText, sampling: Sampling, tools: Tools, thought: ReasoningTags | None
+) -> GrammarSpec:
     constraint = None if tools.required else sampling.constraint
     param = "constraint" if constraint else "tools"
     if text.grammar_vocabulary is None:
@@ -94,12 +98,12 @@ def _source(text: ModelText, sampling: Sampling, tools: Tools, thought: Thought 
     manners = [False] if all(tool.strict for tool in tools.allowed) else [False, True]
     special = text.grammar_vocabulary.special
     attempts = [write_grammar(*arguments, special, loosely=loosely) for loosely in manners]
-    return Source(attempts, param, tools.required or constraint is not None, tools.required)
+    return GrammarSpec(attempts, param, tools.required or constraint is not None, tools.required)
 
 
 def _cap(
-    text: ModelText, budget: int | None, thought: Thought | None, reading: Reading | None
-) -> ThoughtCap | None:
+    text: ModelText, budget: int | None, thought: ReasoningTags | None, reading: ParserConfig | None
+) -> ThinkingBudget | None:
     if budget is None:
         return None
     if reading and reading.has_thoughts and text.markup.thought is None:
@@ -110,4 +114,4 @@ def _cap(
     if thought is None:
         return None
     closing_ids = text.tokenizer.encode_within(thought.closing)
-    return ThoughtCap(thought, budget, closing_ids, text.tokenizer.token_bytes)
+    return ThinkingBudget(thought, budget, closing_ids, text.tokenizer.token_bytes)

@@ -6,16 +6,16 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import trio
 
-from tercet_engine.grammar.compiler import Compiler
-from tercet_engine.inputs.briefs import Brief, brief
+from tercet_engine.grammar.compiler import GrammarCompiler
+from tercet_engine.inputs.briefs import ProcessedPrompt, brief
 from tercet_engine.inputs.prompts import ModelText, Prompt
-from tercet_engine.outputs.processor import Choice
+from tercet_engine.outputs.processor import OutputProcessor
 from tercet_engine.runtime.bridge import Bridge
 from tercet_engine.types.chat import Chat
 from tercet_engine.types.errors import InvalidRequestError
-from tercet_engine.types.plan import Grammar, Patch, Request
+from tercet_engine.types.plan import Grammar, InputEmbeddings, Request
 from tercet_engine.types.sampling import Sampling, keyed_bits
-from tercet_engine.vision.encoder import Placed
+from tercet_engine.vision.encoder import ImageSpan
 
 
 class Replies:
@@ -30,18 +30,18 @@ class Replies:
         self._text = text
         self._default_max_tokens = default_max_tokens
         self._threads = threads
-        self._compiler = text.grammar_vocabulary and Compiler(text.grammar_vocabulary.tokens)
+        self._compiler = text.grammar_vocabulary and GrammarCompiler(text.grammar_vocabulary.tokens)
         self._request_ids = itertools.count()
 
     async def prepare(
         self, prompts: Sequence[Prompt], sampling: Sampling, adapter: int
-    ) -> list[Choice]:
+    ) -> list[OutputProcessor]:
         if isinstance(prompts, str) or not prompts:
             raise InvalidRequestError("a batch must be a list of at least one prompt", "prompt")
 
         shown = [(prompt, await self.open_images(prompt)) for prompt in prompts]
 
-        def read() -> tuple[Sampling, list[Brief]]:
+        def read() -> tuple[Sampling, list[ProcessedPrompt]]:
             resolved = self._text.resolve(sampling)
             return resolved, [brief(self._text, *each, resolved) for each in shown]
 
@@ -58,28 +58,30 @@ class Replies:
             lambda: list(choices), limiter=self._threads, abandon_on_cancel=True
         )
 
-    async def open_images(self, prompt: Prompt, *, must_fit: bool = True) -> Sequence[Placed]:
+    async def open_images(self, prompt: Prompt, *, must_fit: bool = True) -> Sequence[ImageSpan]:
         def check(tokens: int) -> None:
             if must_fit:
                 self._text.check_length(tokens, "messages", "at least ")
 
-        if not (self._text.sight and isinstance(prompt, Chat) and prompt.images):
+        if not (self._text.image_encoder and isinstance(prompt, Chat) and prompt.images):
             return ()
         with self._bridge.keeping_place():
-            return await self._text.sight.open(prompt.images, check)
+            return await self._text.image_encoder.open(prompt.images, check)
 
-    async def _patches(self, its_brief: Brief) -> tuple[Patch, ...]:
-        if not (self._text.sight and its_brief.images):
+    async def _patches(self, its_brief: ProcessedPrompt) -> tuple[InputEmbeddings, ...]:
+        if not (self._text.image_encoder and its_brief.images):
             return ()
         with self._bridge.keeping_place():
-            return await self._text.sight.patches(its_brief.images, self._bridge.between_steps)
+            return await self._text.image_encoder.patches(
+                its_brief.images, self._bridge.between_steps
+            )
 
     def _choices(
         self,
-        prompts: Iterable[tuple[Brief, Grammar | None, tuple[Patch, ...]]],
+        prompts: Iterable[tuple[ProcessedPrompt, Grammar | None, tuple[InputEmbeddings, ...]]],
         sampling: Sampling,
         adapter: int,
-    ) -> Iterator[Choice]:
+    ) -> Iterator[OutputProcessor]:
         end_tokens = frozenset(sampling.stop_token_ids)
         if not sampling.ignore_eos:
             end_tokens |= self._text.end_tokens
@@ -99,11 +101,13 @@ class Replies:
                     seed=keyed_bits(seed, reply),
                     group=group,
                     grammar=grammar,
-                    thought_cap=its_brief.thought_cap,
+                    thinking_budget=its_brief.thinking_budget,
                     patches=patches,
                     adapter=adapter,
                 )
-                yield Choice(next(indexes), request, its_brief, self._text.tokenizer, length_reason)
+                yield OutputProcessor(
+                    next(indexes), request, its_brief, self._text.tokenizer, length_reason
+                )
 
     def _limit(self, prompt_tokens: int, sampling: Sampling) -> tuple[int, str | None]:
         """The most tokens that a reply may have, and the `stop_reason` if it gets there."""

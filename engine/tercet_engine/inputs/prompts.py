@@ -4,14 +4,14 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
-from tercet_engine.formats.chat_format import Markup
+from tercet_engine.formats.chat_format import ChatFormat
 from tercet_engine.grammar.lark_grammar import needs_grammar
-from tercet_engine.grammar.vocabulary import Vocabulary
+from tercet_engine.grammar.vocabulary import GrammarVocabulary
 from tercet_engine.inputs.tokenizer import Tokenizer
 from tercet_engine.types.chat import Chat
 from tercet_engine.types.errors import ContextLengthError, InvalidRequestError, one_line
 from tercet_engine.types.sampling import Sampling, with_defaults
-from tercet_engine.vision.encoder import Placed, Sight
+from tercet_engine.vision.encoder import ImageEncoder, ImageSpan
 
 Prompt: TypeAlias = str | Sequence[int] | Chat
 
@@ -27,13 +27,13 @@ class ModelText:
     context: int
     end_tokens: frozenset[int]
     defaults: Sampling
-    markup: Markup = field(default_factory=Markup)
-    grammar_vocabulary: Vocabulary | None = None
-    sight: Sight | None = None
+    markup: ChatFormat = field(default_factory=ChatFormat)
+    grammar_vocabulary: GrammarVocabulary | None = None
+    image_encoder: ImageEncoder | None = None
 
     def render(self, chat: Chat, *, guided: bool = False) -> str:
         """`guided` says that the reply will have a grammar, even if its tools need none."""
-        if chat.images and self.sight is None:
+        if chat.images and self.image_encoder is None:
             raise InvalidRequestError(
                 "messages has an image, but this model takes none", "messages"
             )
@@ -63,13 +63,13 @@ class ModelText:
         return tuple(source)
 
     def encode_chat(
-        self, text: str, images: Sequence[Placed]
-    ) -> tuple[tuple[int, ...], list[Placed]]:
+        self, text: str, images: Sequence[ImageSpan]
+    ) -> tuple[tuple[int, ...], list[ImageSpan]]:
         """`encode` for a chat that has been rendered as `text`, with the places of its images."""
-        if self.sight is None:
+        if self.image_encoder is None:
             return self.encode(text, "messages"), []
         self.check_length(len(text) // self.tokenizer.longest_token, "messages", "at least ")
-        token_ids, placed = self.sight.lay_out(text, images)
+        token_ids, placed = self.image_encoder.lay_out(text, images)
         return self.encode(token_ids, "messages"), placed
 
     def resolve(self, sampling: Sampling) -> Sampling:

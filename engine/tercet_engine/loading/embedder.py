@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tercet_engine.embedding.encoder import Encoder
-from tercet_engine.embedding.inputs import EmbeddingText
+from tercet_engine.embedding.inputs import EmbeddingInputs
 from tercet_engine.embedding.modules import Modules
 from tercet_engine.inputs.tokenizer import Tokenizer
-from tercet_engine.loading.placement import Seat
+from tercet_engine.loading.placement import Placement
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.pretrained import load_pretrained
 from tercet_engine.types.errors import LoadError, as_load_error
@@ -31,15 +31,15 @@ class EncoderRecipe:
     model: str
     options: Options
 
-    def load(self, seat: Seat) -> "ResidentEncoder":
+    def load(self, placement: Placement) -> "ResidentEncoder":
         with as_load_error("cannot set up the embedding model"):
-            return ResidentEncoder(Checkpoint(self.model), self.options, seat)
+            return ResidentEncoder(Checkpoint(self.model), self.options, placement)
 
 
 class ResidentEncoder:
-    def __init__(self, checkpoint: Checkpoint, options: Options, seat: Seat) -> None:
+    def __init__(self, checkpoint: Checkpoint, options: Options, placement: Placement) -> None:
         self.checkpoint = checkpoint
-        self.backend = backend = seat.eager_backend(checkpoint, options, "float32")
+        self.backend = backend = placement.eager_backend(checkpoint, options, "float32")
         modules = Modules(checkpoint, backend.device)
         prompts = checkpoint.read("config_sentence_transformers.json")
         prefix = (prompts.get("prompts") or {}).get(prompts.get("default_prompt_name")) or ""
@@ -67,10 +67,10 @@ class ResidentEncoder:
 
 def embedding_text(
     checkpoint: Checkpoint, tokenizer: Tokenizer, facts: EncoderFacts, max_context: int | None
-) -> EmbeddingText:
+) -> EmbeddingInputs:
     settings = checkpoint.read("sentence_bert_config.json")
     limits = (settings.get("max_seq_length") or tokenizer.max_length, facts.positions, max_context)
-    return EmbeddingText(
+    return EmbeddingInputs(
         tokenizer=tokenizer,
         vocabulary=facts.vocabulary,
         context=min(limit for limit in limits if limit),

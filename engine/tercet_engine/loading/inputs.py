@@ -2,15 +2,15 @@
 
 import logging
 
-from tercet_engine.formats.chat_format import detect_markup
-from tercet_engine.grammar.vocabulary import Vocabulary
+from tercet_engine.formats.chat_format import detect_chat_format
+from tercet_engine.grammar.vocabulary import GrammarVocabulary
 from tercet_engine.inputs.prompts import ModelText
 from tercet_engine.inputs.tokenizer import Tokenizer
 from tercet_engine.models.checkpoint import Checkpoint
-from tercet_engine.models.weights.dummy_weights import STAND_IN_TEMPLATE, stand_in_tokenizer
+from tercet_engine.models.weights.dummy_weights import DUMMY_TEMPLATE, dummy_tokenizer
 from tercet_engine.types.errors import InvalidRequestError, LoadError, one_line
 from tercet_engine.types.sampling import model_defaults
-from tercet_engine.vision.towers import Tower
+from tercet_engine.vision.towers import VisionTower
 
 logger = logging.getLogger(__name__)
 
@@ -20,14 +20,14 @@ def read_text(
     chat_template: str | None,
     vocabulary: int,
     context: int,
-    tower: Tower | None,
+    tower: VisionTower | None,
 ) -> ModelText:
     if tower:  # its template may be with its processor
         chat_template = chat_template or checkpoint.read("chat_template.json").get("chat_template")
     tokenizer = (
         Tokenizer(checkpoint.folder, chat_template)
         if checkpoint.has_tokenizer
-        else Tokenizer(stand_in_tokenizer(vocabulary), chat_template or STAND_IN_TEMPLATE)
+        else Tokenizer(dummy_tokenizer(vocabulary), chat_template or DUMMY_TEMPLATE)
     )
     if tower:
         if tower.token not in tokenizer.added_tokens:
@@ -53,11 +53,11 @@ def read_text(
     names = ", ".join(f"{tokenizer.name(token)} ({token})" for token in sorted(end_tokens))
     logger.info("end tokens: %s", names or "none")
     try:
-        grammar_vocabulary = Vocabulary(tokenizer, vocabulary, end_tokens)
+        grammar_vocabulary = GrammarVocabulary(tokenizer, vocabulary, end_tokens)
     except ValueError as error:
         logger.warning("replies cannot be constrained with this tokenizer: %s", one_line(error))
         grammar_vocabulary = None
-    markup = detect_markup(tokenizer)
+    markup = detect_chat_format(tokenizer)
     return ModelText(
         tokenizer, vocabulary, context, end_tokens, defaults, markup, grammar_vocabulary
     )

@@ -7,19 +7,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tercet_engine.embedding.encoder import Embedder, EncoderRunner
-from tercet_engine.embedding.inputs import EmbeddingText
-from tercet_engine.embedding.scheduler import Batcher
-from tercet_engine.grammar.matchers import Guides
+from tercet_engine.embedding.inputs import EmbeddingInputs
+from tercet_engine.embedding.scheduler import EmbeddingScheduler
+from tercet_engine.grammar.matchers import GrammarMatchers
 from tercet_engine.inputs.prompts import ModelText
 from tercet_engine.inputs.tokenizer import Tokenizer
 from tercet_engine.loading.embedder import EncoderFacts, EncoderRecipe, embedding_text
-from tercet_engine.loading.generator import Facts, GeneratorRecipe
+from tercet_engine.loading.generator import GeneratorRecipe, MemoryProfile
 from tercet_engine.loading.inputs import read_text
 from tercet_engine.loading.machine import available_cores
-from tercet_engine.loading.placement import Recipe, Seat
+from tercet_engine.loading.placement import LoadSpec, Placement
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.models.checkpoint import Checkpoint
-from tercet_engine.models.fallback import Outline
+from tercet_engine.models.fallback import FallbackArchitecture
 from tercet_engine.models.families import has_family, read_architecture
 from tercet_engine.models.shard import check_size
 from tercet_engine.runtime.device import Device
@@ -28,7 +28,7 @@ from tercet_engine.scheduler.scheduler import Scheduler
 from tercet_engine.types.errors import LoadError
 from tercet_engine.types.options import Options
 from tercet_engine.types.plan import Runner
-from tercet_engine.vision.encoder import Sight
+from tercet_engine.vision.encoder import ImageEncoder
 from tercet_engine.vision.towers import find_tower
 from tercet_kernels.interface import BLOCK_SIZE
 
@@ -39,8 +39,8 @@ _MASK_THREADS = 8
 
 @dataclass(frozen=True, kw_only=True)
 class LoadedModel:
-    text: ModelText | EmbeddingText
-    scheduler: Scheduler | Batcher
+    text: ModelText | EmbeddingInputs
+    scheduler: Scheduler | EmbeddingScheduler
     runner: Runner
     backend: str
     overlap: bool
@@ -48,13 +48,13 @@ class LoadedModel:
 
 
 class Prepared(NamedTuple):
-    recipe: Recipe
+    recipe: LoadSpec
     ranks: int
     assemble: Callable[[Any, Any], LoadedModel]
-    """Takes the facts that the recipe's `Resident` measured, and what it started."""
+    """Takes the facts that the recipe's `LoadedWeights` measured, and what it started."""
 
     def load_here(self) -> LoadedModel:
-        resident = self.recipe.load(Seat())
+        resident = self.recipe.load(Placement())
         facts = resident.measure()
         return self.assemble(facts, resident.start(facts))
 
@@ -98,7 +98,7 @@ def _embedder(model: str, checkpoint: Checkpoint, options: Options) -> Prepared:
     def assemble(facts: EncoderFacts, encoder: Embedder) -> LoadedModel:
         return LoadedModel(
             text=embedding_text(checkpoint, tokenizer, facts, options.max_context),
-            scheduler=Batcher(facts.step_tokens),
+            scheduler=EmbeddingScheduler(facts.step_tokens),
             runner=EncoderRunner(encoder),
             backend=facts.backend,
             overlap=False,
@@ -109,7 +109,7 @@ def _embedder(model: str, checkpoint: Checkpoint, options: Options) -> Prepared:
 
 
 def _generator(model: str, checkpoint: Checkpoint, options: Options) -> Prepared:
-    shape: Architecture | Outline
+    shape: Architecture | FallbackArchitecture
     tower, settings = find_tower(checkpoint), checkpoint.config
     if tower:
         outer = {key: settings[key] for key in ["quantization_config"] if key in settings}
@@ -117,21 +117,23 @@ def _generator(model: str, checkpoint: Checkpoint, options: Options) -> Prepared
     if tower or has_family(settings):
         check_size(shape := read_architecture(settings), options.ranks)
     else:
-        shape = Outline(settings)
+        shape = FallbackArchitecture(settings)
         for flag in _for_our_decoder(options):
             raise _refusal(flag, f"this {shape.kind} model")
     limits = (shape.max_positions, options.max_context, options.kv_cache_tokens)
     context = min(limit for limit in limits if limit)
     text = read_text(checkpoint, options.chat_template, shape.vocabulary, context, tower)
 
-    def assemble(facts: Facts, device: Device) -> LoadedModel:
+    def assemble(facts: MemoryProfile, device: Device) -> LoadedModel:
         threads = min(options.threads or available_cores(), _MASK_THREADS)
-        guides = Guides(text.grammar_vocabulary, threads) if text.grammar_vocabulary else None
+        matchers = (
+            GrammarMatchers(text.grammar_vocabulary, threads) if text.grammar_vocabulary else None
+        )
         return LoadedModel(
             text=replace(
                 text,
                 context=min(context, facts.blocks * BLOCK_SIZE),
-                sight=Sight(tower, text.tokenizer, device.see) if tower else None,
+                image_encoder=ImageEncoder(tower, text.tokenizer, device.run_vision_stage) if tower else None,
             ),
             scheduler=Scheduler(
                 blocks=facts.blocks,
@@ -141,7 +143,7 @@ def _generator(model: str, checkpoint: Checkpoint, options: Options) -> Prepared
                 draft_rows=facts.draft_rows,
                 sampled_rows=facts.capacity.spans,
             ),
-            runner=ModelRunner(device, guides),
+            runner=ModelRunner(device, matchers),
             backend=facts.backend,
             overlap=facts.asynchronous if options.overlap is None else options.overlap,
             max_running=facts.max_running,

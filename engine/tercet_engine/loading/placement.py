@@ -7,7 +7,7 @@ import torch
 
 from tercet_engine.loading.machine import available_cores
 from tercet_engine.models.checkpoint import Checkpoint
-from tercet_engine.models.shard import WHOLE, Share
+from tercet_engine.models.shard import UNSHARDED, Shard
 from tercet_engine.types.errors import LoadError
 from tercet_engine.types.options import Options
 from tercet_kernels.interface import Backend, BackendError
@@ -15,8 +15,8 @@ from tercet_kernels.selection import choose_backend
 
 
 @dataclass(frozen=True)
-class Seat:
-    share: Share = WHOLE
+class Placement:
+    shard: Shard = UNSHARDED
     neighbours: int = 1
     """How many ranks are on its machine, itself included."""
     gpu: int = 0
@@ -48,7 +48,7 @@ class Seat:
         return options.device
 
 
-class Resident(Protocol):
+class LoadedWeights(Protocol):
     """A model's weights, or one rank's share of them, on their device."""
 
     checkpoint: Checkpoint
@@ -61,7 +61,7 @@ class Resident(Protocol):
         """What computes the steps."""
 
 
-class Recipe(Protocol):
+class LoadSpec(Protocol):
     """All that a process needs to load a model. It pickles."""
 
-    def load(self, seat: Seat) -> Resident: ...
+    def load(self, placement: Placement) -> LoadedWeights: ...

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from tercet_engine.loading.machine import available_memory
-from tercet_engine.runtime.device import LocalDevice, Model
+from tercet_engine.runtime.device import CausalLM, LocalDevice
 from tercet_engine.runtime.runner import ModelRunner
 from tercet_engine.types.errors import LoadError
 from tercet_engine.types.plan import Chunk, Request
@@ -42,7 +42,7 @@ def estimated_room(weight_bytes: int, backend: Backend, neighbours: int) -> int:
     return (free - needed) // sharers
 
 
-def measured_room(model: Model, backend: Backend, capacity: Capacity) -> int:
+def measured_room(model: CausalLM, backend: Backend, capacity: Capacity) -> int:
     """Bytes for the cache on a GPU: what is free at the peak of the largest step.
 
     A trial runner with one block records and runs that step, so its graphs and workspaces count.

@@ -8,8 +8,8 @@ from torch import Tensor
 from tercet_engine.models.adapters import Adapter
 from tercet_engine.models.architecture import TABLE_BITS, Architecture
 from tercet_engine.models.decoder import Decoder, Dense, Layer, Mixture, Projection
-from tercet_engine.models.projections import Projections, Source
-from tercet_engine.models.shard import WHOLE, Share
+from tercet_engine.models.projections import Projections, WeightSource
+from tercet_engine.models.shard import UNSHARDED, Shard
 from tercet_engine.models.weights.safetensors import Weights
 from tercet_engine.types.errors import LoadError
 from tercet_kernels.interface import Backend
@@ -22,10 +22,10 @@ def load_decoder(
     context: int,
     bits: int | None = None,
     adapters: Sequence[Adapter] = (),
-    share: Share = WHOLE,
+    shard: Shard = UNSHARDED,
 ) -> Decoder:
     """Weights that are floats are rounded to `bits`, if that is given."""
-    builder = _Builder(shape, weights, backend, bits, adapters, share)
+    builder = _Builder(shape, weights, backend, bits, adapters, shard)
     extra = builder.name(f"model.layers.{shape.layers}.")
     for name in filter(lambda name: name.startswith(extra), weights):
         raise LoadError(f"the weights have {name}, but config.json has {shape.layers} layers")
@@ -41,7 +41,7 @@ def load_decoder(
         head=embeddings if shape.tied_embeddings else builder.table("lm_head", embeds=False),
         rotations=backend.constant(shape.rotations(context)),
         has_adapters=bool(adapters),
-        share=share,
+        shard=shard,
     )
     for adapter in adapters:
         adapter.check_all_taken()
@@ -56,14 +56,14 @@ class _Builder:
         backend: Backend,
         bits: int | None,
         adapters: Sequence[Adapter],
-        share: Share,
+        shard: Shard,
     ) -> None:
         self._shape = shape
         self._weights = weights
         self._backend = backend
         self._bits = bits
-        self._share = share
-        self._projections = Projections(weights, shape.packing, adapters, backend, share)
+        self._shard = shard
+        self._projections = Projections(weights, shape.packing, adapters, backend, shard)
 
     def name(self, in_llama: str) -> str:
         return ".".join(self._shape.layout.renamed.get(part, part) for part in in_llama.split("."))
@@ -74,11 +74,11 @@ class _Builder:
 
     def table(self, name: str, *, embeds: bool) -> Projection:
         shape = self._shape
-        source = Source(
+        source = WeightSource(
             {self.name(name): shape.vocabulary},
             shape.hidden,
             self._our_rows(shape.vocabulary),
-            blank_row=embeds and self._share.size > 1,  # for the tokens of other ranks
+            blank_row=embeds and self._shard.size > 1,  # for the tokens of other ranks
         )
         return self._projections.projection(source, self._bits and TABLE_BITS)
 
@@ -112,9 +112,9 @@ class _Builder:
             groups = heads.unflatten(0, (shape.kv_heads, -1))
             heads = torch.cat([groups[:, :-2].flatten(0, 1), groups[:, -2], groups[:, -1]])
         kinds = heads.split([shape.heads, shape.kv_heads, shape.kv_heads])
-        *rotated, values = (kind[self._share.heads(len(kind))] for kind in kinds)
+        *rotated, values = (kind[self._shard.heads(len(kind))] for kind in kinds)
         rows = torch.cat([torch.cat(rotated)[:, shape.head_order()], values]).flatten()
-        source = Source(modules, shape.hidden, rows, biased=shape.qkv_bias)
+        source = WeightSource(modules, shape.hidden, rows, biased=shape.qkv_bias)
         return self._projections.projection(source, self._bits)
 
     def _head_norms(self, prefix: str) -> Tensor:
@@ -124,13 +124,15 @@ class _Builder:
             self._weights.read(f"{module}.weight", shape.head_dim).expand(heads, -1)
             for module, heads in modules.items()
         ]
-        ours = torch.cat([heads[self._share.heads(len(heads))] for heads in weights])
+        ours = torch.cat([heads[self._shard.heads(len(heads))] for heads in weights])
         return self._backend.constant(ours[:, shape.head_order()])
 
     def _attention_output(self, prefix: str) -> Projection:
-        shape, ranks = self._shape, self._share.size
+        shape, ranks = self._shape, self._shard.size
         modules, inputs = self._modules(prefix, o_proj=shape.hidden), shape.heads * shape.head_dim
-        source = Source(modules, inputs, split=[inputs // ranks] * ranks, biased=shape.output_bias)
+        source = WeightSource(
+            modules, inputs, split=[inputs // ranks] * ranks, biased=shape.output_bias
+        )
         return self._projections.projection(source, self._bits)
 
     def _dense(self, prefix: str) -> Dense:
@@ -148,7 +150,7 @@ class _Builder:
             self._projections.stack(sources, self._bits) for sources in zip(*networks, strict=True)
         )
         # It is small, and a rounded score would choose other experts.
-        router = Source(self._modules(prefix, gate=experts.total), self._shape.hidden)
+        router = WeightSource(self._modules(prefix, gate=experts.total), self._shape.hidden)
         return Mixture(
             self._projections.projection(router, None),
             gate_up,
@@ -157,19 +159,21 @@ class _Builder:
             experts.normalize,
         )
 
-    def _network(self, prefix: str, inner: int, *, biased: bool) -> tuple[Source, Source]:
+    def _network(
+        self, prefix: str, inner: int, *, biased: bool
+    ) -> tuple[WeightSource, WeightSource]:
         hidden, gates = self._shape.hidden, self._our_rows(inner)
         gate_up = self._modules(prefix, gate_proj=inner, up_proj=inner)
         if self._shape.layout.gate_up == "stacked":
             gate_up = self._modules(prefix, gate_up_proj=2 * inner)
         down = self._modules(prefix, down_proj=hidden)
         return (
-            Source(gate_up, hidden, torch.cat([gates, inner + gates]), biased=biased),
-            Source(down, inner, split=self._share.widths(inner), biased=biased),
+            WeightSource(gate_up, hidden, torch.cat([gates, inner + gates]), biased=biased),
+            WeightSource(down, inner, split=self._shard.widths(inner), biased=biased),
         )
 
     def _our_rows(self, total: int) -> Tensor:
-        return torch.arange(total)[self._share.among(self._share.widths(total))]
+        return torch.arange(total)[self._shard.among(self._shard.widths(total))]
 
     def _modules(self, prefix: str, **outputs: int) -> dict[str, int]:
         return {self.name(f"{prefix}.{name}"): size for name, size in outputs.items()}

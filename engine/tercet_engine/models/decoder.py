@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from tercet_engine.models.architecture import Architecture
-from tercet_engine.models.shard import Share
+from tercet_engine.models.shard import Shard
 from tercet_kernels.interface import Cache, CacheShape, Matrix, Operations, Rows, Stack
 
 
@@ -16,7 +16,7 @@ class Projection:
     order: torch.Tensor | None = None
     """The order that the matrix takes its inputs in, if GPTQ has changed that."""
     adapted: tuple[Stack, Stack] | None = None
-    scattered: tuple[Share, Sequence[int]] | None = None
+    scattered: tuple[Shard, Sequence[int]] | None = None
     """If that order reaches into other ranks' inputs, how many of them each has."""
 
     def __call__(self, ops: Operations[Rows], x: Rows, adapters: Rows | None) -> Rows:
@@ -73,11 +73,11 @@ class Decoder:
     head: Projection
     rotations: torch.Tensor  # [positions, head_dim]
     has_adapters: bool
-    share: Share
+    shard: Shard
 
     @property
     def cache_shapes(self) -> Sequence[CacheShape]:
-        return self.share.cache_shapes(self.architecture)
+        return self.shard.cache_shapes(self.architecture)
 
     def forward(self, ops: Operations[Rows], caches: Sequence[Cache]) -> Rows:
         """The logits of the rows that sample: `[sampled rows, vocabulary]`."""
@@ -90,7 +90,7 @@ class Decoder:
             return x if weight is None else ops.rms_norm(x, weight, eps)
 
         def summed(x: Rows) -> Rows:
-            return self.share.summed(ops, x, self.architecture.hidden)
+            return self.shard.summed(ops, x, self.architecture.hidden)
 
         adapters = ops.adapters() if self.has_adapters else None
         residual = summed(ops.embed(self.embeddings))  # [rows, hidden]
@@ -110,5 +110,5 @@ class Decoder:
             x, residual = ops.add_rms_norm(x, residual, layer.mlp_norm, eps)
             x = normed(summed(layer.mlp(ops, x, adapters)), layer.mlp_output_norm)
             x, residual = ops.add_rms_norm(x, residual, next_norm, eps)
-        widths = self.share.widths(self.architecture.vocabulary)
-        return self.share.gathered(ops, self.head(ops, x, adapters), widths)
+        widths = self.shard.widths(self.architecture.vocabulary)
+        return self.shard.gathered(ops, self.head(ops, x, adapters), widths)

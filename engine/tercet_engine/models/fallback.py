@@ -28,7 +28,7 @@ _TRIAL_TOKENS = 12
 _TRIAL_TOLERANCE = {2: 0.15, 4: 0.002}  # by the size of the dtype
 
 
-class Outline:
+class FallbackArchitecture:
     """What the config says, and all that can be refused before the weights are downloaded."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
@@ -75,10 +75,12 @@ class _Pass:
     """With `shapes`, what each call so far has asked for."""
 
 
-class Fallback:
+class FallbackModel:
     """It runs on the reference back end."""
 
-    def __init__(self, outline: Outline, checkpoint: Checkpoint, backend: Backend) -> None:
+    def __init__(
+        self, outline: FallbackArchitecture, checkpoint: Checkpoint, backend: Backend
+    ) -> None:
         options = {"attn_implementation": "eager"}
         if outline.method == "mxfp4":
             options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
@@ -105,7 +107,7 @@ class Fallback:
         return logits
 
     @torch.inference_mode()
-    def _try(self, outline: Outline, backend: Backend) -> None:
+    def _try(self, outline: FallbackArchitecture, backend: Backend) -> None:
         """Switch to our attention, learn the caches' shapes, and compare with the model's own."""
         device, half = backend.device, _TRIAL_TOKENS // 2
         tokens = [(7 + 97 * index) % outline.vocabulary for index in range(_TRIAL_TOKENS)]

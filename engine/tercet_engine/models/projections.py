@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from tercet_engine.models.adapters import Adapter
 from tercet_engine.models.decoder import Projection
-from tercet_engine.models.shard import Share
+from tercet_engine.models.shard import Shard
 from tercet_engine.models.weights.awq_gptq import Packing, read_packed
 from tercet_engine.models.weights.safetensors import Weights
 from tercet_engine.types.errors import LoadError
@@ -17,7 +17,7 @@ from tercet_kernels.interface import Backend, Stack, Weight
 from tercet_kernels.quantized import Quantized, joined, quantize
 
 
-class Source(NamedTuple):
+class WeightSource(NamedTuple):
     """Where in a checkpoint one of our matrices comes from."""
 
     modules: Mapping[str, int]
@@ -39,30 +39,30 @@ class Projections:
         packing: Packing | None,
         adapters: Sequence[Adapter],
         backend: Backend,
-        share: Share,
+        shard: Shard,
     ) -> None:
         self._weights = weights
         self._packing = packing
         self._adapters = adapters
         self._backend = backend
-        self._share = share
+        self._shard = shard
 
-    def projection(self, source: Source, bits: int | None) -> Projection:
+    def projection(self, source: WeightSource, bits: int | None) -> Projection:
         """Floats are rounded to `bits`, if that is given."""
         weight, order = self._read(source, bits)
         bias = None
-        if source.biased and not (source.split and self._share.rank):  # a sum needs it once
+        if source.biased and not (source.split and self._shard.rank):  # a sum needs it once
             parts = [self._weights.read(f"{m}.bias", size) for m, size in source.modules.items()]
             bias = _some(torch.cat(parts), source.rows)
         return Projection(
             self._backend.matrix(weight, bias),
             None if order is None else self._backend.constant(order),
             self._adapted(source),
-            (self._share, source.split) if source.split and order is not None else None,
+            (self._shard, source.split) if source.split and order is not None else None,
         )
 
-    def stack(self, sources: Sequence[Source], bits: int | None) -> Stack:
-        def read(source: Source) -> Weight:
+    def stack(self, sources: Sequence[WeightSource], bits: int | None) -> Stack:
+        def read(source: WeightSource) -> Weight:
             weight, order = self._read(source, bits)
             if order is not None:
                 raise LoadError("GPTQ's desc_act is not supported for a mixture of experts")
@@ -70,7 +70,7 @@ class Projections:
 
         return self._backend.stack(map(read, sources))
 
-    def _read(self, source: Source, bits: int | None) -> tuple[Weight, Tensor | None]:
+    def _read(self, source: WeightSource, bits: int | None) -> tuple[Weight, Tensor | None]:
         parts, rows = [], source.rows
         for module, outputs in source.modules.items():
             its_rows = None if rows is None else rows[rows < outputs]
@@ -86,7 +86,7 @@ class Projections:
         return weight, parts[0][1]
 
     def _read_one(
-        self, source: Source, module: str, rows: Tensor | None
+        self, source: WeightSource, module: str, rows: Tensor | None
     ) -> tuple[Weight, Tensor | None]:
         """The file is mapped, so what is not taken is never read."""
         shape, columns = (source.modules[module], source.inputs), self._columns(source)
@@ -97,10 +97,10 @@ class Projections:
         weight = _some(self._weights.read(f"{module}.weight", *shape)[:, columns], rows)
         return functional.pad(weight, (0, 0, 0, 1)) if source.blank_row else weight, None
 
-    def _columns(self, source: Source) -> slice:
-        return self._share.among(source.split) if source.split else slice(0, source.inputs)
+    def _columns(self, source: WeightSource) -> slice:
+        return self._shard.among(source.split) if source.split else slice(0, source.inputs)
 
-    def _adapted(self, source: Source) -> tuple[Stack, Stack] | None:
+    def _adapted(self, source: WeightSource) -> tuple[Stack, Stack] | None:
         """Each adapter's modules become one of a larger rank, padded to the largest with zeros."""
         downs, ups, inputs = [], [], source.inputs
         for adapter in self._adapters:

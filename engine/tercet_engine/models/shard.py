@@ -18,7 +18,7 @@ from tercet_kernels.quantized import GROUP
 
 
 @dataclass(frozen=True)
-class Share:
+class Shard:
     rank: int = 0
     size: int = 1
 
@@ -48,17 +48,17 @@ class Share:
         return ops.host_call(x, partial(collectives.side_by_side, widths), sum(widths))
 
 
-WHOLE = Share()
+UNSHARDED = Shard()
 
 
-class Tokens:
+class VocabularyShard:
     """Turns token ids into rows of a rank's table. Those of other ranks go to its blank row."""
 
-    def __init__(self, share: Share, vocabulary: int) -> None:
-        ours = share.among(share.widths(vocabulary))
+    def __init__(self, shard: Shard, vocabulary: int) -> None:
+        ours = shard.among(shard.widths(vocabulary))
         self._first: int = ours.start
         self._blank: int = ours.stop - ours.start
-        self._has_images = share.rank == 0
+        self._has_images = shard.rank == 0
 
     def of_batch(self, batch: Batch) -> Batch:
         embeddings = batch.embeddings if self._has_images else None

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from tercet_engine.formats.parser import Reader
-from tercet_engine.inputs.briefs import Brief
+from tercet_engine.formats.parser import OutputParser
+from tercet_engine.inputs.briefs import ProcessedPrompt
 from tercet_engine.inputs.tokenizer import Tokenizer
 from tercet_engine.outputs.detokenizer import StopMatcher
 from tercet_engine.outputs.repetition import LoopDetector
@@ -21,14 +21,14 @@ from tercet_engine.types.pieces import (
 from tercet_engine.types.plan import Output, Request, Token
 
 
-class Choice:
+class OutputProcessor:
     """One of a request's `n` replies. `length_reason` is its `stop_reason` at `max_tokens`."""
 
     def __init__(
         self,
         index: int,
         request: Request,
-        brief: Brief,
+        brief: ProcessedPrompt,
         tokenizer: Tokenizer,
         length_reason: str | None,
     ) -> None:
@@ -48,7 +48,7 @@ class Choice:
         # A caller who sets a cap or ignores the end tokens has chosen the length.
         uncapped = sampling.max_tokens is None and not sampling.ignore_eos
         self._loops = LoopDetector() if uncapped else None
-        self._reader = Reader(reading) if reading else None
+        self._reader = OutputParser(reading) if reading else None
         self._called = False
         self._thought_tokens = 0  # some of which may yet turn out to be its closing tag
         # Since the last piece:

@@ -14,12 +14,12 @@ from typing import TypeVar
 
 import trio
 
-from tercet_engine.embedding.scheduler import Batcher
+from tercet_engine.embedding.scheduler import EmbeddingScheduler
 from tercet_engine.runtime.lease import CREDIT, Lease
 from tercet_engine.runtime.loop import (
     Add,
-    Chore,
     Command,
+    DeviceTask,
     Report,
     Resume,
     StepLoop,
@@ -47,7 +47,7 @@ T = TypeVar("T")
 class Bridge:
     def __init__(
         self,
-        scheduler: Scheduler | Batcher,
+        scheduler: Scheduler | EmbeddingScheduler,
         runner: Runner,
         *,
         capacity: int,
@@ -128,7 +128,7 @@ class Bridge:
             self._call_soon(done.set)
 
         self.check_room(0)
-        self._post(Chore(run))
+        self._post(DeviceTask(run))
         self._chores.add(done)
         try:
             await done.wait()

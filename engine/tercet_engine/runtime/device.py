@@ -14,19 +14,19 @@ from tercet_kernels.interface import (
     Cache,
     CacheShape,
     Capacity,
-    Draw,
     Operations,
     Samples,
+    SamplingRow,
 )
 
 if TYPE_CHECKING:
-    from tercet_engine.vision.towers import Tower
+    from tercet_engine.vision.towers import VisionTower
 
 # Only PyTorch's GPU allocator has an error type of its own.
 _OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
 
 
-class Model(Protocol):
+class CausalLM(Protocol):
     @property
     def cache_shapes(self) -> Sequence[CacheShape]: ...
 
@@ -38,10 +38,10 @@ class Device(Protocol):
     def forward(self, batch: Batch) -> None:
         """Start a forward pass."""
 
-    def sample(self, draws: Sequence[Draw]) -> Samples:
+    def sample(self, draws: Sequence[SamplingRow]) -> Samples:
         """Start picking tokens from the logits of the last pass."""
 
-    def see(self, stage: int, x: torch.Tensor) -> torch.Tensor:
+    def run_vision_stage(self, stage: int, x: torch.Tensor) -> torch.Tensor:
         """Put `x` through one stage of the vision tower."""
 
     def synchronize(self) -> None:
@@ -53,11 +53,11 @@ class LocalDevice:
 
     def __init__(
         self,
-        model: Model,
+        model: CausalLM,
         backend: Backend,
         blocks: int,
         capacity: Capacity,
-        tower: "Tower | None" = None,
+        tower: "VisionTower | None" = None,
     ) -> None:
         caches = [backend.cache(shape, blocks) for shape in model.cache_shapes]
         self._backend = backend
@@ -67,10 +67,10 @@ class LocalDevice:
     def forward(self, batch: Batch) -> None:
         self._logits = self._program(batch)
 
-    def sample(self, draws: Sequence[Draw]) -> Samples:
+    def sample(self, draws: Sequence[SamplingRow]) -> Samples:
         return self._backend.sample(self._logits, draws)
 
-    def see(self, stage: int, x: torch.Tensor) -> torch.Tensor:
+    def run_vision_stage(self, stage: int, x: torch.Tensor) -> torch.Tensor:
         assert self._tower is not None
         return self._tower.advance(stage, x)
 

@@ -6,8 +6,8 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import NamedTuple, TypeAlias
 
-from tercet_engine.embedding.scheduler import Batcher
-from tercet_engine.runtime.recovery import STRIKES, Blame
+from tercet_engine.embedding.scheduler import EmbeddingScheduler
+from tercet_engine.runtime.recovery import STRIKES, CrashTracker
 from tercet_engine.scheduler.scheduler import Scheduler, Statistics
 from tercet_engine.types.errors import one_line
 from tercet_engine.types.plan import (
@@ -41,7 +41,7 @@ class Release(NamedTuple):
     request_ids: Sequence[int]
 
 
-class Chore(NamedTuple):
+class DeviceTask(NamedTuple):
     """A small piece of other work for the device. If it loses the workers, it is done again."""
 
     run: Callable[[], None]
@@ -57,7 +57,7 @@ class Stop(NamedTuple):
     pass
 
 
-Command: TypeAlias = Add | Grant | Lagging | Release | Chore | Resume | Stop
+Command: TypeAlias = Add | Grant | Lagging | Release | DeviceTask | Resume | Stop
 
 
 class Report(NamedTuple):
@@ -79,7 +79,7 @@ class StepLoop:
 
     def __init__(
         self,
-        scheduler: Scheduler | Batcher,
+        scheduler: Scheduler | EmbeddingScheduler,
         runner: Runner,
         inbox: SimpleQueue[Command],
         report: Callable[[Report], None],
@@ -92,10 +92,10 @@ class StepLoop:
         self._report = report
         self._overlap = overlap
         self._in_flight: list[Plan] = []  # oldest first
-        self._chores: list[Chore] = []
+        self._chores: list[DeviceTask] = []
         self._suspects: list[set[int]] = []  # parts of a failed step, still to be retried
         self._suspended = False  # until the workers are replaced
-        self._blame = Blame()
+        self._blame = CrashTracker()
 
     def run(self) -> None:
         """Step until told to stop. An exception from here is the end of the engine."""
@@ -135,7 +135,7 @@ class StepLoop:
                 case Release(request_ids):
                     for request_id in request_ids:
                         self._scheduler.release(request_id)
-                case Chore():
+                case DeviceTask():
                     self._chores.append(command)
                 case Resume(attach):
                     self._suspend()  # an idle thread has not noticed

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 STRIKES = 3
 
 
-class Blame:
+class CrashTracker:
     """A request gets a strike for being in a step that loses the workers. A token clears them."""
 
     def __init__(self) -> None:

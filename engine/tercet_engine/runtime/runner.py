@@ -6,9 +6,9 @@ from itertools import accumulate
 
 import torch
 
-from tercet_engine.grammar.matchers import Guides, Place
+from tercet_engine.grammar.matchers import GrammarMatchers, Place
 from tercet_engine.runtime.device import Device, plain_errors
-from tercet_engine.runtime.sampling_rows import draw_for, draw_of
+from tercet_engine.runtime.sampling_rows import forced_row, sampling_row
 from tercet_engine.types.plan import Chunk, Failure, Plan, Result, Token
 from tercet_kernels.interface import Batch, Carried, Sample, Samples, Span
 
@@ -31,9 +31,9 @@ class ModelRunner:
     is collected, while that pass keeps the device busy. So a draw always knows the whole reply.
     """
 
-    def __init__(self, device: Device, guides: Guides | None = None) -> None:
+    def __init__(self, device: Device, matchers: GrammarMatchers | None = None) -> None:
         self._device = device
-        self._guides = guides
+        self._matchers = matchers
         self._in_flight: list[_Step] = []
 
     def launch(self, plan: Plan) -> None:
@@ -69,8 +69,8 @@ class ModelRunner:
         self._device.synchronize()
 
     def forget(self, request_ids: Iterable[int]) -> None:
-        if self._guides:
-            self._guides.forget(request_ids)
+        if self._matchers:
+            self._matchers.forget(request_ids)
 
     def _carried(self, plan: Plan) -> Carried | None:
         if not any(chunk.follows for chunk in plan):
@@ -89,15 +89,15 @@ class ModelRunner:
         [step] = self._in_flight
         places = {c.request.id: _place(c, latest) for c in step.sampling if c.samples}
         guided = [place for place in places.values() if place.request.grammar]
-        masks = self._guides.masks(guided) if self._guides and guided else {}
+        masks = self._matchers.masks(guided) if self._matchers and guided else {}
         draws = []
         for chunk in step.sampling:
             request = chunk.request
             for token_id in chunk.scored:
-                draws.append(draw_of(token_id, request.sampling.logprobs))
+                draws.append(forced_row(token_id, request.sampling.logprobs))
             for drafted in range(chunk.samples + len(chunk.drafts)):
                 output = places[request.id].output + tuple(chunk.drafts[:drafted])
-                draws.append(draw_for(request, output))
+                draws.append(sampling_row(request, output))
                 if request.grammar:
                     draws[-1].mask = masks[request.id][drafted]
         step.samples = self._device.sample(draws)
@@ -112,9 +112,9 @@ class ModelRunner:
         scored = len(chunk.scored)
         if len(tokens) < scored + chunk.samples:
             return Failure("the model's logits are not finite")
-        if not (self._guides and chunk.request.grammar and chunk.samples):
+        if not (self._matchers and chunk.request.grammar and chunk.samples):
             return tokens
-        kept = self._guides.advance(chunk.request.id, tokens[scored:], chunk.drafts)
+        kept = self._matchers.advance(chunk.request.id, tokens[scored:], chunk.drafts)
         return kept if isinstance(kept, Failure) else tokens[:scored] + kept
 
 

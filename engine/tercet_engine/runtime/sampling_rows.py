@@ -5,7 +5,7 @@ So there is no sampler state to undo after a failed step, or to restore after pr
 
 from tercet_engine.types.plan import Request
 from tercet_engine.types.sampling import keyed_bits
-from tercet_kernels.interface import Draw
+from tercet_kernels.interface import SamplingRow
 
 # Past these, a float32 would overflow, and the effect is already complete.
 _COLDEST, _HOTTEST = 1e-5, 1e6
@@ -13,17 +13,20 @@ _MAX_TOP_K = 2**31 - 1
 _DECISIVE = 1e30
 
 
-def draw_of(token_id: int, logprobs: int | None) -> Draw:
+def forced_row(token_id: int, logprobs: int | None) -> SamplingRow:
     """One that is sure to pick this token, and still reports what the model made of it."""
-    return Draw(bias={token_id: _DECISIVE}, logprobs=logprobs)
+    return SamplingRow(bias={token_id: _DECISIVE}, logprobs=logprobs)
 
 
-def draw_for(request: Request, output: tuple[int, ...]) -> Draw:
+def sampling_row(request: Request, output: tuple[int, ...]) -> SamplingRow:
     sampling = request.sampling
-    if request.thought_cap and (forced := request.thought_cap.forced_token(output)) is not None:
-        return draw_of(forced, sampling.logprobs)
+    if (
+        request.thinking_budget
+        and (forced := request.thinking_budget.forced_token(output)) is not None
+    ):
+        return forced_row(forced, sampling.logprobs)
 
-    draw = Draw(logprobs=sampling.logprobs)
+    draw = SamplingRow(logprobs=sampling.logprobs)
     temperature = 1.0 if sampling.temperature is None else sampling.temperature
     if temperature >= _COLDEST and sampling.top_k != 1 and sampling.top_p != 0:
         draw.uniform = keyed_bits(request.seed, len(output)) / 2**52

@@ -12,8 +12,8 @@ from typing import Literal
 
 from tercet_engine.scheduler.blocks import BlockPool
 from tercet_engine.scheduler.ngram import Drafter
-from tercet_engine.scheduler.priority import Queue, Standing
-from tercet_engine.scheduler.sequence import Sequence
+from tercet_engine.scheduler.priority import Priority, Queue
+from tercet_engine.scheduler.sequence import SequenceState
 from tercet_engine.types.plan import Chunk, Failure, Output, Plan, Request, Result
 
 _STEPS_BEFORE_GROWING = 256  # after a step has run out of memory
@@ -70,9 +70,9 @@ class Scheduler:
         self._sampled_rows = max(sampled_rows, max_running)
         self._turns = count()
         self._waiting = Queue()
-        self._running: dict[int, Sequence] = {}  # in order of starting
-        self._parked: dict[int, Sequence] = {}  # preempted, and out of credit
-        self._leaving: dict[int, Sequence] = {}  # ended, but in a step that is in flight
+        self._running: dict[int, SequenceState] = {}  # in order of starting
+        self._parked: dict[int, SequenceState] = {}  # preempted, and out of credit
+        self._leaving: dict[int, SequenceState] = {}  # ended, but in a step that is in flight
         self._freed: list[int] = []
         # For each plan in flight, the blocks that it fills, and the request that fills each.
         self._claims: deque[dict[bytes, int]] = deque()
@@ -82,7 +82,7 @@ class Scheduler:
 
     def add(self, request: Request, credit: int) -> None:
         """Queue a request. Its prompt and `max_tokens` together must fit in the pool."""
-        sequence = Sequence(request, credit, self._pool, self._block_size)
+        sequence = SequenceState(request, credit, self._pool, self._block_size)
         sequence.drafter = Drafter(request.prompt) if self._draft_rows else None
         self._join_queue(sequence)
 
@@ -126,7 +126,7 @@ class Scheduler:
         while self._spare_blocks() < 0:
             if self._claims:
                 return []  # the step in flight has to land before anyone in it can give way
-            self._preempt(Standing(self._running.values()).last())
+            self._preempt(Priority(self._running.values()).last())
         if (only is None or admit) and not self._admit():
             return []
         ready = [
@@ -171,7 +171,7 @@ class Scheduler:
             return False
         self._set_budget(tokens // 2)
         while len(self._running) > self._budget:
-            self._preempt(Standing(self._running.values()).last())
+            self._preempt(Priority(self._running.values()).last())
         return True
 
     def restart(self) -> None:
@@ -208,7 +208,7 @@ class Scheduler:
         needed = sum(sequence.blocks_needed for sequence in self._running.values())
         return self._pool.available - needed
 
-    def _land(self, chunk: Chunk) -> Sequence | None:
+    def _land(self, chunk: Chunk) -> SequenceState | None:
         """The chunk's sequence, unless that has ended."""
         if sequence := self._running.get(chunk.request.id):
             sequence.land(chunk)
@@ -217,7 +217,7 @@ class Scheduler:
         self._free_if_landed(self._leaving[chunk.request.id])
         return None
 
-    def _free_if_landed(self, sequence: Sequence) -> None:
+    def _free_if_landed(self, sequence: SequenceState) -> None:
         # The device may still be writing these blocks, so they go back only with their last step.
         if not sequence.steps_in_flight:
             sequence.rewind(0)
@@ -232,7 +232,7 @@ class Scheduler:
         """
         passed: set[int] = set()
         while self._waiting and len(passed) < _MOST_PASSED:
-            standing = Standing(self._running.values())
+            standing = Priority(self._running.values())
             newcomer = self._waiting.first(standing.running_in, passed)
             if newcomer is None:
                 break
@@ -257,7 +257,9 @@ class Scheduler:
     def _places(self) -> int:
         return min(self._max_running, self._budget)
 
-    def _room_for(self, newcomer: Sequence, outranked: list[Sequence]) -> list[Sequence] | None:
+    def _room_for(
+        self, newcomer: SequenceState, outranked: list[SequenceState]
+    ) -> list[SequenceState] | None:
         """Who must give way for it to start, or None if all of them would not be enough."""
         spare, given_up = self._spare_blocks(), Counter[int]()
         for gone in range(len(outranked) + 1):
@@ -271,23 +273,23 @@ class Scheduler:
                 spare += freed + victim.blocks_needed
         return None
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def _preempt(self, sequence: SequenceState) -> None:
         self._preemptions += 1
         del self._running[sequence.request.id]
         sequence.rewind(0)
         self._set_aside(sequence)
 
-    def _join_queue(self, sequence: Sequence) -> None:
+    def _join_queue(self, sequence: SequenceState) -> None:
         sequence.turn = next(self._turns)
         self._set_aside(sequence)
 
-    def _set_aside(self, sequence: Sequence) -> None:
+    def _set_aside(self, sequence: SequenceState) -> None:
         if sequence.paused:
             self._parked[sequence.request.id] = sequence
         else:
             self._waiting.add(sequence)
 
-    def _decode_with_drafts(self, ready: list[Sequence]) -> list[Chunk]:
+    def _decode_with_drafts(self, ready: list[SequenceState]) -> list[Chunk]:
         """Rows that a small batch leaves over cost little, as a step mostly waits for memory."""
         room = min(self._draft_rows, self._budget) - len(ready)
         guessing = sum(bool(s.drafter and s.drafter.confident) for s in ready) if room > 0 else 0
@@ -296,7 +298,7 @@ class Scheduler:
             return []  # a guess has to follow a token that is known
         return [sequence.chunk(1, each) for sequence in ready if sequence.gap == 1]
 
-    def _spend_budget(self, ready: list[Sequence], claims: dict[bytes, int]) -> list[Chunk]:
+    def _spend_budget(self, ready: list[SequenceState], claims: dict[bytes, int]) -> list[Chunk]:
         """Smallest gaps first, so decodes lead and a short prompt passes a long one.
 
         Half of what the decodes leave is kept for the oldest prompt, so that it cannot starve.
@@ -326,7 +328,7 @@ class Scheduler:
                 spare_draws -= max(plan[-1].draws - 1, 0)
         return plan
 
-    def _apply(self, sequence: Sequence, chunk: Chunk, result: Result) -> Output | None:
+    def _apply(self, sequence: SequenceState, chunk: Chunk, result: Result) -> Output | None:
         request = chunk.request
         tokens = result.get(request.id, ())
         if isinstance(tokens, Failure):

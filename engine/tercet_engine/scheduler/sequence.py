@@ -8,7 +8,7 @@ from tercet_engine.scheduler.ngram import Drafter
 from tercet_engine.types.plan import Chunk, Request
 
 
-class Sequence:
+class SequenceState:
     def __init__(self, request: Request, credit: int, pool: BlockPool, block_size: int) -> None:
         self.request = request
         self.output: tuple[int, ...] = ()

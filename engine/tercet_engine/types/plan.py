@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
-from tercet_engine.types.reasoning import ThoughtCap
+from tercet_engine.types.reasoning import ThinkingBudget
 from tercet_engine.types.sampling import Sampling
 
 
@@ -17,7 +17,7 @@ class Grammar(NamedTuple):
     """Whether it governs the whole reply, rather than only the calls that it may have."""
 
 
-class Patch(NamedTuple):
+class InputEmbeddings(NamedTuple):
     """Consecutive places in a prompt that hold part of an image, whatever their tokens are."""
 
     start: int
@@ -45,8 +45,8 @@ class Request:
     group: int
     """The same for all replies of one caller's request."""
     grammar: Grammar | None = None
-    thought_cap: ThoughtCap | None = None
-    patches: tuple[Patch, ...] = ()
+    thinking_budget: ThinkingBudget | None = None
+    patches: tuple[InputEmbeddings, ...] = ()
     adapter: int = -1
     """Which of the model's adapters it uses, if any."""
 

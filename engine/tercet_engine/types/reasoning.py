@@ -7,7 +7,7 @@ from typing import NamedTuple
 _PATIENCE = 16  # tokens past the budget, for an opening tag or a character to be completed
 
 
-class Thought(NamedTuple):
+class ReasoningTags(NamedTuple):
     """The tags around reasoning, which may only come at the start of a reply."""
 
     opening: str
@@ -21,10 +21,10 @@ class Thought(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class ThoughtCap:
+class ThinkingBudget:
     """Writes the closing tag for a model that is still thinking after `budget` tokens."""
 
-    thought: Thought
+    thought: ReasoningTags
     budget: int
     closing_ids: Sequence[int]
     spell: Callable[[int], bytes]

@@ -12,11 +12,11 @@ import trio
 from tercet_engine.inputs.tokenizer import Tokenizer
 from tercet_engine.types.chat import IMAGE
 from tercet_engine.types.errors import InvalidRequestError
-from tercet_engine.types.plan import Patch
+from tercet_engine.types.plan import InputEmbeddings
 from tercet_engine.vision.decoding import decode
 
 if TYPE_CHECKING:
-    from tercet_engine.vision.towers import Tower
+    from tercet_engine.vision.towers import VisionTower
 
 MAX_IMAGES = 64
 _KEPT_IMAGES = 1024
@@ -26,7 +26,7 @@ _AT_ONCE = 2
 
 
 @dataclass
-class Picture:
+class ProcessedImage:
     """What is known of an image file. A conversation sends its images again at each turn."""
 
     text: str
@@ -37,29 +37,29 @@ class Picture:
 
 
 @dataclass(frozen=True)
-class Placed:
+class ImageSpan:
     data: bytes
-    picture: Picture
+    picture: ProcessedImage
     positions: Sequence[int] = ()
     """Of its rows in the prompt, once that is laid out."""
 
 
-class Sight:
+class ImageEncoder:
     def __init__(
-        self, tower: "Tower", tokenizer: Tokenizer, see: Callable[[int, Any], Any]
+        self, tower: "VisionTower", tokenizer: Tokenizer, run_vision_stage: Callable[[int, Any], Any]
     ) -> None:
         self._tower = tower
-        self._see = see
+        self._run_stage = run_vision_stage
         self._tokenizer = tokenizer
         self._token = tokenizer.added_tokens[tower.token]
         self._spelled = [t for letter in tower.token for t in tokenizer.encode_within(letter)]
-        self._kept: OrderedDict[bytes, Picture] = OrderedDict()  # by the digest of the file
+        self._kept: OrderedDict[bytes, ProcessedImage] = OrderedDict()  # by the digest of the file
         self._opening = trio.CapacityLimiter(_AT_ONCE)
         self._encoding = trio.CapacityLimiter(_AT_ONCE)
 
     async def open(
         self, files: Sequence[bytes], check_tokens: Callable[[int], None]
-    ) -> list[Placed]:
+    ) -> list[ImageSpan]:
         """One at a time, so that a cancel or a full context spares the rest."""
         if len(files) > MAX_IMAGES:
             raise InvalidRequestError(f"messages may hold at most {MAX_IMAGES} images", "messages")
@@ -67,13 +67,13 @@ class Sight:
         for number, data in enumerate(files, start=1):
             key = (await trio.to_thread.run_sync(blake2b, data)).digest()
             picture = self._kept.get(key) or await self._open(number, data)
-            images.append(Placed(data, self._kept.setdefault(key, picture)))
+            images.append(ImageSpan(data, self._kept.setdefault(key, picture)))
             self._kept.move_to_end(key)
             self._trim()
             check_tokens(tokens := tokens + picture.text.count(self._tower.token))
         return images
 
-    def lay_out(self, text: str, images: Sequence[Placed]) -> tuple[list[int], list[Placed]]:
+    def lay_out(self, text: str, images: Sequence[ImageSpan]) -> tuple[list[int], list[ImageSpan]]:
         """The tokens of a rendered chat, and where its images are. A worker runs this."""
         between = text.split(IMAGE)
         if len(between) != len(images) + 1:
@@ -102,19 +102,22 @@ class Sight:
         return token_ids, [replace(i, positions=p) for i, p in zip(images, positions, strict=True)]
 
     async def patches(
-        self, placed: Sequence[Placed], between_steps: Callable[[Callable[[], Any]], Awaitable[Any]]
-    ) -> tuple[Patch, ...]:
+        self,
+        placed: Sequence[ImageSpan],
+        between_steps: Callable[[Callable[[], Any]], Awaitable[Any]],
+    ) -> tuple[InputEmbeddings, ...]:
         patches = []
         for image in placed:
             rows = image.picture.rows or await self._encode(image, between_steps)
             starts = image.positions[:: len(image.positions) // len(rows)]
             patches += [
-                Patch(*pair, image.picture.digest) for pair in zip(starts, rows, strict=True)
+                InputEmbeddings(*pair, image.picture.digest)
+                for pair in zip(starts, rows, strict=True)
             ]
         return tuple(patches)
 
     async def _encode(
-        self, image: Placed, between_steps: Callable[[Callable[[], Any]], Awaitable[Any]]
+        self, image: ImageSpan, between_steps: Callable[[Callable[[], Any]], Awaitable[Any]]
     ) -> Sequence[Any]:
         async with self._encoding:
             if image.picture.rows:  # another request has it too
@@ -125,16 +128,16 @@ class Sight:
             for tile in tiles:
                 x = tile[None].clone()  # a view would take all the tiles along to a worker
                 for stage in range(self._tower.stages):
-                    x = await between_steps(partial(self._see, stage, x))
+                    x = await between_steps(partial(self._run_stage, stage, x))
                 rows.append(x[0])
         image.picture.rows = rows
         self._trim()
         return rows
 
-    async def _open(self, number: int, data: bytes) -> Picture:
-        def cut() -> Picture:
+    async def _open(self, number: int, data: bytes) -> ProcessedImage:
+        def cut() -> ProcessedImage:
             tiles, text = self._tower.cut(decode(data))
-            return Picture(text, blake2b(tiles.contiguous().numpy().data).digest())
+            return ProcessedImage(text, blake2b(tiles.contiguous().numpy().data).digest())
 
         try:
             return await trio.to_thread.run_sync(cut, limiter=self._opening)

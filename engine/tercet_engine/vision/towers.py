@@ -18,7 +18,7 @@ from tercet_engine.models.weights.safetensors import Weights
 from tercet_engine.types.errors import LoadError, as_load_error
 
 
-class Tower(ABC):
+class VisionTower(ABC):
     """It is made from the configs alone, so that they are checked before any download."""
 
     token: str
@@ -73,7 +73,7 @@ def _processor(family: str, name: str) -> Any:
     return getattr(module, f"{name}ImageProcessorPil")
 
 
-class Idefics3(Tower):
+class Idefics3(VisionTower):
     token = "<image>"
     markers = (token,)
 
@@ -104,7 +104,7 @@ class Idefics3(Tower):
         ]
 
 
-class InternVL(Tower):
+class InternVL(VisionTower):
     token = "<IMG_CONTEXT>"
     markers = (token, "<image>")
 
@@ -200,7 +200,7 @@ class InternVLChat(InternVL):
         return weights.read(name, 3 * shape[0], *shape[1:]).chunk(3)["qkv".index(fused[1])]
 
 
-_TOWERS: Mapping[str, Callable[[Checkpoint], Tower]] = {
+_TOWERS: Mapping[str, Callable[[Checkpoint], VisionTower]] = {
     "idefics3": Idefics3,
     "smolvlm": Idefics3,
     "internvl": InternVL,
@@ -208,7 +208,7 @@ _TOWERS: Mapping[str, Callable[[Checkpoint], Tower]] = {
 }
 
 
-def find_tower(checkpoint: Checkpoint) -> Tower | None:
+def find_tower(checkpoint: Checkpoint) -> VisionTower | None:
     make = _TOWERS.get(str(checkpoint.config.get("model_type")))
     with as_load_error("cannot set up the vision tower"):
         return make(checkpoint) if make else None

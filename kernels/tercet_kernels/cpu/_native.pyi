@@ -4,7 +4,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tercet_kernels.interface import Draw, Span
+from tercet_kernels.interface import SamplingRow, Span
 
 _Floats: TypeAlias = NDArray[np.float32]
 _Stack: TypeAlias = list[Matrix]
@@ -19,7 +19,7 @@ def block_bytes(kv_heads: int, head_dim: int, /) -> int: ...
 class Processor:
     def __init__(self, variant: str, threads: int, /) -> None: ...
     def sample(
-        self, logits: _Floats, draws: Sequence[Draw], /
+        self, logits: _Floats, draws: Sequence[SamplingRow], /
     ) -> list[tuple[int, float | None, list[tuple[int, float]]] | None]: ...
 
 class Rows:

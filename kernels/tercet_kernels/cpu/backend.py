@@ -12,12 +12,12 @@ from tercet_kernels.interface import (
     BackendError,
     CacheShape,
     Capacity,
-    Draw,
     Forward,
     Program,
     ReadySamples,
     Sample,
     Samples,
+    SamplingRow,
     Weight,
     constant_dtype,
 )
@@ -61,7 +61,7 @@ class CpuBackend:
         recorder = Recorder(self._processor, self._arena, capacity.rows, capacity.spans)
         return recorder.finish(forward(recorder))
 
-    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> Samples:
+    def sample(self, logits: torch.Tensor, draws: Sequence[SamplingRow]) -> Samples:
         samples = self._processor.sample(logits.numpy()[: len(draws)], draws)
         return ReadySamples([sample and Sample(*sample) for sample in samples])
 

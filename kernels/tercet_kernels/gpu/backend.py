@@ -19,10 +19,10 @@ from tercet_kernels.interface import (
     BackendError,
     CacheShape,
     Capacity,
-    Draw,
     Forward,
     Program,
     Samples,
+    SamplingRow,
     TensorFunction,
 )
 from tercet_kernels.quantized import Quantized
@@ -67,7 +67,7 @@ class TritonBackend(TorchTensors):
         buffers = Buffers(capacity, device, self.dtype)
         return GraphProgram(step, buffers, device) if self.graphs else eager_program(step, buffers)
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Samples:
+    def sample(self, logits: Tensor, draws: Sequence[SamplingRow]) -> Samples:
         use_device(self.device)
         return self._sampler.sample(logits, draws)
 

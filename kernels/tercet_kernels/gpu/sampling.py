@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tercet_kernels.gpu import draws as kernels
 from tercet_kernels.gpu.transfers import Transfers
-from tercet_kernels.interface import Draw, Sample
+from tercet_kernels.interface import Sample, SamplingRow
 
 _TILE = 4096
 
@@ -44,7 +44,7 @@ class Sampler:
         # A prompt comes again at every step, and is slow to convert. Its entry keeps its id taken.
         self._prompts: dict[int, tuple[Sequence[int], np.ndarray]] = {}
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> DeviceSamples:
+    def sample(self, logits: Tensor, draws: Sequence[SamplingRow]) -> DeviceSamples:
         rows, vocabulary = len(draws), logits.shape[1]
         counts = [-1 if d.logprobs is None else min(d.logprobs, vocabulary) for d in draws]
         columns = kernels.LIKELIEST.value + 2 * max([0, *counts])
@@ -67,7 +67,7 @@ class Sampler:
         kernels.adjust[(rows,)](logits, adjusted, words, vocabulary, tile, num_warps=warps)
         kernels.pick[(rows,)](logits, adjusted, words, results, vocabulary, tile, num_warps=warps)
 
-    def _pack(self, draws: Sequence[Draw], counts: Sequence[int]) -> np.ndarray:
+    def _pack(self, draws: Sequence[SamplingRow], counts: Sequence[int]) -> np.ndarray:
         """In the layout that `draws.py` describes."""
         self._prompts = {
             id(d.prompt): self._prompts.get(id(d.prompt))

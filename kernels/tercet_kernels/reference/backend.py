@@ -9,11 +9,11 @@ from tercet_kernels.interface import (
     Batch,
     CacheShape,
     Capacity,
-    Draw,
     Forward,
     Program,
     ReadySamples,
     Samples,
+    SamplingRow,
     Weight,
     constant_dtype,
 )
@@ -68,5 +68,5 @@ class ReferenceBackend(TorchTensors):
         return run
 
     @torch.inference_mode()
-    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> Samples:
+    def sample(self, logits: torch.Tensor, draws: Sequence[SamplingRow]) -> Samples:
         return ReadySamples([sample_row(logits[row], draw) for row, draw in enumerate(draws)])

@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from tercet_kernels.interface import Draw, Sample
+from tercet_kernels.interface import Sample, SamplingRow
 
 
-def sample_row(logits: Tensor, draw: Draw) -> Sample | None:
+def sample_row(logits: Tensor, draw: SamplingRow) -> Sample | None:
     logits = logits.float()  # [vocabulary]
     adjusted = _adjust(logits, draw)
     if not (logits.isfinite().all() and adjusted.max().isfinite()):
@@ -24,7 +24,7 @@ def sample_row(logits: Tensor, draw: Draw) -> Sample | None:
     return Sample(token_id, float(logprobs[token_id]), ranked)
 
 
-def _adjust(logits: Tensor, draw: Draw) -> Tensor:
+def _adjust(logits: Tensor, draw: SamplingRow) -> Tensor:
     logits = logits.clone()
     if (penalty := draw.repetition_penalty) != 1:
         seen = list({*draw.prompt, *draw.output})
@@ -40,7 +40,7 @@ def _adjust(logits: Tensor, draw: Draw) -> Tensor:
     return logits
 
 
-def _pick(logits: Tensor, draw: Draw) -> int:
+def _pick(logits: Tensor, draw: SamplingRow) -> int:
     weights = ((logits - logits.max()) / draw.temperature).exp().double()  # the largest is 1
     if 0 < draw.top_k < len(weights):
         weights[weights < weights.topk(draw.top_k).values[-1]] = 0

@@ -1,4 +1,4 @@
-"""The routes. Each API parses its request into a `Job`, and renders a `Generation`."""
+"""The routes. Each API parses its request into a `GenerationInput`, and renders a `Generation`."""
 
 from quart import Response, current_app
 from quart_trio import QuartTrio

@@ -1,4 +1,4 @@
-"""`/admin`: load and unload models, and list and cancel requests. `Access` checks its key."""
+"""`/admin`: load and unload models, and list and cancel requests. `AccessControl` checks its key."""
 
 from typing import Any
 
@@ -13,8 +13,8 @@ from tercet_server.api.status import card
 from tercet_server.cli.settings import ModelSettings, SettingsError
 from tercet_server.http.errors import ApiError, invalid
 from tercet_server.models.registry import NameTakenError, Served
-from tercet_server.models.served import Model
-from tercet_server.requests.stats import Record
+from tercet_server.models.served import ServedModel
+from tercet_server.requests.stats import RequestStats
 
 blueprint = Blueprint("admin", __name__, url_prefix="/admin")
 
@@ -55,7 +55,7 @@ async def load() -> Response:
         raise ApiError(503, "shutting_down", "the server is shutting down")
     own = asked.model_dump(exclude={"model"}, exclude_unset=True)
     try:
-        model = Model(asked.model, service.settings.for_later_model(**own))
+        model = ServedModel(asked.model, service.settings.for_later_model(**own))
         await service.keeper.load(model)
     except NameTakenError as error:
         raise ApiError(409, "model_exists", str(error), "model") from None
@@ -96,7 +96,7 @@ async def cancel(name: str) -> Response:
     raise ApiError(404, "request_not_found", f"there is no live request {name!r:.100}")
 
 
-def _summary(record: Record) -> Json:
+def _summary(record: RequestStats) -> Json:
     summary: Json = {
         "id": record.id,
         "model": record.model,

@@ -11,7 +11,7 @@ from tercet_server.api.common.rendering import Json, encode, json_response
 from tercet_server.api.common.state import current_call
 from tercet_server.api.openai.chat_request import ChatRequest
 from tercet_server.http.errors import invalid
-from tercet_server.requests.generation import Job
+from tercet_server.requests.generation import GenerationInput
 
 MAX_TOKENS = 2**20
 
@@ -28,7 +28,7 @@ class DetokenizeRequest(ModelRequest):
     tokens: list[int] = Field(max_length=MAX_TOKENS, fail_fast=True)
 
 
-def _read_tokenize(body: Json) -> tuple[TokenizeRequest, Job | None]:
+def _read_tokenize(body: Json) -> tuple[TokenizeRequest, GenerationInput | None]:
     asked = validated(TokenizeRequest, body)
     if (asked.prompt is None) == (body.get("messages") is None):
         raise invalid("send either prompt or messages", "prompt")

@@ -21,7 +21,7 @@ from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, Scope
 from tercet_server.application import Application
 from tercet_server.cli.garbage_collection import sweep
 from tercet_server.cli.settings import Settings, SettingsError, read_settings
-from tercet_server.http.access import Access, is_loopback
+from tercet_server.http.access import AccessControl, is_loopback
 from tercet_server.http.connection import install_connections
 from tercet_server.requests.tracker import Service
 from tercet_server.telemetry.logs import configure_logging
@@ -75,7 +75,7 @@ class _Process:
     def __init__(self, settings: Settings, addresses: Sequence[tuple[str, int]]) -> None:
         self._service = Service(settings)
         exposed = not all(is_loopback(host) for host, _ in addresses)
-        self.application = Application(self._service, Access(settings, exposed=exposed))
+        self.application = Application(self._service, AccessControl(settings, exposed=exposed))
         configure_logging()
         install_connections(settings.stall_timeout, settings.max_body_bytes)
         _raise_descriptor_limit()

@@ -16,7 +16,7 @@ _OPEN_PATHS = re.compile(r"/|/health(/live)?|/ui/static/[\w.]+")  # the page ask
 _KEY_PROTOCOL = "key."
 
 
-class Access:
+class AccessControl:
     def __init__(self, settings: Settings, *, exposed: bool) -> None:
         """`exposed` says that the server listens beyond loopback."""
         self._key = settings.api_key

@@ -9,17 +9,19 @@ import trio
 from tercet_engine import release_memory
 from tercet_server.cli.settings import Settings
 from tercet_server.http.errors import ApiError
-from tercet_server.models.registry import Registry
-from tercet_server.models.served import Model
-from tercet_server.requests.scope import Errand
+from tercet_server.models.registry import ModelRegistry
+from tercet_server.models.served import ServedModel
+from tercet_server.requests.scope import RequestScope
 
 logger = structlog.get_logger(__name__)
 
 _LOADING_THRESHOLD = 200_000  # at the usual one, collections are a fifth of importing torch
 
 
-class Keeper:
-    def __init__(self, settings: Settings, models: Registry, errands: Iterable[Errand]) -> None:
+class ModelManager:
+    def __init__(
+        self, settings: Settings, models: ModelRegistry, errands: Iterable[RequestScope]
+    ) -> None:
         self.loaded = trio.Event()
         """Set when the first model is ready."""
         self.given_up = trio.Event()
@@ -49,7 +51,7 @@ class Keeper:
                 await self._nursery.start(self._hold, model, False)  # in order
             await trio.sleep_forever()
 
-    async def load(self, model: Model) -> None:
+    async def load(self, model: ServedModel) -> None:
         """Returns when it is ready. The load goes on if this is cancelled."""
         self._models.add(model)
         with trio.CancelScope(shield=True):
@@ -59,7 +61,7 @@ class Keeper:
             problem = model.failure or "it was unloaded before it was ready"
             raise ApiError(400, "load_failed", problem, "model")
 
-    async def unload(self, model: Model) -> None:
+    async def unload(self, model: ServedModel) -> None:
         """Returns when its requests have ended, and its memory is back."""
         self._models.remove(model)
         errands = [errand for errand in self._errands if errand.runs_on(model)]
@@ -74,7 +76,7 @@ class Keeper:
         logger.info("unloaded", model=model.id)
 
     async def _hold(
-        self, model: Model, on_request: bool, task_status: trio.TaskStatus[None]
+        self, model: ServedModel, on_request: bool, task_status: trio.TaskStatus[None]
     ) -> None:
         task_status.started()
         await model.run(self._turn, self._on_ready)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tercet_server.cli.settings import Settings, SettingsError
 from tercet_server.http.errors import ApiError, invalid
-from tercet_server.models.served import Model
+from tercet_server.models.served import ServedModel
 
 
 class NameTakenError(SettingsError):
@@ -15,7 +15,7 @@ class NameTakenError(SettingsError):
 class Served(NamedTuple):
     """What a client can name as its model."""
 
-    model: Model
+    model: ServedModel
     adapter: str | None
 
     @property
@@ -23,16 +23,16 @@ class Served(NamedTuple):
         return self.adapter or self.model.id
 
 
-class Registry:
+class ModelRegistry:
     def __init__(self, settings: Settings) -> None:
-        self._models: list[Model] = []
+        self._models: list[ServedModel] = []
         for source in settings.model:
-            self.add(Model(source, settings.for_later_model() if self._models else settings))
+            self.add(ServedModel(source, settings.for_later_model() if self._models else settings))
 
-    def __iter__(self) -> Iterator[Model]:
+    def __iter__(self) -> Iterator[ServedModel]:
         return iter(self._models)
 
-    def add(self, model: Model) -> None:
+    def add(self, model: ServedModel) -> None:
         """It takes the place of one of its id that has failed."""
         staying = [m for m in self._models if not (m.failure and _is_same(m.id, model.id))]
         names = [name for each in (*staying, model) for name in (each.id, *each.adapters)]
@@ -41,13 +41,13 @@ class Registry:
                 raise NameTakenError(f"the name {name} is taken: each model and adapter needs one")
         self._models = [*staying, model]
 
-    def remove(self, model: Model) -> None:
+    def remove(self, model: ServedModel) -> None:
         self._models = [each for each in self._models if each is not model]
 
     def served(self) -> list[Served]:
         return [Served(model, name) for model in self._models for name in (None, *model.adapters)]
 
-    def find(self, name: str | None) -> Model:
+    def find(self, name: str | None) -> ServedModel:
         return self.resolve(name).model
 
     def resolve(self, name: str | None, *, embeds: bool = False) -> Served:

@@ -23,7 +23,7 @@ _OURS = {
 }  # the rest go to the engine as they are
 
 
-class Model:
+class ServedModel:
     def __init__(self, source: str, settings: ModelSettings) -> None:
         self.id = settings.served_name or source
         self.created = int(time.time())

@@ -1,4 +1,4 @@
-"""The one generation behind every API: a `Job` goes in, and pieces come out."""
+"""The one generation behind every API: a `GenerationInput` goes in, and pieces come out."""
 
 import math
 import time
@@ -10,16 +10,16 @@ import trio
 
 from tercet_engine import Chat, Engine, Piece, Sampling, Usage
 from tercet_server.http.errors import ApiError, api_error, invalid, unsupported
-from tercet_server.models.registry import Registry
-from tercet_server.requests.images import Images
-from tercet_server.requests.scope import Errand
-from tercet_server.requests.stats import Record
+from tercet_server.models.registry import ModelRegistry
+from tercet_server.requests.images import ImageFetcher
+from tercet_server.requests.scope import RequestScope
+from tercet_server.requests.stats import RequestStats
 
 MAX_COLLECTED_LOGPROBS = 250_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class GenerationInput:
     """What each API parses its request into."""
 
     model: str | None
@@ -32,7 +32,7 @@ class Job:
     """Those of its one chat."""
 
     async def prompts_for(
-        self, engine: Engine, images: Images
+        self, engine: Engine, images: ImageFetcher
     ) -> Sequence[str | Sequence[int] | Chat]:
         """With their images, which may have to be fetched."""
         if not self.image_urls:
@@ -43,7 +43,7 @@ class Job:
         return [replace(chat, images=files) for chat in self.prompts if isinstance(chat, Chat)]
 
 
-class Generation(Errand):
+class Generation(RequestScope):
     """An async iterator of pieces. By the time that it ends or raises, the KV blocks are free.
 
     `run` holds the engine's scope, in a task of its own. So the scope ends on time whatever its
@@ -54,7 +54,12 @@ class Generation(Errand):
     """
 
     def __init__(
-        self, job: Job, models: Registry, images: Images, record: Record, timeout: float | None
+        self,
+        job: GenerationInput,
+        models: ModelRegistry,
+        images: ImageFetcher,
+        record: RequestStats,
+        timeout: float | None,
     ) -> None:
         super().__init__(models, record, job.deadline_seconds, timeout)
         self.id = record.id

@@ -22,7 +22,7 @@ _PUBLIC = "public"
 _TRANSLATED = ipaddress.ip_network("64:ff9b::/96")
 
 
-class Images:
+class ImageFetcher:
     """A fetch runs in its request's scope, so it ends with that."""
 
     def __init__(self, allowed: Sequence[str], max_bytes: int) -> None:

@@ -8,9 +8,9 @@ from typing import Literal
 import trio
 
 from tercet_server.http.errors import ApiError
-from tercet_server.models.registry import Registry, Served
-from tercet_server.models.served import Model
-from tercet_server.requests.stats import Outcome, Record
+from tercet_server.models.registry import ModelRegistry, Served
+from tercet_server.models.served import ServedModel
+from tercet_server.requests.stats import Outcome, RequestStats
 
 Stop = Literal["cancelled", "operator", "unloaded", "shutdown", "too_many_logprobs"]
 _OUTCOMES: dict[Stop | None, Outcome] = {
@@ -23,15 +23,15 @@ _OUTCOMES: dict[Stop | None, Outcome] = {
 }
 
 
-class Errand:
+class RequestScope:
     """The work goes inside `working`, which the nearest of the `limits`, in seconds, cancels."""
 
-    def __init__(self, models: Registry, record: Record, *limits: float | None) -> None:
+    def __init__(self, models: ModelRegistry, record: RequestStats, *limits: float | None) -> None:
         self._models = models
         self.record = record
         self._seconds = min(limit or math.inf for limit in limits)
         self._stopped_by: Stop | None = None
-        self._model: Model | None = None
+        self._model: ServedModel | None = None
         self.ended = trio.Event()
         self.scope = trio.move_on_at(record.arrived + self._seconds)
 
@@ -59,7 +59,7 @@ class Errand:
         self._model, self.record.model = served.model, served.id
         return served
 
-    def runs_on(self, model: Model) -> bool:
+    def runs_on(self, model: ServedModel) -> bool:
         return self._model is model
 
     def interruption(self, missed: str) -> ApiError:

@@ -17,7 +17,7 @@ Outcome = Literal[
 ]
 
 
-class Record:
+class RequestStats:
     """Written when its block exits, if the request reached a model or was refused.
 
     It never holds a prompt, a reply, or an error's message, which may quote them.

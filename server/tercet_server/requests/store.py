@@ -8,7 +8,7 @@ import trio
 _OVERHEAD_BYTES = 512  # of an entry, beside its JSON
 
 
-class Stored(NamedTuple):
+class StoredResponse(NamedTuple):
     """As JSON, whose size is exact and which the garbage collector need not walk."""
 
     conversation: bytes
@@ -21,12 +21,12 @@ class Stored(NamedTuple):
 
 
 class _Entry(NamedTuple):
-    stored: Stored
+    stored: StoredResponse
     owner: object
     expires: float
 
 
-class Store:
+class ResponseStore:
     """When it is full, the oldest entries go. One with an `owner` is for that owner alone."""
 
     def __init__(self, capacity: int, seconds: float) -> None:
@@ -35,13 +35,13 @@ class Store:
         self._size = 0
         self._entries: OrderedDict[str, _Entry] = OrderedDict()
 
-    def put(self, key: str, stored: Stored, owner: object = None) -> None:
+    def put(self, key: str, stored: StoredResponse, owner: object = None) -> None:
         if stored.size <= self._capacity:
             self._entries[key] = _Entry(stored, owner, trio.current_time() + self._seconds)
             self._size += stored.size
         self._evict()
 
-    def get(self, key: str, owner: object = None) -> Stored | None:
+    def get(self, key: str, owner: object = None) -> StoredResponse | None:
         self._evict()
         entry = self._entries.get(key)
         return entry.stored if entry and entry.owner in (None, owner) else None

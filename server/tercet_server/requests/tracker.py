@@ -9,13 +9,13 @@ import trio
 from tercet_engine import Engine, EngineError
 from tercet_server.cli.settings import Settings
 from tercet_server.http.errors import api_error
-from tercet_server.models.manager import Keeper
-from tercet_server.models.registry import Registry
-from tercet_server.requests.generation import Generation, Job
-from tercet_server.requests.images import Images
-from tercet_server.requests.scope import Errand
-from tercet_server.requests.stats import Record
-from tercet_server.requests.store import Store
+from tercet_server.models.manager import ModelManager
+from tercet_server.models.registry import ModelRegistry
+from tercet_server.requests.generation import Generation, GenerationInput
+from tercet_server.requests.images import ImageFetcher
+from tercet_server.requests.scope import RequestScope
+from tercet_server.requests.stats import RequestStats
+from tercet_server.requests.store import ResponseStore
 from tercet_server.telemetry.metrics import Metrics
 
 _FAREWELL_SECONDS = 2  # for last events to reach the clients that still read
@@ -60,28 +60,30 @@ class Live(Generic[T]):
 class Service:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.models = Registry(settings)
+        self.models = ModelRegistry(settings)
         self.metrics = Metrics(self.models)
-        self.images = Images(settings.allow_image_urls, settings.max_body_bytes)
-        self.store = Store(settings.store_bytes, settings.store_seconds)
+        self.images = ImageFetcher(settings.allow_image_urls, settings.max_body_bytes)
+        self.store = ResponseStore(settings.store_bytes, settings.store_seconds)
         self.draining = trio.Event()
         self.parsers = trio.CapacityLimiter(2)
         """For large requests. They need the GIL, so more threads would only starve the others."""
-        self.errands: Live[Errand] = Live()
-        self.keeper = Keeper(settings, self.models, self.errands)
-        self._requests: Live[Record] = Live()
+        self.errands: Live[RequestScope] = Live()
+        self.keeper = ModelManager(settings, self.models, self.errands)
+        self._requests: Live[RequestStats] = Live()
 
     @contextmanager
-    def request(self, route: str) -> Iterator[Record]:
+    def request(self, route: str) -> Iterator[RequestStats]:
         """Account for a request, and hold up the server's exit, until the block exits."""
-        record = Record(self.metrics, route)
+        record = RequestStats(self.metrics, route)
         with self._requests.holding(record), record:
             yield record
 
     def is_idle(self) -> bool:
         return not self._requests
 
-    def generate(self, job: Job, nursery: trio.Nursery, record: Record) -> Generation:
+    def generate(
+        self, job: GenerationInput, nursery: trio.Nursery, record: RequestStats
+    ) -> Generation:
         """Start a generation that the request's nursery owns."""
         generation = Generation(
             job, self.models, self.images, record, self.settings.request_timeout
@@ -94,13 +96,13 @@ class Service:
     def engine(
         self,
         model: str | None,
-        record: Record,
+        record: RequestStats,
         seconds: float | None,
         params: Mapping[str, str],
         embeds: bool,
     ) -> Iterator[Engine]:
         """For work that has one answer. A deadline or a shutdown ends the block with an error."""
-        errand = Errand(self.models, record, seconds, self.settings.request_timeout)
+        errand = RequestScope(self.models, record, seconds, self.settings.request_timeout)
         self._begin(errand)
         try:
             with errand.working():
@@ -124,12 +126,12 @@ class Service:
             with trio.move_on_after(_FAREWELL_SECONDS):
                 await self._requests.wait_until_empty()
 
-    def _begin(self, errand: Errand) -> None:
+    def _begin(self, errand: RequestScope) -> None:
         if self.draining.is_set():
             errand.stop("shutdown")
         self.errands.add(errand)
 
-    def _end(self, errand: Errand) -> None:
+    def _end(self, errand: RequestScope) -> None:
         self.errands.remove(errand)
         errand.ended.set()
 

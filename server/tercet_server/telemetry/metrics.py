@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tercet_server.models.registry import Registry
+from tercet_server.models.registry import ModelRegistry
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
@@ -27,7 +27,7 @@ _FROM_STATISTICS = [  # the metric, its field in the engine's statistics, and it
 
 
 class Metrics:
-    def __init__(self, models: Registry) -> None:
+    def __init__(self, models: ModelRegistry) -> None:
         self.registry = CollectorRegistry()
         self.registry.register(_EngineCollector(models))
         ProcessCollector(registry=self.registry)
@@ -61,7 +61,7 @@ class Metrics:
 class _EngineCollector(Collector):
     """Reads the engines when it is scraped, so that a step pays nothing."""
 
-    def __init__(self, models: Registry) -> None:
+    def __init__(self, models: ModelRegistry) -> None:
         self._models = models
 
     def collect(self) -> Iterator[Metric]:

@@ -9,7 +9,7 @@ from werkzeug.exceptions import NotFound
 from tercet_server.api.common.rendering import Json, json_response
 from tercet_server.api.common.state import current_call
 from tercet_server.api.status import capabilities
-from tercet_server.models.served import Model
+from tercet_server.models.served import ServedModel
 from tercet_server.telemetry.metrics import Metrics
 
 blueprint = Blueprint("ui", __name__)
@@ -64,7 +64,7 @@ def _file(content: bytes, extension: str) -> Response:
     return Response(content, headers=_HEADERS, content_type=f"{_TYPES[extension]}; charset=utf-8")
 
 
-def _summary(model: Model, metrics: Metrics) -> Json:
+def _summary(model: ServedModel, metrics: Metrics) -> Json:
     names = [model.id, *model.adapters]
     return {
         "names": names,

@@ -87,14 +87,14 @@ async def test_a_request_that_brings_the_worker_down_fails_alone(tiny, steps, st
 async def test_an_image_that_brings_the_worker_down_fails_alone(seeing, started, monkeypatch):
     def poison(device, stage, x):
         os.kill(started()[-1][0], signal.SIGKILL)
-        return device.group.ask("see", stage, x)
+        return device.group.ask("run_vision_stage", stage, x)
 
     async def poisoned():
         asked = Chat([{"role": "user", "content": IMAGE}], images=[saved(picture(0))])
         with pytest.raises(GenerationError, match="the workers failed 3 times"):
             await complete(engine, asked)
 
-    monkeypatch.setattr(RemoteDevice, "see", poison)
+    monkeypatch.setattr(RemoteDevice, "run_vision_stage", poison)
     async with open_engine(seeing, isolate=True) as engine:
         beside = partial(complete, engine, "a", max_tokens=300, ignore_eos=True)
         assert len((await together(poisoned, beside))[1].token_ids) == 300
@@ -167,7 +167,7 @@ async def test_with_no_way_to_load_it_again_the_server_gives_up(tiny, started, m
     async with serving(tiny, isolate=True, drain_timeout=0.1) as server:
         await kill_each_group(started, 1)
         assert await reaches(server, "failed") == (503, 503, "failed")
-        await server.service.keeper.given_up.wait()
+        await server.manager.given_up.wait()
     with pytest.raises(EngineStoppedError, match="the workers failed"):  # noqa: PT012
         async with open_engine(tiny, isolate=True):
             os.kill(started()[-1][0], signal.SIGKILL)

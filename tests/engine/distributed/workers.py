@@ -51,7 +51,7 @@ async def replies_across(fault, server, steps):
 
     async def strike():
         with steps.held():
-            await until(lambda: len(server.service.errands) == len(ASKED))
+            await until(lambda: len(server.live_requests) == len(ASKED))
             steps.plans.clear()
             while not (steps.plans and [len(c.output) > 4 for c in steps.plans[-1]] == [True] * 3):
                 begun = len(steps.plans)

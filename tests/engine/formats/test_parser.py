@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 from tercet_engine import Reasoning, Text, Tool, ToolCall, Tools
 from tercet_engine.formats import tool_calls as formats
-from tercet_engine.formats.parser import Reader, Reading
+from tercet_engine.formats.parser import OutputParser, ParserConfig
 from tercet_engine.types.pieces import merged
-from tercet_engine.types.reasoning import Thought
+from tercet_engine.types.reasoning import ReasoningTags
 from tests.chat_formats import CLOCK, WEATHER, hermes
 
-THOUGHT = Thought("<think>", "</think>")
+THOUGHT = ReasoningTags("<think>", "</think>")
 TOOLS = Tools([WEATHER, CLOCK])
 OSLO, NOW = ToolCall("weather", '{"city": "Oslo"}'), ToolCall("clock", "{}")
 EVERY_FORMAT = pytest.mark.parametrize(
@@ -24,7 +24,7 @@ EVERY_FORMAT = pytest.mark.parametrize(
 
 
 def read(chunks, written=formats.HERMES, thought=THOUGHT, tools=TOOLS, cut_off=False):
-    reader = Reader(Reading.of(thought, written, tools))
+    reader = OutputParser(ParserConfig.of(thought, written, tools))
     parts = [part for chunk in chunks for part in reader.feed(chunk)]
     return merged(parts + reader.finish(cut_off=cut_off))
 

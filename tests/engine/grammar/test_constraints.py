@@ -80,7 +80,7 @@ async def test_a_reply_is_the_same_with_neighbours_overlap_drafts_and_faults(
         statistics = engine.statistics()
         assert statistics.preemptions > 0
         assert 0 < statistics.accepted_tokens < statistics.drafted_tokens
-        await until(lambda: not engine._bridge._loop._runner._guides._followed)
+        await until(lambda: not engine._bridge._loop._runner._matchers._followed)
 
 
 async def test_stop_means_that_the_form_is_complete(tiny):
@@ -127,8 +127,10 @@ async def test_whitespace_cannot_run_away(tiny):
 
 
 async def test_a_grammar_is_compiled_once(tiny, monkeypatch):
-    compiled, build = [], compiler.Compiler._build
-    monkeypatch.setattr(compiler.Compiler, "_build", lambda *a: compiled.append(1) or build(*a))
+    compiled, build = [], compiler.GrammarCompiler._build
+    monkeypatch.setattr(
+        compiler.GrammarCompiler, "_build", lambda *a: compiled.append(1) or build(*a)
+    )
     monkeypatch.setattr(compiler, "_CACHED", 1)
     async with open_engine(tiny) as engine:
         ask = partial(complete, engine, Chat([{"role": "user", "content": "a"}]))

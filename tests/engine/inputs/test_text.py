@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from tercet_engine import Chat, InvalidRequestError, Regex, Tool, Tools
-from tercet_engine.grammar.vocabulary import Vocabulary
+from tercet_engine.grammar.vocabulary import GrammarVocabulary
 from tercet_engine.inputs.briefs import brief
 from tercet_engine.inputs.prompts import ModelText
 from tercet_engine.inputs.tokenizer import Tokenizer
@@ -103,7 +103,7 @@ def test_a_completion_keeps_its_leading_space_and_a_chat_reply_does_not(pieces):
 
 def test_only_a_constraint_gives_a_chat_reply_its_leading_space(pieces):
     text = ModelText(pieces, 264, 9000, frozenset([2]), Sampling())
-    text = replace(text, grammar_vocabulary=Vocabulary(pieces, 264, [2]))
+    text = replace(text, grammar_vocabulary=GrammarVocabulary(pieces, 264, [2]))
     chat = Chat([{"role": "user", "content": "a"}], tools=Tools([Tool("f", strict=True)]))
     assert not brief(text, chat, [], Sampling()).continues
     assert brief(text, chat, [], Sampling(constraint=Regex(" a"))).continues

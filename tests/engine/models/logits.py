@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 from tercet_engine.models.builder import load_decoder
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.families import read_architecture
-from tercet_engine.models.shard import WHOLE, Tokens
+from tercet_engine.models.shard import UNSHARDED, VocabularyShard
 from tercet_engine.models.weights.safetensors import Weights
 from tercet_kernels.cpu.loading import cpu_variants
 from tercet_kernels.interface import Batch, Capacity, Span
@@ -54,19 +54,19 @@ def our_logits(
     bits=None,
     adapters=(),
     adapter=-1,
-    share=WHOLE,
+    shard=UNSHARDED,
 ):
     backend = choose_backend(backend_name, device, dtype, None, 2)
     assert backend.name == backend_name
     checkpoint = Checkpoint(str(model))
     shape = read_architecture(checkpoint.config)
     decoder = load_decoder(
-        shape, Weights(checkpoint.weight_files()), backend, len(tokens), bits, adapters, share
+        shape, Weights(checkpoint.weight_files()), backend, len(tokens), bits, adapters, shard
     )
     caches = [backend.cache(layer, 10) for layer in decoder.cache_shapes]
     program = backend.record(lambda ops: decoder.forward(ops, caches), Capacity(80, 1, 160))
-    if share.size > 1:
-        tokens = Tokens(share, shape.vocabulary).of_batch(Batch(tokens, [])).token_ids
+    if shard.size > 1:
+        tokens = VocabularyShard(shard, shape.vocabulary).of_batch(Batch(tokens, [])).token_ids
     blocks = [7, 2, 9, 0, 4, 1, 8, 3, 6, 5]
     return torch.cat(
         [
@@ -83,7 +83,7 @@ def our_logits(
     ).to("cpu", torch.float32)
 
 
-class Yardstick:
+class ReferenceLogits:
     def __init__(self, model, tokens, wrap=lambda theirs: theirs):
         self._wrap = wrap
         self.exact, rounded = (self._logits(model, tokens, d) for d in ("float32", "bfloat16"))

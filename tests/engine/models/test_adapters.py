@@ -9,7 +9,7 @@ from bench.client import fetch
 from tercet_engine import InvalidRequestError, LoadError, Sampling, open_engine
 from tercet_engine.models.adapters import Adapter
 from tests.engine.models.families import write_adapter, write_family
-from tests.engine.models.logits import BACKENDS, TOKENS, Yardstick, our_logits
+from tests.engine.models.logits import BACKENDS, TOKENS, ReferenceLogits, our_logits
 from tests.helpers import together, until
 from tests.server.harness import answer, chat, post, serving
 
@@ -32,16 +32,17 @@ def test_each_adapter_matches_peft(tmp_path, family):
     folders = [
         write_adapter(tmp_path / str(i), model, i, **s) for i, s in enumerate([WIDE, NARROW])
     ]
-    plain = Yardstick(model, TOKENS)
+    plain = ReferenceLogits(model, TOKENS)
     sticks = [
-        Yardstick(model, TOKENS, partial(PeftModel.from_pretrained, model_id=f)) for f in folders
+        ReferenceLogits(model, TOKENS, partial(PeftModel.from_pretrained, model_id=f))
+        for f in folders
     ]
-    for index, yardstick in enumerate([plain, *sticks], start=-1):
-        assert index < 0 or plain.error(yardstick.exact) > 5 * plain.allowed["bfloat16"]
+    for index, expected in enumerate([plain, *sticks], start=-1):
+        assert index < 0 or plain.error(expected.exact) > 5 * plain.allowed["bfloat16"]
         for backend, dtype in BACKENDS:
             adapters = [Adapter("a", str(folder)) for folder in folders]
             logits = our_logits(model, backend, dtype, TOKENS, adapters=adapters, adapter=index)
-            assert yardstick.error(logits) < yardstick.allowed[dtype], (index, backend, dtype)
+            assert expected.error(logits) < expected.allowed[dtype], (index, backend, dtype)
 
 
 async def reply(engine, adapter):

@@ -105,4 +105,4 @@ async def test_what_needs_our_own_decoder_is_refused(tmp_path):
 @pytest.mark.parametrize("kind", ["xlstm", "blt"])
 def test_a_config_with_no_attention_heads_is_refused_by_name(kind):
     with pytest.raises(LoadError, match=f"'{kind}' is not supported: it has recurrent layers"):
-        fallback.Outline({"model_type": kind})
+        fallback.FallbackArchitecture({"model_type": kind})

@@ -9,16 +9,16 @@ import torch
 
 from tercet_engine import Chat, open_engine
 from tests.engine.models.families import FAMILIES, GROUPED, rewrite, write_family, write_random
-from tests.engine.models.logits import BACKENDS, TOKENS, Yardstick, our_logits
+from tests.engine.models.logits import BACKENDS, TOKENS, ReferenceLogits, our_logits
 from tests.helpers import complete, together
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_family_matches_transformers(tmp_path, name):
-    yardstick = Yardstick(model := write_family(tmp_path, name), TOKENS)
+    expected = ReferenceLogits(model := write_family(tmp_path, name), TOKENS)
     for backend, dtype in BACKENDS:
-        error = yardstick.error(our_logits(model, backend, dtype, TOKENS))
-        assert error < yardstick.allowed[dtype], (backend, dtype)
+        error = expected.error(our_logits(model, backend, dtype, TOKENS))
+        assert error < expected.allowed[dtype], (backend, dtype)
 
 
 @pytest.mark.parametrize(
@@ -30,11 +30,11 @@ def test_each_family_matches_transformers(tmp_path, name):
     ],
 )
 def test_the_comparison_catches_a_wrong_window_norm_or_weighting(tmp_path, name, mistake):
-    yardstick = Yardstick(write_family(tmp_path, name), TOKENS)
+    expected = ReferenceLogits(write_family(tmp_path, name), TOKENS)
     rewrite(tmp_path, **mistake)
     for backend, dtype in BACKENDS:
-        error = yardstick.error(our_logits(tmp_path, backend, dtype, TOKENS))
-        assert error > yardstick.allowed[dtype], (backend, dtype)
+        error = expected.error(our_logits(tmp_path, backend, dtype, TOKENS))
+        assert error > expected.allowed[dtype], (backend, dtype)
 
 
 def as_internlm2(llama):
@@ -72,10 +72,10 @@ async def test_internlm2_matches_the_llama_of_the_same_weights(tmp_path):
         rope_parameters={"type": "dynamic", "factor": 2.0, "rope_theta": 10000.0},
     )
     (model / "code.py").write_text("raise SystemExit('it was run')")
-    yardstick = Yardstick(llama, TOKENS)
+    expected = ReferenceLogits(llama, TOKENS)
     for backend, dtype in BACKENDS:
-        error = yardstick.error(our_logits(model, backend, dtype, TOKENS))
-        assert error < yardstick.allowed[dtype], (backend, dtype)
+        error = expected.error(our_logits(model, backend, dtype, TOKENS))
+        assert error < expected.allowed[dtype], (backend, dtype)
     settings = (model / "tokenizer_config.json").read_text()
     own_class = '"tokenizer_class": "MineFast", "auto_map": {"AutoTokenizer": ["code.A", "code.B"]}'
     for text in (

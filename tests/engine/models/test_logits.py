@@ -10,25 +10,25 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bench.quality import divergence, scorer
 from bench.tiny_model import write_tiny_model
-from tests.engine.models.logits import BACKENDS, ENDS, SHAPES, TOKENS, Yardstick, our_logits
+from tests.engine.models.logits import BACKENDS, ENDS, SHAPES, TOKENS, ReferenceLogits, our_logits
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_tiny_models_match_transformers(tmp_path, shape):
     model = write_tiny_model(tmp_path, **SHAPES[shape])
-    yardstick = Yardstick(model, TOKENS)
+    expected = ReferenceLogits(model, TOKENS)
     for backend, dtype in BACKENDS:
-        error = yardstick.error(our_logits(model, backend, dtype, TOKENS))
-        assert error < yardstick.allowed[dtype], (backend, dtype)
+        error = expected.error(our_logits(model, backend, dtype, TOKENS))
+        assert error < expected.allowed[dtype], (backend, dtype)
 
 
 def test_smollm2_matches_transformers(smol_folder):
     text = " ".join(f"On day {day} the ferry left the harbour before dawn." for day in range(15))
     tokens = AutoTokenizer.from_pretrained(smol_folder).encode(text)[: ENDS[-1]]
-    yardstick = Yardstick(smol_folder, tokens)
+    expected = ReferenceLogits(smol_folder, tokens)
     for backend, dtype in BACKENDS:
-        error = yardstick.error(our_logits(smol_folder, backend, dtype, tokens))
-        assert error < yardstick.allowed[dtype], (backend, dtype)
+        error = expected.error(our_logits(smol_folder, backend, dtype, tokens))
+        assert error < expected.allowed[dtype], (backend, dtype)
 
 
 @pytest.mark.parametrize(
@@ -39,9 +39,9 @@ def test_the_comparison_catches_a_wrong_rope_or_bias(tmp_path, mistake):
     wrong = shutil.copytree(model, tmp_path / "wrong")
     config = json.loads((model / "config.json").read_text())
     (wrong / "config.json").write_text(json.dumps(config | mistake))
-    yardstick = Yardstick(model, TOKENS)
+    expected = ReferenceLogits(model, TOKENS)
     for backend, dtype in BACKENDS:
-        assert yardstick.error(our_logits(wrong, backend, dtype, TOKENS)) > yardstick.allowed[dtype]
+        assert expected.error(our_logits(wrong, backend, dtype, TOKENS)) > expected.allowed[dtype]
 
 
 def test_a_sharded_float16_checkpoint_matches_transformers(tiny, tmp_path):
@@ -49,10 +49,10 @@ def test_a_sharded_float16_checkpoint_matches_transformers(tiny, tmp_path):
     theirs.save_pretrained(tmp_path, max_shard_size="50KB")
     shutil.copy(tiny / "tokenizer.json", tmp_path)
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
-    yardstick = Yardstick(tmp_path, TOKENS)
+    expected = ReferenceLogits(tmp_path, TOKENS)
     for backend, dtype in BACKENDS:
-        error = yardstick.error(our_logits(tmp_path, backend, dtype, TOKENS))
-        assert error < yardstick.allowed[dtype], (backend, dtype)
+        error = expected.error(our_logits(tmp_path, backend, dtype, TOKENS))
+        assert error < expected.allowed[dtype], (backend, dtype)
 
 
 def test_a_quantized_real_model_stays_close(smol, smol_folder):

@@ -9,7 +9,7 @@ from bench.tiny_model import write_tiny_model
 from tercet_engine import LoadError, open_engine
 from tercet_engine.models import collectives
 from tercet_engine.models.adapters import Adapter
-from tercet_engine.models.shard import Share
+from tercet_engine.models.shard import Shard
 from tests.engine.models.families import write_adapter, write_family
 from tests.engine.models.logits import BACKENDS, TOKENS, our_logits
 from tests.engine.models.packing import SCHEMES, pack_beside
@@ -31,7 +31,7 @@ def check(monkeypatch):
     def check(model, size, **options):
         def logits(rank):
             here.rank, here.parts, here.barrier = rank, parts, barrier
-            return our_logits(model, *backend, TOKENS, share=Share(rank, size), **options)
+            return our_logits(model, *backend, TOKENS, shard=Shard(rank, size), **options)
 
         for backend, allowed in (EXACT, 1e-5), (ROUNDED, 0.02):
             parts, barrier = [None] * size, threading.Barrier(size, timeout=30)

@@ -28,7 +28,7 @@ from tercet_engine import (
 )
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.vision import decoding, towers
-from tercet_engine.vision import encoder as sight
+from tercet_engine.vision import encoder as image_encoder
 from tests.engine.models.families import rewrite
 from tests.engine.models.packing import SCHEMES, pack_beside
 from tests.helpers import complete, together, until
@@ -214,8 +214,8 @@ async def test_encoding_lets_other_replies_go_on_and_stops_when_cancelled(seeing
         steps_seen.append(engine.statistics().steps)
         return x
 
-    monkeypatch.setattr(towers.Tower, "advance", advance)
-    monkeypatch.setattr(towers.Tower, "stages", 10**9)
+    monkeypatch.setattr(towers.VisionTower, "advance", advance)
+    monkeypatch.setattr(towers.VisionTower, "stages", 10**9)
     async with open_engine(seeing, max_running=2, max_waiting=0) as engine:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(complete, engine, chat(IMAGE, picture(0)))
@@ -241,7 +241,7 @@ async def test_decoding_holds_up_no_text_and_stops_when_cancelled(seeing, monkey
         gate.wait()
         return decoding.decode(data)
 
-    monkeypatch.setattr(sight, "decode", held)
+    monkeypatch.setattr(image_encoder, "decode", held)
     async with open_engine(seeing) as engine:
         async with trio.open_nursery() as nursery:
             for seed in range(10):

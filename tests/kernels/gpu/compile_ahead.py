@@ -20,7 +20,7 @@ from tercet_engine.models.families import read_architecture
 from tercet_kernels.gpu import programs, transfers
 from tercet_kernels.gpu.attention import Hardware
 from tercet_kernels.gpu.backend import TritonBackend
-from tercet_kernels.interface import Capacity, Draw
+from tercet_kernels.interface import Capacity, SamplingRow
 
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 HEADS = {"64": (15, 5, 64), "128": (32, 8, 128), "256": (8, 1, 256)}
@@ -51,7 +51,7 @@ def compile_model(dtype, heads, bits, hardware):
     backend.record(lambda ops: decoder.forward(ops, caches), Capacity(2048, 256, 4096))
     for rows in 1, 16, 17:
         logits = torch.empty(rows, 128256, dtype=dtype, device="meta")
-        backend.sample(logits, [Draw(logprobs=rows)] * rows)
+        backend.sample(logits, [SamplingRow(logprobs=rows)] * rows)
 
 
 def main(architecture, *models):

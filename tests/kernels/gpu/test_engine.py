@@ -15,7 +15,7 @@ from tercet_engine.models.families import read_architecture
 from tercet_engine.models.weights.safetensors import Weights
 from tercet_kernels.interface import Capacity
 from tests.engine.models.families import FAMILIES, write_family
-from tests.engine.models.logits import SHAPES, TOKENS, Yardstick, our_logits
+from tests.engine.models.logits import SHAPES, TOKENS, ReferenceLogits, our_logits
 from tests.engine.models.packing import SCHEMES, pack_beside
 from tests.helpers import complete, together
 from tests.server.harness import answer, chat
@@ -28,9 +28,9 @@ SMALL = {"max_running": 4, "step_tokens": 32, "kv_cache_tokens": 4096}
 def test_logits_match_transformers(tmp_path, device, dtype):
     settings = SHAPES["odd sizes"] | SHAPES["tied, with biases"] | SHAPES["llama3 RoPE"]
     model = write_tiny_model(tmp_path, num_hidden_layers=1 if device == "cpu" else 3, **settings)
-    yardstick = Yardstick(model, TOKENS)
+    expected = ReferenceLogits(model, TOKENS)
     logits = our_logits(model, "triton", dtype, TOKENS, device)
-    assert yardstick.error(logits) < yardstick.allowed[dtype]
+    assert expected.error(logits) < expected.allowed[dtype]
 
 
 @pytest.mark.parametrize("name", [name for name in FAMILIES if " " not in name])
@@ -39,17 +39,17 @@ def test_each_family_matches_transformers(tmp_path, device, name):
     few = {"num_hidden_layers": 1, "max_window_layers": 0} if device == "cpu" else {}
     few |= {"sliding_window": 30} if name == "phi3" else {}
     model, tokens = write_family(tmp_path, name, **few), TOKENS[: 52 if device == "cpu" else None]
-    yardstick = Yardstick(model, tokens)
+    expected = ReferenceLogits(model, tokens)
     logits = our_logits(model, "triton", "float32", tokens, device)
-    assert yardstick.error(logits) < yardstick.allowed["float32"]
+    assert expected.error(logits) < expected.allowed["float32"]
 
 
 def test_a_packed_checkpoint_matches_its_dequantized_weights(tmp_path, device):
     floats = write_family(tmp_path / "floats", "qwen2", num_hidden_layers=1)
     model = pack_beside(floats, tmp_path / "packed", SCHEMES["gptq in the order of activation"])
-    yardstick = Yardstick(floats, TOKENS[:19])
+    expected = ReferenceLogits(floats, TOKENS[:19])
     logits = our_logits(model, "triton", "float32", TOKENS[:19], device)
-    assert yardstick.error(logits) < yardstick.allowed["float32"]
+    assert expected.error(logits) < expected.allowed["float32"]
 
 
 @pytest.mark.parametrize("overlap", [False, True])

@@ -6,7 +6,15 @@ import pytest
 import torch
 
 from tercet_kernels.gpu import transfers
-from tercet_kernels.interface import BLOCK_SIZE, Batch, CacheShape, Capacity, Carried, Draw, Span
+from tercet_kernels.interface import (
+    BLOCK_SIZE,
+    Batch,
+    CacheShape,
+    Capacity,
+    Carried,
+    SamplingRow,
+    Span,
+)
 from tercet_kernels.quantized import quantize
 from tests.kernels.cases import (
     Attention,
@@ -40,7 +48,7 @@ def test_embed_takes_table_rows_ready_embeddings_and_carried_tokens(triton):
     weight, ready = noise(131, 17), noise(2, 17, seed=1)
     table = triton.matrix(weight)
     program = triton.record(lambda ops: ops.embed(table), Capacity(40, 2, 16))
-    samples = triton.sample(torch.eye(131, device=triton.device)[[7, 99]], [Draw()] * 2)
+    samples = triton.sample(torch.eye(131, device=triton.device)[[7, 99]], [SamplingRow()] * 2)
     carried = Carried(samples, {2: 1, 4: 0})
     rows = program(Batch([130, -2, 0, -1, 0], [Span(0, 5, [0], True)], ready, carried))
     expected = torch.stack([weight[130], ready[1], weight[99], ready[0], weight[7]])
@@ -172,17 +180,17 @@ class TestSampling:
     def test_the_ends_of_the_range_pick_the_first_and_last_tokens_that_were_kept(self, triton):
         logits = torch.full((9000,), -3.0)
         logits[[10, 4500, 8800]] = torch.tensor([1.0, 2, 1])
-        draws = [Draw(uniform, temperature=1, top_k=2) for uniform in (0, 0.5, 1 - 2**-52)]
+        draws = [SamplingRow(uniform, temperature=1, top_k=2) for uniform in (0, 0.5, 1 - 2**-52)]
         samples = triton.sample(logits.repeat(3, 1).to(triton.device), draws).wait()
         assert [sample.token_id for sample in samples] == [10, 4500, 8800]  # ties at the cut stay
 
     def test_penalties_count_repeats_rightly(self, triton):
         logits = torch.tensor([[9.0, 5.5, 1.0]] * 4, device=triton.device)
         draws = [
-            Draw(repetition_penalty=1.5, prompt=(0, 0), output=[0, 0]),  # once: 6
-            Draw(presence_penalty=2, output=[0, 0]),  # once: 7
-            Draw(frequency_penalty=2, output=[0, 0]),  # twice: 5
-            Draw(bias={0: -math.inf, 2: 5}),
+            SamplingRow(repetition_penalty=1.5, prompt=(0, 0), output=[0, 0]),  # once: 6
+            SamplingRow(presence_penalty=2, output=[0, 0]),  # once: 7
+            SamplingRow(frequency_penalty=2, output=[0, 0]),  # twice: 5
+            SamplingRow(bias={0: -math.inf, 2: 5}),
         ]
         assert [sample.token_id for sample in triton.sample(logits, draws).wait()] == [0, 0, 1, 2]
 
@@ -190,7 +198,9 @@ class TestSampling:
     def test_only_the_row_that_is_not_finite_fails(self, triton, poison):
         logits = torch.tensor([[0.0, 90, 0]] * 3, device=triton.device)
         logits[1, 2] = poison
-        samples = triton.sample(logits, [Draw(0.5, temperature=1, top_p=0.5, logprobs=1)] * 3)
+        samples = triton.sample(
+            logits, [SamplingRow(0.5, temperature=1, top_p=0.5, logprobs=1)] * 3
+        )
         assert [sample and sample.token_id for sample in samples.wait()] == [1, None, 1]
         assert samples.token_ids.tolist() == [1, 0, 1]
 

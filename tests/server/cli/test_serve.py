@@ -107,8 +107,8 @@ async def test_a_drain_ends_as_soon_as_the_replies_have(tiny, steps):
             with steps.held():
                 await socket.send("a", chat())
                 await steps.begun(1)
-                nursery.start_soon(server.service.drain, 10**6)
-                await server.service.draining.wait()
+                nursery.start_soon(server.tracker.drain, 10**6)
+                await server.tracker.draining.wait()
                 await socket.send("late", chat())
                 assert (await socket.receive())["error"]["code"] == "shutting_down"
             assert (await socket.ending())[1]["finish_reason"] == "length"

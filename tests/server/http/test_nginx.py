@@ -51,9 +51,9 @@ async def test_every_transport_passes_and_a_hang_up_still_cancels(proxy, server)
         assert await ending(proxy, transport, chat()) == await ending(
             server.port, transport, chat()
         )
-        await until(lambda: not server.service.errands)
+        await until(lambda: not server.live_requests)
         before = server.statistics.generated_tokens
         async with pending(proxy, transport, endless()):
             await until(lambda: server.statistics.blocks_held)
-        await until(lambda: not (server.service.errands or server.statistics.blocks_held))
+        await until(lambda: not (server.live_requests or server.statistics.blocks_held))
         assert server.statistics.generated_tokens - before < 10_000  # of some 32,000

@@ -10,7 +10,7 @@ from tercet_engine.inputs.tokenizer import Tokenizer
 from tercet_engine.runtime import runner
 from tercet_server.cli.commands import main
 
-draw_for, tokenizer = runner.draw_for, Tokenizer(Path(sys.argv[2]))
+sampling_row, tokenizer = runner.sampling_row, Tokenizer(Path(sys.argv[2]))
 
 
 @cache
@@ -21,7 +21,7 @@ def script(prompt):
 
 
 def scripted(request, output):
-    draw = draw_for(request, output)
+    draw = sampling_row(request, output)
     if wanted := script(request.prompt):
         draw.bias = {wanted[len(output)]: 1e5}
     else:
@@ -31,5 +31,5 @@ def scripted(request, output):
 
 
 if __name__ == "__main__":
-    runner.draw_for = scripted
+    runner.sampling_row = scripted
     main()

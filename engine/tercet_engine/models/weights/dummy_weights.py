@@ -5,7 +5,7 @@ import torch
 
 from tercet_engine.models.weights.safetensors import Weights
 
-STAND_IN_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+DUMMY_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 
 
 class RandomWeights(Weights):
@@ -26,7 +26,7 @@ class RandomWeights(Weights):
         return tensor.uniform_(-bound, bound, generator=self._generator)
 
 
-def stand_in_tokenizer(vocabulary: int) -> tokenizers.Tokenizer:
+def dummy_tokenizer(vocabulary: int) -> tokenizers.Tokenizer:
     """It reads text a byte at a time. Every other id is its own number, so replies stream."""
     byte_level = tokenizers.pre_tokenizers.ByteLevel
     names = [*sorted(byte_level.alphabet()), *(f"\u0120{n}" for n in range(256, vocabulary))]

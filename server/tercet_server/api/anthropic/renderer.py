@@ -14,7 +14,7 @@ from tercet_server.requests.generation import Generation
 _SIGNATURE = "unsigned"  # nothing checks it, but some clients drop a thought that has none
 
 
-class MessagesDialect:
+class MessagesRenderer:
     names_events: ClassVar = True
 
     def __init__(self, request: MessagesRequest, generation: Generation) -> None:

@@ -6,20 +6,26 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from tercet_server.api.common.constraints import Format
-from tercet_server.api.common.content import AsParts, Part, Transcript, required, text_of
+from tercet_server.api.common.content import (
+    ContentPart,
+    StringOrParts,
+    Transcript,
+    required,
+    text_of,
+)
 from tercet_server.api.common.conversation import (
     MAX_MESSAGES,
     ONE_REPLY,
     ConversationRequest,
     Thinking,
 )
-from tercet_server.api.common.fields import Lenient, OneOrMany, Word
+from tercet_server.api.common.fields import AnyCase, NullsAsAbsent, OneOrMany
 from tercet_server.api.common.parsing import validated
 from tercet_server.http.errors import unsupported
-from tercet_server.requests.generation import Job
+from tercet_server.requests.generation import GenerationInput
 
 
-class Block(Part):
+class Block(ContentPart):
     cache_control: Any = None
     thinking: str = ""
     id: str | None = None
@@ -43,28 +49,28 @@ class Block(Part):
                 transcript.say(role, self.as_text(param), same_turn=True)
 
 
-Blocks = Annotated[list[Block], Field(fail_fast=True), AsParts]
+Blocks = Annotated[list[Block], Field(fail_fast=True), StringOrParts]
 
 
-class _Result(Lenient):
+class _Result(NullsAsAbsent):
     content: Blocks = []
 
 
-class Message(Lenient):
-    role: Annotated[Literal["user", "assistant", "system"], Word]
+class Message(NullsAsAbsent):
+    role: Annotated[Literal["user", "assistant", "system"], AnyCase]
     content: Blocks
 
 
-class OutputConfig(Lenient):
+class OutputConfig(NullsAsAbsent):
     format: Format | None = None
-    effort: Annotated[str, Word] | None = None
+    effort: Annotated[str, AnyCase] | None = None
 
 
-class Edit(Lenient):
+class Edit(NullsAsAbsent):
     type: str
 
 
-class ContextManagement(Lenient):
+class ContextManagement(NullsAsAbsent):
     edits: list[Edit] = []
 
 
@@ -99,7 +105,7 @@ class MessagesRequest(ConversationRequest):
         }
         return super().formats() | {param: given for param, given in own.items() if given}
 
-    def job(self) -> Job:
+    def job(self) -> GenerationInput:
         for edit in self.context_management.edits:
             # To clear old blocks only saves room, and a prompt that lacks it is refused.
             if not edit.type.startswith("clear_"):

@@ -3,7 +3,7 @@
 from quart import Blueprint, Response
 
 from tercet_engine import Chat
-from tercet_server.api.anthropic.renderer import MessagesDialect
+from tercet_server.api.anthropic.renderer import MessagesRenderer
 from tercet_server.api.anthropic.request import MessagesRequest
 from tercet_server.api.common.parsing import parse_request
 from tercet_server.api.common.rendering import json_response, respond
@@ -17,7 +17,7 @@ async def messages() -> Response:
     """Anthropic's Messages."""
     request, job = await parse_request(MessagesRequest)
     generation = current_call().generate(job)
-    return await respond(generation, MessagesDialect(request, generation), stream=request.stream)
+    return await respond(generation, MessagesRenderer(request, generation), stream=request.stream)
 
 
 @blueprint.post("/v1/messages/count_tokens")

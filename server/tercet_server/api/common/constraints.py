@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from tercet_engine import Constraint, JsonSchema, OneOf, Regex
-from tercet_server.api.common.fields import Also, Lenient, Word, unwrapped
+from tercet_server.api.common.fields import AlsoAccepts, AnyCase, NullsAsAbsent, unwrapped
 from tercet_server.http.errors import invalid, unsupported
 
 _ANY_OBJECT = JsonSchema({"type": "object"})
@@ -19,12 +19,12 @@ def _parsed(value: Any) -> Any:
     return value
 
 
-Schema = Annotated[dict[str, Any], Also(_parsed)]
+Schema = Annotated[dict[str, Any], AlsoAccepts(_parsed)]
 Texts = Annotated[list[str], Field(fail_fast=True)]
 
 
-class _Format(Lenient):
-    type: Annotated[str, Word] = "text"
+class _Format(NullsAsAbsent):
+    type: Annotated[str, AnyCase] = "text"
     name: str | None = None
     strict: bool | None = None  # a schema is enforced either way
     given_schema: Schema | None = Field(default=None, alias="schema")
@@ -44,7 +44,7 @@ class _Format(Lenient):
 Format = Annotated[_Format, unwrapped("json_schema")]
 
 
-class _StructuredOutputs(Lenient):
+class _StructuredOutputs(NullsAsAbsent):
     refused = dict.fromkeys(("grammar", "structural_tag"), ("a grammar of your own", ()))
 
     given_schema: Schema | None = Field(default=None, alias="json")
@@ -53,7 +53,7 @@ class _StructuredOutputs(Lenient):
     choice: Texts | None = None
 
 
-class ConstraintFields(Lenient):
+class ConstraintFields(NullsAsAbsent):
     response_format: Format = _Format()
     structured_outputs: _StructuredOutputs = _StructuredOutputs()
     guided_json: Schema | None = None

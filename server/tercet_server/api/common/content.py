@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from tercet_engine import IMAGE
-from tercet_server.api.common.fields import Also, Lenient
+from tercet_server.api.common.fields import AlsoAccepts, NullsAsAbsent
 from tercet_server.api.common.parsing import validated
 from tercet_server.api.common.rendering import Json
 from tercet_server.http.errors import invalid, unsupported
@@ -25,7 +25,7 @@ def _as_parts(content: Any) -> Any:
     return [{"text": part} if isinstance(part, str) else part for part in parts]
 
 
-class _ImageSource(Lenient):
+class _ImageSource(NullsAsAbsent):
     url: str | None = None
     data: str | None = None
 
@@ -34,11 +34,11 @@ def _url_as_source(value: Any) -> Any:
     return {"url": value} if isinstance(value, str) else value
 
 
-class Part(Lenient):
+class ContentPart(NullsAsAbsent):
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
-    image_url: Annotated[_ImageSource | None, Also(_url_as_source)] = None
+    image_url: Annotated[_ImageSource | None, AlsoAccepts(_url_as_source)] = None
     source: Any = None  # Anthropic's, whose shape depends on the type
 
     def as_text(self, param: str) -> str:
@@ -58,8 +58,8 @@ class Part(Lenient):
         return source.url
 
 
-AsParts = Also(_as_parts)
-Content = Annotated[list[Part], Field(fail_fast=True), AsParts]
+StringOrParts = AlsoAccepts(_as_parts)
+Content = Annotated[list[ContentPart], Field(fail_fast=True), StringOrParts]
 
 
 def required(value: str | None, param: str) -> str:
@@ -68,7 +68,7 @@ def required(value: str | None, param: str) -> str:
     return value
 
 
-def text_of(parts: Sequence[Part], param: str) -> str:
+def text_of(parts: Sequence[ContentPart], param: str) -> str:
     return joined(part.as_text(f"{param}[{index}]") for index, part in enumerate(parts))
 
 

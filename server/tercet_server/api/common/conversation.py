@@ -8,11 +8,18 @@ from pydantic import AliasChoices, Field
 
 from tercet_engine import Chat, Tool, Tools
 from tercet_server.api.common.content import required, without_images
-from tercet_server.api.common.fields import Integer, Lenient, Object, Refusals, Word, unwrapped
+from tercet_server.api.common.fields import (
+    AnyCase,
+    DropNulls,
+    Integer,
+    NullsAsAbsent,
+    Refusals,
+    unwrapped,
+)
 from tercet_server.api.common.generation import GenerationRequest
 from tercet_server.api.common.rendering import Json
 from tercet_server.http.errors import invalid, unsupported
-from tercet_server.requests.generation import Job
+from tercet_server.requests.generation import GenerationInput
 
 MAX_MESSAGES = 10_000
 
@@ -24,11 +31,11 @@ ONE_REPLY: Refusals = {
 """What the APIs that have no choices refuse."""
 
 
-class _Function(Lenient):
-    type: Annotated[str, Word] = "function"
+class _Function(NullsAsAbsent):
+    type: Annotated[str, AnyCase] = "function"
     name: str | None = None
     description: str = ""
-    parameters: Annotated[dict[str, Any], Object] = Field(
+    parameters: Annotated[dict[str, Any], DropNulls] = Field(
         {}, validation_alias=AliasChoices("parameters", "input_schema")
     )
     strict: bool = False
@@ -37,10 +44,10 @@ class _Function(Lenient):
 Function = Annotated[_Function, unwrapped("function")]
 
 
-class _ToolChoice(Lenient):
-    type: Annotated[str, Word] = "auto"
+class _ToolChoice(NullsAsAbsent):
+    type: Annotated[str, AnyCase] = "auto"
     name: str | None = None
-    mode: Annotated[str, Word] = "auto"
+    mode: Annotated[str, AnyCase] = "auto"
     tools: list[Function] = []
     disable_parallel_tool_use: bool = False
 
@@ -48,14 +55,14 @@ class _ToolChoice(Lenient):
 ToolChoice = Annotated[_ToolChoice, unwrapped("function", "allowed_tools")]
 
 
-class _Reasoning(Lenient):
-    effort: Annotated[str, Word] | None = None
+class _Reasoning(NullsAsAbsent):
+    effort: Annotated[str, AnyCase] | None = None
     max_tokens: Integer | None = Field(default=None, ge=0)
     enabled: bool | None = None
 
 
-class _ThinkingConfig(Lenient):
-    type: Annotated[Literal["enabled", "adaptive", "between_tools", "disabled"], Word]
+class _ThinkingConfig(NullsAsAbsent):
+    type: Annotated[Literal["enabled", "adaptive", "between_tools", "disabled"], AnyCase]
     budget_tokens: Integer | None = Field(None, ge=0)
     display: str | None = None
 
@@ -76,14 +83,14 @@ class ConversationRequest(GenerationRequest):
     tool_choice: ToolChoice = _ToolChoice()
     parallel_tool_calls: bool = True
     reasoning: _Reasoning = _Reasoning()
-    reasoning_effort: Annotated[str, Word] | None = None
+    reasoning_effort: Annotated[str, AnyCase] | None = None
     thinking: _ThinkingConfig | None = None
     enable_thinking: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    chat_template_kwargs: Annotated[dict[str, Any], Object] = {}
+    chat_template_kwargs: Annotated[dict[str, Any], DropNulls] = {}
 
-    def _chat_job(self, messages: list[Json], variables: Json, **own: Any) -> Job:
+    def _chat_job(self, messages: list[Json], variables: Json, **own: Any) -> GenerationInput:
         """`variables` are for the template, and `own` is as for `_job`."""
         if len(messages) > MAX_MESSAGES:
             raise invalid(f"a conversation may have at most {MAX_MESSAGES} messages", "messages")

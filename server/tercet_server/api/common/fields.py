@@ -21,7 +21,7 @@ Refusals = Mapping[str, tuple[str, Sequence[Any]]]
 
 
 @dataclass(frozen=True)
-class Also:
+class AlsoAccepts:
     """For a field that takes other shapes than its type's, which `tidy` turns into that."""
 
     tidy: Callable[[Any], Any]
@@ -67,9 +67,9 @@ def _as_prompts(value: Any) -> list[str | list[int]]:
     raise ValueError("Input should be a string, a list of token ids, or a list of either")
 
 
-OneOrMany = Also(_as_list, lambda own: [own["items"]])
-Object = BeforeValidator(_without_nulls)
-Word = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+OneOrMany = AlsoAccepts(_as_list, lambda own: [own["items"]])
+DropNulls = BeforeValidator(_without_nulls)
+AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 Integer = Annotated[int, BeforeValidator(_whole_float_as_int)]
 Prompts = Annotated[
     list[str | list[int]],
@@ -77,7 +77,7 @@ Prompts = Annotated[
 ]
 
 
-class Lenient(BaseModel):
+class NullsAsAbsent(BaseModel):
     """A null is as if absent. Unknown fields are ignored, unless that would change the answer."""
 
     refused: ClassVar[Refusals] = {}
@@ -92,7 +92,7 @@ class Lenient(BaseModel):
         return value
 
 
-def unwrapped(*wrappers: str) -> Also:
+def unwrapped(*wrappers: str) -> AlsoAccepts:
     """For an object that one API nests under its type's name and another does not.
 
     A bare string is a type with nothing more to say.
@@ -110,4 +110,4 @@ def unwrapped(*wrappers: str) -> Also:
         nested = [{"type": "object", "properties": {w: own}, "required": [w]} for w in wrappers]
         return [*nested, {"type": "string"}]
 
-    return Also(unwrap, shapes)
+    return AlsoAccepts(unwrap, shapes)

@@ -9,20 +9,20 @@ from pydantic import Field
 
 from tercet_engine import Chat, Sampling
 from tercet_server.api.common.constraints import ConstraintFields
-from tercet_server.api.common.fields import Integer, Lenient, Object, OneOrMany, Refusals
+from tercet_server.api.common.fields import DropNulls, Integer, NullsAsAbsent, OneOrMany, Refusals
 from tercet_server.http.errors import invalid, unsupported
-from tercet_server.requests.generation import Job
+from tercet_server.requests.generation import GenerationInput
 
 MAX_REPLIES = 1024
 MAX_LOGPROBS = 20
 
 
-class StreamOptions(Lenient):
+class StreamOptions(NullsAsAbsent):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class ModelRequest(Lenient):
+class ModelRequest(NullsAsAbsent):
     model: str | None = None
     deadline_seconds: float | None = Field(None, gt=0)
 
@@ -60,7 +60,7 @@ class GenerationRequest(ModelRequest, ConstraintFields):
     repetition_penalty: float | None = None
     presence_penalty: float = 0
     frequency_penalty: float = 0
-    logit_bias: Annotated[dict[int, float], Field(fail_fast=True), Object] = {}
+    logit_bias: Annotated[dict[int, float], Field(fail_fast=True), DropNulls] = {}
     seed: Integer | None = None
     n: int = 1
     best_of: int | None = None
@@ -70,9 +70,9 @@ class GenerationRequest(ModelRequest, ConstraintFields):
     ignore_eos: bool = False
 
     @abstractmethod
-    def job(self) -> Job: ...
+    def job(self) -> GenerationInput: ...
 
-    def _job(self, prompts: Sequence[str | Sequence[int] | Chat], **own: Any) -> Job:
+    def _job(self, prompts: Sequence[str | Sequence[int] | Chat], **own: Any) -> GenerationInput:
         """`own` has the settings of `Sampling` that this API spells its own way."""
         constraint_param, constraint = self.constraint()
         budget = self.thinking_token_budget
@@ -102,7 +102,7 @@ class GenerationRequest(ModelRequest, ConstraintFields):
             raise unsupported("scoring the prompt other than by echo", "prompt_logprobs")
         if len(prompts) * self.n > MAX_REPLIES:
             raise invalid(f"the prompts times n may be at most {MAX_REPLIES}", "prompt")
-        return Job(
+        return GenerationInput(
             model=self.model,
             prompts=prompts,
             sampling=sampling,

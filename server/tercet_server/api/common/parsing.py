@@ -14,7 +14,7 @@ from quart import request
 from tercet_server.api.common.generation import GenerationRequest
 from tercet_server.api.common.state import current_call
 from tercet_server.http.errors import invalid
-from tercet_server.requests.generation import Job
+from tercet_server.requests.generation import GenerationInput
 
 MAX_DEPTH = 64
 MAX_CONTAINERS = 500_000
@@ -26,7 +26,7 @@ Schema = TypeVar("Schema", bound=BaseModel)
 Generating = TypeVar("Generating", bound=GenerationRequest)
 
 
-async def parse_request(schema: type[Generating]) -> tuple[Generating, Job]:
+async def parse_request(schema: type[Generating]) -> tuple[Generating, GenerationInput]:
     return await parse_json(partial(parse_job, schema))
 
 
@@ -66,7 +66,9 @@ def load_object(data: bytes | str, charset: str | None = None) -> dict[str, Any]
     return cleaned
 
 
-def parse_job(schema: type[Generating], value: dict[str, Any]) -> tuple[Generating, Job]:
+def parse_job(
+    schema: type[Generating], value: dict[str, Any]
+) -> tuple[Generating, GenerationInput]:
     parsed = validated(schema, value)
     return parsed, parsed.job()
 

@@ -16,7 +16,7 @@ KEEP_ALIVE_SECONDS = 10
 Json: TypeAlias = dict[str, Any]
 
 
-class Dialect(Protocol):
+class ResponseRenderer(Protocol):
     """How one API writes the replies to one request."""
 
     names_events: ClassVar[bool]
@@ -53,13 +53,13 @@ def encode_event(value: Json) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
-async def respond(generation: Generation, dialect: Dialect, *, stream: bool) -> Response:
+async def respond(generation: Generation, renderer: ResponseRenderer, *, stream: bool) -> Response:
     if not stream:
-        return json_response(await dialect.whole(await generation.collect()))
+        return json_response(await renderer.whole(await generation.collect()))
 
     # The headers wait, so that a refusal can still have its real status.
     first = await _next_piece(generation, trio.current_time())
-    events = _stream(first, generation, dialect)
+    events = _stream(first, generation, renderer)
     # The second header keeps nginx from holding the events back.
     headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
     return Response(events, headers=headers, content_type="text/event-stream; charset=utf-8")
@@ -73,24 +73,24 @@ async def _next_piece(generation: Generation, quiet_since: float) -> Piece | Non
 
 
 async def _stream(
-    piece: Piece | None, generation: Generation, dialect: Dialect
+    piece: Piece | None, generation: Generation, renderer: ResponseRenderer
 ) -> AsyncIterator[str]:
     """This only reads. It may never start, or never finish, so it must not own anything."""
     quiet_since = trio.current_time()
     try:
         while True:
-            if text := ": ping\n\n" if piece is None else _framed(dialect.events(piece), dialect):
+            if text := ": ping\n\n" if piece is None else _framed(renderer.events(piece), renderer):
                 yield text
                 quiet_since = trio.current_time()
             piece = await _next_piece(generation, quiet_since)
     except ApiError as error:  # several clients take a stream that just stops for a success
-        last = dialect.failure(error)
+        last = renderer.failure(error)
     except StopAsyncIteration:
-        last = dialect.ending()
-    yield _framed(last, dialect) + ("" if dialect.names_events else "data: [DONE]\n\n")
+        last = renderer.ending()
+    yield _framed(last, renderer) + ("" if renderer.names_events else "data: [DONE]\n\n")
 
 
-def _framed(events: Iterable[Json], dialect: Dialect) -> str:
-    if dialect.names_events:
+def _framed(events: Iterable[Json], renderer: ResponseRenderer) -> str:
+    if renderer.names_events:
         return "".join(f"event: {e['type']}\ndata: {encode_event(e)}\n\n" for e in events)
     return "".join(f"data: {encode_event(event)}\n\n" for event in events)

@@ -9,8 +9,8 @@ import trio
 from quart import has_request_context, request, websocket
 
 from tercet_engine import Engine
-from tercet_server.requests.generation import Generation, Job
-from tercet_server.requests.stats import Record
+from tercet_server.requests.generation import Generation, GenerationInput
+from tercet_server.requests.stats import RequestStats
 from tercet_server.requests.tracker import Service
 
 SCOPE_KEY = "tercet.call"
@@ -22,11 +22,11 @@ class Call:
 
     service: Service
     nursery: trio.Nursery
-    record: Record
+    record: RequestStats
     path: str
     body: bytes
 
-    def generate(self, job: Job) -> Generation:
+    def generate(self, job: GenerationInput) -> Generation:
         return self.service.generate(job, self.nursery, self.record)
 
     def engine(

@@ -12,8 +12,8 @@ from tercet_server.api.common.parsing import load_object, parse_beside
 from tercet_server.api.common.rendering import Json, encode_event
 from tercet_server.api.common.state import current_call
 from tercet_server.http.errors import ApiError, api_error, invalid
-from tercet_server.requests.generation import Generation, Job
-from tercet_server.requests.stats import Record
+from tercet_server.requests.generation import Generation, GenerationInput
+from tercet_server.requests.stats import RequestStats
 from tercet_server.requests.tracker import Live, Service
 
 MAX_REPLIES_A_SOCKET = 256
@@ -25,7 +25,7 @@ _GOING_AWAY = 1001
 class Turn:
     """One reply on a socket. It can be cancelled even before its generation has begun."""
 
-    def __init__(self, service: Service, record: Record) -> None:
+    def __init__(self, service: Service, record: RequestStats) -> None:
         self.record = record
         self.ended = trio.Event()
         self._service = service
@@ -38,7 +38,7 @@ class Turn:
             self._generation.stop("cancelled")
 
     @asynccontextmanager
-    async def generating(self, job: Job) -> AsyncIterator[Generation]:
+    async def generating(self, job: GenerationInput) -> AsyncIterator[Generation]:
         """The generation's KV blocks are free when the block exits."""
         async with trio.open_nursery() as nursery:
             self._generation = self._service.generate(job, nursery, self.record)

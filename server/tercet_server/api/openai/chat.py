@@ -12,7 +12,7 @@ from tercet_server.api.common.parsing import parse_request
 from tercet_server.api.common.rendering import Json, respond
 from tercet_server.api.common.state import current_call
 from tercet_server.api.openai.chat_request import ChatRequest
-from tercet_server.api.openai.choices import ChoicesDialect
+from tercet_server.api.openai.choices import ChoicesRenderer
 from tercet_server.requests.generation import Generation
 
 blueprint = Blueprint("chat", __name__)
@@ -23,10 +23,10 @@ async def chat_completions() -> Response:
     """OpenAI's chat completions."""
     request, job = await parse_request(ChatRequest)
     generation = current_call().generate(job)
-    return await respond(generation, ChatDialect(request, generation), stream=request.stream)
+    return await respond(generation, ChatRenderer(request, generation), stream=request.stream)
 
 
-class ChatDialect(ChoicesDialect):
+class ChatRenderer(ChoicesRenderer):
     id_prefix: ClassVar = "chatcmpl-"
     whole_object: ClassVar = "chat.completion"
     chunk_object: ClassVar = "chat.completion.chunk"

@@ -6,14 +6,14 @@ from pydantic import Field
 
 from tercet_server.api.common.content import Content, call_for_template, required, text_of
 from tercet_server.api.common.conversation import MAX_MESSAGES, ConversationRequest
-from tercet_server.api.common.fields import Lenient, Word, unwrapped
+from tercet_server.api.common.fields import AnyCase, NullsAsAbsent, unwrapped
 from tercet_server.api.common.generation import MAX_LOGPROBS
 from tercet_server.api.common.rendering import Json
 from tercet_server.http.errors import invalid, unsupported
-from tercet_server.requests.generation import Job
+from tercet_server.requests.generation import GenerationInput
 
 
-class Call(Lenient):
+class MessageToolCall(NullsAsAbsent):
     id: str | None = None
     type: str = "function"
     name: str | None = None
@@ -26,13 +26,15 @@ class Call(Lenient):
         return call_for_template(self.id, name, self.arguments)
 
 
-class Message(Lenient):
-    role: Annotated[Literal["system", "developer", "user", "assistant", "tool", "function"], Word]
+class Message(NullsAsAbsent):
+    role: Annotated[
+        Literal["system", "developer", "user", "assistant", "tool", "function"], AnyCase
+    ]
     content: Content = []
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: list[Annotated[Call, unwrapped("function")]] = Field([], fail_fast=True)
+    tool_calls: list[Annotated[MessageToolCall, unwrapped("function")]] = Field([], fail_fast=True)
     tool_call_id: str | None = None
     function_call: Any = None
 
@@ -60,7 +62,7 @@ class ChatRequest(ConversationRequest):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
 
-    def job(self) -> Job:
+    def job(self) -> GenerationInput:
         messages = [m.for_template(f"messages[{i}]") for i, m in enumerate(self.messages)]
         logprobs = self.top_logprobs if self.logprobs or self.top_logprobs else None
         return self._chat_job(messages, {}, logprobs=logprobs)

@@ -7,11 +7,11 @@ from quart import Blueprint
 from tercet_server.api.common.parsing import parse_beside, parse_job
 from tercet_server.api.common.rendering import Json
 from tercet_server.api.common.websocket import ReplySocket, Turn, bad_id, is_id
-from tercet_server.api.openai.chat import ChatDialect
+from tercet_server.api.openai.chat import ChatRenderer
 from tercet_server.api.openai.chat_request import ChatRequest
 from tercet_server.api.openai.choices import usage_json
 from tercet_server.http.errors import ApiError, invalid
-from tercet_server.requests.generation import Generation, Job
+from tercet_server.requests.generation import Generation, GenerationInput
 
 blueprint = Blueprint("chat_socket", __name__)
 
@@ -49,22 +49,26 @@ class _ChatSocket(ReplySocket):
         reply_id = None if error.param == "id" else message.get("id")
         return {"type": "error", "id": reply_id, **error.body}
 
-    async def _reply(self, reply_id: ReplyId, request: ChatRequest, job: Job, turn: Turn) -> None:
+    async def _reply(
+        self, reply_id: ReplyId, request: ChatRequest, job: GenerationInput, turn: Turn
+    ) -> None:
         self._by_id[reply_id] = turn
         async with turn.generating(job) as generation:
             try:
-                ending = await self._relay(reply_id, generation, ChatDialect(request, generation))
+                ending = await self._relay(reply_id, generation, ChatRenderer(request, generation))
             except ApiError as error:
                 ending = {"type": "error", "id": reply_id, **error.body}
         del self._by_id[reply_id]
         await self.send(ending)
 
-    async def _relay(self, reply_id: ReplyId, generation: Generation, dialect: ChatDialect) -> Json:
+    async def _relay(
+        self, reply_id: ReplyId, generation: Generation, renderer: ChatRenderer
+    ) -> Json:
         """Send the deltas, and return the `done` message."""
         cancelled: Json = {"finish_reason": "cancelled", "stop_reason": None}
         endings = [cancelled] * generation.replies
         async for piece in generation:
-            for chunk in dialect.chunks(piece):
+            for chunk in renderer.chunks(piece):
                 if chunk["delta"]:
                     fields = {name: value for name, value in chunk.items() if value is not None}
                     await self.send({"type": "delta", "id": reply_id, **fields})

@@ -13,7 +13,7 @@ from tercet_server.http.errors import ApiError
 from tercet_server.requests.generation import Generation
 
 
-class ChoicesDialect(ABC):
+class ChoicesRenderer(ABC):
     names_events: ClassVar = False
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]

@@ -14,8 +14,8 @@ from tercet_server.api.common.generation import MAX_LOGPROBS, GenerationRequest
 from tercet_server.api.common.parsing import parse_request
 from tercet_server.api.common.rendering import Json, respond
 from tercet_server.api.common.state import current_call
-from tercet_server.api.openai.choices import ChoicesDialect
-from tercet_server.requests.generation import Generation, Job
+from tercet_server.api.openai.choices import ChoicesRenderer
+from tercet_server.requests.generation import Generation, GenerationInput
 
 blueprint = Blueprint("completions", __name__)
 
@@ -37,7 +37,7 @@ class CompletionRequest(GenerationRequest):
         Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None, BeforeValidator(_false_as_none)
     ] = None
 
-    def job(self) -> Job:
+    def job(self) -> GenerationInput:
         return self._job(self.prompt, logprobs=self.logprobs, echo=self.echo)
 
 
@@ -46,10 +46,10 @@ async def completions() -> Response:
     """OpenAI's text completions."""
     request, job = await parse_request(CompletionRequest)
     generation = current_call().generate(job)
-    return await respond(generation, CompletionDialect(request, generation), stream=request.stream)
+    return await respond(generation, CompletionRenderer(request, generation), stream=request.stream)
 
 
-class CompletionDialect(ChoicesDialect):
+class CompletionRenderer(ChoicesRenderer):
     id_prefix: ClassVar = "cmpl-"
     whole_object: ClassVar = "text_completion"
     chunk_object: ClassVar = "text_completion"

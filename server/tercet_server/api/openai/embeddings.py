@@ -10,7 +10,7 @@ import trio
 from pydantic import Field
 from quart import Blueprint, Response
 
-from tercet_server.api.common.fields import Integer, Prompts, Word
+from tercet_server.api.common.fields import AnyCase, Integer, Prompts
 from tercet_server.api.common.generation import ModelRequest
 from tercet_server.api.common.parsing import parse_body
 from tercet_server.api.common.rendering import encode_with_list, json_response
@@ -24,7 +24,7 @@ blueprint = Blueprint("embeddings", __name__)
 
 class EmbeddingRequest(ModelRequest):
     input: Prompts
-    encoding_format: Annotated[Literal["float", "base64"], Word] = "float"
+    encoding_format: Annotated[Literal["float", "base64"], AnyCase] = "float"
     dimensions: int | None = None
     truncate_prompt_tokens: Integer | None = Field(None, ge=-1)
 

@@ -7,7 +7,7 @@ from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.families import read_architecture
 from tercet_engine.models.weights.safetensors import Weights
 from tests.engine.models.families import write_family
-from tests.engine.models.logits import BACKENDS, TOKENS, Yardstick, our_logits
+from tests.engine.models.logits import BACKENDS, TOKENS, ReferenceLogits, our_logits
 from tests.engine.models.packing import SCHEMES, pack_beside
 
 
@@ -21,10 +21,10 @@ def write_packed(folder, family, scheme):
 )
 def test_a_packed_checkpoint_matches_its_dequantized_weights(tmp_path, family, scheme):
     model, floats = write_packed(tmp_path, family, SCHEMES[scheme])
-    yardstick = Yardstick(floats, TOKENS)
+    expected = ReferenceLogits(floats, TOKENS)
     for backend, dtype in BACKENDS:
-        error = yardstick.error(our_logits(model, backend, dtype, TOKENS))
-        assert error < yardstick.allowed[dtype], (backend, dtype)
+        error = expected.error(our_logits(model, backend, dtype, TOKENS))
+        assert error < expected.allowed[dtype], (backend, dtype)
 
 
 def test_it_stays_at_four_bits(tmp_path, reference):

@@ -10,7 +10,7 @@ from openai.types.responses import Response, ResponsesServerEvent, ResponseStrea
 
 from bench.client import idle, metrics_reach, open_request
 from bench.transports import open_socket
-from tercet_server.requests.store import Store, Stored
+from tercet_server.requests.store import ResponseStore, StoredResponse
 from tests.chat_formats import CITY, hermes
 from tests.helpers import until
 from tests.server.harness import answer, busy, chat, post
@@ -202,12 +202,12 @@ async def test_lanes_take_turns_run_beside_each_other_and_can_be_cancelled(serve
 
 
 async def test_the_store_is_bounded_and_expires(autojump_clock):
-    entry = Stored(b"x" * 488, b"")
-    store = Store(2 * entry.size, seconds=10)
+    entry = StoredResponse(b"x" * 488, b"")
+    store = ResponseStore(2 * entry.size, seconds=10)
     for key in "abc":
         store.put(key, entry)
         await trio.sleep(4)
-    store.put("vast", Stored(b"x" * 5000, b""))
+    store.put("vast", StoredResponse(b"x" * 5000, b""))
     assert [store.get(key) for key in ("a", "b", "c", "vast")] == [None, entry, entry, None]
     await trio.sleep(3)
     assert [store.get(key) for key in "bc"] == [None, entry]

@@ -13,16 +13,16 @@ from tercet_server.api.common.rendering import Json, encode
 from tercet_server.api.openai.chat import logprobs_json, new_call_id
 from tercet_server.api.openai.responses.request import ResponsesRequest, item_id
 from tercet_server.http.errors import ApiError
-from tercet_server.requests.stats import Record
+from tercet_server.requests.stats import RequestStats
 
 
-class ResponsesDialect:
+class ResponsesRenderer:
     """`keep` gets the finished response, before any client can know its id is ready."""
 
     names_events: ClassVar = True
 
     def __init__(
-        self, request: ResponsesRequest, record: Record, keep: Callable[[Json], None]
+        self, request: ResponsesRequest, record: RequestStats, keep: Callable[[Json], None]
     ) -> None:
         self.id = f"resp_{record.id}"
         self._settings = request.settings()

@@ -12,13 +12,13 @@ from tercet_engine import IMAGE
 from tercet_server.api.common.constraints import Format
 from tercet_server.api.common.content import Content, Transcript, required, text_of
 from tercet_server.api.common.conversation import MAX_MESSAGES, ONE_REPLY, ConversationRequest
-from tercet_server.api.common.fields import Also, Integer, Lenient, Object, Word
+from tercet_server.api.common.fields import AlsoAccepts, AnyCase, DropNulls, Integer, NullsAsAbsent
 from tercet_server.api.common.generation import MAX_LOGPROBS
 from tercet_server.api.common.parsing import validated
 from tercet_server.api.common.rendering import Json, encode
 from tercet_server.http.errors import ApiError, invalid, unsupported
-from tercet_server.requests.generation import Job
-from tercet_server.requests.store import Store, Stored
+from tercet_server.requests.generation import GenerationInput
+from tercet_server.requests.store import ResponseStore, StoredResponse
 
 # The last events repeat them all, several times, and are encoded on the event loop.
 MAX_LOGPROBS_A_RESPONSE = 20_000
@@ -37,10 +37,10 @@ _REPEATED = (
 )
 
 
-class Item(Lenient):
+class Item(NullsAsAbsent):
     type: str | None = None
     id: str | None = None
-    role: Annotated[Literal["system", "developer", "user", "assistant"], Word] | None = None
+    role: Annotated[Literal["system", "developer", "user", "assistant"], AnyCase] | None = None
     content: Content = []
     summary: Content = []
     call_id: str | None = None
@@ -69,7 +69,7 @@ class Item(Lenient):
                 raise unsupported(f"an item of the type {self.type!r:.40}", param)
 
 
-class _Result(Lenient):
+class _Result(NullsAsAbsent):
     output: Content = []
 
 
@@ -77,10 +77,12 @@ def _as_items(value: Any) -> Any:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
-Items = Annotated[list[Item], Field(max_length=MAX_MESSAGES, fail_fast=True), Also(_as_items)]
+Items = Annotated[
+    list[Item], Field(max_length=MAX_MESSAGES, fail_fast=True), AlsoAccepts(_as_items)
+]
 
 
-class TextOptions(Lenient):
+class TextOptions(NullsAsAbsent):
     format: Format | None = None
 
 
@@ -103,9 +105,9 @@ class ResponsesRequest(ConversationRequest):
     text: TextOptions = TextOptions()
     include: list[str] = Field([], fail_fast=True)
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
-    metadata: Annotated[dict[str, Any], Object] = {}
+    metadata: Annotated[dict[str, Any], DropNulls] = {}
 
-    _stored: Mapping[str, Stored] = PrivateAttr({})
+    _stored: Mapping[str, StoredResponse] = PrivateAttr({})
     _conversation: bytes = PrivateAttr(b"[]")
 
     @property
@@ -116,14 +118,14 @@ class ResponsesRequest(ConversationRequest):
     def formats(self) -> dict[str, Format]:
         return super().formats() | ({"text.format": self.text.format} if self.text.format else {})
 
-    def recall(self, store: Store, owner: object) -> int:
+    def recall(self, store: ResponseStore, owner: object) -> int:
         """Take what the job will need from the store, and return its size."""
         keys = {response_of(item.id or "") for item in self.input if item.kind == "item_reference"}
         keys.add(self.previous_response_id or "")
         self._stored = {key: stored for key in keys if (stored := store.get(key, owner))}
         return sum(stored.size for stored in self._stored.values())
 
-    def job(self) -> Job:
+    def job(self) -> GenerationInput:
         transcript = self._history()
         outputs = {
             item["id"]: item

@@ -7,12 +7,12 @@ from quart import Blueprint, Response
 from tercet_server.api.common.parsing import parse_beside, parse_body
 from tercet_server.api.common.rendering import Json, encode, json_response, respond
 from tercet_server.api.common.state import current_call
-from tercet_server.api.openai.responses.renderer import ResponsesDialect
+from tercet_server.api.openai.responses.renderer import ResponsesRenderer
 from tercet_server.api.openai.responses.request import ResponsesRequest
 from tercet_server.http.errors import ApiError, unsupported
-from tercet_server.requests.generation import Job
-from tercet_server.requests.stats import Record
-from tercet_server.requests.store import Store, Stored
+from tercet_server.requests.generation import GenerationInput
+from tercet_server.requests.stats import RequestStats
+from tercet_server.requests.store import ResponseStore, StoredResponse
 
 blueprint = Blueprint("responses", __name__)
 
@@ -23,8 +23,8 @@ async def create() -> Response:
     call, request = current_call(), await parse_body(ResponsesRequest)
     if not request.generate:
         raise unsupported("a response without a reply, outside a WebSocket,", "generate")
-    job, dialect = await prepare(request, len(call.body), call.record)
-    return await respond(call.generate(job), dialect, stream=request.stream)
+    job, renderer = await prepare(request, len(call.body), call.record)
+    return await respond(call.generate(job), renderer, stream=request.stream)
 
 
 @blueprint.get("/v1/responses/<key>")
@@ -42,8 +42,8 @@ async def delete(key: str) -> Response:
 
 
 async def prepare(
-    request: ResponsesRequest, size: int, record: Record, socket: object = None
-) -> tuple[Job, ResponsesDialect]:
+    request: ResponsesRequest, size: int, record: RequestStats, socket: object = None
+) -> tuple[GenerationInput, ResponsesRenderer]:
     """A response that is not to be stored is still kept for its own socket, while that is open."""
     service = current_call().service
     recalled = request.recall(service.store, socket)
@@ -51,22 +51,22 @@ async def prepare(
         problem = f"the stored conversation is over twice the limit of {limit} bytes"
         raise ApiError(413, "request_too_large", f"{problem} (--max-body-bytes)")
 
-    def build() -> tuple[Job, ResponsesDialect]:
+    def build() -> tuple[GenerationInput, ResponsesRenderer]:
         job = request.job()
-        return job, ResponsesDialect(
+        return job, ResponsesRenderer(
             request, record, partial(_keep, service.store, request, socket)
         )
 
     return await parse_beside(size + recalled, build)
 
 
-def _keep(store: Store, request: ResponsesRequest, socket: object, response: Json) -> None:
+def _keep(store: ResponseStore, request: ResponsesRequest, socket: object, response: Json) -> None:
     if request.store or socket:
-        stored = Stored(request.conversation, encode(response))
+        stored = StoredResponse(request.conversation, encode(response))
         store.put(response["id"], stored, None if request.store else socket)
 
 
-def _find(key: str) -> Stored:
+def _find(key: str) -> StoredResponse:
     if stored := current_call().service.store.get(key):
         return stored
     raise ApiError(404, "not_found", f"{key!r:.100} has expired, or was never stored")

@@ -9,11 +9,11 @@ from quart import Blueprint
 from tercet_server.api.common.parsing import parse_beside, validated
 from tercet_server.api.common.rendering import Json
 from tercet_server.api.common.websocket import ReplySocket, Turn, bad_id, is_id
-from tercet_server.api.openai.responses.renderer import ResponsesDialect
+from tercet_server.api.openai.responses.renderer import ResponsesRenderer
 from tercet_server.api.openai.responses.request import ResponsesRequest
 from tercet_server.api.openai.responses.routes import prepare
 from tercet_server.http.errors import ApiError, api_error, unsupported
-from tercet_server.requests.generation import Job
+from tercet_server.requests.generation import GenerationInput
 
 blueprint = Blueprint("responses_socket", __name__)
 
@@ -61,7 +61,7 @@ class _ResponsesSocket(ReplySocket):
             await turns[-2].ended.wait()
         try:  # only now, as an error has no id, and is taken for that of the running response
             request = await parse_beside(size, partial(validated, ResponsesRequest, message))
-            job, dialect = await prepare(request, size, turn.record, self)
+            job, renderer = await prepare(request, size, turn.record, self)
             if not request.generate:  # it only sets up a conversation for the next to go on from
                 turn.record.model = self._service.models.resolve(job.model).id
                 turn.record.outcome = "completed"
@@ -69,23 +69,23 @@ class _ResponsesSocket(ReplySocket):
             turn.record.fail(refusal := api_error(error))
             last: Iterable[Json] = [_error(refusal)]
         else:
-            failure = await self._relay(lane, job, dialect, turn) if request.generate else None
-            last = dialect.ending() if failure is None else [_error(failure)]
+            failure = await self._relay(lane, job, renderer, turn) if request.generate else None
+            last = renderer.ending() if failure is None else [_error(failure)]
         await self._send_all(lane, last)
         turns.popleft()
         if not turns:
             del self._lanes[lane]
 
     async def _relay(
-        self, lane: Lane, job: Job, dialect: ResponsesDialect, turn: Turn
+        self, lane: Lane, job: GenerationInput, renderer: ResponsesRenderer, turn: Turn
     ) -> ApiError | None:
         """Send all but the last events, which wait until the KV blocks are free."""
         async with turn.generating(job) as generation:
             try:
                 if await generation.wait_for_admission():  # its id is how a client cancels it
-                    await self._send_all(lane, dialect.opening())
+                    await self._send_all(lane, renderer.opening())
                 async for piece in generation:
-                    await self._send_all(lane, dialect.events(piece))
+                    await self._send_all(lane, renderer.events(piece))
             except ApiError as error:
                 return error
         return None
