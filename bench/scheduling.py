@@ -10,7 +10,7 @@ from tercet_engine import Sampling
 from tercet_engine.opening import running
 from tercet_engine.runtime.bridge import Bridge
 from tercet_engine.scheduler.scheduler import Scheduler
-from tercet_engine.types.plan import Plan, Request, Result, Token
+from tercet_engine.types.plan import ChunkResult, Plan, Request, StepResult, Token
 
 CASES = [(16, 0), (64, 0), (256, 0), (16, 1000), (64, 1000), (256, 1000)]
 _PROMPT_TOKENS = 256
@@ -31,9 +31,9 @@ class NoModel:
         if len(plan) == self._size and self.all_arrived:
             self.clock.append((time.thread_time(), time.process_time() - time.thread_time()))
 
-    def collect(self) -> Result:
+    def collect(self) -> StepResult:
         time.sleep(_STEP_SECONDS)
-        return {chunk.request.id: [Token(1)] for chunk in self._plan}
+        return {chunk.request.id: ChunkResult([Token(1)]) for chunk in self._plan}
 
     def discard(self) -> None:
         pass

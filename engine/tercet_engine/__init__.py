@@ -3,7 +3,6 @@
 from tercet_engine.embedding.inputs import Embeddings
 from tercet_engine.engine import Engine
 from tercet_engine.opening import open_engine, release_memory
-from tercet_engine.scheduler.scheduler import Statistics
 from tercet_engine.stream import Stream, Usage
 from tercet_engine.types.chat import IMAGE, Chat
 from tercet_engine.types.constraints import Constraint, JsonSchema, OneOf, Regex
@@ -18,6 +17,7 @@ from tercet_engine.types.errors import (
 )
 from tercet_engine.types.pieces import Logprob, Part, Piece, Reasoning, Text, ToolCall
 from tercet_engine.types.sampling import Sampling
+from tercet_engine.types.statistics import Statistics
 from tercet_engine.types.tools import Tool, Tools
 
 __all__ = [

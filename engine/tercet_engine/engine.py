@@ -10,12 +10,12 @@ from tercet_engine.embedding.inputs import EmbeddingInputs, Embeddings
 from tercet_engine.inputs.processor import Replies
 from tercet_engine.inputs.prompts import ModelText, Prompt, check_ids, param_of
 from tercet_engine.runtime.bridge import Bridge
-from tercet_engine.scheduler.scheduler import Statistics
 from tercet_engine.stream import Stream
 from tercet_engine.types.chat import Chat
 from tercet_engine.types.errors import GenerationError, InvalidRequestError
 from tercet_engine.types.plan import Failure
 from tercet_engine.types.sampling import Sampling
+from tercet_engine.types.statistics import Statistics
 
 MAX_TOKENIZED_CHARACTERS = 2**21
 _TEXT_THREADS = 8
@@ -84,11 +84,11 @@ class Engine:
         if adapter is not None and adapter not in self.adapters:
             raise InvalidRequestError(f"this model has no adapter {adapter!r:.100}", "adapter")
         index = -1 if adapter is None else self.adapters.index(adapter)
-        self._bridge.check_room(1)  # before the costly work, and again when the lease is taken
+        self._bridge.check_capacity(1)  # before the costly work, and again when the lease is taken
         choices = await self._replies.prepare(prompts, sampling or Sampling(), index)
         requests = [choice.request for choice in choices]
         # It would be a waste to refuse a request whose images have just been computed.
-        admitted = any(request.patches for request in requests)
+        admitted = any(request.input_embeddings for request in requests)
         async with self._bridge.lease(requests, admitted=admitted) as lease:
             yield Stream(lease, choices)
 
@@ -110,7 +110,7 @@ class Engine:
         if not isinstance(text := self._text, EmbeddingInputs):
             raise InvalidRequestError("this model generates, and cannot make embeddings", "model")
         text.check_dimensions(dimensions)
-        self._bridge.check_room(1)
+        self._bridge.check_capacity(1)
         requests = await self._beside(lambda: text.requests(inputs, truncate))
         vectors: dict[int, Any] = {}
         for batch in text.batches(requests):
@@ -120,7 +120,9 @@ class Engine:
                     for output in await lease.receive():
                         if isinstance(output.end, Failure):
                             raise GenerationError(output.end.message)
-                        vectors[output.request_id] = text.shortened(output.embedding, dimensions)
+                        vectors[output.request_id] = text.shortened(
+                            output.result.embedding, dimensions
+                        )
         tokens = sum(len(request.prompt) for request in requests)
         return Embeddings([vectors[request.id] for request in requests], tokens)
 

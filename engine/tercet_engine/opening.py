@@ -10,6 +10,7 @@ import trio
 
 from tercet_engine.engine import Engine
 from tercet_engine.runtime.bridge import Bridge
+from tercet_engine.runtime.commands import Stop
 from tercet_engine.types.options import Options
 
 if TYPE_CHECKING:
@@ -131,7 +132,7 @@ async def running(bridge: Bridge) -> AsyncIterator[None]:
         try:
             yield
         finally:
-            bridge.close()
+            bridge.post(Stop())
 
 
 @asynccontextmanager

@@ -86,7 +86,7 @@ async def test_overlap_and_padding_do_not_change_a_reply(tiny, steps, options):
     requests = [(prompt, sampling | stops) for prompt, sampling in make_requests(21, 90)]
     replies = await replies_under_each_loop(tiny, requests, **options)
     assert {end for _, _, (end, _) in replies} == {"stop", "length"}
-    assert any(chunk.follows for plan in steps.plans for chunk in plan)
+    assert any(chunk.has_placeholder for plan in steps.plans for chunk in plan)
 
 
 @pytest.mark.parametrize("context", [63, 64, 65])

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import torch
 
 from tercet_engine.distributed import wire
-from tercet_engine.embedding.encoder import Vectors
 from tercet_engine.loading.placement import LoadSpec, Placement
 from tercet_engine.models.shard import Shard
-from tercet_engine.types.plan import Plan, WorkersLostError
+from tercet_engine.runtime.device import Device
+from tercet_engine.types.errors import WorkersLostError
+from tercet_engine.types.plan import Plan, StepResult
 from tercet_kernels.interface import Batch, ReadySamples, Sample, Samples, SamplingRow
 
 
@@ -109,7 +110,7 @@ def _cut(worker: Worker) -> None:
             connection.shutdown(socket.SHUT_RDWR)
 
 
-class RemoteDevice:
+class RemoteDevice(Device):
     """A `Device` and an `Embedder`. Its group is replaced when the workers are."""
 
     group: Group
@@ -134,8 +135,8 @@ class RemoteDevice:
     def run_vision_stage(self, stage: int, x: torch.Tensor) -> Any:
         return self.group.ask("run_vision_stage", stage, x)
 
-    def embed(self, plan: Plan) -> Vectors:
-        vectors: Vectors = self.group.ask("embed", plan)
+    def embed(self, plan: Plan) -> StepResult:
+        vectors: StepResult = self.group.ask("embed", plan)
         return vectors
 
     def synchronize(self) -> None:

@@ -9,9 +9,8 @@ import trio
 from tercet_engine.distributed import wire
 from tercet_engine.distributed.children import Children, open_children
 from tercet_engine.distributed.group import Worker
-from tercet_engine.types.errors import LoadError, one_line
+from tercet_engine.types.errors import LoadError, WorkersLostError, one_line
 from tercet_engine.types.options import Options
-from tercet_engine.types.plan import WorkersLostError
 
 _LEAST_PLACING_SECONDS = 60  # a cluster may have to find another machine
 _CONNECTING_SECONDS = 10

@@ -11,9 +11,9 @@ from tercet_engine.loading.generator import GeneratorRecipe
 from tercet_engine.loading.placement import LoadSpec, Placement
 from tercet_engine.models import collectives
 from tercet_engine.models.shard import VocabularyShard
-from tercet_engine.runtime.device import plain_errors
-from tercet_engine.types.errors import one_line
-from tercet_engine.types.plan import DeviceLostError, Plan
+from tercet_engine.runtime.device import translate_oom
+from tercet_engine.types.errors import DeviceLostError, one_line
+from tercet_engine.types.plan import Plan
 from tercet_kernels.interface import Batch, Carried, Sample, Samples, SamplingRow
 
 
@@ -70,7 +70,7 @@ class Rank:
         if self._error is not None:
             raise self._error
         assert self._samples is not None
-        with plain_errors():
+        with translate_oom():
             return self._samples.wait()
 
     def run_vision_stage(self, stage: int, x: torch.Tensor) -> Any:
@@ -96,7 +96,7 @@ class Rank:
     @contextmanager
     def _stepping(self) -> Iterator[None]:
         try:
-            with plain_errors():
+            with translate_oom():
                 yield
         except Exception as error:
             if self._shard.size > 1:  # the others are left waiting for this one's part

@@ -16,9 +16,9 @@ from tercet_engine.distributed.group import Group, RemoteDevice, Worker
 from tercet_engine.distributed.launching import local_workers, ray_workers
 from tercet_engine.loading.placement import LoadSpec
 from tercet_engine.runtime.bridge import Bridge
-from tercet_engine.types.errors import LoadError, one_line
+from tercet_engine.runtime.commands import Resume
+from tercet_engine.types.errors import LoadError, WorkersLostError, one_line
 from tercet_engine.types.options import Options
-from tercet_engine.types.plan import WorkersLostError
 
 logger = logging.getLogger(__name__)
 
@@ -112,7 +112,7 @@ class Supervisor:
         if self._bridge is None:
             self.device.attach(group)
         else:
-            self._bridge.resume(partial(self.device.attach, group))
+            self._bridge.post(Resume(partial(self.device.attach, group)))
             logger.info("recovered")
         if earlier is None:
             task_status.started(self._facts)

@@ -15,8 +15,7 @@ from typing import NoReturn
 
 from tercet_engine.distributed import wire
 from tercet_engine.distributed.children import exit_when_closed, inherit
-from tercet_engine.types.errors import LoadError, one_line
-from tercet_engine.types.plan import DeviceLostError
+from tercet_engine.types.errors import DeviceLostError, LoadError, one_line
 
 logger = logging.getLogger("tercet_engine.distributed.worker")
 

@@ -2,62 +2,53 @@
 
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any
 
 import torch
 
 from tercet_engine.embedding.modules import Modules
-from tercet_engine.runtime.device import plain_errors, wait_for_device
-from tercet_engine.types.plan import Chunk, Failure, Plan
+from tercet_engine.runtime.device import Device, translate_oom, wait_for_device
+from tercet_engine.types.plan import Chunk, ChunkResult, Failure, Plan, StepResult
 from tercet_kernels.interface import Backend
 
-_PADDING_A_PASS = 64  # rows that cost about as much as another pass does
-
-Vectors: TypeAlias = dict[int, Sequence[float] | Failure]
-
-
-class Embedder(Protocol):
-    """An `Encoder`, which may be in another process."""
-
-    def embed(self, plan: Plan) -> Vectors: ...
-
-    def synchronize(self) -> None: ...
+_MAX_PADDING = 64  # this many padded rows cost about as much as one more forward pass
+_NOT_FINITE = Failure("the model's embedding is not finite")
 
 
 class EncoderRunner:
-    def __init__(self, embedder: Embedder) -> None:
-        self._embedder = embedder
+    def __init__(self, device: Device) -> None:
+        self._device = device
         self._plan: Plan = []
 
     def launch(self, plan: Plan) -> None:
         self._plan = plan
 
-    def collect(self) -> Vectors:
-        return self._embedder.embed(self._plan)
+    def collect(self) -> StepResult:
+        return self._device.embed(self._plan)
 
     def discard(self) -> None:
-        self._embedder.synchronize()
+        self._device.synchronize()
 
     def forget(self, request_ids: Iterable[int]) -> None:
-        """Nothing outlives a step."""
+        """Nothing is kept between steps."""
 
 
-class Encoder:
+class Encoder(Device):
     def __init__(self, transformer: Any, modules: Modules, backend: Backend) -> None:
         self._transformer = transformer
         self._modules = modules
         self._backend = backend
         self._padding = getattr(transformer.config, "pad_token_id", None) or 0
 
-    def embed(self, plan: Plan) -> Vectors:
-        result: Vectors = {}
-        for chunks in _of_like_length(plan):
-            with plain_errors():
+    def embed(self, plan: Plan) -> StepResult:
+        result: dict[int, ChunkResult | Failure] = {}
+        for chunks in _group_by_length(plan):
+            with translate_oom():
                 vectors = self.encode([chunk.token_ids for chunk in chunks]).cpu()
             finite = vectors.isfinite().all(1).tolist()
-            for chunk, vector, sound in zip(chunks, vectors.numpy(), finite, strict=True):
-                failure = Failure("the model's embedding is not finite")
-                result[chunk.request.id] = array("f", vector.tobytes()) if sound else failure
+            for chunk, vector, is_finite in zip(chunks, vectors.numpy(), finite, strict=True):
+                embedded = ChunkResult(embedding=array("f", vector.tobytes()))
+                result[chunk.request.id] = embedded if is_finite else _NOT_FINITE
         return result
 
     def synchronize(self) -> None:
@@ -75,13 +66,13 @@ class Encoder:
         return self._modules([rows[: len(ids)] for rows, ids in zip(states, inputs, strict=True)])
 
 
-def _of_like_length(plan: Plan) -> Iterator[list[Chunk]]:
-    """A pass pads every input to its longest."""
+def _group_by_length(plan: Plan) -> Iterator[list[Chunk]]:
+    """A forward pass pads every input to its longest, so group those of similar length."""
     chunks: list[Chunk] = []
     padding = 0
     for chunk in sorted(plan, key=lambda chunk: -chunk.rows):
         padding += chunks[0].rows - chunk.rows if chunks else 0
-        if padding > _PADDING_A_PASS:
+        if padding > _MAX_PADDING:
             yield chunks
             chunks, padding = [], 0
         chunks.append(chunk)

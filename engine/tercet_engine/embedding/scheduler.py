@@ -1,18 +1,20 @@
-"""The scheduler of an embedding model. An input takes one step, and leaves nothing behind."""
+"""The scheduler of an embedding model. An input takes one step, and needs no KV cache."""
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container
 
-from tercet_engine.scheduler.scheduler import Statistics
-from tercet_engine.types.plan import Chunk, Failure, Output, Plan, Request
+from tercet_engine.scheduler.interface import SchedulerInterface
+from tercet_engine.types.plan import Chunk, ChunkResult, Failure, Output, Plan, Request, StepResult
+from tercet_engine.types.statistics import Statistics
+from tercet_engine.types.token_view import TokenView
 
 
-class EmbeddingScheduler:
-    """It has the calls of `Scheduler`, and one plan in flight at most."""
+class EmbeddingScheduler(SchedulerInterface):
+    """First come, first served. Its steps do not overlap."""
 
     def __init__(self, step_tokens: int) -> None:
-        self._step_tokens = self._budget = step_tokens
+        self._step_tokens = step_tokens
         self._live: dict[int, Request] = {}  # in order of arrival
-        self._in_flight: Plan = []
+        self._in_flight: list[Chunk] = []
         self._freed: list[int] = []
         self._steps = self._prompt_tokens = 0
 
@@ -20,76 +22,52 @@ class EmbeddingScheduler:
         self._live[request.id] = request
 
     def grant(self, request_id: int, credit: int) -> None:
-        """One vector cannot run ahead of its reader."""
+        """A request has one output, so it never waits for its reader."""
 
-    def mark_lagging(self, request_id: int) -> None:
-        """There is nothing to take from a reader that lags."""
+    def mark_stalled(self, request_id: int) -> None:
+        """A request holds nothing between steps, so there is nothing to preempt."""
 
-    def release(self, request_id: int) -> None:
-        if self._live.pop(request_id, None):
+    def release(self, request_id: int) -> bool:
+        if live := bool(self._live.pop(request_id, None)):
             self._freed.append(request_id)
+        return live
 
     def take_freed(self) -> list[int]:
         freed, self._freed = self._freed, []
         return freed
 
-    def plan(self, only: Container[int] | None = None, *, admit: bool = False) -> Plan:
-        if not self._live:
-            self._budget = self._step_tokens  # whatever ran out of memory is gone
-        plan: list[Chunk] = []
-        tokens = 0
+    def plan(self, max_tokens: int | None = None, only: Container[int] | None = None) -> Plan:
+        budget, plan = min(self._step_tokens, max_tokens or self._step_tokens), list[Chunk]()
         for request in self._live.values():
             if only is None or request.id in only:
-                tokens += len(request.prompt)
-                if plan and tokens > self._budget:
+                budget -= len(request.prompt)
+                if plan and budget < 0:  # an input cannot be chunked, so the first always goes
                     break
-                plan.append(Chunk(request, (), 0, request.prompt, (), samples=False))
+                plan.append(Chunk(request, TokenView([], 0), 0, request.prompt, (), samples=False))
         self._in_flight = plan
         return plan
 
-    def commit(self, plan: Plan, result: Mapping[int, Sequence[float] | Failure]) -> list[Output]:
+    def commit(self, plan: Plan, result: StepResult) -> list[Output]:
         self._in_flight = []
         self._steps += 1
         self._prompt_tokens += sum(chunk.rows for chunk in plan)
-        outputs = []
-        for request_id, vector in result.items():
-            if isinstance(vector, Failure):
-                outputs += self.fail(request_id, vector)
-            else:
-                outputs.append(Output(request_id, (), "stop", embedding=vector))
-                self.release(request_id)
-        return outputs
+        return [
+            Output(key, ChunkResult(), each)
+            if isinstance(each, Failure)
+            else Output(key, each, "stop")
+            for key, each in result.items()
+            if self.release(key)
+        ]
 
     def rollback(self, plan: Plan) -> None:
         self._in_flight = []
 
-    def fail(self, request_id: int, failure: Failure) -> list[Output]:
-        self.release(request_id)
-        return [Output(request_id, (), failure)]
-
-    def shrink(self, plans: Iterable[Plan]) -> bool:
-        [plan] = plans
-        self._budget = sum(chunk.rows for chunk in plan) // 2
-        return len(plan) > 1
-
-    def restart(self) -> None:
+    def reset_cache(self) -> None:
         """There is no cache to lose."""
 
-    def holdings(self) -> dict[int, int]:
+    def block_counts(self) -> dict[int, int]:
         return {chunk.request.id: 0 for chunk in self._in_flight}
 
     def statistics(self) -> Statistics:
-        return Statistics(
-            running=len(self._in_flight),
-            waiting=len(self._live) - len(self._in_flight),
-            blocks_total=0,
-            blocks_held=0,
-            blocks_cached=0,
-            steps=self._steps,
-            prompt_tokens=self._prompt_tokens,
-            cached_tokens=0,
-            generated_tokens=0,
-            preemptions=0,
-            drafted_tokens=0,
-            accepted_tokens=0,
-        )
+        running, waiting = len(self._in_flight), len(self._live) - len(self._in_flight)
+        return Statistics(running, waiting, steps=self._steps, prompt_tokens=self._prompt_tokens)

@@ -49,7 +49,9 @@ class ParserConfig:
         self._calls = calls
 
     @classmethod
-    def of(cls, thought: ReasoningTags | None, calls: ToolCallFormat, tools: Tools) -> "ParserConfig":
+    def of(
+        cls, thought: ReasoningTags | None, calls: ToolCallFormat, tools: Tools
+    ) -> "ParserConfig":
         fields: dict[str, Any] = {"content": {}}
         if tools.offered:
             fields[CALLS_FIELD] = {**calls.field, "repeats": True}

@@ -1,50 +1,42 @@
 """Follows each constrained reply through its grammar, on the step thread."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher
 from numpy.typing import NDArray
 
 from tercet_engine.grammar.vocabulary import GrammarVocabulary, explain
-from tercet_engine.types.plan import Failure, Request, Token
-
-
-class Place(NamedTuple):
-    """Where a reply stands, and the guesses at what follows."""
-
-    request: Request
-    output: tuple[int, ...]
-    drafts: Sequence[int]
+from tercet_engine.types.plan import Chunk, Failure, Request, Token
+from tercet_engine.types.token_view import TokenView
 
 
 class GrammarMatchers:
-    """Its state only saves time: a matcher that is not where a plan says is made again."""
+    """Only a cache: a matcher that a rollback has left ahead of its reply is built again."""
 
     def __init__(self, vocabulary: GrammarVocabulary, threads: int) -> None:
         self._words = -(-vocabulary.tokens.vocab_size // 32)
         self._model_words = -(-vocabulary.model_size // 32)
         self._executor = LLExecutor(threads)
-        self._followed: dict[int, tuple[LLMatcher, tuple[int, ...]]] = {}  # by request
+        self._matchers: dict[int, tuple[LLMatcher, int]] = {}  # and how many tokens it has consumed
 
-    def masks(self, places: Sequence[Place]) -> dict[int, NDArray[np.int32]]:
-        """For each request, a row for its next token and one for the token after each draft.
+    def masks(self, chunks: Sequence[tuple[Chunk, TokenView]]) -> dict[int, NDArray[np.int32]]:
+        """For each request, a bitmask for the token after its output, and one after each draft.
 
         They are made in two calls at most, as each call has to win the GIL back.
         """
-        rows = sum(1 + len(place.drafts) for place in places)
-        # The rows after a draft that breaks the grammar stay so. Their tokens are never used.
+        rows = sum(1 + len(chunk.drafts) for chunk, _ in chunks)
+        # The rows after a draft that breaks the grammar allow anything. They are never used.
         masks = np.full((rows, self._words), -1, np.int32)
         plain, drafted, by_request, row = [], [], {}, 0
-        for request, output, drafts in places:
-            matcher = self._matcher_at(request, output)
-            if drafts:
-                drafted.append((matcher, row, list(drafts)))
+        for chunk, output in chunks:
+            matcher, count = self._matcher_after(chunk.request, output), 1 + len(chunk.drafts)
+            if chunk.drafts:
+                drafted.append((matcher, row, list(chunk.drafts)))
             else:
                 plain.append((matcher, row))
-            by_request[request.id] = masks[row : row + 1 + len(drafts), : self._model_words]
-            row += 1 + len(drafts)
+            by_request[chunk.request.id] = masks[row : row + count, : self._model_words]
+            row += count
         target = masks.ctypes.data, 4 * self._words, rows
         if plain:
             self._executor.unsafe_compute_mask_ptr(plain, *target)
@@ -52,32 +44,28 @@ class GrammarMatchers:
             self._executor.unsafe_compute_mask_ptr_with_draft_token(drafted, *target)
         return by_request
 
-    def advance(
-        self, request_id: int, tokens: Sequence[Token], drafts: Sequence[int]
-    ) -> list[Token] | Failure:
-        """The tokens that stand, of those that were sampled under the last masks."""
-        matcher, output = self._followed[request_id]
-        kept = []
-        for token, draft in zip(tokens, [*drafts, None], strict=False):
+    def advance(self, chunk: Chunk, sampled: Sequence[Token]) -> list[Token] | Failure:
+        """Consume the tokens up to the first rejected draft or the grammar's end, and return them."""
+        matcher, consumed = self._matchers.pop(chunk.request.id)
+        tokens = []
+        for token, draft in zip(sampled, [*chunk.drafts, None], strict=False):
             if not matcher.consume_token(token.id):
-                del self._followed[request_id]
                 return Failure(f"the grammar could not be followed: {explain(matcher)}")
-            output += (token.id,)
-            kept.append(token._replace(completes=matcher.is_stopped()))
+            tokens.append(token._replace(completes_grammar=matcher.is_stopped()))
             if matcher.is_stopped() or token.id != draft:
                 break
-        self._followed[request_id] = matcher, output
-        return kept
+        self._matchers[chunk.request.id] = matcher, consumed + len(tokens)
+        return tokens
 
     def forget(self, request_ids: Iterable[int]) -> None:
         for request_id in request_ids:
-            self._followed.pop(request_id, None)
+            self._matchers.pop(request_id, None)
 
-    def _matcher_at(self, request: Request, output: tuple[int, ...]) -> LLMatcher:
+    def _matcher_after(self, request: Request, output: TokenView) -> LLMatcher:
         assert request.grammar is not None
-        matcher, followed = self._followed.get(request.id, (None, None))
-        if matcher is None or followed != output:
+        matcher, consumed = self._matchers.get(request.id, (None, 0))
+        if matcher is None or consumed != len(output):
             matcher = request.grammar.matcher.deep_copy()
-            matcher.consume_tokens(list(output))
-            self._followed[request.id] = matcher, output
+            matcher.consume_tokens(output.to_list())
+            self._matchers[request.id] = matcher, len(output)
         return matcher

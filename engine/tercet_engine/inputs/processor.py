@@ -65,15 +65,15 @@ class Replies:
 
         if not (self._text.image_encoder and isinstance(prompt, Chat) and prompt.images):
             return ()
-        with self._bridge.keeping_place():
+        with self._bridge.reserve_capacity():
             return await self._text.image_encoder.open(prompt.images, check)
 
     async def _patches(self, its_brief: ProcessedPrompt) -> tuple[InputEmbeddings, ...]:
         if not (self._text.image_encoder and its_brief.images):
             return ()
-        with self._bridge.keeping_place():
+        with self._bridge.reserve_capacity():
             return await self._text.image_encoder.patches(
-                its_brief.images, self._bridge.between_steps
+                its_brief.images, self._bridge.run_between_steps
             )
 
     def _choices(
@@ -87,7 +87,7 @@ class Replies:
             end_tokens |= self._text.end_tokens
         group, indexes = next(self._request_ids), itertools.count()
         for its_brief, grammar, patches in prompts:
-            token_ids = its_brief.token_ids + (grammar.start if grammar else ())
+            token_ids = its_brief.token_ids + (grammar.forced_prefix if grammar else ())
             self._text.check_length(len(token_ids), "messages")
             max_tokens, length_reason = self._limit(len(token_ids), sampling)
             seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
@@ -102,7 +102,7 @@ class Replies:
                     group=group,
                     grammar=grammar,
                     thinking_budget=its_brief.thinking_budget,
-                    patches=patches,
+                    input_embeddings=patches,
                     adapter=adapter,
                 )
                 yield OutputProcessor(

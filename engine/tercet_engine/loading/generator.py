@@ -97,7 +97,13 @@ class Generator:
 
     def start(self, facts: MemoryProfile) -> LocalDevice:
         with as_load_error(self._failure):
-            return LocalDevice(self._model, self.backend, facts.blocks, facts.capacity, self._tower)
+            return LocalDevice(
+                self._model,
+                self.backend,
+                facts.blocks,
+                facts.capacity,
+                self._tower.advance if self._tower else None,
+            )
 
     def _load(self, checkpoint: Checkpoint) -> CausalLM:
         shape, options, backend = self._recipe.shape, self._recipe.options, self.backend

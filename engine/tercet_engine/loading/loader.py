@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tercet_engine.embedding.encoder import Embedder, EncoderRunner
+from tercet_engine.embedding.encoder import EncoderRunner
 from tercet_engine.embedding.inputs import EmbeddingInputs
 from tercet_engine.embedding.scheduler import EmbeddingScheduler
 from tercet_engine.grammar.matchers import GrammarMatchers
@@ -24,7 +24,9 @@ from tercet_engine.models.families import has_family, read_architecture
 from tercet_engine.models.shard import check_size
 from tercet_engine.runtime.device import Device
 from tercet_engine.runtime.runner import ModelRunner
+from tercet_engine.scheduler.ngram import NgramDrafter
 from tercet_engine.scheduler.scheduler import Scheduler
+from tercet_engine.scheduler.speculation import Speculation
 from tercet_engine.types.errors import LoadError
 from tercet_engine.types.options import Options
 from tercet_engine.types.plan import Runner
@@ -95,7 +97,7 @@ def _embedder(model: str, checkpoint: Checkpoint, options: Options) -> Prepared:
         logger.warning("%s does not apply to an embedding model", flag)
     tokenizer = Tokenizer(checkpoint.folder)
 
-    def assemble(facts: EncoderFacts, encoder: Embedder) -> LoadedModel:
+    def assemble(facts: EncoderFacts, encoder: Device) -> LoadedModel:
         return LoadedModel(
             text=embedding_text(checkpoint, tokenizer, facts, options.max_context),
             scheduler=EmbeddingScheduler(facts.step_tokens),
@@ -133,15 +135,21 @@ def _generator(model: str, checkpoint: Checkpoint, options: Options) -> Prepared
             text=replace(
                 text,
                 context=min(context, facts.blocks * BLOCK_SIZE),
-                image_encoder=ImageEncoder(tower, text.tokenizer, device.run_vision_stage) if tower else None,
+                image_encoder=ImageEncoder(tower, text.tokenizer, device.run_vision_stage)
+                if tower
+                else None,
             ),
             scheduler=Scheduler(
                 blocks=facts.blocks,
                 block_size=BLOCK_SIZE,
                 step_tokens=facts.capacity.rows,
                 max_running=facts.max_running,
-                draft_rows=facts.draft_rows,
-                sampled_rows=facts.capacity.spans,
+                logit_rows=facts.capacity.spans,
+                speculation=Speculation(
+                    facts.draft_rows, lambda request: NgramDrafter(request.prompt)
+                )
+                if facts.draft_rows
+                else None,
             ),
             runner=ModelRunner(device, matchers),
             backend=facts.backend,

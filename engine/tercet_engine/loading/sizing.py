@@ -11,6 +11,7 @@ from tercet_engine.runtime.runner import ModelRunner
 from tercet_engine.types.errors import LoadError
 from tercet_engine.types.plan import Chunk, Request
 from tercet_engine.types.sampling import MAX_LOGPROBS, Sampling
+from tercet_engine.types.token_view import TokenView
 from tercet_kernels.cpu.memory import trim_heap
 from tercet_kernels.interface import BLOCK_SIZE, Backend, CacheShape, Capacity
 
@@ -66,7 +67,12 @@ def _trial(index: int, start: int, length: int) -> Chunk:
     sampling = Sampling(temperature=1, top_p=0.9, logprobs=MAX_LOGPROBS)
     request = Request(index, (0,) * length, 1, frozenset(), sampling, seed=0, group=0)
     return Chunk(
-        request, (), start, request.prompt, (0,) * -(-(start + length) // BLOCK_SIZE), True
+        request,
+        TokenView([], 0),
+        start,
+        request.prompt,
+        (0,) * -(-(start + length) // BLOCK_SIZE),
+        True,
     )
 
 

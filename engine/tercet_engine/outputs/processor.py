@@ -55,14 +55,14 @@ class OutputProcessor:
         self._parts: list[Part] = [Text(brief.echo)] if brief.echo else []
         self._scored = [Token(request.prompt[0], math.nan)] if sampling.scores_prompt else []
         self._tokens: list[Token] = []
-        for token_id in request.grammar.start if request.grammar else ():
+        for token_id in request.grammar.forced_prefix if request.grammar else ():
             self._take(self._detokenizer.add(token_id))
 
     def add(self, outputs: Sequence[Output]) -> Piece:
         sampling = self.request.sampling
         self.cached_tokens = min(outputs[0].cached_tokens, self.prompt_tokens)
-        self._scored += [token for output in outputs for token in output.scored]
-        for token in (token for output in outputs for token in output.tokens):
+        self._scored += [token for output in outputs for token in output.result.prompt_logprobs]
+        for token in (token for output in outputs for token in output.result.tokens):
             if sampling.max_tokens == 0:
                 break
             self._tokens.append(token)
@@ -70,10 +70,12 @@ class OutputProcessor:
             if token.id in self.request.end_tokens:
                 if token.id not in sampling.stop_token_ids:
                     return self.finish("stop", None)
-                whole = token.completes and token.id in self._tokenizer.added_tokens.values()
+                whole = (
+                    token.completes_grammar and token.id in self._tokenizer.added_tokens.values()
+                )
                 return self.finish("stop" if whole else self._reason_at_stop, token.id)
             self._take(self._detokenizer.add(token.id))
-            ended = token.completes or (self._reader and self._reader.done)
+            ended = token.completes_grammar or (self._reader and self._reader.done)
             if ended or self._stops.matched is not None:
                 return self.finish("stop", None)
             if self._loops and self._loops.add(token.id) and self._may_end:
@@ -100,7 +102,7 @@ class OutputProcessor:
     @property
     def _reason_at_stop(self) -> FinishReason:
         """`stop` promises that a constraint was met, and a client's own stop cuts into it."""
-        return "length" if self.request.grammar and self.request.grammar.binding else "stop"
+        return "length" if self.request.grammar and self.request.grammar.covers_reply else "stop"
 
     def _take(self, text: str) -> None:
         if self._reader is None:
@@ -134,7 +136,7 @@ class OutputProcessor:
         parts = merged(parts) if len(parts) > 1 else parts
         text = "".join([part.text for part in parts if isinstance(part, Text)])
         logprobs = [
-            self._logprob(token.id, token.logprob, token.likeliest)
+            self._logprob(token.id, token.logprob, token.top_logprobs)
             for token in scored + tokens
             if token.logprob is not None
         ]

@@ -1,7 +1,7 @@
 """The one place where Trio and the step thread meet.
 
 Trio's channels are not thread-safe. So commands go down one channel, which a task drains into the
-thread's inbox, and each report comes back in one `run_sync_soon`, which feeds the token channels.
+thread's inbox, and each report comes back in one `run_sync_soon`, which feeds the leases' channels.
 """
 
 import math
@@ -9,45 +9,39 @@ import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
 from queue import SimpleQueue
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import trio
 
-from tercet_engine.embedding.scheduler import EmbeddingScheduler
+from tercet_engine.runtime.commands import Add, Command, DeviceTask, Report, Stop
 from tercet_engine.runtime.lease import CREDIT, Lease
-from tercet_engine.runtime.loop import (
-    Add,
-    Command,
-    DeviceTask,
-    Report,
-    Resume,
-    StepLoop,
-    Stop,
-)
-from tercet_engine.runtime.recovery import STRIKES
-from tercet_engine.scheduler.scheduler import Scheduler
+from tercet_engine.runtime.loop import StepLoop
+from tercet_engine.scheduler.interface import SchedulerInterface
 from tercet_engine.types.errors import (
     EngineStoppedError,
     GenerationError,
     OverloadedError,
     one_line,
 )
-from tercet_engine.types.plan import Request, Runner, WorkersLostError
+from tercet_engine.types.plan import Request, Runner
 
-# Over all replies. Past this, tokens are merged, or a fast model's readers would fill the event
-# loop and take the GIL from the step thread.
-_DELIVERIES_A_SECOND = 2000
-_WATCHDOG_LOOKS = 8
-_LAG_SECONDS = 0.5
+# Summed over all replies. Above this rate readers get several tokens at a time, or a fast model's
+# readers would saturate the event loop and take the GIL from the step thread.
+_DELIVERIES_PER_SECOND = 2000
+_CHECKS_PER_STEP_TIMEOUT = 8
+_STALL_CHECK_SECONDS = 0.5
 
 T = TypeVar("T")
 
 
 class Bridge:
+    """`capacity` is the most replies that may be running or waiting."""
+
     def __init__(
         self,
-        scheduler: Scheduler | EmbeddingScheduler,
+        scheduler: SchedulerInterface,
         runner: Runner,
         *,
         capacity: int,
@@ -57,19 +51,19 @@ class Bridge:
         self.statistics = scheduler.statistics()
         self.replies_ended = 0
         self.on_hang: Callable[[Exception], None] = self.fail
-        self._holdings: Mapping[int, int] = {}
+        self._block_counts: Mapping[int, int] = {}
         self._capacity = capacity
         self._step_timeout = step_timeout
         self._token = trio.lowlevel.current_trio_token()
         self._send_command, self._commands = trio.open_memory_channel[Command](math.inf)
         self._inbox: SimpleQueue[Command] = SimpleQueue()
         self._leases: dict[int, Lease] = {}  # by the id of each live request
-        self._places_kept = 0
-        self._chores: set[trio.Event] = set()
+        self._reserved = 0
+        self._device_tasks: set[trio.Event] = set()
         self._step_began: float | None = None  # written by the step thread
         self._stop_message: str | None = None
         self._failure: BaseException | None = None
-        # Shielded, because leases that are being cancelled still need their releases carried.
+        # Shielded, because leases that are being cancelled still have to send their releases.
         self._running = trio.CancelScope(shield=True)
         self._loop = StepLoop(scheduler, runner, self._inbox, self._report, overlap=overlap)
 
@@ -84,74 +78,61 @@ class Bridge:
     ) -> AsyncIterator[Lease]:
         """Run requests until the block exits. By then their blocks are free, however it exited.
 
-        Those that go on with work that was `admitted` before are not refused for want of room.
+        `admitted` skips the check for a full queue, for the rest of work that has already begun.
         """
         await trio.lowlevel.checkpoint()
-        self.check_room(0 if admitted else len(requests))
-        lease = Lease((request.id for request in requests), self._post, lambda: self._holdings)
+        self.check_capacity(0 if admitted else len(requests))
+        lease = Lease((request.id for request in requests), self.post, lambda: self._block_counts)
         self._leases.update((request.id, lease) for request in requests)
-        self._post(Add(requests, CREDIT))
+        self.post(Add(requests, CREDIT))
         try:
             yield lease
         finally:
             await lease.aclose()
 
     @contextmanager
-    def keeping_place(self) -> Iterator[None]:
-        """For a request that has work to be done before it can take its lease."""
-        self.check_room(1)
-        self._places_kept += 1
+    def reserve_capacity(self) -> Iterator[None]:
+        """Count a request against the queue's limit while it prepares, before it has a lease."""
+        self.check_capacity(1)
+        self._reserved += 1
         try:
             yield
         finally:
-            self._places_kept -= 1
+            self._reserved -= 1
 
-    async def between_steps(self, work: Callable[[], T]) -> T:
-        """Have the step thread do a small piece of work. Once begun, it runs to its end."""
-        results: list[T] = []
-        errors: list[Exception] = []
-        done, tries = trio.Event(), STRIKES
-
-        def run() -> None:
-            nonlocal tries
-            if tries <= 0:
-                return
-            try:
-                results.append(work())
-            except WorkersLostError:
-                if not (tries := tries - 1):
-                    errors.append(RuntimeError(f"the workers failed {STRIKES} times on its image"))
-                    self._call_soon(done.set)
-                raise
-            except Exception as error:
-                errors.append(error)
-            self._call_soon(done.set)
-
-        self.check_room(0)
-        self._post(DeviceTask(run))
-        self._chores.add(done)
-        try:
-            await done.wait()
-        finally:
-            self._chores.remove(done)
-            tries = 0
-        self.check_room(0)
-        for error in errors:
-            raise GenerationError(f"the model failed: {one_line(error)}") from error
-        return results[0]
-
-    def check_room(self, replies: int) -> None:
+    def check_capacity(self, replies: int) -> None:
         if self._stop_message is not None:
             raise EngineStoppedError(self._stop_message)
         # An idle engine takes any request, or one with many replies could never run.
-        taken = len(self._leases) + self._places_kept
+        taken = len(self._leases) + self._reserved
         if replies and taken and taken + replies > self._capacity:
             raise OverloadedError(
                 f"too many requests: the limit is {self._capacity} replies, running and waiting"
             )
 
+    async def run_between_steps(self, work: Callable[[], T]) -> T:
+        """Have the step thread do a short piece of work. Once begun, it cannot be cancelled."""
+        self.check_capacity(0)
+        done = trio.Event()
+        self.post(task := DeviceTask(work, partial(self._call_soon, done.set)))
+        self._device_tasks.add(done)
+        try:
+            await done.wait()
+        finally:
+            self._device_tasks.remove(done)
+            task.cancelled = True
+        self.check_capacity(0)
+        if task.error:
+            raise GenerationError(f"the model failed: {one_line(task.error)}") from task.error
+        return cast(T, task.result)
+
+    def post(self, command: Command) -> None:
+        """Send a command to the step thread, without waiting."""
+        if self._stop_message is None:
+            self._send_command.send_nowait(command)
+
     async def run(self) -> None:
-        """Run the step thread until `close`. Cancellation does not end it.
+        """Run the step thread until it is sent `Stop`. Cancellation does not end it.
 
         Raises:
             EngineStoppedError: if the thread died, or hung and was abandoned.
@@ -166,65 +147,27 @@ class Bridge:
                     self._inbox.put(command)
         self._inbox.put(Stop())  # for a hung thread that comes back
         if self._failure is None:
-            self._stop("the engine has closed")
+            self._end_leases("the engine has closed")
             return
         message = f"the engine failed: {one_line(self._failure)}"
-        self._stop(message)
+        self._end_leases(message)
         raise EngineStoppedError(message) from self._failure
-
-    def close(self) -> None:
-        """End the thread after its current step. Requests that are still live get an error."""
-        self._post(Stop())
 
     def fail(self, error: Exception) -> None:
         """Give every request an error, without waiting for the thread."""
         self._failure = error
         self._running.cancel()
 
-    def resume(self, attach: Callable[[], None]) -> None:
-        """Have the thread `attach` new workers, and compute the live requests again."""
-        self._post(Resume(attach))
-
-    async def _watch_readers(self) -> None:
-        while True:
-            await trio.sleep(_LAG_SECONDS)
-            self._look_for_lag()  # a loop here would keep its last lease alive
-
-    def _look_for_lag(self) -> None:
-        for lease in {lease for lease in self._leases.values() if lease.queue_seconds is not None}:
-            lease.look_for_lag()
-
-    async def _watch_steps(self) -> None:
-        # It counts looks rather than seconds, so a process that was suspended has not hung.
-        seen, looks = None, 0
-        while True:
-            await trio.sleep(self._step_timeout / _WATCHDOG_LOOKS)
-            began = self._step_began
-            seen, looks = began, looks + 1 if began is not None and began == seen else 0
-            if looks and not looks % _WATCHDOG_LOOKS:
-                self.on_hang(TimeoutError(f"a step took over {self._step_timeout:g} s"))
-
-    def _post(self, command: Command) -> None:
-        if self._stop_message is None:
-            self._send_command.send_nowait(command)
-
-    def _stop(self, message: str) -> None:
-        self._stop_message = message
-        for lease in self._leases.values():
-            lease.on_stop(message)
-        self._leases.clear()
-        for done in self._chores:
-            done.set()
-
     def _run_thread(self) -> None:
         try:
             self._loop.run()
-            del self._loop  # the model's memory goes now, though the `Engine` may live on
+            del self._loop  # free the model now, though the `Engine` may live on
         except BaseException as error:
             self._failure = error
         self._call_soon(self._running.cancel)
 
     def _report(self, report: Report) -> None:
+        """Runs on the step thread."""
         self._step_began = time.perf_counter() if report.busy else None
         self._call_soon(self._deliver, report)
 
@@ -233,15 +176,42 @@ class Bridge:
             self._token.run_sync_soon(callback, *args)
 
     def _deliver(self, report: Report) -> None:
-        # This must not raise: Trio would cancel every task.
+        """Runs on Trio's thread. It must not raise: Trio would cancel every task."""
         if self._stop_message is not None:
             return
-        self.statistics, self._holdings = report.statistics, report.holdings
-        for request_id in report.starting:
-            self._leases[request_id].on_computing()
-        pause = len(report.outputs) / _DELIVERIES_A_SECOND
+        self.statistics, self._block_counts = report.statistics, report.block_counts
+        for request_id in report.scheduled:
+            self._leases[request_id].on_scheduled()
+        interval = len(report.outputs) / _DELIVERIES_PER_SECOND
         for output in report.outputs:
-            self._leases[output.request_id].on_output(output, pause)
+            self._leases[output.request_id].on_output(output, interval)
         self.replies_ended += len(report.freed)
         for request_id in report.freed:
-            self._leases.pop(request_id).on_free(request_id)
+            self._leases.pop(request_id).on_freed(request_id)
+
+    def _end_leases(self, message: str) -> None:
+        self._stop_message = message
+        for lease in self._leases.values():
+            lease.on_engine_stopped(message)
+        self._leases.clear()
+        for done in self._device_tasks:
+            done.set()
+
+    async def _watch_readers(self) -> None:
+        while True:
+            await trio.sleep(_STALL_CHECK_SECONDS)
+            self._check_readers()  # a loop variable here would keep the last lease alive
+
+    def _check_readers(self) -> None:
+        for lease in {lease for lease in self._leases.values() if lease.queue_seconds is not None}:
+            lease.check_for_stall()
+
+    async def _watch_steps(self) -> None:
+        # It counts checks rather than seconds, so that a suspended process does not seem hung.
+        seen, checks = None, 0
+        while True:
+            await trio.sleep(self._step_timeout / _CHECKS_PER_STEP_TIMEOUT)
+            began = self._step_began
+            seen, checks = began, checks + 1 if began is not None and began == seen else 0
+            if checks and not checks % _CHECKS_PER_STEP_TIMEOUT:
+                self.on_hang(TimeoutError(f"a step took over {self._step_timeout:g} s"))

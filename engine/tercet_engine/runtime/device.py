@@ -1,13 +1,15 @@
-"""A model on a device, which takes batches and draws. It may be in another process."""
+"""A model on a device, as a runner sees it. It may be in this process, or in workers."""
 
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import torch
+from torch import Tensor
 
-from tercet_engine.types.errors import one_line
-from tercet_engine.types.plan import DeviceLostError
+from tercet_engine.types.errors import DeviceLostError, one_line
+from tercet_engine.types.plan import Plan, StepResult
 from tercet_kernels.interface import (
     Backend,
     Batch,
@@ -18,9 +20,6 @@ from tercet_kernels.interface import (
     Samples,
     SamplingRow,
 )
-
-if TYPE_CHECKING:
-    from tercet_engine.vision.towers import VisionTower
 
 # Only PyTorch's GPU allocator has an error type of its own.
 _OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
@@ -34,22 +33,30 @@ class CausalLM(Protocol):
         """The logits of the rows that sample."""
 
 
-class Device(Protocol):
+class Device(ABC):
+    """A model that generates has `forward` and `sample`, and an embedding model has `embed`."""
+
     def forward(self, batch: Batch) -> None:
         """Start a forward pass."""
+        raise NotImplementedError
 
-    def sample(self, draws: Sequence[SamplingRow]) -> Samples:
-        """Start picking tokens from the logits of the last pass."""
+    def sample(self, rows: Sequence[SamplingRow]) -> Samples:
+        """Start sampling from the logits of the last pass."""
+        raise NotImplementedError
 
-    def run_vision_stage(self, stage: int, x: torch.Tensor) -> torch.Tensor:
-        """Put `x` through one stage of the vision tower."""
+    def run_vision_stage(self, stage: int, x: Tensor) -> Tensor:
+        raise NotImplementedError
 
+    def embed(self, plan: Plan) -> StepResult:
+        raise NotImplementedError
+
+    @abstractmethod
     def synchronize(self) -> None:
         """Wait for all that was started. It raises `DeviceLostError` if no more can be done."""
 
 
-class LocalDevice:
-    """It owns the KV tensors."""
+class LocalDevice(Device):
+    """It owns the KV cache, and the recording of the forward pass that each step replays."""
 
     def __init__(
         self,
@@ -57,22 +64,22 @@ class LocalDevice:
         backend: Backend,
         blocks: int,
         capacity: Capacity,
-        tower: "VisionTower | None" = None,
+        vision_stages: Callable[[int, Tensor], Tensor] | None = None,
     ) -> None:
         caches = [backend.cache(shape, blocks) for shape in model.cache_shapes]
         self._backend = backend
-        self._tower = tower
+        self._vision_stages = vision_stages
         self._program = backend.record(lambda ops: model.forward(ops, caches), capacity)
 
     def forward(self, batch: Batch) -> None:
         self._logits = self._program(batch)
 
-    def sample(self, draws: Sequence[SamplingRow]) -> Samples:
-        return self._backend.sample(self._logits, draws)
+    def sample(self, rows: Sequence[SamplingRow]) -> Samples:
+        return self._backend.sample(self._logits, rows)
 
-    def run_vision_stage(self, stage: int, x: torch.Tensor) -> torch.Tensor:
-        assert self._tower is not None
-        return self._tower.advance(stage, x)
+    def run_vision_stage(self, stage: int, x: Tensor) -> Tensor:
+        assert self._vision_stages is not None
+        return self._vision_stages(stage, x)
 
     def synchronize(self) -> None:
         wait_for_device(self._backend)
@@ -86,13 +93,12 @@ def wait_for_device(backend: Backend) -> None:
 
 
 @contextmanager
-def plain_errors() -> Iterator[None]:
-    """Raise what the step loop understands: it knows nothing of torch."""
+def translate_oom() -> Iterator[None]:
+    """Raise PyTorch's out-of-memory errors as `MemoryError`: the step loop knows no torch."""
     try:
         yield
     except RuntimeError as error:
-        if isinstance(error, torch.OutOfMemoryError) or any(
-            s in str(error) for s in _OUT_OF_MEMORY
-        ):
+        known_text = any(text in str(error) for text in _OUT_OF_MEMORY)
+        if known_text or isinstance(error, torch.OutOfMemoryError):
             raise MemoryError(str(error)) from error
         raise

@@ -1,4 +1,4 @@
-"""A caller's side of its running requests. It lives on Trio's thread, and the bridge feeds it."""
+"""A caller's hold on its running requests. It lives on Trio's thread, and the bridge feeds it."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -6,57 +6,57 @@ from contextlib import suppress
 
 import trio
 
-from tercet_engine.runtime.loop import Command, Grant, Lagging, Release
+from tercet_engine.runtime.commands import Command, Grant, MarkStalled, Release
 from tercet_engine.types.errors import EngineStoppedError
 from tercet_engine.types.plan import Output
 
 CREDIT = 256
-"""How many tokens a reply may run ahead of its reader."""
+"""The flow control: a reply is paused once it is this many tokens ahead of its reader."""
 
 
 class Lease:
-    """A hold on the KV blocks of some requests, and the channel that their tokens arrive on."""
+    """Owns the KV blocks of some requests, and the channel that their tokens arrive on."""
 
     def __init__(
         self,
         request_ids: Iterable[int],
         post: Callable[[Command], None],
-        holdings: Callable[[], Mapping[int, int]],
+        block_counts: Callable[[], Mapping[int, int]],
     ) -> None:
         self.queue_seconds: float | None = None
-        self._holdings = holdings
+        self._block_counts = block_counts
         self._opened_at = trio.current_time()
         self._post = post
         self._next_receive_at = -math.inf
-        self._pause = 0.0
-        self._unread_at_last_look = False
+        self._interval = 0.0
+        self._unread_at_last_check = False
         self._live = set(request_ids)  # not yet known to have given their blocks back
         self._read = dict.fromkeys(self._live, 0)
         self._all_free = trio.Event()
-        # Credit is what bounds this channel.
+        # This channel is bounded by `CREDIT`.
         self._send, self._receive = trio.open_memory_channel[Output](math.inf)
         self._stop_message = "the request's scope has exited"
 
     @property
     def blocks(self) -> int | None:
-        """How many its requests hold, or None if none of them is running."""
-        holdings = self._holdings()
-        held = [holdings[request_id] for request_id in self._live if request_id in holdings]
+        """How many KV blocks its requests hold, or None if none of them is running."""
+        block_counts = self._block_counts()
+        held = [block_counts[request_id] for request_id in self._live if request_id in block_counts]
         return sum(held) if held else None
 
     async def receive(self) -> list[Output]:
-        """Wait for output, and take all that has arrived."""
+        """Wait for output, take all that has arrived, and grant credit for it."""
         if trio.current_time() < self._next_receive_at:
             await trio.sleep_until(self._next_receive_at)
         try:
             outputs = [await self._receive.receive(), *self.take_arrived()]
         except trio.EndOfChannel:
             raise EngineStoppedError(self._stop_message) from None
-        self._next_receive_at = trio.current_time() + self._pause
-        self._unread_at_last_look = False
+        self._next_receive_at = trio.current_time() + self._interval
+        self._unread_at_last_check = False
         for output in outputs:
             before = self._read[output.request_id]
-            self._read[output.request_id] = read = before + len(output.tokens)
+            self._read[output.request_id] = read = before + len(output.result.tokens)
             if read // (CREDIT // 2) > before // (CREDIT // 2):
                 self._post(Grant(output.request_id, read + CREDIT))
         return outputs
@@ -79,27 +79,27 @@ class Lease:
         with trio.CancelScope(shield=True):
             await self._all_free.wait()
 
-    def look_for_lag(self) -> None:
-        """Tell the scheduler if output has lain unread since the last look."""
-        if self._unread_at_last_look:
-            self._post(Lagging(list(self._live)))
-        self._unread_at_last_look = self._receive.statistics().current_buffer_used > 0
+    def check_for_stall(self) -> None:
+        """Tell the scheduler if output has been unread since the last check."""
+        if self._unread_at_last_check:
+            self._post(MarkStalled(list(self._live)))
+        self._unread_at_last_check = self._receive.statistics().current_buffer_used > 0
 
-    def on_computing(self) -> None:
+    def on_scheduled(self) -> None:
         if self.queue_seconds is None:
             self.queue_seconds = trio.current_time() - self._opened_at
 
-    def on_output(self, output: Output, pause: float) -> None:
-        self._pause = pause
+    def on_output(self, output: Output, interval: float) -> None:
+        self._interval = interval
         with suppress(trio.ClosedResourceError):  # a token raced the scope's exit
             self._send.send_nowait(output)
 
-    def on_free(self, request_id: int) -> None:
+    def on_freed(self, request_id: int) -> None:
         self._live.discard(request_id)
         if not self._live:
             self._all_free.set()
 
-    def on_stop(self, message: str) -> None:
+    def on_engine_stopped(self, message: str) -> None:
         self._stop_message = message
         self._send.close()
         self._live.clear()

@@ -1,31 +1,151 @@
-"""Finds a request that brings the workers down, before it has taken the model with it."""
+"""What the step loop does after a step fails, so that only a request that is at fault pays for it.
 
+The step is rolled back. If it ran out of memory, it is retried with half the tokens. If it crashed
+the workers, the loop waits for new ones. Otherwise its requests are bisected to find the bad one.
+"""
+
+import logging
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 
-STRIKES = 3
+from tercet_engine.runtime.commands import DeviceTask
+from tercet_engine.scheduler.interface import SchedulerInterface
+from tercet_engine.types.errors import DeviceLostError, WorkersLostError, one_line
+from tercet_engine.types.plan import ChunkResult, Failure, Output, Plan, Runner
+
+logger = logging.getLogger(__name__)
+
+_MAX_CRASHES = 3
+_STEPS_BEFORE_DOUBLING = 256  # of the token budget, after running out of memory
 
 
 class CrashTracker:
-    """A request gets a strike for being in a step that loses the workers. A token clears them."""
+    """Counts the worker crashes that each request has been in since its last output."""
 
     def __init__(self) -> None:
-        self._strikes = Counter[int]()
+        self.crashes = Counter[int]()
 
-    def __bool__(self) -> bool:
-        return bool(self._strikes)
+    def suspects(self) -> list[int]:
+        """One more crash would fail these, so each must run in a step of its own."""
+        return [each for each, count in self.crashes.items() if count >= _MAX_CRASHES - 1]
 
-    def doubted(self) -> list[int]:
-        """Those that are to have steps of their own, so that the last strike is theirs alone."""
-        return [each for each, count in self._strikes.items() if count >= STRIKES - 1]
+    def record(self, request_ids: Collection[int]) -> bool:
+        """Whether this step was a single request, which has now crashed the workers too often."""
+        self.crashes.update(request_ids)
+        return len(request_ids) == 1 and self.crashes[min(request_ids)] >= _MAX_CRASHES
 
-    def strike(self, request_ids: Collection[int]) -> list[int]:
-        """The request that is at fault, if that is now clear."""
-        self._strikes.update(request_ids)
-        return [
-            each for each in request_ids if len(request_ids) == 1 and self._strikes[each] >= STRIKES
-        ]
 
-    def clear(self, request_ids: Iterable[int]) -> None:
-        for request_id in request_ids:
-            self._strikes.pop(request_id, None)
+class Recovery:
+    """While it is `active`, it makes the plans. `in_flight` is the step loop's own list."""
+
+    def __init__(
+        self, scheduler: SchedulerInterface, runner: Runner, in_flight: list[Plan]
+    ) -> None:
+        self.suspended = False
+        """Whether the workers are gone. Nothing is computed, but requests can come and go."""
+        self._scheduler = scheduler
+        self._runner = runner
+        self._in_flight = in_flight
+        self._halves: list[set[int]] = []  # of a failed step's requests, still to be retried
+        self._tracker = CrashTracker()
+        self._max_tokens: int | None = None
+        self._steps_left = 0  # until `_max_tokens` doubles
+
+    @property
+    def active(self) -> bool:
+        return bool(self.suspended or self._halves or self._tracker.crashes or self._max_tokens)
+
+    def plan(self) -> tuple[Plan, bool]:
+        """The next step, and whether it must not overlap, so that a failure is clearly its own."""
+        if self.suspended:
+            return [], True
+        while self._halves:
+            if plan := self._scheduler.plan(self._max_tokens, self._halves.pop()):
+                return plan, True
+        for request_id in self._tracker.suspects():
+            if self._in_flight:
+                return [], True
+            if plan := self._scheduler.plan(self._max_tokens, {request_id}):
+                return plan, True
+        plan = self._scheduler.plan(self._max_tokens)
+        self._steps_left -= bool(plan)
+        if not (plan or self._in_flight):
+            self._max_tokens = None  # whatever ran out of memory has ended
+        elif self._max_tokens and self._steps_left == 0:
+            self._limit_tokens(2 * self._max_tokens)
+        return plan, False
+
+    def note_progress(self, outputs: Iterable[Output], freed: Iterable[int]) -> None:
+        for request_id in *freed, *(output.request_id for output in outputs):
+            self._tracker.crashes.pop(request_id, None)
+
+    def on_failed_step(self, error: Exception) -> list[Output]:
+        """Returns the failure of the request that is to blame, once that is clear."""
+        request_ids = list({c.request.id: None for plan in self._in_flight for c in plan})
+        try:
+            if isinstance(error, DeviceLostError):
+                raise error
+            self._runner.discard()
+        except WorkersLostError:
+            self._suspend()
+            message = f"the workers failed {_MAX_CRASHES} times in a step of this request"
+            return self._fail(request_ids[0], message) if self._tracker.record(request_ids) else []
+        tokens = max(sum(chunk.rows for chunk in plan) for plan in self._in_flight)
+        self._roll_back()
+        # A step that was over the limit is one that its scheduler cannot make any smaller.
+        if isinstance(error, MemoryError) and 1 < tokens <= (self._max_tokens or tokens):
+            logger.warning("a step ran out of memory; retrying with half the tokens")
+            self._limit_tokens(tokens // 2)
+            return []
+        if half := len(request_ids) // 2:
+            self._halves += [set(request_ids[half:]), set(request_ids[:half])]
+            return []
+        logger.error("a request failed in a step of its own", exc_info=error)
+        if isinstance(error, MemoryError):
+            self._max_tokens = None
+        return self._fail(request_ids[0], f"the model failed: {one_line(error)}")
+
+    def run_task(self, task: DeviceTask) -> bool:
+        """False if it has to wait for new workers, and be run again."""
+        if self.suspended:
+            return False
+        try:
+            task.result = None if task.cancelled else task.work()
+        except WorkersLostError:
+            self._suspend()
+            task.crashes += 1
+            if task.crashes < _MAX_CRASHES:
+                return False
+            task.error = RuntimeError(f"the workers failed {_MAX_CRASHES} times on its image")
+        except Exception as error:
+            task.error = error
+        task.on_done()
+        return True
+
+    def resume(self, attach: Callable[[], None]) -> None:
+        self._suspend()  # if the loop was idle, it has not noticed that the old workers died
+        attach()
+        self.suspended = False
+
+    def discard_steps(self) -> None:
+        with suppress(WorkersLostError):  # dead workers write nothing
+            self._runner.discard()
+
+    def _suspend(self) -> None:
+        self.discard_steps()
+        self._roll_back()
+        self._scheduler.reset_cache()
+        self._halves, self._max_tokens, self.suspended = [], None, True
+
+    def _roll_back(self) -> None:
+        while self._in_flight:
+            self._scheduler.rollback(self._in_flight.pop())
+
+    def _limit_tokens(self, tokens: int) -> None:
+        self._max_tokens = tokens if tokens < 2**20 else None  # no step is that large
+        self._steps_left = _STEPS_BEFORE_DOUBLING
+
+    def _fail(self, request_id: int, message: str) -> list[Output]:
+        live = self._scheduler.release(request_id)
+        return [Output(request_id, ChunkResult(), Failure(message))] if live else []

@@ -6,29 +6,31 @@ from itertools import accumulate
 
 import torch
 
-from tercet_engine.grammar.matchers import GrammarMatchers, Place
-from tercet_engine.runtime.device import Device, plain_errors
+from tercet_engine.grammar.matchers import GrammarMatchers
+from tercet_engine.runtime.device import Device, translate_oom
 from tercet_engine.runtime.sampling_rows import forced_row, sampling_row
-from tercet_engine.types.plan import Chunk, Failure, Plan, Result, Token
+from tercet_engine.types.plan import Chunk, ChunkResult, Failure, Plan, StepResult, Token
+from tercet_engine.types.token_view import TokenView
 from tercet_kernels.interface import Batch, Carried, Sample, Samples, Span
 
 
 @dataclass
 class _Step:
-    sampling: list[Chunk]
+    chunks: list[Chunk]
+    """Those that need logits."""
     samples: Samples | None = None
 
-    def first_samples(self) -> Iterator[tuple[Chunk, int]]:
-        """Each chunk that has draws, and where its samples begin."""
-        counts = (chunk.draws for chunk in self.sampling)
-        return zip(self.sampling, accumulate(counts, initial=0), strict=False)
+    def with_offsets(self) -> Iterator[tuple[Chunk, int]]:
+        """Each chunk, and the index of its first sample."""
+        counts = (chunk.logit_rows for chunk in self.chunks)
+        return zip(self.chunks, accumulate(counts, initial=0), strict=False)
 
 
 class ModelRunner:
     """The `Runner` of a model that generates.
 
-    When steps overlap, only the forward pass runs ahead. Its sampling starts once the step before
-    is collected, while that pass keeps the device busy. So a draw always knows the whole reply.
+    When steps overlap, only the forward pass runs ahead. Sampling starts once the previous step is
+    collected, while that pass keeps the device busy. So penalties and grammars see every token.
     """
 
     def __init__(self, device: Device, matchers: GrammarMatchers | None = None) -> None:
@@ -40,25 +42,25 @@ class ModelRunner:
         token_ids = [token_id for chunk in plan for token_id in (*chunk.token_ids, *chunk.drafts)]
         batch = Batch(
             token_ids,
-            [Span(c.start, c.rows, c.blocks, c.draws) for c in plan],
-            _write_in_images(plan, token_ids),
-            carried=self._carried(plan),
+            [Span(c.start, c.rows, c.blocks, c.logit_rows) for c in plan],
+            _merge_input_embeddings(plan, token_ids),
+            carried=self._pending_tokens(plan),
             adapters=_adapters(plan),
         )
-        with plain_errors():
+        with translate_oom():
             self._device.forward(batch)
-            self._in_flight.append(_Step([chunk for chunk in plan if chunk.draws]))
+            self._in_flight.append(_Step([chunk for chunk in plan if chunk.logit_rows]))
             if len(self._in_flight) == 1:
                 self._start_sampling({})
 
-    def collect(self) -> Result:
+    def collect(self) -> StepResult:
         step = self._in_flight.pop(0)
         assert step.samples is not None
-        with plain_errors():
+        with translate_oom():
             samples = step.samples.wait()
             result = {
-                chunk.request.id: self._tokens(chunk, samples[first : first + chunk.draws])
-                for chunk, first in step.first_samples()
+                chunk.request.id: self._result(chunk, samples[first : first + chunk.logit_rows])
+                for chunk, first in step.with_offsets()
             }
             if self._in_flight:
                 self._start_sampling(result)
@@ -72,61 +74,59 @@ class ModelRunner:
         if self._matchers:
             self._matchers.forget(request_ids)
 
-    def _carried(self, plan: Plan) -> Carried | None:
-        if not any(chunk.follows for chunk in plan):
+    def _pending_tokens(self, plan: Plan) -> Carried | None:
+        """Which of the previous step's samples replaces each placeholder, on the device."""
+        if not any(chunk.has_placeholder for chunk in plan):
             return None
-        [before] = self._in_flight
-        assert before.samples is not None
-        index_of = {c.request.id: first + len(c.scored) for c, first in before.first_samples()}
-        ends = accumulate(chunk.rows for chunk in plan)
-        rows = {
-            end - 1: index_of[c.request.id] for end, c in zip(ends, plan, strict=True) if c.follows
-        }
-        return Carried(before.samples, rows)
+        [previous] = self._in_flight
+        assert previous.samples is not None
+        index_of = {c.request.id: first + len(c.scored) for c, first in previous.with_offsets()}
+        ends = zip(accumulate(chunk.rows for chunk in plan), plan, strict=True)
+        rows = {end - 1: index_of[c.request.id] for end, c in ends if c.has_placeholder}
+        return Carried(previous.samples, rows)
 
-    def _start_sampling(self, latest: Result) -> None:
-        """`latest` has the tokens that have arrived since the step was planned."""
+    def _start_sampling(self, previous: StepResult) -> None:
+        """`previous` has the tokens that have been sampled since this step was planned."""
         [step] = self._in_flight
-        places = {c.request.id: _place(c, latest) for c in step.sampling if c.samples}
-        guided = [place for place in places.values() if place.request.grammar]
+        chunks = [(chunk, _output_so_far(chunk, previous)) for chunk in step.chunks]
+        guided = [(c, output) for c, output in chunks if c.request.grammar and c.samples]
         masks = self._matchers.masks(guided) if self._matchers and guided else {}
-        draws = []
-        for chunk in step.sampling:
+        rows = []
+        for chunk, output in chunks:
             request = chunk.request
             for token_id in chunk.scored:
-                draws.append(forced_row(token_id, request.sampling.logprobs))
+                rows.append(forced_row(token_id, request.sampling.logprobs))
             for drafted in range(chunk.samples + len(chunk.drafts)):
-                output = places[request.id].output + tuple(chunk.drafts[:drafted])
-                draws.append(sampling_row(request, output))
+                before = output.followed_by(*chunk.drafts[:drafted]) if drafted else output
+                rows.append(sampling_row(request, before))
                 if request.grammar:
-                    draws[-1].mask = masks[request.id][drafted]
-        step.samples = self._device.sample(draws)
+                    rows[-1].mask = masks[request.id][drafted]
+        step.samples = self._device.sample(rows)
 
-    def _tokens(self, chunk: Chunk, samples: list[Sample | None]) -> list[Token] | Failure:
-        """A row that fails after a draft is no failure yet: the draft may be wrong."""
+    def _result(self, chunk: Chunk, samples: list[Sample | None]) -> ChunkResult | Failure:
         tokens = []
         for sample in samples:
-            if sample is None:
+            if sample is None:  # after a draft this is no failure, as the draft may be rejected
                 break
             tokens.append(Token(*sample))
         scored = len(chunk.scored)
         if len(tokens) < scored + chunk.samples:
             return Failure("the model's logits are not finite")
-        if not (self._matchers and chunk.request.grammar and chunk.samples):
-            return tokens
-        kept = self._matchers.advance(chunk.request.id, tokens[scored:], chunk.drafts)
-        return kept if isinstance(kept, Failure) else tokens[:scored] + kept
+        sampled: list[Token] | Failure = tokens[scored:]
+        if self._matchers and chunk.request.grammar and chunk.samples:
+            sampled = self._matchers.advance(chunk, tokens[scored:])
+        return sampled if isinstance(sampled, Failure) else ChunkResult(sampled, tokens[:scored])
 
 
-def _write_in_images(plan: Plan, token_ids: list[int]) -> torch.Tensor | None:
-    """The step's rows of images. Their places in `token_ids` are made to point to them."""
+def _merge_input_embeddings(plan: Plan, token_ids: list[int]) -> torch.Tensor | None:
+    """The step's image embeddings. Their tokens' ids are changed to point at them."""
     parts, count, first = [], 0, 0
     for chunk in plan:
-        for patch in chunk.request.patches:
-            if rows := patch.within(chunk.start, chunk.start + chunk.rows):
-                at = first + patch.start + rows.start - chunk.start
+        for image in chunk.request.input_embeddings:
+            if rows := image.within(chunk.start, chunk.start + chunk.rows):
+                at = first + image.start + rows.start - chunk.start
                 token_ids[at : at + len(rows)] = range(-1 - count, -1 - count - len(rows), -1)
-                parts.append(patch.rows[rows.start : rows.stop])
+                parts.append(image.rows[rows.start : rows.stop])
                 count += len(rows)
         first += chunk.rows
     return torch.cat(parts) if parts else None
@@ -138,9 +138,8 @@ def _adapters(plan: Plan) -> list[int]:
     return [chunk.request.adapter for chunk in plan for _ in range(chunk.rows)]
 
 
-def _place(chunk: Chunk, latest: Result) -> Place:
-    output = chunk.output
-    if chunk.follows:
-        tokens = latest[chunk.request.id]
-        output += (0 if isinstance(tokens, Failure) else tokens[-1].id,)
-    return Place(chunk.request, output, chunk.drafts)
+def _output_so_far(chunk: Chunk, previous: StepResult) -> TokenView:
+    if not chunk.has_placeholder:
+        return chunk.output
+    result = previous[chunk.request.id]
+    return chunk.output.followed_by(0 if isinstance(result, Failure) else result.tokens[-1].id)

@@ -1,19 +1,19 @@
-"""Who holds which KV block, and which prefixes the blocks still contain."""
+"""The pool of KV blocks, and the prefix cache over it."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
 
 
 class BlockPool:
-    """Reference counts and the prefix index. A block is empty, cached or held.
+    """A block is empty, held by sequences, or cached.
 
-    A cached block has no holder but keeps its contents, until the empty blocks run out.
+    A cached block has a reference count of 0, but keeps its contents, until the empty blocks run out.
     """
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._holders = [0] * size
-        # A stack, so that pages which were touched before are used again first.
+        self._ref_counts = [0] * size
+        # A stack, so that memory pages which are already resident are used first.
         self._empty = list(reversed(range(size)))
         self._cached: OrderedDict[int, None] = OrderedDict()  # in order of eviction
         self._block_by_hash: dict[bytes, int] = {}
@@ -27,43 +27,43 @@ class BlockPool:
     def cached(self) -> int:
         return len(self._cached)
 
-    def holders(self, block: int) -> int:
-        return self._holders[block]
+    def ref_count(self, block: int) -> int:
+        return self._ref_counts[block]
 
-    def take(self) -> int:
+    def allocate(self) -> int:
         """Hold a block to write in. One must be available."""
         if not self._empty:
-            self.forget([next(iter(self._cached))])
+            self.evict([next(iter(self._cached))])
         block = self._empty.pop()
-        self._holders[block] = 1
+        self._ref_counts[block] = 1
         return block
 
     def share(self, prefix_hash: bytes) -> int | None:
         """Hold the full block that ends this prefix, if there is one."""
         block = self._block_by_hash.get(prefix_hash)
         if block is not None:
-            self._holders[block] += 1
+            self._ref_counts[block] += 1
             self._cached.pop(block, None)
         return block
 
-    def give_back(self, table: list[int]) -> None:
+    def free(self, table: list[int]) -> None:
         # Last block first, so that a prefix outlives its continuations.
         for block in reversed(table):
-            self._holders[block] -= 1
-            if self._holders[block] > 0:
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block] > 0:
                 continue
             if block in self._hash_by_block:
                 self._cached[block] = None
             else:
                 self._empty.append(block)
 
-    def publish(self, block: int, prefix_hash: bytes) -> None:
-        """Offer a held block, now full and computed, to later sequences."""
+    def cache(self, block: int, prefix_hash: bytes) -> None:
+        """Add a held block, now full and computed, to the prefix cache."""
         if self._block_by_hash.setdefault(prefix_hash, block) == block:
             self._hash_by_block[block] = prefix_hash
 
-    def forget(self, blocks: Iterable[int]) -> None:
-        """Take blocks out of the prefix index."""
+    def evict(self, blocks: Iterable[int]) -> None:
+        """Take blocks out of the prefix cache."""
         for block in blocks:
             if block in self._hash_by_block:
                 del self._block_by_hash[self._hash_by_block.pop(block)]

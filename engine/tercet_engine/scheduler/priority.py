@@ -1,4 +1,4 @@
-"""One order of precedence, which decides both who starts next and who gives way."""
+"""One order of priority, which decides both who is admitted next and who is preempted."""
 
 from bisect import bisect_left, insort
 from collections.abc import Container, Iterable, Mapping
@@ -7,47 +7,47 @@ from typing import TypeAlias
 
 from tercet_engine.scheduler.sequence import SequenceState
 
-Rank: TypeAlias = tuple[bool, int, int]
-"""Lower goes first: whether it has stalled, its place among its request's replies, and its turn.
+SortKey: TypeAlias = tuple[bool, int, int]
+"""Lower goes first: whether it has stalled, how many of its group run ahead of it, and its arrival.
 
-So every request gets one reply going before any gets two.
+A group is the `n` replies of one request. So every request runs one reply before any runs two.
 """
 
-_turn = attrgetter("turn")
+_arrival = attrgetter("arrival")
 
 
 class Priority:
-    """The ranks of the running sequences at one moment."""
+    """The running sequences at one moment, in order of priority."""
 
     def __init__(self, running: Iterable[SequenceState]) -> None:
-        self.running_in: dict[int, int] = {}  # by request
-        self._ranked: dict[Rank, SequenceState] = {}
-        for sequence in sorted(running, key=_turn):
-            rank = self._rank_if_started(sequence)
-            self._ranked[rank] = sequence
-            self.running_in[sequence.request.group] = rank[1] + 1
+        self.running_by_group: dict[int, int] = {}
+        self._by_key: dict[SortKey, SequenceState] = {}
+        for sequence in sorted(running, key=_arrival):
+            key = self._key_if_admitted(sequence)
+            self._by_key[key] = sequence
+            self.running_by_group[sequence.request.group] = key[1] + 1
 
-    def last(self) -> SequenceState:
-        return self._ranked[max(self._ranked)]
+    def lowest(self) -> SequenceState:
+        return self._by_key[max(self._by_key)]
 
-    def behind(self, newcomer: SequenceState) -> list[SequenceState]:
-        """The running sequences that it outranks, the last of them first."""
-        its_rank = self._rank_if_started(newcomer)
-        ranks = sorted((rank for rank in self._ranked if rank > its_rank), reverse=True)
-        return [self._ranked[rank] for rank in ranks]
+    def below(self, candidate: SequenceState) -> list[SequenceState]:
+        """The running sequences with a lower priority than the candidate, lowest first."""
+        its_key = self._key_if_admitted(candidate)
+        keys = sorted((key for key in self._by_key if key > its_key), reverse=True)
+        return [self._by_key[key] for key in keys]
 
-    def _rank_if_started(self, sequence: SequenceState) -> Rank:
-        place = self.running_in.get(sequence.request.group, 0)
-        return sequence.lagging and sequence.paused, place, sequence.turn
+    def _key_if_admitted(self, sequence: SequenceState) -> SortKey:
+        ahead = self.running_by_group.get(sequence.request.group, 0)
+        return sequence.stalled and sequence.paused, ahead, sequence.arrival
 
 
-class Queue:
+class WaitingQueue:
     """The waiting sequences. Finding the first takes no longer when there are many."""
 
     def __init__(self) -> None:
         self._by_id: dict[int, SequenceState] = {}
-        self._by_group: dict[int, list[SequenceState]] = {}  # each in order of turn
-        self._heads: list[SequenceState] = []  # the first of each group, in order of turn
+        self._by_group: dict[int, list[SequenceState]] = {}  # each in order of arrival
+        self._heads: list[SequenceState] = []  # the first of each group, in order of arrival
 
     def __len__(self) -> int:
         return len(self._by_id)
@@ -58,11 +58,11 @@ class Queue:
     def add(self, sequence: SequenceState) -> None:
         self._by_id[sequence.request.id] = sequence
         group = self._by_group.setdefault(sequence.request.group, [])
-        insort(group, sequence, key=_turn)
+        insort(group, sequence, key=_arrival)
         if group[0] is sequence:
             if len(group) > 1:
                 _remove(self._heads, group[1])
-            insort(self._heads, sequence, key=_turn)
+            insort(self._heads, sequence, key=_arrival)
 
     def __delitem__(self, request_id: int) -> None:
         sequence = self._by_id.pop(request_id)
@@ -70,23 +70,23 @@ class Queue:
         if _remove(group, sequence) == 0:
             _remove(self._heads, sequence)
             if group:
-                insort(self._heads, group[0], key=_turn)
+                insort(self._heads, group[0], key=_arrival)
             else:
                 del self._by_group[sequence.request.group]
 
-    def first(self, running_in: Mapping[int, int], passed: Container[int]) -> SequenceState | None:
-        """The one that would rank highest, leaving out the groups that are `passed`."""
+    def first(self, running: Mapping[int, int], skipped: Container[int]) -> SequenceState | None:
+        """The one that would have the highest priority. Both arguments are by group."""
         candidates = []
         for head in self._heads:
-            if head.request.group in passed:
+            if head.request.group in skipped:
                 continue
-            if head.request.group not in running_in:
+            if head.request.group not in running:
                 return head
             candidates.append(head)
-        return min(candidates, key=lambda head: running_in[head.request.group], default=None)
+        return min(candidates, key=lambda head: running[head.request.group], default=None)
 
 
 def _remove(ordered: list[SequenceState], sequence: SequenceState) -> int:
-    index = bisect_left(ordered, sequence.turn, key=_turn)
+    index = bisect_left(ordered, sequence.arrival, key=_arrival)
     del ordered[index]
     return index

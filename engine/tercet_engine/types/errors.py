@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 
 class EngineError(Exception):
-    """The base of all the errors below."""
+    """The base of all the errors that callers see."""
 
 
 class LoadError(EngineError):
@@ -13,7 +13,7 @@ class LoadError(EngineError):
 
 
 class InvalidRequestError(EngineError, ValueError):
-    """A request that no retry can mend. `param` names the field at fault."""
+    """A request that would fail again if retried. `param` names the field at fault."""
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
@@ -36,15 +36,23 @@ class EngineStoppedError(EngineError):
     """The engine has closed or failed, and serves no more requests."""
 
 
+class DeviceLostError(Exception):
+    """Raised by a runner when no later step can succeed. Callers never see it."""
+
+
+class WorkersLostError(DeviceLostError):
+    """The device was in worker processes, and no step can succeed until they are replaced."""
+
+
 def one_line(error: BaseException) -> str:
-    """Another library's error, cut down to fit in one of ours."""
+    """The first line of another library's error, to quote in one of ours."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     return lines[0] if lines else type(error).__name__
 
 
 @contextmanager
 def as_load_error(what_failed: str) -> Iterator[None]:
-    """A checkpoint's files can make a library raise anything."""
+    """Turn any error into a `LoadError`: a bad checkpoint can make a library raise anything."""
     try:
         yield
     except LoadError:

@@ -1,33 +1,39 @@
-"""The plain data that goes into the scheduler, to the runner and back."""
+"""The plain data of a step: requests go to the scheduler, a plan to the runner, and results back."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeAlias
 
 from tercet_engine.types.reasoning import ThinkingBudget
 from tercet_engine.types.sampling import Sampling
+from tercet_engine.types.token_view import TokenView
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+    from torch import Tensor
 
 
 class Grammar(NamedTuple):
-    matcher: Any
-    """llguidance's, at the start of the reply. It is only ever copied."""
-    start: tuple[int, ...]
-    """Tokens that it forces, and that were put at the end of the prompt to save their steps."""
-    binding: bool
-    """Whether it governs the whole reply, rather than only the calls that it may have."""
+    """A compiled grammar for structured output or tool calls."""
+
+    matcher: "LLMatcher"
+    """At the start of the reply. Each reply advances its own copy."""
+    forced_prefix: tuple[int, ...]
+    """Tokens that the reply must begin with. They are added to the prompt, to save their steps."""
+    covers_reply: bool
+    """Whether it constrains the whole reply, rather than only its tool calls."""
 
 
 class InputEmbeddings(NamedTuple):
-    """Consecutive places in a prompt that hold part of an image, whatever their tokens are."""
+    """The embeddings of part of an image. They replace those of consecutive prompt tokens."""
 
     start: int
-    rows: Any
-    """A tensor, `[places, hidden]`."""
+    rows: "Tensor"  # [tokens, hidden]
     digest: bytes
-    """Of the image's pixels."""
+    """A hash of the image's pixels, for the prefix cache."""
 
     def within(self, start: int, end: int) -> range:
-        """Which of its rows are between these positions."""
+        """Which of its rows lie between these positions of the prompt."""
         return range(max(start - self.start, 0), min(end - self.start, self.rows.shape[0]))
 
 
@@ -38,7 +44,7 @@ class Request:
     id: int
     prompt: tuple[int, ...]
     max_tokens: int
-    """Already cut to the room that the context leaves."""
+    """Already cut to the room that the prompt leaves in the context."""
     end_tokens: frozenset[int]
     sampling: Sampling
     seed: int
@@ -46,37 +52,39 @@ class Request:
     """The same for all replies of one caller's request."""
     grammar: Grammar | None = None
     thinking_budget: ThinkingBudget | None = None
-    patches: tuple[InputEmbeddings, ...] = ()
+    input_embeddings: tuple[InputEmbeddings, ...] = ()
     adapter: int = -1
-    """Which of the model's adapters it uses, if any."""
+    """The index of its LoRA adapter, or -1 for none."""
+
+    def stops_at(self, token: "Token") -> bool:
+        return token.completes_grammar or token.id in self.end_tokens
 
 
 class Chunk(NamedTuple):
-    """One sequence's share of a step."""
+    """One sequence's part of a step: a chunk of its prompt, or one decode."""
 
     request: Request
-    output: tuple[int, ...]
-    """The committed reply. With the request, it is all that sampling depends on."""
+    output: TokenView
+    """The tokens generated so far. With the request, they are all that sampling depends on."""
     start: int
     token_ids: Sequence[int]
     blocks: tuple[int, ...]
     samples: bool
     """Whether the chunk reaches the last known token, and so yields a new one."""
-    follows: bool = False
-    """Whether its one token is still being sampled by the step before. If so, `token_ids` holds a
-    stand-in, and `output` lacks that token."""
+    has_placeholder: bool = False
+    """Whether the previous step is still sampling its one token, which `output` then lacks."""
     drafts: Sequence[int] = ()
-    """Guesses at the tokens that come next. They are computed too, and each yields a token."""
+    """Draft tokens to verify. They are computed after `token_ids`, and each row samples."""
     scored: Sequence[int] = ()
-    """Tokens of the prompt whose logprobs are wanted, from the last rows that do not sample."""
+    """Prompt tokens whose logprobs are wanted. The rows just before any that sample give them."""
 
     @property
     def rows(self) -> int:
         return len(self.token_ids) + len(self.drafts)
 
     @property
-    def draws(self) -> int:
-        """How many of its last rows' logits are needed."""
+    def logit_rows(self) -> int:
+        """How many of its last rows need logits."""
         return len(self.scored) + self.samples + len(self.drafts)
 
 
@@ -86,32 +94,33 @@ Plan: TypeAlias = Sequence[Chunk]
 class Token(NamedTuple):
     id: int
     logprob: float | None = None
-    likeliest: Sequence[tuple[int, float]] = ()
-    completes: bool = False
-    """Whether the grammar allows nothing after it."""
+    top_logprobs: Sequence[tuple[int, float]] = ()
+    completes_grammar: bool = False
 
 
 class Failure(NamedTuple):
     message: str
 
 
-Result: TypeAlias = Mapping[int, Sequence[Token] | Failure]
-"""What a step gave, by request id. Chunks with no draws need no entry.
+class ChunkResult(NamedTuple):
+    tokens: Sequence[Token] = ()
+    """The new token, then one after each draft token, as if that draft were accepted."""
+    prompt_logprobs: Sequence[Token] = ()
+    embedding: Sequence[float] = ()
 
-A chunk gives its scored tokens, then a new one, and one more for each draft, as if that were right.
-"""
+
+StepResult: TypeAlias = Mapping[int, ChunkResult | Failure]
+"""By request id. A chunk that only fills the KV cache has no entry."""
 
 
 class Output(NamedTuple):
-    """What a step means for one request. One that has an `end` is its last."""
+    """What a committed step gave one request. An output with an `end` is its last."""
 
     request_id: int
-    tokens: Sequence[Token]
+    result: ChunkResult
+    """With only the tokens that were accepted."""
     end: Literal["stop", "length"] | Failure | None
     cached_tokens: int = 0
-    scored: Sequence[Token] = ()
-    """The next tokens of the prompt, with their logprobs."""
-    embedding: Sequence[float] = ()
 
 
 class Runner(Protocol):
@@ -120,19 +129,11 @@ class Runner(Protocol):
     def launch(self, plan: Plan) -> None:
         """Start a step. One earlier step may still be in flight."""
 
-    def collect(self) -> Mapping[int, Any]:
-        """Wait for the oldest step in flight. A model that generates gives a `Result`."""
+    def collect(self) -> StepResult:
+        """Wait for the oldest step in flight."""
 
     def discard(self) -> None:
         """Forget the steps in flight. On return, the device has stopped writing their blocks."""
 
     def forget(self, request_ids: Iterable[int]) -> None:
         """Drop what is kept for these requests. They have ended, and are in no step."""
-
-
-class DeviceLostError(Exception):
-    """Raised by a runner when no later step can succeed."""
-
-
-class WorkersLostError(DeviceLostError):
-    """The device was in worker processes, and no step can succeed until they are replaced."""

@@ -46,7 +46,10 @@ class ImageSpan:
 
 class ImageEncoder:
     def __init__(
-        self, tower: "VisionTower", tokenizer: Tokenizer, run_vision_stage: Callable[[int, Any], Any]
+        self,
+        tower: "VisionTower",
+        tokenizer: Tokenizer,
+        run_vision_stage: Callable[[int, Any], Any],
     ) -> None:
         self._tower = tower
         self._run_stage = run_vision_stage
@@ -104,11 +107,11 @@ class ImageEncoder:
     async def patches(
         self,
         placed: Sequence[ImageSpan],
-        between_steps: Callable[[Callable[[], Any]], Awaitable[Any]],
+        run_between_steps: Callable[[Callable[[], Any]], Awaitable[Any]],
     ) -> tuple[InputEmbeddings, ...]:
         patches = []
         for image in placed:
-            rows = image.picture.rows or await self._encode(image, between_steps)
+            rows = image.picture.rows or await self._encode(image, run_between_steps)
             starts = image.positions[:: len(image.positions) // len(rows)]
             patches += [
                 InputEmbeddings(*pair, image.picture.digest)
@@ -117,7 +120,7 @@ class ImageEncoder:
         return tuple(patches)
 
     async def _encode(
-        self, image: ImageSpan, between_steps: Callable[[Callable[[], Any]], Awaitable[Any]]
+        self, image: ImageSpan, run_between_steps: Callable[[Callable[[], Any]], Awaitable[Any]]
     ) -> Sequence[Any]:
         async with self._encoding:
             if image.picture.rows:  # another request has it too
@@ -128,7 +131,7 @@ class ImageEncoder:
             for tile in tiles:
                 x = tile[None].clone()  # a view would take all the tiles along to a worker
                 for stage in range(self._tower.stages):
-                    x = await between_steps(partial(self._run_stage, stage, x))
+                    x = await run_between_steps(partial(self._run_stage, stage, x))
                 rows.append(x[0])
         image.picture.rows = rows
         self._trim()

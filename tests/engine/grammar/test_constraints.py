@@ -62,7 +62,7 @@ async def test_a_reply_is_the_same_with_neighbours_overlap_drafts_and_faults(
     collect, counter = ModelRunner.collect, iter(range(10**6))
 
     def fails_now_and_then(runner):
-        chunks, result = runner._in_flight[0].sampling, collect(runner)
+        chunks, result = runner._in_flight[0].chunks, collect(runner)
         if next(counter) % 17 == 5 and len(chunks) > 1:  # after the grammars have moved on
             raise RuntimeError("a fault")
         return result
@@ -80,7 +80,7 @@ async def test_a_reply_is_the_same_with_neighbours_overlap_drafts_and_faults(
         statistics = engine.statistics()
         assert statistics.preemptions > 0
         assert 0 < statistics.accepted_tokens < statistics.drafted_tokens
-        await until(lambda: not engine._bridge._loop._runner._matchers._followed)
+        await until(lambda: not engine._bridge._loop._runner._matchers._matchers)
 
 
 async def test_stop_means_that_the_form_is_complete(tiny):

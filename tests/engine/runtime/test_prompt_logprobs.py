@@ -37,4 +37,4 @@ async def test_they_are_the_same_when_the_prefix_is_cached_and_come_in_slices(ti
         assert fresh.text == await engine.detokenize(PROMPT) + plain.text
         for reply in await together(*[partial(ask, echo=True)] * 3):
             assert scores(reply) == scores(fresh)
-    assert max(sum(chunk.draws for chunk in plan) for plan in steps.plans) == 64
+    assert max(sum(chunk.logit_rows for chunk in plan) for plan in steps.plans) == 64

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from bench.tiny_model import write_tiny_model
 from tercet_engine import EngineStoppedError, GenerationError, open_engine
-from tercet_engine.types.plan import DeviceLostError
+from tercet_engine.types.errors import DeviceLostError
 from tercet_kernels.cpu.backend import CpuBackend
 from tests.helpers import complete, together, until
 
@@ -77,6 +77,19 @@ async def test_running_out_of_memory_shrinks_the_step_and_costs_nothing(tiny, ex
     async with open_engine(tiny) as engine:
         assert await crowd(engine, PROMPTS) == expected
     assert 0 < len(failures) < 30  # it keeps to the smaller steps
+
+
+async def test_steps_grow_back_after_running_out_of_memory_though_the_engine_stays_busy(
+    tiny, steps
+):
+    def fail(plan):
+        if len(steps.plans) == 1:
+            raise MemoryError
+
+    steps.before = fail
+    async with open_engine(tiny, step_tokens=4) as engine:
+        await complete(engine, [5] * (2 * 256 + 4 * 100), max_tokens=1)
+    assert [chunk.rows for [chunk] in steps.plans] == [4] + [2] * 256 + [4] * 100
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])

@@ -1,7 +1,7 @@
-"""A runner with no model, whose tokens depend on everything that its slots really hold."""
+"""A runner with no model, whose tokens depend on everything that its KV cache really holds."""
 
 from tercet_engine import Sampling
-from tercet_engine.types.plan import Request, Token
+from tercet_engine.types.plan import ChunkResult, Request, Token
 
 END = 0
 _VOCABULARY = 23
@@ -38,24 +38,18 @@ def expected_reply(request):
 
 
 class Oracle:
-    """A drafter that knows the reply, but is wrong or silent at some places."""
+    """A drafter that knows the reply, but is wrong or silent at some positions."""
 
     def __init__(self, request):
         reply = expected_reply(request)
-        self._rest = [token + (place % 5 == 4) for place, token in enumerate(reply)] + [1] * 9
+        self._reply = [token + (place % 5 == 4) for place, token in enumerate(reply)] + [1] * 9
 
-    @property
-    def confident(self):
-        return len(self._rest) % 4 > 0
-
-    def guess(self, most):
-        return self._rest[: max(0, most)] if self.confident else []
-
-    def append(self, token_id):
-        del self._rest[0]
+    def propose(self, output, limit):
+        rest = self._reply[len(output) :]
+        return rest[: max(0, limit)] if len(rest) % 4 else []
 
 
-class SlotRunner:
+class FakeRunner:
     def __init__(self, block_size):
         self._block_size = block_size
         self._slots = {}
@@ -72,16 +66,18 @@ class SlotRunner:
         for chunk in plan:
             places = self._places(chunk)
             entries = [self._slots.get(place, -1) for place in places[: chunk.start]]
-            tokens = [self._sampled[chunk.request.id][-1].id] if chunk.follows else chunk.token_ids
+            tokens = chunk.token_ids
+            if chunk.has_placeholder:
+                tokens = [self._sampled[chunk.request.id].tokens[-1].id]
             for token, place in zip([*tokens, *chunk.drafts], places[chunk.start :], strict=True):
                 entries.append(_entry(entries, token))
                 self._slots[place] = entries[-1]
-            if chunk.draws:
-                rows = entries[-chunk.draws :]
-                result[chunk.request.id] = [
-                    *(Token(*pair) for pair in zip(chunk.scored, rows, strict=False)),
-                    *(Token(entry % _VOCABULARY) for entry in rows[len(chunk.scored) :]),
-                ]
+            if chunk.logit_rows:
+                rows = entries[-chunk.logit_rows :]
+                result[chunk.request.id] = ChunkResult(
+                    [Token(entry % _VOCABULARY) for entry in rows[len(chunk.scored) :]],
+                    [Token(*pair) for pair in zip(chunk.scored, rows, strict=False)],
+                )
         self._sampled = dict(result)
         return result
 

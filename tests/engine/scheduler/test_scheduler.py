@@ -1,7 +1,11 @@
 """The scheduler's policies: who goes first, and what is shared."""
 
+import tracemalloc
+
 from tercet_engine.scheduler.scheduler import Scheduler
-from tests.engine.scheduler.fake_runner import Oracle, SlotRunner, make_request
+from tercet_engine.scheduler.speculation import Speculation
+from tercet_engine.types.plan import ChunkResult, Token
+from tests.engine.scheduler.fake_runner import FakeRunner, Oracle, make_request
 
 
 class Bench:
@@ -9,7 +13,7 @@ class Bench:
         self.scheduler = Scheduler(
             blocks=blocks, block_size=4, step_tokens=step_tokens, max_running=max_running, **options
         )
-        self.runner = SlotRunner(4)
+        self.runner = FakeRunner(4)
         self.computed = 0
         self.ended = []
 
@@ -89,7 +93,7 @@ def test_a_reply_pauses_at_its_credit_and_is_the_first_to_give_way():
     assert [list(bench.step()) for _ in range(3)][1:] == [["lagging", "reading"], ["reading"]]
     bench.add("new", [3])
     assert list(bench.step()) == ["reading"]  # it may only have fallen behind for a moment
-    bench.scheduler.mark_lagging("lagging")
+    bench.scheduler.mark_stalled("lagging")
     assert list(bench.step()) == ["reading", "new"]
     bench.finish()
     assert (bench.ended, bench.scheduler.statistics().blocks_held) == (["new", "reading"], 0)
@@ -135,23 +139,42 @@ def test_a_request_that_waits_for_blocks_is_passed_but_does_not_starve():
     assert len(bench.ended) == 12
 
 
-def test_steps_grow_back_after_running_out_of_memory_though_the_engine_stays_busy():
-    bench = Bench(blocks=9000)
-    bench.add("long", range(30_000))
-    plan = bench.scheduler.plan()
-    bench.scheduler.rollback(plan)
-    bench.scheduler.shrink([plan])
-    sizes = [bench.step()["long"] for _ in range(600)]
-    assert sizes == [16] * 256 + [32] * 344
+def test_a_step_costs_no_more_memory_late_in_a_long_reply_than_early():
+    """Copying the reply for each token would make a long reply take quadratic time."""
+    scheduler = Scheduler(blocks=2, block_size=2**16, step_tokens=1, max_running=1)
+    scheduler.add(make_request(0, [1], 30_000), 30_000)
+
+    def least_allocation(steps):
+        peaks = []
+        for _ in range(steps):
+            tracemalloc.start()
+            scheduler.commit(scheduler.plan(), {0: ChunkResult([Token(1)])})
+            peaks.append(tracemalloc.get_traced_memory()[1])
+            tracemalloc.stop()
+        return min(peaks)
+
+    early = least_allocation(10)
+    for _ in range(20_000):
+        scheduler.commit(scheduler.plan(), {0: ChunkResult([Token(1)])})
+    assert least_allocation(10) < early + 1000
+
+
+def test_a_chunk_keeps_the_output_that_it_was_planned_with():
+    bench = Bench()
+    bench.add(0, [1], max_tokens=9)
+    bench.step()
+    [chunk] = plan = bench.scheduler.plan()
+    before = chunk.output.to_list()
+    bench.scheduler.commit(plan, bench.runner.compute(plan))
+    bench.finish()
+    assert (len(chunk.output), chunk.output.to_list()) == (1, before)
 
 
 def test_drafts_take_only_the_rows_that_a_small_batch_of_decodes_leaves():
-    bench = Bench(draft_rows=6)
+    bench = Bench(speculation=Speculation(6, Oracle))
 
     def add(request_id, length=1):
         bench.add(request_id, [request_id] * length, max_tokens=900)
-        sequence = bench.scheduler._waiting.get(request_id)
-        sequence.drafter = Oracle(sequence.request)
 
     def most_rows(steps=12):
         return max(max(bench.step().values()) for _ in range(steps))

@@ -16,10 +16,11 @@ from hypothesis.stateful import (
 )
 
 from tercet_engine.scheduler.scheduler import Scheduler
+from tercet_engine.scheduler.speculation import Speculation
 from tercet_engine.types.plan import Failure
 from tests.engine.scheduler.fake_runner import (
+    FakeRunner,
     Oracle,
-    SlotRunner,
     expected_reply,
     expected_scores,
     make_request,
@@ -35,6 +36,7 @@ class Machine(RuleBasedStateMachine):
         self.seen = seen
         self.scheduler = None
         self.plans = []  # in flight, oldest first
+        self.max_tokens = None  # after running out of memory
         self.freed = []
         self.requests = []
         self.live = {}  # each request's reply so far
@@ -50,12 +52,14 @@ class Machine(RuleBasedStateMachine):
         step_tokens=st.integers(1, 12),
         max_running=st.integers(1, 5),
         draft_rows=st.sampled_from([0, 3, 12]),
-        sampled_rows=st.sampled_from([0, 7]),
+        logit_rows=st.sampled_from([0, 7]),
     )
     def start(self, **sizes):
         self.sizes = sizes
-        self.scheduler = Scheduler(**sizes)
-        self.runner = SlotRunner(sizes["block_size"])
+        speculation = Speculation(sizes["draft_rows"], Oracle) if sizes["draft_rows"] else None
+        options = {name: size for name, size in sizes.items() if name != "draft_rows"}
+        self.scheduler = Scheduler(**options, speculation=speculation)
+        self.runner = FakeRunner(sizes["block_size"])
 
     @rule(
         shared=st.integers(0, 12),
@@ -77,7 +81,6 @@ class Machine(RuleBasedStateMachine):
             self.requests.append(request)
             self.live[request_id], self.credit[request_id] = [], credit
             self.scheduler.add(request, credit)
-            self.scheduler._waiting.get(request_id).drafter = Oracle(request)
 
     @precondition(lambda self: self.requests)
     @rule(which=ANY)
@@ -103,27 +106,31 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: len(self.plans) < self.depth)
     @rule()
     def launch(self):
-        if not (plan := self.scheduler.plan()):  # time passes, and paused readers are noticed
+        if not (
+            plan := self.scheduler.plan(self.max_tokens)
+        ):  # time passes, and paused readers are noticed
             for request_id in self.live:
-                self.scheduler.mark_lagging(request_id)
-            plan = self.scheduler.plan()
+                self.scheduler.mark_stalled(request_id)
+            plan = self.scheduler.plan(self.max_tokens)
         assert pickle.loads(pickle.dumps(plan)) == plan
-        assert sum(chunk.rows for chunk in plan) <= self.sizes["step_tokens"]
+        assert sum(chunk.rows for chunk in plan) <= (self.max_tokens or self.sizes["step_tokens"])
         assert len(plan) <= self.sizes["max_running"]
-        most_draws = max(self.sizes[name] for name in ("max_running", "draft_rows", "sampled_rows"))
-        assert sum(chunk.draws for chunk in plan) <= most_draws
+        most_logit_rows = max(
+            self.sizes[name] for name in ("max_running", "draft_rows", "logit_rows")
+        )
+        assert sum(chunk.logit_rows for chunk in plan) <= most_logit_rows
         if plan:
             self.plans.append(plan)
         elif not self.plans:
             assert all(len(reply) >= self.credit[i] for i, reply in self.live.items())
         for chunk in plan:
-            ahead = chunk.follows + len(chunk.drafts)
+            ahead = chunk.has_placeholder + len(chunk.drafts)
             assert len(self.live[chunk.request.id]) + ahead < self.credit[chunk.request.id]
             written = set(chunk.blocks[chunk.start // self.sizes["block_size"] :])
             others = [other for other in self.in_flight() if other.request is not chunk.request]
             assert all(written.isdisjoint(other.blocks) for other in others)
             self.seen["chunked"] += not chunk.samples
-            self.seen["ran ahead"] += chunk.follows
+            self.seen["ran ahead"] += chunk.has_placeholder
 
     @precondition(lambda self: self.plans)
     @rule(failing=st.none() | st.none() | ANY)
@@ -135,11 +142,11 @@ class Machine(RuleBasedStateMachine):
             result[chunk.request.id] = Failure("not finite")
         for output in self.scheduler.commit(plan, result):
             reply = self.live[output.request_id]  # so there is none after a request's end
-            reply += [token.id for token in output.tokens]
+            reply += [token.id for token in output.result.tokens]
             expected = expected_reply(self.requests[output.request_id])
             assert reply == expected[: len(reply)]
-            self.scores[output.request_id] += output.scored
-            self.seen["scored"] += len(output.scored)
+            self.scores[output.request_id] += output.result.prompt_logprobs
+            self.seen["scored"] += len(output.result.prompt_logprobs)
             if reply:
                 request = self.requests[output.request_id]
                 assert self.scores[output.request_id] == expected_scores(request)
@@ -156,7 +163,7 @@ class Machine(RuleBasedStateMachine):
             self.runner.spoil(plan)
             self.scheduler.rollback(plan)
         if out_of_memory:
-            self.scheduler.shrink(plans)
+            self.max_tokens = max(sum(chunk.rows for chunk in plan) for plan in plans) // 2 or None
         self.seen["rolled back"] += 1
 
     @rule(count=st.integers(1, 8))
@@ -171,10 +178,10 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def blocks_are_conserved(self):
         scheduler, pool = self.scheduler, self.scheduler._pool
-        sequences = (scheduler._running | scheduler._leaving).values()
+        sequences = (scheduler._running | scheduler._ended).values()
         holders = Counter(block for sequence in sequences for block in sequence.blocks)
         assert sorted([*holders, *pool._empty, *pool._cached]) == list(range(pool.size))
-        assert pool._holders == [holders[block] for block in range(pool.size)]
+        assert pool._ref_counts == [holders[block] for block in range(pool.size)]
         assert all(block in holders for chunk in self.in_flight() for block in chunk.blocks)
         statistics = scheduler.statistics()
         assert statistics.blocks_held == len(holders)

@@ -1,4 +1,4 @@
-"""Guesses change how many steps a reply takes, and nothing else."""
+"""Drafts change how many steps a reply takes, and nothing else."""
 
 import random
 from functools import partial
@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from tercet_engine import Chat, open_engine
-from tercet_engine.scheduler.ngram import Drafter
+from tercet_engine.scheduler.ngram import NgramDrafter
 from tests.helpers import complete, together
 
 PASSAGE = (
@@ -15,43 +15,40 @@ PASSAGE = (
 )
 
 
-def follow(drafter, tokens, most=7):
-    """How many guesses are made on the way through these tokens, and how many are right."""
+def follow(drafter, output, tokens, most=7):
+    """Add these tokens to the output. Returns how many were drafted on the way, and accepted."""
     made = right = at = 0
     while at < len(tokens):
-        guesses = drafter.guess(most)
-        taken = next((i for i, g in enumerate(guesses) if tokens[at + i : at + i + 1] != [g]), None)
-        taken = len(guesses) if taken is None else taken
-        for token in tokens[at : at + taken + 1]:
-            drafter.append(token)
-        made, right, at = made + len(guesses), right + taken, at + taken + 1
+        drafts = drafter.propose(output, most)
+        taken = next((i for i, d in enumerate(drafts) if tokens[at + i : at + i + 1] != [d]), None)
+        taken = len(drafts) if taken is None else taken
+        output += tokens[at : at + taken + 1]
+        made, right, at = made + len(drafts), right + taken, at + taken + 1
     return made, right
 
 
-def test_a_copy_is_guessed_and_found_again_after_each_edit():
+def test_a_copy_is_drafted_and_found_again_after_each_edit():
     source = random.Random(0).choices(range(5000), k=400)
     edited = [9999 if index % 80 == 40 else token for index, token in enumerate(source)]
-    made, right = follow(Drafter(source), edited)
+    made, right = follow(NgramDrafter(source), [], edited)
     assert right > 300
     assert made - right <= 6 * 7
 
 
-def test_guessing_backs_off_where_matches_mislead_and_comes_back():
+def test_drafting_backs_off_where_matches_mislead_and_comes_back():
     pick = random.Random(0)
     source = pick.sample(range(10, 5000), 200)
-    drafter = Drafter([*source, *pick.choices(range(3), k=500)])
-    follow(drafter, pick.choices(range(3), k=100))
-    made, _ = follow(drafter, pick.choices(range(3), k=1000))
+    drafter = NgramDrafter([*source, *pick.choices(range(3), k=500)])
+    follow(drafter, output := [], pick.choices(range(3), k=100))
+    made, _ = follow(drafter, output, pick.choices(range(3), k=1000))
     assert made < 10
-    _, right = follow(drafter, source)
+    _, right = follow(drafter, output, source)
     assert right > 150
 
 
-def test_guessing_resumes_after_a_time_in_a_full_batch():
-    drafter = Drafter(range(1000))
-    for token in [*range(2000, 2100), *range(500, 510)]:
-        drafter.append(token)
-    assert drafter.guess(7) == [510, 511]
+def test_drafting_resumes_after_a_time_in_a_full_batch():
+    drafter = NgramDrafter(range(1000))
+    assert drafter.propose([*range(2000, 2100), *range(500, 510)], 7) == [510, 511]
 
 
 def outcomes(replies):
