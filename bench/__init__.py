@@ -1,1 +1,1 @@
-"""Benchmarks and the soak, with the client and the launcher that the tests share."""
+"""Benchmarks and the soak test, plus the HTTP client and server launcher that the tests share."""

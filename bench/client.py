@@ -1,4 +1,4 @@
-"""A bare HTTP client. It costs little beside the server, and can hang up in any way."""
+"""A minimal HTTP client. It uses little CPU, and can close, reset or stall its connection."""
 
 import json
 import socket
@@ -14,7 +14,7 @@ _LOOPBACK = "127.0.0.1"
 
 
 def request_bytes(path: str, body: Any = None, headers: Mapping[str, str] | None = None) -> bytes:
-    """A GET, or a POST of bytes or JSON. Another method goes before the path."""
+    """Encode a GET, or a POST if there is a body. For a DELETE, pass the path as "DELETE /path"."""
     target = path if path.startswith("DELETE ") else f"{'GET' if body is None else 'POST'} {path}"
     data = b"" if body is None else body if isinstance(body, bytes) else json.dumps(body).encode()
     fields = {"host": "localhost", "content-length": str(len(data)), **(headers or {})}
@@ -30,7 +30,7 @@ def reset_on_close(stream: trio.SocketStream) -> None:
 async def connect(
     port: int, *, host: str = _LOOPBACK, small_window: bool = False
 ) -> trio.SocketStream:
-    """With a small window, a reader that stalls blocks the server after few bytes."""
+    """`small_window` shrinks the receive buffer, so that not reading soon causes backpressure."""
     client = trio.socket.socket()
     try:
         if small_window:
@@ -43,7 +43,7 @@ async def connect(
 
 
 class Response:
-    """Reads one response from a stream, no further than it is asked to."""
+    """Reads one response from a stream lazily, so that a caller can stop reading partway."""
 
     def __init__(self, stream: Any) -> None:
         self.stream = stream
@@ -113,7 +113,7 @@ async def open_request(
     host: str = _LOOPBACK,
     small_window: bool = False,
 ) -> AsyncIterator[Response]:
-    """Send a request on a connection of its own, and hang up when the block exits."""
+    """Send a request on a new connection, and disconnect when the block exits."""
     if host != _LOOPBACK:
         headers = {"host": f"{host}:{port}", **(headers or {})}
     async with await connect(port, host=host, small_window=small_window) as stream:
@@ -129,7 +129,7 @@ async def fetch(
     *,
     host: str = _LOOPBACK,
 ) -> Response:
-    """A response that has been read to its end."""
+    """Send a request and read the whole response."""
     async with open_request(port, path, body, headers, host=host) as response:
         await response.read()
     return response

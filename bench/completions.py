@@ -15,7 +15,7 @@ from bench.workloads import Reply
 
 
 class RefusedError(ConnectionError):
-    """To ask again would not help."""
+    """The server answered with a 4xx, so a retry would not help."""
 
 
 @dataclass(frozen=True)

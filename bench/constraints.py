@@ -1,4 +1,4 @@
-"""What a constraint costs: the batch workload on one server, with and without a JSON schema."""
+"""Measures structured output's overhead: the batch workload with and without a JSON schema."""
 
 import argparse
 import statistics
@@ -22,7 +22,7 @@ _PERSON = {
     "required": ["name", "born", "role", "note"],
     "additionalProperties": False,
 }
-# So many that no reply is complete, and both loads generate the same number of tokens.
+# No reply can finish 50 items, so both workloads generate the same number of tokens.
 SCHEMA = {"type": "array", "items": _PERSON, "minItems": 50}
 CONSTRAINED = replace(BATCH, name="constrained", sampling={**SAMPLING, "guided_json": SCHEMA})
 

@@ -1,4 +1,4 @@
-"""The servers in a benchmark: how each is started, and what its processes use."""
+"""Starts the servers that a benchmark compares, and tracks their memory and CPU use."""
 
 import os
 import shlex
@@ -24,7 +24,7 @@ _IDLE_SECONDS = 3
 
 
 class ContenderError(Exception):
-    """A server that cannot take part."""
+    """A server could not be started or reached."""
 
 
 @dataclass
@@ -32,13 +32,13 @@ class Contender:
     name: str
     endpoint: Endpoint
     process: psutil.Process | None = None
-    """None for a server that was given as a URL, of which only the speed is known."""
+    """None for a server given as a URL. Only its speed can be measured."""
     start_seconds: float | None = None
     peak_memory: int | None = None
     peak_anonymous: int | None = None
-    """Leaves out mapped files, where some servers keep their weights."""
+    """Excludes memory-mapped files, where some servers keep their weights."""
     idle_share: float | None = None
-    """Of one core."""
+    """CPU use while idle, as a fraction of one core."""
 
     def look_at_memory(self) -> None:
         resident = anonymous = 0
@@ -66,7 +66,7 @@ class Contender:
 
 
 def installed_peers(folder: Path) -> dict[str, str]:
-    """Each executable in the folder is a peer, which takes a port as its argument."""
+    """A command for each executable in the folder. Each starts a server on the port it is given."""
     programs = [p for p in sorted(folder.glob("*")) if p.is_file() and os.access(p, os.X_OK)]
     return {program.name: f"{shlex.quote(str(program))} {{port}}" for program in programs}
 
@@ -90,9 +90,9 @@ async def open_contender(name: str, source: str) -> AsyncIterator[Contender]:
         process = _start(name, source.replace("{port}", str(port)), log)
         try:
             contender = Contender(name, Endpoint(port), psutil.Process(process.pid))
-            if obstacle := await _wait_until_ready(contender, process):
+            if problem := await _wait_until_ready(contender, process):
                 log.seek(0)
-                raise ContenderError(f"{log.read()[-2000:]}{name} did not start: {obstacle}")
+                raise ContenderError(f"{log.read()[-2000:]}{name} did not start: {problem}")
             yield contender
         finally:
             kill_tree(process)
@@ -107,8 +107,8 @@ def _start(name: str, command: str, log: IO[str]) -> subprocess.Popen[bytes]:
 
 
 async def _wait_until_ready(contender: Contender, process: subprocess.Popen[bytes]) -> str | None:
-    """A server is ready when it has generated a token. If it never is, this returns why."""
-    began, obstacle = time.perf_counter(), "no answer"
+    """Wait until the server generates a token. Returns None, or the reason that it never did."""
+    began, problem = time.perf_counter(), "no answer"
     with trio.move_on_after(_START_SECONDS):
         while process.poll() is None:
             contender.look_at_memory()
@@ -118,17 +118,17 @@ async def _wait_until_ready(contender: Contender, process: subprocess.Popen[byte
             except RefusedError as error:
                 return str(error)
             except OSError as error:
-                obstacle = str(error)
+                problem = str(error)
                 await trio.sleep(0.2)
             else:
                 contender.endpoint, contender.start_seconds = endpoint, time.perf_counter() - began
                 return None
         return f"it exited with {process.returncode}"
-    return obstacle
+    return problem
 
 
 async def wait_until_quiet(seconds: float) -> None:
-    """A server may work on for clients who have left, and would slow the next one's run."""
+    """Wait for idle CPUs. A server may still be generating for clients that have disconnected."""
     with trio.move_on_after(seconds):
         while True:
             psutil.cpu_percent(percpu=True)

@@ -1,6 +1,6 @@
-"""The triton back end against its targets, on an 8B Llama shape with random weights.
+"""Benchmarks the triton backend against its targets, on a Llama 8B with random weights.
 
-`make gpu-check` runs this. It needs no network, and a GPU with 24 GB.
+`make gpu-check` runs this. It needs a GPU with 24 GB, and no network.
 """
 
 import argparse
@@ -58,7 +58,7 @@ REHEARSAL = {
 
 
 class Check:
-    """A rehearsal runs the same code, small and on the CPU. Its figures mean nothing."""
+    """The measurements. A rehearsal is a dry run on the CPU, whose results mean nothing."""
 
     def __init__(self, *, rehearsal: bool) -> None:
         self.on_gpu = not rehearsal
@@ -71,13 +71,14 @@ class Check:
         self.batch = Workload("batch", 64, 1, 64, tokens_out)
 
     def run(self) -> list[tuple[str, float, float, str]]:
-        """Each figure's name, its value, its target on an H100, and what it came from."""
+        """Each result's name, value, target on an H100, and underlying measurements."""
         bandwidth = self.bandwidth()
         ours, theirs = self.attention_seconds(4096 if self.on_gpu else 32)
         single, batch, busy = self.serve()
         generate = self.transformers_speed()
-        table = self.shape.vocabulary * self.shape.hidden  # a step reads only a row of it
-        rate = single * (self.shape.parameters - table) * self.dtype.itemsize
+        # A decode step reads every weight except the embedding table, of which it needs one row.
+        embedding = self.shape.vocabulary * self.shape.hidden
+        rate = single * (self.shape.parameters - embedding) * self.dtype.itemsize
         return [
             (
                 "batch-1 decode / memory bandwidth",
@@ -98,7 +99,7 @@ class Check:
         ]
 
     def seconds(self, work: Callable[[], object], repeats: int) -> float:
-        """For one call, after a first that warms up."""
+        """The mean time of a call, after one warm-up call."""
         wait = torch.cuda.synchronize if self.on_gpu else lambda: None
         work()
         wait()
@@ -109,12 +110,12 @@ class Check:
         return (time.perf_counter() - began) / (repeats if self.on_gpu else 1)
 
     def bandwidth(self) -> float:
-        """Of a large copy, counting the bytes read and the bytes written."""
+        """Bytes per second in a large device copy, counting both reads and writes."""
         source = torch.ones(2**29 if self.on_gpu else 2**10, device=self.device)
         return 2 * source.nbytes / self.seconds(partial(torch.empty_like(source).copy_, source), 20)
 
     def attention_seconds(self, tokens: int) -> tuple[float, float]:
-        """Ours and PyTorch's, for one causal prompt. They must also agree."""
+        """Time our kernel and PyTorch's on one causal prefill, and check that they agree."""
         shape = self.shape
         backend: Any = choose_backend("triton", self.device, "auto", None, 2)
         blocks = tokens // BLOCK_SIZE
@@ -127,7 +128,7 @@ class Check:
             attention, queries, cache, scale, None, buffers.inputs(bucket), backend.hardware
         )
 
-        # [1, heads, tokens, head_dim] each, with a key head for every head: its fastest form.
+        # [1, heads, tokens, head_dim] each. KV heads are repeated, as PyTorch is fastest that way.
         keys, values = (
             cache[-blocks:]
             .permute(1, 2, 0, 3, 4)
@@ -143,7 +144,7 @@ class Check:
         return self.seconds(ours, 50), self.seconds(theirs, 50)
 
     def serve(self) -> tuple[float, float, float]:
-        """Tokens a second for one stream and for 64, and how busy the 64 keep the GPU."""
+        """Tokens per second with one stream and with 64, and GPU utilization with 64."""
         torch.cuda.empty_cache()
         with tempfile.TemporaryDirectory() as folder:
             (Path(folder) / "config.json").write_text(json.dumps(self.config))
@@ -192,7 +193,7 @@ class Check:
 
 @contextmanager
 def utilization() -> Iterator[list[float]]:
-    """When the block exits, the list has the share of each moment in which a kernel ran."""
+    """When the block exits, the list holds GPU utilization from 0 to 1, sampled every 100 ms."""
     readings: list[float] = []
     gpu = f"--id=GPU-{torch.cuda.get_device_properties(0).uuid}"
     query = ["--query-gpu=utilization.gpu", "--format=csv,noheader,nounits", "--loop-ms=100"]

@@ -1,4 +1,4 @@
-"""Tercet over HTTP, beside transformers' `generate` and beside its own Python API.
+"""Compares Tercet over HTTP with transformers' `generate` and with Tercet's own Python API.
 
 Run it with nothing else running. Only ratios from one run mean anything.
 """
@@ -33,7 +33,7 @@ from bench.workloads import (
 from tercet_engine import Engine, Sampling, open_engine
 from tercet_engine.models.checkpoint import Checkpoint
 
-# Short prompts, so that nearly all the time goes to tokens, each of which the event loop must send.
+# Short prompts, so that nearly all the time is decode, where the event loop must send every token.
 STREAMS = Workload("64 streams", 64, 1, 8, 64)
 
 
@@ -44,7 +44,7 @@ async def in_process(engine: Engine, body: Mapping[str, Any]) -> Reply:
 
 
 async def with_transformers(model: Any, tokenizer: Any, load: Workload) -> float:
-    """The clients' requests go in as whole batches, which is the best case for `generate`."""
+    """Tokens per second with static batches of all clients, the best case for `generate`."""
     write, generated, began = random_words(tokenizer), 0, time.perf_counter()
     for _ in range(load.requests_each):
         batch = [write(load.tokens_in) for _ in range(load.clients)]
@@ -77,7 +77,7 @@ async def measure(options: argparse.Namespace, port: int) -> list[dict[str, Any]
         rows = []
         for workload, others in (SINGLE, peers), (BATCH, peers), (STREAMS, ["Python API"]):
             runs: dict[str, list[float]] = {name: [] for name in ("HTTP", *others)}
-            for _ in range(options.rounds):  # interleaved, so that noise falls on all alike
+            for _ in range(options.rounds):  # interleaved, so that noise affects all equally
                 for name, speeds in runs.items():
                     speeds.append(await contenders[name](workload))
                     print(f"{workload.name}, {name}: {speeds[-1]:.1f} tokens/s", flush=True)

@@ -1,4 +1,4 @@
-// The two loops that bound any server on this processor. They share no code with the kernels.
+// Microbenchmarks of memory bandwidth and peak FLOP/s. They share no code with the kernels.
 #include <stddef.h>
 #include <stdint.h>
 
@@ -15,7 +15,7 @@
 typedef float Floats __attribute__((vector_size(BYTES)));
 typedef uint64_t Words __attribute__((vector_size(BYTES)));
 
-// Reads `streams` equal parts side by side, and asks for each `lead` bytes ahead.
+// Reads `streams` equal parts of the buffer, interleaved, and prefetches `lead` bytes ahead in each.
 uint64_t read_memory(const char* data, size_t size, size_t streams, size_t lead) {
   Words sum = {0};
   const size_t part = size / streams;
@@ -28,8 +28,8 @@ uint64_t read_memory(const char* data, size_t size, size_t streams, size_t lead)
   return sum[0];
 }
 
-// Returns the floating-point operations done, with the fastest instruction that takes bfloat16 or
-// something wider.
+// Runs the fastest multiply-add of at least bfloat16 precision, and returns the number of
+// floating-point operations done.
 double multiply(size_t rounds, float seed) {
   Floats sums[SUMS], x = seed - (Floats){0};
   for (int i = 0; i < SUMS; ++i) sums[i] = x * (float)i;

@@ -1,6 +1,6 @@
-"""A workload's speed if every step, in bfloat16, ran as fast as this machine reads or multiplies.
+"""A roofline estimate: a workload's bfloat16 speed at this machine's peak bandwidth and FLOP/s.
 
-Prompts and decodes are counted as separate steps. A server could do somewhat better by mixing them.
+Prefill and decode are counted as separate steps. A server could do somewhat better by mixing them.
 """
 
 import ctypes
@@ -20,8 +20,9 @@ from tercet_engine.models.architecture import Architecture
 from tercet_kernels.cpu.memory import reserve
 
 _READ_BYTES = 2**30  # far more than any processor's cache
-_WAYS_TO_READ = [(1, 4096), (2, 2048), (4, 512), (8, 512)]  # processors differ in their best
-_BYTES_EACH = 2
+# (streams, prefetch distance). The fastest pattern depends on the processor.
+_READ_PATTERNS = [(1, 4096), (2, 2048), (4, 512), (8, 512)]
+_BFLOAT16_BYTES = 2
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,10 @@ class Limit:
         return cls(*map(statistics.median, zip(*map(astuple, limits), strict=True)))
 
     def speed(self, load: Workload, model: Architecture) -> float | None:
-        """All prompts go in one step, and all clients decode together. None if some leave."""
+        """Tokens per second, if all prompts are prefilled in one step and then decode together.
+
+        None for a workload with disconnects, or for the greedy one, where speculation can beat it.
+        """
         if load.leavers or load.sampling["temperature"] == 0:
             return None
         seconds, known = self._step(model, 1, 0, load.preamble, 0), load.preamble
@@ -49,20 +53,20 @@ class Limit:
     def _step(
         self, model: Architecture, sequences: int, known: int, rows: int, shared: int
     ) -> float:
-        """Seconds to read the weights and the cache once, or to multiply, whichever is longer."""
+        """The longer of two times: reading the weights and KV cache once, and the matmuls."""
         if not rows:
             return 0
         head = model.vocabulary * model.hidden
         layers = model.layer_parameters
         attention = 2 * model.layers * model.heads * model.head_dim * (known + rows / 2)
-        # Only a prompt's last token needs more of the last layer than its keys and values.
+        # In the last layer, every prompt token but the last needs only its keys and values.
         operations = (
             2 * sequences * ((rows - (rows - 1) / model.layers) * (layers + attention) + head)
         )
         cached = shared + sequences * (known - shared)
         values = layers + head + cached * 2 * model.layers * model.kv_heads * model.head_dim
         return max(
-            values * _BYTES_EACH / self.bytes_a_second, operations / self.operations_a_second
+            values * _BFLOAT16_BYTES / self.bytes_a_second, operations / self.operations_a_second
         )
 
 
@@ -85,15 +89,15 @@ class Gauge:
         memory = self._memory
         share = _READ_BYTES // self._cores // 4096 * 4096
 
-        def read(streams: int, lead: int) -> Callable[[int], float]:
+        def read(streams: int, prefetch: int) -> Callable[[int], float]:
             def part(core: int) -> float:
-                self._loops.read_memory(memory.data_ptr() + core * share, share, streams, lead)
+                self._loops.read_memory(memory.data_ptr() + core * share, share, streams, prefetch)
                 return share
 
             return part
 
         return Limit(
-            max(self._best_rate(read(*way)) for way in _WAYS_TO_READ),
+            max(self._best_rate(read(*pattern)) for pattern in _READ_PATTERNS),
             self._best_rate(lambda _: self._loops.multiply(20_000_000, 0.5)),
         )
 

@@ -1,7 +1,7 @@
-"""How far quantizing moves a model: its mean KL divergence from bfloat16, on real text.
+"""Measures quantization loss: the mean KL divergence from bfloat16, on real text.
 
-The method is that of llama.cpp's `llama-perplexity --kl-divergence`, so that the two compare: the
-text is cut into pieces of 512 tokens, and the second half of each is scored.
+The method matches llama.cpp's `llama-perplexity --kl-divergence`, so the results are comparable:
+the text is split into chunks of 512 tokens, and the second half of each is scored.
 """
 
 import argparse
@@ -24,18 +24,23 @@ from tercet_engine.models.weights.safetensors import Weights
 from tercet_kernels.interface import BLOCK_SIZE, Batch, Capacity, Span
 from tercet_kernels.selection import choose_backend
 
-PIECE = 512
+CHUNK_TOKENS = 512
 
 
 def scorer(model: str, backend_name: str, bits: int | None) -> Callable[[list[int]], torch.Tensor]:
-    """From tokens to the logprobs that follow each of their second half but the last."""
+    """Returns a function from tokens to next-token logprobs, over the second half of the tokens.
+
+    The last position is left out, as in llama.cpp.
+    """
     checkpoint = Checkpoint(model)
     backend = choose_backend(backend_name, "auto", "auto", "bfloat16", available_cores())
     shape = read_architecture(checkpoint.config)
-    decoder = load_decoder(shape, Weights(checkpoint.weight_files()), backend, PIECE, bits)
-    blocks = range(PIECE // BLOCK_SIZE)
+    decoder = load_decoder(shape, Weights(checkpoint.weight_files()), backend, CHUNK_TOKENS, bits)
+    blocks = range(CHUNK_TOKENS // BLOCK_SIZE)
     caches = [backend.cache(layer, len(blocks)) for layer in decoder.cache_shapes]
-    program = backend.record(lambda ops: decoder.forward(ops, caches), Capacity(*[PIECE] * 3))
+    program = backend.record(
+        lambda ops: decoder.forward(ops, caches), Capacity(*[CHUNK_TOKENS] * 3)
+    )
 
     def score(tokens: list[int]) -> torch.Tensor:
         scored = len(tokens) // 2
@@ -45,22 +50,24 @@ def scorer(model: str, backend_name: str, bits: int | None) -> Callable[[list[in
     return score
 
 
-def divergence(exact: torch.Tensor, rounded: torch.Tensor) -> float:
-    return float((exact.exp() * (exact - rounded)).sum(-1).mean())
+def divergence(exact: torch.Tensor, quantized: torch.Tensor) -> float:
+    return float((exact.exp() * (exact - quantized)).sum(-1).mean())
 
 
 def ours(model: str, backend: str, text: str, pieces: int) -> dict[str, float]:
     tokenizer = AutoTokenizer.from_pretrained(Checkpoint(model).folder)
     tokens = tokenizer.encode(text, verbose=False)
-    if len(tokens) < pieces * PIECE:
-        raise SystemExit(f"the text has {len(tokens)} tokens, and {pieces * PIECE} are needed")
+    if len(tokens) < pieces * CHUNK_TOKENS:
+        raise SystemExit(
+            f"the text has {len(tokens)} tokens, and {pieces * CHUNK_TOKENS} are needed"
+        )
     exact = scorer(model, backend, None)
-    rounded = {f"int{bits}": scorer(model, backend, bits) for bits in (8, 4)}
-    means = dict.fromkeys(rounded, 0.0)
-    for start in range(0, pieces * PIECE, PIECE):
-        piece = tokens[start : start + PIECE]
+    quantized = {f"int{bits}": scorer(model, backend, bits) for bits in (8, 4)}
+    means = dict.fromkeys(quantized, 0.0)
+    for start in range(0, pieces * CHUNK_TOKENS, CHUNK_TOKENS):
+        piece = tokens[start : start + CHUNK_TOKENS]
         expected = exact(piece)
-        for name, score in rounded.items():
+        for name, score in quantized.items():
             means[name] += divergence(expected, score(piece)) / pieces
     return means
 
@@ -69,7 +76,7 @@ def llama_cpp(program: Path, files: list[Path], text: str, pieces: int) -> dict[
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder) / "text").write_text(text)
         command = [program, "-f", path, "--kl-divergence-base", Path(folder) / "logits"]
-        command += ["-c", str(PIECE), "--chunks", str(pieces), "-t", str(available_cores())]
+        command += ["-c", str(CHUNK_TOKENS), "--chunks", str(pieces), "-t", str(available_cores())]
 
         def run(*arguments: str | Path) -> str:
             return subprocess.check_output(

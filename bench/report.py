@@ -1,4 +1,4 @@
-"""Turns a benchmark's runs into figures, and shows them as JSON, a table and a chart."""
+"""Summarizes a benchmark's runs, and writes the results as JSON, a table and a chart."""
 
 import json
 import statistics
@@ -20,7 +20,7 @@ Figures = dict[str, Any]
 def compare(
     runs: Mapping[str, Sequence[Run | str]], peers: Collection[str], limit: float | None
 ) -> dict[str, Figures]:
-    """One workload's figures, for each server. A string stands for a run that failed."""
+    """One workload's results for each server. A failed run is given as its error message."""
     servers = {name: _figures(its_runs) for name, its_runs in runs.items()}
     speeds = {name: servers[name].get("tokens_a_second", 0) for name in peers}
     best = max(speeds, key=speeds.__getitem__) if any(speeds.values()) else None

@@ -1,6 +1,7 @@
-"""A bounded chaos run against a real server on loopback. It exits with 1 if a promise is broken.
+"""A bounded chaos run against a real server on loopback. It exits with 1 if a guarantee fails.
 
-Patient clients share the server with clients that hang up, reset, stall and send nonsense.
+Normal ("patient") clients share the server with clients that disconnect, reset the connection, stop
+reading, or send invalid input.
 """
 
 import argparse
@@ -43,7 +44,7 @@ KINDS = {
 }
 ENDLESS = {"max_tokens": 30_000, "ignore_eos": True}
 BAD_FIELDS = [{"n": 0}, {"messages": []}, {"logit_bias": {"99999": 1}}, {"stop": 5}, {"model": "x"}]
-COSTLY_FIELDS = [  # within the limits or just past them, and as much work as they can be
+COSTLY_FIELDS = [  # the most expensive requests, within the limits or just past them
     {
         "stop": [f"{'e' * 1000}{n}" for n in range(256)],
         "logit_bias": {"71": 100},
@@ -69,8 +70,8 @@ class Soak:
 
     async def run(self, requests: int, clients: int) -> dict[str, Any]:
         self._alone = [await ending(self._port, "whole", body) for body in self._bodies]
-        # Python keeps the memory of its busiest moment, when costly requests meet amid the rest.
-        # That is too rare to be sure of coming up in the warm-up.
+        # Python retains its peak memory, which comes when several costly requests overlap. That is
+        # rare, so the warm-up forces it, or it could later be mistaken for a leak.
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._chaos, requests // 4, clients)
             for fields in COSTLY_FIELDS * 2:
@@ -158,13 +159,13 @@ class Soak:
                         await stream.send_all(opening.encode() + pick.randbytes(200))
 
     async def _at_rest(self) -> tuple[int, int]:
-        """Memory and file descriptors, once all that was left has been cleared away."""
+        """Resident memory and open file descriptors, once the server has gone idle."""
         process = psutil.Process(self._server.process.pid)
-        with trio.move_on_after(20) as patience:
+        with trio.move_on_after(20) as timeout:
             await metrics_reach(self._port, idle)
             while len(process.net_connections("tcp")) > 1:  # noqa: ASYNC110 (another process)
                 await trio.sleep(0.05)
-        self._expect(not patience.cancelled_caught, "blocks, requests or sockets are still held")
+        self._expect(not timeout.cancelled_caught, "blocks, requests or sockets are still held")
         await trio.sleep(1.5)  # an idle server collects its garbage within this time
         return process.memory_info().rss, process.num_fds()
 
@@ -174,9 +175,9 @@ class Soak:
 
 
 async def steps_after_hang_up(port: int, reset: bool) -> int:
-    """Steps from the last token that a client read to the moment that its blocks were free."""
+    """Disconnect, and count the steps from the last token read until the KV blocks are free."""
     before = await metrics_reach(port, idle)
-    # Wide, so that a step is long beside the time that a token takes to arrive.
+    # A large `n` makes a step much longer than the time that a token takes to reach the client.
     body = {"prompt": "Once", "n": 64, "stream": True, "return_token_ids": True, "ignore_eos": True}
     async with open_request(port, "/v1/completions", body) as response:
         steps_read = 0
@@ -198,9 +199,9 @@ def main() -> None:
     parser.add_argument("--real-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     options = parser.parse_args()
 
-    # Tight, so that requests also queue, get preempted and get dropped.
+    # Tight limits, so that requests also queue, get preempted and get dropped.
     flags = ["--stall-timeout", "3", "--kv-cache-tokens", "2048", "--max-running", "12"]
-    # Left to itself glibc keeps large freed buffers, by tens of MiB either way, which hides a leak.
+    # By default glibc retains large freed buffers. That varies by tens of MiB, and hides a leak.
     variables = {"MALLOC_MMAP_THRESHOLD_": str(2**17), "MALLOC_TRIM_THRESHOLD_": str(2**17)}
     with (
         tempfile.TemporaryDirectory() as folder,

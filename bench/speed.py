@@ -1,4 +1,4 @@
-"""Tercet beside other servers, over HTTP, and beside the limit of the machine.
+"""Compares Tercet with other servers ("peers") over HTTP, and with the machine's roofline limit.
 
 Run it with `make bench`, and with nothing else running. Only ratios from one run mean anything.
 """
@@ -40,7 +40,7 @@ WORKLOADS = {workload.name: workload for workload in [*STANDARD, COPY]}
 async def attempt(
     contender: Contender, load: Workload, write: Writer, options: argparse.Namespace
 ) -> Run | str:
-    """A run, or why it failed. One server's failure should not cost the others' figures."""
+    """Returns the run, or why it failed, so that one failure does not end the benchmark."""
 
     async def watch_memory() -> None:
         while True:
@@ -76,12 +76,12 @@ async def measure(
     readings: dict[str, list[Limit]] = {name: [] for name in runs}
     for round_number in range(options.rounds):
         for name in runs:
-            # Interleaved, and in turning order, so that noise falls on all alike.
+            # Interleaved, and reversed every other round, so that noise affects all equally.
             for contender in contenders[:: -1 if round_number % 2 else 1]:
                 if any(isinstance(earlier, str) for earlier in runs[name][contender.name]):
-                    continue  # it would only take the whole timeout again
+                    continue  # it has failed before, and would probably time out again
                 await wait_until_quiet(options.settle)
-                readings[name].append(gauge.measure())  # on a shared host, it keeps changing
+                readings[name].append(gauge.measure())  # a shared host's speed keeps changing
                 write = WORKLOADS[name].writer(tokenizer)
                 outcome = await attempt(contender, WORKLOADS[name], write, options)
                 runs[name][contender.name].append(outcome)
@@ -112,7 +112,7 @@ async def measure(
 async def run(options: argparse.Namespace) -> dict[str, Any]:
     serve = f"{shlex.join([*SERVE, options.model])} --port {{port}}"
     ours = {f"tercet {flags}".strip(): f"{serve} {flags}" for flags in options.tercet or [""]}
-    # The installed peers serve the default model, so they are no match for another.
+    # The installed peers serve the default model, so they cannot be compared on any other.
     peers = dict(options.peer or [])
     if options.peer is None and options.model == DEFAULT_MODEL:
         peers = installed_peers(options.peers_folder)

@@ -86,7 +86,7 @@ def _weights(config: dict[str, Any], seed: int) -> dict[str, torch.Tensor]:
         layer = f"model.layers.{index}"
         add(f"{layer}.input_layernorm.weight", hidden, spread=0.2, mean=1)
         add(f"{layer}.post_attention_layernorm.weight", hidden, spread=0.2, mean=1)
-        # Sharp attention: with the usual small weights it is flat, and hides a wrong position.
+        # With the usual small weights attention is nearly uniform, which hides position bugs.
         linear(f"{layer}.self_attn.q_proj", queries, hidden, in_attention, gain=1.5)
         linear(f"{layer}.self_attn.k_proj", keys, hidden, in_attention, gain=1.5)
         linear(f"{layer}.self_attn.v_proj", keys, hidden, in_attention)

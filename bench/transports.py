@@ -1,4 +1,4 @@
-"""A chat request over each transport: streamed, whole, and on a WebSocket."""
+"""Sends a chat request over each transport: streaming, non-streaming ("whole") and WebSocket."""
 
 import json
 from collections.abc import AsyncIterator
@@ -44,7 +44,7 @@ class Socket:
 
 @asynccontextmanager
 async def open_socket(port: int, path: str = SOCKET, **options: Any) -> AsyncIterator[Socket]:
-    # The stream is ours to close: trio-websocket leaves it open if the server closes first.
+    # Close the stream here, because trio-websocket leaves it open if the server closes first.
     async with await connect(port) as stream, trio.open_nursery() as nursery:
         wrap = trio_websocket.wrap_client_stream
         yield Socket(await wrap(nursery, stream, "localhost", path, **options))
@@ -65,7 +65,7 @@ def frame(payload: bytes, opcode: int = 1) -> bytes:
 async def pending(
     port: int, transport: str, body: Any, *, small_window: bool = False
 ) -> AsyncIterator[trio.SocketStream]:
-    """Send a chat request, read nothing, and hang up when the block exits. Yields the socket."""
+    """Send a chat request, read nothing, and disconnect when the block exits. Yields the socket."""
     if transport == "websocket":
         opening = open_request(port, SOCKET, None, HANDSHAKE, small_window=small_window)
     else:
@@ -80,7 +80,7 @@ async def pending(
 
 
 async def ending(port: int, transport: str, body: Any) -> tuple[str, Any]:
-    """A request's text, and then its `stop_reason` or its error's code."""
+    """Run a chat request to its end. Returns its text, and its `stop_reason` or error code."""
     if transport == "websocket":
         async with open_socket(port) as socket:
             await socket.send("a", body)

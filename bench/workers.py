@@ -1,4 +1,4 @@
-"""What workers cost, how long a recovery takes, and how two models share the cores."""
+"""Measures a worker process's overhead, crash recovery time, and two models sharing the cores."""
 
 import argparse
 import statistics
@@ -35,21 +35,22 @@ def kill_a_worker() -> None:
     psutil.Process().children()[0].kill()
 
 
-async def one_round(here: Engine, twin: Engine, isolated: Engine) -> dict[str, float]:
-    alone, apart = await seconds(partial(reply, here)), await seconds(partial(reply, isolated))
-    both = await seconds(partial(reply, here), partial(reply, twin))
-    disturbed = await seconds(partial(reply, isolated, kill_a_worker))
+async def one_round(in_process: Engine, second_model: Engine, isolated: Engine) -> dict[str, float]:
+    in_process_seconds = await seconds(partial(reply, in_process))
+    isolated_seconds = await seconds(partial(reply, isolated))
+    both_seconds = await seconds(partial(reply, in_process), partial(reply, second_model))
+    killed_seconds = await seconds(partial(reply, isolated, kill_a_worker))
     return {
-        "speed with --isolate, to that without": alone / apart,
-        "speed of two models at once, to that of one": 2 * alone / both,
-        "seconds that a killed worker costs a stream": disturbed - apart,
+        "speed with --isolate, to that without": in_process_seconds / isolated_seconds,
+        "speed of two models at once, to that of one": 2 * in_process_seconds / both_seconds,
+        "seconds that a killed worker costs a stream": killed_seconds - isolated_seconds,
     }
 
 
 async def main(model: str, rounds: int) -> None:
     opened = partial(open_engine, model, kv_cache_tokens=4096)
-    async with opened() as here, opened() as twin, opened(isolate=True) as isolated:
-        results = [await one_round(here, twin, isolated) for _ in range(rounds)]
+    async with opened() as in_process, opened() as second_model, opened(isolate=True) as isolated:
+        results = [await one_round(in_process, second_model, isolated) for _ in range(rounds)]
     for name in results[0]:
         values = [result[name] for result in results]
         print(f"{name}: {statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})")

@@ -1,4 +1,4 @@
-"""The loads that are measured, and their prompts."""
+"""The benchmark's workloads, and their prompts."""
 
 import random
 import time
@@ -18,27 +18,27 @@ night point home water room mother area money story fact month right study book 
 business side kind head house service friend father power hour game line end member law car city
 name team minute idea body back parent face level office door health person art war history party
 """.split()  # noqa: SIM905
-_LEAVERS_APART = 0.15
+_SECONDS_BETWEEN_LEAVERS = 0.15
 
 
 @dataclass
 class Reply:
     sent: float = field(default_factory=time.perf_counter)
     arrivals: list[float] = field(default_factory=list)
-    """When each piece of text came."""
+    """When each chunk of text arrived."""
     text: str = ""
     prompt_tokens: int = 0
     tokens: int = 0
 
 
 Complete = Callable[[Mapping[str, Any]], Awaitable[Reply]]
-"""Answers the body of a request to `/v1/completions`."""
+"""Runs one `/v1/completions` request, given its body."""
 Writer = Callable[[int], Any]
-"""Makes a prompt of so many tokens."""
+"""Makes a prompt with the given number of tokens."""
 
 
 def random_words(tokenizer: Any) -> Writer:
-    """Its prompts are new each time, so that no cache helps."""
+    """Every prompt is different, so that prefix caching cannot help."""
 
     def write(tokens: int) -> str:
         text = "".join(f" {word}" for word in random.choices(_WORDS, k=tokens))
@@ -48,7 +48,7 @@ def random_words(tokenizer: Any) -> Writer:
 
 
 def copying_task(tokenizer: Any) -> Writer:
-    """Asks for a passage of real text again, with one word changed throughout."""
+    """Prompts that ask the model to copy a passage of real text, with one word changed."""
     licence = " ".join((Path(__file__).parent.parent / "LICENSE").read_text().split())
     token_ids = tokenizer.encode(licence[licence.index("2. Grant") :][:4000])
 
@@ -80,14 +80,14 @@ class Workload:
     tokens_in: int
     tokens_out: int
     preamble: int = 0
-    """If there is one, all clients share it, and each request continues its client's last."""
+    """Tokens in a prefix that all clients share. If set, each client's requests are multi-turn."""
     leavers: int = 0
-    """More clients, who ask for much and hang up within a second. Their tokens do not count."""
+    """Extra clients that disconnect within a second. Their tokens are not counted."""
     writer: Callable[[Any], Writer] = random_words
     sampling: Mapping[str, Any] = field(default_factory=SAMPLING.copy)
 
     async def run(self, complete: Complete, write: Writer) -> Run:
-        """With one token out, the prompts' tokens are what is counted."""
+        """Counts output tokens, or prompt tokens for a prefill workload (`tokens_out` of 1)."""
         replies: list[Reply] = []
 
         def body(prompt: Any, tokens: int, stream: bool = True) -> dict[str, Any]:
@@ -103,7 +103,7 @@ class Workload:
                 history = history and prompt + reply.text
 
         async def leave(index: int, prompt: Any) -> None:
-            await trio.sleep(index * _LEAVERS_APART)
+            await trio.sleep(index * _SECONDS_BETWEEN_LEAVERS)
             with trio.move_on_after(random.Random(index).uniform(0.2, 1)):
                 await complete(body(prompt, 1000, stream=index % 2 == 0))
 

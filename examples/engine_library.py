@@ -1,4 +1,4 @@
-"""The engine with no server: two replies at once, one of them cut off by a timeout.
+"""Use the engine without a server: two concurrent requests, one of them cancelled by a timeout.
 
 python examples/engine_library.py [MODEL]
 """
@@ -16,7 +16,7 @@ async def answer(engine: Engine, question: str) -> None:
         print("".join([piece.text async for piece in stream]))
 
 
-async def ramble(engine: Engine, seconds: float) -> None:
+async def generate_until_timeout(engine: Engine, seconds: float) -> None:
     with trio.move_on_after(seconds):
         async with engine.generate("The sky is", Sampling(ignore_eos=True)) as stream:
             async for _ in stream:
@@ -28,7 +28,7 @@ async def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     async with open_engine(model) as engine:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(answer, engine, "What is the capital of France?")
-            nursery.start_soon(ramble, engine, 2)
+            nursery.start_soon(generate_until_timeout, engine, 2)
         print(f"KV blocks still held: {engine.statistics().blocks_held}")
 
 

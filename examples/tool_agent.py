@@ -40,10 +40,10 @@ def main(
 ) -> None:
     client = openai.OpenAI(base_url=url, api_key="unused")
     model = client.models.list().data[0].id
-    # These are strict, so the server makes sure that the arguments fit their class.
+    # These tools are `strict`, so the server constrains the arguments to each class's schema.
     tools = [openai.pydantic_function_tool(tool, name=name) for name, tool in TOOLS.items()]
     messages = [{"role": "user", "content": question}]
-    # It has to look something up first, and has to answer in the end.
+    # Force a tool call on the first turn, and a text answer on the last.
     for choice in "required", "auto", "auto", "none":
         reply = client.chat.completions.create(
             model=model,
