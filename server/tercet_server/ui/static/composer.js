@@ -1,10 +1,10 @@
-// Where a message is written: its text, its images, and the button that sends or stops.
+// The message box: its text, its attached images, and the Send/Stop button.
 
 import { button, byId, element, setText } from "./dom.js";
 import { tabValue } from "./storage.js";
 
-const LONGEST_SIDE = 1536; // a photograph would fill the browser's storage, and the request
-const IME_KEY = 229; // Safari ends a composition before it reports the Enter that did so
+const LONGEST_SIDE = 1536; // pixels; a full-size photo would fill localStorage and the request size limit
+const IME_KEY = 229; // Safari clears isComposing before it reports the Enter that confirmed the IME input
 
 /** `on` has `send(text, images)`, `stop()` and `warn(text)`. */
 export class Composer {
@@ -13,7 +13,7 @@ export class Composer {
   #draft = tabValue("tercet.draft");
   #images = [];
   #busy = false;
-  #sees = false;
+  #acceptsImages = false;
 
   constructor(on) {
     this.#on = on;
@@ -22,10 +22,10 @@ export class Composer {
       event.preventDefault();
       if (this.#busy) on.stop();
       else this.#send();
-      // Left on the button, the next space would press it. On a phone this would raise the keyboard.
+      // Move focus off the button, or Space would press it again. Skip touch screens, where that opens the keyboard.
       if (!matchMedia("(pointer: coarse)").matches) this.focus();
     };
-    // The second half of a double click would land on the button that has taken its place.
+    // Ignore a double click's second click: by then Send has turned into Stop, or the reverse.
     byId("submit").onclick = (event) => void (event.detail === 2 && event.preventDefault());
     this.#text.oninput = () => this.#edited();
     this.#text.onkeydown = (event) => {
@@ -41,7 +41,7 @@ export class Composer {
       this.#attach([...target.files]);
       target.value = "";
     };
-    // A word processor copies a picture of its text beside the text.
+    // Prefer pasted text: word processors also put an image of the text on the clipboard.
     this.#text.onpaste = ({ clipboardData: data }) => void (data.getData("text") || this.#attach([...data.files]));
     const forFiles = (action) => (event) => {
       if (!event.dataTransfer.types.includes("Files")) return;
@@ -52,15 +52,15 @@ export class Composer {
     document.ondrop = forFiles((files) => this.#attach(files));
   }
 
-  draw(busy, sees) {
+  draw(busy, acceptsImages) {
     this.#busy = busy;
-    this.#sees = sees;
+    this.#acceptsImages = acceptsImages;
     setText(byId("submit"), busy ? "Stop" : "Send");
     byId("submit").classList.toggle("stop", busy);
-    byId("attach").hidden = !sees;
+    byId("attach").hidden = !acceptsImages;
   }
 
-  /** Puts these before whatever is there. */
+  /** Prepends the text and images to the current draft. */
   fill(text, images) {
     this.#text.value = [text, this.#text.value].filter(Boolean).join("\n\n");
     this.#setImages([...images, ...this.#images]);
@@ -87,7 +87,7 @@ export class Composer {
   }
 
   async #attach(files) {
-    if (files.length && !this.#sees) return this.#on.warn("This model takes no images.");
+    if (files.length && !this.#acceptsImages) return this.#on.warn("This model takes no images.");
     for (const file of files) {
       try {
         const image = await shrink(file);
@@ -111,7 +111,7 @@ export class Composer {
   }
 }
 
-/** As a data URL: upright, on white, and no larger than a model can use. */
+/** Returns a JPEG data URL: EXIF-rotated, on a white background, and scaled down to LONGEST_SIDE. */
 async function shrink(file) {
   const bitmap = await createImageBitmap(file);
   const scale = Math.min(1, LONGEST_SIDE / Math.max(bitmap.width, bitmap.height));

@@ -1,4 +1,4 @@
-// The turns of a chat, and the one reply that is being written. It knows nothing of the DOM.
+// The chat's state: its turns, and the one reply being generated. This module does not touch the DOM.
 //
 // A turn is { id, text, images, forgotten, reply }, and a reply is { text, reasoning, end, ... }.
 // A reply is live until it has an `end`: a finish reason, or "error".
@@ -12,7 +12,7 @@ export class Conversation {
   #server;
   #on;
   #live = null;
-  #stopped = null; // its `done` may still bring the count of its tokens
+  #stopped = null; // the last cancelled reply, whose `done` message may still arrive with its token count
   #ids = 0;
   #savedAt = 0;
 
@@ -55,7 +55,7 @@ export class Conversation {
     this.save();
   }
 
-  /** Leaves the older half of the turns out of the prompt, for the last one's sake, and tries again. */
+  /** Drops the older half of the turns from the prompt, so that the last one fits the context, and retries. */
   forget() {
     const earlier = this.#history().slice(0, -1);
     for (const turn of earlier.slice(0, Math.ceil(earlier.length / 2))) turn.forgotten = this.chat.turns.at(-1).id ?? true;
@@ -69,7 +69,7 @@ export class Conversation {
     return last;
   }
 
-  /** Returns the turns that it had. */
+  /** Returns the removed turns, for Undo. */
   clear() {
     this.stop();
     const turns = this.chat.turns.splice(0);
@@ -82,7 +82,7 @@ export class Conversation {
     this.save();
   }
 
-  /** The page does not wait for the server, which may be in a long step. */
+  /** Ends the reply at once, without waiting for the server, which may be in a long step. */
   stop() {
     if (!this.#live) return;
     this.#server.send({ type: "cancel", id: this.#live.id });
@@ -90,15 +90,15 @@ export class Conversation {
     this.#end({ end: "cancelled" });
   }
 
-  /** Sends the reply's request, if it is still waiting for that. */
-  dispatch(model, sees) {
+  /** Sends the live reply's request, unless it has been sent or the socket is not open. */
+  dispatch(model, acceptsImages) {
     if (!this.#live || this.#live.sentAt || !this.#server.connected) return;
     const { system = "", ...sampling } = this.chat.settings;
     const turns = this.#history(this.#live.turn);
     const messages = [];
     for (const { text, images, reply } of turns) {
-      const parts = sees ? images.map((url) => ({ type: "image_url", image_url: { url } })) : [];
-      // After a reply that was stopped before it began, the next message joins the last.
+      const parts = acceptsImages ? images.map((url) => ({ type: "image_url", image_url: { url } })) : [];
+      // If a reply was stopped while empty, merge the user messages around it, so that roles alternate.
       if (messages.at(-1)?.role !== "user") messages.push({ role: "user", content: [] });
       messages.at(-1).content.push(...parts, { type: "text", text });
       if (reply.text) messages.push({ role: "assistant", content: reply.text });
@@ -107,7 +107,7 @@ export class Conversation {
     const numbers = Object.entries(sampling).filter(([, value]) => value !== "").map(([name, value]) => [name, +value]);
     this.#server.send({ ...Object.fromEntries(numbers), type: "chat", id: this.#live.id, model, messages });
     this.#live.sentAt = performance.now();
-    Object.assign(this.#live.reply, { model, blind: !sees && turns.some((turn) => turn.images.length) });
+    Object.assign(this.#live.reply, { model, blind: !acceptsImages && turns.some((turn) => turn.images.length) });
   }
 
   receive(message) {
@@ -115,7 +115,7 @@ export class Conversation {
       Object.assign(this.#stopped.reply, speedOf(this.#stopped, message.usage));
       this.save();
     }
-    // An error with no id is about a message that the server could not even read.
+    // An error with no id means that the server could not parse our message, so it applies to the live reply.
     if (!this.#live || (message.id ?? this.#live.id) !== this.#live.id) return;
     if (message.type === "error") return this.#end({ end: "error", error: message.error });
     if (message.type === "done") {
@@ -147,24 +147,24 @@ export class Conversation {
   #end(ending) {
     const { turn, before } = this.#live;
     const reply = Object.assign(this.#live.reply, ending);
-    // A second try that came to nothing does not cost the first.
+    // If regenerating produced no text, keep the previous reply.
     if (!reply.text && before?.text) turn.reply = { ...before, error: reply.error };
     this.#live = null;
     this.save();
     this.#on.end(reply);
   }
 
-  /** A turn that was refused is left out, or it would be refused in every later prompt too. */
+  /** The turns to send. A rejected turn is left out, or every later prompt would be rejected too. */
   #history(last = this.chat.turns.at(-1)) {
     const turns = this.chat.turns.slice(0, this.chat.turns.indexOf(last) + 1);
     return turns.filter((turn) => turn === last || !(turn.forgotten || (turn.reply.error && !turn.reply.text)));
   }
 
-  /** Takes what is stored, which another tab may have written, but for the turn that is live here. */
+  /** Loads the saved chat, which another tab may have changed, but keeps this tab's live turn. */
   #restore() {
     const [chat, live] = [storage.load(), this.#live?.turn];
     for (const { reply } of chat.turns) reply.end ??= "interrupted";
-    // A turn that is the same stays the same object, and so is not drawn again.
+    // Unchanged turns keep their object identity, so that they are not redrawn.
     const known = new Map(this.chat.turns.map((turn) => [JSON.stringify(turn), turn]));
     chat.turns = chat.turns.map((turn) => (live && turn.id === live.id ? live : (known.get(JSON.stringify(turn)) ?? turn)));
     if (live && !chat.turns.includes(live)) chat.turns.push(live);
@@ -174,7 +174,7 @@ export class Conversation {
 
 function speedOf({ sentAt, firstAt }, { completion_tokens: tokens }) {
   if (!firstAt || !tokens) return {};
-  // The first token's time is mostly the prompt's, unless it is the only one.
+  // Time to first token is mostly prefill, so the rate excludes it, unless there is only one token.
   const seconds = Math.max(performance.now() - (tokens > 1 ? firstAt : sentAt), 1) / 1000;
   return { tokens, rate: Math.max(tokens - 1, 1) / seconds, wait: (firstAt - sentAt) / 1000 };
 }

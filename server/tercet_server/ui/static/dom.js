@@ -1,4 +1,4 @@
-// Builds elements. A string is only ever a text node.
+// DOM helpers. Strings always become text nodes, and are never parsed as HTML.
 
 export const byId = (id) => document.getElementById(id);
 
@@ -11,7 +11,7 @@ export function element(tag, properties = {}, ...children) {
 export const button = (label, onclick, properties = {}) =>
   element("button", { type: "button", onclick, ...properties }, label);
 
-/** Leaves equal text alone, which keeps a selection, and keeps a screen reader from repeating it. */
+/** Skips unchanged text, which preserves the selection and stops a screen reader from repeating it. */
 export function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;
 }
@@ -21,7 +21,7 @@ export function copyButton(text) {
     try {
       await navigator.clipboard.writeText(text());
     } catch {
-      copyBySelecting(text()); // a page on plain HTTP has no clipboard, unless it is on localhost
+      copyBySelecting(text()); // the Clipboard API needs HTTPS or localhost
       copy.focus();
     }
     copy.textContent = "Copied";

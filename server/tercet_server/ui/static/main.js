@@ -1,4 +1,4 @@
-// Ties the page's parts together.
+// The entry point: connects the conversation and the server to the views.
 
 import { Composer } from "./composer.js";
 import { Conversation } from "./conversation.js";
@@ -18,9 +18,9 @@ const BANNERS = {
 };
 
 const apiKey = tabValue("tercet.api-key");
-let status = null; // the server's, while it can be reached
+let status = null; // the latest /ui/status, or null while the server is unreachable
 let dropped = false;
-let redraw = null; // a timer
+let redraw = null; // the timer for the next transcript redraw
 let drawingMs = 0;
 let cleared = []; // the turns that Undo brings back
 
@@ -65,17 +65,17 @@ const composer = new Composer({
   warn: notify,
 });
 
-// The button that was pressed is about to go, so the focus needs somewhere else to be.
-const thenWrite = (action) => () => {
+// These actions remove the button that was pressed, so move the focus to the message box.
+const thenFocusComposer = (action) => () => {
   action();
   composer.focus();
 };
 
 const transcript = new Transcript({
-  regenerate: thenWrite(() => conversation.regenerate()),
-  forget: thenWrite(() => conversation.forget()),
-  clear: thenWrite(startOver),
-  edit: thenWrite(() => {
+  regenerate: thenFocusComposer(() => conversation.regenerate()),
+  forget: thenFocusComposer(() => conversation.forget()),
+  clear: thenFocusComposer(startOver),
+  edit: thenFocusComposer(() => {
     const { text, images } = conversation.takeBack();
     composer.fill(text, images);
   }),
@@ -83,7 +83,7 @@ const transcript = new Transcript({
 const panel = new Panel();
 const requests = new Requests();
 
-/** The models that can chat, or may turn out to, once for each of their names. */
+/** The model picker's entries: one per name (base or LoRA adapter) of each chat model or model not yet loaded. */
 function choices() {
   const models = (status?.models ?? []).filter((model) => model.capabilities?.includes("chat") ?? true);
   const working = models.filter((model) => model.state !== "failed");
@@ -93,13 +93,13 @@ function choices() {
 function update() {
   const offered = choices();
   const { name, model } = offered.find((each) => each.name === conversation.chat.model) ?? offered[0] ?? {};
-  const sees = Boolean(model?.capabilities?.includes("images"));
-  if (status && model?.state !== "loading") conversation.dispatch(name, sees);
-  composer.draw(conversation.busy, sees);
+  const acceptsImages = Boolean(model?.capabilities?.includes("images"));
+  if (status && model?.state !== "loading") conversation.dispatch(name, acceptsImages);
+  composer.draw(conversation.busy, acceptsImages);
   panel.draw(model ?? status?.models[0], status ? "no model" : dropped ? "offline" : "connecting");
   if (status) drawPicker(offered.map((each) => each.name), name);
   setText(byId("connection"), banner(model));
-  // Tokens can come faster than they are drawn, and drawing must leave time for a click on Stop.
+  // Throttle redraws while streaming, so that the page stays responsive to a click on Stop.
   if (conversation.streaming) redraw ??= setTimeout(drawTranscript, FRAME_MS + 3 * drawingMs);
   else drawTranscript();
 }
@@ -122,7 +122,7 @@ function drawPicker(names, chosen) {
   const picker = byId("model");
   if (picker.value && chosen && !names.includes(picker.value)) notify(`${picker.value} has gone. Replies now come from ${chosen}.`);
   if ([...picker.options].map((option) => option.value).join("\n") !== names.join("\n")) {
-    // A phone has room only for the part that tells them apart.
+    // On a phone, show only the last part of each id, if those are unique.
     const short = names.map((name) => name.split("/").findLast(Boolean));
     const labels = innerWidth < PHONE_PIXELS && new Set(short).size === names.length ? short : names;
     picker.replaceChildren(...names.map((name, index) => new Option(labels[index], name)));
@@ -170,11 +170,11 @@ byId("model").onchange = ({ target }) => {
   conversation.chat.model = target.value;
   conversation.save();
 };
-byId("undo").onclick = thenWrite(() => {
+byId("undo").onclick = thenFocusComposer(() => {
   conversation.putBack(cleared.splice(0));
   byId("cleared").hidden = true;
 });
-byId("new-chat").onclick = thenWrite(startOver);
+byId("new-chat").onclick = thenFocusComposer(startOver);
 byId("toggle-panel").onclick = ({ target }) => (target.ariaExpanded = document.body.classList.toggle("panel-open"));
 
 update();

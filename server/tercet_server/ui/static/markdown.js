@@ -1,5 +1,5 @@
-// The Markdown that models write, as DOM nodes. HTML stays text, and no image is ever loaded.
-// Depth and spans are bounded, so that no reply can make the page hang.
+// Renders model output from Markdown to DOM nodes. HTML stays text, and no image is ever loaded.
+// Nesting depth and span lengths are bounded, so that no reply can make the page hang.
 
 import { copyButton, element } from "./dom.js";
 
@@ -7,14 +7,14 @@ const MAX_DEPTH = 8;
 const FENCE = /^( *)(`{3,}(?!.*`)|~{3,}) *(\S*)/;
 const HEADING = /^ {0,3}(#{1,6}) +(.*)/;
 const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
-const LATE_FENCE = /^([^`]*:) *(```\w*) *$/; // models open one at the end of a sentence
+const LATE_FENCE = /^([^`]*:) *(```\w*) *$/; // models sometimes open a code fence at the end of a sentence
 const FORMULA = /^ *(\\\[|\$\$) *$/;
 const UNDERLINE = /^={3,} *$/;
 const QUOTE = /^ {0,3}> ?/;
 const ITEM = /^( *)([-*+]|\d{1,9}[.)]) +/;
 const ALIGNMENT = /^:?-+:?$/;
 
-/** Draws into `parent`, and keeps the blocks that have not changed since it last did. */
+/** Renders into `parent`, reusing the blocks that have not changed since the last call. */
 export function drawMarkdown(parent, text) {
   const blocks = split(text.split(/\r\n?|\n/), 0);
   while (parent.children.length > blocks.length) parent.lastChild.remove();
@@ -24,7 +24,7 @@ export function drawMarkdown(parent, text) {
   }
 }
 
-/** Makes `node` like `fresh` in place where it can, so that a click or a selection outlasts a delta. */
+/** Updates `node` to match `fresh`, in place where possible, so that clicks and selections survive streaming. */
 function patch(node, fresh) {
   if (node.nodeName === "BUTTON" && fresh.nodeName === "BUTTON") return node;
   if (node instanceof Text && fresh instanceof Text && fresh.data.startsWith(node.data)) {
@@ -41,9 +41,9 @@ function patch(node, fresh) {
   return node;
 }
 
-// Each reader takes the lines and a place. If its kind of block starts there, it gives the place
-// after that block, and a function that builds it.
-const READERS = [fenced, formula, heading, rule, quote, list, table, indented];
+// Each parser takes the lines and an index. If its kind of block starts there, it returns the index
+// after that block, and a function that builds the block's element.
+const BLOCK_PARSERS = [fenced, formula, heading, rule, quote, list, table, indented];
 
 function split(lines, depth) {
   const blocks = [];
@@ -53,7 +53,7 @@ function split(lines, depth) {
       continue;
     }
     let found = null;
-    for (const reader of depth < MAX_DEPTH ? READERS : []) found ??= reader(lines, at, depth);
+    for (const parse of depth < MAX_DEPTH ? BLOCK_PARSERS : []) found ??= parse(lines, at, depth);
     const [end, build] = found ?? paragraph(lines, at);
     blocks.push({ source: lines.slice(at, end).join("\n"), build });
     at = end;
@@ -74,7 +74,7 @@ function runOf(lines, from, belongs) {
 function fenced(lines, at) {
   const [, indent, fence, language] = FENCE.exec(lines[at]) ?? [];
   if (!fence) return null;
-  // A document in Markdown has blocks of its own, which models do not fence any differently.
+  // Models nest code blocks inside a "markdown" block with the same fence length, so track the nesting.
   const nests = ["markdown", "md"].includes(language);
   let open = 1;
   const end = runOf(lines, at + 1, (line) => {

@@ -1,9 +1,9 @@
-// The live view of one model's engine.
+// The status panel: one model's KV blocks, queue, throughput and latency.
 
 import { byId, element, setText } from "./dom.js";
 
 const WINDOW_MS = 60000;
-const LEAST_GAP_MS = 400; // a rate over less time would be mostly noise
+const MIN_INTERVAL_MS = 400; // a rate over less time would be mostly noise
 const [WIDTH, HEIGHT] = [240, 36];
 const count = (value) => (value == null ? "–" : Math.round(value).toLocaleString());
 
@@ -12,7 +12,7 @@ function meanMilliseconds(now, before) {
   return seen > 0 ? (1000 * (now.sum - before.sum)) / seen : null;
 }
 
-// Each takes two statuses in a row, and the seconds between them. Null means nothing to measure.
+// Each takes two consecutive statuses and the seconds between them, and returns null if there is no data.
 const SERIES = {
   "Blocks held": (now) => now.statistics.blocks_held,
   "Tokens a second": (now, before, seconds) => (now.statistics.generated_tokens - before.statistics.generated_tokens) / seconds,
@@ -24,7 +24,7 @@ export class Panel {
   #charts = Object.entries(SERIES).map(([name, measure]) => new Chart(name, measure));
   #last = null;
 
-  /** `model` is missing if there is none, or no connection; then `why` stands for its state. */
+  /** `model` is undefined if there is no model or no connection; `why` is then shown as the state. */
   draw(model, why) {
     setText(byId("state"), model?.state ?? why);
     byId("state").dataset.state = model?.state ?? why;
@@ -35,17 +35,17 @@ export class Panel {
       byId(id).style.width = blocks ? `max(4px, ${(100 * blocks) / total}%)` : "0";
     }
     const time = performance.now();
-    const due = !this.#last || (model !== this.#last.model && time > this.#last.time + LEAST_GAP_MS);
+    const due = !this.#last || (model !== this.#last.model && time > this.#last.time + MIN_INTERVAL_MS);
     if (model?.statistics && due) this.#plot(model, time);
   }
 
   #plot(model, time) {
     const last = this.#last;
     this.#last = { model, time };
-    // Counters start again with a new server, or another model.
-    const goesOn = last?.model.names[0] === model.names[0] && last.model.statistics.steps <= model.statistics.steps;
+    // Counters reset when the server restarts or another model is selected.
+    const sameSeries = last?.model.names[0] === model.names[0] && last.model.statistics.steps <= model.statistics.steps;
     for (const chart of this.#charts) {
-      if (goesOn) chart.add(time, model, last.model, (time - last.time) / 1000);
+      if (sameSeries) chart.add(time, model, last.model, (time - last.time) / 1000);
       else chart.clear();
     }
   }
@@ -80,7 +80,7 @@ class Chart {
   #draw(now) {
     const values = this.#points.map(([, value]) => value).filter((value) => value !== null);
     const peak = Math.max(0, ...values);
-    // A line breaks where there was nothing to measure. A lone point is a short dash.
+    // The line has a gap where there is no data. An isolated point is drawn as a short dash.
     const moves = this.#points.map(([time, value], index) => {
       if (value === null) return "";
       const at = `${WIDTH * (1 - (now - time) / WINDOW_MS)} ${HEIGHT * (1 - value / (peak || 1))}`;

@@ -1,15 +1,15 @@
-// The live requests of every client, for someone who has the admin key.
+// The list of all clients' active requests, with Cancel buttons. It needs the admin key.
 
 import { button, byId, element, setText } from "./dom.js";
 import { request } from "./server.js";
 import { tabValue } from "./storage.js";
 
-const MOST_SHOWN = 100;
+const MAX_SHOWN = 100;
 
 export class Requests {
   #key = tabValue("tercet.admin-key");
   #rows = new Map(); // kept between polls, so that a button does not lose its focus or a click
-  #asking = false;
+  #fetching = false;
   #refused = false;
 
   constructor() {
@@ -25,15 +25,15 @@ export class Requests {
     byId("admin").hidden = !adminIsOn || Boolean(this.#key.get());
     if (!adminIsOn) return this.#draw([], "Start the server with --admin-key to list and cancel them.");
     if (!this.#key.get()) return this.#draw([], this.#refused ? "That is not the admin key." : "");
-    if (this.#asking) return;
-    this.#asking = true;
+    if (this.#fetching) return;
+    this.#fetching = true;
     const answer = await request("admin/requests", this.#key.get()).catch(() => null);
     const { data } = (await answer?.json().catch(() => null)) ?? {};
-    this.#asking = false;
+    this.#fetching = false;
     if ((this.#refused = answer?.status === 401)) this.#key.set("");
     if (!data) return;
-    const more = data.length > MOST_SHOWN ? `The oldest ${MOST_SHOWN} of ${data.length}.` : "";
-    this.#draw(data.slice(0, MOST_SHOWN), data.length ? more : "None right now.");
+    const more = data.length > MAX_SHOWN ? `The oldest ${MAX_SHOWN} of ${data.length}.` : "";
+    this.#draw(data.slice(0, MAX_SHOWN), data.length ? more : "None right now.");
   }
 
   #draw(live, note) {

@@ -1,16 +1,16 @@
-// The page's link to the server: the chat socket, a poll of the status, and the way back after a drop.
+// The connection to the server: the chat WebSocket, status polling, and reconnection.
 
 const POLL_MS = 500;
 const RETRY_MS = 1000;
-const PATIENCE_MS = 8000;
-const MOST_MISSES = 3; // polls in a row, with no word on the socket either
+const TIMEOUT_MS = 8000;
+const MAX_MISSES = 3; // consecutive failed polls, with no socket message between, before the connection counts as lost
 const TOO_LARGE = 1009;
 
 export function request(path, key, method = "GET") {
   // A header holds bytes, and the server reads them as UTF-8.
   const bytes = String.fromCharCode(...new TextEncoder().encode(key));
   const headers = key ? { authorization: `Bearer ${bytes}` } : {};
-  return fetch(path, { method, headers, cache: "no-store", signal: AbortSignal.timeout(PATIENCE_MS) });
+  return fetch(path, { method, headers, cache: "no-store", signal: AbortSignal.timeout(TIMEOUT_MS) });
 }
 
 /** `on` has `status(status)`, `refused()`, `open()`, `message(message)` and `lost(tooLarge)`. */
@@ -36,12 +36,12 @@ export class Server {
     if (this.connected) this.#socket.send(JSON.stringify(message));
   }
 
-  /** Polls now, and from then on. The socket opens only once a poll has passed. */
+  /** Polls now, and keeps polling. The socket is opened only after a poll succeeds. */
   async poll() {
     if (this.#polling) return;
     clearTimeout(this.#timer);
     this.#polling = true;
-    // A browser hides the socket's pings, so a poll is also what notices a dead network.
+    // Browsers do not expose WebSocket pings, so polling is also how a dead network is detected.
     const answer = await request("ui/status", this.#key.get()).catch(() => null);
     const status = answer?.ok ? await answer.json().catch(() => null) : null;
     this.#polling = false;
@@ -52,7 +52,7 @@ export class Server {
     const pause = document.hidden ? 10 * POLL_MS : status ? POLL_MS : RETRY_MS;
     this.#timer = setTimeout(() => this.poll(), pause);
     this.#misses = status ? 0 : this.#misses + 1;
-    if (!status) return this.connected && this.#misses < MOST_MISSES ? undefined : this.#drop(false);
+    if (!status) return this.connected && this.#misses < MAX_MISSES ? undefined : this.#drop(false);
     this.#socket ??= this.#open();
     this.#on.status(status);
   }
@@ -60,7 +60,7 @@ export class Server {
   #open() {
     const url = new URL("v1/chat/ws", location.href.replace(/^http/, "ws"));
     const key = this.#key.get();
-    // A subprotocol may hold neither of the brackets that this leaves alone.
+    // encodeURIComponent does not escape parentheses, which are not allowed in a subprotocol name.
     const encoded = encodeURIComponent(key).replaceAll("(", "%28").replaceAll(")", "%29");
     const socket = new WebSocket(url, key ? ["tercet", `key.${encoded}`] : []);
     socket.onopen = () => this.#on.open();

@@ -1,4 +1,4 @@
-// What the browser keeps: the conversation and its settings for good, and keys for one tab.
+// Browser storage: the conversation and settings in localStorage, and keys and the draft in sessionStorage.
 
 const NAME = "tercet.chat";
 const VERSION = 1;
@@ -9,17 +9,17 @@ export function load() {
   let text = null;
   try {
     const saved = JSON.parse((text = localStorage.getItem(NAME)));
-    const whole = (turn) => typeof turn.text === "string" && turn.images.length >= 0 && typeof turn.reply.text === "string";
-    if (saved.version === VERSION && saved.settings && saved.turns.every(whole)) return saved;
+    const isValid = (turn) => typeof turn.text === "string" && turn.images.length >= 0 && typeof turn.reply.text === "string";
+    if (saved.version === VERSION && saved.settings && saved.turns.every(isValid)) return saved;
   } catch {
-    // There is none, it is damaged, or the browser allows no storage.
+    // Nothing is saved, the data is corrupt, or storage is disabled.
   }
-  // What this page cannot read is set aside, since the next save would overwrite it.
+  // Back up unreadable data, since the next save would overwrite it.
   if (text) attempt(() => localStorage.setItem(`${NAME}.unread`, text));
   return blank();
 }
 
-/** Gives a warning if not all of it could be kept. */
+/** Returns a warning if the chat could not be saved in full, and otherwise null. */
 export function save(chat) {
   const write = (turns) => attempt(() => localStorage.setItem(NAME, JSON.stringify({ ...chat, turns })));
   if (write(chat.turns)) return null;
@@ -33,7 +33,7 @@ export function onSavedElsewhere(callback) {
   addEventListener("storage", (event) => event.key === NAME && callback());
 }
 
-/** A value that lasts as long as the tab, or as the page if the browser allows no storage. */
+/** A value kept in sessionStorage, or only in memory if storage is disabled. */
 export function tabValue(name) {
   let value = "";
   attempt(() => (value = sessionStorage.getItem(name) ?? ""));

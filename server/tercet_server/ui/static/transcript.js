@@ -1,10 +1,10 @@
-// Draws a conversation's turns, each as two articles.
+// Renders the conversation. Each turn is two <article> elements: the user's message and the reply.
 
 import { button, byId, copyButton, element, setText } from "./dom.js";
 import { drawMarkdown } from "./markdown.js";
 
 const NEAR_END_PIXELS = 4;
-const NO_ROOM = ["context_length_exceeded", "request_too_large"];
+const TOO_LONG_CODES = ["context_length_exceeded", "request_too_large"];
 const ENDINGS = {
   cancelled: "Stopped",
   interrupted: "Not finished",
@@ -17,7 +17,7 @@ const ENDINGS = {
 export class Transcript {
   #actions;
   #views = [];
-  #follows = true; // until the reader scrolls up
+  #autoScroll = true; // until the user scrolls up
 
   constructor(actions) {
     this.#actions = actions;
@@ -25,18 +25,18 @@ export class Transcript {
     let last = { top: 0, bottom: 0 };
     scroller.onscroll = () => {
       const now = { top: scroller.scrollTop, bottom: scroller.scrollTop + scroller.clientHeight };
-      // A reader moves both edges. A view that grows, as when a long message is sent, moves only one.
+      // Scrolling moves both edges of the viewport. A resize, as when a long message is sent, moves only one.
       const wentUp = now.top < last.top && now.bottom < last.bottom - 1;
-      this.#follows = scroller.scrollHeight - now.bottom < NEAR_END_PIXELS || (this.#follows && !wentUp);
+      this.#autoScroll = scroller.scrollHeight - now.bottom < NEAR_END_PIXELS || (this.#autoScroll && !wentUp);
       last = now;
     };
-    // Whatever moves the end: more text, an image that loads, or a phone's keyboard.
-    const observer = new ResizeObserver(() => this.#follows && (scroller.scrollTop = scroller.scrollHeight));
+    // Stay at the bottom on any resize: more text, an image that loads, or a phone's keyboard.
+    const observer = new ResizeObserver(() => this.#autoScroll && (scroller.scrollTop = scroller.scrollHeight));
     for (const box of [scroller, byId("log")]) observer.observe(box);
   }
 
   draw(turns, canForget) {
-    if (turns.length > this.#views.length) this.#follows = true;
+    if (turns.length > this.#views.length) this.#autoScroll = true;
     const changed = this.#views.findIndex((view, index) => view.turn !== turns[index]);
     for (const view of changed < 0 ? [] : this.#views.splice(changed)) view.node.remove();
     for (const turn of turns.slice(this.#views.length)) this.#views.push(new TurnView(turn, this.#actions));
@@ -48,8 +48,8 @@ export class Transcript {
 class TurnView {
   #actions;
   #drawn = {};
-  #thought = element("div", { className: "prose" });
-  #reasoning = element("details", { className: "reasoning" }, element("summary", {}, "Reasoning"), this.#thought);
+  #reasoningText = element("div", { className: "prose" });
+  #reasoning = element("details", { className: "reasoning" }, element("summary", {}, "Reasoning"), this.#reasoningText);
   #answer = element("div", { className: "prose" });
   #problem = element("p", { className: "problem" });
   #footer = element("footer");
@@ -67,8 +67,8 @@ class TurnView {
     const { reply, forgotten } = this.turn;
     const thinking = !reply.end && !reply.text;
     if (this.#changed("text", reply.text)) drawMarkdown(this.#answer, reply.text);
-    if (this.#changed("reasoning", reply.reasoning)) drawMarkdown(this.#thought, reply.reasoning);
-    // Only at the change, so that it stays as the reader has left it.
+    if (this.#changed("reasoning", reply.reasoning)) drawMarkdown(this.#reasoningText, reply.reasoning);
+    // Toggle only when thinking starts or ends, so that the user's own toggling is not undone.
     if (this.#changed("thinking", thinking)) this.#reasoning.open = thinking;
     if (!this.#changed("ending", [reply.end, reply.tokens, reply.error?.message, !reply.reasoning, isLast, forgotten].join())) return;
     this.#reasoning.hidden = !reply.reasoning;
@@ -86,7 +86,7 @@ class TurnView {
   }
 
   #buttons(reply, isLast, canForget) {
-    const full = reply.reason === "context" || NO_ROOM.includes(reply.error?.code);
+    const full = reply.reason === "context" || TOO_LONG_CODES.includes(reply.error?.code);
     const { regenerate, forget, edit, clear } = this.#actions;
     const offers = [
       full && canForget && ["Forget the oldest turns and retry", forget],
