@@ -1,4 +1,4 @@
-// Products with quantized weights. Within a group they are exact, in integers.
+// Matmul with int8 or int4 weights and int8 activations. Each group's dot product is exact.
 #pragma once
 
 #include "slice.h"
@@ -12,10 +12,10 @@ typedef int16_t Shorts __attribute__((vector_size(kLanes * 4)));
 #if defined(__AVX512VNNI__)
 
 using Dots = Ints;
-constexpr bool kWholeBytes = true;
+constexpr bool kHasVnni = true;
 
-// Adds to each lane's sum four products, of an unsigned byte with a signed one. It is assembly
-// because, given intrinsics, GCC reorders a tile's sums until they spill to memory.
+// Adds four uint8 x int8 products to each lane's sum. This is inline assembly because, with the
+// intrinsic, GCC reorders a tile's accumulators until they spill to memory.
 INLINE Dots dot_add(Bits weights, Bits operands, Dots sums) {
   asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(operands));
   return sums;
@@ -25,10 +25,10 @@ INLINE Ints dot_total(Dots sums, int16_t) { return sums; }
 
 #else
 
-// A lane is two sums of 16 bits. They hold a group's products only if one side has 4 bits, so
-// beside weights of 8, operands go as two digits.
+// Without VNNI, a lane is two 16-bit sums. A group's products fit only if one factor has 4 bits, so
+// for int8 weights each activation is split into two base-16 digits.
 using Dots = Shorts;
-constexpr bool kWholeBytes = false;
+constexpr bool kHasVnni = false;
 
 INLINE Dots dot_add(Bits weights, Bits operands, Dots sums) {
 #ifdef VARIANT_portable
@@ -92,22 +92,22 @@ INLINE void store_bytes(int8_t* out, Floats v) {
 #endif
 }
 
-// Part of a row, rounded to bytes. Each group has its own scale, so an outlier coarsens only 32.
-// With two digits, a value is the first plus 16 times the second, and each is at most 8 in size.
+// A group of activations, quantized to int8. It has its own scale, so an outlier affects only 32.
+// With two digits, a value is digits[0] + 16 * digits[1], and each digit is in [-8, 8].
 template <int Digits>
-struct OperandGroup {
+struct QuantizedGroup {
   int8_t digits[Digits][kGroup];
-  float scale, negative_sum;
+  float scale, negative_sum;  // the negated sum of the values, for the zero point correction
 
-  INLINE void round(const float* x) {
-    Ints peaks{};  // compared as integers, so that NaN wins and reaches the scale
+  INLINE void quantize(const float* x) {
+    Ints maxima{};  // compared as integers, so that NaN wins and reaches the scale
     UNROLL for (int i = 0; i < kGroup; i += kLanes) {
-      const Ints size = (Ints)load(x + i) & 0x7fffffff;
-      peaks = size > peaks ? size : peaks;
+      const Ints magnitude = (Ints)load(x + i) & 0x7fffffff;
+      maxima = magnitude > maxima ? magnitude : maxima;
     }
-    const float peak =
-        fold((Floats)peaks, [](Floats a, Floats b) { return (Ints)a > (Ints)b ? a : b; });
-    const float inverse = peak > 1e-30f ? 127 / peak : 0;
+    const float absmax =
+        fold((Floats)maxima, [](Floats a, Floats b) { return (Ints)a > (Ints)b ? a : b; });
+    const float inverse = absmax > 1e-30f ? 127 / absmax : 0;
     Floats total{};
     UNROLL for (int i = 0; i < kGroup; i += kLanes) {
       const Floats shifted = load(x + i) * inverse + kRounder, value = shifted - kRounder;
@@ -116,35 +116,35 @@ struct OperandGroup {
       if (Digits == 2) store_bytes(digits[Digits - 1] + i, high);
       total += value;
     }
-    scale = peak / 127;
+    scale = absmax / 127;
     negative_sum = -sum_of(total);
   }
 };
 
 template <int WeightBits>
-struct Integers {
+struct QuantizedFormat {
   static constexpr int kBits = WeightBits, kGroups = kSlice / kGroup, kWords = kGroup * kBits / 32;
-  static constexpr int kDigits = kBits == 8 && !kWholeBytes ? 2 : 1;
+  static constexpr int kDigits = kBits == 8 && !kHasVnni ? 2 : 1;
   static constexpr int kRows = lesser(kTileRows, (kRegisters - 4) / 2 / kDigits);
 
   struct Slice {
-    OperandGroup<kDigits> groups[kGroups];
+    QuantizedGroup<kDigits> groups[kGroups];
   };
 
   static INLINE void convert(const float* x, Slice& out) {
-    UNROLL for (int i = 0; i < kGroups; ++i) out.groups[i].round(x + i * kGroup);
+    UNROLL for (int i = 0; i < kGroups; ++i) out.groups[i].quantize(x + i * kGroup);
   }
 
   template <int Rows = kRows>
-  static void add_product(int rows, const Slice* left, const WeightSlice right,
-                          float (*sums)[kPanel]) {
+  static void add_matmul(int rows, const Slice* left, const WeightSlice right,
+                         float (*sums)[kPanel]) {
     if constexpr (Rows > 1) {
-      if (rows < Rows) return add_product<Rows - 1>(rows, left, right, sums);
+      if (rows < Rows) return add_matmul<Rows - 1>(rows, left, right, sums);
     }
     constexpr int vectors = tile_vectors(Rows * kDigits, kPanel);
     for (int group = 0; group * kGroup < right.inputs; ++group) {
-      const auto* later = reinterpret_cast<const char*>(right.groups + group + kGroups);
-      UNROLL for (size_t at = 0; at < sizeof(GroupScales); at += 64) prefetch_line(later + at);
+      const auto* upcoming = reinterpret_cast<const char*>(right.groups + group + kGroups);
+      UNROLL for (size_t at = 0; at < sizeof(GroupScales); at += 64) prefetch_line(upcoming + at);
       for (int column = 0; column < kPanel; column += vectors * kLanes)
         add_tile<Rows, vectors>(left, right, group, column, sums);
     }
@@ -155,7 +155,7 @@ struct Integers {
                               float (*sums)[kPanel]) {
     const uint32_t* starts[Vectors];
     UNROLL for (int v = 0; v < Vectors; ++v)
-      starts[v] = right.at(column) + v * kLanes / kStrip * right.strips_apart + v * kLanes % kStrip;
+      starts[v] = right.at(column) + v * kLanes / kStrip * right.strip_stride + v * kLanes % kStrip;
     Dots dots[Rows][Vectors][kDigits] = {};
     ROLLED for (ptrdiff_t word = 0; word < kWords; ++word) {
       UNROLL for (int v = 0; v < Vectors; v += kStrip / kLanes)
@@ -168,10 +168,10 @@ struct Integers {
         }
         UNROLL for (int r = 0; r < Rows; ++r) {
           UNROLL for (int digit = 0; digit < kDigits; ++digit) {
-            uint32_t four;
-            memcpy(&four, left[r].groups[group].digits[digit] + half * kGroup / 2 + 4 * word, 4);
+            uint32_t quad;
+            memcpy(&quad, left[r].groups[group].digits[digit] + half * kGroup / 2 + 4 * word, 4);
             UNROLL for (int v = 0; v < Vectors; ++v)
-              dots[r][v][digit] = dot_add(codes[v], Bits{} + four, dots[r][v][digit]);
+              dots[r][v][digit] = dot_add(codes[v], Bits{} + quad, dots[r][v][digit]);
           }
         }
       }

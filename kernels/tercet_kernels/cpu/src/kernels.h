@@ -1,7 +1,7 @@
-// The memory layouts, and the table of functions that each instruction set fills in.
+// The memory layouts, and the table of kernels that each instruction set fills in.
 //
-// A row's result never depends on the rows beside it: every output has one fixed order of
-// summation, whatever the batch, the tile or the thread.
+// The kernels are batch-invariant: every output has one fixed order of summation, whatever the
+// batch, the tile or the thread.
 #pragma once
 
 #include <cstddef>
@@ -9,52 +9,53 @@
 
 namespace tercet {
 
-// Two bfloat16 that are neighbours along a product's reduction, the earlier in the low half.
+// Two bfloat16 that are adjacent along a matmul's K dimension, the first in the low half.
 using Pair = uint32_t;
 
-constexpr int kStrip = 16, kStrips = 4, kPanel = kStrips * kStrip;
-constexpr int kSlice = 128;
-constexpr int kGroup = 32;
+constexpr int kStrip = 16, kStrips = 4, kPanel = kStrips * kStrip;  // in outputs; see Matrix
+constexpr int kSlice = 128;  // inputs that a matmul handles at a time: its block size along K
+constexpr int kGroup = 32;   // inputs that share a quantization scale
 constexpr int kBlockSize = 16;
 constexpr int kMaxHeadDim = 256;
-// Widths are padded to this, which is a whole number of vectors in every variant.
+// Attention pads head_dim and key counts to a multiple of this: whole vectors in every variant.
 constexpr int kPadding = 16;
-// The most rows in one tile of a product, and in one piece of work.
+// The most rows in a matmul's register tile, in a linear task, and in an attention task.
 constexpr int kTileRows = 6;
 constexpr int kLinearRows = 96;
 constexpr int kAttentionRows = 48;
 
-static constexpr int pieces(int count, int size) { return (count + size - 1) / size; }
-static constexpr int padded(int width) { return pieces(width, kPadding) * kPadding; }
+static constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
+static constexpr int padded(int width) { return ceil_div(width, kPadding) * kPadding; }
 
-// For one group of inputs and a panel's outputs. `Quantized` in quantized.py gives the meaning.
+// The float16 scales and zero points of one group of one panel. See `Quantized` in quantized.py.
 struct GroupScales {
   uint16_t scales[kPanel];
   uint8_t zeros[kPanel];
 };
 
-// Each output's weights are a run of 32-bit words: pairs, or quantized codes. Outputs go in panels,
-// padded with zeros, and a panel is four strips of one cache line's width. The strips lie far
-// apart, because a core reads four streams much faster than one.
+// A packed weight. Each output's weights are a series of 32-bit words: bfloat16 pairs or quantized
+// codes. Outputs are grouped in zero-padded panels, each of four strips one cache line wide. The
+// strips are stored far apart, because a core reads four memory streams much faster than one.
 struct Matrix {
-  const uint32_t* words;      // [kStrips, panels, words_each, kStrip]
-  const GroupScales* groups;  // [panels, inputs / kGroup], or null with 16 bits
+  const uint32_t* words;      // [kStrips, panels, word_count, kStrip]
+  const GroupScales* groups;  // [panels, inputs / kGroup], or null for bfloat16
   const float* bias;          // [outputs], or null
   int inputs, outputs, bits;
 };
 
-static constexpr int words_each(int inputs, int bits) {
-  return bits == 16 ? pieces(inputs, 2) : pieces(inputs, kGroup) * kGroup * bits / 32;
+static constexpr int word_count(int inputs, int bits) {  // for one output
+  return bits == 16 ? ceil_div(inputs, 2) : ceil_div(inputs, kGroup) * kGroup * bits / 32;
 }
 
 // An output's first word. The others follow, kStrip apart.
 static inline const uint32_t* words_of(const Matrix& matrix, int output) {
-  const size_t strip = output % kPanel / kStrip * pieces(matrix.outputs, kPanel) + output / kPanel;
-  return matrix.words + strip * words_each(matrix.inputs, matrix.bits) * kStrip + output % kStrip;
+  const size_t strip =
+      output % kPanel / kStrip * ceil_div(matrix.outputs, kPanel) + output / kPanel;
+  return matrix.words + strip * word_count(matrix.inputs, matrix.bits) * kStrip + output % kStrip;
 }
 
 static inline const GroupScales* groups_of(const Matrix& matrix, int panel) {
-  return matrix.groups + size_t(panel) * pieces(matrix.inputs, kGroup);
+  return matrix.groups + size_t(panel) * ceil_div(matrix.inputs, kGroup);
 }
 
 static inline float from_half(uint16_t half) {
@@ -64,47 +65,46 @@ static inline float from_half(uint16_t half) {
   return (half & 0x7c00) == 0x7c00 ? __builtin_nanf("") : value * 0x1p112f;
 }
 
-// The left side of a product, converted for the matrix's format. It is [inputs / kSlice, rows]
-// slices, which is the order that the product reads them in.
-struct Operands {
+// A matmul's activations, converted to suit the weight's format. Each row is cut into slices, which
+// are stored as [inputs / kSlice, rows], the order in which the matmul reads them.
+struct PackedInput {
   void* slices;
   int rows;
 };
 
-// For each block and head, keys and then values, each laid out as the right side of a product:
+// One layer's paged KV cache. Each block and KV head holds two right-hand matrices, in pairs:
 //   keys   [padded(head_dim) / 2, kBlockSize]
 //   values [kBlockSize / 2, padded(head_dim)]
-// Values are always finite, so a slot that attention gives no weight adds exactly nothing.
+// Values are always finite, so a masked slot, whose attention weight is 0, adds exactly 0.
 struct Cache {
   Pair* data;
   int blocks, kv_heads, head_dim;
 };
 
-static constexpr int key_pairs(int head_dim) { return kBlockSize * padded(head_dim) / 2; }
+static constexpr int key_block_pairs(int head_dim) { return kBlockSize * padded(head_dim) / 2; }
 
 static inline Pair* keys_of(const Cache& cache, int block, int head) {
-  return cache.data + (size_t(block) * cache.kv_heads + head) * 2 * key_pairs(cache.head_dim);
+  return cache.data + (size_t(block) * cache.kv_heads + head) * 2 * key_block_pairs(cache.head_dim);
 }
 
-// Softmax is updated after each stretch of keys. Stretches begin at fixed positions, so a row's
-// result does not depend on how its prompt was cut into chunks.
-constexpr int kStretchBlocks = 8, kStretch = kStretchBlocks * kBlockSize;
+// The online softmax is updated once per KV tile. Those begin at fixed positions, so a row's result
+// does not depend on how its prefill was chunked.
+constexpr int kKvTileBlocks = 8, kKvTile = kKvTileBlocks * kBlockSize;
 
-// A row of the batch, and where its token is in the cache.
-struct Place {
-  int row, position;
-  const int* blocks;  // its sequence's table
+struct Token {
+  int row, position;  // in the batch, and in its sequence
+  const int* blocks;  // its sequence's block table
 };
 
-// Some queries that share a key head. They are numbered place by place, and within a place by head.
-struct AttentionPiece {
+// A range of the queries that share one KV head. They are numbered by token, then by query head.
+struct AttentionTask {
   const float* queries;
   float* out;
-  const Place* places;
+  const Token* tokens;
   int heads, kv_head;
   int first, count;
   float scale;
-  int window;  // how many tokens a query sees, its own included
+  int window;  // the sliding window, in tokens, including the query's own
 };
 
 struct Tally {
@@ -113,9 +113,9 @@ struct Tally {
 };
 
 struct LinearKernels {
-  int slice_bytes;  // of one row's operands
-  void (*convert_row)(const float* x, int width, const Operands& out, int row);
-  void (*linear)(const Matrix&, int panel, const Operands&, int first_row, int rows, float* out);
+  int slice_bytes;  // the size of one row's slice in a PackedInput
+  void (*convert_row)(const float* x, int width, const PackedInput& out, int row);
+  void (*linear)(const Matrix&, int panel, const PackedInput&, int first_row, int rows, float* out);
 };
 
 struct Kernels {
@@ -126,7 +126,7 @@ struct Kernels {
   void (*gated_silu)(const float* gate, const float* up, int width, float* out);
   void (*rope_and_store)(const float* qkv, const float* rotation, int heads, const Cache&,
                          int block, int slot, float* queries);
-  void (*attention)(const Cache&, const AttentionPiece&);
+  void (*attention)(const Cache&, const AttentionTask&);
 
   bool (*all_finite)(const float* x, int count);
   float (*maximum)(const float* x, int count);

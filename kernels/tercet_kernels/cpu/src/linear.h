@@ -1,4 +1,4 @@
-// Some rows times one panel of a matrix, in any format.
+// One task of a linear layer: up to kLinearRows rows times one panel, in any weight format.
 #pragma once
 
 #include "integers.h"
@@ -8,11 +8,11 @@
 namespace tercet {
 namespace {
 
-// A single tile that spans the panel reads steadily. The processor's own prefetcher then does best,
-// and asking much further ahead than this gets in its way.
-constexpr int kNearLead = 12 * kStrip;
+// The prefetch distance when one tile covers all rows and the whole panel. Reads are then
+// sequential, and prefetching much further ahead only disturbs the hardware prefetcher.
+constexpr int kShortPrefetch = 12 * kStrip;
 
-struct Bfloat16 {
+struct Bfloat16Format {
   static constexpr int kBits = 16, kRows = kTileRows, kDigits = 1;
 
   struct Slice {
@@ -28,15 +28,15 @@ struct Bfloat16 {
     for (int i = 0; i < kSlice; i += kLanes) store_operands(out.operands + i, load(x + i));
   }
 
-  static INLINE void add_product(int rows, const Slice* left, const WeightSlice& right,
-                                 float (*sums)[kPanel]) {
-    const Product<kSlice> product{left->operands, pieces(right.inputs, 2), *sums, kPanel, true};
-    multiply(rows, kPanel, product, Right{right});
+  static INLINE void add_matmul(int rows, const Slice* left, const WeightSlice& right,
+                                float (*sums)[kPanel]) {
+    const Matmul<kSlice> args{left->operands, ceil_div(right.inputs, 2), *sums, kPanel, true};
+    matmul(rows, kPanel, args, Right{right});
   }
 };
 
 template <class Format>
-void convert_row(const float* x, int width, const Operands& out, int row) {
+void convert_row(const float* x, int width, const PackedInput& out, int row) {
   auto* slice = static_cast<typename Format::Slice*>(out.slices) + row;
   for (; width >= kSlice; x += kSlice, width -= kSlice, slice += out.rows)
     Format::convert(x, *slice);
@@ -46,28 +46,28 @@ void convert_row(const float* x, int width, const Operands& out, int row) {
   Format::convert(rest, *slice);
 }
 
-// A slice of the panel stays in the first-level cache while every tile of rows uses it. Each tile
-// fetches its share of what comes later, so memory never waits for arithmetic.
+// A slice of the panel stays in L1 while every tile of rows uses it. Each tile prefetches its share
+// of the next slice, so that memory reads overlap with the arithmetic.
 template <class Format>
-void linear(const Matrix& matrix, int panel, const Operands& x, int first_row, int rows,
+void linear(const Matrix& matrix, int panel, const PackedInput& x, int first_row, int rows,
             float* out) {
-  constexpr int slice_words = words_each(kSlice, Format::kBits) * kStrip;  // in each strip
+  constexpr int slice_words = word_count(kSlice, Format::kBits) * kStrip;  // in each strip
   alignas(64) float sums[kLinearRows][kPanel];
   memset(sums, 0, rows * sizeof sums[0]);
-  const int first = panel * kPanel, tiles = pieces(rows, Format::kRows);
-  const bool steady = tiles == 1 && tile_vectors(rows * Format::kDigits, kPanel) * kLanes == kPanel;
+  const int first = panel * kPanel, tiles = ceil_div(rows, Format::kRows);
+  const bool single = tiles == 1 && tile_vectors(rows * Format::kDigits, kPanel) * kLanes == kPanel;
   const auto* left = static_cast<const typename Format::Slice*>(x.slices) + first_row;
   WeightSlice right{words_of(matrix, first), words_of(matrix, kStrip) - matrix.words,
-                    nullptr, 0, 0, pieces(kStrip, tiles)};
+                    nullptr, 0, 0, ceil_div(kStrip, tiles)};
 
   for (int input = 0; input < matrix.inputs; input += kSlice) {
     right.inputs = lesser(kSlice, matrix.inputs - input);
     if (Format::kBits < 16) right.groups = groups_of(matrix, panel) + input / kGroup;
     for (int tile = 0, row = 0; tile < tiles; ++tile) {
-      // Even tiles: 16 rows go as 6, 5 and 5, since a thin tile wastes its loads.
+      // Balance the tiles (16 rows as 6, 5, 5): a short tile gets little use from each load.
       const int height = rows / tiles + (tile < rows % tiles);
-      right.lead = steady ? kNearLead : slice_words + tile * (slice_words / tiles);
-      Format::add_product(height, left + row, right, sums + row);
+      right.prefetch_base = single ? kShortPrefetch : slice_words + tile * (slice_words / tiles);
+      Format::add_matmul(height, left + row, right, sums + row);
       row += height;
     }
     right.words += slice_words;

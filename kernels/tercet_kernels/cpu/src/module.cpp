@@ -1,4 +1,4 @@
-// The Python bindings. Python allocates every tensor; keep_alive ties each to what points into it.
+// The Python bindings. Python owns every tensor; keep_alive holds it while C++ points into it.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/function.h>
@@ -22,10 +22,10 @@ using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu
 using Vector = Array<float, 1>;
 using Table = Array<float, 2>;
 
-// The arguments at these places live as long as `self`.
-template <size_t... Places, class Class, class Function>
+// Defines a method that keeps the arguments at these indexes alive as long as `self` (index 1).
+template <size_t... Indexes, class Class, class Function>
 void def_keeping(Class& type, const char* name, Function function) {
-  type.def(name, function, nb::keep_alive<1, Places>()...);
+  type.def(name, function, nb::keep_alive<1, Indexes>()...);
 }
 
 Rows rows_of(const Table& table, bool sampled = false) {
@@ -35,32 +35,32 @@ Rows rows_of(const Table& table, bool sampled = false) {
 Rows rows_of(const Vector& vector) { return {vector.data(), 1, int(vector.size()), false}; }
 
 size_t block_bytes(int kv_heads, int head_dim) {
-  return size_t(kv_heads) * 2 * key_pairs(head_dim) * sizeof(Pair);
+  return size_t(kv_heads) * 2 * key_block_pairs(head_dim) * sizeof(Pair);
 }
 
-Draw draw_of(nb::handle source) {
-  Draw draw;
+SamplingRow sampling_row_of(nb::handle source) {
+  SamplingRow params;
   auto read = [&](const char* name, auto& field) {
     field = nb::cast<std::decay_t<decltype(field)>>(source.attr(name));
   };
-  read("uniform", draw.uniform);
-  read("temperature", draw.temperature);
-  read("top_k", draw.top_k);
-  read("top_p", draw.top_p);
-  read("min_p", draw.min_p);
-  read("repetition_penalty", draw.repetition_penalty);
-  read("presence_penalty", draw.presence_penalty);
-  read("frequency_penalty", draw.frequency_penalty);
-  read("prompt", draw.prompt);
-  read("output", draw.output);
-  read("logprobs", draw.logprobs);
+  read("uniform", params.uniform);
+  read("temperature", params.temperature);
+  read("top_k", params.top_k);
+  read("top_p", params.top_p);
+  read("min_p", params.min_p);
+  read("repetition_penalty", params.repetition_penalty);
+  read("presence_penalty", params.presence_penalty);
+  read("frequency_penalty", params.frequency_penalty);
+  read("prompt", params.prompt);
+  read("output", params.output);
+  read("logprobs", params.logprobs);
   for (nb::handle entry : source.attr("bias").attr("items")())
-    draw.bias.push_back(nb::cast<std::pair<int, float>>(entry));
+    params.bias.push_back(nb::cast<std::pair<int, float>>(entry));
   if (nb::object mask = source.attr("mask"); !mask.is_none()) {
     const auto words = nb::cast<Array<const int32_t, 1>>(mask);
-    draw.mask.assign(words.data(), words.data() + words.size());
+    params.mask.assign(words.data(), words.data() + words.size());
   }
-  return draw;
+  return params;
 }
 
 void bind_tensors(nb::module_& module) {
@@ -75,12 +75,12 @@ void bind_tensors(nb::module_& module) {
           "__init__",
           [](Matrix* self, Array<int32_t, 4> words, std::optional<Array<uint8_t, 3>> groups,
              std::optional<Vector> bias, int inputs, int outputs, int bits) {
-            const size_t panels = pieces(outputs, kPanel);
-            const size_t group_bytes = panels * pieces(inputs, kGroup) * sizeof(GroupScales);
+            const size_t panels = ceil_div(outputs, kPanel);
+            const size_t group_bytes = panels * ceil_div(inputs, kGroup) * sizeof(GroupScales);
             require(bits == 16 || bits == 8 || bits == 4, "weights must have 16, 8 or 4 bits");
             require(bits == 16 || (groups && groups->size() == group_bytes),
                     "the scales do not fit the matrix");
-            require(words.size() == panels * kPanel * words_each(inputs, bits) &&
+            require(words.size() == panels * kPanel * word_count(inputs, bits) &&
                         (!bias || bias->size() == size_t(outputs)),
                     "the words or the bias do not fit the matrix");
             new (self) Matrix{reinterpret_cast<const uint32_t*>(words.data()),
@@ -140,8 +140,8 @@ void bind_program(nb::module_& module) {
       [](Program& self, std::vector<int> token_ids,
          std::vector<std::tuple<int, int, std::vector<int>, int>> spans,
          std::optional<Table> embeddings, std::vector<int> adapters) {
-        const Rows ready = embeddings ? rows_of(*embeddings) : Rows{};
-        Batch batch{std::move(token_ids), {}, ready, std::move(adapters)};
+        const Rows input_embeddings = embeddings ? rows_of(*embeddings) : Rows{};
+        Batch batch{std::move(token_ids), {}, input_embeddings, std::move(adapters)};
         for (auto& [start, length, blocks, samples] : spans)
           batch.spans.push_back({start, length, std::move(blocks), samples});
         nb::gil_scoped_release release;
@@ -153,7 +153,7 @@ void bind_program(nb::module_& module) {
 }  // namespace
 
 NB_MODULE(_native, module) {
-  // A step thread that hangs is abandoned, with all that it holds.
+  // A hung step thread is abandoned along with its objects, which nanobind would report as leaks.
   nb::set_leak_warnings(false);
   module.attr("PANEL") = kPanel;
   module.attr("STRIP") = kStrip;
@@ -164,11 +164,11 @@ NB_MODULE(_native, module) {
   nb::class_<Processor>(module, "Processor")
       .def(nb::init<const std::string&, int>())
       .def("sample", [](Processor& self, Table logits, nb::sequence sources) {
-        std::vector<Draw> draws;
-        for (nb::handle source : sources) draws.push_back(draw_of(source));
-        require(draws.size() == logits.shape(0), "there must be one draw for each row");
+        std::vector<SamplingRow> rows;
+        for (nb::handle source : sources) rows.push_back(sampling_row_of(source));
+        require(rows.size() == logits.shape(0), "there must be one draw for each row");
         nb::gil_scoped_release release;
-        return sample(self, logits.data(), int(logits.shape(1)), draws);
+        return sample(self, logits.data(), int(logits.shape(1)), rows);
       });
 
   bind_tensors(module);

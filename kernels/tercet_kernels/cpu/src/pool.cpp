@@ -5,8 +5,8 @@
 namespace tercet {
 namespace {
 
-// Long enough to bridge the gap between two operations, and short enough that a core is soon given
-// up to the event loop, or to a thread that was descheduled with a piece in its hands.
+// How long to spin before sleeping: enough to bridge the gap between two operations, yet soon
+// freeing the core for the event loop or for a thread that was descheduled in mid-task.
 constexpr auto kSpin = std::chrono::microseconds(100);
 
 void relax() {
@@ -43,12 +43,12 @@ void Pool::Signal::wait_until(Condition condition) {
 
 void Pool::Signal::notify() {
   if (sleepers_ == 0) return;
-  // A sleeper holds the mutex from its last look at the condition until it sleeps.
+  // Avoids a lost wakeup: a waiter holds the mutex from its last check until it is asleep.
   { std::lock_guard lock(mutex_); }
   changed_.notify_all();
 }
 
-Pool::Pool(int threads) : lanes_(threads) {
+Pool::Pool(int threads) : ranges_(threads) {
   try {
     for (int thread = 1; thread < threads; ++thread)
       workers_.emplace_back(&Pool::work, this, thread);
@@ -66,36 +66,36 @@ void Pool::stop() {
   for (auto& worker : workers_) worker.join();
 }
 
-void Pool::run(int pieces, const void* body, Call call) {
-  if (pieces <= 1 || workers_.empty()) {
-    for (int piece = 0; piece < pieces; ++piece) call(body, piece, 0);
+void Pool::run(int tasks, const void* body, Call call) {
+  if (tasks <= 1 || workers_.empty()) {
+    for (int task = 0; task < tasks; ++task) call(body, task, 0);
     return;
   }
   body_ = body;
   call_ = call;
-  unfinished_ = pieces;
-  for (uint64_t lane = 0, lanes = lanes_.size(); lane < lanes; ++lane)
-    lanes_[lane].range = pieces * lane / lanes | pieces * (lane + 1) / lanes << 32;
-  ++bursts_;
+  unfinished_ = tasks;
+  for (uint64_t owner = 0, owners = ranges_.size(); owner < owners; ++owner)
+    ranges_[owner].range = tasks * owner / owners | tasks * (owner + 1) / owners << 32;
+  ++jobs_started_;
   started_.notify();
-  take_pieces(0);
+  take_tasks(0);
   finished_.wait_until([this] { return unfinished_ == 0; });
 }
 
 void Pool::work(int thread) {
   for (uint64_t seen = 0; !stopping_;) {
-    started_.wait_until([&] { return bursts_ != seen || stopping_; });
-    seen = bursts_;
-    take_pieces(thread);
+    started_.wait_until([&] { return jobs_started_ != seen || stopping_; });
+    seen = jobs_started_;
+    take_tasks(thread);
   }
 }
 
-void Pool::take_pieces(int thread) {
-  // A burst cannot end while one of its pieces is held, so `body_` is safe to read after a take.
+void Pool::take_tasks(int thread) {
+  // A job cannot end while one of its tasks is unfinished, so `body_` is valid after a take().
   int done = 0;
   for (int i = 0; i < threads(); ++i) {
-    auto& range = lanes_[(thread + i) % threads()].range;
-    for (int piece; (piece = take(range, i == 0)) >= 0; ++done) call_(body_, piece, thread);
+    auto& range = ranges_[(thread + i) % threads()].range;
+    for (int task; (task = take(range, i == 0)) >= 0; ++done) call_(body_, task, thread);
   }
   if (done > 0 && (unfinished_ -= done) == 0) finished_.notify();
 }

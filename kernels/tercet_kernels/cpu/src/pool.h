@@ -1,4 +1,4 @@
-// A thread pool for work that comes in many short bursts.
+// A work-stealing thread pool for many short parallel-for jobs.
 #pragma once
 
 #include <atomic>
@@ -10,33 +10,33 @@
 
 namespace tercet {
 
-// The pool shares its cores with an event loop. So a burst waits for its pieces, never for its
-// threads: one that has been descheduled holds up at most the piece in its hands.
+// The pool shares its cores with an event loop, so a job waits for its tasks, not for every thread:
+// a descheduled thread delays at most the one task that it has taken.
 class Pool {
  public:
   explicit Pool(int threads);
   ~Pool();
 
-  int threads() const { return int(lanes_.size()); }
+  int threads() const { return int(ranges_.size()); }
 
-  // Calls body(piece, thread) for each piece, here and on the workers. It must not throw.
+  // Calls body(task, thread) for each task, on this thread and the workers. `body` must not throw.
   template <class Body>
-  void for_each(int pieces, const Body& body) {
-    run(pieces, &body, [](const void* erased, int piece, int thread) {
-      (*static_cast<const Body*>(erased))(piece, thread);
+  void for_each(int tasks, const Body& body) {
+    run(tasks, &body, [](const void* erased, int task, int thread) {
+      (*static_cast<const Body*>(erased))(task, thread);
     });
   }
 
  private:
-  using Call = void (*)(const void* body, int piece, int thread);
+  using Call = void (*)(const void* body, int task, int thread);
 
-  // A thread's run of pieces: the next in the low half, the end in the high half. Its owner takes
-  // from the front, so that it streams through memory, and idle threads steal from the back.
-  struct alignas(64) Lane {
+  // One thread's tasks: the next index in the low 32 bits, the end in the high. The owner takes
+  // from the front, so that it reads memory in order, and idle threads steal from the back.
+  struct alignas(64) TaskRange {
     std::atomic<uint64_t> range{0};
   };
 
-  // Somewhere to wait that is cheap to signal while nobody sleeps there.
+  // A condition variable that spins before it sleeps, and is cheap to notify if nobody is asleep.
   class Signal {
    public:
     template <class Condition>
@@ -49,17 +49,17 @@ class Pool {
     std::atomic<int> sleepers_{0};
   };
 
-  void run(int pieces, const void* body, Call call);
+  void run(int tasks, const void* body, Call call);
   void work(int thread);
-  void take_pieces(int thread);
+  void take_tasks(int thread);
   void stop();
 
-  std::vector<Lane> lanes_;
+  std::vector<TaskRange> ranges_;
   std::vector<std::thread> workers_;
   const void* body_ = nullptr;
   Call call_ = nullptr;
   alignas(64) std::atomic<int> unfinished_{0};
-  alignas(64) std::atomic<uint64_t> bursts_{0};
+  alignas(64) std::atomic<uint64_t> jobs_started_{0};
   std::atomic<bool> stopping_{false};
   Signal started_, finished_;
 };

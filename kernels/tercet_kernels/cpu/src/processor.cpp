@@ -23,7 +23,7 @@ std::vector<std::pair<std::string, const Kernels*>> usable() {
   }
 #endif
 #ifdef HAVE_avx2
-  // Every processor with these two also has F16C, which older compilers cannot ask about.
+  // Every processor with these two also has F16C, which older compilers cannot test for.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
     found.emplace_back("avx2", &avx2::kernels);
 #endif

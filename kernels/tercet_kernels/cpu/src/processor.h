@@ -1,4 +1,4 @@
-// The cores that a back end uses, and the instruction set that it uses on them.
+// A back end's thread pool, and its kernels for one instruction set (a variant).
 #pragma once
 
 #include <string>
@@ -9,7 +9,7 @@
 
 namespace tercet {
 
-// Those that were built and that this machine can run, fastest first.
+// The variants that were built and that this machine can run, fastest first.
 std::vector<std::string> variants();
 
 struct Processor {
@@ -23,17 +23,17 @@ struct alignas(64) CacheLine {
   char bytes[64];
 };
 
-inline const LinearKernels& format_of(const Kernels& kernels, const Matrix& matrix) {
+inline const LinearKernels& linear_kernels(const Kernels& kernels, const Matrix& matrix) {
   return matrix.bits == 16 ? kernels.bfloat16 : matrix.bits == 8 ? kernels.int8 : kernels.int4;
 }
 
-// The room that this many rows take, once converted for the matrix.
-inline size_t operand_lines(const Kernels& kernels, const Matrix& matrix, int rows) {
-  const size_t slices = size_t(rows) * pieces(matrix.inputs, kSlice);
-  return slices * format_of(kernels, matrix).slice_bytes / sizeof(CacheLine) + 1;
+// The size, in cache lines, of a PackedInput with this many rows.
+inline size_t packed_input_lines(const Kernels& kernels, const Matrix& matrix, int rows) {
+  const size_t slices = size_t(rows) * ceil_div(matrix.inputs, kSlice);
+  return slices * linear_kernels(kernels, matrix).slice_bytes / sizeof(CacheLine) + 1;
 }
 
-// Checks what Python passes in, since a wrong size here would be a wild write.
+// Checks what Python passes in, since a wrong size would cause an out-of-bounds write.
 void require(bool condition, const char* message);
 
 }  // namespace tercet

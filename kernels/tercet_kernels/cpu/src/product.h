@@ -1,4 +1,4 @@
-// The product with bfloat16, behind both linear layers and attention.
+// The matmul micro-kernel for a bfloat16 right-hand side, used by linear layers and attention.
 #pragma once
 
 #include "simd.h"
@@ -8,11 +8,11 @@ namespace {
 
 // sums[rows, columns] = (or +=) left[rows, 2 * pairs] * right[2 * pairs, columns]
 //
-// The right side lies in runs of `Right::kRunPairs` pairs, `right.stride` apart. `right.at(run,
-// column)` is where a vector of columns begins a run. `right.prefetch(start, pair)` is called for
-// each cache line read, so that it can ask for one that is needed later.
+// The right-hand side is stored in runs of `Right::kRunPairs` pairs along K, with `right.stride`
+// between pairs. `right.at(run, column)` is the address of a run's first pair for that column.
+// `right.prefetch(start, pair)` is called for each cache line read, to prefetch a later one.
 template <int LeftStride>
-struct Product {
+struct Matmul {
   const Operand* left;
   int pairs;
   float* sums;
@@ -20,9 +20,9 @@ struct Product {
   bool accumulate;
 };
 
-// One tile, whose sums stay in registers.
+// One tile, whose accumulators stay in registers.
 template <int Rows, int Vectors, int LeftStride, class Right>
-INLINE void multiply_tile(const Product<LeftStride>& p, Right& right, int column) {
+INLINE void matmul_tile(const Matmul<LeftStride>& p, Right& right, int column) {
   Floats sums[Rows][Vectors];
   float* out = p.sums + column;
   UNROLL for (int r = 0; r < Rows; ++r)
@@ -30,7 +30,7 @@ INLINE void multiply_tile(const Product<LeftStride>& p, Right& right, int column
       sums[r][v] = p.accumulate ? load(out + r * p.sums_stride + v * kLanes) : Floats{};
 
   const Operand* left = p.left;
-  // Loops that might not run at all would send the sums through memory.
+  // do-while, because GCC spills the accumulators around a loop that might run zero times.
   int run = 0, rest = p.pairs;
   do {
     const Pair* starts[Vectors];
@@ -61,15 +61,15 @@ INLINE void multiply_tile(const Product<LeftStride>& p, Right& right, int column
 
 // `rows` is at most kTileRows, and `columns` is a multiple of kPadding.
 template <int Rows = kTileRows, int LeftStride, class Right>
-void multiply(int rows, int columns, const Product<LeftStride> p, Right right) {
+void matmul(int rows, int columns, const Matmul<LeftStride> p, Right right) {
   if constexpr (Rows > 1) {
-    if (rows < Rows) return multiply<Rows - 1>(rows, columns, p, right);
+    if (rows < Rows) return matmul<Rows - 1>(rows, columns, p, right);
   }
   constexpr int wide = tile_vectors(Rows, kPanel), narrow = tile_vectors(Rows, kPadding);
   int column = 0;
   for (; column + wide * kLanes <= columns; column += wide * kLanes)
-    multiply_tile<Rows, wide>(p, right, column);
-  for (; column < columns; column += narrow * kLanes) multiply_tile<Rows, narrow>(p, right, column);
+    matmul_tile<Rows, wide>(p, right, column);
+  for (; column < columns; column += narrow * kLanes) matmul_tile<Rows, narrow>(p, right, column);
 }
 
 }  // namespace

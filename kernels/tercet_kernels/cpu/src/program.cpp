@@ -6,10 +6,10 @@
 namespace tercet {
 namespace {
 
-// Fewer rows than this are not worth another thread's time.
-constexpr int kRowsInPiece = 8;
+// Fewer rows than this are not worth handing to another thread.
+constexpr int kRowsPerTask = 8;
 
-// Reads a row out of the panels, so that a tied embedding table is held only once.
+// Reads a row of a packed matrix, so that tied embeddings and the LM head can share one copy.
 void unpack_row(const Matrix& table, int row, float* out) {
   const uint32_t* words = words_of(table, row);
   for (int i = 0; i < table.inputs; ++i) {
@@ -33,31 +33,31 @@ Program::Program(Processor& processor, int max_rows, int max_spans)
       pool_(processor.pool),
       max_rows_(max_rows),
       max_spans_(max_spans),
-      routes_(processor) {}
+      grouped_(processor) {}
 
 int Program::count(const Rows& rows) const {
-  return int(rows.sampled ? sampled_.size() : places_.size());
+  return int(rows.sampled ? sampled_.size() : tokens_.size());
 }
 
 void Program::record(std::function<void()> operation) {
-  open_steps_.reset();
+  open_fusion_.reset();
   operations_.push_back(std::move(operation));
 }
 
-void Program::record_by_row(const Rows& rows, std::function<void(int)> step) {
-  if (!open_steps_ || open_steps_->rows.sampled != rows.sampled) {
-    auto opened = std::make_shared<RowSteps>(RowSteps{rows, {}});
-    record([this, opened] {
-      const int total = count(opened->rows);
-      pool_.for_each(pieces(total, kRowsInPiece), [&](int piece, int) {
-        const int end = std::min(total, (piece + 1) * kRowsInPiece);
-        for (int row = piece * kRowsInPiece; row < end; ++row)
-          for (const auto& each : opened->steps) each(row);
+void Program::record_by_row(const Rows& rows, std::function<void(int)> row_op) {
+  if (!open_fusion_ || open_fusion_->rows.sampled != rows.sampled) {
+    auto fused = std::make_shared<FusedRowOps>(FusedRowOps{rows, {}});
+    record([this, fused] {
+      const int total = count(fused->rows);
+      pool_.for_each(ceil_div(total, kRowsPerTask), [&](int task, int) {
+        const int end = std::min(total, (task + 1) * kRowsPerTask);
+        for (int row = task * kRowsPerTask; row < end; ++row)
+          for (const auto& apply : fused->row_ops) apply(row);
       });
     });
-    open_steps_ = opened;
+    open_fusion_ = fused;
   }
-  open_steps_->steps.push_back(std::move(step));
+  open_fusion_->row_ops.push_back(std::move(row_op));
 }
 
 void Program::embed(Matrix table, Rows out) {
@@ -75,17 +75,17 @@ void Program::embed(Matrix table, Rows out) {
 void Program::linear(Rows x, Matrix matrix, Rows out) {
   check(x, matrix.inputs, x.sampled);
   check(out, matrix.outputs, x.sampled);
-  const LinearKernels format = format_of(kernels_, matrix);
-  operands_.resize(std::max(operands_.size(), operand_lines(kernels_, matrix, x.capacity)));
+  const LinearKernels format = linear_kernels(kernels_, matrix);
+  packed_.resize(std::max(packed_.size(), packed_input_lines(kernels_, matrix, x.capacity)));
   record_by_row(x, [this, x, format](int row) {
-    format.convert_row(x[row], x.width, {operands_.data(), count(x)}, row);
+    format.convert_row(x[row], x.width, {packed_.data(), count(x)}, row);
   });
   record([this, matrix, out, format] {
-    const int rows = count(out), groups = pieces(rows, kLinearRows);
-    pool_.for_each(pieces(matrix.outputs, kPanel) * groups, [&](int piece, int) {
-      const int group = piece % groups;
+    const int rows = count(out), groups = ceil_div(rows, kLinearRows);
+    pool_.for_each(ceil_div(matrix.outputs, kPanel) * groups, [&](int task, int) {
+      const int group = task % groups;
       const int row = rows * group / groups, end = rows * (group + 1) / groups;
-      format.linear(matrix, piece / groups, {operands_.data(), rows}, row, end - row, out[row]);
+      format.linear(matrix, task / groups, {packed_.data(), rows}, row, end - row, out[row]);
     });
   });
 }
@@ -103,29 +103,29 @@ void Program::host_call(Rows x, std::function<void(int rows)> call) {
   record([this, x, call] { call(count(x)); });
 }
 
-void Program::experts(Rows x, Rows scores, Stack gate_up, Stack down, int each, bool normalize,
+void Program::experts(Rows x, Rows scores, Stack gate_up, Stack down, int top_k, bool normalize,
                       Rows out) {
-  require(0 < each && each <= scores.width, "more experts are chosen than there are");
-  routes_.reserve(x.capacity * each, gate_up, down);
-  const int inner = down[0].inputs;
-  require(gate_up[0].outputs == 2 * inner, "the experts' matrices do not fit each other");
+  require(0 < top_k && top_k <= scores.width, "more experts are chosen than there are");
+  grouped_.reserve(x.capacity * top_k, gate_up, down);
+  const int intermediate = down[0].inputs;
+  require(gate_up[0].outputs == 2 * intermediate, "the experts' matrices do not fit each other");
   check(x, gate_up[0].inputs, x.sampled);
   check(scores, int(down.size()), x.sampled);
   check(out, down[0].outputs, x.sampled);
-  expert_weights_.resize(std::max(expert_weights_.size(), size_t(x.capacity) * each));
-  record_by_row(x, [this, scores, each, normalize](int row) {
-    choose_experts(scores[row], scores.width, each, normalize, &routes_.choices[row * each],
-                   &expert_weights_[row * each]);
+  expert_weights_.resize(std::max(expert_weights_.size(), size_t(x.capacity) * top_k));
+  record_by_row(x, [this, scores, top_k, normalize](int row) {
+    choose_experts(scores[row], scores.width, top_k, normalize, &grouped_.choices[row * top_k],
+                   &expert_weights_[row * top_k]);
   });
-  record([this, x, gate_up, down, each, inner] {
-    routes_.run(
-        count(x) * each, gate_up, down, [&](int pick) { return x[pick / each]; },
-        [&](float* row) { kernels_.gated_silu(row, row + inner, inner, row); });
+  record([this, x, gate_up, down, top_k, intermediate] {
+    grouped_.run(
+        count(x) * top_k, gate_up, down, [&](int route) { return x[route / top_k]; },
+        [&](float* row) { kernels_.gated_silu(row, row + intermediate, intermediate, row); });
   });
-  record_by_row(out, [this, each, out](int row) {
+  record_by_row(out, [this, top_k, out](int row) {
     std::fill_n(out[row], out.width, 0.f);
-    for (int pick = row * each; pick < (row + 1) * each; ++pick) {
-      const float weight = expert_weights_[pick], *result = routes_.result(pick);
+    for (int route = row * top_k; route < (row + 1) * top_k; ++route) {
+      const float weight = expert_weights_[route], *result = grouped_.result(route);
       for (int i = 0; i < out.width; ++i) out[row][i] += weight * result[i];
     }
   });
@@ -139,18 +139,18 @@ void Program::adapters(Rows out) {
 }
 
 void Program::add_adapted(Rows y, Rows x, Rows adapters, Stack down, Stack up, Rows out) {
-  routes_.reserve(x.capacity, down, up);
+  grouped_.reserve(x.capacity, down, up);
   require(down[0].outputs == up[0].inputs, "the adapters' matrices do not fit each other");
   check(x, down[0].inputs, x.sampled);
   check(adapters, 1, x.sampled);
   for (const Rows& rows : {y, out}) check(rows, up[0].outputs, x.sampled);
   adapters_ = std::min(adapters_, int(down.size()));
   record([this, x, adapters, down, up] {
-    std::copy_n(adapters.data, count(x), routes_.choices.begin());
-    routes_.run(count(x), down, up, [&](int row) { return x[row]; }, [](float*) {});
+    std::copy_n(adapters.data, count(x), grouped_.choices.begin());
+    grouped_.run(count(x), down, up, [&](int row) { return x[row]; }, [](float*) {});
   });
   record_by_row(out, [this, y, adapters, out](int row) {
-    if (*adapters[row] >= 0) return kernels_.add(y[row], routes_.result(row), y.width, out[row]);
+    if (*adapters[row] >= 0) return kernels_.add(y[row], grouped_.result(row), y.width, out[row]);
     std::copy_n(y[row], y.width, out[row]);
   });
 }
@@ -197,7 +197,7 @@ void Program::rope_and_store(Rows qkv, Rows rotations, Cache cache, Rows out) {
   positions_ = std::min(positions_, rotations.capacity);
   blocks_ = std::min(blocks_, cache.blocks);
   record_by_row(qkv, [this, qkv, rotations, cache, out, heads](int row) {
-    const int position = places_[row].position, block = places_[row].blocks[position / kBlockSize];
+    const int position = tokens_[row].position, block = tokens_[row].blocks[position / kBlockSize];
     kernels_.rope_and_store(qkv[row], rotations[position], heads, cache, block,
                             position % kBlockSize, out[row]);
   });
@@ -210,20 +210,20 @@ void Program::attention(Rows queries, Cache cache, float scale, int window, Rows
   for (const Rows& rows : {queries, out}) check(rows, heads * cache.head_dim, false);
   blocks_ = std::min(blocks_, cache.blocks);
   record([this, queries, cache, scale, window, out, group, heads] {
-    // Whole tiles, and few enough in a piece that every thread gets several pieces.
-    const int share = count(queries) * heads / (4 * pool_.threads());
-    const int most = std::clamp(share / kTileRows * kTileRows, kTileRows, kAttentionRows);
-    // Head by head, so that each thread's run of pieces has a like share of every span.
-    attention_pieces_.clear();
+    // A task is whole tiles of queries, and small enough that every thread gets several tasks.
+    const int ideal_size = count(queries) * heads / (4 * pool_.threads());
+    const int size = std::clamp(ideal_size / kTileRows * kTileRows, kTileRows, kAttentionRows);
+    // KV head first, so that each thread's range of tasks has a similar share of every sequence.
+    attention_tasks_.clear();
     for (int kv_head = 0; kv_head < cache.kv_heads; ++kv_head) {
-      for (const Range& family : families_) {
-        for (int first = 0, all = family.count * group; first < all; first += most)
-          attention_pieces_.push_back({queries.data, out.data, &by_prefix_[family.first], heads,
-                                       kv_head, first, std::min(most, all - first), scale, window});
+      for (const Range& range : prefix_groups_) {
+        for (int first = 0, all = range.count * group; first < all; first += size)
+          attention_tasks_.push_back({queries.data, out.data, &by_prefix_[range.first], heads,
+                                      kv_head, first, std::min(size, all - first), scale, window});
       }
     }
-    pool_.for_each(int(attention_pieces_.size()),
-                   [&](int piece, int) { kernels_.attention(cache, attention_pieces_[piece]); });
+    pool_.for_each(int(attention_tasks_.size()),
+                   [&](int task, int) { kernels_.attention(cache, attention_tasks_[task]); });
   });
 }
 
@@ -237,28 +237,29 @@ void Program::sampled_rows(Rows x, Rows out) {
 int Program::run(Batch batch) {
   check(batch);
   batch_ = std::move(batch);
-  places_.clear();
+  tokens_.clear();
   sampled_.clear();
   for (const Span& span : batch_.spans) {
     for (int position = span.start; position < span.start + span.length; ++position)
-      places_.push_back({int(places_.size()), position, span.blocks.data()});
-    for (int back = span.samples; back > 0; --back) sampled_.push_back(int(places_.size()) - back);
+      tokens_.push_back({int(tokens_.size()), position, span.blocks.data()});
+    for (int back = span.samples; back > 0; --back) sampled_.push_back(int(tokens_.size()) - back);
   }
-  find_families();
+  group_by_prefix();
   for (const auto& operation : operations_) operation();
   return int(sampled_.size());
 }
 
-// Sequences with a common prefix attend together, so that its keys and values are read once.
-void Program::find_families() {
-  auto family = [](const Place& place) { return place.blocks[0]; };
-  by_prefix_ = places_;
+// Groups sequences by their first KV block, so that attention can share reads of a common prefix.
+void Program::group_by_prefix() {
+  auto first_block = [](const Token& token) { return token.blocks[0]; };
+  by_prefix_ = tokens_;
   std::stable_sort(by_prefix_.begin(), by_prefix_.end(),
-                   [&](const Place& a, const Place& b) { return family(a) < family(b); });
-  families_.clear();
+                   [&](const Token& a, const Token& b) { return first_block(a) < first_block(b); });
+  prefix_groups_.clear();
   for (int i = 0; i < int(by_prefix_.size()); ++i) {
-    if (i == 0 || family(by_prefix_[i]) != family(by_prefix_[i - 1])) families_.push_back({i, 0});
-    ++families_.back().count;
+    if (i == 0 || first_block(by_prefix_[i]) != first_block(by_prefix_[i - 1]))
+      prefix_groups_.push_back({i, 0});
+    ++prefix_groups_.back().count;
   }
 }
 

@@ -13,7 +13,7 @@ namespace tercet {
 struct Rows {
   float* data;  // [capacity, width]
   int capacity, width;
-  bool sampled;  // holds only the rows that sample
+  bool sampled;  // whether it holds only the rows that sample
 
   float* operator[](int row) const { return data + size_t(row) * width; }
 };
@@ -40,7 +40,7 @@ class Program {
   void linear(Rows x, Matrix matrix, Rows out);
   void columns(Rows x, std::vector<int> order, Rows out);
   void host_call(Rows x, std::function<void(int rows)> call);
-  void experts(Rows x, Rows scores, Stack gate_up, Stack down, int each, bool normalize, Rows out);
+  void experts(Rows x, Rows scores, Stack gate_up, Stack down, int top_k, bool normalize, Rows out);
   void adapters(Rows out);
   void add_adapted(Rows y, Rows x, Rows adapters, Stack down, Stack up, Rows out);
   void head_norm(Rows x, Rows weights, float eps, Rows out);
@@ -55,41 +55,41 @@ class Program {
   int run(Batch batch);
 
  private:
-  // Some of `by_prefix_`.
   struct Range {
     int first, count;
   };
-  // Consecutive operations that work row by row. A thread takes a row through all of them.
-  struct RowSteps {
+  // Consecutive row-wise operations, fused: a thread takes each row through all of them.
+  struct FusedRowOps {
     Rows rows;
-    std::vector<std::function<void(int)>> steps;
+    std::vector<std::function<void(int)>> row_ops;
   };
 
   void check(const Batch& batch) const;
   void check(const Rows& rows, int width, bool sampled) const;
-  void find_families();
+  void group_by_prefix();
   int count(const Rows& rows) const;
   void record(std::function<void()> operation);
-  void record_by_row(const Rows& rows, std::function<void(int)> step);
+  void record_by_row(const Rows& rows, std::function<void(int)> row_op);
 
   const Kernels& kernels_;
   Pool& pool_;
   const int max_rows_, max_spans_;
   std::vector<std::function<void()>> operations_;
-  std::shared_ptr<RowSteps> open_steps_;  // if those are what was recorded last
-  std::vector<CacheLine> operands_;       // the left side of the current product
-  Routes routes_;
-  std::vector<float> expert_weights_;  // of each pick
+  std::shared_ptr<FusedRowOps> open_fusion_;  // set while the last recorded operation is row-wise
+  std::vector<CacheLine> packed_;             // the PackedInput of the running matmul
+  GroupedMatmul grouped_;
+  std::vector<float> expert_weights_;  // the routing weights, [rows, top_k]
 
-  // What the recorded tables and caches allow a batch to refer to.
-  int vocabulary_ = INT_MAX, positions_ = INT_MAX, blocks_ = INT_MAX, adapters_ = INT_MAX, hidden_ = 0;
+  // The bounds that the recorded tables and caches put on a batch.
+  int vocabulary_ = INT_MAX, positions_ = INT_MAX, blocks_ = INT_MAX, adapters_ = INT_MAX,
+      hidden_ = 0;
 
   Batch batch_;
-  std::vector<Place> places_;     // in order of row
-  std::vector<Place> by_prefix_;  // with sequences that begin alike side by side
-  std::vector<Range> families_;   // each such set of sequences
-  std::vector<int> sampled_;      // the rows that sample
-  std::vector<AttentionPiece> attention_pieces_;
+  std::vector<Token> tokens_;         // in batch order
+  std::vector<Token> by_prefix_;      // sorted by their sequence's first KV block
+  std::vector<Range> prefix_groups_;  // the ranges of by_prefix_ that share that block
+  std::vector<int> sampled_;          // the rows that sample
+  std::vector<AttentionTask> attention_tasks_;
 };
 
 }  // namespace tercet

@@ -1,4 +1,4 @@
-// Products in which each row picks its own matrices out of a stack: experts, and adapters.
+// Grouped matmul, in which each row is routed to its own matrices: MoE experts and LoRA adapters.
 #pragma once
 
 #include <functional>
@@ -10,46 +10,46 @@ namespace tercet {
 
 using Stack = std::vector<Matrix>;
 
-// A pick goes through one matrix of a first stack, and then the same one of a second.
-class Routes {
+// A route takes one row through first[i] and then second[i]. In MoE, a row has top_k routes.
+class GroupedMatmul {
  public:
-  explicit Routes(Processor& processor) : kernels_(processor.kernels), pool_(processor.pool) {}
+  explicit GroupedMatmul(Processor& processor)
+      : kernels_(processor.kernels), pool_(processor.pool) {}
 
-  // Makes room, so that a step allocates nothing.
-  void reserve(int picks, const Stack& first, const Stack& second);
+  // Checks the stacks, and allocates the large buffers ahead of the first step.
+  void reserve(int routes, const Stack& first, const Stack& second);
 
-  // For each pick, the index of its matrices. A negative one is left out.
+  // For each route, its index i in the stacks. A route with a negative index is skipped.
   std::vector<int> choices;
 
-  // `input` gives a pick's row. `between` may change the first product in place.
-  void run(int picks, const Stack& first, const Stack& second,
-           const std::function<const float*(int pick)>& input,
-           const std::function<void(float*)>& between);
+  // `input` gives a route's row. `activation` changes the first matmul's output in place.
+  void run(int routes, const Stack& first, const Stack& second,
+           const std::function<const float*(int route)>& input,
+           const std::function<void(float*)>& activation);
 
-  const float* result(int pick) const { return &results_[size_t(places_[pick]) * width_]; }
+  const float* result(int route) const { return &results_[size_t(sorted_index_[route]) * width_]; }
 
  private:
-  // Some of the sorted picks, which all have one matrix.
+  // A range of the sorted routes that all use the same matrix.
   struct Tile {
     int matrix, first, count;
   };
 
-  void sort(int picks, int matrices);
-  void multiply(const Stack& stack, const std::function<const float*(int place)>& input,
-                float* out);
+  void sort(int routes, int matrices);
+  void matmul(const Stack& stack, const std::function<const float*(int index)>& input, float* out);
 
   const Kernels& kernels_;
   Pool& pool_;
-  std::vector<int> sorted_, places_;  // the picks in order of matrix, and where each is in that
-  std::vector<int> starts_;           // of each matrix's picks
+  std::vector<int> sorted_, sorted_index_;  // the routes sorted by matrix, and the inverse mapping
+  std::vector<int> starts_;                 // where each matrix's routes begin in sorted_
   std::vector<Tile> tiles_;
-  std::vector<CacheLine> operands_;
-  std::vector<float> middle_, results_;
+  std::vector<CacheLine> packed_;
+  std::vector<float> intermediate_, results_;
   int width_ = 0;
 };
 
-// The `count` highest scores' indexes, with their softmax over all the scores or only over those.
-void choose_experts(const float* scores, int experts, int count, bool normalize, int* chosen,
+// The top-k experts and their softmax weights. `normalize` makes those k weights sum to 1.
+void choose_experts(const float* scores, int experts, int top_k, bool normalize, int* chosen,
                     float* weights);
 
 }  // namespace tercet

@@ -1,4 +1,4 @@
-// Kernels that walk along one row.
+// Elementwise kernels and reductions over one row.
 #pragma once
 
 #include "simd.h"
@@ -27,15 +27,15 @@ void gated_silu(const float* gate, const float* up, int width, float* out) {
 }
 
 bool all_finite(const float* x, int count) {
-  Floats zeros{};  // zero times anything else is NaN
+  Floats zeros{};  // 0 * x is NaN if x is infinite or NaN
   for_vectors(count, [&](int i, int n) { zeros += load(x + i, n) * 0.f; });
   return sum_of(zeros) == 0;
 }
 
 float maximum(const float* x, int count) {
-  Floats peaks = splat(-kInfinity);
-  for_vectors(count, [&](int i, int n) { peaks = greater(peaks, load(x + i, n, -kInfinity)); });
-  return max_of(peaks);
+  Floats maxima = splat(-kInfinity);
+  for_vectors(count, [&](int i, int n) { maxima = greater(maxima, load(x + i, n, -kInfinity)); });
+  return max_of(maxima);
 }
 
 float exponentiate(const float* x, int count, float shift, float scale, float* out) {

@@ -1,4 +1,4 @@
-// Picks a token from each row of logits, with no sort of the vocabulary.
+// Samples a token from each row of logits, without sorting the vocabulary.
 #pragma once
 
 #include <optional>
@@ -10,8 +10,8 @@
 
 namespace tercet {
 
-// These mirror `Draw` and `Sample` in interface.py.
-struct Draw {
+// These mirror `SamplingRow` and `Sample` in interface.py.
+struct SamplingRow {
   double uniform;
   float temperature;
   int top_k;
@@ -23,11 +23,11 @@ struct Draw {
   std::optional<int> logprobs;
 };
 
-using Likeliest = std::vector<std::pair<int, float>>;
-using Sample = std::tuple<int, std::optional<float>, Likeliest>;
+using TopLogprobs = std::vector<std::pair<int, float>>;
+using Sample = std::tuple<int, std::optional<float>, TopLogprobs>;
 
-// `logits` is [draws, vocabulary]. A row that is not finite gets no sample.
+// `logits` is [rows, vocabulary]. A row with a non-finite logit, or all masked, gets no sample.
 std::vector<std::optional<Sample>> sample(Processor& processor, const float* logits, int vocabulary,
-                                          const std::vector<Draw>& draws);
+                                          const std::vector<SamplingRow>& rows);
 
 }  // namespace tercet

@@ -1,4 +1,4 @@
-// What differs between instruction sets: the vector's width, and one step of a product.
+// What differs between instruction sets: the vector width, and a matmul's multiply-add.
 #pragma once
 
 #include <cstring>
@@ -29,12 +29,12 @@ typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t Bits __attribute__((vector_size(kLanes * 4)));
 
 constexpr float kInfinity = __builtin_inff();
-// Adding this, 1.5 * 2^23, rounds to an integer and leaves that in the low bits.
+// Adding 1.5 * 2^23 rounds a float to an integer, and leaves that integer in the low bits.
 constexpr float kRounder = 12582912.f;
 
 constexpr int lesser(int a, int b) { return a < b ? a : b; }
 
-// The widest tile of a product whose sums fit in registers, beside weights and an operand.
+// The widest matmul tile, in vectors, whose accumulators fit in registers along with its inputs.
 constexpr int tile_vectors(int rows, int columns) {
   int vectors = columns / kLanes;
   while (rows * vectors + lesser(vectors, 4) + 2 > kRegisters) vectors /= 2;
@@ -94,14 +94,14 @@ INLINE Floats fma(Floats a, Floats b, Floats c) {
 
 #if defined(VARIANT_avx512bf16)
 
-using Operand = uint16_t;
+using Operand = uint16_t;  // an element of a matmul's left-hand side: here bfloat16
 
 INLINE void store_operands(Operand* out, Floats v) {
   auto rounded = _mm512_cvtneps_pbh(v);
   memcpy(out, &rounded, sizeof rounded);
 }
 
-// A step adds to each sum two products, of a pair of operands with a pair of weights.
+// One instruction multiplies a pair of operands by a pair of weights, and adds both products.
 constexpr int kPartsOfPair = 1;
 
 INLINE Bits weight_part(Bits pairs, int) { return pairs; }
@@ -122,7 +122,7 @@ using Operand = float;
 
 INLINE void store_operands(Operand* out, Floats v) { store(out, v); }
 
-// With no bfloat16 instructions, each half of a pair is widened and takes a step of its own.
+// Without bfloat16 instructions, each half of a pair is widened to float32 and takes its own FMA.
 constexpr int kPartsOfPair = 2;
 
 INLINE Bits weight_part(Bits pairs, int part) { return part ? pairs & 0xffff0000 : pairs << 16; }
@@ -131,7 +131,7 @@ INLINE Floats multiply_add(Bits a, Bits b, Floats sum) { return fma((Floats)a, (
 
 #endif
 
-// Folds the lanes in halves, in a fixed order.
+// A horizontal reduction of the lanes, in a fixed order.
 template <class Combine>
 INLINE float fold(Floats v, Combine combine) {
   UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
@@ -145,7 +145,7 @@ INLINE float fold(Floats v, Combine combine) {
 INLINE float sum_of(Floats v) { return fold(v, [](Floats a, Floats b) { return a + b; }); }
 INLINE float max_of(Floats v) { return fold(v, [](Floats a, Floats b) { return greater(a, b); }); }
 
-// Exactly 1 at 0, and exactly 0 below -87. Above 88 it stops growing.
+// Exactly 1 at 0, and exactly 0 below -87. Inputs above 88 are clamped.
 INLINE Floats exp(Floats x) {
   Floats bounded = select(x > 88.f, splat(88.f), x);
   Floats shifted = fma(bounded, splat(1.44269504f), splat(kRounder));

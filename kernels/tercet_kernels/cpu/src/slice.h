@@ -1,4 +1,4 @@
-// The part of a matrix that a tile of rows is multiplied by in one go.
+// The part of a weight that a tile of rows is multiplied by in one call.
 #pragma once
 
 #include "simd.h"
@@ -6,20 +6,20 @@
 namespace tercet {
 namespace {
 
-// Up to kSlice inputs of one panel. While it is read, it asks at an even pace for what comes later.
+// Up to kSlice inputs of one panel. Reading it prefetches later weights at an even rate.
 struct WeightSlice {
   const uint32_t* words;  // of the first strip
-  ptrdiff_t strips_apart;
+  ptrdiff_t strip_stride;
   const GroupScales* groups;
   int inputs;
-  // When word w of a strip is read, the line `lead + w * pace` words from its start is asked for.
-  ptrdiff_t lead, pace;
+  // Reading word w of a strip prefetches the word at `prefetch_base + w * prefetch_step`.
+  ptrdiff_t prefetch_base, prefetch_step;
 
   INLINE const uint32_t* at(unsigned column) const {
-    return words + column / kStrip * strips_apart + column % kStrip;
+    return words + column / kStrip * strip_stride + column % kStrip;
   }
   INLINE void prefetch(const uint32_t* start, ptrdiff_t word) const {
-    prefetch_line(start + lead + word * pace);
+    prefetch_line(start + prefetch_base + word * prefetch_step);
   }
 };
 

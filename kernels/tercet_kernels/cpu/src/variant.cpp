@@ -1,6 +1,6 @@
 // Compiled once for each instruction set, which VARIANT names.
 //
-// All that it includes has internal linkage, and none of it uses the standard library's templates.
+// Every function that it includes has internal linkage, and none uses standard library templates.
 // Otherwise the linker could keep the AVX-512 copy of a function for every variant.
 #include "attention.h"
 #include "linear.h"
@@ -9,7 +9,7 @@
 namespace tercet::VARIANT {
 
 const Kernels kernels = {
-    kLinear<Bfloat16>, kLinear<Integers<8>>, kLinear<Integers<4>>,
+    kLinear<Bfloat16Format>, kLinear<QuantizedFormat<8>>, kLinear<QuantizedFormat<4>>,
     add, rms_norm, gated_silu, rope_and_store, attention,
     all_finite, maximum, exponentiate, tally_at_least,
 };
