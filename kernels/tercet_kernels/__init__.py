@@ -1,4 +1,4 @@
-"""Tensors in, tensors out: one set of operations, and the back ends that run them.
+"""The operations that models are written against, and the back ends that implement them.
 
 Only the engine uses this package, so it has no public names. Start reading at `interface`.
 """

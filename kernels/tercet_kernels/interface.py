@@ -1,4 +1,4 @@
-"""What a model may ask of a back end, and what a step passes to it."""
+"""The operations that a back end implements, and a step's input, in which a row is one token."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,14 +15,14 @@ BLOCK_SIZE = 16
 """Tokens in a KV block."""
 
 Rows = TypeVar("Rows")
-"""Activations, `[rows, width]`: a tensor, or a recording's stand-in for one."""
+"""Activations, `[rows, width]`: a tensor, or a placeholder for one while recording."""
 
 Weight: TypeAlias = torch.Tensor | Quantized
 TensorFunction: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
 
-# Each back end lays these out its own way. A model only hands them back to it.
+# Opaque handles: each back end has its own layout, and a model only passes them back to it.
 Matrix: TypeAlias = Any
-Stack: TypeAlias = Any
+Stack: TypeAlias = Any  # matrices of one shape: MoE experts, or one for each LoRA adapter
 Cache: TypeAlias = Any
 
 
@@ -31,7 +31,7 @@ class BackendError(Exception):
 
 
 class Span(NamedTuple):
-    """One sequence's consecutive rows in a batch."""
+    """One sequence's consecutive rows in a batch: a prefill chunk, or a decode and its drafts."""
 
     start: int
     """The position of the first row. All earlier positions are already in the cache."""
@@ -39,35 +39,35 @@ class Span(NamedTuple):
     blocks: Sequence[int]
     """The sequence's block table, up to the block of its last row."""
     samples: int
-    """How many of its last rows' logits are wanted."""
+    """How many of its last rows need logits."""
 
 
 class Carried(NamedTuple):
-    """Tokens that the step before is still sampling, and that need not come by way of the host."""
+    """Input tokens that the previous step is still sampling. A GPU reads them with no host sync."""
 
     samples: "Samples"
     rows: Mapping[int, int]
-    """For each row that takes its token from there, the index of its sample."""
+    """Maps a row of this batch to the index of its token in `samples`."""
 
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """The input of a step: the spans' rows, end to end."""
+    """The input of a step: the rows of all its spans, concatenated."""
 
     token_ids: Sequence[int]
-    """One a row. An id of `-1 - i` stands for `embeddings[i]`."""
+    """One for each row. An id of `-1 - i` stands for `embeddings[i]`."""
     spans: Sequence[Span]
-    embeddings: torch.Tensor | None = None  # [ready rows, hidden]
+    embeddings: torch.Tensor | None = None  # [count, hidden]: input embeddings, such as an image's
     carried: Carried | None = None
     adapters: Sequence[int] = ()
-    """For each row, which matrices of the adapters' stacks it uses, or -1. Empty if none does."""
+    """Each row's LoRA adapter index, or -1 for none. Empty if no row has an adapter."""
 
     def sampled_rows(self) -> list[int]:
         ends = zip(accumulate(span.length for span in self.spans), self.spans, strict=True)
         return [row for end, span in ends for row in range(end - span.samples, end)]
 
     def all_token_ids(self) -> Sequence[int]:
-        """With the carried ones filled in. This waits for them."""
+        """`token_ids`, with those from the previous step filled in. This waits for that step."""
         if self.carried is None:
             return self.token_ids
         token_ids, samples = list(self.token_ids), self.carried.samples.wait()
@@ -87,7 +87,7 @@ class Capacity(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class CacheShape:
-    """What one layer keeps for each token."""
+    """The shape of one token's keys, and of its values, in one layer."""
 
     kv_heads: int
     head_dim: int
@@ -95,16 +95,16 @@ class CacheShape:
 
 @dataclass(slots=True)
 class SamplingRow:
-    """How to pick a token from one row of logits.
+    """How to sample a token from one row of logits.
 
-    The steps, in order: penalties, bias, mask, temperature, top-k, top-p, min-p. Tokens that tie at
-    a cut all stay. `uniform` then picks among those left, laid out in order of id.
+    In order: penalties, bias, mask, temperature, top-k, top-p, min-p. Tokens that tie at a cutoff
+    are all kept. `uniform` then selects from the cumulative distribution, in order of token id.
     """
 
     uniform: float = 0.0
-    """In [0, 1). The caller supplies the randomness, so a draw is a pure function."""
+    """In [0, 1). The caller supplies the randomness, so sampling is a pure function."""
     temperature: float = 0.0
-    """0 picks the likeliest token."""
+    """0 is greedy."""
     top_k: int = 0
     """0 keeps every token."""
     top_p: float = 1.0
@@ -113,18 +113,18 @@ class SamplingRow:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     prompt: Sequence[int] = ()
-    """Counts for the repetition penalty."""
+    """Token ids that only the repetition penalty applies to."""
     output: Sequence[int] = ()
-    """Counts for all three penalties."""
+    """Token ids that all three penalties apply to."""
     bias: Mapping[int, float] = field(default_factory=dict)
     mask: NDArray[np.int32] | None = None
-    """Token `i` may be picked only if bit `i % 32` of word `i // 32` is set."""
+    """Token `i` may be sampled only if bit `i % 32` of word `i // 32` is set."""
     logprobs: int | None = None
-    """How many of the likeliest tokens to report. None also leaves out the pick's own logprob."""
+    """How many top logprobs to report. None also omits the sampled token's logprob."""
 
 
 class Sample(NamedTuple):
-    """A picked token. Logprobs are the model's own, from before any step of the draw."""
+    """A sampled token. Logprobs come from the raw logits, before penalties or temperature."""
 
     token_id: int
     logprob: float | None
@@ -132,7 +132,7 @@ class Sample(NamedTuple):
 
 
 class Samples(Protocol):
-    """A batch's picks, which the device may still be making."""
+    """A batch's sampled tokens, which the device may still be computing."""
 
     @property
     def token_ids(self) -> torch.Tensor:
@@ -163,10 +163,10 @@ def _token_id(sample: Sample | None) -> int:
 
 
 class Operations(Protocol[Rows]):
-    """The operations of one forward pass, bound to its batch. None changes its arguments."""
+    """The operations of one forward pass, bound to its batch. Only the KV cache is mutated."""
 
     def embed(self, table: Matrix) -> Rows:
-        """Each token's row of `table`, or its ready embedding."""
+        """Each token's row of `table`, or its input embedding from the batch."""
 
     def linear(self, x: Rows, matrix: Matrix) -> Rows:
         """`x @ weight.T + bias`."""
@@ -175,24 +175,24 @@ class Operations(Protocol[Rows]):
         """`x[:, order]`."""
 
     def host_call(self, x: Rows, function: TensorFunction, width: int) -> Rows:
-        """`function(x)`, with rows of `width`. On a GPU, it must be fit for a CUDA graph."""
+        """`function(x)`, which returns `[rows, width]`. On a GPU, a CUDA graph captures it."""
 
     def experts(
-        self, x: Rows, scores: Rows, gate_up: Stack, down: Stack, count: int, normalize: bool
+        self, x: Rows, scores: Rows, gate_up: Stack, down: Stack, top_k: int, normalize: bool
     ) -> Rows:
-        """Each row through the gated networks with its `count` highest scores.
+        """MoE: for each row, the weighted sum of the `top_k` gated MLPs with the highest scores.
 
-        They are weighted by the softmax of all the scores or, to `normalize`, of only theirs.
+        The weights are the softmax of all the scores. `normalize` makes the chosen ones sum to 1.
         """
 
     def adapters(self) -> Rows:
-        """Each row's adapter, for `add_adapted`. Only `sampled_rows` takes it besides."""
+        """Each row's LoRA adapter index. Pass it only to `add_adapted` or `sampled_rows`."""
 
     def add_adapted(self, y: Rows, x: Rows, adapters: Rows, down: Stack, up: Stack) -> Rows:
-        """`y`, plus `x` through its row's matrix of `down` and then that of `up`."""
+        """LoRA: `y + x @ down[i].T @ up[i].T`, where `i` is the row's adapter, if it has one."""
 
     def head_norm(self, x: Rows, weights: torch.Tensor, eps: float) -> Rows:
-        """`rms_norm` of each of a row's first heads, by its row of `[heads, head_dim]` weights."""
+        """QK-norm: `rms_norm` of each of the first heads, with `[heads, head_dim]` weights."""
 
     def rms_norm(self, x: Rows, weight: torch.Tensor, eps: float) -> Rows:
         """Scale each row to a root mean square of 1, then by `weight`."""
@@ -206,7 +206,7 @@ class Operations(Protocol[Rows]):
         """SiLU of each row's first half, times its second half."""
 
     def rope_and_store(self, qkv: Rows, rotations: torch.Tensor, cache: Cache) -> Rows:
-        """Rotate queries and keys, write keys and values to the cache, and return the queries.
+        """Apply RoPE to queries and keys, cache the keys and values, and return the queries.
 
         A row of `qkv` is the query heads, then the key heads, then the value heads. `rotations`
         is `[positions, head_dim]`: the cosines, then the sines.
@@ -218,12 +218,12 @@ class Operations(Protocol[Rows]):
         """Causal attention of each row over its sequence's cached tokens, or the last `window`."""
 
     def sampled_rows(self, x: Rows) -> Rows:
-        """The rows whose logits are wanted."""
+        """The rows that need logits."""
 
 
 Forward: TypeAlias = Callable[[Operations[Any]], Any]
 Program: TypeAlias = Callable[[Batch], torch.Tensor]
-"""Starts a forward pass. Its result may end in rows of padding, and lasts until the next call."""
+"""Starts a forward pass. The result may end in padding rows, and is valid until the next call."""
 
 
 class Backend(Protocol):
@@ -239,10 +239,10 @@ class Backend(Protocol):
         """Copy in a `[outputs, inputs]` weight, for `linear` and `embed`."""
 
     def stack(self, weights: Iterable[Weight]) -> Stack:
-        """Copy in weights of one shape and format, of which each row will pick its own."""
+        """Copy in weights of one shape and format, for `experts` and `add_adapted`."""
 
     def constant(self, values: torch.Tensor) -> torch.Tensor:
-        """Copy in a norm's weight, a table of rotations, or an order of columns."""
+        """Copy in a norm's weight, a RoPE table, or the indexes for `columns`."""
 
     def cache(self, shape: CacheShape, blocks: int) -> Cache:
         """Reserve one layer's KV cache. On a CPU, only pages that get written take memory."""
@@ -253,8 +253,8 @@ class Backend(Protocol):
     def record(self, forward: Forward, capacity: Capacity) -> Program:
         """Prepare `forward` for batches up to this size. It must not branch on their values."""
 
-    def sample(self, logits: torch.Tensor, draws: Sequence[SamplingRow]) -> Samples:
-        """Start picking a token for each draw, from its row of `logits`."""
+    def sample(self, logits: torch.Tensor, sampling_rows: Sequence[SamplingRow]) -> Samples:
+        """Start sampling a token for each sampling row, from the same row of `logits`."""
 
     def synchronize(self) -> None:
-        """Wait for all that was started. This raises if the device can do no more."""
+        """Wait for all queued work. This raises if the device has failed for good."""

@@ -1,4 +1,4 @@
-"""Weights as small integers: one description, which every back end packs in its own way."""
+"""Group-wise int8 and int4 weights: the format that all back ends take, and the quantizer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,33 +10,32 @@ from torch import Tensor
 from torch.nn import functional
 
 GROUP = 32
-"""Consecutive inputs that share a scale and a zero."""
+"""Consecutive inputs that share a scale and a zero point."""
 
-_VALUES_AT_ONCE = 2**17  # so that the working copies stay in the processor's cache
-_SMALLEST_SCALE = 2**-24  # that a float16 holds
-# Each is a share of a group's range. Clipping a little makes the steps finer for the rest.
-_RANGES = {8: (1.0,), 4: (1.0, 0.95, 0.9)}
+_CHUNK_VALUES = 2**17  # so that the temporaries stay in the CPU's cache
+_SMALLEST_SCALE = 2**-24  # the smallest positive float16
+# Fractions of a group's range to try. Clipping its extremes gives the other values finer steps.
+_CLIP_RATIOS = {8: (1.0,), 4: (1.0, 0.95, 0.9)}
 
 
 @dataclass(frozen=True)
 class Quantized:
     """A weight is `(code - zero) * scale`.
 
-    That is the arithmetic of AWQ and GPTQ too, with the same types. Their groups of 64 or 128 fit
-    exactly, as each scale and zero repeated.
+    AWQ and GPTQ use the same formula and types. Their larger groups convert without loss, by
+    repeating each scale and zero point.
     """
 
     bits: int
     inputs: int
     codes: Tensor  # uint8 [outputs, groups, GROUP * bits / 8]
-    """With 4 bits, a byte's low half is an input of the group's first half, and its high half the
-    same input of the second."""
+    """With 4 bits, a group's byte `i` has input `i` in its low nibble and `i + 16` in its high."""
     scales: Tensor  # float16 [outputs, groups]
     zeros: Tensor  # uint8 [outputs, groups]
 
     @classmethod
     def from_codes(cls, bits: int, codes: Tensor, scales: Tensor, zeros: Tensor) -> "Quantized":
-        """`codes` is `[outputs, inputs]`, a byte each."""
+        """Pack `[outputs, inputs]` codes, given as one uint8 each."""
         inputs = codes.shape[1]
         groups = functional.pad(codes, (0, -inputs % GROUP)).unflatten(1, (-1, GROUP))
         if bits == 4:
@@ -57,14 +56,14 @@ class Quantized:
         return Quantized(self.bits, self.inputs, *parts)
 
     def values(self, dtype: torch.dtype) -> Tensor:
-        """`[outputs, inputs]`."""
+        """The dequantized weight, `[outputs, inputs]`."""
         codes = self.codes if self.bits == 8 else torch.cat([self.codes & 15, self.codes >> 4], -1)
         values = (codes.float() - self.zeros[..., None]) * self.scales[..., None]
         return values.flatten(1)[:, : self.inputs].to(dtype)
 
 
 def joined(weights: Sequence[Tensor | Quantized]) -> Tensor | Quantized:
-    """Weights of one format, with their outputs end to end."""
+    """Concatenate weights of one format along their outputs."""
     first, packed = weights[0], [weight for weight in weights if isinstance(weight, Quantized)]
     if len(weights) == 1:
         return first
@@ -74,50 +73,50 @@ def joined(weights: Sequence[Tensor | Quantized]) -> Tensor | Quantized:
     return Quantized(first.bits, first.inputs, *map(torch.cat, parts))
 
 
-def bytes_a_weight(bits: int) -> float:
-    return bits / 8 + 3 / GROUP
+def bytes_per_weight(bits: int) -> float:
+    return bits / 8 + 3 / GROUP  # each group has a float16 scale and a uint8 zero point
 
 
 def quantize(weight: Tensor, bits: int, device: torch.device) -> Quantized:
-    """Round a `[outputs, inputs]` weight, some rows at a time."""
+    """Quantize a `[outputs, inputs]` weight by rounding to nearest, a chunk of rows at a time."""
     outputs, inputs = weight.shape
     groups = -(-inputs // GROUP)
     empty = partial(torch.empty, device=device)
-    whole = Quantized(
+    result = Quantized(
         bits,
         inputs,
         empty(outputs, groups, GROUP * bits // 8, dtype=torch.uint8),
         empty(outputs, groups, dtype=torch.float16),
         empty(outputs, groups, dtype=torch.uint8),
     )
-    at_once = max(1, _VALUES_AT_ONCE * (1 if device.type == "cpu" else 256) // inputs)
-    for first in range(0, outputs, at_once):
-        rows = slice(first, first + at_once)
-        part = _round(weight[rows].to(device), bits)
-        whole.codes[rows], whole.scales[rows] = part.codes, part.scales
-        whole.zeros[rows] = part.zeros
-    return whole
+    chunk_rows = max(1, _CHUNK_VALUES * (1 if device.type == "cpu" else 256) // inputs)
+    for first in range(0, outputs, chunk_rows):
+        rows = slice(first, first + chunk_rows)
+        part = _quantize_rows(weight[rows].to(device), bits)
+        result.codes[rows], result.scales[rows] = part.codes, part.scales
+        result.zeros[rows] = part.zeros
+    return result
 
 
-def _round(weight: Tensor, bits: int) -> Quantized:
-    """For each group, try a few ranges, fit a scale to each one's codes, and keep the closest."""
-    inputs, top = weight.shape[1], 2**bits - 1
+def _quantize_rows(weight: Tensor, bits: int) -> Quantized:
+    """For each group, fit a scale at each clip ratio, and keep the one with the least error."""
+    inputs, max_code = weight.shape[1], 2**bits - 1
     values: Tensor = functional.pad(weight.float(), (0, -inputs % GROUP)).unflatten(1, (-1, GROUP))
     low = values.amin(-1, keepdim=True).clamp(max=0)  # [rows, groups, 1]
     width = (values.amax(-1, keepdim=True).clamp(min=0) - low).clamp(min=1e-30)
-    zeros = (-low / width * top).round()
+    zeros = (-low / width * max_code).round()
 
     def levels(scales: Tensor) -> Tensor:
-        return (values * scales.reciprocal()).round_().clamp_(-zeros, top - zeros)
+        return (values * scales.reciprocal()).round_().clamp_(-zeros, max_code - zeros)
 
-    scales, best = width / top, torch.zeros_like(width)
-    for share in _RANGES[bits]:
-        tried = levels(width * share / top)
-        product = (tried * values).sum(-1, keepdim=True)
-        fitted = product / tried.square_().sum(-1, keepdim=True)  # by least squares
-        explained = (product * fitted).nan_to_num()  # the more, the less error is left
+    scales, best = width / max_code, torch.zeros_like(width)
+    for ratio in _CLIP_RATIOS[bits]:
+        candidate = levels(width * ratio / max_code)
+        product = (candidate * values).sum(-1, keepdim=True)
+        fitted = product / candidate.square_().sum(-1, keepdim=True)  # by least squares
+        explained = (product * fitted).nan_to_num()  # the drop in squared error
         scales, best = torch.where(explained > best, fitted, scales), best.maximum(explained)
-    # Upwards, since a tiny scale has few digits, and rounding it down would clip its group.
+    # Round up: a subnormal float16 has few digits, and a scale rounded down would clip its group.
     scales = ((scales / _SMALLEST_SCALE).ceil() * _SMALLEST_SCALE).half()
     codes = (levels(scales.float()) + zeros).flatten(1)[:, :inputs].to(torch.uint8)
     return Quantized.from_codes(bits, codes, scales[..., 0], zeros[..., 0].to(torch.uint8))

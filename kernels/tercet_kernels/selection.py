@@ -17,7 +17,7 @@ _AMPERE = (8, 0)
 def choose_backend(
     name: str, device_name: str, dtype_name: str, stored_dtype: str | None, threads: int
 ) -> Backend:
-    """Each of the three names may be "auto". `stored_dtype` is that of the checkpoint."""
+    """Each of the three names may be "auto". `stored_dtype` is the checkpoint's dtype."""
     family = "cpu" if name.startswith("cpu-") else name
     if family not in ("auto", "reference", "triton", "cpu"):
         names = ", ".join(["auto", "reference", "triton", "cpu", *cpu_variants()])
@@ -38,19 +38,19 @@ def choose_backend(
     if family == "cpu" or (family == "auto" and fits_cpu and cpu_variants()):
         return cpu_backend(name if "-" in name else None, threads)
 
-    obstacle = None
+    reason = None
     if family == "triton" or (family == "auto" and device.type == "cuda"):
-        if not (obstacle := _why_not_triton(device, dtype)):
+        if not (reason := _why_not_triton(device, dtype)):
             from tercet_kernels.gpu.backend import TritonBackend
 
             return TritonBackend(device, dtype)
         if family == "triton":
-            raise BackendError(f"the triton back end is not available: {obstacle}")
+            raise BackendError(f"the triton back end is not available: {reason}")
     elif family == "auto" and fits_cpu:
-        obstacle = why_missing()
-    if obstacle:
+        reason = why_missing()
+    if reason:
         precision = str(dtype).removeprefix("torch.")
-        logger.warning("running on the slow path, reference in %s: %s", precision, obstacle)
+        logger.warning("running on the slow path, reference in %s: %s", precision, reason)
     return ReferenceBackend(device, dtype)
 
 

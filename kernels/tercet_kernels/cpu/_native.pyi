@@ -19,7 +19,7 @@ def block_bytes(kv_heads: int, head_dim: int, /) -> int: ...
 class Processor:
     def __init__(self, variant: str, threads: int, /) -> None: ...
     def sample(
-        self, logits: _Floats, draws: Sequence[SamplingRow], /
+        self, logits: _Floats, sampling_rows: Sequence[SamplingRow], /
     ) -> list[tuple[int, float | None, list[tuple[int, float]]] | None]: ...
 
 class Rows:
@@ -55,7 +55,7 @@ class Program:
         scores: Rows,
         gate_up: _Stack,
         down: _Stack,
-        count: int,
+        top_k: int,
         normalize: bool,
         out: Rows,
         /,

@@ -1,4 +1,4 @@
-"""Holds the tensors of the C++ kernels."""
+"""The cpu back end's weights and KV cache, in the layouts that the C++ kernels read."""
 
 from collections.abc import Iterable, Sequence
 
@@ -24,7 +24,7 @@ from tercet_kernels.interface import (
 
 
 class CpuBackend:
-    """Keys, values and unquantized weights are bfloat16. Sums and activations are float32."""
+    """The KV cache and unquantized weights are bfloat16. Operations take and return float32."""
 
     asynchronous = False
 
@@ -61,9 +61,9 @@ class CpuBackend:
         recorder = Recorder(self._processor, self._arena, capacity.rows, capacity.spans)
         return recorder.finish(forward(recorder))
 
-    def sample(self, logits: torch.Tensor, draws: Sequence[SamplingRow]) -> Samples:
-        samples = self._processor.sample(logits.numpy()[: len(draws)], draws)
+    def sample(self, logits: torch.Tensor, sampling_rows: Sequence[SamplingRow]) -> Samples:
+        samples = self._processor.sample(logits.numpy()[: len(sampling_rows)], sampling_rows)
         return ReadySamples([sample and Sample(*sample) for sample in samples])
 
     def synchronize(self) -> None:
-        """Each call has finished when it returns."""
+        """Nothing to wait for: every call is synchronous."""

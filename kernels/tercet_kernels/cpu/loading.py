@@ -1,4 +1,4 @@
-"""Reaches the C++ extension, which an install without a compiler lacks."""
+"""Loads the C++ extension, which is missing if Tercet was installed without a compiler."""
 
 from importlib import import_module, resources
 
@@ -20,7 +20,7 @@ def why_missing() -> str | None:
 
 
 def cpu_variants() -> list[str]:
-    """The names of the variants that this processor can run, fastest first."""
+    """The instruction-set variants that this CPU can run, fastest first."""
     if why_missing():
         return []
     from tercet_kernels.cpu import _native

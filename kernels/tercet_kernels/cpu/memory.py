@@ -1,4 +1,4 @@
-"""Zeroed memory straight from the operating system, which backs a page when it is first written."""
+"""Zeroed memory from mmap, whose pages take physical memory only once they are written."""
 
 import ctypes
 import mmap
@@ -11,7 +11,7 @@ _CACHE_LINE = 64
 
 
 def reserve(size: int) -> torch.Tensor:
-    """`size` bytes, on huge pages where there are any: streaming through them is much faster."""
+    """`size` bytes, on huge pages if available, which are much faster to read sequentially."""
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
@@ -19,21 +19,21 @@ def reserve(size: int) -> torch.Tensor:
 
 
 def trim_heap() -> None:
-    """Give freed memory back. Otherwise glibc keeps a load's working copies, by hundreds of MB."""
+    """Return freed memory to the OS, or glibc keeps hundreds of MB of temporaries from loading."""
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
 
 
 class Arena:
-    """Lays tensors end to end, so that small ones share huge pages."""
+    """A bump allocator for tensors, so that small ones share huge pages."""
 
     def __init__(self) -> None:
-        self._rest = torch.empty(0, dtype=torch.uint8)
+        self._free = torch.empty(0, dtype=torch.uint8)
 
     def zeros(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
         size = torch.Size(shape).numel() * dtype.itemsize
-        if size > len(self._rest):
-            self._rest = reserve(max(size, _SLAB_BYTES))
-        tensor = self._rest[:size].view(dtype).view(shape)
-        self._rest = self._rest[size + -size % _CACHE_LINE :]
+        if size > len(self._free):
+            self._free = reserve(max(size, _SLAB_BYTES))
+        tensor = self._free[:size].view(dtype).view(shape)
+        self._free = self._free[size + -size % _CACHE_LINE :]
         return tensor

@@ -1,4 +1,4 @@
-"""Lays a weight out as the `Matrix` of `src/kernels.h`."""
+"""Packs a weight into the panel layout of `Matrix` in `src/kernels.h`."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from tercet_kernels.cpu.memory import Arena
 from tercet_kernels.interface import Weight
 from tercet_kernels.quantized import Quantized
 
-_ROWS_AT_ONCE = 32 * PANEL  # so that a vocabulary's table is never converted whole
+_CHUNK_ROWS = 32 * PANEL  # so that a large embedding table needs no full-size temporary
 
 
 def pack(weight: Weight, bias: Tensor | None, arena: Arena) -> Matrix:
@@ -17,8 +17,8 @@ def pack(weight: Weight, bias: Tensor | None, arena: Arena) -> Matrix:
     panels = -(-outputs // PANEL)
     width = _words(weight[:1]).shape[1]
     words = arena.zeros(PANEL // STRIP, panels, width, STRIP, dtype=torch.int32)
-    for first in range(0, outputs, _ROWS_AT_ONCE):
-        part = _by_panel(_words(weight[first : first + _ROWS_AT_ONCE]))  # [panels, width, PANEL]
+    for first in range(0, outputs, _CHUNK_ROWS):
+        part = _by_panel(_words(weight[first : first + _CHUNK_ROWS]))  # [panels, width, PANEL]
         strips = part.unflatten(-1, (-1, STRIP)).permute(2, 0, 1, 3)
         words[:, first // PANEL :][:, : len(part)] = strips
     bias_array = None if bias is None else bias.numpy()

@@ -1,4 +1,4 @@
-"""Runs a model's Python once, to write down its operations and give each a buffer."""
+"""Traces a model's forward pass once, recording each operation and giving it an output buffer."""
 
 import weakref
 from collections import defaultdict
@@ -17,9 +17,9 @@ Stack = list[_native.Matrix]
 
 @dataclass(eq=False)
 class Buffer:
-    """Stands for activations that will exist at each replay."""
+    """A placeholder for activations, which each replay fills in."""
 
-    tensor: torch.Tensor  # [most rows, width]
+    tensor: torch.Tensor  # [max rows, width]
     sampled: bool
     """Whether it holds only the rows that sample."""
 
@@ -33,7 +33,7 @@ class Buffer:
 
 
 class Recorder:
-    """`Operations` that compute nothing yet."""
+    """`Operations` that append to a C++ program instead of computing."""
 
     def __init__(
         self, processor: _native.Processor, arena: Arena, max_rows: int, max_spans: int
@@ -61,7 +61,7 @@ class Recorder:
 
     def host_call(self, x: Buffer, function: TensorFunction, width: int) -> Buffer:
         out = self._buffer(width, x.sampled)
-        source, target = x.tensor, out.tensor  # to keep the buffers would keep them from reuse
+        source, target = x.tensor, out.tensor  # capturing the Buffers would prevent their reuse
 
         def call(rows: int) -> None:
             target[:rows] = function(source[:rows])
@@ -70,10 +70,10 @@ class Recorder:
         return out
 
     def experts(
-        self, x: Buffer, scores: Buffer, gate_up: Stack, down: Stack, count: int, normalize: bool
+        self, x: Buffer, scores: Buffer, gate_up: Stack, down: Stack, top_k: int, normalize: bool
     ) -> Buffer:
         out = self._buffer(x.width, x.sampled)
-        self._program.experts(x.rows, scores.rows, gate_up, down, count, normalize, out.rows)
+        self._program.experts(x.rows, scores.rows, gate_up, down, top_k, normalize, out.rows)
         return out
 
     def adapters(self) -> Buffer:
@@ -129,12 +129,12 @@ class Recorder:
 
     def finish(self, output: Buffer) -> Program:
         program = self._program
-        # Sliced ahead of time, because each call into torch can give up the GIL.
+        # Sliced ahead of time, because each call into torch can release the GIL.
         views = [output.tensor[:count] for count in range(len(output.tensor) + 1)]
 
         def replay(batch: Batch) -> torch.Tensor:
-            ready = None if batch.embeddings is None else batch.embeddings.float().numpy()
-            sampled = program.run(batch.all_token_ids(), batch.spans, ready, batch.adapters)
+            embeddings = None if batch.embeddings is None else batch.embeddings.float().numpy()
+            sampled = program.run(batch.all_token_ids(), batch.spans, embeddings, batch.adapters)
             return views[sampled if output.sampled else len(batch.token_ids)]
 
         return replay
@@ -145,7 +145,7 @@ class Recorder:
         buffer = Buffer(
             unused.pop() if unused else self._arena.zeros(*shape, dtype=torch.float32), sampled
         )
-        # Once the model drops a buffer, no later operation can read it. So all the layers share a
-        # few, which stay in the processor's cache.
+        # Once the model drops a Buffer, no later operation can read it, so its tensor is reused.
+        # All layers then share a few tensors, which stay in the CPU's cache.
         weakref.finalize(buffer, unused.append, buffer.tensor)
         return buffer

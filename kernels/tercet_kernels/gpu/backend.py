@@ -1,4 +1,4 @@
-"""Tensors and operations of the triton back end."""
+"""The triton back end and its operations."""
 
 import os
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ from tercet_kernels.interface import (
 )
 from tercet_kernels.quantized import Quantized
 from tercet_kernels.reference.backend import TorchTensors
-from tercet_kernels.reference.operations import Linear, Stacked, choose_experts
+from tercet_kernels.reference.operations import Linear, LinearStack, choose_experts
 
 _MAX_HEAD_DIM = 256
 _INTERPRETER = Hardware(processors=2, shared_bytes=163 * 1024)
@@ -41,7 +41,7 @@ class TritonBackend(TorchTensors):
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
-        # Triton warns if it is left to guess.
+        # Triton warns if this is unset.
         os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
         self.graphs = device.type == "cuda"
         self.hardware = _hardware(device) if device.type == "cuda" else _INTERPRETER
@@ -67,9 +67,9 @@ class TritonBackend(TorchTensors):
         buffers = Buffers(capacity, device, self.dtype)
         return GraphProgram(step, buffers, device) if self.graphs else eager_program(step, buffers)
 
-    def sample(self, logits: Tensor, draws: Sequence[SamplingRow]) -> Samples:
+    def sample(self, logits: Tensor, sampling_rows: Sequence[SamplingRow]) -> Samples:
         use_device(self.device)
-        return self._sampler.sample(logits, draws)
+        return self._sampler.sample(logits, sampling_rows)
 
 
 class TritonOperations:
@@ -78,7 +78,7 @@ class TritonOperations:
     def __init__(self, inputs: Inputs, hardware: Hardware) -> None:
         self._inputs = inputs
         self._hardware = hardware
-        self._sorted: tuple[Tensor, Routes] | None = None
+        self._lora_routes: tuple[Tensor, Routes] | None = None
 
     def embed(self, table: Linear) -> Tensor:
         return self._inputs.embed(table)
@@ -98,12 +98,12 @@ class TritonOperations:
         self,
         x: Tensor,
         scores: Tensor,
-        gate_up: Stacked,
-        down: Stacked,
-        count: int,
+        gate_up: LinearStack,
+        down: LinearStack,
+        top_k: int,
         normalize: bool,
     ) -> Tensor:
-        weights, chosen = choose_experts(scores, count, normalize)
+        weights, chosen = choose_experts(scores, top_k, normalize)
         routes = Routes(chosen.flatten(), down.matrices)
         results = routes.linear(rows.gated_silu(routes.linear(x, gate_up)), down)
         return (results.view(*chosen.shape, -1) * weights[..., None]).sum(1).to(x.dtype)
@@ -112,11 +112,11 @@ class TritonOperations:
         return self._inputs.columns.adapters - 1
 
     def add_adapted(
-        self, y: Tensor, x: Tensor, adapters: Tensor, down: Stacked, up: Stacked
+        self, y: Tensor, x: Tensor, adapters: Tensor, down: LinearStack, up: LinearStack
     ) -> Tensor:
-        if self._sorted is None or self._sorted[0] is not adapters:  # every layer sorts the same
-            self._sorted = adapters, Routes(adapters, down.matrices)
-        routes = self._sorted[1]
+        if self._lora_routes is None or self._lora_routes[0] is not adapters:  # sort once a step
+            self._lora_routes = adapters, Routes(adapters, down.matrices)
+        routes = self._lora_routes[1]
         return y + routes.linear(routes.linear(x, down), up)
 
     def head_norm(self, x: Tensor, weights: Tensor, eps: float) -> Tensor:

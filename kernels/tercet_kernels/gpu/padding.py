@@ -1,7 +1,7 @@
-"""Fixed buffers, from which a step reads all that varies. It has no Triton in it.
+"""The static input buffers of a step. This module does not import Triton.
 
-A CUDA graph replays fixed shapes at fixed addresses. So a batch is padded up to one of a few
-buckets. Zeros mean padding everywhere: a row that writes to the null block, or a span of no rows.
+A CUDA graph replays fixed shapes at fixed addresses, so a batch is padded up to one of a few
+buckets. Zero means padding everywhere: a row that writes to the null block, or an empty span.
 """
 
 from collections.abc import Iterator
@@ -18,9 +18,9 @@ from tercet_kernels.interface import BLOCK_SIZE, Batch, Capacity
 from tercet_kernels.reference.operations import Linear
 
 NULL_BLOCKS = 1
-"""A cache begins with a block that nobody reads, so its real blocks are numbered one higher."""
+"""Padding rows write to a cache's block 0, so real block ids are shifted up by one."""
 
-_SMALLEST_MIXED = 32  # fewer rows take no less time
+_SMALLEST_MIXED = 32  # rows; a smaller step would be no faster
 
 
 class Bucket(NamedTuple):
@@ -31,11 +31,11 @@ class Bucket(NamedTuple):
 
 
 def buckets(capacity: Capacity) -> list[Bucket]:
-    """A batch takes the first that it fits. The last fits every batch."""
-    most_spans = min(capacity.spans, capacity.rows)
+    """A batch uses the first bucket that it fits in. Every batch fits in the last."""
+    max_spans = min(capacity.spans, capacity.rows)
     return [
-        *(Bucket(size, size, True) for size in _sizes(1, most_spans)),
-        *(Bucket(r, min(r, most_spans), False) for r in _sizes(_SMALLEST_MIXED, capacity.rows)),
+        *(Bucket(size, size, True) for size in _sizes(1, max_spans)),
+        *(Bucket(r, min(r, max_spans), False) for r in _sizes(_SMALLEST_MIXED, capacity.rows)),
     ]
 
 
@@ -48,16 +48,16 @@ def _sizes(size: int, largest: int) -> Iterator[int]:
 
 
 class Columns(NamedTuple):
-    """A batch as int32 vectors."""
+    """A batch's metadata, as one int32 vector for each field."""
 
     # For each row:
     token_ids: Tensor
     carried: Tensor
-    """One more than the index of the sample that is this row's token, or 0."""
+    """1 + the index of this row's token in the previous step's samples, or 0 to use `token_ids`."""
     positions: Tensor
     blocks: Tensor
     adapters: Tensor
-    """One more than the index of its adapter."""
+    """1 + the index of the row's LoRA adapter, or 0 for none."""
     # For each span:
     first_rows: Tensor
     starts: Tensor
@@ -65,12 +65,12 @@ class Columns(NamedTuple):
     table_starts: Tensor
     sampled_rows: Tensor
     tables: Tensor
-    """The spans' block tables, end to end."""
+    """The spans' block tables, concatenated."""
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """What the operations of one bucket see."""
+    """One bucket's view of the static buffers."""
 
     bucket: Bucket
     columns: Columns
@@ -83,8 +83,8 @@ class Inputs:
     def embed(self, table: Linear) -> Tensor:
         ids = self.token_ids()
         rows = table.rows(ids.clamp(min=0))
-        ready = self.buffers.ready(rows.shape[1])[(-1 - ids).clamp(min=0)]
-        return torch.where(ids[:, None] < 0, ready, rows)
+        embeddings = self.buffers.embeddings(rows.shape[1])[(-1 - ids).clamp(min=0)]
+        return torch.where(ids[:, None] < 0, embeddings, rows)
 
 
 class Buffers:
@@ -97,18 +97,18 @@ class Buffers:
         self._ready: Tensor | None = None
         # Multiples of 16 bytes, so that every column is aligned and kernels compile only once.
         rows, spans = (size + -size % 4 for size in (capacity.rows, capacity.spans))
-        self._starts = np.cumsum([0, *[rows] * 5, *[spans] * 5]).tolist()
-        # Every span can have a table for the whole context, so none can outgrow a captured graph.
+        self._offsets = np.cumsum([0, *[rows] * 5, *[spans] * 5]).tolist()
+        # Room for a full-context block table for every span, so no batch outgrows a CUDA graph.
         tables = capacity.spans * -(-capacity.positions // BLOCK_SIZE)
-        self._words = torch.zeros(self._starts[-1] + tables, dtype=torch.int32, device=device)
+        self._words = torch.zeros(self._offsets[-1] + tables, dtype=torch.int32, device=device)
 
     def inputs(self, bucket: Bucket) -> Inputs:
         sizes = [*[bucket.rows] * 5, *[bucket.spans] * 5, None]
-        views = (self._words[at:][:size] for at, size in zip(self._starts, sizes, strict=True))
+        views = (self._words[at:][:size] for at, size in zip(self._offsets, sizes, strict=True))
         return Inputs(bucket, Columns(*views), self)
 
-    def ready(self, width: int) -> Tensor:
-        """The ready embeddings. Their width is known only once the model has run."""
+    def embeddings(self, width: int) -> Tensor:
+        """The buffer for input embeddings. Allocated lazily, as only the model knows `width`."""
         if self._ready is None:
             self._ready = self._words.new_zeros(self._capacity.rows, width, dtype=self._dtype)
         return self._ready
@@ -123,16 +123,16 @@ class Buffers:
             self.samples[1 : 1 + len(token_ids)].copy_(token_ids)
         if batch.embeddings is not None:
             count, width = batch.embeddings.shape
-            self.ready(width)[:count].copy_(batch.embeddings, non_blocking=True)
+            self.embeddings(width)[:count].copy_(batch.embeddings, non_blocking=True)
         return bucket
 
     def _bucket_for(self, batch: Batch) -> Bucket:
         rows, spans = len(batch.token_ids), len(batch.spans)
-        places = max(spans, sum(span.samples for span in batch.spans))
+        span_slots = max(spans, sum(span.samples for span in batch.spans))
         for bucket in self.buckets:
             if (
                 rows <= bucket.rows
-                and places <= bucket.spans
+                and span_slots <= bucket.spans
                 and (rows == spans or not bucket.decode)
             ):
                 return bucket
@@ -143,7 +143,7 @@ class Buffers:
         tables = np.fromiter(chain.from_iterable(block_tables), np.int32) + NULL_BLOCKS
         table_sizes = np.array([len(table) for table in block_tables])
         ends = np.add(starts, lengths)
-        # On a GPU, a stray address would poison the device for every request.
+        # An out-of-bounds access is a sticky CUDA error, which would fail every request.
         if (ends > np.minimum(table_sizes * BLOCK_SIZE, self._capacity.positions)).any():
             raise ValueError("a span has outgrown its block table or the context")
 
@@ -157,7 +157,7 @@ class Buffers:
 
         by_row = [batch.token_ids, carried, positions, blocks, np.add(batch.adapters, 1)]
         by_span = [first_rows, starts, lengths, table_starts, batch.sampled_rows()]
-        words = np.zeros(self._starts[-1] + len(tables), np.int32)
-        for at, values in zip(self._starts, [*by_row, *by_span, tables], strict=True):
+        words = np.zeros(self._offsets[-1] + len(tables), np.int32)
+        for at, values in zip(self._offsets, [*by_row, *by_span, tables], strict=True):
             words[at : at + len(values)] = values
         return words

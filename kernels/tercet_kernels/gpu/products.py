@@ -1,6 +1,6 @@
-"""The products that cuBLAS lacks: with quantized weights, and with a matrix for each row.
+"""The matmuls that cuBLAS lacks: with quantized weights, and grouped for MoE and LoRA.
 
-Codes are widened in registers, and never in memory.
+Quantized weights are dequantized in registers, never into memory.
 """
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tercet_kernels.interface import Weight
 from tercet_kernels.quantized import GROUP, Quantized
-from tercet_kernels.reference.operations import Stacked
+from tercet_kernels.reference.operations import LinearStack
 
 _FEW_ROWS = 32
 
@@ -22,7 +22,7 @@ def quantized_linear(x: Tensor, weight: Quantized, bias: Tensor | None) -> Tenso
 
 
 class Routes:
-    """Picks of a stack's matrices, sorted on the device. A negative choice gives zeros."""
+    """A grouped matmul's routes, sorted by matrix on the device. A choice of -1 gives zeros."""
 
     def __init__(self, choices: Tensor, matrices: int) -> None:
         self.matrices = matrices
@@ -30,8 +30,8 @@ class Routes:
         edges = torch.arange(matrices + 1, device=choices.device)
         self.starts = (choices[:, None] < edges).sum(0)
 
-    def linear(self, x: Tensor, stack: Stacked) -> Tensor:
-        """`x` has a row for each pick, or one for each equal run of picks."""
+    def linear(self, x: Tensor, stack: LinearStack) -> Tensor:
+        """`x` has a row for each route, or one for every `top_k` consecutive routes."""
         out = x.new_zeros(len(self.order), stack.outputs)
         _launch(x, stack.weight, None, out, self, few=len(out) <= _FEW_ROWS * self.matrices)
         return out
@@ -41,11 +41,11 @@ def _launch(
     x: Tensor, weight: Weight, bias: Tensor | None, out: Tensor, routes: Routes | None, *, few: bool
 ) -> None:
     (rows, outputs), inputs = out.shape, weight.shape[1]
-    # A few rows wait on memory, so they get many narrow programs. Float32 has no tensor cores, and
-    # its products are unrolled: large tiles take long to compile.
+    # With few rows it is memory-bound, so use many narrow programs. IEEE float32 dots use no
+    # tensor cores and are unrolled, so large tiles would compile slowly.
     few = few or x.itemsize == 4
     tile_rows, tile_outputs, tile_groups = (16, 32, 8 // x.itemsize) if few else (128, 64, 2)
-    # Each matrix that is picked may end with a partial tile.
+    # An upper bound: each matrix's routes may end with a partial tile.
     tiles = (
         rows // tile_rows + min(routes.matrices, rows) if routes else triton.cdiv(rows, tile_rows)
     )
@@ -64,7 +64,7 @@ def _launch(
     )
 
 
-@triton.jit(do_not_specialize=["matrices", "rows", "picks_a_row", "groups"])
+@triton.jit(do_not_specialize=["matrices", "rows", "routes_per_row", "groups"])
 def _product(
     codes,
     scales,
@@ -76,7 +76,7 @@ def _product(
     bias,
     out,
     rows,
-    picks_a_row,
+    routes_per_row,
     inputs,
     outputs,
     groups,
@@ -87,19 +87,19 @@ def _product(
     TILE_OUTPUTS: tl.constexpr,
     TILE_GROUPS: tl.constexpr,
 ):
-    """With `BITS` 0, `codes` are the weights themselves."""
+    """With `BITS` 0, `codes` holds unquantized weights."""
     output = tl.program_id(1).to(tl.int64) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
     if order is None:
         row = tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
-        real, source, stacked = row < rows, row, output
+        valid, source, weight_row = row < rows, row, output
     else:
-        matrix, begin, end = _find_picks(starts, matrices, TILE_MATRICES, TILE_ROWS)
+        matrix, begin, end = _find_tile(starts, matrices, TILE_MATRICES, TILE_ROWS)
         if matrix >= matrices:
             return
-        place = begin + tl.arange(0, TILE_ROWS)[:, None]
-        real = place < end
-        row = tl.load(order + place, real, 0)
-        source, stacked = row // picks_a_row, matrix.to(tl.int64) * outputs + output
+        index = begin + tl.arange(0, TILE_ROWS)[:, None]
+        valid = index < end
+        row = tl.load(order + index, valid, 0)
+        source, weight_row = row // routes_per_row, matrix.to(tl.int64) * outputs + output
     x += source * inputs
     sums = tl.zeros((TILE_ROWS, TILE_OUTPUTS), tl.float32)
 
@@ -107,18 +107,18 @@ def _product(
         if BITS == 0:
             column = first * GROUP + tl.arange(0, TILE_GROUPS * GROUP)[None, :]
             inside = (output[:, None] < outputs) & (column < inputs)
-            weight = tl.load(codes + stacked[:, None] * inputs + column, inside, 0.0)
-            left = tl.load(x + column, real & (column < inputs), 0.0)
+            weight = tl.load(codes + weight_row[:, None] * inputs + column, inside, 0.0)
+            left = tl.load(x + column, valid & (column < inputs), 0.0)
             sums = tl.dot(left, tl.trans(weight), sums, input_precision="ieee")
         else:
             sums = _add_groups(
                 sums,
                 x,
-                real,
+                valid,
                 codes,
                 scales,
                 zeros,
-                stacked,
+                weight_row,
                 output < outputs,
                 first,
                 inputs,
@@ -131,19 +131,19 @@ def _product(
 
     if bias is not None:
         sums += tl.load(bias + output, output < outputs).to(tl.float32)[None, :]
-    tl.store(out + row * outputs + output[None, :], sums, real & (output < outputs)[None, :])
+    tl.store(out + row * outputs + output[None, :], sums, valid & (output < outputs)[None, :])
 
 
 @triton.jit
 def _add_groups(
     sums,
     x,
-    real_rows,
+    valid_rows,
     codes,
     scales,
     zeros,
     output,
-    real_outputs,
+    valid_outputs,
     first,
     inputs,
     groups,
@@ -156,7 +156,7 @@ def _add_groups(
     byte = tl.arange(0, TILE_GROUPS * BYTES)[None, :]
     group = first + tl.arange(0, TILE_GROUPS)[None, :, None]
     at = output[:, None, None] * groups + group  # [TILE_OUTPUTS, TILE_GROUPS, 1]
-    inside = real_outputs[:, None, None] & (group < groups)
+    inside = valid_outputs[:, None, None] & (group < groups)
     scale = tl.load(scales + at, inside, 0.0).to(tl.float32)
     zero = tl.load(zeros + at, inside, 0).to(tl.float32)
     packed = tl.load(codes + at * BYTES + tl.arange(0, BYTES)[None, None, :], inside, 0)
@@ -165,20 +165,20 @@ def _add_groups(
         weight = ((code.to(tl.float32) - zero) * scale).to(x.dtype.element_ty)
         weight = tl.reshape(weight, (TILE_OUTPUTS, TILE_GROUPS * BYTES))
         column = (first + byte // BYTES) * GROUP + half * BYTES + byte % BYTES
-        left = tl.load(x + column, real_rows & (column < inputs), 0.0)
+        left = tl.load(x + column, valid_rows & (column < inputs), 0.0)
         sums = tl.dot(left, tl.trans(weight), sums, input_precision="ieee")
     return sums
 
 
 @triton.jit
-def _find_picks(starts, matrices, TILE_MATRICES: tl.constexpr, TILE_ROWS: tl.constexpr):
-    """This program's matrix, where its tile begins among the sorted picks, and where those end."""
-    numbers = tl.arange(0, TILE_MATRICES)
-    begins = tl.load(starts + numbers, numbers < matrices, 0)
-    ends = tl.load(starts + numbers + 1, numbers < matrices, 0)
+def _find_tile(starts, matrices, TILE_MATRICES: tl.constexpr, TILE_ROWS: tl.constexpr):
+    """This program's matrix, its tile's first sorted route, and the end of the matrix's routes."""
+    indexes = tl.arange(0, TILE_MATRICES)
+    begins = tl.load(starts + indexes, indexes < matrices, 0)
+    ends = tl.load(starts + indexes + 1, indexes < matrices, 0)
     tiles = (ends - begins + TILE_ROWS - 1) // TILE_ROWS
     before = tl.cumsum(tiles, 0) <= tl.program_id(0)
     matrix = tl.sum(before.to(tl.int32))
     tile = tl.program_id(0) - tl.sum(tl.where(before, tiles, 0))
-    begin = tl.sum(tl.where(numbers == matrix, begins, 0)) + tile * TILE_ROWS
-    return matrix, begin, tl.sum(tl.where(numbers == matrix, ends, 0))
+    begin = tl.sum(tl.where(indexes == matrix, begins, 0)) + tile * TILE_ROWS
+    return matrix, begin, tl.sum(tl.where(indexes == matrix, ends, 0))

@@ -1,4 +1,4 @@
-"""Runs a forward pass over the fixed buffers: eagerly, or as one CUDA graph for each bucket."""
+"""Runs a forward pass over the static buffers: eagerly, or as one CUDA graph for each bucket."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -19,16 +19,16 @@ def eager_program(step: Step, buffers: Buffers) -> Program:
 
 
 class GraphProgram:
-    """Steps with prompts are graphs too, so that any step gives up the GIL only a few times."""
+    """Prefill steps are CUDA graphs too, so that every step releases the GIL only a few times."""
 
     def __init__(self, step: Step, buffers: Buffers, device: torch.device) -> None:
-        self._step = step  # graphs hold only addresses, and this keeps the tensors there alive
+        self._step = step  # keeps alive the tensors whose addresses the graphs hold
         self._buffers = buffers
         self._device = device
         # The buffers are all padding now, so these runs touch only the null block.
         self._output = step(buffers.inputs(buffers.buckets[-1]))
         capture = Capture(device)
-        # Largest first, so that the smaller ones fit in the memory that it has given back.
+        # Largest first, so that the smaller graphs reuse its memory in the shared pool.
         self._replays = {
             bucket: capture(partial(self._run, buffers.inputs(bucket)))
             for bucket in reversed(buffers.buckets)
@@ -45,20 +45,20 @@ class GraphProgram:
 
 
 class Capture:
-    """Turns functions into graphs that share one pool of memory, and so must run one at a time."""
+    """Captures functions as CUDA graphs. They share a memory pool, so they must not overlap."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()
 
     def __call__(self, run: Callable[[], None]) -> Callable[[], None]:
-        # Kernels compile, and cuBLAS sets up for this stream, at first use. Capture forbids both.
+        # Warm up: Triton compiles and cuBLAS initializes at first use, and capture forbids both.
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
             run()
         graph = torch.cuda.CUDAGraph()
         with (
-            _no_collection(),
+            _gc_disabled(),
             torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
         ):
             run()
@@ -66,8 +66,8 @@ class Capture:
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
-    """To destroy an old graph in the middle of a capture would spoil it."""
+def _gc_disabled() -> Iterator[None]:
+    """If the garbage collector destroyed an old graph during a capture, the capture would fail."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""Kernels that work on one row at a time. They compute in float32."""
+"""Row-wise kernels: RMSNorm, gated SiLU and RoPE. They compute in float32."""
 
 import torch
 import triton
@@ -9,7 +9,7 @@ from tercet_kernels.gpu.padding import Columns
 from tercet_kernels.interface import BLOCK_SIZE
 
 _GATED_TILE = 1024
-_ROPE_HEADS = 8
+_TILE_HEADS = 8
 
 
 def add_rms_norm(
@@ -39,8 +39,8 @@ def _add_rms_norm(x, residual, weight, out, total, eps, WIDTH: tl.constexpr, TIL
 def head_norm(x: Tensor, weights: Tensor, eps: float) -> Tensor:
     (normed, head_dim), out = weights.shape, torch.empty_like(x)
     heads, tile = x.shape[1] // head_dim, triton.next_power_of_2(head_dim)
-    _head_norm[len(x), triton.cdiv(heads, _ROPE_HEADS)](
-        x, weights, out, eps, heads, normed, head_dim, _ROPE_HEADS, tile
+    _head_norm[len(x), triton.cdiv(heads, _TILE_HEADS)](
+        x, weights, out, eps, heads, normed, head_dim, _TILE_HEADS, tile
     )
     return out
 
@@ -89,7 +89,7 @@ def rope_and_store(qkv: Tensor, rotations: Tensor, cache: Tensor, columns: Colum
     rows, all_heads = len(qkv), qkv.shape[1] // head_dim
     heads = all_heads - 2 * kv_heads
     queries = qkv.new_empty(rows, heads * head_dim)
-    _rope_and_store[rows, triton.cdiv(all_heads, _ROPE_HEADS)](
+    _rope_and_store[rows, triton.cdiv(all_heads, _TILE_HEADS)](
         qkv,
         rotations,
         cache,
@@ -100,7 +100,7 @@ def rope_and_store(qkv: Tensor, rotations: Tensor, cache: Tensor, columns: Colum
         KV_HEADS=kv_heads,
         HEAD_DIM=head_dim,
         BLOCK_SIZE=BLOCK_SIZE,
-        TILE_HEADS=_ROPE_HEADS,
+        TILE_HEADS=_TILE_HEADS,
         TILE_HALF=triton.next_power_of_2(head_dim // 2),
     )
     return queries

@@ -1,4 +1,4 @@
-"""Sends a batch's draws to the device, and brings the picks back, without waiting for either."""
+"""Uploads a batch's sampling rows and downloads the sampled tokens, both asynchronously."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -30,29 +30,29 @@ class DeviceSamples:
 def _sample(integers: list[int], floats: list[float], count: int) -> Sample | None:
     if not integers[kernels.FINITE.value]:
         return None
-    likeliest = [
+    top_logprobs = [
         (integers[column], floats[column + 1])
-        for column in range(kernels.LIKELIEST.value, kernels.LIKELIEST.value + 2 * count, 2)
+        for column in range(kernels.TOP_LOGPROBS.value, kernels.TOP_LOGPROBS.value + 2 * count, 2)
     ]
     logprob = floats[kernels.LOGPROB.value] if count >= 0 else None
-    return Sample(integers[kernels.TOKEN.value], logprob, likeliest)
+    return Sample(integers[kernels.TOKEN.value], logprob, top_logprobs)
 
 
 class Sampler:
     def __init__(self, device: torch.device) -> None:
         self._uploads, self._downloads = Transfers(device), Transfers(device)
-        # A prompt comes again at every step, and is slow to convert. Its entry keeps its id taken.
+        # Prompts are slow to convert, so cache them by id(). Holding each keeps its id unique.
         self._prompts: dict[int, tuple[Sequence[int], np.ndarray]] = {}
 
-    def sample(self, logits: Tensor, draws: Sequence[SamplingRow]) -> DeviceSamples:
-        rows, vocabulary = len(draws), logits.shape[1]
-        counts = [-1 if d.logprobs is None else min(d.logprobs, vocabulary) for d in draws]
-        columns = kernels.LIKELIEST.value + 2 * max([0, *counts])
+    def sample(self, logits: Tensor, sampling_rows: Sequence[SamplingRow]) -> DeviceSamples:
+        rows, vocabulary = len(sampling_rows), logits.shape[1]
+        counts = [-1 if r.logprobs is None else min(r.logprobs, vocabulary) for r in sampling_rows]
+        columns = kernels.TOP_LOGPROBS.value + 2 * max([0, *counts])
         results = logits.new_empty(columns, rows, dtype=torch.int32)
-        if draws:
-            self._launch(logits, self._pack(draws, counts), results)
-        # Even with no draws, waiting for these waits for the step. Otherwise the chunks of a long
-        # prompt would all be queued at once, where no cancel could stop them.
+        if sampling_rows:
+            self._launch(logits, self._pack(sampling_rows, counts), results)
+        # Download even with no rows, so that `wait` still waits for the step. Otherwise all the
+        # chunks of a long prefill would be queued at once, and could no longer be cancelled.
         return DeviceSamples(
             results[kernels.TOKEN.value], self._downloads.download(results), counts
         )
@@ -67,30 +67,30 @@ class Sampler:
         kernels.adjust[(rows,)](logits, adjusted, words, vocabulary, tile, num_warps=warps)
         kernels.pick[(rows,)](logits, adjusted, words, results, vocabulary, tile, num_warps=warps)
 
-    def _pack(self, draws: Sequence[SamplingRow], counts: Sequence[int]) -> np.ndarray:
-        """In the layout that `draws.py` describes."""
+    def _pack(self, sampling_rows: Sequence[SamplingRow], counts: Sequence[int]) -> np.ndarray:
+        """Pack the rows as int32 words, in the layout that the kernels' module describes."""
         self._prompts = {
-            id(d.prompt): self._prompts.get(id(d.prompt))
-            or (d.prompt, np.unique(np.array(d.prompt, np.int32)))
-            for d in draws
+            id(row.prompt): self._prompts.get(id(row.prompt))
+            or (row.prompt, np.unique(np.array(row.prompt, np.int32)))
+            for row in sampling_rows
         }
         floats, integers, lists = [], [], []
-        at = len(draws) * kernels.DRAW_WORDS.value
-        for d, count in zip(draws, counts, strict=True):
-            penalties = d.repetition_penalty, d.presence_penalty, d.frequency_penalty
-            floats.append((d.uniform, d.temperature, d.top_p, d.min_p, *penalties))
+        at = len(sampling_rows) * kernels.PARAM_WORDS.value
+        for row, count in zip(sampling_rows, counts, strict=True):
+            penalties = row.repetition_penalty, row.presence_penalty, row.frequency_penalty
+            floats.append((row.uniform, row.temperature, row.top_p, row.min_p, *penalties))
             starts = [at] * 5
-            if d.prompt or d.output or d.bias or d.mask is not None:
-                its_lists = [
-                    self._prompts[id(d.prompt)][1],
-                    np.array(d.output, np.int32),
-                    np.fromiter(d.bias, np.int32),
-                    np.fromiter(d.bias.values(), np.float32).view(np.int32),
-                    np.empty(0, np.int32) if d.mask is None else d.mask,
+            if row.prompt or row.output or row.bias or row.mask is not None:
+                row_lists = [
+                    self._prompts[id(row.prompt)][1],
+                    np.array(row.output, np.int32),
+                    np.fromiter(row.bias, np.int32),
+                    np.fromiter(row.bias.values(), np.float32).view(np.int32),
+                    np.empty(0, np.int32) if row.mask is None else row.mask,
                 ]
-                for index, values in enumerate(its_lists):
+                for index, values in enumerate(row_lists):
                     starts[index], at = at, at + len(values)
-                lists += its_lists
-            integers.append((d.top_k, count, *starts, at))
+                lists += row_lists
+            integers.append((row.top_k, count, *starts, at))
         table = [np.array(floats, np.float32).view(np.int32), np.array(integers, np.int32)]
         return np.concatenate([np.hstack(table).ravel(), *lists])

@@ -1,4 +1,4 @@
-"""Copies between host and device that the host does not wait for."""
+"""Asynchronous copies between host and device."""
 
 from collections.abc import Callable
 from itertools import cycle
@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_SLOTS = 4  # two steps may be in flight, and one of them may be half read
+_SLOTS = 4  # two steps may be in flight, and the host may still be reading a result
 
 
 class Transfers:
     """Moves int32 words through a ring of pinned buffers.
 
-    They are kept, not made for each step: freeing pinned memory after a sticky CUDA error aborts
-    the process, before any request has been told.
+    They are reused, not allocated for each step: freeing pinned memory after a sticky CUDA error
+    aborts the process, before the error can be reported to any request.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -25,14 +25,14 @@ class Transfers:
         staged = slot.take(len(words))
         staged.numpy()[:] = words
         target.copy_(staged, non_blocking=True)
-        slot.mark()
+        slot.record_event()
 
     def download(self, source: Tensor) -> Callable[[], np.ndarray]:
-        """The result waits for all that was started before this call, and gives the words."""
+        """Start the copy. The returned function waits for it, and so for all earlier work."""
         slot = next(self._slots)
         staged = slot.take(source.numel()).view(source.shape)
         staged.copy_(source, non_blocking=True)
-        slot.mark()
+        slot.record_event()
 
         def wait() -> np.ndarray:
             slot.wait()
@@ -44,18 +44,18 @@ class Transfers:
 class _Slot:
     def __init__(self, device: torch.device) -> None:
         self._pinned = device.type == "cuda"
-        # Blocking, because a thread that sleeps leaves its core to the event loop.
+        # A blocking event sleeps instead of spinning, which leaves the core to the event loop.
         self._copied = torch.cuda.Event(blocking=True) if self._pinned else None
         self._buffers: list[Tensor] = []  # the last is the largest
 
     def take(self, size: int) -> Tensor:
         self.wait()
         if not self._buffers or len(self._buffers[-1]) < size:
-            room = max(2 * size, 2**16)
-            self._buffers.append(torch.empty(room, dtype=torch.int32, pin_memory=self._pinned))
+            capacity = max(2 * size, 2**16)
+            self._buffers.append(torch.empty(capacity, dtype=torch.int32, pin_memory=self._pinned))
         return self._buffers[-1][:size]
 
-    def mark(self) -> None:
+    def record_event(self) -> None:
         if self._copied is not None:
             self._copied.record()
 

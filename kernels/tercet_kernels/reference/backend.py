@@ -1,4 +1,4 @@
-"""Tensors of the reference back end. A step runs eagerly."""
+"""The reference back end's weights and KV cache. Its steps run eagerly."""
 
 from collections.abc import Iterable, Sequence
 
@@ -18,12 +18,12 @@ from tercet_kernels.interface import (
     constant_dtype,
 )
 from tercet_kernels.quantized import Quantized, joined
-from tercet_kernels.reference.operations import EagerOperations, Linear, Stacked
+from tercet_kernels.reference.operations import EagerOperations, Linear, LinearStack
 from tercet_kernels.reference.sampling import sample_row
 
 
 class TorchTensors:
-    """The part of a back end that keeps its tensors as PyTorch does."""
+    """Stores weights as ordinary PyTorch tensors, for the reference and triton back ends."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -36,9 +36,9 @@ class TorchTensors:
         weight = weight.to(self.device) if isinstance(weight, Quantized) else copied(weight)
         return Linear(weight, None if bias is None else copied(bias), self.dtype)
 
-    def stack(self, weights: Iterable[Weight]) -> Stacked:
+    def stack(self, weights: Iterable[Weight]) -> LinearStack:
         copies = [self.matrix(weight).weight for weight in weights]
-        return Stacked(joined(copies), len(copies), self.dtype)
+        return LinearStack(joined(copies), len(copies), self.dtype)
 
     def constant(self, values: torch.Tensor) -> torch.Tensor:
         return values.to(self.device, constant_dtype(values), copy=True)
@@ -68,5 +68,5 @@ class ReferenceBackend(TorchTensors):
         return run
 
     @torch.inference_mode()
-    def sample(self, logits: torch.Tensor, draws: Sequence[SamplingRow]) -> Samples:
-        return ReadySamples([sample_row(logits[row], draw) for row, draw in enumerate(draws)])
+    def sample(self, logits: torch.Tensor, sampling_rows: Sequence[SamplingRow]) -> Samples:
+        return ReadySamples([sample_row(logits[i], row) for i, row in enumerate(sampling_rows)])

@@ -17,12 +17,12 @@ class Linear(NamedTuple):
     dtype: torch.dtype
 
     def rows(self, outputs: Tensor | slice = slice(None)) -> Tensor:
-        """Some of the weight, as floats."""
+        """These rows of the weight, dequantized if need be."""
         rows = self.weight[outputs]
         return rows.values(self.dtype) if isinstance(rows, Quantized) else rows
 
 
-class Stacked(NamedTuple):
+class LinearStack(NamedTuple):
     weight: Weight  # [matrices * outputs, inputs]
     matrices: int
     dtype: torch.dtype
@@ -36,9 +36,9 @@ class Stacked(NamedTuple):
         return functional.linear(x, Linear(self.weight, None, self.dtype).rows(rows))
 
 
-def choose_experts(scores: Tensor, count: int, normalize: bool) -> tuple[Tensor, Tensor]:
-    """Their weights and their indexes, each `[rows, count]`."""
-    weights, chosen = scores.float().softmax(-1).topk(count)
+def choose_experts(scores: Tensor, top_k: int, normalize: bool) -> tuple[Tensor, Tensor]:
+    """The top-k experts' routing weights and indexes, each `[rows, top_k]`."""
+    weights, chosen = scores.float().softmax(-1).topk(top_k)
     return weights / weights.sum(-1, keepdim=True) if normalize else weights, chosen
 
 
@@ -48,8 +48,8 @@ class EagerOperations:
     def __init__(self, batch: Batch, device: torch.device) -> None:
         self._batch = batch
         self._device = device
-        self._positions = []  # for each span, of its rows
-        self._slots = []  # for each span, of its whole sequence
+        self._positions = []  # for each span, the positions of its rows
+        self._slots = []  # for each span, the cache slots of its whole sequence
         for span in batch.spans:
             positions = torch.arange(span.start + span.length, device=device)
             blocks = torch.tensor(span.blocks, device=device)
@@ -85,12 +85,12 @@ class EagerOperations:
         self,
         x: Tensor,
         scores: Tensor,
-        gate_up: Stacked,
-        down: Stacked,
-        count: int,
+        gate_up: LinearStack,
+        down: LinearStack,
+        top_k: int,
         normalize: bool,
     ) -> Tensor:
-        weights, chosen = choose_experts(scores, count, normalize)
+        weights, chosen = choose_experts(scores, top_k, normalize)
         total = torch.zeros_like(x, dtype=torch.float32)
         for expert in chosen.unique().tolist():
             rows, ranks = torch.where(chosen == expert)
@@ -103,7 +103,7 @@ class EagerOperations:
         return torch.tensor(self._batch.adapters or none, device=self._device)
 
     def add_adapted(
-        self, y: Tensor, x: Tensor, adapters: Tensor, down: Stacked, up: Stacked
+        self, y: Tensor, x: Tensor, adapters: Tensor, down: LinearStack, up: LinearStack
     ) -> Tensor:
         y = y.clone()
         for adapter in set(self._batch.adapters) - {-1}:
@@ -151,16 +151,16 @@ class EagerOperations:
         window: int | None = None,
         attend: Callable[..., Tensor] = functional.scaled_dot_product_attention,
     ) -> Tensor:
-        """Only this back end can `attend` in some other way."""
+        """Only this back end takes `attend`, a replacement for PyTorch's SDPA."""
         heads = queries.unflatten(-1, (-1, cache.shape[-1]))  # [rows, heads, head_dim]
         by_span = heads.split([span.length for span in self._batch.spans])
         outputs = []
         for rows, positions, slots in zip(by_span, self._positions, self._slots, strict=True):
             keys, values = cache[slots].permute(1, 2, 0, 3)  # [kv_heads, tokens, head_dim]
-            earlier = torch.arange(len(slots), device=self._device)
-            visible = earlier <= positions[:, None]  # [rows, tokens]
+            key_positions = torch.arange(len(slots), device=self._device)
+            visible = key_positions <= positions[:, None]  # [rows, tokens]
             if window is not None:
-                visible &= earlier > positions[:, None] - window
+                visible &= key_positions > positions[:, None] - window
             output = attend(
                 rows.transpose(0, 1)[None],
                 keys[None],
