@@ -1,4 +1,4 @@
-"""What a sentence-transformers checkpoint does after its transformer: pool, project, normalize."""
+"""The sentence-transformers modules that follow the transformer: Pooling, Dense and Normalize."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,16 +11,16 @@ from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.weights.safetensors import Weights
 from tercet_engine.types.errors import LoadError
 
-# Each takes one input's states, `[tokens, hidden]`. In the order that the older configs imply.
+# Each pools one input's `[tokens, hidden]` states. Legacy configs concatenate them in this order.
 _POOLINGS: Mapping[str, Callable[[Tensor], Tensor]] = {
     "cls": lambda states: states[0],
     "max": lambda states: states.amax(0),
     "mean": lambda states: states.mean(0),
     "mean_sqrt_len_tokens": lambda states: states.sum(0) / len(states) ** 0.5,
-    "weightedmean": lambda states: _ramp(states) @ states,
+    "weightedmean": lambda states: _position_weights(states) @ states,
     "lasttoken": lambda states: states[-1],
 }
-_OLDER_NAMES = {
+_LEGACY_NAMES = {
     "cls": "cls_token",
     "max": "max_tokens",
     "mean": "mean_tokens",
@@ -30,7 +30,7 @@ _ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "Sigmoid", "SiLU")
 
 
 class Modules:
-    """Raises `LoadError` for a module that we lack, before the transformer is downloaded."""
+    """Raises `LoadError` for an unsupported module, before the transformer is downloaded."""
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         listed = checkpoint.read("modules.json", list)
@@ -44,7 +44,7 @@ class Modules:
         self.normalized = kinds[-1] == "Normalize"
         self.includes_prompt = bool(pooling.get("include_prompt", True))
         self._poolings = [_POOLINGS[mode] for mode in _modes(pooling)]
-        self._rest = [
+        self._after_pooling = [
             _dense(checkpoint, module["path"], device) if kind == "Dense" else functional.normalize
             for kind, module in zip(kinds[2:], listed[2:], strict=True)
         ]
@@ -52,18 +52,18 @@ class Modules:
     def __call__(self, states: list[Tensor]) -> Tensor:
         pooled = [torch.cat([pool(rows.float()) for pool in self._poolings]) for rows in states]
         vectors = torch.stack(pooled)  # [inputs, dimensions]
-        for module in self._rest:
+        for module in self._after_pooling:
             vectors = module(vectors)
         return vectors
 
 
 def _kind(class_path: str) -> str:
-    ours = class_path.startswith("sentence_transformers.")
-    return class_path.rpartition(".")[2] if ours else class_path
+    is_builtin = class_path.startswith("sentence_transformers.")
+    return class_path.rpartition(".")[2] if is_builtin else class_path
 
 
 def _modes(config: Mapping[str, Any]) -> list[str]:
-    flagged = [m for m in _POOLINGS if config.get(f"pooling_mode_{_OLDER_NAMES.get(m, m)}")]
+    flagged = [m for m in _POOLINGS if config.get(f"pooling_mode_{_LEGACY_NAMES.get(m, m)}")]
     named = config.get("pooling_mode") or flagged or "mean"
     modes = [named] if isinstance(named, str) else list(named)
     if unknown := set(modes).difference(_POOLINGS):
@@ -71,7 +71,7 @@ def _modes(config: Mapping[str, Any]) -> list[str]:
     return modes
 
 
-def _ramp(states: Tensor) -> Tensor:
+def _position_weights(states: Tensor) -> Tensor:
     weights = torch.arange(1, len(states) + 1, device=states.device, dtype=states.dtype)
     return weights / weights.sum()
 

@@ -1,4 +1,4 @@
-"""Rewrites a conversation with tools into one that a template with tools can take."""
+"""Rewrites a conversation's tool calls and results into the form that a chat template expects."""
 
 import json
 from collections.abc import Sequence
@@ -11,18 +11,18 @@ from tercet_engine.types.chat import Message
 
 
 def for_template(messages: Sequence[Message], calls: ToolCallFormat | None) -> list[Message]:
-    messages = tidy(messages)
+    messages = normalize_tool_messages(messages)
     if calls and calls.mistral_rules:
-        messages = [_with_short_ids(message) for message in _no_user_after_result(messages)]
-    return _one_call_a_turn(messages) if calls and calls.between is None else list(messages)
+        messages = [_with_short_ids(message) for message in _merge_user_into_result(messages)]
+    return _one_call_per_turn(messages) if calls and calls.between is None else list(messages)
 
 
-def tidy(messages: Sequence[Message]) -> list[Message]:
-    """Templates want arguments as an object, and some want a result to name its tool."""
+def normalize_tool_messages(messages: Sequence[Message]) -> list[Message]:
+    """Parse each call's arguments into a dict, and name each result's tool, as templates need."""
     result: list[Message] = []
     names: dict[Any, str] = {}
     for message in messages:
-        if calls := [_with_object(call) for call in message.get("tool_calls") or ()]:
+        if calls := [_with_parsed_arguments(call) for call in message.get("tool_calls") or ()]:
             names |= {call.get("id"): call["function"]["name"] for call in calls}
             message = {**message, "content": message.get("content") or "", "tool_calls": calls}
         elif "tool_calls" in message:
@@ -33,12 +33,12 @@ def tidy(messages: Sequence[Message]) -> list[Message]:
     return result
 
 
-def _with_object(call: Message) -> Message:
+def _with_parsed_arguments(call: Message) -> Message:
     arguments = call["function"].get("arguments") or {}
     if isinstance(arguments, str):
         with suppress(ValueError, RecursionError):
             arguments = json.loads(arguments.strip() or "{}", strict=False)
-    if not isinstance(arguments, dict):  # another server may have cut the call off
+    if not isinstance(arguments, dict):  # such as JSON that was truncated by a token limit
         arguments = {} if arguments is None else {"arguments": arguments}
     function = {"name": call["function"]["name"], "arguments": arguments}
     return {**call, "type": "function", "function": function}
@@ -54,7 +54,7 @@ def _with_short_ids(message: Message) -> Message:
     return {**message, "tool_calls": calls} if calls else message
 
 
-def _no_user_after_result(messages: Sequence[Message]) -> list[Message]:
+def _merge_user_into_result(messages: Sequence[Message]) -> list[Message]:
     result: list[Message] = []
     for message in messages:
         if message.get("role") == "user" and result and result[-1].get("role") == "tool":
@@ -67,8 +67,8 @@ def _no_user_after_result(messages: Sequence[Message]) -> list[Message]:
     return result
 
 
-def _one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
-    """Each call goes just before its result, which a client may have sent in any order."""
+def _one_call_per_turn(messages: Sequence[Message]) -> list[Message]:
+    """Give each call its own turn, just before its result. Results may come in any order."""
     result: list[Message] = []
     waiting: list[Message] = []  # a turn for each call whose result has not yet come
     for message in messages:

@@ -1,12 +1,11 @@
-"""The formats of tool calls that we can both read and enforce."""
+"""The tool call formats that we can both parse and enforce with a grammar."""
 
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-Call = tuple[str, Mapping[str, Any]]
-"""A tool's name and its arguments."""
+_NameAndArguments = tuple[str, Mapping[str, Any]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,15 +18,15 @@ class ToolCallFormat:
     """None if a turn holds one call at most."""
     last: str
     trigger: str | None
-    """The start of `first` that only a call has. With None, calls must begin the reply."""
+    """The prefix of `first` that marks a tool call. If None, calls must begin the reply."""
     argument: tuple[str, str, str] | None = None
-    """What comes before a key, between it and its value, and after. None means one JSON object."""
+    """In XML formats, the text before a key, before its value, and after that. None means JSON."""
     field: Mapping[str, Any]
-    """How to read them, which is more tolerant: a field of a transformers response template."""
+    """How to parse calls, more leniently than they are written: a `response_template` field."""
     mistral_rules: bool = False
-    """Ids have nine characters, and only the assistant may speak after a result."""
+    """Whether call ids must have nine characters, and no user message may follow a tool result."""
 
-    def write(self, calls: Sequence[Call]) -> str:
+    def write(self, calls: Sequence[_NameAndArguments]) -> str:
         written = (name + self.middle + self._arguments(arguments) for name, arguments in calls)
         return self.first + (self.between or "").join(written) + self.last
 
@@ -45,7 +44,7 @@ def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-_NAMED = {"name": "{name}", "arguments": "{content}"}
+_NAME_AND_ARGUMENTS = {"name": "{name}", "arguments": "{content}"}
 
 HERMES = ToolCallFormat(
     first='<tool_call>\n{"name": "',
@@ -67,11 +66,11 @@ QWEN_XML = ToolCallFormat(
         "open_pattern": r"<tool_call>\s*<function=(?P<name>[^<>\n]+)>",
         "close_pattern": r"</function>\s*</tool_call>",
         "content": "xml-inline",
-        # One line break on each side is markup. More is the value's own, as in a file's text.
+        # One newline on each side is markup. Any others are part of the value.
         "content_args": {
             "tag_pattern": r"<parameter=(?P<key>[^<>\n]+)>\n?(?P<value>.*?)\n?</parameter>"
         },
-        "transform": _NAMED,
+        "transform": _NAME_AND_ARGUMENTS,
     },
 )
 
@@ -90,7 +89,7 @@ GLM = ToolCallFormat(
             "tag_pattern": r"<arg_key>(?P<key>[^<>]+)</arg_key>\s*"
             r"<arg_value>(?P<value>.*?)</arg_value>"
         },
-        "transform": _NAMED,
+        "transform": _NAME_AND_ARGUMENTS,
     },
 )
 
@@ -121,7 +120,7 @@ MISTRAL = ToolCallFormat(
         "open_pattern": r"\[TOOL_CALLS\]\s*(?P<name>[^\[\s]+)(?:\[CALL_ID\]\w*)?\[ARGS\]",
         "close_pattern": r"(?=\[TOOL_CALLS\])",
         "content": "json",
-        "transform": _NAMED,
+        "transform": _NAME_AND_ARGUMENTS,
     },
     mistral_rules=True,
 )
@@ -137,7 +136,7 @@ LLAMA = ToolCallFormat(
         r'"(?:parameters|arguments)":',
         "close_pattern": r'\}[\s;]*(?=\{\s*"(?:name|type)"|\Z)',
         "content": "json",
-        "transform": _NAMED,
+        "transform": _NAME_AND_ARGUMENTS,
     },
 )
 
@@ -146,4 +145,4 @@ KNOWN = (HERMES, QWEN_XML, GLM, GLM_COMPACT, MISTRAL_LIST, MISTRAL, LLAMA)
 DESCRIBED = replace(
     HERMES, first='<tool_call>[{"name": "', between='}, {"name": "', last="}]</tool_call>"
 )
-"""For a model whose template knows no tools. It is what SmolLM2 was trained on."""
+"""The fallback for chat templates without tool support. SmolLM2 was trained on this format."""

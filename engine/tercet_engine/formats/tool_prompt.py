@@ -1,4 +1,4 @@
-"""Tools, calls and results as plain text, for a chat template that knows none of them.
+"""Tools, calls and results as plain text, for a chat template without tool support.
 
 The wording was tuned on SmolLM2, where a few words decide whether an agent works. Try any change on
 the 1.7B model, with `examples/tool_agent.py`.
@@ -8,7 +8,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tercet_engine.formats.history import tidy
+from tercet_engine.formats.history import normalize_tool_messages
 from tercet_engine.formats.tool_calls import DESCRIBED
 from tercet_engine.types.chat import Message
 from tercet_engine.types.tools import Tool, Tools
@@ -23,32 +23,32 @@ To call functions, your output MUST have exactly this format, with no other text
 {example}
 Once a function's result has come, or if no function is needed, answer in plain text."""
 
-# Not in tags: a small model takes any second tag for the one that it should write.
+# No tags here: a small model confuses any other tag with the one that it should write.
 _RESULT = "The function {name} returned: {content}"
-# With nothing to call, a model that has seen the markup would only copy it.
-_IN_WORDS = replace(DESCRIBED, first="I called ", middle=" with ", between=", and ", last=".")
+# For past calls when no tool may be called: a model that sees the markup would imitate it.
+_PROSE_FORMAT = replace(DESCRIBED, first="I called ", middle=" with ", between=", and ", last=".")
 
 
 def described(messages: Sequence[Message], tools: Tools) -> list[Message]:
-    callable_tools = bool(tools.allowed)
+    can_call = bool(tools.allowed)
     result: list[Message] = []
-    role_before, go_on = None, f"\n\n{_what_next(tools)}"
-    for message in tidy(messages):
+    previous_role, follow_up = None, f"\n\n{_follow_up(tools)}"
+    for message in normalize_tool_messages(messages):
         content = message.get("content") or ""
         if message.get("role") == "tool":
             content = _RESULT.format(name=message.get("name", "call"), content=content)
-            if role_before == "tool":
-                content = f"{result.pop()['content'].removesuffix(go_on)}\n{content}"
-            result.append({"role": "user", "content": content + go_on})
+            if previous_role == "tool":
+                content = f"{result.pop()['content'].removesuffix(follow_up)}\n{content}"
+            result.append({"role": "user", "content": content + follow_up})
         elif functions := [call["function"] for call in message.get("tool_calls", ())]:
             calls = [(function["name"], function["arguments"]) for function in functions]
-            written = (DESCRIBED if callable_tools else _IN_WORDS).write(calls)
+            written = (DESCRIBED if can_call else _PROSE_FORMAT).write(calls)
             rest = {key: value for key, value in message.items() if key != "tool_calls"}
             result.append({**rest, "content": f"{content}\n{written}".lstrip("\n")})
         else:
             result.append(message)
-        role_before = message.get("role")
-    if not callable_tools:
+        previous_role = message.get("role")
+    if not can_call:
         return result
     text = _instructions(tools.offered)
     if result and result[0].get("role") == "system":
@@ -56,8 +56,8 @@ def described(messages: Sequence[Message], tools: Tools) -> list[Message]:
     return [{"role": "system", "content": text}, *result]
 
 
-def _what_next(tools: Tools) -> str:
-    """Without this after a result, a small model makes the same call for ever."""
+def _follow_up(tools: Tools) -> str:
+    """The text after a tool result. Without it, a small model repeats the same call forever."""
     if not tools.allowed:
         return "Now tell me the answer."
     if tools.required:
@@ -69,7 +69,7 @@ def _what_next(tools: Tools) -> str:
 
 
 def _instructions(tools: Sequence[Tool]) -> str:
-    # If a schema begins with `properties`, that is taken for the name of an argument.
+    # Put `type` first: the model mistakes a leading `properties` for the name of an argument.
     typed = [replace(tool, parameters={"type": "object", **tool.parameters}) for tool in tools]
     return _INSTRUCTIONS.format(
         tools=json.dumps([tool.definition() for tool in typed], ensure_ascii=False),

@@ -1,6 +1,6 @@
 """Arguments in the XML formats, where only a tool's schema says whether `5` is a string.
 
-A string is written bare where that leaves no doubt. Anything else is written as JSON.
+A string is written without quotes where that is unambiguous. Anything else is written as JSON.
 """
 
 import json
@@ -9,47 +9,47 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 _RESTRICTIONS = ("pattern", "format", "minLength", "maxLength", "enum", "const", "allOf", "not")
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
 
 
-class Shape(NamedTuple):
+class ArgumentType(NamedTuple):
     """What a parameter's schema allows."""
 
     types: frozenset[str]
-    """Empty if it does not say."""
-    any_text: bool
-    """Whether it takes any string, and nothing else but null."""
-    words: list[str]
-    """The strings that it takes, if it takes nothing but a list of them."""
+    """JSON Schema type names. Empty if the schema gives none."""
+    any_string: bool
+    """Whether it allows every string, and no other type except null."""
+    choices: list[str]
+    """The allowed strings, if the schema is an enum of strings only."""
 
 
-def shape_of(schema: Any, root: Mapping[str, Any]) -> Shape:
+def shape_of(schema: Any, root: Mapping[str, Any]) -> ArgumentType:
     branches = list(_branches(schema, root, set()))
     types = frozenset(name for branch in branches for name in _types(branch))
-    restricted = any(word in branch for branch in branches for word in _RESTRICTIONS)
+    restricted = any(key in branch for branch in branches for key in _RESTRICTIONS)
     lists = [[b["const"]] if "const" in b else b.get("enum") for b in branches]
-    words = [word for listed in lists for word in (listed if isinstance(listed, list) else [None])]
-    texts = [word for word in words if isinstance(word, str)]
-    any_text = types - {"null"} == {"string"} and not restricted
-    return Shape(types, any_text, texts if texts == words else [])
+    choices = [item for enum in lists for item in (enum if isinstance(enum, list) else [None])]
+    texts = [item for item in choices if isinstance(item, str)]
+    any_string = types - {"null"} == {"string"} and not restricted
+    return ArgumentType(types, any_string, texts if texts == choices else [])
 
 
 def properties_of(root: Mapping[str, Any]) -> dict[str, Any]:
-    """Of all its alternatives."""
+    """The properties of all the schema's alternatives, merged."""
     listed = (branch.get("properties") for branch in _branches(dict(root), root, set()))
     return {
         key: schema for each in listed if isinstance(each, dict) for key, schema in each.items()
     }
 
 
-def read_value(text: str, shape: Shape) -> Any:
-    if text in shape.words:
+def read_value(text: str, kind: ArgumentType) -> Any:
+    if text in kind.choices:
         return text
     with suppress(ValueError):
-        value = json.loads(_PYTHON_WORDS.get(text.strip(), text), strict=False)
-        if value is None and "null" in shape.types:
+        value = json.loads(_PYTHON_LITERALS.get(text.strip(), text), strict=False)
+        if value is None and "null" in kind.types:
             return None
-        if not shape.any_text and (isinstance(value, str) or shape.types - {"null"} != {"string"}):
+        if not kind.any_string and (isinstance(value, str) or kind.types - {"null"} != {"string"}):
             return value
     return text
 
@@ -60,11 +60,11 @@ def _types(schema: Mapping[str, Any]) -> list[str]:
 
 
 def _branches(schema: Any, root: Mapping[str, Any], seen: set[str]) -> Iterator[Mapping[str, Any]]:
-    """The alternatives, each with the keywords that stood beside it."""
+    """Expand `$ref`, `anyOf` and `oneOf` into alternatives, each with its sibling keywords."""
     if not isinstance(schema, dict):
         yield {}
         return
-    beside = {key: value for key, value in schema.items() if key not in ("$ref", "anyOf", "oneOf")}
+    shared = {key: value for key, value in schema.items() if key not in ("$ref", "anyOf", "oneOf")}
     inner = schema.get("anyOf") or schema.get("oneOf")
     if isinstance(reference := schema.get("$ref"), str) and reference not in seen:
         seen.add(reference)
@@ -73,7 +73,7 @@ def _branches(schema: Any, root: Mapping[str, Any], seen: set[str]) -> Iterator[
             target = target.get(step) if isinstance(target, Mapping) else None
         inner = [target]
     if not isinstance(inner, list):
-        yield beside
+        yield shared
         return
     for branch in inner:
-        yield from ({**found, **beside} for found in _branches(branch, root, seen))
+        yield from ({**found, **shared} for found in _branches(branch, root, seen))

@@ -1,7 +1,7 @@
-"""A program that compiles the grammar on its standard input, and exits.
+"""A script that compiles the grammar on its standard input, and exits.
 
-Some grammars overflow llguidance's stack, and some keep it busy without end. A thread could survive
-neither, so each new grammar is tried in a process first. It imports nothing of ours, to start fast.
+Some grammars overflow llguidance's stack or never finish compiling. A thread can recover from
+neither, so a subprocess tries each new grammar first. It imports nothing of ours, to start fast.
 """
 
 import os
@@ -13,16 +13,16 @@ from contextlib import suppress
 
 from llguidance import LLMatcher, LLTokenizer
 
-_STACK_BYTES = 2**20  # less than any thread that will use the grammar has
+_STACK_BYTES = 2**20  # smaller than the stack of any thread that will use the grammar
 _MEMORY_BYTES = 2**30
 
 
 def main(seconds: int) -> None:
-    # The limit on time is for a server that dies before it can kill this.
+    # The CPU limit ends this process if the server dies before it can kill it.
     for kind, limit in [("CPU", seconds), ("DATA", _MEMORY_BYTES), ("CORE", 0)]:
         with suppress(ValueError, OSError):
             resource.setrlimit(getattr(resource, f"RLIMIT_{kind}"), (limit, limit))
-    # A vocabulary of bytes loads at once, and one of its special tokens can stand for any.
+    # The byte tokenizer loads instantly. Its special token 256 replaces all of the model's.
     grammar = re.sub(r"<\[\d+\]>", "<[256]>", sys.stdin.read())
     threading.stack_size(_STACK_BYTES)
     thread = threading.Thread(

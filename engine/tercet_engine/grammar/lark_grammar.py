@@ -1,4 +1,4 @@
-"""Writes the grammar of a reply, in Lark: perhaps a thought, and then calls or an answer."""
+"""Writes a reply's grammar in Lark syntax: optional reasoning, then tool calls or an answer."""
 
 import json
 import re
@@ -14,11 +14,11 @@ from tercet_engine.types.errors import InvalidRequestError
 from tercet_engine.types.reasoning import ReasoningTags
 from tercet_engine.types.tools import Tool, Tools
 
-# It matches once in each place, so there is room to indent and none to run away.
+# The pattern matches at most once between JSON tokens: enough to indent, but never endless.
 _JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,20}"}
 _ANYTHING = "/(?s:.*)/"
 _DEFINITIONS = ("$defs", "definitions")
-_OF_THE_WHOLE = frozenset(  # keywords that cannot be enforced one argument at a time
+_OBJECT_KEYWORDS = frozenset(  # keywords that cannot be enforced one argument at a time
     "$ref allOf anyOf const dependencies dependentRequired dependentSchemas enum if "  # noqa: SIM905
     "maxProperties minProperties not oneOf patternProperties propertyNames".split()
 )
@@ -33,12 +33,12 @@ def write_grammar(
     constraint: Constraint | None,
     tools: Tools,
     calls: ToolCallFormat,
-    thought: ReasoningTags | None,
+    reasoning: ReasoningTags | None,
     special_tokens: Mapping[str, int],
     *,
     loosely: bool = False,
 ) -> str:
-    """`loosely` lets the tools that are not strict have any arguments."""
+    """With `loosely`, argument values are not checked against the schemas of non-strict tools."""
     rules = _Rules(special_tokens)
     writer = _CallWriter(rules, calls, loosely=loosely)
     if tools.required:
@@ -49,12 +49,12 @@ def write_grammar(
         answer = _constrained(rules, constraint)
         if tools.allowed:
             answer += f" | {writer.calls(tools, calls.first)}"
-    before = "" if thought is None else _thought(rules, thought)
+    before = "" if reasoning is None else _reasoning(rules, reasoning)
     return rules.grammar(f"{before} ({answer})")
 
 
 class _Rules:
-    """Each method gives an expression, and keeps the rules that it refers to."""
+    """Builds a grammar. A method returns a Lark expression, and stores the rules that it uses."""
 
     def __init__(self, special_tokens: Mapping[str, int]) -> None:
         self._special_tokens = special_tokens
@@ -72,28 +72,28 @@ class _Rules:
         return f"LEXEME{len(self._lines) - 1}"
 
     def json(self, schema: Mapping[str, Any], *, lenient: bool = False) -> str:
-        # A client's own options are replaced: they could switch the enforcement off.
+        # Overwrite the client's `x-guidance` options, which could turn enforcement off.
         options = {**_JSON_OPTIONS, "lenient": lenient}
         return self.rule(f"%json {json.dumps({**schema, 'x-guidance': options})}")
 
     def literal(self, text: str) -> str:
-        """Markup, whose tags are single tokens in many vocabularies."""
+        """Exactly this text. Any special token in it is matched by its id."""
         return " ".join(map(self._segment, self._split(text)))
 
     def until(self, closing: str, opening: str = "") -> str:
-        """Any text between two pieces of markup."""
+        """`opening`, then any text up to and including the first `closing`."""
         first, *rest = self._split(closing)
         if first in self._special_tokens:
             return f"{self.literal(opening)} {self.text_without(first)}? {self.literal(closing)}"
         body = f"{_ANYTHING} {json.dumps(first)}"
-        if (tag := first.strip()) != first:  # a reader ends at the tag, whatever space is around it
+        if (tag := first.strip()) != first:  # the parser stops at the tag, even without spaces
             early = f"{_ANYTHING} {json.dumps(tag)} {_ANYTHING} {json.dumps(tag)} {_ANYTHING}"
             body = f"({body}) & ~({early})"
         lazy = self.rule(body, "[lazy]")
         return f"{self.literal(opening)} {lazy} {self.literal(''.join(rest))}"
 
     def text_without(self, tag: str) -> str:
-        """A tag that has a token can also be spelled out, and a reader would take it the same."""
+        """Text without `tag`. The parser would see the tag even if ordinary tokens spelled it."""
         return self.lexeme(f"/(?s:.+)/ & ~({_ANYTHING} {json.dumps(tag)} {_ANYTHING})")
 
     def _split(self, text: str) -> list[str]:
@@ -116,10 +116,10 @@ def _constrained(rules: _Rules, constraint: Constraint) -> str:
             return rules.lexeme(" | ".join(map(json.dumps, texts)))
 
 
-def _thought(rules: _Rules, thought: ReasoningTags) -> str:
-    if thought.begun:
-        return rf"{rules.until(thought.closing)} /\n{{1,2}}/?"
-    return rf'("\n"? {rules.until(thought.closing, thought.opening)} /\n{{1,2}}/?)?'
+def _reasoning(rules: _Rules, reasoning: ReasoningTags) -> str:
+    if reasoning.begun:
+        return rf"{rules.until(reasoning.closing)} /\n{{1,2}}/?"
+    return rf'("\n"? {rules.until(reasoning.closing, reasoning.opening)} /\n{{1,2}}/?)?'
 
 
 class _CallWriter:
@@ -139,55 +139,55 @@ class _CallWriter:
         return f"{text}? | {rules.until(trigger)} {self.calls(tools, first.removeprefix(trigger))}"
 
     def calls(self, tools: Tools, first: str) -> str:
-        rules, written = self._rules, self._format
+        rules, call_format = self._rules, self._format
         call = rules.rule(
             " | ".join(
-                f"{rules.literal(tool.name + written.middle)} {self._arguments(tool)}"
+                f"{rules.literal(tool.name + call_format.middle)} {self._arguments(tool)}"
                 for tool in tools.allowed
             )
         )
         more = ""
-        if tools.parallel and written.between is not None:
-            more = f"({rules.literal(written.between)} {call})*"
-        return f"{rules.literal(first)} {call} {more} {rules.literal(written.last)}"
+        if tools.parallel and call_format.between is not None:
+            more = f"({rules.literal(call_format.between)} {call})*"
+        return f"{rules.literal(first)} {call} {more} {rules.literal(call_format.last)}"
 
     def _arguments(self, tool: Tool) -> str:
         schema = {"type": "object", **tool.parameters}
         if self._format.argument is not None:
-            return self._tagged_arguments(tool, *self._format.argument)
+            return self._xml_arguments(tool, *self._format.argument)
         if self._loosely and not tool.strict:
             return self._rules.json({"type": "object"})
-        # A model that is free to make up arguments will, though no tool wants them.
+        # Forbid unlisted arguments by default, or the model invents some.
         listed = "properties" in schema or not tool.parameters
-        if listed and _OF_THE_WHOLE.isdisjoint(schema) and not _unlisted_but_required(schema):
+        if listed and _OBJECT_KEYWORDS.isdisjoint(schema) and not _unlisted_but_required(schema):
             schema.setdefault("additionalProperties", False)
         return self._rules.json(schema, lenient=not tool.strict)
 
-    def _tagged_arguments(self, tool: Tool, before: str, middle: str, after: str) -> str:
+    def _xml_arguments(self, tool: Tool, before: str, middle: str, after: str) -> str:
         rules, schema = self._rules, tool.parameters
-        obstacles = sorted(_OF_THE_WHOLE.intersection(schema))
-        obstacles += ["a reference to '#'"] * ('"$ref": "#"' in json.dumps(schema))
-        if obstacles and tool.strict:
+        unenforceable = sorted(_OBJECT_KEYWORDS.intersection(schema))
+        unenforceable += ["a reference to '#'"] * ('"$ref": "#"' in json.dumps(schema))
+        if unenforceable and tool.strict:
             raise InvalidRequestError(
-                f"the strict tool {tool.name} has {obstacles[0]} in its parameters, "
+                f"the strict tool {tool.name} has {unenforceable[0]} in its parameters, "
                 "which cannot be enforced in this model's format of calls",
                 "tools",
             )
         is_open = schema.get("additionalProperties", bool(schema) and "properties" not in schema)
-        if not tool.strict and (obstacles or is_open is not False):
+        if not tool.strict and (unenforceable or is_open is not False):
             name = rules.lexeme(r"/[^<>\n]+/")
             return f"({rules.literal(before)} {name} {rules.until(after, middle)})*"
         definitions = {key: schema[key] for key in _DEFINITIONS if key in schema}
         properties = {**schema.get("properties", {}), **_unlisted_but_required(schema)}
         arguments = []
-        for key, its_schema in properties.items():
-            opening, shape = before + key + middle, shape_of(its_schema, schema)
-            if shape.any_text or (self._loosely and not tool.strict):
+        for key, subschema in properties.items():
+            opening, kind = before + key + middle, shape_of(subschema, schema)
+            if kind.any_string or (self._loosely and not tool.strict):
                 argument = rules.until(after, opening)
-            elif shape.words:
-                argument = " | ".join(rules.literal(opening + w + after) for w in shape.words)
+            elif kind.choices:
+                argument = " | ".join(rules.literal(opening + w + after) for w in kind.choices)
             else:
-                value = rules.json({"allOf": [its_schema], **definitions}, lenient=not tool.strict)
+                value = rules.json({"allOf": [subschema], **definitions}, lenient=not tool.strict)
                 argument = f"{rules.literal(opening)} {value} {rules.literal(after)}"
             arguments.append(rules.rule(argument) + "?" * (key not in schema.get("required", ())))
         return " ".join(arguments)

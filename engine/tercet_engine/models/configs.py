@@ -11,7 +11,7 @@ from tercet_engine.types.errors import LoadError
 
 logger = logging.getLogger(__name__)
 
-_SUCCESSORS = {
+_RETIRED_TYPES = {
     "qwen": "Qwen 1's format is retired: use a Qwen2, Qwen2.5 or Qwen3 checkpoint",
     "chatglm": "ChatGLM's format is retired: use GLM-4 in transformers' format, such as "
     "glm-4-9b-chat-hf or GLM-4-9B-0414",
@@ -20,8 +20,8 @@ _SUCCESSORS = {
 
 def read_config(settings: Mapping[str, Any], model_type: str | None = None) -> Any:
     kind = model_type or str(settings.get("model_type"))
-    if kind in _SUCCESSORS:
-        raise LoadError(_SUCCESSORS[kind])
+    if kind in _RETIRED_TYPES:
+        raise LoadError(_RETIRED_TYPES[kind])
     if kind not in CONFIG_MAPPING:
         why = "it needs code of its own, which is never run"
         why = why if "auto_map" in settings else "this version of transformers lacks it"
@@ -33,13 +33,13 @@ def read_config(settings: Mapping[str, Any], model_type: str | None = None) -> A
 
 
 def usable_positions(config: Any) -> int:
-    """Some kinds of RoPE change for a whole sequence as it grows, which would spoil cached keys.
+    """The longest context over which the RoPE frequencies stay fixed, so cached keys stay valid.
 
-    The context ends where that would happen. For dynamic scaling, that is the stated length.
+    LongRoPE changes them past its original length, and dynamic scaling past the configured length.
     """
     positions: int = config.max_position_embeddings
     rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "yarn":  # Qwen's recipe leaves the stated length as it was
+    if rope.get("rope_type") == "yarn":  # Qwen adds YaRN without raising max_position_embeddings
         original = rope.get("original_max_position_embeddings") or 0
         return max(positions, int(original * (rope.get("factor") or 1)))
     if rope.get("rope_type") != "longrope":

@@ -14,22 +14,22 @@ from tercet_kernels.interface import Cache, CacheShape, Matrix, Operations, Rows
 class Projection:
     matrix: Matrix
     order: torch.Tensor | None = None
-    """The order that the matrix takes its inputs in, if GPTQ has changed that."""
-    adapted: tuple[Stack, Stack] | None = None
-    scattered: tuple[Shard, Sequence[int]] | None = None
-    """If that order reaches into other ranks' inputs, how many of them each has."""
+    """The permutation of the inputs that GPTQ's `desc_act` needs, if any."""
+    lora: tuple[Stack, Stack] | None = None  # every adapter's A, and every adapter's B
+    gather: tuple[Shard, Sequence[int]] | None = None
+    """Each rank's input width, if `order` spans the ranks and so needs an all-gather first."""
 
     def __call__(self, ops: Operations[Rows], x: Rows, adapters: Rows | None) -> Rows:
-        inputs = self.scattered[0].gathered(ops, x, self.scattered[1]) if self.scattered else x
+        inputs = self.gather[0].all_gather(ops, x, self.gather[1]) if self.gather else x
         inputs = inputs if self.order is None else ops.columns(inputs, self.order)
         y = ops.linear(inputs, self.matrix)
-        if self.adapted is None or adapters is None:
+        if self.lora is None or adapters is None:
             return y
-        return ops.add_adapted(y, x, adapters, *self.adapted)
+        return ops.add_adapted(y, x, adapters, *self.lora)
 
 
 @dataclass(frozen=True)
-class Dense:
+class DenseMLP:
     gate_up: Projection
     down: Projection
 
@@ -39,16 +39,16 @@ class Dense:
 
 
 @dataclass(frozen=True)
-class Mixture:
+class MoE:
     router: Projection
     gate_up: Stack
     down: Stack
-    chosen: int
+    top_k: int
     normalize: bool
 
     def __call__(self, ops: Operations[Rows], x: Rows, adapters: Rows | None) -> Rows:
         scores = self.router(ops, x, adapters)  # [rows, experts]
-        return ops.experts(x, scores, self.gate_up, self.down, self.chosen, self.normalize)
+        return ops.experts(x, scores, self.gate_up, self.down, self.top_k, self.normalize)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +60,7 @@ class Layer:
     attention_output: Projection
     attention_output_norm: torch.Tensor | None
     mlp_norm: torch.Tensor
-    mlp: Dense | Mixture
+    mlp: DenseMLP | MoE
     mlp_output_norm: torch.Tensor | None
 
 
@@ -83,17 +83,17 @@ class Decoder:
         """The logits of the rows that sample: `[sampled rows, vocabulary]`."""
         eps = self.architecture.norm_eps
         scale = self.architecture.head_dim**-0.5
-        # Each norm is fused with the addition before it, so a layer ends with the next one's.
+        # Each norm is fused with the preceding residual add, so each layer runs the next norm.
         norms = [*(layer.attention_norm for layer in self.layers), self.final_norm]
 
         def normed(x: Rows, weight: torch.Tensor | None) -> Rows:
             return x if weight is None else ops.rms_norm(x, weight, eps)
 
-        def summed(x: Rows) -> Rows:
-            return self.shard.summed(ops, x, self.architecture.hidden)
+        def all_reduce(x: Rows) -> Rows:
+            return self.shard.all_reduce(ops, x, self.architecture.hidden)
 
         adapters = ops.adapters() if self.has_adapters else None
-        residual = summed(ops.embed(self.embeddings))  # [rows, hidden]
+        residual = all_reduce(ops.embed(self.embeddings))  # [rows, hidden]
         x = normed(residual, norms[0])
         for layer, cache, next_norm in zip(self.layers, caches, norms[1:], strict=True):
             x = layer.qkv(ops, x, adapters)
@@ -101,14 +101,15 @@ class Decoder:
                 x = ops.head_norm(x, layer.head_norms, eps)
             x = ops.rope_and_store(x, self.rotations, cache)
             x = ops.attention(x, cache, scale, layer.window)  # [rows, heads * head_dim]
-            if layer is self.layers[-1]:  # the other rows are in the cache, which is all they owe
+            # The last layer's keys and values are stored, so only rows that sample need the rest.
+            if layer is self.layers[-1]:
                 x, residual = ops.sampled_rows(x), ops.sampled_rows(residual)
                 adapters = None if adapters is None else ops.sampled_rows(adapters)
             x = normed(
-                summed(layer.attention_output(ops, x, adapters)), layer.attention_output_norm
+                all_reduce(layer.attention_output(ops, x, adapters)), layer.attention_output_norm
             )
             x, residual = ops.add_rms_norm(x, residual, layer.mlp_norm, eps)
-            x = normed(summed(layer.mlp(ops, x, adapters)), layer.mlp_output_norm)
+            x = normed(all_reduce(layer.mlp(ops, x, adapters)), layer.mlp_output_norm)
             x, residual = ops.add_rms_norm(x, residual, next_norm, eps)
         widths = self.shard.widths(self.architecture.vocabulary)
-        return self.shard.gathered(ops, self.head(ops, x, adapters), widths)
+        return self.shard.all_gather(ops, self.head(ops, x, adapters), widths)

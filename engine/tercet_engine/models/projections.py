@@ -1,4 +1,4 @@
-"""Copies a checkpoint's matrices into a back end: stacked, cut, rounded and adapted."""
+"""Loads a checkpoint's matrices into a back end: fused, sharded, quantized, and with their LoRA."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from torch.nn import functional
 from tercet_engine.models.adapters import Adapter
 from tercet_engine.models.decoder import Projection
 from tercet_engine.models.shard import Shard
-from tercet_engine.models.weights.awq_gptq import Packing, read_packed
+from tercet_engine.models.weights.awq_gptq import QuantizationConfig, read_quantized
 from tercet_engine.models.weights.safetensors import Weights
 from tercet_engine.types.errors import LoadError
 from tercet_kernels.interface import Backend, Stack, Weight
@@ -21,22 +21,22 @@ class WeightSource(NamedTuple):
     """Where in a checkpoint one of our matrices comes from."""
 
     modules: Mapping[str, int]
-    """Those that share an input, and so make one product: each one's number of outputs."""
+    """The modules that are fused into one matmul, each with its number of outputs."""
     inputs: int
     rows: Tensor | None = None
-    """Which of the outputs to take, if not all in their order. Modules do not change places."""
+    """Which fused outputs to take, or None for all. They are reordered only within a module."""
     split: Sequence[int] | None = None
-    """How many of the inputs each rank takes, if not all."""
+    """Each rank's number of inputs, if the matrix is row-parallel."""
     biased: bool = False
-    blank_row: bool = False
-    """Whether to add a row of zeros."""
+    zero_row: bool = False
+    """Whether to append a row of zeros, which the tokens of other ranks look up."""
 
 
 class Projections:
     def __init__(
         self,
         weights: Weights,
-        packing: Packing | None,
+        packing: QuantizationConfig | None,
         adapters: Sequence[Adapter],
         backend: Backend,
         shard: Shard,
@@ -48,16 +48,17 @@ class Projections:
         self._shard = shard
 
     def projection(self, source: WeightSource, bits: int | None) -> Projection:
-        """Floats are rounded to `bits`, if that is given."""
+        """If `bits` is given, floating-point weights are quantized."""
         weight, order = self._read(source, bits)
         bias = None
-        if source.biased and not (source.split and self._shard.rank):  # a sum needs it once
+        # Row-parallel outputs are summed over the ranks, so only rank 0 adds their bias.
+        if source.biased and not (source.split and self._shard.rank):
             parts = [self._weights.read(f"{m}.bias", size) for m, size in source.modules.items()]
-            bias = _some(torch.cat(parts), source.rows)
+            bias = _select_rows(torch.cat(parts), source.rows)
         return Projection(
             self._backend.matrix(weight, bias),
             None if order is None else self._backend.constant(order),
-            self._adapted(source),
+            self._lora(source),
             (self._shard, source.split) if source.split and order is not None else None,
         )
 
@@ -73,8 +74,8 @@ class Projections:
     def _read(self, source: WeightSource, bits: int | None) -> tuple[Weight, Tensor | None]:
         parts, rows = [], source.rows
         for module, outputs in source.modules.items():
-            its_rows = None if rows is None else rows[rows < outputs]
-            parts.append(self._read_one(source, module, its_rows))
+            module_rows = None if rows is None else rows[rows < outputs]
+            parts.append(self._read_one(source, module, module_rows))
             rows = None if rows is None else rows[rows >= outputs] - outputs
         kinds = {(type(w), None if order is None else tuple(order.tolist())) for w, order in parts}
         if len(kinds) > 1:
@@ -88,20 +89,20 @@ class Projections:
     def _read_one(
         self, source: WeightSource, module: str, rows: Tensor | None
     ) -> tuple[Weight, Tensor | None]:
-        """The file is mapped, so what is not taken is never read."""
+        """The file is memory-mapped, so slicing first avoids reading other ranks' shards."""
         shape, columns = (source.modules[module], source.inputs), self._columns(source)
         # A quantized checkpoint keeps some modules as floats.
         if self._packing and f"{module}.weight" not in self._weights:
             rows = torch.arange(shape[0]) if rows is None else rows
-            return read_packed(self._weights, self._packing, module, shape, rows, columns)
-        weight = _some(self._weights.read(f"{module}.weight", *shape)[:, columns], rows)
-        return functional.pad(weight, (0, 0, 0, 1)) if source.blank_row else weight, None
+            return read_quantized(self._weights, self._packing, module, shape, rows, columns)
+        weight = _select_rows(self._weights.read(f"{module}.weight", *shape)[:, columns], rows)
+        return functional.pad(weight, (0, 0, 0, 1)) if source.zero_row else weight, None
 
     def _columns(self, source: WeightSource) -> slice:
-        return self._shard.among(source.split) if source.split else slice(0, source.inputs)
+        return self._shard.own_slice(source.split) if source.split else slice(0, source.inputs)
 
-    def _adapted(self, source: WeightSource) -> tuple[Stack, Stack] | None:
-        """Each adapter's modules become one of a larger rank, padded to the largest with zeros."""
+    def _lora(self, source: WeightSource) -> tuple[Stack, Stack] | None:
+        """Fuse each adapter's modules into one A and one B, zero-padded to the top LoRA rank."""
         downs, ups, inputs = [], [], source.inputs
         for adapter in self._adapters:
             pairs = [
@@ -109,8 +110,8 @@ class Projections:
                 for module, size in source.modules.items()
             ]
             downs.append(torch.cat([down for down, _ in pairs])[:, self._columns(source)])
-            up = _some(torch.block_diag(*(up for _, up in pairs)), source.rows)
-            ups.append(functional.pad(up, (0, 0, 0, int(source.blank_row))))
+            up = _select_rows(torch.block_diag(*(up for _, up in pairs)), source.rows)
+            ups.append(functional.pad(up, (0, 0, 0, int(source.zero_row))))
         if not (rank := max(map(len, downs), default=0)):
             return None
         return (
@@ -119,6 +120,6 @@ class Projections:
         )
 
 
-def _some(tensor: Tensor, rows: Tensor | None) -> Tensor:
-    """With no copy, if they are all in their order."""
+def _select_rows(tensor: Tensor, rows: Tensor | None) -> Tensor:
+    """`tensor[rows]`, without a copy if that is the whole tensor in order."""
     return tensor if rows is None or rows.equal(torch.arange(len(tensor))) else tensor[rows]

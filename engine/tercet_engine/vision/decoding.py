@@ -1,4 +1,4 @@
-"""From an image file to the pixels that a person would see."""
+"""Decodes an image file to RGB pixels, as an image viewer would show it."""
 
 import io
 
@@ -6,15 +6,15 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from tercet_engine.types.errors import one_line
 
-MAX_PIXELS = 64_000_000  # a phone's largest photographs have 50 million
+MAX_PIXELS = 64_000_000  # enough for a phone's 50-megapixel photos
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
 
 
 def decode(data: bytes) -> Image.Image:
-    """Upright, in RGB, on white. Of an animation, it is the first frame.
+    """Apply EXIF orientation, and put transparency on white. An animation gives its first frame.
 
     Raises:
-        ValueError: with the end of a sentence about the image.
+        ValueError: Its message continues a sentence that names the image: "is damaged: ...".
     """
     try:
         image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
@@ -28,7 +28,7 @@ def decode(data: bytes) -> Image.Image:
         raise ValueError(f"has over {MAX_PIXELS} pixels") from None
     except Exception as error:  # each decoder has errors of its own
         raise ValueError(f"is damaged: {one_line(error)}") from error
-    if image.mode.startswith("I"):  # a conversion would clip its 16 bits, not scale them
+    if image.mode.startswith("I"):  # convert() would clip 16-bit values instead of scaling them
         image = image.convert("I").point(lambda value: value / 257)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -1,10 +1,10 @@
-"""Reads the 4-bit tensors of AWQ and GPTQ checkpoints, without ever making floats of them.
+"""Reads the 4-bit tensors of AWQ and GPTQ checkpoints, without dequantizing them.
 
 Both store a weight as `(code - zero) * scale`, with eight codes in an int32, lowest bits first.
 Scales are `[groups, outputs]`, and zeros are packed along the outputs.
 
-- AWQ's `qweight` is `[inputs, outputs / 8]`, and each eight are in the order 0 2 4 6 1 3 5 7.
-- GPTQ's is `[inputs / 8, outputs]`, in order. Its zeros are stored less one, but for `gptq_v2`.
+- AWQ's `qweight` is `[inputs, outputs / 8]`, with an int32's outputs in the order 0 2 4 6 1 3 5 7.
+- GPTQ's is `[inputs / 8, outputs]`, in order. It stores `zero - 1`, except in `gptq_v2`.
 """
 
 from collections.abc import Mapping
@@ -17,17 +17,17 @@ from tercet_engine.models.weights.safetensors import Weights
 from tercet_engine.types.errors import LoadError
 from tercet_kernels.quantized import GROUP, Quantized
 
-_AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of the eight is
+_AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # the nibble that holds each of an int32's eight outputs
 
 
-class Packing(NamedTuple):
+class QuantizationConfig(NamedTuple):
     format: str
     """`awq`, `gptq` or `gptq_v2`."""
     group: int
-    """-1 means all the inputs."""
+    """The group size. -1 means one group of all the inputs."""
 
 
-def read_packing(settings: Mapping[str, Any] | None) -> Packing | None:
+def read_packing(settings: Mapping[str, Any] | None) -> QuantizationConfig | None:
     """From a config's `quantization_config`."""
     if not settings:
         return None
@@ -47,22 +47,22 @@ def read_packing(settings: Mapping[str, Any] | None) -> Packing | None:
     elif settings.get("zero_point") is False or settings.get("dynamic"):
         problem = f"{method} without zeros, or with settings for each layer"
     else:
-        return Packing("awq" if method == "awq" else variant, group)
+        return QuantizationConfig("awq" if method == "awq" else variant, group)
     raise LoadError(
         f"checkpoints that are quantized this way ({problem}) are not supported; "
         f"4-bit AWQ and GPTQ are, with groups of a multiple of {GROUP}"
     )
 
 
-def read_packed(
+def read_quantized(
     weights: Weights,
-    packing: Packing,
+    packing: QuantizationConfig,
     module: str,
     shape: tuple[int, int],
     rows: Tensor,
     columns: slice,
 ) -> tuple[Quantized, Tensor | None]:
-    """Part of a weight and, if GPTQ has grouped its inputs out of order, those that it takes."""
+    """These rows and columns of a weight and, with GPTQ's `desc_act`, each column's input index."""
     outputs, inputs = shape
     group = inputs if packing.group == -1 else packing.group
     groups = -(-inputs // group)
@@ -72,34 +72,32 @@ def read_packed(
     if packing.format == "awq":
         words = weights.read(f"{module}.qweight", inputs, outputs // 8, dtype=torch.int32)
         needed, index = (rows // 8).unique(return_inverse=True)
-        codes = _unpack(words[columns, needed], _AWQ_PLACES).T[index * 8 + rows % 8]
-        zeros = _unpack(zeros, _AWQ_PLACES).T
+        codes = _unpack(words[columns, needed], _AWQ_NIBBLES).T[index * 8 + rows % 8]
+        zeros = _unpack(zeros, _AWQ_NIBBLES).T
     else:
         words = weights.read(f"{module}.qweight", inputs // 8, outputs, dtype=torch.int32)
-        if (order := _order(weights, f"{module}.g_idx", inputs, group)) is None:
+        if (order := _act_order(weights, f"{module}.g_idx", inputs, group)) is None:
             codes = _unpack(words[columns.start // 8 : columns.stop // 8, rows].T)
         else:
             codes = _unpack(words[:, rows].T)[:, order := order[columns]]
         zeros = (_unpack(zeros).T + (packing.format == "gptq")) & 15
-    # The stored group that each of ours is in.
-    ours = torch.arange(columns.start, columns.stop, GROUP) // group
-    scales, zeros = scales[rows][:, ours], zeros[rows][:, ours]
+    # The checkpoint's groups may be larger than GROUP, so their scales and zeros are repeated.
+    stored_groups = torch.arange(columns.start, columns.stop, GROUP) // group
+    scales, zeros = scales[rows][:, stored_groups], zeros[rows][:, stored_groups]
     return Quantized.from_codes(4, codes.contiguous(), scales, zeros), order
 
 
-def _unpack(words: Tensor, places: tuple[int, ...] = tuple(range(8))) -> Tensor:
-    """From `[rows, words]` to `[rows, 8 * words]`, a byte each."""
-    codes = [(words >> 4 * place & 15).to(torch.uint8) for place in places]
+def _unpack(words: Tensor, nibbles: tuple[int, ...] = tuple(range(8))) -> Tensor:
+    """From `[rows, words]` to `[rows, 8 * words]`, one uint8 for each code."""
+    codes = [(words >> 4 * nibble & 15).to(torch.uint8) for nibble in nibbles]
     return torch.stack(codes, dim=-1).flatten(1)
 
 
-def _order(weights: Weights, name: str, inputs: int, group: int) -> Tensor | None:
+def _act_order(weights: Weights, name: str, inputs: int, group: int) -> Tensor | None:
     if name not in weights:
         return None
-    group_of, in_order = (
-        weights.read(name, inputs, dtype=torch.int32),
-        torch.arange(inputs) // group,
-    )
+    group_of = weights.read(name, inputs, dtype=torch.int32)
+    in_order = torch.arange(inputs) // group
     if (group_of == in_order).all():
         return None
     order = group_of.argsort(stable=True)

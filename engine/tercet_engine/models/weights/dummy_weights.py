@@ -9,7 +9,7 @@ DUMMY_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfo
 
 
 class RandomWeights(Weights):
-    """Any tensor that is asked for. Its scale keeps the activations finite, even in float16."""
+    """Makes up any tensor on request, scaled so that activations stay finite even in float16."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__([])
@@ -27,7 +27,7 @@ class RandomWeights(Weights):
 
 
 def dummy_tokenizer(vocabulary: int) -> tokenizers.Tokenizer:
-    """It reads text a byte at a time. Every other id is its own number, so replies stream."""
+    """A byte-level tokenizer. Ids from 256 decode to their own number, so replies have text."""
     byte_level = tokenizers.pre_tokenizers.ByteLevel
     names = [*sorted(byte_level.alphabet()), *(f"\u0120{n}" for n in range(256, vocabulary))]
     tokenizer = tokenizers.Tokenizer(
