@@ -7,8 +7,8 @@ import numpy as np
 import trio
 
 from tercet_engine import Sampling
-from tercet_engine.opening import running
 from tercet_engine.runtime.bridge import Bridge
+from tercet_engine.runtime.commands import Stop
 from tercet_engine.scheduler.scheduler import Scheduler
 from tercet_engine.types.plan import ChunkResult, Plan, Request, StepResult, Token
 
@@ -54,8 +54,10 @@ async def seconds_each(size: int, waiting: int, steps: int) -> np.ndarray:
             while len(runner.clock) <= steps:
                 await lease.receive()
         nursery.cancel_scope.cancel()
+        bridge.post(Stop())
 
-    async with running(bridge), trio.open_nursery() as nursery:
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(bridge.run)
         for index in range(size + waiting):
             nursery.start_soon(read, index)
         while bridge.statistics.running + bridge.statistics.waiting < size + waiting:  # noqa: ASYNC110

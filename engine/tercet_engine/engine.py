@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import trio
 
 from tercet_engine.embedding.inputs import EmbeddingInputs, Embeddings
-from tercet_engine.inputs.processor import Replies
-from tercet_engine.inputs.prompts import ModelText, Prompt, check_ids, param_of
+from tercet_engine.inputs.limits import check_ids
+from tercet_engine.inputs.processor import InputProcessor, Prompt
 from tercet_engine.runtime.bridge import Bridge
 from tercet_engine.stream import Stream
 from tercet_engine.types.chat import Chat
@@ -18,7 +18,7 @@ from tercet_engine.types.sampling import Sampling
 from tercet_engine.types.statistics import Statistics
 
 MAX_TOKENIZED_CHARACTERS = 2**21
-_TEXT_THREADS = 8
+_TOKENIZER_THREADS = 8
 
 T = TypeVar("T")
 
@@ -29,29 +29,25 @@ class Engine:
     def __init__(
         self,
         bridge: Bridge,
-        text: ModelText | EmbeddingInputs,
+        inputs: InputProcessor | EmbeddingInputs,
         backend: str,
-        default_max_tokens: int,
-        adapters: Sequence[str] = (),
-        recovering: Callable[[], bool] = bool,
+        adapters: Sequence[str],
+        recovering: Callable[[], bool],
     ) -> None:
         self.backend = backend
-        """The back end in use, such as `cpu-avx2` or `reference`."""
-        self.max_context = text.context
+        """The backend in use, such as `cpu-avx2` or `reference`."""
+        self.max_context = inputs.context
         """The most tokens that a prompt and its reply may have together."""
-        self.embeds = isinstance(text, EmbeddingInputs)
+        self.embeds = isinstance(inputs, EmbeddingInputs)
         """Whether the model makes embeddings. If not, it generates."""
-        self.sees = isinstance(text, ModelText) and text.image_encoder is not None
+        self.sees = isinstance(inputs, InputProcessor) and inputs.images is not None
         """Whether a `Chat` may have images."""
         self.adapters = tuple(adapters)
         """The names of its LoRA adapters."""
         self._bridge = bridge
+        self._inputs = inputs
         self._recovering = recovering
-        self._text = text
-        self._text_threads = trio.CapacityLimiter(_TEXT_THREADS)
-        self._replies = None
-        if isinstance(text, ModelText):
-            self._replies = Replies(bridge, text, default_max_tokens, self._text_threads)
+        self._threads = trio.CapacityLimiter(_TOKENIZER_THREADS)
 
     def generate(
         self, prompt: Prompt, sampling: Sampling | None = None, *, adapter: str | None = None
@@ -79,18 +75,18 @@ class Engine:
 
         Reply `j` to prompt `i` has the index `i * sampling.n + j`.
         """
-        if self._replies is None:
+        if not isinstance(self._inputs, InputProcessor):
             raise InvalidRequestError("this model makes embeddings, and cannot generate", "model")
         if adapter is not None and adapter not in self.adapters:
             raise InvalidRequestError(f"this model has no adapter {adapter!r:.100}", "adapter")
         index = -1 if adapter is None else self.adapters.index(adapter)
         self._bridge.check_capacity(1)  # before the costly work, and again when the lease is taken
-        choices = await self._replies.prepare(prompts, sampling or Sampling(), index)
-        requests = [choice.request for choice in choices]
-        # It would be a waste to refuse a request whose images have just been computed.
+        replies = await self._inputs.process(prompts, sampling or Sampling(), index, self._threads)
+        requests = [reply.request for reply in replies]
+        # It would be a waste to refuse a request whose images have just been encoded.
         admitted = any(request.input_embeddings for request in requests)
         async with self._bridge.lease(requests, admitted=admitted) as lease:
-            yield Stream(lease, choices)
+            yield Stream(lease, replies)
 
     async def embed(
         self,
@@ -101,27 +97,26 @@ class Engine:
     ) -> Embeddings:
         """A vector for each text, or list of token ids. If cancelled, it stops within a step.
 
-        `dimensions` keeps the start of each vector. An input that is too long is refused, unless
+        `dimensions` truncates each vector. An input that is too long is refused, unless
         `truncate` is given: then each is cut to that many tokens, or to `max_context`.
 
         Raises:
             EngineError: as `generate` and its stream do.
         """
-        if not isinstance(text := self._text, EmbeddingInputs):
+        if not isinstance(processor := self._inputs, EmbeddingInputs):
             raise InvalidRequestError("this model generates, and cannot make embeddings", "model")
-        text.check_dimensions(dimensions)
+        processor.check_dimensions(dimensions)
         self._bridge.check_capacity(1)
-        requests = await self._beside(lambda: text.requests(inputs, truncate))
-        vectors: dict[int, Any] = {}
-        for batch in text.batches(requests):
-            expected = len(vectors) + len(batch)
-            async with self._bridge.lease(batch, admitted=bool(vectors)) as lease:
-                while len(vectors) < expected:
-                    for output in await lease.receive():
-                        if isinstance(output.end, Failure):
-                            raise GenerationError(output.end.message)
-                        vectors[output.request_id] = text.shortened(
-                            output.result.embedding, dimensions
+        requests = await self._in_thread(lambda: processor.requests(inputs, truncate))
+        vectors = {}
+        for number, batch in enumerate(processor.batches(requests)):
+            async with self._bridge.lease(batch, admitted=number > 0) as lease:
+                while any(request.id not in vectors for request in batch):
+                    for request_id, result, end, _ in await lease.receive():
+                        if isinstance(end, Failure):
+                            raise GenerationError(end.message)
+                        vectors[request_id] = processor.truncate_vector(
+                            result.embedding, dimensions
                         )
         tokens = sum(len(request.prompt) for request in requests)
         return Embeddings([vectors[request.id] for request in requests], tokens)
@@ -131,43 +126,43 @@ class Engine:
 
         A chat's template writes its own special tokens.
         """
-        images = await self._replies.open_images(prompt, must_fit=False) if self._replies else ()
+        inputs, is_chat = self._inputs, isinstance(prompt, Chat)
+        encoder = inputs.images if is_chat and isinstance(inputs, InputProcessor) else None
+        files = prompt.images if isinstance(prompt, Chat) else ()
+        images = await encoder.open(files, lambda tokens: None) if encoder and files else []
 
         def encode() -> list[int]:
-            text = prompt
-            if isinstance(text, Chat):
-                renderer = self._text if isinstance(self._text, ModelText) else self._text.tokenizer
-                text = renderer.render(text)
+            text = inputs.renderer.render(prompt) if isinstance(prompt, Chat) else prompt
             if len(text) > MAX_TOKENIZED_CHARACTERS:
                 limit = f"at most {MAX_TOKENIZED_CHARACTERS} characters are tokenized at once"
-                raise InvalidRequestError(limit, param_of(prompt))
-            if (
-                isinstance(prompt, Chat)
-                and isinstance(self._text, ModelText)
-                and self._text.image_encoder
-            ):
-                return self._text.image_encoder.lay_out(text, images)[0]
-            special = add_special_tokens and not isinstance(prompt, Chat)
-            return self._text.tokenizer.encode(text, add_special_tokens=special)
+                raise InvalidRequestError(limit, "messages" if is_chat else "prompt")
+            if encoder:
+                return encoder.tokenize(text, images)[0]
+            return inputs.tokenizer.encode(
+                text, add_special_tokens=add_special_tokens and not is_chat
+            )
 
-        return await self._beside(encode)
+        return await self._in_thread(encode)
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         """The text of these tokens, special ones included."""
 
         def decode() -> str:
-            check_ids(token_ids, self._text.vocabulary, "tokens")
-            return self._text.tokenizer.decode(token_ids)
+            check_ids(token_ids, self._inputs.vocabulary, "tokens")
+            return self._inputs.tokenizer.decode(token_ids)
 
-        return await self._beside(decode)
+        return await self._in_thread(decode)
 
     def tokenizer_info(self) -> dict[str, Any]:
         """The special tokens, under names such as `eos_token`, and the `chat_template`."""
-        return self._text.tokenizer.template.describe()
+        return {
+            **self._inputs.tokenizer.special_tokens,
+            "chat_template": self._inputs.renderer.source or None,
+        }
 
     def token_bytes(self, token_id: int) -> bytes:
         """A token's UTF-8, which may be part of a character."""
-        return self._text.tokenizer.token_bytes(token_id)
+        return self._inputs.tokenizer.token_bytes(token_id)
 
     def statistics(self) -> Statistics:
         """Queues, blocks and totals, as of the start of the current step."""
@@ -183,7 +178,5 @@ class Engine:
         """Whether its workers are being replaced. Requests wait meanwhile."""
         return self._recovering()
 
-    async def _beside(self, work: Callable[[], T]) -> T:
-        return await trio.to_thread.run_sync(
-            work, limiter=self._text_threads, abandon_on_cancel=True
-        )
+    async def _in_thread(self, work: Callable[[], T]) -> T:
+        return await trio.to_thread.run_sync(work, limiter=self._threads, abandon_on_cancel=True)

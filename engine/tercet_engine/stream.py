@@ -1,4 +1,4 @@
-"""What a caller reads: the pieces of its replies."""
+"""The async iterator that a caller reads its replies from."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -31,10 +31,10 @@ class Stream:
         EngineStoppedError: if the engine closed or failed.
     """
 
-    def __init__(self, lease: Lease, choices: Sequence[OutputProcessor]) -> None:
+    def __init__(self, lease: Lease, replies: Sequence[OutputProcessor]) -> None:
         self._lease = lease
-        self._choices = choices
-        self._unfinished = {choice.request.id: choice for choice in choices}
+        self._replies = replies
+        self._unfinished = {reply.request.id: reply for reply in replies}
         self._unread: dict[int, list[Output]] = {}  # by request, in order of arrival
         self._failure: Failure | None = None
         self._cut_reason: str | None = None
@@ -42,15 +42,15 @@ class Stream:
     @property
     def usage(self) -> Usage:
         """The tokens so far. A prompt counts once, whatever `n` is."""
-        n = self._choices[0].request.sampling.n
+        n = self._replies[0].request.sampling.n
         prompt_tokens = cached_tokens = 0
-        for first in range(0, len(self._choices), n):
-            replies = self._choices[first : first + n]
-            cached = [reply.cached_tokens for reply in replies if reply.cached_tokens is not None]
-            prompt_tokens += replies[0].prompt_tokens
+        for first in range(0, len(self._replies), n):
+            siblings = self._replies[first : first + n]
+            cached = [reply.cached_tokens for reply in siblings if reply.cached_tokens is not None]
+            prompt_tokens += siblings[0].prompt_tokens
             cached_tokens += min(cached, default=0)
-        completion_tokens = sum(choice.length for choice in self._choices)
-        reasoning_tokens = sum(choice.reasoning_tokens for choice in self._choices)
+        completion_tokens = sum(reply.completion_tokens for reply in self._replies)
+        reasoning_tokens = sum(reply.reasoning_tokens for reply in self._replies)
         return Usage(prompt_tokens, cached_tokens, completion_tokens, reasoning_tokens)
 
     @property
@@ -64,11 +64,11 @@ class Stream:
         return self._lease.blocks
 
     def cut(self, stop_reason: str) -> None:
-        """End every reply where it stands. Reading on gives what was unread, and the endings.
+        """End every reply where it stands. Further reading gives the unread pieces, then the last.
 
         Call it after a timeout, inside the block or after it, so that no text is lost.
         """
-        self._sort(self._lease.take_arrived())
+        self._enqueue(self._lease.take_arrived())
         self._lease.release_nowait(self._unfinished)
         self._cut_reason = stop_reason
 
@@ -77,22 +77,22 @@ class Stream:
 
     async def __anext__(self) -> Piece:
         if self._unread:
-            await trio.lowlevel.checkpoint()  # many replies' tokens would hold up the event loop
+            await trio.lowlevel.checkpoint()  # or many replies at once would block the event loop
         while not self._unread:
             if self._failure is not None:
                 raise GenerationError(self._failure.message)
             if not self._unfinished:
                 raise StopAsyncIteration
             if self._cut_reason is not None:
-                choice = self._unfinished.pop(next(iter(self._unfinished)))
-                return choice.finish("length", self._cut_reason)
-            self._sort(await self._lease.receive())
+                reply = self._unfinished.pop(next(iter(self._unfinished)))
+                return reply.finish("length", self._cut_reason)
+            self._enqueue(await self._lease.receive())
         return self._read_one()
 
-    def _sort(self, outputs: Sequence[Output]) -> None:
+    def _enqueue(self, outputs: Sequence[Output]) -> None:
         for output in outputs:
             if output.request_id not in self._unfinished:
-                continue  # it ran on past a stop string, before the thread heard of that
+                continue  # it ran past a stop string before the step thread got its release
             if isinstance(output.end, Failure):
                 self._failure = output.end
                 self._lease.release_nowait(self._unfinished)

@@ -24,12 +24,12 @@ class Children:
         self.sockets: list[socket.socket] = []
 
     def start(self, module: str, connections: int) -> tuple[int, Sequence[socket.socket]]:
-        """Its id, and our ends of the sockets that it gets from `inherit`."""
+        """Returns its pid, and our ends of the sockets that it gets from `inherit`."""
         ours, theirs = zip(*(socket.socketpair() for _ in range(connections)), strict=True)
         self.sockets += ours
         try:
             descriptors = [end.fileno() for end in theirs]
-            # Not Trio's own way, which uses a passing thread: the child would die with that.
+            # Trio would spawn it from a short-lived thread, whose exit would trigger PDEATHSIG.
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
@@ -62,19 +62,19 @@ def _reap(processes: Sequence[subprocess.Popen[bytes]]) -> None:
     for process in processes:
         try:
             process.wait(_REAP_SECONDS)
-        except subprocess.TimeoutExpired:  # a driver can hold on to a process
+        except subprocess.TimeoutExpired:  # a GPU driver can keep a killed process alive
             logger.error("the process %d was killed, but has not ended", process.pid)
 
 
 def inherit() -> list[socket.socket]:
-    """For a child: its sockets. On Linux it now dies with its parent, even while it is stopped."""
+    """A child's sockets. On Linux the child now dies with its parent, even while it is stopped."""
     with suppress(AttributeError):
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     return [socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[1:]]
 
 
 def exit_when_closed(connection: socket.socket) -> None:
-    """For a thread of a child, whose main thread may be anywhere."""
+    """A child runs this in a thread, so that it exits even if its main thread is busy."""
     with suppress(OSError):
         connection.recv(1)
     os._exit(0)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tercet_engine.distributed import wire
-from tercet_engine.loading.placement import LoadSpec, Placement
+from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
 from tercet_engine.models.shard import Shard
 from tercet_engine.runtime.device import Device
 from tercet_engine.types.errors import WorkersLostError
@@ -36,40 +36,39 @@ class Group:
         self._workers = workers
         self._in_use = threading.Lock()
 
-    def load(self, recipe: LoadSpec) -> set[tuple[bytes, str]]:
+    def load(self, spec: LoadSpec) -> set[tuple[bytes, str]]:
         """Returns the fingerprints of the workers' weights, with the kinds of their devices."""
         workers, hosts = self._workers, Counter(worker.host for worker in self._workers)
-        seats = [
-            Placement(Shard(i, len(workers)), hosts[w.host], w.gpu) for i, w in enumerate(workers)
-        ]
-        return set(self._ask_each("load", [(recipe, placement) for placement in seats]))
+        shards = (Shard(rank, len(workers)) for rank in range(len(workers)))
+        placements = [Placement(next(shards), hosts[w.host], w.gpu) for w in workers]
+        return set(self._ask_each("load", [(spec, placement) for placement in placements]))
 
-    def start(self, facts: Any | None) -> Any:
-        """Returns the facts, which are measured unless an earlier group's are given."""
+    def start(self, profile: MemoryProfile | None) -> MemoryProfile:
+        """Returns the profile, which is measured unless an earlier group's is given."""
         workers = self._workers
         if len(workers) > 1:
             store = workers[0].host, self.ask("open_store", workers[0].host)
             self._ask_each("join", [(store, worker.host) for worker in workers])
-        facts = facts or min(self._ask_each("measure", [()] * len(workers)))
-        self._ask_each("start", [(facts,)] * len(workers))
-        return facts
+        profile = profile or min(self._ask_each("profile", [()] * len(workers)))
+        self._ask_each("start", [(profile,)] * len(workers))
+        return profile
 
     def tell(self, method: str, *arguments: object, everyone: bool = False) -> None:
-        """Have the first worker do something, or `everyone`, with no wait for it."""
+        """Call a method of rank 0, or of `everyone`, without waiting for it."""
         message = wire.frame((method, arguments, False))
         for worker in self._workers if everyone else self._workers[:1]:
             with self._calling(worker):
                 worker.calls.sendall(message)
 
     def ask(self, method: str, *arguments: object) -> Any:
-        """The first worker's answer."""
+        """Call a method of rank 0, and wait for its answer."""
         return self._ask_each(method, [arguments])[0]
 
     def close(self) -> None:
         """Calls fail from now on, even one that another thread is waiting in."""
         for worker in self._workers:
             _cut(worker)
-        with self._in_use:  # or a call might write to a descriptor that has been used again
+        with self._in_use:  # or a call might write to a descriptor that has been reused
             for worker in self._workers:
                 worker.calls.close()
 
@@ -111,29 +110,29 @@ def _cut(worker: Worker) -> None:
 
 
 class RemoteDevice(Device):
-    """A `Device` and an `Embedder`. Its group is replaced when the workers are."""
+    """Its group is replaced when the workers are."""
 
     group: Group
 
     def attach(self, group: Group) -> None:
         self.group = group
-        self._sent: dict[int, Sequence[int]] = {}  # each entry keeps its id taken
+        self._sent: dict[int, Sequence[int]] = {}  # by id(), which holding the prompt keeps unique
 
     def forward(self, batch: Batch) -> None:
         rows = batch.carried.rows if batch.carried else {}  # the worker has their samples
         self.group.tell("forward", replace(batch, carried=None), rows, everyone=True)
 
-    def sample(self, draws: Sequence[SamplingRow]) -> Samples:
+    def sample(self, rows: Sequence[SamplingRow]) -> Samples:
         # A repetition penalty needs the whole prompt in every step, but it is sent only once.
-        prompts = {id(draw.prompt): draw.prompt for draw in draws}
+        prompts = {id(row.prompt): row.prompt for row in rows}
         new = {key: prompt for key, prompt in prompts.items() if key not in self._sent}
-        bare = [replace(draw, prompt=()) if draw.prompt else draw for draw in draws]
-        self.group.tell("sample", bare, [id(draw.prompt) for draw in draws], new)
+        bare = [replace(row, prompt=()) if row.prompt else row for row in rows]
+        self.group.tell("sample", bare, [id(row.prompt) for row in rows], new)
         self._sent = prompts
         return _RemoteSamples(self.group)
 
-    def run_vision_stage(self, stage: int, x: torch.Tensor) -> Any:
-        return self.group.ask("run_vision_stage", stage, x)
+    def run_vision_stage(self, stage: int, x: torch.Tensor) -> torch.Tensor:
+        return torch.as_tensor(self.group.ask("run_vision_stage", stage, x))
 
     def embed(self, plan: Plan) -> StepResult:
         vectors: StepResult = self.group.ask("embed", plan)

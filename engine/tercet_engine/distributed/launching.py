@@ -10,9 +10,9 @@ from tercet_engine.distributed import wire
 from tercet_engine.distributed.children import Children, open_children
 from tercet_engine.distributed.group import Worker
 from tercet_engine.types.errors import LoadError, WorkersLostError, one_line
-from tercet_engine.types.options import Options
+from tercet_engine.types.options import EngineOptions
 
-_LEAST_PLACING_SECONDS = 60  # a cluster may have to find another machine
+_MIN_PLACEMENT_SECONDS = 60  # a cluster may have to find another machine
 _CONNECTING_SECONDS = 10
 
 
@@ -27,30 +27,31 @@ async def local_workers(size: int) -> AsyncIterator[list[Worker]]:
 
 
 @asynccontextmanager
-async def ray_workers(
-    address: str, size: int, options: Options, seconds: float
-) -> AsyncIterator[list[Worker]]:
+async def ray_workers(address: str, options: EngineOptions) -> AsyncIterator[list[Worker]]:
     """Ray's driver is a process of its own, as it would take over this one's signals and exit.
 
     When that process ends, Ray takes back its actors and their placement group.
     """
     async with open_children() as children:
-        _, [placer] = children.start("tercet_engine.distributed.ray_driver", 1)
+        _, [driver] = children.start("tercet_engine.distributed.ray_driver", 1)
         on_cpu = options.device == "cpu" or options.backend.startswith("cpu")
-        seconds = max(seconds, _LEAST_PLACING_SECONDS)
+        seconds = max(options.step_timeout, _MIN_PLACEMENT_SECONDS)
         try:
             device = "cpu" if on_cpu else options.device
-            placer.sendall(wire.frame((address, size, device, options.threads, seconds)))
+            driver.sendall(wire.frame((address, options.tp, device, options.threads, seconds)))
             with trio.fail_after(2 * seconds):
-                await trio.lowlevel.wait_readable(placer)
-            places = wire.receive(placer)  # it comes in one write
-            if isinstance(places, LoadError):
-                raise places
-            workers = [await _connect(children, rank, *place) for rank, place in enumerate(places)]
+                await trio.lowlevel.wait_readable(driver)
+            addresses = wire.receive(driver)  # it comes in one write
+            if isinstance(addresses, LoadError):
+                raise addresses
+            workers = [
+                await _connect(children, rank, *its_address)
+                for rank, its_address in enumerate(addresses)
+            ]
         except (OSError, trio.TooSlowError) as error:
             raise WorkersLostError(f"Ray's workers did not start: {one_line(error)}") from error
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(_watch, placer)
+            nursery.start_soon(_watch, driver)
             yield workers
             nursery.cancel_scope.cancel()
 
@@ -68,6 +69,6 @@ async def _connect(
     return Worker(f"worker {rank} (process {pid} on {host})", host, 0, *children.sockets[-2:])
 
 
-async def _watch(placer: socket.socket) -> None:
-    await trio.lowlevel.wait_readable(placer)
+async def _watch(driver: socket.socket) -> None:
+    await trio.lowlevel.wait_readable(driver)
     raise WorkersLostError("Ray has lost a worker, or its cluster")

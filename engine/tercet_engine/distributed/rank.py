@@ -1,70 +1,74 @@
-"""What a worker can be asked to do: load its share of a model, and compute its part of a step."""
+"""What a worker can be asked to do: load its shard of a model, and compute its part of a step."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
-from tercet_engine.loading.generator import GeneratorRecipe
-from tercet_engine.loading.placement import LoadSpec, Placement
+from tercet_engine.distributed import process_group
+from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
+from tercet_engine.loading.weights import load_weights
 from tercet_engine.models import collectives
 from tercet_engine.models.shard import VocabularyShard
 from tercet_engine.runtime.device import translate_oom
 from tercet_engine.types.errors import DeviceLostError, one_line
-from tercet_engine.types.plan import Plan
+from tercet_engine.types.plan import Plan, StepResult
 from tercet_kernels.interface import Batch, Carried, Sample, Samples, SamplingRow
 
 
 class Rank:
-    """Every rank computes a forward pass. Only the first samples, sees and embeds."""
+    """Every rank computes a forward pass. Only rank 0 samples, encodes images and embeds."""
 
     def __init__(self) -> None:
-        self._tokens: VocabularyShard | None = None
+        self._vocabulary: VocabularyShard | None = None
         self._samples: Samples | None = None
         self._prompts: dict[int, Sequence[int]] = {}
-        self._error: Exception | None = None  # from a call that has no answer
+        self._error: Exception | None = (
+            None  # from a call that is not answered; `collect` raises it
+        )
 
-    def load(self, recipe: LoadSpec, placement: Placement) -> tuple[bytes, str]:
+    def load(self, spec: LoadSpec, placement: Placement) -> tuple[bytes, str]:
         self._shard = placement.shard
-        self._resident = recipe.load(placement)
-        if isinstance(recipe, GeneratorRecipe) and placement.shard.size > 1:
-            self._tokens = VocabularyShard(placement.shard, recipe.shape.vocabulary)
-        return self._resident.checkpoint.fingerprint(), self._resident.backend.device.type
+        self._weights = load_weights(spec, placement)
+        if spec.architecture and placement.shard.size > 1:
+            self._vocabulary = VocabularyShard(placement.shard, spec.architecture.vocabulary)
+        return self._weights.checkpoint.fingerprint(), self._weights.backend.device.type
 
     def open_store(self, host: str) -> int:
-        self._store = collectives.open_store(host)
+        self._store = process_group.open_store(host)
         return self._store.port
 
     def join(self, store: tuple[str, int], host: str) -> None:
-        shard, device = self._shard, self._resident.backend.device
-        collectives.join(store, host, shard.rank, shard.size, device)
+        shard, device = self._shard, self._weights.backend.device
+        process_group.join(store, host, shard.rank, shard.size, device)
 
-    def measure(self) -> Any:
-        return self._resident.measure()
+    def profile(self) -> MemoryProfile:
+        return self._weights.profile()
 
-    def start(self, facts: Any) -> None:
-        self._device = self._resident.start(facts)
+    def start(self, profile: MemoryProfile) -> None:
+        self._device = self._weights.start(profile)
 
     def forward(self, batch: Batch, carried_rows: Mapping[int, int]) -> None:
         with self._stepping():
             if self._error is None:
                 carried = self._carried(carried_rows) if carried_rows else None
                 batch = replace(batch, carried=carried)
-                self._device.forward(self._tokens.of_batch(batch) if self._tokens else batch)
+                self._device.forward(
+                    self._vocabulary.of_batch(batch) if self._vocabulary else batch
+                )
 
     def sample(
-        self, draws: Sequence[SamplingRow], keys: Sequence[int], new: Mapping[int, Sequence[int]]
+        self, rows: Sequence[SamplingRow], keys: Sequence[int], new: Mapping[int, Sequence[int]]
     ) -> None:
-        """Each key is for a draw's prompt, which is `new` unless the last call had it too."""
+        """Each key names a row's prompt, which is in `new` unless the last call had it too."""
         known = {**self._prompts, **new}
         self._prompts = {key: known[key] for key in keys}
-        for draw, key in zip(draws, keys, strict=True):
-            draw.prompt = known[key]
+        for row, key in zip(rows, keys, strict=True):
+            row.prompt = known[key]
         with self._stepping():
             if self._error is None:
-                self._samples = self._device.sample(draws)
+                self._samples = self._device.sample(rows)
 
     def collect(self) -> list[Sample | None]:
         if self._error is not None:
@@ -73,10 +77,10 @@ class Rank:
         with translate_oom():
             return self._samples.wait()
 
-    def run_vision_stage(self, stage: int, x: torch.Tensor) -> Any:
+    def run_vision_stage(self, stage: int, x: torch.Tensor) -> torch.Tensor:
         return self._device.run_vision_stage(stage, x).cpu()
 
-    def embed(self, plan: Plan) -> Any:
+    def embed(self, plan: Plan) -> StepResult:
         return self._device.embed(plan)
 
     def synchronize(self) -> None:
@@ -84,14 +88,16 @@ class Rank:
         self._device.synchronize()
 
     def _carried(self, rows: Mapping[int, int]) -> Carried:
-        if self._tokens is None:
+        if self._vocabulary is None:
             assert self._samples is not None
             return Carried(self._samples, rows)
-        device, count = self._resident.backend.device, max(rows.values()) + 1
+        device, count = self._weights.backend.device, max(rows.values()) + 1
         token_ids = torch.zeros(count, dtype=torch.int32, device=device)
         if self._samples is not None:
             token_ids.copy_(self._samples.token_ids[:count])
-        return Carried(_Told(self._tokens.of_tensor(collectives.from_first(token_ids))), rows)
+        return Carried(
+            _BroadcastSamples(self._vocabulary.of_tensor(collectives.from_first(token_ids))), rows
+        )
 
     @contextmanager
     def _stepping(self) -> Iterator[None]:
@@ -105,8 +111,8 @@ class Rank:
 
 
 @dataclass(frozen=True)
-class _Told:
-    """The first rank's picks, as `Samples`."""
+class _BroadcastSamples:
+    """The tokens that rank 0 sampled, as every rank gets them."""
 
     token_ids: torch.Tensor
 

@@ -1,4 +1,4 @@
-"""A program that has Ray place a group's workers, and that exits as soon as one of them ends.
+"""The Ray driver: a process that places a group's workers, and exits as soon as one of them ends.
 
 Ray only places and watches them. Steps go over sockets of their own, as they do on one machine.
 """
@@ -50,11 +50,11 @@ class Actor:
 
 
 def main(server: socket.socket) -> None:
-    address, *wishes = wire.receive(server)
+    address, *resources = wire.receive(server)
     threading.Thread(target=exit_when_closed, args=[server], daemon=True).start()
     try:
         ray = _connect(address)
-        actors = _place(ray, *wishes)
+        actors = _place(ray, *resources)
         places = ray.get([actor.listen.remote(version("tercet")) for actor in actors])
     except Exception as error:
         problem = one_line(getattr(error, "cause", None) or error)

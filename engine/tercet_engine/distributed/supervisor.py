@@ -6,41 +6,40 @@ import math
 import socket
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
-from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 import trio
 
 from tercet_engine.distributed.group import Group, RemoteDevice, Worker
 from tercet_engine.distributed.launching import local_workers, ray_workers
-from tercet_engine.loading.placement import LoadSpec
+from tercet_engine.loading.spec import LoadSpec, MemoryProfile
 from tercet_engine.runtime.bridge import Bridge
 from tercet_engine.runtime.commands import Resume
 from tercet_engine.types.errors import LoadError, WorkersLostError, one_line
-from tercet_engine.types.options import Options
 
 logger = logging.getLogger(__name__)
 
 PAUSES = (0, 0, 1, 4)
-"""Seconds before each new group. One more failure in a row is the end of the model."""
+"""Seconds before each new group. After one more failure in a row, the model has failed."""
 
-_PROVEN_SECONDS = 600  # an idle group that lasts this long also ends a run of failures
-_LEAST_SILENCE = 4  # importing torch can hold up a worker's pulse for seconds
-_STEPS_TO_START = 5  # in step timeouts: to meet, to compile kernels, and to capture graphs
+_PROVEN_SECONDS = 600  # an idle group that lasts this long also resets the failure count
+_MIN_HEARTBEAT_TIMEOUT = 4  # importing torch can hold up a worker's heartbeat for seconds
+_STEPS_TO_START = 5  # in step timeouts: for the rendezvous, compiling and graph capture
 _LEAST_START_SECONDS = 30
-_LOOKS = 4
+_CHECKS_PER_TIMEOUT = 4
+
+T = TypeVar("T")
 
 
 class Supervisor:
-    def __init__(
-        self, recipe: LoadSpec, size: int, options: Options, ray: str | None, step_timeout: float
-    ) -> None:
+    def __init__(self, spec: LoadSpec) -> None:
         self.device = RemoteDevice()
         self.recovering = True
-        self._recipe, self._size, self._options, self._ray = recipe, size, options, ray
-        self._step_timeout = step_timeout
-        self._facts: Any = None
+        self._spec = spec
+        self._launch_options = spec.options
+        self._step_timeout = step_timeout = spec.options.step_timeout
+        self._profile: MemoryProfile | None = None
         self._bridge: Bridge | None = None
         self._hang = trio.Event()
         self._failures = 0
@@ -49,12 +48,12 @@ class Supervisor:
         self._start_seconds = max(_STEPS_TO_START * step_timeout, _LEAST_START_SECONDS)
         self._load_seconds = math.inf  # the first load may be a download
 
-    def serve(self, bridge: Bridge) -> None:
+    def attach(self, bridge: Bridge) -> None:
         """From now on the step thread has the device, and a hung step is the workers' fault."""
         self._bridge, bridge.on_hang = bridge, self._on_hang
 
-    async def run(self, task_status: trio.TaskStatus[Any]) -> None:
-        """It has started, with the model's facts, once the first group has loaded.
+    async def run(self, task_status: trio.TaskStatus[MemoryProfile]) -> None:
+        """It has started, with the memory profile, once the first group has loaded.
 
         Raises:
             LoadError: if no group ever does.
@@ -62,26 +61,27 @@ class Supervisor:
         while True:
             try:
                 await self._hold_group(task_status)
-            except* Exception as faults:
-                fault = _first(faults)
-            if self._facts is None and isinstance(fault, LoadError):
-                raise fault
+            except* Exception as group:
+                faults = _leaves(group)
+            load_errors = [fault for fault in faults if isinstance(fault, LoadError)]
+            if self._profile is None and load_errors:
+                raise load_errors[0]
+            reasons = "; ".join(dict.fromkeys(map(one_line, faults)))
             self._failures = 1 if self._has_served() else self._failures + 1
             if self._failures > len(PAUSES):
                 break
-            logger.warning("replacing the workers: %s", one_line(fault))
+            logger.warning("replacing the workers: %s", reasons)
             await trio.sleep(PAUSES[self._failures - 1])
-        message = f"the workers failed {self._failures} times in a row; last, {one_line(fault)}"
+        message = f"the workers failed {self._failures} times in a row; last, {reasons}"
         if self._bridge is None:
-            raise LoadError(message) from fault
+            raise LoadError(message) from faults[0]
         self._bridge.fail(WorkersLostError(message))
 
     def _launch(self) -> AbstractAsyncContextManager[list[Worker]]:
-        if self._ray is None:
-            return local_workers(self._size)
-        return ray_workers(self._ray, self._size, self._options, self._step_timeout)
+        options = self._launch_options
+        return ray_workers(options.ray, options) if options.ray else local_workers(options.tp)
 
-    async def _hold_group(self, task_status: trio.TaskStatus[Any]) -> None:
+    async def _hold_group(self, task_status: trio.TaskStatus[MemoryProfile]) -> None:
         """This ends only by raising, and by then the workers are gone."""
         async with self._launch() as workers:
             group = Group(workers)
@@ -95,27 +95,29 @@ class Supervisor:
             finally:
                 group.close()
 
-    async def _load(self, group: Group, task_status: trio.TaskStatus[Any]) -> None:
-        began, earlier = trio.current_time(), self._facts
-        identities = await _within(self._load_seconds, "load", partial(group.load, self._recipe))
+    async def _load(self, group: Group, task_status: trio.TaskStatus[MemoryProfile]) -> None:
+        began, earlier = trio.current_time(), self._profile
+        identities = await _within(self._load_seconds, "load", partial(group.load, self._spec))
         if len(identities | {*filter(None, [self._identity])}) > 1:
             raise LoadError(
                 "the weights or the kind of device differ between workers, or have changed"
             )
         seconds = trio.current_time() - began
-        self._facts = await _within(self._start_seconds, "start", partial(group.start, earlier))
+        self._profile = await _within(self._start_seconds, "start", partial(group.start, earlier))
         if earlier is None:
             [self._identity] = identities
             self._load_seconds = self._start_seconds + 3 * seconds
             # Or a cluster that has lost its GPUs would place the next group on CPUs.
-            self._options = replace(self._options, device=self._identity[1])
+            self._launch_options = self._spec.options.model_copy(
+                update={"device": self._identity[1]}
+            )
         if self._bridge is None:
             self.device.attach(group)
         else:
             self._bridge.post(Resume(partial(self.device.attach, group)))
             logger.info("recovered")
         if earlier is None:
-            task_status.started(self._facts)
+            task_status.started(self._profile)
 
     async def _wait_for_hang(self) -> None:
         self.recovering, self._hang = False, trio.Event()
@@ -142,35 +144,37 @@ class Supervisor:
     def _on_hang(self, error: Exception) -> None:
         self._hang.set()
 
-    async def _listen(self, worker: Worker, speaks_for_all: bool) -> None:
-        """Pass its log on, until it ends or falls silent."""
+    async def _listen(self, worker: Worker, is_first: bool) -> None:
+        """Forward its log, until it exits or its heartbeat stops."""
         text = b""
-        while data := await self._hear(worker):
+        while data := await self._receive(worker):
             *lines, text = (text + data).split(b"\n")
             for level, message in map(json.loads, filter(None, lines)):
-                if speaks_for_all or level >= logging.ERROR:
+                if is_first or level >= logging.ERROR:
                     logger.log(level, "%s: %s", worker.name, message)
         raise WorkersLostError(f"{worker.name} has ended")
 
-    async def _hear(self, worker: Worker) -> bytes:
-        patience = max(self._step_timeout, _LEAST_SILENCE)
-        # It counts looks rather than seconds, so a server that was suspended blames nobody.
-        for _ in range(_LOOKS):
-            with trio.move_on_after(patience / _LOOKS):
+    async def _receive(self, worker: Worker) -> bytes:
+        timeout = max(self._step_timeout, _MIN_HEARTBEAT_TIMEOUT)
+        # It counts checks rather than seconds, so that a suspended server blames no worker.
+        for _ in range(_CHECKS_PER_TIMEOUT):
+            with trio.move_on_after(timeout / _CHECKS_PER_TIMEOUT):
                 await trio.lowlevel.wait_readable(worker.reports)
                 try:
                     return worker.reports.recv(2**16, socket.MSG_DONTWAIT)
                 except OSError:
                     return b""
-        raise WorkersLostError(f"{worker.name} has been silent for {patience:g} s")
+        raise WorkersLostError(f"{worker.name} has been silent for {timeout:g} s")
 
 
-async def _within(seconds: float, what: str, work: Callable[[], Any]) -> Any:
-    """A worker's pulse goes on while its main thread hangs, so that needs a limit of its own."""
+async def _within(seconds: float, what: str, work: Callable[[], T]) -> T:
+    """A worker's heartbeat continues while its main thread hangs, so this has its own timeout."""
     with trio.move_on_after(seconds):
         return await trio.to_thread.run_sync(work, abandon_on_cancel=True)
     raise WorkersLostError(f"they took over {seconds:.0f} s to {what}")
 
 
-def _first(error: Exception) -> Exception:
-    return _first(error.exceptions[0]) if isinstance(error, ExceptionGroup) else error
+def _leaves(error: Exception) -> list[Exception]:
+    if isinstance(error, ExceptionGroup):
+        return [leaf for inner in error.exceptions for leaf in _leaves(inner)]
+    return [error]

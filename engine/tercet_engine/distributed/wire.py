@@ -29,6 +29,6 @@ def receive_exactly(connection: socket.socket, length: int) -> bytearray:
 
 
 def listen(host: str) -> socket.socket:
-    """On any free port of this one address."""
+    """Listen on any free port of this one address."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     return socket.create_server((host, 0), family=family)

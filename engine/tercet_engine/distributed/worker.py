@@ -1,6 +1,6 @@
-"""A worker process. It obeys the calls on one socket, and reports on another that it is alive.
+"""A worker process. It takes calls on one socket, and sends heartbeats and logs on another.
 
-Each line of that report is empty, or a record for the server's log. It ends with either socket.
+A heartbeat is an empty line, and a log record a line of JSON. It exits when either socket closes.
 """
 
 import gc
@@ -19,10 +19,10 @@ from tercet_engine.types.errors import DeviceLostError, LoadError, one_line
 
 logger = logging.getLogger("tercet_engine.distributed.worker")
 
-_PULSE_SECONDS = 0.5
+_HEARTBEAT_SECONDS = 0.5
 
 
-class _Pulse(logging.Handler):
+class _Heartbeat(logging.Handler):
     def __init__(self, connection: socket.socket) -> None:
         super().__init__()
         self._connection = connection
@@ -35,7 +35,7 @@ class _Pulse(logging.Handler):
             self.acquire()
             self._write("")
             self.release()
-            time.sleep(_PULSE_SECONDS)
+            time.sleep(_HEARTBEAT_SECONDS)
 
     def _write(self, line: str) -> None:
         with suppress(OSError):
@@ -43,15 +43,15 @@ class _Pulse(logging.Handler):
 
 
 def work(calls: socket.socket, reports: socket.socket) -> NoReturn:
-    pulse = _Pulse(reports)
-    threading.Thread(target=pulse.beat, daemon=True).start()
+    heartbeat = _Heartbeat(reports)
+    threading.Thread(target=heartbeat.beat, daemon=True).start()
     threading.Thread(target=exit_when_closed, args=[reports], daemon=True).start()
-    logging.basicConfig(handlers=[pulse], format="%(message)s", force=True)
+    logging.basicConfig(handlers=[heartbeat], format="%(message)s", force=True)
     logging.getLogger("tercet_engine").setLevel(logging.INFO)
     try:
-        _obey(calls)
+        _serve_calls(calls)
     except ConnectionError:
-        pass  # the group has been given up
+        pass  # the supervisor has closed the group
     except DeviceLostError as error:
         logger.error("%s", error)
     except BaseException:
@@ -59,9 +59,11 @@ def work(calls: socket.socket, reports: socket.socket) -> NoReturn:
     os._exit(1)
 
 
-def _obey(calls: socket.socket) -> None:
-    gc.disable()  # streams may be waiting, and collections would be a fifth of this import
-    from tercet_engine.distributed.rank import Rank  # torch takes seconds, so the pulse comes first
+def _serve_calls(calls: socket.socket) -> None:
+    gc.disable()  # requests may be waiting, and collections would take a fifth of this import
+    from tercet_engine.distributed.rank import (
+        Rank,  # torch takes seconds, so the heartbeat comes first
+    )
 
     gc.freeze()
     gc.enable()
@@ -73,12 +75,12 @@ def _obey(calls: socket.socket) -> None:
         except Exception as error:
             if isinstance(error, DeviceLostError) or not answered:
                 raise
-            result = _portable(error)
+            result = _picklable(error)
         if answered:
             calls.sendall(wire.frame(result))
 
 
-def _portable(error: Exception) -> Exception:
+def _picklable(error: Exception) -> Exception:
     """Another library's error may not pickle."""
     for kind in LoadError, MemoryError:
         if isinstance(error, kind):

@@ -1,4 +1,4 @@
-"""Checks the inputs of an embedding model, and deals them into batches."""
+"""Tokenizes and checks the inputs of an embedding model, and splits them into batches."""
 
 import itertools
 import math
@@ -6,29 +6,31 @@ from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from tercet_engine.inputs.prompts import check_ids
+from tercet_engine.inputs.limits import check_ids, too_long
+from tercet_engine.inputs.renderer import PromptRenderer
 from tercet_engine.inputs.tokenizer import Tokenizer
-from tercet_engine.types.errors import ContextLengthError, InvalidRequestError
+from tercet_engine.types.errors import InvalidRequestError
 from tercet_engine.types.plan import Request
 from tercet_engine.types.sampling import Sampling
 
 _NO_SAMPLING = Sampling()
-_CHARACTERS_A_TOKEN = 64  # far more than any text has
+_MAX_CHARACTERS_PER_TOKEN = 64  # far more than any text has
 _TEXTS_AT_ONCE = 32
 
 
 @dataclass(frozen=True, slots=True)
 class Embeddings:
     vectors: Sequence["array[float]"]
-    """Of float32, one for each input."""
+    """One float32 array for each input."""
     prompt_tokens: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class EmbeddingInputs:
-    """What an embedding model can read."""
+    """An embedding model's counterpart of `InputProcessor`."""
 
     tokenizer: Tokenizer
+    renderer: PromptRenderer
     vocabulary: int
     context: int
     dimensions: int
@@ -40,21 +42,25 @@ class EmbeddingInputs:
     _request_ids: Iterator[int] = field(default_factory=itertools.count)
 
     def requests(self, inputs: Sequence[str | Sequence[int]], keep: int | None) -> list[Request]:
-        """This blocks, so a worker runs it. An input is cut to `keep` tokens, if that is given."""
+        """This blocks. An input is truncated to `keep` tokens, if that is given."""
         if isinstance(inputs, str) or not inputs:
             raise InvalidRequestError("input must hold at least one text", "input")
-        before, after = self.tokenizer.frame()
+        before, after = self.tokenizer.bos_and_eos()
         if keep is not None and keep <= len(before + after):
             raise InvalidRequestError(f"a cut to {keep} tokens leaves none of the text", "truncate")
         encoded = self._encode([text for text in inputs if isinstance(text, str)])
         group, requests = next(self._request_ids), []
         for index, source in enumerate(inputs):
-            ids = next(encoded) if isinstance(source, str) else self._own_ids(source, before, after)
+            ids = (
+                next(encoded)
+                if isinstance(source, str)
+                else self._checked_ids(source, before, after)
+            )
             if keep is not None and len(ids) > (limit := min(keep, self.context)):
                 ids = ids[: limit - len(after)] + after
             self._check_length(len(ids), f"input[{index}]")
-            if keep is None and len(source) > self._most_characters:
-                problem = f"input[{index}] has over {self._most_characters} characters"
+            if keep is None and len(source) > self._max_characters:
+                problem = f"input[{index}] has over {self._max_characters} characters"
                 raise InvalidRequestError(problem, "input")
             request_id = next(self._request_ids)
             requests.append(Request(request_id, tuple(ids), 0, frozenset(), _NO_SAMPLING, 0, group))
@@ -78,25 +84,25 @@ class EmbeddingInputs:
                 f"dimensions must be from 1 to {self.dimensions}, not {dimensions}", "dimensions"
             )
 
-    def shortened(self, vector: Sequence[float], dimensions: int | None) -> "array[float]":
+    def truncate_vector(self, vector: Sequence[float], dimensions: int | None) -> "array[float]":
         values = array("f", vector[:dimensions])
         if self.normalized and len(values) < len(vector) and (norm := math.hypot(*values)):
             return array("f", [value / norm for value in values])
         return values
 
     @property
-    def _most_characters(self) -> int:
-        return self.context * _CHARACTERS_A_TOKEN
+    def _max_characters(self) -> int:
+        return self.context * _MAX_CHARACTERS_PER_TOKEN
 
     def _encode(self, texts: Sequence[str]) -> Iterator[list[int]]:
-        """Only as much as could fit, and a few at a time: a megabyte takes 200 more to tokenize."""
+        """Only what could fit, a few texts at a time: tokenizing 1 MB takes about 200 MB."""
         for first in range(0, len(texts), _TEXTS_AT_ONCE):
             some = texts[first : first + _TEXTS_AT_ONCE]
-            cut = [self.prefix + text[: self._most_characters] for text in some]
+            cut = [self.prefix + text[: self._max_characters] for text in some]
             yield from self.tokenizer.encode_all([t.lower() if self.lower_case else t for t in cut])
 
-    def _own_ids(self, source: Sequence[int], before: list[int], after: list[int]) -> list[int]:
-        """Another model's ids would give a vector that looks fine and means nothing."""
+    def _checked_ids(self, source: Sequence[int], before: list[int], after: list[int]) -> list[int]:
+        """Token ids from another model's tokenizer would silently give a meaningless vector."""
         ids = list(source)
         if ids[: len(before)] != before or ids[len(ids) - len(after) :] != after:
             raise InvalidRequestError(
@@ -111,9 +117,7 @@ class EmbeddingInputs:
         if not tokens:
             raise InvalidRequestError(f"{name} has no tokens", "input")
         if tokens > self.context:
-            raise ContextLengthError(
-                f"The prompt is too long: {name} has {tokens} tokens or more, which exceeds the "
-                f"context window. This model's maximum context length is {self.context} tokens. "
-                "Split the text, or ask for it to be cut with truncate_prompt_tokens.",
-                "input",
+            advice = " Split the text, or ask for it to be cut with truncate_prompt_tokens."
+            raise too_long(
+                f"{name} has {tokens} tokens or more, which", self.context, "input", advice
             )

@@ -57,6 +57,12 @@ class Modules:
         return vectors
 
 
+def default_prompt(checkpoint: Checkpoint) -> str:
+    """The text that sentence-transformers puts before every input."""
+    config = checkpoint.read("config_sentence_transformers.json")
+    return (config.get("prompts") or {}).get(config.get("default_prompt_name")) or ""
+
+
 def _kind(class_path: str) -> str:
     is_builtin = class_path.startswith("sentence_transformers.")
     return class_path.rpartition(".")[2] if is_builtin else class_path

@@ -1,1 +1,1 @@
-"""Holds replies to a form, with llguidance: written, compiled, and then followed at each step."""
+"""Structured output with llguidance: a grammar is written, compiled, and applied at each step."""

@@ -1,39 +1,44 @@
-"""Compiles grammars beside the event loop, within a time limit, and keeps the latest."""
+"""Compiles grammars off the event loop, within a time limit, and caches them."""
 
 import math
 import subprocess
 import sys
 from collections import OrderedDict
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import trio
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits
 
-from tercet_engine.grammar.vocabulary import explain
+from tercet_engine.formats.tool_calls import ToolCallFormat
+from tercet_engine.grammar.lark_grammar import write_grammar
+from tercet_engine.grammar.vocabulary import GrammarVocabulary, explain
+from tercet_engine.types.constraints import Constraint
 from tercet_engine.types.errors import InvalidRequestError
 from tercet_engine.types.plan import Grammar
+from tercet_engine.types.reasoning import ReasoningTags
+from tercet_engine.types.tools import Tools
 
 MAX_SECONDS = 5
 MAX_CHARACTERS = 2**19
 _CACHED = 128
-_CACHED_CHARACTERS = 2**21  # a compiled grammar is some hundred times its source
-_AT_ONCE = 2
+_CACHED_CHARACTERS = 2**21  # a compiled grammar takes a few hundred times its source's size
+_MAX_CONCURRENT = 2
 
 
 class GrammarSpec(NamedTuple):
-    """The grammar of a reply."""
+    """The grammar of a reply, before it is compiled."""
 
-    attempts: Sequence[str]
-    """The first of these that compiles is used."""
+    candidates: Sequence[str]
+    """In Lark. The first that compiles is used."""
     param: str
     """The field of the request that it comes from."""
-    binding: bool
-    """Whether it governs the whole reply, rather than only the calls that it may have."""
+    covers_reply: bool
     prefill: bool
-    """Whether the start that it forces is markup, which can go into the prompt."""
+    """Whether the tokens that it forces at the start are markup, which can go into the prompt."""
 
 
 class _Attempt:
@@ -43,21 +48,21 @@ class _Attempt:
 
 
 class GrammarCompiler:
-    def __init__(self, vocabulary: LLTokenizer) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, vocabulary: GrammarVocabulary) -> None:
+        self.vocabulary = vocabulary
         self._cache: OrderedDict[str, LLMatcher | str] = OrderedDict()  # or why it was refused
         self._attempts: WeakValueDictionary[str, _Attempt] = WeakValueDictionary()
-        self._limiter = trio.CapacityLimiter(_AT_ONCE)
+        self._limiter = trio.CapacityLimiter(_MAX_CONCURRENT)
 
-    async def compile(self, source: GrammarSpec) -> Grammar:
-        for text in source.attempts:
+    async def compile(self, spec: GrammarSpec) -> Grammar:
+        for text in spec.candidates:
             if isinstance(outcome := await self._outcome(text), LLMatcher):
                 matcher = outcome.deep_copy()
-                start = (
-                    await trio.to_thread.run_sync(_take_start, matcher) if source.prefill else ()
+                prefix = (
+                    await trio.to_thread.run_sync(_consume_forced, matcher) if spec.prefill else ()
                 )
-                return Grammar(matcher, start, source.binding)
-        raise InvalidRequestError(f"{source.param} cannot be enforced: {outcome}", source.param)
+                return Grammar(matcher, prefix, spec.covers_reply)
+        raise InvalidRequestError(f"{spec.param} cannot be enforced: {outcome}", spec.param)
 
     async def _outcome(self, text: str) -> LLMatcher | str:
         if len(text) > MAX_CHARACTERS:
@@ -71,41 +76,62 @@ class GrammarCompiler:
             if attempt.outcome is None:
                 async with self._limiter:
                     with trio.move_on_after(MAX_SECONDS):
-                        attempt.outcome = self._keep(text, await self._compile(text))
-            if attempt.outcome is None:  # this is not kept, as the machine may only be busy
+                        attempt.outcome = self._store(text, await self._compile(text))
+            if attempt.outcome is None:  # this is not cached, as the machine may only be busy
                 attempt.outcome = f"it took over {MAX_SECONDS} s to compile"
             return attempt.outcome
 
     async def _compile(self, text: str) -> LLMatcher | str:
         program = Path(__file__).with_name("compile_check.py")
-        trial = await trio.run_process(
+        check = await trio.run_process(
             [sys.executable, "-P", program, str(math.ceil(MAX_SECONDS) + 1)],
             stdin=text.encode(errors="replace"),
             stderr=subprocess.DEVNULL,
             check=False,
             start_new_session=True,  # out of the reach of a Ctrl-C that is meant for the server
         )
-        if trial.returncode > 0:
-            raise RuntimeError(f"{program} failed with the status {trial.returncode}")
-        if trial.returncode < 0:
+        if check.returncode > 0:
+            raise RuntimeError(f"{program} failed with the status {check.returncode}")
+        if check.returncode < 0:
             return "it is too large, or nested too deeply"
         return await trio.to_thread.run_sync(self._build, text, abandon_on_cancel=True)
 
     def _build(self, text: str) -> LLMatcher | str:
         # The usual limits would end a reply at an object with 500 optional properties.
         limits = LLParserLimits(max_items_in_row=2**16, step_max_items=2**18, verbose_errors=False)
-        matcher = LLMatcher(self._vocabulary, text, log_level=0, limits=limits)
+        matcher = LLMatcher(self.vocabulary.tokens, text, log_level=0, limits=limits)
         matcher.compute_bitmask()  # some faults show only here
         return explain(matcher) if matcher.is_error() else matcher
 
-    def _keep(self, text: str, outcome: LLMatcher | str) -> LLMatcher | str:
+    def _store(self, text: str, outcome: LLMatcher | str) -> LLMatcher | str:
         self._cache[text] = outcome
         while len(self._cache) > _CACHED or sum(map(len, self._cache)) > _CACHED_CHARACTERS:
             self._cache.popitem(last=False)
         return outcome
 
 
-def _take_start(matcher: LLMatcher) -> tuple[int, ...]:
+def grammar_spec(
+    compiler: GrammarCompiler | None,
+    constraint: Constraint | None,
+    tools: Tools,
+    calls: ToolCallFormat,
+    reasoning: ReasoningTags | None,
+) -> GrammarSpec:
+    """This blocks. `compiler` is None for a tokenizer that llguidance cannot use."""
+    constraint = None if tools.required else constraint
+    param = "constraint" if constraint else "tools"
+    if compiler is None:
+        problem = f"{param} cannot be enforced with this model's tokenizer; the log says why"
+        raise InvalidRequestError(problem, param)
+    write = partial(write_grammar, constraint, tools, calls, reasoning, compiler.vocabulary.special)
+    candidates = [write()]
+    # A tool that is not strict must not fail the request, so its schema may be left unenforced.
+    if not all(tool.strict for tool in tools.allowed):
+        candidates.append(write(loosely=True))
+    return GrammarSpec(candidates, param, tools.required or constraint is not None, tools.required)
+
+
+def _consume_forced(matcher: LLMatcher) -> tuple[int, ...]:
     tokens = matcher.compute_ff_tokens()
     matcher.consume_tokens(tokens)
     return tuple(tokens)

@@ -24,11 +24,6 @@ _OBJECT_KEYWORDS = frozenset(  # keywords that cannot be enforced one argument a
 )
 
 
-def needs_grammar(constraint: Constraint | None, tools: Tools) -> bool:
-    limited = len(tools.allowed) < len(tools.offered) or any(t.strict for t in tools.offered)
-    return constraint is not None or tools.required or limited
-
-
 def write_grammar(
     constraint: Constraint | None,
     tools: Tools,

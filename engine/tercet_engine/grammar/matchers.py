@@ -45,7 +45,7 @@ class GrammarMatchers:
         return by_request
 
     def advance(self, chunk: Chunk, sampled: Sequence[Token]) -> list[Token] | Failure:
-        """Consume the tokens up to the first rejected draft or the grammar's end, and return them."""
+        """Consume and return the tokens up to the first rejected draft or the grammar's end."""
         matcher, consumed = self._matchers.pop(chunk.request.id)
         tokens = []
         for token, draft in zip(sampled, [*chunk.drafts, None], strict=False):

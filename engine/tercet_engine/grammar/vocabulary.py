@@ -1,41 +1,47 @@
-"""A model's tokens as llguidance sees them, and its errors as a client should."""
+"""A model's vocabulary in llguidance's form, and llguidance's errors in a client's."""
 
 import re
 from collections.abc import Collection, Container, Mapping
 
 from llguidance import LLMatcher, LLTokenizer
 
-from tercet_engine.inputs.tokenizer import Tokenizer
-
 
 class GrammarVocabulary:
-    """Making one keeps the GIL for up to seconds, so that is done while the model loads.
+    """Building one can hold the GIL for seconds, so that is done while the model loads.
+
+    `source` is the tokenizer's JSON, and `size` the model's vocabulary.
 
     Raises:
         ValueError: if llguidance cannot follow this tokenizer.
     """
 
-    def __init__(self, tokenizer: Tokenizer, size: int, end_tokens: Collection[int]) -> None:
+    def __init__(
+        self,
+        source: str,
+        added_tokens: Mapping[str, int],
+        tokenizer_size: int,
+        size: int,
+        end_tokens: Collection[int],
+    ) -> None:
         if not end_tokens:
             raise ValueError("it has no end token")
         self.model_size = size
         # A tokenizer may have tokens that its model lacks.
-        settings = max(size, tokenizer.size), sorted(end_tokens)
-        source = tokenizer.as_json()
+        settings = max(size, tokenizer_size), sorted(end_tokens)
         try:
-            self.tokens = LLTokenizer(_unspellable(source, tokenizer.added_tokens), *settings)
-        except ValueError:  # a tag is also made by a merge
+            self.tokens = LLTokenizer(_unspellable(source, added_tokens), *settings)
+        except ValueError:  # a renamed tag is also the result of a BPE merge
             self.tokens = LLTokenizer(source, *settings)
         self.special: Mapping[str, int] = {
             name: token
-            for name, token in tokenizer.added_tokens.items()
+            for name, token in added_tokens.items()
             if self.tokens.is_special_token(token)
         }
         """A grammar has to name these by their ids: to it they are not text."""
 
 
 def _unspellable(source: str, added_tokens: Container[str]) -> str:
-    """The tokenizer's JSON, with each tag renamed so that no text is tokenized as it.
+    """The tokenizer's JSON, with added tokens such as `<think>` renamed so that no text matches.
 
     llguidance tokenizes the text that a grammar forces. If that gave a tag's own token, it would
     allow nothing else, and then refuse it for not being text.

@@ -1,95 +1,183 @@
-"""Turns a caller's prompts into the replies that the engine will generate."""
+"""Turns a caller's prompts into requests for the scheduler, each with its output processor."""
 
 import itertools
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Protocol, TypeAlias
 
 import trio
 
-from tercet_engine.grammar.compiler import GrammarCompiler
-from tercet_engine.inputs.briefs import ProcessedPrompt, brief
-from tercet_engine.inputs.prompts import ModelText, Prompt
+from tercet_engine.formats.parser import OutputParser, ParserConfig
+from tercet_engine.grammar.compiler import GrammarCompiler, GrammarSpec, grammar_spec
+from tercet_engine.inputs.limits import check_ids, check_length
+from tercet_engine.inputs.renderer import PromptRenderer
+from tercet_engine.inputs.tokenizer import Tokenizer
 from tercet_engine.outputs.processor import OutputProcessor
-from tercet_engine.runtime.bridge import Bridge
 from tercet_engine.types.chat import Chat
 from tercet_engine.types.errors import InvalidRequestError
+from tercet_engine.types.images import ImageSpan
 from tercet_engine.types.plan import Grammar, InputEmbeddings, Request
-from tercet_engine.types.sampling import Sampling, keyed_bits
-from tercet_engine.vision.encoder import ImageSpan
+from tercet_engine.types.reasoning import ThinkingBudget
+from tercet_engine.types.sampling import Sampling, keyed_bits, with_defaults
+from tercet_engine.types.tools import Tools
+
+Prompt: TypeAlias = str | Sequence[int] | Chat
+
+_MAX_BIAS = 1e6  # a smaller bias already decides the token, and this cannot overflow a float32
 
 
-class Replies:
-    def __init__(
+class ImageInputs(Protocol):
+    """What a vision model adds. `ImageEncoder` implements it."""
+
+    async def open(self, files: Sequence[bytes], check: Callable[[int], None]) -> list[ImageSpan]:
+        """Decode the files. `check` is given the count of their tokens so far."""
+
+    def tokenize(self, text: str, images: Sequence[ImageSpan]) -> tuple[list[int], list[ImageSpan]]:
+        """The tokens of a rendered chat, and its images with their positions. This blocks."""
+
+    async def encode(self, images: Sequence[ImageSpan]) -> tuple[InputEmbeddings, ...]: ...
+
+
+@dataclass(kw_only=True)
+class ProcessedPrompt:
+    """What the `n` replies to one prompt have in common."""
+
+    token_ids: tuple[int, ...]
+    images: Sequence[ImageSpan]
+    echo: str
+    keeps_leading_space: bool
+    parser_config: ParserConfig | None
+    thinking_budget: ThinkingBudget | None
+    grammar_spec: GrammarSpec | None
+    # These two are filled in on Trio's thread, from the spec and the images.
+    grammar: Grammar | None = None
+    input_embeddings: tuple[InputEmbeddings, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputProcessor:
+    tokenizer: Tokenizer
+    renderer: PromptRenderer
+    vocabulary: int
+    context: int
+    end_tokens: frozenset[int]
+    defaults: Sampling
+    default_max_tokens: int
+    compiler: GrammarCompiler | None = None
+    images: ImageInputs | None = None
+    _request_ids: Iterator[int] = field(default_factory=itertools.count)
+
+    async def process(
         self,
-        bridge: Bridge,
-        text: ModelText,
-        default_max_tokens: int,
-        threads: trio.CapacityLimiter,
-    ) -> None:
-        self._bridge = bridge
-        self._text = text
-        self._default_max_tokens = default_max_tokens
-        self._threads = threads
-        self._compiler = text.grammar_vocabulary and GrammarCompiler(text.grammar_vocabulary.tokens)
-        self._request_ids = itertools.count()
-
-    async def prepare(
-        self, prompts: Sequence[Prompt], sampling: Sampling, adapter: int
-    ) -> list[OutputProcessor]:
-        if isinstance(prompts, str) or not prompts:
-            raise InvalidRequestError("a batch must be a list of at least one prompt", "prompt")
-
-        shown = [(prompt, await self.open_images(prompt)) for prompt in prompts]
-
-        def read() -> tuple[Sampling, list[ProcessedPrompt]]:
-            resolved = self._text.resolve(sampling)
-            return resolved, [brief(self._text, *each, resolved) for each in shown]
-
-        resolved, briefs = await trio.to_thread.run_sync(
-            read, limiter=self._threads, abandon_on_cancel=True
-        )
-        grammars = [
-            await self._compiler.compile(b.source) if self._compiler and b.source else None
-            for b in briefs
-        ]
-        patches = [await self._patches(b) for b in briefs]
-        choices = self._choices(zip(briefs, grammars, patches, strict=True), resolved, adapter)
-        return await trio.to_thread.run_sync(
-            lambda: list(choices), limiter=self._threads, abandon_on_cancel=True
-        )
-
-    async def open_images(self, prompt: Prompt, *, must_fit: bool = True) -> Sequence[ImageSpan]:
-        def check(tokens: int) -> None:
-            if must_fit:
-                self._text.check_length(tokens, "messages", "at least ")
-
-        if not (self._text.image_encoder and isinstance(prompt, Chat) and prompt.images):
-            return ()
-        with self._bridge.reserve_capacity():
-            return await self._text.image_encoder.open(prompt.images, check)
-
-    async def _patches(self, its_brief: ProcessedPrompt) -> tuple[InputEmbeddings, ...]:
-        if not (self._text.image_encoder and its_brief.images):
-            return ()
-        with self._bridge.reserve_capacity():
-            return await self._text.image_encoder.patches(
-                its_brief.images, self._bridge.run_between_steps
-            )
-
-    def _choices(
-        self,
-        prompts: Iterable[tuple[ProcessedPrompt, Grammar | None, tuple[InputEmbeddings, ...]]],
+        prompts: Sequence[Prompt],
         sampling: Sampling,
         adapter: int,
+        threads: trio.CapacityLimiter,
+    ) -> list[OutputProcessor]:
+        """An output processor for each reply, which holds its `Request`."""
+        if isinstance(prompts, str) or not prompts:
+            raise InvalidRequestError("a batch must be a list of at least one prompt", "prompt")
+        in_thread = partial(trio.to_thread.run_sync, limiter=threads, abandon_on_cancel=True)
+        with_images = [(prompt, await self._open_images(prompt)) for prompt in prompts]
+
+        def tokenize() -> tuple[Sampling, list[ProcessedPrompt]]:
+            checked = self._check_sampling(sampling)
+            return checked, [self.process_prompt(*each, checked) for each in with_images]
+
+        checked, processed = await in_thread(tokenize)
+        for prompt in processed:
+            if self.compiler and prompt.grammar_spec:
+                prompt.grammar = await self.compiler.compile(prompt.grammar_spec)
+            if self.images and prompt.images:
+                prompt.input_embeddings = await self.images.encode(prompt.images)
+        return await in_thread(lambda: list(self._replies(processed, checked, adapter)))
+
+    def process_prompt(
+        self, prompt: Prompt, images: Sequence[ImageSpan], sampling: Sampling
+    ) -> ProcessedPrompt:
+        """Render and tokenize one prompt, and work out how to constrain and parse its replies."""
+        chat = prompt if isinstance(prompt, Chat) else None
+        tools, chat_format = chat.tools if chat else Tools(), self.renderer.format
+        constrained = sampling.constraint is not None or tools.need_grammar
+        if isinstance(prompt, Chat):
+            prompt = self.renderer.render(prompt, constrained=constrained)
+        token_ids, images = self._tokenize(prompt, images, is_chat=chat is not None)
+        if not isinstance(prompt, str):
+            needs_text = sampling.echo or sampling.max_thinking_tokens is not None
+            prompt = self.tokenizer.decode(token_ids) if needs_text else ""
+
+        tags = chat_format.reasoning_after(prompt, chat, sampling.constraint)
+        parser = spec = budget = None
+        if chat:
+            parser = chat_format.parser_config(prompt, tools, tags, constrained=constrained)
+        if constrained:
+            spec = grammar_spec(self.compiler, sampling.constraint, tools, chat_format.calls, tags)
+        if (limit := sampling.max_thinking_tokens) is not None:
+            if parser and parser.has_reasoning and chat_format.reasoning is None:
+                problem = "this model's reasoning has no plain closing tag, so it cannot be capped"
+                raise InvalidRequestError(problem, "max_thinking_tokens")
+            if tags:
+                closing_ids = self.tokenizer.encode_within(tags.closing)
+                budget = ThinkingBudget(tags, limit, closing_ids, self.tokenizer.token_bytes)
+        return ProcessedPrompt(
+            token_ids=token_ids,
+            images=images,
+            echo=prompt if sampling.echo else "",
+            keeps_leading_space=not chat or bool(chat.continued_text or sampling.constraint),
+            parser_config=parser,
+            thinking_budget=budget,
+            grammar_spec=spec,
+        )
+
+    async def _open_images(self, prompt: Prompt) -> list[ImageSpan]:
+        if not (self.images and isinstance(prompt, Chat) and prompt.images):
+            return []
+        check = partial(check_length, context=self.context, param="messages", at_least=True)
+        return await self.images.open(prompt.images, check)
+
+    def _tokenize(
+        self, prompt: str | Sequence[int], images: Sequence[ImageSpan], *, is_chat: bool
+    ) -> tuple[tuple[int, ...], Sequence[ImageSpan]]:
+        param = "messages" if is_chat else "prompt"
+        if len(prompt) == 0:
+            raise InvalidRequestError(f"{param} is empty", param)
+        if isinstance(prompt, str):
+            fewest = len(prompt) // self.tokenizer.longest_token
+            check_length(fewest, self.context, param, at_least=True)
+            if is_chat and self.images:
+                prompt, images = self.images.tokenize(prompt, images)
+            else:  # a chat template writes its own special tokens
+                prompt = self.tokenizer.encode(prompt, add_special_tokens=not is_chat)
+            if not prompt:
+                raise InvalidRequestError(f"{param} has no tokens", param)
+        check_length(len(prompt), self.context, param)
+        check_ids(prompt, self.vocabulary, param)
+        return tuple(prompt), images
+
+    def _check_sampling(self, sampling: Sampling) -> Sampling:
+        """A copy with the model's defaults, which the caller can no longer change."""
+        check_ids(sampling.logit_bias, self.vocabulary, "logit_bias")
+        check_ids(sampling.stop_token_ids, self.vocabulary, "stop_token_ids")
+        biases = sampling.logit_bias.items()
+        return replace(
+            with_defaults(sampling, self.defaults),
+            logit_bias={token: max(-_MAX_BIAS, min(bias, _MAX_BIAS)) for token, bias in biases},
+            stop_token_ids=tuple(set(sampling.stop_token_ids)),
+        )
+
+    def _replies(
+        self, prompts: Sequence[ProcessedPrompt], sampling: Sampling, adapter: int
     ) -> Iterator[OutputProcessor]:
         end_tokens = frozenset(sampling.stop_token_ids)
         if not sampling.ignore_eos:
-            end_tokens |= self._text.end_tokens
+            end_tokens |= self.end_tokens
         group, indexes = next(self._request_ids), itertools.count()
-        for its_brief, grammar, patches in prompts:
-            token_ids = its_brief.token_ids + (grammar.forced_prefix if grammar else ())
-            self._text.check_length(len(token_ids), "messages")
-            max_tokens, length_reason = self._limit(len(token_ids), sampling)
+        for prompt in prompts:
+            token_ids = prompt.token_ids + (prompt.grammar.forced_prefix if prompt.grammar else ())
+            check_length(len(token_ids), self.context, "messages")
+            max_tokens, length_reason = self._max_tokens(len(token_ids), sampling)
             seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
             for reply in range(sampling.n):
                 request = Request(
@@ -100,20 +188,25 @@ class Replies:
                     sampling=sampling,
                     seed=keyed_bits(seed, reply),
                     group=group,
-                    grammar=grammar,
-                    thinking_budget=its_brief.thinking_budget,
-                    input_embeddings=patches,
+                    grammar=prompt.grammar,
+                    thinking_budget=prompt.thinking_budget,
+                    input_embeddings=prompt.input_embeddings,
                     adapter=adapter,
                 )
+                config = prompt.parser_config
+                detokenizer = self.tokenizer.detokenizer(
+                    continues=prompt.keeps_leading_space, markup=config.markup if config else ""
+                )
+                parser = OutputParser(config) if config else None
                 yield OutputProcessor(
-                    next(indexes), request, its_brief, self._text.tokenizer, length_reason
+                    next(indexes), request, detokenizer, parser, prompt.echo, length_reason
                 )
 
-    def _limit(self, prompt_tokens: int, sampling: Sampling) -> tuple[int, str | None]:
-        """The most tokens that a reply may have, and the `stop_reason` if it gets there."""
+    def _max_tokens(self, prompt_tokens: int, sampling: Sampling) -> tuple[int, str | None]:
+        """The most tokens that a reply may have, and its `stop_reason` if it gets there."""
         cap, reason = sampling.max_tokens, None
         if cap is None:
-            cap, reason = max(self._default_max_tokens, sampling.min_tokens), "default_max_tokens"
-        room = self._text.context - prompt_tokens
-        # A prompt that is only echoed gets a token all the same, which its reader never sees.
+            cap, reason = max(self.default_max_tokens, sampling.min_tokens), "default_max_tokens"
+        room = self.context - prompt_tokens
+        # A prompt that is only echoed samples one token all the same, which its reader never sees.
         return (room, "context") if room < cap else (max(cap, 1), reason)

@@ -1,58 +1,127 @@
-"""A model's chat template: a Jinja program, which transformers runs in a sandbox."""
+"""Renders a chat through the model's chat template: Jinja, which transformers runs in a sandbox."""
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import jinja2
 
-from tercet_engine.types.chat import IMAGE, Message
-from tercet_engine.types.errors import InvalidRequestError, LoadError
+from tercet_engine.formats.chat_format import detect_chat_format
+from tercet_engine.inputs.tokenizer import Tokenizer
+from tercet_engine.models import transformers_internals
+from tercet_engine.types.chat import IMAGE, Chat, Message
+from tercet_engine.types.errors import InvalidRequestError, LoadError, one_line
 
-# These are arguments of the renderer. The first would run a client's own template.
+# These are arguments of transformers' function. The first would run a client's own template.
 _RESERVED = ("chat_template", "conversations", "messages", "return_assistant_tokens_mask")
 
 
-class ChatTemplate:
-    def __init__(self, loaded: Any, own: str | None) -> None:
-        """`loaded` is transformers' tokenizer. `own` takes the place of its templates."""
-        self.source: str = own or (loaded.get_chat_template() if loaded.chat_template else "")
-        self._plain = self.source
-        # Some checkpoints have a second template, for chats with tools.
-        self._with_tools = own or (self.source and loaded.get_chat_template(None, []))
-        self._special_tokens: dict[str, Any] = loaded.special_tokens_map
-        self._sees = self._takes_parts = False
-        if own is not None:
-            self._check()
+class PromptRenderer:
+    """`override` replaces the checkpoint's templates.
 
-    def __call__(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-        from transformers.utils.chat_template_utils import render_jinja_template
+    `image_markers` are what a vision model's template may write for an image. They become `IMAGE`,
+    so that a marker which someone types stays text.
+    """
 
+    def __init__(
+        self, tokenizer: Tokenizer, override: str | None = None, image_markers: Sequence[str] = ()
+    ) -> None:
+        self.source = self._template = override or tokenizer.chat_template
+        self._tool_template = override or tokenizer.tool_chat_template
+        self._tokenizer = tokenizer
+        self._render_jinja = transformers_internals.find("render_jinja_template")
+        self._takes_images = bool(image_markers)
+        markers = "|".join(map(re.escape, image_markers))
+        self._takes_parts = bool(markers and re.search(markers, self.source))
+        if self._takes_parts:
+            self._template = self._tool_template = re.sub(markers, IMAGE, self.source)
+        if override is not None:
+            self._check_syntax()
+        self.format = detect_chat_format(
+            self._apply,
+            lambda tag: tag in tokenizer.added_tokens or tag in self.source,
+            None if override else tokenizer.response_template,  # it describes the original
+        )
+
+    def render(self, chat: Chat, *, constrained: bool = False) -> str:
+        """The prompt, with its special tokens. `constrained` says that the reply has a grammar."""
+        if not chat.messages:
+            raise InvalidRequestError("messages must hold at least one message", "messages")
+        if chat.images and not self._takes_images:
+            raise InvalidRequestError(
+                "messages has an image, but this model takes none", "messages"
+            )
+        try:
+            chat = self.format.adapt_tools(chat, constrained=constrained)
+        except (AttributeError, KeyError, TypeError) as error:
+            raise InvalidRequestError(
+                f"a message or a tool call is malformed: {one_line(error)}", "messages"
+            ) from error
+        return self._apply(chat)
+
+    def end_of_turn(self) -> int | None:
+        """The added token that the template writes after an assistant's message, if any.
+
+        A fine-tune learns to stop with it even when its configs name another token.
+        """
+        tokenizer, turns = (
+            self._tokenizer,
+            [("user", "Hi"), ("assistant", "Marker7"), ("user", "Hi")],
+        )
+        try:
+            text = self._apply(Chat([{"role": role, "content": words} for role, words in turns]))
+        except InvalidRequestError:
+            return None
+        after = tokenizer.encode(text.partition("Marker7")[2].lstrip(), add_special_tokens=False)
+        first = next((token for token in after if tokenizer.token_bytes(token).strip()), None)
+        return first if first in tokenizer.added_tokens.values() else None
+
+    def _apply(self, chat: Chat) -> str:
+        """System messages always reach the prompt.
+
+        Some templates refuse or skip one that is not the first, so then they are merged. Some have
+        no system role at all, so then the text goes into the first user message.
+        """
+        system = [m.get("content", "") for m in chat.messages if m.get("role") == "system"]
+        rest = [m for m in chat.messages if m.get("role") != "system"]
+        messages = chat.messages
+        if system:
+            joined = "\n\n".join(system)
+            for attempt in chat.messages, [{"role": "system", "content": joined}, *rest]:
+                with suppress(Exception):
+                    text = self._run_template(attempt, chat.template_kwargs)
+                    if _holds_in_order(text, system):
+                        return text
+            messages = _as_user_text(joined, rest)
+        try:
+            return self._run_template(messages, chat.template_kwargs)
+        except InvalidRequestError:
+            raise
+        except Exception as error:  # a template is a program, and can raise anything
+            raise InvalidRequestError(
+                f"the model's chat template refused the messages: {one_line(error)}", "messages"
+            ) from error
+
+    def _run_template(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         if not self.source:
             raise InvalidRequestError(
                 "this model has no chat template: send a text completion, "
                 "or give the server one with --chat-template",
                 "messages",
             )
-        for name in filter(variables.__contains__, _RESERVED):
-            problem = f"chat_template_kwargs may not set {name}"
+        if reserved := [name for name in _RESERVED if name in variables]:
+            problem = f"chat_template_kwargs may not set {reserved[0]}"
             raise InvalidRequestError(problem, "chat_template_kwargs")
-        continues = bool(variables.get("continue_final_message"))
-        arguments = {"add_generation_prompt": not continues, **self._special_tokens, **variables}
-        conversation = [*map(self._with_images, messages)] if self._sees else [*messages]
-        template = self._with_tools if variables.get("tools") else self._plain
-        return str(render_jinja_template([conversation], chat_template=template, **arguments)[0][0])
-
-    def describe(self) -> dict[str, Any]:
-        """The names of the special tokens, such as `eos_token`, and the template."""
-        return {**self._special_tokens, "chat_template": self.source or None}
-
-    def expect_images(self, markers: Sequence[str]) -> None:
-        """From now on it writes `IMAGE` for an image, which no marker that is typed can be."""
-        pattern = "|".join(map(re.escape, markers))
-        self._sees, self._takes_parts = True, bool(re.search(pattern, self.source))
-        if self._takes_parts:
-            self._plain = self._with_tools = re.sub(pattern, IMAGE, self.source)
+        new_turn = not variables.get("continue_final_message")
+        arguments = {
+            "add_generation_prompt": new_turn,
+            **self._tokenizer.special_tokens,
+            **variables,
+        }
+        conversation = [*map(self._with_images, messages)] if self._takes_images else [*messages]
+        template = self._tool_template if variables.get("tools") else self._template
+        return str(self._render_jinja([conversation], chat_template=template, **arguments)[0][0])
 
     def _with_images(self, message: Message) -> Message:
         content = message.get("content") or ""
@@ -64,12 +133,23 @@ class ChatTemplate:
         ]
         return {**message, "content": parts}
 
-    def _check(self) -> None:
+    def _check_syntax(self) -> None:
         try:
-            self([{"role": "user", "content": "Hi"}], {})
+            self._run_template([{"role": "user", "content": "Hi"}], {})
         except jinja2.TemplateSyntaxError as error:
             raise LoadError(
                 f"the chat template has an error on line {error.lineno}: {error.message}"
             ) from error
         except Exception:
             pass  # it may need other messages or variables
+
+
+def _holds_in_order(text: str, contents: Sequence[str]) -> bool:
+    at = 0
+    return all((at := text.find(content.strip(), at)) >= 0 for content in contents)
+
+
+def _as_user_text(system: str, rest: Sequence[Message]) -> list[Message]:
+    if rest and rest[0].get("role") == "user":
+        return [{**rest[0], "content": f"{system}\n\n{rest[0].get('content', '')}"}, *rest[1:]]
+    return [{"role": "user", "content": system}, *rest]

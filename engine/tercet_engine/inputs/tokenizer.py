@@ -7,20 +7,16 @@ from typing import Any
 
 import tokenizers
 
-from tercet_engine.inputs.renderer import ChatTemplate
 from tercet_engine.models.checkpoint import read_json
 from tercet_engine.outputs.detokenizer import Detokenizer
-from tercet_engine.types.chat import Chat, render
-from tercet_engine.types.errors import InvalidRequestError, LoadError, one_line
+from tercet_engine.types.errors import LoadError, one_line
+from tercet_engine.types.text import replace_surrogates
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Tokenizer:
-    def __init__(
-        self, source: Path | tokenizers.Tokenizer, chat_template: str | None = None
-    ) -> None:
+    def __init__(self, source: Path | tokenizers.Tokenizer) -> None:
         """`source` is a checkpoint's folder, or a tokenizer that is already made."""
         import transformers  # this takes seconds, so it waits for the loading thread
 
@@ -37,17 +33,19 @@ class Tokenizer:
         self._backend.no_padding()
         self.eos_token_id: int | None = loaded.eos_token_id
         self.longest_token = max(map(len, self._backend.get_vocab()))
-        """In characters, at most. It bounds a text's tokens from below without tokenizing it."""
+        """In characters. It gives a lower bound on a text's tokens without tokenizing it."""
         self.size = self._backend.get_vocab_size()
         self.max_length: int = loaded.model_max_length
-        self.template = ChatTemplate(loaded, chat_template)
-        # It describes what the checkpoint's own chat template writes.
-        self.response_template: Mapping[str, Any] | None = (
-            None if chat_template else getattr(loaded, "response_template", None)
+        self.special_tokens: Mapping[str, Any] = loaded.special_tokens_map
+        self.chat_template: str = loaded.get_chat_template() if loaded.chat_template else ""
+        # Some checkpoints have a second template, for chats with tools.
+        self.tool_chat_template: str = self.chat_template and loaded.get_chat_template(None, [])
+        self.response_template: Mapping[str, Any] | None = getattr(
+            loaded, "response_template", None
         )
         self._added = self._backend.get_added_tokens_decoder()
         self.added_tokens = {str(added.content): token for token, added in self._added.items()}
-        self._markers: dict[str, dict[int, str]] = {"": {}}  # by the markup that spells them
+        self._markers: dict[str, dict[int, str]] = {"": {}}  # the special tokens in each markup
         self._spellings: dict[int, bytes] = {}
         self._anchor = self.encode("a", add_special_tokens=False)
         self._byte_of = _byte_alphabet() if "ByteLevel" in repr(self._backend.decoder) else None
@@ -60,43 +58,34 @@ class Tokenizer:
         self, texts: Sequence[str], *, add_special_tokens: bool = True
     ) -> list[list[int]]:
         encodings = self._backend.encode_batch_fast(
-            [_SURROGATE.sub("\ufffd", text) for text in texts],
-            add_special_tokens=add_special_tokens,
+            [*map(replace_surrogates, texts)], add_special_tokens=add_special_tokens
         )
         return [list(encoding.ids) for encoding in encodings]
 
     def encode_within(self, text: str) -> list[int]:
-        """As in the middle of a text: some tokenizers put a space before the first word."""
+        """Encode as in the middle of a text: some tokenizers put a space before the first word."""
         if text in self.added_tokens:
             return [self.added_tokens[text]]
         line, both = self.encode_all(["a\n", f"a\n{text}"], add_special_tokens=False)
         return both[len(line) :]
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        """With the special tokens."""
+        """Special tokens are kept."""
         return str(self._backend.decode_batch([list(token_ids)], skip_special_tokens=False)[0])
 
-    def frame(self) -> tuple[list[int], list[int]]:
+    def bos_and_eos(self) -> tuple[list[int], list[int]]:
         """The special tokens that go before a text, and after it."""
         framed = self.encode("a", add_special_tokens=True)
         start = framed.index(self._anchor[0])
         return framed[:start], framed[start + len(self._anchor) :]
 
-    def knows(self, tag: str) -> bool:
-        """Whether it is a token, or something that the chat template writes or looks for."""
-        return tag in self.added_tokens or tag in self.template.source
-
     def as_json(self) -> str:
         return str(self._backend.to_str())
-
-    def render(self, chat: Chat) -> str:
-        """The text of a conversation, with all the special tokens that it needs."""
-        return render(chat, self.template)
 
     def detokenizer(self, *, continues: bool, markup: str = "") -> Detokenizer:
         """For a reply that `continues` its prompt's text, or else starts a text of its own.
 
-        It keeps the special tokens that are spelled in `markup`.
+        It keeps the special tokens that occur in `markup`, as the output parser needs them.
         """
         if markup not in self._markers:
             self._markers[markup] = {
@@ -104,29 +93,15 @@ class Tokenizer:
                 for token, added in self._added.items()
                 if added.special and added.content in markup
             }
-        return Detokenizer(self._backend, self._anchor if continues else (), self._markers[markup])
+        context = self._anchor if continues else ()
+        return Detokenizer(
+            self._backend, context, self._markers[markup], self._added, self.token_bytes
+        )
 
     def token_bytes(self, token_id: int) -> bytes:
         if token_id not in self._spellings:
             self._spellings[token_id] = self._spell(token_id)
         return self._spellings[token_id]
-
-    def end_of_turn(self) -> int | None:
-        """The control token that the template writes after an assistant's words, if any.
-
-        A fine-tune learns to stop with it even when its configs name another token.
-        """
-        turns = [("user", "Hi"), ("assistant", "Marker7"), ("user", "Hi")]
-        try:
-            text = self.render(Chat([{"role": role, "content": words} for role, words in turns]))
-        except InvalidRequestError:
-            return None
-        after = self.encode(text.partition("Marker7")[2].lstrip(), add_special_tokens=False)
-        first = next((token for token in after if self.token_bytes(token).strip()), None)
-        return first if first in self._added else None
-
-    def name(self, token_id: int) -> str:
-        return self.token_bytes(token_id).decode(errors="replace")
 
     def _spell(self, token_id: int) -> bytes:
         if added := self._added.get(token_id):
@@ -145,7 +120,7 @@ def _from_folder(folder: Path) -> Any:
     settings = read_json(folder / "tokenizer_config.json")
     name = str(settings.get("tokenizer_class")).removesuffix("Fast")
     if "auto_map" not in settings or hasattr(transformers, name):
-        # With no config, AutoTokenizer would want to run the code that the model's config names.
+        # Unless it is given a config, AutoTokenizer asks to run an unknown model type's own code.
         config = read_json(folder / "config.json")
         unknown = str(config.get("model_type")) not in transformers.CONFIG_MAPPING
         options = {"config": transformers.PreTrainedConfig()} if config and unknown else {}

@@ -1,1 +1,1 @@
-"""From a name and some options to a model that is ready to step. All of it blocks."""
+"""From a model's name to its weights on a device, and the size of its cache. Start at `loader`."""

@@ -1,34 +1,43 @@
-"""Reads all of a model but its weights, and sets up its scheduler and runner. This blocks."""
+"""Loading, from start to end:
+
+1. `read_model` reads the configs and the tokenizer, and gives a `ModelLoader` with a `LoadSpec`.
+2. `load_weights` puts that spec on a device, here or in each worker, and gets a `MemoryProfile`.
+3. `ModelLoader.assemble` builds the scheduler and the runner for that profile and device.
+"""
 
 import logging
+import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from tercet_engine.embedding.encoder import EncoderRunner
 from tercet_engine.embedding.inputs import EmbeddingInputs
+from tercet_engine.embedding.modules import default_prompt
 from tercet_engine.embedding.scheduler import EmbeddingScheduler
 from tercet_engine.grammar.matchers import GrammarMatchers
-from tercet_engine.inputs.prompts import ModelText
+from tercet_engine.inputs.processor import InputProcessor
+from tercet_engine.inputs.renderer import PromptRenderer
 from tercet_engine.inputs.tokenizer import Tokenizer
-from tercet_engine.loading.embedder import EncoderFacts, EncoderRecipe, embedding_text
-from tercet_engine.loading.generator import GeneratorRecipe, MemoryProfile
-from tercet_engine.loading.inputs import read_text
+from tercet_engine.loading.inputs import read_input_processor
 from tercet_engine.loading.machine import available_cores
-from tercet_engine.loading.placement import LoadSpec, Placement
+from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
+from tercet_engine.loading.weights import load_weights
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.fallback import FallbackArchitecture
 from tercet_engine.models.families import has_family, read_architecture
 from tercet_engine.models.shard import check_size
+from tercet_engine.runtime.bridge import Bridge
 from tercet_engine.runtime.device import Device
 from tercet_engine.runtime.runner import ModelRunner
+from tercet_engine.scheduler.interface import SchedulerInterface
 from tercet_engine.scheduler.ngram import NgramDrafter
 from tercet_engine.scheduler.scheduler import Scheduler
 from tercet_engine.scheduler.speculation import Speculation
 from tercet_engine.types.errors import LoadError
-from tercet_engine.types.options import Options
+from tercet_engine.types.options import EngineOptions
 from tercet_engine.types.plan import Runner
 from tercet_engine.vision.encoder import ImageEncoder
 from tercet_engine.vision.towers import find_tower
@@ -36,126 +45,129 @@ from tercet_kernels.interface import BLOCK_SIZE
 
 logger = logging.getLogger(__name__)
 
-_MASK_THREADS = 8
+_MAX_GRAMMAR_THREADS = 8
 
 
-@dataclass(frozen=True, kw_only=True)
-class LoadedModel:
-    text: ModelText | EmbeddingInputs
-    scheduler: Scheduler | EmbeddingScheduler
-    runner: Runner
-    backend: str
-    overlap: bool
-    max_running: int
+class ModelLoader(ABC):
+    spec: LoadSpec
+    _checkpoint: Checkpoint
+
+    def load_in_this_process(self) -> tuple[MemoryProfile, Device]:
+        weights = load_weights(self.spec, Placement(), self._checkpoint.check_cancelled)
+        profile = weights.profile()
+        return profile, weights.start(profile)
+
+    @abstractmethod
+    def assemble(
+        self, profile: MemoryProfile, device: Device
+    ) -> tuple[Bridge, InputProcessor | EmbeddingInputs]: ...
+
+    def _bridge(
+        self, scheduler: SchedulerInterface, runner: Runner, profile: MemoryProfile, overlap: bool
+    ) -> Bridge:
+        options = self.spec.options
+        capacity, timeout = profile.max_running + options.max_waiting, options.step_timeout
+        return Bridge(scheduler, runner, capacity=capacity, step_timeout=timeout, overlap=overlap)
 
 
-class Prepared(NamedTuple):
-    recipe: LoadSpec
-    ranks: int
-    assemble: Callable[[Any, Any], LoadedModel]
-    """Takes the facts that the recipe's `LoadedWeights` measured, and what it started."""
-
-    def load_here(self) -> LoadedModel:
-        resident = self.recipe.load(Placement())
-        facts = resident.measure()
-        return self.assemble(facts, resident.start(facts))
-
-
-def prepare(model: str, options: Options) -> Prepared:
-    """It touches no device, and downloads no weights."""
-    checkpoint = Checkpoint(model, config_only=options.random_weights)
+def read_model(
+    model: str, options: EngineOptions, check_cancelled: Callable[[], None]
+) -> ModelLoader:
+    """This blocks. It touches no device and downloads no weights, so most errors come early."""
+    checkpoint = Checkpoint(model, check_cancelled, config_only=options.random_weights)
     # A worker may have another working directory.
-    options = replace(options, lora={name: _anchored(at) for name, at in options.lora.items()})
-    return (_embedder if checkpoint.embeds else _generator)(_anchored(model), checkpoint, options)
+    lora = {name: _absolute(os.fspath(source)) for name, source in (options.lora or {}).items()}
+    spec = LoadSpec(_absolute(model), options.model_copy(update={"lora": lora}))
+    return (_EmbedderLoader if checkpoint.embeds else _GeneratorLoader)(checkpoint, spec)
 
 
-def _anchored(source: str) -> str:
+class _GeneratorLoader(ModelLoader):
+    def __init__(self, checkpoint: Checkpoint, spec: LoadSpec) -> None:
+        options, config, tower = spec.options, checkpoint.config, find_tower(checkpoint)
+        if tower:
+            outer = {key: config[key] for key in ["quantization_config"] if key in config}
+            config = {**tower.text_settings, **outer}
+        shape: Architecture | FallbackArchitecture
+        if tower or has_family(config):
+            check_size(shape := read_architecture(config), options.tp)
+        else:
+            shape = FallbackArchitecture(config)
+            if flags := _flags_for_our_decoder(options):
+                raise _unsupported(flags[0], f"this {shape.kind} model")
+        context = min(
+            filter(None, [shape.max_positions, options.max_context, options.kv_cache_tokens])
+        )
+        self.spec = spec._replace(architecture=shape, context=context, has_vision_tower=bool(tower))
+        self._checkpoint, self._tower = checkpoint, tower
+        self._inputs = read_input_processor(checkpoint, options, shape.vocabulary, context, tower)
+
+    def assemble(self, profile: MemoryProfile, device: Device) -> tuple[Bridge, InputProcessor]:
+        options, inputs, tower = self.spec.options, self._inputs, self._tower
+        speculation = Speculation(profile.draft_rows, lambda request: NgramDrafter(request.prompt))
+        scheduler = Scheduler(
+            blocks=profile.blocks,
+            block_size=BLOCK_SIZE,
+            step_tokens=profile.capacity.rows,
+            max_running=profile.max_running,
+            logit_rows=profile.capacity.spans,
+            speculation=speculation if profile.draft_rows else None,
+        )
+        threads = min(options.threads or available_cores(), _MAX_GRAMMAR_THREADS)
+        matchers = GrammarMatchers(inputs.compiler.vocabulary, threads) if inputs.compiler else None
+        overlap = profile.asynchronous if options.overlap is None else options.overlap
+        bridge = self._bridge(scheduler, ModelRunner(device, matchers), profile, overlap)
+        images = ImageEncoder(tower, inputs.tokenizer, device, bridge) if tower else None
+        context = min(inputs.context, profile.blocks * BLOCK_SIZE)
+        return bridge, replace(inputs, context=context, images=images)
+
+
+class _EmbedderLoader(ModelLoader):
+    def __init__(self, checkpoint: Checkpoint, spec: LoadSpec) -> None:
+        for flag in _flags_for_our_decoder(spec.options):
+            if flag in ("--lora", "--random-weights"):
+                raise _unsupported(flag, "an embedding model")
+            # The rest are for speed, and are meant for a chat model that is served beside it.
+            logger.warning("%s does not apply to an embedding model", flag)
+        self.spec = spec._replace(options=spec.options.model_copy(update={"tp": 1}))
+        self._checkpoint = checkpoint
+        self._tokenizer = Tokenizer(checkpoint.folder)
+        self._renderer = PromptRenderer(self._tokenizer)
+
+    def assemble(self, profile: MemoryProfile, device: Device) -> tuple[Bridge, EmbeddingInputs]:
+        shape, config = profile.embedding, self._checkpoint.read("sentence_bert_config.json")
+        assert shape is not None
+        stated = config.get("max_seq_length") or self._tokenizer.max_length
+        inputs = EmbeddingInputs(
+            tokenizer=self._tokenizer,
+            renderer=self._renderer,
+            vocabulary=shape.vocabulary,
+            context=min(filter(None, [stated, shape.max_positions, self.spec.options.max_context])),
+            dimensions=shape.dimensions,
+            normalized=shape.normalized,
+            prefix=default_prompt(self._checkpoint),
+            lower_case=bool(config.get("do_lower_case")),
+            batch_tokens=profile.capacity.rows,
+            batch_inputs=profile.max_running,
+        )
+        scheduler = EmbeddingScheduler(profile.capacity.rows)
+        return self._bridge(scheduler, EncoderRunner(device), profile, overlap=False), inputs
+
+
+def _absolute(source: str) -> str:
     return str(folder.absolute()) if (folder := Path(source).expanduser()).is_dir() else source
 
 
-def _for_our_decoder(options: Options) -> list[str]:
-    """The flags that were given, and that no other model can follow."""
-    wishes = {
+def _flags_for_our_decoder(options: EngineOptions) -> list[str]:
+    """The flags that were given, and that a model on transformers' modules cannot follow."""
+    flags = {
         "--lora": options.lora,
         "--random-weights": options.random_weights,
-        "--quantize": options.bits,
+        "--quantize": options.quantize,
         f"--backend {options.backend}": options.backend not in ("auto", "reference"),
-        "--tp": options.ranks > 1,
+        "--tp": options.tp > 1,
     }
-    return list(filter(wishes.get, wishes))
+    return list(filter(flags.get, flags))
 
 
-def _refusal(flag: str, kind: str) -> LoadError:
+def _unsupported(flag: str, kind: str) -> LoadError:
     return LoadError(f"{flag} is not supported for {kind}, which runs on transformers' modules")
-
-
-def _embedder(model: str, checkpoint: Checkpoint, options: Options) -> Prepared:
-    for flag in _for_our_decoder(options):
-        if flag in ("--lora", "--random-weights"):
-            raise _refusal(flag, "an embedding model")
-        # The rest are for speed, and are meant for a chat model that is served beside it.
-        logger.warning("%s does not apply to an embedding model", flag)
-    tokenizer = Tokenizer(checkpoint.folder)
-
-    def assemble(facts: EncoderFacts, encoder: Device) -> LoadedModel:
-        return LoadedModel(
-            text=embedding_text(checkpoint, tokenizer, facts, options.max_context),
-            scheduler=EmbeddingScheduler(facts.step_tokens),
-            runner=EncoderRunner(encoder),
-            backend=facts.backend,
-            overlap=False,
-            max_running=facts.max_running,
-        )
-
-    return Prepared(EncoderRecipe(model, options), 1, assemble)
-
-
-def _generator(model: str, checkpoint: Checkpoint, options: Options) -> Prepared:
-    shape: Architecture | FallbackArchitecture
-    tower, settings = find_tower(checkpoint), checkpoint.config
-    if tower:
-        outer = {key: settings[key] for key in ["quantization_config"] if key in settings}
-        settings = {**tower.text_settings, **outer}
-    if tower or has_family(settings):
-        check_size(shape := read_architecture(settings), options.ranks)
-    else:
-        shape = FallbackArchitecture(settings)
-        for flag in _for_our_decoder(options):
-            raise _refusal(flag, f"this {shape.kind} model")
-    limits = (shape.max_positions, options.max_context, options.kv_cache_tokens)
-    context = min(limit for limit in limits if limit)
-    text = read_text(checkpoint, options.chat_template, shape.vocabulary, context, tower)
-
-    def assemble(facts: MemoryProfile, device: Device) -> LoadedModel:
-        threads = min(options.threads or available_cores(), _MASK_THREADS)
-        matchers = (
-            GrammarMatchers(text.grammar_vocabulary, threads) if text.grammar_vocabulary else None
-        )
-        return LoadedModel(
-            text=replace(
-                text,
-                context=min(context, facts.blocks * BLOCK_SIZE),
-                image_encoder=ImageEncoder(tower, text.tokenizer, device.run_vision_stage)
-                if tower
-                else None,
-            ),
-            scheduler=Scheduler(
-                blocks=facts.blocks,
-                block_size=BLOCK_SIZE,
-                step_tokens=facts.capacity.rows,
-                max_running=facts.max_running,
-                logit_rows=facts.capacity.spans,
-                speculation=Speculation(
-                    facts.draft_rows, lambda request: NgramDrafter(request.prompt)
-                )
-                if facts.draft_rows
-                else None,
-            ),
-            runner=ModelRunner(device, matchers),
-            backend=facts.backend,
-            overlap=facts.asynchronous if options.overlap is None else options.overlap,
-            max_running=facts.max_running,
-        )
-
-    recipe = GeneratorRecipe(model, options, shape, tower is not None, context)
-    return Prepared(recipe, options.ranks, assemble)

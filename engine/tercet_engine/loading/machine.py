@@ -36,7 +36,7 @@ def available_cores(root: Path = Path("/")) -> int:
     """Physical cores, within the affinity mask and any cgroup quota."""
     cores = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
-        cores.append(len(os.sched_getaffinity(0)))
+        cores.append(len({_core_of(root, cpu) for cpu in os.sched_getaffinity(0)}))
     for group in _cgroups(root, "cpu"):
         for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             with suppress(OSError, ValueError):
@@ -44,6 +44,14 @@ def available_cores(root: Path = Path("/")) -> int:
                 if quota > 0:
                     cores.append(math.ceil(quota / period))
     return min(cores)
+
+
+def _core_of(root: Path, cpu: int) -> str:
+    """The same for all the hyperthreads of one core."""
+    try:
+        return (root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text()
+    except OSError:
+        return str(cpu)
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

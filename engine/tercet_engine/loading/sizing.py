@@ -17,23 +17,25 @@ from tercet_kernels.interface import BLOCK_SIZE, Backend, CacheShape, Capacity
 
 _CPU_CACHE_BYTES = 4 * 2**30
 _MAX_DEFAULT_CACHE_TOKENS = 2**20  # a tiny model would get tens of millions
-_WORKING_BYTES = 256 * 2**20  # activations, and a matrix on its way in
-_TRIAL_POSITIONS = 4096
-_GPU_SHARE = 0.9  # the rest is for fragmentation, and for whatever else uses the device
+_WORKING_BYTES = 256 * 2**20  # activations, and the matrix that is being loaded
+_PROFILED_POSITIONS = 4096
+_GPU_MEMORY_UTILIZATION = (
+    0.9  # the rest is for fragmentation, and for whatever else uses the device
+)
 
 
 def free_memory(device: torch.device) -> int:
     return available_memory() if device.type == "cpu" else torch.cuda.mem_get_info(device)[0]
 
 
-def estimated_room(weight_bytes: int, backend: Backend, neighbours: int) -> int:
+def estimated_room(weight_bytes: int, backend: Backend, local_ranks: int) -> int:
     """Bytes for the cache, worked out before the weights are loaded.
 
-    On a CPU, the memory is shared among this many ranks.
+    On a CPU, the memory is shared among the `local_ranks`.
     """
     if backend.device.type == "cuda":
-        give_back_unused()  # an engine that came before may have left much
-    sharers = neighbours if backend.device.type == "cpu" else 1
+        release_unused_memory()  # an earlier engine may have left much in PyTorch's allocator
+    sharers = local_ranks if backend.device.type == "cpu" else 1
     free, needed = free_memory(backend.device), (weight_bytes + _WORKING_BYTES) * sharers
     if needed >= free:
         raise LoadError(
@@ -46,24 +48,24 @@ def estimated_room(weight_bytes: int, backend: Backend, neighbours: int) -> int:
 def measured_room(model: CausalLM, backend: Backend, capacity: Capacity) -> int:
     """Bytes for the cache on a GPU: what is free at the peak of the largest step.
 
-    A trial runner with one block records and runs that step, so its graphs and workspaces count.
+    That step is recorded and run with a cache of one block, so its graphs and workspaces count.
     """
-    give_back_unused()
+    release_unused_memory()
     runner = ModelRunner(LocalDevice(model, backend, 1, capacity))
-    # The most rows that sample, and then the longest chunk, some way into its prompt.
+    # The most rows that sample, and then the longest prefill chunk after a long prefix.
     spans, rows = min(capacity.spans, capacity.rows), min(capacity.rows, capacity.positions)
-    wide = [_trial(index, 0, (rows + index) // spans or 1) for index in range(spans)]
-    long = [_trial(0, max(0, min(capacity.positions, _TRIAL_POSITIONS) - rows), rows)]
+    wide = [_dummy_chunk(index, 0, (rows + index) // spans or 1) for index in range(spans)]
+    long = [_dummy_chunk(0, max(0, min(capacity.positions, _PROFILED_POSITIONS) - rows), rows)]
     for plan in wide, long:
         runner.launch(plan)
         runner.collect()
-    free = free_memory(backend.device)  # PyTorch holds on to its peak until told otherwise
+    free = free_memory(backend.device)  # PyTorch's allocator still holds the peak
     del runner
-    give_back_unused()
-    return int(free * _GPU_SHARE)
+    release_unused_memory()
+    return int(free * _GPU_MEMORY_UTILIZATION)
 
 
-def _trial(index: int, start: int, length: int) -> Chunk:
+def _dummy_chunk(index: int, start: int, length: int) -> Chunk:
     sampling = Sampling(temperature=1, top_p=0.9, logprobs=MAX_LOGPROBS)
     request = Request(index, (0,) * length, 1, frozenset(), sampling, seed=0, group=0)
     return Chunk(
@@ -76,7 +78,7 @@ def _trial(index: int, start: int, length: int) -> Chunk:
     )
 
 
-def give_back_unused() -> None:
+def release_unused_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
     trim_heap()
@@ -87,12 +89,12 @@ def cache_blocks(
     backend: Backend,
     room: int,
     wanted_tokens: int | None,
-    neighbours: int,
+    local_ranks: int,
 ) -> int:
     block_bytes = sum(map(backend.block_bytes, shapes))
     if wanted_tokens is None:
         on_cpu = backend.device.type == "cpu"
-        share = min(room // 2, _CPU_CACHE_BYTES // neighbours) if on_cpu else room
+        share = min(room // 2, _CPU_CACHE_BYTES // local_ranks) if on_cpu else room
         if share < block_bytes:
             raise LoadError("not enough memory: the model leaves no room for a KV cache")
         return min(share // block_bytes, _MAX_DEFAULT_CACHE_TOKENS // BLOCK_SIZE)

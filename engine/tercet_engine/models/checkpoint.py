@@ -1,7 +1,9 @@
 """Finds a model's files: in a folder, in the Hugging Face cache, or on the Hub."""
 
 import json
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from hashlib import blake2b
@@ -17,6 +19,7 @@ _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model", "vocab.txt")
+_POLL_SECONDS = 0.1
 _SAMPLES = 256
 _MODULES = "modules.json"
 _GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ChatModel")
@@ -26,9 +29,17 @@ class Checkpoint:
     """A model's configs and tokenizer, on disk. Its weights are fetched only when asked for.
 
     A model that is whole in the cache is used as it is, with no call to the Hub.
+    `check_cancelled` is called during long work, and raises to end the load.
     """
 
-    def __init__(self, model: str, *, config_only: bool = False) -> None:
+    def __init__(
+        self,
+        model: str,
+        check_cancelled: Callable[[], None] = lambda: None,
+        *,
+        config_only: bool = False,
+    ) -> None:
+        self.check_cancelled = check_cancelled
         self._config_only = config_only
         self._repository: str | None = None
         self.folder = Path(model).expanduser()
@@ -37,7 +48,9 @@ class Checkpoint:
                 raise LoadError(f"{model} is a file; name the model's folder")
             self._repository = model
             with _hub_errors(model):
-                self.folder = self._find_in_cache(model) or self._download_small_files(model)
+                self.folder = self._find_in_cache(model) or self._download(
+                    self._fetch_configs, model
+                )
         if not (self.folder / "config.json").is_file():
             raise LoadError(f"{model} has no config.json, so it is not a transformers checkpoint")
         self.has_tokenizer = _has_vocabulary(self.folder)
@@ -49,7 +62,7 @@ class Checkpoint:
         """Whether it is a sentence-transformers checkpoint."""
 
     def read(self, name: str, kind: type = dict) -> Any:
-        """A JSON file. One at the top that is missing is empty; one in a folder has to exist."""
+        """A JSON file. A missing one reads as empty, unless it is in a subfolder."""
         return read_json(self.fetch(name) if "/" in name else self.folder / name, kind)
 
     def fetch(self, name: str) -> Path:
@@ -60,7 +73,9 @@ class Checkpoint:
         if (repository := self._repository) is not None and not path.is_file():
             with _hub_errors(repository):
                 try:
-                    huggingface_hub.hf_hub_download(repository, name, revision=self.folder.name)
+                    self._download(
+                        huggingface_hub.hf_hub_download, repository, name, revision=self.folder.name
+                    )
                 except hub_errors.RemoteEntryNotFoundError as error:
                     raise LoadError(missing) from error
         if not path.is_file():
@@ -71,7 +86,7 @@ class Checkpoint:
         return [self.fetch(name) for name in _weight_names(self.folder)]
 
     def fingerprint(self) -> bytes:
-        """From samples of the weights, so that it is quick, and the same on every machine."""
+        """A hash of samples of the weights: quick, and the same on every machine."""
         digest = blake2b()
         for path in [] if self._config_only else self.weight_files():
             with path.open("rb") as file:
@@ -80,12 +95,27 @@ class Checkpoint:
                     digest.update(file.read(4096))
         return digest.digest()
 
-    def _download_small_files(self, repository: str) -> Path:
+    def _download(self, call: Callable[..., Any], *args: str, **options: str) -> Path:
+        """A download cannot be interrupted, but takes no memory, so a cancel abandons it."""
+        future = Future[Path]()
+
+        def run() -> None:
+            try:
+                future.set_result(Path(call(*args, **options)))
+            except Exception as error:
+                future.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        while not wait([future], _POLL_SECONDS).done:
+            self.check_cancelled()
+        return future.result()
+
+    def _fetch_configs(self, repository: str) -> str:
         names = [name for name in huggingface_hub.list_repo_files(repository) if "/" not in name]
         if not (_WEIGHTS in names or _INDEX in names or self._config_only):
             raise LoadError(f"{repository} has no {_WEIGHTS}; only safetensors weights are loaded")
         small = [name for name in names if any(fnmatch(name, kind) for kind in _SMALL_FILES)]
-        return Path(huggingface_hub.snapshot_download(repository, allow_patterns=small))
+        return huggingface_hub.snapshot_download(repository, allow_patterns=small)
 
     def _find_in_cache(self, repository: str) -> Path | None:
         config = huggingface_hub.try_to_load_from_cache(repository, "config.json")

@@ -1,7 +1,7 @@
 """Any other decoder that transformers has: its own modules, with our paged attention.
 
-A step's rows go through them as one sequence. That is exact if attention is the only place where
-rows meet, which is tried at load.
+A step's tokens go through the modules as one packed sequence. That is exact if attention is the
+only layer that mixes tokens, which is checked at load.
 """
 
 import logging
@@ -18,14 +18,15 @@ from torch.nn import functional
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.configs import read_config, usable_positions, windows_of
 from tercet_engine.models.pretrained import load_pretrained
+from tercet_engine.models.transformers_internals import build_model, can_replace_attention
 from tercet_engine.types.errors import LoadError, as_load_error
 from tercet_kernels.interface import Backend, Batch, CacheShape, Span
 from tercet_kernels.reference.operations import EagerOperations
 
 logger = logging.getLogger(__name__)
 
-_TRIAL_TOKENS = 12
-_TRIAL_TOLERANCE = {2: 0.15, 4: 0.002}  # by the size of the dtype
+_CHECK_TOKENS = 12
+_CHECK_TOLERANCE = {2: 0.15, 4: 0.002}  # by the size of the dtype
 
 
 class FallbackArchitecture:
@@ -41,9 +42,7 @@ class FallbackArchitecture:
                 raise self.refusal("for images, use SmolVLM, Idefics3 or InternVL")
             raise self.refusal("it is not a decoder that generates text")
         model_class = models[type(self.config)]
-        if not (
-            hasattr(text, "num_attention_heads") and model_class._can_set_attn_implementation()
-        ):
+        if not (hasattr(text, "num_attention_heads") and can_replace_attention(model_class)):
             raise self.refusal("it has recurrent layers, or an attention of its own")
         self.method = (settings.get("quantization_config") or {}).get("quant_method")
         if self.method not in (None, "mxfp4"):
@@ -55,7 +54,7 @@ class FallbackArchitecture:
             self.vocabulary: int = text.vocab_size
             self.max_positions = usable_positions(text)
             with torch.device("meta"):
-                self._parameters: int = model_class._from_config(self.config).num_parameters()
+                self._parameters: int = build_model(model_class, self.config).num_parameters()
 
     def weight_bytes(self, dtype: torch.dtype, bits: int | None = None) -> int:
         return self._parameters * dtype.itemsize
@@ -65,14 +64,14 @@ class FallbackArchitecture:
 
 
 @dataclass
-class _Pass:
+class _ForwardContext:
     """What the attention of every layer needs, for the forward pass that is running."""
 
     ops: EagerOperations | None = None
     caches: Sequence[Tensor] = ()
     shapes: list[CacheShape] = field(default_factory=list)
     windows: list[int | None] = field(default_factory=list)
-    """With `shapes`, what each call so far has asked for."""
+    """This and `shapes` have an entry for each attention layer that has run so far."""
 
 
 class FallbackModel:
@@ -89,10 +88,10 @@ class FallbackModel:
         self._model = load_pretrained("AutoModelForCausalLM", checkpoint, backend, **options)
         if backend.dtype == torch.float32:  # some releases widen MXFP4 to bfloat16 regardless
             self._model.float()
-        self._pass = _Pass()
+        self._pass = _ForwardContext()
         self.cache_shapes: Sequence[CacheShape] = ()
         with as_load_error(str(outline.refusal("it fails with paged attention"))):
-            self._try(outline, backend)
+            self._switch_attention(outline, backend)
 
     def forward(self, ops: Any, caches: Sequence[Tensor]) -> Tensor:
         step = self._pass
@@ -107,10 +106,10 @@ class FallbackModel:
         return logits
 
     @torch.inference_mode()
-    def _try(self, outline: FallbackArchitecture, backend: Backend) -> None:
+    def _switch_attention(self, outline: FallbackArchitecture, backend: Backend) -> None:
         """Switch to our attention, learn the caches' shapes, and compare with the model's own."""
-        device, half = backend.device, _TRIAL_TOKENS // 2
-        tokens = [(7 + 97 * index) % outline.vocabulary for index in range(_TRIAL_TOKENS)]
+        device, half = backend.device, _CHECK_TOKENS // 2
+        tokens = [(7 + 97 * index) % outline.vocabulary for index in range(_CHECK_TOKENS)]
         expected = self._model(torch.tensor([tokens], device=device), use_cache=False).logits[0]
         for module in self._model.modules():
             module.tercet_pass = self._pass
@@ -128,19 +127,19 @@ class FallbackModel:
             raise outline.refusal("its sliding window is not one that its attention is told of")
         caches = [backend.cache(shape, 2) for shape in self.cache_shapes]
         run(tokens[:half], [Span(0, half, [0], 0)], caches)
-        # Each of the rest comes in a step of its own, behind a row of another sequence.
+        # Decode the other tokens one at a time, each batched behind a token of another sequence.
         actual = torch.cat(
             [
                 run([tokens[-at], tokens[at]], [Span(0, 1, [1], 0), Span(at, 1, [0], 1)], caches)
-                for at in range(half, _TRIAL_TOKENS)
+                for at in range(half, _CHECK_TOKENS)
             ]
         )
-        if not _distance(actual, expected[half:]) < _TRIAL_TOLERANCE[backend.dtype.itemsize]:
+        if not _distance(actual, expected[half:]) < _CHECK_TOLERANCE[backend.dtype.itemsize]:
             raise outline.refusal("its layers mix tokens in a way that paged attention does not")
 
 
 def _distance(actual: Tensor, expected: Tensor) -> float:
-    """The median row's, as rounding may send a row to other experts."""
+    """The median row's relative error, as rounding may send a few rows to other experts."""
     actual, expected = (x.float() - x.float().mean(-1, keepdim=True) for x in (actual, expected))
     return float(((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median())
 
@@ -158,7 +157,7 @@ def _attention(
     **_: object,
 ) -> tuple[Tensor, None]:
     """Takes `[1, heads, rows, size]`, and gives `[1, rows, heads, size]`."""
-    step: _Pass = module.tercet_pass
+    step: _ForwardContext = module.tercet_pass
     assert step.ops is not None
     scale = queries.shape[-1] ** -0.5 if scaling is None else scaling
     value_size, size = values.shape[-1], max(keys.shape[-1], values.shape[-1])
@@ -189,7 +188,7 @@ def _attend(
     scale: float,
     enable_gqa: bool,
 ) -> Tensor:
-    """With Gemma 2's bound on scores, or gpt-oss's sinks, which take weight and give nothing."""
+    """Attention with Gemma 2's logit soft cap, or gpt-oss's attention sinks."""
     group = queries.shape[1] // keys.shape[1]
     keys, values = (x.repeat_interleave(group, dim=1).float() for x in (keys, values))
     scores = queries.float() @ keys.mT * scale  # [1, heads, rows, tokens]

@@ -1,11 +1,11 @@
-"""The families that our own decoder computes. Each is only what sets it apart from Llama."""
+"""The families that our own decoder computes. Each lists only how it differs from Llama."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+from transformers import ROPE_INIT_FUNCTIONS
 
 from tercet_engine.models.architecture import Architecture, Experts, Layout
 from tercet_engine.models.configs import read_config, usable_positions, windows_of
@@ -15,7 +15,7 @@ from tercet_engine.types.errors import LoadError, one_line
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    """A bias is always there, never there, or there if the config's setting of that name says."""
+    """Each bias is True, False, or the name of the config setting that decides."""
 
     read_as: str | None = None
     """The model type whose config class reads it, if transformers has none of its own."""
@@ -127,7 +127,7 @@ def read_architecture(settings: Mapping[str, Any]) -> Architecture:
 
 
 def _rope(config: Any, head_dim: int) -> tuple[torch.Tensor, float]:
-    """For the kinds that change as a sequence grows, this is what holds before they do."""
+    """For dynamic scaling and LongRoPE, these are the values for short sequences."""
     parameters = config.rope_parameters
     if (kind := parameters["rope_type"]) == "default":
         rotated = int(head_dim * parameters.get("partial_rotary_factor", 1.0))

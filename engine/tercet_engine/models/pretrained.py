@@ -19,13 +19,13 @@ def load_pretrained(
     """The tensors whose names begin with `unused` may be missing."""
     import transformers
 
-    Weights(checkpoint.weight_files())  # it names a file that is damaged
-    # A bar for a read from the disk would only break up the log.
+    Weights(checkpoint.weight_files())  # for an error that names a damaged file
+    # A progress bar for a read from the disk would only break up the log.
     hook = transformers.logging.set_tqdm_hook(
         lambda bar, args, named: bar(*args, **named | {"disable": True})
     )
     verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # its table of faults says what our one line does
+    transformers.logging.set_verbosity_error()  # its load report would repeat our error
     try:
         model, report = getattr(transformers, auto_class).from_pretrained(
             checkpoint.folder,
@@ -39,8 +39,9 @@ def load_pretrained(
     finally:
         transformers.logging.set_tqdm_hook(hook)
         transformers.logging.set_verbosity(verbosity)
-    # It makes up any tensor that is missing, or does not fit.
-    for name, stored, wanted in sorted(report["mismatched_keys"]):
+    # transformers gives random values to any tensor that is missing, or has the wrong shape.
+    if report["mismatched_keys"]:
+        name, stored, wanted = min(report["mismatched_keys"])
         raise LoadError(
             f"the tensor {name} is {list(stored)}, but config.json implies {list(wanted)}"
         )

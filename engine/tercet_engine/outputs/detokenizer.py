@@ -1,19 +1,26 @@
-"""From a reply's tokens to its text, a little at a time."""
+"""Incremental detokenization, and stop strings."""
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
 
 class Detokenizer:
-    """Yields whole characters only. Special tokens yield nothing, but for those in `markers`."""
+    """Yields whole characters only. Special tokens yield nothing, except those in `markers`."""
 
     def __init__(
-        self, tokenizer: tokenizers.Tokenizer, context: Sequence[int], markers: Mapping[int, str]
+        self,
+        tokenizer: tokenizers.Tokenizer,
+        context: Sequence[int],
+        markers: Mapping[int, str],
+        added_tokens: Container[int],
+        token_bytes: Callable[[int], bytes],
     ) -> None:
         """`context` is text that comes before, so that a first token keeps its leading space."""
+        self.added_tokens = added_tokens
+        self.token_bytes = token_bytes
         self._tokenizer = tokenizer
         self._stream = DecodeStream(list(context), skip_special_tokens=True)
         self._markers = markers
@@ -27,7 +34,7 @@ class Detokenizer:
             text = self._stream.step(self._tokenizer, token_id)
         except Exception:
             # With byte fallback, a stray byte spoils the decoding of bytes that were already sent.
-            # The library has no error type for that. Go on from this token.
+            # The library has no error type for that. Start again from this token.
             text = self.flush()
             self._stream = DecodeStream([token_id], skip_special_tokens=True)
         if text is None:
@@ -68,6 +75,6 @@ class StopMatcher:
         return held
 
     def _begins_a_stop(self, tail: str) -> bool:
-        # A search, not a scan: this runs on the event loop, and a client chooses the stops.
+        # A binary search, as this runs on the event loop, and a client chooses the stops.
         at = bisect_left(self._stops, tail)
         return at < len(self._stops) and self._stops[at].startswith(tail)

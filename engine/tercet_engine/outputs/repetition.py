@@ -2,7 +2,8 @@
 
 # A loop must fill this many tokens, so that identical rows of a table or lines of code pass.
 _SHORTEST_LOOP = 496
-# What has to be seen twice. A unit too long to leave this much of the above must come four times.
+# The last this many tokens are looked for earlier in the reply, which gives the repeating unit. A
+# unit too long to fit in the shortest loop beside them must occur four times.
 _PROBE = 256
 _LONGEST_UNIT = 2048
 _CHECK_EVERY = 8

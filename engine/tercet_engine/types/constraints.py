@@ -1,4 +1,4 @@
-"""The forms that a reply can be held to."""
+"""The kinds of structured output."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -1,23 +1,89 @@
-"""How to load a model: the arguments of `open_engine` that the loading thread needs."""
+"""Every option of an engine, once. `open_engine` and `tercet serve` both take theirs from here."""
 
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from tercet_engine.types.text import normalize_keyword
+
+Quantization = Literal["int8", "int4"]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    backend: str
-    device: str
-    dtype: str
-    bits: int | None
-    speculate: bool
-    overlap: bool | None
-    lora: Mapping[str, str]
-    chat_template: str | None
-    random_weights: bool
-    threads: int | None
-    max_context: int | None
-    kv_cache_tokens: int | None
-    max_running: int | None
-    step_tokens: int | None
-    ranks: int
+class CommonOptions(BaseModel):
+    """Those that have the same form as arguments and as flags."""
+
+    model_config = ConfigDict(frozen=True)
+
+    random_weights: bool = Field(
+        default=False, description="Build the model from its config.json alone, for benchmarks."
+    )
+    backend: str = Field(
+        default="auto", description="`cpu`, `triton`, `reference`, or a variant such as `cpu-avx2`."
+    )
+    device: str = Field(default="auto", description="`cpu`, `cuda` or `cuda:N`.")
+    dtype: str = Field(default="auto", description="`bfloat16`, `float16` or `float32`.")
+    speculate: Annotated[Literal["off", "ngram"], BeforeValidator(normalize_keyword)] = Field(
+        default="off", description="Speculative decoding. `ngram` drafts by prompt lookup."
+    )
+    threads: int | None = Field(
+        default=None,
+        gt=0,
+        le=1024,
+        description="Kernel threads per worker. By default, one a core.",
+    )
+    overlap: bool | None = Field(
+        default=None, description="Launch each step before the last one ends. Default on `triton`."
+    )
+
+    max_context: int | None = Field(
+        default=None, gt=0, description="The most tokens in a prompt and its reply together."
+    )
+    kv_cache_tokens: int | None = Field(
+        default=None, gt=0, description="The KV cache's size. By default, it follows free memory."
+    )
+    step_tokens: int | None = Field(
+        default=None, gt=0, description="A step's token budget. By default 256, or 2,048 on a GPU."
+    )
+    max_running: int | None = Field(
+        default=None, gt=0, description="Replies generated at once. By default 64, or 256 on a GPU."
+    )
+    max_waiting: int = Field(default=2048, ge=0, description="Replies that may queue before a 429.")
+    default_max_tokens: int = Field(
+        default=8192, gt=0, description="`max_tokens` for a request that sets none."
+    )
+    step_timeout: float = Field(
+        default=120, gt=0, description="Seconds after which a step counts as hung."
+    )
+
+    tp: int = Field(default=1, gt=0, le=1024, description="Tensor parallelism: how many workers.")
+    isolate: bool = Field(
+        default=False, description="Run even one device in a worker, which is replaced if it fails."
+    )
+    ray: str | None = Field(
+        default=None, description="The address of a Ray cluster to place the workers on."
+    )
+
+    @property
+    def has_workers(self) -> bool:
+        return self.tp > 1 or self.isolate or bool(self.ray)
+
+
+class EngineOptions(CommonOptions):
+    """The keyword arguments of `open_engine`."""
+
+    quantize: Quantization | None = None
+    chat_template: str | None = None
+    lora: Mapping[str, str | os.PathLike[str]] | None = None
+
+    @property
+    def weight_bits(self) -> int | None:
+        return int(self.quantize.removeprefix("int")) if self.quantize else None
+
+
+def first_problem(error: ValidationError) -> tuple[str, str]:
+    """The name of an option that is not valid, and the rest of a sentence about it."""
+    first = error.errors()[0]
+    problem = first["msg"].removeprefix("Value error, ")
+    return str(first["loc"][0]), f"is {first['input']!r}: {problem[0].lower()}{problem[1:]}"

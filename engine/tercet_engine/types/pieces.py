@@ -1,4 +1,4 @@
-"""What a reply is made of, as its reader gets it."""
+"""What a caller reads: a reply's text, reasoning, tool calls and logprobs."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -40,16 +40,17 @@ class Logprob:
     logprob: float
     """NaN for the first token of an echoed prompt, which nothing predicts."""
     likeliest: Sequence["Logprob"] = ()
+    """The top logprobs at this position."""
 
 
 @dataclass(frozen=True, slots=True)
 class Piece:
-    """The next part of one reply. It holds several tokens if the reader has lagged."""
+    """The next delta of one reply. It holds several tokens if the reader has lagged."""
 
     index: int
     """Which of the `n` replies this continues."""
     text: str
-    """Whole characters of the answer, without special tokens or the stop. It may be empty."""
+    """Whole characters of the answer, without special tokens or stop string. It may be empty."""
     token_ids: Sequence[int]
     """Every token generated, the one that ended the reply included."""
     logprobs: Sequence[Logprob] = ()
@@ -83,7 +84,7 @@ class Piece:
 
 
 def merged(parts: Iterable[Part]) -> list[Part]:
-    """With each run of text, or of reasoning, as one part."""
+    """Join each run of text, and each run of reasoning, into one part."""
     result: list[Part] = []
     for kind, run in groupby(parts, type):
         if kind is ToolCall:

@@ -1,4 +1,4 @@
-"""The plain data of a step: requests go to the scheduler, a plan to the runner, and results back."""
+"""The plain data of a step: requests for the scheduler, a plan for the runner, and its results."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What a caller may ask of a reply, and the range of each setting."""
+"""The sampling parameters, and the range of each."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -38,19 +38,19 @@ class Sampling:
     """How to choose a reply's tokens, and when to end it.
 
     `temperature`, `top_k`, `top_p`, `min_p` and `repetition_penalty` default to the model's
-    `generation_config.json`, and past that to no effect.
+    `generation_config.json`, or else to having no effect.
 
     Raises:
         InvalidRequestError: if a setting is out of range.
     """
 
     max_tokens: int | None = None
-    """None means the engine's `default_max_tokens`, and an early end to a reply that only loops.
+    """None means the engine's `default_max_tokens`, and ends a reply that is stuck in a loop.
 
     A reply also ends at a full context.
     """
     min_tokens: int = 0
-    """Nothing stops the reply within this many tokens, but for `max_tokens` and the context."""
+    """End tokens and stop strings take effect only after this many tokens."""
     temperature: float | None = None
     """0 always picks the likeliest token."""
     top_k: int | None = None
@@ -68,14 +68,14 @@ class Sampling:
     n: int = 1
     """How many replies to sample. They share the prompt's work."""
     logprobs: int | None = None
-    """Report each token's logprob, and this many of the likeliest tokens in its place."""
+    """Report each token's logprob, and this many top logprobs at its position."""
     stop: str | Sequence[str] = ()
     """The reply ends before the first of these texts."""
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
-    """Go on past the model's own end tokens."""
+    """Continue past the model's own end tokens."""
     constraint: Constraint | None = None
-    """The answer has this form if it ends with `stop`, which it does as soon as it is complete."""
+    """Structured output. The finish reason is `stop` only if the answer is complete and valid."""
     max_thinking_tokens: int | None = None
     """A model that is still reasoning after this many tokens is made to answer."""
     echo: bool = False
@@ -92,7 +92,7 @@ class Sampling:
         for name, (kind, low, high) in _RANGES.items():
             if (value := getattr(self, name)) is not None:
                 _check_number(name, value, kind, low, high)
-        # Each of these is gone through for every token, at some cost to the whole batch.
+        # Each of these is scanned for every token, which slows the whole batch.
         for name, entries, limit in [
             ("logit_bias", self.logit_bias, MAX_BIASES),
             ("stop", self.stop_strings, MAX_STOPS),

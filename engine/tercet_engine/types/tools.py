@@ -10,7 +10,7 @@ from tercet_engine.types.errors import InvalidRequestError
 
 MAX_TOOLS = 1024
 
-_NAME = re.compile(r"[\w.:/@-]{1,128}")  # nothing that any format of calls gives a meaning
+_NAME = re.compile(r"[\w.:/@-]{1,128}")  # no character that is markup in a tool call
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +53,7 @@ class Tools:
     """What the model may call, and whether it must.
 
     Raises:
-        InvalidRequestError: if the names do not add up.
+        InvalidRequestError: if a name is repeated or unknown, or a call is required of no tool.
     """
 
     offered: Sequence[Tool] = ()
@@ -85,3 +85,9 @@ class Tools:
     def allowed(self) -> list[Tool]:
         only = None if self.only is None else set(self.only)
         return [tool for tool in self.offered if only is None or tool.name in only]
+
+    @property
+    def need_grammar(self) -> bool:
+        """Whether only constrained decoding can keep a reply to these rules."""
+        strict = any(tool.strict for tool in self.offered)
+        return self.required or strict or len(self.allowed) < len(self.offered)

@@ -1,1 +1,1 @@
-"""Images: from a file's bytes to rows that the decoder takes in place of tokens."""
+"""Images: from a file's bytes to embeddings that the decoder takes in place of tokens'."""

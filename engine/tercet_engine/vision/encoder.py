@@ -1,153 +1,126 @@
-"""Puts a chat's images into its tokens, and has their rows computed between steps."""
+"""Puts a chat's images into its tokens, and has their embeddings computed between steps."""
 
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from hashlib import blake2b
-from typing import TYPE_CHECKING, Any
 
 import trio
+from torch import Tensor
 
+from tercet_engine.inputs.processor import ImageInputs
 from tercet_engine.inputs.tokenizer import Tokenizer
+from tercet_engine.runtime.bridge import Bridge
+from tercet_engine.runtime.device import Device
 from tercet_engine.types.chat import IMAGE
 from tercet_engine.types.errors import InvalidRequestError
+from tercet_engine.types.images import ImageSpan, ProcessedImage
 from tercet_engine.types.plan import InputEmbeddings
 from tercet_engine.vision.decoding import decode
-
-if TYPE_CHECKING:
-    from tercet_engine.vision.towers import VisionTower
+from tercet_engine.vision.towers import VisionTower
 
 MAX_IMAGES = 64
-_KEPT_IMAGES = 1024
-_KEPT_BYTES = 256 * 2**20
+_CACHED_IMAGES = 1024
+_CACHED_BYTES = 256 * 2**20
 # A photograph's pixels and tiles take hundreds of megabytes, so few are open at once.
-_AT_ONCE = 2
+_MAX_CONCURRENT = 2
 
 
-@dataclass
-class ProcessedImage:
-    """What is known of an image file. A conversation sends its images again at each turn."""
+class ImageEncoder(ImageInputs):
+    """The tower preprocesses images here, and runs on the device, which may be in a worker."""
 
-    text: str
-    digest: bytes
-    """Of its pixels."""
-    rows: Sequence[Any] = ()
-    """A tensor for each tile, once they are computed."""
-
-
-@dataclass(frozen=True)
-class ImageSpan:
-    data: bytes
-    picture: ProcessedImage
-    positions: Sequence[int] = ()
-    """Of its rows in the prompt, once that is laid out."""
-
-
-class ImageEncoder:
     def __init__(
-        self,
-        tower: "VisionTower",
-        tokenizer: Tokenizer,
-        run_vision_stage: Callable[[int, Any], Any],
+        self, tower: VisionTower, tokenizer: Tokenizer, device: Device, bridge: Bridge
     ) -> None:
         self._tower = tower
-        self._run_stage = run_vision_stage
         self._tokenizer = tokenizer
+        self._device = device
+        self._bridge = bridge
         self._token = tokenizer.added_tokens[tower.token]
-        self._spelled = [t for letter in tower.token for t in tokenizer.encode_within(letter)]
-        self._kept: OrderedDict[bytes, ProcessedImage] = OrderedDict()  # by the digest of the file
-        self._opening = trio.CapacityLimiter(_AT_ONCE)
-        self._encoding = trio.CapacityLimiter(_AT_ONCE)
+        self._token_as_text = [t for letter in tower.token for t in tokenizer.encode_within(letter)]
+        self._cache: OrderedDict[bytes, ProcessedImage] = OrderedDict()  # by the file's hash
+        self._opening = trio.CapacityLimiter(_MAX_CONCURRENT)
+        self._encoding = trio.CapacityLimiter(_MAX_CONCURRENT)
 
-    async def open(
-        self, files: Sequence[bytes], check_tokens: Callable[[int], None]
-    ) -> list[ImageSpan]:
+    async def open(self, files: Sequence[bytes], check: Callable[[int], None]) -> list[ImageSpan]:
         """One at a time, so that a cancel or a full context spares the rest."""
         if len(files) > MAX_IMAGES:
             raise InvalidRequestError(f"messages may hold at most {MAX_IMAGES} images", "messages")
         images, tokens = [], 0
-        for number, data in enumerate(files, start=1):
-            key = (await trio.to_thread.run_sync(blake2b, data)).digest()
-            picture = self._kept.get(key) or await self._open(number, data)
-            images.append(ImageSpan(data, self._kept.setdefault(key, picture)))
-            self._kept.move_to_end(key)
-            self._trim()
-            check_tokens(tokens := tokens + picture.text.count(self._tower.token))
+        with self._bridge.reserve_capacity():
+            for number, data in enumerate(files, start=1):
+                key = (await trio.to_thread.run_sync(blake2b, data)).digest()
+                processed = self._cache.get(key) or await self._preprocess(number, data)
+                images.append(ImageSpan(data, self._cache.setdefault(key, processed)))
+                self._cache.move_to_end(key)
+                self._evict()
+                check(tokens := tokens + processed.placeholder.count(self._tower.token))
         return images
 
-    def lay_out(self, text: str, images: Sequence[ImageSpan]) -> tuple[list[int], list[ImageSpan]]:
-        """The tokens of a rendered chat, and where its images are. A worker runs this."""
-        between = text.split(IMAGE)
-        if len(between) != len(images) + 1:
+    def tokenize(self, text: str, images: Sequence[ImageSpan]) -> tuple[list[int], list[ImageSpan]]:
+        first, *rest = text.split(IMAGE)
+        if len(rest) != len(images):
             raise InvalidRequestError(
                 f"messages has {len(images)} images, but the model's chat template has a place "
-                f"for {len(between) - 1}",
+                f"for {len(rest)}",
                 "messages",
             )
-        pictures = [image.picture for image in images]
-        texts = [
-            between[0],
-            *(t for p, after in zip(pictures, between[1:], strict=True) for t in (p.text, after)),
-        ]
-        # For each of the image token's occurrences, which text it is in. The odd ones are images.
-        owners = (i for i, its in enumerate(texts) for _ in range(its.count(self._tower.token)))
+        segments = [first]  # the odd ones are images
+        for image, after in zip(images, rest, strict=True):
+            segments += image.processed.placeholder, after
+        # For each occurrence of the image token, the index of its segment.
+        owners = (i for i, its in enumerate(segments) for _ in range(its.count(self._tower.token)))
         token_ids: list[int] = []
-        positions: list[list[int]] = [[] for _ in pictures]
-        for token_id in self._tokenizer.encode("".join(texts), add_special_tokens=False):
+        positions: list[list[int]] = [[] for _ in images]
+        for token_id in self._tokenizer.encode("".join(segments), add_special_tokens=False):
             if token_id != self._token:
                 token_ids.append(token_id)
             elif (owner := next(owners)) % 2:
                 positions[owner // 2].append(len(token_ids))
                 token_ids.append(token_id)
             else:  # someone typed it
-                token_ids += self._spelled
+                token_ids += self._token_as_text
         return token_ids, [replace(i, positions=p) for i, p in zip(images, positions, strict=True)]
 
-    async def patches(
-        self,
-        placed: Sequence[ImageSpan],
-        run_between_steps: Callable[[Callable[[], Any]], Awaitable[Any]],
-    ) -> tuple[InputEmbeddings, ...]:
-        patches = []
-        for image in placed:
-            rows = image.picture.rows or await self._encode(image, run_between_steps)
-            starts = image.positions[:: len(image.positions) // len(rows)]
-            patches += [
-                InputEmbeddings(*pair, image.picture.digest)
-                for pair in zip(starts, rows, strict=True)
-            ]
-        return tuple(patches)
+    async def encode(self, images: Sequence[ImageSpan]) -> tuple[InputEmbeddings, ...]:
+        result = []
+        with self._bridge.reserve_capacity():
+            for image in images:
+                tiles = image.processed.embeddings or await self._run_tower(image)
+                starts = image.positions[:: len(image.positions) // len(tiles)]
+                for start, rows in zip(starts, tiles, strict=True):
+                    result.append(InputEmbeddings(start, rows, image.processed.digest))
+        return tuple(result)
 
-    async def _encode(
-        self, image: ImageSpan, run_between_steps: Callable[[Callable[[], Any]], Awaitable[Any]]
-    ) -> Sequence[Any]:
+    async def _run_tower(self, image: ImageSpan) -> Sequence[Tensor]:
         async with self._encoding:
-            if image.picture.rows:  # another request has it too
-                return image.picture.rows
-            # They are cut a second time, as a queue of requests could not all keep their tiles.
-            tiles, _ = await trio.to_thread.run_sync(lambda: self._tower.cut(decode(image.data)))
-            rows = []
+            if image.processed.embeddings:  # another request has computed them meanwhile
+                return image.processed.embeddings
+            # It is preprocessed again, as a queue of requests could not all keep their pixels.
+            tiles, _ = await trio.to_thread.run_sync(lambda: self._tower.tile(decode(image.data)))
+            embeddings = []
             for tile in tiles:
                 x = tile[None].clone()  # a view would take all the tiles along to a worker
                 for stage in range(self._tower.stages):
-                    x = await run_between_steps(partial(self._run_stage, stage, x))
-                rows.append(x[0])
-        image.picture.rows = rows
-        self._trim()
-        return rows
+                    work = partial(self._device.run_vision_stage, stage, x)
+                    x = await self._bridge.run_between_steps(work)
+                embeddings.append(x[0])
+        image.processed.embeddings = embeddings
+        self._evict()
+        return embeddings
 
-    async def _open(self, number: int, data: bytes) -> ProcessedImage:
-        def cut() -> ProcessedImage:
-            tiles, text = self._tower.cut(decode(data))
-            return ProcessedImage(text, blake2b(tiles.contiguous().numpy().data).digest())
+    async def _preprocess(self, number: int, data: bytes) -> ProcessedImage:
+        def preprocess() -> ProcessedImage:
+            tiles, placeholder = self._tower.tile(decode(data))
+            return ProcessedImage(placeholder, blake2b(tiles.contiguous().numpy().data).digest())
 
         try:
-            return await trio.to_thread.run_sync(cut, limiter=self._opening)
+            return await trio.to_thread.run_sync(preprocess, limiter=self._opening)
         except ValueError as error:
             raise InvalidRequestError(f"image {number} in messages {error}", "messages") from error
 
-    def _trim(self) -> None:
-        size = sum(rows.nbytes for picture in self._kept.values() for rows in picture.rows)
-        while len(self._kept) > _KEPT_IMAGES or (size > _KEPT_BYTES and self._kept):
-            size -= sum(rows.nbytes for rows in self._kept.popitem(last=False)[1].rows)
+    def _evict(self) -> None:
+        size = sum(tile.nbytes for image in self._cache.values() for tile in image.embeddings)
+        while len(self._cache) > _CACHED_IMAGES or (size > _CACHED_BYTES and self._cache):
+            size -= sum(tile.nbytes for tile in self._cache.popitem(last=False)[1].embeddings)

@@ -4,7 +4,6 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ import transformers
 from PIL import Image
 from torch import Tensor
 
+from tercet_engine.models import transformers_internals
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.configs import read_config
 from tercet_engine.models.weights.safetensors import Weights
@@ -22,7 +22,7 @@ class VisionTower(ABC):
     """It is made from the configs alone, so that they are checked before any download."""
 
     token: str
-    """What stands in the prompt for each row of an image."""
+    """The placeholder token, which the prompt has once for each of an image's embeddings."""
     markers: Sequence[str]
     """What a chat template may write for an image."""
     text_settings: Mapping[str, Any]
@@ -35,7 +35,7 @@ class VisionTower(ABC):
         self.parameters = sum(p.numel() for part in self._parts.values() for p in part.parameters())
 
     @abstractmethod
-    def cut(self, image: Image.Image) -> tuple[Tensor, str]:
+    def tile(self, image: Image.Image) -> tuple[Tensor, str]:
         """Its tiles, `[tiles, channels, height, width]`, and the text that stands for them."""
 
     @abstractmethod
@@ -58,19 +58,13 @@ class VisionTower(ABC):
     def stages(self) -> int:
         return len(self._stages())
 
-    def advance(self, stage: int, x: Tensor) -> Tensor:
-        """The stages lead from `[1, channels, height, width]` to `[1, rows, hidden]`."""
+    def run_stage(self, stage: int, x: Tensor) -> Tensor:
+        """A stage is about one layer. In turn they take one tile to `[1, tokens, hidden]`."""
         with torch.inference_mode():
             return self._stages()[stage](x.to(self._device, self._dtype))
 
     def _read(self, weights: Weights, name: str, shape: Sequence[int]) -> Tensor:
         return weights.read(name, *shape)
-
-
-def _processor(family: str, name: str) -> Any:
-    """The class that works with PIL, and so needs no torchvision."""
-    module = import_module(f"transformers.models.{family}.image_processing_pil_{family}")
-    return getattr(module, f"{name}ImageProcessorPil")
 
 
 class Idefics3(VisionTower):
@@ -84,15 +78,16 @@ class Idefics3(VisionTower):
         self._side = config.vision_config.image_size // config.vision_config.patch_size
         self._rows = self._side**2 // config.scale_factor**2
         name = "SmolVLM" if config.model_type == "smolvlm" else "Idefics3"
-        self._processor = _processor(config.model_type, name).from_pretrained(checkpoint.folder)
+        processor = transformers_internals.find(f"{name}ImageProcessorPil")
+        self._processor = processor.from_pretrained(checkpoint.folder)
 
-    def cut(self, image: Image.Image) -> tuple[Tensor, str]:
-        cut = self._processor(images=[[image]], return_row_col_info=True, return_tensors="pt")
+    def tile(self, image: Image.Image) -> tuple[Tensor, str]:
+        inputs = self._processor(images=[[image]], return_row_col_info=True, return_tensors="pt")
         around, tile = "<fake_token_around_image>", self.token * self._rows
-        rows, columns = (range(1, int(cut[name][0][0]) + 1) for name in ("rows", "cols"))
+        rows, columns = (range(1, int(inputs[name][0][0]) + 1) for name in ("rows", "cols"))
         lines = ["".join(f"{around}<row_{r}_col_{c}>{tile}" for c in columns) + "\n" for r in rows]
         whole = f"{around}<global-img>{tile}{around}"
-        return cut["pixel_values"][0], "".join([*lines, "\n" * bool(lines), whole])
+        return inputs["pixel_values"][0], "".join([*lines, "\n" * bool(lines), whole])
 
     def _stages(self) -> Sequence[Callable[[Tensor], Tensor]]:
         tower, connector = self._parts.values()
@@ -119,10 +114,11 @@ class InternVL(VisionTower):
     def _config(self, checkpoint: Checkpoint) -> Any:
         config = read_config(checkpoint.config)
         self.text_settings = config.text_config.to_dict()
-        self._processor = _processor("got_ocr2", "GotOcr2").from_pretrained(checkpoint.folder)
+        processor = transformers_internals.find("GotOcr2ImageProcessorPil")
+        self._processor = processor.from_pretrained(checkpoint.folder)
         return config
 
-    def cut(self, image: Image.Image) -> tuple[Tensor, str]:
+    def tile(self, image: Image.Image) -> tuple[Tensor, str]:
         tiles = self._processor(images=[image], crop_to_patches=True, return_tensors="pt")
         rows = len(tiles["pixel_values"]) * int(self._side * self._ratio) ** 2
         return tiles["pixel_values"], f"<img>{self.token * rows}</img>"
@@ -138,9 +134,9 @@ class InternVL(VisionTower):
 
 
 class InternVLChat(InternVL):
-    """The same model, in its makers' format."""
+    """The same model, in the format of OpenGVLab's original checkpoints."""
 
-    _THEIR_NAMES = (
+    _ORIGINAL_NAMES = (
         ("^vision_tower", "vision_model"),
         (r"\.layer\.", ".layers."),
         ("cls_token", "class_embedding"),
@@ -169,7 +165,7 @@ class InternVLChat(InternVL):
                 "this way of cutting images, from before InternVL 1.5, is not supported"
             )
         self.text_settings = settings["llm_config"]
-        self._processor = _processor("got_ocr2", "GotOcr2")(
+        self._processor = transformers_internals.find("GotOcr2ImageProcessorPil")(
             size={"height": size, "width": size},
             max_patches=settings.get("max_dynamic_patch", 6) if splits else 1,
             image_mean=[0.485, 0.456, 0.406],
@@ -193,7 +189,7 @@ class InternVLChat(InternVL):
 
     def _read(self, weights: Weights, name: str, shape: Sequence[int]) -> Tensor:
         fused = re.search(r"attention\.([qkv])_proj", name)
-        for ours, theirs in self._THEIR_NAMES:
+        for ours, theirs in self._ORIGINAL_NAMES:
             name = re.sub(ours, theirs, name)
         if not fused:
             return weights.read(name, *shape)

@@ -10,8 +10,8 @@ import pytest
 from bench.tiny_model import TEMPLATE
 from tercet_engine import Chat, JsonSchema, Reasoning, Text, Tool, ToolCall, Tools, open_engine
 from tercet_engine.formats import tool_calls as formats
-from tercet_engine.formats.chat_format import detect_chat_format
 from tercet_engine.formats.history import for_template
+from tercet_engine.inputs.renderer import PromptRenderer
 from tercet_engine.inputs.tokenizer import Tokenizer
 from tests.chat_formats import (
     CLOCK,
@@ -55,7 +55,7 @@ def call(call_id, name, arguments):
 @pytest.mark.parametrize("name", FORMATS)
 async def test_each_format_is_found_written_read_and_enforced(marked, script, name):
     written, template = FORMATS[name], TEMPLATES.get(name, TEMPLATE)
-    assert (detect_chat_format(Tokenizer(marked, template)).calls or formats.DESCRIBED) is written
+    assert PromptRenderer(Tokenizer(marked), template).format.calls is written
     async with open_engine(marked, chat_template=template) as engine:
         # A model with random weights calls nothing unless it is made to.
         forced = chat(PLAN, CLOCK, required=True)

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -154,6 +155,17 @@ def test_the_limits_of_a_cgroup_v1_count(tmp_path):
     }
     root = write_files(tmp_path, files)
     assert (available_memory(root), available_cores(root)) == (4200, 1)
+
+
+@pytest.mark.parametrize(
+    ("mask", "cores"), [({0, 4}, 1), ({0, 1}, 2), ({0, 1, 4, 5, 6}, 3), ({9}, 1)]
+)
+def test_hyperthreads_under_an_affinity_mask_count_as_one_core(tmp_path, monkeypatch, mask, cores):
+    siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    files = {siblings.format(cpu): f"{cpu % 4},{cpu % 4 + 4}\n" for cpu in range(8)}
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 4)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: mask, raising=False)
+    assert available_cores(write_files(tmp_path, files)) == cores
 
 
 async def test_random_weights_need_only_a_config(tiny, tmp_path):

@@ -214,7 +214,7 @@ async def test_encoding_lets_other_replies_go_on_and_stops_when_cancelled(seeing
         steps_seen.append(engine.statistics().steps)
         return x
 
-    monkeypatch.setattr(towers.VisionTower, "advance", advance)
+    monkeypatch.setattr(towers.VisionTower, "run_stage", advance)
     monkeypatch.setattr(towers.VisionTower, "stages", 10**9)
     async with open_engine(seeing, max_running=2, max_waiting=0) as engine:
         async with trio.open_nursery() as nursery:

@@ -1,5 +1,7 @@
 """What `--random-weights` uses in place of a checkpoint's files, so a config is enough."""
 
+from collections.abc import Callable
+
 import tokenizers
 import torch
 
@@ -11,14 +13,15 @@ DUMMY_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfo
 class RandomWeights(Weights):
     """Makes up any tensor on request, scaled so that activations stay finite even in float16."""
 
-    def __init__(self, device: torch.device) -> None:
-        super().__init__([])
+    def __init__(self, device: torch.device, check_cancelled: Callable[[], None]) -> None:
+        super().__init__([], check_cancelled)
         self._generator = torch.Generator(device).manual_seed(0)
 
     def __contains__(self, name: str) -> bool:
         return True
 
     def read(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        self._check_cancelled()
         tensor = torch.empty(shape, dtype=torch.bfloat16, device=self._generator.device)
         if len(shape) == 1:
             return tensor.fill_(0 if name.endswith("bias") else 1)

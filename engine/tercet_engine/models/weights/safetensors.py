@@ -12,7 +12,10 @@ from tercet_engine.types.errors import LoadError, one_line
 
 
 class Weights:
-    def __init__(self, files: Iterable[Path]) -> None:
+    def __init__(
+        self, files: Iterable[Path], check_cancelled: Callable[[], None] = lambda: None
+    ) -> None:
+        self._check_cancelled = check_cancelled
         self._file_of: dict[str, tuple[safe_open, str]] = {}  # and the name that it has there
         for path in files:
             try:
@@ -36,7 +39,8 @@ class Weights:
         return view
 
     def read(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
-        """A view of the mapped file. It must have this shape, and be floats or else of `dtype`."""
+        """A view of the mapped file. It must have this shape, and `dtype` or else a float type."""
+        self._check_cancelled()
         if name not in self:
             raise LoadError(f"the weights lack the tensor {name}")
         file, name = self._file_of[name]

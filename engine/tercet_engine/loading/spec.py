@@ -1,0 +1,53 @@
+"""The plain data of a load. It all pickles, as the weights may load in worker processes."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from tercet_engine.models.architecture import Architecture
+from tercet_engine.models.shard import UNSHARDED, Shard
+from tercet_engine.types.options import EngineOptions
+from tercet_kernels.interface import Capacity
+
+if TYPE_CHECKING:
+    from tercet_engine.models.fallback import FallbackArchitecture
+
+
+class LoadSpec(NamedTuple):
+    """What to load. With the config already read, a worker need not import transformers."""
+
+    model: str
+    options: EngineOptions
+    architecture: "Architecture | FallbackArchitecture | None" = None
+    """None for an embedding model."""
+    context: int = 0
+    has_vision_tower: bool = False
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where one process stands among those that compute a model."""
+
+    shard: Shard = UNSHARDED
+    local_ranks: int = 1
+    """How many ranks are on its machine, itself included."""
+    gpu: int = 0
+    """Counted from the one that the options name."""
+
+
+class EmbeddingShape(NamedTuple):
+    vocabulary: int
+    max_positions: int | None
+    dimensions: int
+    normalized: bool
+
+
+class MemoryProfile(NamedTuple):
+    """What fits on the device. With several ranks, the engine uses the one with fewest blocks."""
+
+    blocks: int
+    capacity: Capacity
+    max_running: int
+    backend: str
+    asynchronous: bool = False
+    draft_rows: int = 0
+    embedding: EmbeddingShape | None = None

@@ -1,0 +1,195 @@
+"""Puts a model's weights on a device, and works out what else fits there. This blocks.
+
+It runs in each worker too. For our own decoder it imports nothing of transformers, which halves the
+time that a worker takes to start.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Protocol
+
+import torch
+
+from tercet_engine.embedding.encoder import Encoder
+from tercet_engine.embedding.modules import Modules, default_prompt
+from tercet_engine.loading.machine import available_cores
+from tercet_engine.loading.sizing import cache_blocks, estimated_room, measured_room
+from tercet_engine.loading.spec import EmbeddingShape, LoadSpec, MemoryProfile, Placement
+from tercet_engine.models.adapters import Adapter
+from tercet_engine.models.architecture import Architecture
+from tercet_engine.models.builder import load_decoder
+from tercet_engine.models.checkpoint import Checkpoint
+from tercet_engine.models.pretrained import load_pretrained
+from tercet_engine.models.weights.dummy_weights import RandomWeights
+from tercet_engine.models.weights.safetensors import Weights, decoder_name
+from tercet_engine.runtime.device import CausalLM, Device, LocalDevice
+from tercet_engine.types.errors import LoadError, as_load_error
+from tercet_engine.types.options import EngineOptions
+from tercet_kernels.interface import Backend, BackendError, Capacity
+from tercet_kernels.selection import choose_backend
+
+logger = logging.getLogger(__name__)
+
+_PROMPT_LOGPROB_ROWS = 64  # with fewer in a step, scoring a prompt would mostly wait for memory
+
+
+class LoadedWeights(Protocol):
+    """A model's weights, or one rank's shard of them, on their device."""
+
+    checkpoint: Checkpoint
+    backend: Backend
+
+    def profile(self) -> MemoryProfile: ...
+
+    def start(self, profile: MemoryProfile) -> Device:
+        """Allocate the KV cache, and record the forward pass. The profile may be another rank's."""
+
+
+def load_weights(
+    spec: LoadSpec, placement: Placement, check_cancelled: Callable[[], None] = lambda: None
+) -> LoadedWeights:
+    checkpoint = Checkpoint(spec.model, check_cancelled, config_only=spec.options.random_weights)
+    if spec.architecture is not None:
+        return _GeneratorWeights(checkpoint, spec, placement)
+    with as_load_error("cannot set up the embedding model"):
+        return _EmbedderWeights(checkpoint, spec.options, placement)
+
+
+class _GeneratorWeights:
+    """A model that will not fit in memory is refused before its weights are downloaded."""
+
+    def __init__(self, checkpoint: Checkpoint, spec: LoadSpec, placement: Placement) -> None:
+        self.checkpoint, self._spec, self._placement = checkpoint, spec, placement
+        shape, options = spec.architecture, spec.options
+        assert shape is not None
+        if not isinstance(shape, Architecture):
+            options = _for_transformers(options, shape.default_dtype)
+        self.backend = backend = _choose_backend(checkpoint, options, placement)
+        self._failure = f"cannot set up the model on {backend.name}"
+        self._tower = None
+        # On most CPUs, PyTorch is several times slower in bfloat16.
+        self._tower_dtype = torch.float32 if backend.device.type == "cpu" else backend.dtype
+        size = shape.weight_bytes(backend.dtype, options.weight_bits) // placement.shard.size
+        if spec.has_vision_tower and placement.shard.rank == 0:
+            from tercet_engine.vision.towers import find_tower
+
+            self._tower = find_tower(checkpoint)
+            size += self._tower.parameters * self._tower_dtype.itemsize if self._tower else 0
+        self._room = estimated_room(size, backend, placement.local_ranks)
+        with as_load_error(self._failure):
+            if isinstance(shape, Architecture):
+                self._model = self._load_decoder(shape)
+            else:
+                from tercet_engine.models.fallback import FallbackModel
+
+                logger.info(
+                    "%s runs on transformers' modules, which are slower than ours", shape.kind
+                )
+                self._model = FallbackModel(shape, checkpoint, backend)
+
+    def profile(self) -> MemoryProfile:
+        options, backend = self._spec.options, self.backend
+        on_cpu, max_running = backend.device.type == "cpu", _max_running(options, backend)
+        step_tokens = options.step_tokens or max(256 if on_cpu else 2048, 2 * max_running)
+        draft_rows = 0 if options.speculate == "off" else min(8 if on_cpu else 32, step_tokens)
+        logit_rows = max(max_running, draft_rows, min(_PROMPT_LOGPROB_ROWS, step_tokens))
+        capacity = Capacity(step_tokens, logit_rows, self._spec.context)
+        with as_load_error(self._failure):
+            room = self._room if on_cpu else measured_room(self._model, backend, capacity)
+        ranks = self._placement.local_ranks
+        blocks = cache_blocks(
+            self._model.cache_shapes, backend, room, options.kv_cache_tokens, ranks
+        )
+        return MemoryProfile(
+            blocks, capacity, max_running, backend.name, backend.asynchronous, draft_rows
+        )
+
+    def start(self, profile: MemoryProfile) -> Device:
+        stages = self._tower.run_stage if self._tower else None
+        with as_load_error(self._failure):
+            return LocalDevice(self._model, self.backend, profile.blocks, profile.capacity, stages)
+
+    def _load_decoder(self, shape: Architecture) -> CausalLM:
+        spec, checkpoint, backend = self._spec, self.checkpoint, self.backend
+        options, shard, ranks = spec.options, self._placement.shard, self._placement.local_ranks
+        cache_blocks(shard.cache_shapes(shape), backend, self._room, options.kv_cache_tokens, ranks)
+        adapters = [Adapter(name, str(source)) for name, source in (options.lora or {}).items()]
+        weights: Weights
+        if options.random_weights:
+            weights = RandomWeights(backend.device, checkpoint.check_cancelled)
+        else:
+            weights = Weights(checkpoint.weight_files(), checkpoint.check_cancelled)
+        if self._tower:
+            self._tower.load(weights, backend.device, self._tower_dtype)
+        if spec.has_vision_tower:
+            weights = weights.renamed(decoder_name)
+            # The outer config and the inner one often disagree on this.
+            may_tie = shape.tied_embeddings or bool(checkpoint.config.get("tie_word_embeddings"))
+            has_head = any(name.startswith(("lm_head.", "output.")) for name in weights)
+            shape = replace(shape, tied_embeddings=may_tie and not has_head)
+        bits = options.weight_bits
+        return load_decoder(shape, weights, backend, spec.context, bits, adapters, shard)
+
+
+class _EmbedderWeights:
+    def __init__(
+        self, checkpoint: Checkpoint, options: EngineOptions, placement: Placement
+    ) -> None:
+        self.checkpoint = checkpoint
+        self.backend = backend = _choose_backend(
+            checkpoint, _for_transformers(options, "float32"), placement
+        )
+        modules = Modules(checkpoint, backend.device)
+        if default_prompt(checkpoint) and not modules.includes_prompt:
+            raise LoadError("a default prompt that is left out of the pooling is not supported")
+        if checkpoint.config.get("auto_map"):
+            raise LoadError("this model needs code of its own, which is never run")
+        if checkpoint.config.get("is_encoder_decoder"):
+            raise LoadError("an embedding model with an encoder and a decoder is not supported")
+        transformer = load_pretrained("AutoModel", checkpoint, backend, unused="pooler.")
+        transformer.config.use_cache = False
+        self._encoder = Encoder(transformer, modules, backend)
+        shape = EmbeddingShape(
+            vocabulary=transformer.get_input_embeddings().num_embeddings,
+            max_positions=getattr(transformer.config, "max_position_embeddings", None),
+            dimensions=self._encoder.encode([[0]]).shape[1],
+            normalized=modules.normalized,
+        )
+        max_running = _max_running(options, backend)
+        step_tokens = options.step_tokens or (1024 if backend.device.type == "cpu" else 16384)
+        capacity = Capacity(step_tokens, max_running, 0)
+        self._profile = MemoryProfile(0, capacity, max_running, backend.name, embedding=shape)
+
+    def profile(self) -> MemoryProfile:
+        return self._profile
+
+    def start(self, profile: MemoryProfile) -> Device:
+        return self._encoder
+
+
+def _max_running(options: EngineOptions, backend: Backend) -> int:
+    return options.max_running or (64 if backend.device.type == "cpu" else 256)
+
+
+def _for_transformers(options: EngineOptions, default_dtype: str) -> EngineOptions:
+    """transformers' modules run only on the reference backend."""
+    dtype = default_dtype if options.dtype == "auto" else options.dtype
+    device = "cpu" if options.backend.startswith("cpu") else options.device
+    return options.model_copy(update={"backend": "reference", "dtype": dtype, "device": device})
+
+
+def _choose_backend(
+    checkpoint: Checkpoint, options: EngineOptions, placement: Placement
+) -> Backend:
+    kind, _, first = (device := options.device).partition(":")
+    if kind == "auto" and not options.backend.startswith("cpu") and torch.cuda.is_available():
+        kind = "cuda"
+    if kind == "cuda" and (first or "0").isdecimal():
+        device = f"cuda:{int(first or 0) + placement.gpu}"
+    stored_dtype = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
+    threads = options.threads or max(available_cores() // placement.local_ranks, 1)
+    try:
+        return choose_backend(options.backend, device, options.dtype, stored_dtype, threads)
+    except BackendError as error:
+        raise LoadError(str(error)) from error

@@ -1,0 +1,62 @@
+"""From a prompt to its tokens."""
+
+import pytest
+from transformers import AutoTokenizer
+
+from tercet_engine import Chat, InvalidRequestError, Regex, Sampling, Tool, Tools
+from tercet_engine.inputs.renderer import PromptRenderer
+from tercet_engine.inputs.tokenizer import Tokenizer
+from tercet_engine.loading.inputs import read_input_processor
+from tercet_engine.models.checkpoint import Checkpoint
+from tercet_engine.types.options import EngineOptions
+
+
+@pytest.fixture(scope="module")
+def process(piece_folder):
+    inputs = read_input_processor(Checkpoint(str(piece_folder)), EngineOptions(), 264, 9000, None)
+    return lambda prompt, **sampling: inputs.process_prompt(prompt, [], Sampling(**sampling))
+
+
+def test_only_a_constraint_gives_a_chat_reply_its_leading_space(process):
+    chat = Chat([{"role": "user", "content": "a"}], tools=Tools([Tool("f", strict=True)]))
+    assert not process(chat).keeps_leading_space
+    assert process(chat, constraint=Regex(" a")).keeps_leading_space
+
+
+def test_a_prompt_has_one_bos_whoever_writes_it(process, piece_folder):
+    messages = [{"role": "user", "content": "a b"}]
+    theirs = AutoTokenizer.from_pretrained(piece_folder).apply_chat_template(messages)["input_ids"]
+    assert list(process(Chat(messages)).token_ids) == theirs
+    assert theirs.count(1) == process("a b").token_ids.count(1) == 1
+
+
+TURN = "[{{ m.role }}: {{ m.content }}]"
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (TURN, "[system: A][user: hi][system: B]"),
+        (
+            "{% if m.role != 'system' or loop.first %}" + TURN + "{% endif %}",
+            "[system: A\n\nB][user: hi]",
+        ),
+        ("{% if m.role != 'system' %}" + TURN + "{% endif %}", "[user: A\n\nB\n\nhi]"),
+        (
+            "{% if m.role == 'system' %}{{ raise_exception('no') }}{% endif %}" + TURN,
+            "[user: A\n\nB\n\nhi]",
+        ),
+    ],
+)
+def test_system_text_reaches_the_model_whatever_the_template(tiny, body, expected):
+    renderer = PromptRenderer(Tokenizer(tiny), "{% for m in messages %}" + body + "{% endfor %}")
+    turns = [("system", "A"), ("user", "hi"), ("system", "B")]
+    assert renderer.render(Chat([{"role": r, "content": c} for r, c in turns])) == expected
+
+
+def test_template_variables_are_passed_but_cannot_replace_the_template(tiny):
+    renderer = PromptRenderer(Tokenizer(tiny), "{{ mood }}")
+    messages = [{"role": "user", "content": "hi"}]
+    assert renderer.render(Chat(messages, {"mood": "calm"})) == "calm"
+    with pytest.raises(InvalidRequestError, match="may not set chat_template"):
+        renderer.render(Chat(messages, {"chat_template": "{{ 1 }}"}))
