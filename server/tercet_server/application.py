@@ -1,4 +1,4 @@
-"""The ASGI application. Each call is admitted, read, and given a nursery before Quart sees it."""
+"""The ASGI application. It opens a request's scope, checks access, and reads the body."""
 
 import json
 import re
@@ -8,19 +8,20 @@ import trio
 from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, Scope
 from werkzeug.datastructures import Headers
 
-from tercet_server.api import create_routes
-from tercet_server.api.common.state import SCOPE_KEY, Call
+from tercet_server.api.common.state import CONTEXT_KEY, RouteContext, ServerState
+from tercet_server.api.routes import create_routes
 from tercet_server.http.access import AccessControl
 from tercet_server.http.body import read_body
 from tercet_server.http.errors import ApiError
-from tercet_server.requests.tracker import Service
+from tercet_server.ui import routes as ui
 
 
 class Application:
-    def __init__(self, service: Service, access: AccessControl) -> None:
-        self._service = service
+    def __init__(self, server: ServerState, access: AccessControl, stall_timeout: float) -> None:
+        self.server = server
         self._access = access
-        self._routes = create_routes()
+        self._stall_timeout = stall_timeout
+        self._routes = create_routes(ui.blueprint)
 
     async def __call__(
         self, scope: Scope, receive: ASGIReceiveCallable, send: ASGISendCallable
@@ -28,42 +29,35 @@ class Application:
         if scope["type"] == "lifespan":
             await self._routes(scope, receive, send)
             return
-        path = _tidy_path(scope["path"])
+        path = _normalize_path(scope["path"])
         headers = Headers([(k.decode("latin-1"), v.decode("latin-1")) for k, v in scope["headers"]])
         cors = self._access.cors_headers(headers)
-        with self._service.request(path) as record:
+        # The request's scope is opened here, as a route returns before its response has been sent.
+        async with self.server.requests.open(path) as request:
             # OpenAI's clients look for the first name, and Anthropic's for the second.
-            ids = dict.fromkeys(["x-request-id", "request-id"], record.id)
+            ids = dict.fromkeys(["x-request-id", "request-id"], request.stats.id)
             exchange = _Exchange(scope["type"], receive, send, ids | cors)
-            if cors and scope.get("method") == "OPTIONS":  # a browser sends no key with these
+            if cors and scope.get("method") == "OPTIONS":  # a CORS preflight carries no key
                 await exchange.answer(204, {}, b"")
                 return
             try:
                 self._access.check(path, headers)
                 body: bytes | None = b""
                 if scope["type"] == "http":
-                    settings = self._service.settings
-                    body = await read_body(
-                        receive, headers, settings.max_body_bytes, settings.stall_timeout
-                    )
+                    limit = self.server.max_body_bytes
+                    body = await read_body(receive, headers, limit, self._stall_timeout)
             except ApiError as error:
-                record.fail(error)
+                request.stats.fail(error)
                 await exchange.refuse(error, path)
                 return
-            if body is None:
-                return
-            # The nursery is opened here, as a route returns before its response has been sent.
-            async with trio.open_nursery() as nursery:
-                call = Call(
-                    service=self._service, nursery=nursery, record=record, path=path, body=body
-                )
-                inner: Any = {**scope, "path": path, SCOPE_KEY: call}
+            if body is not None:
+                context = RouteContext(self.server, request, body)
+                inner: Any = {**scope, "path": path, CONTEXT_KEY: context}
                 await self._routes(inner, exchange.receive, exchange.send)
-                nursery.cancel_scope.cancel()
 
 
 class _Exchange:
-    """A call's two directions, with the headers that every answer has."""
+    """Wraps ASGI's `receive` and `send`, and adds the headers that every response has."""
 
     def __init__(
         self,
@@ -112,7 +106,7 @@ def _encode(headers: dict[str, str]) -> list[tuple[bytes, bytes]]:
     return [(name.encode(), value.encode("latin-1")) for name, value in headers.items()]
 
 
-def _tidy_path(target: str) -> str:
+def _normalize_path(target: str) -> str:
     """Without doubled or final slashes, or the scheme and host that a proxy's client sends."""
     path = re.sub(r"^https?://[^/]*", "", target)
     return "/" + "/".join(part for part in path.split("/") if part)

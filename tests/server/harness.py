@@ -10,11 +10,9 @@ from hypercorn.config import Config
 
 from bench.client import fetch, open_request
 from bench.transports import CHAT
-from tercet_server.application import Application
+from tercet_server.cli.serve import create_application
 from tercet_server.cli.settings import Settings
-from tercet_server.http.access import AccessControl
 from tercet_server.http.connection import install_connections
-from tercet_server.requests.tracker import Service
 
 HYPERCORN = (sys.executable, "-m", "hypercorn", "-k", "trio", "tercet_server:app")
 
@@ -30,38 +28,36 @@ def endless(content="the fox", **fields):
 
 
 class Served:
-    def __init__(self, service, port):
-        self.service = service
+    def __init__(self, state, port):
+        self.state, self.manager, self.tracker = state, state.manager, state.requests
         self.port = port
-        self.manager = service.keeper
-        self.tracker = service
 
     @property
     def live_requests(self):
-        return list(self.service.errands)
+        return self.tracker.working()
 
     @property
     def statistics(self):
-        return self.service.models.find(None).engine.statistics()
+        return self.state.models.find(None).engine.statistics()
 
 
 @asynccontextmanager
 async def serving(*models, exposed=False, wrap=lambda app: app, **flags):
     settings = Settings(model=[*map(str, models)], served_name="tiny", **flags)
-    service = Service(settings)
+    application = create_application(settings, exposed=exposed)
+    state = application.server
     install_connections(settings.stall_timeout, settings.max_body_bytes)
-    application = wrap(Application(service, AccessControl(settings, exposed=exposed)))
     config = Config.from_mapping(bind="127.0.0.1:0", errorlog=None)
     stop = trio.Event()
     async with trio.open_nursery() as model_nursery:
-        model_nursery.start_soon(service.keeper.run)
-        for each in service.models:
+        model_nursery.start_soon(state.manager.run)
+        for each in state.models:
             await each.settled.wait()
             assert each.has_loaded, each.failure
         async with trio.open_nursery() as nursery:
             serve = partial(hypercorn.trio.serve, shutdown_trigger=stop.wait, mode="asgi")
-            [url] = await nursery.start(serve, application, config)
-            yield Served(service, int(url.rpartition(":")[2]))
+            [url] = await nursery.start(serve, wrap(application), config)
+            yield Served(state, int(url.rpartition(":")[2]))
             stop.set()
         model_nursery.cancel_scope.cancel()
 

@@ -1,4 +1,4 @@
-"""`/admin`: load and unload models, and list and cancel requests. `AccessControl` checks its key."""
+"""`/admin`: load and unload models, and list and cancel requests."""
 
 from typing import Any
 
@@ -8,12 +8,12 @@ from quart import Blueprint, Response
 
 from tercet_server.api.common.parsing import parse_body
 from tercet_server.api.common.rendering import Json, json_response
-from tercet_server.api.common.state import current_call
+from tercet_server.api.common.state import current
 from tercet_server.api.status import card
-from tercet_server.cli.settings import ModelSettings, SettingsError
 from tercet_server.http.errors import ApiError, invalid
-from tercet_server.models.registry import NameTakenError, Served
+from tercet_server.models.registry import NameTakenError, ServedName
 from tercet_server.models.served import ServedModel
+from tercet_server.models.settings import ModelSettings, SettingsError
 from tercet_server.requests.stats import RequestStats
 
 blueprint = Blueprint("admin", __name__, url_prefix="/admin")
@@ -22,16 +22,14 @@ blueprint = Blueprint("admin", __name__, url_prefix="/admin")
 class LoadRequest(ModelSettings):
     """A setting that is left out is the server's own."""
 
-    model_config = ConfigDict(
-        extra="forbid"
-    )  # to ignore a misspelled one would load the wrong thing
+    model_config = ConfigDict(extra="forbid")  # ignoring a misspelt one would load the wrong thing
 
     model: str = Field(min_length=1, description="A Hugging Face id or a folder.")
 
     @model_validator(mode="before")
     @classmethod
     def _null_is_the_default(cls, body: dict[str, Any]) -> dict[str, Any]:
-        """So that one model can do without what the server was started with."""
+        """Null resets a setting that the server was started with, for this model."""
         defaults = {name: field.default for name, field in ModelSettings.model_fields.items()}
         return {name: defaults.get(name) if v is None else v for name, v in body.items()}
 
@@ -41,7 +39,7 @@ async def models() -> Response:
     """Every model, with its state."""
     data = [
         {"id": model.id, "state": model.state, "error": model.failure}
-        for model in current_call().service.models
+        for model in current().server.models
     ]
     return json_response({"object": "list", "data": data})
 
@@ -49,38 +47,37 @@ async def models() -> Response:
 @blueprint.post("/models")
 async def load() -> Response:
     """Load a model, and answer when it is ready."""
-    service = current_call().service
+    server = current().server
     asked = await parse_body(LoadRequest)
-    if service.draining.is_set():
+    if server.requests.draining.is_set():
         raise ApiError(503, "shutting_down", "the server is shutting down")
     own = asked.model_dump(exclude={"model"}, exclude_unset=True)
     try:
-        model = ServedModel(asked.model, service.settings.for_later_model(**own))
-        await service.keeper.load(model)
+        model = ServedModel(asked.model, server.models.settings.for_later_model(**own))
+        await server.manager.load(model)
     except NameTakenError as error:
         raise ApiError(409, "model_exists", str(error), "model") from None
     except SettingsError as error:
         raise invalid(str(error), "chat_template") from None
-    return json_response(card(Served(model, None)))
+    return json_response(card(ServedName(model, None)))
 
 
 @blueprint.delete("/models/<path:name>")
 async def unload(name: str) -> Response:
     """Unload a model, and answer when it is gone. Its requests end with an error."""
-    service = current_call().service
-    model, adapter = service.models.resolve(name)
+    server = current().server
+    model, adapter = server.models.resolve(name)
     if adapter:
         raise invalid(f"{adapter} is an adapter, which goes only with {model.id}", "model")
-    await service.keeper.unload(model)
+    await server.manager.unload(model)
     return json_response({"id": model.id, "object": "model", "deleted": True})
 
 
 @blueprint.get("/requests")
 async def requests() -> Response:
     """The live requests, oldest first."""
-    records = [errand.record for errand in current_call().service.errands]
-    records.sort(key=lambda record: record.arrived)
-    return json_response({"object": "list", "data": [_summary(record) for record in records]})
+    data = [_summary(scope.stats) for scope in current().server.requests.working()]
+    return json_response({"object": "list", "data": data})
 
 
 @blueprint.delete("/requests/<name>")
@@ -88,24 +85,24 @@ async def cancel(name: str) -> Response:
     """Cancel a request, and answer when its blocks are free."""
     # A reply's id is the request's, behind a prefix such as `chatcmpl-`.
     request_id = name.replace("_", "-").rpartition("-")[2]
-    for errand in current_call().service.errands:
-        if errand.record.id == request_id:
-            errand.stop("operator")
-            await errand.ended.wait()
+    for scope in current().server.requests.working():
+        if scope.stats.id == request_id:
+            scope.stop("operator")
+            await scope.work_ended.wait()
             return json_response({"id": request_id, "object": "request", "cancelled": True})
     raise ApiError(404, "request_not_found", f"there is no live request {name!r:.100}")
 
 
-def _summary(record: RequestStats) -> Json:
+def _summary(stats: RequestStats) -> Json:
     summary: Json = {
-        "id": record.id,
-        "model": record.model,
-        "route": record.route,
-        "state": "running" if record.route == "/v1/embeddings" else "preparing",
+        "id": stats.id,
+        "model": stats.model,
+        "route": stats.route,
+        "state": "running" if stats.route == "/v1/embeddings" else "preparing",
         **dict.fromkeys(["prompt_tokens", "completion_tokens", "blocks"], 0),
-        "age_seconds": round(trio.current_time() - record.arrived, 3),
+        "age_seconds": round(trio.current_time() - stats.arrived, 3),
     }
-    if stream := record.stream:
+    if stream := stats.stream:
         usage, blocks = stream.usage, stream.blocks_held
         summary["state"] = "waiting" if blocks is None else "running"
         summary["prompt_tokens"] = usage.prompt_tokens

@@ -11,7 +11,7 @@ from quart import Blueprint, Quart, Response, current_app
 from tercet_server.api.admin import LoadRequest
 from tercet_server.api.anthropic.request import MessagesRequest
 from tercet_server.api.common.rendering import Json, encode, json_response
-from tercet_server.api.openai.chat_request import ChatRequest
+from tercet_server.api.openai.chat import ChatRequest
 from tercet_server.api.openai.completions import CompletionRequest
 from tercet_server.api.openai.embeddings import EmbeddingRequest
 from tercet_server.api.openai.responses.request import ResponsesRequest

@@ -7,8 +7,8 @@ from quart import Blueprint, Response, request
 
 from tercet_engine import Engine
 from tercet_server.api.common.rendering import Json, json_response
-from tercet_server.api.common.state import current_call
-from tercet_server.models.registry import Served
+from tercet_server.api.common.state import current
+from tercet_server.models.registry import ServedName
 
 blueprint = Blueprint("status", __name__)
 
@@ -16,7 +16,7 @@ blueprint = Blueprint("status", __name__)
 @blueprint.get("/v1/models")
 async def models() -> Response:
     """The cards of the loaded models and their adapters."""
-    served = current_call().service.models.served()
+    served = current().server.models.served()
     # With none loaded, the error says why.
     cards = [card(each) for each in [each for each in served if each.model.engine] or served]
     return json_response({"object": "list", "data": cards, **_paging(cards)})
@@ -25,22 +25,22 @@ async def models() -> Response:
 @blueprint.get("/v1/models/<path:name>")
 async def model(name: str) -> Response:
     """One model's card."""
-    return json_response(card(current_call().service.models.resolve(name)))
+    return json_response(card(current().server.models.resolve(name)))
 
 
 @blueprint.get("/health")
 async def health() -> Response:
     """Readiness, with each model's state, or with that of `?model=` alone."""
-    service = current_call().service
-    draining, name = service.draining.is_set(), request.args.get("model")
+    server = current().server
+    draining, name = server.requests.draining.is_set(), request.args.get("model")
     states = {
         model.id: "draining" if draining and model.state != "failed" else model.state
-        for model in ([service.models.find(name)] if name else service.models)
+        for model in ([server.models.find(name)] if name else server.models)
     }
     ready = "ready" in states.values()
-    hopeful = [state for state in states.values() if state != "failed"]
+    not_failed = [state for state in states.values() if state != "failed"]
     report = {
-        "status": "ready" if ready else next(iter([*hopeful, *states.values()]), "empty"),
+        "status": "ready" if ready else next(iter([*not_failed, *states.values()]), "empty"),
         "models": {model_id: {"state": state} for model_id, state in states.items()},
     }
     return json_response(report, 200 if ready else 503)
@@ -49,7 +49,7 @@ async def health() -> Response:
 @blueprint.get("/health/live")
 async def liveness() -> Response:
     """Whether this process can still serve, now or later."""
-    failed = current_call().service.keeper.is_hopeless
+    failed = current().server.manager.needs_restart
     return json_response({"status": "failed" if failed else "alive"}, 503 if failed else 200)
 
 
@@ -57,7 +57,7 @@ async def liveness() -> Response:
 async def metrics() -> Response:
     """Prometheus metrics."""
     encode, content_type = choose_encoder(request.headers.get("accept", ""))
-    return Response(encode(current_call().service.metrics.registry), content_type=content_type)
+    return Response(encode(current().server.metrics.registry), content_type=content_type)
 
 
 def _is_anthropic() -> bool:
@@ -74,7 +74,7 @@ def capabilities(engine: Engine) -> list[str]:
     return ["embeddings"] if engine.embeds else ["chat"] + ["images"] * engine.sees
 
 
-def card(served: Served) -> Json:
+def card(served: ServedName) -> Json:
     model, engine = served.model, served.model.loaded_engine()
     if _is_anthropic():
         return {

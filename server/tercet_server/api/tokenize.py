@@ -8,10 +8,10 @@ from tercet_engine import Chat
 from tercet_server.api.common.generation import ModelRequest
 from tercet_server.api.common.parsing import parse_body, parse_json, validated
 from tercet_server.api.common.rendering import Json, encode, json_response
-from tercet_server.api.common.state import current_call
-from tercet_server.api.openai.chat_request import ChatRequest
+from tercet_server.api.common.state import current
+from tercet_server.api.openai.chat import ChatRequest
 from tercet_server.http.errors import invalid
-from tercet_server.requests.generation import GenerationInput
+from tercet_server.requests.generation_input import GenerationInput
 
 MAX_TOKENS = 2**20
 
@@ -32,15 +32,15 @@ def _read_tokenize(body: Json) -> tuple[TokenizeRequest, GenerationInput | None]
     asked = validated(TokenizeRequest, body)
     if (asked.prompt is None) == (body.get("messages") is None):
         raise invalid("send either prompt or messages", "prompt")
-    return asked, validated(ChatRequest, body).job() if asked.prompt is None else None
+    return asked, validated(ChatRequest, body).to_input() if asked.prompt is None else None
 
 
 @blueprint.post("/tokenize")
 async def tokenize() -> Response:
     """The tokens of a prompt, or of a chat request."""
-    call, (asked, job) = current_call(), await parse_json(_read_tokenize)
-    with call.engine(asked.model, asked.deadline_seconds) as engine:
-        [prompt] = await job.prompts_for(engine, call.service.images) if job else [asked.prompt]
+    scope, (asked, parsed) = current().scope, await parse_json(_read_tokenize)
+    with scope.engine(asked.model, asked.deadline_seconds) as engine:
+        [prompt] = await scope.with_images(parsed, engine) if parsed else [asked.prompt]
         assert isinstance(prompt, str | Chat)
         tokens = await engine.tokenize(prompt, add_special_tokens=asked.add_special_tokens)
 
@@ -57,7 +57,7 @@ async def tokenize() -> Response:
 async def detokenize() -> Response:
     """The text of some tokens."""
     asked = await parse_body(DetokenizeRequest)
-    with current_call().engine(asked.model, asked.deadline_seconds) as engine:
+    with current().scope.engine(asked.model, asked.deadline_seconds) as engine:
         text = await engine.detokenize(asked.tokens)
     return json_response({"prompt": text})
 
@@ -65,5 +65,5 @@ async def detokenize() -> Response:
 @blueprint.get("/tokenizer_info")
 async def tokenizer_info() -> Response:
     """The special tokens and the chat template."""
-    model = current_call().service.models.find(request.args.get("model"))
+    model = current().server.models.find(request.args.get("model"))
     return json_response(model.loaded_engine().tokenizer_info())

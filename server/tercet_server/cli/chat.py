@@ -13,7 +13,7 @@ import trio_websocket
 from rich.console import Console
 from trio_websocket import WebSocketConnection
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model must not drive the terminal
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a reply must not send escape sequences
 
 
 class ChatError(Exception):
@@ -42,7 +42,7 @@ class TerminalChat:
             self._notes.print("Ctrl-C stops a reply, /new starts over, Ctrl-D quits.", style="dim")
         while True:
             try:
-                if not self._obey(input("> " if self._interactive else "").strip()):
+                if not self._handle_line(input("> " if self._interactive else "").strip()):
                     return
             except EOFError:
                 return
@@ -56,7 +56,7 @@ class TerminalChat:
                     raise
                 self._notes.print(f"error: {error}", style="red")
 
-    def _obey(self, line: str) -> bool:
+    def _handle_line(self, line: str) -> bool:
         """Whether to go on."""
         if line in ("/exit", "/quit"):
             return False

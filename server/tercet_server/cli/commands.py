@@ -11,7 +11,10 @@ from pydantic.fields import FieldInfo
 
 from tercet_server.cli import serve as server
 from tercet_server.cli.chat import ChatError, TerminalChat
-from tercet_server.cli.settings import Settings, SettingsError, read_settings, variable_of
+from tercet_server.cli.settings import Settings, read_settings, variable_of
+from tercet_server.models.settings import SettingsError
+
+_DEFAULTS = Settings.model_construct()
 
 command = typer.Typer(
     add_completion=False,
@@ -47,7 +50,7 @@ def serve(**flags: Any) -> None:
 
 
 def _serve_parameters() -> Iterator[inspect.Parameter]:
-    """A flag for each setting. They stay text, so that they are read just as the variables are."""
+    """A flag for each setting. Values stay strings, so they are parsed as the variables are."""
     for name, field in Settings.model_fields.items():
         many = name == "model" or field.default == []
         declare: Any = typer.Argument if name == "model" else typer.Option
@@ -92,8 +95,8 @@ def _option(name: str, meaning: str) -> Any:
 
 @command.command()
 def chat(
-    host: Annotated[str, _option("host", "The server's host.")] = "127.0.0.1",
-    port: Annotated[int, _option("port", "The server's port.")] = 8000,
+    host: Annotated[str, _option("host", "The server's host.")] = _DEFAULTS.host,
+    port: Annotated[int, _option("port", "The server's port.")] = _DEFAULTS.port,
     url: Annotated[str | None, _option("url", "The server, in place of host and port.")] = None,
     api_key: Annotated[str | None, _option("api_key", "The server's key.")] = None,
     model: Annotated[str | None, typer.Option(help="Which model, if there are several.")] = None,

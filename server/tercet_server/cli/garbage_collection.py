@@ -1,8 +1,4 @@
-"""Collects garbage when memory grows.
-
-Python does so by the count of objects, not by their size. A request that ends in an exception is
-left in a cycle with it, so a few large ones could hold gigabytes for a long time.
-"""
+"""Keeps Python's garbage collection short, and runs it when memory grows."""
 
 import gc
 from collections.abc import Callable
@@ -10,16 +6,37 @@ from collections.abc import Callable
 import psutil
 import trio
 
-_LOOK_SECONDS = 0.5
+from tercet_engine.memory import import_libraries
+
+_IMPORT_THRESHOLD = 200_000  # at the usual one, collections take a fifth of importing torch
+_CHECK_SECONDS = 0.5
 _GROWTH_WHILE_BUSY = 64 * 2**20  # a collection holds up every stream for a moment
 _GROWTH_WHILE_IDLE = 2 * 2**20
 
 
-async def sweep(is_idle: Callable[[], bool]) -> None:
+async def import_and_freeze() -> None:
+    """Hide the libraries' objects from the collector, or each full collection would walk them all.
+
+    What is frozen is never collected. So this is done once, before any model has loaded, and so
+    before any request can be running on one.
+    """
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_IMPORT_THRESHOLD)
+    await trio.to_thread.run_sync(import_libraries, abandon_on_cancel=True)
+    gc.freeze()
+    gc.set_threshold(*thresholds)
+
+
+async def collect_as_memory_grows(is_idle: Callable[[], bool]) -> None:
+    """Python collects by the count of objects, not by their size.
+
+    A request that ends in an exception is left in a reference cycle with it, so a few large ones
+    could hold gigabytes for a long time.
+    """
     process = psutil.Process()
     busy_floor = idle_floor = process.memory_info().rss
     while True:
-        await trio.sleep(_LOOK_SECONDS)
+        await trio.sleep(_CHECK_SECONDS)
         idle, memory = is_idle(), process.memory_info().rss
         if memory > (idle_floor + _GROWTH_WHILE_IDLE if idle else busy_floor + _GROWTH_WHILE_BUSY):
             gc.collect()

@@ -1,4 +1,4 @@
-"""The server as a process: its port, its signals and its exit status."""
+"""Puts the server together, and runs it as a process: its port, signals and exit status."""
 
 import logging
 import os
@@ -8,7 +8,6 @@ import socket
 import sys
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import NoReturn
 
 import hypercorn.trio
@@ -18,13 +17,20 @@ import trio
 from hypercorn.config import Config
 from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, Scope
 
+from tercet_server.api.common.state import ServerState
 from tercet_server.application import Application
-from tercet_server.cli.garbage_collection import sweep
-from tercet_server.cli.settings import Settings, SettingsError, read_settings
+from tercet_server.cli.garbage_collection import collect_as_memory_grows, import_and_freeze
+from tercet_server.cli.settings import Settings, read_settings
 from tercet_server.http.access import AccessControl, is_loopback
 from tercet_server.http.connection import install_connections
-from tercet_server.requests.tracker import Service
+from tercet_server.models.manager import ModelManager
+from tercet_server.models.registry import ModelRegistry
+from tercet_server.models.settings import SettingsError
+from tercet_server.requests.images import ImageFetcher
+from tercet_server.requests.store import ResponseStore
+from tercet_server.requests.tracker import RequestTracker
 from tercet_server.telemetry.logs import configure_logging
+from tercet_server.telemetry.metrics import Metrics
 
 logger = structlog.get_logger(__name__)
 
@@ -71,11 +77,34 @@ class HypercornApp:
             _exit(0)
 
 
+def create_application(settings: Settings, *, exposed: bool) -> Application:
+    """Its models load once `application.server.manager` runs."""
+    models, has_admin_key = ModelRegistry(settings.model, settings), settings.admin_key is not None
+    metrics = Metrics([model.id for model in models], models.statistics)
+    images = ImageFetcher(settings.allow_image_urls, settings.max_body_bytes)
+    server = ServerState(
+        models=models,
+        manager=ModelManager(models, settings.drain_timeout, can_reload=has_admin_key),
+        requests=RequestTracker(models, images, metrics, settings.request_timeout),
+        metrics=metrics,
+        store=ResponseStore(settings.store_bytes, settings.store_seconds),
+        # Parsing holds the GIL, so more threads would only starve the event loop.
+        parser_threads=trio.CapacityLimiter(2),
+        max_body_bytes=settings.max_body_bytes,
+        has_api_key=settings.api_key is not None,
+        has_admin_key=has_admin_key,
+    )
+    keys, hosts = (settings.api_key, settings.admin_key), [settings.host, *settings.allow_host]
+    access = AccessControl(*keys, settings.allow_origin, hosts, exposed=exposed)
+    return Application(server, access, settings.stall_timeout)
+
+
 class _Process:
     def __init__(self, settings: Settings, addresses: Sequence[tuple[str, int]]) -> None:
-        self._service = Service(settings)
         exposed = not all(is_loopback(host) for host, _ in addresses)
-        self.application = Application(self._service, AccessControl(settings, exposed=exposed))
+        self.application = create_application(settings, exposed=exposed)
+        self._server = self.application.server
+        self._drain_timeout = settings.drain_timeout
         configure_logging()
         install_connections(settings.stall_timeout, settings.max_body_bytes)
         _raise_descriptor_limit()
@@ -88,26 +117,28 @@ class _Process:
         """Hold the models until a signal or a failure, then drain, and exit the process."""
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(partial(self._service.keeper.run, freeze=True))
+                await nursery.start(self._manage_memory)
+                nursery.start_soon(self._server.manager.run)
                 nursery.start_soon(self._exit_when_given_up)
-                nursery.start_soon(self._sweep)
                 task_status.started()
                 await anext(signals)
                 nursery.start_soon(_exit_at_next, signals)
-                seconds = self._service.settings.drain_timeout
-                logger.info("draining; a second signal exits at once", seconds=seconds)
-                await self._service.drain(seconds)
+                logger.info("draining; a second signal exits at once", seconds=self._drain_timeout)
+                await self._server.requests.drain(self._drain_timeout)
                 _exit(0)
 
-    async def _sweep(self) -> None:
-        await self._service.keeper.loaded.wait()
-        await sweep(self._service.is_idle)
+    async def _manage_memory(self, task_status: trio.TaskStatus[None]) -> None:
+        async with self._server.manager.load_lock:  # no model loads until the imports are frozen
+            task_status.started()
+            await import_and_freeze()
+        await self._server.manager.loaded.wait()
+        await collect_as_memory_grows(self._server.requests.is_idle)
 
     async def _exit_when_given_up(self) -> None:
-        await self._service.keeper.given_up.wait()
-        # A failed model's requests have their errors, and have only to send them.
-        others = any(model.engine for model in self._service.models)
-        await self._service.drain(self._service.settings.drain_timeout if others else 1)
+        await self._server.manager.given_up.wait()
+        # A failed model's requests have their errors, and need only a moment to send them.
+        others = any(model.engine for model in self._server.models)
+        await self._server.requests.drain(self._drain_timeout if others else 1)
         _exit(1)
 
 

@@ -1,15 +1,15 @@
-"""Who may use the server: holders of the key or, with no key, anything but a foreign web page."""
+"""Who may use the server: those with the key or, if there is none, all but cross-origin pages."""
 
 import hashlib
 import hmac
 import ipaddress
 import re
+from collections.abc import Iterable
 from urllib.parse import unquote, urlsplit
 
 from pydantic import SecretStr
 from werkzeug.datastructures import Headers
 
-from tercet_server.cli.settings import Settings
 from tercet_server.http.errors import ApiError
 
 _OPEN_PATHS = re.compile(r"/|/health(/live)?|/ui/static/[\w.]+")  # the page asks for the key
@@ -17,12 +17,20 @@ _KEY_PROTOCOL = "key."
 
 
 class AccessControl:
-    def __init__(self, settings: Settings, *, exposed: bool) -> None:
+    def __init__(
+        self,
+        api_key: SecretStr | None,
+        admin_key: SecretStr | None,
+        origins: Iterable[str],
+        hosts: Iterable[str],
+        *,
+        exposed: bool,
+    ) -> None:
         """`exposed` says that the server listens beyond loopback."""
-        self._key = settings.api_key
-        self._admin_key = settings.admin_key
-        self._origins = {origin.lower().rstrip("/") for origin in settings.allow_origin}
-        self._hosts = {_host_name(host) for host in (settings.host, *settings.allow_host)}
+        self._key = api_key
+        self._admin_key = admin_key
+        self._origins = {origin.lower().rstrip("/") for origin in origins}
+        self._hosts = set(map(_host_name, hosts))
         self._exposed = exposed
 
     def check(self, path: str, headers: Headers) -> None:
@@ -72,7 +80,7 @@ class AccessControl:
         return not self._origins.isdisjoint([origin.lower(), "*"])
 
     def _answers_to(self, name: str) -> bool:
-        """Whether the name is allowed, or is one that no stranger's DNS server can answer for."""
+        """Whether the name is allowed, or is one that an attacker cannot use for DNS rebinding."""
         if not self._hosts.isdisjoint([name, "*"]) or _address(name):
             return True
         if self._exposed and ("." not in name or name.endswith((".local", ".internal"))):
@@ -101,7 +109,7 @@ def _host_name(host: str) -> str:
 
 
 def _check_key(kind: str, key: SecretStr, headers: Headers) -> None:
-    # Digests, so that the time taken does not tell the key's length either.
+    # Hashes are compared, so that timing does not reveal the key's length either.
     wanted = _digest(key.get_secret_value().encode())
     offered = [_digest(each.encode("latin-1")) for each in _offered_keys(headers)]
     if not any(hmac.compare_digest(digest, wanted) for digest in offered):

@@ -1,4 +1,4 @@
-"""Reads a request's body, within a size and at a least pace."""
+"""Reads a request's body, with a maximum size and a minimum rate."""
 
 import zlib
 from contextlib import suppress
@@ -9,7 +9,7 @@ from werkzeug.datastructures import Headers
 
 from tercet_server.http.errors import ApiError, invalid
 
-_SLOWEST_BYTES_A_SECOND = 8192
+_MIN_BYTES_PER_SECOND = 8192
 
 
 async def read_body(
@@ -18,15 +18,15 @@ async def read_body(
     """The body, or None if the client left first."""
     _check_size(headers.get("content-length", 0, type=int), limit)
     body = bytearray()
-    with trio.move_on_after(stall_timeout) as patience:
+    with trio.move_on_after(stall_timeout) as timeout:
         while (message := await receive())["type"] == "http.request":
             body += message["body"]
             _check_size(len(body), limit)
             if not message["more_body"]:
                 return _decompress(bytes(body), headers.get("content-encoding", ""), limit)
-            # Bytes buy time, so that a trickle cannot hold a connection for ever.
-            earned = patience.deadline + len(message["body"]) / _SLOWEST_BYTES_A_SECOND
-            patience.deadline = min(earned, trio.current_time() + stall_timeout)
+            # Each byte extends the deadline a little, so a trickle cannot hold a connection open.
+            earned = timeout.deadline + len(message["body"]) / _MIN_BYTES_PER_SECOND
+            timeout.deadline = min(earned, trio.current_time() + stall_timeout)
         return None
     raise ApiError(408, "request_timeout", "the request's body came too slowly")
 

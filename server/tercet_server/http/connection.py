@@ -1,4 +1,4 @@
-"""Hypercorn's handling of a connection, mended so that one client costs only its own.
+"""Hypercorn's handling of a connection, patched so that a bad client harms only itself.
 
 All use of Hypercorn's private classes is here, and it is why the minor version is pinned.
 """
@@ -27,20 +27,20 @@ logger = structlog.get_logger(__name__)
 
 _ACCEPT_BURST = 32
 _READ_AHEAD = 2**20
-_SEND_SLICE = 2**16  # each has the whole stall timeout, so a slow link is not a stalled one
+_SEND_SLICE = 2**16  # each slice gets the whole stall timeout, so a slow link is not a stalled one
 _PING_SECONDS = 10
 _LINGER_SECONDS = 2
 
 
 def install_connections(stall_timeout: float, max_message_bytes: int) -> None:
-    """Take effect on every Hypercorn server that this process starts from now on."""
+    """Patch every Hypercorn server that this process starts from now on."""
     worker: Any = hypercorn.trio.run
     worker.TCPServer = partial(_Connection, stall_timeout, max_message_bytes)
     worker.trio = SimpleNamespace(**{**vars(trio), "SocketListener": _Listener})
 
 
 class _Listener(trio.abc.Listener[trio.SocketStream]):
-    """Accepts in bursts. Trio takes one a turn of the loop, and a busy loop has long turns."""
+    """Accepts in bursts. Trio accepts one per iteration of its loop, which is slow under load."""
 
     def __init__(self, listening: trio.socket.SocketType) -> None:
         self._stock = trio.SocketListener(listening)
@@ -51,7 +51,7 @@ class _Listener(trio.abc.Listener[trio.SocketStream]):
     async def accept(self) -> trio.SocketStream:
         self._accepted += 1
         if self._accepted % _ACCEPT_BURST:
-            with suppress(OSError):  # none is waiting, or it takes Trio's care
+            with suppress(OSError):  # none is waiting, or an error that Trio knows how to handle
                 return trio.SocketStream(trio.socket.from_stdlib_socket(self._plain.accept()[0]))
         return await self._stock.accept()
 
@@ -82,9 +82,7 @@ class _Connection(TCPServer):
             with self._scope:
                 await super().run()
         except Exception as error:  # Hypercorn would let this end the process
-            while isinstance(error, ExceptionGroup):
-                error = error.exceptions[0]
-            logger.warning("dropped a connection that broke protocol", error=type(error).__name__)
+            logger.warning("dropped a connection that broke protocol", error=_type_names(error))
         finally:
             await self._linger()
 
@@ -176,7 +174,7 @@ class _Http1(H11Protocol):
     async def stream_send(self, event: events.Event) -> None:
         try:
             await super().stream_send(event)
-        except h11.LocalProtocolError:  # a client's mistake was answered, and then the route was
+        except h11.LocalProtocolError:  # Hypercorn has already answered this request with an error
             await self.send(Closed())
         if isinstance(event, events.EndBody) and isinstance(self.stream, WSStream):
             await self.send(Closed())  # the handshake was refused
@@ -214,3 +212,10 @@ class _Parser(h11.Connection):
             if breaks:
                 self._receive_buffer.maybe_extract_at_most(breaks.end())
         return super().next_event()
+
+
+def _type_names(error: BaseException) -> str:
+    """Not the messages, which may quote what the client sent."""
+    if isinstance(error, BaseExceptionGroup):
+        return ", ".join(map(_type_names, error.exceptions))
+    return type(error).__name__

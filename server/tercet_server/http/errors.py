@@ -22,7 +22,7 @@ _ANTHROPIC_TYPES = {
 
 
 class ApiError(Exception):
-    """Clients retry 408, 429 and every 5xx, so what a retry cannot mend has another status."""
+    """Clients retry 408, 429 and every 5xx, so an error that would recur has another status."""
 
     def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
         super().__init__(message)

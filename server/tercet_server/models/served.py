@@ -1,42 +1,38 @@
 """One served model: its engine, from the load to the end."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 import structlog
 import trio
 
 from tercet_engine import Engine, EngineError, open_engine
-from tercet_server.cli.settings import ModelSettings
 from tercet_server.http.errors import ApiError
+from tercet_server.models.settings import ModelSettings
 
 logger = structlog.get_logger(__name__)
 
 State = Literal["loading", "ready", "stuck", "recovering", "failed"]
-
-_OURS = {
-    "served_name",
-    "chat_template",
-    "lora",
-    "quantize",
-}  # the rest go to the engine as they are
 
 
 class ServedModel:
     def __init__(self, source: str, settings: ModelSettings) -> None:
         self.id = settings.served_name or source
         self.created = int(time.time())
-        self.adapters = settings.adapters()
+        self._options = settings.engine_options()
+        self.adapters = list(self._options["lora"])
         self.settings = settings
         self.engine: Engine | None = None
         self.has_loaded = False
         self.failure: str | None = None
         self.settled = trio.Event()
         """Set once it is ready, or never will be."""
-        self.closed = trio.Event()
+        self._closed = trio.Event()
         self._source = source
-        self._chat_template = settings.read_chat_template()
+        self._users: dict[Callable[[], None], trio.Event] = {}
+        self._began = time.monotonic()
         self._scope = trio.CancelScope()
 
     @property
@@ -47,7 +43,7 @@ class ServedModel:
             return "loading"
         if self.engine.recovering:
             return "recovering"
-        # Well before the step timeout, so that a load balancer turns away while there is hope.
+        # Well before the step timeout, so that a load balancer can stop sending requests.
         return "stuck" if self.engine.step_seconds > self.settings.step_timeout / 4 else "ready"
 
     def loaded_engine(self) -> Engine:
@@ -57,41 +53,49 @@ class ServedModel:
             raise ApiError(503, "model_loading", f"{self.id} is still loading")
         return self.engine
 
-    def close(self) -> None:
-        self._scope.cancel()
+    @contextmanager
+    def use(self, on_unload: Callable[[], None]) -> Iterator[Engine]:
+        """For a request's work. An unload calls `on_unload`, and waits for the block to exit."""
+        self._users[on_unload] = trio.Event()
+        try:
+            yield self.loaded_engine()
+        finally:
+            self._users.pop(on_unload).set()
 
-    async def run(self, turn: trio.Lock, on_ready: Callable[[], object]) -> None:
-        """Load it while holding `turn`, and keep it until `close` or a `failure`."""
+    async def aclose(self) -> None:
+        """Returns when its requests have ended, and its engine or its load has stopped."""
+        for on_unload in self._users:
+            on_unload()
+        self._scope.cancel()
+        for ended in *self._users.values(), self._closed:
+            await ended.wait()
+
+    async def run(self, load_lock: trio.Lock, on_ready: Callable[[], object]) -> None:
+        """Load it while holding the lock, and keep it until `aclose` or a failure."""
         try:
             with self._scope:
-                async with trio.open_nursery() as nursery, turn:
+                async with trio.open_nursery() as nursery, load_lock:
                     await nursery.start(self._hold)
                     on_ready()
-        except* Exception as errors:
-            error = errors.exceptions[0]
-            logger.error(str(error), model=self.id, exc_info=not isinstance(error, EngineError))
-            self.failure = str(error)
+        except* Exception as group:
+            for error in group.exceptions:
+                unforeseen = not isinstance(error, EngineError)
+                logger.error(str(error), model=self.id, exc_info=unforeseen and error)
+            self.failure = "; ".join(map(str, group.exceptions))
         finally:
             self.engine = None
             self.settled.set()
-            self.closed.set()
+            self._closed.set()
 
     async def _hold(self, task_status: trio.TaskStatus[None]) -> None:
-        settings, began = self.settings, trio.current_time()
-        async with open_engine(
-            self._source,
-            chat_template=self._chat_template,
-            lora=self.adapters,
-            quantize=None if settings.quantize == "none" else settings.quantize,
-            **settings.model_dump(include=set(ModelSettings.model_fields) - _OURS),
-        ) as self.engine:
+        async with open_engine(self._source, **self._options) as self.engine:
             logger.info(
                 "ready",
                 model=self.id,
                 backend=self.engine.backend,
                 max_context=self.engine.max_context,
                 kv_blocks=self.engine.statistics().blocks_total,
-                seconds=round(trio.current_time() - began, 1),
+                seconds=round(time.monotonic() - self._began, 1),
             )
             self.has_loaded = True
             self.settled.set()

@@ -18,7 +18,7 @@ from tercet_server.http.errors import ApiError, invalid
 MAX_SECONDS = 10
 MAX_REDIRECTS = 5
 _PUBLIC = "public"
-# A gateway passes these on to the IPv4 address inside them, which may be a private one.
+# A NAT64 gateway passes these on to the IPv4 address inside them, which may be a private one.
 _TRANSLATED = ipaddress.ip_network("64:ff9b::/96")
 
 
@@ -31,7 +31,7 @@ class ImageFetcher:
         self._tls: ssl.SSLContext | None = httpx.create_ssl_context() if allowed else None
 
     async def read(self, urls: Sequence[str]) -> list[bytes]:
-        """Those that are fetched share one limit on time, and one on size."""
+        """The fetched ones share one limit on time, and one on size."""
         images: list[bytes] = []
         room, deadline = self._max_bytes, trio.current_time() + MAX_SECONDS
         for number, url in enumerate(map(str.strip, urls), start=1):
@@ -52,7 +52,7 @@ class ImageFetcher:
 
     async def _fetch(self, url: httpx.URL, room: int) -> bytes:
         for _ in range(1 + MAX_REDIRECTS):
-            # It connects to the very address that was checked, whatever the name says later.
+            # Connect to the address that was checked, so that DNS rebinding cannot change it.
             target = url.copy_with(host=await self._address_of(url))
             headers = {"host": url.netloc.decode(), "accept-encoding": "identity"}
             name = {"sni_hostname": url.raw_host.decode()}
@@ -72,7 +72,7 @@ class ImageFetcher:
         named = url.host.rstrip(".") in self._allowed - {_PUBLIC}
         if named or _PUBLIC in self._allowed:
             found = await trio.socket.getaddrinfo(url.raw_host, None, type=trio.socket.SOCK_STREAM)
-            # IPv4 first, as more machines have an address in IPv6 than a route.
+            # IPv4 first, as many machines have an IPv6 address but no route.
             addresses = sorted((str(entry[4][0]) for entry in found), key=lambda a: ":" in a)
             if named or all(map(is_public, addresses)):
                 return addresses[0]

@@ -1,20 +1,29 @@
-"""Work that a model does for one request, and the ways that it is ended early."""
+"""One request's scope: it owns the work on a model, and every way of ending that work early."""
 
 import math
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Literal
+from dataclasses import replace
+from functools import partial
+from typing import Literal, Self
 
 import trio
 
-from tercet_server.http.errors import ApiError
-from tercet_server.models.registry import ModelRegistry, Served
-from tercet_server.models.served import ServedModel
+from tercet_engine import Chat, Engine, EngineError, Piece
+from tercet_server.http.errors import ApiError, api_error, invalid, unsupported
+from tercet_server.models.registry import ModelRegistry
+from tercet_server.requests.generation_input import GenerationInput
+from tercet_server.requests.images import ImageFetcher
 from tercet_server.requests.stats import Outcome, RequestStats
 
-Stop = Literal["cancelled", "operator", "unloaded", "shutdown", "too_many_logprobs"]
-_OUTCOMES: dict[Stop | None, Outcome] = {
-    None: "deadline",
+MAX_COLLECTED_LOGPROBS = 250_000
+
+StopReason = Literal[
+    "deadline", "cancelled", "operator", "unloaded", "shutdown", "too_many_logprobs"
+]
+_OUTCOMES: dict[StopReason, Outcome] = {
+    "deadline": "deadline",
     "cancelled": "cancelled",
     "operator": "cancelled",
     "unloaded": "failed",
@@ -24,52 +33,195 @@ _OUTCOMES: dict[Stop | None, Outcome] = {
 
 
 class RequestScope:
-    """The work goes inside `working`, which the nearest of the `limits`, in seconds, cancels."""
+    """An HTTP request, or one reply on a WebSocket. `RequestTracker.open` makes it.
 
-    def __init__(self, models: ModelRegistry, record: RequestStats, *limits: float | None) -> None:
+    After `generate`, it is an async iterator of pieces. By the time that it ends, or raises an
+    `ApiError`, the request's KV blocks are free.
+    """
+
+    nursery: trio.Nursery
+    """It is cancelled when the request ends, however it ends."""
+
+    def __init__(
+        self,
+        stats: RequestStats,
+        models: ModelRegistry,
+        images: ImageFetcher,
+        timeout: float | None,
+        draining: trio.Event,
+    ) -> None:
+        self.stats = stats
+        self.working = False
+        """Whether it is using a model."""
+        self.work_ended = trio.Event()
+        self.cancel_scope = trio.CancelScope()
+        """Around the work alone, so that a request that is stopped can still be answered."""
         self._models = models
-        self.record = record
-        self._seconds = min(limit or math.inf for limit in limits)
-        self._stopped_by: Stop | None = None
-        self._model: ServedModel | None = None
-        self.ended = trio.Event()
-        self.scope = trio.move_on_at(record.arrived + self._seconds)
+        self._images = images
+        self._timeout = timeout or math.inf
+        self._draining = draining
+        self._stop_reason: StopReason = "deadline"  # unless `stop` is called first
+
+    def stop(self, reason: StopReason) -> None:
+        """End the work where it stands. This is harmless before it begins, and after it ends."""
+        if not self.cancel_scope.cancel_called:
+            self._stop_reason = reason
+            self.cancel_scope.cancel()
+
+    def generate(self, request: GenerationInput) -> None:
+        """Start generating. A refusal is raised by the first read."""
+        self._request = request
+        self.replies = self._unfinished = len(request.prompts) * request.sampling.n
+        self._admitted_or_ended, self._read_to_end = trio.Event(), trio.Event()
+        self._error: ApiError | None = None
+        self._last_pieces: deque[Piece] = deque()
+        self.nursery.start_soon(self._hold_stream, request)
+
+    async def _hold_stream(self, request: GenerationInput) -> None:
+        # The reader cannot hold the engine's block itself: it may be stuck in a send when the
+        # deadline comes, and a response body is an async generator, which may never be closed.
+        try:
+            with self._use_model(request.model, request.deadline_seconds) as (engine, adapter):
+                prompts = await self.with_images(request, engine)
+                async with engine.generate_batch(
+                    prompts, request.sampling, adapter=adapter
+                ) as stream:
+                    self.stats.stream = stream
+                    self._admitted_or_ended.set()
+                    await self._read_to_end.wait()
+        except Exception as error:
+            self._fail(error)
+        self._admitted_or_ended.set()
+
+    async def wait_for_admission(self) -> bool:
+        """False if the request was refused, or stopped, before the engine took it."""
+        await self._admitted_or_ended.wait()
+        return self.stats.stream is not None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Piece:
+        if not self._admitted_or_ended.is_set():
+            await self._admitted_or_ended.wait()
+        stream = self.stats.stream
+        if stream and not (self._read_to_end.is_set() or self.cancel_scope.cancel_called):
+            try:
+                return self._count(await anext(stream))
+            except Exception as error:
+                if not self.cancel_scope.cancel_called:  # a stop closes the stream under its reader
+                    self._fail(error)
+        await self.work_ended.wait()
+        if self._unfinished and not self._error:
+            await self._finish_early()
+        if self._last_pieces:
+            return self._last_pieces.popleft()
+        raise self._error or StopAsyncIteration
+
+    async def collect(self) -> list[Piece]:
+        """Each reply as one piece, in order."""
+        replies: list[list[Piece]] = [[] for _ in range(self.replies)]
+        logprobs = 0
+        async for piece in self:
+            replies[piece.index].append(piece)
+            # Nothing else in a reply is large enough to threaten the server's memory.
+            logprobs += sum(1 + len(token.likeliest) for token in piece.logprobs)
+            if logprobs > MAX_COLLECTED_LOGPROBS:
+                self.stop("too_many_logprobs")
+        if self._stop_reason == "too_many_logprobs" and self._request.sampling.echo:
+            # An evaluation would take part of a prompt's score for the whole.
+            limit = f"at most {MAX_COLLECTED_LOGPROBS} logprobs are sent at once, alternatives too"
+            raise invalid(f"{limit}: send fewer prompts, or stream them", "logprobs")
+        return [Piece.joined(pieces) for pieces in replies]
 
     @contextmanager
-    def working(self) -> Iterator[None]:
-        """Enter `scope`, and record how the work ended."""
+    def engine(
+        self,
+        model: str | None,
+        deadline_seconds: float | None,
+        params: Mapping[str, str] | None = None,
+        *,
+        embeds: bool = False,
+    ) -> Iterator[Engine]:
+        """For work with one answer, such as embedding. If it is stopped, the block raises."""
         try:
-            with self.scope:
-                yield
+            with self._use_model(model, deadline_seconds, embeds=embeds) as (engine, _):
+                yield engine
+        except EngineError as error:
+            raise api_error(error, params) from None
+        if self.cancel_scope.cancelled_caught:
+            raise self._stopped_before("the answer")
+
+    async def with_images(
+        self, request: GenerationInput, engine: Engine
+    ) -> Sequence[str | Sequence[int] | Chat]:
+        """The prompts, with their images decoded from data URLs or fetched."""
+        if not request.image_urls:
+            return request.prompts
+        if not engine.sees:
+            raise unsupported("an image for this model", request.params.get("messages", "messages"))
+        files = await self._images.read(request.image_urls)
+        return [replace(chat, images=files) for chat in request.prompts if isinstance(chat, Chat)]
+
+    @contextmanager
+    def _use_model(
+        self, name: str | None, deadline_seconds: float | None, *, embeds: bool = False
+    ) -> Iterator[tuple[Engine, str | None]]:
+        """Yield its engine and adapter inside the cancel scope, and record how the work ended."""
+        self._timeout = min(self._timeout, deadline_seconds or math.inf)
+        self.cancel_scope.deadline = self.stats.arrived + self._timeout
+        if self._draining.is_set():
+            self.stop("shutdown")
+        self.working = True
+        try:
+            with self.cancel_scope:
+                served = self._models.resolve(name, embeds=embeds)
+                self.stats.model = served.id
+                with served.model.use(on_unload=partial(self.stop, "unloaded")) as engine:
+                    yield engine, served.adapter
         finally:
-            # Even if a hang-up, while the blocks were being freed, has cancelled the caller too.
-            if self.scope.cancel_called:
-                self.record.outcome = _OUTCOMES[self._stopped_by]
-        if not self.scope.cancelled_caught:
-            self.record.outcome = "completed"
+            # This holds even if the client hangs up while the blocks are being freed.
+            if self.cancel_scope.cancel_called:
+                self.stats.outcome = _OUTCOMES[self._stop_reason]
+            self.working = False
+            self.work_ended.set()
+        if not (self.cancel_scope.cancelled_caught or self.stats.error):
+            self.stats.outcome = "completed"
 
-    def stop(self, reason: Stop) -> None:
-        """End the work where it stands. This is harmless once it has ended."""
-        if not self.scope.cancel_called:
-            self._stopped_by = reason
-            self.scope.cancel()
+    def _count(self, piece: Piece) -> Piece:
+        self._unfinished -= piece.finish_reason is not None
+        if not self._unfinished:
+            self._read_to_end.set()
+        return self.stats.observe(piece)
 
-    def resolve(self, name: str | None, *, embeds: bool = False) -> Served:
-        served = self._models.resolve(name, embeds=embeds)
-        self._model, self.record.model = served.model, served.id
-        return served
+    def _fail(self, error: Exception) -> None:
+        self._error = api_error(error, self._request.params)
+        self.stats.fail(self._error)
+        self._read_to_end.set()
 
-    def runs_on(self, model: ServedModel) -> bool:
-        return self._model is model
+    async def _finish_early(self) -> None:
+        """After a stop, the client gets the text so far, or else an error."""
+        reason, pieces = self._stop_reason, []
+        self._unfinished = 0
+        if reason in ("shutdown", "unloaded"):
+            self._fail(self._stopped_before("the end"))
+            return
+        if stream := self.stats.stream:
+            stream.cut("cancelled" if reason == "operator" else reason)
+            with trio.CancelScope(shield=True):  # it does not wait, and no piece may be lost
+                pieces = [piece async for piece in stream]
+        if reason in ("deadline", "operator") and not self.stats.usage.completion_tokens:
+            self._fail(self._stopped_before("the first token"))
+        else:
+            self._last_pieces.extend(map(self.stats.observe, pieces))
 
-    def interruption(self, missed: str) -> ApiError:
-        """The error for work that was ended from outside, before what it `missed`."""
-        match self._stopped_by:
+    def _stopped_before(self, what: str) -> ApiError:
+        match self._stop_reason:
             case "shutdown":
                 return ApiError(503, "shutting_down", "the server is shutting down")
             case "unloaded":
-                return ApiError(503, "model_unloaded", f"{self.record.model} has been unloaded")
+                return ApiError(503, "model_unloaded", f"{self.stats.model} has been unloaded")
             case "operator":
-                return ApiError(499, "cancelled", f"an operator cancelled this before {missed}")
-        message = f"the deadline of {self._seconds:g} s passed before {missed}"
+                return ApiError(499, "cancelled", f"an operator cancelled this before {what}")
+        message = f"the deadline of {self._timeout:g} s passed before {what}"
         return ApiError(504, "deadline_exceeded", message)

@@ -1,12 +1,13 @@
-"""What became of one request: its line in the log, and its share of the metrics."""
+"""One request's outcome, token counts and latencies, for the log and the metrics."""
 
 import secrets
+import time
 from typing import Literal, Self
 
 import structlog
 import trio
 
-from tercet_engine import Piece, Stream
+from tercet_engine import Piece, Stream, Usage
 from tercet_server.http.errors import ApiError
 from tercet_server.telemetry.metrics import Metrics
 
@@ -18,7 +19,7 @@ Outcome = Literal[
 
 
 class RequestStats:
-    """Written when its block exits, if the request reached a model or was refused.
+    """It is logged when its block exits, if the request reached a model or was refused.
 
     It never holds a prompt, a reply, or an error's message, which may quote them.
     """
@@ -26,6 +27,7 @@ class RequestStats:
     def __init__(self, metrics: Metrics, route: str) -> None:
         self.id = secrets.token_hex(12)
         self.arrived = trio.current_time()
+        self.created = int(time.time())
         self.model: str | None = None
         self.stream: Stream | None = None
         self.prompt_tokens: int | None = None
@@ -33,26 +35,32 @@ class RequestStats:
         self.outcome: Outcome = "disconnected"  # unless something else ends it first
         self._metrics = metrics
         self.route = route[:100]
-        self._error: ApiError | None = None
+        self.error: ApiError | None = None
         self._first_token_seconds: float | None = None
         self._last_token_at: dict[int, float] = {}  # by reply
 
-    def note(self, piece: Piece) -> None:
+    @property
+    def usage(self) -> Usage:
+        return self.stream.usage if self.stream else Usage()
+
+    def observe(self, piece: Piece) -> Piece:
+        """Record the latency of its tokens, and pass it on."""
         if not piece.token_ids:
-            return
+            return piece
         now = trio.current_time()
         if self._first_token_seconds is None:
             self._first_token_seconds = now - self.arrived
             self._metrics.first_token.labels(self.model).observe(self._first_token_seconds)
-        # Tokens that come merged share their wait, and a reply's first has no gap before it.
+        # Tokens that arrive together divide the wait. A reply's first token has no gap.
         last = self._last_token_at.get(piece.index)
         gaps = len(piece.token_ids) - (last is None)
         for _ in range(gaps):
             self._metrics.token_gap.labels(self.model).observe((now - (last or now)) / gaps)
         self._last_token_at[piece.index] = now
+        return piece
 
     def fail(self, error: ApiError) -> None:
-        self._error = error
+        self.error = error
         special: dict[int, Outcome] = {429: "overloaded", 499: "cancelled", 504: "deadline"}
         self.outcome = special.get(error.status, "rejected" if error.status < 500 else "failed")
 
@@ -60,12 +68,12 @@ class RequestStats:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self.model is None and self._error is None:
+        if self.model is None and self.error is None:
             return
         self._metrics.requests.labels(self.model or "", self.outcome).inc()
         fields: dict[str, object] = {"route": self.route, "model": self.model}
-        if self._error is not None:
-            fields |= {"status": self._error.status, "code": self._error.code}
+        if self.error is not None:
+            fields |= {"status": self.error.status, "code": self.error.code}
         fields["prompt_tokens"] = self.prompt_tokens
         if self.stream is not None:
             usage, queued = self.stream.usage, self.stream.queue_seconds

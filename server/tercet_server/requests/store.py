@@ -1,4 +1,4 @@
-"""Keeps responses in memory for a while, so that a later request can go on from one."""
+"""Keeps responses in memory for a while, so that a later request can continue from one."""
 
 from collections import OrderedDict
 from typing import NamedTuple
@@ -27,7 +27,7 @@ class _Entry(NamedTuple):
 
 
 class ResponseStore:
-    """When it is full, the oldest entries go. One with an `owner` is for that owner alone."""
+    """When it is full, the oldest are evicted. An entry with an `owner` is for that owner alone."""
 
     def __init__(self, capacity: int, seconds: float) -> None:
         self._capacity = capacity

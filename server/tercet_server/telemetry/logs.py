@@ -8,7 +8,7 @@ from structlog.typing import Processor
 
 
 def configure_logging() -> None:
-    """Also take in what the engine and the libraries write through `logging`."""
+    """This also covers what the engine and the libraries write through `logging`."""
     terminal = sys.stderr.isatty()
     stamp = structlog.processors.TimeStamper("%H:%M:%S" if terminal else "iso", utc=not terminal)
     common: list[Processor] = [structlog.stdlib.add_log_level, stamp]

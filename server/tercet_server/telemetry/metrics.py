@@ -1,12 +1,14 @@
-"""Prometheus metrics. Labels hold only the ids of served models and words of our own."""
+"""Prometheus metrics. No label holds a client's text, so the number of series is bounded."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tercet_server.models.registry import ModelRegistry
+from tercet_engine import Statistics
+
+_ReadStatistics = Callable[[], Mapping[str, Statistics]]  # by model
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
@@ -20,16 +22,16 @@ _FROM_STATISTICS = [  # the metric, its field in the engine's statistics, and it
     ("prompt_tokens_total", "prompt_tokens", "Prompt tokens taken in."),
     ("cached_tokens_total", "cached_tokens", "Prompt tokens found in the prefix cache."),
     ("generated_tokens_total", "generated_tokens", "Tokens generated."),
-    ("preemptions_total", "preemptions", "Times that a reply gave up its blocks to others."),
-    ("drafted_tokens_total", "drafted_tokens", "Guesses computed by speculation."),
-    ("accepted_tokens_total", "accepted_tokens", "Guesses that were right."),
+    ("preemptions_total", "preemptions", "Times that a reply was preempted."),
+    ("drafted_tokens_total", "drafted_tokens", "Draft tokens of speculative decoding."),
+    ("accepted_tokens_total", "accepted_tokens", "Draft tokens that were accepted."),
 ]
 
 
 class Metrics:
-    def __init__(self, models: ModelRegistry) -> None:
+    def __init__(self, models: Iterable[str], statistics: _ReadStatistics) -> None:
         self.registry = CollectorRegistry()
-        self.registry.register(_EngineCollector(models))
+        self.registry.register(_EngineCollector(statistics))
         ProcessCollector(registry=self.registry)
         self.requests = Counter(
             "tercet_requests", "Requests ended.", ["model", "outcome"], registry=self.registry
@@ -38,9 +40,9 @@ class Metrics:
         self.first_token = self._seconds("first_token", "From arrival to the first token.")
         self.token_gap = self._seconds("token_gap", "Between two tokens of a reply.")
         for model in models:  # so that each series starts at zero
-            self.requests.labels(model.id, "completed")
+            self.requests.labels(model, "completed")
             for histogram in self.queue, self.first_token, self.token_gap:
-                histogram.labels(model.id)
+                histogram.labels(model)
 
     def totals(self, histogram: Histogram, models: Container[str]) -> dict[str, float]:
         """The `sum` and the `count` of all that it has seen of these models."""
@@ -59,13 +61,13 @@ class Metrics:
 
 
 class _EngineCollector(Collector):
-    """Reads the engines when it is scraped, so that a step pays nothing."""
+    """Reads the engines' statistics at each scrape, so that metrics cost a step nothing."""
 
-    def __init__(self, models: ModelRegistry) -> None:
-        self._models = models
+    def __init__(self, statistics: _ReadStatistics) -> None:
+        self._statistics = statistics
 
     def collect(self) -> Iterator[Metric]:
-        loaded = {model.id: model.engine.statistics() for model in self._models if model.engine}
+        loaded = self._statistics()
         for name, field, meaning in _FROM_STATISTICS:
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             family = kind(f"tercet_{name}", meaning, labels=["model"])

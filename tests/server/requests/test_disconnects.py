@@ -11,7 +11,7 @@ import trio
 from bench.client import idle, metrics_reach, reset_on_close
 from bench.transports import TRANSPORTS, pending
 from tercet_engine.runtime.bridge import Lease
-from tercet_server.requests.generation import Generation
+from tercet_server.requests.scope import RequestScope
 from tests.helpers import until
 from tests.server.harness import answer, busy, chat, endless, serving
 
@@ -67,7 +67,7 @@ async def test_no_step_begins_after_the_one_that_a_hang_up_falls_in(
     tiny, loop, steps, transport, stage
 ):
     async with serving(tiny, step_tokens=64) as server:
-        inbox = server.service.models.find(None).engine._bridge._inbox
+        inbox = server.state.models.find(None).engine._bridge._inbox
         body = endless("x" * 900 if stage == "prefill" else "x", n=2)
         with steps.held():
             steps.allow(3)
@@ -165,5 +165,5 @@ async def test_a_cancel_at_each_checkpoint_leaves_nothing_behind(tiny, loop, tra
         assert cut_short > 15
         await until(lambda: trio.lowlevel.current_statistics().tasks_living == tasks)
         gc.collect()
-        assert not [thing for thing in gc.get_objects() if type(thing) in (Lease, Generation)]
+        assert not [thing for thing in gc.get_objects() if type(thing) in (Lease, RequestScope)]
     assert "Traceback" not in caplog.text

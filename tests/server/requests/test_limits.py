@@ -9,7 +9,7 @@ import trio.testing
 from bench.client import fetch, open_request
 from bench.transports import CHAT, TRANSPORTS, ending, pending
 from tercet_server.api.common import rendering as wire
-from tercet_server.requests import generation
+from tercet_server.requests import scope as request_scope
 from tests.helpers import until
 from tests.server.harness import answer, chat, endless, post, serving
 
@@ -43,7 +43,7 @@ async def test_a_deadline_frees_the_blocks_of_a_stalled_reader(server, transport
     async with pending(server.port, transport, body, small_window=True):
         await until(lambda: server.statistics.blocks_held)
         await until(lambda: not server.statistics.blocks_held)
-    count, labels = server.service.metrics.registry.get_sample_value, {"model": "tiny"}
+    count, labels = server.state.metrics.registry.get_sample_value, {"model": "tiny"}
     await until(lambda: count("tercet_requests_total", labels | {"outcome": "deadline"}))
     assert server.statistics.generated_tokens < 5000
 
@@ -56,14 +56,14 @@ async def test_a_hang_up_is_not_counted_for_a_request_that_was_ending(
     with steps.held():  # so its blocks cannot be freed before the hang-up is seen
         async with pending(server.port, transport, endless()):
             await steps.begun(1)
-            [errand] = server.service.errands
+            [scope] = server.live_requests
             if outcome == "deadline":
-                errand.scope.deadline = trio.current_time()
+                scope.cancel_scope.deadline = trio.current_time()
             else:
-                errand.stop("operator")
+                scope.stop("operator")
         await trio.testing.wait_all_tasks_blocked(0.05)
-    await until(server.service.is_idle)
-    count = server.service.metrics.registry.get_sample_value
+    await until(server.tracker.is_idle)
+    count = server.state.metrics.registry.get_sample_value
     assert count("tercet_requests_total", {"model": "tiny", "outcome": outcome}) == 1
 
 
@@ -131,7 +131,7 @@ async def test_health_follows_the_step_loop(tiny, steps):
 
 
 async def test_a_whole_reply_is_cut_before_its_logprobs_fill_the_memory(server, monkeypatch):
-    monkeypatch.setattr(generation, "MAX_COLLECTED_LOGPROBS", 2000)
+    monkeypatch.setattr(request_scope, "MAX_COLLECTED_LOGPROBS", 2000)
     choices, _ = await answer(server.port, endless(n=2, top_logprobs=19))
     assert [choice["stop_reason"] for choice in choices] == ["too_many_logprobs"] * 2
     assert 100 < sum(len(choice["logprobs"]["content"]) for choice in choices) < 2000

@@ -6,19 +6,18 @@ from typing import ClassVar
 
 from tercet_engine import Part, Piece, Reasoning, Text, ToolCall
 from tercet_server.api.anthropic.request import MessagesRequest
-from tercet_server.api.common.rendering import Json, encode
-from tercet_server.api.openai.chat import new_call_id
+from tercet_server.api.common.rendering import Json, encode, new_call_id
 from tercet_server.http.errors import ApiError
-from tercet_server.requests.generation import Generation
+from tercet_server.requests.stats import RequestStats
 
-_SIGNATURE = "unsigned"  # nothing checks it, but some clients drop a thought that has none
+_SIGNATURE = "unsigned"  # nothing checks it, but some clients drop a thinking block without one
 
 
 class MessagesRenderer:
-    names_events: ClassVar = True
+    has_event_names: ClassVar = True
 
-    def __init__(self, request: MessagesRequest, generation: Generation) -> None:
-        self._generation = generation
+    def __init__(self, request: MessagesRequest, stats: RequestStats) -> None:
+        self._stats = stats
         self._shows_thinking = not (request.thinking and request.thinking.display == "omitted")
         self._reports_cache = request.asks_for_caching
         self._last: Piece | None = None
@@ -87,10 +86,10 @@ class MessagesRenderer:
 
     def _message(self, content: list[Json]) -> Json:
         return {
-            "id": f"msg_{self._generation.id}",
+            "id": f"msg_{self._stats.id}",
             "type": "message",
             "role": "assistant",
-            "model": self._generation.model,
+            "model": self._stats.model,
             "content": content,
             "stop_reason": None,
             "stop_sequence": None,
@@ -98,7 +97,7 @@ class MessagesRenderer:
         }
 
     def _usage(self) -> Json:
-        usage = self._generation.usage
+        usage = self._stats.usage
         # `input_tokens` leaves out what was cached, which only a client that asks will expect.
         cached = usage.cached_tokens if self._reports_cache else 0
         return {

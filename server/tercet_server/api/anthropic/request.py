@@ -5,24 +5,22 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from tercet_server.api.common.constraints import Format
-from tercet_server.api.common.content import (
-    ContentPart,
-    StringOrParts,
-    Transcript,
-    required,
-    text_of,
-)
 from tercet_server.api.common.conversation import (
     MAX_MESSAGES,
     ONE_REPLY,
+    ContentPart,
     ConversationRequest,
+    StringOrParts,
     Thinking,
+    required,
+    text_of,
 )
 from tercet_server.api.common.fields import AnyCase, NullsAsAbsent, OneOrMany
+from tercet_server.api.common.generation import Format
 from tercet_server.api.common.parsing import validated
+from tercet_server.api.common.transcript import Transcript
 from tercet_server.http.errors import unsupported
-from tercet_server.requests.generation import GenerationInput
+from tercet_server.requests.generation_input import GenerationInput
 
 
 class Block(ContentPart):
@@ -105,9 +103,9 @@ class MessagesRequest(ConversationRequest):
         }
         return super().formats() | {param: given for param, given in own.items() if given}
 
-    def job(self) -> GenerationInput:
+    def to_input(self) -> GenerationInput:
         for edit in self.context_management.edits:
-            # To clear old blocks only saves room, and a prompt that lacks it is refused.
+            # Clearing old blocks only saves context, so it can be ignored: an overflow is a 400.
             if not edit.type.startswith("clear_"):
                 raise unsupported(f"the edit {edit.type!r:.40}", "context_management")
         transcript = Transcript()
@@ -122,7 +120,7 @@ class MessagesRequest(ConversationRequest):
                 variables["continue_final_message"] = True
             else:
                 messages.pop()
-        return self._chat_job(messages, variables, stop=[*self.stop_sequences, *self.stop])
+        return self._chat_input(messages, variables, stop=[*self.stop_sequences, *self.stop])
 
     def _thinking(self) -> Thinking:
         return super()._thinking()._replace(effort=self.output_config.effort)

@@ -7,7 +7,7 @@ from tercet_server.api.anthropic.renderer import MessagesRenderer
 from tercet_server.api.anthropic.request import MessagesRequest
 from tercet_server.api.common.parsing import parse_request
 from tercet_server.api.common.rendering import json_response, respond
-from tercet_server.api.common.state import current_call
+from tercet_server.api.common.state import current
 
 blueprint = Blueprint("anthropic", __name__)
 
@@ -15,18 +15,19 @@ blueprint = Blueprint("anthropic", __name__)
 @blueprint.post("/v1/messages")
 async def messages() -> Response:
     """Anthropic's Messages."""
-    request, job = await parse_request(MessagesRequest)
-    generation = current_call().generate(job)
-    return await respond(generation, MessagesRenderer(request, generation), stream=request.stream)
+    request, parsed = await parse_request(MessagesRequest)
+    scope = current().scope
+    scope.generate(parsed)
+    return await respond(scope, MessagesRenderer(request, scope.stats), stream=request.stream)
 
 
 @blueprint.post("/v1/messages/count_tokens")
 async def count_tokens() -> Response:
     """Count the tokens of a Messages request."""
-    _, job = await parse_request(MessagesRequest)
-    call = current_call()
-    with call.engine(job.model, job.deadline_seconds) as engine:
-        [chat] = await job.prompts_for(engine, call.service.images)
+    _, parsed = await parse_request(MessagesRequest)
+    scope = current().scope
+    with scope.engine(parsed.model, parsed.deadline_seconds) as engine:
+        [chat] = await scope.with_images(parsed, engine)
         assert isinstance(chat, Chat)
         tokens = await engine.tokenize(chat)
     return json_response({"input_tokens": len(tokens)})

@@ -1,14 +1,15 @@
-"""The request fields that the chat APIs share: tools, reasoning and template variables."""
+"""The request fields that the chat APIs share: message content, tools and reasoning."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import AliasChoices, Field
 
-from tercet_engine import Chat, Tool, Tools
-from tercet_server.api.common.content import required, without_images
+from tercet_engine import IMAGE, Chat, Tool, Tools
 from tercet_server.api.common.fields import (
+    AlsoAccepts,
     AnyCase,
     DropNulls,
     Integer,
@@ -17,9 +18,10 @@ from tercet_server.api.common.fields import (
     unwrapped,
 )
 from tercet_server.api.common.generation import GenerationRequest
+from tercet_server.api.common.parsing import validated
 from tercet_server.api.common.rendering import Json
 from tercet_server.http.errors import invalid, unsupported
-from tercet_server.requests.generation import GenerationInput
+from tercet_server.requests.generation_input import GenerationInput
 
 MAX_MESSAGES = 10_000
 
@@ -28,7 +30,88 @@ ONE_REPLY: Refusals = {
     "logprobs": ("this way of asking for logprobs", ()),
     "return_token_ids": ("returning token ids in this API", ()),
 }
-"""What the APIs that have no choices refuse."""
+"""Fields that are refused by the APIs whose response has no `choices`."""
+
+# While a request is parsed, an image is its URL between two marks, so that content is a string.
+_IMAGE_URL = re.compile(f"{IMAGE}([^{IMAGE}]*){IMAGE}")
+_IMAGE_TYPES = ("image_url", "input_image", "image")
+_TEXT_TYPES = ("text", "input_text", "output_text", "refusal", "reasoning_text", "summary_text")
+
+
+def _as_parts(content: Any) -> Any:
+    parts = content if isinstance(content, list) else [content]
+    if not isinstance(content, str | list | dict):
+        raise ValueError("Input should be a string or a list of parts")
+    return [{"text": part} if isinstance(part, str) else part for part in parts]
+
+
+class _ImageSource(NullsAsAbsent):
+    url: str | None = None
+    data: str | None = None
+
+
+def _url_as_source(value: Any) -> Any:
+    return {"url": value} if isinstance(value, str) else value
+
+
+class ContentPart(NullsAsAbsent):
+    type: str = "text"
+    text: str | None = None
+    refusal: str | None = None
+    image_url: Annotated[_ImageSource | None, AlsoAccepts(_url_as_source)] = None
+    source: Any = None  # Anthropic's, whose shape depends on the type
+
+    def as_text(self, param: str) -> str:
+        if self.type in _IMAGE_TYPES:
+            return IMAGE + self._url(param).replace(IMAGE, "") + IMAGE
+        if self.type not in _TEXT_TYPES:
+            raise unsupported(f"content of type {self.type!r:.40}", param)
+        text = required(self.refusal if self.text is None else self.text, f"{param}.text")
+        return text.replace(IMAGE, "")
+
+    def _url(self, param: str) -> str:
+        source = self.image_url or validated(_ImageSource, self.source or {}, f"{param}.source")
+        if source.data:
+            return f"data:;base64,{source.data}"
+        if not source.url:
+            raise unsupported("an image with neither a URL nor data", param)
+        return source.url
+
+
+StringOrParts = AlsoAccepts(_as_parts)
+Content = Annotated[list[ContentPart], Field(fail_fast=True), StringOrParts]
+
+
+def required(value: str | None, param: str) -> str:
+    if value is None:
+        raise invalid(f"{param}: Field required", param)
+    return value
+
+
+def text_of(parts: Sequence[ContentPart], param: str) -> str:
+    return joined(part.as_text(f"{param}[{index}]") for index, part in enumerate(parts))
+
+
+def joined(texts: Iterable[str]) -> str:
+    """Parts go on lines of their own, unless they bring their own spacing or are images."""
+    result: list[str] = []
+    for text in filter(None, texts):
+        if result and not any(c.isspace() or c == IMAGE for c in (result[-1][-1], text[0])):
+            result.append("\n")
+        result.append(text)
+    return "".join(result)
+
+
+def call_for_template(call_id: str | None, name: str, arguments: Any) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def without_images(messages: list[Json]) -> tuple[list[Json], list[str]]:
+    """The messages with one mark for each image, and the images' URLs."""
+    urls = [url for message in messages for url in _IMAGE_URL.findall(message["content"])]
+    if urls:
+        messages = [{**m, "content": _IMAGE_URL.sub(IMAGE, m["content"])} for m in messages]
+    return messages, urls
 
 
 class _Function(NullsAsAbsent):
@@ -90,14 +173,14 @@ class ConversationRequest(GenerationRequest):
     continue_final_message: bool | None = None
     chat_template_kwargs: Annotated[dict[str, Any], DropNulls] = {}
 
-    def _chat_job(self, messages: list[Json], variables: Json, **own: Any) -> GenerationInput:
-        """`variables` are for the template, and `own` is as for `_job`."""
+    def _chat_input(self, messages: list[Json], variables: Json, **own: Any) -> GenerationInput:
+        """`variables` are for the template, and `own` is as for `_to_input`."""
         if len(messages) > MAX_MESSAGES:
             raise invalid(f"a conversation may have at most {MAX_MESSAGES} messages", "messages")
         enabled, effort, budget = self._thinking()
         hints: Json = {} if enabled is None else {"enable_thinking": enabled}
         if enabled is False:
-            budget = 0  # not every template has the switch
+            budget = 0  # not every template has `enable_thinking`
         elif effort:
             hints["reasoning_effort"] = effort
         switches = self.model_dump(
@@ -107,7 +190,7 @@ class ConversationRequest(GenerationRequest):
         chat = Chat(
             messages, hints | variables | switches | self.chat_template_kwargs, self._tools()
         )
-        return replace(self._job([chat], max_thinking_tokens=budget, **own), image_urls=urls)
+        return replace(self._to_input([chat], max_thinking_tokens=budget, **own), image_urls=urls)
 
     def _thinking(self) -> Thinking:
         effort = self.reasoning.effort or self.reasoning_effort

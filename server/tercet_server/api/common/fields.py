@@ -1,4 +1,4 @@
-"""Kinds of field that take what real clients send."""
+"""Field types that accept the variations that real clients send."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,22 +14,23 @@ from pydantic import (
 )
 from pydantic.json_schema import JsonSchemaValue
 
+from tercet_engine.types.text import normalize_keyword
 from tercet_server.http.errors import unsupported
 
 Refusals = Mapping[str, tuple[str, Sequence[Any]]]
-"""By field: the feature that it asks for, and the values that ask for nothing."""
+"""For each unsupported field: the feature that it asks for, and the values that are harmless."""
 
 
 @dataclass(frozen=True)
 class AlsoAccepts:
-    """For a field that takes other shapes than its type's, which `tidy` turns into that."""
+    """Lets a field take other JSON shapes than its type's, which `convert` turns into that type."""
 
-    tidy: Callable[[Any], Any]
+    convert: Callable[[Any], Any]
     shapes: Callable[[JsonSchemaValue], list[JsonSchemaValue]] = lambda own: [{"type": "string"}]
-    """Their JSON schemas, given the type's own."""
+    """The JSON schemas of those shapes, given the type's own."""
 
     def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> Any:
-        return BeforeValidator(self.tidy).__get_pydantic_core_schema__(source, handler)
+        return BeforeValidator(self.convert).__get_pydantic_core_schema__(source, handler)
 
     def __get_pydantic_json_schema__(self, core: Any, handler: GetJsonSchemaHandler) -> Any:
         own = handler(core)
@@ -69,7 +70,7 @@ def _as_prompts(value: Any) -> list[str | list[int]]:
 
 OneOrMany = AlsoAccepts(_as_list, lambda own: [own["items"]])
 DropNulls = BeforeValidator(_without_nulls)
-AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+AnyCase = BeforeValidator(normalize_keyword)
 Integer = Annotated[int, BeforeValidator(_whole_float_as_int)]
 Prompts = Annotated[
     list[str | list[int]],
@@ -78,13 +79,13 @@ Prompts = Annotated[
 
 
 class NullsAsAbsent(BaseModel):
-    """A null is as if absent. Unknown fields are ignored, unless that would change the answer."""
+    """The base of request models. Unknown fields are ignored, except those in `refused`."""
 
     refused: ClassVar[Refusals] = {}
 
     @model_validator(mode="before")
     @classmethod
-    def _tidy(cls, value: Any) -> Any:
+    def _check(cls, value: Any) -> Any:
         value = _without_nulls(value)
         for name, (feature, harmless) in cls.refused.items() if isinstance(value, dict) else ():
             if (asked := _without_nulls(value.get(name))) and asked not in harmless:
@@ -95,7 +96,7 @@ class NullsAsAbsent(BaseModel):
 def unwrapped(*wrappers: str) -> AlsoAccepts:
     """For an object that one API nests under its type's name and another does not.
 
-    A bare string is a type with nothing more to say.
+    A bare string `"x"` means `{"type": "x"}`.
     """
 
     def unwrap(value: Any) -> Any:

@@ -1,20 +1,70 @@
-"""The request fields that every generating API shares. The engine checks most ranges."""
+"""The request fields that every generating API shares: sampling and structured output."""
 
+import json
 import sys
 from abc import abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from tercet_engine import Chat, Sampling
-from tercet_server.api.common.constraints import ConstraintFields
-from tercet_server.api.common.fields import DropNulls, Integer, NullsAsAbsent, OneOrMany, Refusals
+from tercet_engine import Chat, Constraint, JsonSchema, OneOf, Regex, Sampling
+from tercet_server.api.common.fields import (
+    AlsoAccepts,
+    AnyCase,
+    DropNulls,
+    Integer,
+    NullsAsAbsent,
+    OneOrMany,
+    Refusals,
+    unwrapped,
+)
 from tercet_server.http.errors import invalid, unsupported
-from tercet_server.requests.generation import GenerationInput
+from tercet_server.requests.generation_input import GenerationInput
 
 MAX_REPLIES = 1024
-MAX_LOGPROBS = 20
+_ANY_OBJECT = JsonSchema({"type": "object"})
+
+
+def _parsed(value: Any) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(value) if isinstance(value, str) else value
+    return value
+
+
+Schema = Annotated[dict[str, Any], AlsoAccepts(_parsed)]
+Texts = Annotated[list[str], Field(fail_fast=True)]
+
+
+class _Format(NullsAsAbsent):
+    type: Annotated[str, AnyCase] = "text"
+    name: str | None = None
+    strict: bool | None = None  # a schema is enforced either way
+    given_schema: Schema | None = Field(default=None, alias="schema")
+
+    def constraint(self, param: str) -> Constraint | None:
+        if self.type not in ("text", "json_object", "json_schema"):
+            raise unsupported(f"the format {self.type!r:.40}", param)
+        if self.type == "text":
+            return None
+        if self.given_schema is not None:
+            return JsonSchema(self.given_schema)
+        if self.type == "json_schema":
+            raise invalid(f"{param}: the type json_schema needs a schema", param)
+        return _ANY_OBJECT
+
+
+Format = Annotated[_Format, unwrapped("json_schema")]
+
+
+class _StructuredOutputs(NullsAsAbsent):
+    refused = dict.fromkeys(("grammar", "structural_tag"), ("a grammar of your own", ()))
+
+    given_schema: Schema | None = Field(default=None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Texts | None = None
 
 
 class StreamOptions(NullsAsAbsent):
@@ -27,7 +77,7 @@ class ModelRequest(NullsAsAbsent):
     deadline_seconds: float | None = Field(None, gt=0)
 
 
-class GenerationRequest(ModelRequest, ConstraintFields):
+class GenerationRequest(ModelRequest):
     refused: ClassVar[Refusals] = {
         "functions": ("the older form of tool calling", ()),
         "function_call": ("the older form of tool calling", ("none", "auto")),
@@ -69,15 +119,26 @@ class GenerationRequest(ModelRequest, ConstraintFields):
     stop_token_ids: Annotated[list[int], Field(fail_fast=True), OneOrMany] = []
     ignore_eos: bool = False
 
-    @abstractmethod
-    def job(self) -> GenerationInput: ...
+    # Structured output, as OpenAI, vLLM and SGLang spell it.
+    response_format: Format = _Format()
+    structured_outputs: _StructuredOutputs = _StructuredOutputs()
+    guided_json: Schema | None = None
+    guided_regex: str | None = None
+    guided_choice: Texts | None = None
+    json_schema: Schema | None = None
+    regex: str | None = None
 
-    def _job(self, prompts: Sequence[str | Sequence[int] | Chat], **own: Any) -> GenerationInput:
-        """`own` has the settings of `Sampling` that this API spells its own way."""
+    @abstractmethod
+    def to_input(self) -> GenerationInput: ...
+
+    def _to_input(
+        self, prompts: Sequence[str | Sequence[int] | Chat], **own: Any
+    ) -> GenerationInput:
+        """`own` has the fields of `Sampling` that this API names or computes in its own way."""
         constraint_param, constraint = self.constraint()
         budget = self.thinking_token_budget
         settings: dict[str, Any] = {
-            "max_tokens": self._cap(least=0 if own.get("echo") else 1),
+            "max_tokens": self._max_tokens(least=0 if own.get("echo") else 1),
             "max_thinking_tokens": None if budget == -1 else budget,
             "constraint": constraint,
             "min_tokens": self.min_tokens,
@@ -110,7 +171,36 @@ class GenerationRequest(ModelRequest, ConstraintFields):
             params={"constraint": constraint_param, "max_thinking_tokens": "thinking_token_budget"},
         )
 
-    def _cap(self, least: int) -> int | None:
+    def formats(self) -> dict[str, _Format]:
+        return {"response_format": self.response_format}
+
+    def constraint(self) -> tuple[str, Constraint | None]:
+        """The field that asks for structured output, and its constraint, if there is one."""
+        outputs = self.structured_outputs
+        asked: dict[str, Constraint | None] = {
+            p: f.constraint(p) for p, f in self.formats().items()
+        }
+        asked["structured_outputs.json_object"] = _ANY_OBJECT if outputs.json_object else None
+        fields: list[tuple[str, Any, Any]] = [
+            ("structured_outputs.json", JsonSchema, outputs.given_schema),
+            ("structured_outputs.regex", Regex, outputs.regex),
+            ("structured_outputs.choice", OneOf, outputs.choice),
+            ("guided_json", JsonSchema, self.guided_json),
+            ("guided_regex", Regex, self.guided_regex),
+            ("guided_choice", OneOf, self.guided_choice),
+            ("json_schema", JsonSchema, self.json_schema),
+            ("regex", Regex, self.regex),
+        ]
+        asked |= {param: kind(value) for param, kind, value in fields if value not in (None, "")}
+        given = [param for param, constraint in asked.items() if constraint]
+        if len(given) > 1:
+            raise invalid(f"{given[0]} and {given[1]} cannot be used together", given[1])
+        param = next(iter(given), "response_format")
+        if asked[param] == OneOf([]):
+            raise invalid(f"{param}: Input should have at least 1 item", param)
+        return param, asked[param]
+
+    def _max_tokens(self, least: int) -> int | None:
         for name in "max_output_tokens", "max_completion_tokens", "max_tokens":
             if (cap := getattr(self, name, None)) == -1:
                 return sys.maxsize

@@ -1,4 +1,4 @@
-"""From a client's bytes to JSON that is safe to handle, and from that to a checked schema."""
+"""Parses a request's JSON within limits, and validates it against a pydantic model."""
 
 import json
 import re
@@ -11,15 +11,15 @@ import trio
 from pydantic import BaseModel, ValidationError
 from quart import request
 
+from tercet_engine.types.text import replace_surrogates
 from tercet_server.api.common.generation import GenerationRequest
-from tercet_server.api.common.state import current_call
+from tercet_server.api.common.state import current
 from tercet_server.http.errors import invalid
-from tercet_server.requests.generation import GenerationInput
+from tercet_server.requests.generation_input import GenerationInput
 
 MAX_DEPTH = 64
 MAX_CONTAINERS = 500_000
 _SMALL_BYTES = 16 * 1024
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 T = TypeVar("T")
 Schema = TypeVar("Schema", bound=BaseModel)
@@ -27,7 +27,7 @@ Generating = TypeVar("Generating", bound=GenerationRequest)
 
 
 async def parse_request(schema: type[Generating]) -> tuple[Generating, GenerationInput]:
-    return await parse_json(partial(parse_job, schema))
+    return await parse_json(partial(parse_generation, schema))
 
 
 async def parse_body(schema: type[Schema]) -> Schema:
@@ -35,22 +35,22 @@ async def parse_body(schema: type[Schema]) -> Schema:
 
 
 async def parse_json(read: Callable[[dict[str, Any]], T]) -> T:
-    """The current HTTP request's body. It is taken for JSON, whatever its content type."""
-    body, charset = current_call().body, request.mimetype_params.get("charset")
-    return await parse_beside(len(body), lambda: read(load_object(body, charset)))
+    """The current HTTP request's body. It is parsed as JSON, whatever its content type."""
+    body, charset = current().body, request.mimetype_params.get("charset")
+    return await run_parser(len(body), lambda: read(load_object(body, charset)))
 
 
-async def parse_beside(size: int, parse: Callable[[], T]) -> T:
-    """Run `parse` in a worker thread, unless its data is too small to be worth the trip."""
+async def run_parser(size: int, parse: Callable[[], T]) -> T:
+    """Run `parse` in a worker thread, unless its data is so small that this would be slower."""
     if size <= _SMALL_BYTES:
         return parse()
-    limiter = current_call().service.parsers
+    limiter = current().server.parser_threads
     return await trio.to_thread.run_sync(parse, limiter=limiter, abandon_on_cancel=True)
 
 
 def load_object(data: bytes | str, charset: str | None = None) -> dict[str, Any]:
     text = (data if isinstance(data, str) else _decode(data, charset)).removeprefix("\ufeff")
-    # The parser keeps the GIL, and containers are what make it slow.
+    # The JSON parser holds the GIL, and containers are what make it slow.
     if text.count("[") + text.count("{") > MAX_CONTAINERS:
         raise invalid(f"the request has more than {MAX_CONTAINERS} opening brackets")
     try:
@@ -66,11 +66,11 @@ def load_object(data: bytes | str, charset: str | None = None) -> dict[str, Any]
     return cleaned
 
 
-def parse_job(
+def parse_generation(
     schema: type[Generating], value: dict[str, Any]
 ) -> tuple[Generating, GenerationInput]:
-    parsed = validated(schema, value)
-    return parsed, parsed.job()
+    body = validated(schema, value)
+    return body, body.to_input()
 
 
 def validated(schema: type[Schema], value: dict[str, Any], within: str = "") -> Schema:
@@ -100,9 +100,9 @@ def _decode(data: bytes, charset: str | None) -> str:
 
 
 def _clean(value: Any, depth: int) -> Any:
-    """Check the nesting, and mend half an emoji, which JavaScript makes when it cuts a string."""
+    """Check the nesting depth, and replace lone surrogates."""
     if isinstance(value, str):
-        return value if value.isascii() else _SURROGATE.sub("\ufffd", value)
+        return replace_surrogates(value)
     if not isinstance(value, dict | list):
         return value
     if depth > MAX_DEPTH:

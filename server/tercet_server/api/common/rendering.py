@@ -1,6 +1,7 @@
-"""How a generation goes over HTTP: whole, or as server-sent events."""
+"""Sends a request's replies over HTTP: as one JSON body, or as server-sent events."""
 
 import json
+import secrets
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Protocol, TypeAlias
 
@@ -9,7 +10,7 @@ from quart import Response
 
 from tercet_engine import Piece
 from tercet_server.http.errors import ApiError
-from tercet_server.requests.generation import Generation
+from tercet_server.requests.scope import RequestScope
 
 KEEP_ALIVE_SECONDS = 10
 
@@ -19,7 +20,7 @@ Json: TypeAlias = dict[str, Any]
 class ResponseRenderer(Protocol):
     """How one API writes the replies to one request."""
 
-    names_events: ClassVar[bool]
+    has_event_names: ClassVar[bool]
     """Whether each event has an `event:` line with its type. If not, `[DONE]` ends the stream."""
 
     async def whole(self, replies: Sequence[Piece]) -> bytes: ...
@@ -29,6 +30,10 @@ class ResponseRenderer(Protocol):
     def ending(self) -> Iterable[Json]: ...
 
     def failure(self, error: ApiError) -> Iterable[Json]: ...
+
+
+def new_call_id(prefix: str = "call") -> str:
+    return f"{prefix}_{secrets.token_hex(12)}"
 
 
 def json_response(
@@ -43,7 +48,7 @@ def encode(value: object) -> bytes:
 
 
 def encode_with_list(envelope: Json, name: str, entries: Iterable[Json]) -> bytes:
-    """For a worker thread. An entry at a time, as the encoder keeps the GIL until it returns."""
+    """Encode a long list an entry at a time, so that this thread does not hold the GIL for long."""
     listed = b",".join(map(encode, entries))
     return b"%s,%s:[%s]}" % (encode(envelope).removesuffix(b"}"), encode(name), listed)
 
@@ -53,44 +58,44 @@ def encode_event(value: Json) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
-async def respond(generation: Generation, renderer: ResponseRenderer, *, stream: bool) -> Response:
+async def respond(scope: RequestScope, renderer: ResponseRenderer, *, stream: bool) -> Response:
     if not stream:
-        return json_response(await renderer.whole(await generation.collect()))
+        return json_response(await renderer.whole(await scope.collect()))
 
-    # The headers wait, so that a refusal can still have its real status.
-    first = await _next_piece(generation, trio.current_time())
-    events = _stream(first, generation, renderer)
-    # The second header keeps nginx from holding the events back.
+    # The headers wait for the first piece, so that a refusal can still have its own status.
+    first = await _next_piece(scope, trio.current_time())
+    events = _stream(first, scope, renderer)
+    # The second header keeps nginx from buffering the events.
     headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
     return Response(events, headers=headers, content_type="text/event-stream; charset=utf-8")
 
 
-async def _next_piece(generation: Generation, quiet_since: float) -> Piece | None:
+async def _next_piece(scope: RequestScope, quiet_since: float) -> Piece | None:
     """None means that it is time for a keep-alive."""
     with trio.move_on_at(quiet_since + KEEP_ALIVE_SECONDS):
-        return await anext(generation)
+        return await anext(scope)
     return None
 
 
 async def _stream(
-    piece: Piece | None, generation: Generation, renderer: ResponseRenderer
+    piece: Piece | None, scope: RequestScope, renderer: ResponseRenderer
 ) -> AsyncIterator[str]:
-    """This only reads. It may never start, or never finish, so it must not own anything."""
+    """An async generator may never be started or closed, so this only reads, and owns nothing."""
     quiet_since = trio.current_time()
     try:
         while True:
             if text := ": ping\n\n" if piece is None else _framed(renderer.events(piece), renderer):
                 yield text
                 quiet_since = trio.current_time()
-            piece = await _next_piece(generation, quiet_since)
+            piece = await _next_piece(scope, quiet_since)
     except ApiError as error:  # several clients take a stream that just stops for a success
         last = renderer.failure(error)
     except StopAsyncIteration:
         last = renderer.ending()
-    yield _framed(last, renderer) + ("" if renderer.names_events else "data: [DONE]\n\n")
+    yield _framed(last, renderer) + ("" if renderer.has_event_names else "data: [DONE]\n\n")
 
 
 def _framed(events: Iterable[Json], renderer: ResponseRenderer) -> str:
-    if renderer.names_events:
+    if renderer.has_event_names:
         return "".join(f"event: {e['type']}\ndata: {encode_event(e)}\n\n" for e in events)
     return "".join(f"data: {encode_event(event)}\n\n" for event in events)

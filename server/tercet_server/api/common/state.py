@@ -1,46 +1,42 @@
-"""What a route gets besides Quart's request: above all, the nursery that owns its work."""
+"""What a route gets besides Quart's request: the server's state, and the request's scope."""
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import trio
 from quart import has_request_context, request, websocket
 
-from tercet_engine import Engine
-from tercet_server.requests.generation import Generation, GenerationInput
-from tercet_server.requests.stats import RequestStats
-from tercet_server.requests.tracker import Service
+from tercet_server.models.manager import ModelManager
+from tercet_server.models.registry import ModelRegistry
+from tercet_server.requests.scope import RequestScope
+from tercet_server.requests.store import ResponseStore
+from tercet_server.requests.tracker import RequestTracker
+from tercet_server.telemetry.metrics import Metrics
 
-SCOPE_KEY = "tercet.call"
+CONTEXT_KEY = "tercet"
+"""In the ASGI scope."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Call:
-    """One HTTP request or one WebSocket. Its nursery is cancelled when it ends, however it ends."""
+class ServerState:
+    models: ModelRegistry
+    manager: ModelManager
+    requests: RequestTracker
+    metrics: Metrics
+    store: ResponseStore
+    parser_threads: trio.CapacityLimiter
+    max_body_bytes: int
+    has_api_key: bool
+    has_admin_key: bool
 
-    service: Service
-    nursery: trio.Nursery
-    record: RequestStats
-    path: str
+
+class RouteContext(NamedTuple):
+    server: ServerState
+    scope: RequestScope
     body: bytes
 
-    def generate(self, job: GenerationInput) -> Generation:
-        return self.service.generate(job, self.nursery, self.record)
 
-    def engine(
-        self,
-        model: str | None,
-        seconds: float | None,
-        params: Mapping[str, str] | None = None,
-        *,
-        embeds: bool = False,
-    ) -> AbstractContextManager[Engine]:
-        return self.service.engine(model, self.record, seconds, params or {}, embeds)
-
-
-def current_call() -> Call:
-    scope: Any = request.scope if has_request_context() else websocket.scope
-    call: Call = scope[SCOPE_KEY]
-    return call
+def current() -> RouteContext:
+    asgi_scope: Any = request.scope if has_request_context() else websocket.scope
+    context: RouteContext = asgi_scope[CONTEXT_KEY]
+    return context

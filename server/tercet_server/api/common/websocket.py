@@ -1,64 +1,39 @@
-"""A WebSocket that carries many replies, whatever its messages look like."""
+"""The base of both WebSocket APIs: many replies at once, each with a scope of its own."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 import trio
 from quart import websocket
 
-from tercet_server.api.common.parsing import load_object, parse_beside
+from tercet_server.api.common.parsing import load_object, run_parser
 from tercet_server.api.common.rendering import Json, encode_event
-from tercet_server.api.common.state import current_call
+from tercet_server.api.common.state import current
 from tercet_server.http.errors import ApiError, api_error, invalid
-from tercet_server.requests.generation import Generation, GenerationInput
-from tercet_server.requests.stats import RequestStats
-from tercet_server.requests.tracker import Live, Service
+from tercet_server.requests.scope import RequestScope
+from tercet_server.requests.tracker import LiveScopes
 
-MAX_REPLIES_A_SOCKET = 256
+MAX_REPLIES_PER_SOCKET = 256
 MAX_ID_LENGTH = 256
 PROTOCOL = "tercet"
 _GOING_AWAY = 1001
 
-
-class Turn:
-    """One reply on a socket. It can be cancelled even before its generation has begun."""
-
-    def __init__(self, service: Service, record: RequestStats) -> None:
-        self.record = record
-        self.ended = trio.Event()
-        self._service = service
-        self._generation: Generation | None = None
-        self._cancelled = False
-
-    def cancel(self) -> None:
-        self._cancelled = True
-        if self._generation:
-            self._generation.stop("cancelled")
-
-    @asynccontextmanager
-    async def generating(self, job: GenerationInput) -> AsyncIterator[Generation]:
-        """The generation's KV blocks are free when the block exits."""
-        async with trio.open_nursery() as nursery:
-            self._generation = self._service.generate(job, nursery, self.record)
-            if self._cancelled:
-                self.cancel()
-            yield self._generation
+_Reply = Callable[[RequestScope], Awaitable[None]]
 
 
 class ReplySocket(ABC):
     def __init__(self) -> None:
-        self._service = current_call().service
-        self._turns: Live[Turn] = Live()
+        self._server = current().server
+        self._replies = LiveScopes()
 
     @abstractmethod
-    async def obey(self, message: Json, size: int) -> None:
+    async def handle(self, message: Json, size: int) -> None:
         """Act on a message of this many bytes, or raise to refuse it."""
 
     @abstractmethod
     def refusal(self, error: ApiError, message: Json) -> Json:
-        """The answer to a message that was refused. It is empty if it was not even JSON."""
+        """The error event for a refused message. `message` is empty if it was not JSON."""
 
     async def serve(self) -> None:
         """Until the socket closes, which cancels this, or the server has drained."""
@@ -67,45 +42,40 @@ class ReplySocket(ABC):
         await websocket.accept(subprotocol=PROTOCOL if offered else None)
         async with trio.open_nursery() as self._nursery:
             self._nursery.start_soon(self._receive)
-            await self._service.draining.wait()
-            await self._turns.wait_until_empty()
+            await self._server.requests.draining.wait()
+            await self._replies.wait_until_empty()
             await websocket.close(_GOING_AWAY, "the server is shutting down")
             self._nursery.cancel_scope.cancel()
 
-    async def start(self, reply: Callable[[Turn], Awaitable[None]]) -> None:
-        """Run a reply in a task of its own. On return, it has run up to its first checkpoint."""
-        if len(self._turns) >= MAX_REPLIES_A_SOCKET:
-            limit = f"a socket may carry at most {MAX_REPLIES_A_SOCKET} replies at once"
+    async def start(self, reply: _Reply) -> None:
+        """Run a reply in its own task and scope. On return, it has reached its first checkpoint."""
+        if len(self._replies) >= MAX_REPLIES_PER_SOCKET:
+            limit = f"a socket may carry at most {MAX_REPLIES_PER_SOCKET} replies at once"
             raise ApiError(429, "overloaded", limit)
         await self._nursery.start(self._run, reply)
 
     async def send(self, message: Json) -> None:
         await websocket.send(encode_event(message))
 
-    async def _run(
-        self, reply: Callable[[Turn], Awaitable[None]], task_status: trio.TaskStatus[None]
-    ) -> None:
-        with (
-            self._service.request(websocket.path) as record,
-            self._turns.holding(Turn(self._service, record)) as turn,
-        ):
-            task_status.started()
-            await reply(turn)
-            turn.ended.set()
+    async def _run(self, reply: _Reply, task_status: trio.TaskStatus[None]) -> None:
+        async with self._server.requests.open(websocket.path) as scope:
+            with self._replies.holding(scope):
+                task_status.started()
+                await reply(scope)
 
     async def _receive(self) -> None:
         # One message at a time, so that a cancel always finds the request that came before it.
         while True:
-            await self._handle(await websocket.receive() or "")
+            await self._on_message(await websocket.receive() or "")
 
-    async def _handle(self, data: str | bytes) -> None:
+    async def _on_message(self, data: str | bytes) -> None:
         message: Json = {}
         try:
-            message = await parse_beside(len(data), partial(load_object, data))
-            await self.obey(message, len(data))
+            message = await run_parser(len(data), partial(load_object, data))
+            await self.handle(message, len(data))
         except Exception as error:
-            with self._service.request(websocket.path) as record:
-                record.fail(refusal := api_error(error))
+            async with self._server.requests.open(websocket.path) as scope:
+                scope.stats.fail(refusal := api_error(error))
                 await self.send(self.refusal(refusal, message))
 
 

@@ -4,14 +4,14 @@ from functools import partial
 
 from quart import Blueprint
 
-from tercet_server.api.common.parsing import parse_beside, parse_job
+from tercet_server.api.common.parsing import parse_generation, run_parser
 from tercet_server.api.common.rendering import Json
-from tercet_server.api.common.websocket import ReplySocket, Turn, bad_id, is_id
-from tercet_server.api.openai.chat import ChatRenderer
-from tercet_server.api.openai.chat_request import ChatRequest
+from tercet_server.api.common.websocket import ReplySocket, bad_id, is_id
+from tercet_server.api.openai.chat import ChatRenderer, ChatRequest
 from tercet_server.api.openai.choices import usage_json
 from tercet_server.http.errors import ApiError, invalid
-from tercet_server.requests.generation import Generation, GenerationInput
+from tercet_server.requests.generation_input import GenerationInput
+from tercet_server.requests.scope import RequestScope
 
 blueprint = Blueprint("chat_socket", __name__)
 
@@ -26,23 +26,24 @@ async def chat_socket() -> None:
 class _ChatSocket(ReplySocket):
     def __init__(self) -> None:
         super().__init__()
-        self._by_id: dict[ReplyId, Turn] = {}
+        self._by_id: dict[ReplyId, RequestScope] = {}
 
-    async def obey(self, message: Json, size: int) -> None:
+    async def handle(self, message: Json, size: int) -> None:
         if not is_id(message.get("id")):
             raise bad_id("id")
         reply_id, kind = message["id"], message.get("type")
         live = self._by_id.get(reply_id)
         if kind == "cancel":
             if live:
-                live.cancel()
+                live.stop("cancelled")
         elif live:
             raise invalid(f"id: {reply_id!r} names a reply that has not ended", "id")
         elif kind != "chat":
             raise invalid("type: Input should be 'chat' or 'cancel'", "type")
         else:
-            request, job = await parse_beside(size, partial(parse_job, ChatRequest, message))
-            await self.start(partial(self._reply, reply_id, request, job))
+            parse = partial(parse_generation, ChatRequest, message)
+            request, parsed = await run_parser(size, parse)
+            await self.start(partial(self._reply, reply_id, request, parsed))
 
     def refusal(self, error: ApiError, message: Json) -> Json:
         # Under the id of a live reply, an error would seem to end that reply.
@@ -50,24 +51,22 @@ class _ChatSocket(ReplySocket):
         return {"type": "error", "id": reply_id, **error.body}
 
     async def _reply(
-        self, reply_id: ReplyId, request: ChatRequest, job: GenerationInput, turn: Turn
+        self, reply_id: ReplyId, request: ChatRequest, parsed: GenerationInput, scope: RequestScope
     ) -> None:
-        self._by_id[reply_id] = turn
-        async with turn.generating(job) as generation:
-            try:
-                ending = await self._relay(reply_id, generation, ChatRenderer(request, generation))
-            except ApiError as error:
-                ending = {"type": "error", "id": reply_id, **error.body}
+        self._by_id[reply_id] = scope
+        scope.generate(parsed)
+        try:
+            ending = await self._relay(reply_id, scope, ChatRenderer(request, scope.stats))
+        except ApiError as error:
+            ending = {"type": "error", "id": reply_id, **error.body}
         del self._by_id[reply_id]
         await self.send(ending)
 
-    async def _relay(
-        self, reply_id: ReplyId, generation: Generation, renderer: ChatRenderer
-    ) -> Json:
+    async def _relay(self, reply_id: ReplyId, scope: RequestScope, renderer: ChatRenderer) -> Json:
         """Send the deltas, and return the `done` message."""
         cancelled: Json = {"finish_reason": "cancelled", "stop_reason": None}
-        endings = [cancelled] * generation.replies
-        async for piece in generation:
+        endings = [cancelled] * scope.replies
+        async for piece in scope:
             for chunk in renderer.chunks(piece):
                 if chunk["delta"]:
                     fields = {name: value for name, value in chunk.items() if value is not None}
@@ -75,7 +74,8 @@ class _ChatSocket(ReplySocket):
             ending = (piece.finish_reason, piece.stop_reason)
             if piece.finish_reason and ending != ("length", "cancelled"):
                 endings[piece.index] = {"finish_reason": ending[0], "stop_reason": ending[1]}
-        done = {"type": "done", "id": reply_id, **endings[0], "usage": usage_json(generation.usage)}
+        usage = usage_json(scope.stats.usage)
+        done = {"type": "done", "id": reply_id, **endings[0], "usage": usage}
         if len(endings) > 1:
             done["choices"] = [{"index": index, **ending} for index, ending in enumerate(endings)]
         return done

@@ -10,19 +10,19 @@ from tercet_engine import Piece, Usage
 from tercet_server.api.common.generation import GenerationRequest
 from tercet_server.api.common.rendering import Json, encode_with_list
 from tercet_server.http.errors import ApiError
-from tercet_server.requests.generation import Generation
+from tercet_server.requests.stats import RequestStats
 
 
 class ChoicesRenderer(ABC):
-    names_events: ClassVar = False
+    has_event_names: ClassVar = False
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, request: GenerationRequest, generation: Generation) -> None:
+    def __init__(self, request: GenerationRequest, stats: RequestStats) -> None:
         self._options = request.stream_options
         self._token_ids = request.return_token_ids
-        self._generation = generation
+        self._stats = stats
 
     @abstractmethod
     def choice(self, reply: Piece) -> Json: ...
@@ -49,13 +49,13 @@ class ChoicesRenderer(ABC):
         return [error.body]
 
     def _envelope(self, kind: str, *, usage: bool) -> Json:
-        generation = self._generation
+        stats = self._stats
         return {
-            "id": self.id_prefix + generation.id,
+            "id": self.id_prefix + stats.id,
             "object": kind,
-            "created": generation.created,
-            "model": generation.model,
-            **({"usage": usage_json(generation.usage)} if usage else {}),
+            "created": stats.created,
+            "model": stats.model,
+            **({"usage": usage_json(stats.usage)} if usage else {}),
         }
 
 

@@ -9,19 +9,21 @@ from pydantic import BeforeValidator, Field
 from quart import Blueprint, Response
 
 from tercet_engine import Logprob, Piece
+from tercet_engine.types.sampling import MAX_LOGPROBS
 from tercet_server.api.common.fields import Prompts
-from tercet_server.api.common.generation import MAX_LOGPROBS, GenerationRequest
+from tercet_server.api.common.generation import GenerationRequest
 from tercet_server.api.common.parsing import parse_request
 from tercet_server.api.common.rendering import Json, respond
-from tercet_server.api.common.state import current_call
+from tercet_server.api.common.state import current
 from tercet_server.api.openai.choices import ChoicesRenderer
-from tercet_server.requests.generation import Generation, GenerationInput
+from tercet_server.requests.generation_input import GenerationInput
+from tercet_server.requests.stats import RequestStats
 
 blueprint = Blueprint("completions", __name__)
 
 
 def _false_as_none(value: Any) -> Any:
-    return None if value is False else value  # the chat API's spelling
+    return None if value is False else value  # some clients send the chat API's boolean
 
 
 class CompletionRequest(GenerationRequest):
@@ -37,16 +39,17 @@ class CompletionRequest(GenerationRequest):
         Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None, BeforeValidator(_false_as_none)
     ] = None
 
-    def job(self) -> GenerationInput:
-        return self._job(self.prompt, logprobs=self.logprobs, echo=self.echo)
+    def to_input(self) -> GenerationInput:
+        return self._to_input(self.prompt, logprobs=self.logprobs, echo=self.echo)
 
 
 @blueprint.post("/v1/completions")
 async def completions() -> Response:
     """OpenAI's text completions."""
-    request, job = await parse_request(CompletionRequest)
-    generation = current_call().generate(job)
-    return await respond(generation, CompletionRenderer(request, generation), stream=request.stream)
+    request, parsed = await parse_request(CompletionRequest)
+    scope = current().scope
+    scope.generate(parsed)
+    return await respond(scope, CompletionRenderer(request, scope.stats), stream=request.stream)
 
 
 class CompletionRenderer(ChoicesRenderer):
@@ -54,8 +57,8 @@ class CompletionRenderer(ChoicesRenderer):
     whole_object: ClassVar = "text_completion"
     chunk_object: ClassVar = "text_completion"
 
-    def __init__(self, request: CompletionRequest, generation: Generation) -> None:
-        super().__init__(request, generation)
+    def __init__(self, request: CompletionRequest, stats: RequestStats) -> None:
+        super().__init__(request, stats)
         self._echo = request.echo
         self._openings: dict[int, bytes] = {}  # of each echoed prompt
         self._characters: Counter[int] = Counter()  # of each reply's tokens so far
@@ -99,7 +102,7 @@ class CompletionRenderer(ChoicesRenderer):
 
 
 def _name(token: Logprob) -> str:
-    """Names are keys here, so parts of characters must not all become U+FFFD."""
+    """Tokens are JSON keys here, so partial characters must not all become U+FFFD."""
     try:
         return token.token.decode()
     except UnicodeError:

@@ -14,7 +14,7 @@ from tercet_server.api.common.fields import AnyCase, Integer, Prompts
 from tercet_server.api.common.generation import ModelRequest
 from tercet_server.api.common.parsing import parse_body
 from tercet_server.api.common.rendering import encode_with_list, json_response
-from tercet_server.api.common.state import current_call
+from tercet_server.api.common.state import current
 from tercet_server.http.errors import invalid
 
 MAX_INPUTS = 2048
@@ -28,7 +28,7 @@ class EmbeddingRequest(ModelRequest):
     dimensions: int | None = None
     truncate_prompt_tokens: Integer | None = Field(None, ge=-1)
 
-    def written(self, vector: Sequence[float]) -> list[float] | str:
+    def encode_vector(self, vector: Sequence[float]) -> list[float] | str:
         if self.encoding_format == "float":
             return list(vector)
         return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
@@ -37,18 +37,18 @@ class EmbeddingRequest(ModelRequest):
 @blueprint.post("/v1/embeddings")
 async def embeddings() -> Response:
     """OpenAI's embeddings."""
-    call, request = current_call(), await parse_body(EmbeddingRequest)
+    scope, request = current().scope, await parse_body(EmbeddingRequest)
     if not 0 < len(request.input) <= MAX_INPUTS or request.input == [[]]:
         raise invalid(f"input must hold from 1 to {MAX_INPUTS} texts", "input")
     keep = sys.maxsize if request.truncate_prompt_tokens == -1 else request.truncate_prompt_tokens
     params = {"truncate": "truncate_prompt_tokens"}
-    with call.engine(request.model, request.deadline_seconds, params, embeds=True) as engine:
+    with scope.engine(request.model, request.deadline_seconds, params, embeds=True) as engine:
         result = await engine.embed(request.input, dimensions=request.dimensions, truncate=keep)
-    call.record.prompt_tokens = result.prompt_tokens
+    scope.stats.prompt_tokens = result.prompt_tokens
     usage = dict.fromkeys(["prompt_tokens", "total_tokens"], result.prompt_tokens)
-    envelope = {"object": "list", "model": call.record.model, "usage": usage}
+    envelope = {"object": "list", "model": scope.stats.model, "usage": usage}
     data = (
-        {"object": "embedding", "index": index, "embedding": request.written(vector)}
+        {"object": "embedding", "index": index, "embedding": request.encode_vector(vector)}
         for index, vector in enumerate(result.vectors)
     )
     return json_response(await trio.to_thread.run_sync(encode_with_list, envelope, "data", data))

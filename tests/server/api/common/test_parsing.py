@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from bench.client import fetch
 from bench.launch import SERVE, launch
 from bench.transports import CHAT, TEXT, open_socket
-from tercet_server.api.openai.chat_request import ChatRequest
+from tercet_server.api.openai.chat import ChatRequest
 from tercet_server.api.openai.completions import CompletionRequest
 from tests.server.harness import answer, chat, events, post, serving
 

@@ -2,7 +2,7 @@
 
 from bench.client import fetch
 from bench.transports import TEXT
-from tercet_server.requests import generation
+from tercet_server.requests import scope as request_scope
 from tests.server.harness import answer, chat, events, post
 
 
@@ -27,7 +27,7 @@ async def test_a_batch_of_prompts_is_scored(server, monkeypatch):
 
     [only], _ = await answer(server.port, body | {"prompt": "the é fox", "max_tokens": 0}, TEXT)
     assert (only["text"], only["logprobs"]["text_offset"][-1]) == ("the é fox", 5)
-    monkeypatch.setattr(generation, "MAX_COLLECTED_LOGPROBS", 100)
+    monkeypatch.setattr(request_scope, "MAX_COLLECTED_LOGPROBS", 100)
     status, reply = await post(server.port, body, TEXT)
     assert (status, reply["error"]["param"]) == (400, "logprobs")
 

@@ -168,7 +168,7 @@ async def test_the_sdks_websocket_keeps_a_conversation_that_is_not_stored(agent,
     last = await trio.to_thread.run_sync(converse, client)
     assert last.output_text == "It is sunny."
     assert all(text in agent.last_prompt() for text in ("Weather?", "Oslo", "tool\nsun"))
-    await until(lambda: agent.service.store._size == 0)
+    await until(lambda: agent.state.store._size == 0)
 
 
 async def test_lanes_take_turns_run_beside_each_other_and_can_be_cancelled(server):

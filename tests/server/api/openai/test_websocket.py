@@ -5,7 +5,7 @@ import trio
 import trio_websocket
 
 from bench.transports import SOCKET, open_socket
-from tercet_server.api.common.websocket import MAX_REPLIES_A_SOCKET
+from tercet_server.api.common.websocket import MAX_REPLIES_PER_SOCKET
 from tests.server.harness import answer, chat, endless, serving
 
 
@@ -105,10 +105,10 @@ async def test_an_id_in_use_is_refused_without_ending_its_reply(server):
 async def test_a_socket_has_a_limit_on_replies(tiny, steps):
     async with serving(tiny) as server, open_socket(server.port) as socket:
         with steps.held():
-            for reply_id in range(MAX_REPLIES_A_SOCKET + 1):
+            for reply_id in range(MAX_REPLIES_PER_SOCKET + 1):
                 await socket.send(reply_id, chat())
             error = await socket.receive()
-    assert (error["id"], error["error"]["code"]) == (MAX_REPLIES_A_SOCKET, "overloaded")
+    assert (error["id"], error["error"]["code"]) == (MAX_REPLIES_PER_SOCKET, "overloaded")
 
 
 async def test_a_client_may_close_at_once(server):

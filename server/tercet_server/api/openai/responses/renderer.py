@@ -1,6 +1,5 @@
-"""A reply in the Responses API. The whole response is what its events have built."""
+"""A reply in the Responses API. A response that is not streamed is built by the same events."""
 
-import time
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, count
@@ -9,26 +8,25 @@ from typing import ClassVar
 import trio
 
 from tercet_engine import Logprob, Part, Piece, Reasoning, Text, ToolCall, Usage
-from tercet_server.api.common.rendering import Json, encode
-from tercet_server.api.openai.chat import logprobs_json, new_call_id
+from tercet_server.api.common.rendering import Json, encode, new_call_id
+from tercet_server.api.openai.chat import logprobs_json
 from tercet_server.api.openai.responses.request import ResponsesRequest, item_id
 from tercet_server.http.errors import ApiError
 from tercet_server.requests.stats import RequestStats
 
 
 class ResponsesRenderer:
-    """`keep` gets the finished response, before any client can know its id is ready."""
+    """`keep` stores the finished response, before the client is told that it is finished."""
 
-    names_events: ClassVar = True
+    has_event_names: ClassVar = True
 
     def __init__(
-        self, request: ResponsesRequest, record: RequestStats, keep: Callable[[Json], None]
+        self, request: ResponsesRequest, stats: RequestStats, keep: Callable[[Json], None]
     ) -> None:
-        self.id = f"resp_{record.id}"
+        self.id = f"resp_{stats.id}"
         self._settings = request.settings()
-        self._record = record
+        self._stats = stats
         self._keep = keep
-        self._created = int(time.time())
         self._numbers = count()
         self._begun = False
         self._last: Piece | None = None
@@ -60,7 +58,7 @@ class ResponsesRenderer:
     def ending(self) -> Iterator[Json]:
         yield from self.opening()
         last = self._last
-        if self._record.outcome == "cancelled":
+        if self._stats.outcome == "cancelled":
             status = "cancelled"
         else:
             status = "incomplete" if last and last.finish_reason == "length" else "completed"
@@ -163,21 +161,18 @@ class ResponsesRenderer:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
     def _response(self, status: str) -> Json:
-        stream = self._record.stream
         return {
             "id": self.id,
             "object": "response",
-            "created_at": self._created,
-            "model": self._record.model,
+            "created_at": self._stats.created,
+            "model": self._stats.model,
             "status": status,
             "error": None,
             "incomplete_details": {"reason": "max_output_tokens"}
             if status == "incomplete"
             else None,
             "output": list(self._output),
-            "usage": None
-            if status == "in_progress"
-            else _usage(stream.usage if stream else Usage()),
+            "usage": None if status == "in_progress" else _usage(self._stats.usage),
             **self._settings,
         }
 

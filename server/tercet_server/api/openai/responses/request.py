@@ -9,19 +9,26 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PrivateAttr
 
 from tercet_engine import IMAGE
-from tercet_server.api.common.constraints import Format
-from tercet_server.api.common.content import Content, Transcript, required, text_of
-from tercet_server.api.common.conversation import MAX_MESSAGES, ONE_REPLY, ConversationRequest
+from tercet_engine.types.sampling import MAX_LOGPROBS
+from tercet_server.api.common.conversation import (
+    MAX_MESSAGES,
+    ONE_REPLY,
+    Content,
+    ConversationRequest,
+    required,
+    text_of,
+)
 from tercet_server.api.common.fields import AlsoAccepts, AnyCase, DropNulls, Integer, NullsAsAbsent
-from tercet_server.api.common.generation import MAX_LOGPROBS
+from tercet_server.api.common.generation import Format
 from tercet_server.api.common.parsing import validated
 from tercet_server.api.common.rendering import Json, encode
+from tercet_server.api.common.transcript import Transcript
 from tercet_server.http.errors import ApiError, invalid, unsupported
-from tercet_server.requests.generation import GenerationInput
+from tercet_server.requests.generation_input import GenerationInput
 from tercet_server.requests.store import ResponseStore, StoredResponse
 
 # The last events repeat them all, several times, and are encoded on the event loop.
-MAX_LOGPROBS_A_RESPONSE = 20_000
+MAX_LOGPROBS_PER_RESPONSE = 20_000
 
 _LOGPROBS = "message.output_text.logprobs"
 _REPEATED = (
@@ -112,20 +119,20 @@ class ResponsesRequest(ConversationRequest):
 
     @property
     def conversation(self) -> bytes:
-        """Once the job is made: all its messages, but for the instructions, which do not last."""
+        """After `to_input`: its messages, without the instructions, which are not carried over."""
         return self._conversation
 
     def formats(self) -> dict[str, Format]:
         return super().formats() | ({"text.format": self.text.format} if self.text.format else {})
 
     def recall(self, store: ResponseStore, owner: object) -> int:
-        """Take what the job will need from the store, and return its size."""
+        """Fetch the stored responses that it refers to, and return their size."""
         keys = {response_of(item.id or "") for item in self.input if item.kind == "item_reference"}
         keys.add(self.previous_response_id or "")
         self._stored = {key: stored for key in keys if (stored := store.get(key, owner))}
         return sum(stored.size for stored in self._stored.values())
 
-    def job(self) -> GenerationInput:
+    def to_input(self) -> GenerationInput:
         transcript = self._history()
         outputs = {
             item["id"]: item
@@ -135,10 +142,10 @@ class ResponsesRequest(ConversationRequest):
         for index, item in enumerate(self.input):
             if item.kind != "item_reference":
                 item.add_to(transcript, f"input[{index}]")
-            elif item.id in outputs:  # once, or a small request could make a vast prompt
+            elif item.id in outputs:  # each only once, or a small request could make a huge prompt
                 Item(**outputs.pop(item.id)).add_to(transcript, f"input[{index}]")
             else:
-                raise _forgotten("item", item.id, f"input[{index}].id")
+                raise _not_stored("item", item.id, f"input[{index}].id")
         if self.generate and not transcript.messages:
             raise invalid("input must hold at least one item", "input")
         self._conversation = encode(transcript.messages)
@@ -150,9 +157,14 @@ class ResponsesRequest(ConversationRequest):
         logprobs = self.top_logprobs if self.top_logprobs or _LOGPROBS in self.include else None
         cap = None
         if logprobs is not None:
-            cap = min(self._cap(least=1) or sys.maxsize, MAX_LOGPROBS_A_RESPONSE // (1 + logprobs))
-        job = self._chat_job(opening + transcript.messages, {}, logprobs=logprobs, max_tokens=cap)
-        return replace(job, params={**job.params, "messages": "input"})
+            cap = min(
+                self._max_tokens(least=1) or sys.maxsize,
+                MAX_LOGPROBS_PER_RESPONSE // (1 + logprobs),
+            )
+        parsed = self._chat_input(
+            opening + transcript.messages, {}, logprobs=logprobs, max_tokens=cap
+        )
+        return replace(parsed, params={**parsed.params, "messages": "input"})
 
     def settings(self) -> Json:
         """What a response repeats of its request."""
@@ -175,7 +187,9 @@ class ResponsesRequest(ConversationRequest):
         if not self.previous_response_id:
             return Transcript()
         if (previous := self._stored.get(self.previous_response_id)) is None:
-            raise _forgotten("previous_response", self.previous_response_id, "previous_response_id")
+            raise _not_stored(
+                "previous_response", self.previous_response_id, "previous_response_id"
+            )
         transcript = Transcript(json.loads(previous.conversation))
         for item in json.loads(previous.response)["output"]:
             Item(**item).add_to(transcript, "previous_response_id")
@@ -191,6 +205,6 @@ def response_of(an_item_id: str) -> str:
     return "resp_" + an_item_id.partition("_")[2].partition("_")[0]
 
 
-def _forgotten(kind: str, key: str | None, param: str) -> ApiError:
+def _not_stored(kind: str, key: str | None, param: str) -> ApiError:
     message = f"{param}: {key!r:.100} was not found: it has expired, or was never stored"
     return ApiError(400, f"{kind}_not_found", message, param)
