@@ -6,6 +6,8 @@ from importlib import import_module
 def import_libraries() -> None:
     """Import torch and transformers, which the first `open_engine` would do. It takes seconds."""
     import_module("tercet_engine.loading.loader")
+    # These are lazy. Any config class brings in sympy and much of torch.distributed.
+    from transformers import AutoTokenizer, LlamaConfig  # noqa: F401
 
 
 def release_memory() -> None:
