@@ -10,8 +10,8 @@ from torch.nn import functional
 
 from tercet_kernels.gpu import rows
 from tercet_kernels.gpu.attention import Hardware, attention
+from tercet_kernels.gpu.matmul import Routes, quantized_linear
 from tercet_kernels.gpu.padding import NULL_BLOCKS, Buffers, Inputs
-from tercet_kernels.gpu.products import Routes, quantized_linear
 from tercet_kernels.gpu.programs import GraphProgram, eager_program, use_device
 from tercet_kernels.gpu.sampling import Sampler
 from tercet_kernels.interface import (

@@ -8,7 +8,7 @@ import torch
 import triton
 from torch import Tensor
 
-from tercet_kernels.gpu import draws as kernels
+from tercet_kernels.gpu import sampling_kernels as kernels
 from tercet_kernels.gpu.transfers import Transfers
 from tercet_kernels.interface import Sample, SamplingRow
 
