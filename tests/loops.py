@@ -56,4 +56,4 @@ def read_back(inputs):
     # Rows of padding really do write, so they would spoil any real block that they named.
     spans += [Span(position, 1, [block], 1) for position, block in rows[len(places) :]]
     token_ids, adapters = inputs.token_ids().tolist(), (columns.adapters - 1).tolist()
-    return Batch(token_ids, spans, inputs.buffers._ready, adapters=adapters)
+    return Batch(token_ids, spans, inputs.buffers._embeddings, adapters=adapters)

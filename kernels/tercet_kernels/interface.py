@@ -42,7 +42,7 @@ class Span(NamedTuple):
     """How many of its last rows need logits."""
 
 
-class Carried(NamedTuple):
+class PendingTokens(NamedTuple):
     """Input tokens that the previous step is still sampling. A GPU reads them with no host sync."""
 
     samples: "Samples"
@@ -58,7 +58,7 @@ class Batch:
     """One for each row. An id of `-1 - i` stands for `embeddings[i]`."""
     spans: Sequence[Span]
     embeddings: torch.Tensor | None = None  # [count, hidden]: input embeddings, such as an image's
-    carried: Carried | None = None
+    pending: PendingTokens | None = None
     adapters: Sequence[int] = ()
     """Each row's LoRA adapter index, or -1 for none. Empty if no row has an adapter."""
 
@@ -68,10 +68,10 @@ class Batch:
 
     def all_token_ids(self) -> Sequence[int]:
         """`token_ids`, with those from the previous step filled in. This waits for that step."""
-        if self.carried is None:
+        if self.pending is None:
             return self.token_ids
-        token_ids, samples = list(self.token_ids), self.carried.samples.wait()
-        for row, index in self.carried.rows.items():
+        token_ids, samples = list(self.token_ids), self.pending.samples.wait()
+        for row, index in self.pending.rows.items():
             token_ids[row] = _token_id(samples[index])
         return token_ids
 
@@ -128,7 +128,7 @@ class Sample(NamedTuple):
 
     token_id: int
     logprob: float | None
-    likeliest: Sequence[tuple[int, float]]
+    top_logprobs: Sequence[tuple[int, float]]
 
 
 class Samples(Protocol):

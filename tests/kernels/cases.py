@@ -171,5 +171,5 @@ def assert_picks_match(backend, reference, rows, vocabulary):
     for actual, expected in zip(samples, reference.sample(logits, draws).wait(), strict=True):
         assert actual.token_id == expected.token_id
         assert actual.logprob == pytest.approx(expected.logprob, abs=1e-4)
-        assert list(dict(actual.likeliest)) == list(dict(expected.likeliest))
-        assert dict(actual.likeliest) == pytest.approx(dict(expected.likeliest), abs=1e-4)
+        assert list(dict(actual.top_logprobs)) == list(dict(expected.top_logprobs))
+        assert dict(actual.top_logprobs) == pytest.approx(dict(expected.top_logprobs), abs=1e-4)

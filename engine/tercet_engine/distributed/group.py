@@ -119,8 +119,8 @@ class RemoteDevice(Device):
         self._sent: dict[int, Sequence[int]] = {}  # by id(), which holding the prompt keeps unique
 
     def forward(self, batch: Batch) -> None:
-        rows = batch.carried.rows if batch.carried else {}  # the worker has their samples
-        self.group.tell("forward", replace(batch, carried=None), rows, everyone=True)
+        rows = batch.pending.rows if batch.pending else {}  # the worker has their samples
+        self.group.tell("forward", replace(batch, pending=None), rows, everyone=True)
 
     def sample(self, rows: Sequence[SamplingRow]) -> Samples:
         # A repetition penalty needs the whole prompt in every step, but it is sent only once.

@@ -14,7 +14,7 @@ from tercet_engine.models.shard import VocabularyShard
 from tercet_engine.runtime.device import translate_oom
 from tercet_engine.types.errors import DeviceLostError, one_line
 from tercet_engine.types.plan import Plan, StepResult
-from tercet_kernels.interface import Batch, Carried, Sample, Samples, SamplingRow
+from tercet_kernels.interface import Batch, PendingTokens, Sample, Samples, SamplingRow
 
 
 class Rank:
@@ -49,13 +49,13 @@ class Rank:
     def start(self, profile: MemoryProfile) -> None:
         self._device = self._weights.start(profile)
 
-    def forward(self, batch: Batch, carried_rows: Mapping[int, int]) -> None:
+    def forward(self, batch: Batch, pending_rows: Mapping[int, int]) -> None:
         with self._stepping():
             if self._error is None:
-                carried = self._carried(carried_rows) if carried_rows else None
-                batch = replace(batch, carried=carried)
+                pending = self._pending_tokens(pending_rows) if pending_rows else None
+                batch = replace(batch, pending=pending)
                 self._device.forward(
-                    self._vocabulary.of_batch(batch) if self._vocabulary else batch
+                    self._vocabulary.map_batch(batch) if self._vocabulary else batch
                 )
 
     def sample(
@@ -87,16 +87,17 @@ class Rank:
         self._error = None
         self._device.synchronize()
 
-    def _carried(self, rows: Mapping[int, int]) -> Carried:
+    def _pending_tokens(self, rows: Mapping[int, int]) -> PendingTokens:
         if self._vocabulary is None:
             assert self._samples is not None
-            return Carried(self._samples, rows)
+            return PendingTokens(self._samples, rows)
         device, count = self._weights.backend.device, max(rows.values()) + 1
         token_ids = torch.zeros(count, dtype=torch.int32, device=device)
         if self._samples is not None:
             token_ids.copy_(self._samples.token_ids[:count])
-        return Carried(
-            _BroadcastSamples(self._vocabulary.of_tensor(collectives.from_first(token_ids))), rows
+        return PendingTokens(
+            _BroadcastSamples(self._vocabulary.map_token_ids(collectives.from_first(token_ids))),
+            rows,
         )
 
     @contextmanager

@@ -9,8 +9,8 @@ from typing import Any
 
 from tercet_engine.formats.history import for_template
 from tercet_engine.formats.parser import CALLS_FIELD, REASONING_FIELDS, ParserConfig
-from tercet_engine.formats.tool_calls import DESCRIBED, KNOWN, ToolCallFormat
-from tercet_engine.formats.tool_prompt import described
+from tercet_engine.formats.tool_calls import FALLBACK_FORMAT, KNOWN_FORMATS, ToolCallFormat
+from tercet_engine.formats.tool_prompt import with_tool_prompt
 from tercet_engine.types.chat import Chat
 from tercet_engine.types.constraints import Constraint, OneOf, Regex
 from tercet_engine.types.errors import InvalidRequestError, one_line
@@ -42,7 +42,7 @@ class ChatFormat:
     @property
     def calls(self) -> ToolCallFormat:
         """The format that calls are parsed and enforced in."""
-        return self.native_calls or DESCRIBED
+        return self.native_calls or FALLBACK_FORMAT
 
     def adapt_tools(self, chat: Chat, *, constrained: bool) -> Chat:
         """Put a chat's tools and calls in a form that the template can write, and we can parse."""
@@ -53,7 +53,7 @@ class ChatFormat:
             chat.tools, constrained or chat.tools.need_grammar
         )
         if not (self.template_has_tools and (self.native_calls or own_parser or not tools)):
-            return Chat(described(chat.messages, chat.tools), chat.template_kwargs)
+            return Chat(with_tool_prompt(chat.messages, chat.tools), chat.template_kwargs)
         variables = {"tools": [tool.definition() for tool in tools]} if tools else {}
         messages = for_template(chat.messages, self.native_calls)
         return Chat(messages, {**chat.template_kwargs, **variables})
@@ -141,7 +141,7 @@ def _sample_chat() -> Chat:
 def _call_format_in(sample: str) -> ToolCallFormat | None:
     """An exact match is best. Failing that, fine-tunes often differ only in their whitespace."""
     for normal in (str, lambda text: re.sub(r"\s", "", text)):
-        for known in KNOWN:
+        for known in KNOWN_FORMATS:
             # The end is left out, as some templates write an id there.
             if normal(known.write([(_NAME, _ARGUMENTS)]).removesuffix(known.last)) in normal(
                 sample

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from tercet_engine.formats.tool_calls import ToolCallFormat
-from tercet_engine.formats.xml_arguments import properties_of, read_value, shape_of
+from tercet_engine.formats.xml_arguments import argument_type, properties_of, read_value
 from tercet_engine.models.transformers_internals import ResponseTemplate
 from tercet_engine.types.pieces import Part, Reasoning, Text, ToolCall
 from tercet_engine.types.reasoning import ReasoningTags
@@ -93,7 +93,7 @@ class ParserConfig:
         if self._calls and self._calls.argument:
             properties, other = properties_of(schema), schema.get("additionalProperties")
             arguments = {
-                key: read_value(text, shape_of(properties.get(key, other), schema))
+                key: read_value(text, argument_type(properties.get(key, other), schema))
                 for key, text in arguments.items()
             }
         text = json.dumps({**arguments}, ensure_ascii=False, allow_nan=False)

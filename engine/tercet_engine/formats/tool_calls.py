@@ -140,9 +140,9 @@ LLAMA = ToolCallFormat(
     },
 )
 
-KNOWN = (HERMES, QWEN_XML, GLM, GLM_COMPACT, MISTRAL_LIST, MISTRAL, LLAMA)
+KNOWN_FORMATS = (HERMES, QWEN_XML, GLM, GLM_COMPACT, MISTRAL_LIST, MISTRAL, LLAMA)
 
-DESCRIBED = replace(
+FALLBACK_FORMAT = replace(
     HERMES, first='<tool_call>[{"name": "', between='}, {"name": "', last="}]</tool_call>"
 )
 """The fallback for chat templates without tool support. SmolLM2 was trained on this format."""

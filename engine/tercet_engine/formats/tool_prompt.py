@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tercet_engine.formats.history import normalize_tool_messages
-from tercet_engine.formats.tool_calls import DESCRIBED
+from tercet_engine.formats.tool_calls import FALLBACK_FORMAT
 from tercet_engine.types.chat import Message
 from tercet_engine.types.tools import Tool, Tools
 
@@ -26,10 +26,12 @@ Once a function's result has come, or if no function is needed, answer in plain 
 # No tags here: a small model confuses any other tag with the one that it should write.
 _RESULT = "The function {name} returned: {content}"
 # For past calls when no tool may be called: a model that sees the markup would imitate it.
-_PROSE_FORMAT = replace(DESCRIBED, first="I called ", middle=" with ", between=", and ", last=".")
+_PROSE_FORMAT = replace(
+    FALLBACK_FORMAT, first="I called ", middle=" with ", between=", and ", last="."
+)
 
 
-def described(messages: Sequence[Message], tools: Tools) -> list[Message]:
+def with_tool_prompt(messages: Sequence[Message], tools: Tools) -> list[Message]:
     can_call = bool(tools.allowed)
     result: list[Message] = []
     previous_role, follow_up = None, f"\n\n{_follow_up(tools)}"
@@ -42,7 +44,7 @@ def described(messages: Sequence[Message], tools: Tools) -> list[Message]:
             result.append({"role": "user", "content": content + follow_up})
         elif functions := [call["function"] for call in message.get("tool_calls", ())]:
             calls = [(function["name"], function["arguments"]) for function in functions]
-            written = (DESCRIBED if can_call else _PROSE_FORMAT).write(calls)
+            written = (FALLBACK_FORMAT if can_call else _PROSE_FORMAT).write(calls)
             rest = {key: value for key, value in message.items() if key != "tool_calls"}
             result.append({**rest, "content": f"{content}\n{written}".lstrip("\n")})
         else:
@@ -73,5 +75,5 @@ def _instructions(tools: Sequence[Tool]) -> str:
     typed = [replace(tool, parameters={"type": "object", **tool.parameters}) for tool in tools]
     return _INSTRUCTIONS.format(
         tools=json.dumps([tool.definition() for tool in typed], ensure_ascii=False),
-        example=DESCRIBED.write([("tool_name", {"argument": "value"})]),
+        example=FALLBACK_FORMAT.write([("tool_name", {"argument": "value"})]),
     )

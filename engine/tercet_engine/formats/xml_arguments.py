@@ -23,7 +23,7 @@ class ArgumentType(NamedTuple):
     """The allowed strings, if the schema is an enum of strings only."""
 
 
-def shape_of(schema: Any, root: Mapping[str, Any]) -> ArgumentType:
+def argument_type(schema: Any, root: Mapping[str, Any]) -> ArgumentType:
     branches = list(_branches(schema, root, set()))
     types = frozenset(name for branch in branches for name in _types(branch))
     restricted = any(key in branch for branch in branches for key in _RESTRICTIONS)

@@ -8,7 +8,7 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from tercet_engine.formats.tool_calls import ToolCallFormat
-from tercet_engine.formats.xml_arguments import shape_of
+from tercet_engine.formats.xml_arguments import argument_type
 from tercet_engine.types.constraints import Constraint, JsonSchema, OneOf, Regex
 from tercet_engine.types.errors import InvalidRequestError
 from tercet_engine.types.reasoning import ReasoningTags
@@ -176,7 +176,7 @@ class _CallWriter:
         properties = {**schema.get("properties", {}), **_unlisted_but_required(schema)}
         arguments = []
         for key, subschema in properties.items():
-            opening, kind = before + key + middle, shape_of(subschema, schema)
+            opening, kind = before + key + middle, argument_type(subschema, schema)
             if kind.any_string or (self._loosely and not tool.strict):
                 argument = rules.until(after, opening)
             elif kind.choices:

@@ -28,7 +28,7 @@ from tercet_engine.models.architecture import Architecture
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.fallback import FallbackArchitecture
 from tercet_engine.models.families import has_family, read_architecture
-from tercet_engine.models.shard import check_size
+from tercet_engine.models.shard import check_tp_size
 from tercet_engine.runtime.bridge import Bridge
 from tercet_engine.runtime.device import Device
 from tercet_engine.runtime.runner import ModelRunner
@@ -89,7 +89,7 @@ class _GeneratorLoader(ModelLoader):
             config = {**tower.text_settings, **outer}
         shape: Architecture | FallbackArchitecture
         if tower or has_family(config):
-            check_size(shape := read_architecture(config), options.tp)
+            check_tp_size(shape := read_architecture(config), options.tp)
         else:
             shape = FallbackArchitecture(config)
             if flags := _flags_for_our_decoder(options):

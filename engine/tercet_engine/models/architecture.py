@@ -14,13 +14,13 @@ EMBEDDING_BITS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class WeightLayout:
     """How a family stores its weights, where that differs from Llama."""
 
     renamed: Mapping[str, str] = field(default_factory=dict)
     """Maps a dot-separated part of a Llama tensor name to this family's name for it."""
-    qkv: Literal["apart", "stacked", "by key head"] = "apart"
-    gate_up: Literal["apart", "stacked"] = "apart"
+    qkv: Literal["separate", "fused", "by KV head"] = "separate"
+    gate_up: Literal["separate", "fused"] = "separate"
     interleaved_rope: bool = False
     """Whether RoPE pairs adjacent dimensions (GPT-J style), not the two halves (NeoX style)."""
 
@@ -56,8 +56,8 @@ class Architecture:
     rope_frequencies: torch.Tensor  # [rotary_dim / 2]
     rope_magnitude: float  # multiplies cos and sin: transformers' `attention_scaling`
     experts: Experts | None
-    layout: Layout
-    packing: QuantizationConfig | None
+    layout: WeightLayout
+    quantization: QuantizationConfig | None
 
     @property
     def parameters(self) -> int:
@@ -79,7 +79,7 @@ class Architecture:
         return self.hidden * (1 if self.tied_embeddings else 2) * self.vocabulary
 
     def weight_bytes(self, dtype: torch.dtype, bits: int | None) -> int:
-        layer_bits = 4 if self.packing else bits
+        layer_bits = 4 if self.quantization else bits
         layers = bytes_per_weight(layer_bits) if layer_bits else dtype.itemsize
         embeddings = bytes_per_weight(EMBEDDING_BITS) if bits else dtype.itemsize
         return int(self.layer_parameters * layers + self._embedding_parameters * embeddings)

@@ -63,7 +63,7 @@ class _Builder:
         self._backend = backend
         self._bits = bits
         self._shard = shard
-        self._projections = Projections(weights, arch.packing, adapters, backend, shard)
+        self._projections = Projections(weights, arch.quantization, adapters, backend, shard)
 
     def name(self, llama_name: str) -> str:
         return ".".join(self._arch.layout.renamed.get(part, part) for part in llama_name.split("."))
@@ -105,10 +105,10 @@ class _Builder:
         arch = self._arch
         queries, keys = arch.heads * arch.head_dim, arch.kv_heads * arch.head_dim
         modules = self._modules(prefix, qkv_proj=queries + 2 * keys)
-        if arch.layout.qkv == "apart":
+        if arch.layout.qkv == "separate":
             modules = self._modules(prefix, q_proj=queries, k_proj=keys, v_proj=keys)
         heads = torch.arange(queries + 2 * keys).view(-1, arch.head_dim)
-        if arch.layout.qkv == "by key head":  # for each KV head: its queries, key and value
+        if arch.layout.qkv == "by KV head":  # for each KV head: its queries, key and value
             groups = heads.unflatten(0, (arch.kv_heads, -1))
             heads = torch.cat([groups[:, :-2].flatten(0, 1), groups[:, -2], groups[:, -1]])
         kinds = heads.split([arch.heads, arch.kv_heads, arch.kv_heads])
@@ -159,7 +159,7 @@ class _Builder:
     ) -> tuple[WeightSource, WeightSource]:
         hidden, gates = self._arch.hidden, self._own_rows(intermediate)
         gate_up = self._modules(prefix, gate_proj=intermediate, up_proj=intermediate)
-        if self._arch.layout.gate_up == "stacked":
+        if self._arch.layout.gate_up == "fused":
             gate_up = self._modules(prefix, gate_up_proj=2 * intermediate)
         down = self._modules(prefix, down_proj=hidden)
         return (

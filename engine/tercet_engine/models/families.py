@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from transformers import ROPE_INIT_FUNCTIONS
 
-from tercet_engine.models.architecture import Architecture, Experts, Layout
+from tercet_engine.models.architecture import Architecture, Experts, WeightLayout
 from tercet_engine.models.configs import read_config, usable_positions, windows_of
-from tercet_engine.models.weights.awq_gptq import read_packing
+from tercet_engine.models.weights.awq_gptq import read_quantization_config
 from tercet_engine.types.errors import LoadError, one_line
 
 
@@ -20,7 +20,7 @@ class Family:
     read_as: str | None = None
     """The model type whose config class reads it, if transformers has none of its own."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
-    layout: Layout = field(default_factory=Layout)
+    layout: WeightLayout = field(default_factory=WeightLayout)
     qkv_bias: bool | str = False
     output_bias: bool | str = False
     mlp_bias: bool | str = False
@@ -41,9 +41,9 @@ def _qwen_experts(config: Any) -> Experts | None:
 
 
 _ATTENTION_BIAS: dict[str, Any] = {"qkv_bias": "attention_bias", "output_bias": "attention_bias"}
-_GLM = Layout(gate_up="stacked", interleaved_rope=True)
-_INTERNLM2 = Layout(
-    qkv="by key head",
+_GLM = WeightLayout(gate_up="fused", interleaved_rope=True)
+_INTERNLM2 = WeightLayout(
+    qkv="by KV head",
     renamed={
         "embed_tokens": "tok_embeddings",
         "lm_head": "output",
@@ -67,7 +67,7 @@ FAMILIES = {
     "qwen3_moe": Family(**_ATTENTION_BIAS, windows=True, head_norms=True, experts=_qwen_experts),
     "glm": Family(layout=_GLM, qkv_bias="attention_bias"),
     "glm4": Family(layout=_GLM, qkv_bias="attention_bias", output_norms=True),
-    "phi3": Family(layout=Layout(qkv="stacked", gate_up="stacked"), windows=True),
+    "phi3": Family(layout=WeightLayout(qkv="fused", gate_up="fused"), windows=True),
     "internlm2": Family(
         read_as="llama",
         defaults={"bias": True},
@@ -122,7 +122,7 @@ def read_architecture(settings: Mapping[str, Any]) -> Architecture:
         rope_magnitude=magnitude,
         experts=family.experts(config),
         layout=family.layout,
-        packing=read_packing(settings.get("quantization_config")),
+        quantization=read_quantization_config(settings.get("quantization_config")),
     )
 
 

@@ -36,13 +36,13 @@ class Projections:
     def __init__(
         self,
         weights: Weights,
-        packing: QuantizationConfig | None,
+        quantization: QuantizationConfig | None,
         adapters: Sequence[Adapter],
         backend: Backend,
         shard: Shard,
     ) -> None:
         self._weights = weights
-        self._packing = packing
+        self._quantization = quantization
         self._adapters = adapters
         self._backend = backend
         self._shard = shard
@@ -92,9 +92,9 @@ class Projections:
         """The file is memory-mapped, so slicing first avoids reading other ranks' shards."""
         shape, columns = (source.modules[module], source.inputs), self._columns(source)
         # A quantized checkpoint keeps some modules as floats.
-        if self._packing and f"{module}.weight" not in self._weights:
+        if self._quantization and f"{module}.weight" not in self._weights:
             rows = torch.arange(shape[0]) if rows is None else rows
-            return read_quantized(self._weights, self._packing, module, shape, rows, columns)
+            return read_quantized(self._weights, self._quantization, module, shape, rows, columns)
         weight = _select_rows(self._weights.read(f"{module}.weight", *shape)[:, columns], rows)
         return functional.pad(weight, (0, 0, 0, 1)) if source.zero_row else weight, None
 

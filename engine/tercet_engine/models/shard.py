@@ -60,11 +60,11 @@ class VocabularyShard:
         self._zero_row: int = ours.stop - ours.start
         self._adds_embeddings = shard.rank == 0  # so that the all-reduce counts them once
 
-    def of_batch(self, batch: Batch) -> Batch:
+    def map_batch(self, batch: Batch) -> Batch:
         embeddings = batch.embeddings if self._adds_embeddings else None
         return replace(batch, token_ids=[*map(self._row, batch.token_ids)], embeddings=embeddings)
 
-    def of_tensor(self, token_ids: Tensor) -> Tensor:
+    def map_token_ids(self, token_ids: Tensor) -> Tensor:
         rows = token_ids - self._first
         return rows.where((rows >= 0) & (rows < self._zero_row), self._zero_row)
 
@@ -74,11 +74,11 @@ class VocabularyShard:
         return row if 0 <= (row := token_id - self._first) < self._zero_row else self._zero_row
 
 
-def check_size(arch: Architecture, size: int) -> None:
+def check_tp_size(arch: Architecture, size: int) -> None:
     sizes = [n for n in range(1, arch.heads + 1) if _divides(arch, n)]
     if size not in sizes:
         what = f"{arch.heads} heads and {arch.kv_heads} key heads"
-        what += f", quantized in groups of {GROUP}" if arch.packing else ""
+        what += f", quantized in groups of {GROUP}" if arch.quantization else ""
         raise LoadError(
             f"--tp {size} does not divide this model, which has {what}; "
             f"the sizes that do are {', '.join(map(str, sizes))}"
@@ -89,6 +89,6 @@ def _divides(arch: Architecture, size: int) -> bool:
     if arch.heads % size or (arch.kv_heads % size and size % arch.kv_heads):
         return False
     intermediate = min(arch.intermediate, arch.experts.intermediate if arch.experts else 2**31)
-    if arch.packing and size > 1:
+    if arch.quantization and size > 1:
         return arch.heads // size * arch.head_dim % GROUP == 0 and intermediate >= GROUP * size
     return intermediate >= size

@@ -11,7 +11,7 @@ from tercet_engine.runtime.device import Device, translate_oom
 from tercet_engine.runtime.sampling_rows import forced_row, sampling_row
 from tercet_engine.types.plan import Chunk, ChunkResult, Failure, Plan, StepResult, Token
 from tercet_engine.types.token_view import TokenView
-from tercet_kernels.interface import Batch, Carried, Sample, Samples, Span
+from tercet_kernels.interface import Batch, PendingTokens, Sample, Samples, Span
 
 
 @dataclass
@@ -44,7 +44,7 @@ class ModelRunner:
             token_ids,
             [Span(c.start, c.rows, c.blocks, c.logit_rows) for c in plan],
             _merge_input_embeddings(plan, token_ids),
-            carried=self._pending_tokens(plan),
+            pending=self._pending_tokens(plan),
             adapters=_adapters(plan),
         )
         with translate_oom():
@@ -74,7 +74,7 @@ class ModelRunner:
         if self._matchers:
             self._matchers.forget(request_ids)
 
-    def _pending_tokens(self, plan: Plan) -> Carried | None:
+    def _pending_tokens(self, plan: Plan) -> PendingTokens | None:
         """Which of the previous step's samples replaces each placeholder, on the device."""
         if not any(chunk.has_placeholder for chunk in plan):
             return None
@@ -83,7 +83,7 @@ class ModelRunner:
         index_of = {c.request.id: first + len(c.scored) for c, first in previous.with_offsets()}
         ends = zip(accumulate(chunk.rows for chunk in plan), plan, strict=True)
         rows = {end - 1: index_of[c.request.id] for end, c in ends if c.has_placeholder}
-        return Carried(previous.samples, rows)
+        return PendingTokens(previous.samples, rows)
 
     def _start_sampling(self, previous: StepResult) -> None:
         """`previous` has the tokens that have been sampled since this step was planned."""

@@ -24,7 +24,7 @@ _DECODE_SHARED_BYTES = 80 * 1024  # so that several programs fit on one SM, whic
 
 
 class Hardware(NamedTuple):
-    processors: int  # streaming multiprocessors (SMs)
+    sm_count: int  # streaming multiprocessors (SMs)
     shared_bytes: int
     """The most shared memory that one program may have."""
 
@@ -44,7 +44,7 @@ def attention(
     group, tile_dim = heads // kv_heads, max(16, triton.next_power_of_2(head_dim))
     # Split-KV: enough programs to fill the GPU, even when there is only one long sequence.
     decodes = bucket.spans if bucket.decode else min(bucket.spans, _DECODES_IN_MIXED_BATCH)
-    splits = max(1, min(4 * hardware.processors // (decodes * kv_heads), _MAX_SPLITS))
+    splits = max(1, min(4 * hardware.sm_count // (decodes * kv_heads), _MAX_SPLITS))
     out = torch.empty_like(queries)
     partials = queries.new_empty(bucket.spans, heads, splits, head_dim, dtype=torch.float32)
     partial_lse = partials.new_empty(bucket.spans, heads, splits)

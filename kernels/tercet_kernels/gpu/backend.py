@@ -30,7 +30,7 @@ from tercet_kernels.reference.backend import TorchTensors
 from tercet_kernels.reference.operations import Linear, LinearStack, choose_experts
 
 _MAX_HEAD_DIM = 256
-_INTERPRETER = Hardware(processors=2, shared_bytes=163 * 1024)
+_INTERPRETER = Hardware(sm_count=2, shared_bytes=163 * 1024)
 
 
 class TritonBackend(TorchTensors):

@@ -52,7 +52,7 @@ class Columns(NamedTuple):
 
     # For each row:
     token_ids: Tensor
-    carried: Tensor
+    pending: Tensor
     """1 + the index of this row's token in the previous step's samples, or 0 to use `token_ids`."""
     positions: Tensor
     blocks: Tensor
@@ -77,8 +77,8 @@ class Inputs:
     buffers: "Buffers"
 
     def token_ids(self) -> Tensor:
-        carried = self.columns.carried
-        return torch.where(carried > 0, self.buffers.samples[carried], self.columns.token_ids)
+        pending = self.columns.pending
+        return torch.where(pending > 0, self.buffers.samples[pending], self.columns.token_ids)
 
     def embed(self, table: Linear) -> Tensor:
         ids = self.token_ids()
@@ -94,7 +94,7 @@ class Buffers:
         self._capacity = capacity
         self._dtype = dtype
         self._transfers = Transfers(device)
-        self._ready: Tensor | None = None
+        self._embeddings: Tensor | None = None
         # Multiples of 16 bytes, so that every column is aligned and kernels compile only once.
         rows, spans = (size + -size % 4 for size in (capacity.rows, capacity.spans))
         self._offsets = np.cumsum([0, *[rows] * 5, *[spans] * 5]).tolist()
@@ -109,17 +109,17 @@ class Buffers:
 
     def embeddings(self, width: int) -> Tensor:
         """The buffer for input embeddings. Allocated lazily, as only the model knows `width`."""
-        if self._ready is None:
-            self._ready = self._words.new_zeros(self._capacity.rows, width, dtype=self._dtype)
-        return self._ready
+        if self._embeddings is None:
+            self._embeddings = self._words.new_zeros(self._capacity.rows, width, dtype=self._dtype)
+        return self._embeddings
 
     def load(self, batch: Batch) -> Bucket:
         """Queue the copies that put a batch in the buffers. Nothing here waits for the device."""
         bucket = self._bucket_for(batch)
         words = self._pack(batch)
         self._transfers.upload(words, self._words[: len(words)])
-        if batch.carried:
-            token_ids = batch.carried.samples.token_ids
+        if batch.pending:
+            token_ids = batch.pending.samples.token_ids
             self.samples[1 : 1 + len(token_ids)].copy_(token_ids)
         if batch.embeddings is not None:
             count, width = batch.embeddings.shape
@@ -151,11 +151,11 @@ class Buffers:
         first_rows, table_starts = end_rows - lengths, np.cumsum(table_sizes) - table_sizes
         positions = np.arange(len(batch.token_ids)) + np.repeat(starts - first_rows, lengths)
         blocks = tables[np.repeat(table_starts, lengths) + positions // BLOCK_SIZE]
-        carried = np.zeros_like(positions)
-        for row, index in batch.carried.rows.items() if batch.carried else ():
-            carried[row] = 1 + index
+        pending = np.zeros_like(positions)
+        for row, index in batch.pending.rows.items() if batch.pending else ():
+            pending[row] = 1 + index
 
-        by_row = [batch.token_ids, carried, positions, blocks, np.add(batch.adapters, 1)]
+        by_row = [batch.token_ids, pending, positions, blocks, np.add(batch.adapters, 1)]
         by_span = [first_rows, starts, lengths, table_starts, batch.sampled_rows()]
         words = np.zeros(self._offsets[-1] + len(tables), np.int32)
         for at, values in zip(self._offsets, [*by_row, *by_span, tables], strict=True):

@@ -19,7 +19,7 @@ THOUGHT = ReasoningTags("<think>", "</think>")
 TOOLS = Tools([WEATHER, CLOCK])
 OSLO, NOW = ToolCall("weather", '{"city": "Oslo"}'), ToolCall("clock", "{}")
 EVERY_FORMAT = pytest.mark.parametrize(
-    "written", [*formats.KNOWN, formats.DESCRIBED], ids=lambda written: written.first
+    "written", [*formats.KNOWN_FORMATS, formats.FALLBACK_FORMAT], ids=lambda written: written.first
 )
 
 
@@ -132,7 +132,7 @@ def test_a_call_that_was_cut_off_is_text_even_if_it_would_parse():
     assert read(text, formats.QWEN_XML, cut_off=True) == [Text(text)]
 
 
-@pytest.mark.parametrize("written", [formats.HERMES, formats.DESCRIBED, formats.MISTRAL_LIST])
+@pytest.mark.parametrize("written", [formats.HERMES, formats.FALLBACK_FORMAT, formats.MISTRAL_LIST])
 def test_wherever_a_reply_is_cut_off_the_calls_that_are_whole_stand(written):
     text = written.write([("weather", {"city": "Oslo"}), ("clock", {})])
     ends = [text.index('"Oslo"}}') + 8, text.index("{}}") + 3]
@@ -147,7 +147,7 @@ def test_wherever_a_reply_is_cut_off_the_calls_that_are_whole_stand(written):
 
 
 def test_without_parallel_calls_only_the_first_is_read():
-    text = formats.DESCRIBED.write([("clock", {}), ("weather", {"city": "Oslo"})])
+    text = formats.FALLBACK_FORMAT.write([("clock", {}), ("weather", {"city": "Oslo"})])
     assert read([text + "More."], tools=replace(TOOLS, parallel=False)) == [NOW]
 
 

@@ -24,7 +24,9 @@ from tests.chat_formats import (
 )
 from tests.helpers import complete, together
 
-FORMATS = dict(zip(TEMPLATES, formats.KNOWN, strict=True)) | {"none": formats.DESCRIBED}
+FORMATS = dict(zip(TEMPLATES, formats.KNOWN_FORMATS, strict=True)) | {
+    "none": formats.FALLBACK_FORMAT
+}
 ASK = [{"role": "user", "content": "Weather?"}]
 OSLO, NOW = ToolCall("weather", '{"city": "Oslo"}'), ToolCall("clock", "{}")
 PLAN = Tool(

@@ -66,7 +66,7 @@ def our_logits(
     caches = [backend.cache(layer, 10) for layer in decoder.cache_shapes]
     program = backend.record(lambda ops: decoder.forward(ops, caches), Capacity(80, 1, 160))
     if shard.size > 1:
-        tokens = VocabularyShard(shard, shape.vocabulary).of_batch(Batch(tokens, [])).token_ids
+        tokens = VocabularyShard(shard, shape.vocabulary).map_batch(Batch(tokens, [])).token_ids
     blocks = [7, 2, 9, 0, 4, 1, 8, 3, 6, 5]
     return torch.cat(
         [

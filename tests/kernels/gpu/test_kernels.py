@@ -11,7 +11,7 @@ from tercet_kernels.interface import (
     Batch,
     CacheShape,
     Capacity,
-    Carried,
+    PendingTokens,
     SamplingRow,
     Span,
 )
@@ -49,8 +49,8 @@ def test_embed_takes_table_rows_ready_embeddings_and_carried_tokens(triton):
     table = triton.matrix(weight)
     program = triton.record(lambda ops: ops.embed(table), Capacity(40, 2, 16))
     samples = triton.sample(torch.eye(131, device=triton.device)[[7, 99]], [SamplingRow()] * 2)
-    carried = Carried(samples, {2: 1, 4: 0})
-    rows = program(Batch([130, -2, 0, -1, 0], [Span(0, 5, [0], True)], ready, carried))
+    pending = PendingTokens(samples, {2: 1, 4: 0})
+    rows = program(Batch([130, -2, 0, -1, 0], [Span(0, 5, [0], True)], ready, pending))
     expected = torch.stack([weight[130], ready[1], weight[99], ready[0], weight[7]])
     assert torch.equal(rows[:5].cpu(), expected.to(triton.dtype))
 
@@ -130,11 +130,9 @@ def test_attention_reads_what_earlier_steps_stored(triton, reference, tolerance)
 
 
 @pytest.mark.parametrize("window", [None, 100])
-@pytest.mark.parametrize("processors", [0, 3, 99], ids=["whole", "a few splits", "most splits"])
-def test_decodes_match_however_their_keys_are_split(
-    triton, reference, tolerance, processors, window
-):
-    triton.hardware = triton.hardware._replace(processors=processors)
+@pytest.mark.parametrize("sm_count", [0, 3, 99], ids=["whole", "a few splits", "most splits"])
+def test_decodes_match_however_their_keys_are_split(triton, reference, tolerance, sm_count, window):
+    triton.hardware = triton.hardware._replace(sm_count=sm_count)
     lengths = [700, 1, 64]  # in a bucket of four, so there is a span of padding
     case, prefixes = Attention(20, 1, 16, lengths=lengths), [length - 1 for length in lengths]
     expected = prefilled(reference, case, prefixes, window)

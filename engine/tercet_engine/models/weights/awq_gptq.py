@@ -27,7 +27,7 @@ class QuantizationConfig(NamedTuple):
     """The group size. -1 means one group of all the inputs."""
 
 
-def read_packing(settings: Mapping[str, Any] | None) -> QuantizationConfig | None:
+def read_quantization_config(settings: Mapping[str, Any] | None) -> QuantizationConfig | None:
     """From a config's `quantization_config`."""
     if not settings:
         return None
@@ -56,7 +56,7 @@ def read_packing(settings: Mapping[str, Any] | None) -> QuantizationConfig | Non
 
 def read_quantized(
     weights: Weights,
-    packing: QuantizationConfig,
+    quantization: QuantizationConfig,
     module: str,
     shape: tuple[int, int],
     rows: Tensor,
@@ -64,12 +64,12 @@ def read_quantized(
 ) -> tuple[Quantized, Tensor | None]:
     """These rows and columns of a weight and, with GPTQ's `desc_act`, each column's input index."""
     outputs, inputs = shape
-    group = inputs if packing.group == -1 else packing.group
+    group = inputs if quantization.group == -1 else quantization.group
     groups = -(-inputs // group)
     scales = weights.read(f"{module}.scales", groups, outputs).T.half()
     zeros = weights.read(f"{module}.qzeros", groups, outputs // 8, dtype=torch.int32)
     order = None
-    if packing.format == "awq":
+    if quantization.format == "awq":
         words = weights.read(f"{module}.qweight", inputs, outputs // 8, dtype=torch.int32)
         needed, index = (rows // 8).unique(return_inverse=True)
         codes = _unpack(words[columns, needed], _AWQ_NIBBLES).T[index * 8 + rows % 8]
@@ -80,7 +80,7 @@ def read_quantized(
             codes = _unpack(words[columns.start // 8 : columns.stop // 8, rows].T)
         else:
             codes = _unpack(words[:, rows].T)[:, order := order[columns]]
-        zeros = (_unpack(zeros).T + (packing.format == "gptq")) & 15
+        zeros = (_unpack(zeros).T + (quantization.format == "gptq")) & 15
     # The checkpoint's groups may be larger than GROUP, so their scales and zeros are repeated.
     stored_groups = torch.arange(columns.start, columns.stop, GROUP) // group
     scales, zeros = scales[rows][:, stored_groups], zeros[rows][:, stored_groups]
