@@ -1,4 +1,4 @@
-# Builds the cpu back end. Where that cannot be done, the install goes on without it and leaves a
+# Builds the cpu backend. Where that cannot be done, the install goes on without it and leaves a
 # note, which the server shows at start.
 cmake_minimum_required(VERSION 3.20...3.31)
 project(tercet LANGUAGES NONE)
@@ -7,7 +7,7 @@ set(package tercet_kernels/cpu)
 set(src kernels/${package}/src)
 
 macro(skip_extension reason)
-  message(WARNING "Not building the cpu back end: ${reason}")
+  message(WARNING "Not building the cpu backend: ${reason}")
   file(WRITE ${CMAKE_BINARY_DIR}/not-built.txt "${reason}")
   install(FILES ${CMAKE_BINARY_DIR}/not-built.txt DESTINATION ${package})
   return()

@@ -1,4 +1,4 @@
-"""The GPU's way of doing steps, with the cpu back end's arithmetic, so that replies are exact."""
+"""The GPU's way of doing steps, with the cpu backend's arithmetic, so that replies are exact."""
 
 from tercet_kernels.gpu import programs
 from tercet_kernels.gpu.padding import NULL_BLOCKS, Buffers

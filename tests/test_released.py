@@ -14,9 +14,8 @@ from typer.testing import CliRunner
 import tercet_engine
 import tercet_server
 from bench.client import fetch
-from tercet_server.api.routes import create_routes
+from tercet_server.application import create_routes
 from tercet_server.cli import commands, serve
-from tercet_server.ui import routes as ui
 from tests.server.harness import answer, chat, serving
 
 RELEASED = tomllib.loads(Path(__file__).with_name("released.toml").read_text())
@@ -83,7 +82,7 @@ def test_each_flag_of_chat_has_its_default_and_its_variable():
 
 
 def test_each_route_is_served():
-    rules = list(create_routes(ui.blueprint).url_map.iter_rules())
+    rules = list(create_routes().url_map.iter_rules())
     served = {f"{'WS' if r.websocket else m} {r.rule}" for r in rules for m in r.methods}
     assert set(RELEASED["http"]["routes"]) <= served
 

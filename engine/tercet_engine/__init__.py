@@ -2,8 +2,7 @@
 
 from tercet_engine.embedding.inputs import Embeddings
 from tercet_engine.engine import Engine
-from tercet_engine.memory import release_memory
-from tercet_engine.opening import open_engine
+from tercet_engine.opening import open_engine, release_memory
 from tercet_engine.stream import Stream, Usage
 from tercet_engine.types.chat import IMAGE, Chat
 from tercet_engine.types.constraints import Constraint, JsonSchema, OneOf, Regex

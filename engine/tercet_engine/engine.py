@@ -8,10 +8,10 @@ import trio
 
 from tercet_engine.embedding.inputs import EmbeddingInputs, Embeddings
 from tercet_engine.inputs.limits import check_ids
-from tercet_engine.inputs.processor import InputProcessor, Prompt
+from tercet_engine.inputs.processor import InputProcessor
 from tercet_engine.runtime.bridge import Bridge
 from tercet_engine.stream import Stream
-from tercet_engine.types.chat import Chat
+from tercet_engine.types.chat import Chat, Prompt
 from tercet_engine.types.errors import GenerationError, InvalidRequestError
 from tercet_engine.types.plan import Failure
 from tercet_engine.types.sampling import Sampling
@@ -115,9 +115,7 @@ class Engine:
                     for request_id, result, end, _ in await lease.receive():
                         if isinstance(end, Failure):
                             raise GenerationError(end.message)
-                        vectors[request_id] = processor.truncate_vector(
-                            result.embedding, dimensions
-                        )
+                        vectors[request_id] = processor.shorten(result.embedding, dimensions)
         tokens = sum(len(request.prompt) for request in requests)
         return Embeddings([vectors[request.id] for request in requests], tokens)
 
@@ -138,9 +136,8 @@ class Engine:
                 raise InvalidRequestError(limit, "messages" if is_chat else "prompt")
             if encoder:
                 return encoder.tokenize(text, images)[0]
-            return inputs.tokenizer.encode(
-                text, add_special_tokens=add_special_tokens and not is_chat
-            )
+            special = add_special_tokens and not is_chat
+            return inputs.tokenizer.encode(text, add_special_tokens=special)
 
         return await self._in_thread(encode)
 
@@ -155,10 +152,8 @@ class Engine:
 
     def tokenizer_info(self) -> dict[str, Any]:
         """The special tokens, under names such as `eos_token`, and the `chat_template`."""
-        return {
-            **self._inputs.tokenizer.special_tokens,
-            "chat_template": self._inputs.renderer.source or None,
-        }
+        tokenizer, renderer = self._inputs.tokenizer, self._inputs.renderer
+        return {**tokenizer.special_tokens, "chat_template": renderer.source or None}
 
     def token_bytes(self, token_id: int) -> bytes:
         """A token's UTF-8, which may be part of a character."""

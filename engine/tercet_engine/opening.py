@@ -85,6 +85,24 @@ async def open_engine(model: str | os.PathLike[str], **keywords: Any) -> AsyncIt
             bridge.post(Stop())
 
 
+def import_libraries() -> None:
+    """Import torch and transformers, which the first `open_engine` would do. It takes seconds."""
+    # transformers is lazy. Any of its config classes brings in sympy and torch.distributed.
+    from transformers import AutoTokenizer, LlamaConfig  # noqa: F401
+
+    import tercet_engine.loading.loader  # noqa: F401
+
+
+def release_memory() -> None:
+    """Return the memory of closed engines to the system, once nothing refers to them.
+
+    It collects garbage, which holds up every thread for a moment.
+    """
+    from tercet_engine.loading.sizing import release_unused_memory
+
+    release_unused_memory()
+
+
 def _read_model(model: str, options: EngineOptions) -> "ModelLoader":
     # Importing torch takes seconds, in which a server should already answer health checks.
     from tercet_engine.loading.loader import read_model

@@ -1,4 +1,4 @@
-"""The operations that a back end implements, and a step's input, in which a row is one token."""
+"""The operations that a backend implements, and a step's input, in which a row is one token."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,14 +20,14 @@ Rows = TypeVar("Rows")
 Weight: TypeAlias = torch.Tensor | Quantized
 TensorFunction: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
 
-# Opaque handles: each back end has its own layout, and a model only passes them back to it.
+# Opaque handles: each backend has its own layout, and a model only passes them back to it.
 Matrix: TypeAlias = Any
 Stack: TypeAlias = Any  # matrices of one shape: MoE experts, or one for each LoRA adapter
 Cache: TypeAlias = Any
 
 
 class BackendError(Exception):
-    """A back end cannot run here, or cannot run this model."""
+    """A backend cannot run here, or cannot run this model."""
 
 
 class Span(NamedTuple):

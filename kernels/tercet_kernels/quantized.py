@@ -1,4 +1,4 @@
-"""Group-wise int8 and int4 weights: the format that all back ends take, and the quantizer."""
+"""Group-wise int8 and int4 weights: the format that all backends take, and the quantizer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

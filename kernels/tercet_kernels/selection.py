@@ -1,4 +1,4 @@
-"""Chooses the back end, device and dtype for this machine."""
+"""Chooses the backend, device and dtype for this machine."""
 
 import logging
 
@@ -21,7 +21,7 @@ def choose_backend(
     family = "cpu" if name.startswith("cpu-") else name
     if family not in ("auto", "reference", "triton", "cpu"):
         names = ", ".join(["auto", "reference", "triton", "cpu", *cpu_variants()])
-        raise BackendError(f"there is no back end {name!r}; choose from {names}")
+        raise BackendError(f"there is no backend {name!r}; choose from {names}")
     if dtype_name not in ("auto", *_DTYPES):
         raise BackendError(
             f"there is no dtype {dtype_name!r}; choose from auto, {', '.join(_DTYPES)}"
@@ -32,9 +32,7 @@ def choose_backend(
 
     fits_cpu = device.type == "cpu" and dtype_name in ("auto", "bfloat16")
     if family == "cpu" and not fits_cpu:
-        raise BackendError(
-            "the cpu back end computes in bfloat16 on the CPU; use reference instead"
-        )
+        raise BackendError("the cpu backend computes in bfloat16 on the CPU; use reference instead")
     if family == "cpu" or (family == "auto" and fits_cpu and cpu_variants()):
         return cpu_backend(name if "-" in name else None, threads)
 
@@ -45,7 +43,7 @@ def choose_backend(
 
             return TritonBackend(device, dtype)
         if family == "triton":
-            raise BackendError(f"the triton back end is not available: {reason}")
+            raise BackendError(f"the triton backend is not available: {reason}")
     elif family == "auto" and fits_cpu:
         reason = why_missing()
     if reason:

@@ -6,13 +6,22 @@ from typing import Any
 
 import trio
 from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, Scope
+from quart import Response, current_app
+from quart_trio import QuartTrio
 from werkzeug.datastructures import Headers
+from werkzeug.exceptions import MethodNotAllowed, NotFound
+from werkzeug.routing import WebsocketMismatch
 
-from tercet_server.api.common.state import CONTEXT_KEY, RouteContext, ServerState
-from tercet_server.api.routes import create_routes
+from tercet_server.api import admin, openapi, status, tokenize
+from tercet_server.api.anthropic import routes as anthropic
+from tercet_server.api.common.rendering import json_response
+from tercet_server.api.common.state import CONTEXT_KEY, RouteContext, ServerState, current
+from tercet_server.api.openai import chat, chat_socket, completions, embeddings
+from tercet_server.api.openai.responses import routes as responses
+from tercet_server.api.openai.responses import socket as responses_socket
 from tercet_server.http.access import AccessControl
 from tercet_server.http.body import read_body
-from tercet_server.http.errors import ApiError
+from tercet_server.http.errors import ApiError, api_error
 from tercet_server.ui import routes as ui
 
 
@@ -21,7 +30,7 @@ class Application:
         self.server = server
         self._access = access
         self._stall_timeout = stall_timeout
-        self._routes = create_routes(ui.blueprint)
+        self._routes = create_routes()
 
     async def __call__(
         self, scope: Scope, receive: ASGIReceiveCallable, send: ASGISendCallable
@@ -54,6 +63,35 @@ class Application:
                 context = RouteContext(self.server, request, body)
                 inner: Any = {**scope, "path": path, CONTEXT_KEY: context}
                 await self._routes(inner, exchange.receive, exchange.send)
+
+
+def create_routes() -> QuartTrio:
+    routes = QuartTrio(__name__, static_folder=None)
+    routes.config["RESPONSE_TIMEOUT"] = None  # it would silently cut a long stream
+    generating = chat, chat_socket, completions, responses, responses_socket, anthropic
+    for module in *generating, embeddings, tokenize, status, admin, openapi, ui:
+        routes.register_blueprint(module.blueprint)
+    routes.register_error_handler(Exception, _answer_error)
+    return routes
+
+
+async def _answer_error(error: Exception) -> Response:
+    headers = {}
+    if isinstance(error, NotFound):
+        paths = (rule.rule for rule in current_app.url_map.iter_rules() if "<" not in rule.rule)
+        served = ", ".join(path for path in dict.fromkeys(paths) if not path.startswith("/ui/"))
+        error.description = f"this route is not supported; the routes are {served}"
+    elif isinstance(error, WebsocketMismatch):
+        error.description = (
+            "/v1/chat/ws takes a WebSocket, /v1/responses also a POST, and the rest plain HTTP"
+        )
+    elif isinstance(error, MethodNotAllowed):
+        headers["allow"] = ", ".join(sorted(error.valid_methods or ()))
+        error.description = f"this route takes {headers['allow']}"
+    answer = api_error(error)
+    stats = current().scope.stats
+    stats.fail(answer)
+    return json_response(answer.body_for(stats.route), answer.status, answer.headers | headers)
 
 
 class _Exchange:

@@ -1,4 +1,4 @@
-"""On the cpu back end, nothing that else runs changes a reply, down to its logprobs' last bit."""
+"""On the cpu backend, nothing that else runs changes a reply, down to its logprobs' last bit."""
 
 import random
 from functools import partial

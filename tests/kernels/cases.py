@@ -1,4 +1,4 @@
-"""Runs single operations on any back end, to compare it with the reference."""
+"""Runs single operations on any backend, to compare it with the reference."""
 
 import random
 
@@ -13,12 +13,12 @@ EXACT = 1e-5
 
 
 def noise(*shape, seed=0):
-    """Values that bfloat16 holds exactly, so that both back ends start from the same ones."""
+    """Values that bfloat16 holds exactly, so that both backends start from the same ones."""
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).bfloat16().float()
 
 
 def run(backend, build, inputs, spans=None, adapters=()):
-    """Feed `inputs` in as ready embeddings, through what `build` makes for this back end."""
+    """Feed `inputs` in as input embeddings, through what `build` makes for this backend."""
     rows, width = inputs.shape
     table, forward = backend.matrix(torch.zeros(1, width)), build(backend)
     spans = spans or [Span(0, rows, [0] * rows, True)]

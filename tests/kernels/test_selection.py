@@ -34,7 +34,7 @@ def test_float32_on_a_cpu_means_the_reference():
 @pytest.mark.parametrize(
     ("name", "device", "dtype", "complaint"),
     [
-        ("fast", "auto", "auto", "no back end 'fast'"),
+        ("fast", "auto", "auto", "no backend 'fast'"),
         ("cpu-sse", "auto", "auto", "cannot run cpu-sse"),
         ("cpu", "auto", "float32", "computes in bfloat16"),
         ("auto", "tpu", "auto", "no device 'tpu'"),

@@ -29,7 +29,7 @@ def endless(content="the fox", **fields):
 
 class Served:
     def __init__(self, state, port):
-        self.state, self.manager, self.tracker = state, state.manager, state.requests
+        self.state, self.manager, self.tracker = state, state.models, state.requests
         self.port = port
 
     @property
@@ -50,7 +50,7 @@ async def serving(*models, exposed=False, wrap=lambda app: app, **flags):
     config = Config.from_mapping(bind="127.0.0.1:0", errorlog=None)
     stop = trio.Event()
     async with trio.open_nursery() as model_nursery:
-        model_nursery.start_soon(state.manager.run)
+        model_nursery.start_soon(state.models.run)
         for each in state.models:
             await each.settled.wait()
             assert each.has_loaded, each.failure

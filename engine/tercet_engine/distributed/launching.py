@@ -44,10 +44,7 @@ async def ray_workers(address: str, options: EngineOptions) -> AsyncIterator[lis
             addresses = wire.receive(driver)  # it comes in one write
             if isinstance(addresses, LoadError):
                 raise addresses
-            workers = [
-                await _connect(children, rank, *its_address)
-                for rank, its_address in enumerate(addresses)
-            ]
+            workers = [await _connect(children, i, *each) for i, each in enumerate(addresses)]
         except (OSError, trio.TooSlowError) as error:
             raise WorkersLostError(f"Ray's workers did not start: {one_line(error)}") from error
         async with trio.open_nursery() as nursery:

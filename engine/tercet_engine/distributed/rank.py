@@ -1,12 +1,17 @@
 """What a worker can be asked to do: load its shard of a model, and compute its part of a step."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from datetime import timedelta
 
+import psutil
 import torch
+from torch import distributed
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-from tercet_engine.distributed import process_group
+from tercet_engine.distributed import wire
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
 from tercet_engine.loading.weights import load_weights
 from tercet_engine.models import collectives
@@ -16,32 +21,52 @@ from tercet_engine.types.errors import DeviceLostError, one_line
 from tercet_engine.types.plan import Plan, StepResult
 from tercet_kernels.interface import Batch, PendingTokens, Sample, Samples, SamplingRow
 
+_NEVER = timedelta(days=1)  # it is for the supervisor to say that a group has hung
+_RENDEZVOUS_TIMEOUT = timedelta(minutes=5)
+
 
 class Rank:
     """Every rank computes a forward pass. Only rank 0 samples, encodes images and embeds."""
 
     def __init__(self) -> None:
-        self._vocabulary: VocabularyShard | None = None
+        self._vocab: VocabularyShard | None = None
         self._samples: Samples | None = None
         self._prompts: dict[int, Sequence[int]] = {}
-        self._error: Exception | None = (
-            None  # from a call that is not answered; `collect` raises it
-        )
+        self._error: Exception | None = None  # of a call with no answer; `collect` raises it
 
     def load(self, spec: LoadSpec, placement: Placement) -> tuple[bytes, str]:
         self._shard = placement.shard
         self._weights = load_weights(spec, placement)
         if spec.architecture and placement.shard.size > 1:
-            self._vocabulary = VocabularyShard(placement.shard, spec.architecture.vocabulary)
+            self._vocab = VocabularyShard(placement.shard, spec.architecture.vocabulary)
         return self._weights.checkpoint.fingerprint(), self._weights.backend.device.type
 
     def open_store(self, host: str) -> int:
-        self._store = process_group.open_store(host)
+        """Start the rendezvous store, on this address only, and return its port."""
+        listener = wire.listen(host)
+        port, descriptor = listener.getsockname()[1], listener.detach()
+        self._store = TCPStore(
+            host, port, is_master=True, wait_for_workers=False, master_listen_fd=descriptor
+        )
         return self._store.port
 
     def join(self, store: tuple[str, int], host: str) -> None:
-        shard, device = self._shard, self._weights.backend.device
-        process_group.join(store, host, shard.rank, shard.size, device)
+        """Join the process group. `host` is the address that the other ranks reach this one at."""
+        local, device = host.startswith("127."), self._weights.backend.device
+        for name, addresses in psutil.net_if_addrs().items():
+            if any(each.address == ("127.0.0.1" if local else host) for each in addresses):
+                for variable in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
+                    if local or variable not in os.environ:
+                        os.environ[variable] = name
+        if on_gpu := device.type == "cuda":
+            torch.cuda.set_device(device)
+        distributed.init_process_group(
+            "nccl" if on_gpu else "gloo",
+            store=TCPStore(*store, timeout=_RENDEZVOUS_TIMEOUT),
+            rank=self._shard.rank,
+            world_size=self._shard.size,
+            timeout=_NEVER,
+        )
 
     def profile(self) -> MemoryProfile:
         return self._weights.profile()
@@ -54,9 +79,7 @@ class Rank:
             if self._error is None:
                 pending = self._pending_tokens(pending_rows) if pending_rows else None
                 batch = replace(batch, pending=pending)
-                self._device.forward(
-                    self._vocabulary.map_batch(batch) if self._vocabulary else batch
-                )
+                self._device.forward(self._vocab.map_batch(batch) if self._vocab else batch)
 
     def sample(
         self, rows: Sequence[SamplingRow], keys: Sequence[int], new: Mapping[int, Sequence[int]]
@@ -88,17 +111,15 @@ class Rank:
         self._device.synchronize()
 
     def _pending_tokens(self, rows: Mapping[int, int]) -> PendingTokens:
-        if self._vocabulary is None:
+        if self._vocab is None:
             assert self._samples is not None
             return PendingTokens(self._samples, rows)
         device, count = self._weights.backend.device, max(rows.values()) + 1
         token_ids = torch.zeros(count, dtype=torch.int32, device=device)
         if self._samples is not None:
             token_ids.copy_(self._samples.token_ids[:count])
-        return PendingTokens(
-            _BroadcastSamples(self._vocabulary.map_token_ids(collectives.from_first(token_ids))),
-            rows,
-        )
+        token_ids = self._vocab.map_token_ids(collectives.from_first(token_ids))
+        return PendingTokens(_BroadcastSamples(token_ids), rows)
 
     @contextmanager
     def _stepping(self) -> Iterator[None]:

@@ -16,7 +16,7 @@ from tercet_engine.distributed.launching import local_workers, ray_workers
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile
 from tercet_engine.runtime.bridge import Bridge
 from tercet_engine.runtime.commands import Resume
-from tercet_engine.types.errors import LoadError, WorkersLostError, one_line
+from tercet_engine.types.errors import LoadError, WorkersLostError, leaves, one_line
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class Supervisor:
         self.device = RemoteDevice()
         self.recovering = True
         self._spec = spec
-        self._launch_options = spec.options
+        self._options = spec.options
         self._step_timeout = step_timeout = spec.options.step_timeout
         self._profile: MemoryProfile | None = None
         self._bridge: Bridge | None = None
@@ -62,7 +62,7 @@ class Supervisor:
             try:
                 await self._hold_group(task_status)
             except* Exception as group:
-                faults = _leaves(group)
+                faults = leaves(group)
             load_errors = [fault for fault in faults if isinstance(fault, LoadError)]
             if self._profile is None and load_errors:
                 raise load_errors[0]
@@ -78,7 +78,7 @@ class Supervisor:
         self._bridge.fail(WorkersLostError(message))
 
     def _launch(self) -> AbstractAsyncContextManager[list[Worker]]:
-        options = self._launch_options
+        options = self._options
         return ray_workers(options.ray, options) if options.ray else local_workers(options.tp)
 
     async def _hold_group(self, task_status: trio.TaskStatus[MemoryProfile]) -> None:
@@ -108,9 +108,7 @@ class Supervisor:
             [self._identity] = identities
             self._load_seconds = self._start_seconds + 3 * seconds
             # Or a cluster that has lost its GPUs would place the next group on CPUs.
-            self._launch_options = self._spec.options.model_copy(
-                update={"device": self._identity[1]}
-            )
+            self._options = self._spec.options.model_copy(update={"device": self._identity[1]})
         if self._bridge is None:
             self.device.attach(group)
         else:
@@ -135,10 +133,8 @@ class Supervisor:
         """Whether steps have run, and a reply has ended, since the last failure."""
         if self._bridge is None:
             return False
-        before, self._progress = (
-            self._progress,
-            (self._bridge.statistics.steps, self._bridge.replies_ended),
-        )
+        before = self._progress
+        self._progress = self._bridge.statistics.steps, self._bridge.replies_ended
         return all(now > then for now, then in zip(self._progress, before, strict=True))
 
     def _on_hang(self, error: Exception) -> None:
@@ -172,9 +168,3 @@ async def _within(seconds: float, what: str, work: Callable[[], T]) -> T:
     with trio.move_on_after(seconds):
         return await trio.to_thread.run_sync(work, abandon_on_cancel=True)
     raise WorkersLostError(f"they took over {seconds:.0f} s to {what}")
-
-
-def _leaves(error: Exception) -> list[Exception]:
-    if isinstance(error, ExceptionGroup):
-        return [leaf for inner in error.exceptions for leaf in _leaves(inner)]
-    return [error]

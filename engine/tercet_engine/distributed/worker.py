@@ -61,9 +61,7 @@ def work(calls: socket.socket, reports: socket.socket) -> NoReturn:
 
 def _serve_calls(calls: socket.socket) -> None:
     gc.disable()  # requests may be waiting, and collections would take a fifth of this import
-    from tercet_engine.distributed.rank import (
-        Rank,  # torch takes seconds, so the heartbeat comes first
-    )
+    from tercet_engine.distributed.rank import Rank  # takes seconds, so heartbeats start first
 
     gc.freeze()
     gc.enable()

@@ -50,16 +50,12 @@ class EmbeddingInputs:
             raise InvalidRequestError(f"a cut to {keep} tokens leaves none of the text", "truncate")
         encoded = self._encode([text for text in inputs if isinstance(text, str)])
         group, requests = next(self._request_ids), []
-        for index, source in enumerate(inputs):
-            ids = (
-                next(encoded)
-                if isinstance(source, str)
-                else self._checked_ids(source, before, after)
-            )
+        for index, item in enumerate(inputs):
+            ids = next(encoded) if isinstance(item, str) else self._check_ids(item, before, after)
             if keep is not None and len(ids) > (limit := min(keep, self.context)):
                 ids = ids[: limit - len(after)] + after
             self._check_length(len(ids), f"input[{index}]")
-            if keep is None and len(source) > self._max_characters:
+            if keep is None and len(item) > self._max_characters:
                 problem = f"input[{index}] has over {self._max_characters} characters"
                 raise InvalidRequestError(problem, "input")
             request_id = next(self._request_ids)
@@ -84,7 +80,7 @@ class EmbeddingInputs:
                 f"dimensions must be from 1 to {self.dimensions}, not {dimensions}", "dimensions"
             )
 
-    def truncate_vector(self, vector: Sequence[float], dimensions: int | None) -> "array[float]":
+    def shorten(self, vector: Sequence[float], dimensions: int | None) -> "array[float]":
         values = array("f", vector[:dimensions])
         if self.normalized and len(values) < len(vector) and (norm := math.hypot(*values)):
             return array("f", [value / norm for value in values])
@@ -101,9 +97,9 @@ class EmbeddingInputs:
             cut = [self.prefix + text[: self._max_characters] for text in some]
             yield from self.tokenizer.encode_all([t.lower() if self.lower_case else t for t in cut])
 
-    def _checked_ids(self, source: Sequence[int], before: list[int], after: list[int]) -> list[int]:
+    def _check_ids(self, item: Sequence[int], before: list[int], after: list[int]) -> list[int]:
         """Token ids from another model's tokenizer would silently give a meaningless vector."""
-        ids = list(source)
+        ids = list(item)
         if ids[: len(before)] != before or ids[len(ids) - len(after) :] != after:
             raise InvalidRequestError(
                 "input holds token ids that are not this model's: they lack its special tokens. "
@@ -118,6 +114,5 @@ class EmbeddingInputs:
             raise InvalidRequestError(f"{name} has no tokens", "input")
         if tokens > self.context:
             advice = " Split the text, or ask for it to be cut with truncate_prompt_tokens."
-            raise too_long(
-                f"{name} has {tokens} tokens or more, which", self.context, "input", advice
-            )
+            problem = f"{name} has {tokens} tokens or more, which"
+            raise too_long(problem, self.context, "input", advice)

@@ -3,9 +3,17 @@
 from collections.abc import Container
 
 from tercet_engine.scheduler.interface import SchedulerInterface
-from tercet_engine.types.plan import Chunk, ChunkResult, Failure, Output, Plan, Request, StepResult
+from tercet_engine.types.plan import (
+    Chunk,
+    ChunkResult,
+    Failure,
+    Output,
+    Plan,
+    Request,
+    StepResult,
+    TokenView,
+)
 from tercet_engine.types.statistics import Statistics
-from tercet_engine.types.token_view import TokenView
 
 
 class EmbeddingScheduler(SchedulerInterface):

@@ -49,10 +49,8 @@ class ChatFormat:
         tools = chat.tools.offered
         if not (tools or any("tool_calls" in m or m.get("role") == "tool" for m in chat.messages)):
             return chat
-        own_parser = self._uses_response_template(
-            chat.tools, constrained or chat.tools.need_grammar
-        )
-        if not (self.template_has_tools and (self.native_calls or own_parser or not tools)):
+        parsable = self._uses_response_template(chat.tools, constrained or chat.tools.need_grammar)
+        if not (self.template_has_tools and (self.native_calls or parsable or not tools)):
             return Chat(with_tool_prompt(chat.messages, chat.tools), chat.template_kwargs)
         variables = {"tools": [tool.definition() for tool in tools]} if tools else {}
         messages = for_template(chat.messages, self.native_calls)
@@ -106,10 +104,8 @@ def detect_chat_format(
     # One generation of Mistral's templates writes an id, which its models leave out.
     sample = sample.replace(f"[CALL_ID]{_ID}", "")
     has_tools = all(f"sample_{word}" in sample for word in ("description", "value", "result"))
-    reasoning = [
-        *_reasoning_tags_in(response_template or {}),
-        *(tags for tags in _KNOWN_TAGS if knows_tag(tags.closing)),
-    ]
+    known = [tags for tags in _KNOWN_TAGS if knows_tag(tags.closing)]
+    reasoning = _reasoning_tags_in(response_template or {}) + known
     return ChatFormat(
         template_has_tools=has_tools,
         native_calls=_call_format_in(sample) if has_tools else None,
@@ -140,12 +136,10 @@ def _sample_chat() -> Chat:
 
 def _call_format_in(sample: str) -> ToolCallFormat | None:
     """An exact match is best. Failing that, fine-tunes often differ only in their whitespace."""
-    for normal in (str, lambda text: re.sub(r"\s", "", text)):
+    for tidy in (str, lambda text: re.sub(r"\s", "", text)):
         for known in KNOWN_FORMATS:
             # The end is left out, as some templates write an id there.
-            if normal(known.write([(_NAME, _ARGUMENTS)]).removesuffix(known.last)) in normal(
-                sample
-            ):
+            if tidy(known.write([(_NAME, _ARGUMENTS)]).removesuffix(known.last)) in tidy(sample):
                 return known
     return None
 

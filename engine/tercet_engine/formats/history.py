@@ -58,10 +58,8 @@ def _merge_user_into_result(messages: Sequence[Message]) -> list[Message]:
     result: list[Message] = []
     for message in messages:
         if message.get("role") == "user" and result and result[-1].get("role") == "tool":
-            result[-1] = {
-                **result[-1],
-                "content": f"{result[-1]['content']}\n\n{message['content']}",
-            }
+            content = f"{result[-1]['content']}\n\n{message['content']}"
+            result[-1] = {**result[-1], "content": content}
         else:
             result.append(message)
     return result

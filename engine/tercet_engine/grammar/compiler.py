@@ -58,10 +58,8 @@ class GrammarCompiler:
         for text in spec.candidates:
             if isinstance(outcome := await self._outcome(text), LLMatcher):
                 matcher = outcome.deep_copy()
-                prefix = (
-                    await trio.to_thread.run_sync(_consume_forced, matcher) if spec.prefill else ()
-                )
-                return Grammar(matcher, prefix, spec.covers_reply)
+                start = await trio.to_thread.run_sync(_take_forced, matcher) if spec.prefill else ()
+                return Grammar(matcher, start, spec.covers_reply)
         raise InvalidRequestError(f"{spec.param} cannot be enforced: {outcome}", spec.param)
 
     async def _outcome(self, text: str) -> LLMatcher | str:
@@ -131,7 +129,7 @@ def grammar_spec(
     return GrammarSpec(candidates, param, tools.required or constraint is not None, tools.required)
 
 
-def _consume_forced(matcher: LLMatcher) -> tuple[int, ...]:
+def _take_forced(matcher: LLMatcher) -> tuple[int, ...]:
     tokens = matcher.compute_ff_tokens()
     matcher.consume_tokens(tokens)
     return tuple(tokens)

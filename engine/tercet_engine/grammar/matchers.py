@@ -7,8 +7,7 @@ from llguidance import LLExecutor, LLMatcher
 from numpy.typing import NDArray
 
 from tercet_engine.grammar.vocabulary import GrammarVocabulary, explain
-from tercet_engine.types.plan import Chunk, Failure, Request, Token
-from tercet_engine.types.token_view import TokenView
+from tercet_engine.types.plan import Chunk, Failure, Request, Token, TokenView
 
 
 class GrammarMatchers:

@@ -1,42 +1,32 @@
 """A model's vocabulary in llguidance's form, and llguidance's errors in a client's."""
 
 import re
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Collection, Container
 
 from llguidance import LLMatcher, LLTokenizer
+from tokenizers import Tokenizer
 
 
 class GrammarVocabulary:
     """Building one can hold the GIL for seconds, so that is done while the model loads.
 
-    `source` is the tokenizer's JSON, and `size` the model's vocabulary.
-
     Raises:
         ValueError: if llguidance cannot follow this tokenizer.
     """
 
-    def __init__(
-        self,
-        source: str,
-        added_tokens: Mapping[str, int],
-        tokenizer_size: int,
-        size: int,
-        end_tokens: Collection[int],
-    ) -> None:
+    def __init__(self, tokenizer: Tokenizer, size: int, end_tokens: Collection[int]) -> None:
         if not end_tokens:
             raise ValueError("it has no end token")
         self.model_size = size
         # A tokenizer may have tokens that its model lacks.
-        settings = max(size, tokenizer_size), sorted(end_tokens)
+        settings = max(size, tokenizer.get_vocab_size()), sorted(end_tokens)
+        source, added = tokenizer.to_str(), tokenizer.get_added_tokens_decoder()
+        added_tokens = {str(token.content): index for index, token in added.items()}
         try:
             self.tokens = LLTokenizer(_unspellable(source, added_tokens), *settings)
         except ValueError:  # a renamed tag is also the result of a BPE merge
             self.tokens = LLTokenizer(source, *settings)
-        self.special: Mapping[str, int] = {
-            name: token
-            for name, token in added_tokens.items()
-            if self.tokens.is_special_token(token)
-        }
+        self.special = {t: i for t, i in added_tokens.items() if self.tokens.is_special_token(i)}
         """A grammar has to name these by their ids: to it they are not text."""
 
 

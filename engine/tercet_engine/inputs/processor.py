@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Protocol, TypeAlias
+from typing import Protocol
 
 import trio
 
@@ -15,15 +15,13 @@ from tercet_engine.inputs.limits import check_ids, check_length
 from tercet_engine.inputs.renderer import PromptRenderer
 from tercet_engine.inputs.tokenizer import Tokenizer
 from tercet_engine.outputs.processor import OutputProcessor
-from tercet_engine.types.chat import Chat
+from tercet_engine.types.chat import Chat, Prompt
 from tercet_engine.types.errors import InvalidRequestError
 from tercet_engine.types.images import ImageSpan
 from tercet_engine.types.plan import Grammar, InputEmbeddings, Request
 from tercet_engine.types.reasoning import ThinkingBudget
 from tercet_engine.types.sampling import Sampling, keyed_bits, with_defaults
 from tercet_engine.types.tools import Tools
-
-Prompt: TypeAlias = str | Sequence[int] | Chat
 
 _MAX_BIAS = 1e6  # a smaller bias already decides the token, and this cannot overflow a float32
 
@@ -173,11 +171,11 @@ class InputProcessor:
         end_tokens = frozenset(sampling.stop_token_ids)
         if not sampling.ignore_eos:
             end_tokens |= self.end_tokens
-        group, indexes = next(self._request_ids), itertools.count()
-        for prompt in prompts:
+        group = next(self._request_ids)
+        for number, prompt in enumerate(prompts):
             token_ids = prompt.token_ids + (prompt.grammar.forced_prefix if prompt.grammar else ())
             check_length(len(token_ids), self.context, "messages")
-            max_tokens, length_reason = self._max_tokens(len(token_ids), sampling)
+            max_tokens, reason = self._max_tokens(len(token_ids), sampling)
             seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
             for reply in range(sampling.n):
                 request = Request(
@@ -193,14 +191,12 @@ class InputProcessor:
                     input_embeddings=prompt.input_embeddings,
                     adapter=adapter,
                 )
-                config = prompt.parser_config
+                index, config = number * sampling.n + reply, prompt.parser_config
                 detokenizer = self.tokenizer.detokenizer(
                     continues=prompt.keeps_leading_space, markup=config.markup if config else ""
                 )
                 parser = OutputParser(config) if config else None
-                yield OutputProcessor(
-                    next(indexes), request, detokenizer, parser, prompt.echo, length_reason
-                )
+                yield OutputProcessor(index, request, detokenizer, parser, prompt.echo, reason)
 
     def _max_tokens(self, prompt_tokens: int, sampling: Sampling) -> tuple[int, str | None]:
         """The most tokens that a reply may have, and its `stop_reason` if it gets there."""

@@ -65,10 +65,8 @@ class PromptRenderer:
 
         A fine-tune learns to stop with it even when its configs name another token.
         """
-        tokenizer, turns = (
-            self._tokenizer,
-            [("user", "Hi"), ("assistant", "Marker7"), ("user", "Hi")],
-        )
+        tokenizer = self._tokenizer
+        turns = [("user", "Hi"), ("assistant", "Marker7"), ("user", "Hi")]
         try:
             text = self._apply(Chat([{"role": role, "content": words} for role, words in turns]))
         except InvalidRequestError:
@@ -113,12 +111,8 @@ class PromptRenderer:
         if reserved := [name for name in _RESERVED if name in variables]:
             problem = f"chat_template_kwargs may not set {reserved[0]}"
             raise InvalidRequestError(problem, "chat_template_kwargs")
-        new_turn = not variables.get("continue_final_message")
-        arguments = {
-            "add_generation_prompt": new_turn,
-            **self._tokenizer.special_tokens,
-            **variables,
-        }
+        new_turn = {"add_generation_prompt": not variables.get("continue_final_message")}
+        arguments = {**new_turn, **self._tokenizer.special_tokens, **variables}
         conversation = [*map(self._with_images, messages)] if self._takes_images else [*messages]
         template = self._tool_template if variables.get("tools") else self._template
         return str(self._render_jinja([conversation], chat_template=template, **arguments)[0][0])

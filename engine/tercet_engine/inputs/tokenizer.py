@@ -26,29 +26,26 @@ class Tokenizer:
                 if isinstance(source, Path)
                 else transformers.PreTrainedTokenizerFast(tokenizer_object=source)
             )
-            self._backend: tokenizers.Tokenizer = loaded.backend_tokenizer
+            self.fast: tokenizers.Tokenizer = loaded.backend_tokenizer
         except Exception as error:
             raise LoadError(f"cannot load the tokenizer in {source}: {one_line(error)}") from error
-        self._backend.no_truncation()
-        self._backend.no_padding()
+        self.fast.no_truncation()
+        self.fast.no_padding()
         self.eos_token_id: int | None = loaded.eos_token_id
-        self.longest_token = max(map(len, self._backend.get_vocab()))
+        self.longest_token = max(map(len, self.fast.get_vocab()))
         """In characters. It gives a lower bound on a text's tokens without tokenizing it."""
-        self.size = self._backend.get_vocab_size()
         self.max_length: int = loaded.model_max_length
         self.special_tokens: Mapping[str, Any] = loaded.special_tokens_map
         self.chat_template: str = loaded.get_chat_template() if loaded.chat_template else ""
         # Some checkpoints have a second template, for chats with tools.
         self.tool_chat_template: str = self.chat_template and loaded.get_chat_template(None, [])
-        self.response_template: Mapping[str, Any] | None = getattr(
-            loaded, "response_template", None
-        )
-        self._added = self._backend.get_added_tokens_decoder()
+        self.response_template = getattr(loaded, "response_template", None)
+        self._added = self.fast.get_added_tokens_decoder()
         self.added_tokens = {str(added.content): token for token, added in self._added.items()}
         self._markers: dict[str, dict[int, str]] = {"": {}}  # the special tokens in each markup
         self._spellings: dict[int, bytes] = {}
         self._anchor = self.encode("a", add_special_tokens=False)
-        self._byte_of = _byte_alphabet() if "ByteLevel" in repr(self._backend.decoder) else None
+        self._byte_of = _byte_alphabet() if "ByteLevel" in repr(self.fast.decoder) else None
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # The batch form is the one that gives up the GIL.
@@ -57,7 +54,7 @@ class Tokenizer:
     def encode_all(
         self, texts: Sequence[str], *, add_special_tokens: bool = True
     ) -> list[list[int]]:
-        encodings = self._backend.encode_batch_fast(
+        encodings = self.fast.encode_batch_fast(
             [*map(replace_surrogates, texts)], add_special_tokens=add_special_tokens
         )
         return [list(encoding.ids) for encoding in encodings]
@@ -71,16 +68,13 @@ class Tokenizer:
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """Special tokens are kept."""
-        return str(self._backend.decode_batch([list(token_ids)], skip_special_tokens=False)[0])
+        return str(self.fast.decode_batch([list(token_ids)], skip_special_tokens=False)[0])
 
     def bos_and_eos(self) -> tuple[list[int], list[int]]:
         """The special tokens that go before a text, and after it."""
         framed = self.encode("a", add_special_tokens=True)
         start = framed.index(self._anchor[0])
         return framed[:start], framed[start + len(self._anchor) :]
-
-    def as_json(self) -> str:
-        return str(self._backend.to_str())
 
     def detokenizer(self, *, continues: bool, markup: str = "") -> Detokenizer:
         """For a reply that `continues` its prompt's text, or else starts a text of its own.
@@ -93,10 +87,8 @@ class Tokenizer:
                 for token, added in self._added.items()
                 if added.special and added.content in markup
             }
-        context = self._anchor if continues else ()
-        return Detokenizer(
-            self._backend, context, self._markers[markup], self._added, self.token_bytes
-        )
+        context, markers = self._anchor if continues else (), self._markers[markup]
+        return Detokenizer(self.fast, context, markers, self._added, self.token_bytes)
 
     def token_bytes(self, token_id: int) -> bytes:
         if token_id not in self._spellings:
@@ -106,7 +98,7 @@ class Tokenizer:
     def _spell(self, token_id: int) -> bytes:
         if added := self._added.get(token_id):
             return str(added.content).encode()
-        token = self._backend.id_to_token(token_id) or ""  # vocabularies are often padded
+        token = self.fast.id_to_token(token_id) or ""  # vocabularies are often padded
         if self._byte_of is not None:
             return b"".join(self._byte_of.get(letter) or letter.encode() for letter in token)
         if match := _BYTE_TOKEN.fullmatch(token):

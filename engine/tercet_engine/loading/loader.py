@@ -8,7 +8,6 @@
 import logging
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,11 +15,12 @@ from tercet_engine.embedding.encoder import EncoderRunner
 from tercet_engine.embedding.inputs import EmbeddingInputs
 from tercet_engine.embedding.modules import default_prompt
 from tercet_engine.embedding.scheduler import EmbeddingScheduler
+from tercet_engine.grammar.compiler import GrammarCompiler
 from tercet_engine.grammar.matchers import GrammarMatchers
+from tercet_engine.grammar.vocabulary import GrammarVocabulary
 from tercet_engine.inputs.processor import InputProcessor
 from tercet_engine.inputs.renderer import PromptRenderer
 from tercet_engine.inputs.tokenizer import Tokenizer
-from tercet_engine.loading.inputs import read_input_processor
 from tercet_engine.loading.machine import available_cores
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
 from tercet_engine.loading.weights import load_weights
@@ -29,6 +29,7 @@ from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.fallback import FallbackArchitecture
 from tercet_engine.models.families import has_family, read_architecture
 from tercet_engine.models.shard import check_tp_size
+from tercet_engine.models.weights.dummy_weights import DUMMY_TEMPLATE, dummy_tokenizer
 from tercet_engine.runtime.bridge import Bridge
 from tercet_engine.runtime.device import Device
 from tercet_engine.runtime.runner import ModelRunner
@@ -36,11 +37,12 @@ from tercet_engine.scheduler.interface import SchedulerInterface
 from tercet_engine.scheduler.ngram import NgramDrafter
 from tercet_engine.scheduler.scheduler import Scheduler
 from tercet_engine.scheduler.speculation import Speculation
-from tercet_engine.types.errors import LoadError
+from tercet_engine.types.errors import CancelCheck, InvalidRequestError, LoadError, one_line
 from tercet_engine.types.options import EngineOptions
 from tercet_engine.types.plan import Runner
+from tercet_engine.types.sampling import model_defaults
 from tercet_engine.vision.encoder import ImageEncoder
-from tercet_engine.vision.towers import find_tower
+from tercet_engine.vision.towers import VisionTower, find_tower
 from tercet_kernels.interface import BLOCK_SIZE
 
 logger = logging.getLogger(__name__)
@@ -70,9 +72,7 @@ class ModelLoader(ABC):
         return Bridge(scheduler, runner, capacity=capacity, step_timeout=timeout, overlap=overlap)
 
 
-def read_model(
-    model: str, options: EngineOptions, check_cancelled: Callable[[], None]
-) -> ModelLoader:
+def read_model(model: str, options: EngineOptions, check_cancelled: CancelCheck) -> ModelLoader:
     """This blocks. It touches no device and downloads no weights, so most errors come early."""
     checkpoint = Checkpoint(model, check_cancelled, config_only=options.random_weights)
     # A worker may have another working directory.
@@ -94,9 +94,8 @@ class _GeneratorLoader(ModelLoader):
             shape = FallbackArchitecture(config)
             if flags := _flags_for_our_decoder(options):
                 raise _unsupported(flags[0], f"this {shape.kind} model")
-        context = min(
-            filter(None, [shape.max_positions, options.max_context, options.kv_cache_tokens])
-        )
+        limits = shape.max_positions, options.max_context, options.kv_cache_tokens
+        context = min(limit for limit in limits if limit)
         self.spec = spec._replace(architecture=shape, context=context, has_vision_tower=bool(tower))
         self._checkpoint, self._tower = checkpoint, tower
         self._inputs = read_input_processor(checkpoint, options, shape.vocabulary, context, tower)
@@ -151,6 +150,59 @@ class _EmbedderLoader(ModelLoader):
         )
         scheduler = EmbeddingScheduler(profile.capacity.rows)
         return self._bridge(scheduler, EncoderRunner(device), profile, overlap=False), inputs
+
+
+def read_input_processor(
+    checkpoint: Checkpoint,
+    options: EngineOptions,
+    vocabulary: int,
+    context: int,
+    tower: VisionTower | None,
+) -> InputProcessor:
+    template = options.chat_template
+    if tower:  # a vision model's template may be stored with its image processor
+        template = template or checkpoint.read("chat_template.json").get("chat_template")
+    if checkpoint.has_tokenizer:
+        tokenizer = Tokenizer(checkpoint.folder)
+    else:
+        tokenizer, template = Tokenizer(dummy_tokenizer(vocabulary)), template or DUMMY_TEMPLATE
+    if tower and tower.token not in tokenizer.added_tokens:
+        raise LoadError(f"the tokenizer lacks {tower.token}, which stands for an image")
+    renderer = PromptRenderer(tokenizer, template, tower.markers if tower else ())
+    try:
+        defaults = model_defaults(checkpoint.generation_config)
+    except InvalidRequestError as error:
+        raise LoadError(f"generation_config.json is not valid: {error}") from error
+    # Fine-tunes often get one of these wrong, so any of them ends a reply.
+    sources = [
+        tokenizer.eos_token_id,
+        renderer.end_of_turn(),
+        checkpoint.config.get("eos_token_id"),
+        checkpoint.generation_config.get("eos_token_id"),
+    ]
+    end_tokens = frozenset(
+        token
+        for source in sources
+        for token in (source if isinstance(source, list) else [source])
+        if isinstance(token, int) and 0 <= token < vocabulary
+    )
+    names = [f"{tokenizer.decode([token])} ({token})" for token in sorted(end_tokens)]
+    logger.info("end tokens: %s", ", ".join(names) or "none")
+    try:
+        compiler = GrammarCompiler(GrammarVocabulary(tokenizer.fast, vocabulary, end_tokens))
+    except ValueError as error:
+        logger.warning("replies cannot be constrained with this tokenizer: %s", one_line(error))
+        compiler = None
+    return InputProcessor(
+        tokenizer=tokenizer,
+        renderer=renderer,
+        vocabulary=vocabulary,
+        context=context,
+        end_tokens=end_tokens,
+        defaults=defaults,
+        default_max_tokens=options.default_max_tokens,
+        compiler=compiler,
+    )
 
 
 def _absolute(source: str) -> str:

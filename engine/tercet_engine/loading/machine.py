@@ -8,27 +8,22 @@ from pathlib import Path
 
 import psutil
 
-_MEMORY_FILES = [  # the limit, the use, and the part of the use that the kernel can drop
-    ("memory.max", "memory.current", ("active_file", "inactive_file")),
-    (
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        ("total_active_file", "total_inactive_file"),
-    ),
+_MEMORY_FILES = [  # for cgroup v2 and v1: the limit, the usage, and the prefix of the statistics
+    ("memory.max", "memory.current", ""),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 ]
+_PAGE_CACHE = ("active_file", "inactive_file")  # usage that the kernel can drop
 
 
 def available_memory(root: Path = Path("/")) -> int:
     """Bytes that can still be had without swapping or passing a cgroup's limit."""
     room = [psutil.virtual_memory().available]
     for group in _cgroups(root, "memory"):
-        for limit, usage, droppable in _MEMORY_FILES:
+        for limit, usage, prefix in _MEMORY_FILES:
             with suppress(OSError, ValueError):  # the other cgroup version, or "max"
                 free = int((group / limit).read_text()) - int((group / usage).read_text())
-                stat = dict(
-                    line.split() for line in (group / "memory.stat").read_text().splitlines()
-                )
-                room.append(free + sum(int(stat.get(name, 0)) for name in droppable))
+                stat = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
+                room.append(free + sum(int(stat.get(prefix + name, 0)) for name in _PAGE_CACHE))
     return max(0, min(room))
 
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import torch
 
 from tercet_engine.loading.machine import available_memory
-from tercet_engine.runtime.device import CausalLM, LocalDevice
+from tercet_engine.models.decoder import CausalLM
+from tercet_engine.runtime.device import LocalDevice
 from tercet_engine.runtime.runner import ModelRunner
 from tercet_engine.types.errors import LoadError
-from tercet_engine.types.plan import Chunk, Request
+from tercet_engine.types.plan import Chunk, Request, TokenView
 from tercet_engine.types.sampling import MAX_LOGPROBS, Sampling
-from tercet_engine.types.token_view import TokenView
 from tercet_kernels.cpu.memory import trim_heap
 from tercet_kernels.interface import BLOCK_SIZE, Backend, CacheShape, Capacity
 
@@ -19,9 +19,7 @@ _CPU_CACHE_BYTES = 4 * 2**30
 _MAX_DEFAULT_CACHE_TOKENS = 2**20  # a tiny model would get tens of millions
 _WORKING_BYTES = 256 * 2**20  # activations, and the matrix that is being loaded
 _PROFILED_POSITIONS = 4096
-_GPU_MEMORY_UTILIZATION = (
-    0.9  # the rest is for fragmentation, and for whatever else uses the device
-)
+_GPU_MEMORY_UTILIZATION = 0.9  # the rest is for fragmentation, and for other users of the device
 
 
 def free_memory(device: torch.device) -> int:
@@ -68,14 +66,8 @@ def measured_room(model: CausalLM, backend: Backend, capacity: Capacity) -> int:
 def _dummy_chunk(index: int, start: int, length: int) -> Chunk:
     sampling = Sampling(temperature=1, top_p=0.9, logprobs=MAX_LOGPROBS)
     request = Request(index, (0,) * length, 1, frozenset(), sampling, seed=0, group=0)
-    return Chunk(
-        request,
-        TokenView([], 0),
-        start,
-        request.prompt,
-        (0,) * -(-(start + length) // BLOCK_SIZE),
-        True,
-    )
+    blocks = (0,) * -(-(start + length) // BLOCK_SIZE)
+    return Chunk(request, TokenView([], 0), start, request.prompt, blocks, samples=True)
 
 
 def release_unused_memory() -> None:

@@ -5,7 +5,6 @@ time that a worker takes to start.
 """
 
 import logging
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
 
@@ -20,11 +19,12 @@ from tercet_engine.models.adapters import Adapter
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.models.builder import load_decoder
 from tercet_engine.models.checkpoint import Checkpoint
+from tercet_engine.models.decoder import CausalLM
 from tercet_engine.models.pretrained import load_pretrained
 from tercet_engine.models.weights.dummy_weights import RandomWeights
 from tercet_engine.models.weights.safetensors import Weights, decoder_name
-from tercet_engine.runtime.device import CausalLM, Device, LocalDevice
-from tercet_engine.types.errors import LoadError, as_load_error
+from tercet_engine.runtime.device import Device, LocalDevice
+from tercet_engine.types.errors import CancelCheck, LoadError, as_load_error
 from tercet_engine.types.options import EngineOptions
 from tercet_kernels.interface import Backend, BackendError, Capacity
 from tercet_kernels.selection import choose_backend
@@ -47,13 +47,13 @@ class LoadedWeights(Protocol):
 
 
 def load_weights(
-    spec: LoadSpec, placement: Placement, check_cancelled: Callable[[], None] = lambda: None
+    spec: LoadSpec, placement: Placement, check_cancelled: CancelCheck = lambda: None
 ) -> LoadedWeights:
     checkpoint = Checkpoint(spec.model, check_cancelled, config_only=spec.options.random_weights)
     if spec.architecture is not None:
         return _GeneratorWeights(checkpoint, spec, placement)
     with as_load_error("cannot set up the embedding model"):
-        return _EmbedderWeights(checkpoint, spec.options, placement)
+        return _EmbedderWeights(checkpoint, spec, placement)
 
 
 class _GeneratorWeights:
@@ -83,9 +83,7 @@ class _GeneratorWeights:
             else:
                 from tercet_engine.models.fallback import FallbackModel
 
-                logger.info(
-                    "%s runs on transformers' modules, which are slower than ours", shape.kind
-                )
+                logger.info("%s runs on transformers' modules, slower than ours", shape.kind)
                 self._model = FallbackModel(shape, checkpoint, backend)
 
     def profile(self) -> MemoryProfile:
@@ -97,10 +95,8 @@ class _GeneratorWeights:
         capacity = Capacity(step_tokens, logit_rows, self._spec.context)
         with as_load_error(self._failure):
             room = self._room if on_cpu else measured_room(self._model, backend, capacity)
-        ranks = self._placement.local_ranks
-        blocks = cache_blocks(
-            self._model.cache_shapes, backend, room, options.kv_cache_tokens, ranks
-        )
+        shapes, ranks = self._model.cache_shapes, self._placement.local_ranks
+        blocks = cache_blocks(shapes, backend, room, options.kv_cache_tokens, ranks)
         return MemoryProfile(
             blocks, capacity, max_running, backend.name, backend.asynchronous, draft_rows
         )
@@ -133,13 +129,9 @@ class _GeneratorWeights:
 
 
 class _EmbedderWeights:
-    def __init__(
-        self, checkpoint: Checkpoint, options: EngineOptions, placement: Placement
-    ) -> None:
-        self.checkpoint = checkpoint
-        self.backend = backend = _choose_backend(
-            checkpoint, _for_transformers(options, "float32"), placement
-        )
+    def __init__(self, checkpoint: Checkpoint, spec: LoadSpec, placement: Placement) -> None:
+        self.checkpoint, options = checkpoint, _for_transformers(spec.options, "float32")
+        self.backend = backend = _choose_backend(checkpoint, options, placement)
         modules = Modules(checkpoint, backend.device)
         if default_prompt(checkpoint) and not modules.includes_prompt:
             raise LoadError("a default prompt that is left out of the pooling is not supported")
@@ -179,16 +171,14 @@ def _for_transformers(options: EngineOptions, default_dtype: str) -> EngineOptio
     return options.model_copy(update={"backend": "reference", "dtype": dtype, "device": device})
 
 
-def _choose_backend(
-    checkpoint: Checkpoint, options: EngineOptions, placement: Placement
-) -> Backend:
+def _choose_backend(checkpoint: Checkpoint, options: EngineOptions, where: Placement) -> Backend:
     kind, _, first = (device := options.device).partition(":")
     if kind == "auto" and not options.backend.startswith("cpu") and torch.cuda.is_available():
         kind = "cuda"
     if kind == "cuda" and (first or "0").isdecimal():
-        device = f"cuda:{int(first or 0) + placement.gpu}"
+        device = f"cuda:{int(first or 0) + where.gpu}"
     stored_dtype = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
-    threads = options.threads or max(available_cores() // placement.local_ranks, 1)
+    threads = options.threads or max(available_cores() // where.local_ranks, 1)
     try:
         return choose_backend(options.backend, device, options.dtype, stored_dtype, threads)
     except BackendError as error:

@@ -13,7 +13,7 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
-from tercet_engine.types.errors import LoadError, one_line
+from tercet_engine.types.errors import CancelCheck, LoadError, one_line
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -29,15 +29,10 @@ class Checkpoint:
     """A model's configs and tokenizer, on disk. Its weights are fetched only when asked for.
 
     A model that is whole in the cache is used as it is, with no call to the Hub.
-    `check_cancelled` is called during long work, and raises to end the load.
     """
 
     def __init__(
-        self,
-        model: str,
-        check_cancelled: Callable[[], None] = lambda: None,
-        *,
-        config_only: bool = False,
+        self, model: str, check_cancelled: CancelCheck = lambda: None, *, config_only: bool = False
     ) -> None:
         self.check_cancelled = check_cancelled
         self._config_only = config_only
@@ -48,9 +43,7 @@ class Checkpoint:
                 raise LoadError(f"{model} is a file; name the model's folder")
             self._repository = model
             with _hub_errors(model):
-                self.folder = self._find_in_cache(model) or self._download(
-                    self._fetch_configs, model
-                )
+                self.folder = self._find_in_cache(model) or self._download(self._get_configs, model)
         if not (self.folder / "config.json").is_file():
             raise LoadError(f"{model} has no config.json, so it is not a transformers checkpoint")
         self.has_tokenizer = _has_vocabulary(self.folder)
@@ -110,7 +103,7 @@ class Checkpoint:
             self.check_cancelled()
         return future.result()
 
-    def _fetch_configs(self, repository: str) -> str:
+    def _get_configs(self, repository: str) -> str:
         names = [name for name in huggingface_hub.list_repo_files(repository) if "/" not in name]
         if not (_WEIGHTS in names or _INDEX in names or self._config_only):
             raise LoadError(f"{repository} has no {_WEIGHTS}; only safetensors weights are loaded")

@@ -2,12 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.models.shard import Shard
 from tercet_kernels.interface import Cache, CacheShape, Matrix, Operations, Rows, Stack
+
+
+class CausalLM(Protocol):
+    """`Decoder`, or `FallbackModel`."""
+
+    @property
+    def cache_shapes(self) -> Sequence[CacheShape]: ...
+
+    def forward(self, ops: Operations[Any], caches: Sequence[Cache]) -> Any:
+        """The logits of the rows that sample."""
 
 
 @dataclass(frozen=True)

@@ -75,23 +75,23 @@ class _ForwardContext:
 
 
 class FallbackModel:
-    """It runs on the reference back end."""
+    """It runs on the reference backend."""
 
     def __init__(
-        self, outline: FallbackArchitecture, checkpoint: Checkpoint, backend: Backend
+        self, arch: FallbackArchitecture, checkpoint: Checkpoint, backend: Backend
     ) -> None:
         options = {"attn_implementation": "eager"}
-        if outline.method == "mxfp4":
+        if arch.method == "mxfp4":
             options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
-            size = outline.weight_bytes(backend.dtype) / 2**30
+            size = arch.weight_bytes(backend.dtype) / 2**30
             logger.warning("the MXFP4 weights are widened as they load, and take %.1f GiB", size)
         self._model = load_pretrained("AutoModelForCausalLM", checkpoint, backend, **options)
         if backend.dtype == torch.float32:  # some releases widen MXFP4 to bfloat16 regardless
             self._model.float()
         self._pass = _ForwardContext()
         self.cache_shapes: Sequence[CacheShape] = ()
-        with as_load_error(str(outline.refusal("it fails with paged attention"))):
-            self._switch_attention(outline, backend)
+        with as_load_error(str(arch.refusal("it fails with paged attention"))):
+            self._switch_attention(arch, backend)
 
     def forward(self, ops: Any, caches: Sequence[Tensor]) -> Tensor:
         step = self._pass
@@ -106,10 +106,10 @@ class FallbackModel:
         return logits
 
     @torch.inference_mode()
-    def _switch_attention(self, outline: FallbackArchitecture, backend: Backend) -> None:
+    def _switch_attention(self, arch: FallbackArchitecture, backend: Backend) -> None:
         """Switch to our attention, learn the caches' shapes, and compare with the model's own."""
         device, half = backend.device, _CHECK_TOKENS // 2
-        tokens = [(7 + 97 * index) % outline.vocabulary for index in range(_CHECK_TOKENS)]
+        tokens = [(7 + 97 * index) % arch.vocabulary for index in range(_CHECK_TOKENS)]
         expected = self._model(torch.tensor([tokens], device=device), use_cache=False).logits[0]
         for module in self._model.modules():
             module.tercet_pass = self._pass
@@ -122,9 +122,9 @@ class FallbackModel:
         run(tokens[:1], [Span(0, 1, [0], 1)], ())
         self.cache_shapes = self._pass.shapes
         if not self.cache_shapes:
-            raise outline.refusal("it has recurrent layers, and no attention")
-        if tuple(self._pass.windows) != outline.windows and any(outline.windows):
-            raise outline.refusal("its sliding window is not one that its attention is told of")
+            raise arch.refusal("it has recurrent layers, and no attention")
+        if tuple(self._pass.windows) != arch.windows and any(arch.windows):
+            raise arch.refusal("its sliding window is not one that its attention is told of")
         caches = [backend.cache(shape, 2) for shape in self.cache_shapes]
         run(tokens[:half], [Span(0, half, [0], 0)], caches)
         # Decode the other tokens one at a time, each batched behind a token of another sequence.
@@ -135,7 +135,7 @@ class FallbackModel:
             ]
         )
         if not _distance(actual, expected[half:]) < _CHECK_TOLERANCE[backend.dtype.itemsize]:
-            raise outline.refusal("its layers mix tokens in a way that paged attention does not")
+            raise arch.refusal("its layers mix tokens in a way that paged attention does not")
 
 
 def _distance(actual: Tensor, expected: Tensor) -> float:

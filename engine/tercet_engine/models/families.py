@@ -79,9 +79,8 @@ FAMILIES = {
 
 
 def has_family(settings: Mapping[str, Any]) -> bool:
-    return (
-        str(settings.get("model_type")) in FAMILIES and settings.get("hidden_act", "silu") == "silu"
-    )
+    is_silu = settings.get("hidden_act", "silu") == "silu"
+    return bool(is_silu) and str(settings.get("model_type")) in FAMILIES
 
 
 def read_architecture(settings: Mapping[str, Any]) -> Architecture:
@@ -131,9 +130,8 @@ def _rope(config: Any, head_dim: int) -> tuple[torch.Tensor, float]:
     parameters = config.rope_parameters
     if (kind := parameters["rope_type"]) == "default":
         rotated = int(head_dim * parameters.get("partial_rotary_factor", 1.0))
-        return 1.0 / parameters["rope_theta"] ** (
-            torch.arange(0, rotated, 2).float() / rotated
-        ), 1.0
+        exponents = torch.arange(0, rotated, 2).float() / rotated
+        return 1.0 / parameters["rope_theta"] ** exponents, 1.0
     if kind not in ROPE_INIT_FUNCTIONS:
         raise LoadError(f"RoPE scaling of type {kind!r} is not supported")
     try:

@@ -1,4 +1,4 @@
-"""Loads a checkpoint's matrices into a back end: fused, sharded, quantized, and with their LoRA."""
+"""Loads a checkpoint's matrices into a backend: fused, sharded, quantized, and with their LoRA."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple

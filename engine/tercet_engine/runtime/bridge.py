@@ -19,12 +19,7 @@ from tercet_engine.runtime.commands import Add, Command, DeviceTask, Report, Sto
 from tercet_engine.runtime.lease import CREDIT, Lease
 from tercet_engine.runtime.loop import StepLoop
 from tercet_engine.scheduler.interface import SchedulerInterface
-from tercet_engine.types.errors import (
-    EngineStoppedError,
-    GenerationError,
-    OverloadedError,
-    one_line,
-)
+from tercet_engine.types.errors import EngineStoppedError, OverloadedError, one_line
 from tercet_engine.types.plan import Request, Runner
 
 # Summed over all replies. Above this rate readers get several tokens at a time, or a fast model's
@@ -123,7 +118,7 @@ class Bridge:
             task.cancelled = True
         self.check_capacity(0)
         if task.error:
-            raise GenerationError(f"the model failed: {one_line(task.error)}") from task.error
+            raise task.error
         return cast(T, task.result)
 
     def post(self, command: Command) -> None:

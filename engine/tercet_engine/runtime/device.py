@@ -3,34 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from tercet_engine.models.decoder import CausalLM
 from tercet_engine.types.errors import DeviceLostError, one_line
 from tercet_engine.types.plan import Plan, StepResult
-from tercet_kernels.interface import (
-    Backend,
-    Batch,
-    Cache,
-    CacheShape,
-    Capacity,
-    Operations,
-    Samples,
-    SamplingRow,
-)
+from tercet_kernels.interface import Backend, Batch, Capacity, Samples, SamplingRow
 
 # Only PyTorch's GPU allocator has an error type of its own.
 _OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
-
-
-class CausalLM(Protocol):
-    @property
-    def cache_shapes(self) -> Sequence[CacheShape]: ...
-
-    def forward(self, ops: Operations[Any], caches: Sequence[Cache]) -> Any:
-        """The logits of the rows that sample."""
 
 
 class Device(ABC):

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from tercet_engine.runtime.commands import DeviceTask
 from tercet_engine.scheduler.interface import SchedulerInterface
-from tercet_engine.types.errors import DeviceLostError, WorkersLostError, one_line
+from tercet_engine.types.errors import DeviceLostError, GenerationError, WorkersLostError, one_line
 from tercet_engine.types.plan import ChunkResult, Failure, Output, Plan, Runner
 
 logger = logging.getLogger(__name__)
@@ -37,16 +37,14 @@ class CrashTracker:
 
 
 class Recovery:
-    """While it is `active`, it makes the plans. `in_flight` is the step loop's own list."""
+    """While it is `active`, it makes the plans. `plans` is the loop's list of steps in flight."""
 
-    def __init__(
-        self, scheduler: SchedulerInterface, runner: Runner, in_flight: list[Plan]
-    ) -> None:
+    def __init__(self, scheduler: SchedulerInterface, runner: Runner, plans: list[Plan]) -> None:
         self.suspended = False
         """Whether the workers are gone. Nothing is computed, but requests can come and go."""
         self._scheduler = scheduler
         self._runner = runner
-        self._in_flight = in_flight
+        self._in_flight = plans
         self._halves: list[set[int]] = []  # of a failed step's requests, still to be retried
         self._tracker = CrashTracker()
         self._max_tokens: int | None = None
@@ -117,9 +115,10 @@ class Recovery:
             task.crashes += 1
             if task.crashes < _MAX_CRASHES:
                 return False
-            task.error = RuntimeError(f"the workers failed {_MAX_CRASHES} times on its image")
+            task.error = GenerationError(f"the workers failed {_MAX_CRASHES} times on its image")
         except Exception as error:
-            task.error = error
+            logger.error("a task failed on the device", exc_info=error)
+            task.error = GenerationError(f"the model failed: {one_line(error)}")
         task.on_done()
         return True
 

@@ -9,8 +9,7 @@ import torch
 from tercet_engine.grammar.matchers import GrammarMatchers
 from tercet_engine.runtime.device import Device, translate_oom
 from tercet_engine.runtime.sampling_rows import forced_row, sampling_row
-from tercet_engine.types.plan import Chunk, ChunkResult, Failure, Plan, StepResult, Token
-from tercet_engine.types.token_view import TokenView
+from tercet_engine.types.plan import Chunk, ChunkResult, Failure, Plan, StepResult, Token, TokenView
 from tercet_kernels.interface import Batch, PendingTokens, Sample, Samples, Span
 
 

@@ -3,9 +3,8 @@
 So there is no sampler state to undo after a failed step, or to restore after preemption.
 """
 
-from tercet_engine.types.plan import Request
+from tercet_engine.types.plan import Request, TokenView
 from tercet_engine.types.sampling import keyed_bits
-from tercet_engine.types.token_view import TokenView
 from tercet_kernels.interface import SamplingRow
 
 # Past these, a float32 would overflow, and sampling is already greedy or uniform.
@@ -20,11 +19,14 @@ def forced_row(token_id: int, logprobs: int | None) -> SamplingRow:
 
 
 def sampling_row(request: Request, output: TokenView) -> SamplingRow:
-    sampling, budget = request.sampling, request.thinking_budget
-    if budget and (forced := budget.forced_token(output)) is not None:
+    sampling, budget, position = request.sampling, request.thinking_budget, len(output)
+    forced = (
+        budget.forced_token(output.to_list()) if budget and budget.may_force(position) else None
+    )
+    if forced is not None:
         return forced_row(forced, sampling.logprobs)
 
-    row, position = SamplingRow(logprobs=sampling.logprobs), len(output)
+    row = SamplingRow(logprobs=sampling.logprobs)
     temperature = 1.0 if sampling.temperature is None else sampling.temperature
     if temperature >= _MIN_TEMPERATURE and sampling.top_k != 1 and sampling.top_p != 0:
         row.uniform = keyed_bits(request.seed, position) / 2**52

@@ -14,15 +14,7 @@ from tercet_engine.scheduler.interface import SchedulerInterface
 from tercet_engine.scheduler.priority import Priority, WaitingQueue
 from tercet_engine.scheduler.sequence import SequenceState
 from tercet_engine.scheduler.speculation import Speculation
-from tercet_engine.types.plan import (
-    Chunk,
-    ChunkResult,
-    Failure,
-    Output,
-    Plan,
-    Request,
-    StepResult,
-)
+from tercet_engine.types.plan import Chunk, ChunkResult, Failure, Output, Plan, Request, StepResult
 from tercet_engine.types.statistics import Statistics
 
 _MAX_SKIPPED = 8  # bounds the work of looking past requests that wait for blocks

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from hashlib import blake2b
 
 from tercet_engine.scheduler.blocks import BlockPool
-from tercet_engine.types.plan import Chunk, Request
-from tercet_engine.types.token_view import TokenView
+from tercet_engine.types.plan import Chunk, Request, TokenView
 
 
 class SequenceState:

@@ -33,3 +33,6 @@ class Chat:
         """The start of the reply, if `continue_final_message` has the model continue it."""
         continued = self.messages and self.template_kwargs.get("continue_final_message")
         return str(self.messages[-1].get("content") or "") if continued else ""
+
+
+Prompt: TypeAlias = str | Sequence[int] | Chat

@@ -1,7 +1,10 @@
 """What the engine raises. Each message is one line, fit to show to a user."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+CancelCheck = Callable[[], None]
+"""Called now and then during a load. It raises once the load has been cancelled."""
 
 
 class EngineError(Exception):
@@ -42,6 +45,13 @@ class DeviceLostError(Exception):
 
 class WorkersLostError(DeviceLostError):
     """The device was in worker processes, and no step can succeed until they are replaced."""
+
+
+def leaves(error: BaseException) -> list[BaseException]:
+    """The errors in a group and its subgroups, or else just this one."""
+    if isinstance(error, BaseExceptionGroup):
+        return [leaf for inner in error.exceptions for leaf in leaves(inner)]
+    return [error]
 
 
 def one_line(error: BaseException) -> str:

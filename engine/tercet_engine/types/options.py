@@ -14,56 +14,44 @@ Quantization = Literal["int8", "int4"]
 class CommonOptions(BaseModel):
     """Those that have the same form as arguments and as flags."""
 
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
 
-    random_weights: bool = Field(
-        default=False, description="Build the model from its config.json alone, for benchmarks."
-    )
-    backend: str = Field(
-        default="auto", description="`cpu`, `triton`, `reference`, or a variant such as `cpu-avx2`."
-    )
-    device: str = Field(default="auto", description="`cpu`, `cuda` or `cuda:N`.")
-    dtype: str = Field(default="auto", description="`bfloat16`, `float16` or `float32`.")
-    speculate: Annotated[Literal["off", "ngram"], BeforeValidator(normalize_keyword)] = Field(
-        default="off", description="Speculative decoding. `ngram` drafts by prompt lookup."
-    )
-    threads: int | None = Field(
-        default=None,
-        gt=0,
-        le=1024,
-        description="Kernel threads per worker. By default, one a core.",
-    )
-    overlap: bool | None = Field(
-        default=None, description="Launch each step before the last one ends. Default on `triton`."
-    )
+    random_weights: bool = False
+    """Build the model from its config.json alone, for benchmarks."""
+    backend: str = "auto"
+    """`cpu`, `triton`, `reference`, or a variant such as `cpu-avx2`."""
+    device: str = "auto"
+    """`cpu`, `cuda` or `cuda:N`."""
+    dtype: str = "auto"
+    """`bfloat16`, `float16` or `float32`."""
+    speculate: Annotated[Literal["off", "ngram"], BeforeValidator(normalize_keyword)] = "off"
+    """Speculative decoding. `ngram` drafts by prompt lookup."""
+    threads: int | None = Field(default=None, gt=0, le=1024)
+    """Threads for the kernels, in each worker. By default, one for each physical core."""
+    overlap: bool | None = None
+    """Launch each step before the previous one is collected. By default, only on `triton`."""
 
-    max_context: int | None = Field(
-        default=None, gt=0, description="The most tokens in a prompt and its reply together."
-    )
-    kv_cache_tokens: int | None = Field(
-        default=None, gt=0, description="The KV cache's size. By default, it follows free memory."
-    )
-    step_tokens: int | None = Field(
-        default=None, gt=0, description="A step's token budget. By default 256, or 2,048 on a GPU."
-    )
-    max_running: int | None = Field(
-        default=None, gt=0, description="Replies generated at once. By default 64, or 256 on a GPU."
-    )
-    max_waiting: int = Field(default=2048, ge=0, description="Replies that may queue before a 429.")
-    default_max_tokens: int = Field(
-        default=8192, gt=0, description="`max_tokens` for a request that sets none."
-    )
-    step_timeout: float = Field(
-        default=120, gt=0, description="Seconds after which a step counts as hung."
-    )
+    max_context: int | None = Field(default=None, gt=0)
+    """The most tokens in a prompt and its reply together."""
+    kv_cache_tokens: int | None = Field(default=None, gt=0)
+    """The KV cache's size. By default, it follows free memory."""
+    step_tokens: int | None = Field(default=None, gt=0)
+    """A step's token budget. By default 256, or 2,048 on a GPU."""
+    max_running: int | None = Field(default=None, gt=0)
+    """Replies generated at once. By default 64, or 256 on a GPU."""
+    max_waiting: int = Field(default=2048, ge=0)
+    """Replies that may queue before a 429."""
+    default_max_tokens: int = Field(default=8192, gt=0)
+    """`max_tokens` for a request that sets none."""
+    step_timeout: float = Field(default=120, gt=0)
+    """Seconds after which a step counts as hung."""
 
-    tp: int = Field(default=1, gt=0, le=1024, description="Tensor parallelism: how many workers.")
-    isolate: bool = Field(
-        default=False, description="Run even one device in a worker, which is replaced if it fails."
-    )
-    ray: str | None = Field(
-        default=None, description="The address of a Ray cluster to place the workers on."
-    )
+    tp: int = Field(default=1, gt=0, le=1024)
+    """Tensor parallelism: how many workers."""
+    isolate: bool = False
+    """Run even one device in a worker, which is replaced if it fails."""
+    ray: str | None = None
+    """The address of a Ray cluster to place the workers on."""
 
     @property
     def has_workers(self) -> bool:

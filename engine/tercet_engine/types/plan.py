@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeAlias
 
 from tercet_engine.types.reasoning import ThinkingBudget
 from tercet_engine.types.sampling import Sampling
-from tercet_engine.types.token_view import TokenView
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -58,6 +57,24 @@ class Request:
 
     def stops_at(self, token: "Token") -> bool:
         return token.completes_grammar or token.id in self.end_tokens
+
+
+@dataclass(slots=True)
+class TokenView:
+    """The first `length` tokens of an append-only list, and then `extra`. It copies nothing."""
+
+    tokens: list[int]
+    length: int
+    extra: tuple[int, ...] = ()
+
+    def __len__(self) -> int:
+        return self.length + len(self.extra)
+
+    def followed_by(self, *token_ids: int) -> "TokenView":
+        return TokenView(self.tokens, self.length, self.extra + token_ids)
+
+    def to_list(self) -> list[int]:
+        return [*self.tokens[: self.length], *self.extra]
 
 
 class Chunk(NamedTuple):

@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tercet_engine.types.token_view import TokenView
-
 _GRACE_TOKENS = 16  # past the budget, so that an opening tag or a character can be completed
 
 
@@ -31,12 +29,12 @@ class ThinkingBudget:
     closing_ids: Sequence[int]
     token_bytes: Callable[[int], bytes]
 
-    def forced_token(self, view: TokenView) -> int | None:
+    def may_force(self, length: int) -> bool:
+        return self.budget <= length < self.budget + _GRACE_TOKENS + len(self.closing_ids)
+
+    def forced_token(self, output: Sequence[int]) -> int | None:
         """It depends on the reply alone, so there is nothing to undo after a failed step."""
         last_start = self.budget + _GRACE_TOKENS
-        if not self.budget <= len(view) < last_start + len(self.closing_ids):
-            return None
-        output = view.to_list()
         reply = b"".join(map(self.token_bytes, output[: self.budget]))
         for start in range(self.budget, min(len(output), last_start) + 1):
             text = reply.decode(errors="replace")

@@ -1,1 +1,1 @@
-"""The `cpu` back end: a forward pass is recorded once, then replayed by C++ without the GIL."""
+"""The `cpu` backend: a forward pass is recorded once, then replayed by C++ without the GIL."""

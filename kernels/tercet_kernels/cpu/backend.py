@@ -1,4 +1,4 @@
-"""The cpu back end's weights and KV cache, in the layouts that the C++ kernels read."""
+"""The cpu backend's weights and KV cache, in the layouts that the C++ kernels read."""
 
 from collections.abc import Iterable, Sequence
 
@@ -49,7 +49,7 @@ class CpuBackend:
         if shape.head_dim > _native.MAX_HEAD_DIM:
             raise BackendError(
                 f"heads of {shape.head_dim} are too large (the limit is {_native.MAX_HEAD_DIM}); "
-                "use the reference back end"
+                "use the reference backend"
             )
         memory = reserve(blocks * self.block_bytes(shape))
         return _native.Cache(memory.numpy(), shape.kv_heads, shape.head_dim)

@@ -12,9 +12,7 @@ def why_missing() -> str | None:
     except ImportError as error:
         note = resources.files("tercet_kernels.cpu") / "not-built.txt"
         if note.is_file():
-            return (
-                f"the C++ extension was not built, as {note.read_text()}; mend that and reinstall"
-            )
+            return f"the C++ extension was not built, as {note.read_text()}; fix that and reinstall"
         return f"the C++ extension does not load ({error})"
     return None
 
@@ -31,7 +29,7 @@ def cpu_variants() -> list[str]:
 def cpu_backend(name: str | None, threads: int) -> Backend:
     """The named variant, or the fastest."""
     if reason := why_missing():
-        raise BackendError(f"the cpu back end is not available: {reason}")
+        raise BackendError(f"the cpu backend is not available: {reason}")
     variants = cpu_variants()
     if name is not None and name not in variants:
         raise BackendError(f"this machine cannot run {name}; it can run {', '.join(variants)}")

@@ -1,1 +1,1 @@
-"""The `triton` back end: Triton kernels and cuBLAS, replayed as CUDA graphs over fixed buffers."""
+"""The `triton` backend: Triton kernels and cuBLAS, replayed as CUDA graphs over fixed buffers."""

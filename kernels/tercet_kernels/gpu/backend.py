@@ -1,4 +1,4 @@
-"""The triton back end and its operations."""
+"""The triton backend and its operations."""
 
 import os
 from collections.abc import Sequence
@@ -51,7 +51,7 @@ class TritonBackend(TorchTensors):
         if shape.head_dim > _MAX_HEAD_DIM:
             raise BackendError(
                 f"heads of {shape.head_dim} are too large (the limit is {_MAX_HEAD_DIM}); "
-                "use the reference back end"
+                "use the reference backend"
             )
         size = (NULL_BLOCKS + blocks, 2, shape.kv_heads, BLOCK_SIZE, shape.head_dim)
         return torch.empty(size, device=self.device, dtype=self.dtype)
@@ -74,6 +74,10 @@ class TritonBackend(TorchTensors):
 
 class TritonOperations:
     """`Operations` over one bucket's rows, padding included."""
+
+    head_norm = staticmethod(rows.head_norm)
+    add_rms_norm = staticmethod(rows.add_rms_norm)
+    gated_silu = staticmethod(rows.gated_silu)
 
     def __init__(self, inputs: Inputs, hardware: Hardware) -> None:
         self._inputs = inputs
@@ -119,19 +123,8 @@ class TritonOperations:
         routes = self._lora_routes[1]
         return y + routes.linear(routes.linear(x, down), up)
 
-    def head_norm(self, x: Tensor, weights: Tensor, eps: float) -> Tensor:
-        return rows.head_norm(x, weights, eps)
-
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return rows.add_rms_norm(x, None, weight, eps)[0]
-
-    def add_rms_norm(
-        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float
-    ) -> tuple[Tensor, Tensor]:
-        return rows.add_rms_norm(x, residual, weight, eps)
-
-    def gated_silu(self, gate_up: Tensor) -> Tensor:
-        return rows.gated_silu(gate_up)
 
     def rope_and_store(self, qkv: Tensor, rotations: Tensor, cache: Tensor) -> Tensor:
         return rows.rope_and_store(qkv, rotations, cache, self._inputs.columns)

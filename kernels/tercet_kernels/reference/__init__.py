@@ -1,1 +1,1 @@
-"""The `reference` back end: plain PyTorch on any device. The others are tested against it."""
+"""The `reference` backend: plain PyTorch on any device. The others are tested against it."""

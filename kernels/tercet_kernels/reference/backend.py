@@ -1,4 +1,4 @@
-"""The reference back end's weights and KV cache. Its steps run eagerly."""
+"""The reference backend's weights and KV cache. Its steps run eagerly."""
 
 from collections.abc import Iterable, Sequence
 
@@ -23,7 +23,7 @@ from tercet_kernels.reference.sampling import sample_row
 
 
 class TorchTensors:
-    """Stores weights as ordinary PyTorch tensors, for the reference and triton back ends."""
+    """Stores weights as ordinary PyTorch tensors, for the reference and triton backends."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device

@@ -151,7 +151,7 @@ class EagerOperations:
         window: int | None = None,
         attend: Callable[..., Tensor] = functional.scaled_dot_product_attention,
     ) -> Tensor:
-        """Only this back end takes `attend`, a replacement for PyTorch's SDPA."""
+        """Only this backend takes `attend`, a replacement for PyTorch's SDPA."""
         heads = queries.unflatten(-1, (-1, cache.shape[-1]))  # [rows, heads, head_dim]
         by_span = heads.split([span.length for span in self._batch.spans])
         outputs = []

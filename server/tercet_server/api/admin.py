@@ -11,7 +11,7 @@ from tercet_server.api.common.rendering import Json, json_response
 from tercet_server.api.common.state import current
 from tercet_server.api.status import card
 from tercet_server.http.errors import ApiError, invalid
-from tercet_server.models.registry import NameTakenError, ServedName
+from tercet_server.models.manager import NameTakenError, ServedName
 from tercet_server.models.served import ServedModel
 from tercet_server.models.settings import ModelSettings, SettingsError
 from tercet_server.requests.stats import RequestStats
@@ -54,7 +54,7 @@ async def load() -> Response:
     own = asked.model_dump(exclude={"model"}, exclude_unset=True)
     try:
         model = ServedModel(asked.model, server.models.settings.for_later_model(**own))
-        await server.manager.load(model)
+        await server.models.load(model)
     except NameTakenError as error:
         raise ApiError(409, "model_exists", str(error), "model") from None
     except SettingsError as error:
@@ -69,7 +69,7 @@ async def unload(name: str) -> Response:
     model, adapter = server.models.resolve(name)
     if adapter:
         raise invalid(f"{adapter} is an adapter, which goes only with {model.id}", "model")
-    await server.manager.unload(model)
+    await server.models.unload(model)
     return json_response({"id": model.id, "object": "model", "deleted": True})
 
 

@@ -8,7 +8,7 @@ from quart import Blueprint, Response, request
 from tercet_engine import Engine
 from tercet_server.api.common.rendering import Json, json_response
 from tercet_server.api.common.state import current
-from tercet_server.models.registry import ServedName
+from tercet_server.models.manager import ServedName
 
 blueprint = Blueprint("status", __name__)
 
@@ -49,7 +49,7 @@ async def health() -> Response:
 @blueprint.get("/health/live")
 async def liveness() -> Response:
     """Whether this process can still serve, now or later."""
-    failed = current().server.manager.needs_restart
+    failed = current().server.models.needs_restart
     return json_response({"status": "failed" if failed else "alive"}, 503 if failed else 200)
 
 

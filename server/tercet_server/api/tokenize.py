@@ -11,7 +11,7 @@ from tercet_server.api.common.rendering import Json, encode, json_response
 from tercet_server.api.common.state import current
 from tercet_server.api.openai.chat import ChatRequest
 from tercet_server.http.errors import invalid
-from tercet_server.requests.generation_input import GenerationInput
+from tercet_server.requests.scope import GenerationInput
 
 MAX_TOKENS = 2**20
 

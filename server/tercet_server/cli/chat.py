@@ -35,7 +35,7 @@ class TerminalChat:
         self._interactive = sys.stdin.isatty()
 
     def run(self) -> None:
-        trio.run(self._try_the_server)
+        trio.run(self._turn, None)  # only connects, to fail early
         if self._interactive:
             with suppress(ImportError):
                 import readline  # noqa: F401  (importing it is what gives `input` a history)
@@ -68,9 +68,6 @@ class TerminalChat:
             self._messages = [*messages, {"role": "assistant", "content": reply}]
         return True
 
-    async def _try_the_server(self) -> None:
-        await self._turn(None)
-
     async def _turn(self, messages: list[dict[str, str]] | None) -> str:
         try:
             async with trio_websocket.open_websocket_url(
@@ -101,8 +98,8 @@ class TerminalChat:
                     await socket.send_message(json.dumps(chat))
                     nursery.start_soon(_cancel_at, interrupts, socket)
                     while (event := json.loads(await socket.get_message()))["type"] == "delta":
-                        if thought := event["delta"].get("reasoning"):
-                            self._notes.print(_CONTROL.sub("", thought), style="dim", end="")
+                        if reasoning := event["delta"].get("reasoning"):
+                            self._notes.print(_CONTROL.sub("", reasoning), style="dim", end="")
                         text += (delta := event["delta"].get("content", ""))
                         print(_CONTROL.sub("", delta), end="", flush=True)
                     message = event

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import psutil
 import trio
 
-from tercet_engine.memory import import_libraries
+from tercet_engine.opening import import_libraries
 
 _IMPORT_THRESHOLD = 200_000  # at the usual one, collections take a fifth of importing torch
 _CHECK_SECONDS = 0.5

@@ -24,7 +24,6 @@ from tercet_server.cli.settings import Settings, read_settings
 from tercet_server.http.access import AccessControl, is_loopback
 from tercet_server.http.connection import install_connections
 from tercet_server.models.manager import ModelManager
-from tercet_server.models.registry import ModelRegistry
 from tercet_server.models.settings import SettingsError
 from tercet_server.requests.images import ImageFetcher
 from tercet_server.requests.store import ResponseStore
@@ -78,13 +77,13 @@ class HypercornApp:
 
 
 def create_application(settings: Settings, *, exposed: bool) -> Application:
-    """Its models load once `application.server.manager` runs."""
-    models, has_admin_key = ModelRegistry(settings.model, settings), settings.admin_key is not None
+    """Its models load once `application.server.models` runs."""
+    has_admin_key = settings.admin_key is not None
+    models = ModelManager(settings.model, settings, settings.drain_timeout, has_admin_key)
     metrics = Metrics([model.id for model in models], models.statistics)
     images = ImageFetcher(settings.allow_image_urls, settings.max_body_bytes)
     server = ServerState(
         models=models,
-        manager=ModelManager(models, settings.drain_timeout, can_reload=has_admin_key),
         requests=RequestTracker(models, images, metrics, settings.request_timeout),
         metrics=metrics,
         store=ResponseStore(settings.store_bytes, settings.store_seconds),
@@ -118,7 +117,7 @@ class _Process:
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
             async with trio.open_nursery() as nursery:
                 await nursery.start(self._manage_memory)
-                nursery.start_soon(self._server.manager.run)
+                nursery.start_soon(self._server.models.run)
                 nursery.start_soon(self._exit_when_given_up)
                 task_status.started()
                 await anext(signals)
@@ -128,14 +127,14 @@ class _Process:
                 _exit(0)
 
     async def _manage_memory(self, task_status: trio.TaskStatus[None]) -> None:
-        async with self._server.manager.load_lock:  # no model loads until the imports are frozen
+        async with self._server.models.load_lock:  # no model loads until the imports are frozen
             task_status.started()
             await import_and_freeze()
-        await self._server.manager.loaded.wait()
+        await self._server.models.loaded.wait()
         await collect_as_memory_grows(self._server.requests.is_idle)
 
     async def _exit_when_given_up(self) -> None:
-        await self._server.manager.given_up.wait()
+        await self._server.models.given_up.wait()
         # A failed model's requests have their errors, and need only a moment to send them.
         others = any(model.engine for model in self._server.models)
         await self._server.requests.drain(self._drain_timeout if others else 1)

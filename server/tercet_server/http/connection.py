@@ -23,6 +23,8 @@ from hypercorn.protocol.ws_stream import WSStream
 from hypercorn.trio.tcp_server import TCPServer
 from wsproto.events import Ping
 
+from tercet_engine.types.errors import leaves
+
 logger = structlog.get_logger(__name__)
 
 _ACCEPT_BURST = 32
@@ -82,7 +84,8 @@ class _Connection(TCPServer):
             with self._scope:
                 await super().run()
         except Exception as error:  # Hypercorn would let this end the process
-            logger.warning("dropped a connection that broke protocol", error=_type_names(error))
+            names = ", ".join(type(each).__name__ for each in leaves(error))  # no client's text
+            logger.warning("dropped a connection that broke protocol", error=names)
         finally:
             await self._linger()
 
@@ -212,10 +215,3 @@ class _Parser(h11.Connection):
             if breaks:
                 self._receive_buffer.maybe_extract_at_most(breaks.end())
         return super().next_event()
-
-
-def _type_names(error: BaseException) -> str:
-    """Not the messages, which may quote what the client sent."""
-    if isinstance(error, BaseExceptionGroup):
-        return ", ".join(map(_type_names, error.exceptions))
-    return type(error).__name__

@@ -35,17 +35,14 @@ class ApiError(Exception):
         """In OpenAI's shape."""
         usual = "server_error" if self.status >= 500 else "invalid_request_error"
         kind = _TYPES.get(self.status, usual)
-        return {
-            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        }
+        fields = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        return {"error": fields}
 
     @property
     def anthropic_body(self) -> dict[str, Any]:
         usual = "api_error" if self.status >= 500 else "invalid_request_error"
-        error: dict[str, Any] = {
-            "type": _ANTHROPIC_TYPES.get(self.status, usual),
-            "message": str(self),
-        }
+        kind = _ANTHROPIC_TYPES.get(self.status, usual)
+        error: dict[str, Any] = {"type": kind, "message": str(self)}
         if self.param == "thread":  # this has the SDK send the whole conversation instead
             error["details"] = {"error_code": "thread_unsupported_request"}
         return {"type": "error", "error": error}

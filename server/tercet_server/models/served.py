@@ -9,6 +9,7 @@ import structlog
 import trio
 
 from tercet_engine import Engine, EngineError, open_engine
+from tercet_engine.types.errors import leaves
 from tercet_server.http.errors import ApiError
 from tercet_server.models.settings import ModelSettings
 
@@ -78,10 +79,10 @@ class ServedModel:
                     await nursery.start(self._hold)
                     on_ready()
         except* Exception as group:
-            for error in group.exceptions:
+            for error in leaves(group):
                 unforeseen = not isinstance(error, EngineError)
                 logger.error(str(error), model=self.id, exc_info=unforeseen and error)
-            self.failure = "; ".join(map(str, group.exceptions))
+            self.failure = "; ".join(map(str, leaves(group)))
         finally:
             self.engine = None
             self.settled.set()

@@ -37,18 +37,14 @@ Names = Annotated[list[str], NoDecode, BeforeValidator(split_commas)]
 class ModelSettings(CommonOptions):
     model_config = ConfigDict(str_strip_whitespace=True)
 
-    served_name: str | None = Field(
-        None, min_length=1, description="The first model's id in the API, if not its name."
-    )
-    chat_template: Path | None = Field(
-        None, description="A Jinja file to use in place of the first model's template."
-    )
-    lora: Annotated[Names, AfterValidator(_check_adapters)] = Field(
-        [], description="The first model's LoRA adapters as `NAME=PATH`, each served by its name."
-    )
-    quantize: Annotated[Literal["none", Quantization], BeforeValidator(normalize_keyword)] = Field(
-        "none", description="`int8` or `int4`: quantize the weights as they load."
-    )
+    served_name: str | None = Field(None, min_length=1)
+    """The first model's id in the API, if not its name."""
+    chat_template: Path | None = None
+    """A Jinja file to use in place of the first model's template."""
+    lora: Annotated[Names, AfterValidator(_check_adapters)] = Field([])
+    """The first model's LoRA adapters as `NAME=PATH`, each served by its name."""
+    quantize: Annotated[Literal["none", Quantization], BeforeValidator(normalize_keyword)] = "none"
+    """`int8` or `int4`: quantize the weights as they load."""
 
     @field_validator("max_context", "kv_cache_tokens", "ray")
     @classmethod
@@ -71,6 +67,5 @@ class ModelSettings(CommonOptions):
 
     def for_later_model(self, **own: Any) -> Self:
         """A name, a template and adapters fit only one model, which is the first."""
-        return self.model_copy(
-            update={"served_name": None, "chat_template": None, "lora": [], **own}
-        )
+        unset: dict[str, Any] = {"served_name": None, "chat_template": None, "lora": []}
+        return self.model_copy(update=unset | own)

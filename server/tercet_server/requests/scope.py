@@ -4,25 +4,23 @@ import math
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal, Self
 
 import trio
 
-from tercet_engine import Chat, Engine, EngineError, Piece
+from tercet_engine import Chat, Engine, EngineError, Piece, Sampling
+from tercet_engine.types.chat import Prompt
 from tercet_server.http.errors import ApiError, api_error, invalid, unsupported
-from tercet_server.models.registry import ModelRegistry
-from tercet_server.requests.generation_input import GenerationInput
+from tercet_server.models.manager import ModelManager
 from tercet_server.requests.images import ImageFetcher
 from tercet_server.requests.stats import Outcome, RequestStats
 
 MAX_COLLECTED_LOGPROBS = 250_000
 
-StopReason = Literal[
-    "deadline", "cancelled", "operator", "unloaded", "shutdown", "too_many_logprobs"
-]
-_OUTCOMES: dict[StopReason, Outcome] = {
+Cause = Literal["deadline", "cancelled", "operator", "unloaded", "shutdown", "too_many_logprobs"]
+_OUTCOMES: dict[Cause, Outcome] = {
     "deadline": "deadline",
     "cancelled": "cancelled",
     "operator": "cancelled",
@@ -30,6 +28,20 @@ _OUTCOMES: dict[StopReason, Outcome] = {
     "shutdown": "failed",
     "too_many_logprobs": "completed",
 }
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationInput:
+    """What every API parses a request to generate into."""
+
+    model: str | None
+    prompts: Sequence[Prompt]
+    sampling: Sampling
+    deadline_seconds: float | None
+    params: Mapping[str, str] = field(default_factory=dict)
+    """This API's names for the engine's arguments, for error messages."""
+    image_urls: Sequence[str] = field(default=(), repr=False)
+    """The images of its one chat, still to be fetched."""
 
 
 class RequestScope:
@@ -45,7 +57,7 @@ class RequestScope:
     def __init__(
         self,
         stats: RequestStats,
-        models: ModelRegistry,
+        models: ModelManager,
         images: ImageFetcher,
         timeout: float | None,
         draining: trio.Event,
@@ -60,9 +72,9 @@ class RequestScope:
         self._images = images
         self._timeout = timeout or math.inf
         self._draining = draining
-        self._stop_reason: StopReason = "deadline"  # unless `stop` is called first
+        self._stop_reason: Cause = "deadline"  # unless `stop` is called first
 
-    def stop(self, reason: StopReason) -> None:
+    def stop(self, reason: Cause) -> None:
         """End the work where it stands. This is harmless before it begins, and after it ends."""
         if not self.cancel_scope.cancel_called:
             self._stop_reason = reason
@@ -82,10 +94,8 @@ class RequestScope:
         # deadline comes, and a response body is an async generator, which may never be closed.
         try:
             with self._use_model(request.model, request.deadline_seconds) as (engine, adapter):
-                prompts = await self.with_images(request, engine)
-                async with engine.generate_batch(
-                    prompts, request.sampling, adapter=adapter
-                ) as stream:
+                prompts, sampling = await self.with_images(request, engine), request.sampling
+                async with engine.generate_batch(prompts, sampling, adapter=adapter) as stream:
                     self.stats.stream = stream
                     self._admitted_or_ended.set()
                     await self._read_to_end.wait()
@@ -152,9 +162,7 @@ class RequestScope:
         if self.cancel_scope.cancelled_caught:
             raise self._stopped_before("the answer")
 
-    async def with_images(
-        self, request: GenerationInput, engine: Engine
-    ) -> Sequence[str | Sequence[int] | Chat]:
+    async def with_images(self, request: GenerationInput, engine: Engine) -> Sequence[Prompt]:
         """The prompts, with their images decoded from data URLs or fetched."""
         if not request.image_urls:
             return request.prompts

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager, contextmanager
 
 import trio
 
-from tercet_server.models.registry import ModelRegistry
+from tercet_server.models.manager import ModelManager
 from tercet_server.requests.images import ImageFetcher
 from tercet_server.requests.scope import RequestScope
 from tercet_server.requests.stats import RequestStats
@@ -37,7 +37,7 @@ class LiveScopes(set[RequestScope]):
 
 class RequestTracker:
     def __init__(
-        self, models: ModelRegistry, images: ImageFetcher, metrics: Metrics, timeout: float | None
+        self, models: ModelManager, images: ImageFetcher, metrics: Metrics, timeout: float | None
     ) -> None:
         self.draining = trio.Event()
         self._models = models

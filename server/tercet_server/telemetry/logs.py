@@ -28,11 +28,8 @@ def configure_logging() -> None:
     )
     formatter = structlog.stdlib.ProcessorFormatter
     handler = logging.StreamHandler()
-    handler.setFormatter(
-        formatter(
-            foreign_pre_chain=common, processors=[formatter.remove_processors_meta, *rendering]
-        )
-    )
+    processors = [formatter.remove_processors_meta, *rendering]
+    handler.setFormatter(formatter(foreign_pre_chain=common, processors=processors))
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.captureWarnings(True)
     for package in ("tercet_server", "tercet_engine", "tercet_kernels"):

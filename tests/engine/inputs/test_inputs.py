@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 from tercet_engine import Chat, InvalidRequestError, Regex, Sampling, Tool, Tools
 from tercet_engine.inputs.renderer import PromptRenderer
 from tercet_engine.inputs.tokenizer import Tokenizer
-from tercet_engine.loading.inputs import read_input_processor
+from tercet_engine.loading.loader import read_input_processor
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.types.options import EngineOptions
 

@@ -2,7 +2,7 @@
 
 Each model is a dtype, a head size and, if it is quantized, its bits.
 
-A model with no data goes through the real back end, bucket by bucket, and each launch becomes a
+A model with no data goes through the real backend, bucket by bucket, and each launch becomes a
 compilation. So the configurations are the launched ones. Tensors with no data also refuse to be
 read, which shows that a step never waits for the device, as a CUDA graph requires.
 """

@@ -1,4 +1,4 @@
-"""The whole engine on the triton back end. On a GPU, this is where graphs and overlap run."""
+"""The whole engine on the triton backend. On a GPU, this is where graphs and overlap run."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""The triton back end in workers: over NCCL where there are two GPUs, or over gloo with none."""
+"""The triton backend in workers: over NCCL where there are two GPUs, or over gloo with none."""
 
 from functools import partial
 

@@ -1,11 +1,10 @@
 """What `--random-weights` uses in place of a checkpoint's files, so a config is enough."""
 
-from collections.abc import Callable
-
 import tokenizers
 import torch
 
 from tercet_engine.models.weights.safetensors import Weights
+from tercet_engine.types.errors import CancelCheck
 
 DUMMY_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 
@@ -13,7 +12,7 @@ DUMMY_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfo
 class RandomWeights(Weights):
     """Makes up any tensor on request, scaled so that activations stay finite even in float16."""
 
-    def __init__(self, device: torch.device, check_cancelled: Callable[[], None]) -> None:
+    def __init__(self, device: torch.device, check_cancelled: CancelCheck) -> None:
         super().__init__([], check_cancelled)
         self._generator = torch.Generator(device).manual_seed(0)
 

@@ -8,13 +8,11 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
-from tercet_engine.types.errors import LoadError, one_line
+from tercet_engine.types.errors import CancelCheck, LoadError, one_line
 
 
 class Weights:
-    def __init__(
-        self, files: Iterable[Path], check_cancelled: Callable[[], None] = lambda: None
-    ) -> None:
+    def __init__(self, files: Iterable[Path], check_cancelled: CancelCheck = lambda: None) -> None:
         self._check_cancelled = check_cancelled
         self._file_of: dict[str, tuple[safe_open, str]] = {}  # and the name that it has there
         for path in files:

@@ -166,7 +166,7 @@ NB_MODULE(_native, module) {
       .def("sample", [](Processor& self, Table logits, nb::sequence sources) {
         std::vector<SamplingRow> rows;
         for (nb::handle source : sources) rows.push_back(sampling_row_of(source));
-        require(rows.size() == logits.shape(0), "there must be one draw for each row");
+        require(rows.size() == logits.shape(0), "there must be one sampling row for each row of logits");
         nb::gil_scoped_release release;
         return sample(self, logits.data(), int(logits.shape(1)), rows);
       });

@@ -1,4 +1,4 @@
-// A back end's thread pool, and its kernels for one instruction set (a variant).
+// A backend's thread pool, and its kernels for one instruction set (a variant).
 #pragma once
 
 #include <string>

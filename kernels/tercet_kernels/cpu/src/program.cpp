@@ -273,7 +273,7 @@ void Program::check(const Batch& batch) const {
   require(batch.token_ids.size() <= size_t(max_rows_) && batch.spans.size() <= size_t(max_spans_),
           "the batch is larger than the one that was recorded");
   require(batch.embeddings.capacity == 0 || batch.embeddings.width == hidden_,
-          "the ready embeddings have the wrong width");
+          "the input embeddings have the wrong width");
   for (int id : batch.token_ids)
     require(-batch.embeddings.capacity <= id && id < vocabulary_, "a token id is out of range");
   require(batch.adapters.empty() || batch.adapters.size() == batch.token_ids.size(),

@@ -178,7 +178,7 @@ void check(const SamplingRow& params, int vocabulary) {
   require(params.mask.empty() || int(params.mask.size()) == ceil_div(vocabulary, 32),
           "a mask does not fit the vocabulary");
   require(params.temperature >= 0 && params.min_p <= 1 && params.logprobs.value_or(0) >= 0,
-          "a draw's settings are out of range");
+          "a sampling row's settings are out of range");
 }
 
 }  // namespace

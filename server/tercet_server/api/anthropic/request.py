@@ -12,15 +12,15 @@ from tercet_server.api.common.conversation import (
     ConversationRequest,
     StringOrParts,
     Thinking,
+    Transcript,
     required,
     text_of,
 )
 from tercet_server.api.common.fields import AnyCase, NullsAsAbsent, OneOrMany
 from tercet_server.api.common.generation import Format
 from tercet_server.api.common.parsing import validated
-from tercet_server.api.common.transcript import Transcript
 from tercet_server.http.errors import unsupported
-from tercet_server.requests.generation_input import GenerationInput
+from tercet_server.requests.scope import GenerationInput
 
 
 class Block(ContentPart):

@@ -21,7 +21,7 @@ from tercet_server.api.common.generation import GenerationRequest
 from tercet_server.api.common.parsing import validated
 from tercet_server.api.common.rendering import Json
 from tercet_server.http.errors import invalid, unsupported
-from tercet_server.requests.generation_input import GenerationInput
+from tercet_server.requests.scope import GenerationInput
 
 MAX_MESSAGES = 10_000
 
@@ -114,6 +114,34 @@ def without_images(messages: list[Json]) -> tuple[list[Json], list[str]]:
     return messages, urls
 
 
+class Transcript:
+    """Builds a template's messages for an API that sends a turn as several items."""
+
+    def __init__(self, messages: Iterable[Json] = ()) -> None:
+        self.messages = list(messages)
+
+    def say(self, role: str, text: str, *, same_turn: bool) -> None:
+        turn = self._turn(role, same_turn=same_turn)
+        turn["content"] = joined([turn["content"], text])
+
+    def think(self, text: str) -> None:
+        if text:
+            turn = self._turn("assistant")
+            turn["reasoning_content"] = joined([turn.get("reasoning_content", ""), text])
+
+    def call(self, call_id: str | None, name: str, arguments: Any) -> None:
+        calls = self._turn("assistant").setdefault("tool_calls", [])
+        calls.append(call_for_template(call_id, name, arguments))
+
+    def result(self, call_id: str | None, text: str) -> None:
+        self.messages.append({"role": "tool", "content": text, "tool_call_id": call_id})
+
+    def _turn(self, role: str, *, same_turn: bool = True) -> Json:
+        if not (same_turn and self.messages and self.messages[-1]["role"] == role):
+            self.messages.append({"role": role, "content": ""})
+        return self.messages[-1]
+
+
 class _Function(NullsAsAbsent):
     type: Annotated[str, AnyCase] = "function"
     name: str | None = None
@@ -187,9 +215,8 @@ class ConversationRequest(GenerationRequest):
             include={"add_generation_prompt", "continue_final_message"}, exclude_none=True
         )
         messages, urls = without_images(messages)
-        chat = Chat(
-            messages, hints | variables | switches | self.chat_template_kwargs, self._tools()
-        )
+        variables = hints | variables | switches | self.chat_template_kwargs
+        chat = Chat(messages, variables, self._tools())
         return replace(self._to_input([chat], max_thinking_tokens=budget, **own), image_urls=urls)
 
     def _thinking(self) -> Thinking:

@@ -55,9 +55,8 @@ def _whole_float_as_int(value: Any) -> Any:
 
 
 def _is_prompt(value: Any) -> bool:
-    return isinstance(value, str) or (
-        isinstance(value, list) and all(type(item) is int for item in value)
-    )
+    are_ids = isinstance(value, list) and all(type(item) is int for item in value)
+    return are_ids or isinstance(value, str)
 
 
 def _as_prompts(value: Any) -> list[str | list[int]]:

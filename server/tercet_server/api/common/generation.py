@@ -9,7 +9,8 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from tercet_engine import Chat, Constraint, JsonSchema, OneOf, Regex, Sampling
+from tercet_engine import Constraint, JsonSchema, OneOf, Regex, Sampling
+from tercet_engine.types.chat import Prompt
 from tercet_server.api.common.fields import (
     AlsoAccepts,
     AnyCase,
@@ -21,7 +22,7 @@ from tercet_server.api.common.fields import (
     unwrapped,
 )
 from tercet_server.http.errors import invalid, unsupported
-from tercet_server.requests.generation_input import GenerationInput
+from tercet_server.requests.scope import GenerationInput
 
 MAX_REPLIES = 1024
 _ANY_OBJECT = JsonSchema({"type": "object"})
@@ -131,30 +132,15 @@ class GenerationRequest(ModelRequest):
     @abstractmethod
     def to_input(self) -> GenerationInput: ...
 
-    def _to_input(
-        self, prompts: Sequence[str | Sequence[int] | Chat], **own: Any
-    ) -> GenerationInput:
+    def _to_input(self, prompts: Sequence[Prompt], **own: Any) -> GenerationInput:
         """`own` has the fields of `Sampling` that this API names or computes in its own way."""
         constraint_param, constraint = self.constraint()
         budget = self.thinking_token_budget
         settings: dict[str, Any] = {
+            **{name: getattr(self, name) for name in _SAME_AS_IN_SAMPLING},
             "max_tokens": self._max_tokens(least=0 if own.get("echo") else 1),
             "max_thinking_tokens": None if budget == -1 else budget,
             "constraint": constraint,
-            "min_tokens": self.min_tokens,
-            "temperature": self.temperature,
-            "top_k": self.top_k,
-            "top_p": self.top_p,
-            "min_p": self.min_p,
-            "repetition_penalty": self.repetition_penalty,
-            "presence_penalty": self.presence_penalty,
-            "frequency_penalty": self.frequency_penalty,
-            "logit_bias": self.logit_bias,
-            "seed": self.seed,
-            "n": self.n,
-            "stop": self.stop,
-            "stop_token_ids": self.stop_token_ids,
-            "ignore_eos": self.ignore_eos,
         }
         sampling = Sampling(**settings | {k: v for k, v in own.items() if v is not None})
         if (self.best_of or 0) > self.n:
@@ -177,9 +163,7 @@ class GenerationRequest(ModelRequest):
     def constraint(self) -> tuple[str, Constraint | None]:
         """The field that asks for structured output, and its constraint, if there is one."""
         outputs = self.structured_outputs
-        asked: dict[str, Constraint | None] = {
-            p: f.constraint(p) for p, f in self.formats().items()
-        }
+        asked = {param: given.constraint(param) for param, given in self.formats().items()}
         asked["structured_outputs.json_object"] = _ANY_OBJECT if outputs.json_object else None
         fields: list[tuple[str, Any, Any]] = [
             ("structured_outputs.json", JsonSchema, outputs.given_schema),
@@ -210,3 +194,6 @@ class GenerationRequest(ModelRequest):
             if cap is not None:
                 return int(cap)
         return None
+
+
+_SAME_AS_IN_SAMPLING = GenerationRequest.model_fields.keys() & Sampling.__dataclass_fields__

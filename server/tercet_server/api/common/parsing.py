@@ -15,7 +15,7 @@ from tercet_engine.types.text import replace_surrogates
 from tercet_server.api.common.generation import GenerationRequest
 from tercet_server.api.common.state import current
 from tercet_server.http.errors import invalid
-from tercet_server.requests.generation_input import GenerationInput
+from tercet_server.requests.scope import GenerationInput
 
 MAX_DEPTH = 64
 MAX_CONTAINERS = 500_000

@@ -7,7 +7,6 @@ import trio
 from quart import has_request_context, request, websocket
 
 from tercet_server.models.manager import ModelManager
-from tercet_server.models.registry import ModelRegistry
 from tercet_server.requests.scope import RequestScope
 from tercet_server.requests.store import ResponseStore
 from tercet_server.requests.tracker import RequestTracker
@@ -19,8 +18,7 @@ CONTEXT_KEY = "tercet"
 
 @dataclass(frozen=True, kw_only=True)
 class ServerState:
-    models: ModelRegistry
-    manager: ModelManager
+    models: ModelManager
     requests: RequestTracker
     metrics: Metrics
     store: ResponseStore

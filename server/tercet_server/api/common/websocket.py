@@ -84,6 +84,5 @@ def is_id(value: object) -> bool:
 
 
 def bad_id(param: str) -> ApiError:
-    return invalid(
-        f"{param}: Input should be a string of at most {MAX_ID_LENGTH} characters", param
-    )
+    problem = f"Input should be a string of at most {MAX_ID_LENGTH} characters"
+    return invalid(f"{param}: {problem}", param)

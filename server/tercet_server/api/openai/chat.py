@@ -23,7 +23,7 @@ from tercet_server.api.common.rendering import Json, new_call_id, respond
 from tercet_server.api.common.state import current
 from tercet_server.api.openai.choices import ChoicesRenderer
 from tercet_server.http.errors import invalid, unsupported
-from tercet_server.requests.generation_input import GenerationInput
+from tercet_server.requests.scope import GenerationInput
 from tercet_server.requests.stats import RequestStats
 
 blueprint = Blueprint("chat", __name__)

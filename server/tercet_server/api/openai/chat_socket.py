@@ -10,8 +10,7 @@ from tercet_server.api.common.websocket import ReplySocket, bad_id, is_id
 from tercet_server.api.openai.chat import ChatRenderer, ChatRequest
 from tercet_server.api.openai.choices import usage_json
 from tercet_server.http.errors import ApiError, invalid
-from tercet_server.requests.generation_input import GenerationInput
-from tercet_server.requests.scope import RequestScope
+from tercet_server.requests.scope import GenerationInput, RequestScope
 
 blueprint = Blueprint("chat_socket", __name__)
 

@@ -16,7 +16,7 @@ from tercet_server.api.common.parsing import parse_request
 from tercet_server.api.common.rendering import Json, respond
 from tercet_server.api.common.state import current
 from tercet_server.api.openai.choices import ChoicesRenderer
-from tercet_server.requests.generation_input import GenerationInput
+from tercet_server.requests.scope import GenerationInput
 from tercet_server.requests.stats import RequestStats
 
 blueprint = Blueprint("completions", __name__)

@@ -161,6 +161,7 @@ class ResponsesRenderer:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
     def _response(self, status: str) -> Json:
+        cut_short = {"reason": "max_output_tokens"}
         return {
             "id": self.id,
             "object": "response",
@@ -168,9 +169,7 @@ class ResponsesRenderer:
             "model": self._stats.model,
             "status": status,
             "error": None,
-            "incomplete_details": {"reason": "max_output_tokens"}
-            if status == "incomplete"
-            else None,
+            "incomplete_details": cut_short if status == "incomplete" else None,
             "output": list(self._output),
             "usage": None if status == "in_progress" else _usage(self._stats.usage),
             **self._settings,

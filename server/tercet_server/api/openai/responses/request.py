@@ -15,6 +15,7 @@ from tercet_server.api.common.conversation import (
     ONE_REPLY,
     Content,
     ConversationRequest,
+    Transcript,
     required,
     text_of,
 )
@@ -22,13 +23,12 @@ from tercet_server.api.common.fields import AlsoAccepts, AnyCase, DropNulls, Int
 from tercet_server.api.common.generation import Format
 from tercet_server.api.common.parsing import validated
 from tercet_server.api.common.rendering import Json, encode
-from tercet_server.api.common.transcript import Transcript
 from tercet_server.http.errors import ApiError, invalid, unsupported
-from tercet_server.requests.generation_input import GenerationInput
+from tercet_server.requests.scope import GenerationInput
 from tercet_server.requests.store import ResponseStore, StoredResponse
 
-# The last events repeat them all, several times, and are encoded on the event loop.
-MAX_LOGPROBS_PER_RESPONSE = 20_000
+# For one response. Its last events repeat them all, and are encoded on the event loop.
+_LOGPROBS_LIMIT = 20_000
 
 _LOGPROBS = "message.output_text.logprobs"
 _REPEATED = (
@@ -145,25 +145,18 @@ class ResponsesRequest(ConversationRequest):
             elif item.id in outputs:  # each only once, or a small request could make a huge prompt
                 Item(**outputs.pop(item.id)).add_to(transcript, f"input[{index}]")
             else:
-                raise _not_stored("item", item.id, f"input[{index}].id")
+                raise _not_found("item", item.id, f"input[{index}].id")
         if self.generate and not transcript.messages:
             raise invalid("input must hold at least one item", "input")
         self._conversation = encode(transcript.messages)
-        opening = (
-            [{"role": "system", "content": self.instructions.replace(IMAGE, "")}]
-            if self.instructions
-            else []
-        )
+        messages = transcript.messages
+        if self.instructions:
+            messages.insert(0, {"role": "system", "content": self.instructions.replace(IMAGE, "")})
         logprobs = self.top_logprobs if self.top_logprobs or _LOGPROBS in self.include else None
         cap = None
         if logprobs is not None:
-            cap = min(
-                self._max_tokens(least=1) or sys.maxsize,
-                MAX_LOGPROBS_PER_RESPONSE // (1 + logprobs),
-            )
-        parsed = self._chat_input(
-            opening + transcript.messages, {}, logprobs=logprobs, max_tokens=cap
-        )
+            cap = min(self._max_tokens(least=1) or sys.maxsize, _LOGPROBS_LIMIT // (1 + logprobs))
+        parsed = self._chat_input(messages, {}, logprobs=logprobs, max_tokens=cap)
         return replace(parsed, params={**parsed.params, "messages": "input"})
 
     def settings(self) -> Json:
@@ -172,14 +165,13 @@ class ResponsesRequest(ConversationRequest):
             by_alias=True, exclude_none=True
         )
         choice = self.tool_choice
-        fields = {"function": {"type", "name"}, "allowed_tools": {"type", "mode", "tools"}}
+        by_type = {"function": {"type", "name"}, "allowed_tools": {"type", "mode", "tools"}}
+        fields = by_type.get(choice.type)
         return {
             **self.model_dump(include=set(_REPEATED)),
             "reasoning": {"effort": self.reasoning.effort, "summary": None},
             "text": {"format": given_format or {"type": "text"}},
-            "tool_choice": choice.model_dump(include=fields[choice.type])
-            if choice.type in fields
-            else choice.type,
+            "tool_choice": choice.model_dump(include=fields) if fields else choice.type,
             "truncation": "disabled",
         }
 
@@ -187,9 +179,7 @@ class ResponsesRequest(ConversationRequest):
         if not self.previous_response_id:
             return Transcript()
         if (previous := self._stored.get(self.previous_response_id)) is None:
-            raise _not_stored(
-                "previous_response", self.previous_response_id, "previous_response_id"
-            )
+            raise _not_found("previous_response", self.previous_response_id, "previous_response_id")
         transcript = Transcript(json.loads(previous.conversation))
         for item in json.loads(previous.response)["output"]:
             Item(**item).add_to(transcript, "previous_response_id")
@@ -205,6 +195,6 @@ def response_of(an_item_id: str) -> str:
     return "resp_" + an_item_id.partition("_")[2].partition("_")[0]
 
 
-def _not_stored(kind: str, key: str | None, param: str) -> ApiError:
+def _not_found(kind: str, key: str | None, param: str) -> ApiError:
     message = f"{param}: {key!r:.100} was not found: it has expired, or was never stored"
     return ApiError(400, f"{kind}_not_found", message, param)

@@ -10,7 +10,7 @@ from tercet_server.api.common.state import current
 from tercet_server.api.openai.responses.renderer import ResponsesRenderer
 from tercet_server.api.openai.responses.request import ResponsesRequest
 from tercet_server.http.errors import ApiError, unsupported
-from tercet_server.requests.generation_input import GenerationInput
+from tercet_server.requests.scope import GenerationInput
 from tercet_server.requests.stats import RequestStats
 from tercet_server.requests.store import ResponseStore, StoredResponse
 
