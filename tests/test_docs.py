@@ -1,3 +1,4 @@
+import ast
 import re
 from pathlib import Path
 
@@ -32,3 +33,22 @@ def test_every_link_leads_somewhere():
                 titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
                 slugs = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
                 assert anchor in slugs, (page.name, path, anchor)
+
+
+def test_each_file_and_name_that_the_architecture_page_cites_exists():
+    sources = [
+        path for top in ("server", "engine", "kernels") for path in (ROOT / top).rglob("*.py")
+    ]
+    page = (ROOT / "docs/architecture.md").read_text()
+    for name in set(re.findall(r"`([\w/]+\.py)`", page)):
+        assert any(path.match(name) for path in sources), name
+    classes = {
+        node.name: ast.unparse(node)
+        for path in sources
+        for node in ast.parse(path.read_text()).body
+        if isinstance(node, ast.ClassDef)
+    }
+    members = set(re.findall(r"`([A-Z]\w+)\.(\w+)`", page))
+    assert members
+    for owner, member in members:
+        assert re.search(rf"(def |self\.){member}\b", classes[owner]), (owner, member)
