@@ -81,12 +81,14 @@ class Engine:
             raise InvalidRequestError(f"this model has no adapter {adapter!r:.100}", "adapter")
         index = -1 if adapter is None else self.adapters.index(adapter)
         self._bridge.check_capacity(1)  # before the costly work, and again when the lease is taken
-        replies = await self._inputs.process(prompts, sampling or Sampling(), index, self._threads)
-        requests = [reply.request for reply in replies]
+        processors = await self._inputs.process(
+            prompts, sampling or Sampling(), index, self._threads
+        )
+        requests = [each.request for each in processors]
         # It would be a waste to refuse a request whose images have just been encoded.
         admitted = any(request.input_embeddings for request in requests)
         async with self._bridge.lease(requests, admitted=admitted) as lease:
-            yield Stream(lease, replies)
+            yield Stream(lease, processors)
 
     async def embed(
         self,

@@ -118,19 +118,19 @@ async def _open_nursery() -> AsyncIterator[trio.Nursery]:
             yield nursery
             nursery.cancel_scope.cancel()
     except BaseExceptionGroup as group:
-        error = _without_echoes(group)
+        error = _without_consequences(group)
     else:
         return
     raise error
 
 
-def _without_echoes(group: BaseExceptionGroup[BaseException]) -> BaseException:
+def _without_consequences(group: BaseExceptionGroup[BaseException]) -> BaseException:
     """Drop what only follows from the first error: cancellations, and copies of it."""
     first, *rest = sorted(group.exceptions, key=lambda error: isinstance(error, trio.Cancelled))
 
-    def is_echo(error: BaseException) -> bool:
+    def is_consequence(error: BaseException) -> bool:
         copy = isinstance(error, EngineStoppedError) and error.args == first.args
         return copy or isinstance(error, trio.Cancelled)
 
-    others = group.derive(rest).split(is_echo)[1] if rest else None
+    others = group.derive(rest).split(is_consequence)[1] if rest else None
     return group.derive([first, *others.exceptions]) if others else first

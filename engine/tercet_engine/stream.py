@@ -31,10 +31,10 @@ class Stream:
         EngineStoppedError: if the engine closed or failed.
     """
 
-    def __init__(self, lease: Lease, replies: Sequence[OutputProcessor]) -> None:
+    def __init__(self, lease: Lease, processors: Sequence[OutputProcessor]) -> None:
         self._lease = lease
-        self._replies = replies
-        self._unfinished = {reply.request.id: reply for reply in replies}
+        self._processors = processors
+        self._unfinished = {each.request.id: each for each in processors}
         self._unread: dict[int, list[Output]] = {}  # by request, in order of arrival
         self._failure: Failure | None = None
         self._cut_reason: str | None = None
@@ -42,15 +42,15 @@ class Stream:
     @property
     def usage(self) -> Usage:
         """The tokens so far. A prompt counts once, whatever `n` is."""
-        n = self._replies[0].request.sampling.n
+        n = self._processors[0].request.sampling.n
         prompt_tokens = cached_tokens = 0
-        for first in range(0, len(self._replies), n):
-            siblings = self._replies[first : first + n]
-            cached = [reply.cached_tokens for reply in siblings if reply.cached_tokens is not None]
+        for first in range(0, len(self._processors), n):
+            siblings = self._processors[first : first + n]
+            cached = [each.cached_tokens for each in siblings if each.cached_tokens is not None]
             prompt_tokens += siblings[0].prompt_tokens
             cached_tokens += min(cached, default=0)
-        completion_tokens = sum(reply.completion_tokens for reply in self._replies)
-        reasoning_tokens = sum(reply.reasoning_tokens for reply in self._replies)
+        completion_tokens = sum(each.completion_tokens for each in self._processors)
+        reasoning_tokens = sum(each.reasoning_tokens for each in self._processors)
         return Usage(prompt_tokens, cached_tokens, completion_tokens, reasoning_tokens)
 
     @property
@@ -84,8 +84,8 @@ class Stream:
             if not self._unfinished:
                 raise StopAsyncIteration
             if self._cut_reason is not None:
-                reply = self._unfinished.pop(next(iter(self._unfinished)))
-                return reply.finish("length", self._cut_reason)
+                processor = self._unfinished.pop(next(iter(self._unfinished)))
+                return processor.finish("length", self._cut_reason)
             self._enqueue(await self._lease.receive())
         return self._read_one()
 

@@ -15,7 +15,7 @@ from werkzeug.routing import WebsocketMismatch
 from tercet_server.api import admin, openapi, status, tokenize
 from tercet_server.api.anthropic import routes as anthropic
 from tercet_server.api.common.rendering import json_response
-from tercet_server.api.common.state import CONTEXT_KEY, RouteContext, ServerState, current
+from tercet_server.api.common.state import ServerState, request_scope
 from tercet_server.api.openai import chat, chat_socket, completions, embeddings
 from tercet_server.api.openai.responses import routes as responses
 from tercet_server.api.openai.responses import socket as responses_socket
@@ -33,35 +33,35 @@ class Application:
         self._routes = create_routes()
 
     async def __call__(
-        self, scope: Scope, receive: ASGIReceiveCallable, send: ASGISendCallable
+        self, asgi: Scope, receive: ASGIReceiveCallable, send: ASGISendCallable
     ) -> None:
-        if scope["type"] == "lifespan":
-            await self._routes(scope, receive, send)
+        if asgi["type"] == "lifespan":
+            await self._routes(asgi, receive, send)
             return
-        path = _normalize_path(scope["path"])
-        headers = Headers([(k.decode("latin-1"), v.decode("latin-1")) for k, v in scope["headers"]])
+        path = _normalize_path(asgi["path"])
+        headers = Headers([(k.decode("latin-1"), v.decode("latin-1")) for k, v in asgi["headers"]])
         cors = self._access.cors_headers(headers)
         # The request's scope is opened here, as a route returns before its response has been sent.
-        async with self.server.requests.open(path) as request:
+        async with self.server.requests.open(path) as scope:
             # OpenAI's clients look for the first name, and Anthropic's for the second.
-            ids = dict.fromkeys(["x-request-id", "request-id"], request.stats.id)
-            exchange = _Exchange(scope["type"], receive, send, ids | cors)
-            if cors and scope.get("method") == "OPTIONS":  # a CORS preflight carries no key
+            ids = dict.fromkeys(["x-request-id", "request-id"], scope.stats.id)
+            exchange = _Exchange(asgi["type"], receive, send, ids | cors)
+            if cors and asgi.get("method") == "OPTIONS":  # a CORS preflight carries no key
                 await exchange.answer(204, {}, b"")
                 return
             try:
                 self._access.check(path, headers)
                 body: bytes | None = b""
-                if scope["type"] == "http":
+                if asgi["type"] == "http":
                     limit = self.server.max_body_bytes
                     body = await read_body(receive, headers, limit, self._stall_timeout)
             except ApiError as error:
-                request.stats.fail(error)
+                scope.stats.fail(error)
                 await exchange.refuse(error, path)
                 return
             if body is not None:
-                context = RouteContext(self.server, request, body)
-                inner: Any = {**scope, "path": path, CONTEXT_KEY: context}
+                scope.body, ours = body, {"tercet.server": self.server, "tercet.scope": scope}
+                inner: Any = {**asgi, "path": path, **ours}
                 await self._routes(inner, exchange.receive, exchange.send)
 
 
@@ -89,7 +89,7 @@ async def _answer_error(error: Exception) -> Response:
         headers["allow"] = ", ".join(sorted(error.valid_methods or ()))
         error.description = f"this route takes {headers['allow']}"
     answer = api_error(error)
-    stats = current().scope.stats
+    stats = request_scope().stats
     stats.fail(answer)
     return json_response(answer.body_for(stats.route), answer.status, answer.headers | headers)
 

@@ -26,7 +26,7 @@ class Worker(NamedTuple):
     """Where the other workers reach it."""
     gpu: int
     calls: socket.socket
-    reports: socket.socket
+    heartbeat: socket.socket
 
 
 class Group:
@@ -104,13 +104,13 @@ class Group:
 
 
 def _cut(worker: Worker) -> None:
-    for connection in worker.calls, worker.reports:
+    for connection in worker.calls, worker.heartbeat:
         with suppress(OSError):
             connection.shutdown(socket.SHUT_RDWR)
 
 
 class RemoteDevice(Device):
-    """Its group is replaced when the workers are."""
+    """A `Device` in worker processes. After they are replaced, `attach` gives it the new group."""
 
     group: Group
 

@@ -56,7 +56,7 @@ async def ray_workers(address: str, options: EngineOptions) -> AsyncIterator[lis
 async def _connect(
     children: Children, rank: int, host: str, port: int, pid: int, key: bytes
 ) -> Worker:
-    for _ in "calls", "reports":
+    for _ in "calls", "heartbeat":
         with trio.fail_after(_CONNECTING_SECONDS):
             async with await trio.open_tcp_stream(host, port) as stream:
                 await stream.send_all(key)

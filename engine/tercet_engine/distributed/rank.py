@@ -118,7 +118,7 @@ class Rank:
         token_ids = torch.zeros(count, dtype=torch.int32, device=device)
         if self._samples is not None:
             token_ids.copy_(self._samples.token_ids[:count])
-        token_ids = self._vocab.map_token_ids(collectives.from_first(token_ids))
+        token_ids = self._vocab.map_token_ids(collectives.broadcast(token_ids))
         return PendingTokens(_BroadcastSamples(token_ids), rows)
 
     @contextmanager

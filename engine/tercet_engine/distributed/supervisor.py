@@ -53,7 +53,7 @@ class Supervisor:
         self._bridge, bridge.on_hang = bridge, self._on_hang
 
     async def run(self, task_status: trio.TaskStatus[MemoryProfile]) -> None:
-        """It has started, with the memory profile, once the first group has loaded.
+        """`nursery.start` returns the memory profile once the first group has loaded.
 
         Raises:
             LoadError: if no group ever does.
@@ -155,9 +155,9 @@ class Supervisor:
         # It counts checks rather than seconds, so that a suspended server blames no worker.
         for _ in range(_CHECKS_PER_TIMEOUT):
             with trio.move_on_after(timeout / _CHECKS_PER_TIMEOUT):
-                await trio.lowlevel.wait_readable(worker.reports)
+                await trio.lowlevel.wait_readable(worker.heartbeat)
                 try:
-                    return worker.reports.recv(2**16, socket.MSG_DONTWAIT)
+                    return worker.heartbeat.recv(2**16, socket.MSG_DONTWAIT)
                 except OSError:
                     return b""
         raise WorkersLostError(f"{worker.name} has been silent for {timeout:g} s")

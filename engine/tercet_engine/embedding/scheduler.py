@@ -44,8 +44,8 @@ class EmbeddingScheduler(SchedulerInterface):
         freed, self._freed = self._freed, []
         return freed
 
-    def plan(self, max_tokens: int | None = None, only: Container[int] | None = None) -> Plan:
-        budget, plan = min(self._step_tokens, max_tokens or self._step_tokens), list[Chunk]()
+    def plan(self, token_budget: int | None = None, only: Container[int] | None = None) -> Plan:
+        budget, plan = min(self._step_tokens, token_budget or self._step_tokens), list[Chunk]()
         for request in self._live.values():
             if only is None or request.id in only:
                 budget -= len(request.prompt)

@@ -70,7 +70,7 @@ class ParserConfig:
     def complete_calls(self, opening: str, body: str) -> tuple[list[ToolCall], str]:
         """For a region that was cut off: the calls whose JSON is complete, and the text after."""
         if self._calls is None or self._calls.argument is not None:
-            return [], opening + body  # XML would parse, and lack its last arguments
+            return [], opening + body  # truncated XML would parse, with arguments missing
         in_list, end = body.lstrip().startswith("["), 0
         with suppress(ValueError, RecursionError):
             while gap := (_BEFORE_ENTRY if in_list else _BEFORE_VALUE).match(body, end):

@@ -37,7 +37,7 @@ class GrammarSpec(NamedTuple):
     param: str
     """The field of the request that it comes from."""
     covers_reply: bool
-    prefill: bool
+    to_prompt: bool
     """Whether the tokens that it forces at the start are markup, which can go into the prompt."""
 
 
@@ -58,7 +58,9 @@ class GrammarCompiler:
         for text in spec.candidates:
             if isinstance(outcome := await self._outcome(text), LLMatcher):
                 matcher = outcome.deep_copy()
-                start = await trio.to_thread.run_sync(_take_forced, matcher) if spec.prefill else ()
+                start = (
+                    await trio.to_thread.run_sync(_take_forced, matcher) if spec.to_prompt else ()
+                )
                 return Grammar(matcher, start, spec.covers_reply)
         raise InvalidRequestError(f"{spec.param} cannot be enforced: {outcome}", spec.param)
 

@@ -11,7 +11,7 @@ from tercet_engine.types.plan import Chunk, Failure, Request, Token, TokenView
 
 
 class GrammarMatchers:
-    """Only a cache: a matcher that a rollback has left ahead of its reply is built again."""
+    """One llguidance matcher for each request. After a rollback, it is rebuilt from the tokens."""
 
     def __init__(self, vocabulary: GrammarVocabulary, threads: int) -> None:
         self._words = -(-vocabulary.tokens.vocab_size // 32)

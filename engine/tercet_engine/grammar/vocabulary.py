@@ -1,4 +1,4 @@
-"""A model's vocabulary in llguidance's form, and llguidance's errors in a client's."""
+"""Builds llguidance's tokenizer for a model, and rewords llguidance's errors for clients."""
 
 import re
 from collections.abc import Collection, Container

@@ -74,7 +74,7 @@ class InputProcessor:
         adapter: int,
         threads: trio.CapacityLimiter,
     ) -> list[OutputProcessor]:
-        """An output processor for each reply, which holds its `Request`."""
+        """Tokenize the prompts. Each reply gets an `OutputProcessor`, which holds its `Request`."""
         if isinstance(prompts, str) or not prompts:
             raise InvalidRequestError("a batch must be a list of at least one prompt", "prompt")
         in_thread = partial(trio.to_thread.run_sync, limiter=threads, abandon_on_cancel=True)

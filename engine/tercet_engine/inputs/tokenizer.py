@@ -42,7 +42,7 @@ class Tokenizer:
         self.response_template = getattr(loaded, "response_template", None)
         self._added = self.fast.get_added_tokens_decoder()
         self.added_tokens = {str(added.content): token for token, added in self._added.items()}
-        self._markers: dict[str, dict[int, str]] = {"": {}}  # the special tokens in each markup
+        self._kept: dict[str, dict[int, str]] = {"": {}}  # the special tokens in each markup
         self._spellings: dict[int, bytes] = {}
         self._anchor = self.encode("a", add_special_tokens=False)
         self._byte_of = _byte_alphabet() if "ByteLevel" in repr(self.fast.decoder) else None
@@ -81,14 +81,14 @@ class Tokenizer:
 
         It keeps the special tokens that occur in `markup`, as the output parser needs them.
         """
-        if markup not in self._markers:
-            self._markers[markup] = {
+        if markup not in self._kept:
+            self._kept[markup] = {
                 token: added.content
                 for token, added in self._added.items()
                 if added.special and added.content in markup
             }
-        context, markers = self._anchor if continues else (), self._markers[markup]
-        return Detokenizer(self.fast, context, markers, self._added, self.token_bytes)
+        prefix, kept = self._anchor if continues else (), self._kept[markup]
+        return Detokenizer(self.fast, prefix, kept, self._added, self.token_bytes)
 
     def token_bytes(self, token_id: int) -> bytes:
         if token_id not in self._spellings:

@@ -34,7 +34,6 @@ from tercet_engine.runtime.bridge import Bridge
 from tercet_engine.runtime.device import Device
 from tercet_engine.runtime.runner import ModelRunner
 from tercet_engine.scheduler.interface import SchedulerInterface
-from tercet_engine.scheduler.ngram import NgramDrafter
 from tercet_engine.scheduler.scheduler import Scheduler
 from tercet_engine.scheduler.speculation import Speculation
 from tercet_engine.types.errors import CancelCheck, InvalidRequestError, LoadError, one_line
@@ -68,8 +67,8 @@ class ModelLoader(ABC):
         self, scheduler: SchedulerInterface, runner: Runner, profile: MemoryProfile, overlap: bool
     ) -> Bridge:
         options = self.spec.options
-        capacity, timeout = profile.max_running + options.max_waiting, options.step_timeout
-        return Bridge(scheduler, runner, capacity=capacity, step_timeout=timeout, overlap=overlap)
+        limit, timeout = profile.max_running + options.max_waiting, options.step_timeout
+        return Bridge(scheduler, runner, max_replies=limit, step_timeout=timeout, overlap=overlap)
 
 
 def read_model(model: str, options: EngineOptions, check_cancelled: CancelCheck) -> ModelLoader:
@@ -87,29 +86,28 @@ class _GeneratorLoader(ModelLoader):
         if tower:
             outer = {key: config[key] for key in ["quantization_config"] if key in config}
             config = {**tower.text_settings, **outer}
-        shape: Architecture | FallbackArchitecture
+        arch: Architecture | FallbackArchitecture
         if tower or has_family(config):
-            check_tp_size(shape := read_architecture(config), options.tp)
+            check_tp_size(arch := read_architecture(config), options.tp)
         else:
-            shape = FallbackArchitecture(config)
+            arch = FallbackArchitecture(config)
             if flags := _flags_for_our_decoder(options):
-                raise _unsupported(flags[0], f"this {shape.kind} model")
-        limits = shape.max_positions, options.max_context, options.kv_cache_tokens
+                raise _unsupported(flags[0], f"this {arch.kind} model")
+        limits = arch.max_positions, options.max_context, options.kv_cache_tokens
         context = min(limit for limit in limits if limit)
-        self.spec = spec._replace(architecture=shape, context=context, has_vision_tower=bool(tower))
+        self.spec = spec._replace(architecture=arch, context=context, has_vision_tower=bool(tower))
         self._checkpoint, self._tower = checkpoint, tower
-        self._inputs = read_input_processor(checkpoint, options, shape.vocabulary, context, tower)
+        self._inputs = read_input_processor(checkpoint, options, arch.vocabulary, context, tower)
 
     def assemble(self, profile: MemoryProfile, device: Device) -> tuple[Bridge, InputProcessor]:
         options, inputs, tower = self.spec.options, self._inputs, self._tower
-        speculation = Speculation(profile.draft_rows, lambda request: NgramDrafter(request.prompt))
         scheduler = Scheduler(
             blocks=profile.blocks,
             block_size=BLOCK_SIZE,
             step_tokens=profile.capacity.rows,
             max_running=profile.max_running,
             logit_rows=profile.capacity.spans,
-            speculation=speculation if profile.draft_rows else None,
+            speculation=Speculation(profile.draft_rows),
         )
         threads = min(options.threads or available_cores(), _MAX_GRAMMAR_THREADS)
         matchers = GrammarMatchers(inputs.compiler.vocabulary, threads) if inputs.compiler else None
@@ -125,7 +123,7 @@ class _EmbedderLoader(ModelLoader):
         for flag in _flags_for_our_decoder(spec.options):
             if flag in ("--lora", "--random-weights"):
                 raise _unsupported(flag, "an embedding model")
-            # The rest are for speed, and are meant for a chat model that is served beside it.
+            # The other flags only affect speed, and may be meant for another served model.
             logger.warning("%s does not apply to an embedding model", flag)
         self.spec = spec._replace(options=spec.options.model_copy(update={"tp": 1}))
         self._checkpoint = checkpoint

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class LoadSpec(NamedTuple):
-    """What to load. With the config already read, a worker need not import transformers."""
+    """What to load. For our own decoder, it spares a worker from importing transformers."""
 
     model: str
     options: EngineOptions
@@ -31,7 +31,7 @@ class Placement:
     local_ranks: int = 1
     """How many ranks are on its machine, itself included."""
     gpu: int = 0
-    """Counted from the one that the options name."""
+    """Its GPU, as an offset from the one that `--device` names."""
 
 
 class EmbeddingShape(NamedTuple):

@@ -61,16 +61,16 @@ class _GeneratorWeights:
 
     def __init__(self, checkpoint: Checkpoint, spec: LoadSpec, placement: Placement) -> None:
         self.checkpoint, self._spec, self._placement = checkpoint, spec, placement
-        shape, options = spec.architecture, spec.options
-        assert shape is not None
-        if not isinstance(shape, Architecture):
-            options = _for_transformers(options, shape.default_dtype)
+        arch, options = spec.architecture, spec.options
+        assert arch is not None
+        if not isinstance(arch, Architecture):
+            options = _for_transformers(options, arch.default_dtype)
         self.backend = backend = _choose_backend(checkpoint, options, placement)
         self._failure = f"cannot set up the model on {backend.name}"
         self._tower = None
         # On most CPUs, PyTorch is several times slower in bfloat16.
         self._tower_dtype = torch.float32 if backend.device.type == "cpu" else backend.dtype
-        size = shape.weight_bytes(backend.dtype, options.weight_bits) // placement.shard.size
+        size = arch.weight_bytes(backend.dtype, options.weight_bits) // placement.shard.size
         if spec.has_vision_tower and placement.shard.rank == 0:
             from tercet_engine.vision.towers import find_tower
 
@@ -78,13 +78,13 @@ class _GeneratorWeights:
             size += self._tower.parameters * self._tower_dtype.itemsize if self._tower else 0
         self._room = estimated_room(size, backend, placement.local_ranks)
         with as_load_error(self._failure):
-            if isinstance(shape, Architecture):
-                self._model = self._load_decoder(shape)
+            if isinstance(arch, Architecture):
+                self._model = self._load_decoder(arch)
             else:
                 from tercet_engine.models.fallback import FallbackModel
 
-                logger.info("%s runs on transformers' modules, slower than ours", shape.kind)
-                self._model = FallbackModel(shape, checkpoint, backend)
+                logger.info("%s runs on transformers' modules, slower than ours", arch.kind)
+                self._model = FallbackModel(arch, checkpoint, backend)
 
     def profile(self) -> MemoryProfile:
         options, backend = self._spec.options, self.backend
@@ -106,10 +106,10 @@ class _GeneratorWeights:
         with as_load_error(self._failure):
             return LocalDevice(self._model, self.backend, profile.blocks, profile.capacity, stages)
 
-    def _load_decoder(self, shape: Architecture) -> CausalLM:
+    def _load_decoder(self, arch: Architecture) -> CausalLM:
         spec, checkpoint, backend = self._spec, self.checkpoint, self.backend
         options, shard, ranks = spec.options, self._placement.shard, self._placement.local_ranks
-        cache_blocks(shard.cache_shapes(shape), backend, self._room, options.kv_cache_tokens, ranks)
+        cache_blocks(shard.cache_shapes(arch), backend, self._room, options.kv_cache_tokens, ranks)
         adapters = [Adapter(name, str(source)) for name, source in (options.lora or {}).items()]
         weights: Weights
         if options.random_weights:
@@ -121,11 +121,11 @@ class _GeneratorWeights:
         if spec.has_vision_tower:
             weights = weights.renamed(decoder_name)
             # The outer config and the inner one often disagree on this.
-            may_tie = shape.tied_embeddings or bool(checkpoint.config.get("tie_word_embeddings"))
+            may_tie = arch.tied_embeddings or bool(checkpoint.config.get("tie_word_embeddings"))
             has_head = any(name.startswith(("lm_head.", "output.")) for name in weights)
-            shape = replace(shape, tied_embeddings=may_tie and not has_head)
+            arch = replace(arch, tied_embeddings=may_tie and not has_head)
         bits = options.weight_bits
-        return load_decoder(shape, weights, backend, spec.context, bits, adapters, shard)
+        return load_decoder(arch, weights, backend, spec.context, bits, adapters, shard)
 
 
 class _EmbedderWeights:

@@ -7,7 +7,7 @@ from torch import Tensor, distributed
 from torch.nn import functional
 
 
-def total(x: Tensor) -> Tensor:
+def all_reduce(x: Tensor) -> Tensor:
     """The sum of every rank's `x`."""
     if x.is_cuda:
         distributed.all_reduce(x := x.clone())
@@ -17,13 +17,13 @@ def total(x: Tensor) -> Tensor:
     return sum(others, first).to(x.dtype)
 
 
-def side_by_side(widths: Sequence[int], x: Tensor) -> Tensor:
+def all_gather(widths: Sequence[int], x: Tensor) -> Tensor:
     """The first `widths[rank]` columns of each rank's `x`."""
     parts = _of_every_rank(functional.pad(x, (0, max(widths) - x.shape[1])))
     return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
 
 
-def from_first(x: Tensor) -> Tensor:
+def broadcast(x: Tensor) -> Tensor:
     """The first rank's `x`."""
     distributed.broadcast(x, 0)
     return x

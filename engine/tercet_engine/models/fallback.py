@@ -124,7 +124,7 @@ class FallbackModel:
         if not self.cache_shapes:
             raise arch.refusal("it has recurrent layers, and no attention")
         if tuple(self._pass.windows) != arch.windows and any(arch.windows):
-            raise arch.refusal("its sliding window is not one that its attention is told of")
+            raise arch.refusal("it does not pass its sliding window to its attention function")
         caches = [backend.cache(shape, 2) for shape in self.cache_shapes]
         run(tokens[:half], [Span(0, half, [0], 0)], caches)
         # Decode the other tokens one at a time, each batched behind a token of another sequence.

@@ -40,12 +40,12 @@ class Shard:
         return [CacheShape(max(arch.kv_heads // self.size, 1), arch.head_dim)] * arch.layers
 
     def all_reduce(self, ops: Operations[Rows], x: Rows, width: int) -> Rows:
-        return x if self.size == 1 else ops.host_call(x, collectives.total, width)
+        return x if self.size == 1 else ops.host_call(x, collectives.all_reduce, width)
 
     def all_gather(self, ops: Operations[Rows], x: Rows, widths: Sequence[int]) -> Rows:
         if self.size == 1:
             return x
-        return ops.host_call(x, partial(collectives.side_by_side, widths), sum(widths))
+        return ops.host_call(x, partial(collectives.all_gather, widths), sum(widths))
 
 
 UNSHARDED = Shard()

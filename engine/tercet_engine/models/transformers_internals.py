@@ -1,6 +1,6 @@
 """Every use of a name that transformers does not export, and so may move in any release.
 
-Importing transformers takes seconds, so each name is looked up when it is first needed.
+`find` imports a name when it is first needed. Methods are called directly, and listed for the test.
 """
 
 import pkgutil
@@ -13,6 +13,8 @@ from tercet_engine.types.errors import LoadError
 MODULES = {
     "render_jinja_template": "utils.chat_template_utils",
     "ResponseParser": "utils.chat_parsing",
+    "ResponseParser.feed": "utils.chat_parsing",
+    "ResponseParser.finalize": "utils.chat_parsing",
     "parse_response": "utils.chat_parsing",
     "load_response_template": "utils.chat_parsing.response_templates",
     "ResponseTemplate.truncate_past_last_anchor": "utils.chat_parsing.response_templates",

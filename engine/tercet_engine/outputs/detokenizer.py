@@ -8,27 +8,27 @@ from tokenizers.decoders import DecodeStream
 
 
 class Detokenizer:
-    """Yields whole characters only. Special tokens yield nothing, except those in `markers`."""
+    """Yields whole characters only. Special tokens yield nothing, except those in `kept`."""
 
     def __init__(
         self,
         tokenizer: tokenizers.Tokenizer,
-        context: Sequence[int],
-        markers: Mapping[int, str],
+        prefix_ids: Sequence[int],
+        kept: Mapping[int, str],
         added_tokens: Container[int],
         token_bytes: Callable[[int], bytes],
     ) -> None:
-        """`context` is text that comes before, so that a first token keeps its leading space."""
+        """`prefix_ids` is text that comes before, so that a first token keeps its leading space."""
         self.added_tokens = added_tokens
         self.token_bytes = token_bytes
         self._tokenizer = tokenizer
-        self._stream = DecodeStream(list(context), skip_special_tokens=True)
-        self._markers = markers
+        self._stream = DecodeStream(list(prefix_ids), skip_special_tokens=True)
+        self._kept = kept
         self._pending: list[int] = []
 
     def add(self, token_id: int) -> str:
-        if token_id in self._markers:
-            return self._markers[token_id]
+        if token_id in self._kept:
+            return self._kept[token_id]
         self._pending.append(token_id)
         try:
             text = self._stream.step(self._tokenizer, token_id)

@@ -47,7 +47,7 @@ class OutputProcessor:
         uncapped = sampling.max_tokens is None and not sampling.ignore_eos
         self._loops = LoopDetector() if uncapped else None
         self._called_tool = False
-        self._tokens_in_reasoning = 0  # the last of which may yet prove to be the closing tag
+        self._tokens_in_reasoning = 0  # may include part of the closing tag, so not yet reported
         # Since the last piece:
         self._parts: list[Part] = [Text(echo)] if echo else []
         self._prompt_logprobs = [Token(request.prompt[0], math.nan)] * sampling.scores_prompt

@@ -1,7 +1,7 @@
 """The one place where Trio and the step thread meet.
 
-Trio's channels are not thread-safe. So commands go down one channel, which a task drains into the
-thread's inbox, and each report comes back in one `run_sync_soon`, which feeds the leases' channels.
+The thread never touches Trio's channels, which are not thread-safe. A task moves commands from a
+channel to the thread's inbox, and a `run_sync_soon` puts each report into the leases' channels.
 """
 
 import math
@@ -32,14 +32,14 @@ T = TypeVar("T")
 
 
 class Bridge:
-    """`capacity` is the most replies that may be running or waiting."""
+    """Trio's handle on the step thread. At most `max_replies` may be running or waiting."""
 
     def __init__(
         self,
         scheduler: SchedulerInterface,
         runner: Runner,
         *,
-        capacity: int,
+        max_replies: int,
         step_timeout: float,
         overlap: bool,
     ) -> None:
@@ -47,7 +47,7 @@ class Bridge:
         self.replies_ended = 0
         self.on_hang: Callable[[Exception], None] = self.fail
         self._block_counts: Mapping[int, int] = {}
-        self._capacity = capacity
+        self._max_replies = max_replies
         self._step_timeout = step_timeout
         self._token = trio.lowlevel.current_trio_token()
         self._send_command, self._commands = trio.open_memory_channel[Command](math.inf)
@@ -73,7 +73,7 @@ class Bridge:
     ) -> AsyncIterator[Lease]:
         """Run requests until the block exits. By then their blocks are free, however it exited.
 
-        `admitted` skips the check for a full queue, for the rest of work that has already begun.
+        `admitted` skips the queue's limit: for later embedding batches, or once images are encoded.
         """
         await trio.lowlevel.checkpoint()
         self.check_capacity(0 if admitted else len(requests))
@@ -100,9 +100,9 @@ class Bridge:
             raise EngineStoppedError(self._stop_message)
         # An idle engine takes any request, or one with many replies could never run.
         taken = len(self._leases) + self._reserved
-        if replies and taken and taken + replies > self._capacity:
+        if replies and taken and taken + replies > self._max_replies:
             raise OverloadedError(
-                f"too many requests: the limit is {self._capacity} replies, running and waiting"
+                f"too many requests: the limit is {self._max_replies} replies, running and waiting"
             )
 
     async def run_between_steps(self, work: Callable[[], T]) -> T:

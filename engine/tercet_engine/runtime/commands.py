@@ -52,7 +52,7 @@ Command: TypeAlias = Add | Grant | MarkStalled | Release | DeviceTask | Resume |
 
 
 class Report(NamedTuple):
-    """All that happened since the last report, sent just before a step starts or is awaited."""
+    """Sent once in each iteration of the step loop, after planning and before computing."""
 
     outputs: Sequence[Output]
     freed: Sequence[int]

@@ -33,7 +33,7 @@ class Lease:
         self._live = set(request_ids)  # not yet known to have given their blocks back
         self._read = dict.fromkeys(self._live, 0)
         self._all_free = trio.Event()
-        # This channel is bounded by `CREDIT`.
+        # It needs no size limit, as the scheduler pauses a reply that is `CREDIT` tokens ahead.
         self._send, self._receive = trio.open_memory_channel[Output](math.inf)
         self._stop_message = "the request's scope has exited"
 

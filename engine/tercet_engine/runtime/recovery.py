@@ -37,7 +37,7 @@ class CrashTracker:
 
 
 class Recovery:
-    """While it is `active`, it makes the plans. `plans` is the loop's list of steps in flight."""
+    """While it is `active`, it makes the plans. It shares `plans`, the steps in flight."""
 
     def __init__(self, scheduler: SchedulerInterface, runner: Runner, plans: list[Plan]) -> None:
         self.suspended = False
@@ -47,31 +47,31 @@ class Recovery:
         self._in_flight = plans
         self._halves: list[set[int]] = []  # of a failed step's requests, still to be retried
         self._tracker = CrashTracker()
-        self._max_tokens: int | None = None
-        self._steps_left = 0  # until `_max_tokens` doubles
+        self._budget: int | None = None
+        self._steps_left = 0  # until `_budget` doubles
 
     @property
     def active(self) -> bool:
-        return bool(self.suspended or self._halves or self._tracker.crashes or self._max_tokens)
+        return bool(self.suspended or self._halves or self._tracker.crashes or self._budget)
 
     def plan(self) -> tuple[Plan, bool]:
         """The next step, and whether it must not overlap, so that a failure is clearly its own."""
         if self.suspended:
             return [], True
         while self._halves:
-            if plan := self._scheduler.plan(self._max_tokens, self._halves.pop()):
+            if plan := self._scheduler.plan(self._budget, self._halves.pop()):
                 return plan, True
         for request_id in self._tracker.suspects():
             if self._in_flight:
                 return [], True
-            if plan := self._scheduler.plan(self._max_tokens, {request_id}):
+            if plan := self._scheduler.plan(self._budget, {request_id}):
                 return plan, True
-        plan = self._scheduler.plan(self._max_tokens)
+        plan = self._scheduler.plan(self._budget)
         self._steps_left -= bool(plan)
         if not (plan or self._in_flight):
-            self._max_tokens = None  # whatever ran out of memory has ended
-        elif self._max_tokens and self._steps_left == 0:
-            self._limit_tokens(2 * self._max_tokens)
+            self._budget = None  # whatever ran out of memory has ended
+        elif self._budget and self._steps_left == 0:
+            self._set_budget(2 * self._budget)
         return plan, False
 
     def note_progress(self, outputs: Iterable[Output], freed: Iterable[int]) -> None:
@@ -91,17 +91,17 @@ class Recovery:
             return self._fail(request_ids[0], message) if self._tracker.record(request_ids) else []
         tokens = max(sum(chunk.rows for chunk in plan) for plan in self._in_flight)
         self._roll_back()
-        # A step that was over the limit is one that its scheduler cannot make any smaller.
-        if isinstance(error, MemoryError) and 1 < tokens <= (self._max_tokens or tokens):
+        # A step that was over the budget is one long embedding input, which cannot be halved.
+        if isinstance(error, MemoryError) and 1 < tokens <= (self._budget or tokens):
             logger.warning("a step ran out of memory; retrying with half the tokens")
-            self._limit_tokens(tokens // 2)
+            self._set_budget(tokens // 2)
             return []
         if half := len(request_ids) // 2:
             self._halves += [set(request_ids[half:]), set(request_ids[:half])]
             return []
         logger.error("a request failed in a step of its own", exc_info=error)
         if isinstance(error, MemoryError):
-            self._max_tokens = None
+            self._budget = None
         return self._fail(request_ids[0], f"the model failed: {one_line(error)}")
 
     def run_task(self, task: DeviceTask) -> bool:
@@ -135,14 +135,14 @@ class Recovery:
         self.discard_steps()
         self._roll_back()
         self._scheduler.reset_cache()
-        self._halves, self._max_tokens, self.suspended = [], None, True
+        self._halves, self._budget, self.suspended = [], None, True
 
     def _roll_back(self) -> None:
         while self._in_flight:
             self._scheduler.rollback(self._in_flight.pop())
 
-    def _limit_tokens(self, tokens: int) -> None:
-        self._max_tokens = tokens if tokens < 2**20 else None  # no step is that large
+    def _set_budget(self, tokens: int) -> None:
+        self._budget = tokens if tokens < 2**20 else None  # no step is that large
         self._steps_left = _STEPS_BEFORE_DOUBLING
 
     def _fail(self, request_id: int, message: str) -> list[Output]:

@@ -105,7 +105,7 @@ class ModelRunner:
     def _result(self, chunk: Chunk, samples: list[Sample | None]) -> ChunkResult | Failure:
         tokens = []
         for sample in samples:
-            if sample is None:  # after a draft this is no failure, as the draft may be rejected
+            if sample is None:  # not finite; harmless after a draft, which may be rejected
                 break
             tokens.append(Token(*sample))
         scored = len(chunk.scored)
@@ -118,7 +118,7 @@ class ModelRunner:
 
 
 def _merge_input_embeddings(plan: Plan, token_ids: list[int]) -> torch.Tensor | None:
-    """The step's image embeddings. Their tokens' ids are changed to point at them."""
+    """The step's image embeddings. In `token_ids`, the token for row `i` becomes `-1 - i`."""
     parts, count, first = [], 0, 0
     for chunk in plan:
         for image in chunk.request.input_embeddings:

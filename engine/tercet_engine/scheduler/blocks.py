@@ -7,7 +7,7 @@ from collections.abc import Iterable
 class BlockPool:
     """A block is empty, held by sequences, or cached.
 
-    A cached block has a reference count of 0, but keeps its contents until none is empty.
+    A cached block has a reference count of 0. It is evicted only when no empty block is left.
     """
 
     def __init__(self, size: int) -> None:

@@ -29,7 +29,7 @@ class SchedulerInterface(Protocol):
     def take_freed(self) -> list[int]:
         """The requests that have ended, and given their blocks back, since the last call."""
 
-    def plan(self, max_tokens: int | None = None, only: Container[int] | None = None) -> Plan:
+    def plan(self, token_budget: int | None = None, only: Container[int] | None = None) -> Plan:
         """Choose the next step's work, if there is any. The arguments narrow it, for a retry."""
 
     def commit(self, plan: Plan, result: StepResult) -> list[Output]:

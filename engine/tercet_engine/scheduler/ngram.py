@@ -1,6 +1,8 @@
 """Prompt lookup: drafts what followed the last few tokens where they occurred before."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+
+from tercet_engine.types.plan import Request
 
 _NGRAM_SIZES = (4, 2)  # tried in this order
 _MIN_THRESHOLD, _MAX_THRESHOLD = 2, 16
@@ -11,20 +13,20 @@ _WORTHWHILE = 4  # accepted drafts that make up for the rejected ones at the end
 class NgramDrafter:
     """It drafts once a match is longer than a threshold, which rises when matches mislead.
 
-    It also follows the shorter matches, so the threshold adapts without spending rows.
+    It also tracks matches that are too short to draft from, so the threshold adapts at no cost.
     """
 
-    def __init__(self, prompt: Iterable[int]) -> None:
-        self._tokens = "".join(map(chr, prompt))  # a character each, as strings have a fast search
+    def __init__(self, request: Request) -> None:
+        self._tokens = "".join(map(chr, request.prompt))  # as a string, for its fast search
         self._prompt_length = len(self._tokens)
         self._source = 0  # where the next draft token is copied from
         self._matched = 0  # how many tokens before that equal the last ones
         self._threshold = _MIN_THRESHOLD
 
     def propose(self, output: Sequence[int], limit: int) -> list[int]:
-        """The longer a match has held, the more of what follows it."""
+        """One draft token for each token by which the match exceeds the threshold."""
         new = output[len(self._tokens) - self._prompt_length :]
-        if len(new) > _MAX_FOLLOWED:  # a full batch asks for no drafts, so it may have been a while
+        if len(new) > _MAX_FOLLOWED:  # it was not called while the batch was full: catch up
             self._tokens += "".join(map(chr, new[:-1]))
             self._matched, new = 0, new[-1:]
         for token_id in new:

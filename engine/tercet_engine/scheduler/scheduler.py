@@ -39,7 +39,7 @@ class Scheduler(SchedulerInterface):
         self._step_tokens = step_tokens
         self._max_running = max_running
         self._logit_rows = max(logit_rows, max_running)
-        self._speculation = speculation
+        self._speculation = speculation or Speculation(0)
         self._arrivals = count()
         self._waiting = WaitingQueue()
         self._running: dict[int, SequenceState] = {}  # in order of admission
@@ -78,8 +78,8 @@ class Scheduler(SchedulerInterface):
         freed, self._freed = self._freed, []
         return freed
 
-    def plan(self, max_tokens: int | None = None, only: Container[int] | None = None) -> Plan:
-        budget = min(self._step_tokens, max_tokens or self._step_tokens)
+    def plan(self, token_budget: int | None = None, only: Container[int] | None = None) -> Plan:
+        budget = min(self._step_tokens, token_budget or self._step_tokens)
         max_running = min(self._max_running, budget)
         while self._spare_blocks() < 0 or len(self._running) > max_running:
             if self._in_flight:
@@ -135,8 +135,8 @@ class Scheduler(SchedulerInterface):
             cached_tokens=self._cached_tokens,
             generated_tokens=self._generated_tokens,
             preemptions=self._preemptions,
-            drafted_tokens=self._speculation.drafted_tokens if self._speculation else 0,
-            accepted_tokens=self._speculation.accepted_tokens if self._speculation else 0,
+            drafted_tokens=self._speculation.drafted_tokens,
+            accepted_tokens=self._speculation.accepted_tokens,
         )
 
     def _admit(self, max_running: int) -> bool:
@@ -192,12 +192,11 @@ class Scheduler(SchedulerInterface):
         Half of what the decodes leave is reserved for the oldest prefill, so it cannot starve.
         """
         prefills = [sequence for sequence in ready if sequence.uncomputed > 1]
-        if self._speculation and not prefills:
-            drafts = self._speculation.propose(ready, budget, self._spare_blocks())
-            if drafts and self._in_flight:
-                return []  # a draft has to follow a token that is known
-            return [s.schedule(1, drafts.get(s.request.id, ())) for s in ready if s.uncomputed]
-        plan = [sequence.schedule(1) for sequence in ready if sequence.uncomputed == 1]
+        # Only a step of decodes alone has drafts.
+        drafts = {} if prefills else self._speculation.propose(ready, budget, self._spare_blocks)
+        if drafts and self._in_flight:
+            return []  # a draft must follow the token that the step in flight is sampling
+        plan = [s.schedule(1, drafts.get(s.request.id, ())) for s in ready if s.uncomputed == 1]
         if not prefills:
             return plan
         for sequence in prefills:
@@ -233,7 +232,7 @@ class Scheduler(SchedulerInterface):
             self._cached_tokens += cached
             computed = chunk.start + len(chunk.token_ids)
             self._prompt_tokens += max(0, computed - sequence.max_committed)
-        if self._speculation and chunk.drafts:
+        if chunk.drafts:
             result = result._replace(tokens=self._speculation.verify(chunk, result.tokens))
         end: Literal["stop", "length"] | None = None
         for token in result.tokens:
@@ -243,7 +242,7 @@ class Scheduler(SchedulerInterface):
             elif len(sequence.output) == request.max_tokens:
                 end = "length"
         self._generated_tokens += len(result.tokens)
-        sequence.cache_full_blocks(chunk)
+        sequence.commit(chunk)
         if result is _NOTHING:
             return None
         return Output(request.id, result, end, sequence.cached_tokens)
@@ -268,8 +267,7 @@ class Scheduler(SchedulerInterface):
             sequence.rewind(0)
             del self._ended[sequence.request.id]
             self._freed.append(sequence.request.id)
-            if self._speculation:
-                self._speculation.forget(sequence.request.id)
+            self._speculation.forget(sequence.request.id)
 
     def _preempt(self, sequence: SequenceState) -> None:
         self._preemptions += 1

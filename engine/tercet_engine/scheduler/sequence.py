@@ -51,7 +51,7 @@ class SequenceState:
 
     @property
     def _first_logits_position(self) -> int:
-        """Logits are needed from here on. This is all that prompt logprobs change in scheduling."""
+        """The first position that needs logits: the last, unless prompt logprobs are wanted."""
         last = len(self._tokens) - 1
         wants_prompt_logprobs = self.request.sampling.scores_prompt and not self.output
         return min(self.max_committed, last) if wants_prompt_logprobs else last
@@ -110,8 +110,8 @@ class SequenceState:
         self.steps_in_flight -= 1
         self._placeholders -= chunk.samples
 
-    def cache_full_blocks(self, chunk: Chunk) -> None:
-        """Once a chunk's new tokens are appended, add the blocks it filled to the prefix cache."""
+    def commit(self, chunk: Chunk) -> None:
+        """After a chunk's new tokens are appended: drop rejected drafts, and cache full blocks."""
         end = chunk.start + len(chunk.token_ids)
         if chunk.drafts:  # drop the keys and values of those that were rejected
             self.rewind(end := len(self._tokens) - 1)

@@ -7,6 +7,7 @@ change how many steps a reply takes, and never its tokens, at any temperature.
 from collections.abc import Callable, Collection, Sequence
 from typing import Protocol
 
+from tercet_engine.scheduler.ngram import NgramDrafter
 from tercet_engine.scheduler.sequence import SequenceState
 from tercet_engine.types.plan import Chunk, Request, Token
 
@@ -19,20 +20,19 @@ class Drafter(Protocol):
 
 
 class Speculation:
-    """A small batch mostly waits for memory, so filling it up to `max_rows` costs little."""
+    """A small batch is memory-bound, so drafts fill it up to `max_rows` tokens. 0 turns it off."""
 
-    def __init__(self, max_rows: int, make_drafter: Callable[[Request], Drafter]) -> None:
+    def __init__(self, max_rows: int, drafter: Callable[[Request], Drafter] = NgramDrafter) -> None:
         self.drafted_tokens = self.accepted_tokens = 0
         self._max_rows = max_rows
-        self._make_drafter = make_drafter
+        self._make_drafter = drafter
         self._drafters: dict[int, Drafter] = {}
 
     def propose(
-        self, decodes: Collection[SequenceState], max_tokens: int, spare_blocks: int
+        self, decodes: Collection[SequenceState], budget: int, spare_blocks: Callable[[], int]
     ) -> dict[int, list[int]]:
         """Drafts by request id, with the spare rows shared equally. Each may need a new block."""
-        room = min(min(self._max_rows, max_tokens) - len(decodes), spare_blocks)
-        proposals = {}
+        room, proposals = min(self._max_rows, budget) - len(decodes), {}
         for sequence in decodes if room > 0 else ():
             request = sequence.request
             if request.id not in self._drafters:
@@ -40,7 +40,7 @@ class Speculation:
             limit = min(request.max_tokens, sequence.credit) - len(sequence.output) - 1
             if drafts := self._drafters[request.id].propose(sequence.output, min(room, limit)):
                 proposals[request.id] = drafts
-        each = proposals and room // len(proposals)
+        each = proposals and min(room, spare_blocks()) // len(proposals)
         return {key: drafts[:each] for key, drafts in proposals.items()} if each else {}
 
     def verify(self, chunk: Chunk, sampled: Sequence[Token]) -> Sequence[Token]:

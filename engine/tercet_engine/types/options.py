@@ -1,4 +1,4 @@
-"""Every option of an engine, once. `open_engine` and `tercet serve` both take theirs from here."""
+"""The engine's options, which are both the arguments of `open_engine` and the server's flags."""
 
 import os
 from collections.abc import Mapping
@@ -59,7 +59,7 @@ class CommonOptions(BaseModel):
 
 
 class EngineOptions(CommonOptions):
-    """The keyword arguments of `open_engine`."""
+    """The arguments of `open_engine`. As flags, these three are a word, a path and a list."""
 
     quantize: Quantization | None = None
     chat_template: str | None = None

@@ -89,14 +89,15 @@ class Chunk(NamedTuple):
     samples: bool
     """Whether the chunk reaches the last known token, and so yields a new one."""
     has_placeholder: bool = False
-    """Whether the previous step is still sampling its one token, which `output` then lacks."""
+    """Whether an overlapped step is still sampling its input token, which `output` then lacks."""
     drafts: Sequence[int] = ()
     """Draft tokens to verify. They are computed after `token_ids`, and each row samples."""
     scored: Sequence[int] = ()
-    """Prompt tokens whose logprobs are wanted. The rows just before any that sample give them."""
+    """Prompt tokens whose logprobs are wanted. Each comes from the preceding token's logits."""
 
     @property
     def rows(self) -> int:
+        """A row is one token of the batch."""
         return len(self.token_ids) + len(self.drafts)
 
     @property

@@ -97,7 +97,7 @@ class ImageEncoder(ImageInputs):
         async with self._encoding:
             if image.processed.embeddings:  # another request has computed them meanwhile
                 return image.processed.embeddings
-            # It is preprocessed again, as a queue of requests could not all keep their pixels.
+            # Preprocess it again: keeping every queued request's pixels takes too much memory.
             tiles, _ = await trio.to_thread.run_sync(lambda: self._tower.tile(decode(image.data)))
             embeddings = []
             for tile in tiles:

@@ -8,7 +8,7 @@ from quart import Blueprint, Response
 
 from tercet_server.api.common.parsing import parse_body
 from tercet_server.api.common.rendering import Json, json_response
-from tercet_server.api.common.state import current
+from tercet_server.api.common.state import server_state
 from tercet_server.api.status import card
 from tercet_server.http.errors import ApiError, invalid
 from tercet_server.models.manager import NameTakenError, ServedName
@@ -39,7 +39,7 @@ async def models() -> Response:
     """Every model, with its state."""
     data = [
         {"id": model.id, "state": model.state, "error": model.failure}
-        for model in current().server.models
+        for model in server_state().models
     ]
     return json_response({"object": "list", "data": data})
 
@@ -47,7 +47,7 @@ async def models() -> Response:
 @blueprint.post("/models")
 async def load() -> Response:
     """Load a model, and answer when it is ready."""
-    server = current().server
+    server = server_state()
     asked = await parse_body(LoadRequest)
     if server.requests.draining.is_set():
         raise ApiError(503, "shutting_down", "the server is shutting down")
@@ -65,7 +65,7 @@ async def load() -> Response:
 @blueprint.delete("/models/<path:name>")
 async def unload(name: str) -> Response:
     """Unload a model, and answer when it is gone. Its requests end with an error."""
-    server = current().server
+    server = server_state()
     model, adapter = server.models.resolve(name)
     if adapter:
         raise invalid(f"{adapter} is an adapter, which goes only with {model.id}", "model")
@@ -76,7 +76,7 @@ async def unload(name: str) -> Response:
 @blueprint.get("/requests")
 async def requests() -> Response:
     """The live requests, oldest first."""
-    data = [_summary(scope.stats) for scope in current().server.requests.working()]
+    data = [_summary(scope.stats) for scope in server_state().requests.working()]
     return json_response({"object": "list", "data": data})
 
 
@@ -85,7 +85,7 @@ async def cancel(name: str) -> Response:
     """Cancel a request, and answer when its blocks are free."""
     # A reply's id is the request's, behind a prefix such as `chatcmpl-`.
     request_id = name.replace("_", "-").rpartition("-")[2]
-    for scope in current().server.requests.working():
+    for scope in server_state().requests.working():
         if scope.stats.id == request_id:
             scope.stop("operator")
             await scope.work_ended.wait()

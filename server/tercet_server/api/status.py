@@ -7,7 +7,7 @@ from quart import Blueprint, Response, request
 
 from tercet_engine import Engine
 from tercet_server.api.common.rendering import Json, json_response
-from tercet_server.api.common.state import current
+from tercet_server.api.common.state import server_state
 from tercet_server.models.manager import ServedName
 
 blueprint = Blueprint("status", __name__)
@@ -16,8 +16,8 @@ blueprint = Blueprint("status", __name__)
 @blueprint.get("/v1/models")
 async def models() -> Response:
     """The cards of the loaded models and their adapters."""
-    served = current().server.models.served()
-    # With none loaded, the error says why.
+    served = server_state().models.served()
+    # If no model is loaded, `card` raises a 503 that says why.
     cards = [card(each) for each in [each for each in served if each.model.engine] or served]
     return json_response({"object": "list", "data": cards, **_paging(cards)})
 
@@ -25,13 +25,13 @@ async def models() -> Response:
 @blueprint.get("/v1/models/<path:name>")
 async def model(name: str) -> Response:
     """One model's card."""
-    return json_response(card(current().server.models.resolve(name)))
+    return json_response(card(server_state().models.resolve(name)))
 
 
 @blueprint.get("/health")
 async def health() -> Response:
     """Readiness, with each model's state, or with that of `?model=` alone."""
-    server = current().server
+    server = server_state()
     draining, name = server.requests.draining.is_set(), request.args.get("model")
     states = {
         model.id: "draining" if draining and model.state != "failed" else model.state
@@ -49,7 +49,7 @@ async def health() -> Response:
 @blueprint.get("/health/live")
 async def liveness() -> Response:
     """Whether this process can still serve, now or later."""
-    failed = current().server.models.needs_restart
+    failed = server_state().models.needs_restart
     return json_response({"status": "failed" if failed else "alive"}, 503 if failed else 200)
 
 
@@ -57,7 +57,7 @@ async def liveness() -> Response:
 async def metrics() -> Response:
     """Prometheus metrics."""
     encode, content_type = choose_encoder(request.headers.get("accept", ""))
-    return Response(encode(current().server.metrics.registry), content_type=content_type)
+    return Response(encode(server_state().metrics.registry), content_type=content_type)
 
 
 def _is_anthropic() -> bool:

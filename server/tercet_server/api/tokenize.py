@@ -8,7 +8,7 @@ from tercet_engine import Chat
 from tercet_server.api.common.generation import ModelRequest
 from tercet_server.api.common.parsing import parse_body, parse_json, validated
 from tercet_server.api.common.rendering import Json, encode, json_response
-from tercet_server.api.common.state import current
+from tercet_server.api.common.state import request_scope, server_state
 from tercet_server.api.openai.chat import ChatRequest
 from tercet_server.http.errors import invalid
 from tercet_server.requests.scope import GenerationInput
@@ -38,7 +38,7 @@ def _read_tokenize(body: Json) -> tuple[TokenizeRequest, GenerationInput | None]
 @blueprint.post("/tokenize")
 async def tokenize() -> Response:
     """The tokens of a prompt, or of a chat request."""
-    scope, (asked, parsed) = current().scope, await parse_json(_read_tokenize)
+    scope, (asked, parsed) = request_scope(), await parse_json(_read_tokenize)
     with scope.engine(asked.model, asked.deadline_seconds) as engine:
         [prompt] = await scope.with_images(parsed, engine) if parsed else [asked.prompt]
         assert isinstance(prompt, str | Chat)
@@ -57,7 +57,7 @@ async def tokenize() -> Response:
 async def detokenize() -> Response:
     """The text of some tokens."""
     asked = await parse_body(DetokenizeRequest)
-    with current().scope.engine(asked.model, asked.deadline_seconds) as engine:
+    with request_scope().engine(asked.model, asked.deadline_seconds) as engine:
         text = await engine.detokenize(asked.tokens)
     return json_response({"prompt": text})
 
@@ -65,5 +65,5 @@ async def detokenize() -> Response:
 @blueprint.get("/tokenizer_info")
 async def tokenizer_info() -> Response:
     """The special tokens and the chat template."""
-    model = current().server.models.find(request.args.get("model"))
+    model = server_state().models.find(request.args.get("model"))
     return json_response(model.loaded_engine().tokenizer_info())

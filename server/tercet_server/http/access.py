@@ -1,4 +1,4 @@
-"""Who may use the server: those with the key or, if there is none, all but cross-origin pages."""
+"""Access control: the API and admin keys, CORS, and without a key, Host and Origin checks."""
 
 import hashlib
 import hmac

@@ -68,7 +68,7 @@ class _Connection(TCPServer):
     def __init__(self, stall_timeout: float, max_message_bytes: int, *stock_arguments: Any) -> None:
         super().__init__(*stock_arguments)
         self.config = config = copy.copy(self.config)
-        config.keep_alive_timeout = min(config.keep_alive_timeout, stall_timeout)  # headers too
+        config.keep_alive_timeout = min(config.keep_alive_timeout, stall_timeout)  # slow headers
         config.websocket_max_message_size = max_message_bytes
         config.websocket_ping_interval = None
         self._stall_timeout = stall_timeout

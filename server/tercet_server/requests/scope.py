@@ -53,6 +53,7 @@ class RequestScope:
 
     nursery: trio.Nursery
     """It is cancelled when the request ends, however it ends."""
+    body = b""
 
     def __init__(
         self,
@@ -72,29 +73,29 @@ class RequestScope:
         self._images = images
         self._timeout = timeout or math.inf
         self._draining = draining
-        self._stop_reason: Cause = "deadline"  # unless `stop` is called first
+        self._cause: Cause = "deadline"  # unless `stop` is called first
 
     def stop(self, reason: Cause) -> None:
         """End the work where it stands. This is harmless before it begins, and after it ends."""
         if not self.cancel_scope.cancel_called:
-            self._stop_reason = reason
+            self._cause = reason
             self.cancel_scope.cancel()
 
-    def generate(self, request: GenerationInput) -> None:
+    def generate(self, parsed: GenerationInput) -> None:
         """Start generating. A refusal is raised by the first read."""
-        self._request = request
-        self.replies = self._unfinished = len(request.prompts) * request.sampling.n
+        self._parsed = parsed
+        self.reply_count = self._unfinished = len(parsed.prompts) * parsed.sampling.n
         self._admitted_or_ended, self._read_to_end = trio.Event(), trio.Event()
         self._error: ApiError | None = None
         self._last_pieces: deque[Piece] = deque()
-        self.nursery.start_soon(self._hold_stream, request)
+        self.nursery.start_soon(self._hold_stream, parsed)
 
-    async def _hold_stream(self, request: GenerationInput) -> None:
+    async def _hold_stream(self, parsed: GenerationInput) -> None:
         # The reader cannot hold the engine's block itself: it may be stuck in a send when the
         # deadline comes, and a response body is an async generator, which may never be closed.
         try:
-            with self._use_model(request.model, request.deadline_seconds) as (engine, adapter):
-                prompts, sampling = await self.with_images(request, engine), request.sampling
+            with self._use_model(parsed.model, parsed.deadline_seconds) as (engine, adapter):
+                prompts, sampling = await self.with_images(parsed, engine), parsed.sampling
                 async with engine.generate_batch(prompts, sampling, adapter=adapter) as stream:
                     self.stats.stream = stream
                     self._admitted_or_ended.set()
@@ -123,14 +124,18 @@ class RequestScope:
                     self._fail(error)
         await self.work_ended.wait()
         if self._unfinished and not self._error:
-            await self._finish_early()
+            self._unfinished = 0
+            try:
+                await self._finish_early()
+            except Exception as error:
+                self._fail(error)
         if self._last_pieces:
             return self._last_pieces.popleft()
         raise self._error or StopAsyncIteration
 
     async def collect(self) -> list[Piece]:
         """Each reply as one piece, in order."""
-        replies: list[list[Piece]] = [[] for _ in range(self.replies)]
+        replies: list[list[Piece]] = [[] for _ in range(self.reply_count)]
         logprobs = 0
         async for piece in self:
             replies[piece.index].append(piece)
@@ -138,8 +143,8 @@ class RequestScope:
             logprobs += sum(1 + len(token.likeliest) for token in piece.logprobs)
             if logprobs > MAX_COLLECTED_LOGPROBS:
                 self.stop("too_many_logprobs")
-        if self._stop_reason == "too_many_logprobs" and self._request.sampling.echo:
-            # An evaluation would take part of a prompt's score for the whole.
+        if self._cause == "too_many_logprobs" and self._parsed.sampling.echo:
+            # Fail rather than truncate: an evaluation would trust the partial logprobs.
             limit = f"at most {MAX_COLLECTED_LOGPROBS} logprobs are sent at once, alternatives too"
             raise invalid(f"{limit}: send fewer prompts, or stream them", "logprobs")
         return [Piece.joined(pieces) for pieces in replies]
@@ -153,7 +158,7 @@ class RequestScope:
         *,
         embeds: bool = False,
     ) -> Iterator[Engine]:
-        """For work with one answer, such as embedding. If it is stopped, the block raises."""
+        """Borrow an engine to embed or tokenize. If it is stopped, the block raises `ApiError`."""
         try:
             with self._use_model(model, deadline_seconds, embeds=embeds) as (engine, _):
                 yield engine
@@ -162,14 +167,14 @@ class RequestScope:
         if self.cancel_scope.cancelled_caught:
             raise self._stopped_before("the answer")
 
-    async def with_images(self, request: GenerationInput, engine: Engine) -> Sequence[Prompt]:
+    async def with_images(self, parsed: GenerationInput, engine: Engine) -> Sequence[Prompt]:
         """The prompts, with their images decoded from data URLs or fetched."""
-        if not request.image_urls:
-            return request.prompts
+        if not parsed.image_urls:
+            return parsed.prompts
         if not engine.sees:
-            raise unsupported("an image for this model", request.params.get("messages", "messages"))
-        files = await self._images.read(request.image_urls)
-        return [replace(chat, images=files) for chat in request.prompts if isinstance(chat, Chat)]
+            raise unsupported("an image for this model", parsed.params.get("messages", "messages"))
+        files = await self._images.read(parsed.image_urls)
+        return [replace(chat, images=files) for chat in parsed.prompts if isinstance(chat, Chat)]
 
     @contextmanager
     def _use_model(
@@ -188,9 +193,9 @@ class RequestScope:
                 with served.model.use(on_unload=partial(self.stop, "unloaded")) as engine:
                     yield engine, served.adapter
         finally:
-            # This holds even if the client hangs up while the blocks are being freed.
+            # Keep the stop's outcome, even if the client hangs up while the blocks are being freed.
             if self.cancel_scope.cancel_called:
-                self.stats.outcome = _OUTCOMES[self._stop_reason]
+                self.stats.outcome = _OUTCOMES[self._cause]
             self.working = False
             self.work_ended.set()
         if not (self.cancel_scope.cancelled_caught or self.stats.error):
@@ -203,28 +208,25 @@ class RequestScope:
         return self.stats.observe(piece)
 
     def _fail(self, error: Exception) -> None:
-        self._error = api_error(error, self._request.params)
+        self._error = api_error(error, self._parsed.params)
         self.stats.fail(self._error)
         self._read_to_end.set()
 
     async def _finish_early(self) -> None:
         """After a stop, the client gets the text so far, or else an error."""
-        reason, pieces = self._stop_reason, []
-        self._unfinished = 0
+        reason, pieces = self._cause, []
         if reason in ("shutdown", "unloaded"):
-            self._fail(self._stopped_before("the end"))
-            return
+            raise self._stopped_before("the end")
         if stream := self.stats.stream:
             stream.cut("cancelled" if reason == "operator" else reason)
             with trio.CancelScope(shield=True):  # it does not wait, and no piece may be lost
                 pieces = [piece async for piece in stream]
         if reason in ("deadline", "operator") and not self.stats.usage.completion_tokens:
-            self._fail(self._stopped_before("the first token"))
-        else:
-            self._last_pieces.extend(map(self.stats.observe, pieces))
+            raise self._stopped_before("the first token")
+        self._last_pieces.extend(map(self.stats.observe, pieces))
 
     def _stopped_before(self, what: str) -> ApiError:
-        match self._stop_reason:
+        match self._cause:
             case "shutdown":
                 return ApiError(503, "shutting_down", "the server is shutting down")
             case "unloaded":

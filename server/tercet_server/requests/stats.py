@@ -21,7 +21,7 @@ Outcome = Literal[
 class RequestStats:
     """It is logged when its block exits, if the request reached a model or was refused.
 
-    It never holds a prompt, a reply, or an error's message, which may quote them.
+    The log line has no prompt, no reply, and no error message, which may quote them.
     """
 
     def __init__(self, metrics: Metrics, route: str) -> None:

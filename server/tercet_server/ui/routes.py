@@ -7,7 +7,7 @@ from quart import Blueprint, Response
 from werkzeug.exceptions import NotFound
 
 from tercet_server.api.common.rendering import Json, json_response
-from tercet_server.api.common.state import current
+from tercet_server.api.common.state import server_state
 from tercet_server.api.status import capabilities
 from tercet_server.models.served import ServedModel
 from tercet_server.telemetry.metrics import Metrics
@@ -41,7 +41,7 @@ _HEADERS = {
 @blueprint.get("/")
 async def page() -> Response:
     """The chat page."""
-    keyed = current().server.has_api_key
+    keyed = server_state().has_api_key
     html = _FILES["index.html"].replace(b"<body>", b"<body data-keyed>" if keyed else b"<body>")
     return _file(html, "html")
 
@@ -55,7 +55,7 @@ async def static(name: str) -> Response:
 
 @blueprint.get("/ui/status")
 async def status() -> Response:
-    server = current().server
+    server = server_state()
     models = [_summary(model, server.metrics) for model in server.models]
     return json_response({"models": models, "admin": server.has_admin_key})
 

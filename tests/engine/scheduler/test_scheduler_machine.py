@@ -56,7 +56,7 @@ class Machine(RuleBasedStateMachine):
     )
     def start(self, **sizes):
         self.sizes = sizes
-        speculation = Speculation(sizes["draft_rows"], Oracle) if sizes["draft_rows"] else None
+        speculation = Speculation(sizes["draft_rows"], Oracle)
         options = {name: size for name, size in sizes.items() if name != "draft_rows"}
         self.scheduler = Scheduler(**options, speculation=speculation)
         self.runner = FakeRunner(sizes["block_size"])

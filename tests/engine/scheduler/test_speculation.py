@@ -7,12 +7,17 @@ import pytest
 
 from tercet_engine import Chat, open_engine
 from tercet_engine.scheduler.ngram import NgramDrafter
+from tests.engine.scheduler.fake_runner import make_request
 from tests.helpers import complete, together
 
 PASSAGE = (
     "The ferry leaves the north harbour at six, calls at both islands when the tide allows, "
     "and carries bicycles, sheep and the morning's post for no extra fare."
 )
+
+
+def drafter_for(prompt):
+    return NgramDrafter(make_request(0, prompt, 1))
 
 
 def follow(drafter, output, tokens, most=7):
@@ -30,7 +35,7 @@ def follow(drafter, output, tokens, most=7):
 def test_a_copy_is_drafted_and_found_again_after_each_edit():
     source = random.Random(0).choices(range(5000), k=400)
     edited = [9999 if index % 80 == 40 else token for index, token in enumerate(source)]
-    made, right = follow(NgramDrafter(source), [], edited)
+    made, right = follow(drafter_for(source), [], edited)
     assert right > 300
     assert made - right <= 6 * 7
 
@@ -38,7 +43,7 @@ def test_a_copy_is_drafted_and_found_again_after_each_edit():
 def test_drafting_backs_off_where_matches_mislead_and_comes_back():
     pick = random.Random(0)
     source = pick.sample(range(10, 5000), 200)
-    drafter = NgramDrafter([*source, *pick.choices(range(3), k=500)])
+    drafter = drafter_for([*source, *pick.choices(range(3), k=500)])
     follow(drafter, output := [], pick.choices(range(3), k=100))
     made, _ = follow(drafter, output, pick.choices(range(3), k=1000))
     assert made < 10
@@ -47,7 +52,7 @@ def test_drafting_backs_off_where_matches_mislead_and_comes_back():
 
 
 def test_drafting_resumes_after_a_time_in_a_full_batch():
-    drafter = NgramDrafter(range(1000))
+    drafter = drafter_for(range(1000))
     assert drafter.propose([*range(2000, 2100), *range(500, 510)], 7) == [510, 511]
 
 

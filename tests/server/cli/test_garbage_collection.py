@@ -44,14 +44,14 @@ import gc, json
 from tercet_server.cli import main
 from tercet_server.models.manager import ModelManager
 from tercet_server.requests.scope import RequestScope
-from tercet_server.api.common.state import current
+from tercet_server.api.common.state import server_state
 
 def reporting(method):
     async def wrapped(manager, model):
         try:
             await method(manager, model)
         finally:
-            live = current().server.requests.working()
+            live = server_state().requests.working()
             visible = [thing for thing in gc.get_objects() if type(thing) is RequestScope]
             frozen = [scope for scope in live if scope not in visible]
             report = {"live": len(live), "frozen": len(frozen), "others": gc.get_freeze_count()}

@@ -8,7 +8,9 @@ import trio.testing
 
 from bench.client import fetch, open_request
 from bench.transports import CHAT, TRANSPORTS, ending, pending
-from tercet_server.api.common import rendering as wire
+from tercet_server.api.common import rendering
+from tercet_server.api.openai.chat import ChatRequest
+from tercet_server.http.errors import ApiError
 from tercet_server.requests import scope as request_scope
 from tests.helpers import until
 from tests.server.harness import answer, chat, endless, post, serving
@@ -92,7 +94,7 @@ async def test_a_full_queue_answers_429_until_there_is_room(tiny):
 async def test_a_long_wait_brings_keep_alives_and_later_errors_come_in_the_stream(
     tiny, monkeypatch
 ):
-    monkeypatch.setattr(wire, "KEEP_ALIVE_SECONDS", 0.05)
+    monkeypatch.setattr(rendering, "PING_SECONDS", 0.05)
     async with serving(tiny, max_running=1) as server, pending(server.port, "whole", endless()):
         await until(lambda: server.statistics.running)
         body = chat(stream=True, deadline_seconds=1)
@@ -142,3 +144,14 @@ async def test_a_short_request_gets_in_beside_one_that_fills_every_place(loop, s
         await until(lambda: server.statistics.running == 64)
         await answer(server.port, chat())
         assert server.statistics.running + server.statistics.waiting == 128
+
+
+async def test_a_failure_that_was_unread_at_a_cancel_is_still_the_answer(server, steps):
+    steps.before = lambda plan: 1 / (len(plan[0].output) < 3)
+    async with server.tracker.open(CHAT) as scope:
+        scope.generate(ChatRequest(**endless()).to_input())
+        await until(lambda: len(steps.plans) > 3 and not server.statistics.running)
+        scope.stop("cancelled")
+        with pytest.raises(ApiError, match="division by zero"):
+            await scope.collect()
+    assert scope.stats.outcome == "failed"

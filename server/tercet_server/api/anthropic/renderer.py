@@ -98,7 +98,7 @@ class MessagesRenderer:
 
     def _usage(self) -> Json:
         usage = self._stats.usage
-        # `input_tokens` leaves out what was cached, which only a client that asks will expect.
+        # Anthropic's `input_tokens` omits cached ones, but only with `cache_control`.
         cached = usage.cached_tokens if self._reports_cache else 0
         return {
             "input_tokens": usage.prompt_tokens - cached,

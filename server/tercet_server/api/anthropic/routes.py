@@ -7,7 +7,7 @@ from tercet_server.api.anthropic.renderer import MessagesRenderer
 from tercet_server.api.anthropic.request import MessagesRequest
 from tercet_server.api.common.parsing import parse_request
 from tercet_server.api.common.rendering import json_response, respond
-from tercet_server.api.common.state import current
+from tercet_server.api.common.state import request_scope
 
 blueprint = Blueprint("anthropic", __name__)
 
@@ -16,7 +16,7 @@ blueprint = Blueprint("anthropic", __name__)
 async def messages() -> Response:
     """Anthropic's Messages."""
     request, parsed = await parse_request(MessagesRequest)
-    scope = current().scope
+    scope = request_scope()
     scope.generate(parsed)
     return await respond(scope, MessagesRenderer(request, scope.stats), stream=request.stream)
 
@@ -25,7 +25,7 @@ async def messages() -> Response:
 async def count_tokens() -> Response:
     """Count the tokens of a Messages request."""
     _, parsed = await parse_request(MessagesRequest)
-    scope = current().scope
+    scope = request_scope()
     with scope.engine(parsed.model, parsed.deadline_seconds) as engine:
         [chat] = await scope.with_images(parsed, engine)
         assert isinstance(chat, Chat)

@@ -78,7 +78,7 @@ Prompts = Annotated[
 
 
 class NullsAsAbsent(BaseModel):
-    """The base of request models. Unknown fields are ignored, except those in `refused`."""
+    """The base of request models: null means absent. Unknown fields pass, unless `refused`."""
 
     refused: ClassVar[Refusals] = {}
 

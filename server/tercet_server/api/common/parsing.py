@@ -13,7 +13,7 @@ from quart import request
 
 from tercet_engine.types.text import replace_surrogates
 from tercet_server.api.common.generation import GenerationRequest
-from tercet_server.api.common.state import current
+from tercet_server.api.common.state import request_scope, server_state
 from tercet_server.http.errors import invalid
 from tercet_server.requests.scope import GenerationInput
 
@@ -22,7 +22,7 @@ MAX_CONTAINERS = 500_000
 _SMALL_BYTES = 16 * 1024
 
 T = TypeVar("T")
-Schema = TypeVar("Schema", bound=BaseModel)
+Body = TypeVar("Body", bound=BaseModel)
 Generating = TypeVar("Generating", bound=GenerationRequest)
 
 
@@ -30,13 +30,13 @@ async def parse_request(schema: type[Generating]) -> tuple[Generating, Generatio
     return await parse_json(partial(parse_generation, schema))
 
 
-async def parse_body(schema: type[Schema]) -> Schema:
+async def parse_body(schema: type[Body]) -> Body:
     return await parse_json(partial(validated, schema))
 
 
 async def parse_json(read: Callable[[dict[str, Any]], T]) -> T:
     """The current HTTP request's body. It is parsed as JSON, whatever its content type."""
-    body, charset = current().body, request.mimetype_params.get("charset")
+    body, charset = request_scope().body, request.mimetype_params.get("charset")
     return await run_parser(len(body), lambda: read(load_object(body, charset)))
 
 
@@ -44,7 +44,7 @@ async def run_parser(size: int, parse: Callable[[], T]) -> T:
     """Run `parse` in a worker thread, unless its data is so small that this would be slower."""
     if size <= _SMALL_BYTES:
         return parse()
-    limiter = current().server.parser_threads
+    limiter = server_state().parser_threads
     return await trio.to_thread.run_sync(parse, limiter=limiter, abandon_on_cancel=True)
 
 
@@ -73,7 +73,7 @@ def parse_generation(
     return body, body.to_input()
 
 
-def validated(schema: type[Schema], value: dict[str, Any], within: str = "") -> Schema:
+def validated(schema: type[Body], value: dict[str, Any], within: str = "") -> Body:
     """`within` is the field that the value comes from, if it is not the whole request."""
     try:
         return schema.model_validate(value)

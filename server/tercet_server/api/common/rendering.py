@@ -12,7 +12,7 @@ from tercet_engine import Piece
 from tercet_server.http.errors import ApiError
 from tercet_server.requests.scope import RequestScope
 
-KEEP_ALIVE_SECONDS = 10
+PING_SECONDS = 10
 
 Json: TypeAlias = dict[str, Any]
 
@@ -62,7 +62,7 @@ async def respond(scope: RequestScope, renderer: ResponseRenderer, *, stream: bo
     if not stream:
         return json_response(await renderer.whole(await scope.collect()))
 
-    # The headers wait for the first piece, so that a refusal can still have its own status.
+    # The headers wait for the first piece or ping, so that an early error has its own status.
     first = await _next_piece(scope, trio.current_time())
     events = _stream(first, scope, renderer)
     # The second header keeps nginx from buffering the events.
@@ -72,7 +72,7 @@ async def respond(scope: RequestScope, renderer: ResponseRenderer, *, stream: bo
 
 async def _next_piece(scope: RequestScope, quiet_since: float) -> Piece | None:
     """None means that it is time for a keep-alive."""
-    with trio.move_on_at(quiet_since + KEEP_ALIVE_SECONDS):
+    with trio.move_on_at(quiet_since + PING_SECONDS):
         return await anext(scope)
     return None
 

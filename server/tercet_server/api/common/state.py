@@ -1,7 +1,7 @@
 """What a route gets besides Quart's request: the server's state, and the request's scope."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import trio
 from quart import has_request_context, request, websocket
@@ -11,9 +11,6 @@ from tercet_server.requests.scope import RequestScope
 from tercet_server.requests.store import ResponseStore
 from tercet_server.requests.tracker import RequestTracker
 from tercet_server.telemetry.metrics import Metrics
-
-CONTEXT_KEY = "tercet"
-"""In the ASGI scope."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,13 +25,15 @@ class ServerState:
     has_admin_key: bool
 
 
-class RouteContext(NamedTuple):
-    server: ServerState
-    scope: RequestScope
-    body: bytes
+def server_state() -> ServerState:
+    state: ServerState = _asgi_scope()["tercet.server"]
+    return state
 
 
-def current() -> RouteContext:
-    asgi_scope: Any = request.scope if has_request_context() else websocket.scope
-    context: RouteContext = asgi_scope[CONTEXT_KEY]
-    return context
+def request_scope() -> RequestScope:
+    scope: RequestScope = _asgi_scope()["tercet.scope"]
+    return scope
+
+
+def _asgi_scope() -> Any:
+    return request.scope if has_request_context() else websocket.scope

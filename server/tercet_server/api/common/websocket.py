@@ -9,7 +9,7 @@ from quart import websocket
 
 from tercet_server.api.common.parsing import load_object, run_parser
 from tercet_server.api.common.rendering import Json, encode_event
-from tercet_server.api.common.state import current
+from tercet_server.api.common.state import server_state
 from tercet_server.http.errors import ApiError, api_error, invalid
 from tercet_server.requests.scope import RequestScope
 from tercet_server.requests.tracker import LiveScopes
@@ -24,7 +24,7 @@ _Reply = Callable[[RequestScope], Awaitable[None]]
 
 class ReplySocket(ABC):
     def __init__(self) -> None:
-        self._server = current().server
+        self._server = server_state()
         self._replies = LiveScopes()
 
     @abstractmethod

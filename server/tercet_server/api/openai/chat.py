@@ -20,7 +20,7 @@ from tercet_server.api.common.conversation import (
 from tercet_server.api.common.fields import AnyCase, NullsAsAbsent, unwrapped
 from tercet_server.api.common.parsing import parse_request
 from tercet_server.api.common.rendering import Json, new_call_id, respond
-from tercet_server.api.common.state import current
+from tercet_server.api.common.state import request_scope
 from tercet_server.api.openai.choices import ChoicesRenderer
 from tercet_server.http.errors import invalid, unsupported
 from tercet_server.requests.scope import GenerationInput
@@ -88,7 +88,7 @@ class ChatRequest(ConversationRequest):
 async def chat_completions() -> Response:
     """OpenAI's chat completions."""
     request, parsed = await parse_request(ChatRequest)
-    scope = current().scope
+    scope = request_scope()
     scope.generate(parsed)
     return await respond(scope, ChatRenderer(request, scope.stats), stream=request.stream)
 

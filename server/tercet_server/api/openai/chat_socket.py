@@ -64,7 +64,7 @@ class _ChatSocket(ReplySocket):
     async def _relay(self, reply_id: ReplyId, scope: RequestScope, renderer: ChatRenderer) -> Json:
         """Send the deltas, and return the `done` message."""
         cancelled: Json = {"finish_reason": "cancelled", "stop_reason": None}
-        endings = [cancelled] * scope.replies
+        endings = [cancelled] * scope.reply_count
         async for piece in scope:
             for chunk in renderer.chunks(piece):
                 if chunk["delta"]:

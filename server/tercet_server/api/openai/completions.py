@@ -14,7 +14,7 @@ from tercet_server.api.common.fields import Prompts
 from tercet_server.api.common.generation import GenerationRequest
 from tercet_server.api.common.parsing import parse_request
 from tercet_server.api.common.rendering import Json, respond
-from tercet_server.api.common.state import current
+from tercet_server.api.common.state import request_scope
 from tercet_server.api.openai.choices import ChoicesRenderer
 from tercet_server.requests.scope import GenerationInput
 from tercet_server.requests.stats import RequestStats
@@ -47,7 +47,7 @@ class CompletionRequest(GenerationRequest):
 async def completions() -> Response:
     """OpenAI's text completions."""
     request, parsed = await parse_request(CompletionRequest)
-    scope = current().scope
+    scope = request_scope()
     scope.generate(parsed)
     return await respond(scope, CompletionRenderer(request, scope.stats), stream=request.stream)
 

@@ -14,7 +14,7 @@ from tercet_server.api.common.fields import AnyCase, Integer, Prompts
 from tercet_server.api.common.generation import ModelRequest
 from tercet_server.api.common.parsing import parse_body
 from tercet_server.api.common.rendering import encode_with_list, json_response
-from tercet_server.api.common.state import current
+from tercet_server.api.common.state import request_scope
 from tercet_server.http.errors import invalid
 
 MAX_INPUTS = 2048
@@ -37,7 +37,7 @@ class EmbeddingRequest(ModelRequest):
 @blueprint.post("/v1/embeddings")
 async def embeddings() -> Response:
     """OpenAI's embeddings."""
-    scope, request = current().scope, await parse_body(EmbeddingRequest)
+    scope, request = request_scope(), await parse_body(EmbeddingRequest)
     if not 0 < len(request.input) <= MAX_INPUTS or request.input == [[]]:
         raise invalid(f"input must hold from 1 to {MAX_INPUTS} texts", "input")
     keep = sys.maxsize if request.truncate_prompt_tokens == -1 else request.truncate_prompt_tokens

@@ -27,7 +27,7 @@ from tercet_server.http.errors import ApiError, invalid, unsupported
 from tercet_server.requests.scope import GenerationInput
 from tercet_server.requests.store import ResponseStore, StoredResponse
 
-# For one response. Its last events repeat them all, and are encoded on the event loop.
+# Logprobs in one response. Its last events repeat them all, and are encoded on the event loop.
 _LOGPROBS_LIMIT = 20_000
 
 _LOGPROBS = "message.output_text.logprobs"
@@ -117,10 +117,9 @@ class ResponsesRequest(ConversationRequest):
     _stored: Mapping[str, StoredResponse] = PrivateAttr({})
     _conversation: bytes = PrivateAttr(b"[]")
 
-    @property
-    def conversation(self) -> bytes:
-        """After `to_input`: its messages, without the instructions, which are not carried over."""
-        return self._conversation
+    def to_stored(self, response: Json) -> StoredResponse:
+        """After `to_input`. Its instructions are left out, as they do not carry over."""
+        return StoredResponse(self._conversation, encode(response))
 
     def formats(self) -> dict[str, Format]:
         return super().formats() | ({"text.format": self.text.format} if self.text.format else {})

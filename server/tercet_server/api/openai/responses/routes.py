@@ -5,8 +5,8 @@ from functools import partial
 from quart import Blueprint, Response
 
 from tercet_server.api.common.parsing import parse_body, run_parser
-from tercet_server.api.common.rendering import Json, encode, json_response, respond
-from tercet_server.api.common.state import current
+from tercet_server.api.common.rendering import Json, json_response, respond
+from tercet_server.api.common.state import request_scope, server_state
 from tercet_server.api.openai.responses.renderer import ResponsesRenderer
 from tercet_server.api.openai.responses.request import ResponsesRequest
 from tercet_server.http.errors import ApiError, unsupported
@@ -20,10 +20,10 @@ blueprint = Blueprint("responses", __name__)
 @blueprint.post("/v1/responses")
 async def create() -> Response:
     """OpenAI's Responses."""
-    (_, scope, body), request = current(), await parse_body(ResponsesRequest)
+    scope, request = request_scope(), await parse_body(ResponsesRequest)
     if not request.generate:
         raise unsupported("a response without a reply, outside a WebSocket,", "generate")
-    parsed, renderer = await prepare(request, len(body), scope.stats)
+    parsed, renderer = await prepare(request, len(scope.body), scope.stats)
     scope.generate(parsed)
     return await respond(scope, renderer, stream=request.stream)
 
@@ -38,7 +38,7 @@ async def retrieve(key: str) -> Response:
 async def delete(key: str) -> Response:
     """Forget a stored response."""
     _find(key)
-    current().server.store.remove(key)
+    server_state().store.remove(key)
     return json_response({"id": key, "object": "response.deleted", "deleted": True})
 
 
@@ -46,7 +46,7 @@ async def prepare(
     request: ResponsesRequest, size: int, stats: RequestStats, socket: object = None
 ) -> tuple[GenerationInput, ResponsesRenderer]:
     """With `store: false`, a response is still kept for its own `socket`, while that is open."""
-    server = current().server
+    server = server_state()
     recalled = request.recall(server.store, socket)
     if recalled > 2 * (limit := server.max_body_bytes):
         problem = f"the stored conversation is over twice the limit of {limit} bytes"
@@ -61,11 +61,10 @@ async def prepare(
 
 def _keep(store: ResponseStore, request: ResponsesRequest, socket: object, response: Json) -> None:
     if request.store or socket:
-        stored = StoredResponse(request.conversation, encode(response))
-        store.put(response["id"], stored, None if request.store else socket)
+        store.put(response["id"], request.to_stored(response), None if request.store else socket)
 
 
 def _find(key: str) -> StoredResponse:
-    if stored := current().server.store.get(key):
+    if stored := server_state().store.get(key):
         return stored
     raise ApiError(404, "not_found", f"{key!r:.100} has expired, or was never stored")
