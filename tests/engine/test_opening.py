@@ -1,5 +1,6 @@
 """`open_engine`: its options, its errors, and a load that is cancelled."""
 
+import math
 import threading
 
 import huggingface_hub
@@ -105,13 +106,16 @@ async def test_a_cancelled_load_stops_at_the_next_tensor_before_the_block_exits(
     assert (exited_early, len(reads)) == (False, 1)
 
 
-async def test_a_cancelled_load_does_not_wait_for_a_download(monkeypatch, request):
+@pytest.mark.parametrize("what", ["model", "adapter"])
+async def test_a_cancelled_load_does_not_wait_for_a_download(tiny, monkeypatch, request, what):
     begun, gate = threading.Event(), threading.Event()
     request.addfinalizer(gate.set)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: begun.set() or gate.wait())
+    for name in "list_repo_files", "hf_hub_download":
+        monkeypatch.setattr(huggingface_hub, name, lambda *_: begun.set() or gate.wait())
+    model, lora = ("nobody/slow", None) if what == "model" else (tiny, {"a": "nobody/slow"})
 
     async def load():
-        async with open_engine("nobody/slow"):
+        async with open_engine(model, lora=lora):
             pytest.fail("it was cancelled")
 
     async with trio.open_nursery() as nursery:
@@ -119,3 +123,9 @@ async def test_a_cancelled_load_does_not_wait_for_a_download(monkeypatch, reques
         await until(begun.is_set)
         nursery.cancel_scope.cancel()
     assert not gate.is_set()
+
+
+async def test_none_means_the_default_and_infinity_means_no_limit(tiny):
+    options = dict.fromkeys(["max_waiting", "max_context", "default_max_tokens"], math.inf)
+    async with open_engine(tiny, **options, isolate=None, ray=False, lora=[]) as engine:
+        assert len((await complete(engine, "a", max_tokens=3, ignore_eos=True)).token_ids) == 3

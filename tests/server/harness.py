@@ -38,7 +38,7 @@ class Served:
 
     @property
     def statistics(self):
-        return self.state.models.find(None).engine.statistics()
+        return self.state.models.resolve(None).model.engine.statistics()
 
 
 @asynccontextmanager

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Protocol
 
-import trio
+from trio import CapacityLimiter, to_thread
 
 from tercet_engine.formats.parser import OutputParser, ParserConfig
 from tercet_engine.grammar.compiler import GrammarCompiler, GrammarSpec, grammar_spec
@@ -68,16 +68,12 @@ class InputProcessor:
     _request_ids: Iterator[int] = field(default_factory=itertools.count)
 
     async def process(
-        self,
-        prompts: Sequence[Prompt],
-        sampling: Sampling,
-        adapter: int,
-        threads: trio.CapacityLimiter,
+        self, prompts: Sequence[Prompt], sampling: Sampling, adapter: int, pool: CapacityLimiter
     ) -> list[OutputProcessor]:
         """Tokenize the prompts. Each reply gets an `OutputProcessor`, which holds its `Request`."""
         if isinstance(prompts, str) or not prompts:
             raise InvalidRequestError("a batch must be a list of at least one prompt", "prompt")
-        in_thread = partial(trio.to_thread.run_sync, limiter=threads, abandon_on_cancel=True)
+        in_thread = partial(to_thread.run_sync, limiter=pool, abandon_on_cancel=True)
         with_images = [(prompt, await self._open_images(prompt)) for prompt in prompts]
 
         def tokenize() -> tuple[Sampling, list[ProcessedPrompt]]:

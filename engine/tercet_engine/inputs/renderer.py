@@ -27,8 +27,8 @@ class PromptRenderer:
     def __init__(
         self, tokenizer: Tokenizer, override: str | None = None, image_markers: Sequence[str] = ()
     ) -> None:
-        self.source = self._template = override or tokenizer.chat_template
-        self._tool_template = override or tokenizer.tool_chat_template
+        self.source = self._template = override or tokenizer.chat_template(with_tools=False)
+        self._tool_template = override or tokenizer.chat_template(with_tools=True)
         self._tokenizer = tokenizer
         self._render_jinja = transformers_internals.find("render_jinja_template")
         self._takes_images = bool(image_markers)

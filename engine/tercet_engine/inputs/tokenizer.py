@@ -9,7 +9,7 @@ import tokenizers
 
 from tercet_engine.models.checkpoint import read_json
 from tercet_engine.outputs.detokenizer import Detokenizer
-from tercet_engine.types.errors import LoadError, one_line
+from tercet_engine.types.errors import as_load_error
 from tercet_engine.types.text import replace_surrogates
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -20,15 +20,12 @@ class Tokenizer:
         """`source` is a checkpoint's folder, or a tokenizer that is already made."""
         import transformers  # this takes seconds, so it waits for the loading thread
 
-        try:
-            loaded: Any = (
-                _from_folder(source)
-                if isinstance(source, Path)
-                else transformers.PreTrainedTokenizerFast(tokenizer_object=source)
-            )
+        with as_load_error(f"cannot load the tokenizer in {source}"):
+            if isinstance(source, Path):
+                loaded = _from_folder(source)
+            else:
+                loaded = transformers.PreTrainedTokenizerFast(tokenizer_object=source)
             self.fast: tokenizers.Tokenizer = loaded.backend_tokenizer
-        except Exception as error:
-            raise LoadError(f"cannot load the tokenizer in {source}: {one_line(error)}") from error
         self.fast.no_truncation()
         self.fast.no_padding()
         self.eos_token_id: int | None = loaded.eos_token_id
@@ -36,9 +33,7 @@ class Tokenizer:
         """In characters. It gives a lower bound on a text's tokens without tokenizing it."""
         self.max_length: int = loaded.model_max_length
         self.special_tokens: Mapping[str, Any] = loaded.special_tokens_map
-        self.chat_template: str = loaded.get_chat_template() if loaded.chat_template else ""
-        # Some checkpoints have a second template, for chats with tools.
-        self.tool_chat_template: str = self.chat_template and loaded.get_chat_template(None, [])
+        self._loaded = loaded
         self.response_template = getattr(loaded, "response_template", None)
         self._added = self.fast.get_added_tokens_decoder()
         self.added_tokens = {str(added.content): token for token, added in self._added.items()}
@@ -75,6 +70,12 @@ class Tokenizer:
         framed = self.encode("a", add_special_tokens=True)
         start = framed.index(self._anchor[0])
         return framed[:start], framed[start + len(self._anchor) :]
+
+    def chat_template(self, *, with_tools: bool) -> str:
+        """Empty if there is none. Some checkpoints have a second one, for chats with tools."""
+        with as_load_error("cannot choose a chat template"):
+            tools: list[Any] | None = [] if with_tools else None
+            return self._loaded.get_chat_template(None, tools) if self._loaded.chat_template else ""
 
     def detokenizer(self, *, continues: bool, markup: str = "") -> Detokenizer:
         """For a reply that `continues` its prompt's text, or else starts a text of its own.

@@ -110,12 +110,12 @@ class _GeneratorWeights:
         spec, checkpoint, backend = self._spec, self.checkpoint, self.backend
         options, shard, ranks = spec.options, self._placement.shard, self._placement.local_ranks
         cache_blocks(shard.cache_shapes(arch), backend, self._room, options.kv_cache_tokens, ranks)
-        adapters = [Adapter(name, str(source)) for name, source in (options.lora or {}).items()]
-        weights: Weights
+        check, lora = checkpoint.check_cancelled, options.lora or {}
+        adapters = [Adapter(name, str(source), check) for name, source in lora.items()]
         if options.random_weights:
-            weights = RandomWeights(backend.device, checkpoint.check_cancelled)
+            weights: Weights = RandomWeights(backend.device, check)
         else:
-            weights = Weights(checkpoint.weight_files(), checkpoint.check_cancelled)
+            weights = Weights(checkpoint.weight_files(), check)
         if self._tower:
             self._tower.load(weights, backend.device, self._tower_dtype)
         if spec.has_vision_tower:

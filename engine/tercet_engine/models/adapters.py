@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tercet_engine.models.checkpoint import find_file, read_json
 from tercet_engine.models.weights.safetensors import Weights, decoder_name
-from tercet_engine.types.errors import LoadError
+from tercet_engine.types.errors import CancelCheck, LoadError
 
 _PREFIX = "base_model.model."
 # Each of these changes what an adapter computes, so loading it as plain LoRA would be wrong.
@@ -22,16 +22,16 @@ _BASE_CHANGING_INITS = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 class Adapter:
-    def __init__(self, name: str, source: str) -> None:
+    def __init__(self, name: str, source: str, check_cancelled: CancelCheck = lambda: None) -> None:
         self._name = name
-        self._config: dict[str, Any] = read_json(find_file(source, "adapter_config.json"))
+        self._config = read_json(find_file(source, "adapter_config.json", check_cancelled))
         if (kind := self._config.get("peft_type")) != "LORA":
             raise self._error(f"it is of the type {kind}, and not LORA")
         if setting := next(filter(self._config.get, _UNSUPPORTED_SETTINGS), None):
             raise self._error(f"{setting} is not supported")
         if str(init := self._config.get("init_lora_weights")).startswith(_BASE_CHANGING_INITS):
             raise self._error(f"{init} changes the base model; convert it to a plain LoRA")
-        stored = Weights([find_file(source, "adapter_model.safetensors")])
+        stored = Weights([find_file(source, "adapter_model.safetensors", check_cancelled)])
         self._weights = stored.renamed(lambda name: decoder_name(name.removeprefix(_PREFIX)))
         self._unread = set(self._weights)
         if not self._unread:

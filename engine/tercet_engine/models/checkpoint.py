@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from fnmatch import fnmatch
+from functools import partial
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any
@@ -43,7 +44,8 @@ class Checkpoint:
                 raise LoadError(f"{model} is a file; name the model's folder")
             self._repository = model
             with _hub_errors(model):
-                self.folder = self._find_in_cache(model) or self._download(self._get_configs, model)
+                fetch = partial(self._get_configs, model)
+                self.folder = self._find_in_cache(model) or _download(fetch, check_cancelled)
         if not (self.folder / "config.json").is_file():
             raise LoadError(f"{model} has no config.json, so it is not a transformers checkpoint")
         self.has_tokenizer = _has_vocabulary(self.folder)
@@ -63,12 +65,11 @@ class Checkpoint:
         path = self.folder / name
         reason = "; only safetensors weights are loaded" * name.endswith(".safetensors")
         missing = f"{self._repository or self.folder} has no {name}{reason}"
-        if (repository := self._repository) is not None and not path.is_file():
-            with _hub_errors(repository):
+        if (repo := self._repository) is not None and not path.is_file():
+            fetch = partial(huggingface_hub.hf_hub_download, repo, name, revision=self.folder.name)
+            with _hub_errors(repo):
                 try:
-                    self._download(
-                        huggingface_hub.hf_hub_download, repository, name, revision=self.folder.name
-                    )
+                    _download(fetch, self.check_cancelled)
                 except hub_errors.RemoteEntryNotFoundError as error:
                     raise LoadError(missing) from error
         if not path.is_file():
@@ -87,21 +88,6 @@ class Checkpoint:
                     file.seek(path.stat().st_size * place // _SAMPLES)
                     digest.update(file.read(4096))
         return digest.digest()
-
-    def _download(self, call: Callable[..., Any], *args: str, **options: str) -> Path:
-        """A download cannot be interrupted, but takes no memory, so a cancel abandons it."""
-        future = Future[Path]()
-
-        def run() -> None:
-            try:
-                future.set_result(Path(call(*args, **options)))
-            except Exception as error:
-                future.set_exception(error)
-
-        threading.Thread(target=run, daemon=True).start()
-        while not wait([future], _POLL_SECONDS).done:
-            self.check_cancelled()
-        return future.result()
 
     def _get_configs(self, repository: str) -> str:
         names = [name for name in huggingface_hub.list_repo_files(repository) if "/" not in name]
@@ -123,17 +109,32 @@ class Checkpoint:
         return folder if (has_weights or self._config_only) and _has_vocabulary(folder) else None
 
 
-def find_file(source: str, name: str) -> Path:
+def find_file(source: str, name: str, check_cancelled: CancelCheck) -> Path:
     """One file of a folder, or of a repository on the Hub."""
     if (folder := Path(source).expanduser()).is_dir():
         if not (folder / name).is_file():
             raise LoadError(f"{source} has no {name}")
         return folder / name
     with _hub_errors(source):
-        cached = huggingface_hub.try_to_load_from_cache(source, name)
-        return Path(
-            cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(source, name)
-        )
+        if isinstance(cached := huggingface_hub.try_to_load_from_cache(source, name), str):
+            return Path(cached)
+        return _download(partial(huggingface_hub.hf_hub_download, source, name), check_cancelled)
+
+
+def _download(call: Callable[[], Any], check_cancelled: CancelCheck) -> Path:
+    """A download cannot be interrupted, but takes no memory, so a cancel abandons it."""
+    future = Future[Path]()
+
+    def run() -> None:
+        try:
+            future.set_result(Path(call()))
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    while not wait([future], _POLL_SECONDS).done:
+        check_cancelled()
+    return future.result()
 
 
 def _has_vocabulary(folder: Path) -> bool:

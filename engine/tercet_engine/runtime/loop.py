@@ -37,12 +37,12 @@ class StepLoop:
         scheduler, recovery, busy = self._scheduler, self._recovery, False
         outputs: list[Output] = []
         while self._handle_commands(wait=not busy):
-            plan, isolated = recovery.plan() if recovery.active else (scheduler.plan(), False)
-            busy = bool(plan or self._in_flight or self._device_tasks) and not recovery.suspended
             freed = scheduler.take_freed()
             self._runner.forget(freed)
             if recovery.active:
                 recovery.note_progress(outputs, freed)
+            plan, isolated = recovery.plan() if recovery.active else (scheduler.plan(), False)
+            busy = bool(plan or self._in_flight or self._device_tasks) and not recovery.suspended
             scheduled = [chunk.request.id for chunk in plan]
             state = scheduler.statistics(), scheduler.block_counts()
             self._report(Report(outputs, freed, scheduled, busy, *state))

@@ -1,7 +1,7 @@
 """What the step loop does after a step fails, so that only a request that is at fault pays for it.
 
-The step is rolled back. If it ran out of memory, it is retried with half the tokens. If it crashed
-the workers, the loop waits for new ones. Otherwise its requests are bisected to find the bad one.
+The step is rolled back. If it ran out of memory, steps are halved while its requests live. If it
+crashed the workers, the loop waits for new ones. Otherwise its requests are bisected.
 """
 
 import logging
@@ -48,6 +48,7 @@ class Recovery:
         self._halves: list[set[int]] = []  # of a failed step's requests, still to be retried
         self._tracker = CrashTracker()
         self._budget: int | None = None
+        self._out_of_memory: set[int] = set()  # the requests of the step that lowered it
         self._steps_left = 0  # until `_budget` doubles
 
     @property
@@ -68,15 +69,16 @@ class Recovery:
                 return plan, True
         plan = self._scheduler.plan(self._budget)
         self._steps_left -= bool(plan)
-        if not (plan or self._in_flight):
-            self._budget = None  # whatever ran out of memory has ended
-        elif self._budget and self._steps_left == 0:
+        if self._budget and self._steps_left == 0:
             self._set_budget(2 * self._budget)
         return plan, False
 
-    def note_progress(self, outputs: Iterable[Output], freed: Iterable[int]) -> None:
+    def note_progress(self, outputs: Iterable[Output], freed: Collection[int]) -> None:
         for request_id in *freed, *(output.request_id for output in outputs):
             self._tracker.crashes.pop(request_id, None)
+        self._out_of_memory.difference_update(freed)
+        if not self._out_of_memory:
+            self._budget = None
 
     def on_failed_step(self, error: Exception) -> list[Output]:
         """Returns the failure of the request that is to blame, once that is clear."""
@@ -95,13 +97,12 @@ class Recovery:
         if isinstance(error, MemoryError) and 1 < tokens <= (self._budget or tokens):
             logger.warning("a step ran out of memory; retrying with half the tokens")
             self._set_budget(tokens // 2)
+            self._out_of_memory = set(request_ids)
             return []
         if half := len(request_ids) // 2:
             self._halves += [set(request_ids[half:]), set(request_ids[:half])]
             return []
         logger.error("a request failed in a step of its own", exc_info=error)
-        if isinstance(error, MemoryError):
-            self._budget = None
         return self._fail(request_ids[0], f"the model failed: {one_line(error)}")
 
     def run_task(self, task: DeviceTask) -> bool:
@@ -142,8 +143,7 @@ class Recovery:
             self._scheduler.rollback(self._in_flight.pop())
 
     def _set_budget(self, tokens: int) -> None:
-        self._budget = tokens if tokens < 2**20 else None  # no step is that large
-        self._steps_left = _STEPS_BEFORE_DOUBLING
+        self._budget, self._steps_left = tokens, _STEPS_BEFORE_DOUBLING
 
     def _fail(self, request_id: int, message: str) -> list[Output]:
         live = self._scheduler.release(request_id)

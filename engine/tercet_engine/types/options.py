@@ -1,10 +1,12 @@
 """The engine's options, which are both the arguments of `open_engine` and the server's flags."""
 
+import math
 import os
+import sys
 from collections.abc import Mapping
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from tercet_engine.types.text import normalize_keyword
 
@@ -64,6 +66,12 @@ class EngineOptions(CommonOptions):
     quantize: Quantization | None = None
     chat_template: str | None = None
     lora: Mapping[str, str | os.PathLike[str]] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_none_and_infinity(cls, given: dict[str, object]) -> dict[str, object]:
+        given = {k: v for k, v in given.items() if v or not (v is None or k in ("lora", "ray"))}
+        return {name: sys.maxsize if value == math.inf else value for name, value in given.items()}
 
     @property
     def weight_bits(self) -> int | None:

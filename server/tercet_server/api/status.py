@@ -35,7 +35,7 @@ async def health() -> Response:
     draining, name = server.requests.draining.is_set(), request.args.get("model")
     states = {
         model.id: "draining" if draining and model.state != "failed" else model.state
-        for model in ([server.models.find(name)] if name else server.models)
+        for model in ([server.models.resolve(name).model] if name else server.models)
     }
     ready = "ready" in states.values()
     not_failed = [state for state in states.values() if state != "failed"]

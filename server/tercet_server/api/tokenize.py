@@ -65,5 +65,5 @@ async def detokenize() -> Response:
 @blueprint.get("/tokenizer_info")
 async def tokenizer_info() -> Response:
     """The special tokens and the chat template."""
-    model = server_state().models.find(request.args.get("model"))
+    model = server_state().models.resolve(request.args.get("model")).model
     return json_response(model.loaded_engine().tokenizer_info())

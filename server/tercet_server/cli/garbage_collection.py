@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable
+from contextlib import suppress
 
 import psutil
 import trio
@@ -22,7 +23,8 @@ async def import_and_freeze() -> None:
     """
     thresholds = gc.get_threshold()
     gc.set_threshold(_IMPORT_THRESHOLD)
-    await trio.to_thread.run_sync(import_libraries, abandon_on_cancel=True)
+    with suppress(Exception):  # the first load meets the same error, and reports it
+        await trio.to_thread.run_sync(import_libraries, abandon_on_cancel=True)
     gc.freeze()
     gc.set_threshold(*thresholds)
 

@@ -62,9 +62,6 @@ class ModelManager:
     def statistics(self) -> dict[str, Statistics]:
         return {model.id: model.engine.statistics() for model in self._models if model.engine}
 
-    def find(self, name: str | None) -> ServedModel:
-        return self.resolve(name).model
-
     def resolve(self, name: str | None, *, embeds: bool = False) -> ServedName:
         """What is served under this id. With no id, the only model, or the only one of its kind."""
         if not name and self._models:

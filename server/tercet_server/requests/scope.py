@@ -194,7 +194,7 @@ class RequestScope:
                     yield engine, served.adapter
         finally:
             # Keep the stop's outcome, even if the client hangs up while the blocks are being freed.
-            if self.cancel_scope.cancel_called:
+            if self.cancel_scope.cancel_called and not self.stats.error:
                 self.stats.outcome = _OUTCOMES[self._cause]
             self.working = False
             self.work_ended.set()

@@ -168,6 +168,15 @@ def test_hyperthreads_under_an_affinity_mask_count_as_one_core(tmp_path, monkeyp
     assert available_cores(write_files(tmp_path, files)) == cores
 
 
+async def test_named_templates_with_no_default_need_one_to_be_given(copy):
+    config = json.loads((copy / "tokenizer_config.json").read_text())
+    config["chat_template"] = [{"name": name, "template": "a"} for name in ("chat", "tool_use")]
+    (copy / "tokenizer_config.json").write_text(json.dumps(config))
+    assert "cannot choose a chat template" in await refusal(copy)
+    async with open_engine(copy, chat_template="b") as engine:
+        assert engine.tokenizer_info()["chat_template"] == "b"
+
+
 async def test_random_weights_need_only_a_config(tiny, tmp_path):
     shutil.copy(tiny / "config.json", tmp_path)
     async with open_engine(tmp_path, random_weights=True) as engine:

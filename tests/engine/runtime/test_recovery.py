@@ -9,7 +9,7 @@ import trio
 from safetensors.torch import load_file, save_file
 
 from bench.tiny_model import write_tiny_model
-from tercet_engine import EngineStoppedError, GenerationError, open_engine
+from tercet_engine import EngineStoppedError, GenerationError, Sampling, open_engine
 from tercet_engine.types.errors import DeviceLostError
 from tercet_kernels.cpu.backend import CpuBackend
 from tests.helpers import complete, together, until
@@ -90,6 +90,20 @@ async def test_steps_grow_back_after_running_out_of_memory_though_the_engine_sta
     async with open_engine(tiny, step_tokens=4) as engine:
         await complete(engine, [5] * (2 * 256 + 4 * 100), max_tokens=1)
     assert [chunk.rows for [chunk] in steps.plans] == [4] + [2] * 256 + [4] * 100
+
+
+async def test_steps_are_whole_again_once_what_ran_out_of_memory_has_ended(tiny, steps):
+    def fail(plan):
+        if POISON in plan[0].request.prompt and plan[0].rows > 1:
+            raise MemoryError
+
+    steps.before = fail
+    async with open_engine(tiny, max_running=1) as engine:
+        async with engine.generate_batch(
+            [[POISON] * 8, [5] * 200], Sampling(max_tokens=1)
+        ) as stream:
+            assert len([piece async for piece in stream]) == 2
+    assert [chunk.rows for [chunk] in steps.plans] == [8, 4, 2, *[1] * 8, 200]
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])

@@ -10,7 +10,7 @@ from bench.client import fetch, open_request
 from bench.launch import launch
 from bench.transports import CHAT
 from tercet_server.cli.garbage_collection import collect_as_memory_grows
-from tests.server.harness import endless, post
+from tests.server.harness import HYPERCORN, endless, post
 
 
 class Refused:
@@ -76,3 +76,11 @@ async def test_the_libraries_are_frozen_but_never_a_live_request(tiny, tmp_path)
         reports = server.events("collector")
     assert [(report["live"], report["frozen"]) for report in reports] == [(1, 0)] * 3
     assert all(report["others"] > 100_000 for report in reports)
+
+
+def test_a_library_that_cannot_be_imported_fails_the_load_and_ends_the_process(tiny, tmp_path):
+    (tmp_path / "torch.py").write_text("raise OSError('libcudart.so is missing')")
+    variables = {"TERCET_MODEL": str(tiny), "PYTHONPATH": str(tmp_path)}
+    command = [*HYPERCORN, "--workers", "0", "--bind", "127.0.0.1:0"]
+    with launch(command, variables, until="libcudart.so is missing") as server:
+        assert server.process.wait(30) == 1

@@ -67,7 +67,7 @@ async def test_no_step_begins_after_the_one_that_a_hang_up_falls_in(
     tiny, loop, steps, transport, stage
 ):
     async with serving(tiny, step_tokens=64) as server:
-        inbox = server.state.models.find(None).engine._bridge._inbox
+        inbox = server.state.models.resolve(None).model.engine._bridge._inbox
         body = endless("x" * 900 if stage == "prefill" else "x", n=2)
         with steps.held():
             steps.allow(3)
