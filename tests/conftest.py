@@ -1,3 +1,4 @@
+import gc
 import os
 import threading
 from contextlib import contextmanager
@@ -7,13 +8,15 @@ import pytest
 import torch
 import trio
 
-from bench.launch import SERVE, launch
+from bench.launch import SERVE
 from bench.tiny_model import write_tiny_model
+from tercet_engine.distributed import children
 from tercet_engine.inputs.tokenizer import Tokenizer
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.runtime import runner
 from tercet_engine.runtime.runner import ModelRunner
 from tercet_kernels.reference.backend import ReferenceBackend
+from tests import forking
 from tests.chat_formats import write_marked_model
 from tests.hub import first_served
 from tests.loops import LOOPS, use_loop
@@ -34,6 +37,18 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection(session):
+    """Keeps the garbage collector away from the many objects that the imports make."""
+    session.config.add_cleanup(gc.unfreeze)  # or Triton's bindings report leaks at exit
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 @pytest.fixture(scope="session")
 def reference():
     return ReferenceBackend(torch.device("cpu"), torch.float32)
@@ -41,7 +56,7 @@ def reference():
 
 @pytest.fixture(params=[LOOPS[0], LOOPS[-1]])
 def loop(request, monkeypatch):
-    """Runs a test as a CPU does its steps, and again as a GPU does."""
+    """Runs a test with the CPU's step loop, and again with the GPU's, which overlaps and pads."""
     use_loop(request.param, monkeypatch)
     return request.param
 
@@ -65,7 +80,7 @@ def marked_tokenizer(marked):
 
 @pytest.fixture
 def script(marked_tokenizer, monkeypatch):
-    """Call it with what `marked` is to want to say. A grammar or a cap can still overrule that."""
+    """Call it with a text to bias `marked` into saying it. Grammars and limits still apply."""
     wanted, sampling_row = [], runner.sampling_row
 
     def scripted(request, output):
@@ -101,18 +116,25 @@ def smol():
 
 @pytest.fixture(scope="session")
 def smol_folder(smol):
-    """For transformers, which asks the Hub even about a model that is in its cache."""
+    """Give transformers this, as with an id it asks the Hub even about a cached model."""
     return Checkpoint(smol).folder
 
 
 @pytest.fixture(scope="session")
 def smol_server(smol):
-    with launch([*SERVE, smol]) as server:
+    with forking.launch([*SERVE, smol]) as server:
         yield server
 
 
+@pytest.fixture
+def forked_workers():
+    """An engine in this process gets its workers from `forking`, in a fraction of the time."""
+    with forking.forks_in(children):
+        yield
+
+
 class Steps:
-    """Stands in the runner's interface, to hold steps back or to make them fail."""
+    """Intercepts `ModelRunner.launch`, to record steps, hold them back or make them fail."""
 
     def __init__(self):
         self.plans = []

@@ -1,13 +1,17 @@
 import json
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+import bench.contenders
+import bench.launch
 from bench.contenders import ContenderError, open_contender
 from bench.launch import SERVE, launch
+from tests import forking
 from tests.server.harness import answer, chat
 
 ROOT = Path(__file__).parent.parent
@@ -18,6 +22,19 @@ def python(*arguments):
     done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, cwd=ROOT)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+@pytest.fixture
+def run_here(monkeypatch, capsys):
+    """Runs a benchmark in this process, which has done its imports, and returns its output."""
+
+    def run_here(module, *arguments):
+        monkeypatch.setattr(sys, "argv", [module, *map(str, arguments)])
+        runpy.run_module(module, run_name="__main__")
+        return capsys.readouterr().out
+
+    with forking.forks_in(bench.launch, bench.contenders):
+        yield run_here
 
 
 def test_the_openai_client(smol_server):
@@ -51,10 +68,10 @@ async def test_the_hypercorn_config(tiny):
         await answer(server.port, chat())
 
 
-def test_the_benchmark_measures_tercet_and_a_peer(tiny, tmp_path):
-    with launch([*SERVE, tiny, "--max-context", "1500"]) as peer:
-        python(
-            *("-m", "bench.speed", "--model", tiny, "--rounds", "1", "--settle", "0"),
+def test_the_benchmark_measures_tercet_and_a_peer(tiny, tmp_path, run_here):
+    with forking.launch([*SERVE, tiny, "--max-context", "1500"]) as peer:
+        run_here(
+            *("bench.speed", "--model", tiny, "--rounds", "1", "--settle", "0"),
             *("--tercet=--quantize int8 --speculate ngram", "--out", tmp_path),
             *("--peer", f"other=http://127.0.0.1:{peer.port}/v1/"),
         )
@@ -62,7 +79,7 @@ def test_the_benchmark_measures_tercet_and_a_peer(tiny, tmp_path):
     assert list(report["workloads"]) == ["single", "batch", "prefill", "turns", "churn"]
     for name, workload in report["workloads"].items():
         ours, theirs = workload["servers"].values()
-        if name == "prefill":  # too long for the peer, which costs nobody else a figure
+        if name == "prefill":  # too long for the peer, and Tercet still gets its figure
             assert "context" in theirs["failures"][0]
             assert 0 < ours["share_of_limit"] < 1
         else:
@@ -91,25 +108,26 @@ async def test_a_peer_that_cannot_take_part_is_told_why(source, complaint):
             pass
 
 
-def test_the_schedulers_benchmark_runs():
-    output = python("-m", "bench.scheduling", "--steps", "3", "--rounds", "1")
+def test_the_schedulers_benchmark_runs(run_here):
+    output = run_here("bench.scheduling", "--steps", "3", "--rounds", "1")
     assert re.search(r"256 running, 1000 waiting: [\d.]+ us stepping", output)
 
 
-def test_the_comparison_with_the_libraries_runs(tiny):
-    output = python("-m", "bench.library", "--model", tiny, "--rounds", "1")
+def test_the_comparison_with_the_libraries_runs(tiny, run_here):
+    output = run_here("bench.library", "--model", tiny, "--rounds", "1")
     assert re.search(r"64 streams\W+[\d.]+\W+Python API", output)
 
 
-def test_the_benchmark_of_constraints_runs(tiny):
-    output = python("-m", "bench.constraints", "--model", tiny, "--rounds", "1")
+def test_the_benchmark_of_constraints_runs(tiny, run_here):
+    output = run_here("bench.constraints", "--model", tiny, "--rounds", "1")
     assert re.search(r"constrained / free, median: [\d.]+", output)
 
 
 def test_a_short_soak():
+    # Its server is not forked, as malloc reads the soak's settings only when a process starts.
     assert '"broken": []' in python("-m", "bench.soak", "--requests", "1000", "--hang-ups", "0")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux only")
-def test_the_gpu_benchmark_can_be_rehearsed():
-    assert re.search(r"batch 64 / transformers\W+[\d.]+", python("-m", "bench.gpu", "--rehearse"))
+def test_the_gpu_benchmark_can_be_rehearsed(run_here):
+    assert re.search(r"batch 64 / transformers\W+[\d.]+", run_here("bench.gpu", "--rehearse"))

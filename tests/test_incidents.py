@@ -8,9 +8,10 @@ import pytest
 import trio
 
 from bench.client import idle, metrics_reach, open_request
-from bench.launch import SERVE, launch
+from bench.launch import SERVE
 from bench.tiny_model import write_tiny_model
 from bench.transports import CHAT
+from tests.forking import launch
 from tests.helpers import together, until
 from tests.server.harness import answer, chat, endless
 

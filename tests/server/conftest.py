@@ -3,6 +3,7 @@ import openai
 import pytest
 
 from bench.launch import SERVE, launch
+from tests import forking
 from tests.server.harness import HYPERCORN, serving
 
 # One reply at a time and small steps, so that a request stays queued or in prefill long enough.
@@ -30,7 +31,7 @@ def client(smol_server):
 
 @pytest.fixture
 async def agent(marked, marked_tokenizer, steps):
-    """A server for a model that `script` speaks for, with both SDKs and a view of its prompts."""
+    """A server whose replies `script` dictates, with both SDKs and a view of its prompts."""
     async with serving(marked) as served:
         url, options = f"http://127.0.0.1:{served.port}", {"api_key": "unused", "max_retries": 0}
         served.last_prompt_ids = lambda: steps.plans[-1][0].request.prompt
@@ -42,18 +43,26 @@ async def agent(marked, marked_tokenizer, steps):
             yield served
 
 
-@pytest.fixture(scope="session", params=["tercet serve", "hypercorn"])
-def shared_process(request, tiny):
-    command = SERVE if request.param == "tercet serve" else (*HYPERCORN, "--bind", "127.0.0.1:0")
+# Two fixtures, as pytest would restart one with two parameters whenever the parameter changed.
+@pytest.fixture(scope="session")
+def shared_tercet_serve(tiny):
+    with forking.launch(SERVE, {"TERCET_MODEL": str(tiny), **SETTINGS}) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def shared_hypercorn(tiny):
+    command = [*HYPERCORN, "--bind", "127.0.0.1:0"]
     with launch(command, {"TERCET_MODEL": str(tiny), **SETTINGS}) as server:
         yield server
 
 
-@pytest.fixture
-def process(shared_process):
+@pytest.fixture(params=["tercet serve", "hypercorn"])
+def process(request):
     """A real process, under each command. Whatever the test does, it lives on with no traceback."""
-    before = len(shared_process.output)
-    yield shared_process
-    assert shared_process.process.poll() is None
-    lines = shared_process.output[before:].splitlines()
+    server = request.getfixturevalue(f"shared_{request.param.replace(' ', '_')}")
+    before = len(server.output)
+    yield server
+    assert server.process.poll() is None
+    lines = server.output[before:].splitlines()
     assert not [line for line in lines if "Traceback" in line]

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import trio
 
-from bench.launch import SERVE, launch
+from bench.launch import SERVE
 from bench.tiny_model import write_tiny_model
 from bench.transports import ending
 from tercet_engine import IMAGE, Chat, EngineStoppedError, GenerationError, Sampling, open_engine
@@ -23,10 +23,14 @@ from tests.engine.distributed.workers import (
     reaches,
     replies,
     replies_across,
+    starts_held,
 )
+from tests.forking import launch
 from tests.helpers import complete, together, until
 from tests.server.harness import chat, endless, post, serving
 from tests.vision import picture, saved
+
+pytestmark = pytest.mark.usefixtures("forked_workers")
 
 
 @pytest.fixture
@@ -41,15 +45,20 @@ async def test_streams_carry_on_whenever_a_worker_fails(tiny, steps, started, fa
         await until(started)
         os.kill(started()[-1][rank], fault)
 
+    async def strike_while_it_loads():
+        with starts_held():
+            await strike()
+
     async with trio.open_nursery() as nursery:
-        nursery.start_soon(strike)  # while it loads
+        nursery.start_soon(strike_while_it_loads)
         async with serving(tiny, tp=2, step_timeout=2) as server:
             assert len(started()) == 2
             undisturbed = await replies(server)
             assert all(text for text, _ in undisturbed)
 
-            await strike(0)  # while it is idle
-            assert await reaches(server, "recovering") == (503, 200, "recovering")
+            with starts_held():
+                await strike(0)  # while it is idle
+                assert await reaches(server, "recovering") == (503, 200, "recovering")
             assert await replies(server) == undisturbed
 
             assert await replies_across(strike, server, steps) == undisturbed
@@ -70,10 +79,11 @@ async def test_a_request_that_brings_the_worker_down_fails_alone(tiny, steps, st
     async def poisoned():
         with pytest.raises(GenerationError, match="the workers failed 3 times"):
             await complete(engine, [7, 7])
-        await until(lambda: engine.recovering)
-        async with engine.generate("a", Sampling(max_tokens=9)):
-            pass  # a request can come and go while there are no workers
-        assert engine.recovering
+        with starts_held():
+            await until(lambda: engine.recovering)
+            async with engine.generate("a", Sampling(max_tokens=9)):
+                pass  # a request can come and go while there are no workers
+            assert engine.recovering
 
     async with open_engine(tiny, isolate=True, overlap=True) as engine:
         ask = partial(complete, engine, seed=1, max_tokens=300, ignore_eos=True)
@@ -147,7 +157,8 @@ async def test_after_repeated_failures_the_model_is_failed_and_can_be_loaded_aga
 
         async def kill():
             await until(lambda: server.statistics.running)
-            await kill_each_group(started, 5)
+            with starts_held():
+                await kill_each_group(started, 5)
 
         (_, code), _ = await together(partial(ending, server.port, "stream", endless()), kill)
         assert code == "engine_stopped"
@@ -177,6 +188,6 @@ async def test_with_no_way_to_load_it_again_the_server_gives_up(tiny, started, m
 async def test_no_worker_outlives_a_server_that_is_killed(tiny):
     with launch([*SERVE, tiny, "--tp", "2"]) as server:
         [pids] = groups(server.output)
-        os.kill(pids[0], signal.SIGSTOP)  # this one cannot even look for its parent
+        os.kill(pids[0], signal.SIGSTOP)  # a stopped worker cannot notice that its parent has died
         server.process.kill()
         await until(lambda: all(map(is_gone, pids)))

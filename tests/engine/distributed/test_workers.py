@@ -29,6 +29,7 @@ async def assert_as_one_process(model, prompts, workers, tolerance, backend, **o
         assert await answers(engine, prompts) == (tokens, pytest.approx(logprobs, abs=tolerance))
 
 
+@pytest.mark.usefixtures("forked_workers")
 @pytest.mark.parametrize(
     ("backend", "dtype", "tolerance"), [("reference", "float32", 1e-4), ("cpu", "auto", 0.05)]
 )
@@ -51,6 +52,7 @@ async def test_a_group_sees_listens_only_on_loopback_and_ends_with_its_block(see
     assert not any(map(psutil.pid_exists, pids))
 
 
+@pytest.mark.usefixtures("forked_workers")
 async def test_an_embedding_model_takes_one_worker(minilm, caplog):
     caplog.set_level(logging.INFO, "tercet_engine")
     async with open_engine(minilm) as engine:
@@ -62,6 +64,7 @@ async def test_an_embedding_model_takes_one_worker(minilm, caplog):
     assert list(vector) == pytest.approx(list(expected), abs=1e-5)
 
 
+@pytest.mark.usefixtures("forked_workers")
 async def test_what_a_worker_cannot_load_is_one_line_and_is_not_tried_again(tiny, caplog):
     caplog.set_level(logging.INFO, "tercet_engine")
     with pytest.raises(LoadError, match=r"^not enough memory: a KV cache"):

@@ -1,12 +1,16 @@
-"""Finds a model's workers, and tries what a fault of theirs does to open streams."""
+"""Finds a model's workers, and makes them fail while streams are open."""
 
 import re
+import threading
+from contextlib import contextmanager
 from functools import partial
 
 import psutil
+import pytest
 
 from bench.client import fetch
 from bench.transports import TRANSPORTS, ending
+from tercet_engine.distributed.group import Group
 from tests.helpers import together, until
 from tests.server.harness import chat
 
@@ -25,6 +29,23 @@ def is_gone(pid):
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+@contextmanager
+def starts_held():
+    """Inside the block, new workers load but do not start, so a recovery cannot end unseen."""
+    released, start = threading.Event(), Group.start
+
+    def start_when_released(group, facts):
+        released.wait()
+        return start(group, facts)
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(Group, "start", start_when_released)
+        try:
+            yield
+        finally:
+            released.set()
 
 
 async def health(server):
@@ -49,15 +70,19 @@ async def replies(server):
 async def replies_across(fault, server, steps):
     """`replies`, with a fault when each of them has some of its tokens."""
 
+    def all_have_tokens():
+        return steps.plans and [len(chunk.output) > 4 for chunk in steps.plans[-1]] == [True] * 3
+
     async def strike():
-        with steps.held():
-            await until(lambda: len(server.live_requests) == len(ASKED))
-            steps.plans.clear()
-            while not (steps.plans and [len(c.output) > 4 for c in steps.plans[-1]] == [True] * 3):
-                begun = len(steps.plans)
-                steps.allow()
-                await steps.begun(begun + 1)
-            await fault()
-        assert await reaches(server, "recovering") == (503, 200, "recovering")
+        with starts_held():
+            with steps.held():
+                await until(lambda: len(server.live_requests) == len(ASKED))
+                steps.plans.clear()
+                while not all_have_tokens():
+                    begun = len(steps.plans)
+                    steps.allow()
+                    await steps.begun(begun + 1)
+                await fault()
+            assert await reaches(server, "recovering") == (503, 200, "recovering")
 
     return (await together(strike, partial(replies, server)))[1]

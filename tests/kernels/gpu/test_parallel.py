@@ -19,7 +19,9 @@ async def logprobs(model, **options):
 
 
 @pytest.mark.parametrize("workers", [{"isolate": True}, {"tp": 2}], ids=["isolate", "tp 2"])
-async def test_workers_match_one_process(tiny, device, workers):
+async def test_workers_match_one_process(tiny, device, workers, request):
+    if device == "cpu":  # CUDA may not survive a fork
+        request.getfixturevalue("forked_workers")
     if device == "cuda" and torch.cuda.device_count() < workers.get("tp", 1):
         pytest.skip("NCCL needs two GPUs")
     sizes = {"device": device, "kv_cache_tokens": 256, "max_running": 2, "step_tokens": 32}

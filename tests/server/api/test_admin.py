@@ -8,9 +8,10 @@ import pytest
 import trio
 
 from bench.client import fetch, open_request, read_metrics
-from bench.launch import SERVE, launch
+from bench.launch import SERVE
 from bench.tiny_model import write_tiny_model
 from bench.transports import CHAT, TRANSPORTS, ending
+from tests.forking import launch
 from tests.helpers import together, until
 from tests.server.harness import answer, chat, endless, post, serving
 
@@ -190,8 +191,8 @@ async def test_twenty_rounds_of_load_and_unload_under_traffic_leave_the_process_
             nursery.cancel_scope.cancel()
         assert "Traceback" not in server.output
     assert outcomes == {"model_unloaded"}
-    # The least of a few rounds, as the traffic's own threads and sockets come and go.
+    # The minimum over a few rounds, as the traffic's own threads and sockets come and go.
     early, late = ([min(each) for each in zip(*u, strict=True)] for u in (usage[2:7], usage[-5:]))
-    assert late[0] - early[0] < 30e6  # not one model in thirteen
+    assert late[0] - early[0] < 30e6  # less than one copy of the model, after over ten more loads
     assert late[1] <= early[1] + 3
     assert late[2] <= early[2] + 1

@@ -14,6 +14,7 @@ from bench.client import fetch, metrics_reach, open_request
 from bench.launch import SERVE, launch
 from bench.tiny_model import write_tiny_model
 from bench.transports import CHAT, TRANSPORTS, ending, open_socket, pending
+from tests import forking
 from tests.helpers import together
 from tests.server.harness import HYPERCORN, chat, endless, post, serving
 
@@ -85,7 +86,7 @@ async def test_sigterm_drains_to_the_deadline_and_ends_the_rest_with_an_error(co
         health = await fetch(server.port, "/health")
         return (await health.json())["status"], health.status, (await post(server.port, chat()))[0]
 
-    with launch(command, settings) as server:
+    with forking.launch(command, settings) as server:
         async with pending(server.port, "stream", endless(), small_window=True):
             *endings, prefill, short, closed, refusals = await together(
                 *(lambda t=t: ending(server.port, t, endless()) for t in TRANSPORTS),
@@ -115,7 +116,7 @@ async def test_a_drain_ends_as_soon_as_the_replies_have(tiny, steps):
 
 
 async def test_a_second_signal_exits_at_once(tiny):
-    with launch([*SERVE, tiny, "--drain-timeout", "999"]) as server:
+    with forking.launch([*SERVE, tiny, "--drain-timeout", "999"]) as server:
         async with open_request(
             server.port, CHAT, endless(stream=True), small_window=True
         ) as reply:
@@ -132,21 +133,22 @@ from tercet_engine.runtime.runner import ModelRunner
 
 launch = ModelRunner.launch
 
-def hang_in_time(runner, plan):
+def hang_once_all_decode(runner, plan):
     if len(plan) == 3 and all(chunk.output for chunk in plan):
         threading.Event().wait()
     launch(runner, plan)
 
-ModelRunner.launch = hang_in_time
+ModelRunner.launch = hang_once_all_decode
 del sys.argv[0]
 runpy.run_module(sys.argv[0], run_name="__main__")
 """
 
 
 @BOTH
-async def test_a_hung_step_gives_every_request_an_error_and_a_failing_exit(command, tiny):
+async def test_a_hung_step_gives_every_request_an_error_and_a_failing_exit(command, tiny, tmp_path):
+    (script := tmp_path / "hang.py").write_text(HANG)
     settings = {"TERCET_MODEL": str(tiny), "TERCET_STEP_TIMEOUT": "1"}
-    with launch([sys.executable, "-c", HANG, *command[2:]], settings) as server:
+    with forking.launch([sys.executable, script, *command[2:]], settings) as server:
         endings = await together(
             *(lambda t=t: ending(server.port, t, endless()) for t in TRANSPORTS)
         )

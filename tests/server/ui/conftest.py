@@ -6,7 +6,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from bench.launch import launch
+from tests.forking import launch
 
 PARROT = (sys.executable, "-P", Path(__file__).with_name("parrot.py"), "serve")
 
