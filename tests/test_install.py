@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import site
 import subprocess
 import sys
 import sysconfig
@@ -17,9 +16,17 @@ from tests.server.harness import answer, chat
 ROOT = Path(__file__).parent.parent
 
 
+@pytest.fixture(scope="module")
+def objects(tmp_path_factory):
+    return tmp_path_factory.mktemp("objects")
+
+
 @pytest.fixture(autouse=True)
-def unoptimized(monkeypatch):
-    """These test packaging, and every other test runs the optimized build of each variant."""
+def quick_builds(monkeypatch, objects):
+    """Only the portable variant, unoptimized and compiled once. Other tests run the real build."""
+    launcher = [sys.executable, "-I", "-S", ROOT / "tests/compile_once.py", objects]
+    monkeypatch.setenv("CMAKE_CXX_COMPILER_LAUNCHER", ";".join(map(str, launcher)))
+    monkeypatch.setenv("CXXFLAGS", "-DNDEBUG")  # an assert would hold its build's own path
     skipped = (f"can_build_avx{name}=0" for name in ("2", "512", "512vnni", "512bf16"))
     monkeypatch.setenv("SKBUILD_CMAKE_DEFINE", ";".join(skipped))
     monkeypatch.setenv("SKBUILD_CMAKE_BUILD_TYPE", "None")
@@ -52,7 +59,8 @@ def install(folder, source, **variables):
     run(sys.executable, "-m", "venv", "--without-pip", environment)
     # A path in a .pth file is not itself searched for .pth files, so the checkout stays unseen.
     packages = Path(sysconfig.get_path("purelib", vars={"base": environment}))
-    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    borrowed = [path for path in sys.path if path.endswith(("site-packages", "dist-packages"))]
+    (packages / "borrowed.pth").write_text("\n".join(borrowed))
     python = environment / "bin/python"
     pip = [python, "-m", "pip", "install", "--no-deps", "--ignore-installed", "--no-cache-dir"]
     run(*pip, source, env=os.environ | variables, cwd=folder)
