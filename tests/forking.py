@@ -26,6 +26,7 @@ from types import SimpleNamespace
 import pytest
 
 import bench.launch
+from tests.triton_interpreter import speed_up_interpreter
 
 # Nothing of Tercet's, so each program still imports that in its own order.
 _PRELOADED = [
@@ -131,6 +132,7 @@ def _serve(tests):
     gc.disable()  # collections would only slow the imports
     for module in _PRELOADED:
         importlib.import_module(module)
+    speed_up_interpreter()
     gc.freeze()
     gc.enable()
     tests.send("ready")
