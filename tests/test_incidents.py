@@ -47,7 +47,7 @@ async def test_streaming_clients_that_keep_hanging_up_leave_the_server_as_it_was
 
 async def test_fifty_uncapped_requests_to_a_fine_tune_all_end_soon(fine_tune):
     async def request(seed):
-        # It never picks the configs' end token, and one reply in ten gets stuck.
+        # It never picks the configs' end token, and one reply in ten repeats a token forever.
         bias = {"0": -100, "70": 100} if seed % 10 == 0 else {"0": -100, "2": 3}
         body = chat(seed=seed, max_tokens=None, ignore_eos=None, logit_bias=bias)
         [choice], _ = await answer(fine_tune.port, body | {"return_token_ids": True})

@@ -1,4 +1,4 @@
-"""On the cpu backend, nothing that else runs changes a reply, down to its logprobs' last bit."""
+"""Batch invariance: on the cpu backend, no other request changes one bit of a reply's logprobs."""
 
 import random
 from functools import partial

@@ -18,7 +18,7 @@ def noise(*shape, seed=0):
 
 
 def run(backend, build, inputs, spans=None, adapters=()):
-    """Feed `inputs` in as input embeddings, through what `build` makes for this backend."""
+    """Run the forward function that `build` makes for this backend, on `inputs` as embeddings."""
     rows, width = inputs.shape
     table, forward = backend.matrix(torch.zeros(1, width)), build(backend)
     spans = spans or [Span(0, rows, [0] * rows, True)]
@@ -57,7 +57,7 @@ def table_rows(backend, weight, token_ids):
 
 
 def norms(width, output):
-    """The plain norm, the fused one, or the fused one's sum."""
+    """`output` picks RMSNorm (0), or the fused add-and-norm's result (1) or residual (2)."""
 
     def build(backend):
         weight = backend.constant(noise(width, seed=1))
@@ -139,7 +139,7 @@ class Attention:
 
 
 def random_mask(vocabulary, share):
-    """It allows the last token, and this share of the others."""
+    """A token mask that allows the last token, and this share of the others."""
     allowed = np.random.default_rng(0).random(-(-vocabulary // 32) * 32) < share
     allowed[vocabulary - 1] = True
     return np.packbits(allowed, bitorder="little").view(np.int32)

@@ -1,4 +1,4 @@
-"""Rounding weights, and each cpu variant's products with them."""
+"""Quantizing weights, and each cpu variant's matmuls with them."""
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ pytestmark = pytest.mark.parametrize("bits", [8, 4])
 
 
 def whole_bytes(rows, inputs):
-    """Rows that lose nothing when each group is rounded to bytes."""
+    """Activations that are exact when each group is quantized to int8."""
     generator = torch.Generator().manual_seed(0)
     x = torch.randint(-127, 128, (rows, inputs), generator=generator).float()
     x[:, ::GROUP] = 127
@@ -47,7 +47,7 @@ def test_what_is_not_finite_is_not_rounded_away(cpu, bits, bad):
 
 
 def test_the_codes_of_awq_and_gptq_load_without_loss(cpu, reference, bits):
-    # Their groups have 128 inputs. GPTQ stores a zero less one, so in 4 bits it may be 16.
+    # Their group size is 128. GPTQ stores each zero point minus one, so a 4-bit one may be 16.
     generator = torch.Generator().manual_seed(0)
     codes = torch.randint(2**bits, (70, 256), generator=generator, dtype=torch.uint8)
     zeros = torch.randint(min(2**bits + 1, 256), (70, 2), generator=generator, dtype=torch.uint8)

@@ -49,7 +49,7 @@ def starts_held():
 
 
 async def health(server):
-    """The status of each check, and the model's state."""
+    """The HTTP statuses of /health and /health/live, and the model's state."""
     ready, live = [await fetch(server.port, path) for path in ("/health", "/health/live")]
     return ready.status, live.status, (await ready.json())["models"]["tiny"]["state"]
 
@@ -68,7 +68,7 @@ async def replies(server):
 
 
 async def replies_across(fault, server, steps):
-    """`replies`, with a fault when each of them has some of its tokens."""
+    """`replies`, with `fault` called once all of them are in mid-decode."""
 
     def all_have_tokens():
         return steps.plans and [len(chunk.output) > 4 for chunk in steps.plans[-1]] == [True] * 3

@@ -57,7 +57,7 @@ def write_random(folder, kind, **settings):
         if tensor.ndim > 1:
             tensor.data.normal_(0, 0.3 if "embed" in name else 1.3 * tensor.shape[-1] ** -0.5)
             if name.endswith("mlp.gate.weight"):
-                tensor.data *= 6  # or rounding would swap two experts that both have much weight
+                tensor.data *= 6  # a sharp router, or rounding could change the top-k experts
         else:
             tensor.data.normal_(0 if "bias" in name else 1, 0.3)
     model.to(torch.bfloat16).save_pretrained(folder)

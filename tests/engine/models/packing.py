@@ -1,4 +1,4 @@
-"""Writes AWQ and GPTQ checkpoints, a code at a time."""
+"""Writes AWQ and GPTQ checkpoints, one quantized value at a time."""
 
 import re
 import shutil
@@ -17,7 +17,7 @@ SCHEMES = {
 
 
 def pack(codes, order=range(8)):
-    """Each eight of a row into a word, with `order[i]` in its i-th four bits."""
+    """Pack every eight 4-bit values of a row into an int32, with `order[i]` in its i-th nibble."""
     words = np.zeros((len(codes), codes.shape[1] // 8), np.uint32)
     for place, which in enumerate(order):
         words |= codes[:, which::8].astype(np.uint32) << 4 * place
@@ -25,11 +25,11 @@ def pack(codes, order=range(8)):
 
 
 def quantized(name, outputs, inputs, scheme):
-    """A module's stored tensors, and its weight."""
+    """A module's packed tensors, and its dequantized weight."""
     random = np.random.default_rng(list(name.encode()))
     size = inputs if scheme["group_size"] < 0 else scheme["group_size"]
     group_of, groups = np.arange(inputs) // size, -(-inputs // size)
-    if scheme.get("desc_act"):  # modules that have one input have one order
+    if scheme.get("desc_act"):  # modules that share an input share its permutation
         group_of = np.random.default_rng(inputs).permutation(group_of)
     zeros = random.integers(0, 16, (groups, outputs))
     codes = (zeros[group_of] + random.integers(-4, 5, (inputs, outputs))).clip(0, 15)
@@ -46,7 +46,7 @@ def quantized(name, outputs, inputs, scheme):
 
 
 def pack_beside(floats, folder, scheme, pattern=r"_proj\.weight"):
-    """Write a packed checkpoint, and give `floats` the weights that it stands for."""
+    """Write a packed checkpoint, and give `floats` its dequantized weights."""
     packed = {}
 
     def requantize(tensors):

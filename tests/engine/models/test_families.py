@@ -38,7 +38,7 @@ def test_the_comparison_catches_a_wrong_window_norm_or_weighting(tmp_path, name,
 
 
 def as_internlm2(llama):
-    """Its makers' layout: for each key head, the two query heads, itself, and the value head."""
+    """InternLM2 fuses QKV by KV head: two query heads, the key head, then the value head."""
     names = {
         "embed_tokens": "tok_embeddings",
         "lm_head": "output",

@@ -1,4 +1,4 @@
-"""The arithmetic of sharding, for every kind of checkpoint. Threads stand in for the ranks here."""
+"""Tensor parallelism's arithmetic, for every kind of checkpoint. Threads stand in for the ranks."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor

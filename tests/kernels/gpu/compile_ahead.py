@@ -2,9 +2,9 @@
 
 Each model is a dtype, a head size and, if it is quantized, its bits.
 
-A model with no data goes through the real backend, bucket by bucket, and each launch becomes a
-compilation. So the configurations are the launched ones. Tensors with no data also refuse to be
-read, which shows that a step never waits for the device, as a CUDA graph requires.
+A model of meta tensors goes through the real backend, once for each CUDA graph size, and each
+launch becomes a compilation. So the configurations are the launched ones. Meta tensors cannot be
+read, which also shows that a step never synchronizes with the device, as a CUDA graph requires.
 """
 
 import json
@@ -43,7 +43,7 @@ def compile_model(dtype, heads, bits, hardware):
     names = ["num_attention_heads", "num_key_value_heads", "head_dim"]
     config = dict(zip(names, heads, strict=True), hidden_size=heads[0] * heads[2])
     config |= {"model_type": "llama", "num_hidden_layers": 1, "vocab_size": 128256}
-    if heads[2] == 256:  # one model stands for those with experts and normed heads
+    if heads[2] == 256:  # one model stands for those with experts and QK norm
         config |= {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 2}
     architecture = read_architecture(config)
     decoder = load_decoder(architecture, NoWeights(), backend, 4096, bits)

@@ -11,7 +11,7 @@ KERNELS = {
     *("_add_rms_norm", "_gated_silu", "_rope_and_store", "_product", "_head_norm"),
     *("_attention", "_join_splits", "adjust", "pick"),
 }
-# Tiles follow the size of a dtype, so float16 launches what bfloat16 does.
+# Tile sizes depend only on a dtype's width, so float16 launches what bfloat16 does.
 HALF = ["bfloat16:64", "bfloat16:128:4", "bfloat16:256", "float16:128:8"]
 
 
@@ -35,6 +35,6 @@ def test_every_launched_kernel_compiles_and_fits(architecture, models):
     attention = [binary for binary in binaries if binary["name"] == "_attention"]
     products = attention + [binary for binary in binaries if binary["name"] == "_product"]
     assert all(binary["tensor_cores"] for binary in products if binary["dtype"] != "float32")
-    # One for decodes and one for prompts. No batch size brings a compilation of its own.
+    # One for decode and one for prefill. No batch size causes a recompilation.
     assert set(Counter((b["dtype"], b["head_dim"]) for b in attention).values()) == {2}
     assert sum(binary["name"] == "pick" for binary in binaries) == 2  # one for each dtype

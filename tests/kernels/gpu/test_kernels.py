@@ -90,7 +90,7 @@ def test_rope_matches(triton, reference, tolerance, heads):
 
 
 def prefilled(backend, case, prefixes, window):
-    """One mixed step, of all that follows each sequence's prefix, over a cache of leftover NaN."""
+    """One mixed step over what follows each sequence's cached prefix. Unused slots hold NaN."""
     cache = backend.cache(case.shape, len(case.blocks)).fill_(torch.nan)
     rotations = backend.constant(case.rotations)
     kv_width = 2 * case.shape.kv_heads * case.shape.head_dim

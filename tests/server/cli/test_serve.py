@@ -98,7 +98,7 @@ async def test_sigterm_drains_to_the_deadline_and_ends_the_rest_with_an_error(co
             assert server.process.wait(30) == 0
         assert "Traceback" not in server.output
     assert [reason for _, reason in (*endings, prefill)] == ["shutting_down"] * 4
-    assert short[1] == "deadline"  # it ran on to its own end
+    assert short[1] == "deadline"  # the drain let it run until its own deadline
     assert (closed, refusals) == (1001, ("draining", 503, 503))
 
 

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(not NGINX, reason="nginx is not installed")
 
 @pytest.fixture
 async def proxy(server, tmp_path):
-    """Its port."""
+    """The port of an nginx in front of `server`."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     site = (Path(__file__).parents[3] / "examples/nginx.conf").read_text()

@@ -1,4 +1,4 @@
-"""AWQ and GPTQ checkpoints against the floats that they mean."""
+"""AWQ and GPTQ checkpoints against their dequantized weights."""
 
 import pytest
 
