@@ -29,7 +29,7 @@ class Worker(NamedTuple):
     heartbeat: socket.socket
 
 
-class Group:
+class WorkerGroup:
     """Calls the methods of each worker's `Rank`. The calls block."""
 
     def __init__(self, workers: Sequence[Worker]) -> None:
@@ -41,28 +41,28 @@ class Group:
         workers, hosts = self._workers, Counter(worker.host for worker in self._workers)
         shards = (Shard(rank, len(workers)) for rank in range(len(workers)))
         placements = [Placement(next(shards), hosts[w.host], w.gpu) for w in workers]
-        return set(self._ask_each("load", [(spec, placement) for placement in placements]))
+        return set(self._call_each("load", [(spec, placement) for placement in placements]))
 
     def start(self, profile: MemoryProfile | None) -> MemoryProfile:
         """Returns the profile, which is measured unless an earlier group's is given."""
         workers = self._workers
         if len(workers) > 1:
-            store = workers[0].host, self.ask("open_store", workers[0].host)
-            self._ask_each("join", [(store, worker.host) for worker in workers])
-        profile = profile or min(self._ask_each("profile", [()] * len(workers)))
-        self._ask_each("start", [(profile,)] * len(workers))
+            store = workers[0].host, self.call("open_store", workers[0].host)
+            self._call_each("join", [(store, worker.host) for worker in workers])
+        profile = profile or min(self._call_each("profile", [()] * len(workers)))
+        self._call_each("start", [(profile,)] * len(workers))
         return profile
 
-    def tell(self, method: str, *arguments: object, everyone: bool = False) -> None:
+    def send(self, method: str, *arguments: object, everyone: bool = False) -> None:
         """Call a method of rank 0, or of `everyone`, without waiting for it."""
         message = wire.frame((method, arguments, False))
         for worker in self._workers if everyone else self._workers[:1]:
             with self._calling(worker):
                 worker.calls.sendall(message)
 
-    def ask(self, method: str, *arguments: object) -> Any:
+    def call(self, method: str, *arguments: object) -> Any:
         """Call a method of rank 0, and wait for its answer."""
-        return self._ask_each(method, [arguments])[0]
+        return self._call_each(method, [arguments])[0]
 
     def close(self) -> None:
         """Calls fail from now on, even one that another thread is waiting in."""
@@ -72,7 +72,7 @@ class Group:
             for worker in self._workers:
                 worker.calls.close()
 
-    def _ask_each(self, method: str, arguments: Sequence[tuple[object, ...]]) -> list[Any]:
+    def _call_each(self, method: str, arguments: Sequence[tuple[object, ...]]) -> list[Any]:
         """The first error is raised at once, as the other ranks may be waiting for that one."""
         waiting, answers = list(self._workers[: len(arguments)]), []
         for worker, its_arguments in zip(waiting, arguments, strict=True):
@@ -112,44 +112,44 @@ def _cut(worker: Worker) -> None:
 class RemoteDevice(Device):
     """A `Device` in worker processes. After they are replaced, `attach` gives it the new group."""
 
-    group: Group
+    group: WorkerGroup
 
-    def attach(self, group: Group) -> None:
+    def attach(self, group: WorkerGroup) -> None:
         self.group = group
         self._sent: dict[int, Sequence[int]] = {}  # by id(), which holding the prompt keeps unique
 
     def forward(self, batch: Batch) -> None:
         rows = batch.pending.rows if batch.pending else {}  # the worker has their samples
-        self.group.tell("forward", replace(batch, pending=None), rows, everyone=True)
+        self.group.send("forward", replace(batch, pending=None), rows, everyone=True)
 
     def sample(self, rows: Sequence[SamplingRow]) -> Samples:
         # A repetition penalty needs the whole prompt in every step, but it is sent only once.
         prompts = {id(row.prompt): row.prompt for row in rows}
         new = {key: prompt for key, prompt in prompts.items() if key not in self._sent}
         bare = [replace(row, prompt=()) if row.prompt else row for row in rows]
-        self.group.tell("sample", bare, [id(row.prompt) for row in rows], new)
+        self.group.send("sample", bare, [id(row.prompt) for row in rows], new)
         self._sent = prompts
         return _RemoteSamples(self.group)
 
     def run_vision_stage(self, stage: int, x: torch.Tensor) -> torch.Tensor:
-        return torch.as_tensor(self.group.ask("run_vision_stage", stage, x))
+        return torch.as_tensor(self.group.call("run_vision_stage", stage, x))
 
     def embed(self, plan: Plan) -> StepResult:
-        vectors: StepResult = self.group.ask("embed", plan)
+        vectors: StepResult = self.group.call("embed", plan)
         return vectors
 
     def synchronize(self) -> None:
-        self.group.ask("synchronize")
+        self.group.call("synchronize")
 
 
 @dataclass(frozen=True)
 class _RemoteSamples:
-    group: Group
+    group: WorkerGroup
 
     @property
     def token_ids(self) -> torch.Tensor:
         return ReadySamples(self.wait()).token_ids
 
     def wait(self) -> list[Sample | None]:
-        samples: list[Sample | None] = self.group.ask("collect")
+        samples: list[Sample | None] = self.group.call("collect")
         return samples

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import trio
 
-from tercet_engine.distributed.group import Group, RemoteDevice, Worker
+from tercet_engine.distributed.group import RemoteDevice, Worker, WorkerGroup
 from tercet_engine.distributed.launching import local_workers, ray_workers
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile
 from tercet_engine.runtime.bridge import Bridge
@@ -84,7 +84,7 @@ class Supervisor:
     async def _hold_group(self, task_status: trio.TaskStatus[MemoryProfile]) -> None:
         """This ends only by raising, and by then the workers are gone."""
         async with self._launch() as workers:
-            group = Group(workers)
+            group = WorkerGroup(workers)
             logger.info("started %s", ", ".join(worker.name for worker in workers))
             try:
                 async with trio.open_nursery() as nursery:
@@ -95,7 +95,7 @@ class Supervisor:
             finally:
                 group.close()
 
-    async def _load(self, group: Group, task_status: trio.TaskStatus[MemoryProfile]) -> None:
+    async def _load(self, group: WorkerGroup, task_status: trio.TaskStatus[MemoryProfile]) -> None:
         began, earlier = trio.current_time(), self._profile
         identities = await _within(self._load_seconds, "load", partial(group.load, self._spec))
         if len(identities | {*filter(None, [self._identity])}) > 1:

@@ -15,7 +15,7 @@ from bench.tiny_model import write_tiny_model
 from bench.transports import ending
 from tercet_engine import IMAGE, Chat, EngineStoppedError, GenerationError, Sampling, open_engine
 from tercet_engine.distributed import supervisor
-from tercet_engine.distributed.group import Group, RemoteDevice
+from tercet_engine.distributed.group import RemoteDevice, WorkerGroup
 from tests.engine.distributed.workers import (
     groups,
     health,
@@ -97,7 +97,7 @@ async def test_a_request_that_brings_the_worker_down_fails_alone(tiny, steps, st
 async def test_an_image_that_brings_the_worker_down_fails_alone(seeing, started, monkeypatch):
     def poison(device, stage, x):
         os.kill(started()[-1][0], signal.SIGKILL)
-        return device.group.ask("run_vision_stage", stage, x)
+        return device.group.call("run_vision_stage", stage, x)
 
     async def poisoned():
         asked = Chat([{"role": "user", "content": IMAGE}], images=[saved(picture(0))])
@@ -124,7 +124,7 @@ async def test_new_workers_may_not_hang_at_their_start_or_load_other_weights(
 
     with pytest.raises(EngineStoppedError, match=r"the weights .* have changed"):  # noqa: PT012
         async with open_engine(write_tiny_model(tmp_path), isolate=True, step_timeout=0.5):
-            monkeypatch.setattr(Group, "start", hang)
+            monkeypatch.setattr(WorkerGroup, "start", hang)
             await kill_each_group(started, 1)
             await trio.sleep_forever()
     released.set()

@@ -10,7 +10,7 @@ import pytest
 
 from bench.client import fetch
 from bench.transports import TRANSPORTS, ending
-from tercet_engine.distributed.group import Group
+from tercet_engine.distributed.group import WorkerGroup
 from tests.helpers import together, until
 from tests.server.harness import chat
 
@@ -34,14 +34,14 @@ def is_gone(pid):
 @contextmanager
 def starts_held():
     """Inside the block, new workers load but do not start, so a recovery cannot end unseen."""
-    released, start = threading.Event(), Group.start
+    released, start = threading.Event(), WorkerGroup.start
 
     def start_when_released(group, facts):
         released.wait()
         return start(group, facts)
 
     with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr(Group, "start", start_when_released)
+        monkeypatch.setattr(WorkerGroup, "start", start_when_released)
         try:
             yield
         finally:

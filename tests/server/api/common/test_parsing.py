@@ -11,10 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bench.client import fetch
-from bench.launch import SERVE, launch
+from bench.launch import SERVE
 from bench.transports import CHAT, TEXT, open_socket
 from tercet_server.api.openai.chat import ChatRequest
 from tercet_server.api.openai.completions import CompletionRequest
+from tests.forking import launch
 from tests.server.harness import answer, chat, events, post, serving
 
 FIELDS = sorted({*ChatRequest.model_fields, *CompletionRequest.model_fields})
