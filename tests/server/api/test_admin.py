@@ -169,9 +169,18 @@ async def test_twenty_rounds_of_load_and_unload_under_traffic_leave_the_process_
         port, process = server.port, psutil.Process(server.process.pid)
         expected = await answer(port, steady := chat(model=str(tiny)))
 
+        between_requests, connections = trio.Lock(), partial(process.net_connections, "tcp")
+
+        async def measure():
+            """Once every connection has closed, or those still closing would count as leaks."""
+            async with between_requests:
+                await until(lambda: all(c.status == "LISTEN" for c in connections()))
+                return process.memory_info().rss, process.num_threads(), process.num_fds()
+
         async def traffic():
             while True:
-                assert await answer(port, steady) == expected
+                async with between_requests:
+                    assert await answer(port, steady) == expected
                 await trio.sleep(0.05)
 
         async def unload_once_busy():
@@ -187,11 +196,11 @@ async def test_twenty_rounds_of_load_and_unload_under_traffic_leave_the_process_
                 assert (await admin(port, "models", load))[0] == 200
                 asking = partial(ending, port, "stream", endless(model="heavy"))
                 outcomes.add((await together(asking, unload_once_busy))[0][1])
-                usage.append((process.memory_info().rss, process.num_threads(), process.num_fds()))
+                usage.append(await measure())
             nursery.cancel_scope.cancel()
         assert "Traceback" not in server.output
     assert outcomes == {"model_unloaded"}
-    # The minimum over a few rounds, as the traffic's own threads and sockets come and go.
+    # The minimum over a few rounds, as the traffic's own threads come and go.
     early, late = ([min(each) for each in zip(*u, strict=True)] for u in (usage[2:7], usage[-5:]))
     assert late[0] - early[0] < 30e6  # less than one copy of the model, after over ten more loads
     assert late[1] <= early[1] + 3
