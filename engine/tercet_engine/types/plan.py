@@ -27,9 +27,14 @@ class InputEmbeddings(NamedTuple):
     """The embeddings of part of an image. They replace those of consecutive prompt tokens."""
 
     start: int
-    rows: "Tensor"  # [tokens, hidden]
+    rows: "Tensor"
+    """`[tokens, hidden]`. DeepStack's features for the first layers follow in further columns."""
     digest: bytes
     """A hash of the image's pixels, for the prefix cache."""
+    grid: tuple[int, int] | None = None
+    """Its height and width in tokens, if the model gives them positions in 2D (M-RoPE)."""
+    bidirectional: bool = False
+    """Whether its tokens attend to its later tokens too, so that no chunk may end among them."""
 
     def within(self, start: int, end: int) -> range:
         """Which of its rows lie between these positions of the prompt."""
@@ -57,6 +62,15 @@ class Request:
 
     def stops_at(self, token: "Token") -> bool:
         return token.completes_grammar or token.id in self.end_tokens
+
+
+class CacheGroups(NamedTuple):
+    """All that the scheduler knows of a model's caches. Every kind takes blocks from one pool."""
+
+    windows: tuple[int | None, ...] = (None,)
+    """For each group of layers that share a block table: their sliding window, or None."""
+    state_blocks: int = 0
+    """How many blocks one copy of a sequence's recurrent state takes."""
 
 
 @dataclass(slots=True)
