@@ -67,7 +67,7 @@ def _dummy_chunk(index: int, start: int, length: int) -> Chunk:
     sampling = Sampling(temperature=1, top_p=0.9, logprobs=MAX_LOGPROBS)
     request = Request(index, (0,) * length, 1, frozenset(), sampling, seed=0, group=0)
     blocks = (0,) * -(-(start + length) // BLOCK_SIZE)
-    return Chunk(request, TokenView([], 0), start, request.prompt, blocks, samples=True)
+    return Chunk(request, TokenView([], 0), start, request.prompt, (blocks,), samples=True)
 
 
 def release_unused_memory() -> None:

@@ -41,7 +41,7 @@ class ModelRunner:
         token_ids = [token_id for chunk in plan for token_id in (*chunk.token_ids, *chunk.drafts)]
         batch = Batch(
             token_ids,
-            [Span(c.start, c.rows, c.blocks, c.logit_rows) for c in plan],
+            [Span(c.start, c.rows, c.tables[0], c.logit_rows) for c in plan],
             _merge_input_embeddings(plan, token_ids),
             pending=self._pending_tokens(plan),
             adapters=_adapters(plan),

@@ -14,11 +14,21 @@ from tercet_engine.scheduler.interface import SchedulerInterface
 from tercet_engine.scheduler.priority import Priority, WaitingQueue
 from tercet_engine.scheduler.sequence import SequenceState
 from tercet_engine.scheduler.speculation import Speculation
-from tercet_engine.types.plan import Chunk, ChunkResult, Failure, Output, Plan, Request, StepResult
+from tercet_engine.types.plan import (
+    CacheGroups,
+    Chunk,
+    ChunkResult,
+    Failure,
+    Output,
+    Plan,
+    Request,
+    StepResult,
+)
 from tercet_engine.types.statistics import Statistics
 
 _MAX_SKIPPED = 8  # bounds the work of looking past requests that wait for blocks
 _NOTHING = ChunkResult()
+_FULL_ATTENTION = CacheGroups()
 
 
 class Scheduler(SchedulerInterface):
@@ -31,6 +41,7 @@ class Scheduler(SchedulerInterface):
         block_size: int,
         step_tokens: int,
         max_running: int,
+        groups: CacheGroups = _FULL_ATTENTION,
         logit_rows: int = 0,
         speculation: Speculation | None = None,
     ) -> None:

@@ -100,9 +100,9 @@ class SequenceState:
             self.blocks.append(self._pool.allocate())
         self.steps_in_flight += 1
         self._placeholders += samples
-        output, blocks = TokenView(self.output, len(self.output)), tuple(self.blocks)
+        output, tables = TokenView(self.output, len(self.output)), (tuple(self.blocks),)
         return Chunk(
-            self.request, output, start, token_ids, blocks, samples, placeholder, drafts, scored
+            self.request, output, start, token_ids, tables, samples, placeholder, drafts, scored
         )
 
     def end_step(self, chunk: Chunk) -> None:

@@ -99,7 +99,8 @@ class Chunk(NamedTuple):
     """The tokens generated so far. With the request, they are all that sampling depends on."""
     start: int
     token_ids: Sequence[int]
-    blocks: tuple[int, ...]
+    tables: tuple[tuple[int, ...], ...]
+    """A block table for each of `CacheGroups.windows`. A block behind the window may be -1."""
     samples: bool
     """Whether the chunk reaches the last known token, and so yields a new one."""
     has_placeholder: bool = False
@@ -108,6 +109,10 @@ class Chunk(NamedTuple):
     """Draft tokens to verify. They are computed after `token_ids`, and each row samples."""
     scored: Sequence[int] = ()
     """Prompt tokens whose logprobs are wanted. Each comes from the preceding token's logits."""
+    state: tuple[int, ...] = ()
+    """The slot (its blocks) with the recurrent state before the first row. At the start, none."""
+    saves: tuple[tuple[int, tuple[int, ...]], ...] = ()
+    """Ascending `(rows, slot)`: the state after that many rows is written to that slot."""
 
     @property
     def rows(self) -> int:

@@ -57,7 +57,7 @@ class FakeRunner:
 
     def _places(self, chunk):
         positions = range(chunk.start + chunk.rows)
-        return [(chunk.blocks[p // self._block_size], p % self._block_size) for p in positions]
+        return [(chunk.tables[0][p // self._block_size], p % self._block_size) for p in positions]
 
     def compute(self, plan):
         # As in a real step, every slot is claimed before any is read.

@@ -126,9 +126,9 @@ class Machine(RuleBasedStateMachine):
         for chunk in plan:
             ahead = chunk.has_placeholder + len(chunk.drafts)
             assert len(self.live[chunk.request.id]) + ahead < self.credit[chunk.request.id]
-            written = set(chunk.blocks[chunk.start // self.sizes["block_size"] :])
+            written = set(chunk.tables[0][chunk.start // self.sizes["block_size"] :])
             others = [other for other in self.in_flight() if other.request is not chunk.request]
-            assert all(written.isdisjoint(other.blocks) for other in others)
+            assert all(written.isdisjoint(other.tables[0]) for other in others)
             self.seen["chunked"] += not chunk.samples
             self.seen["ran ahead"] += chunk.has_placeholder
 
@@ -182,7 +182,7 @@ class Machine(RuleBasedStateMachine):
         holders = Counter(block for sequence in sequences for block in sequence.blocks)
         assert sorted([*holders, *pool._empty, *pool._cached]) == list(range(pool.size))
         assert pool._ref_counts == [holders[block] for block in range(pool.size)]
-        assert all(block in holders for chunk in self.in_flight() for block in chunk.blocks)
+        assert all(block in holders for chunk in self.in_flight() for block in chunk.tables[0])
         statistics = scheduler.statistics()
         assert statistics.blocks_held == len(holders)
         assert statistics.running + statistics.waiting == len(self.live)
