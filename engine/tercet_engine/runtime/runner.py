@@ -4,10 +4,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 
-import torch
-
 from tercet_engine.grammar.matchers import GrammarMatchers
 from tercet_engine.runtime.device import Device, translate_oom
+from tercet_engine.runtime.image_rows import merge_input_embeddings
 from tercet_engine.runtime.sampling_rows import forced_row, sampling_row
 from tercet_engine.types.plan import Chunk, ChunkResult, Failure, Plan, StepResult, Token, TokenView
 from tercet_kernels.interface import Batch, PendingTokens, Sample, Samples, Span
@@ -42,7 +41,7 @@ class ModelRunner:
         batch = Batch(
             token_ids,
             [Span(c.start, c.rows, c.tables[0], c.logit_rows) for c in plan],
-            _merge_input_embeddings(plan, token_ids),
+            merge_input_embeddings(plan, token_ids),
             pending=self._pending_tokens(plan),
             adapters=_adapters(plan),
         )
@@ -115,20 +114,6 @@ class ModelRunner:
         if self._matchers and chunk.request.grammar and chunk.samples:
             sampled = self._matchers.advance(chunk, tokens[scored:])
         return sampled if isinstance(sampled, Failure) else ChunkResult(sampled, tokens[:scored])
-
-
-def _merge_input_embeddings(plan: Plan, token_ids: list[int]) -> torch.Tensor | None:
-    """The step's image embeddings. In `token_ids`, the token for row `i` becomes `-1 - i`."""
-    parts, count, first = [], 0, 0
-    for chunk in plan:
-        for image in chunk.request.input_embeddings:
-            if rows := image.within(chunk.start, chunk.start + chunk.rows):
-                at = first + image.start + rows.start - chunk.start
-                token_ids[at : at + len(rows)] = range(-1 - count, -1 - count - len(rows), -1)
-                parts.append(image.rows[rows.start : rows.stop])
-                count += len(rows)
-        first += chunk.rows
-    return torch.cat(parts) if parts else None
 
 
 def _adapters(plan: Plan) -> list[int]:
