@@ -13,6 +13,7 @@ from tercet_engine.types.errors import as_load_error
 from tercet_engine.types.text import replace_surrogates
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_LLAMA_2_NORMALIZER = r"Sequence\(normalizers=\[Prepend\([^,]*\), Replace\([^,]*,[^,]*\)\]\)"
 
 
 class Tokenizer:
@@ -32,6 +33,7 @@ class Tokenizer:
         self.longest_token = max(map(len, self.fast.get_vocab()))
         """In characters. It gives a lower bound on a text's tokens without tokenizing it."""
         self.max_length: int = loaded.model_max_length
+        self.truncates_left: bool = loaded.truncation_side == "left"
         self.special_tokens: Mapping[str, Any] = loaded.special_tokens_map
         self._loaded = loaded
         self.response_template = getattr(loaded, "response_template", None)
@@ -117,12 +119,42 @@ def _from_folder(folder: Path) -> Any:
         config = read_json(folder / "config.json")
         unknown = str(config.get("model_type")) not in transformers.CONFIG_MAPPING
         options = {"config": transformers.PreTrainedConfig()} if config and unknown else {}
-        return transformers.AutoTokenizer.from_pretrained(
+        loaded = transformers.AutoTokenizer.from_pretrained(
             folder, trust_remote_code=False, **options
         )
+        is_generic = type(loaded) is transformers.PreTrainedTokenizerFast
+        if is_generic or not (folder / "tokenizer.json").is_file():
+            return loaded
+        stored = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+        return _prefer_stored(stored, loaded, settings)
     if not (folder / "tokenizer.json").is_file():
         raise ValueError("it needs code of its own, which is never run; add a tokenizer.json")
     return transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+
+
+def _prefer_stored(stored: Any, rebuilt: Any, settings: Mapping[str, Any]) -> Any:
+    """Choose between `tokenizer.json` as it is, and what the `tokenizer_class` made of it.
+
+    A class keeps only the file's vocabulary, and builds its own pipeline around that. Checkpoints
+    often name the wrong class: with Llama's, DeepSeek's byte-level tokenizers lose all whitespace.
+    So the class wins only for the stock pipelines that `tokenizer_config.json` is meant to adjust.
+    """
+    file, made = stored.backend_tokenizer, rebuilt.backend_tokenizer
+    if not isinstance(file.model, tokenizers.models.BPE):
+        is_stock = True  # BERT's `do_lower_case`, and the like
+    elif file.pre_tokenizer is None:  # Llama 2's `legacy`
+        is_stock = re.fullmatch(_LLAMA_2_NORMALIZER, repr(file.normalizer)) is not None
+    else:  # RoBERTa's
+        is_stock = settings.get("add_prefix_space", False) and all(
+            isinstance(x.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel) for x in (file, made)
+        )
+    same_bytes = ("ByteLevel" in repr(file.decoder)) == ("ByteLevel" in repr(made.decoder))
+    if is_stock and same_bytes and type(file.model) is type(made.model):
+        return rebuilt
+    for role, token in rebuilt.special_tokens_map.items():  # the class has defaults for these
+        if role not in stored.special_tokens_map and file.token_to_id(token) is not None:
+            stored.add_special_tokens({role: token})
+    return stored
 
 
 def _byte_alphabet() -> dict[str, bytes]:
