@@ -10,15 +10,23 @@ from tercet_engine.models.weights.safetensors import Weights, decoder_name
 from tercet_engine.types.errors import CancelCheck, LoadError
 
 _PREFIX = "base_model.model."
-# Each of these changes what an adapter computes, so loading it as plain LoRA would be wrong.
-_UNSUPPORTED_SETTINGS = (
-    "use_dora",
-    "alora_invocation_tokens",
-    "layer_replication",
-    "use_qalora",
-    "arrow_config",
-)
-_BASE_CHANGING_INITS = ("pissa", "olora", "corda", "loftq", "lora_ga")
+# Any other setting that is on may change what an adapter computes, as DoRA and KaSA do.
+_KNOWN_SETTINGS = {
+    *("peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora"),
+    *("task_type", "base_model_name_or_path", "revision", "auto_mapping", "peft_version"),
+    # These decide which tensors are stored, and a tensor that we cannot use is refused.
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("target_parameters", "modules_to_save", "trainable_token_indices", "ensure_weight_tying"),
+    *("bias", "lora_bias", "enable_lora"),
+    # These matter only to training, or to a setting that is refused.
+    *("inference_mode", "lora_dropout", "fan_in_fan_out", "merge_weights", "runtime_config"),
+    *("megatron_config", "megatron_core", "velora_config", "monteclora_config"),
+    *("init_lora_weights", "eva_config", "loftq_config", "corda_config", "astra_config"),
+    *("lora_ga_config", "qalora_group_size"),
+    *("lora_dtype", "lorap_lr_ratio", "lorap_emb_lr", "unsloth_training_method"),  # from trainers
+}
+# The others, such as PiSSA, subtract the initial adapter from the base weights.
+_PLAIN_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 class Adapter:
@@ -27,10 +35,13 @@ class Adapter:
         self._config = read_json(find_file(source, "adapter_config.json", check_cancelled))
         if (kind := self._config.get("peft_type")) != "LORA":
             raise self._error(f"it is of the type {kind}, and not LORA")
-        if setting := next(filter(self._config.get, _UNSUPPORTED_SETTINGS), None):
-            raise self._error(f"{setting} is not supported")
-        if str(init := self._config.get("init_lora_weights")).startswith(_BASE_CHANGING_INITS):
-            raise self._error(f"{init} changes the base model; convert it to a plain LoRA")
+        if str(init := self._config.get("init_lora_weights")).lower() not in _PLAIN_INITS:
+            raise self._error(
+                f"init_lora_weights {init!r} changes the base model, or is unknown; "
+                "convert it to a plain LoRA"
+            )
+        if unknown := [k for k, on in self._config.items() if on and k not in _KNOWN_SETTINGS]:
+            raise self._error(f"{unknown[0]} is not supported")
         stored = Weights([find_file(source, "adapter_model.safetensors", check_cancelled)])
         self._weights = stored.renamed(lambda name: decoder_name(name.removeprefix(_PREFIX)))
         self._unread = set(self._weights)

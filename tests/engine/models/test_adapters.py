@@ -2,8 +2,9 @@ import json
 from functools import partial
 
 import pytest
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM
 
 from bench.client import fetch
 from tercet_engine import InvalidRequestError, LoadError, Sampling, open_engine
@@ -94,6 +95,10 @@ async def test_a_server_chooses_the_adapter_by_model(tiny, lora):
         ({}, {"peft_type": "IA3"}, "IA3"),
         ({}, {"r": 4}, "is it for another model"),
         ({}, {"init_lora_weights": "pissa"}, "changes the base model"),
+        ({}, {"init_lora_weights": "astra"}, "'astra' changes the base model"),
+        ({}, {"init_lora_weights": "OLoRA"}, "'OLoRA' changes the base model"),
+        ({}, {"kasa_config": {"beta": 0.1}}, "kasa_config"),
+        ({}, {"use_next_years_lora": True}, "use_next_years_lora"),
     ],
 )
 async def test_an_adapter_that_we_cannot_compute_is_refused(
@@ -110,3 +115,14 @@ def test_an_adapter_with_no_tensors_is_refused(tiny, tmp_path):
     save_file({}, write_adapter(tmp_path, tiny, 0, **NARROW) / "adapter_model.safetensors")
     with pytest.raises(LoadError, match="holds no tensors"):
         Adapter("mine", str(tmp_path))
+
+
+@pytest.mark.parametrize("init", ["gaussian", "orthogonal", "mica", "nora"])
+def test_an_initialization_that_is_accepted_leaves_the_base_weights_alone(tiny, tmp_path, init):
+    model = AutoModelForCausalLM.from_pretrained(tiny)
+    projection = model.model.layers[0].self_attn.v_proj
+    before = projection.weight.clone()
+    config = LoraConfig(target_modules=["v_proj"], init_lora_weights=init)
+    get_peft_model(model, config).save_pretrained(tmp_path, save_embedding_layers=False)
+    assert Adapter("mine", str(tmp_path)).take("model.layers.0.self_attn.v_proj", *before.shape)
+    assert projection.weight.equal(before)
