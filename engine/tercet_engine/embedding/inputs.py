@@ -53,7 +53,10 @@ class EmbeddingInputs:
         for index, item in enumerate(inputs):
             ids = next(encoded) if isinstance(item, str) else self._check_ids(item, before, after)
             if keep is not None and len(ids) > (limit := min(keep, self.context)):
-                ids = ids[: limit - len(after)] + after
+                if self.tokenizer.truncates_left:
+                    ids = before + ids[len(ids) - limit + len(before) :]
+                else:
+                    ids = ids[: limit - len(after)] + after
             self._check_length(len(ids), f"input[{index}]")
             if keep is None and len(item) > self._max_characters:
                 problem = f"input[{index}] has over {self._max_characters} characters"
@@ -92,9 +95,11 @@ class EmbeddingInputs:
 
     def _encode(self, texts: Sequence[str]) -> Iterator[list[int]]:
         """Only what could fit, a few texts at a time: tokenizing 1 MB takes about 200 MB."""
+        most = self._max_characters
+        kept = slice(-most, None) if self.tokenizer.truncates_left else slice(most)
         for first in range(0, len(texts), _TEXTS_AT_ONCE):
             some = texts[first : first + _TEXTS_AT_ONCE]
-            cut = [self.prefix + text[: self._max_characters] for text in some]
+            cut = [self.prefix + text[kept] for text in some]
             yield from self.tokenizer.encode_all([t.lower() if self.lower_case else t for t in cut])
 
     def _check_ids(self, item: Sequence[int], before: list[int], after: list[int]) -> list[int]:

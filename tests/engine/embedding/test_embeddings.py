@@ -19,6 +19,8 @@ from tercet_engine import (
     open_engine,
 )
 from tercet_engine.embedding.encoder import Encoder
+from tercet_engine.embedding.modules import Modules
+from tercet_engine.models.checkpoint import Checkpoint
 from tests.helpers import complete, together, until
 
 TEXTS = ["a cat", "", "  Ein Hund läuft. 犬 😀\n", "The sea was calm that night. " * 30, "[SEP] a"]
@@ -128,3 +130,54 @@ async def test_what_cannot_be_computed_is_refused_by_name(layered, tmp_path):
         with pytest.raises(LoadError, match=complaint):
             async with open_engine(tmp_path / "copy"):
                 pass
+
+
+def update(path, **settings):
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+
+
+async def test_saved_truncation_matches_sentence_transformers(layered, tmp_path):
+    stack = [*SentenceTransformer(str(layered), device="cpu"), modules.Normalize()]
+    SentenceTransformer(modules=stack, truncate_dim=10).save(str(tmp_path), create_model_card=False)
+    update(tmp_path / "tokenizer_config.json", truncation_side="left")
+    (tmp_path / "sentence_bert_config.json").unlink()
+    (tmp_path / "sentence_roberta_config.json").write_text(
+        '{"max_seq_length": 99, "tokenizer_args": {"model_max_length": 9}}'
+    )
+    async with open_engine(tmp_path) as engine:
+        ours = np.array((await engine.embed(TEXTS, truncate=10**6)).vectors)
+        with pytest.raises(InvalidRequestError, match="from 1 to 10"):
+            await engine.embed(TEXTS, dimensions=11)
+    expected = SentenceTransformer(str(tmp_path), device="cpu").encode(TEXTS)
+    np.testing.assert_allclose(ours, expected, atol=1e-4)
+
+
+HIDDEN = {"method": "forward", "method_output_name": "last_hidden_state"}
+EARLIER_LAYER = HIDDEN | {"method_output_name": ["hidden_states", 0]}
+
+
+@pytest.mark.parametrize(
+    ("file", "key", "value"),
+    [
+        ("sentence_bert_config.json", "modality_config", {"text": HIDDEN, "message": HIDDEN}),
+        ("sentence_bert_config.json", "modality_config", {"text": EARLIER_LAYER}),
+        ("sentence_bert_config.json", "transformer_task", "fill-mask"),
+        ("sentence_bert_config.json", "processing_kwargs", {"text": {"add_special_tokens": False}}),
+        ("sentence_bert_config.json", "config_args", {"is_causal": False}),
+        ("config_sentence_transformers.json", "model_type", "SparseEncoder"),
+        ("config_sentence_transformers.json", "truncate_dim", 0),
+        ("1_Pooling/config.json", "pooling_mode_median_tokens", True),
+        ("2_Dense/config.json", "module_input_name", "token_embeddings"),
+        ("3_Normalize/config.json", "module_output_name", "unit_embedding"),
+    ],
+)
+def test_a_saved_setting_that_we_do_not_apply_is_refused(layered, tmp_path, file, key, value):
+    shutil.copytree(layered, tmp_path, dirs_exist_ok=True)
+    normalize = {"type": "sentence_transformers.models.Normalize", "path": "3_Normalize"}
+    listed = json.loads((tmp_path / "modules.json").read_text())
+    (tmp_path / "modules.json").write_text(json.dumps([*listed, normalize]))
+    (tmp_path / "3_Normalize").mkdir()
+    modules.Normalize().save(str(tmp_path / "3_Normalize"))
+    update(tmp_path / file, **{key: value})
+    with pytest.raises(LoadError, match=key):
+        Modules(Checkpoint(str(tmp_path)), torch.device("cpu"))
