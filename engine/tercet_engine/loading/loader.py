@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tercet_engine.embedding.encoder import EncoderRunner
 from tercet_engine.embedding.inputs import EmbeddingInputs
-from tercet_engine.embedding.modules import default_prompt
+from tercet_engine.embedding.modules import default_prompt, transformer_settings
 from tercet_engine.embedding.scheduler import EmbeddingScheduler
 from tercet_engine.grammar.compiler import GrammarCompiler
 from tercet_engine.grammar.matchers import GrammarMatchers
@@ -26,6 +26,7 @@ from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
 from tercet_engine.loading.weights import load_weights
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.models.checkpoint import Checkpoint
+from tercet_engine.models.configs import check_generator
 from tercet_engine.models.fallback import FallbackArchitecture
 from tercet_engine.models.families import has_family, read_architecture
 from tercet_engine.models.shard import check_tp_size
@@ -82,6 +83,7 @@ def read_model(model: str, options: EngineOptions, check_cancelled: CancelCheck)
 
 class _GeneratorLoader(ModelLoader):
     def __init__(self, checkpoint: Checkpoint, spec: LoadSpec) -> None:
+        check_generator(checkpoint.config)
         options, config, tower = spec.options, checkpoint.config, find_tower(checkpoint)
         if tower:
             outer = {key: config[key] for key in ["quantization_config"] if key in config}
@@ -131,7 +133,7 @@ class _EmbedderLoader(ModelLoader):
         self._renderer = PromptRenderer(self._tokenizer)
 
     def assemble(self, profile: MemoryProfile, device: Device) -> tuple[Bridge, EmbeddingInputs]:
-        shape, config = profile.embedding, self._checkpoint.read("sentence_bert_config.json")
+        shape, config = profile.embedding, transformer_settings(self._checkpoint)
         assert shape is not None
         stated = config.get("max_seq_length") or self._tokenizer.max_length
         inputs = EmbeddingInputs(

@@ -4,7 +4,6 @@ It runs in each worker too. For our own decoder it imports nothing of transforme
 time that a worker takes to start.
 """
 
-import logging
 from dataclasses import replace
 from typing import Protocol
 
@@ -28,8 +27,6 @@ from tercet_engine.types.errors import CancelCheck, LoadError, as_load_error
 from tercet_engine.types.options import EngineOptions
 from tercet_kernels.interface import Backend, BackendError, Capacity
 from tercet_kernels.selection import choose_backend
-
-logger = logging.getLogger(__name__)
 
 _PROMPT_LOGPROB_ROWS = 64  # with fewer in a step, scoring a prompt would mostly wait for memory
 
@@ -83,13 +80,15 @@ class _GeneratorWeights:
             else:
                 from tercet_engine.models.fallback import FallbackModel
 
-                logger.info("%s runs on transformers' modules, slower than ours", arch.kind)
                 self._model = FallbackModel(arch, checkpoint, backend)
 
     def profile(self) -> MemoryProfile:
         options, backend = self._spec.options, self.backend
         on_cpu, max_running = backend.device.type == "cpu", _max_running(options, backend)
         step_tokens = options.step_tokens or max(256 if on_cpu else 2048, 2 * max_running)
+        if not options.step_tokens and (cost := getattr(self._model, "step_cost", None)):
+            step_tokens = cost.step_tokens(step_tokens, options.step_timeout, self._spec.context)
+            max_running = min(max_running, step_tokens)  # a decode takes a token of the budget too
         draft_rows = 0 if options.speculate == "off" else min(8 if on_cpu else 32, step_tokens)
         logit_rows = max(max_running, draft_rows, min(_PROMPT_LOGPROB_ROWS, step_tokens))
         capacity = Capacity(step_tokens, logit_rows, self._spec.context)
@@ -139,7 +138,7 @@ class _EmbedderWeights:
             raise LoadError("this model needs code of its own, which is never run")
         if checkpoint.config.get("is_encoder_decoder"):
             raise LoadError("an embedding model with an encoder and a decoder is not supported")
-        transformer = load_pretrained("AutoModel", checkpoint, backend, unused="pooler.")
+        transformer = load_pretrained("AutoModel", checkpoint, backend, headless=True)
         transformer.config.use_cache = False
         self._encoder = Encoder(transformer, modules, backend)
         shape = EmbeddingShape(

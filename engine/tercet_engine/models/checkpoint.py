@@ -1,8 +1,9 @@
 """Finds a model's files: in a folder, in the Hugging Face cache, or on the Hub."""
 
 import json
+import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from fnmatch import fnmatch
@@ -23,7 +24,11 @@ _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model", "vocab.txt
 _POLL_SECONDS = 0.1
 _SAMPLES = 256
 _MODULES = "modules.json"
-_GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ChatModel")
+_NORMALIZE_CONFIG = "*_Normalize/config.json"  # optional, so it is never fetched on demand
+_GENERATOR = re.compile(
+    r"(CausalLM|LMHeadModel|ConditionalGeneration|ChatModel|GenerationDecoder)$"
+)
+_DRAFT_HEAD = re.compile(r"Eagle|EAGLE|Medusa|Draft|DFlash|Speculator|Assistant|MTP|NextN")
 
 
 class Checkpoint:
@@ -52,6 +57,8 @@ class Checkpoint:
         if not (self.has_tokenizer or config_only):
             raise LoadError(f"{model} has no tokenizer.json")
         self.config = self.read("config.json")
+        if not config_only:
+            self._check_quantization()
         self.generation_config = self.read("generation_config.json")
         self.embeds = (self.folder / _MODULES).is_file()
         """Whether it is a sentence-transformers checkpoint."""
@@ -89,8 +96,25 @@ class Checkpoint:
                     digest.update(file.read(4096))
         return digest.digest()
 
+    def _check_quantization(self) -> None:
+        """Refuse the formats that state no `quant_method`, and so would pass for unquantized."""
+        stated = self.config.get("quantization_config")
+        stated = stated if isinstance(stated, dict) else {}
+        modelopt = stated or self.read("hf_quant_config.json")
+        nested = modelopt.get("quantization")
+        algorithm = (nested if isinstance(nested, dict) else modelopt).get("quant_algo")
+        if algorithm or str(stated.get("quant_method")).startswith("modelopt"):
+            source = "config.json" if stated else "hf_quant_config.json"
+            raise LoadError(
+                f"{source} says that the weights are quantized by ModelOpt "
+                f"({algorithm or 'modelopt'}), which is not supported"
+            )
+        if "config_groups" in str(self.config.get("compression_config")):
+            raise LoadError("weights that are quantized by a compression_config are not supported")
+
     def _get_configs(self, repository: str) -> str:
-        names = [name for name in huggingface_hub.list_repo_files(repository) if "/" not in name]
+        listed = huggingface_hub.list_repo_files(repository)
+        names = [name for name in listed if "/" not in name or fnmatch(name, _NORMALIZE_CONFIG)]
         if not (_WEIGHTS in names or _INDEX in names or self._config_only):
             raise LoadError(f"{repository} has no {_WEIGHTS}; only safetensors weights are loaded")
         small = [name for name in names if any(fnmatch(name, kind) for kind in _SMALL_FILES)]
@@ -102,11 +126,17 @@ class Checkpoint:
             return None
         folder = Path(config).parent
         # Another library may have fetched an embedding model's transformer, and nothing else.
-        classes = read_json(folder / "config.json").get("architectures") or ["ForCausalLM"]
-        if not (str(classes[0]).endswith(_GENERATIVE) or (folder / _MODULES).is_file()):
+        if not (generates(read_json(folder / "config.json")) or (folder / _MODULES).is_file()):
             return None
         has_weights = all((folder / name).is_file() for name in _weight_names(folder))
         return folder if (has_weights or self._config_only) and _has_vocabulary(folder) else None
+
+
+def generates(settings: Mapping[str, Any]) -> bool:
+    """Whether a config's `architectures` names a language model, or nothing at all."""
+    stated = settings.get("architectures")
+    names = map(str, stated if isinstance(stated, list) else [stated])
+    return not stated or any(_GENERATOR.search(n) and not _DRAFT_HEAD.search(n) for n in names)
 
 
 def find_file(source: str, name: str, check_cancelled: CancelCheck) -> Path:
@@ -150,7 +180,7 @@ def _weight_names(folder: Path) -> list[str]:
 def read_json(path: Path, kind: type = dict) -> Any:
     """The object or the list in a file, or an empty one if there is no such file."""
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes(), object_hook=_decode_float)
     except FileNotFoundError:
         return kind()
     except (OSError, ValueError) as error:
@@ -159,6 +189,12 @@ def read_json(path: Path, kind: type = dict) -> Any:
         wanted = "object" if kind is dict else "list"
         raise LoadError(f"cannot read {path}: it does not hold a JSON {wanted}")
     return content
+
+
+def _decode_float(content: dict[str, Any]) -> Any:
+    """JSON has no infinity or NaN, so transformers writes `{"__float__": "Infinity"}`."""
+    is_float = len(content) == 1 and content.get("__float__") in ("Infinity", "-Infinity", "NaN")
+    return float(content["__float__"]) if is_float else content
 
 
 @contextmanager

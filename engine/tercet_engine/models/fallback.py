@@ -5,6 +5,7 @@ only layer that mixes tokens, which is checked at load.
 """
 
 import logging
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,7 +17,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tercet_engine.models.checkpoint import Checkpoint
-from tercet_engine.models.configs import read_config, usable_positions, windows_of
+from tercet_engine.models.configs import check_settings, read_config, usable_positions, windows_of
 from tercet_engine.models.pretrained import load_pretrained
 from tercet_engine.models.transformers_internals import build_model, can_replace_attention
 from tercet_engine.types.errors import LoadError, as_load_error
@@ -27,6 +28,10 @@ logger = logging.getLogger(__name__)
 
 _CHECK_TOKENS = 12
 _CHECK_TOLERANCE = {2: 0.15, 4: 0.002}  # by the size of the dtype
+_TIMED_TOKENS = 16
+_TIMING_SECONDS = 4
+# The share of the step timeout that a step may take: at the start of a context, and at its end.
+_USUAL_SHARE, _LARGEST_SHARE = 1 / 10, 1 / 3
 
 
 class FallbackArchitecture:
@@ -51,6 +56,7 @@ class FallbackArchitecture:
         self.default_dtype = "auto" if self.config.dtype or self.method else "float32"
         with as_load_error(str(self.refusal("it cannot be built from its config"))):
             self.windows = windows_of(text)
+            check_settings(text)
             self.vocabulary: int = text.vocab_size
             self.max_positions = usable_positions(text)
             with torch.device("meta"):
@@ -61,6 +67,33 @@ class FallbackArchitecture:
 
     def refusal(self, reason: str) -> LoadError:
         return LoadError(f"the model type {self.kind!r} is not supported: {reason}")
+
+
+@dataclass(frozen=True)
+class StepCost:
+    """What one token adds to a step."""
+
+    seconds: float
+    """As measured, with next to no context."""
+    parameters: int
+    query_width: int
+    windows: Sequence[int | None]
+
+    def step_tokens(self, default: int, timeout: float, context: int) -> int:
+        """The largest token budget, up to the default, that keeps a step far below the timeout."""
+        # A token takes a multiply-add for each parameter, and two for each query dimension and key.
+        keys = sum(min(window or context, context) for window in self.windows)
+        growth = 1 + 2 * self.query_width * keys / self.parameters
+        allowed = timeout * min(_USUAL_SHARE, _LARGEST_SHARE / growth)
+        tokens = max(1, min(default, int(allowed / self.seconds)))
+        if tokens < default:
+            logger.warning(
+                "a token takes %.2g s, so a step has at most %d, to stay far below --step-timeout; "
+                "--step-tokens overrides that",
+                self.seconds,
+                tokens,
+            )
+        return tokens
 
 
 @dataclass
@@ -80,7 +113,11 @@ class FallbackModel:
     def __init__(
         self, arch: FallbackArchitecture, checkpoint: Checkpoint, backend: Backend
     ) -> None:
-        options = {"attn_implementation": "eager"}
+        logger.warning(
+            "%s runs on transformers' modules, which are several times slower than our own decoder",
+            arch.kind,
+        )
+        options = {"attn_implementation": "eager", "config": arch.config}
         if arch.method == "mxfp4":
             options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
             size = arch.weight_bytes(backend.dtype) / 2**30
@@ -91,6 +128,7 @@ class FallbackModel:
         self._pass = _ForwardContext()
         self.cache_shapes: Sequence[CacheShape] = ()
         with as_load_error(str(arch.refusal("it fails with paged attention"))):
+            self.step_cost = self._measure_cost(arch, backend.device)
             self._switch_attention(arch, backend)
 
     def forward(self, ops: Any, caches: Sequence[Tensor]) -> Tensor:
@@ -104,6 +142,23 @@ class FallbackModel:
             logits_to_keep=ops.sampled_rows(torch.arange(len(token_ids), device=token_ids.device)),
         ).logits[0]
         return logits
+
+    @torch.inference_mode()
+    def _measure_cost(self, arch: FallbackArchitecture, device: torch.device) -> StepCost:
+        """Every row gets logits, as in a step of decodes."""
+
+        def seconds_for(rows: int) -> float:
+            tokens = torch.arange(rows, device=device)[None] % arch.vocabulary
+            start = time.perf_counter()
+            self._model(tokens, use_cache=False).logits[0, -1, 0].item()  # this waits for a GPU
+            return time.perf_counter() - start
+
+        seconds_for(1)  # pages the weights in
+        rows, times = min(_TIMED_TOKENS, arch.max_positions), list[float]()
+        while len(times) < 3 and sum(times) < _TIMING_SECONDS:  # the best, as a machine may be busy
+            times.append(seconds_for(rows))
+        width = arch.config.get_text_config().hidden_size  # near enough to heads * head_dim
+        return StepCost(min(times) / rows, self._model.num_parameters(), width, arch.windows)
 
     @torch.inference_mode()
     def _switch_attention(self, arch: FallbackArchitecture, backend: Backend) -> None:

@@ -8,7 +8,7 @@ import torch
 from transformers import ROPE_INIT_FUNCTIONS
 
 from tercet_engine.models.architecture import Architecture, Experts, WeightLayout
-from tercet_engine.models.configs import read_config, usable_positions, windows_of
+from tercet_engine.models.configs import check_settings, read_config, usable_positions, windows_of
 from tercet_engine.models.weights.awq_gptq import read_quantization_config
 from tercet_engine.types.errors import LoadError, one_line
 
@@ -89,6 +89,7 @@ def read_architecture(settings: Mapping[str, Any]) -> Architecture:
         raise LoadError(f"our own decoder cannot compute this {settings.get('model_type')!r} model")
     family = FAMILIES[settings["model_type"]]
     config = read_config({**family.defaults, **settings}, family.read_as)
+    check_settings(config)
     heads, layers = config.num_attention_heads, config.num_hidden_layers
     if min(heads, layers, config.num_key_value_heads) < 1:
         raise LoadError("config.json needs at least one layer, one head and one key head")

@@ -1,5 +1,6 @@
 """Loads a checkpoint into transformers' own modules, with no remote code and no pickles."""
 
+import re
 from typing import Any
 
 from tercet_engine.models.checkpoint import Checkpoint
@@ -7,16 +8,35 @@ from tercet_engine.models.weights.safetensors import Weights
 from tercet_engine.types.errors import LoadError
 from tercet_kernels.interface import Backend
 
+# Stored tensors that change nothing by going unread, as patterns for whole parts of their names.
+_HARMLESS = (
+    # Buffers that are computed from the config.
+    r"(original_)?inv_freq|(cos|sin)_cached|position_ids|token_type_ids|_float_tensor",
+    r"(attn|attention)\.(bias|masked_bias|causal_mask)",
+    r"_extra_state",  # Transformer Engine's, for training
+    r"(k|v|kv)_scale",  # for a KV cache in FP8
+    r"mtp\w*",  # multi-token prediction, which only drafts
+    # Towers beside a text model.
+    r"(vision|audio)_(tower|model|encoder)|visual|embed_(vision|audio)",
+    r"(multi_modal|mm)_projector|image_newline",
+)
+# What follows the last hidden state, where an embedding model stops.
+_HEADS = (
+    r"pooler|lm_head|embed_out|cls|\w*predictions|\w*classifier|score|qa_outputs",
+    r"vocab_(transform|layer_norm|projector)",  # DistilBERT's LM head
+    r"^head|^decoder\.(weight|bias)",  # ModernBERT's
+)
+
 
 def load_pretrained(
     auto_class: str,
     checkpoint: Checkpoint,
     backend: Backend,
     *,
-    unused: str | tuple[str, ...] = (),
+    headless: bool = False,
     **options: Any,
 ) -> Any:
-    """The tensors whose names begin with `unused` may be missing."""
+    """A `headless` model is run only for its hidden states."""
     import transformers
 
     Weights(checkpoint.weight_files())  # for an error that names a damaged file
@@ -45,6 +65,20 @@ def load_pretrained(
         raise LoadError(
             f"the tensor {name} is {list(stored)}, but config.json implies {list(wanted)}"
         )
+    unused = "pooler." if headless else ()
     if missing := [name for name in report["missing_keys"] if not name.startswith(unused)]:
         raise LoadError(f"the weights lack the tensor {min(missing)}")
+    harmless = "|".join([*_HARMLESS, *_mtp_layers(model.config), *(_HEADS if headless else ())])
+    is_harmless = re.compile(rf"(^|\.)({harmless})(\.|$)").search
+    if unread := [name for name in report["unexpected_keys"] if not is_harmless(name)]:
+        raise LoadError(
+            f"the weights have {min(unread)}, which {type(model).__name__} does not read"
+        )
     return model.to(backend.device).eval()
+
+
+def _mtp_layers(config: Any) -> list[str]:
+    """DeepSeek and GLM store their multi-token prediction layers after the model's own."""
+    text = config.get_text_config()
+    count = getattr(text, "num_nextn_predict_layers", 0) or getattr(text, "num_mtp_layers", 0)
+    return [rf"layers\.{text.num_hidden_layers + index}" for index in range(count or 0)]

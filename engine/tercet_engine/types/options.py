@@ -38,7 +38,7 @@ class CommonOptions(BaseModel):
     kv_cache_tokens: int | None = Field(default=None, gt=0)
     """The KV cache's size. By default, it follows free memory."""
     step_tokens: int | None = Field(default=None, gt=0)
-    """A step's token budget. By default 256, or 2,048 on a GPU."""
+    """A step's token budget. By default 256, or 2,048 on a GPU; less for a slow fallback."""
     max_running: int | None = Field(default=None, gt=0)
     """Replies generated at once. By default 64, or 256 on a GPU."""
     max_waiting: int = Field(default=2048, ge=0)

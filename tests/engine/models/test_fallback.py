@@ -1,7 +1,10 @@
 """Architectures that run on transformers' modules, with our paged attention."""
 
+import itertools
 import logging
+import math
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -106,3 +109,37 @@ async def test_what_needs_our_own_decoder_is_refused(tmp_path):
 def test_a_config_with_no_attention_heads_is_refused_by_name(kind):
     with pytest.raises(LoadError, match=f"'{kind}' is not supported: it has recurrent layers"):
         fallback.FallbackArchitecture({"model_type": kind})
+
+
+async def test_yarns_attn_factor_reaches_transformers_modules(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}
+    twin = write_random(tmp_path / "a", "olmo2", rope_parameters=yarn | {"attention_factor": 0.5})
+    stated = yarn | {"attn_factor": 0.5 / (1 + 0.1 * math.log(4))}
+    await assert_matches(write_random(tmp_path / "b", "olmo2", rope_parameters=stated), twin)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "window", "context", "tokens"),
+    [
+        (0.001, None, 65536, 256),
+        (0.25, None, 2048, 48),  # a tenth of the timeout
+        (0.25, None, 65536, 37),  # a third of it, with attention at the end of the context
+        (0.25, 2048, 65536, 48),
+        (60, None, 2048, 1),
+    ],
+)
+def test_a_step_is_sized_to_stay_far_below_the_timeout(seconds, window, context, tokens):
+    cost = fallback.StepCost(seconds, 3 * 10**9, query_width=2048, windows=[window] * 36)
+    assert cost.step_tokens(256, timeout=120, context=context) == tokens
+
+
+@pytest.mark.parametrize(("given", "rows"), [(None, 12), (100, 100)])
+async def test_a_slow_model_says_so_and_takes_short_steps(
+    tmp_path, monkeypatch, caplog, steps, given, rows
+):
+    clock = itertools.count(step=16)  # a second for each token
+    monkeypatch.setattr(fallback, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    async with open_engine(write_random(tmp_path, "gpt2"), step_tokens=given) as engine:
+        await complete(engine, TOKENS, max_tokens=1)
+    assert max(chunk.rows for plan in steps.plans for chunk in plan) == rows
+    assert "several times slower" in caplog.text
