@@ -29,9 +29,10 @@ from bench.completions import Endpoint
 from bench.launch import SERVE, launch
 from bench.workloads import SAMPLING, Workload
 from tercet_engine.models.families import read_architecture
+from tercet_kernels.caches import BLOCK_SIZE
 from tercet_kernels.gpu.attention import attention
 from tercet_kernels.gpu.padding import Buffers
-from tercet_kernels.interface import BLOCK_SIZE, Batch, CacheShape, Capacity, Span
+from tercet_kernels.interface import Batch, CacheShape, Capacity, Span
 from tercet_kernels.selection import choose_backend
 
 LLAMA_8B = {

@@ -21,7 +21,8 @@ from tercet_engine.models.builder import load_decoder
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.families import read_architecture
 from tercet_engine.models.weights.safetensors import Weights
-from tercet_kernels.interface import BLOCK_SIZE, Batch, Capacity, Span
+from tercet_kernels.caches import BLOCK_SIZE
+from tercet_kernels.interface import Batch, Capacity, Span
 from tercet_kernels.selection import choose_backend
 
 CHUNK_TOKENS = 512

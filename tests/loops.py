@@ -1,8 +1,9 @@
 """The GPU's way of doing steps, with the cpu backend's arithmetic, so that replies are exact."""
 
+from tercet_kernels.caches import BLOCK_SIZE
 from tercet_kernels.gpu import programs
 from tercet_kernels.gpu.padding import NULL_BLOCKS, Buffers
-from tercet_kernels.interface import BLOCK_SIZE, Batch, Capacity, Span
+from tercet_kernels.interface import Batch, Capacity, Span
 
 LOOPS = ["plain", "overlapped", "overlapped and padded"]
 

@@ -3,16 +3,14 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from tercet_kernels.caches import CacheLayout, CacheSpec
 from tercet_kernels.quantized import Quantized
-
-BLOCK_SIZE = 16
-"""Tokens in a KV block."""
 
 Rows = TypeVar("Rows")
 """Activations, `[rows, width]`: a tensor, or a placeholder for one while recording."""
@@ -22,7 +20,7 @@ TensorFunction: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
 
 # Opaque handles: each backend has its own layout, and a model only passes them back to it.
 Matrix: TypeAlias = Any
-Stack: TypeAlias = Any  # matrices of one shape: MoE experts, or one for each LoRA adapter
+Stack: TypeAlias = Any  # matrices of one shape: one for each expert, head or LoRA adapter
 Cache: TypeAlias = Any
 
 
@@ -36,10 +34,14 @@ class Span(NamedTuple):
     start: int
     """The position of the first row. All earlier positions are already in the cache."""
     length: int
-    blocks: Sequence[int]
-    """The sequence's block table, up to the block of its last row."""
+    tables: Sequence[Sequence[int]]
+    """A block table for each cache group, up to the last row. Behind a window, it may have -1."""
     samples: int
     """How many of its last rows need logits."""
+    state: Sequence[int] = ()
+    """The blocks that hold the recurrent state before the first row. Empty stands for zeros."""
+    saves: Sequence[tuple[int, Sequence[int]]] = ()
+    """After how many rows, in rising order, to write the state, and to which other blocks."""
 
 
 class PendingTokens(NamedTuple):
@@ -57,10 +59,16 @@ class Batch:
     token_ids: Sequence[int]
     """One for each row. An id of `-1 - i` stands for `embeddings[i]`."""
     spans: Sequence[Span]
-    embeddings: torch.Tensor | None = None  # [count, hidden]: input embeddings, such as an image's
+    embeddings: torch.Tensor | None = None
+    """Input embeddings, such as an image's: `[count, hidden]`, or wider for `input_features`."""
     pending: PendingTokens | None = None
     adapters: Sequence[int] = ()
     """Each row's LoRA adapter index, or -1 for none. Empty if no row has an adapter."""
+    rope_positions: Sequence[tuple[int, int, int]] = ()
+    """M-RoPE: each row's position in time, height and width. Empty if all equal its position."""
+    visible_ends: Sequence[int] = ()
+    """For each row, where the tokens end that it sees in bidirectional attention: after the row,
+    or after its image, which ends in the same span. Empty if every row is causal."""
 
     def sampled_rows(self) -> list[int]:
         ends = zip(accumulate(span.length for span in self.spans), self.spans, strict=True)
@@ -85,12 +93,44 @@ class Capacity(NamedTuple):
     positions: int
 
 
-@dataclass(frozen=True, slots=True)
-class CacheShape:
-    """The shape of one token's keys, and of its values, in one layer."""
+class RopeTable(NamedTuple):
+    """How RoPE turns each pair of dimensions, `i` and `i + head_dim / 2`. These are constants."""
 
-    kv_heads: int
-    head_dim: int
+    frequencies: torch.Tensor
+    magnitudes: torch.Tensor
+    """These multiply the cosines and the sines."""
+    axes: torch.Tensor
+    """Which of a row's three `rope_positions` the angle follows."""
+
+
+Function: TypeAlias = Literal["silu", "gelu", "sigmoid", "tanh", "signed_sqrt"]
+"""`gelu` is the tanh approximation. `signed_sqrt` is `sign(x) * sqrt(max(|x|, 1e-6))`."""
+
+
+class ClampedSwiGLU(NamedTuple):
+    """gpt-oss's `g * sigmoid(alpha * g) * (u + 1)`, with `g <= limit` and `|u| <= limit`."""
+
+    alpha: float
+    limit: float
+
+
+Activation: TypeAlias = Literal["silu", "gelu"] | ClampedSwiGLU
+
+
+class Routing(NamedTuple):
+    """How a router's logits become a choice of experts, and their weights."""
+
+    top_k: int
+    normalize: bool
+    """Whether the chosen experts' scores are divided by their sum."""
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    bias: torch.Tensor | None = None
+    """A constant, `[experts]`, that is added to the scores for the choice, but not the weights."""
+    groups: int = 1
+    top_groups: int = 1
+    """Only the best groups' experts are chosen. A group scores the sum of its two best."""
+    scales: torch.Tensor | None = None
+    """A constant, `[experts]`, that multiplies the weights last."""
 
 
 @dataclass(slots=True)
@@ -163,13 +203,52 @@ def _token_id(sample: Sample | None) -> int:
 
 
 class Operations(Protocol[Rows]):
-    """The operations of one forward pass, bound to its batch. Only the KV cache is mutated."""
+    """The operations of one forward pass, bound to its batch. Only the caches are mutated.
 
-    def embed(self, table: Matrix) -> Rows:
-        """Each token's row of `table`, or its input embedding from the batch."""
+    Those that take no cache, and `attention`, also take the result of `sampled_rows`.
+    """
 
-    def linear(self, x: Rows, matrix: Matrix) -> Rows:
-        """`x @ weight.T + bias`."""
+    # The batch's inputs.
+
+    def embed(
+        self,
+        table: Matrix,
+        scale: float = 1.0,
+        first_token: int | None = None,
+        image_token: int | None = None,
+    ) -> Rows:
+        """`scale` times each token's row of `table`, or its input embedding from the batch.
+
+        With `first_token`, the table is a shard of the vocabulary, and other tokens get zeros, as
+        do input embeddings that the batch leaves out. With `image_token`, that token stands in
+        for the input embeddings.
+        """
+
+    def input_features(self, first: int, width: int) -> Rows:
+        """These columns of each row's input embedding, or zeros for a row that has none."""
+
+    def token_column(self, image_token: int) -> Rows:
+        """Each row's token id, as `[rows, 1]` in float32."""
+
+    def by_position(self, values: torch.Tensor) -> Rows:
+        """`values[position]` of a constant, as `[rows, 1]`."""
+
+    def rotations(self, table: RopeTable) -> Rows:
+        """Each row's cosines and then sines, `[rows, head_dim]` in float32."""
+
+    def adapters(self) -> Rows:
+        """Each row's LoRA adapter index. Pass it only to `add_adapted` or `sampled_rows`."""
+
+    # Rearranging.
+
+    def sampled_rows(self, x: Rows) -> Rows:
+        """The rows that need logits."""
+
+    def split(self, x: Rows, *widths: int) -> Sequence[Rows]:
+        """Consecutive ranges of columns, without a copy."""
+
+    def concat(self, parts: Sequence[Rows], heads: int = 1) -> Rows:
+        """Cut each part into `heads`, and join the parts' first heads, then their second, ..."""
 
     def columns(self, x: Rows, order: torch.Tensor) -> Rows:
         """`x[:, order]`."""
@@ -177,22 +256,22 @@ class Operations(Protocol[Rows]):
     def host_call(self, x: Rows, function: TensorFunction, width: int) -> Rows:
         """`function(x)`, which returns `[rows, width]`. On a GPU, a CUDA graph captures it."""
 
-    def experts(
-        self, x: Rows, scores: Rows, gate_up: Stack, down: Stack, top_k: int, normalize: bool
-    ) -> Rows:
-        """MoE: for each row, the weighted sum of the `top_k` gated MLPs with the highest scores.
+    # Arithmetic within a row.
 
-        The weights are the softmax of all the scores. `normalize` makes the chosen ones sum to 1.
-        """
+    def add(self, x: Rows, y: Rows) -> Rows: ...
 
-    def adapters(self) -> Rows:
-        """Each row's LoRA adapter index. Pass it only to `add_adapted` or `sampled_rows`."""
+    def scale(self, x: Rows, factor: float) -> Rows: ...
 
-    def add_adapted(self, y: Rows, x: Rows, adapters: Rows, down: Stack, up: Stack) -> Rows:
-        """LoRA: `y + x @ down[i].T @ up[i].T`, where `i` is the row's adapter, if it has one."""
+    def multiply(self, x: Rows, y: Rows) -> Rows:
+        """Elementwise. If `y` is narrower, each of its values multiplies one head of `x`."""
 
-    def head_norm(self, x: Rows, weights: torch.Tensor, eps: float) -> Rows:
-        """QK-norm: `rms_norm` of each of the first heads, with `[heads, head_dim]` weights."""
+    def head_sums(self, x: Rows, heads: int) -> Rows:
+        """The sum of each head's values: `[rows, heads]`."""
+
+    def activate(self, x: Rows, function: Function) -> Rows: ...
+
+    def gated(self, gate_up: Rows, activation: Activation) -> Rows:
+        """The activation of each row's first half, times its second half."""
 
     def rms_norm(self, x: Rows, weight: torch.Tensor, eps: float) -> Rows:
         """Scale each row to a root mean square of 1, then by `weight`."""
@@ -202,23 +281,104 @@ class Operations(Protocol[Rows]):
     ) -> tuple[Rows, Rows]:
         """The norm of `x + residual`, and that sum."""
 
-    def gated_silu(self, gate_up: Rows) -> Rows:
-        """SiLU of each row's first half, times its second half."""
+    def head_norm(self, x: Rows, weights: torch.Tensor, eps: float) -> Rows:
+        """`rms_norm` of each of the first heads, with `[heads, head_dim]` weights."""
 
-    def rope_and_store(self, qkv: Rows, rotations: torch.Tensor, cache: Cache) -> Rows:
+    def rope(self, x: Rows, rotations: Rows) -> Rows:
+        """Apply RoPE to every head."""
+
+    # Matrix products.
+
+    def linear(self, x: Rows, matrix: Matrix) -> Rows:
+        """`x @ weight.T + bias`."""
+
+    def head_linear(self, x: Rows, matrices: Stack) -> Rows:
+        """Each head of `x` through its own matrix."""
+
+    def experts(
+        self,
+        x: Rows,
+        logits: Rows,
+        gate_up: Stack,
+        down: Stack,
+        routing: Routing,
+        activation: Activation = "silu",
+    ) -> Rows:
+        """MoE: for each row, the weighted sum of the gated MLPs that the router's logits choose."""
+
+    def add_adapted(self, y: Rows, x: Rows, adapters: Rows, down: Stack, up: Stack) -> Rows:
+        """LoRA: `y + x @ down[i].T @ up[i].T`, where `i` is the row's adapter, if it has one."""
+
+    # Mixing tokens.
+
+    def rope_and_store(self, qkv: Rows, rotations: Rows, cache: Cache) -> Rows:
         """Apply RoPE to queries and keys, cache the keys and values, and return the queries.
 
-        A row of `qkv` is the query heads, then the key heads, then the value heads. `rotations`
-        is `[positions, head_dim]`: the cosines, then the sines.
+        A row of `qkv` is the query heads, then the key heads, then the value heads.
+        """
+
+    def store(self, keys: Rows, cache: Cache) -> None:
+        """Write to a latent cache, or, from the rows that end a group, to an indexer's cache."""
+
+    def top_groups(self, queries: Rows, cache: Cache, count: int) -> Rows:
+        """An indexer's choice among the complete groups of tokens up to each row, for `attention`.
+
+        A group scores `relu(query . key)`, summed over the heads. Ties go to the earlier group.
         """
 
     def attention(
-        self, queries: Rows, cache: Cache, scale: float, window: int | None = None
+        self,
+        queries: Rows,
+        cache: Cache,
+        scale: float,
+        window: int | None = None,
+        *,
+        sinks: torch.Tensor | None = None,
+        bidirectional: bool = False,
+        groups: tuple[Rows, int] | None = None,
     ) -> Rows:
-        """Causal attention of each row over its sequence's cached tokens, or the last `window`."""
+        """Causal attention of each row over its sequence's cached tokens, or the last `window`.
 
-    def sampled_rows(self, x: Rows) -> Rows:
-        """The rows that need logits."""
+        - `sinks`, a constant, is one more logit in each head's softmax, which has no value.
+        - `bidirectional` lets a row see ahead, up to the batch's `visible_ends`.
+        - `groups` is a result of `top_groups` and the group size. A row then sees only those
+          groups, and the tokens after its last complete group.
+        """
+
+    def causal_conv(
+        self,
+        x: Rows,
+        weights: torch.Tensor,
+        state: Cache,
+        bias: torch.Tensor | None = None,
+        dilation: int = 1,
+    ) -> Rows:
+        """A depthwise convolution along each sequence, in float32.
+
+        `weights` is a constant, `[taps, width]`, whose last tap is for the row itself. The state
+        is the last `(taps - 1) * dilation` rows.
+        """
+
+    def gated_delta_rule(
+        self,
+        queries: Rows,
+        keys: Rows,
+        values: Rows,
+        ba: Rows,
+        decay: torch.Tensor,
+        state: Cache,
+        key_heads: int,
+    ) -> Rows:
+        """Gated DeltaNet, in float32. Adjacent value heads share a query head and a key head.
+
+        `ba` has each value head's `b`, then each one's `a`. `decay` is a constant, `[2, heads]`:
+        `A`, then `dt_bias`. Queries and keys are scaled by `rsqrt(sum of squares + 1e-6)`. With
+        a head's state `S`, `[key_dim, value_dim]`, each row computes:
+
+            S *= exp(-A * softplus(a + dt_bias))
+            S += outer(k, sigmoid(b) * (v - k @ S))
+            result = q @ S / sqrt(key_dim)
+        """
 
 
 Forward: TypeAlias = Callable[[Operations[Any]], Any]
@@ -238,17 +398,17 @@ class Backend(Protocol):
     def matrix(self, weight: Weight, bias: torch.Tensor | None = None) -> Matrix:
         """Copy in a `[outputs, inputs]` weight, for `linear` and `embed`."""
 
-    def stack(self, weights: Iterable[Weight]) -> Stack:
-        """Copy in weights of one shape and format, for `experts` and `add_adapted`."""
+    def stack(self, weights: Iterable[Weight], biases: torch.Tensor | None = None) -> Stack:
+        """Copy in weights of one shape and format. `biases` is `[matrices, outputs]`."""
 
     def constant(self, values: torch.Tensor) -> torch.Tensor:
-        """Copy in a norm's weight, a RoPE table, or the indexes for `columns`."""
+        """Copy in a small tensor, such as a norm's weight, as float32 or int32."""
 
-    def cache(self, shape: CacheShape, blocks: int) -> Cache:
-        """Reserve one layer's KV cache. On a CPU, only pages that get written take memory."""
+    def cache_layout(self, specs: Sequence[CacheSpec]) -> CacheLayout:
+        """How these caches would share a pool of blocks."""
 
-    def block_bytes(self, shape: CacheShape) -> int:
-        """The size of one block of such a cache."""
+    def caches(self, layout: CacheLayout, blocks: int) -> Sequence[Cache]:
+        """Reserve the pool, and give each spec's cache. On a CPU, memory is taken once written."""
 
     def record(self, forward: Forward, capacity: Capacity) -> Program:
         """Prepare `forward` for batches up to this size. It must not branch on their values."""

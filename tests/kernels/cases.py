@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from tercet_kernels.interface import BLOCK_SIZE, Batch, CacheShape, Capacity, SamplingRow, Span
+from tercet_kernels.caches import BLOCK_SIZE
+from tercet_kernels.interface import Batch, CacheShape, Capacity, SamplingRow, Span
 from tercet_kernels.quantized import quantize
 
 EXACT = 1e-5

@@ -43,7 +43,7 @@ from tercet_engine.types.plan import Runner
 from tercet_engine.types.sampling import model_defaults
 from tercet_engine.vision.encoder import ImageEncoder
 from tercet_engine.vision.towers import VisionTower, find_tower
-from tercet_kernels.interface import BLOCK_SIZE
+from tercet_kernels.caches import BLOCK_SIZE
 
 logger = logging.getLogger(__name__)
 

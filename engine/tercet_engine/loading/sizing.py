@@ -12,8 +12,9 @@ from tercet_engine.runtime.runner import ModelRunner
 from tercet_engine.types.errors import LoadError
 from tercet_engine.types.plan import Chunk, Request, TokenView
 from tercet_engine.types.sampling import MAX_LOGPROBS, Sampling
+from tercet_kernels.caches import BLOCK_SIZE
 from tercet_kernels.cpu.memory import trim_heap
-from tercet_kernels.interface import BLOCK_SIZE, Backend, CacheShape, Capacity
+from tercet_kernels.interface import Backend, CacheShape, Capacity
 
 _CPU_CACHE_BYTES = 4 * 2**30
 _MAX_DEFAULT_CACHE_TOKENS = 2**20  # a tiny model would get tens of millions

@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tercet_kernels.caches import BLOCK_SIZE
 from tercet_kernels.gpu.padding import Inputs
-from tercet_kernels.interface import BLOCK_SIZE
 
 _MAX_SPLITS = 32
 _DECODES_IN_MIXED_BATCH = 16  # an estimate: a mixed bucket allows far more spans than are usual

@@ -2,12 +2,15 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import cast
 
 import torch
 import triton
 from torch import Tensor
 from torch.nn import functional
 
+from tercet_kernels.caches import BLOCK_SIZE, CacheLayout, CacheSpec, KVSpec
 from tercet_kernels.gpu import rows
 from tercet_kernels.gpu.attention import Hardware, attention
 from tercet_kernels.gpu.matmul import Routes, quantized_linear
@@ -15,19 +18,21 @@ from tercet_kernels.gpu.padding import NULL_BLOCKS, Buffers, Inputs
 from tercet_kernels.gpu.programs import GraphProgram, eager_program, use_device
 from tercet_kernels.gpu.sampling import Sampler
 from tercet_kernels.interface import (
-    BLOCK_SIZE,
+    Activation,
     BackendError,
-    CacheShape,
     Capacity,
     Forward,
+    Operations,
     Program,
+    RopeTable,
+    Routing,
     Samples,
     SamplingRow,
     TensorFunction,
 )
 from tercet_kernels.quantized import Quantized
 from tercet_kernels.reference.backend import TorchTensors
-from tercet_kernels.reference.operations import Linear, LinearStack, choose_experts
+from tercet_kernels.reference.operations import Linear, LinearStack, choose_experts, rotations_at
 
 _MAX_HEAD_DIM = 256
 _INTERPRETER = Hardware(sm_count=2, shared_bytes=163 * 1024)
@@ -47,21 +52,21 @@ class TritonBackend(TorchTensors):
         self.hardware = _hardware(device) if device.type == "cuda" else _INTERPRETER
         self._sampler = Sampler(device)
 
-    def cache(self, shape: CacheShape, blocks: int) -> Tensor:
-        if shape.head_dim > _MAX_HEAD_DIM:
-            raise BackendError(
-                f"heads of {shape.head_dim} are too large (the limit is {_MAX_HEAD_DIM}); "
-                "use the reference backend"
-            )
-        size = (NULL_BLOCKS + blocks, 2, shape.kv_heads, BLOCK_SIZE, shape.head_dim)
-        return torch.empty(size, device=self.device, dtype=self.dtype)
+    def cache_layout(self, specs: Sequence[CacheSpec]) -> CacheLayout:
+        """The kernels take one block table, so window layers keep their blocks too."""
+        return super().cache_layout([replace(_checked(spec), window=None) for spec in specs])
+
+    def caches(self, layout: CacheLayout, blocks: int) -> list[Tensor]:
+        specs = map(_checked, layout.specs)
+        sizes = [(NULL_BLOCKS + blocks, 2, s.kv_heads, BLOCK_SIZE, s.head_dim) for s in specs]
+        return [torch.empty(size, device=self.device, dtype=self.dtype) for size in sizes]
 
     def record(self, forward: Forward, capacity: Capacity) -> Program:
         hardware, device = self.hardware, self.device
 
         def step(inputs: Inputs) -> Tensor:
             use_device(device)
-            output: Tensor = forward(TritonOperations(inputs, hardware))
+            output: Tensor = forward(cast(Operations[Tensor], TritonOperations(inputs, hardware)))
             return output
 
         buffers = Buffers(capacity, device, self.dtype)
@@ -73,19 +78,26 @@ class TritonBackend(TorchTensors):
 
 
 class TritonOperations:
-    """`Operations` over one bucket's rows, padding included."""
+    """The `Operations` that Llama-like families need, over one bucket's rows, padding included."""
 
     head_norm = staticmethod(rows.head_norm)
     add_rms_norm = staticmethod(rows.add_rms_norm)
-    gated_silu = staticmethod(rows.gated_silu)
 
     def __init__(self, inputs: Inputs, hardware: Hardware) -> None:
         self._inputs = inputs
         self._hardware = hardware
         self._lora_routes: tuple[Tensor, Routes] | None = None
 
-    def embed(self, table: Linear) -> Tensor:
-        return self._inputs.embed(table)
+    def embed(self, table: Linear, scale: float = 1.0, first_token: int | None = None) -> Tensor:
+        assert scale == 1
+        return self._inputs.embed(table, first_token)
+
+    def rotations(self, table: RopeTable) -> Tensor:
+        return rotations_at(self._inputs.columns.positions[:, None], table)
+
+    def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        assert activation == "silu"
+        return rows.gated_silu(gate_up)
 
     def linear(self, x: Tensor, matrix: Linear) -> Tensor:
         if isinstance(matrix.weight, Quantized):
@@ -101,15 +113,15 @@ class TritonOperations:
     def experts(
         self,
         x: Tensor,
-        scores: Tensor,
+        logits: Tensor,
         gate_up: LinearStack,
         down: LinearStack,
-        top_k: int,
-        normalize: bool,
+        routing: Routing,
+        activation: Activation = "silu",
     ) -> Tensor:
-        weights, chosen = choose_experts(scores, top_k, normalize)
+        weights, chosen = choose_experts(logits, routing)
         routes = Routes(chosen.flatten(), down.matrices)
-        results = routes.linear(rows.gated_silu(routes.linear(x, gate_up)), down)
+        results = routes.linear(self.gated(routes.linear(x, gate_up), activation), down)
         return (results.view(*chosen.shape, -1) * weights[..., None]).sum(1).to(x.dtype)
 
     def adapters(self) -> Tensor:
@@ -136,6 +148,15 @@ class TritonOperations:
 
     def sampled_rows(self, x: Tensor) -> Tensor:
         return x.index_select(0, self._inputs.columns.sampled_rows)
+
+
+def _checked(spec: CacheSpec) -> KVSpec:
+    if not isinstance(spec, KVSpec) or spec.head_dim > _MAX_HEAD_DIM:
+        raise BackendError(
+            f"the triton backend caches only keys and values, with heads of up to {_MAX_HEAD_DIM}; "
+            "use the reference backend"
+        )
+    return spec
 
 
 def _hardware(device: torch.device) -> Hardware:

@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tercet_kernels.caches import BLOCK_SIZE
 from tercet_kernels.gpu.transfers import Transfers
-from tercet_kernels.interface import BLOCK_SIZE, Batch, Capacity
-from tercet_kernels.reference.operations import Linear
+from tercet_kernels.interface import Batch, Capacity
+from tercet_kernels.reference.operations import Linear, look_up
 
 NULL_BLOCKS = 1
 """Padding rows write to a cache's block 0, so real block ids are shifted up by one."""
@@ -80,9 +81,9 @@ class Inputs:
         pending = self.columns.pending
         return torch.where(pending > 0, self.buffers.samples[pending], self.columns.token_ids)
 
-    def embed(self, table: Linear) -> Tensor:
+    def embed(self, table: Linear, first_token: int | None = None) -> Tensor:
         ids = self.token_ids()
-        rows = table.rows(ids.clamp(min=0))
+        rows = look_up(table, ids, first_token)
         embeddings = self.buffers.embeddings(rows.shape[1])[(-1 - ids).clamp(min=0)]
         return torch.where(ids[:, None] < 0, embeddings, rows)
 
@@ -139,7 +140,8 @@ class Buffers:
         raise ValueError("the batch is larger than the one that was recorded")
 
     def _pack(self, batch: Batch) -> np.ndarray:
-        starts, lengths, block_tables, _ = map(list, zip(*batch.spans, strict=True))
+        starts, lengths, groups, *_ = map(list, zip(*batch.spans, strict=True))
+        block_tables = [table for [table] in groups]
         tables = np.fromiter(chain.from_iterable(block_tables), np.int32) + NULL_BLOCKS
         table_sizes = np.array([len(table) for table in block_tables])
         ends = np.add(starts, lengths)

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tercet_kernels.caches import BLOCK_SIZE
 from tercet_kernels.gpu.padding import Columns
-from tercet_kernels.interface import BLOCK_SIZE
 
 _GATED_TILE = 1024
 _TILE_HEADS = 8
@@ -130,9 +130,8 @@ def _rope_and_store(
     low = tl.load(source, inside).to(tl.float32)  # [TILE_HEADS, TILE_HALF]
     high = tl.load(source + HEAD_DIM // 2, inside).to(tl.float32)
 
-    position = tl.load(positions + row).to(tl.int64)
-    cos = tl.load(rotations + position * HEAD_DIM + dim, in_half)
-    sin = tl.load(rotations + position * HEAD_DIM + HEAD_DIM // 2 + dim, in_half)
+    cos = tl.load(rotations + row * HEAD_DIM + dim, in_half)
+    sin = tl.load(rotations + row * HEAD_DIM + HEAD_DIM // 2 + dim, in_half)
     is_value = head >= HEADS + KV_HEADS
     new_low = tl.where(is_value, low, low * cos - high * sin)
     new_high = tl.where(is_value, high, high * cos + low * sin)
@@ -142,6 +141,7 @@ def _rope_and_store(
     tl.store(target + HEAD_DIM // 2, new_high, inside & (head < HEADS))
     # In a block, as in a row, the value heads follow the key heads.
     plane = tl.load(blocks + row).to(tl.int64) * 2 * KV_HEADS + head - HEADS
+    position = tl.load(positions + row).to(tl.int64)
     slot = cache + (plane * BLOCK_SIZE + position % BLOCK_SIZE) * HEAD_DIM + dim
     tl.store(slot, new_low, inside & (head >= HEADS))
     tl.store(slot + HEAD_DIM // 2, new_high, inside & (head >= HEADS))

@@ -4,10 +4,9 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from tercet_kernels.caches import CacheLayout, CacheSpec, lay_out
 from tercet_kernels.interface import (
-    BLOCK_SIZE,
     Batch,
-    CacheShape,
     Capacity,
     Forward,
     Program,
@@ -18,6 +17,7 @@ from tercet_kernels.interface import (
     constant_dtype,
 )
 from tercet_kernels.quantized import Quantized, joined
+from tercet_kernels.reference.caches import PagedCache, StateCache, block_shape, views
 from tercet_kernels.reference.operations import EagerOperations, Linear, LinearStack
 from tercet_kernels.reference.sampling import sample_row
 
@@ -36,15 +36,16 @@ class TorchTensors:
         weight = weight.to(self.device) if isinstance(weight, Quantized) else copied(weight)
         return Linear(weight, None if bias is None else copied(bias), self.dtype)
 
-    def stack(self, weights: Iterable[Weight]) -> LinearStack:
+    def stack(self, weights: Iterable[Weight], biases: torch.Tensor | None = None) -> LinearStack:
         copies = [self.matrix(weight).weight for weight in weights]
-        return LinearStack(joined(copies), len(copies), self.dtype)
+        biases = None if biases is None else biases.to(self.device, self.dtype, copy=True)
+        return LinearStack(joined(copies), len(copies), self.dtype, biases)
 
     def constant(self, values: torch.Tensor) -> torch.Tensor:
         return values.to(self.device, constant_dtype(values), copy=True)
 
-    def block_bytes(self, shape: CacheShape) -> int:
-        return BLOCK_SIZE * 2 * shape.kv_heads * shape.head_dim * self.dtype.itemsize
+    def cache_layout(self, specs: Sequence[CacheSpec]) -> CacheLayout:
+        return lay_out(specs, lambda spec: block_shape(spec).numel() * self.dtype.itemsize)
 
     def synchronize(self) -> None:
         if self.device.type == "cuda":
@@ -55,9 +56,9 @@ class ReferenceBackend(TorchTensors):
     name = "reference"
     asynchronous = False
 
-    def cache(self, shape: CacheShape, blocks: int) -> torch.Tensor:
-        size = (blocks * BLOCK_SIZE, 2, shape.kv_heads, shape.head_dim)
-        return torch.empty(size, device=self.device, dtype=self.dtype)
+    def caches(self, layout: CacheLayout, blocks: int) -> list[PagedCache | StateCache]:
+        size = layout.pages, blocks, layout.page_bytes
+        return views(torch.empty(size, device=self.device, dtype=torch.uint8), layout, self.dtype)
 
     def record(self, forward: Forward, capacity: Capacity) -> Program:
         @torch.inference_mode()

@@ -1,14 +1,33 @@
 """Each operation in plain PyTorch, written to be read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tercet_kernels.interface import BLOCK_SIZE, Batch, TensorFunction, Weight
+from tercet_kernels.interface import (
+    Activation,
+    ClampedSwiGLU,
+    Function,
+    RopeTable,
+    Routing,
+    TensorFunction,
+    Weight,
+)
 from tercet_kernels.quantized import Quantized
+from tercet_kernels.reference.caches import PagedCache
+from tercet_kernels.reference.mixing import TokenMixing
+
+_FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": partial(functional.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "signed_sqrt": lambda x: x.sign() * x.abs().clamp(min=1e-6).sqrt(),
+}
 
 
 class Linear(NamedTuple):
@@ -26,6 +45,7 @@ class LinearStack(NamedTuple):
     weight: Weight  # [matrices * outputs, inputs]
     matrices: int
     dtype: torch.dtype
+    biases: Tensor | None = None  # [matrices, outputs]
 
     @property
     def outputs(self) -> int:
@@ -33,47 +53,95 @@ class LinearStack(NamedTuple):
 
     def linear(self, x: Tensor, matrix: int) -> Tensor:
         rows = slice(matrix * self.outputs, (matrix + 1) * self.outputs)
-        return functional.linear(x, Linear(self.weight, None, self.dtype).rows(rows))
+        bias = None if self.biases is None else self.biases[matrix]
+        return functional.linear(x, Linear(self.weight, None, self.dtype).rows(rows), bias)
 
 
-def choose_experts(scores: Tensor, top_k: int, normalize: bool) -> tuple[Tensor, Tensor]:
-    """The top-k experts' routing weights and indexes, each `[rows, top_k]`."""
-    weights, chosen = scores.float().softmax(-1).topk(top_k)
-    return weights / weights.sum(-1, keepdim=True) if normalize else weights, chosen
+def choose_experts(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    """The chosen experts' weights and indexes, each `[rows, top_k]`."""
+    scores = (
+        logits.float().softmax(-1) if routing.scoring == "softmax" else logits.float().sigmoid()
+    )
+    ranking = scores if routing.bias is None else scores + routing.bias
+    if routing.top_groups < routing.groups:
+        groups = ranking.unflatten(-1, (routing.groups, -1))
+        best = groups.topk(2).values.sum(-1).topk(routing.top_groups).indices
+        kept = torch.zeros_like(groups[..., 0], dtype=torch.bool).scatter(-1, best, True)
+        ranking = groups.masked_fill(~kept[..., None], -torch.inf).flatten(1)
+    chosen = ranking.topk(routing.top_k).indices
+    weights = scores.gather(-1, chosen)
+    if routing.normalize:
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    return weights if routing.scales is None else weights * routing.scales[chosen], chosen
 
 
-class EagerOperations:
-    """`Operations` over tensors. A cache is `[slots, 2, kv_heads, head_dim]`: keys, then values."""
+def look_up(table: Linear, ids: Tensor, first_token: int | None) -> Tensor:
+    """The rows of `table` for these ids. It gives zeros for those outside a vocabulary's shard."""
+    if first_token is None:
+        return table.rows(ids.clamp(min=0))
+    rows = ids - first_token
+    inside = (rows >= 0) & (rows < table.weight.shape[0])
+    return table.rows(rows * inside).masked_fill(~inside[:, None], 0)
 
-    def __init__(self, batch: Batch, device: torch.device) -> None:
-        self._batch = batch
-        self._device = device
-        self._positions = []  # for each span, the positions of its rows
-        self._slots = []  # for each span, the cache slots of its whole sequence
-        for span in batch.spans:
-            positions = torch.arange(span.start + span.length, device=device)
-            blocks = torch.tensor(span.blocks, device=device)
-            self._positions.append(positions[span.start :])
-            self._slots.append(
-                blocks[positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
-            )
-        self.row_positions = torch.cat(self._positions)
-        self._row_slots = torch.cat(
-            [slots[span.start :] for span, slots in zip(batch.spans, self._slots, strict=True)]
-        )
+
+def rotations_at(positions: Tensor, table: RopeTable) -> Tensor:
+    """`positions` is `[rows, 1]`, or has a column for each pair of dimensions."""
+    angles = positions * table.frequencies
+    return torch.cat([angles.cos() * table.magnitudes, angles.sin() * table.magnitudes], dim=-1)
+
+
+class EagerOperations(TokenMixing):
+    """`Operations` over tensors. Those that read other rows or a cache are in `mixing`."""
 
     def token_ids(self) -> Tensor:
         return torch.tensor(self._batch.all_token_ids(), device=self._device)
 
-    def embed(self, table: Linear) -> Tensor:
+    def embed(
+        self,
+        table: Linear,
+        scale: float = 1.0,
+        first_token: int | None = None,
+        image_token: int | None = None,
+    ) -> Tensor:
         ids = self.token_ids()
-        x = table.rows(ids.clamp(min=0))  # [rows, hidden]
-        if self._batch.embeddings is not None:
-            x[ids < 0] = self._batch.embeddings.to(x)[-1 - ids[ids < 0]]
+        ids = ids if image_token is None else ids.where(ids >= 0, image_token)
+        x = look_up(table, ids, first_token) * scale  # [rows, hidden]
+        if self._batch.embeddings is not None and image_token is None:
+            x[ids < 0] = self._batch.embeddings.to(x)[-1 - ids[ids < 0], : x.shape[1]]
         return x
 
-    def linear(self, x: Tensor, matrix: Linear) -> Tensor:
-        return functional.linear(x, matrix.rows(), matrix.bias)
+    def input_features(self, first: int, width: int) -> Tensor:
+        ids = self.token_ids()
+        x = torch.zeros(len(ids), width, device=self._device)
+        if self._batch.embeddings is not None:
+            x[ids < 0] = self._batch.embeddings.to(x)[-1 - ids[ids < 0], first : first + width]
+        return x
+
+    def token_column(self, image_token: int) -> Tensor:
+        ids = self.token_ids()
+        return ids.where(ids >= 0, image_token)[:, None].float()
+
+    def by_position(self, values: Tensor) -> Tensor:
+        return values[self.row_positions, None]
+
+    def rotations(self, table: RopeTable) -> Tensor:
+        if not self._batch.rope_positions:
+            return rotations_at(self.row_positions[:, None], table)
+        positions = torch.tensor(self._batch.rope_positions, device=self._device)  # [rows, 3]
+        return rotations_at(positions[:, table.axes], table)
+
+    def adapters(self) -> Tensor:
+        none = [-1] * len(self._batch.token_ids)
+        return torch.tensor(self._batch.adapters or none, device=self._device)
+
+    def sampled_rows(self, x: Tensor) -> Tensor:
+        return x[self._batch.sampled_rows()]
+
+    def split(self, x: Tensor, *widths: int) -> Sequence[Tensor]:
+        return torch.split(x, list(widths), dim=-1)
+
+    def concat(self, parts: Sequence[Tensor], heads: int = 1) -> Tensor:
+        return torch.cat([part.unflatten(-1, (heads, -1)) for part in parts], dim=-1).flatten(1)
 
     def columns(self, x: Tensor, order: Tensor) -> Tensor:
         return x[:, order]
@@ -81,40 +149,28 @@ class EagerOperations:
     def host_call(self, x: Tensor, function: TensorFunction, width: int) -> Tensor:
         return function(x)
 
-    def experts(
-        self,
-        x: Tensor,
-        scores: Tensor,
-        gate_up: LinearStack,
-        down: LinearStack,
-        top_k: int,
-        normalize: bool,
-    ) -> Tensor:
-        weights, chosen = choose_experts(scores, top_k, normalize)
-        total = torch.zeros_like(x, dtype=torch.float32)
-        for expert in chosen.unique().tolist():
-            rows, ranks = torch.where(chosen == expert)
-            result = down.linear(self.gated_silu(gate_up.linear(x[rows], expert)), expert)
-            total[rows] += weights[rows, ranks, None] * result
-        return total.to(x.dtype)
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return (x + y).to(x.dtype)
 
-    def adapters(self) -> Tensor:
-        none = [-1] * len(self._batch.token_ids)
-        return torch.tensor(self._batch.adapters or none, device=self._device)
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
 
-    def add_adapted(
-        self, y: Tensor, x: Tensor, adapters: Tensor, down: LinearStack, up: LinearStack
-    ) -> Tensor:
-        y = y.clone()
-        for adapter in set(self._batch.adapters) - {-1}:
-            rows = adapters == adapter
-            y[rows] += up.linear(down.linear(x[rows], adapter), adapter)
-        return y
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        return (x.unflatten(-1, (y.shape[1], -1)) * y[..., None]).flatten(1).to(x.dtype)
 
-    def head_norm(self, x: Tensor, weights: Tensor, eps: float) -> Tensor:
-        heads = x[:, : weights.numel()].unflatten(-1, weights.shape).float()
-        normed = functional.rms_norm(heads, weights.shape[1:], eps=eps) * weights
-        return torch.cat([normed.flatten(1).to(x.dtype), x[:, weights.numel() :]], dim=-1)
+    def head_sums(self, x: Tensor, heads: int) -> Tensor:
+        return x.unflatten(-1, (heads, -1)).sum(-1)
+
+    def activate(self, x: Tensor, function: Function) -> Tensor:
+        return _FUNCTIONS[function](x)
+
+    def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        if not isinstance(activation, ClampedSwiGLU):
+            return _FUNCTIONS[activation](gate) * up
+        alpha, limit = activation
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        return gate * (alpha * gate).sigmoid() * (up + 1)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return functional.rms_norm(x.float(), weight.shape, weight, eps).to(x.dtype)
@@ -125,52 +181,52 @@ class EagerOperations:
         total = x + residual
         return self.rms_norm(total, weight, eps), total
 
-    def gated_silu(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.chunk(2, dim=-1)
-        return functional.silu(gate) * up
+    def head_norm(self, x: Tensor, weights: Tensor, eps: float) -> Tensor:
+        heads = x[:, : weights.numel()].unflatten(-1, weights.shape).float()
+        normed = functional.rms_norm(heads, weights.shape[1:], eps=eps) * weights
+        return torch.cat([normed.flatten(1).to(x.dtype), x[:, weights.numel() :]], dim=-1)
 
-    def rope_and_store(self, qkv: Tensor, rotations: Tensor, cache: Tensor) -> Tensor:
-        _, _, kv_heads, head_dim = cache.shape
-        heads = qkv.unflatten(-1, (-1, head_dim))  # [rows, heads + 2 * kv_heads, head_dim]
-        cos, sin = rotations[self.row_positions, None].chunk(2, dim=-1)  # [rows, 1, head_dim / 2]
-        low, high = heads[:, :-kv_heads].chunk(2, dim=-1)
-        rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(qkv.dtype)
-        self.store(rotated[:, -kv_heads:], heads[:, -kv_heads:], cache)
-        return rotated[:, :-kv_heads].flatten(1)
+    def rope(self, x: Tensor, rotations: Tensor) -> Tensor:
+        cos, sin = rotations[:, None].chunk(2, dim=-1)  # [rows, 1, head_dim / 2]
+        low, high = x.unflatten(-1, (-1, rotations.shape[1])).chunk(2, dim=-1)
+        rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+        return rotated.flatten(1).to(x.dtype)
 
-    def store(self, keys: Tensor, values: Tensor, cache: Tensor) -> None:
-        """Each is `[rows, kv_heads, head_dim]`."""
-        cache[self._row_slots, 0] = keys
-        cache[self._row_slots, 1] = values
+    def rope_and_store(self, qkv: Tensor, rotations: Tensor, cache: PagedCache) -> Tensor:
+        width = cache.data.shape[-2:].numel()  # of the keys, and of the values
+        rotated = self.rope(qkv[:, :-width], rotations)
+        self.store(torch.cat([rotated[:, -width:], qkv[:, -width:]], dim=-1), cache)
+        return rotated[:, :-width]
 
-    def attention(
+    def linear(self, x: Tensor, matrix: Linear) -> Tensor:
+        return functional.linear(x, matrix.rows(), matrix.bias)
+
+    def head_linear(self, x: Tensor, matrices: LinearStack) -> Tensor:
+        heads = enumerate(x.chunk(matrices.matrices, dim=-1))
+        return torch.cat([matrices.linear(head, index) for index, head in heads], dim=-1)
+
+    def experts(
         self,
-        queries: Tensor,
-        cache: Tensor,
-        scale: float,
-        window: int | None = None,
-        attend: Callable[..., Tensor] = functional.scaled_dot_product_attention,
+        x: Tensor,
+        logits: Tensor,
+        gate_up: LinearStack,
+        down: LinearStack,
+        routing: Routing,
+        activation: Activation = "silu",
     ) -> Tensor:
-        """Only this backend takes `attend`, a replacement for PyTorch's SDPA."""
-        heads = queries.unflatten(-1, (-1, cache.shape[-1]))  # [rows, heads, head_dim]
-        by_span = heads.split([span.length for span in self._batch.spans])
-        outputs = []
-        for rows, positions, slots in zip(by_span, self._positions, self._slots, strict=True):
-            keys, values = cache[slots].permute(1, 2, 0, 3)  # [kv_heads, tokens, head_dim]
-            key_positions = torch.arange(len(slots), device=self._device)
-            visible = key_positions <= positions[:, None]  # [rows, tokens]
-            if window is not None:
-                visible &= key_positions > positions[:, None] - window
-            output = attend(
-                rows.transpose(0, 1)[None],
-                keys[None],
-                values[None],
-                attn_mask=visible,
-                scale=scale,
-                enable_gqa=True,
-            )  # [1, heads, rows, head_dim]
-            outputs.append(output[0].transpose(0, 1).flatten(1))
-        return torch.cat(outputs)
+        weights, chosen = choose_experts(logits, routing)
+        total = torch.zeros_like(x, dtype=torch.float32)
+        for expert in chosen.unique().tolist():
+            rows, ranks = torch.where(chosen == expert)
+            result = down.linear(self.gated(gate_up.linear(x[rows], expert), activation), expert)
+            total[rows] += weights[rows, ranks, None] * result
+        return total.to(x.dtype)
 
-    def sampled_rows(self, x: Tensor) -> Tensor:
-        return x[self._batch.sampled_rows()]
+    def add_adapted(
+        self, y: Tensor, x: Tensor, adapters: Tensor, down: LinearStack, up: LinearStack
+    ) -> Tensor:
+        y = y.clone()
+        for adapter in set(self._batch.adapters) - {-1}:
+            rows = adapters == adapter
+            y[rows] += up.linear(down.linear(x[rows], adapter), adapter)
+        return y
