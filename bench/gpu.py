@@ -28,7 +28,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from bench.completions import Endpoint
 from bench.launch import SERVE, launch
 from bench.workloads import SAMPLING, Workload
-from tercet_engine.models.families import read_architecture
+from tercet_engine.models.families.registry import read_architecture
 from tercet_kernels.caches import BLOCK_SIZE
 from tercet_kernels.gpu.attention import attention
 from tercet_kernels.gpu.padding import Buffers

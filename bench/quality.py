@@ -17,9 +17,9 @@ from transformers import AutoTokenizer
 
 from bench.launch import DEFAULT_MODEL
 from tercet_engine.loading.machine import available_cores
-from tercet_engine.models.builder import load_decoder
 from tercet_engine.models.checkpoint import Checkpoint
-from tercet_engine.models.families import read_architecture
+from tercet_engine.models.decoder import load_decoder
+from tercet_engine.models.families.registry import read_architecture
 from tercet_engine.models.weights.safetensors import Weights
 from tercet_kernels.caches import BLOCK_SIZE
 from tercet_kernels.interface import Batch, Capacity, Span

@@ -32,7 +32,7 @@ from bench.workloads import COPY, STANDARD, WARM_UP, Run, Workload, Writer
 from tercet_engine import LoadError
 from tercet_engine.loading.machine import available_cores
 from tercet_engine.models.checkpoint import Checkpoint
-from tercet_engine.models.families import read_architecture
+from tercet_engine.models.families.registry import read_architecture
 
 WORKLOADS = {workload.name: workload for workload in [*STANDARD, COPY]}
 

@@ -15,7 +15,6 @@ from tercet_engine.distributed import wire
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
 from tercet_engine.loading.weights import load_weights
 from tercet_engine.models import collectives
-from tercet_engine.models.shard import VocabularyShard
 from tercet_engine.runtime.device import translate_oom
 from tercet_engine.types.errors import DeviceLostError, one_line
 from tercet_engine.types.plan import Plan, StepResult
@@ -29,7 +28,6 @@ class Rank:
     """Every rank computes a forward pass. Only rank 0 samples, encodes images and embeds."""
 
     def __init__(self) -> None:
-        self._vocab: VocabularyShard | None = None
         self._samples: Samples | None = None
         self._prompts: dict[int, Sequence[int]] = {}
         self._error: Exception | None = None  # of a call with no answer; `collect` raises it
@@ -37,8 +35,6 @@ class Rank:
     def load(self, spec: LoadSpec, placement: Placement) -> tuple[bytes, str]:
         self._shard = placement.shard
         self._weights = load_weights(spec, placement)
-        if spec.architecture and placement.shard.size > 1:
-            self._vocab = VocabularyShard(placement.shard, spec.architecture.vocabulary)
         return self._weights.checkpoint.fingerprint(), self._weights.backend.device.type
 
     def open_store(self, host: str) -> int:
@@ -78,8 +74,9 @@ class Rank:
         with self._stepping():
             if self._error is None:
                 pending = self._pending_tokens(pending_rows) if pending_rows else None
-                batch = replace(batch, pending=pending)
-                self._device.forward(self._vocab.map_batch(batch) if self._vocab else batch)
+                # Only rank 0 has the input embeddings, so that the all-reduce counts them once.
+                embeddings = None if self._shard.rank else batch.embeddings
+                self._device.forward(replace(batch, pending=pending, embeddings=embeddings))
 
     def sample(
         self, rows: Sequence[SamplingRow], keys: Sequence[int], new: Mapping[int, Sequence[int]]
@@ -111,15 +108,14 @@ class Rank:
         self._device.synchronize()
 
     def _pending_tokens(self, rows: Mapping[int, int]) -> PendingTokens:
-        if self._vocab is None:
+        if self._shard.size == 1:
             assert self._samples is not None
             return PendingTokens(self._samples, rows)
         device, count = self._weights.backend.device, max(rows.values()) + 1
         token_ids = torch.zeros(count, dtype=torch.int32, device=device)
         if self._samples is not None:
             token_ids.copy_(self._samples.token_ids[:count])
-        token_ids = self._vocab.map_token_ids(collectives.broadcast(token_ids))
-        return PendingTokens(_BroadcastSamples(token_ids), rows)
+        return PendingTokens(_BroadcastSamples(collectives.broadcast(token_ids)), rows)
 
     @contextmanager
     def _stepping(self) -> Iterator[None]:

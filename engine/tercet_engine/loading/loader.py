@@ -28,12 +28,13 @@ from tercet_engine.models.architecture import Architecture
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.configs import check_generator
 from tercet_engine.models.fallback import FallbackArchitecture
-from tercet_engine.models.families import has_family, read_architecture
-from tercet_engine.models.shard import check_tp_size
+from tercet_engine.models.families.registry import find_architecture, read_architecture
+from tercet_engine.models.footprint import check_tp_size
 from tercet_engine.models.weights.dummy_weights import DUMMY_TEMPLATE, dummy_tokenizer
 from tercet_engine.runtime.bridge import Bridge
 from tercet_engine.runtime.device import Device
 from tercet_engine.runtime.runner import ModelRunner
+from tercet_engine.scheduler.capacity import max_sequence_length
 from tercet_engine.scheduler.interface import SchedulerInterface
 from tercet_engine.scheduler.scheduler import Scheduler
 from tercet_engine.scheduler.speculation import Speculation
@@ -85,12 +86,9 @@ class _GeneratorLoader(ModelLoader):
     def __init__(self, checkpoint: Checkpoint, spec: LoadSpec) -> None:
         check_generator(checkpoint.config)
         options, config, tower = spec.options, checkpoint.config, find_tower(checkpoint)
-        if tower:
-            outer = {key: config[key] for key in ["quantization_config"] if key in config}
-            config = {**tower.text_settings, **outer}
-        arch: Architecture | FallbackArchitecture
-        if tower or has_family(config):
-            check_tp_size(arch := read_architecture(config), options.tp)
+        arch: Architecture | FallbackArchitecture | None
+        if arch := read_architecture(config) if tower else find_architecture(config):
+            check_tp_size(arch, options.tp)
         else:
             arch = FallbackArchitecture(config)
             if flags := _flags_for_our_decoder(options):
@@ -106,7 +104,8 @@ class _GeneratorLoader(ModelLoader):
         scheduler = Scheduler(
             blocks=profile.blocks,
             block_size=BLOCK_SIZE,
-            step_tokens=profile.capacity.rows,
+            step_tokens=profile.capacity.rows - self.spec.image_tokens,
+            groups=profile.groups,
             max_running=profile.max_running,
             logit_rows=profile.capacity.spans,
             speculation=Speculation(profile.draft_rows),
@@ -116,7 +115,10 @@ class _GeneratorLoader(ModelLoader):
         overlap = profile.asynchronous if options.overlap is None else options.overlap
         bridge = self._bridge(scheduler, ModelRunner(device, matchers), profile, overlap)
         images = ImageEncoder(tower, inputs.tokenizer, device, bridge) if tower else None
-        context = min(inputs.context, profile.blocks * BLOCK_SIZE)
+        fitting = max_sequence_length(
+            profile.groups, profile.blocks, BLOCK_SIZE, profile.capacity.rows
+        )
+        context = min(inputs.context, fitting or inputs.context)
         return bridge, replace(inputs, context=context, images=images)
 
 
@@ -178,6 +180,7 @@ def read_input_processor(
         tokenizer.eos_token_id,
         renderer.end_of_turn(),
         checkpoint.config.get("eos_token_id"),
+        (checkpoint.config.get("text_config") or {}).get("eos_token_id"),
         checkpoint.generation_config.get("eos_token_id"),
     ]
     end_tokens = frozenset(

@@ -1,7 +1,7 @@
 """How large the KV cache may be."""
 
 import gc
-from collections.abc import Sequence
+from functools import partial
 
 import torch
 
@@ -12,12 +12,14 @@ from tercet_engine.runtime.runner import ModelRunner
 from tercet_engine.types.errors import LoadError
 from tercet_engine.types.plan import Chunk, Request, TokenView
 from tercet_engine.types.sampling import MAX_LOGPROBS, Sampling
-from tercet_kernels.caches import BLOCK_SIZE
+from tercet_kernels.caches import BLOCK_SIZE, CacheLayout
 from tercet_kernels.cpu.memory import trim_heap
-from tercet_kernels.interface import Backend, CacheShape, Capacity
+from tercet_kernels.interface import Backend, Capacity
 
 _CPU_CACHE_BYTES = 4 * 2**30
 _MAX_DEFAULT_CACHE_TOKENS = 2**20  # a tiny model would get tens of millions
+_MAX_DEFAULT_STATES = 256
+_STATES_BESIDE_TOKENS = 4  # a sequence reads one state and writes another; the rest are snapshots
 _WORKING_BYTES = 256 * 2**20  # activations, and the matrix that is being loaded
 _PROFILED_POSITIONS = 4096
 _GPU_MEMORY_UTILIZATION = 0.9  # the rest is for fragmentation, and for other users of the device
@@ -53,8 +55,9 @@ def measured_room(model: CausalLM, backend: Backend, capacity: Capacity) -> int:
     runner = ModelRunner(LocalDevice(model, backend, 1, capacity))
     # The most rows that sample, and then the longest prefill chunk after a long prefix.
     spans, rows = min(capacity.spans, capacity.rows), min(capacity.rows, capacity.positions)
-    wide = [_dummy_chunk(index, 0, (rows + index) // spans or 1) for index in range(spans)]
-    long = [_dummy_chunk(0, max(0, min(capacity.positions, _PROFILED_POSITIONS) - rows), rows)]
+    chunk = partial(_dummy_chunk, backend.cache_layout(model.cache_specs))
+    wide = [chunk(index, 0, (rows + index) // spans or 1) for index in range(spans)]
+    long = [chunk(0, max(0, min(capacity.positions, _PROFILED_POSITIONS) - rows), rows)]
     for plan in wide, long:
         runner.launch(plan)
         runner.collect()
@@ -64,11 +67,11 @@ def measured_room(model: CausalLM, backend: Backend, capacity: Capacity) -> int:
     return int(free * _GPU_MEMORY_UTILIZATION)
 
 
-def _dummy_chunk(index: int, start: int, length: int) -> Chunk:
+def _dummy_chunk(layout: CacheLayout, index: int, start: int, length: int) -> Chunk:
     sampling = Sampling(temperature=1, top_p=0.9, logprobs=MAX_LOGPROBS)
     request = Request(index, (0,) * length, 1, frozenset(), sampling, seed=0, group=0)
-    blocks = (0,) * -(-(start + length) // BLOCK_SIZE)
-    return Chunk(request, TokenView([], 0), start, request.prompt, (blocks,), samples=True)
+    tables = ((0,) * -(-(start + length) // BLOCK_SIZE),) * len(layout.windows)
+    return Chunk(request, TokenView([], 0), start, request.prompt, tables, samples=True)
 
 
 def release_unused_memory() -> None:
@@ -78,25 +81,27 @@ def release_unused_memory() -> None:
 
 
 def cache_blocks(
-    shapes: Sequence[CacheShape],
-    backend: Backend,
-    room: int,
-    wanted_tokens: int | None,
-    local_ranks: int,
+    layout: CacheLayout, backend: Backend, room: int, wanted_tokens: int | None, local_ranks: int
 ) -> int:
-    block_bytes = sum(map(backend.block_bytes, shapes))
+    """`wanted_tokens` asks for a pool in which every layer could keep that many, beside a state."""
+    block_bytes, groups = layout.block_bytes, max(len(layout.windows), 1)
+    state_blocks = _STATES_BESIDE_TOKENS * layout.state_blocks
     if wanted_tokens is None:
+        least = groups + state_blocks
+        if room // block_bytes < least:
+            raise LoadError("not enough memory: the model leaves no room for a KV cache")
         on_cpu = backend.device.type == "cpu"
         share = min(room // 2, _CPU_CACHE_BYTES // local_ranks) if on_cpu else room
-        if share < block_bytes:
-            raise LoadError("not enough memory: the model leaves no room for a KV cache")
-        return min(share // block_bytes, _MAX_DEFAULT_CACHE_TOKENS // BLOCK_SIZE)
-    blocks = -(-wanted_tokens // BLOCK_SIZE)
+        most = _MAX_DEFAULT_CACHE_TOKENS // BLOCK_SIZE * groups
+        most += _MAX_DEFAULT_STATES * layout.state_blocks
+        return max(least, min(share // block_bytes, most))
+    blocks = -(-wanted_tokens // BLOCK_SIZE) * groups + state_blocks
     if blocks * block_bytes > room:
+        fitting = max(room // block_bytes - state_blocks, 0) // groups * BLOCK_SIZE
         raise LoadError(
             f"not enough memory: a KV cache of {wanted_tokens} tokens needs "
             f"{_gib(blocks * block_bytes)}, and {_gib(room)} is free beside the model; "
-            f"set --kv-cache-tokens to at most {room // block_bytes * BLOCK_SIZE}"
+            f"set --kv-cache-tokens to at most {fitting}"
         )
     return blocks
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.models.shard import UNSHARDED, Shard
 from tercet_engine.types.options import EngineOptions
+from tercet_engine.types.plan import CacheGroups
 from tercet_kernels.interface import Capacity
 
 if TYPE_CHECKING:
@@ -21,6 +22,8 @@ class LoadSpec(NamedTuple):
     """None for an embedding model."""
     context: int = 0
     has_vision_tower: bool = False
+    image_tokens: int = 0
+    """The most tokens in an image that must be computed whole, for which steps have extra room."""
 
 
 @dataclass(frozen=True)
@@ -51,3 +54,4 @@ class MemoryProfile(NamedTuple):
     asynchronous: bool = False
     draft_rows: int = 0
     embedding: EmbeddingShape | None = None
+    groups: CacheGroups = CacheGroups()

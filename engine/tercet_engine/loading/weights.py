@@ -4,7 +4,7 @@ It runs in each worker too. For our own decoder it imports nothing of transforme
 time that a worker takes to start.
 """
 
-from dataclasses import replace
+import logging
 from typing import Protocol
 
 import torch
@@ -16,17 +16,21 @@ from tercet_engine.loading.sizing import cache_blocks, estimated_room, measured_
 from tercet_engine.loading.spec import EmbeddingShape, LoadSpec, MemoryProfile, Placement
 from tercet_engine.models.adapters import Adapter
 from tercet_engine.models.architecture import Architecture
-from tercet_engine.models.builder import load_decoder
 from tercet_engine.models.checkpoint import Checkpoint
-from tercet_engine.models.decoder import CausalLM
+from tercet_engine.models.decoder import CausalLM, load_decoder
+from tercet_engine.models.footprint import Footprint
 from tercet_engine.models.pretrained import load_pretrained
 from tercet_engine.models.weights.dummy_weights import RandomWeights
-from tercet_engine.models.weights.safetensors import Weights, decoder_name
+from tercet_engine.models.weights.safetensors import Weights
 from tercet_engine.runtime.device import Device, LocalDevice
 from tercet_engine.types.errors import CancelCheck, LoadError, as_load_error
 from tercet_engine.types.options import EngineOptions
+from tercet_engine.types.plan import CacheGroups
+from tercet_kernels.caches import CacheLayout
 from tercet_kernels.interface import Backend, BackendError, Capacity
 from tercet_kernels.selection import choose_backend
+
+logger = logging.getLogger(__name__)
 
 _PROMPT_LOGPROB_ROWS = 64  # with fewer in a step, scoring a prompt would mostly wait for memory
 
@@ -62,12 +66,15 @@ class _GeneratorWeights:
         assert arch is not None
         if not isinstance(arch, Architecture):
             options = _for_transformers(options, arch.default_dtype)
+        elif not arch.runs_on_triton:
+            options = _without_triton(options, checkpoint.config["model_type"])
         self.backend = backend = _choose_backend(checkpoint, options, placement)
         self._failure = f"cannot set up the model on {backend.name}"
         self._tower = None
         # On most CPUs, PyTorch is several times slower in bfloat16.
         self._tower_dtype = torch.float32 if backend.device.type == "cpu" else backend.dtype
-        size = arch.weight_bytes(backend.dtype, options.weight_bits) // placement.shard.size
+        footprint = Footprint(arch, placement.shard) if isinstance(arch, Architecture) else arch
+        size = footprint.weight_bytes(backend.dtype, options.weight_bits)
         if spec.has_vision_tower and placement.shard.rank == 0:
             from tercet_engine.vision.towers import find_tower
 
@@ -75,6 +82,8 @@ class _GeneratorWeights:
             size += self._tower.parameters * self._tower_dtype.itemsize if self._tower else 0
         self._room = estimated_room(size, backend, placement.local_ranks)
         with as_load_error(self._failure):
+            if isinstance(footprint, Footprint):
+                self._cache_blocks(backend.cache_layout(footprint.cache_specs), self._room)
             if isinstance(arch, Architecture):
                 self._model = self._load_decoder(arch)
             else:
@@ -91,13 +100,18 @@ class _GeneratorWeights:
             max_running = min(max_running, step_tokens)  # a decode takes a token of the budget too
         draft_rows = 0 if options.speculate == "off" else min(8 if on_cpu else 32, step_tokens)
         logit_rows = max(max_running, draft_rows, min(_PROMPT_LOGPROB_ROWS, step_tokens))
-        capacity = Capacity(step_tokens, logit_rows, self._spec.context)
+        capacity = Capacity(step_tokens + self._spec.image_tokens, logit_rows, self._spec.context)
         with as_load_error(self._failure):
             room = self._room if on_cpu else measured_room(self._model, backend, capacity)
-        shapes, ranks = self._model.cache_shapes, self._placement.local_ranks
-        blocks = cache_blocks(shapes, backend, room, options.kv_cache_tokens, ranks)
+        layout = backend.cache_layout(self._model.cache_specs)
         return MemoryProfile(
-            blocks, capacity, max_running, backend.name, backend.asynchronous, draft_rows
+            self._cache_blocks(layout, room),
+            capacity,
+            max_running,
+            backend.name,
+            backend.asynchronous,
+            draft_rows,
+            groups=CacheGroups(layout.windows, layout.state_blocks),
         )
 
     def start(self, profile: MemoryProfile) -> Device:
@@ -105,10 +119,13 @@ class _GeneratorWeights:
         with as_load_error(self._failure):
             return LocalDevice(self._model, self.backend, profile.blocks, profile.capacity, stages)
 
+    def _cache_blocks(self, layout: CacheLayout, room: int) -> int:
+        tokens, ranks = self._spec.options.kv_cache_tokens, self._placement.local_ranks
+        return cache_blocks(layout, self.backend, room, tokens, ranks)
+
     def _load_decoder(self, arch: Architecture) -> CausalLM:
         spec, checkpoint, backend = self._spec, self.checkpoint, self.backend
-        options, shard, ranks = spec.options, self._placement.shard, self._placement.local_ranks
-        cache_blocks(shard.cache_shapes(arch), backend, self._room, options.kv_cache_tokens, ranks)
+        options, shard = spec.options, self._placement.shard
         check, lora = checkpoint.check_cancelled, options.lora or {}
         adapters = [Adapter(name, str(source), check) for name, source in lora.items()]
         if options.random_weights:
@@ -117,12 +134,6 @@ class _GeneratorWeights:
             weights = Weights(checkpoint.weight_files(), check)
         if self._tower:
             self._tower.load(weights, backend.device, self._tower_dtype)
-        if spec.has_vision_tower:
-            weights = weights.renamed(decoder_name)
-            # The outer config and the inner one often disagree on this.
-            may_tie = arch.tied_embeddings or bool(checkpoint.config.get("tie_word_embeddings"))
-            has_head = any(name.startswith(("lm_head.", "output.")) for name in weights)
-            arch = replace(arch, tied_embeddings=may_tie and not has_head)
         bits = options.weight_bits
         return load_decoder(arch, weights, backend, spec.context, bits, adapters, shard)
 
@@ -170,11 +181,25 @@ def _for_transformers(options: EngineOptions, default_dtype: str) -> EngineOptio
     return options.model_copy(update={"backend": "reference", "dtype": dtype, "device": device})
 
 
+def _without_triton(options: EngineOptions, model_type: str) -> EngineOptions:
+    reason = f"the triton backend does not run {model_type} models yet"
+    if options.backend == "triton":
+        raise LoadError(f"{reason}; use the reference backend")
+    if options.backend != "auto" or not _wants_gpu(options):
+        return options
+    logger.warning("running on the slow path, reference: %s", reason)
+    return options.model_copy(update={"backend": "reference"})
+
+
+def _wants_gpu(options: EngineOptions) -> bool:
+    if options.device == "auto":
+        return not options.backend.startswith("cpu") and torch.cuda.is_available()
+    return options.device.partition(":")[0] == "cuda"
+
+
 def _choose_backend(checkpoint: Checkpoint, options: EngineOptions, where: Placement) -> Backend:
-    kind, _, first = (device := options.device).partition(":")
-    if kind == "auto" and not options.backend.startswith("cpu") and torch.cuda.is_available():
-        kind = "cuda"
-    if kind == "cuda" and (first or "0").isdecimal():
+    first = (device := options.device).partition(":")[2]
+    if _wants_gpu(options) and (first or "0").isdecimal():
         device = f"cuda:{int(first or 0) + where.gpu}"
     stored_dtype = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
     threads = options.threads or max(available_cores() // where.local_ranks, 1)

@@ -1,102 +1,75 @@
-"""The hyperparameters of a model that our own decoder runs, in the same terms for every family."""
+"""A model that our own decoder runs, as a description of its parts.
 
-from collections.abc import Mapping
+A part is plain data, so that it can be sent to a worker. Its `load` reads its weights through a
+`Builder`, states its caches, and returns the function that computes it.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
-import torch
-
+from tercet_engine.models.step import Forward, Rows, Step
 from tercet_engine.models.weights.awq_gptq import QuantizationConfig
-from tercet_kernels.quantized import bytes_per_weight
 
-EMBEDDING_BITS = 8
-"""`--quantize` keeps the embeddings and LM head at this width: the logits are sensitive to them."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class WeightLayout:
-    """How a family stores its weights, where that differs from Llama."""
-
-    renamed: Mapping[str, str] = field(default_factory=dict)
-    """Maps a dot-separated part of a Llama tensor name to this family's name for it."""
-    qkv: Literal["separate", "fused", "by KV head"] = "separate"
-    gate_up: Literal["separate", "fused"] = "separate"
-    interleaved_rope: bool = False
-    """Whether RoPE pairs adjacent dimensions (GPT-J style), not the two halves (NeoX style)."""
+if TYPE_CHECKING:
+    from tercet_engine.models.builder import Builder
 
 
-class Experts(NamedTuple):
-    total: int
-    top_k: int
-    intermediate: int
-    normalize: bool
-    layers: frozenset[int]
+class Hidden(NamedTuple):
+    """The residual stream. The last output is added later, so as to fuse with the next norm."""
+
+    residual: Rows
+    output: Rows | None = None
+
+    def total(self, step: Step) -> Rows:
+        return self.residual if self.output is None else step.ops.add(self.residual, self.output)
+
+
+LayerForward: TypeAlias = Callable[[Step, Hidden], Hidden]
+
+
+class Mixer(Protocol):
+    """The part of a layer in which tokens meet: attention, a recurrence or a convolution."""
+
+    def load(self, layer: "Builder") -> tuple[Forward, Forward]:
+        """The mixing, and then the output projection, which fewer rows may need."""
+
+
+class FeedForward(Protocol):
+    def load(self, layer: "Builder") -> Forward: ...
+
+
+class DecoderLayer(Protocol):
+    def load(self, layer: "Builder") -> LayerForward: ...
+
+
+class FinalNorm(Protocol):
+    def load(self, model: "Builder") -> Callable[[Step, Hidden], Rows]: ...
+
+
+class StepInput(Protocol):
+    """Computed once a step, from the embeddings, for all the layers that name an equal one."""
+
+    def load(self, model: "Builder") -> Forward: ...
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
     vocabulary: int
     hidden: int
-    intermediate: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
     max_positions: int
-    windows: tuple[int | None, ...]
-    """Each layer's sliding window in tokens, or None for full attention."""
-    norm_eps: float
-    head_norms: bool  # QK-norm
-    output_norms: bool
-    """Whether the attention and MLP outputs are normalized before the residual addition."""
-    qkv_bias: bool
-    output_bias: bool
-    mlp_bias: bool
+    layers: Sequence[DecoderLayer]
+    final_norm: FinalNorm
     tied_embeddings: bool
-    rope_frequencies: torch.Tensor  # [rotary_dim / 2]
-    rope_magnitude: float  # multiplies cos and sin: transformers' `attention_scaling`
-    experts: Experts | None
-    layout: WeightLayout
-    quantization: QuantizationConfig | None
-
-    @property
-    def parameters(self) -> int:
-        """An estimate, which leaves out norms, biases and MoE routers."""
-        return self.layer_parameters + self._embedding_parameters
-
-    @property
-    def layer_parameters(self) -> int:
-        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
-        intermediate = self.layers * self.intermediate
-        if experts := self.experts:
-            intermediate += len(experts.layers) * (
-                experts.total * experts.intermediate - self.intermediate
-            )
-        return self.hidden * (self.layers * attention + 3 * intermediate)
-
-    @property
-    def _embedding_parameters(self) -> int:
-        return self.hidden * (1 if self.tied_embeddings else 2) * self.vocabulary
-
-    def weight_bytes(self, dtype: torch.dtype, bits: int | None) -> int:
-        layer_bits = 4 if self.quantization else bits
-        layers = bytes_per_weight(layer_bits) if layer_bits else dtype.itemsize
-        embeddings = bytes_per_weight(EMBEDDING_BITS) if bits else dtype.itemsize
-        return int(self.layer_parameters * layers + self._embedding_parameters * embeddings)
-
-    def head_order(self) -> torch.Tensor:
-        """A permutation of a head's dimensions, after which RoPE pairs `i` with `i + head_dim / 2`.
-
-        Permuting queries and keys alike leaves their dot products unchanged, so one kernel also
-        serves partial and interleaved RoPE.
-        """
-        pairs = len(self.rope_frequencies)
-        rotated, unrotated = torch.arange(2 * pairs), torch.arange(2 * pairs, self.head_dim)
-        halves = rotated.view(-1, 2).T if self.layout.interleaved_rope else rotated.view(2, -1)
-        return torch.cat([halves, unrotated.view(2, len(unrotated) // 2)], dim=1).flatten()
-
-    def rotations(self, positions: int) -> torch.Tensor:
-        angles = torch.outer(torch.arange(positions).float(), self.rope_frequencies)
-        unrotated = torch.zeros(positions, self.head_dim // 2 - len(self.rope_frequencies))
-        cos, sin = angles.cos() * self.rope_magnitude, angles.sin() * self.rope_magnitude
-        return torch.cat([cos, unrotated + 1, sin, unrotated], dim=-1)
+    norm_eps: float
+    norm_offset: float = 0.0
+    """Added to the norms' weights: Gemma 3 and Qwen3.5 store them around zero."""
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_softcap: float | None = None
+    names: Mapping[str, str] = field(default_factory=dict)
+    """Maps a dot-separated part of a Llama tensor name to this family's name for it."""
+    mtp_layers: int = 0
+    """How many layers for multi-token prediction the checkpoint may have after the last one."""
+    quantization: QuantizationConfig | None = None
+    runs_on_triton: bool = False

@@ -1,174 +1,125 @@
-"""Builds a decoder from a checkpoint, one matrix at a time. Tensor names here are Llama's."""
+"""What a model's parts load their weights through. Tensor names here are Llama's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
+from typing import Self, TypeVar
 
-import torch
 from torch import Tensor
 
-from tercet_engine.models.adapters import Adapter
-from tercet_engine.models.architecture import EMBEDDING_BITS, Architecture
-from tercet_engine.models.decoder import Decoder, DenseMLP, Layer, MoE, Projection
-from tercet_engine.models.projections import Projections, WeightSource
-from tercet_engine.models.shard import UNSHARDED, Shard
-from tercet_engine.models.weights.safetensors import Weights
-from tercet_engine.types.errors import LoadError
-from tercet_kernels.interface import Backend
+from tercet_engine.models.architecture import Architecture, StepInput
+from tercet_engine.models.projections import Projection, WeightLoader, WeightSource
+from tercet_engine.models.shard import Shard
+from tercet_engine.models.step import Forward
+from tercet_kernels.caches import CacheSpec
+from tercet_kernels.interface import Stack
+
+_Input = TypeVar("_Input", bound=StepInput)
 
 
-def load_decoder(
-    arch: Architecture,
-    weights: Weights,
-    backend: Backend,
-    context: int,
-    bits: int | None = None,
-    adapters: Sequence[Adapter] = (),
-    shard: Shard = UNSHARDED,
-) -> Decoder:
-    """If `bits` is given, floating-point weights are quantized as they load."""
-    builder = _Builder(arch, weights, backend, bits, adapters, shard)
-    extra = builder.name(f"model.layers.{arch.layers}.")
-    if name := next((name for name in weights if name.startswith(extra)), None):
-        raise LoadError(f"the weights have {name}, but config.json has {arch.layers} layers")
-    # Tied embeddings may be stored under either name.
-    stored = f"{builder.name('model.embed_tokens')}.weight" in weights
-    stored_as_head = arch.tied_embeddings and not stored
-    embeddings = builder.table("lm_head" if stored_as_head else "model.embed_tokens", embeds=True)
-    decoder = Decoder(
-        architecture=arch,
-        embeddings=embeddings.matrix,
-        layers=[builder.layer(index) for index in range(arch.layers)],
-        final_norm=builder.norm("model.norm"),
-        head=embeddings if arch.tied_embeddings else builder.table("lm_head", embeds=False),
-        rotations=backend.constant(arch.rotations(context)),
-        has_adapters=bool(adapters),
-        shard=shard,
-    )
-    for adapter in adapters:
-        adapter.check_all_taken()
-    return decoder
+class Builder:
+    """It stands at one module, such as `model.layers.3.mlp`, and takes names relative to that."""
 
-
-class _Builder:
     def __init__(
-        self,
-        arch: Architecture,
-        weights: Weights,
-        backend: Backend,
-        bits: int | None,
-        adapters: Sequence[Adapter],
-        shard: Shard,
+        self, arch: Architecture, loader: WeightLoader, shard: Shard, context: int
     ) -> None:
-        self._arch = arch
-        self._weights = weights
-        self._backend = backend
-        self._bits = bits
-        self._shard = shard
-        self._projections = Projections(weights, arch.quantization, adapters, backend, shard)
+        self.arch = arch
+        self.hidden = arch.hidden
+        self.shard = shard
+        self.context = context
+        self.caches: list[CacheSpec] = []
+        self.inputs: dict[StepInput, Forward] = {}
+        self._loader = loader
+        self._prefix = ""
+        self._root = self
 
-    def name(self, llama_name: str) -> str:
-        return ".".join(self._arch.layout.renamed.get(part, part) for part in llama_name.split("."))
+    def at(self, name: str) -> Self:
+        child = copy(self)
+        child._prefix = f"{self._prefix}{name}."
+        return child
 
-    def norm(self, name: str) -> Tensor:
-        weight = self._weights.read(f"{self.name(name)}.weight", self._arch.hidden)
-        return self._backend.constant(weight)
+    def has(self, name: str) -> bool:
+        return self._loader.has(self._prefix + name)
 
-    def table(self, name: str, *, embeds: bool) -> Projection:
-        arch = self._arch
-        source = WeightSource(
-            {self.name(name): arch.vocabulary},
-            arch.hidden,
-            self._own_rows(arch.vocabulary),
-            zero_row=embeds and self._shard.size > 1,
-        )
-        return self._projections.projection(source, self._bits and EMBEDDING_BITS)
+    def ignore(self, *modules: str) -> None:
+        """The checkpoint may have these, though nothing reads them."""
+        for module in modules:
+            self._loader.ignore(self._prefix + module)
 
-    def layer(self, index: int) -> Layer:
-        arch, prefix = self._arch, f"model.layers.{index}"
-        sparse = arch.experts and index in arch.experts.layers
-        after_attention, after_mlp = (
-            self.norm(f"{prefix}.post_{part}_layernorm") if arch.output_norms else None
-            for part in ("self_attn", "mlp")
-        )
-        return Layer(
-            attention_norm=self.norm(f"{prefix}.input_layernorm"),
-            qkv=self._qkv(f"{prefix}.self_attn"),
-            head_norms=self._head_norms(f"{prefix}.self_attn") if arch.head_norms else None,
-            window=arch.windows[index],
-            attention_output=self._attention_output(f"{prefix}.self_attn"),
-            attention_output_norm=after_attention,
-            mlp_norm=self.norm(f"{prefix}.post_attention_layernorm"),
-            mlp=self._moe(f"{prefix}.mlp") if sparse else self._dense_mlp(f"{prefix}.mlp"),
-            mlp_output_norm=after_mlp,
-        )
+    def cache(self, spec: CacheSpec) -> int:
+        """Add a cache, and return its index in `Step.caches`."""
+        self.caches.append(spec)
+        return len(self.caches) - 1
 
-    def _qkv(self, prefix: str) -> Projection:
-        arch = self._arch
-        queries, keys = arch.heads * arch.head_dim, arch.kv_heads * arch.head_dim
-        modules = self._modules(prefix, qkv_proj=queries + 2 * keys)
-        if arch.layout.qkv == "separate":
-            modules = self._modules(prefix, q_proj=queries, k_proj=keys, v_proj=keys)
-        heads = torch.arange(queries + 2 * keys).view(-1, arch.head_dim)
-        if arch.layout.qkv == "by KV head":  # for each KV head: its queries, key and value
-            groups = heads.unflatten(0, (arch.kv_heads, -1))
-            heads = torch.cat([groups[:, :-2].flatten(0, 1), groups[:, -2], groups[:, -1]])
-        kinds = heads.split([arch.heads, arch.kv_heads, arch.kv_heads])
-        *rotated, values = (kind[self._shard.heads(len(kind))] for kind in kinds)
-        rows = torch.cat([torch.cat(rotated)[:, arch.head_order()], values]).flatten()
-        source = WeightSource(modules, arch.hidden, rows, biased=arch.qkv_bias)
-        return self._projections.projection(source, self._bits)
+    def earlier_cache(self, spec: CacheSpec) -> int:
+        """The index of the last cache of this kind."""
+        return max(index for index, earlier in enumerate(self.caches) if earlier == spec)
 
-    def _head_norms(self, prefix: str) -> Tensor:
-        arch = self._arch
-        modules = self._modules(prefix, q_norm=arch.heads, k_norm=arch.kv_heads)
-        weights = [
-            self._weights.read(f"{module}.weight", arch.head_dim).expand(heads, -1)
-            for module, heads in modules.items()
-        ]
-        ours = torch.cat([heads[self._shard.heads(len(heads))] for heads in weights])
-        return self._backend.constant(ours[:, arch.head_order()])
+    def step_input(self, part: _Input) -> _Input:
+        """Have it computed in each step, and return its key in `Step.inputs`."""
+        if part not in self.inputs:
+            self.inputs[part] = part.load(self._root.at("model"))
+        return part
 
-    def _attention_output(self, prefix: str) -> Projection:
-        arch, ranks = self._arch, self._shard.size
-        modules, inputs = self._modules(prefix, o_proj=arch.hidden), arch.heads * arch.head_dim
-        source = WeightSource(
-            modules, inputs, split=[inputs // ranks] * ranks, biased=arch.output_bias
-        )
-        return self._projections.projection(source, self._bits)
+    def tensor(self, name: str, *shape: int, integers: bool = False) -> Tensor:
+        """A view of the checkpoint, on the host. A size of -1 stands for any."""
+        return self._loader.tensor(self._prefix + name, shape, integers=integers)
 
-    def _dense_mlp(self, prefix: str) -> DenseMLP:
-        sources = self._mlp_sources(prefix, self._arch.intermediate, biased=self._arch.mlp_bias)
-        return DenseMLP(*(self._projections.projection(source, self._bits) for source in sources))
+    def constant(self, values: Tensor) -> Tensor:
+        return self._loader.constant(values)
 
-    def _moe(self, prefix: str) -> MoE:
-        experts = self._arch.experts
-        assert experts is not None
-        mlps = [
-            self._mlp_sources(f"{prefix}.experts.{index}", experts.intermediate, biased=False)
-            for index in range(experts.total)
-        ]
-        gate_up, down = (
-            self._projections.stack(sources, self._bits) for sources in zip(*mlps, strict=True)
-        )
-        # The router is never quantized: it is small, and errors would change the chosen experts.
-        source = WeightSource(self._modules(prefix, gate=experts.total), self._arch.hidden)
-        router = self._projections.projection(source, None)
-        return MoE(router, gate_up, down, experts.top_k, experts.normalize)
+    def activations(self, values: Tensor) -> Tensor:
+        """What a `host_call` must return for these values."""
+        return self._loader.activations(values)
 
-    def _mlp_sources(
-        self, prefix: str, intermediate: int, *, biased: bool
-    ) -> tuple[WeightSource, WeightSource]:
-        hidden, gates = self._arch.hidden, self._own_rows(intermediate)
-        gate_up = self._modules(prefix, gate_proj=intermediate, up_proj=intermediate)
-        if self._arch.layout.gate_up == "fused":
-            gate_up = self._modules(prefix, gate_up_proj=2 * intermediate)
-        down = self._modules(prefix, down_proj=hidden)
-        return (
-            WeightSource(gate_up, hidden, torch.cat([gates, intermediate + gates]), biased=biased),
-            WeightSource(down, intermediate, split=self._shard.widths(intermediate), biased=biased),
-        )
+    def norm_weight(self, module: str, width: int) -> Tensor:
+        return self.tensor(f"{module}.weight", width).float() + self.arch.norm_offset
 
-    def _own_rows(self, total: int) -> Tensor:
-        return torch.arange(total)[self._shard.own_slice(self._shard.widths(total))]
+    def norm(self, module: str, width: int = 0, eps: float = 0) -> Forward:
+        weight = self.constant(self.norm_weight(module, width or self.hidden))
+        return lambda step, x: step.ops.rms_norm(x, weight, eps or self.arch.norm_eps)
 
-    def _modules(self, prefix: str, **outputs: int) -> dict[str, int]:
-        return {self.name(f"{prefix}.{name}"): size for name, size in outputs.items()}
+    def head_norm(self, weights: Tensor) -> Forward:
+        """`weights` is `[heads, head_dim]`."""
+        constant = self.constant(weights)
+        return lambda step, x: step.ops.head_norm(x, constant, self.arch.norm_eps)
+
+    def linear(
+        self,
+        modules: Mapping[str, int],
+        inputs: int,
+        rows: Tensor | None = None,
+        *,
+        biased: bool = False,
+        min_bits: int = 4,
+    ) -> Projection:
+        """Modules fused into one matmul: replicated, or column-parallel if `rows` is a shard."""
+        source = WeightSource(modules, inputs, rows, biased=biased, min_bits=min_bits)
+        return self._loader.projection(self._placed(source))
+
+    def output(self, module: str, widths: Sequence[int], *, biased: bool = False) -> Forward:
+        """A row-parallel projection to the hidden size, with its all-reduce."""
+        partial_sum = self.row_parallel(module, widths, biased=biased)
+        return lambda step, x: step.all_reduce(partial_sum(step, x), self.hidden)
+
+    def row_parallel(self, module: str, widths: Sequence[int], *, biased: bool) -> Projection:
+        source = WeightSource({module: self.hidden}, sum(widths), split=widths, biased=biased)
+        return self._loader.projection(self._placed(source))
+
+    def stack(self, sources: Iterable[WeightSource]) -> Stack:
+        return self._loader.stack([self._placed(source) for source in sources])
+
+    def by_head(
+        self, module: str, shape: tuple[int, int], rows: Tensor, *, transposed: bool
+    ) -> Forward:
+        """Each head through its own rows of one module's weight. `rows` is `[heads, count]`."""
+        sources = [WeightSource({module: shape[0]}, shape[1], its_rows) for its_rows in rows]
+        return self._loader.by_head([*map(self._placed, sources)], transposed=transposed)
+
+    def _placed(self, source: WeightSource) -> WeightSource:
+        modules = {self._prefix + name: size for name, size in source.modules.items()}
+        return source._replace(modules=modules)
+
+
+def head_rows(heads: Tensor, head_dim: int, first: int = 0) -> Tensor:
+    """The outputs of these heads, `[heads, head_dim]`, if head 0 begins at output `first`."""
+    return first + heads[:, None] * head_dim + heads.new_tensor(range(head_dim))

@@ -1,126 +1,110 @@
-"""The decoder of every family, written once against the operations of `tercet_kernels`."""
+"""The decoder of every family: embeddings, the layers that the family chose, and the LM head."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any, Protocol
 
-import torch
+from tercet_engine.models.adapters import Adapter
+from tercet_engine.models.architecture import Architecture, Hidden
+from tercet_engine.models.builder import Builder
+from tercet_engine.models.layers.embedding import Embedding
+from tercet_engine.models.projections import CheckpointLoader
+from tercet_engine.models.shard import UNSHARDED, Shard
+from tercet_engine.models.step import Rows, Step
+from tercet_engine.models.weights.safetensors import Weights, decoder_name
+from tercet_engine.models.weights.unread import check_all_read
+from tercet_engine.types.errors import LoadError
+from tercet_kernels.caches import CacheSpec
+from tercet_kernels.interface import Backend, Cache, Operations
 
-from tercet_engine.models.architecture import Architecture
-from tercet_engine.models.shard import Shard
-from tercet_kernels.interface import Cache, CacheShape, Matrix, Operations, Rows, Stack
+_EMBEDDINGS, _HEAD = "model.embed_tokens", "lm_head"
 
 
 class CausalLM(Protocol):
     """`Decoder`, or `FallbackModel`."""
 
     @property
-    def cache_shapes(self) -> Sequence[CacheShape]: ...
+    def cache_specs(self) -> Sequence[CacheSpec]: ...
 
     def forward(self, ops: Operations[Any], caches: Sequence[Cache]) -> Any:
         """The logits of the rows that sample."""
 
 
-@dataclass(frozen=True)
-class Projection:
-    matrix: Matrix
-    order: torch.Tensor | None = None
-    """The permutation of the inputs that GPTQ's `desc_act` needs, if any."""
-    lora: tuple[Stack, Stack] | None = None  # every adapter's A, and every adapter's B
-    gather: tuple[Shard, Sequence[int]] | None = None
-    """Each rank's input width, if `order` spans the ranks and so needs an all-gather first."""
-
-    def __call__(self, ops: Operations[Rows], x: Rows, adapters: Rows | None) -> Rows:
-        inputs = self.gather[0].all_gather(ops, x, self.gather[1]) if self.gather else x
-        inputs = inputs if self.order is None else ops.columns(inputs, self.order)
-        y = ops.linear(inputs, self.matrix)
-        if self.lora is None or adapters is None:
-            return y
-        return ops.add_adapted(y, x, adapters, *self.lora)
-
-
-@dataclass(frozen=True)
-class DenseMLP:
-    gate_up: Projection
-    down: Projection
-
-    def __call__(self, ops: Operations[Rows], x: Rows, adapters: Rows | None) -> Rows:
-        x = ops.gated_silu(self.gate_up(ops, x, adapters))  # [rows, intermediate]
-        return self.down(ops, x, adapters)
-
-
-@dataclass(frozen=True)
-class MoE:
-    router: Projection
-    gate_up: Stack
-    down: Stack
-    top_k: int
-    normalize: bool
-
-    def __call__(self, ops: Operations[Rows], x: Rows, adapters: Rows | None) -> Rows:
-        scores = self.router(ops, x, adapters)  # [rows, experts]
-        return ops.experts(x, scores, self.gate_up, self.down, self.top_k, self.normalize)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Layer:
-    attention_norm: torch.Tensor
-    qkv: Projection
-    head_norms: torch.Tensor | None  # [heads + kv_heads, head_dim]
-    window: int | None
-    attention_output: Projection
-    attention_output_norm: torch.Tensor | None
-    mlp_norm: torch.Tensor
-    mlp: DenseMLP | MoE
-    mlp_output_norm: torch.Tensor | None
-
-
-@dataclass(frozen=True, kw_only=True)
 class Decoder:
-    architecture: Architecture
-    embeddings: Matrix
-    layers: Sequence[Layer]
-    final_norm: torch.Tensor
-    head: Projection
-    rotations: torch.Tensor  # [positions, head_dim]
-    has_adapters: bool
-    shard: Shard
-
-    @property
-    def cache_shapes(self) -> Sequence[CacheShape]:
-        return self.shard.cache_shapes(self.architecture)
+    def __init__(self, root: Builder, *, has_adapters: bool = False) -> None:
+        self._arch = arch = root.arch
+        self._shard, self._has_adapters = root.shard, has_adapters
+        # Tied embeddings may be stored under either name.
+        stored_as_head = arch.tied_embeddings and not root.has(f"{_EMBEDDINGS}.weight")
+        self._embedding = Embedding(root, _HEAD if stored_as_head else _EMBEDDINGS, arch.hidden)
+        self._layers = []
+        for index, layer in enumerate(arch.layers):
+            caches_before = len(root.caches)
+            self._layers.append(layer.load(root.at(f"model.layers.{index}")))
+            if len(root.caches) > caches_before:
+                self._last_to_cache = index
+        self._final_norm = arch.final_norm.load(root.at("model"))
+        head = self._embedding if arch.tied_embeddings else Embedding(root, _HEAD, arch.hidden)
+        self._head = head.projection
+        self._inputs = root.inputs
+        self.cache_specs = root.caches
 
     def forward(self, ops: Operations[Rows], caches: Sequence[Cache]) -> Rows:
         """The logits of the rows that sample: `[sampled rows, vocabulary]`."""
-        eps = self.architecture.norm_eps
-        scale = self.architecture.head_dim**-0.5
-        # Each norm is fused with the preceding residual add, so each layer runs the next norm.
-        norms = [*(layer.attention_norm for layer in self.layers), self.final_norm]
+        arch, step = self._arch, Step(ops, caches, self._shard, has_adapters=self._has_adapters)
+        hidden = Hidden(self._embedding(step, arch.embedding_scale))
+        step.inputs = {key: compute(step, hidden.residual) for key, compute in self._inputs.items()}
+        for index, layer in enumerate(self._layers):
+            step.writes_last_cache = index == self._last_to_cache
+            hidden = layer(step, hidden)
+        logits = self._head(step, self._final_norm(step, hidden))
+        if arch.logit_scale != 1:
+            logits = ops.scale(logits, arch.logit_scale)
+        if cap := arch.logit_softcap:
+            logits = ops.scale(ops.activate(ops.scale(logits, 1 / cap), "tanh"), cap)
+        return self._shard.all_gather(ops, logits, self._shard.widths(arch.vocabulary))
 
-        def normed(x: Rows, weight: torch.Tensor | None) -> Rows:
-            return x if weight is None else ops.rms_norm(x, weight, eps)
 
-        def all_reduce(x: Rows) -> Rows:
-            return self.shard.all_reduce(ops, x, self.architecture.hidden)
+def load_decoder(
+    arch: Architecture,
+    weights: Weights,
+    backend: Backend,
+    context: int,
+    bits: int | None = None,
+    adapters: Sequence[Adapter] = (),
+    shard: Shard = UNSHARDED,
+) -> Decoder:
+    """If `bits` is given, floating-point weights are quantized as they load."""
+    weights = weights.renamed(decoder_name)
+    # transformers can save some families under Llama's names as well as under their own.
+    parts = {part for n in weights if n.startswith("model.layers.0.") for part in n.split(".")}
+    loader = CheckpointLoader(
+        weights=weights,
+        names={ours: theirs for ours, theirs in arch.names.items() if ours not in parts},
+        quantization=arch.quantization,
+        bits=bits,
+        adapters=adapters,
+        backend=backend,
+        shard=shard,
+    )
+    layers = len(arch.layers)
+    for index in range(layers, layers + arch.mtp_layers):
+        loader.ignore(f"model.layers.{index}")
+    if name := next((n for n in weights.unread() if n.startswith(f"model.layers.{layers}.")), None):
+        raise LoadError(f"the weights have {name}, but config.json has {layers} layers")
+    if arch.tied_embeddings and _has_own_head(loader):
+        arch = replace(arch, tied_embeddings=False)
+    decoder = Decoder(Builder(arch, loader, shard, context), has_adapters=bool(adapters))
+    check_all_read(weights)
+    for adapter in adapters:
+        adapter.check_all_taken()
+    return decoder
 
-        adapters = ops.adapters() if self.has_adapters else None
-        residual = all_reduce(ops.embed(self.embeddings))  # [rows, hidden]
-        x = normed(residual, norms[0])
-        for layer, cache, next_norm in zip(self.layers, caches, norms[1:], strict=True):
-            x = layer.qkv(ops, x, adapters)
-            if layer.head_norms is not None:
-                x = ops.head_norm(x, layer.head_norms, eps)
-            x = ops.rope_and_store(x, self.rotations, cache)
-            x = ops.attention(x, cache, scale, layer.window)  # [rows, heads * head_dim]
-            # The last layer's keys and values are stored, so only rows that sample need the rest.
-            if layer is self.layers[-1]:
-                x, residual = ops.sampled_rows(x), ops.sampled_rows(residual)
-                adapters = None if adapters is None else ops.sampled_rows(adapters)
-            x = normed(
-                all_reduce(layer.attention_output(ops, x, adapters)), layer.attention_output_norm
-            )
-            x, residual = ops.add_rms_norm(x, residual, layer.mlp_norm, eps)
-            x = normed(all_reduce(layer.mlp(ops, x, adapters)), layer.mlp_output_norm)
-            x, residual = ops.add_rms_norm(x, residual, next_norm, eps)
-        widths = self.shard.widths(self.architecture.vocabulary)
-        return self.shard.all_gather(ops, self.head(ops, x, adapters), widths)
+
+def _has_own_head(loader: CheckpointLoader) -> bool:
+    """Fine-tunes often train the head apart, and leave the config saying that it is tied."""
+    weights, (embeddings, head) = loader.weights, map(loader.stored_name, (_EMBEDDINGS, _HEAD))
+    stored = set(weights)
+    if not {f"{embeddings}.weight", f"{head}.weight"} <= stored:
+        return f"{head}.qweight" in stored
+    return not weights.get(f"{head}.weight").equal(weights.get(f"{embeddings}.weight"))

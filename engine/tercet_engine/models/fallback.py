@@ -8,7 +8,6 @@ import logging
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +20,9 @@ from tercet_engine.models.configs import check_settings, read_config, usable_pos
 from tercet_engine.models.pretrained import load_pretrained
 from tercet_engine.models.transformers_internals import build_model, can_replace_attention
 from tercet_engine.types.errors import LoadError, as_load_error
-from tercet_kernels.interface import Backend, Batch, CacheShape, Span
+from tercet_kernels.caches import KVSpec
+from tercet_kernels.interface import Backend, Batch, Span
+from tercet_kernels.reference.caches import PagedCache, block_shape
 from tercet_kernels.reference.operations import EagerOperations
 
 logger = logging.getLogger(__name__)
@@ -101,10 +102,9 @@ class _ForwardContext:
     """What the attention of every layer needs, for the forward pass that is running."""
 
     ops: EagerOperations | None = None
-    caches: Sequence[Tensor] = ()
-    shapes: list[CacheShape] = field(default_factory=list)
-    windows: list[int | None] = field(default_factory=list)
-    """This and `shapes` have an entry for each attention layer that has run so far."""
+    caches: Sequence[PagedCache] = ()
+    specs: list[KVSpec] = field(default_factory=list)
+    """One for each attention layer that has run so far."""
 
 
 class FallbackModel:
@@ -126,14 +126,14 @@ class FallbackModel:
         if backend.dtype == torch.float32:  # some releases widen MXFP4 to bfloat16 regardless
             self._model.float()
         self._pass = _ForwardContext()
-        self.cache_shapes: Sequence[CacheShape] = ()
+        self.cache_specs: Sequence[KVSpec] = ()
         with as_load_error(str(arch.refusal("it fails with paged attention"))):
             self.step_cost = self._measure_cost(arch, backend.device)
             self._switch_attention(arch, backend)
 
-    def forward(self, ops: Any, caches: Sequence[Tensor]) -> Tensor:
+    def forward(self, ops: Any, caches: Sequence[PagedCache]) -> Tensor:
         step = self._pass
-        step.ops, step.caches, step.shapes, step.windows = ops, caches, [], []
+        step.ops, step.caches, step.specs = ops, caches, []
         token_ids = ops.token_ids()
         logits: Tensor = self._model(
             input_ids=token_ids[None],
@@ -171,21 +171,24 @@ class FallbackModel:
         transformers.AttentionInterface.register("tercet", _attention)
         self._model.set_attn_implementation("tercet")
 
-        def run(token_ids: list[int], spans: list[Span], caches: Sequence[Tensor]) -> Tensor:
+        def run(token_ids: list[int], spans: list[Span], caches: Sequence[PagedCache]) -> Tensor:
             return self.forward(EagerOperations(Batch(token_ids, spans), device), caches)
 
-        run(tokens[:1], [Span(0, 1, [0], 1)], ())
-        self.cache_shapes = self._pass.shapes
-        if not self.cache_shapes:
+        run(tokens[:1], [Span(0, 1, [[0]], 1)], ())
+        self.cache_specs = self._pass.specs
+        if not self.cache_specs:
             raise arch.refusal("it has recurrent layers, and no attention")
-        if tuple(self._pass.windows) != arch.windows and any(arch.windows):
+        if tuple(spec.window for spec in self.cache_specs) != arch.windows and any(arch.windows):
             raise arch.refusal("it does not pass its sliding window to its attention function")
-        caches = [backend.cache(shape, 2) for shape in self.cache_shapes]
-        run(tokens[:half], [Span(0, half, [0], 0)], caches)
+        layout = backend.cache_layout(self.cache_specs)
+        groups = len(layout.windows)
+        caches = backend.caches(layout, 2 * groups)
+        ours, other = ([[first + group] for group in range(groups)] for first in (0, groups))
+        run(tokens[:half], [Span(0, half, ours, 0)], caches)
         # Decode the other tokens one at a time, each batched behind a token of another sequence.
         actual = torch.cat(
             [
-                run([tokens[-at], tokens[at]], [Span(0, 1, [1], 0), Span(at, 1, [0], 1)], caches)
+                run([tokens[-at], tokens[at]], [Span(0, 1, other, 0), Span(at, 1, ours, 1)], caches)
                 for at in range(half, _CHECK_TOKENS)
             ]
         )
@@ -220,37 +223,12 @@ def _attention(
         functional.pad(x[0].transpose(0, 1), (0, size - x.shape[-1]))
         for x in (queries, keys, values)
     )
-    layer = len(step.shapes)
-    step.shapes.append(CacheShape(keys.shape[1], size))
-    step.windows.append(sliding_window)
-    cache = step.caches[layer] if step.caches else keys.new_empty(1, 2, *keys.shape[1:])
-    step.ops.store(keys.to(cache), values.to(cache), cache)
-    unusual = softcap is not None or s_aux is not None
-    attend = (
-        partial(_attend, softcap, s_aux) if unusual else functional.scaled_dot_product_attention
-    )
-    result = step.ops.attention(queries.flatten(1).to(cache), cache, scale, sliding_window, attend)
+    step.specs.append(spec := KVSpec(keys.shape[1], size, sliding_window))
+    if step.caches:
+        cache = step.caches[len(step.specs) - 1]
+    else:
+        cache = PagedCache(spec, 0, keys.new_empty(1, *block_shape(spec)))
+    step.ops.store(torch.cat([keys, values], dim=1).flatten(1).to(cache.data), cache)
+    queries = queries.flatten(1).to(cache.data)
+    result = step.ops.attention(queries, cache, scale, sliding_window, sinks=s_aux, softcap=softcap)
     return result.unflatten(-1, (-1, size))[None, ..., :value_size].to(values).contiguous(), None
-
-
-def _attend(
-    softcap: float | None,
-    sinks: Tensor | None,
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    attn_mask: Tensor,
-    scale: float,
-    enable_gqa: bool,
-) -> Tensor:
-    """Attention with Gemma 2's logit soft cap, or gpt-oss's attention sinks."""
-    group = queries.shape[1] // keys.shape[1]
-    keys, values = (x.repeat_interleave(group, dim=1).float() for x in (keys, values))
-    scores = queries.float() @ keys.mT * scale  # [1, heads, rows, tokens]
-    if softcap is not None:
-        scores = (scores / softcap).tanh() * softcap
-    scores = scores.masked_fill(~attn_mask, -torch.inf)
-    total = scores.logsumexp(-1, keepdim=True)
-    if sinks is not None:
-        total = total.logaddexp(sinks.float()[:, None, None])
-    return ((scores - total).exp() @ values).to(queries.dtype)

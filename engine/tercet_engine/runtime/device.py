@@ -49,7 +49,7 @@ class LocalDevice(Device):
         capacity: Capacity,
         vision_stages: Callable[[int, Tensor], Tensor] | None = None,
     ) -> None:
-        caches = [backend.cache(shape, blocks) for shape in model.cache_shapes]
+        caches = backend.caches(backend.cache_layout(model.cache_specs), blocks)
         self._backend = backend
         self._vision_stages = vision_stages
         self._program = backend.record(lambda ops: model.forward(ops, caches), capacity)

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from tercet_engine.grammar.matchers import GrammarMatchers
 from tercet_engine.runtime.device import Device, translate_oom
-from tercet_engine.runtime.image_rows import merge_input_embeddings
+from tercet_engine.runtime.image_rows import merge_input_embeddings, rope_positions, visible_ends
 from tercet_engine.runtime.sampling_rows import forced_row, sampling_row
 from tercet_engine.types.plan import Chunk, ChunkResult, Failure, Plan, StepResult, Token, TokenView
 from tercet_kernels.interface import Batch, PendingTokens, Sample, Samples, Span
@@ -40,10 +40,12 @@ class ModelRunner:
         token_ids = [token_id for chunk in plan for token_id in (*chunk.token_ids, *chunk.drafts)]
         batch = Batch(
             token_ids,
-            [Span(c.start, c.rows, c.tables[0], c.logit_rows) for c in plan],
+            [Span(c.start, c.rows, c.tables, c.logit_rows, c.state, c.saves) for c in plan],
             merge_input_embeddings(plan, token_ids),
             pending=self._pending_tokens(plan),
             adapters=_adapters(plan),
+            rope_positions=rope_positions(plan),
+            visible_ends=visible_ends(plan),
         )
         with translate_oom():
             self._device.forward(batch)

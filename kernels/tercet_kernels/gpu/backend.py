@@ -88,8 +88,14 @@ class TritonOperations:
         self._hardware = hardware
         self._lora_routes: tuple[Tensor, Routes] | None = None
 
-    def embed(self, table: Linear, scale: float = 1.0, first_token: int | None = None) -> Tensor:
-        assert scale == 1
+    def embed(
+        self,
+        table: Linear,
+        scale: float = 1.0,
+        first_token: int | None = None,
+        image_token: int | None = None,
+    ) -> Tensor:
+        assert (scale, image_token) == (1, None)
         return self._inputs.embed(table, first_token)
 
     def rotations(self, table: RopeTable) -> Tensor:

@@ -1,12 +1,15 @@
 """Logits from our decoder and from transformers', and how far apart they may be."""
 
+import random
+from itertools import cycle, pairwise
+
 import torch
 from transformers import AutoModelForCausalLM
 
-from tercet_engine.models.builder import load_decoder
 from tercet_engine.models.checkpoint import Checkpoint
-from tercet_engine.models.families import read_architecture
-from tercet_engine.models.shard import UNSHARDED, VocabularyShard
+from tercet_engine.models.decoder import load_decoder
+from tercet_engine.models.families.registry import read_architecture
+from tercet_engine.models.shard import UNSHARDED
 from tercet_engine.models.weights.safetensors import Weights
 from tercet_kernels.cpu.loading import cpu_variants
 from tercet_kernels.interface import Batch, Capacity, Span
@@ -63,24 +66,22 @@ def our_logits(
     decoder = load_decoder(
         shape, Weights(checkpoint.weight_files()), backend, len(tokens), bits, adapters, shard
     )
-    caches = [backend.cache(layer, 10) for layer in decoder.cache_shapes]
+    layout = backend.cache_layout(decoder.cache_specs)
+    groups, size = len(layout.windows), layout.state_blocks
+    count = 10 * groups + 2 * size
+    blocks = random.Random(0).sample(range(count), count)
+    tables = [blocks[10 * group :][:10] for group in range(groups)]
+    state, slots = (), cycle([blocks[10 * groups :][:size], blocks[10 * groups + size :]])
+    caches = backend.caches(layout, count)
     program = backend.record(lambda ops: decoder.forward(ops, caches), Capacity(80, 1, 160))
-    if shard.size > 1:
-        tokens = VocabularyShard(shard, shape.vocabulary).map_batch(Batch(tokens, [])).token_ids
-    blocks = [7, 2, 9, 0, 4, 1, 8, 3, 6, 5]
-    return torch.cat(
-        [
-            program(
-                Batch(
-                    tokens[start:end],
-                    [Span(start, end - start, blocks, True)],
-                    adapters=[adapter] * (end - start),
-                )
-            )[:1].clone()
-            for start, end in zip([0, *ENDS], ENDS, strict=False)
-            if end <= len(tokens)
-        ]
-    ).to("cpu", torch.float32)
+    logits = []
+    for start, end in pairwise([0, *(end for end in ENDS if end <= len(tokens))]):
+        saves = [(end - start, next(slots))] if size else []
+        span = Span(start, end - start, tables, 1, state, saves)
+        batch = Batch(tokens[start:end], [span], adapters=[adapter] * (end - start))
+        logits.append(program(batch)[:1].clone())
+        state = saves[0][1] if saves else ()
+    return torch.cat(logits).to("cpu", torch.float32)
 
 
 class ReferenceLogits:

@@ -15,8 +15,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tercet_engine.models.builder import load_decoder
-from tercet_engine.models.families import read_architecture
+from tercet_engine.models.decoder import load_decoder
+from tercet_engine.models.families.registry import read_architecture
 from tercet_kernels.gpu import programs, transfers
 from tercet_kernels.gpu.attention import Hardware
 from tercet_kernels.gpu.backend import TritonBackend

@@ -9,9 +9,9 @@ from bench.launch import SERVE, launch
 from bench.tiny_model import write_tiny_model
 from tercet_engine import Chat, Sampling, open_engine
 from tercet_engine.loading import sizing
-from tercet_engine.models.builder import load_decoder
 from tercet_engine.models.checkpoint import Checkpoint
-from tercet_engine.models.families import read_architecture
+from tercet_engine.models.decoder import load_decoder
+from tercet_engine.models.families.registry import read_architecture
 from tercet_engine.models.weights.safetensors import Weights
 from tercet_kernels.interface import Capacity
 from tests.engine.models.families import FAMILIES, write_family

@@ -7,6 +7,7 @@ from tercet_engine.models.weights.safetensors import Weights
 from tercet_engine.types.errors import CancelCheck
 
 DUMMY_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+_ANY_SIZE = 16
 
 
 class RandomWeights(Weights):
@@ -15,16 +16,23 @@ class RandomWeights(Weights):
     def __init__(self, device: torch.device, check_cancelled: CancelCheck) -> None:
         super().__init__([], check_cancelled)
         self._generator = torch.Generator(device).manual_seed(0)
+        self._last: dict[str, torch.Tensor] = {}  # fused experts are read once for each expert
 
     def __contains__(self, name: str) -> bool:
         return True
 
     def read(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         self._check_cancelled()
-        tensor = torch.empty(shape, dtype=torch.bfloat16, device=self._generator.device)
+        if name not in self._last:
+            sizes = [_ANY_SIZE if size < 0 else size for size in shape]
+            self._last = {name: self._make(name, sizes, dtype or torch.bfloat16)}
+        return self._last[name]
+
+    def _make(self, name: str, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
+        tensor = torch.empty(shape, dtype=dtype, device=self._generator.device)
         if len(shape) == 1:
             return tensor.fill_(0 if name.endswith("bias") else 1)
-        bound = (3 / shape[1]) ** 0.5
+        bound = (3 / shape[-1]) ** 0.5
         return tensor.uniform_(-bound, bound, generator=self._generator)
 
 

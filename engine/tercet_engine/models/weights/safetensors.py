@@ -15,6 +15,7 @@ class Weights:
     def __init__(self, files: Iterable[Path], check_cancelled: CancelCheck = lambda: None) -> None:
         self._check_cancelled = check_cancelled
         self._file_of: dict[str, tuple[safe_open, str]] = {}  # and the name that it has there
+        self._used: set[str] = set()  # by stored name. Renamed views share it.
         for path in files:
             try:
                 file = safe_open(path, framework="pt")
@@ -36,14 +37,34 @@ class Weights:
         view._file_of = {rename(name): place for name, place in self._file_of.items()}
         return view
 
-    def read(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
-        """A view of the mapped file. It must have this shape, and `dtype` or else a float type."""
+    def unread(self) -> list[str]:
+        return [name for name in self if self.stored_name(name) not in self._used]
+
+    def ignore(self, prefix: str) -> None:
+        """Count the tensors under this prefix as read."""
+        self._used.update(self.stored_name(name) for name in self if name.startswith(prefix))
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        if name not in self._file_of:
+            return None
+        file, name = self._file_of[name]
+        return tuple(file.get_slice(name).get_shape())
+
+    def get(self, name: str) -> torch.Tensor:
+        """A view of the mapped file, whatever its shape and type."""
         self._check_cancelled()
         if name not in self:
             raise LoadError(f"the weights lack the tensor {name}")
         file, name = self._file_of[name]
+        self._used.add(name)
         tensor: torch.Tensor = file.get_tensor(name)
-        if tensor.shape != shape:
+        return tensor
+
+    def read(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """It must have this shape, in which -1 is any size, and `dtype` or else a float type."""
+        tensor, name = self.get(name), self.stored_name(name)
+        sizes = zip(shape, tensor.shape, strict=False)
+        if tensor.ndim != len(shape) or any(wanted not in (-1, size) for wanted, size in sizes):
             raise LoadError(
                 f"the tensor {name} is {list(tensor.shape)}, but config.json implies {list(shape)}"
             )

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tercet_engine.models.builder import load_decoder
 from tercet_engine.models.checkpoint import Checkpoint
-from tercet_engine.models.families import read_architecture
+from tercet_engine.models.decoder import load_decoder
+from tercet_engine.models.families.registry import read_architecture
 from tercet_engine.models.weights.safetensors import Weights
 from tests.engine.models.families import write_family
 from tests.engine.models.logits import BACKENDS, TOKENS, ReferenceLogits, our_logits

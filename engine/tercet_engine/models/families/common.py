@@ -1,0 +1,90 @@
+"""Reads the settings that most of transformers' configs spell alike."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from transformers import ROPE_INIT_FUNCTIONS
+
+from tercet_engine.models.architecture import Architecture, DecoderLayer
+from tercet_engine.models.configs import usable_positions, windows_of
+from tercet_engine.models.layers.attention import Attention
+from tercet_engine.models.layers.moe import Experts
+from tercet_engine.models.layers.residual import RMSNorm
+from tercet_engine.models.layers.rope import Rope
+from tercet_engine.types.errors import LoadError, one_line
+
+
+def architecture(config: Any, layers: Iterable[DecoderLayer], **others: Any) -> Architecture:
+    usual = {"final_norm": RMSNorm(), "norm_eps": getattr(config, "rms_norm_eps", None)}
+    return Architecture(
+        vocabulary=config.vocab_size,
+        hidden=config.hidden_size,
+        max_positions=usable_positions(config),
+        layers=tuple(layers),
+        tied_embeddings=bool(getattr(config, "tie_word_embeddings", False)),
+        **usual | others,
+    )
+
+
+def attention(config: Any, layer_type: str | None = None, **others: Any) -> Attention:
+    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    if min(heads, kv_heads) < 1:
+        raise LoadError("config.json needs at least one head and one key head")
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    if head_dim % 2 or heads % kv_heads:
+        raise LoadError("config.json needs an even head_dim, and key heads that divide the heads")
+    usual = {"rope": rope(config, head_dim, layer_type), "scale": head_dim**-0.5}
+    return Attention(heads=heads, kv_heads=kv_heads, **usual | others)
+
+
+def with_windows(config: Any, mixer: Attention) -> list[Attention]:
+    """It for each layer, with that layer's sliding window."""
+    return [replace(mixer, window=window) for window in windows_of(config)]
+
+
+def biases(config: Any) -> dict[str, Any]:
+    return {"qkv_bias": config.attention_bias, "output_bias": config.attention_bias}
+
+
+def interleaved(mixer: Attention) -> Attention:
+    return replace(mixer, rope=replace(mixer.rope, interleaved=True))
+
+
+def experts(total: int, top_k: int, intermediate: int, **others: Any) -> Experts:
+    if not 0 < top_k <= total:
+        raise LoadError(f"config.json chooses {top_k} of {total} experts")
+    return Experts(total, intermediate, **others)
+
+
+def by_layer_type(config: Any, **parts: Any) -> list[Any]:
+    """For each layer, the part that is named as its entry in `layer_types`."""
+    if unknown := set(config.layer_types) - set(parts):
+        raise LoadError(f"{config.model_type} has no layers of the kind {min(unknown)!r}")
+    return [parts[kind] for kind in config.layer_types]
+
+
+def rope(config: Any, head_dim: int, layer_type: str | None = None) -> Rope:
+    """For dynamic scaling and LongRoPE, these are the values for short sequences."""
+    parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+    if (kind := parameters["rope_type"]) == "default":
+        rotated = int(head_dim * parameters.get("partial_rotary_factor", 1.0))
+        exponents = torch.arange(0, rotated, 2).float() / rotated
+        frequencies, magnitude = 1.0 / parameters["rope_theta"] ** exponents, 1.0
+    elif kind not in ROPE_INIT_FUNCTIONS:
+        raise LoadError(f"RoPE scaling of type {kind!r} is not supported")
+    else:
+        try:
+            frequencies, magnitude = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
+        except (KeyError, TypeError, ValueError) as error:
+            raise LoadError(f"config.json has invalid RoPE settings: {one_line(error)}") from error
+    return Rope(head_dim, tuple(frequencies.tolist()), magnitude)
+
+
+def with_mrope(config: Any, mixer: Attention, default_sections: list[int]) -> Attention:
+    """The frequencies follow time, height and width in turn, until a section is used up."""
+    sections = config.rope_parameters.get("mrope_section", default_sections)
+    pairs = range(len(mixer.rope.frequencies))
+    axes = tuple(pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in pairs)
+    return replace(mixer, rope=replace(mixer.rope, axes=axes))

@@ -1,0 +1,105 @@
+"""Finds a `config.json`'s family, whether it is a text model or is wrapped with a tower."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from tercet_engine.models.architecture import Architecture
+from tercet_engine.models.configs import check_settings, read_config
+from tercet_engine.models.families import (
+    deepseek,
+    gemma,
+    glm,
+    gpt_oss,
+    internlm,
+    lfm2,
+    llama,
+    mistral,
+    qwen3,
+    qwen3_5,
+    qwen4,
+)
+from tercet_engine.models.weights.awq_gptq import read_quantization_config
+from tercet_engine.types.errors import LoadError
+
+logger = logging.getLogger(__name__)
+
+Family = Callable[[Any], Architecture]
+
+_ON_EVERY_BACKEND: dict[str, Family] = {
+    "llama": llama.llama,
+    "phi3": llama.phi3,
+    "mistral": mistral.mistral,
+    "qwen2": qwen3.qwen2,
+    "qwen2_vl_text": qwen3.qwen2,
+    "qwen2_5_vl_text": qwen3.qwen2,
+    "qwen3": qwen3.qwen3,
+    "qwen3_moe": qwen3.qwen3,
+    "glm": glm.glm,
+    "glm4": glm.glm,
+    "internlm2": internlm.internlm2,
+}
+# A family that is listed under a wrapper's type gets the wrapper's config.
+FAMILIES: dict[str, Family] = _ON_EVERY_BACKEND | {
+    "smollm3": llama.smollm3,
+    "granite": llama.granite,
+    "ministral3": mistral.ministral3,
+    "mixtral": mistral.mixtral,
+    "qwen3_vl": qwen3.qwen3_vl,
+    "qwen3_vl_moe": qwen3.qwen3_vl,
+    "qwen3_next": qwen3_5.qwen3_5,
+    "qwen3_5_text": qwen3_5.qwen3_5,
+    "qwen3_5_moe_text": qwen3_5.qwen3_5,
+    "qwen4_text": qwen4.qwen4,
+    "qwen4_moe_text": qwen4.qwen4,
+    "qwen4_moe": qwen4.qwen4,
+    "gemma3_text": gemma.gemma3,
+    "gemma4_text": gemma.gemma4,
+    "gpt_oss": gpt_oss.gpt_oss,
+    "lfm2": lfm2.lfm2,
+    "glm4_moe": glm.glm4_moe,
+    "glm4_moe_lite": glm.glm4_moe_lite,
+    "deepseek_v3": deepseek.deepseek_v3,
+}
+
+
+def find_architecture(settings: Mapping[str, Any]) -> Architecture | None:
+    """None if our decoder lacks the family, or its activation function."""
+    inner = settings.get("llm_config") or settings  # InternVL's own format has no config class
+    kind = inner.get("model_type")
+    config = read_config(inner, "llama" if kind == "internlm2" else None)
+    text = config.get_text_config()
+    if kind not in FAMILIES:
+        config, kind = text, text.model_type
+    if kind not in FAMILIES or not _has_its_familys_activation(text):
+        return None
+    check_settings(text)
+    if text.num_hidden_layers < 1:
+        raise LoadError("config.json needs at least one layer")
+    arch = FAMILIES[kind](config)
+    # A wrapper's config and its text model's often disagree on this. A stored head decides.
+    tied = arch.tied_embeddings or bool(settings.get("tie_word_embeddings"))
+    quantization = settings.get("quantization_config") or inner.get("quantization_config")
+    quantization = quantization or getattr(text, "quantization_config", None)
+    if kind == "gpt_oss" and quantization and quantization.get("quant_method") == "mxfp4":
+        logger.warning("the MXFP4 weights are widened as they load, to nearly four times the size")
+        quantization = None
+    return replace(
+        arch,
+        tied_embeddings=tied,
+        quantization=read_quantization_config(quantization),
+        runs_on_triton=kind in _ON_EVERY_BACKEND,
+    )
+
+
+def read_architecture(settings: Mapping[str, Any]) -> Architecture:
+    if (arch := find_architecture(settings)) is None:
+        raise LoadError(f"our own decoder cannot compute this {settings.get('model_type')!r} model")
+    return arch
+
+
+def _has_its_familys_activation(config: Any) -> bool:
+    if config.model_type.startswith("gemma"):
+        return bool(config.hidden_activation == "gelu_pytorch_tanh")
+    return bool(getattr(config, "hidden_act", "silu") in ("silu", "swish"))

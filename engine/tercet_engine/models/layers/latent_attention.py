@@ -1,0 +1,70 @@
+"""DeepSeek's multi-head latent attention (MLA), over the compressed cache.
+
+`kv_b_proj` would expand a token's latent vector to each head's key and value. Here its key half is
+absorbed into the queries and its value half into the results, so all heads read the latent itself.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from tercet_engine.models.builder import Builder, head_rows
+from tercet_engine.models.layers.rope import Rope
+from tercet_engine.models.step import Forward, Rows, Step
+from tercet_kernels.caches import LatentSpec
+
+_NORM_EPS = 1e-6  # transformers does not take this one from the config
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentAttention:
+    heads: int
+    query_rank: int | None
+    kv_rank: int
+    nope_dim: int
+    value_dim: int
+    rope: Rope
+    scale: float
+    biased: bool
+
+    def load(self, layer: Builder) -> tuple[Forward, Forward]:
+        here, rank, nope_dim = layer.at("self_attn"), self.kv_rank, self.nope_dim
+        heads, rope_dim = here.shard.heads(self.heads), self.rope.head_dim
+        queries = self._queries(here, heads)
+        rows = torch.cat([torch.arange(rank), rank + self.rope.head_order()])
+        compress = here.linear(
+            {"kv_a_proj_with_mqa": len(rows)}, here.hidden, rows, biased=self.biased, min_bits=8
+        )
+        norm = here.norm("kv_a_layernorm", rank, _NORM_EPS)
+        shape = self.heads * (nope_dim + self.value_dim), rank
+        rows = head_rows(heads, nope_dim + self.value_dim)
+        absorb = here.by_head("kv_b_proj", shape, rows[:, :nope_dim], transposed=True)
+        expand = here.by_head("kv_b_proj", shape, rows[:, nope_dim:], transposed=False)
+        rope, cache = here.step_input(self.rope), here.cache(LatentSpec(rank + rope_dim, rank))
+
+        def mix(step: Step, x: Rows) -> Rows:
+            ops, rotations = step.ops, step.inputs[rope]
+            latent, key = ops.split(compress(step, x), rank, rope_dim)
+            ops.store(
+                ops.concat([norm(step, latent), ops.rope(key, rotations)]), step.caches[cache]
+            )
+            nope, rotated = ops.split(
+                queries(step, x), len(heads) * nope_dim, len(heads) * rope_dim
+            )
+            y = ops.concat([absorb(step, nope), ops.rope(rotated, rotations)], len(heads))
+            return expand(step, ops.attention(y, step.caches[cache], self.scale))
+
+        widths = [len(heads) * self.value_dim] * here.shard.size
+        return mix, here.output("o_proj", widths, biased=self.biased)
+
+    def _queries(self, here: Builder, heads: torch.Tensor) -> Forward:
+        """Every head's dimensions without RoPE, and then every head's with it."""
+        head_dim = self.nope_dim + self.rope.head_dim
+        nope, rotated = head_rows(heads, head_dim).tensor_split([self.nope_dim], dim=1)
+        rows = torch.cat([nope.flatten(), rotated[:, self.rope.head_order()].flatten()])
+        if self.query_rank is None:
+            return here.linear({"q_proj": self.heads * head_dim}, here.hidden, rows)
+        down = here.linear({"q_a_proj": self.query_rank}, here.hidden, biased=self.biased)
+        norm = here.norm("q_a_layernorm", self.query_rank, _NORM_EPS)
+        up = here.linear({"q_b_proj": self.heads * head_dim}, self.query_rank, rows)
+        return lambda step, x: up(step, norm(step, down(step, x)))

@@ -1,0 +1,33 @@
+"""The gated MLP."""
+
+from dataclasses import dataclass
+
+import torch
+
+from tercet_engine.models.builder import Builder
+from tercet_engine.models.step import Forward
+from tercet_kernels.interface import Activation
+
+
+@dataclass(frozen=True)
+class MLP:
+    intermediate: int
+    activation: Activation = "silu"
+    biased: bool = False
+    fused: bool = False
+    """Whether the checkpoint has one `gate_up_proj`."""
+    module: str = "mlp"
+
+    def load(self, layer: Builder) -> Forward:
+        partial_sum = self.load_shard(layer)
+        return lambda step, x: step.all_reduce(partial_sum(step, x), layer.hidden)
+
+    def load_shard(self, parent: Builder) -> Forward:
+        """Its result is this rank's part of the sum."""
+        here, size = parent.at(self.module), self.intermediate
+        modules = {"gate_up_proj": 2 * size} if self.fused else {"gate_proj": size, "up_proj": size}
+        gates = here.shard.own_rows(size)
+        rows = torch.cat([gates, size + gates])
+        gate_up = here.linear(modules, here.hidden, rows, biased=self.biased)
+        down = here.row_parallel("down_proj", here.shard.widths(size), biased=self.biased)
+        return lambda step, x: down(step, step.ops.gated(gate_up(step, x), self.activation))
