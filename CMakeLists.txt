@@ -33,8 +33,10 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 find_package(Threads REQUIRED)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE
-  ${src}/module.cpp ${src}/processor.cpp ${src}/pool.cpp ${src}/program.cpp ${src}/routes.cpp ${src}/sampling.cpp)
+set(sources module processor pool batch program program_inputs program_rows program_products
+  program_mixing router routes sampling)
+list(TRANSFORM sources REPLACE ".+" "${src}/\\0.cpp")
+nanobind_add_module(_native NOMINSIZE ${sources})
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads)
 install(TARGETS _native LIBRARY DESTINATION ${package})

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from tercet_kernels.caches import BLOCK_SIZE
-from tercet_kernels.interface import Batch, CacheShape, Capacity, SamplingRow, Span
+from tercet_kernels.caches import BLOCK_SIZE, KVSpec
+from tercet_kernels.interface import Batch, Capacity, RopeTable, Routing, SamplingRow, Span
 from tercet_kernels.quantized import quantize
 
 EXACT = 1e-5
@@ -18,18 +18,19 @@ def noise(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).bfloat16().float()
 
 
-def run(backend, build, inputs, spans=None, adapters=()):
+def run(backend, build, inputs, spans=None, adapters=(), **batch):
     """Run the forward function that `build` makes for this backend, on `inputs` as embeddings."""
     rows, width = inputs.shape
     table, forward = backend.matrix(torch.zeros(1, width)), build(backend)
-    spans = spans or [Span(0, rows, [0] * rows, True)]
+    spans = spans or [Span(0, rows, [[0] * rows], True)]
     capacity = Capacity(
         rows,
         max(len(spans), sum(s.samples for s in spans)),
-        16 * max(len(span.blocks) for span in spans),
+        16 * max(len(span.tables[0]) for span in spans),
     )
     program = backend.record(lambda ops: forward(ops, ops.embed(table)), capacity)
-    output = program(Batch([-1 - row for row in range(rows)], spans, inputs, adapters=adapters))
+    token_ids = [-1 - row for row in range(rows)]
+    output = program(Batch(token_ids, spans, inputs, adapters=adapters, **batch))
     return output[:rows].to("cpu", torch.float32, copy=True)
 
 
@@ -54,7 +55,7 @@ def linear(weight, bias=None):
 def table_rows(backend, weight, token_ids):
     table, count = backend.matrix(weight), len(token_ids)
     program = backend.record(lambda ops: ops.embed(table), Capacity(count, 1, 16 * count))
-    return program(Batch(list(token_ids), [Span(0, count, [0] * count, 0)]))[:count].cpu()
+    return program(Batch(list(token_ids), [Span(0, count, [[0] * count], 0)]))[:count].cpu()
 
 
 def norms(width, output):
@@ -87,7 +88,7 @@ def routed(bits):
         order = backend.constant(torch.arange(70).flip(0))
 
         def forward(ops, x):
-            y = ops.experts(x, ops.linear(x, router), *experts, 2, False)
+            y = ops.experts(x, ops.linear(x, router), *experts, Routing(2, False))
             return ops.add_adapted(y, ops.columns(x, order), ops.adapters(), *adapters)
 
         return forward
@@ -103,27 +104,36 @@ def assert_routes_match(backend, reference, rows, bits, tolerance):
     assert_close(ours, theirs, tolerance)
 
 
+def rope_table(backend, frequencies):
+    count = len(frequencies)
+    columns = frequencies, torch.ones(count), torch.zeros(count, dtype=torch.int32)
+    return RopeTable(*map(backend.constant, columns))
+
+
+def cache_of(backend, spec, blocks):
+    return backend.caches(backend.cache_layout([spec]), blocks)[0]
+
+
 class Attention:
     """RoPE and attention for several sequences, over blocks in a shuffled order."""
 
     def __init__(self, heads, kv_heads, head_dim, lengths):
-        self.shape = CacheShape(kv_heads, head_dim)
+        self.spec = KVSpec(kv_heads, head_dim)
         width = (heads + 2 * kv_heads) * head_dim
         self.inputs = [noise(length, width, seed=seed) for seed, length in enumerate(lengths)]
         counts = [-(-length // BLOCK_SIZE) for length in lengths]
         self.blocks = random.Random(0).sample(range(sum(counts)), sum(counts))
         self.tables = [self.blocks[sum(counts[:i]) :][:count] for i, count in enumerate(counts)]
-        angles = torch.outer(torch.arange(max(lengths)), 0.7 ** torch.arange(head_dim // 2))
-        self.rotations = torch.cat([angles.cos(), angles.sin()], dim=-1)
+        self.frequencies = 0.7 ** torch.arange(head_dim // 2)
 
     def run(self, backend, chunks, *, attend=True, cache=None, window=None):
         """Each sequence's rows, computed `chunks[i]` at a time."""
-        cache = backend.cache(self.shape, len(self.blocks)) if cache is None else cache
-        rotations = backend.constant(self.rotations)
+        cache = cache_of(backend, self.spec, len(self.blocks)) if cache is None else cache
+        table = rope_table(backend, self.frequencies)
 
         def forward(ops, x):
-            queries = ops.rope_and_store(x, rotations, cache)
-            scale = self.shape.head_dim**-0.5
+            queries = ops.rope_and_store(x, ops.rotations(table), cache)
+            scale = self.spec.head_dim**-0.5
             return ops.attention(queries, cache, scale, window) if attend else queries
 
         outputs = [[] for _ in self.inputs]
@@ -132,7 +142,7 @@ class Attention:
             parts = {i: part for i, part in parts.items() if len(part)}
             if not parts:
                 break
-            spans = [Span(step * chunks[i], len(p), self.tables[i], True) for i, p in parts.items()]
+            spans = [Span(step * chunks[i], len(p), [self.tables[i]], 1) for i, p in parts.items()]
             rows = run(backend, lambda _: forward, torch.cat(list(parts.values())), spans)
             for i, its_rows in zip(parts, rows.split([s.length for s in spans]), strict=True):
                 outputs[i].append(its_rows)

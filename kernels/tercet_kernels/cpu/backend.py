@@ -4,13 +4,13 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from tercet_kernels.caches import CacheLayout, CacheSpec, lay_out
 from tercet_kernels.cpu import _native
-from tercet_kernels.cpu.memory import Arena, reserve, trim_heap
+from tercet_kernels.cpu.caches import block_bytes, reserve_caches
+from tercet_kernels.cpu.memory import Arena, trim_heap
 from tercet_kernels.cpu.packing import pack
 from tercet_kernels.cpu.recorder import Recorder
 from tercet_kernels.interface import (
-    BackendError,
-    CacheShape,
     Capacity,
     Forward,
     Program,
@@ -39,26 +39,27 @@ class CpuBackend:
         trim_heap()
         return pack(weight, None if bias is None else self.constant(bias), self._arena)
 
-    def stack(self, weights: Iterable[Weight]) -> list[_native.Matrix]:
-        return [self.matrix(weight) for weight in weights]
+    def stack(
+        self, weights: Iterable[Weight], biases: torch.Tensor | None = None
+    ) -> list[_native.Matrix]:
+        trim_heap()  # only once, or each small matrix would fault its temporaries' pages in again
+        biases = None if biases is None else self.constant(biases)
+        return [
+            pack(weight, None if biases is None else biases[index], self._arena)
+            for index, weight in enumerate(weights)
+        ]
 
     def constant(self, values: torch.Tensor) -> torch.Tensor:
         return values.to(constant_dtype(values), copy=True).contiguous()
 
-    def cache(self, shape: CacheShape, blocks: int) -> _native.Cache:
-        if shape.head_dim > _native.MAX_HEAD_DIM:
-            raise BackendError(
-                f"heads of {shape.head_dim} are too large (the limit is {_native.MAX_HEAD_DIM}); "
-                "use the reference backend"
-            )
-        memory = reserve(blocks * self.block_bytes(shape))
-        return _native.Cache(memory.numpy(), shape.kv_heads, shape.head_dim)
+    def cache_layout(self, specs: Sequence[CacheSpec]) -> CacheLayout:
+        return lay_out(specs, block_bytes)
 
-    def block_bytes(self, shape: CacheShape) -> int:
-        return _native.block_bytes(shape.kv_heads, shape.head_dim)
+    def caches(self, layout: CacheLayout, blocks: int) -> list[_native.Cache | _native.State]:
+        return reserve_caches(layout, blocks)
 
     def record(self, forward: Forward, capacity: Capacity) -> Program:
-        recorder = Recorder(self._processor, self._arena, capacity.rows, capacity.spans)
+        recorder = Recorder(self._processor, self._arena, capacity)
         return recorder.finish(forward(recorder))
 
     def sample(self, logits: torch.Tensor, sampling_rows: Sequence[SamplingRow]) -> Samples:

@@ -2,13 +2,25 @@
 
 import weakref
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 
 from tercet_kernels.cpu import _native
 from tercet_kernels.cpu.memory import Arena
-from tercet_kernels.interface import Batch, Program, TensorFunction
+from tercet_kernels.interface import (
+    Activation,
+    Batch,
+    Capacity,
+    ClampedSwiGLU,
+    Function,
+    Program,
+    RopeTable,
+    Routing,
+    TensorFunction,
+)
 
 _NO_WINDOW = 2**30
 
@@ -20,38 +32,80 @@ class Buffer:
     """A placeholder for activations, which each replay fills in."""
 
     tensor: torch.Tensor  # [max rows, width]
+    rows: _native.Rows
     sampled: bool
     """Whether it holds only the rows that sample."""
+    parent: "Buffer | None" = None
+    """Of a view. This reference keeps the parent's memory from being reused."""
 
     @property
     def width(self) -> int:
         return self.tensor.shape[1]
 
-    @property
-    def rows(self) -> _native.Rows:
-        return _native.Rows(self.tensor.numpy(), self.sampled)
-
 
 class Recorder:
     """`Operations` that append to a C++ program instead of computing."""
 
-    def __init__(
-        self, processor: _native.Processor, arena: Arena, max_rows: int, max_spans: int
-    ) -> None:
-        self._program = _native.Program(processor, max_rows, max_spans)
+    def __init__(self, processor: _native.Processor, arena: Arena, capacity: Capacity) -> None:
+        self._program = _native.Program(processor, *capacity)
         self._arena = arena
-        self._max_rows = max_rows
-        self._max_spans = max_spans
-        self._unused: defaultdict[tuple[bool, int], list[torch.Tensor]] = defaultdict(list)
+        self._capacity = capacity
+        self._unused: defaultdict[tuple[bool, int], list[tuple[torch.Tensor, _native.Rows]]]
+        self._unused = defaultdict(list)
 
-    def embed(self, table: _native.Matrix) -> Buffer:
+    def embed(
+        self,
+        table: _native.Matrix,
+        scale: float = 1.0,
+        first_token: int | None = None,
+        image_token: int | None = None,
+    ) -> Buffer:
         out = self._buffer(table.inputs, sampled=False)
-        self._program.embed(table, out.rows)
+        first, image = (-1 if token is None else token for token in (first_token, image_token))
+        self._program.embed(table, scale, first, image, out.rows)
         return out
 
-    def linear(self, x: Buffer, matrix: _native.Matrix) -> Buffer:
-        out = self._buffer(matrix.outputs, x.sampled)
-        self._program.linear(x.rows, matrix, out.rows)
+    def input_features(self, first: int, width: int) -> Buffer:
+        out = self._buffer(width, sampled=False)
+        self._program.input_features(first, out.rows)
+        return out
+
+    def token_column(self, image_token: int) -> Buffer:
+        out = self._buffer(1, sampled=False)
+        self._program.token_column(image_token, out.rows)
+        return out
+
+    def by_position(self, values: torch.Tensor) -> Buffer:
+        out = self._buffer(1, sampled=False)
+        self._program.by_position(_constant(values), out.rows)
+        return out
+
+    def rotations(self, table: RopeTable) -> Buffer:
+        out = self._buffer(2 * len(table.frequencies), sampled=False)
+        frequencies, magnitudes = _constant(table.frequencies), _constant(table.magnitudes)
+        self._program.rotations(frequencies, magnitudes, table.axes.tolist(), out.rows)
+        return out
+
+    def adapters(self) -> Buffer:
+        out = self._buffer(1, sampled=False)
+        self._program.adapters(out.rows)
+        return out
+
+    def sampled_rows(self, x: Buffer) -> Buffer:
+        out = self._buffer(x.width, sampled=True)
+        self._program.sampled_rows(x.rows, out.rows)
+        return out
+
+    def split(self, x: Buffer, *widths: int) -> Sequence[Buffer]:
+        parts = zip(x.tensor.split_with_sizes(widths, dim=1), accumulate(widths), strict=True)
+        return [
+            Buffer(part, x.rows.columns(end - part.shape[1], part.shape[1]), x.sampled, x)
+            for part, end in parts
+        ]
+
+    def concat(self, parts: Sequence[Buffer], heads: int = 1) -> Buffer:
+        out = self._buffer(sum(part.width for part in parts), parts[0].sampled)
+        self._program.concat([part.rows for part in parts], heads, out.rows)
         return out
 
     def columns(self, x: Buffer, order: torch.Tensor) -> Buffer:
@@ -69,16 +123,80 @@ class Recorder:
         self._program.host_call(x.rows, call)
         return out
 
-    def experts(
-        self, x: Buffer, scores: Buffer, gate_up: Stack, down: Stack, top_k: int, normalize: bool
-    ) -> Buffer:
+    def add(self, x: Buffer, y: Buffer) -> Buffer:
         out = self._buffer(x.width, x.sampled)
-        self._program.experts(x.rows, scores.rows, gate_up, down, top_k, normalize, out.rows)
+        self._program.add(x.rows, y.rows, out.rows)
         return out
 
-    def adapters(self) -> Buffer:
-        out = self._buffer(1, sampled=False)
-        self._program.adapters(out.rows)
+    def scale(self, x: Buffer, factor: float) -> Buffer:
+        out = self._buffer(x.width, x.sampled)
+        self._program.scale(x.rows, factor, out.rows)
+        return out
+
+    def multiply(self, x: Buffer, y: Buffer) -> Buffer:
+        out = self._buffer(x.width, x.sampled)
+        self._program.multiply(x.rows, y.rows, out.rows)
+        return out
+
+    def head_sums(self, x: Buffer, heads: int) -> Buffer:
+        out = self._buffer(heads, x.sampled)
+        self._program.head_sums(x.rows, out.rows)
+        return out
+
+    def activate(self, x: Buffer, function: Function) -> Buffer:
+        out = self._buffer(x.width, x.sampled)
+        self._program.activate(x.rows, _native.Function[function], out.rows)
+        return out
+
+    def gated(self, gate_up: Buffer, activation: Activation) -> Buffer:
+        out = self._buffer(gate_up.width // 2, gate_up.sampled)
+        self._program.gated(gate_up.rows, _activation(activation), out.rows)
+        return out
+
+    def rms_norm(self, x: Buffer, weight: torch.Tensor, eps: float) -> Buffer:
+        out = self._buffer(x.width, x.sampled)
+        self._program.rms_norm(x.rows, _constant(weight), eps, out.rows)
+        return out
+
+    def add_rms_norm(
+        self, x: Buffer, residual: Buffer, weight: torch.Tensor, eps: float
+    ) -> tuple[Buffer, Buffer]:
+        total = self.add(x, residual)
+        return self.rms_norm(total, weight, eps), total
+
+    def head_norm(self, x: Buffer, weights: torch.Tensor, eps: float) -> Buffer:
+        out = self._buffer(x.width, x.sampled)
+        self._program.head_norm(x.rows, _constant(weights), eps, out.rows)
+        return out
+
+    def rope(self, x: Buffer, rotations: Buffer) -> Buffer:
+        out = self._buffer(x.width, x.sampled)
+        self._program.rope(x.rows, rotations.rows, out.rows)
+        return out
+
+    def linear(self, x: Buffer, matrix: _native.Matrix) -> Buffer:
+        out = self._buffer(matrix.outputs, x.sampled)
+        self._program.linear(x.rows, matrix, out.rows)
+        return out
+
+    def head_linear(self, x: Buffer, matrices: Stack) -> Buffer:
+        out = self._buffer(sum(matrix.outputs for matrix in matrices), x.sampled)
+        self._program.head_linear(x.rows, matrices, out.rows)
+        return out
+
+    def experts(
+        self,
+        x: Buffer,
+        logits: Buffer,
+        gate_up: Stack,
+        down: Stack,
+        routing: Routing,
+        activation: Activation = "silu",
+    ) -> Buffer:
+        weights = self._buffer(routing.top_k, x.sampled)
+        out = self._buffer(x.width, x.sampled)
+        options = _routing(routing), _activation(activation)
+        self._program.experts(x.rows, logits.rows, gate_up, down, *options, weights.rows, out.rows)
         return out
 
     def add_adapted(self, y: Buffer, x: Buffer, adapters: Buffer, down: Stack, up: Stack) -> Buffer:
@@ -86,66 +204,122 @@ class Recorder:
         self._program.add_adapted(y.rows, x.rows, adapters.rows, down, up, out.rows)
         return out
 
-    def head_norm(self, x: Buffer, weights: torch.Tensor, eps: float) -> Buffer:
-        out = self._buffer(x.width, x.sampled)
-        self._program.head_norm(x.rows, weights.numpy(), eps, out.rows)
-        return out
-
-    def rms_norm(self, x: Buffer, weight: torch.Tensor, eps: float) -> Buffer:
-        out = self._buffer(x.width, x.sampled)
-        self._program.rms_norm(x.rows, weight.numpy(), eps, out.rows)
-        return out
-
-    def add_rms_norm(
-        self, x: Buffer, residual: Buffer, weight: torch.Tensor, eps: float
-    ) -> tuple[Buffer, Buffer]:
-        out, total = self._buffer(x.width, x.sampled), self._buffer(x.width, x.sampled)
-        self._program.add_rms_norm(x.rows, residual.rows, weight.numpy(), eps, out.rows, total.rows)
-        return out, total
-
-    def gated_silu(self, gate_up: Buffer) -> Buffer:
-        out = self._buffer(gate_up.width // 2, gate_up.sampled)
-        self._program.gated_silu(gate_up.rows, out.rows)
-        return out
-
-    def rope_and_store(self, qkv: Buffer, rotations: torch.Tensor, cache: _native.Cache) -> Buffer:
+    def rope_and_store(self, qkv: Buffer, rotations: Buffer, cache: _native.Cache) -> Buffer:
         out = self._buffer(qkv.width - 2 * cache.kv_heads * cache.head_dim, sampled=False)
-        self._program.rope_and_store(qkv.rows, rotations.numpy(), cache, out.rows)
+        self._program.rope_and_store(qkv.rows, rotations.rows, cache, out.rows)
+        return out
+
+    def store(self, keys: Buffer, cache: _native.Cache) -> None:
+        self._program.store(keys.rows, cache)
+
+    def top_groups(self, queries: Buffer, cache: _native.Cache, count: int) -> Buffer:
+        out = self._buffer(count, queries.sampled)
+        self._program.top_groups(queries.rows, cache, out.rows)
         return out
 
     def attention(
-        self, queries: Buffer, cache: _native.Cache, scale: float, window: int | None = None
+        self,
+        queries: Buffer,
+        cache: _native.Cache,
+        scale: float,
+        window: int | None = None,
+        *,
+        sinks: torch.Tensor | None = None,
+        bidirectional: bool = False,
+        groups: tuple[Buffer, int] | None = None,
     ) -> Buffer:
-        out = self._buffer(queries.width, sampled=False)
+        out = self._buffer(queries.width // cache.head_dim * cache.value_dim, queries.sampled)
+        window = min(window or _NO_WINDOW, _NO_WINDOW)
+        if groups and queries.sampled and not groups[0].sampled:
+            groups = self.sampled_rows(groups[0]), groups[1]
+        sparse = (groups[0].rows, groups[1]) if groups else (_native.Rows(), 1)
         self._program.attention(
-            queries.rows, cache, scale, min(window or _NO_WINDOW, _NO_WINDOW), out.rows
+            queries.rows, cache, scale, window, _constant(sinks), bidirectional, *sparse, out.rows
         )
         return out
 
-    def sampled_rows(self, x: Buffer) -> Buffer:
-        out = self._buffer(x.width, sampled=True)
-        self._program.sampled_rows(x.rows, out.rows)
+    def causal_conv(
+        self,
+        x: Buffer,
+        weights: torch.Tensor,
+        state: _native.State,
+        bias: torch.Tensor | None = None,
+        dilation: int = 1,
+    ) -> Buffer:
+        out = self._buffer(x.width, sampled=False)
+        self._program.causal_conv(
+            x.rows, _constant(weights), state, _constant(bias), dilation, out.rows
+        )
+        return out
+
+    def gated_delta_rule(
+        self,
+        queries: Buffer,
+        keys: Buffer,
+        values: Buffer,
+        ba: Buffer,
+        decay: torch.Tensor,
+        state: _native.State,
+        key_heads: int,
+    ) -> Buffer:
+        prepared = self._buffer(queries.width + keys.width + ba.width, sampled=False)
+        out = self._buffer(values.width, sampled=False)
+        inputs = queries.rows, keys.rows, values.rows, ba.rows, _constant(decay)
+        self._program.gated_delta_rule(*inputs, state, key_heads, prepared.rows, out.rows)
         return out
 
     def finish(self, output: Buffer) -> Program:
+        if output.parent:
+            output = self.concat([output])  # the sampler reads contiguous rows
         program = self._program
         # Sliced ahead of time, because each call into torch can release the GIL.
         views = [output.tensor[:count] for count in range(len(output.tensor) + 1)]
 
         def replay(batch: Batch) -> torch.Tensor:
-            embeddings = None if batch.embeddings is None else batch.embeddings.float().numpy()
-            sampled = program.run(batch.all_token_ids(), batch.spans, embeddings, batch.adapters)
+            sampled = program.run(
+                batch.all_token_ids(),
+                batch.spans,
+                None if batch.embeddings is None else batch.embeddings.float().numpy(),
+                batch.adapters,
+                batch.rope_positions,
+                batch.visible_ends,
+            )
             return views[sampled if output.sampled else len(batch.token_ids)]
 
         return replay
 
     def _buffer(self, width: int, sampled: bool) -> Buffer:
-        shape = (self._max_spans if sampled else self._max_rows, width)
         unused = self._unused[sampled, width]
-        buffer = Buffer(
-            unused.pop() if unused else self._arena.zeros(*shape, dtype=torch.float32), sampled
-        )
+        if not unused:
+            capacity = self._capacity.spans if sampled else self._capacity.rows
+            tensor = self._arena.zeros(capacity, width, dtype=torch.float32)
+            unused.append((tensor, _native.Rows(tensor.numpy(), sampled)))
+        memory = unused.pop()
+        buffer = Buffer(*memory, sampled)
         # Once the model drops a Buffer, no later operation can read it, so its tensor is reused.
-        # All layers then share a few tensors, which stay in the CPU's cache.
-        weakref.finalize(buffer, unused.append, buffer.tensor)
+        # All layers then share a few tensors, which stay in the CPU's cache. Reuse keeps the width,
+        # so that in a fused operation a row still overwrites only itself.
+        weakref.finalize(buffer, unused.append, memory)
         return buffer
+
+
+def _constant(values: torch.Tensor | None) -> _native.Rows:
+    if values is None:
+        return _native.Rows()
+    return _native.Rows(torch.atleast_2d(values.float().contiguous()).numpy(), False)
+
+
+def _activation(activation: Activation) -> _native.Activation:
+    if isinstance(activation, ClampedSwiGLU):
+        return _native.Activation(_native.Function.clamped_swiglu, *activation)
+    return _native.Activation(_native.Function[activation], 0, 0)
+
+
+def _routing(routing: Routing) -> _native.Routing:
+    bias, scales = (
+        [] if each is None else each.tolist() for each in (routing.bias, routing.scales)
+    )
+    sigmoid = routing.scoring == "sigmoid"
+    return _native.Routing(
+        routing.top_k, routing.normalize, sigmoid, bias, routing.groups, routing.top_groups, scales
+    )

@@ -138,7 +138,8 @@ class TokenMixing:
             counts = [span.length for span in spans]
         else:
             counts = [span.samples for span in spans]
-            others = tuple(other[self._batch.sampled_rows()] for other in others)
+            sampled = self._batch.sampled_rows()
+            others = tuple(each if len(each) == len(x) else each[sampled] for each in others)
         return zip(spans, *(torch.split(each, counts) for each in (x, *others)), strict=True)
 
     def _range(self, start: int, end: int) -> Tensor:

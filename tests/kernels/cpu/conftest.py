@@ -9,3 +9,9 @@ def cpu(request):
     backend = cpu_backend(request.param, threads=3)
     assert backend.name == request.param
     return backend
+
+
+@pytest.fixture(scope="module")
+def alone(cpu):
+    """The same variant on one thread."""
+    return cpu_backend(cpu.name, threads=1)

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from tercet_kernels.interface import Batch, CacheShape, Capacity, Span
+from tercet_kernels.interface import Batch, Capacity, ClampedSwiGLU, RopeTable, Routing, Span
+from tercet_kernels.quantized import quantize
 from tests.kernels.cases import (
     EXACT,
-    Attention,
     assert_close,
     assert_routes_match,
     compare,
@@ -16,9 +16,13 @@ from tests.kernels.cases import (
     run,
 )
 
-BFLOAT16 = 1e-2  # where keys, values or a product's operands are rounded on the way
 ROWS = [1, 2, 5, 7, 13, 97, 200]
 WIDTHS = [1, 3, 17, 64, 130, 257]
+
+
+def plain(forward):
+    """For a forward function that has no weights."""
+    return lambda backend: forward
 
 
 @pytest.mark.parametrize("width", WIDTHS)
@@ -26,7 +30,7 @@ def test_embed_mixes_table_rows_and_ready_embeddings(cpu, width):
     weight, ready = noise(131, width), noise(2, width, seed=1)
     table = cpu.matrix(weight)
     program = cpu.record(lambda ops: ops.embed(table), Capacity(6, 1, 16))
-    rows = program(Batch([130, -2, 0, 64, -1, 63], [Span(0, 6, [0], True)], ready))
+    rows = program(Batch([130, -2, 0, 64, -1, 63], [Span(0, 6, [[0]], True)], ready))
     expected = [weight[130], ready[1], weight[0], weight[64], ready[0], weight[63]]
     assert torch.equal(rows, torch.stack(expected))
 
@@ -56,10 +60,120 @@ def test_norms_match(cpu, reference, width):
 
 @pytest.mark.parametrize("width", WIDTHS)
 @pytest.mark.parametrize("spread", [1, 100])
-def test_gated_silu_matches(cpu, reference, width, spread):
-    compare(
-        cpu, reference, lambda _: lambda ops, x: ops.gated_silu(x), noise(19, 2 * width) * spread
+def test_gated_activations_match(cpu, reference, width, spread):
+    for activation in "silu", "gelu", ClampedSwiGLU(1.702, 7):
+        build = plain(lambda ops, x, activation=activation: ops.gated(x, activation))
+        compare(cpu, reference, build, noise(19, 2 * width) * spread)
+
+
+@pytest.mark.parametrize("function", ["silu", "gelu", "sigmoid", "tanh", "signed_sqrt"])
+def test_functions_match_from_tiny_to_huge_inputs_and_keep_nan(cpu, reference, function):
+    sizes = torch.logspace(-9, 3, 500)
+    x = torch.cat([-sizes, sizes, torch.tensor([0, torch.nan, 1])])[None]
+    ours, theirs = (
+        run(b, plain(lambda ops, x: ops.activate(x, function)), x) for b in (cpu, reference)
     )
+    atol = 0 if function in ("tanh", "signed_sqrt") else 1e-6
+    torch.testing.assert_close(ours, theirs, rtol=EXACT, atol=atol, equal_nan=True)
+
+
+def on_views(backend):
+    """Each operation on two ranges of a wider buffer's columns."""
+    weight, matrix = backend.constant(noise(30, seed=1)), backend.matrix(noise(7, 30, seed=2))
+    heads, order = (
+        backend.constant(noise(2, 10, seed=3)),
+        backend.constant(torch.tensor([29, 0, 4])),
+    )
+    stack = backend.stack([noise(70, 10, seed=seed) for seed in range(3)], noise(3, 70))
+    return {
+        "split": lambda ops, x, y: ops.split(y, 4, 21, 5)[1],
+        "concat": lambda ops, x, y: ops.concat([x, ops.split(y, 24, 6)[1], y], heads=3),
+        "columns": lambda ops, x, y: ops.columns(x, order),
+        "host_call": lambda ops, x, y: ops.host_call(x, lambda rows: rows[:, :2] * 2, 2),
+        "add": lambda ops, x, y: ops.add(x, y),
+        "scale": lambda ops, x, y: ops.scale(x, -0.3),
+        "multiply": lambda ops, x, y: ops.multiply(x, y),
+        "multiply heads": lambda ops, x, y: ops.multiply(x, ops.split(y, 27, 3)[1]),
+        "head_sums": lambda ops, x, y: ops.head_sums(x, 3),
+        "activate": lambda ops, x, y: ops.activate(x, "tanh"),
+        "gated": lambda ops, x, y: ops.gated(x, "gelu"),
+        "add_rms_norm": lambda ops, x, y: ops.add_rms_norm(x, y, weight, 1e-2)[0],
+        "head_norm": lambda ops, x, y: ops.head_norm(x, heads, 1e-2),
+        "rope": lambda ops, x, y: ops.rope(x, ops.split(y, 20, 10)[1]),
+        "linear": lambda ops, x, y: ops.linear(x, matrix),
+        "head_linear": lambda ops, x, y: ops.head_linear(x, stack),
+    }
+
+
+@pytest.mark.parametrize("sampled", [False, True])
+def test_operations_take_views_of_all_rows_or_of_the_sampled_ones(cpu, reference, sampled):
+    spans = [Span(0, 9, [[0]], 9), Span(0, 10, [[0]], 2)]
+
+    def result(backend, operation):
+        def forward(ops, x):
+            x = ops.split(x, 2, 64)[1]
+            _, x, y, _ = ops.split(ops.sampled_rows(x) if sampled else x, 3, 30, 30, 1)
+            return operation(ops, x, y)
+
+        return run(backend, plain(forward), noise(19, 66), spans)
+
+    theirs = on_views(reference)
+    for name, ours in on_views(cpu).items():
+        assert_close(result(cpu, ours), result(reference, theirs[name]), EXACT)
+
+
+def test_a_view_outlives_the_buffer_that_it_was_cut_from(cpu):
+    def forward(ops, x):
+        view = ops.split(ops.scale(x, 2), 1, 4)[1]
+        ops.scale(x, 3)  # this would take the dropped buffer
+        return view
+
+    assert torch.equal(run(cpu, plain(forward), noise(3, 5)), noise(3, 5)[:, 1:] * 2)
+
+
+@pytest.mark.parametrize("bits", [None, 8, 4])
+@pytest.mark.parametrize("rows", [1, 100])
+def test_each_head_goes_through_its_own_matrix_as_it_would_alone(cpu, rows, bits):
+    weights = [noise(70, 130, seed=seed) for seed in range(3)]
+    weights = [quantize(weight, bits, cpu.device) if bits else weight for weight in weights]
+    x, stack = noise(rows, 3 * 130), cpu.stack(weights)
+    apart = [run(cpu, linear(w), head) for w, head in zip(weights, x.chunk(3, 1), strict=True)]
+    together = run(cpu, plain(lambda ops, x: ops.head_linear(x, stack)), x)
+    assert torch.equal(together, torch.cat(apart, dim=1))
+
+
+@pytest.mark.parametrize("embeddings", [None, noise(2, 12, seed=1)], ids=["left out", "given"])
+def test_what_is_read_from_the_batch_matches(cpu, reference, embeddings):
+    def result(backend):
+        table, values = backend.matrix(noise(70, 5)), backend.constant(noise(40, seed=2))
+
+        def forward(ops):
+            parts = [
+                ops.embed(table, 2.5, first_token=3),
+                ops.embed(table, image_token=9),
+                ops.embed(table, first_token=65, image_token=66),
+                ops.input_features(5, 6),
+                ops.token_column(9),
+                ops.by_position(values),
+            ]
+            return ops.concat(parts)
+
+        spans = [Span(37, 3, [], 0), Span(0, 3, [], 0)]
+        program = backend.record(forward, Capacity(6, 2, 40))
+        return program(Batch([69, -2, 0, 3, -1, 64], spans, embeddings))
+
+    assert torch.equal(result(cpu), result(reference))
+
+
+@pytest.mark.parametrize("positions", [(), [(5, 999_999, 0), (7, 7, 7), (0, 1, 123_456)]])
+def test_rotations_are_accurate_at_a_million_positions(cpu, reference, positions):
+    def result(backend):
+        columns = 0.8 ** torch.arange(33), 1 + noise(33) / 8, torch.arange(33) % 3
+        table = RopeTable(*map(backend.constant, columns))
+        program = backend.record(lambda ops: ops.rotations(table), Capacity(3, 1, 2**20))
+        return program(Batch([0] * 3, [Span(2**20 - 3, 3, [], 0)], rope_positions=positions))
+
+    assert_close(result(cpu), result(reference), 1e-6)
 
 
 @pytest.mark.parametrize(
@@ -68,87 +182,11 @@ def test_gated_silu_matches(cpu, reference, width, spread):
 def test_sampled_rows_are_the_last_of_each_span(cpu, reference, wanted, expected):
     inputs = noise(9, 5)
     spans = [
-        Span(0, length, [0], samples) for length, samples in zip((3, 1, 5), wanted, strict=True)
+        Span(0, length, [[0]], samples) for length, samples in zip((3, 1, 5), wanted, strict=True)
     ]
     for backend in cpu, reference:
         rows = run(backend, lambda _: lambda ops, x: ops.sampled_rows(x), inputs, spans)
         assert torch.equal(rows, inputs[expected])
-
-
-HEADS = [(1, 1, 2), (3, 1, 6), (4, 4, 24), (15, 5, 64), (7, 1, 80), (4, 2, 128), (2, 1, 256)]
-
-
-@pytest.mark.parametrize("heads", HEADS)
-def test_rope_matches(cpu, reference, heads):
-    case = Attention(*heads, lengths=[1, 37])
-    expected = case.run(reference, [1, 37], attend=False)
-    assert_close(case.run(cpu, [1, 11], attend=False), expected, EXACT)
-
-
-@pytest.mark.parametrize("heads", HEADS)
-def test_attention_matches_for_ragged_chunks_over_scattered_blocks(cpu, reference, heads):
-    case = Attention(*heads, lengths=[1, 17, 129, 301])
-    assert_close(case.run(cpu, [1, 1, 128, 53]), case.run(reference, [301] * 4), 2 * BFLOAT16)
-
-
-def test_attention_does_not_depend_on_chunks(cpu):
-    case = Attention(6, 2, 24, lengths=[140, 270])
-    whole = case.run(cpu, [270, 270])
-    for chunks in [1, 7], [16, 129], [33, 2]:
-        assert torch.equal(case.run(cpu, chunks), whole)
-
-
-@pytest.mark.parametrize("chunks", [[1] * 5, [1, 9, 2, 1, 40]])
-def test_attention_is_the_same_when_sequences_share_blocks(cpu, chunks):
-    case = Attention(6, 2, 24, lengths=[290, 300, 140, 270, 257])
-    tables = [list(table) for table in case.tables]
-    for index, shared in (1, 17), (2, 8), (3, 9), (4, 16):
-        case.inputs[index][: 16 * shared] = case.inputs[0][: 16 * shared]
-        tables[index][:shared] = tables[0][:shared]
-    apart = case.run(cpu, chunks)
-    case.tables = tables
-    assert torch.equal(case.run(cpu, chunks), apart)
-
-
-def test_attention_follows_scores_that_keep_growing(cpu, reference):
-    case = Attention(1, 1, 16, lengths=[600])
-    case.rotations = torch.cat([torch.ones(600, 8), torch.zeros(600, 8)], dim=-1)
-    case.inputs[0][:, :16] = 1
-    case.inputs[0][:, 16:32] = (torch.arange(600) // 50)[:, None] * 3
-    assert_close(case.run(cpu, [250]), case.run(reference, [600]), 2 * BFLOAT16)
-
-
-def test_what_a_failed_sequence_left_in_its_blocks_does_not_reach_the_next(cpu):
-    case = Attention(4, 2, 16, lengths=[21])
-    spoiled = Attention(4, 2, 16, lengths=[32])
-    spoiled.inputs[0][:] = torch.nan
-    cache = cpu.cache(case.shape, 2)
-    assert spoiled.run(cpu, [32], cache=cache).isnan().all()
-    assert torch.equal(case.run(cpu, [5], cache=cache), case.run(cpu, [5]))
-
-
-@pytest.mark.parametrize(
-    ("batch", "complaint"),
-    [
-        (Batch([9], [Span(0, 1, [0], True)]), "token id"),
-        (Batch([-1], [Span(0, 1, [0], True)]), "token id"),
-        (Batch([0], [Span(0, 1, [2], True)]), "block is out of range"),
-        (Batch([0], [Span(16, 1, [0], True)]), "outgrown"),
-        (Batch([0], [Span(32, 1, [0, 1, 1], True)]), "positions"),
-        (Batch([0, 0], [Span(0, 1, [0], True)]), "do not cover"),
-        (Batch([0], [Span(0, 1, [0], 2)]), "rows that it lacks"),
-        (Batch([0, 0], [Span(0, 2, [0], 2)]), "more rows sample"),
-        (Batch([0] * 5, [Span(0, 5, [0], True)]), "larger"),
-    ],
-)
-def test_a_batch_that_would_leave_its_memory_is_refused(cpu, batch, complaint):
-    table, cache = cpu.matrix(noise(9, 6)), cpu.cache(CacheShape(1, 2), 2)
-    rotations = cpu.constant(noise(32, 2))
-    program = cpu.record(
-        lambda ops: ops.rope_and_store(ops.embed(table), rotations, cache), Capacity(4, 1, 32)
-    )
-    with pytest.raises(ValueError, match=complaint):
-        program(batch)
 
 
 @pytest.mark.parametrize("bits", [None, 8, 4])
@@ -157,9 +195,58 @@ def test_experts_and_adapters_match(cpu, reference, rows, bits):
     assert_routes_match(cpu, reference, rows, bits, 0.03)  # activations are rounded
 
 
-@pytest.mark.parametrize("window", [1, 20, 128, 170])
-def test_a_window_matches_and_does_not_depend_on_the_chunks(cpu, reference, window):
-    case = Attention(6, 2, 16, lengths=[400, 3, 131])
-    ours = case.run(cpu, [400, 3, 131], window=window)
-    assert_close(ours, case.run(reference, [400, 3, 131], window=window), 0.03)
-    assert ours.equal(case.run(cpu, [37, 1, 129], window=window))
+def routing_weights(backend, logits, routing):
+    """Each row's weight for each expert. Expert `i` returns the `i`th unit vector, as its bias."""
+    count = logits.shape[1]
+    stacks = (
+        backend.stack([torch.zeros(2, count)] * count),
+        backend.stack([torch.zeros(count, 1)] * count, torch.eye(count)),
+    )
+
+    def forward(ops, x):
+        zeros, logits = ops.split(x, count, count)
+        return ops.experts(zeros, logits, *stacks, routing)
+
+    return run(backend, plain(forward), torch.cat([torch.zeros_like(logits), logits], dim=1))
+
+
+@pytest.mark.parametrize(
+    ("experts", "routing"),
+    [
+        (512, Routing(10, True)),
+        (3, Routing(3, False, scales=noise(3))),
+        (21, Routing(2, False, "sigmoid")),
+        (21, Routing(4, True, "sigmoid", noise(21) - 2, 7, 2, noise(21, seed=1))),
+        (21, Routing(4, False, "softmax", None, 3, 1)),
+    ],
+)
+def test_each_way_of_routing_matches(cpu, reference, experts, routing):
+    logits = torch.randn(20, experts, generator=torch.Generator().manual_seed(0)) * 2
+    ours, theirs = (routing_weights(backend, logits, routing) for backend in (cpu, reference))
+    assert torch.equal(ours != 0, theirs != 0)
+    assert_close(ours, theirs, EXACT)
+
+
+@pytest.mark.parametrize("routing", [Routing(3, True), Routing(3, True, "sigmoid", None, 4, 2)])
+def test_a_router_that_gives_nan_spoils_only_its_row(cpu, routing):
+    logits = noise(3, 12)
+    logits[0], logits[2, 5] = torch.nan, torch.nan
+    assert routing_weights(cpu, logits, routing).isnan().any(1).tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize("activation", ["gelu", ClampedSwiGLU(1.702, 1.5)], ids=str)
+def test_experts_with_biases_match_and_do_not_depend_on_their_batch(cpu, reference, activation):
+    def build(backend):
+        stacks = [
+            backend.stack((noise(*shape, seed=i) / 8 for i in range(5)), noise(5, shape[0]))
+            for shape in ((2 * 33, 70), (70, 33))
+        ]
+        return lambda ops, x: ops.experts(
+            *ops.split(x, 70, 5), *stacks, Routing(2, True), activation
+        )
+
+    x = noise(50, 75)
+    x[:, 70:] += torch.arange(5) / 1000  # no ties
+    whole = run(cpu, build, x)
+    assert_close(whole, run(reference, build, x), 1e-2)  # some variants round the activations
+    assert torch.equal(run(cpu, build, x[-1:]), whole[-1:])

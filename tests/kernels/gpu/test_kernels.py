@@ -5,26 +5,21 @@ import math
 import pytest
 import torch
 
+from tercet_kernels.caches import BLOCK_SIZE, KVSpec
 from tercet_kernels.gpu import transfers
-from tercet_kernels.interface import (
-    BLOCK_SIZE,
-    Batch,
-    CacheShape,
-    Capacity,
-    PendingTokens,
-    SamplingRow,
-    Span,
-)
+from tercet_kernels.interface import Batch, Capacity, PendingTokens, SamplingRow, Span
 from tercet_kernels.quantized import quantize
 from tests.kernels.cases import (
     Attention,
     assert_close,
     assert_picks_match,
     assert_routes_match,
+    cache_of,
     compare,
     linear,
     noise,
     norms,
+    rope_table,
     run,
     table_rows,
 )
@@ -50,7 +45,7 @@ def test_embed_takes_table_rows_ready_embeddings_and_carried_tokens(triton):
     program = triton.record(lambda ops: ops.embed(table), Capacity(40, 2, 16))
     samples = triton.sample(torch.eye(131, device=triton.device)[[7, 99]], [SamplingRow()] * 2)
     pending = PendingTokens(samples, {2: 1, 4: 0})
-    rows = program(Batch([130, -2, 0, -1, 0], [Span(0, 5, [0], True)], ready, pending))
+    rows = program(Batch([130, -2, 0, -1, 0], [Span(0, 5, [[0]], True)], ready, pending))
     expected = torch.stack([weight[130], ready[1], weight[99], ready[0], weight[7]])
     assert torch.equal(rows[:5].cpu(), expected.to(triton.dtype))
 
@@ -61,7 +56,7 @@ def test_norms_and_the_gated_activation_match(triton, reference, tolerance, widt
         compare(triton, reference, norms(width, output), noise(3, width), tolerance)
     for spread in 1, 30:
         inputs = noise(3, 2 * width) * 2 ** round(math.log2(spread))
-        compare(triton, reference, lambda _: lambda ops, x: ops.gated_silu(x), inputs, tolerance)
+        compare(triton, reference, lambda _: lambda ops, x: ops.gated(x, "silu"), inputs, tolerance)
 
 
 @pytest.mark.parametrize("bits", [8, 4])
@@ -74,7 +69,7 @@ def test_quantized_weights_match(triton, reference, tolerance, bits, rows, input
 
 
 def test_sampled_rows_are_the_last_of_each_span(triton):
-    spans = [Span(0, 3, [0], 1), Span(0, 1, [0], 0), Span(0, 5, [0], 3)]
+    spans = [Span(0, 3, [[0]], 1), Span(0, 1, [[0]], 0), Span(0, 5, [[0]], 3)]
     rows = run(triton, lambda _: lambda ops, x: ops.sampled_rows(x), noise(9, 5), spans)
     assert torch.equal(rows[:4], noise(9, 5)[[2, 6, 7, 8]].to(triton.dtype).float())
 
@@ -91,26 +86,27 @@ def test_rope_matches(triton, reference, tolerance, heads):
 
 def prefilled(backend, case, prefixes, window):
     """One mixed step over what follows each sequence's cached prefix. Unused slots hold NaN."""
-    cache = backend.cache(case.shape, len(case.blocks)).fill_(torch.nan)
-    rotations = backend.constant(case.rotations)
-    kv_width = 2 * case.shape.kv_heads * case.shape.head_dim
+    cache = cache_of(backend, case.spec, len(case.blocks))
+    data = (cache if backend.name == "triton" else cache.data).fill_(torch.nan)
+    rope = rope_table(backend, case.frequencies)
+    kv_width = 2 * case.spec.kv_heads * case.spec.head_dim
     for rows, table, prefix in zip(case.inputs, case.tables, prefixes, strict=True):
         # Written directly, as the interpreter takes long over each row.
-        stored = rows[:prefix, -kv_width:].unflatten(1, (2, -1, case.shape.head_dim)).to(cache)
+        stored = rows[:prefix, -kv_width:].unflatten(1, (2, -1, case.spec.head_dim)).to(data)
         positions = torch.arange(prefix)
         blocks, slots = torch.tensor(table)[positions // BLOCK_SIZE], positions % BLOCK_SIZE
         if backend.name == "triton":
-            cache[blocks + 1, :, :, slots] = stored
+            data[blocks + 1, :, :, slots] = stored
         else:
-            cache[blocks * BLOCK_SIZE + slots] = stored
+            data[blocks, slots] = stored
 
     def forward(ops, x):
-        queries = ops.rope_and_store(x, rotations, cache)
-        return ops.attention(queries, cache, case.shape.head_dim**-0.5, window)
+        queries = ops.rope_and_store(x, ops.rotations(rope), cache)
+        return ops.attention(queries, cache, case.spec.head_dim**-0.5, window)
 
     rests = [rows[prefix:] for rows, prefix in zip(case.inputs, prefixes, strict=True)]
     spans = [
-        Span(prefix, len(rest), table, True)
+        Span(prefix, len(rest), [table], True)
         for prefix, rest, table in zip(prefixes, rests, case.tables, strict=True)
     ]
     return run(backend, lambda _: forward, torch.cat(rests), spans)
@@ -156,7 +152,7 @@ def test_blocks_past_two_billion_elements_are_reached(triton, reference, toleran
     expected = case.run(reference, [3, 20])
     first = 2**31 // (2 * BLOCK_SIZE * 256) + 5
     case.tables = [[first + block for block in table] for table in case.tables]
-    cache = triton.cache(CacheShape(1, 256), first + len(case.blocks))  # mostly never touched
+    cache = cache_of(triton, KVSpec(1, 256), first + len(case.blocks))  # mostly never touched
     assert_close(case.run(triton, [1, 19], cache=cache), expected, tolerance)
     assert cache[first + 1 :, :, :, 0].abs().amax(-1).min() > 0
 
@@ -164,7 +160,7 @@ def test_blocks_past_two_billion_elements_are_reached(triton, reference, toleran
 def test_a_span_that_outgrows_its_table_never_reaches_the_device(triton):
     table = triton.matrix(noise(2, 2))
     program = triton.record(lambda ops: ops.embed(table), Capacity(4, 1, 32))
-    for span in Span(16, 1, [0], True), Span(32, 1, [0, 1, 2], True):
+    for span in Span(16, 1, [[0]], True), Span(32, 1, [[0, 1, 2]], True):
         with pytest.raises(ValueError, match="outgrown"):
             program(Batch([0], [span]))
 

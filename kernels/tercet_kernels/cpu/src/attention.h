@@ -1,54 +1,10 @@
-// RoPE, writes to the paged KV cache, and paged attention with online softmax.
+// Paged attention with online softmax.
 #pragma once
 
 #include "product.h"
 
 namespace tercet {
 namespace {
-
-void apply_rope(const float* head, const float* rotation, int head_dim, float* out) {
-  const int half = head_dim / 2;
-  for_vectors(half, [&](int i, int n) {
-    Floats cos = load(rotation + i, n), sin = load(rotation + half + i, n);
-    Floats low = load(head + i, n), high = load(head + half + i, n);
-    store(out + i, low * cos - high * sin, n);
-    store(out + half + i, high * cos + low * sin, n);
-  });
-}
-
-// Other threads may be writing the other half of the pair.
-INLINE void store_half(Pair* pair, int half, uint32_t bits) {
-  const uint16_t value = bits;
-  memcpy(reinterpret_cast<char*>(pair) + 2 * half, &value, sizeof value);
-}
-
-void rope_and_store(const float* qkv, const float* rotation, int heads, const Cache& cache,
-                    int block, int slot, float* queries) {
-  const int dim = cache.head_dim;
-  for (int head = 0; head < heads; ++head)
-    apply_rope(qkv + head * dim, rotation, dim, queries + head * dim);
-
-  for (int head = 0; head < cache.kv_heads; ++head) {
-    float key[kMaxHeadDim];
-    apply_rope(qkv + (heads + head) * dim, rotation, dim, key);
-    const float* value = qkv + (heads + cache.kv_heads + head) * dim;
-    Pair* keys = keys_of(cache, block, head);
-    Pair* values = keys + key_block_pairs(dim) + slot / 2 * padded(dim);
-    for_vectors(dim, [&](int i, int n) {
-      // A non-finite value is stored as 0, and its key as NaN. The NaN then reaches only the rows
-      // that attend to this token, not earlier rows or the block's next owner, which mask it.
-      Bits value_bits = to_bfloat16(load(value + i, n));
-      Ints finite = (value_bits & 0x7f80) != 0x7f80;
-      Bits key_bits = finite ? to_bfloat16(load(key + i, n)) : Bits{} + 0x7fc0;
-      value_bits &= (Bits)finite;
-      for (int lane = 0; lane < n; ++lane) {
-        const int d = i + lane;
-        store_half(keys + d / 2 * kBlockSize + slot, d % 2, key_bits[lane]);
-        store_half(values + d, slot % 2, value_bits[lane]);
-      }
-    });
-  }
-}
 
 // Right-hand sides for `matmul`. Keys prefetch their KV tile's values, and values the next keys.
 struct Keys {
@@ -65,18 +21,20 @@ struct Keys {
 };
 
 struct Values {
-  const Pair* const* blocks;
-  ptrdiff_t to_values, stride, to_next_keys = 0;
+  const Pair* const* blocks;  // the values of this KV tile's blocks, then the keys of the next's
+  ptrdiff_t stride, to_next_keys = 0;
 
   static constexpr int kRunPairs = kBlockSize / 2;
   INLINE const Pair* at(int block, int column) {
-    to_next_keys = blocks[kKvTileBlocks + block] - blocks[block] - to_values;
-    return blocks[block] + to_values + column;
+    to_next_keys = blocks[kKvTileBlocks + block] - blocks[block];
+    return blocks[block] + column;
   }
   INLINE void prefetch(const Pair* start, ptrdiff_t pair) const {
     prefetch_line(start + pair * stride + to_next_keys);
   }
 };
+
+constexpr float kLog2E = 1.44269504f;
 
 // 2^x with a relative error of 1e-4, far below that of bfloat16 keys. Exactly 0 below -127.
 INLINE Floats fast_exp2(Floats x) {
@@ -127,61 +85,223 @@ INLINE bool share_kv_tile(const Token& a, const Token& b, int base) {
          memcmp(a.blocks + first, b.blocks + first, kKvTileBlocks * sizeof(int)) == 0;
 }
 
-void attention(const Cache& cache, const AttentionTask& task) {
-  const int dim = cache.head_dim, width = padded(dim), gqa_group = task.heads / cache.kv_heads;
-  alignas(64) Operand queries[kAttentionRows][kMaxHeadDim], weights[kTileRows][kKvTile];
-  alignas(64) float sums[kAttentionRows * kMaxHeadDim], scores[kTileRows][kKvTile];
-  OnlineSoftmax softmax[kAttentionRows];
-  Token tokens[kAttentionRows];
-  size_t offsets[kAttentionRows];  // of each query, in task.queries and task.out
-  int max_length = 0;
-  for (int row = 0; row < task.count; ++row) {
-    tokens[row] = task.tokens[(task.first + row) / gqa_group];
-    const int head = task.kv_head * gqa_group + (task.first + row) % gqa_group;
-    offsets[row] = (size_t(tokens[row].row) * task.heads + head) * dim;
-    for_vectors(dim, [&](int i, int n) {
-      const Floats query = load(task.queries + offsets[row] + i, n);
-      store_operands(queries[row] + i, query * (task.scale * 1.44269504f));
-    });
-    softmax[row] = {Floats{}, -1e30f};  // finite, as a whole KV tile may be masked
-    if (tokens[row].position >= max_length) max_length = tokens[row].position + 1;
+// Turns a latent block's keys into the layout of values. What is not finite becomes 0, so that
+// masked and unwritten slots add exactly 0.
+void transpose_latent(const Pair* keys, int width, Pair* values) {
+  typedef int16_t Halves __attribute__((vector_size(16)));
+  auto load_finite = [](const Pair* pairs) {
+    Halves v;
+    memcpy(&v, pairs, sizeof v);
+    return v & ((v & 0x7f80) != 0x7f80);
+  };
+  for (int column = 0; column < width; column += 4, keys += 2 * kBlockSize) {
+    UNROLL for (int slot = 0; slot < kBlockSize; slot += 4) {
+      // Each has four tokens' values for two columns.
+      const Halves a = load_finite(keys + slot), b = load_finite(keys + kBlockSize + slot);
+      const Halves first = {a[0], a[2], a[1], a[3], b[0], b[2], b[1], b[3]};
+      const Halves second = {a[4], a[6], a[5], a[7], b[4], b[6], b[5], b[7]};
+      memcpy(values + slot / 2 * width + column, &first, sizeof first);
+      memcpy(values + (slot / 2 + 1) * width + column, &second, sizeof second);
+    }
   }
-  memset(sums, 0, task.count * width * sizeof(float));
+}
 
-  for (int base = 0; base < max_length; base += kKvTile) {
-    // Queries that read the same blocks share a matmul, even across sequences with a common prefix.
-    for (int row = 0, rows; row < task.count; row += rows) {
-      const int limit = lesser(kTileRows, task.count - row);
-      for (rows = 1; rows < limit && share_kv_tile(tokens[row], tokens[row + rows], base);) ++rows;
-      const Token& last = tokens[row + rows - 1];
-      const int keys = lesser(kKvTile, last.position + 1 - base);
-      auto begin = [&](int r) { return tokens[r].position + 1 - task.window - base; };
-      int min_begin = kKvTile;
-      for (int r = row; r < row + rows; ++r) min_begin = lesser(min_begin, begin(r));
-      if (keys <= 0 || min_begin == kKvTile) continue;
-      const Pair* blocks[2 * kKvTileBlocks];
-      for (int i = 0; i < 2 * kKvTileBlocks; ++i) {
-        const int index = lesser(base / kBlockSize + i, last.position / kBlockSize);
-        blocks[i] = keys_of(cache, last.blocks[index], task.kv_head);
+// Runs one AttentionTask. A row is one query head of one token.
+class AttentionKernel {
+ public:
+  struct Scratch {
+    Operand queries[kAttentionRows][kMaxHeadDim];
+    float sums[kAttentionRows * kMaxHeadDim];
+    Pair latent_values[kKvTileBlocks][key_block_pairs(kMaxHeadDim)];
+  };
+
+  INLINE AttentionKernel(const Attention& op, const AttentionTask& task, Scratch& scratch)
+      : op_(op), task_(task), scratch_(scratch), width_(padded(op.cache.value_dim)) {}
+
+  INLINE void run() {
+    int begin = INT32_MAX, end = 0;
+    for (int row = 0; row < task_.count; ++row) {
+      start_row(row);
+      begin = lesser(begin, rows_[row].begin);
+      end = larger(end, rows_[row].end);
+    }
+    memset(scratch_.sums, 0, task_.count * width_ * sizeof(float));
+    for (int base = begin / kKvTile * kKvTile; base < end; base += kKvTile) {
+      // Queries that read the same blocks share a matmul, even across sequences.
+      for (int row = 0, rows; row < task_.count; row += rows) {
+        const int limit = lesser(kTileRows, task_.count - row);
+        rows = 1;
+        while (rows < limit && share_kv_tile(rows_[row].token, rows_[row + rows].token, base))
+          ++rows;
+        attend(row, rows, base);
       }
-      matmul(rows, padded(keys),
-             Matmul<kMaxHeadDim>{queries[row], dim / 2, scores[0], kKvTile, false},
-             Keys{blocks, key_block_pairs(dim)});
-      for (int r = row; r < row + rows; ++r)
-        softmax[r].update(scores[r - row], padded(keys), begin(r), tokens[r].position + 1 - base,
-                          weights[r - row], sums + r * width, width);
-      matmul(rows, width,
-             Matmul<kKvTile>{weights[0], ceil_div(keys, 2), sums + row * width, width, true},
-             Values{blocks, key_block_pairs(dim), width});
+    }
+    for (int row = 0; row < task_.count; ++row) finish_row(row);
+  }
+
+ private:
+  struct Row {
+    OnlineSoftmax softmax;
+    Token token;
+    int head;
+    int begin, end;  // the positions that it sees
+    int next_group;  // in sparse attention, how many of its groups end before this KV tile
+  };
+
+  // The blocks of a KV tile that some row sees. Leaving out the others changes no bit of a result,
+  // as they would add zeros.
+  struct Blocks {
+    int indexes[kKvTileBlocks];  // within the KV tile
+    int count;
+    int keys;  // the slots in them, up to the last that is seen
+  };
+
+  typedef uint16_t SlotMasks[kKvTileBlocks];  // a bit for each slot of each block
+
+  INLINE void start_row(int index) {
+    const int gqa_group = op_.heads / op_.cache.kv_heads, dim = op_.cache.head_dim;
+    Row& row = rows_[index];
+    row.softmax = {Floats{}, -1e30f};  // finite, as a whole KV tile may be masked
+    row.token = task_.tokens[(task_.first + index) / gqa_group];
+    row.head = task_.kv_head * gqa_group + (task_.first + index) % gqa_group;
+    row.begin = larger(0, row.token.position + 1 - op_.window);
+    row.end = op_.bidirectional ? row.token.visible_end : row.token.position + 1;
+    row.next_group = 0;
+    const float* query = op_.queries[row.token.row] + row.head * dim;
+    const float scale = op_.scale * kLog2E;
+    for_vectors(dim, [&](int i, int n) {
+      store_operands(scratch_.queries[index] + i, load(query + i, n) * scale);
+    });
+  }
+
+  INLINE void finish_row(int index) {
+    const Row& row = rows_[index];
+    float total = sum_of(row.softmax.total);
+    if (op_.sinks) total += exp(splat(op_.sinks[row.head] - row.softmax.shift / kLog2E))[0];
+    const float scale = 1 / total, *sums = scratch_.sums + index * width_;
+    float* out = op_.out[row.token.row] + row.head * op_.cache.value_dim;
+    for_vectors(op_.cache.value_dim,
+                [&](int i, int n) { store(out + i, load(sums + i) * scale, n); });
+  }
+
+  // Adds the KV tile at position `base` to `count` rows that share it.
+  INLINE void attend(int first, int count, int base) {
+    Row* rows = rows_ + first;
+    const Row* earliest = rows;  // the others' tables may lack the blocks that this one sees
+    int end = 0;
+    for (int r = 0; r < count; ++r) {
+      if (rows[r].begin < earliest->begin) earliest = rows + r;
+      end = larger(end, lesser(rows[r].end - base, kKvTile));
+    }
+    const int begin = larger(0, earliest->begin - base);
+    if (begin >= end) return;
+    const bool sparse = op_.groups.data;
+    SlotMasks masks[kTileRows];
+    for (int r = 0; sparse && r < count; ++r) {
+      if (r == 0 || rows[r].token.row != rows[r - 1].token.row) mark_seen(rows[r], base, masks[r]);
+      else memcpy(masks[r], masks[r - 1], sizeof masks[r]);
+    }
+    Blocks blocks{};
+    for (int index = begin / kBlockSize; index * kBlockSize < end; ++index) {
+      bool seen = !sparse;
+      for (int r = 0; !seen && r < count; ++r) seen = masks[r][index];
+      if (!seen) continue;
+      blocks.keys = blocks.count * kBlockSize + lesser(kBlockSize, end - index * kBlockSize);
+      blocks.indexes[blocks.count++] = index;
+    }
+    if (blocks.count == 0) return;
+
+    const Cache& cache = op_.cache;
+    const bool latent = cache.kind == CacheKind::latent;
+    const int to_values = latent ? 0 : key_block_pairs(cache.head_dim);
+    const int* table = earliest->token.blocks + base / kBlockSize;
+    const int last = (larger(end, earliest->end - base) - 1) / kBlockSize;
+    const Pair *keys[kKvTileBlocks], *values[2 * kKvTileBlocks];
+    for (int i = 0; i < blocks.count; ++i) {
+      const int index = blocks.indexes[i], next = lesser(index + kKvTileBlocks, last);
+      keys[i] = keys_of(cache, table[index], task_.kv_head);
+      values[i] = keys[i] + to_values;
+      values[kKvTileBlocks + i] = keys_of(cache, table[next], task_.kv_head);
+    }
+
+    const int columns = blocks.count * kBlockSize, skipped = base + blocks.indexes[0] * kBlockSize;
+    matmul(count, columns,
+           Matmul<kMaxHeadDim>{scratch_.queries[first], cache.head_dim / 2, *scores_, kKvTile, false},
+           Keys{keys, to_values});
+    float* sums = scratch_.sums + first * width_;
+    for (int r = 0; r < count; ++r) {
+      if (sparse) mask_scores(masks[r], blocks, scores_[r]);
+      rows[r].softmax.update(scores_[r], columns, sparse ? 0 : rows[r].begin - skipped,
+                             sparse ? columns : rows[r].end - skipped, weights_[r],
+                             sums + r * width_, width_);
+    }
+    for (int i = 0; latent && i < blocks.count; ++i)
+      values[i] = latent_values(keys[i], blocks.indexes[i]);
+    add_values(count, blocks.keys, values, sums);
+  }
+
+  INLINE void add_values(int rows, int keys, const Pair** values, float* sums) {
+    const int pairs = keys / 2;
+    if (pairs > 0)
+      matmul(rows, width_, Matmul<kKvTile>{*weights_, pairs, sums, width_, true},
+             Values{values, width_});
+    if (keys % 2 == 0) return;
+    // The last value is paired with a slot that may be unwritten, and 0 times NaN is not 0.
+    alignas(64) Pair alone[kMaxHeadDim];
+    const Pair* last = values[keys / kBlockSize] + pairs % (kBlockSize / 2) * width_;
+    for (int i = 0; i < width_; i += kLanes)
+      store(reinterpret_cast<float*>(alone + i), (Floats)(load_bits(last + i) & 0xffff));
+    values[0] = values[kKvTileBlocks] = alone;
+    matmul(rows, width_, Matmul<kKvTile>{*weights_ + 2 * pairs, 1, sums, width_, true},
+           Values{values, width_});
+  }
+
+  // Transposed once for all of the task's rows that read this block.
+  INLINE const Pair* latent_values(const Pair* keys, int index) {
+    if (transposed_[index] != keys) transpose_latent(keys, width_, scratch_.latent_values[index]);
+    transposed_[index] = keys;
+    return scratch_.latent_values[index];
+  }
+
+  // Sparse attention: the slots of a KV tile that are in the row's groups, or after the last one.
+  void mark_seen(Row& row, int base, SlotMasks masks) const {
+    memset(masks, 0, sizeof(SlotMasks));
+    const int size = op_.group_size;
+    auto mark = [&](int group) {
+      const int end = lesser(lesser((group + 1) * size, row.end) - base, kKvTile);
+      for (int slot = larger(larger(group * size, row.begin) - base, 0); slot < end; ++slot)
+        masks[slot / kBlockSize] |= 1 << slot % kBlockSize;
+    };
+    const float* groups = op_.groups[row.token.row];
+    const float first = base / size, last = (base + kKvTile - 1) / size;
+    while (row.next_group < op_.groups.width && groups[row.next_group] < first) ++row.next_group;
+    for (int i = row.next_group; i < op_.groups.width && first <= groups[i] && groups[i] <= last;)
+      mark(int(groups[i++]));
+    mark((row.token.position + 1) / size);
+  }
+
+  static INLINE void mask_scores(const SlotMasks masks, const Blocks& blocks, float* scores) {
+    const Ints lane_bits = (Ints{} + 1) << lane_numbers();
+    for (int i = 0; i < blocks.count * kBlockSize; i += kLanes) {
+      const int bits = masks[blocks.indexes[i / kBlockSize]] >> i % kBlockSize;
+      store(scores + i, select((lane_bits & bits) != 0, load(scores + i), splat(-kInfinity)));
     }
   }
 
-  for (int row = 0; row < task.count; ++row) {
-    const float scale = 1 / sum_of(softmax[row].total);
-    float* out = task.out + offsets[row];
-    for_vectors(dim,
-                [&](int i, int n) { store(out + i, load(sums + row * width + i) * scale, n); });
-  }
+  const Attention& op_;
+  const AttentionTask& task_;
+  Scratch& scratch_;
+  const int width_;  // of a row's sums
+  const Pair* transposed_[kKvTileBlocks] = {};  // the blocks that scratch_.latent_values holds
+  Row rows_[kAttentionRows];
+  alignas(64) float scores_[kTileRows][kKvTile];
+  alignas(64) Operand weights_[kTileRows][kKvTile];
+};
+
+static_assert(sizeof(AttentionKernel::Scratch) <= kScratchBytes);
+
+void attention(const Attention& op, const AttentionTask& task, void* scratch) {
+  AttentionKernel(op, task, *static_cast<AttentionKernel::Scratch*>(scratch)).run();
 }
 
 }  // namespace

@@ -16,7 +16,8 @@ constexpr int kStrip = 16, kStrips = 4, kPanel = kStrips * kStrip;  // in output
 constexpr int kSlice = 128;  // inputs that a matmul handles at a time: its block size along K
 constexpr int kGroup = 32;   // inputs that share a quantization scale
 constexpr int kBlockSize = 16;
-constexpr int kMaxHeadDim = 256;
+// Latent attention's key. As a stride it is 36 cache lines, which spreads rows over all L1's sets.
+constexpr int kMaxHeadDim = 576;
 // Attention pads head_dim and key counts to a multiple of this: whole vectors in every variant.
 constexpr int kPadding = 16;
 // The most rows in a matmul's register tile, in a linear task, and in an attention task.
@@ -72,39 +73,115 @@ struct PackedInput {
   int rows;
 };
 
-// One layer's paged KV cache. Each block and KV head holds two right-hand matrices, in pairs:
-//   keys   [padded(head_dim) / 2, kBlockSize]
-//   values [kBlockSize / 2, padded(head_dim)]
-// Values are always finite, so a masked slot, whose attention weight is 0, adds exactly 0.
+// Activations, a range of their columns, or a constant.
+struct Rows {
+  float* data;  // [capacity, stride], or null for an optional argument that is absent
+  int capacity, width, stride;
+  bool sampled;  // whether it holds only the rows that sample
+
+  __attribute__((always_inline)) float* operator[](int row) const {
+    return data + size_t(row) * stride;
+  }
+};
+
+enum class CacheKind { kv, latent, index };
+
+// One layer's part of every block, in bfloat16. Attention's are right-hand matrices, in pairs:
+//   kv      for each KV head, keys [padded(head_dim) / 2, kBlockSize]
+//           and then values [kBlockSize / 2, padded(head_dim)]
+//   latent  only those keys
+//   index   [keys_per_block, padded(head_dim) / 2]
+// A slot that its sequence has not written may hold any bits, as all caches share the blocks.
 struct Cache {
   Pair* data;
-  int blocks, kv_heads, head_dim;
+  size_t block_stride;
+  int blocks;
+  int group;  // which of a sequence's block tables it uses
+  CacheKind kind;
+  int kv_heads, head_dim, value_dim;
+  int group_size;  // of an index: the tokens that one key stands for
 };
 
 static constexpr int key_block_pairs(int head_dim) { return kBlockSize * padded(head_dim) / 2; }
 
 static inline Pair* keys_of(const Cache& cache, int block, int head) {
-  return cache.data + (size_t(block) * cache.kv_heads + head) * 2 * key_block_pairs(cache.head_dim);
+  return cache.data + block * cache.block_stride + head * 2 * key_block_pairs(cache.head_dim);
 }
+
+// One layer's recurrent state: a range of the floats in a sequence's state blocks. See caches.py.
+struct State {
+  float* pool;  // [pages, blocks, page_size]
+  int pages, blocks, page_size;
+  size_t first, size;
+  int state_blocks;
+};
+
+struct StateSave {
+  int rows;  // how many of the span's rows the state has seen
+  const int* blocks;
+};
+
+// A span, for the operations that carry state from row to row.
+struct StateSpan {
+  int row, length;
+  const int* blocks;  // of the state before the first row, or null for zeros
+  const StateSave* saves;
+  int save_count;
+};
 
 // The online softmax is updated once per KV tile. Those begin at fixed positions, so a row's result
 // does not depend on how its prefill was chunked.
 constexpr int kKvTileBlocks = 8, kKvTile = kKvTileBlocks * kBlockSize;
 
+// Each thread's working memory, for what is too large for a stack of 512 KB.
+constexpr size_t kScratchBytes = (2 * kAttentionRows * 4 + kKvTile * 2) * kMaxHeadDim;
+
 struct Token {
-  int row, position;  // in the batch, and in its sequence
+  int row, position;  // among the queries, and in its sequence
+  int visible_end;    // in bidirectional attention
   const int* blocks;  // its sequence's block table
+};
+
+struct Attention {
+  Rows queries, out;
+  Cache cache;
+  int heads;
+  float scale;
+  int window;          // the sliding window, in tokens, including the query's own
+  const float* sinks;  // [heads], or null
+  bool bidirectional;
+  Rows groups;  // of sparse attention: each row's chosen groups, in rising order
+  int group_size;
 };
 
 // A range of the queries that share one KV head. They are numbered by token, then by query head.
 struct AttentionTask {
-  const float* queries;
-  float* out;
   const Token* tokens;
-  int heads, kv_head;
-  int first, count;
-  float scale;
-  int window;  // the sliding window, in tokens, including the query's own
+  int kv_head, first, count;
+};
+
+struct Convolution {
+  Rows x, weights, out;
+  const float* bias;  // [width], or null
+  State state;        // [history, width]
+  int dilation, history;
+};
+
+constexpr int kConvolutionColumns = 512;  // in a task
+
+struct DeltaRule {
+  // `prepared` has the normalized queries and keys, then each head's beta, then each one's decay.
+  Rows prepared, values, out;
+  State state;
+  int key_heads, heads, key_dim, value_dim;
+};
+
+// Those of `Function` and `Activation` in interface.py.
+enum class Function { silu, gelu, sigmoid, tanh, signed_sqrt, clamped_swiglu };
+
+struct Activation {
+  Function function;
+  float alpha, limit;  // for clamped_swiglu
 };
 
 struct Tally {
@@ -115,18 +192,33 @@ struct Tally {
 struct LinearKernels {
   int slice_bytes;  // the size of one row's slice in a PackedInput
   void (*convert_row)(const float* x, int width, const PackedInput& out, int row);
-  void (*linear)(const Matrix&, int panel, const PackedInput&, int first_row, int rows, float* out);
+  void (*linear)(const Matrix&, int panel, const PackedInput&, int first_row, int rows, float* out,
+                 int out_stride);
 };
 
 struct Kernels {
   LinearKernels bfloat16, int8, int4;
 
   void (*add)(const float* x, const float* y, int width, float* out);
+  void (*multiply)(const float* x, const float* y, int width, float* out);
+  void (*scale)(const float* x, float factor, int width, float* out);
+  void (*add_scaled)(const float* x, float factor, int width, float* total);
+  float (*sum)(const float* x, int width);
+  float (*sum_of_squares)(const float* x, int width);
   void (*rms_norm)(const float* x, const float* weight, float eps, int width, float* out);
-  void (*gated_silu)(const float* gate, const float* up, int width, float* out);
+  void (*activate)(const float* x, Function, int width, float* out);
+  void (*gated)(const float* gate, const float* up, const Activation&, int width, float* out);
+  void (*rope)(const float* x, const float* rotation, int heads, int head_dim, float* out);
+
   void (*rope_and_store)(const float* qkv, const float* rotation, int heads, const Cache&,
                          int block, int slot, float* queries);
-  void (*attention)(const Cache&, const AttentionTask&);
+  void (*store_key)(const float* key, const Cache&, int block, int slot);
+  void (*attention)(const Attention&, const AttentionTask&, void* scratch);
+  // An indexer's scores, [count, stride], for the complete groups of one span's `count` tokens.
+  void (*score_groups)(const Rows& queries, const Cache&, const Token* tokens, int count,
+                       float* scores, int stride, void* scratch);
+  void (*causal_conv)(const Convolution&, const StateSpan&, int first_column, void* scratch);
+  void (*delta_rule)(const DeltaRule&, const StateSpan&, int head, void* scratch);
 
   bool (*all_finite)(const float* x, int count);
   float (*maximum)(const float* x, int count);

@@ -50,7 +50,7 @@ void convert_row(const float* x, int width, const PackedInput& out, int row) {
 // of the next slice, so that memory reads overlap with the arithmetic.
 template <class Format>
 void linear(const Matrix& matrix, int panel, const PackedInput& x, int first_row, int rows,
-            float* out) {
+            float* out, int out_stride) {
   constexpr int slice_words = word_count(kSlice, Format::kBits) * kStrip;  // in each strip
   alignas(64) float sums[kLinearRows][kPanel];
   memset(sums, 0, rows * sizeof sums[0]);
@@ -78,7 +78,7 @@ void linear(const Matrix& matrix, int panel, const PackedInput& x, int first_row
     for_vectors(lesser(kPanel, matrix.outputs - first), [&](int i, int n) {
       Floats sum = load(sums[row] + i);
       if (matrix.bias) sum += load(matrix.bias + first + i, n);
-      store(out + size_t(row) * matrix.outputs + first + i, sum, n);
+      store(out + size_t(row) * out_stride + first + i, sum, n);
     });
   }
 }

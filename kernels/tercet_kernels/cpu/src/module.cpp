@@ -1,6 +1,7 @@
 // The Python bindings. Python owns every tensor; keep_alive holds it while C++ points into it.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -21,21 +22,33 @@ template <class T, int Dimensions>
 using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
 using Vector = Array<float, 1>;
 using Table = Array<float, 2>;
+using Memory = Array<uint8_t, 3>;  // the pool of blocks: [pages, blocks, page_bytes]
 
-// Defines a method that keeps the arguments at these indexes alive as long as `self` (index 1).
-template <size_t... Indexes, class Class, class Function>
-void def_keeping(Class& type, const char* name, Function function) {
-  type.def(name, function, nb::keep_alive<1, Indexes>()...);
+template <class Method, size_t... Indexes>
+void def_keeping(nb::class_<Program>& type, const char* name, Method method,
+                 std::index_sequence<Indexes...>) {
+  type.def(name, method, nb::keep_alive<1, Indexes + 2>()...);
+}
+
+// Defines a method whose arguments stay alive as long as the program.
+template <class... Arguments>
+void def_operation(nb::class_<Program>& type, const char* name,
+                   void (Program::*method)(Arguments...)) {
+  def_keeping(type, name, method, std::index_sequence_for<Arguments...>());
 }
 
 Rows rows_of(const Table& table, bool sampled = false) {
-  return {table.data(), int(table.shape(0)), int(table.shape(1)), sampled};
+  const int width = int(table.shape(1));
+  return {table.data(), int(table.shape(0)), width, width, sampled};
 }
 
-Rows rows_of(const Vector& vector) { return {vector.data(), 1, int(vector.size()), false}; }
-
-size_t block_bytes(int kv_heads, int head_dim) {
-  return size_t(kv_heads) * 2 * key_block_pairs(head_dim) * sizeof(Pair);
+size_t block_bytes(CacheKind kind, int kv_heads, int head_dim, int group_size) {
+  require(kv_heads > 0 && head_dim > 0 && head_dim <= kMaxHeadDim && head_dim % 2 == 0 &&
+              0 < group_size && group_size <= kMaxGroupSize,
+          "the cache's shape is out of range");
+  const size_t key_bytes = padded(head_dim) / 2 * sizeof(Pair);
+  if (kind == CacheKind::index) return ceil_div(kBlockSize, group_size) * key_bytes;
+  return (kind == CacheKind::kv ? 2 : 1) * size_t(kv_heads) * kBlockSize * key_bytes;
 }
 
 SamplingRow sampling_row_of(nb::handle source) {
@@ -68,7 +81,16 @@ void bind_tensors(nb::module_& module) {
       .def(
           "__init__",
           [](Rows* self, Table values, bool sampled) { new (self) Rows(rows_of(values, sampled)); },
-          nb::keep_alive<1, 2>());
+          nb::keep_alive<1, 2>())
+      .def("__init__", [](Rows* self) { new (self) Rows{}; })
+      .def(
+          "columns",
+          [](const Rows& self, int first, int width) {
+            require(first >= 0 && width >= 0 && width <= self.width - first,
+                    "a column is out of range");
+            return Rows{self.data + first, self.capacity, width, self.stride, self.sampled};
+          },
+          nb::keep_alive<0, 1>());
 
   nb::class_<Matrix>(module, "Matrix")
       .def(
@@ -91,63 +113,112 @@ void bind_tensors(nb::module_& module) {
           nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())
       .def_ro("inputs", &Matrix::inputs)
       .def_ro("outputs", &Matrix::outputs);
+}
+
+void bind_caches(nb::module_& module) {
+  nb::enum_<CacheKind>(module, "CacheKind")
+      .value("kv", CacheKind::kv)
+      .value("latent", CacheKind::latent)
+      .value("index", CacheKind::index);
+  module.def("block_bytes", &block_bytes);
 
   nb::class_<Cache>(module, "Cache")
-      .def("__init__",
-           [](Cache* self, Array<uint8_t, 1> memory, int kv_heads, int head_dim) {
-             require(kv_heads > 0 && head_dim > 0 && head_dim <= kMaxHeadDim && head_dim % 2 == 0,
-                     "the cache's shape is out of range");
-             const int blocks = int(memory.size() / block_bytes(kv_heads, head_dim));
-             new (self) Cache{reinterpret_cast<Pair*>(memory.data()), blocks, kv_heads, head_dim};
-           },
-           nb::keep_alive<1, 2>())
+      .def(
+          "__init__",
+          [](Cache* self, Memory pool, std::tuple<int, size_t, size_t> place, CacheKind kind,
+             int kv_heads, int head_dim, int group_size, int value_dim) {
+            const auto [group, page, offset] = place;
+            const size_t blocks = pool.shape(1), page_bytes = pool.shape(2);
+            require(group >= 0 && page < pool.shape(0) && (offset | page_bytes) % 4 == 0 &&
+                        offset + block_bytes(kind, kv_heads, head_dim, group_size) <= page_bytes,
+                    "the cache is outside the pool");
+            require(kind == CacheKind::kv ? value_dim == head_dim
+                                          : kv_heads == 1 && 0 < value_dim && value_dim <= head_dim,
+                    "the cache's shape is out of range");
+            auto* data = reinterpret_cast<Pair*>(pool.data() + page * blocks * page_bytes + offset);
+            new (self) Cache{data, page_bytes / sizeof(Pair), int(blocks), group, kind,
+                             kv_heads, head_dim, value_dim, group_size};
+          },
+          nb::keep_alive<1, 2>())
       .def_ro("kv_heads", &Cache::kv_heads)
-      .def_ro("head_dim", &Cache::head_dim);
+      .def_ro("head_dim", &Cache::head_dim)
+      .def_ro("value_dim", &Cache::value_dim);
+
+  nb::class_<State>(module, "State")
+      .def(
+          "__init__",
+          [](State* self, Array<float, 3> pool, size_t first, size_t size, int state_blocks) {
+            require(state_blocks >= 0 &&
+                        first + size <= state_blocks * pool.shape(0) * pool.shape(2),
+                    "the state is outside its blocks");
+            new (self) State{pool.data(), int(pool.shape(0)), int(pool.shape(1)),
+                             int(pool.shape(2)), first, size, state_blocks};
+          },
+          nb::keep_alive<1, 2>());
+}
+
+void bind_options(nb::module_& module) {
+  nb::enum_<Function>(module, "Function")
+      .value("silu", Function::silu)
+      .value("gelu", Function::gelu)
+      .value("sigmoid", Function::sigmoid)
+      .value("tanh", Function::tanh)
+      .value("signed_sqrt", Function::signed_sqrt)
+      .value("clamped_swiglu", Function::clamped_swiglu);
+  nb::class_<Activation>(module, "Activation").def(nb::init<Function, float, float>());
+  nb::class_<Routing>(module, "Routing")
+      .def(nb::init<int, bool, bool, std::vector<float>, int, int, std::vector<float>>());
 }
 
 void bind_program(nb::module_& module) {
   nb::class_<Program> type(module, "Program");
-  type.def(nb::init<Processor&, int, int>(), nb::keep_alive<1, 2>());
-  def_keeping<2, 3>(type, "embed", &Program::embed);
-  def_keeping<2, 3, 4>(type, "linear", &Program::linear);
-  def_keeping<2, 3>(type, "gated_silu", &Program::gated_silu);
-  def_keeping<2, 4>(type, "columns", &Program::columns);
-  def_keeping<2>(type, "host_call", &Program::host_call);
-  def_keeping<2, 3, 4, 5, 8>(type, "experts", &Program::experts);
-  def_keeping<2>(type, "adapters", &Program::adapters);
-  def_keeping<2, 3, 4, 5, 6, 7>(type, "add_adapted", &Program::add_adapted);
-  def_keeping<2, 3, 5>(type, "head_norm",
-                       [](Program& self, Rows x, Table weights, float eps, Rows out) {
-                         self.head_norm(x, rows_of(weights), eps, out);
-                       });
-  def_keeping<2, 3, 6>(type, "attention", &Program::attention);
-  def_keeping<2, 3>(type, "sampled_rows", &Program::sampled_rows);
-  def_keeping<2, 3, 5>(type, "rms_norm",
-                       [](Program& self, Rows x, Vector weight, float eps, Rows out) {
-                         self.rms_norm(x, rows_of(weight), eps, out);
-                       });
-  def_keeping<2, 3, 4, 6, 7>(
-      type, "add_rms_norm",
-      [](Program& self, Rows x, Rows residual, Vector weight, float eps, Rows out, Rows total) {
-        self.add_rms_norm(x, residual, rows_of(weight), eps, out, total);
-      });
-  def_keeping<2, 3, 4, 5>(type, "rope_and_store",
-                          [](Program& self, Rows qkv, Table rotations, Cache cache, Rows out) {
-                            self.rope_and_store(qkv, rows_of(rotations), cache, out);
-                          });
+  type.def(nb::init<Processor&, int, int, int>(), nb::keep_alive<1, 2>());
+  def_operation(type, "embed", &Program::embed);
+  def_operation(type, "input_features", &Program::input_features);
+  def_operation(type, "token_column", &Program::token_column);
+  def_operation(type, "by_position", &Program::by_position);
+  def_operation(type, "rotations", &Program::rotations);
+  def_operation(type, "adapters", &Program::adapters);
+  def_operation(type, "sampled_rows", &Program::sampled_rows);
+  def_operation(type, "concat", &Program::concat);
+  def_operation(type, "columns", &Program::columns);
+  def_operation(type, "host_call", &Program::host_call);
+  def_operation(type, "add", &Program::add);
+  def_operation(type, "scale", &Program::scale);
+  def_operation(type, "multiply", &Program::multiply);
+  def_operation(type, "head_sums", &Program::head_sums);
+  def_operation(type, "activate", &Program::activate);
+  def_operation(type, "gated", &Program::gated);
+  def_operation(type, "rms_norm", &Program::rms_norm);
+  def_operation(type, "head_norm", &Program::head_norm);
+  def_operation(type, "rope", &Program::rope);
+  def_operation(type, "linear", &Program::linear);
+  def_operation(type, "head_linear", &Program::head_linear);
+  def_operation(type, "experts", &Program::experts);
+  def_operation(type, "add_adapted", &Program::add_adapted);
+  def_operation(type, "rope_and_store", &Program::rope_and_store);
+  def_operation(type, "store", &Program::store);
+  def_operation(type, "top_groups", &Program::top_groups);
+  def_operation(type, "attention", &Program::attention);
+  def_operation(type, "causal_conv", &Program::causal_conv);
+  def_operation(type, "gated_delta_rule", &Program::gated_delta_rule);
+
+  using SpanTuple = std::tuple<int, int, std::vector<Blocks>, int, Blocks, Span::Saves>;
   type.def(
       "run",
-      [](Program& self, std::vector<int> token_ids,
-         std::vector<std::tuple<int, int, std::vector<int>, int>> spans,
-         std::optional<Table> embeddings, std::vector<int> adapters) {
-        const Rows input_embeddings = embeddings ? rows_of(*embeddings) : Rows{};
-        Batch batch{std::move(token_ids), {}, input_embeddings, std::move(adapters)};
-        for (auto& [start, length, blocks, samples] : spans)
-          batch.spans.push_back({start, length, std::move(blocks), samples});
+      [](Program& self, std::vector<int> token_ids, std::vector<SpanTuple> spans,
+         std::optional<Table> embeddings, std::vector<int> adapters,
+         std::vector<std::array<int, 3>> rope_positions, std::vector<int> visible_ends) {
+        Batch batch{std::move(token_ids), {}, embeddings ? rows_of(*embeddings) : Rows{},
+                    std::move(adapters), std::move(rope_positions), std::move(visible_ends)};
+        for (auto& [start, length, tables, samples, state, saves] : spans)
+          batch.spans.push_back(
+              {start, length, std::move(tables), samples, std::move(state), std::move(saves)});
         nb::gil_scoped_release release;
         return self.run(std::move(batch));
       },
-      "token_ids"_a, "spans"_a, "embeddings"_a.none(), "adapters"_a);
+      "token_ids"_a, "spans"_a, "embeddings"_a.none(), "adapters"_a, "rope_positions"_a,
+      "visible_ends"_a);
 }
 
 }  // namespace
@@ -159,18 +230,20 @@ NB_MODULE(_native, module) {
   module.attr("STRIP") = kStrip;
   module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
   module.def("variants", &variants);
-  module.def("block_bytes", &block_bytes);
 
   nb::class_<Processor>(module, "Processor")
       .def(nb::init<const std::string&, int>())
       .def("sample", [](Processor& self, Table logits, nb::sequence sources) {
         std::vector<SamplingRow> rows;
         for (nb::handle source : sources) rows.push_back(sampling_row_of(source));
-        require(rows.size() == logits.shape(0), "there must be one sampling row for each row of logits");
+        require(rows.size() == logits.shape(0),
+                "there must be one sampling row for each row of logits");
         nb::gil_scoped_release release;
         return sample(self, logits.data(), int(logits.shape(1)), rows);
       });
 
   bind_tensors(module);
+  bind_caches(module);
+  bind_options(module);
   bind_program(module);
 }

@@ -1,95 +1,107 @@
 // A recorded forward pass: a list of operations over fixed buffers, replayed for each batch.
 #pragma once
 
-#include <climits>
 #include <functional>
+#include <map>
 #include <memory>
 #include <vector>
 
+#include "batch.h"
+#include "router.h"
 #include "routes.h"
 
 namespace tercet {
 
-struct Rows {
-  float* data;  // [capacity, width]
-  int capacity, width;
-  bool sampled;  // whether it holds only the rows that sample
-
-  float* operator[](int row) const { return data + size_t(row) * width; }
-};
-
-struct Span {
-  int start, length;
-  std::vector<int> blocks;
-  int samples;
-};
-
-struct Batch {
-  std::vector<int> token_ids;
-  std::vector<Span> spans;
-  Rows embeddings;
-  std::vector<int> adapters;
-};
-
-// The operations are those of `Operations` in interface.py.
+// The operations are those of `Operations` in interface.py. An input may be a range of a buffer's
+// columns, and an output never shares memory with an input.
 class Program {
  public:
-  Program(Processor& processor, int max_rows, int max_spans);
+  Program(Processor& processor, int max_rows, int max_spans, int max_positions);
 
-  void embed(Matrix table, Rows out);
-  void linear(Rows x, Matrix matrix, Rows out);
+  // program_inputs.cpp. A `first_token` or an `image_token` below 0 stands for none.
+  void embed(Matrix table, float scale, int first_token, int image_token, Rows out);
+  void input_features(int first, Rows out);
+  void token_column(int image_token, Rows out);
+  void by_position(Rows values, Rows out);
+  void rotations(Rows frequencies, Rows magnitudes, std::vector<int> axes, Rows out);
+  void adapters(Rows out);
+
+  // program_rows.cpp
+  void sampled_rows(Rows x, Rows out);
+  void concat(std::vector<Rows> parts, int heads, Rows out);
   void columns(Rows x, std::vector<int> order, Rows out);
   void host_call(Rows x, std::function<void(int rows)> call);
-  void experts(Rows x, Rows scores, Stack gate_up, Stack down, int top_k, bool normalize, Rows out);
-  void adapters(Rows out);
-  void add_adapted(Rows y, Rows x, Rows adapters, Stack down, Stack up, Rows out);
-  void head_norm(Rows x, Rows weights, float eps, Rows out);
+  void add(Rows x, Rows y, Rows out);
+  void scale(Rows x, float factor, Rows out);
+  void multiply(Rows x, Rows y, Rows out);
+  void head_sums(Rows x, Rows out);
+  void activate(Rows x, Function function, Rows out);
+  void gated(Rows gate_up, Activation activation, Rows out);
   void rms_norm(Rows x, Rows weight, float eps, Rows out);
-  void add_rms_norm(Rows x, Rows residual, Rows weight, float eps, Rows out, Rows total);
-  void gated_silu(Rows gate_up, Rows out);
+  void head_norm(Rows x, Rows weights, float eps, Rows out);
+  void rope(Rows x, Rows rotations, Rows out);
+
+  // program_products.cpp
+  void linear(Rows x, Matrix matrix, Rows out);
+  void head_linear(Rows x, Stack matrices, Rows out);
+  void experts(Rows x, Rows logits, Stack gate_up, Stack down, Routing routing,
+               Activation activation, Rows weights, Rows out);
+  void add_adapted(Rows y, Rows x, Rows adapters, Stack down, Stack up, Rows out);
+
+  // program_mixing.cpp
   void rope_and_store(Rows qkv, Rows rotations, Cache cache, Rows out);
-  void attention(Rows queries, Cache cache, float scale, int window, Rows out);
-  void sampled_rows(Rows x, Rows out);
+  void store(Rows keys, Cache cache);
+  void top_groups(Rows queries, Cache cache, Rows out);
+  void attention(Rows queries, Cache cache, float scale, int window, Rows sinks, bool bidirectional,
+                 Rows groups, int group_size, Rows out);
+  void causal_conv(Rows x, Rows weights, State state, Rows bias, int dilation, Rows out);
+  void gated_delta_rule(Rows queries, Rows keys, Rows values, Rows ba, Rows decay, State state,
+                        int key_heads, Rows prepared, Rows out);
 
   // Returns the number of rows that sample.
   int run(Batch batch);
 
  private:
-  struct Range {
-    int first, count;
-  };
-  // Consecutive row-wise operations, fused: a thread takes each row through all of them.
+  // Consecutive row-wise operations, fused: a thread takes each row through all of them. So such an
+  // operation may touch only its own row of a buffer, or a buffer that none of them writes.
   struct FusedRowOps {
     Rows rows;
     std::vector<std::function<void(int)>> row_ops;
   };
+  struct RowPlace {
+    const Span* span;
+    int position;
 
-  void check(const Batch& batch) const;
+    int block(const Cache& cache) const { return span->tables[cache.group][position / kBlockSize]; }
+  };
+
   void check(const Rows& rows, int width, bool sampled) const;
-  void group_by_prefix();
-  int count(const Rows& rows) const;
+  static void check_constant(const Rows& constant, int rows, int width);
+  int count(const Rows& rows) const { return int(rows.sampled ? sampled_.size() : places_.size()); }
   void record(std::function<void()> operation);
   void record_by_row(const Rows& rows, std::function<void(int)> row_op);
+  void use(const Cache& cache, int window);
+  void use(const State& state, size_t size);
+  void list_state_spans();
+  void* scratch(int thread) { return &scratch_[thread * (kScratchBytes / sizeof(CacheLine))]; }
 
   const Kernels& kernels_;
   Pool& pool_;
-  const int max_rows_, max_spans_;
+  BatchLimits limits_;
   std::vector<std::function<void()>> operations_;
   std::shared_ptr<FusedRowOps> open_fusion_;  // set while the last recorded operation is row-wise
   std::vector<CacheLine> packed_;             // the PackedInput of the running matmul
+  std::vector<CacheLine> scratch_;
   GroupedMatmul grouped_;
-  std::vector<float> expert_weights_;  // the routing weights, [rows, top_k]
-
-  // The bounds that the recorded tables and caches put on a batch.
-  int vocabulary_ = INT_MAX, positions_ = INT_MAX, blocks_ = INT_MAX, adapters_ = INT_MAX,
-      hidden_ = 0;
 
   Batch batch_;
-  std::vector<Token> tokens_;         // in batch order
-  std::vector<Token> by_prefix_;      // sorted by their sequence's first KV block
-  std::vector<Range> prefix_groups_;  // the ranges of by_prefix_ that share that block
-  std::vector<int> sampled_;          // the rows that sample
+  std::vector<RowPlace> places_;
+  std::vector<int> sampled_;                                    // the rows that sample
+  std::map<std::pair<int, bool>, PrefixGroups> prefix_groups_;  // by cache group and `sampled`
   std::vector<AttentionTask> attention_tasks_;
+  std::vector<float> group_scores_;
+  std::vector<StateSpan> state_spans_;
+  std::vector<StateSave> state_saves_;
 };
 
 }  // namespace tercet

@@ -1,7 +1,6 @@
 #include "routes.h"
 
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 
 namespace tercet {
@@ -14,15 +13,19 @@ void grow(std::vector<T>& values, size_t size) {
 
 }  // namespace
 
+void check_stack(const Stack& stack) {
+  require(!stack.empty(), "a stack is empty");
+  for (const Matrix& matrix : stack)
+    require(matrix.inputs == stack[0].inputs && matrix.outputs == stack[0].outputs &&
+                matrix.bits == stack[0].bits,
+            "the matrices of a stack differ");
+}
+
 void GroupedMatmul::reserve(int routes, const Stack& first, const Stack& second) {
-  require(!first.empty() && first.size() == second.size(), "the stacks differ in size");
+  require(first.size() == second.size(), "the stacks differ in size");
   for (const Stack* stack : {&first, &second}) {
-    const Matrix& reference = stack->front();
-    for (const Matrix& matrix : *stack)
-      require(matrix.inputs == reference.inputs && matrix.outputs == reference.outputs &&
-                  matrix.bits == reference.bits,
-              "the matrices of a stack differ");
-    grow(packed_, packed_input_lines(kernels_, reference, routes));
+    check_stack(*stack);
+    grow(packed_, packed_input_lines(kernels_, stack->front(), routes));
   }
   for (auto* per_route : {&choices, &sorted_, &sorted_index_}) grow(*per_route, routes);
   grow(intermediate_, size_t(routes) * first[0].outputs);
@@ -74,27 +77,8 @@ void GroupedMatmul::matmul(const Stack& stack, const std::function<const float*(
   pool_.for_each(int(tiles_.size()) * panels, [&](int task, int) {
     const Tile& tile = tiles_[task / panels];
     format.linear(stack[tile.matrix], task % panels, packed_input(tile), 0, tile.count,
-                  out + size_t(tile.first) * outputs);
+                  out + size_t(tile.first) * outputs, outputs);
   });
-}
-
-void choose_experts(const float* scores, int experts, int top_k, bool normalize, int* chosen,
-                    float* weights) {
-  // Even NaN scores must give valid, distinct expert indexes.
-  for (int rank = 0; rank < top_k; ++rank) {
-    int best = -1;
-    for (int expert = 0; expert < experts; ++expert)
-      if ((best < 0 || scores[expert] > scores[best]) &&
-          std::find(chosen, chosen + rank, expert) == chosen + rank)
-        best = expert;
-    chosen[rank] = best;
-  }
-  const float max_score = scores[chosen[0]];
-  float total = 0;
-  for (int i = 0; i < (normalize ? top_k : experts); ++i)
-    total += std::exp(scores[normalize ? chosen[i] : i] - max_score);
-  for (int rank = 0; rank < top_k; ++rank)
-    weights[rank] = std::exp(scores[chosen[rank]] - max_score) / total;
 }
 
 }  // namespace tercet

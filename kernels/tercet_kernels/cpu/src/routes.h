@@ -10,6 +10,9 @@ namespace tercet {
 
 using Stack = std::vector<Matrix>;
 
+// Requires matrices of one shape and format.
+void check_stack(const Stack& stack);
+
 // A route takes one row through first[i] and then second[i]. In MoE, a row has top_k routes.
 class GroupedMatmul {
  public:
@@ -47,9 +50,5 @@ class GroupedMatmul {
   std::vector<float> intermediate_, results_;
   int width_ = 0;
 };
-
-// The top-k experts and their softmax weights. `normalize` makes those k weights sum to 1.
-void choose_experts(const float* scores, int experts, int top_k, bool normalize, int* chosen,
-                    float* weights);
 
 }  // namespace tercet

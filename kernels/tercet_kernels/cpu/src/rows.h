@@ -10,19 +10,36 @@ void add(const float* x, const float* y, int width, float* out) {
   for_vectors(width, [&](int i, int n) { store(out + i, load(x + i, n) + load(y + i, n), n); });
 }
 
-void rms_norm(const float* x, const float* weight, float eps, int width, float* out) {
-  Floats squares{};
-  for_vectors(width, [&](int i, int n) { squares = fma(load(x + i, n), load(x + i, n), squares); });
-  const float scale = 1 / __builtin_sqrtf(sum_of(squares) / width + eps);
+void multiply(const float* x, const float* y, int width, float* out) {
+  for_vectors(width, [&](int i, int n) { store(out + i, load(x + i, n) * load(y + i, n), n); });
+}
+
+void scale(const float* x, float factor, int width, float* out) {
+  for_vectors(width, [&](int i, int n) { store(out + i, load(x + i, n) * factor, n); });
+}
+
+void add_scaled(const float* x, float factor, int width, float* total) {
   for_vectors(width, [&](int i, int n) {
-    store(out + i, load(x + i, n) * scale * load(weight + i, n), n);
+    store(total + i, fma(load(x + i, n), splat(factor), load(total + i, n)), n);
   });
 }
 
-void gated_silu(const float* gate, const float* up, int width, float* out) {
+float sum(const float* x, int width) {
+  Floats total{};
+  for_vectors(width, [&](int i, int n) { total += load(x + i, n); });
+  return sum_of(total);
+}
+
+float sum_of_squares(const float* x, int width) {
+  Floats squares{};
+  for_vectors(width, [&](int i, int n) { squares = fma(load(x + i, n), load(x + i, n), squares); });
+  return sum_of(squares);
+}
+
+void rms_norm(const float* x, const float* weight, float eps, int width, float* out) {
+  const float scale = 1 / __builtin_sqrtf(sum_of_squares(x, width) / width + eps);
   for_vectors(width, [&](int i, int n) {
-    Floats x = load(gate + i, n);
-    store(out + i, x / (1.f + exp(-x)) * load(up + i, n), n);
+    store(out + i, load(x + i, n) * scale * load(weight + i, n), n);
   });
 }
 

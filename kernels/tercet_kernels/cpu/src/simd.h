@@ -33,6 +33,7 @@ constexpr float kInfinity = __builtin_inff();
 constexpr float kRounder = 12582912.f;
 
 constexpr int lesser(int a, int b) { return a < b ? a : b; }
+constexpr int larger(int a, int b) { return a > b ? a : b; }
 
 // The widest matmul tile, in vectors, whose accumulators fit in registers along with its inputs.
 constexpr int tile_vectors(int rows, int columns) {

@@ -2,15 +2,20 @@
 //
 // Every function that it includes has internal linkage, and none uses standard library templates.
 // Otherwise the linker could keep the AVX-512 copy of a function for every variant.
+#include "activations.h"
 #include "attention.h"
+#include "indexer.h"
 #include "linear.h"
+#include "recurrent.h"
 #include "rows.h"
+#include "store.h"
 
 namespace tercet::VARIANT {
 
 const Kernels kernels = {
     kLinear<Bfloat16Format>, kLinear<QuantizedFormat<8>>, kLinear<QuantizedFormat<4>>,
-    add, rms_norm, gated_silu, rope_and_store, attention,
+    add, multiply, scale, add_scaled, sum, sum_of_squares, rms_norm, activate, gated, rope,
+    rope_and_store, store_key, attention, score_groups, causal_conv, delta_rule,
     all_finite, maximum, exponentiate, tally_at_least,
 };
 

@@ -1,0 +1,53 @@
+"""The cpu backend's caches, which point into the one pool of blocks. See `src/kernels.h`."""
+
+import torch
+
+from tercet_kernels.caches import (
+    CacheLayout,
+    IndexSpec,
+    KVSpec,
+    LatentSpec,
+    PagedSpec,
+    Place,
+    StateSpec,
+)
+from tercet_kernels.cpu import _native
+from tercet_kernels.cpu.memory import reserve
+from tercet_kernels.interface import BackendError
+
+
+def block_bytes(spec: PagedSpec) -> int:
+    if spec.head_dim > _native.MAX_HEAD_DIM or spec.head_dim % 2:
+        raise BackendError(
+            f"heads of {spec.head_dim} are too large or odd (the limit is {_native.MAX_HEAD_DIM}); "
+            "use the reference backend"
+        )
+    return _native.block_bytes(*_shape(spec))
+
+
+def reserve_caches(layout: CacheLayout, blocks: int) -> list[_native.Cache | _native.State]:
+    pool = reserve(blocks * layout.block_bytes).view(layout.pages, blocks, layout.page_bytes)
+    return views(pool, layout)
+
+
+def views(pool: torch.Tensor, layout: CacheLayout) -> list[_native.Cache | _native.State]:
+    caches: list[_native.Cache | _native.State] = []
+    for spec, place in zip(layout.specs, layout.places, strict=True):
+        if isinstance(spec, StateSpec):
+            assert isinstance(place, int)
+            floats = pool.view(torch.float32).numpy()
+            caches.append(_native.State(floats, place // 4, spec.size, layout.state_blocks))
+        else:
+            assert isinstance(place, Place)
+            value_dim = spec.value_dim if isinstance(spec, LatentSpec) else spec.head_dim
+            caches.append(_native.Cache(pool.numpy(), place, *_shape(spec), value_dim))
+    return caches
+
+
+def _shape(spec: PagedSpec) -> tuple[_native.CacheKind, int, int, int]:
+    """The kind, the KV heads, their width, and the tokens that a key stands for."""
+    if isinstance(spec, KVSpec):
+        return _native.CacheKind.kv, spec.kv_heads, spec.head_dim, 1
+    if isinstance(spec, IndexSpec):
+        return _native.CacheKind.index, 1, spec.head_dim, spec.group_size
+    return _native.CacheKind.latent, 1, spec.head_dim, 1

@@ -1,0 +1,84 @@
+// The operations that multiply rows by weights.
+#include <algorithm>
+
+#include "program.h"
+
+namespace tercet {
+
+void Program::linear(Rows x, Matrix matrix, Rows out) { head_linear(x, {matrix}, out); }
+
+void Program::head_linear(Rows x, Stack matrices, Rows out) {
+  check_stack(matrices);
+  const int heads = int(matrices.size()), inputs = matrices[0].inputs,
+            outputs = matrices[0].outputs, panels = ceil_div(outputs, kPanel);
+  check(x, heads * inputs, x.sampled);
+  check(out, heads * outputs, x.sampled);
+  const LinearKernels format = linear_kernels(kernels_, matrices[0]);
+  const size_t most_lines = heads * packed_input_lines(kernels_, matrices[0], x.capacity);
+  packed_.resize(std::max(packed_.size(), most_lines));
+  const size_t row_bytes = size_t(ceil_div(inputs, kSlice)) * format.slice_bytes;
+  auto packed_input = [=](int head, int rows) {
+    return PackedInput{reinterpret_cast<char*>(packed_.data()) + head * row_bytes * rows, rows};
+  };
+  record_by_row(x, [=](int row) {
+    for (int head = 0; head < heads; ++head)
+      format.convert_row(x[row] + head * inputs, inputs, packed_input(head, count(x)), row);
+  });
+  record([=] {
+    const int rows = count(out), groups = ceil_div(rows, kLinearRows);
+    pool_.for_each(heads * panels * groups, [&](int task, int) {
+      const int group = task % groups, panel = task / groups % panels, head = task / groups / panels;
+      const int row = rows * group / groups, end = rows * (group + 1) / groups;
+      format.linear(matrices[head], panel, packed_input(head, rows), row, end - row,
+                    out[row] + head * outputs, out.stride);
+    });
+  });
+}
+
+// `weights` is working memory, for each row's routing weights.
+void Program::experts(Rows x, Rows logits, Stack gate_up, Stack down, Routing routing,
+                      Activation activation, Rows weights, Rows out) {
+  const int top_k = routing.top_k;
+  routing.check(logits.width);
+  grouped_.reserve(x.capacity * top_k, gate_up, down);
+  const int intermediate = down[0].inputs;
+  require(gate_up[0].outputs == 2 * intermediate, "the experts' matrices do not fit each other");
+  check(x, gate_up[0].inputs, x.sampled);
+  check(logits, int(down.size()), x.sampled);
+  check(weights, top_k, x.sampled);
+  check(out, down[0].outputs, x.sampled);
+  record_by_row(x, [=](int row) {
+    routing.choose(kernels_, logits[row], logits.width, &grouped_.choices[row * top_k],
+                   weights[row]);
+  });
+  record([=] {
+    grouped_.run(
+        count(x) * top_k, gate_up, down, [&](int route) { return x[route / top_k]; },
+        [&](float* row) { kernels_.gated(row, row + intermediate, activation, intermediate, row); });
+  });
+  record_by_row(out, [=](int row) {
+    std::fill_n(out[row], out.width, 0.f);
+    for (int rank = 0; rank < top_k; ++rank)
+      kernels_.add_scaled(grouped_.result(row * top_k + rank), weights[row][rank], out.width,
+                          out[row]);
+  });
+}
+
+void Program::add_adapted(Rows y, Rows x, Rows adapters, Stack down, Stack up, Rows out) {
+  grouped_.reserve(x.capacity, down, up);
+  require(down[0].outputs == up[0].inputs, "the adapters' matrices do not fit each other");
+  check(x, down[0].inputs, x.sampled);
+  check(adapters, 1, x.sampled);
+  for (const Rows& rows : {y, out}) check(rows, up[0].outputs, x.sampled);
+  limits_.adapters = std::min(limits_.adapters, int(down.size()));
+  record([=] {
+    for (int row = 0; row < count(x); ++row) grouped_.choices[row] = int(*adapters[row]);
+    grouped_.run(count(x), down, up, [&](int row) { return x[row]; }, [](float*) {});
+  });
+  record_by_row(out, [=](int row) {
+    if (*adapters[row] >= 0) return kernels_.add(y[row], grouped_.result(row), y.width, out[row]);
+    std::copy_n(y[row], y.width, out[row]);
+  });
+}
+
+}  // namespace tercet
