@@ -29,10 +29,11 @@ from bench.completions import Endpoint
 from bench.launch import SERVE, launch
 from bench.workloads import SAMPLING, Workload
 from tercet_engine.models.families.registry import read_architecture
-from tercet_kernels.caches import BLOCK_SIZE
+from tercet_engine.models.footprint import Footprint
+from tercet_kernels.caches import BLOCK_SIZE, KVSpec
 from tercet_kernels.gpu.attention import attention
 from tercet_kernels.gpu.padding import Buffers
-from tercet_kernels.interface import Batch, CacheShape, Capacity, Span
+from tercet_kernels.interface import Batch, Capacity, Span
 from tercet_kernels.selection import choose_backend
 
 LLAMA_8B = {
@@ -79,7 +80,7 @@ class Check:
         generate = self.transformers_speed()
         # A decode step reads every weight except the embedding table, of which it needs one row.
         embedding = self.shape.vocabulary * self.shape.hidden
-        rate = single * (self.shape.parameters - embedding) * self.dtype.itemsize
+        rate = single * (Footprint(self.shape).parameters - embedding) * self.dtype.itemsize
         return [
             (
                 "batch-1 decode / memory bandwidth",
@@ -117,14 +118,16 @@ class Check:
 
     def attention_seconds(self, tokens: int) -> tuple[float, float]:
         """Time our kernel and PyTorch's on one causal prefill, and check that they agree."""
-        shape = self.shape
+        heads, kv_heads = self.config["num_attention_heads"], self.config["num_key_value_heads"]
+        head_dim = self.shape.hidden // heads
         backend: Any = choose_backend("triton", self.device, "auto", None, 2)
         blocks = tokens // BLOCK_SIZE
-        cache = backend.cache(CacheShape(shape.kv_heads, shape.head_dim), blocks).normal_()
-        queries = cache.new_empty(tokens, shape.heads * shape.head_dim).normal_()
+        [cache] = backend.caches(backend.cache_layout([KVSpec(kv_heads, head_dim)]), blocks)
+        cache.normal_()
+        queries = cache.new_empty(tokens, heads * head_dim).normal_()
         buffers = Buffers(Capacity(tokens, 1, tokens), backend.device, backend.dtype)
-        bucket = buffers.load(Batch([0] * tokens, [Span(0, tokens, range(blocks), True)]))
-        scale = shape.head_dim**-0.5
+        bucket = buffers.load(Batch([0] * tokens, [Span(0, tokens, [range(blocks)], True)]))
+        scale = head_dim**-0.5
         ours = partial(
             attention, queries, cache, scale, None, buffers.inputs(bucket), backend.hardware
         )
@@ -134,9 +137,9 @@ class Check:
             cache[-blocks:]
             .permute(1, 2, 0, 3, 4)
             .flatten(2, 3)
-            .repeat_interleave(shape.heads // shape.kv_heads, dim=1)[:, None]
+            .repeat_interleave(heads // kv_heads, dim=1)[:, None]
         )
-        by_head = queries.unflatten(1, (shape.heads, -1)).transpose(0, 1)[None].contiguous()
+        by_head = queries.unflatten(1, (heads, -1)).transpose(0, 1)[None].contiguous()
         theirs = partial(
             functional.scaled_dot_product_attention, by_head, keys, values, is_causal=True
         )

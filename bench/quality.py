@@ -37,15 +37,16 @@ def scorer(model: str, backend_name: str, bits: int | None) -> Callable[[list[in
     backend = choose_backend(backend_name, "auto", "auto", "bfloat16", available_cores())
     shape = read_architecture(checkpoint.config)
     decoder = load_decoder(shape, Weights(checkpoint.weight_files()), backend, CHUNK_TOKENS, bits)
-    blocks = range(CHUNK_TOKENS // BLOCK_SIZE)
-    caches = [backend.cache(layer, len(blocks)) for layer in decoder.cache_shapes]
+    layout, length = backend.cache_layout(decoder.cache_specs), CHUNK_TOKENS // BLOCK_SIZE
+    tables = [range(group * length, (group + 1) * length) for group in range(len(layout.windows))]
+    caches = backend.caches(layout, max(len(tables), 1) * length)
     program = backend.record(
         lambda ops: decoder.forward(ops, caches), Capacity(*[CHUNK_TOKENS] * 3)
     )
 
     def score(tokens: list[int]) -> torch.Tensor:
         scored = len(tokens) // 2
-        logits = program(Batch(tokens, [Span(0, len(tokens), blocks, scored)]))
+        logits = program(Batch(tokens, [Span(0, len(tokens), tables, scored)]))
         return logits[: scored - 1].float().log_softmax(-1)
 
     return score

@@ -14,10 +14,10 @@ def use_loop(name, monkeypatch):
     monkeypatch.setattr(CpuBackend, "asynchronous", "overlapped" in name)
     if "padded" not in name:
         return
-    cache, record = CpuBackend.cache, CpuBackend.record
+    caches, record = CpuBackend.caches, CpuBackend.record
 
     def padded_record(backend, forward, capacity):
-        program = record(backend, forward, Capacity(capacity.rows, capacity.rows, 0))
+        program = record(backend, forward, capacity._replace(spans=capacity.rows))
 
         def step(inputs):
             return program(read_back(inputs))[inputs.columns.sampled_rows.tolist()]
@@ -30,8 +30,8 @@ def use_loop(name, monkeypatch):
     monkeypatch.setattr(CpuBackend, "record", padded_record)
     monkeypatch.setattr(
         CpuBackend,
-        "cache",
-        lambda backend, shape, blocks: cache(backend, shape, NULL_BLOCKS + blocks),
+        "caches",
+        lambda backend, layout, blocks: caches(backend, layout, NULL_BLOCKS + blocks),
     )
 
 
@@ -49,12 +49,12 @@ def read_back(inputs):
         if length:
             assert first_row == len(places)
             table = columns.tables[at : at + -(-(start + length) // BLOCK_SIZE)].tolist()
-            spans.append(Span(start, length, table, length))
+            spans.append(Span(start, length, [table], length))
             places += [(p, table[p // BLOCK_SIZE]) for p in range(start, start + length)]
     assert not inputs.bucket.decode or len(spans) == len(places)
     rows = list(zip(columns.positions.tolist(), columns.blocks.tolist(), strict=True))
     assert rows[: len(places)] == places
     # Rows of padding really do write, so they would spoil any real block that they named.
-    spans += [Span(position, 1, [block], 1) for position, block in rows[len(places) :]]
+    spans += [Span(position, 1, [[block]], 1) for position, block in rows[len(places) :]]
     token_ids, adapters = inputs.token_ids().tolist(), (columns.adapters - 1).tolist()
     return Batch(token_ids, spans, inputs.buffers._embeddings, adapters=adapters)

@@ -45,16 +45,15 @@ class FallbackArchitecture:
         models = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         if type(self.config) not in models or self.config.is_encoder_decoder:
             if hasattr(self.config, "vision_config"):
-                raise self.refusal("for images, use SmolVLM, Idefics3 or InternVL")
+                raise self.refusal(f"our own decoder lacks its text model, {text.model_type!r}")
             raise self.refusal("it is not a decoder that generates text")
         model_class = models[type(self.config)]
         if not (hasattr(text, "num_attention_heads") and can_replace_attention(model_class)):
             raise self.refusal("it has recurrent layers, or an attention of its own")
-        self.method = (settings.get("quantization_config") or {}).get("quant_method")
-        if self.method not in (None, "mxfp4"):
-            raise self.refusal(f"its weights are quantized ({self.method})")
+        if method := (settings.get("quantization_config") or {}).get("quant_method"):
+            raise self.refusal(f"its weights are quantized ({method})")
         # Checkpoints from before configs had a dtype are in float32.
-        self.default_dtype = "auto" if self.config.dtype or self.method else "float32"
+        self.default_dtype = "auto" if self.config.dtype else "float32"
         with as_load_error(str(self.refusal("it cannot be built from its config"))):
             self.windows = windows_of(text)
             check_settings(text)
@@ -118,13 +117,7 @@ class FallbackModel:
             arch.kind,
         )
         options = {"attn_implementation": "eager", "config": arch.config}
-        if arch.method == "mxfp4":
-            options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
-            size = arch.weight_bytes(backend.dtype) / 2**30
-            logger.warning("the MXFP4 weights are widened as they load, and take %.1f GiB", size)
         self._model = load_pretrained("AutoModelForCausalLM", checkpoint, backend, **options)
-        if backend.dtype == torch.float32:  # some releases widen MXFP4 to bfloat16 regardless
-            self._model.float()
         self._pass = _ForwardContext()
         self.cache_specs: Sequence[KVSpec] = ()
         with as_load_error(str(arch.refusal("it fails with paged attention"))):

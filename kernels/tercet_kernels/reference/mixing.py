@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -131,7 +132,7 @@ class TokenMixing:
                     state.write(saves[done], matrix)
         return torch.stack(outputs).to(values.dtype)
 
-    def _by_span(self, x: Tensor, *others: Tensor) -> Iterator[tuple[Span, *tuple[Tensor, ...]]]:
+    def _by_span(self, x: Tensor, *others: Tensor) -> Iterator[tuple[Any, ...]]:
         """Each span with its rows of these tensors. If `x` has only the sampled rows, so do all."""
         spans = self._batch.spans
         if len(x) == len(self.row_positions):

@@ -150,16 +150,17 @@ class EagerOperations(TokenMixing):
         return function(x)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
-        return (x + y).to(x.dtype)
+        return torch.add(x, y).to(x.dtype)
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return x * factor
 
     def multiply(self, x: Tensor, y: Tensor) -> Tensor:
-        return (x.unflatten(-1, (y.shape[1], -1)) * y[..., None]).flatten(1).to(x.dtype)
+        heads: Tensor = x.unflatten(-1, (y.shape[1], -1))
+        return (heads * y[..., None]).flatten(1).to(x.dtype)
 
     def head_sums(self, x: Tensor, heads: int) -> Tensor:
-        return x.unflatten(-1, (heads, -1)).sum(-1)
+        return torch.sum(x.unflatten(-1, (heads, -1)), dim=-1)
 
     def activate(self, x: Tensor, function: Function) -> Tensor:
         return _FUNCTIONS[function](x)

@@ -97,7 +97,7 @@ class ReferenceLogits:
             AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype))
         )
         return (
-            theirs(torch.tensor([tokens]))
+            theirs(torch.tensor([tokens]), use_cache=False)
             .logits[0, [end - 1 for end in ENDS if end <= len(tokens)]]
             .float()
         )

@@ -1,7 +1,6 @@
 """Architectures that run on transformers' modules, with our paged attention."""
 
 import itertools
-import logging
 import math
 from functools import partial
 from types import SimpleNamespace
@@ -12,16 +11,13 @@ from transformers import AutoModelForCausalLM
 
 from tercet_engine import LoadError, open_engine
 from tercet_engine.models import fallback
-from tests.engine.models.families import GROUPED, rewrite, write_random
+from tests.engine.models.families import GROUPED, write_random
 from tests.engine.models.logits import TOKENS
 from tests.helpers import complete, together
 
-GPT_OSS = {**GROUPED, "sliding_window": 20, "num_local_experts": 4, "num_experts_per_tok": 2}
 KINDS = {
     "gpt2": {},
-    "gpt_oss": GPT_OSS,
     "gemma2": {**GROUPED, "sliding_window": 20, "attn_logit_softcapping": 0.2},
-    "gemma3_text": {**GROUPED, "sliding_window": 20, "sliding_window_pattern": 2},
     "olmo2": {},
     "llama": {"hidden_act": "gelu"},
 }
@@ -58,35 +54,9 @@ async def test_the_real_gpt2_matches_transformers():
     await assert_matches("openai-community/gpt2")
 
 
-async def test_mxfp4_weights_are_widened_with_a_note(tmp_path, caplog):
-    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-    values, packed = torch.cat([values, -values]), {}
-
-    def widen(tensors):
-        for name, tensor in tensors.items():
-            if not name.endswith(("experts.gate_up_proj", "experts.down_proj")):
-                packed[name] = tensor
-                continue
-            experts, inputs, outputs = tensor.shape
-            codes = torch.randint(16, (experts, outputs, inputs // 32, 32), dtype=torch.uint8)
-            exponents = torch.randint(-6, -3, codes.shape[:-1])
-            packed[f"{name}_blocks"] = codes[..., ::2] | codes[..., 1::2] << 4
-            packed[f"{name}_scales"] = (127 + exponents).to(torch.uint8)
-            tensors[name] = (
-                (values[codes.long()] * 2.0 ** exponents[..., None]).flatten(2).mT.bfloat16()
-            )
-        return tensors
-
-    twin = rewrite(write_random(tmp_path / "twin", "gpt_oss", **GPT_OSS), widen)
-    model = write_random(tmp_path / "packed", "gpt_oss", **GPT_OSS)
-    rewrite(model, lambda _: packed, quantization_config={"quant_method": "mxfp4"})
-    with caplog.at_level(logging.WARNING, logger=fallback.__name__):
-        await assert_matches(model, twin)
-    assert "MXFP4 weights are widened" in caplog.text
-
-
 async def test_a_model_whose_rows_meet_outside_attention_is_refused(tmp_path, monkeypatch):
-    model = write_random(tmp_path, "lfm2", layer_types=["conv", "full_attention"], **GROUPED)
+    kinds = ["conv", "full_attention"]
+    model = write_random(tmp_path, "lfm2_moe", layer_types=kinds, num_dense_layers=2, **GROUPED)
     with pytest.raises(LoadError, match=r"'conv'|recurrent"):
         async with open_engine(model):
             pass

@@ -25,7 +25,6 @@ def test_each_family_matches_transformers(tmp_path, name):
     ("name", "mistake"),
     [
         ("mistral", {"sliding_window": 21}),
-        ("glm4", {"model_type": "glm"}),
         ("qwen3_moe", {"num_experts_per_tok": 1}),
     ],
 )

@@ -47,7 +47,7 @@ def compile_model(dtype, heads, bits, hardware):
         config |= {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 2}
     architecture = read_architecture(config)
     decoder = load_decoder(architecture, NoWeights(), backend, 4096, bits)
-    caches = [backend.cache(shape, 100_000) for shape in decoder.cache_shapes]
+    caches = backend.caches(backend.cache_layout(decoder.cache_specs), 100_000)
     backend.record(lambda ops: decoder.forward(ops, caches), Capacity(2048, 256, 4096))
     for rows in 1, 16, 17:
         logits = torch.empty(rows, 128256, dtype=dtype, device="meta")

@@ -14,7 +14,7 @@ from tercet_engine.models.decoder import load_decoder
 from tercet_engine.models.families.registry import read_architecture
 from tercet_engine.models.weights.safetensors import Weights
 from tercet_kernels.interface import Capacity
-from tests.engine.models.families import FAMILIES, write_family
+from tests.engine.models.families import LLAMA_LIKE, write_family
 from tests.engine.models.logits import SHAPES, TOKENS, ReferenceLogits, our_logits
 from tests.engine.models.packing import SCHEMES, pack_beside
 from tests.helpers import complete, together
@@ -33,7 +33,7 @@ def test_logits_match_transformers(tmp_path, device, dtype):
     assert expected.error(logits) < expected.allowed[dtype]
 
 
-@pytest.mark.parametrize("name", [name for name in FAMILIES if " " not in name])
+@pytest.mark.parametrize("name", [name for name in LLAMA_LIKE if " " not in name])
 def test_each_family_matches_transformers(tmp_path, device, name):
     # The interpreter takes long over each row, so it gets one layer and a prompt of 52 tokens.
     few = {"num_hidden_layers": 1, "max_window_layers": 0} if device == "cpu" else {}

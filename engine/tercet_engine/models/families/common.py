@@ -17,7 +17,8 @@ from tercet_engine.types.errors import LoadError, one_line
 
 
 def architecture(config: Any, layers: Iterable[DecoderLayer], **others: Any) -> Architecture:
-    usual = {"final_norm": RMSNorm(), "norm_eps": getattr(config, "rms_norm_eps", None)}
+    eps = getattr(config, "rms_norm_eps", None)
+    usual: dict[str, Any] = {"final_norm": RMSNorm(), "norm_eps": eps}
     return Architecture(
         vocabulary=config.vocab_size,
         hidden=config.hidden_size,
@@ -35,7 +36,7 @@ def attention(config: Any, layer_type: str | None = None, **others: Any) -> Atte
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     if head_dim % 2 or heads % kv_heads:
         raise LoadError("config.json needs an even head_dim, and key heads that divide the heads")
-    usual = {"rope": rope(config, head_dim, layer_type), "scale": head_dim**-0.5}
+    usual: dict[str, Any] = {"rope": rope(config, head_dim, layer_type), "scale": head_dim**-0.5}
     return Attention(heads=heads, kv_heads=kv_heads, **usual | others)
 
 

@@ -62,8 +62,8 @@ class Attention:
             else:
                 y = ops.rope_and_store(y, step.inputs[rope], step.caches[cache])
             y = ops.multiply(y, step.inputs[query_scale]) if query_scale else y
-            sparse = {"groups": choose_groups(step, x)} if choose_groups else {}
-            y = ops.attention(y, step.caches[cache], self.scale, self.window, **options, **sparse)
+            named = options | {"groups": choose_groups(step, x)} if choose_groups else options
+            y = ops.attention(y, step.caches[cache], self.scale, self.window, **named)
             return ops.multiply(y, ops.activate(gate, "sigmoid")) if self.output_gate else y
 
         return mix, here.output("o_proj", [width] * here.shard.size, biased=self.output_bias)

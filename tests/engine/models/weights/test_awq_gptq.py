@@ -27,9 +27,11 @@ def test_a_packed_checkpoint_matches_its_dequantized_weights(tmp_path, family, s
         assert error < expected.allowed[dtype], (backend, dtype)
 
 
-def test_it_stays_at_four_bits(tmp_path, reference):
+def test_it_stays_at_four_bits(tmp_path, reference, monkeypatch):
     checkpoint = Checkpoint(str(write_packed(tmp_path, "qwen2", SCHEMES["awq"])[0]))
-    shape = read_architecture(checkpoint.config)
-    decoder = load_decoder(shape, Weights(checkpoint.weight_files()), reference, 16)
-    weight = decoder.layers[0].mlp.gate_up.matrix.weight
-    assert (weight.bits, weight.codes.nbytes) == (4, 2 * 96 * 64 // 2)
+    shape, loaded = read_architecture(checkpoint.config), []
+    monkeypatch.setattr(reference, "matrix", lambda weight, bias: loaded.append(weight))
+    load_decoder(shape, Weights(checkpoint.weight_files()), reference, 16)
+    _embeddings, *layers = loaded
+    assert {weight.bits for weight in layers} == {4}
+    assert sum(weight.codes.nbytes for weight in layers) == 2 * 64 * (128 + 64 + 3 * 96) // 2
