@@ -3,7 +3,7 @@
 from tercet_kernels.caches import BLOCK_SIZE
 from tercet_kernels.gpu import programs
 from tercet_kernels.gpu.padding import NULL_BLOCKS, Buffers
-from tercet_kernels.interface import Batch, Capacity, Span
+from tercet_kernels.interface import Batch, Span
 
 LOOPS = ["plain", "overlapped", "overlapped and padded"]
 

@@ -38,7 +38,13 @@ from tercet_engine.scheduler.capacity import max_sequence_length
 from tercet_engine.scheduler.interface import SchedulerInterface
 from tercet_engine.scheduler.scheduler import Scheduler
 from tercet_engine.scheduler.speculation import Speculation
-from tercet_engine.types.errors import CancelCheck, InvalidRequestError, LoadError, one_line
+from tercet_engine.types.errors import (
+    CancelCheck,
+    InvalidRequestError,
+    LoadError,
+    as_load_error,
+    one_line,
+)
 from tercet_engine.types.options import EngineOptions
 from tercet_engine.types.plan import Runner
 from tercet_engine.types.sampling import model_defaults
@@ -87,9 +93,10 @@ class _GeneratorLoader(ModelLoader):
         check_generator(checkpoint.config)
         options, config, tower = spec.options, checkpoint.config, find_tower(checkpoint)
         arch: Architecture | FallbackArchitecture | None
-        if arch := read_architecture(config) if tower else find_architecture(config):
-            check_tp_size(arch, options.tp)
-        else:
+        with as_load_error("config.json is not valid"):
+            if arch := read_architecture(config) if tower else find_architecture(config):
+                check_tp_size(arch, options.tp)
+        if arch is None:
             arch = FallbackArchitecture(config)
             if flags := _flags_for_our_decoder(options):
                 raise _unsupported(flags[0], f"this {arch.kind} model")

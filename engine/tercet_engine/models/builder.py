@@ -29,21 +29,21 @@ class Builder:
         self.caches: list[CacheSpec] = []
         self.inputs: dict[StepInput, Forward] = {}
         self._loader = loader
-        self._prefix = ""
+        self.prefix = ""
         self._root = self
 
     def at(self, name: str) -> Self:
         child = copy(self)
-        child._prefix = f"{self._prefix}{name}."
+        child.prefix = f"{self.prefix}{name}."
         return child
 
     def has(self, name: str) -> bool:
-        return self._loader.has(self._prefix + name)
+        return self._loader.has(self.prefix + name)
 
     def ignore(self, *modules: str) -> None:
         """The checkpoint may have these, though nothing reads them."""
         for module in modules:
-            self._loader.ignore(self._prefix + module)
+            self._loader.ignore(self.prefix + module)
 
     def cache(self, spec: CacheSpec) -> int:
         """Add a cache, and return its index in `Step.caches`."""
@@ -62,7 +62,7 @@ class Builder:
 
     def tensor(self, name: str, *shape: int, integers: bool = False) -> Tensor:
         """A view of the checkpoint, on the host. A size of -1 stands for any."""
-        return self._loader.tensor(self._prefix + name, shape, integers=integers)
+        return self._loader.tensor(self.prefix + name, shape, integers=integers)
 
     def constant(self, values: Tensor) -> Tensor:
         return self._loader.constant(values)
@@ -116,7 +116,7 @@ class Builder:
         return self._loader.by_head([*map(self._placed, sources)], transposed=transposed)
 
     def _placed(self, source: WeightSource) -> WeightSource:
-        modules = {self._prefix + name: size for name, size in source.modules.items()}
+        modules = {self.prefix + name: size for name, size in source.modules.items()}
         return source._replace(modules=modules)
 
 

@@ -12,8 +12,11 @@ import torch
 from torch import Tensor
 
 from tercet_engine.models import collectives
+from tercet_engine.types.errors import LoadError
 from tercet_kernels.interface import Operations, Rows
 from tercet_kernels.quantized import GROUP
+
+_MAX_ROWS = 2**26
 
 
 class IndivisibleError(Exception):
@@ -43,6 +46,8 @@ class Shard:
         return slice(sum(widths[: self.rank]), sum(widths[: self.rank + 1]))
 
     def own_rows(self, total: int) -> Tensor:
+        if total > _MAX_ROWS:  # even their indexes would not fit
+            raise LoadError(f"not enough memory: config.json implies a matrix of {total} rows")
         return torch.arange(total)[self.own_slice(self.widths(total))]
 
     def all_reduce(self, ops: Operations[Rows], x: Rows, width: int) -> Rows:

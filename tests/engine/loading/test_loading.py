@@ -34,7 +34,7 @@ def copy(tiny, tmp_path):
         ({"model_type": "mamba"}, "'mamba' is not supported: it has recurrent layers"),
         ({"model_type": "bloom"}, "an attention of its own"),
         ({"model_type": "t5"}, "not a decoder"),
-        ({"model_type": "llava"}, "SmolVLM, Idefics3 or InternVL"),
+        ({"model_type": "paligemma"}, "lacks its text model, 'gemma'"),
         ({"model_type": ["a"]}, "is not supported"),
         ({"num_key_value_heads": 0}, "one key head"),
         ({"num_hidden_layers": 1}, "the weights have model.layers.1."),

@@ -1,6 +1,7 @@
 """Tiny random checkpoints of every family, written by transformers itself."""
 
 import json
+import re
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -201,6 +202,14 @@ def rewrite(folder, tensors=lambda stored: stored, **settings):
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | settings))
     return folder
+
+
+def filled(pattern, value):
+    """For `rewrite`: the tensors whose names have this pattern get this value throughout."""
+    return lambda stored: {
+        name: torch.full_like(tensor, value) if re.search(pattern, name) else tensor
+        for name, tensor in stored.items()
+    }
 
 
 def write_adapter(folder, model, seed, **settings):

@@ -1,6 +1,5 @@
 """Our decoder against transformers' own."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bench.quality import divergence, scorer
 from bench.tiny_model import write_tiny_model
+from tests.engine.models.families import filled, rewrite
 from tests.engine.models.logits import BACKENDS, ENDS, SHAPES, TOKENS, ReferenceLogits, our_logits
 
 
@@ -32,13 +32,11 @@ def test_smollm2_matches_transformers(smol_folder):
 
 
 @pytest.mark.parametrize(
-    "mistake", [{"rope_theta": 20000.0}, {"attention_bias": False}, {"mlp_bias": False}]
+    ("mistake", "zeroed"), [({"rope_theta": 20000.0}, "^$"), ({}, "attn.*bias"), ({}, "mlp.*bias")]
 )
-def test_the_comparison_catches_a_wrong_rope_or_bias(tmp_path, mistake):
+def test_the_comparison_catches_a_wrong_rope_or_bias(tmp_path, mistake, zeroed):
     model = write_tiny_model(tmp_path / "right", attention_bias=True, mlp_bias=True)
-    wrong = shutil.copytree(model, tmp_path / "wrong")
-    config = json.loads((model / "config.json").read_text())
-    (wrong / "config.json").write_text(json.dumps(config | mistake))
+    wrong = rewrite(shutil.copytree(model, tmp_path / "wrong"), filled(zeroed, 0), **mistake)
     expected = ReferenceLogits(model, TOKENS)
     for backend, dtype in BACKENDS:
         assert expected.error(our_logits(wrong, backend, dtype, TOKENS)) > expected.allowed[dtype]
