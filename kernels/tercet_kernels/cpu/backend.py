@@ -22,6 +22,8 @@ from tercet_kernels.interface import (
     constant_dtype,
 )
 
+_TRIM_INTERVAL = 2**23  # weights packed between two calls of trim_heap
+
 
 class CpuBackend:
     """The KV cache and unquantized weights are bfloat16. Operations take and return float32."""
@@ -34,18 +36,21 @@ class CpuBackend:
         self.dtype = torch.bfloat16
         self._processor = _native.Processor(name.removeprefix("cpu-"), threads)
         self._arena = Arena()
+        self._untrimmed = 0
 
     def matrix(self, weight: Weight, bias: torch.Tensor | None = None) -> _native.Matrix:
-        trim_heap()
+        # Trimming takes milliseconds, which is too long to do for each of thousands of experts.
+        self._untrimmed += weight.shape[0] * weight.shape[1]
+        if self._untrimmed >= _TRIM_INTERVAL:
+            trim_heap()
+            self._untrimmed = 0
         return pack(weight, None if bias is None else self.constant(bias), self._arena)
 
     def stack(
         self, weights: Iterable[Weight], biases: torch.Tensor | None = None
     ) -> list[_native.Matrix]:
-        trim_heap()  # only once, or each small matrix would fault its temporaries' pages in again
-        biases = None if biases is None else self.constant(biases)
         return [
-            pack(weight, None if biases is None else biases[index], self._arena)
+            self.matrix(weight, None if biases is None else biases[index])
             for index, weight in enumerate(weights)
         ]
 

@@ -168,6 +168,7 @@ struct Convolution {
 };
 
 constexpr int kConvolutionColumns = 512;  // in a task
+constexpr int kMaxTaps = 32;
 
 struct DeltaRule {
   // `prepared` has the normalized queries and keys, then each head's beta, then each one's decay.

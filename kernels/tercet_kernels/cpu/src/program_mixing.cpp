@@ -160,7 +160,8 @@ void Program::causal_conv(Rows x, Rows weights, State state, Rows bias, int dila
   check_constant(weights, weights.capacity, x.width);
   if (bias.data) check_constant(bias, 1, x.width);
   const size_t history = size_t(weights.capacity - 1) * dilation;
-  require(dilation > 0 && history <= kScratchBytes / sizeof(float) / kConvolutionColumns,
+  require(weights.capacity <= kMaxTaps && dilation > 0 &&
+              history <= kScratchBytes / sizeof(float) / kConvolutionColumns,
           "the convolution reaches too far back");
   use(state, history * x.width);
   const Convolution op{x, weights, out, bias.data, state, dilation, int(history)};

@@ -6,27 +6,39 @@
 namespace tercet {
 namespace {
 
-// Calls body(address, offset, count) for each page's part of a range of a state's floats.
-template <class Body>
-INLINE void for_pages(const State& state, const int* blocks, size_t first, int count, Body body) {
-  size_t page = (state.first + first) / state.page_size;
-  int at = (state.first + first) % state.page_size;
-  for (int done = 0, part; done < count; done += part, at = 0, ++page) {
-    part = lesser(count - done, state.page_size - at);
-    const size_t in_pool = page % state.pages * state.blocks + blocks[page / state.pages];
-    body(state.pool + in_pool * state.page_size + at, done, part);
-  }
+// The address of one of a state's floats, and how many are in its page from there on.
+struct StatePiece {
+  float* data;
+  int size;
+};
+
+INLINE StatePiece piece_at(const State& state, const int* blocks, size_t index) {
+  const size_t page = (state.first + index) / state.page_size;
+  const int at = (state.first + index) % state.page_size;
+  const size_t in_pool = page % state.pages * state.blocks + blocks[page / state.pages];
+  return {state.pool + in_pool * state.page_size + at, state.page_size - at};
+}
+
+// GCC would make a memcpy `rep movsq`, which AMD's processors run at half of this speed.
+INLINE void copy(const float* x, int count, float* out) {
+  for_vectors(count, [=](int i, int n) { store(out + i, load(x + i, n), n); });
 }
 
 void read_state(const State& state, const int* blocks, size_t first, int count, float* out) {
   if (!blocks) return void(memset(out, 0, count * sizeof(float)));
-  for_pages(state, blocks, first, count,
-            [&](float* page, int at, int n) { memcpy(out + at, page, n * sizeof(float)); });
+  for (int done = 0; done < count;) {
+    const StatePiece piece = piece_at(state, blocks, first + done);
+    copy(piece.data, lesser(piece.size, count - done), out + done);
+    done += piece.size;
+  }
 }
 
 void write_state(const State& state, const int* blocks, size_t first, int count, const float* x) {
-  for_pages(state, blocks, first, count,
-            [&](float* page, int at, int n) { memcpy(page, x + at, n * sizeof(float)); });
+  for (int done = 0; done < count;) {
+    const StatePiece piece = piece_at(state, blocks, first + done);
+    copy(x + done, lesser(piece.size, count - done), piece.data);
+    done += piece.size;
+  }
 }
 
 void causal_conv(const Convolution& op, const StateSpan& span, int column, void* scratch) {
@@ -40,16 +52,21 @@ void causal_conv(const Convolution& op, const StateSpan& span, int column, void*
     return row < op.history ? history[row] : op.x[span.row + row - op.history] + column;
   };
 
+  const Rows weights = op.weights;
+  const float* bias = op.bias;
   for (int row = 0; row < span.length; ++row) {
     float* out = op.out[span.row + row] + column;
-    if (op.bias) memcpy(out, op.bias + column, width * sizeof(float));
-    else memset(out, 0, width * sizeof(float));
-    for (int tap = 0; tap < taps; ++tap) {
-      const float *x = input(row + tap * op.dilation), *weights = op.weights[tap] + column;
-      for_vectors(width, [=](int i, int n) {
-        store(out + i, fma(load(x + i, n), load(weights + i, n), load(out + i, n)), n);
-      });
-    }
+    const float* inputs[kMaxTaps];
+    for (int tap = 0; tap < taps; ++tap) inputs[tap] = input(row + tap * op.dilation);
+    // The hardware prefetcher does not follow the jump from row to row.
+    const float* upcoming = input(op.history + lesser(row + 2, span.length - 1));
+    for_vectors(width, [&](int i, int n) {
+      prefetch_line(upcoming + i);
+      Floats total = bias ? load(bias + column + i, n) : Floats{};
+      for (int tap = 0; tap < taps; ++tap)
+        total = fma(load(inputs[tap] + i, n), load(weights[tap] + column + i, n), total);
+      store(out + i, total, n);
+    });
   }
   for (const StateSave* save = span.saves; save < span.saves + span.save_count; ++save)
     for (int row = 0; row < op.history; ++row)
@@ -62,11 +79,50 @@ constexpr int kDeltaVectors = 2, kDeltaColumns = kDeltaVectors * kLanes;
 
 struct DeltaTile {
   float values[kMaxHeadDim][kDeltaColumns];
+  float recalled[kDeltaColumns];  // k @ S, for the next row
+  float row[kDeltaColumns];       // a row's values, and then its result
+
+  // Later rows get this from `update`, with the same order of summation.
+  // Meanwhile it prefetches as many floats as a tile has, from two places.
+  NOINLINE void recall(const float* key, int dim, const float* first, const float* second) {
+    Floats sums[kDeltaVectors] = {};
+    for (int i = 0; i < dim; ++i) {
+      UNROLL for (int at = 0; at < kDeltaColumns; at += kStrip) {
+        prefetch_line(first + i * kDeltaColumns + at);
+        prefetch_line(second + i * kDeltaColumns + at);
+      }
+      UNROLL for (int v = 0; v < kDeltaVectors; ++v)
+        sums[v] = fma(splat(key[i]), load(values[i] + v * kLanes), sums[v]);
+    }
+    UNROLL for (int v = 0; v < kDeltaVectors; ++v) store(recalled + v * kLanes, sums[v]);
+  }
+
+  // One row's step, in one pass. If it is inlined, GCC keeps the sums in memory.
+  NOINLINE void update(const float* query, const float* key, const float* next_key, int dim,
+                       float beta, float decay) {
+    Floats delta[kDeltaVectors], result[kDeltaVectors] = {}, next[kDeltaVectors] = {};
+    UNROLL for (int v = 0; v < kDeltaVectors; ++v)
+      delta[v] = (load(row + v * kLanes) - load(recalled + v * kLanes) * decay) * beta;
+    for (int i = 0; i < dim; ++i) {
+      const Floats q = splat(query[i]), k = splat(key[i]), next_k = splat(next_key[i]);
+      UNROLL for (int v = 0; v < kDeltaVectors; ++v) {
+        const Floats s = fma(k, delta[v], load(values[i] + v * kLanes) * decay);
+        store(values[i] + v * kLanes, s);
+        result[v] = fma(q, s, result[v]);
+        next[v] = fma(next_k, s, next[v]);
+      }
+    }
+    UNROLL for (int v = 0; v < kDeltaVectors; ++v) {
+      store(row + v * kLanes, result[v]);
+      store(recalled + v * kLanes, next[v]);
+    }
+  }
 
   void read(const DeltaRule& op, const int* blocks, size_t first, int columns) {
     if (columns == kDeltaColumns)
       return read_state(op.state, blocks, first, op.key_dim * columns, *values);
     memset(values, 0, op.key_dim * sizeof values[0]);
+    memset(row, 0, sizeof row);
     for (int i = 0; i < op.key_dim; ++i)
       read_state(op.state, blocks, first + i * columns, columns, values[i]);
   }
@@ -89,42 +145,32 @@ void delta_rule_tile(const DeltaRule& op, const StateSpan& span, int head, int c
   const size_t first = size_t(to_values) * dim;
   tile.read(op, span.blocks, first, columns);
 
-  // k @ S. For later rows, the pass that updates S computes it, in this same order.
-  Floats recalled[kDeltaVectors] = {};
-  const float* first_key = op.prepared[span.row] + to_query + to_key;
-  for (int i = 0; i < dim; ++i)
-    UNROLL for (int v = 0; v < kDeltaVectors; ++v)
-      recalled[v] = fma(splat(first_key[i]), load(tile.values[i] + v * kLanes), recalled[v]);
-
+  // A decode waits mostly for memory, so the next tile's is fetched during this one's arithmetic.
   const StateSave *save = span.saves, *saves_end = save + span.save_count;
+  auto next_tile = [&](const int* blocks) -> const float* {
+    const size_t next = first + size_t(columns) * dim;
+    return blocks && next < op.state.size ? piece_at(op.state, blocks, next).data : *tile.values;
+  };
+  tile.recall(op.prepared[span.row] + to_query + to_key, dim, next_tile(span.blocks),
+              next_tile(save < saves_end ? save->blocks : nullptr));
+
   for (int done = 1; done <= span.length; ++done) {
-    const int row = span.row + done - 1;
-    const float *query = op.prepared[row] + to_query, *key = query + to_key;
-    const float* next_key = done < span.length ? key + op.prepared.stride : key;
-    const float beta = op.prepared[row][to_beta];
-    const Floats decay = splat(op.prepared[row][to_beta + op.heads]);
-    float row_values[kDeltaColumns] = {};
-    for_vectors(columns, [&](int i, int n) {
-      store(row_values + i, load(op.values[row] + to_values + i, n));
-    });
-    Floats delta[kDeltaVectors], result[kDeltaVectors];
-    UNROLL for (int v = 0; v < kDeltaVectors; ++v) {
-      delta[v] = (load(row_values + v * kLanes) - recalled[v] * decay) * beta;
-      recalled[v] = result[v] = Floats{};
+    const int row = span.row + done - 1, last = span.row + span.length - 1;
+    // The hardware prefetcher does not follow the jump from row to row.
+    const int ahead = lesser(row + 3, last);
+    for (int i = 0; i < dim; i += kStrip) {
+      prefetch_line(op.prepared[ahead] + to_query + i);
+      prefetch_line(op.prepared[ahead] + to_query + to_key + i);
     }
-    for (int i = 0; i < dim; ++i) {
-      const Floats k = splat(key[i]), q = splat(query[i]), next = splat(next_key[i]);
-      UNROLL for (int v = 0; v < kDeltaVectors; ++v) {
-        const Floats s = fma(k, delta[v], load(tile.values[i] + v * kLanes) * decay);
-        store(tile.values[i] + v * kLanes, s);
-        result[v] = fma(q, s, result[v]);
-        recalled[v] = fma(next, s, recalled[v]);
-      }
-    }
-    UNROLL for (int v = 0; v < kDeltaVectors; ++v) store(row_values + v * kLanes, result[v]);
-    for_vectors(columns, [&](int i, int n) {
-      store(op.out[row] + to_values + i, load(row_values + i), n);
-    });
+    prefetch_line(op.values[ahead] + to_values);
+    prefetch_line(op.out[ahead] + to_values);
+
+    const float* prepared = op.prepared[row];
+    copy(op.values[row] + to_values, columns, tile.row);
+    tile.update(prepared + to_query, prepared + to_query + to_key,
+                op.prepared[lesser(row + 1, last)] + to_query + to_key, dim, prepared[to_beta],
+                prepared[to_beta + op.heads]);
+    copy(tile.row, columns, op.out[row] + to_values);
     for (; save < saves_end && save->rows == done; ++save)
       tile.write(op, save->blocks, first, columns);
   }
