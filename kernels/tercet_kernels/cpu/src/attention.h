@@ -131,7 +131,7 @@ class AttentionKernel {
       for (int row = 0, rows; row < task_.count; row += rows) {
         const int limit = lesser(kTileRows, task_.count - row);
         rows = 1;
-        while (rows < limit && share_kv_tile(rows_[row].token, rows_[row + rows].token, base))
+        while (rows < limit && share_matmul(rows_[row].token, rows_[row + rows].token, base))
           ++rows;
         attend(row, rows, base);
       }
@@ -182,6 +182,12 @@ class AttentionKernel {
     float* out = op_.out[row.token.row] + row.head * op_.cache.value_dim;
     for_vectors(op_.cache.value_dim,
                 [&](int i, int n) { store(out + i, load(sums + i) * scale, n); });
+  }
+
+  INLINE bool share_matmul(const Token& a, const Token& b, int base) const {
+    // Tokens that each see a small part of the cache have few blocks in common.
+    if (op_.groups.data && a.position / op_.group_size / 8 > op_.groups.width) return a.row == b.row;
+    return share_kv_tile(a, b, base);
   }
 
   // Adds the KV tile at position `base` to `count` rows that share it.

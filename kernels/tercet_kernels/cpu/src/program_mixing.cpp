@@ -9,11 +9,16 @@ namespace {
 
 constexpr int kIndexerRows = 12;  // in a task
 
-// The most queries in a task: whole tiles, but few enough that every thread gets several tasks.
-int attention_task_size(int queries, int threads) {
-  // A lone decode with few KV heads has less than a tile for each thread.
-  if (queries < kTileRows * threads) return ceil_div(queries, threads);
-  return std::clamp(queries / (4 * threads) / kTileRows * kTileRows, kTileRows, kAttentionRows);
+// The most queries in a task. `gqa_group` of them are one token's, on one KV head.
+int attention_task_size(int queries, int gqa_group, int threads) {
+  // Whole tiles, but few enough that every thread gets several tasks.
+  const int ideal = queries / (4 * threads) / kTileRows * kTileRows;
+  const int size = std::clamp(ideal, kTileRows, kAttentionRows);
+  const int threads_per_group = ceil_div(threads, std::max(1, queries / gqa_group));
+  if (size == kAttentionRows || (size >= gqa_group && threads_per_group == 1)) return size;
+  // Each task reads all of its keys, so a decode is cut only as much as keeps all threads busy.
+  const int share = ceil_div(gqa_group, threads_per_group);
+  return ceil_div(share, ceil_div(share, kAttentionRows));
 }
 
 // The indexes of the `count` best of more scores, in rising order. Ties go to the earlier one.
@@ -139,7 +144,7 @@ void Program::attention(Rows queries, Cache cache, float scale, int window, Rows
   const Attention op{queries, out,        cache,         heads,  scale,
                      window,  sinks.data, bidirectional, groups, group_size};
   record([=] {
-    const int size = attention_task_size(count(queries) * heads, pool_.threads());
+    const int size = attention_task_size(count(queries) * heads, gqa_group, pool_.threads());
     // KV head first, so that each thread's range of tasks has a similar share of every sequence.
     attention_tasks_.clear();
     for (int kv_head = 0; kv_head < cache.kv_heads; ++kv_head) {
