@@ -59,17 +59,23 @@ INLINE void matmul_tile(const Matmul<LeftStride>& p, Right& right, int column) {
       store(out + r * p.sums_stride + v * kLanes, sums[r][v]);
 }
 
-// `rows` is at most kTileRows, and `columns` is a multiple of kPadding.
-template <int Rows = kTileRows, int LeftStride, class Right>
-void matmul(int rows, int columns, const Matmul<LeftStride> p, Right right) {
-  if constexpr (Rows > 1) {
-    if (rows < Rows) return matmul<Rows - 1>(rows, columns, p, right);
-  }
+// A function of its own, because inside a larger one GCC spills the loop's registers.
+template <int Rows, int LeftStride, class Right>
+NOINLINE void matmul_rows(int columns, const Matmul<LeftStride> p, Right right) {
   constexpr int wide = tile_vectors(Rows, kPanel), narrow = tile_vectors(Rows, kPadding);
   int column = 0;
   for (; column + wide * kLanes <= columns; column += wide * kLanes)
     matmul_tile<Rows, wide>(p, right, column);
   for (; column < columns; column += narrow * kLanes) matmul_tile<Rows, narrow>(p, right, column);
+}
+
+// `rows` is at most kTileRows, and `columns` is a multiple of kPadding.
+template <int Rows = kTileRows, int LeftStride, class Right>
+INLINE void matmul(int rows, int columns, const Matmul<LeftStride>& p, const Right& right) {
+  if constexpr (Rows > 1) {
+    if (rows < Rows) return matmul<Rows - 1>(rows, columns, p, right);
+  }
+  matmul_rows<Rows>(columns, p, right);
 }
 
 }  // namespace
