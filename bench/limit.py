@@ -4,6 +4,7 @@ Prefill and decode are counted as separate steps. A server could do somewhat bet
 """
 
 import ctypes
+import math
 import os
 import statistics
 import subprocess
@@ -13,16 +14,80 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, dataclass
 from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import torch
+from transformers import AutoConfig, AutoModel
 
 from bench.workloads import Workload
 from tercet_engine.loading.machine import available_cores
-from tercet_engine.models.architecture import Architecture
 from tercet_kernels.cpu.memory import reserve
 
 _READ_BYTES = 2**30  # far more than any processor's cache
 # (streams, prefetch distance). The fastest pattern depends on the processor.
 _READ_PATTERNS = [(1, 4096), (2, 2048), (4, 512), (8, 512)]
 _BFLOAT16_BYTES = 2
+_STATE_BYTES = 4  # recurrent state is float32
+
+
+class AttentionCost(NamedTuple):
+    heads_width: int
+    cached_width: int
+    """Values that it caches for a token. 0 if it reads an earlier layer's."""
+    window: float
+
+
+@dataclass(frozen=True)
+class ModelCost:
+    """What a step reads and multiplies, as numbers of values. Norms and biases are left out."""
+
+    layers: int
+    head: int
+    dense: int
+    """The layers' weights that every token uses."""
+    experts: int
+    active_share: float
+    """The fraction of the routed experts that a token uses."""
+    attention: Sequence[AttentionCost]
+    state: int
+    """One sequence's delta rule matrices."""
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        """Counted on transformers' text model, which has no tower, MTP layer or packed weights."""
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
+        with torch.device("meta"):
+            layers = AutoModel.from_config(config).layers
+        matrices = {name: p for name, p in layers.named_parameters() if p.ndim > 1}
+        experts = [p for name, p in matrices.items() if ".experts." in name]
+        routed = sum(p.numel() for p in experts)
+        top_k = getattr(config, "num_experts_per_tok", 0) or getattr(config, "top_k_experts", 0)
+        deltas = [layer.linear_attn for layer in layers if hasattr(layer, "linear_attn")]
+        return cls(
+            layers=len(layers),
+            head=config.vocab_size * config.hidden_size,
+            dense=sum(p.numel() for p in matrices.values()) - routed,
+            experts=routed,
+            active_share=top_k / len(experts[0]) if experts else 0,
+            attention=[
+                _attention_cost(layer.self_attn, config)
+                for layer in layers
+                if hasattr(layer, "self_attn")
+            ],
+            state=sum(delta.value_dim * delta.head_k_dim for delta in deltas),
+        )
+
+
+def _attention_cost(module: Any, config: Any) -> AttentionCost:
+    output = getattr(module, "o_proj", None) or module.out_proj
+    if hasattr(module, "kv_a_proj_with_mqa"):  # latent attention
+        cached = module.kv_a_proj_with_mqa.out_features
+    elif hasattr(module, "qkv_proj"):
+        cached = module.qkv_proj.out_features - output.in_features
+    else:
+        cached = 2 * module.k_proj.out_features if hasattr(module, "k_proj") else 0
+    window = getattr(module, "sliding_window", getattr(config, "sliding_window", None))
+    return AttentionCost(output.in_features, cached, window or math.inf)
 
 
 @dataclass(frozen=True)
@@ -34,7 +99,7 @@ class Limit:
     def median(cls, limits: Sequence["Limit"]) -> "Limit":
         return cls(*map(statistics.median, zip(*map(astuple, limits), strict=True)))
 
-    def speed(self, load: Workload, model: Architecture) -> float | None:
+    def speed(self, load: Workload, model: ModelCost) -> float | None:
         """Tokens per second, if all prompts are prefilled in one step and then decode together.
 
         None for a workload with disconnects, or for the greedy one, where speculation can beat it.
@@ -50,24 +115,23 @@ class Limit:
         each = load.tokens_in if load.tokens_out == 1 else load.tokens_out
         return load.clients * load.requests_each * each / seconds
 
-    def _step(
-        self, model: Architecture, sequences: int, known: int, rows: int, shared: int
-    ) -> float:
-        """The longer of two times: reading the weights and KV cache once, and the matmuls."""
+    def _step(self, model: ModelCost, sequences: int, known: int, rows: int, shared: int) -> float:
+        """The longer of two times: reading the weights and the caches once, and the matmuls."""
         if not rows:
             return 0
-        head = model.vocabulary * model.hidden
-        layers = model.layer_parameters
-        attention = 2 * model.layers * model.heads * model.head_dim * (known + rows / 2)
+        # The delta rule passes over its matrix three times: to predict, to update and to read.
+        row = model.dense + model.experts * model.active_share + 3 * model.state
+        # An expert is read if any row chooses it. This assumes that rows choose independently.
+        chosen = 1 - (1 - model.active_share) ** (sequences * rows)
+        values = model.head + model.dense + model.experts * chosen
+        for heads_width, cached_width, window in model.attention:
+            row += 2 * heads_width * min(known + rows / 2, window)
+            own = min(known - shared, window)
+            values += cached_width * (min(shared, window - own) + sequences * own)
         # In the last layer, every prompt token but the last needs only its keys and values.
-        operations = (
-            2 * sequences * ((rows - (rows - 1) / model.layers) * (layers + attention) + head)
-        )
-        cached = shared + sequences * (known - shared)
-        values = layers + head + cached * 2 * model.layers * model.kv_heads * model.head_dim
-        return max(
-            values * _BFLOAT16_BYTES / self.bytes_a_second, operations / self.operations_a_second
-        )
+        operations = 2 * sequences * ((rows - (rows - 1) / model.layers) * row + model.head)
+        size = values * _BFLOAT16_BYTES + sequences * model.state * _STATE_BYTES
+        return max(size / self.bytes_a_second, operations / self.operations_a_second)
 
 
 class Gauge:

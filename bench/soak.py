@@ -12,8 +12,9 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,7 @@ from bench.client import (
     reset_on_close,
 )
 from bench.launch import SERVE, Server, launch
+from bench.shapes import write_shape
 from bench.tiny_model import write_tiny_model
 from bench.transports import CHAT, SOCKET, TRANSPORTS, ending, pending
 
@@ -55,6 +57,42 @@ COSTLY_FIELDS = [  # the most expensive requests, within the limits or just past
     {"n": 16, "top_logprobs": 20, "max_tokens": 40},
 ]
 MEMORY_SLACK = 16 * 2**20
+MAX_RECOMPUTED = 128  # of the tokens that a conversation's last turn was given
+_TINY = {
+    "max_position_embeddings": 32_768,
+    "num_hidden_layers": 4,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "tie_word_embeddings": False,
+}
+MODELS: dict[str, Callable[[Path], Path]] = {
+    "full": write_tiny_model,
+    "window": partial(
+        write_shape,
+        settings={
+            **_TINY,
+            "model_type": "gemma3_text",
+            "query_pre_attn_scalar": 16,
+            "sliding_window": 72,
+            "sliding_window_pattern": 2,
+        },
+    ),
+    "hybrid": partial(
+        write_shape,
+        settings={
+            **_TINY,
+            "model_type": "qwen3_5_text",
+            "full_attention_interval": 2,
+            "linear_num_key_heads": 1,
+            "linear_num_value_heads": 2,
+            "linear_key_head_dim": 32,
+            "linear_value_head_dim": 32,
+        },
+    ),
+}
 
 
 class Soak:
@@ -64,12 +102,13 @@ class Soak:
         self._server = server
         self._port = server.port
         self._pick = random.Random(seed)
-        self._bodies = [self._body(index) for index in range(48)]
+        self._bodies: list[dict[str, Any]] = []
         self._alone: list[Any] = []
         self._health_seconds: list[float] = []
 
     async def run(self, requests: int, clients: int) -> dict[str, Any]:
-        self._alone = [await ending(self._port, "whole", body) for body in self._bodies]
+        for index in range(16):
+            await self._converse(index, turns=3)
         # Python retains its peak memory, which comes when several costly requests overlap. That is
         # rare, so the warm-up forces it, or it could later be mistaken for a leak.
         async with trio.open_nursery() as nursery:
@@ -88,6 +127,9 @@ class Soak:
             "requests": dict(self.counts),
             "blocks held at the end": metrics["kv_blocks_held"],
             "preemptions": metrics["preemptions_total"],
+            "share of prompt tokens cached": round(
+                metrics["cached_tokens_total"] / metrics["prompt_tokens_total"], 2
+            ),
             "readers dropped": len(self._server.events("dropped a client")),
             "MiB, warm and at the end": [round(b / 2**20, 1) for b in (warm_bytes, end_bytes)],
             "descriptors, warm and at the end": [warm_descriptors, end_descriptors],
@@ -96,13 +138,27 @@ class Soak:
             ],
         }
 
-    def _body(self, index: int) -> dict[str, Any]:
-        words = self._pick.choices(["fox", "dog", "tea", "漢字"], k=self._pick.randint(1, 60))
-        messages = [
-            {"role": "system", "content": f"Shared preamble number {index % 3}. " * 3},
-            {"role": "user", "content": " ".join(words)},
-        ]
-        return {"messages": messages, "seed": index, "max_tokens": self._pick.randint(1, 40)}
+    async def _converse(self, index: int, turns: int) -> None:
+        """Run a conversation alone, and keep each turn's request and reply for the chaos."""
+        # From about 70 to 400 tokens: the longer ones span several windows and state snapshots.
+        preamble = f"Shared preamble number {index % 3}. " * (3 + 7 * (index % 3))
+        messages, seen = [{"role": "system", "content": preamble}], 0
+        # A low top_k gives whole words, so that the next turn repeats the reply's tokens exactly.
+        sampling = {"seed": index, "top_k": 4 if index % 2 else 0}
+        for turn in range(1, turns + 1):
+            words = self._pick.choices(["fox", "dog", "tea", "漢字"], k=self._pick.randint(1, 40))
+            messages = [*messages, {"role": "user", "content": " ".join(words)}]
+            # The last reply is long, so that it outgrows its blocks and forces preemptions.
+            longest = 200 if turn == turns else 40
+            body = {"messages": messages, "max_tokens": self._pick.randint(1, longest), **sampling}
+            answer = await (await fetch(self._port, CHAT, body)).json()
+            [choice], usage = answer["choices"], answer["usage"]
+            self._bodies.append(body)
+            self._alone.append((text := choice["message"]["content"], choice["stop_reason"]))
+            again = seen - usage["prompt_tokens_details"]["cached_tokens"]
+            self._expect(again <= MAX_RECOMPUTED, f"a turn recomputed {again} tokens")
+            messages = [*messages, {"role": "assistant", "content": text}]
+            seen = usage["prompt_tokens"]
 
     async def _chaos(self, requests: int, clients: int) -> None:
         async def client(kinds: Iterator[str]) -> None:
@@ -192,6 +248,7 @@ async def steps_after_hang_up(port: int, reset: bool) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cache", choices=MODELS, default="full", help="the tiny model's kind")
     parser.add_argument("--requests", type=int, default=20_000)
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--seed", type=int, default=0)
@@ -200,12 +257,12 @@ def main() -> None:
     options = parser.parse_args()
 
     # Tight limits, so that requests also queue, get preempted and get dropped.
-    flags = ["--stall-timeout", "3", "--kv-cache-tokens", "2048", "--max-running", "12"]
+    flags = ["--stall-timeout", "3", "--kv-cache-tokens", "1280", "--max-running", "12"]
     # By default glibc retains large freed buffers. That varies by tens of MiB, and hides a leak.
     variables = {"MALLOC_MMAP_THRESHOLD_": str(2**17), "MALLOC_TRIM_THRESHOLD_": str(2**17)}
     with (
         tempfile.TemporaryDirectory() as folder,
-        launch([*SERVE, write_tiny_model(Path(folder)), *flags], variables) as server,
+        launch([*SERVE, MODELS[options.cache](Path(folder)), *flags], variables) as server,
     ):
         soak = Soak(server, options.seed)
         report = trio.run(soak.run, options.requests, options.clients)

@@ -27,12 +27,11 @@ from bench.contenders import (
     wait_until_quiet,
 )
 from bench.launch import DEFAULT_MODEL, SERVE
-from bench.limit import Gauge, Limit
+from bench.limit import Gauge, Limit, ModelCost
 from bench.workloads import COPY, STANDARD, WARM_UP, Run, Workload, Writer
 from tercet_engine import LoadError
 from tercet_engine.loading.machine import available_cores
 from tercet_engine.models.checkpoint import Checkpoint
-from tercet_engine.models.families.registry import read_architecture
 
 WORKLOADS = {workload.name: workload for workload in [*STANDARD, COPY]}
 
@@ -69,6 +68,7 @@ async def measure(
 ) -> dict[str, Any]:
     checkpoint = Checkpoint(options.model)
     tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder)
+    model = ModelCost.read(checkpoint.folder)
     for contender in contenders:
         await attempt(contender, WARM_UP, WARM_UP.writer(tokenizer), options)
 
@@ -91,7 +91,6 @@ async def measure(
         for contender in contenders:
             nursery.start_soon(contender.watch_idle)
 
-    model = read_architecture(checkpoint.config)
     limits = {name: Limit.median(readings[name]).speed(WORKLOADS[name], model) for name in runs}
     limit = Limit.median([reading for name in runs for reading in readings[name]])
     uses = ("start_seconds", "peak_memory", "peak_anonymous", "idle_share")

@@ -25,7 +25,7 @@ def write_tiny_model(folder: Path, seed: int = 0, **settings: Any) -> Path:
         "model_type": "llama",
         "architectures": ["LlamaForCausalLM"],
         "dtype": "bfloat16",
-        "vocab_size": _write_tokenizer(folder),
+        "vocab_size": write_tiny_tokenizer(folder),
         "hidden_size": 64,
         "intermediate_size": 96,
         "num_hidden_layers": 2,
@@ -43,7 +43,8 @@ def write_tiny_model(folder: Path, seed: int = 0, **settings: Any) -> Path:
     return folder
 
 
-def _write_tokenizer(folder: Path) -> int:
+def write_tiny_tokenizer(folder: Path) -> int:
+    """Returns the size of its vocabulary."""
     byte_level = tokenizers.pre_tokenizers.ByteLevel
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     tokenizer.pre_tokenizer = byte_level(add_prefix_space=False)

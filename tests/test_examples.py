@@ -6,11 +6,15 @@ import sys
 from pathlib import Path
 
 import pytest
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import bench.contenders
 import bench.launch
 from bench.contenders import ContenderError, open_contender
 from bench.launch import SERVE, launch
+from bench.limit import Limit, ModelCost
+from bench.shapes import SHAPES, write_shape
+from bench.workloads import Workload
 from tests import forking
 from tests.server.harness import answer, chat
 
@@ -121,6 +125,28 @@ def test_the_comparison_with_the_libraries_runs(tiny, run_here):
 def test_the_benchmark_of_constraints_runs(tiny, run_here):
     output = run_here("bench.constraints", "--model", tiny, "--rounds", "1")
     assert re.search(r"constrained / free, median: [\d.]+", output)
+
+
+def test_a_random_shape_replies_in_words_that_tokenize_as_they_were_sampled(tmp_path):
+    thin = {"num_hidden_layers": 4, "hidden_size": 64, "vocab_size": 1024}
+    write_shape(tmp_path, SHAPES["qwen3.5-0.8b"] | thin)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    prompt = tokenizer("the lazy fox", return_tensors="pt")["input_ids"]
+    reply = model.generate(prompt, max_new_tokens=8, do_sample=False)[0, prompt.shape[1] :].tolist()
+    assert tokenizer.encode(tokenizer.decode(reply)) == reply
+
+
+def test_the_limit_counts_only_the_chosen_experts_and_the_window(tmp_path):
+    def speed(shape, load, **changes):
+        AutoConfig.for_model(**SHAPES[shape] | changes).save_pretrained(tmp_path)
+        return Limit(40e9, 200e9).speed(load, ModelCost.read(tmp_path))
+
+    decoding = Workload("decoding", 1, 1, 1, 64)
+    fewer = speed("qwen3.5-moe", decoding, num_experts=8)
+    assert speed("qwen3.5-moe", decoding) == pytest.approx(fewer, rel=0.01)
+    long = Workload("long", 1, 1, 32_000, 1)
+    assert speed("gemma3-1b", long) > 1.5 * speed("gemma3-1b", long, sliding_window=32_768)
 
 
 def test_a_short_soak():
