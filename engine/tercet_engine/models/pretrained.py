@@ -1,25 +1,13 @@
 """Loads a checkpoint into transformers' own modules, with no remote code and no pickles."""
 
-import re
 from typing import Any
 
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.weights.safetensors import Weights
+from tercet_engine.models.weights.unread import is_harmless
 from tercet_engine.types.errors import LoadError
 from tercet_kernels.interface import Backend
 
-# Stored tensors that change nothing by going unread, as patterns for whole parts of their names.
-_HARMLESS = (
-    # Buffers that are computed from the config.
-    r"(original_)?inv_freq|(cos|sin)_cached|position_ids|token_type_ids|_float_tensor",
-    r"(attn|attention)\.(bias|masked_bias|causal_mask)",
-    r"_extra_state",  # Transformer Engine's, for training
-    r"(k|v|kv)_scale",  # for a KV cache in FP8
-    r"mtp\w*",  # multi-token prediction, which only drafts
-    # Towers beside a text model.
-    r"(vision|audio)_(tower|model|encoder)|visual|embed_(vision|audio)",
-    r"(multi_modal|mm)_projector|image_newline",
-)
 # What follows the last hidden state, where an embedding model stops.
 _HEADS = (
     r"pooler|lm_head|embed_out|cls|\w*predictions|\w*classifier|score|qa_outputs",
@@ -68,9 +56,8 @@ def load_pretrained(
     unused = "pooler." if headless else ()
     if missing := [name for name in report["missing_keys"] if not name.startswith(unused)]:
         raise LoadError(f"the weights lack the tensor {min(missing)}")
-    harmless = "|".join([*_HARMLESS, *_mtp_layers(model.config), *(_HEADS if headless else ())])
-    is_harmless = re.compile(rf"(^|\.)({harmless})(\.|$)").search
-    if unread := [name for name in report["unexpected_keys"] if not is_harmless(name)]:
+    others = [*_mtp_layers(model.config), *(_HEADS if headless else ())]
+    if unread := [name for name in report["unexpected_keys"] if not is_harmless(name, others)]:
         raise LoadError(
             f"the weights have {min(unread)}, which {type(model).__name__} does not read"
         )
