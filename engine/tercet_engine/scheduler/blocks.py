@@ -1,72 +1,140 @@
-"""The pool of KV blocks, and the prefix cache over it."""
+"""The pool of blocks that every kind of cache draws on, and the prefix cache over it."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+Allocation: TypeAlias = tuple[int, ...]
+"""Blocks that are allocated, shared and evicted together. The pool knows it by its first block."""
+
+_LOW_PRIORITY_SHARE = 4  # one in this many of the blocks that no sequence needs
 
 
 class BlockPool:
     """A block is empty, held by sequences, or cached.
 
-    A cached block has a reference count of 0. It is evicted only when no empty block is left.
+    A cached block has a reference count of 0. It is evicted only when no empty block is left, and
+    in LRU order within its priority. Low priority is for what is bulky and seldom hit. It is
+    evicted first, but only down to a quota, or a cache full of stale prefixes would keep it out.
     """
 
     def __init__(self, size: int) -> None:
         self.size = size
+        self.cached = 0
         self._ref_counts = [0] * size
         # A stack, so that memory pages which are already resident are used first.
         self._empty = list(reversed(range(size)))
-        self._cached: OrderedDict[int, None] = OrderedDict()  # in order of eviction
-        self._block_by_hash: dict[bytes, int] = {}
-        self._hash_by_block: dict[int, bytes] = {}
+        self._lru: OrderedDict[int, Allocation] = OrderedDict()
+        self._low_lru: OrderedDict[int, Allocation] = OrderedDict()
+        self._low: set[int] = set()  # held or cached
+        self._retained: set[int] = set()  # `free` does not lower their priority
+        self._low_held = self._low_cached = 0  # in blocks
+        self._by_key: dict[bytes, Allocation] = {}
+        self._keys: dict[int, bytes] = {}
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._by_key
 
     @property
     def available(self) -> int:
-        return len(self._empty) + len(self._cached)
+        return len(self._empty) + self.cached
 
     @property
-    def cached(self) -> int:
-        return len(self._cached)
+    def available_at_low_priority(self) -> int:
+        return max(len(self._empty) + self._low_cached, self._low_quota - self._low_held)
 
-    def ref_count(self, block: int) -> int:
-        return self._ref_counts[block]
+    @property
+    def _low_quota(self) -> int:
+        return (self.available + self._low_held) // _LOW_PRIORITY_SHARE
 
-    def allocate(self) -> int:
-        """Hold a block to write in. One must be available."""
-        if not self._empty:
-            self.evict([next(iter(self._cached))])
-        block = self._empty.pop()
-        self._ref_counts[block] = 1
-        return block
+    def ref_count(self, allocation: Allocation) -> int:
+        return self._ref_counts[allocation[0]]
 
-    def share(self, prefix_hash: bytes) -> int | None:
-        """Hold the full block that ends this prefix, if there is one."""
-        block = self._block_by_hash.get(prefix_hash)
-        if block is not None:
-            self._ref_counts[block] += 1
-            self._cached.pop(block, None)
-        return block
+    def allocate(self, count: int, *, low_priority: bool = False) -> Allocation:
+        """Hold blocks to write in. That many must be available."""
+        while len(self._empty) < count:
+            over_quota = self._low_held + self._low_cached + count * low_priority > self._low_quota
+            lru = self._low_lru if (self._low_lru and over_quota) or not self._lru else self._lru
+            self.evict([self._keys[next(iter(lru))]])
+        allocation = tuple(self._empty[-count:])
+        del self._empty[-count:]
+        self._ref_counts[allocation[0]] = 1
+        self._set_priority(allocation, low=low_priority)
+        return allocation
 
-    def free(self, table: list[int]) -> None:
-        # Last block first, so that a prefix outlives its continuations.
-        for block in reversed(table):
-            self._ref_counts[block] -= 1
-            if self._ref_counts[block] > 0:
-                continue
-            if block in self._hash_by_block:
-                self._cached[block] = None
+    def share(self, key: bytes) -> Allocation:
+        """Hold what the prefix cache has under this key."""
+        allocation = self._by_key[key]
+        self._hold(allocation)
+        return allocation
+
+    def free(self, allocations: Sequence[Allocation], *, low_priority: bool = False) -> None:
+        # Last first, so that a prefix outlives its continuations.
+        for allocation in reversed(allocations):
+            first = allocation[0]
+            if self._ref_counts[first] > 1:
+                self._ref_counts[first] -= 1
+            elif first in self._keys:
+                if low_priority and first not in self._retained:
+                    self._set_priority(allocation, low=True)
+                self._ref_counts[first] = 0
+                self.cached += len(allocation)
+                if first in self._low:
+                    self._low_held -= len(allocation)
+                    self._low_cached += len(allocation)
+                (self._low_lru if first in self._low else self._lru)[first] = allocation
             else:
-                self._empty.append(block)
+                self._set_priority(allocation, low=False)
+                self._ref_counts[first] = 0
+                self._empty += allocation
 
-    def cache(self, block: int, prefix_hash: bytes) -> None:
-        """Add a held block, now full and computed, to the prefix cache."""
-        if self._block_by_hash.setdefault(prefix_hash, block) == block:
-            self._hash_by_block[block] = prefix_hash
+    def cache(self, allocation: Allocation, key: bytes) -> bool:
+        """Add held blocks, now computed, to the prefix cache. False if it keeps an older copy."""
+        if (older := self._by_key.get(key)) is not None:
+            if older[0] not in self._low:
+                return False
+            self.evict([key])  # it is nearer to eviction than this one
+        self._by_key[key], self._keys[allocation[0]] = allocation, key
+        return True
 
-    def evict(self, blocks: Iterable[int]) -> None:
-        """Take blocks out of the prefix cache."""
-        for block in blocks:
-            if block in self._hash_by_block:
-                del self._block_by_hash[self._hash_by_block.pop(block)]
-            if block in self._cached:
-                del self._cached[block]
-                self._empty.append(block)
+    def retain(self, key: bytes) -> None:
+        """Give an entry normal priority from now on, and make it the most recently used."""
+        if key in self._by_key:
+            allocation = self.share(key)
+            self._retained.add(allocation[0])
+            self._set_priority(allocation, low=False)
+            self.free([allocation])
+
+    def demote(self, key: bytes) -> None:
+        """Undo `retain`."""
+        if key in self._by_key:
+            allocation = self.share(key)
+            self._retained.discard(allocation[0])
+            self.free([allocation], low_priority=True)
+
+    def evict(self, keys: Iterable[bytes]) -> None:
+        """Take entries out of the prefix cache. Sequences that hold their blocks keep them."""
+        for key in keys:
+            if key in self._by_key:
+                allocation = self.share(key)
+                del self._by_key[key], self._keys[allocation[0]]
+                self._retained.discard(allocation[0])
+                self.free([allocation])
+
+    def evict_all(self) -> None:
+        self.evict(list(self._by_key))
+
+    def _hold(self, allocation: Allocation) -> None:
+        first = allocation[0]
+        if not self._ref_counts[first]:
+            self.cached -= len(allocation)
+            if first in self._low:
+                self._low_cached -= len(allocation)
+                self._low_held += len(allocation)
+            del (self._low_lru if first in self._low else self._lru)[first]
+        self._ref_counts[first] += 1
+
+    def _set_priority(self, held: Allocation, *, low: bool) -> None:
+        if low != (held[0] in self._low):
+            self._low ^= {held[0]}
+            self._low_held += len(held) if low else -len(held)

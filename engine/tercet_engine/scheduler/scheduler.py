@@ -9,7 +9,8 @@ from collections.abc import Container
 from itertools import count
 from typing import Literal
 
-from tercet_engine.scheduler.blocks import BlockPool
+from tercet_engine.scheduler.blocks import Allocation, BlockPool
+from tercet_engine.scheduler.coordinator import affordable_drafts
 from tercet_engine.scheduler.interface import SchedulerInterface
 from tercet_engine.scheduler.priority import Priority, WaitingQueue
 from tercet_engine.scheduler.sequence import SequenceState
@@ -32,7 +33,7 @@ _FULL_ATTENTION = CacheGroups()
 
 
 class Scheduler(SchedulerInterface):
-    """A request's prompt and `max_tokens` together must fit in the pool of blocks."""
+    """A request's prompt and `max_tokens` together must fit in the pool: see `capacity.py`."""
 
     def __init__(
         self,
@@ -46,6 +47,7 @@ class Scheduler(SchedulerInterface):
         speculation: Speculation | None = None,
     ) -> None:
         self._pool = BlockPool(blocks)
+        self._groups = groups
         self._block_size = block_size
         self._step_tokens = step_tokens
         self._max_running = max_running
@@ -63,7 +65,14 @@ class Scheduler(SchedulerInterface):
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
 
     def add(self, request: Request, credit: int) -> None:
-        self._join_queue(SequenceState(request, credit, self._pool, self._block_size))
+        sequence = SequenceState(
+            request, credit, self._pool, self._groups, self._block_size, self._step_tokens
+        )
+        # A bidirectional image is one chunk, and scoring it takes logits for all of its rows.
+        logit_rows = self._logit_rows - self._max_running + 1
+        if request.sampling.scores_prompt and sequence.longest_image > logit_rows:
+            sequence.refusal = Failure("the prompt's logprobs are not available with this image")
+        self._join_queue(sequence)
 
     def grant(self, request_id: int, credit: int) -> None:
         for queue in self._running, self._waiting, self._parked:
@@ -103,8 +112,23 @@ class Scheduler(SchedulerInterface):
             for request_id, sequence in self._running.items()
             if not sequence.paused and (only is None or request_id in only)
         ]
+        decodes = [sequence for sequence in ready if sequence.uncomputed == 1]
         filling: dict[bytes, int] = {}
-        if plan := self._spend_budget(ready, budget, filling):
+        # Decodes come first, and only a step of decodes alone has drafts.
+        if prefills := [sequence for sequence in ready if sequence.uncomputed > 1]:
+            for sequence in prefills:
+                sequence.take_cached_prefix()
+            if (spare := self._spare_blocks()) < 0:  # a hit took the place of shared blocks
+                return self.plan(token_budget, only)
+            plan = [sequence.schedule(1) for sequence in decodes]
+            logit_rows = self._logit_rows - len(ready)
+            plan += self._plan_prefills(prefills, budget - len(plan), logit_rows, spare, filling)
+        else:
+            drafts = self._speculation.propose(ready, budget, self._affordable_drafts)
+            if drafts and self._in_flight:
+                return []  # a draft must follow the token that the step in flight is sampling
+            plan = [s.schedule(1, drafts.get(s.request.id, ())) for s in decodes]
+        if plan:
             self._in_flight.append(filling)
         return plan
 
@@ -124,15 +148,15 @@ class Scheduler(SchedulerInterface):
         self._in_flight.pop()
         for chunk in plan:
             if sequence := self._end_step(chunk):
-                sequence.rewind(chunk.start)
+                sequence.rollback(chunk)
 
     def reset_cache(self) -> None:
         for sequence in list(self._running.values()):
             self._preempt(sequence)
-        self._pool.evict(range(self._pool.size))
+        self._pool.evict_all()
 
     def block_counts(self) -> dict[int, int]:
-        return {request_id: len(each.blocks) for request_id, each in self._running.items()}
+        return {request_id: each.cache.blocks_held for request_id, each in self._running.items()}
 
     def statistics(self) -> Statistics:
         return Statistics(
@@ -168,7 +192,7 @@ class Scheduler(SchedulerInterface):
             candidate.take_cached_prefix()
             victims = self._victims_for(candidate, preemptible, max_running)
             if victims is None or any(victim.steps_in_flight for victim in victims):
-                candidate.rewind(0)
+                candidate.free()
                 if victims:
                     return False
                 skipped.add(candidate.request.group)
@@ -177,65 +201,76 @@ class Scheduler(SchedulerInterface):
                 self._preempt(victim)
             del self._waiting[candidate.request.id]
             self._running[candidate.request.id] = candidate
+            if self._in_flight and self._spare_blocks() < 0:
+                return False
         return True
 
     def _victims_for(
         self, candidate: SequenceState, preemptible: list[SequenceState], max_running: int
     ) -> list[SequenceState] | None:
         """Who must be preempted for it to start, or None if all of them would not be enough."""
-        spare, released = self._spare_blocks(), Counter[int]()
+        # What only a step in flight holds, such as a snapshot, must not keep a request out.
+        spare = self._spare_blocks() + sum(s.transient_blocks for s in self._running.values())
+        released = Counter[Allocation]()
         for gone in range(len(preemptible) + 1):
             staying = len(self._running) - gone
-            # Leave each other sequence a block to grow into, or this one is preempted at once.
-            if staying < max_running and candidate.blocks_needed + staying <= spare:
+            # Leave each other sequence a block a table to grow into, or this one is soon preempted.
+            headroom = staying * len(self._groups.windows)
+            if staying < max_running and candidate.blocks_needed + headroom <= spare:
                 return preemptible[:gone]
             for victim in preemptible[gone : gone + 1]:
-                released.update(victim.blocks)
-                freed = sum(released[b] == self._pool.ref_count(b) for b in victim.blocks)
-                spare += freed + victim.blocks_needed
+                released.update(held := victim.cache.held)
+                freed = sum(len(a) for a in held if released[a] == self._pool.ref_count(a))
+                spare += freed + victim.blocks_needed - victim.transient_blocks
         return None
 
-    def _spend_budget(
-        self, ready: list[SequenceState], budget: int, filling: dict[bytes, int]
+    def _plan_prefills(
+        self,
+        prefills: list[SequenceState],
+        budget: int,
+        spare_logit_rows: int,
+        spare_blocks: int,
+        filling: dict[bytes, int],
     ) -> list[Chunk]:
-        """Decodes first, then the shortest prefills, so that a short prompt passes a long one.
+        """The shortest go first, so that a short prompt passes a long one.
 
-        Half of what the decodes leave is reserved for the oldest prefill, so it cannot starve.
+        Half of the budget is reserved for the oldest, so it cannot starve. One chunk may exceed the
+        budget to finish a bidirectional image, and the oldest has the first claim on that too.
         """
-        prefills = [sequence for sequence in ready if sequence.uncomputed > 1]
-        # Only a step of decodes alone has drafts.
-        drafts = {} if prefills else self._speculation.propose(ready, budget, self._spare_blocks)
-        if drafts and self._in_flight:
-            return []  # a draft must follow the token that the step in flight is sampling
-        plan = [s.schedule(1, drafts.get(s.request.id, ())) for s in ready if s.uncomputed == 1]
-        if not prefills:
-            return plan
-        for sequence in prefills:
-            sequence.take_cached_prefix()
-        budget -= len(plan)
+        plan = []
         oldest = prefills[0]
         reserved = min(oldest.uncomputed, (budget + 1) // 2)
         budget -= reserved
+        may_exceed = [oldest] if oldest.image_split_by(1) else prefills
         filled_by = ChainMap(filling, *self._in_flight)
-        spare_logit_rows = self._logit_rows - len(ready)
         for sequence in sorted(prefills, key=lambda sequence: sequence.uncomputed):
             if sequence is oldest:
                 budget += reserved
-            length = min(sequence.longest_chunk(1 + spare_logit_rows), budget)
+            longest = sequence.longest_chunk(1 + spare_logit_rows)
+            length = min(longest, budget)
+            if length > 0 and (image := sequence.image_split_by(length)):
+                extends = image.stop <= longest and sequence in may_exceed
+                length = image.stop if extends else image.start
             me = sequence.request.id
             # If another sequence is computing its next block, wait and take it from the cache.
-            if length > 0 and all(filled_by.get(h, me) == me for h in sequence.shareable_hashes(1)):
-                filling.update(dict.fromkeys(sequence.shareable_hashes(length), me))
-                plan.append(sequence.schedule(length))
-                budget -= length
-                spare_logit_rows -= max(plan[-1].logit_rows - 1, 0)
+            if length <= 0 or any(filled_by.get(h, me) != me for h in sequence.awaited_hashes()):
+                continue
+            filling.update(dict.fromkeys(sequence.shareable_hashes(length), me))
+            plan.append(chunk := sequence.schedule(length, spare_blocks=spare_blocks))
+            if length > budget:
+                may_exceed = []
+            budget = max(budget - length, 0)
+            spare_logit_rows -= max(chunk.logit_rows - 1, 0)
+            spare_blocks -= chunk.snapshot_blocks
         return plan
 
     def _apply(self, sequence: SequenceState, chunk: Chunk, step: StepResult) -> Output | None:
         request = chunk.request
+        if sequence.refusal:
+            return Output(request.id, _NOTHING, sequence.refusal)
         result = step.get(request.id, _NOTHING)
         if isinstance(result, Failure):
-            self._pool.evict(sequence.blocks)  # they may hold the NaNs that made it fail
+            sequence.evict()  # its blocks may hold the NaNs that made it fail
             return Output(request.id, _NOTHING, result)
         if not sequence.output:
             cached = max(0, chunk.start - sequence.max_committed)
@@ -263,6 +298,9 @@ class Scheduler(SchedulerInterface):
         needed = sum(sequence.blocks_needed for sequence in self._running.values())
         return self._pool.available - needed
 
+    def _affordable_drafts(self) -> int:
+        return affordable_drafts(self._groups, self._pool, self._spare_blocks())
+
     def _end_step(self, chunk: Chunk) -> SequenceState | None:
         """Returns the chunk's sequence, unless its request has ended meanwhile."""
         if sequence := self._running.get(chunk.request.id):
@@ -275,7 +313,7 @@ class Scheduler(SchedulerInterface):
     def _free_unless_in_flight(self, sequence: SequenceState) -> None:
         # The device may still be writing these blocks, so they go back only with their last step.
         if not sequence.steps_in_flight:
-            sequence.rewind(0)
+            sequence.free()
             del self._ended[sequence.request.id]
             self._freed.append(sequence.request.id)
             self._speculation.forget(sequence.request.id)
@@ -283,7 +321,7 @@ class Scheduler(SchedulerInterface):
     def _preempt(self, sequence: SequenceState) -> None:
         self._preemptions += 1
         del self._running[sequence.request.id]
-        sequence.rewind(0)
+        sequence.free()
         self._wait(sequence)
 
     def _join_queue(self, sequence: SequenceState) -> None:

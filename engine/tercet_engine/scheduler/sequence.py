@@ -1,15 +1,23 @@
-"""A request as the scheduler sees it: its tokens, how many are computed, and its block table."""
+"""A request as the scheduler sees it: its tokens, how many are computed, and its caches."""
 
-from array import array
 from collections.abc import Sequence
-from hashlib import blake2b
 
+from tercet_engine.scheduler.block_hashes import BlockHashes
 from tercet_engine.scheduler.blocks import BlockPool
-from tercet_engine.types.plan import Chunk, Request, TokenView
+from tercet_engine.scheduler.coordinator import CacheCoordinator
+from tercet_engine.types.plan import CacheGroups, Chunk, Failure, Request, TokenView
 
 
 class SequenceState:
-    def __init__(self, request: Request, credit: int, pool: BlockPool, block_size: int) -> None:
+    def __init__(
+        self,
+        request: Request,
+        credit: int,
+        pool: BlockPool,
+        groups: CacheGroups,
+        block_size: int,
+        step_tokens: int,
+    ) -> None:
         self.request = request
         self.output: list[int] = []
         """Only ever appended to, so that chunks can share it."""
@@ -20,17 +28,32 @@ class SequenceState:
         self.arrival = 0
         """Its place in the order of joining the queue."""
         self.computed = 0
-        """Tokens whose keys and values are in `blocks`, or will be after the steps in flight."""
+        """Tokens that are in its caches, or will be after the steps in flight."""
         self.max_committed = 0
         """The furthest that a committed step has come. Unlike `computed`, preemption keeps it."""
         self.steps_in_flight = 0
         self.cached_tokens = 0
-        self.blocks: list[int] = []
+        self.refusal: Failure | None = None
+        """Why its prompt cannot be scored. Only a step has outputs, so its first reports this."""
         self._tokens = list(request.prompt)
         self._placeholders = 0  # tokens that steps in flight are sampling
-        self._hashes: list[bytes] = []
-        self._pool = pool
+        self._hashes = BlockHashes(request, self._tokens, block_size)
         self._block_size = block_size
+        self._bidirectional = [
+            range(image.start, image.start + image.rows.shape[0])
+            for image in request.input_embeddings
+            if image.bidirectional
+        ]
+        self.longest_image = max(map(len, self._bidirectional), default=0)
+        """Of those that no chunk may end in."""
+        self.cache = CacheCoordinator(
+            pool,
+            groups,
+            self._hashes,
+            block_size=block_size,
+            prompt_length=len(request.prompt),
+            max_chunk=step_tokens + self.longest_image,
+        )
 
     @property
     def uncomputed(self) -> int:
@@ -38,7 +61,8 @@ class SequenceState:
         if len(self.output) + self._placeholders >= self.request.max_tokens:
             return 0  # its last token is being sampled
         # Drafts in flight take `computed` past the known tokens.
-        return max(0, len(self._tokens) + self._placeholders - self.computed)
+        left = len(self._tokens) + self._placeholders - self.computed
+        return left if left > 0 else 0
 
     @property
     def paused(self) -> bool:
@@ -47,19 +71,32 @@ class SequenceState:
     @property
     def blocks_needed(self) -> int:
         """How many more blocks its uncomputed tokens take."""
-        return self._blocks_for(self.computed + self.uncomputed) - len(self.blocks)
+        return self.cache.blocks_needed(self.computed, self.computed + self.uncomputed)
+
+    @property
+    def transient_blocks(self) -> int:
+        """How many blocks it holds only until its steps in flight are committed."""
+        return self.cache.transient_blocks(self.computed) if self.steps_in_flight else 0
 
     @property
     def _first_logits_position(self) -> int:
         """The first position that needs logits: the last, unless prompt logprobs are wanted."""
         last = len(self._tokens) - 1
-        wants_prompt_logprobs = self.request.sampling.scores_prompt and not self.output
-        return min(self.max_committed, last) if wants_prompt_logprobs else last
+        if self.request.sampling.scores_prompt and not self.output and not self.refusal:
+            return min(self.max_committed, last)
+        return last
 
     def longest_chunk(self, logit_rows: int) -> int:
         """The most tokens that it can compute in a step, if only this many may have logits."""
         without_logits = max(self._first_logits_position - self.computed, 0)
         return min(self.uncomputed, without_logits + logit_rows)
+
+    def image_split_by(self, length: int) -> range | None:
+        """The bidirectional image that a chunk of this length would end in, from `computed`."""
+        for image in self._bidirectional:
+            if image.start < self.computed + length < image.stop:
+                return range(image.start - self.computed, image.stop - self.computed)
+        return None
 
     def append(self, token_id: int) -> None:
         self._tokens.append(token_id)
@@ -70,24 +107,23 @@ class SequenceState:
 
         A block with a token whose logits are needed has to be computed.
         """
-        first = self.computed // self._block_size
-        limit = self._first_logits_position // self._block_size
-        last = min(self._blocks_for(self.computed + length), limit)
-        return [self._hash(index) for index in range(first, last)]
+        return self._hashes_up_to(-(-(self.computed + length) // self._block_size))
+
+    def awaited_hashes(self) -> list[bytes]:
+        """If another sequence is computing one of these blocks, a longer hit is on its way."""
+        return self._hashes_up_to(self.cache.next_hit_bound(self.computed))
 
     def take_cached_prefix(self) -> None:
-        """Skip ahead over the blocks that are in the prefix cache."""
-        while not self.steps_in_flight and (hashes := self.shareable_hashes(1)):
-            block = self._pool.share(hashes[0])
-            if block is None:
-                return
-            index = self.computed // self._block_size
-            self._free_from(index)
-            self.blocks.append(block)
-            self.computed = (index + 1) * self._block_size
+        """Skip ahead over the tokens that are in the prefix cache."""
+        if not self.steps_in_flight:
+            limit = self._first_logits_position // self._block_size
+            self.computed = self.cache.take_hit(self.computed, limit)
 
-    def schedule(self, length: int, drafts: Sequence[int] = ()) -> Chunk:
-        """Allocate blocks for its next `length` tokens and the drafts, and describe that work."""
+    def schedule(self, length: int, drafts: Sequence[int] = (), spare_blocks: int = 0) -> Chunk:
+        """Allocate blocks for its next `length` tokens and the drafts, and describe that work.
+
+        It may take up to `spare_blocks` more, for the prefix cache.
+        """
         start, placeholder = self.computed, self._placeholders > 0
         token_ids = [0] if placeholder else self._tokens[start : start + length]
         samples = length == self.uncomputed
@@ -96,13 +132,21 @@ class SequenceState:
             first = max(start, self._first_logits_position)
             scored = self.request.prompt[first + 1 : start + length + 1]
         self.computed += length + len(drafts)
-        while len(self.blocks) * self._block_size < self.computed:
-            self.blocks.append(self._pool.allocate())
+        state, saves = self.cache.allocate(start, start + length, len(drafts), spare_blocks)
         self.steps_in_flight += 1
         self._placeholders += samples
-        output, tables = TokenView(self.output, len(self.output)), (tuple(self.blocks),)
         return Chunk(
-            self.request, output, start, token_ids, tables, samples, placeholder, drafts, scored
+            self.request,
+            TokenView(self.output, len(self.output)),
+            start,
+            token_ids,
+            self.cache.tables,
+            samples,
+            placeholder,
+            drafts,
+            scored,
+            state,
+            saves,
         )
 
     def end_step(self, chunk: Chunk) -> None:
@@ -114,31 +158,25 @@ class SequenceState:
         """After a chunk's new tokens are appended: drop rejected drafts, and cache full blocks."""
         end = chunk.start + len(chunk.token_ids)
         if chunk.drafts:  # drop the keys and values of those that were rejected
-            self.rewind(end := len(self._tokens) - 1)
-        self.max_committed = max(self.max_committed, end)
-        for index in range(chunk.start // self._block_size, end // self._block_size):
-            self._pool.cache(self.blocks[index], self._hash(index))
+            end = self.computed = len(self._tokens) - 1
+            self.cache.truncate(end)
+        if end > self.max_committed:
+            self.max_committed = end
+        self.cache.commit(chunk.start, end)
 
-    def rewind(self, computed: int) -> None:
-        """Keep only the blocks of the first `computed` tokens."""
-        self.computed = computed
-        self._free_from(self._blocks_for(computed))
+    def rollback(self, chunk: Chunk) -> None:
+        self.computed = chunk.start
+        self.cache.rollback(chunk.start)
 
-    def _free_from(self, index: int) -> None:
-        self._pool.free(self.blocks[index:])
-        del self.blocks[index:]
+    def free(self) -> None:
+        """Give back all its blocks. It would start again from the prefix cache."""
+        self.computed = 0
+        self.cache.free()
 
-    def _blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self._block_size)
+    def evict(self) -> None:
+        """Take all that it has read or written out of the prefix cache."""
+        self.cache.evict(min(max(self.computed, self.max_committed), len(self._tokens)))
 
-    def _hash(self, index: int) -> bytes:
-        # Each hash covers the one before, so it names a whole prefix. It is a cryptographic one
-        # because a collision would show one client's context to another.
-        while len(self._hashes) <= index:
-            start = len(self._hashes) * self._block_size
-            tokens = array("q", self._tokens[start : start + self._block_size]).tobytes()
-            for image in self.request.input_embeddings:
-                tokens += image.digest * bool(image.within(start, start + self._block_size))
-            parent = self._hashes[-1] if self._hashes else b"%d:" % self.request.adapter
-            self._hashes.append(blake2b(parent + tokens, digest_size=16).digest())
-        return self._hashes[index]
+    def _hashes_up_to(self, boundary: int) -> list[bytes]:
+        last = min(boundary, self._first_logits_position // self._block_size)
+        return [self._hashes[index] for index in range(self.computed // self._block_size, last)]

@@ -29,9 +29,9 @@ class Speculation:
         self._drafters: dict[int, Drafter] = {}
 
     def propose(
-        self, decodes: Collection[SequenceState], budget: int, spare_blocks: Callable[[], int]
+        self, decodes: Collection[SequenceState], budget: int, affordable: Callable[[], int]
     ) -> dict[int, list[int]]:
-        """Drafts by request id, with the spare rows shared equally. Each may need a new block."""
+        """Drafts by request id, sharing equally the spare rows and what the blocks can afford."""
         room, proposals = min(self._max_rows, budget) - len(decodes), {}
         for sequence in decodes if room > 0 else ():
             request = sequence.request
@@ -40,7 +40,7 @@ class Speculation:
             limit = min(request.max_tokens, sequence.credit) - len(sequence.output) - 1
             if drafts := self._drafters[request.id].propose(sequence.output, min(room, limit)):
                 proposals[request.id] = drafts
-        each = proposals and min(room, spare_blocks()) // len(proposals)
+        each = proposals and min(room, affordable()) // len(proposals)
         return {key: drafts[:each] for key, drafts in proposals.items()} if each else {}
 
     def verify(self, chunk: Chunk, sampled: Sequence[Token]) -> Sequence[Token]:

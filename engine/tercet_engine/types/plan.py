@@ -124,6 +124,11 @@ class Chunk(NamedTuple):
         """How many of its last rows need logits."""
         return len(self.scored) + self.samples + len(self.drafts)
 
+    @property
+    def snapshot_blocks(self) -> int:
+        """The blocks of the `saves` that are only for the prefix cache."""
+        return sum(len(slot) for rows, slot in self.saves if rows < len(self.token_ids))
+
 
 Plan: TypeAlias = Sequence[Chunk]
 

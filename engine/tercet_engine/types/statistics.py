@@ -11,9 +11,9 @@ class Statistics:
     waiting: int = 0
     blocks_total: int = 0
     blocks_held: int = 0
-    """KV blocks that live requests hold."""
+    """Blocks that live requests hold, of keys and values or of recurrent state."""
     blocks_cached: int = 0
-    """KV blocks that only the prefix cache holds. They are evicted on demand."""
+    """Blocks that only the prefix cache holds. They are evicted on demand."""
     steps: int = 0
     prompt_tokens: int = 0
     """Prompt tokens taken in so far, computed or found in the prefix cache."""

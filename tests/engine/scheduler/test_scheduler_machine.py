@@ -2,6 +2,7 @@
 
 import pickle
 from collections import Counter, defaultdict
+from functools import partial
 
 import pytest
 from hypothesis import settings
@@ -15,23 +16,34 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from tercet_engine.scheduler.capacity import max_sequence_length, min_blocks
 from tercet_engine.scheduler.scheduler import Scheduler
 from tercet_engine.scheduler.speculation import Speculation
-from tercet_engine.types.plan import Failure
+from tercet_engine.types.plan import CacheGroups, Failure
 from tests.engine.scheduler.fake_runner import (
     FakeRunner,
     Oracle,
+    blocks_read,
+    blocks_written,
     expected_reply,
     expected_scores,
+    make_image,
     make_request,
 )
 
 ANY = st.integers(0, 30)
+LONGEST_IMAGE = 6
+MODELS = {
+    "full": [CacheGroups()],
+    "windows": [CacheGroups(windows) for windows in [(None, 5, 5), (7,), (3, None, 9, 3), (1, 2)]],
+    "state": [CacheGroups((None,), 3), CacheGroups((), 2), CacheGroups((None, 4, None), 1)],
+}
 
 
 class Machine(RuleBasedStateMachine):
-    def __init__(self, depth, seen):
+    def __init__(self, models, depth, seen):
         super().__init__()
+        self.models = models
         self.depth = depth
         self.seen = seen
         self.scheduler = None
@@ -46,38 +58,62 @@ class Machine(RuleBasedStateMachine):
     def in_flight(self):
         return [chunk for plan in self.plans for chunk in plan]
 
+    def blocks_used(self, chunk):
+        size = self.sizes["block_size"]
+        return {*blocks_read(chunk, self.groups, size), *blocks_written(chunk, size)}
+
     @initialize(
-        blocks=st.integers(6, 14),
+        model=ANY,
+        full_blocks=st.integers(6, 14),
+        extra_blocks=st.sampled_from([0, 0, 4, 20]),
+        longest_image=st.sampled_from([0, LONGEST_IMAGE]),
         block_size=st.integers(2, 4),
         step_tokens=st.integers(1, 12),
         max_running=st.integers(1, 5),
         draft_rows=st.sampled_from([0, 3, 12]),
         logit_rows=st.sampled_from([0, 7]),
     )
-    def start(self, **sizes):
-        self.sizes = sizes
-        speculation = Speculation(sizes["draft_rows"], Oracle)
+    def start(self, model, full_blocks, extra_blocks, longest_image, **sizes):
+        self.groups = groups = self.models[model % len(self.models)]
+        self.sizes, self.longest_image = sizes, longest_image
+        block_size, max_chunk = sizes["block_size"], sizes["step_tokens"] + longest_image
+        blocks = min_blocks(groups, full_blocks * block_size, block_size, max_chunk)
+        self.room = max_sequence_length(groups, blocks, block_size, max_chunk) or 999
+        blocks += extra_blocks * (groups != CacheGroups())  # for snapshots and drafts
+        speculation = Speculation(sizes["draft_rows"], partial(Oracle, groups=groups))
         options = {name: size for name, size in sizes.items() if name != "draft_rows"}
-        self.scheduler = Scheduler(**options, speculation=speculation)
-        self.runner = FakeRunner(sizes["block_size"])
+        self.scheduler = Scheduler(**options, blocks=blocks, groups=groups, speculation=speculation)
+        self.runner = FakeRunner(block_size, groups)
 
     @rule(
-        shared=st.integers(0, 12),
+        shared=st.integers(0, 12) | st.integers(0, 30),
         rest=st.lists(st.integers(1, 2), min_size=1, max_size=5),
         max_tokens=st.integers(1, 24),
         ends=st.booleans(),
         credit=st.sampled_from([99, 99, 1, 4]),
         copies=st.integers(1, 3),
         scores=st.sampled_from([False, False, True]),
+        images=st.lists(st.tuples(st.integers(0, 5), st.sampled_from([b"a", b"b"])), max_size=2),
+        follows=st.none() | st.none() | st.tuples(ANY, st.integers(0, 9)),
     )
-    def add(self, shared, rest, max_tokens, ends, credit, copies, scores):
-        room = self.sizes["blocks"] * self.sizes["block_size"]
-        prompt = [*range(shared), *rest][: room - 1]
+    def add(self, shared, rest, max_tokens, ends, credit, copies, scores, images, follows):
+        room, start, embeddings = self.room, list(range(shared)), []
+        if follows and self.requests:  # a next turn, which may drop the last few tokens
+            earlier = self.requests[follows[0] % len(self.requests)]
+            start = [*earlier.prompt, *expected_reply(earlier, self.groups)][: -1 - follows[1]][:60]
+        prompt, end = [*start, *rest][: room - 1], 0
+        for gap, digest in images if self.longest_image else ():
+            # As with real pixels, the digest also settles the image's length and its place.
+            length = self.longest_image // (1 + (digest == b"b"))
+            if (end := end + gap + length) <= len(prompt):
+                embeddings.append(make_image(end - length, length, digest + bytes([end])))
         group = len(self.requests)
         for _ in range(copies):
             request_id = len(self.requests)
             cap = min(max_tokens, room - len(prompt))
-            request = make_request(request_id, prompt, cap, ends=ends, group=group, scores=scores)
+            request = make_request(
+                request_id, prompt, cap, ends=ends, group=group, scores=scores, images=embeddings
+            )
             self.requests.append(request)
             self.live[request_id], self.credit[request_id] = [], credit
             self.scheduler.add(request, credit)
@@ -113,7 +149,15 @@ class Machine(RuleBasedStateMachine):
                 self.scheduler.mark_stalled(request_id)
             plan = self.scheduler.plan(self.max_tokens)
         assert pickle.loads(pickle.dumps(plan)) == plan
-        assert sum(chunk.rows for chunk in plan) <= (self.max_tokens or self.sizes["step_tokens"])
+        excess = sum(chunk.rows for chunk in plan) - (self.max_tokens or self.sizes["step_tokens"])
+        if excess > 0:  # to finish an image
+            assert any(
+                image.start + image.rows.shape[0] == chunk.start + chunk.rows
+                and excess < image.rows.shape[0]
+                for chunk in plan
+                for image in chunk.request.input_embeddings
+            )
+            self.seen["finished an image"] += 1
         assert len(plan) <= self.sizes["max_running"]
         most_logit_rows = max(
             self.sizes[name] for name in ("max_running", "draft_rows", "logit_rows")
@@ -126,9 +170,14 @@ class Machine(RuleBasedStateMachine):
         for chunk in plan:
             ahead = chunk.has_placeholder + len(chunk.drafts)
             assert len(self.live[chunk.request.id]) + ahead < self.credit[chunk.request.id]
-            written = set(chunk.tables[0][chunk.start // self.sizes["block_size"] :])
-            others = [other for other in self.in_flight() if other.request is not chunk.request]
-            assert all(written.isdisjoint(other.tables[0]) for other in others)
+            written = blocks_written(chunk, self.sizes["block_size"])
+            assert len(set(written)) == len(written)
+            for other in self.in_flight():
+                if other.request is not chunk.request:
+                    assert self.blocks_used(other).isdisjoint(written)
+                assert set(other.state).isdisjoint(written)  # a rollback goes back to it
+            self.seen["snapshots"] += chunk.snapshot_blocks > 0
+            self.seen["behind a window"] += any(-1 in table for table in chunk.tables)
             self.seen["chunked"] += not chunk.samples
             self.seen["ran ahead"] += chunk.has_placeholder
 
@@ -143,15 +192,19 @@ class Machine(RuleBasedStateMachine):
         for output in self.scheduler.commit(plan, result):
             reply = self.live[output.request_id]  # so there is none after a request's end
             reply += [token.id for token in output.result.tokens]
-            expected = expected_reply(self.requests[output.request_id])
+            expected = expected_reply(self.requests[output.request_id], self.groups)
             assert reply == expected[: len(reply)]
             self.scores[output.request_id] += output.result.prompt_logprobs
             self.seen["scored"] += len(output.result.prompt_logprobs)
             if reply:
                 request = self.requests[output.request_id]
-                assert self.scores[output.request_id] == expected_scores(request)
+                assert self.scores[output.request_id] == expected_scores(request, self.groups)
             if not isinstance(output.end, Failure):
                 assert bool(output.end) == (reply == expected)
+            elif output.end.message != "not finite":
+                request = self.requests[output.request_id]
+                assert request.sampling.scores_prompt
+                assert request.input_embeddings
             if output.end:
                 del self.live[output.request_id]
 
@@ -163,8 +216,21 @@ class Machine(RuleBasedStateMachine):
             self.runner.spoil(plan)
             self.scheduler.rollback(plan)
         if out_of_memory:
-            self.max_tokens = max(sum(chunk.rows for chunk in plan) for plan in plans) // 2 or None
+            rows = max(sum(chunk.rows for chunk in plan) for plan in plans)
+            self.max_tokens = min(rows, self.sizes["step_tokens"]) // 2 or None
         self.seen["rolled back"] += 1
+
+    @precondition(lambda self: self.requests)
+    @rule(really=st.sampled_from([False, False, True]))
+    def lose_the_workers(self, really):
+        if really:
+            if self.plans:
+                self.fail(out_of_memory=False)
+            self.runner.lose_memory()
+            self.scheduler.reset_cache()
+            statistics = self.scheduler.statistics()
+            assert statistics.blocks_held == statistics.blocks_cached == 0
+            self.seen["reset"] += 1
 
     @rule(count=st.integers(1, 8))
     def run_a_while(self, count):
@@ -179,12 +245,21 @@ class Machine(RuleBasedStateMachine):
     def blocks_are_conserved(self):
         scheduler, pool = self.scheduler, self.scheduler._pool
         sequences = (scheduler._running | scheduler._ended).values()
-        holders = Counter(block for sequence in sequences for block in sequence.blocks)
-        assert sorted([*holders, *pool._empty, *pool._cached]) == list(range(pool.size))
-        assert pool._ref_counts == [holders[block] for block in range(pool.size)]
-        assert all(block in holders for chunk in self.in_flight() for block in chunk.tables[0])
+        holders = Counter(each for sequence in sequences for each in sequence.cache.held)
+        held = [block for each in holders for block in each]
+        cached = [block for each in (pool._lru | pool._low_lru).values() for block in each]
+        assert sorted([*held, *pool._empty, *cached]) == list(range(pool.size))
+        by_first = Counter({each[0]: count for each, count in holders.items()})
+        assert pool._ref_counts == [by_first[block] for block in range(pool.size)]
+        assert pool._low_held == sum(len(each) for each in holders if each[0] in pool._low)
+        assert pool._low_cached == sum(map(len, pool._low_lru.values()))
+        assert all(self.blocks_used(chunk).issubset(held) for chunk in self.in_flight())
+        assert scheduler.block_counts() == {
+            request_id: sum(map(len, sequence.cache.held))
+            for request_id, sequence in scheduler._running.items()
+        }
         statistics = scheduler.statistics()
-        assert statistics.blocks_held == len(holders)
+        assert (statistics.blocks_held, statistics.blocks_cached) == (len(held), len(cached))
         assert statistics.running + statistics.waiting == len(self.live)
         # A request is reported once, as soon as it has ended and no step in flight uses it.
         self.freed += scheduler.take_freed()
@@ -210,12 +285,17 @@ class Machine(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("depth", [1, 2], ids=["plain", "overlapped"])
-def test_no_history_loses_a_block_or_changes_a_reply(depth):
+@pytest.mark.parametrize("kind", MODELS)
+def test_no_history_loses_a_block_or_changes_a_reply(kind, depth):
     seen = Counter()
     run_state_machine_as_test(
-        lambda: Machine(depth, seen), settings=settings(max_examples=150, stateful_step_count=40)
+        lambda: Machine(MODELS[kind], depth, seen),
+        settings=settings(max_examples=150, stateful_step_count=40),
     )
     for situation in "chunked", "preempted", "cache hits", "rolled back", "released in flight":
         assert seen[situation] >= 20, seen
     assert min(seen["right drafts"], seen["wrong drafts"], seen["scored"]) >= 20, seen
     assert bool(seen["ran ahead"]) == (depth == 2)
+    assert min(seen["reset"], seen["finished an image"]) >= 5, seen
+    assert kind != "windows" or seen["behind a window"] >= 20, seen
+    assert kind != "state" or seen["snapshots"] >= 20, seen

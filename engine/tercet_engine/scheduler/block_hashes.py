@@ -1,0 +1,28 @@
+"""The names of a sequence's prefixes in the prefix cache."""
+
+from array import array
+from hashlib import blake2b
+
+from tercet_engine.types.plan import Request
+
+
+class BlockHashes:
+    """The hash of each full block of a growing list of tokens, computed when first asked for."""
+
+    def __init__(self, request: Request, tokens: list[int], block_size: int) -> None:
+        self._request = request
+        self._tokens = tokens
+        self._block_size = block_size
+        self._hashes: list[bytes] = []
+
+    def __getitem__(self, index: int) -> bytes:
+        # Each hash covers the one before, so it names a whole prefix. It is a cryptographic one
+        # because a collision would show one client's context to another.
+        while len(self._hashes) <= index:
+            start = len(self._hashes) * self._block_size
+            tokens = array("q", self._tokens[start : start + self._block_size]).tobytes()
+            for image in self._request.input_embeddings:
+                tokens += image.digest * bool(image.within(start, start + self._block_size))
+            parent = self._hashes[-1] if self._hashes else b"%d:" % self._request.adapter
+            self._hashes.append(blake2b(parent + tokens, digest_size=16).digest())
+        return self._hashes[index]
