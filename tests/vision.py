@@ -34,7 +34,8 @@ VISION = {
 IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 
 
-def _write(folder, tags, marker, make_config):
+def write_tokenizer(folder, tags, marker):
+    """It returns the id of the first tag."""
     write_tiny_model(folder)
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_special_tokens(tags)
@@ -45,8 +46,12 @@ def _write(folder, tags, marker, make_config):
         "{% endfor %}<|im_end|>{% endfor %}<|im_start|>assistant\n\n"  # Jinja drops one
     )
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    return tokenizer.token_to_id(tags[0])
+
+
+def _write(folder, tags, marker, make_config):
+    config = make_config(write_tokenizer(folder, tags, marker))
     torch.manual_seed(0)
-    config = make_config(tokenizer.token_to_id(tags[0]))
     model = transformers.AutoModelForImageTextToText.from_config(config)
     for tensor in model.parameters():
         tensor.data += torch.randn_like(tensor) * 0.1

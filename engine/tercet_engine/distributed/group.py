@@ -16,6 +16,7 @@ from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
 from tercet_engine.models.shard import Shard
 from tercet_engine.runtime.device import Device
 from tercet_engine.types.errors import WorkersLostError
+from tercet_engine.types.images import Tile
 from tercet_engine.types.plan import Plan, StepResult
 from tercet_kernels.interface import Batch, ReadySamples, Sample, Samples, SamplingRow
 
@@ -49,7 +50,10 @@ class WorkerGroup:
         if len(workers) > 1:
             store = workers[0].host, self.call("open_store", workers[0].host)
             self._call_each("join", [(store, worker.host) for worker in workers])
-        profile = profile or min(self._call_each("profile", [()] * len(workers)))
+        if profile is None:
+            profiles: list[MemoryProfile] = self._call_each("profile", [()] * len(workers))
+            has_tower = any(each.has_vision_tower for each in profiles)
+            profile = min(profiles)._replace(has_vision_tower=has_tower)
         self._call_each("start", [(profile,)] * len(workers))
         return profile
 
@@ -131,8 +135,9 @@ class RemoteDevice(Device):
         self._sent = prompts
         return _RemoteSamples(self.group)
 
-    def run_vision_stage(self, stage: int, x: torch.Tensor) -> torch.Tensor:
-        return torch.as_tensor(self.group.call("run_vision_stage", stage, x))
+    def run_vision_stage(self, stage: int, tile: Tile) -> Tile:
+        result: Tile = self.group.call("run_vision_stage", stage, tile)
+        return result
 
     def embed(self, plan: Plan) -> StepResult:
         vectors: StepResult = self.group.call("embed", plan)

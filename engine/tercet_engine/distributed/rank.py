@@ -17,6 +17,7 @@ from tercet_engine.loading.weights import load_weights
 from tercet_engine.models import collectives
 from tercet_engine.runtime.device import translate_oom
 from tercet_engine.types.errors import DeviceLostError, one_line
+from tercet_engine.types.images import Tile
 from tercet_engine.types.plan import Plan, StepResult
 from tercet_kernels.interface import Batch, PendingTokens, Sample, Samples, SamplingRow
 
@@ -97,8 +98,8 @@ class Rank:
         with translate_oom():
             return self._samples.wait()
 
-    def run_vision_stage(self, stage: int, x: torch.Tensor) -> torch.Tensor:
-        return self._device.run_vision_stage(stage, x).cpu()
+    def run_vision_stage(self, stage: int, tile: Tile) -> Tile:
+        return self._device.run_vision_stage(stage, tile).to("cpu")
 
     def embed(self, plan: Plan) -> StepResult:
         return self._device.embed(plan)

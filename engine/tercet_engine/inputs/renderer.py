@@ -1,7 +1,7 @@
 """Renders a chat through the model's chat template: Jinja, which transformers runs in a sandbox."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -36,6 +36,9 @@ class PromptRenderer:
         self._takes_parts = bool(markers and re.search(markers, self.source))
         if self._takes_parts:
             self._template = self._tool_template = re.sub(markers, IMAGE, self.source)
+        # Some vision models' templates read only contents that are lists of parts.
+        self._needs_parts = False
+        self._needs_parts = not self._renders(str) and self._renders(_as_parts)
         if override is not None:
             self._check_syntax()
         self.format = detect_chat_format(
@@ -113,19 +116,28 @@ class PromptRenderer:
             raise InvalidRequestError(problem, "chat_template_kwargs")
         new_turn = {"add_generation_prompt": not variables.get("continue_final_message")}
         arguments = {**new_turn, **self._tokenizer.special_tokens, **variables}
-        conversation = [*map(self._with_images, messages)] if self._takes_images else [*messages]
+        conversation = [*messages]
+        if self._takes_images or self._needs_parts:
+            conversation = [*map(self._with_images, messages)]
         template = self._tool_template if variables.get("tools") else self._template
         return str(self._render_jinja([conversation], chat_template=template, **arguments)[0][0])
 
     def _with_images(self, message: Message) -> Message:
         content = message.get("content") or ""
-        if not self._takes_parts:
-            return {**message, "content": content.replace(IMAGE, f"{IMAGE}\n")}
-        parts = [
-            {"type": "image"} if text == IMAGE else {"type": "text", "text": text}
-            for text in [*filter(None, re.split(f"({IMAGE})", content))] or [""]
-        ]
-        return {**message, "content": parts}
+        if not isinstance(content, str):
+            return message
+        # Not always parts, as Gemma 4's template would print a system message's list as it is.
+        if self._needs_parts or (self._takes_parts and IMAGE in content):
+            return {**message, "content": _as_parts(content)}
+        return {**message, "content": content.replace(IMAGE, f"{IMAGE}\n")}
+
+    def _renders(self, as_content: Callable[[str], Any]) -> bool:
+        """Whether the text of each message reaches the prompt, when it is given in this form."""
+        texts = {"Marker1": "user", "Marker2": "assistant", "Marker3": "user"}
+        messages = [{"role": role, "content": as_content(text)} for text, role in texts.items()]
+        with suppress(Exception):
+            return _holds_in_order(self._run_template(messages, {}), [*texts])
+        return False
 
     def _check_syntax(self) -> None:
         try:
@@ -136,6 +148,13 @@ class PromptRenderer:
             ) from error
         except Exception:
             pass  # it may need other messages or variables
+
+
+def _as_parts(content: str) -> list[dict[str, str]]:
+    return [
+        {"type": "image"} if text == IMAGE else {"type": "text", "text": text}
+        for text in [*filter(None, re.split(f"({IMAGE})", content))] or [""]
+    ]
 
 
 def _holds_in_order(text: str, contents: Sequence[str]) -> bool:

@@ -9,6 +9,7 @@ import logging
 import os
 from abc import ABC, abstractmethod
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from tercet_engine.embedding.encoder import EncoderRunner
@@ -102,12 +103,22 @@ class _GeneratorLoader(ModelLoader):
                 raise _unsupported(flags[0], f"this {arch.kind} model")
         limits = arch.max_positions, options.max_context, options.kv_cache_tokens
         context = min(limit for limit in limits if limit)
-        self.spec = spec._replace(architecture=arch, context=context, has_vision_tower=bool(tower))
+        self.spec = spec._replace(
+            architecture=arch,
+            context=context,
+            has_vision_tower=bool(tower),
+            image_tokens=tower.bidirectional_tokens if tower else 0,
+        )
         self._checkpoint, self._tower = checkpoint, tower
-        self._inputs = read_input_processor(checkpoint, options, arch.vocabulary, context, tower)
+        self._read_inputs = partial(
+            read_input_processor, checkpoint, options, arch.vocabulary, context
+        )
+        self._inputs = self._read_inputs(tower)
 
     def assemble(self, profile: MemoryProfile, device: Device) -> tuple[Bridge, InputProcessor]:
         options, inputs, tower = self.spec.options, self._inputs, self._tower
+        if tower and not profile.has_vision_tower:
+            inputs, tower = self._read_inputs(None), None
         scheduler = Scheduler(
             blocks=profile.blocks,
             block_size=BLOCK_SIZE,
@@ -169,12 +180,13 @@ def read_input_processor(
     tower: VisionTower | None,
 ) -> InputProcessor:
     template = options.chat_template
-    if tower:  # a vision model's template may be stored with its image processor
-        template = template or checkpoint.read("chat_template.json").get("chat_template")
     if checkpoint.has_tokenizer:
         tokenizer = Tokenizer(checkpoint.folder)
     else:
         tokenizer, template = Tokenizer(dummy_tokenizer(vocabulary)), template or DUMMY_TEMPLATE
+    # A vision model's template may be stored with its image processor, and sometimes only there.
+    if not template and (tower or not tokenizer.chat_template(with_tools=False)):
+        template = checkpoint.read("chat_template.json").get("chat_template")
     if tower and tower.token not in tokenizer.added_tokens:
         raise LoadError(f"the tokenizer lacks {tower.token}, which stands for an image")
     renderer = PromptRenderer(tokenizer, template, tower.markers if tower else ())

@@ -55,3 +55,5 @@ class MemoryProfile(NamedTuple):
     draft_rows: int = 0
     embedding: EmbeddingShape | None = None
     groups: CacheGroups = CacheGroups()
+    has_vision_tower: bool = False
+    """Only the first rank loads it, and leaves out an optional one whose weights are missing."""

@@ -112,6 +112,7 @@ class _GeneratorWeights:
             backend.asynchronous,
             draft_rows,
             groups=CacheGroups(layout.windows, layout.state_blocks),
+            has_vision_tower=self._tower is not None,
         )
 
     def start(self, profile: MemoryProfile) -> Device:
@@ -133,7 +134,11 @@ class _GeneratorWeights:
         else:
             weights = Weights(checkpoint.weight_files(), check)
         if self._tower:
-            self._tower.load(weights, backend.device, self._tower_dtype)
+            try:
+                self._tower.load(weights, backend.device, self._tower_dtype)
+            except LoadError as error:
+                self._tower.leave_out(error)
+                self._tower = None
         bits = options.weight_bits
         return load_decoder(arch, weights, backend, spec.context, bits, adapters, shard)
 

@@ -20,9 +20,14 @@ MODULES = {
     "ResponseTemplate.truncate_past_last_anchor": "utils.chat_parsing.response_templates",
     "PreTrainedModel._can_set_attn_implementation": "modeling_utils",
     "PreTrainedModel._from_config": "modeling_utils",
+    "get_vision_interpolation_indices_and_weights": "vision_utils",
+    "get_vision_position_ids": "vision_utils",
     # The image processors that work with PIL, and so need no torchvision.
+    "Gemma3ImageProcessorPil": "models.gemma3.image_processing_pil_gemma3",
+    "Gemma4ImageProcessorPil": "models.gemma4.image_processing_pil_gemma4",
     "GotOcr2ImageProcessorPil": "models.got_ocr2.image_processing_pil_got_ocr2",
     "Idefics3ImageProcessorPil": "models.idefics3.image_processing_pil_idefics3",
+    "Qwen2VLImageProcessorPil": "models.qwen2_vl.image_processing_pil_qwen2_vl",
     "SmolVLMImageProcessorPil": "models.smolvlm.image_processing_pil_smolvlm",
 }
 

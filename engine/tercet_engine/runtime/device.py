@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
 
 from tercet_engine.models.decoder import CausalLM
 from tercet_engine.types.errors import DeviceLostError, one_line
+from tercet_engine.types.images import Tile
 from tercet_engine.types.plan import Plan, StepResult
 from tercet_kernels.interface import Backend, Batch, Capacity, Samples, SamplingRow
 
@@ -27,7 +27,7 @@ class Device(ABC):
         """Start sampling from the logits of the last pass."""
         raise NotImplementedError
 
-    def run_vision_stage(self, stage: int, x: Tensor) -> Tensor:
+    def run_vision_stage(self, stage: int, tile: Tile) -> Tile:
         raise NotImplementedError
 
     def embed(self, plan: Plan) -> StepResult:
@@ -47,7 +47,7 @@ class LocalDevice(Device):
         backend: Backend,
         blocks: int,
         capacity: Capacity,
-        vision_stages: Callable[[int, Tensor], Tensor] | None = None,
+        vision_stages: Callable[[int, Tile], Tile] | None = None,
     ) -> None:
         caches = backend.caches(backend.cache_layout(model.cache_specs), blocks)
         self._backend = backend
@@ -60,9 +60,9 @@ class LocalDevice(Device):
     def sample(self, rows: Sequence[SamplingRow]) -> Samples:
         return self._backend.sample(self._logits, rows)
 
-    def run_vision_stage(self, stage: int, x: Tensor) -> Tensor:
+    def run_vision_stage(self, stage: int, tile: Tile) -> Tile:
         assert self._vision_stages is not None
-        return self._vision_stages(stage, x)
+        return self._vision_stages(stage, tile)
 
     def synchronize(self) -> None:
         wait_for_device(self._backend)

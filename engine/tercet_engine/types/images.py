@@ -5,7 +5,26 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
+
+    from tercet_engine.types.plan import InputEmbeddings
+
+
+@dataclass(frozen=True)
+class Tile:
+    """An image, or a part of one, on its way through the stages of a vision tower."""
+
+    x: "Tensor"
+    """Its pixels at first, then the output of the latest stage."""
+    patches: tuple[int, int] = (0, 0)
+    """Its height and width in patches, if the tower takes tiles of any size."""
+    deepstack: tuple["Tensor", ...] = ()
+    """The features that earlier stages have set aside for the decoder's first layers."""
+
+    def to(self, device: "torch.device | str", dtype: "torch.dtype | None" = None) -> "Tile":
+        x, *deepstack = (tensor.to(device, dtype) for tensor in (self.x, *self.deepstack))
+        return Tile(x, self.patches, tuple(deepstack))
 
 
 @dataclass
@@ -15,9 +34,9 @@ class ProcessedImage:
     placeholder: str
     """The text that stands for it in the prompt."""
     digest: bytes
-    """A hash of its pixels."""
-    embeddings: Sequence["Tensor"] = ()
-    """One for each tile, once they are computed."""
+    """A hash of its tiles' pixels and sizes."""
+    embeddings: Sequence["InputEmbeddings"] = ()
+    """One for each tile, once they are computed. Each prompt gives them its own `start`."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from functools import partial
 from hashlib import blake2b
 
 import trio
-from torch import Tensor
 
 from tercet_engine.inputs.processor import ImageInputs
 from tercet_engine.inputs.tokenizer import Tokenizer
@@ -15,7 +14,7 @@ from tercet_engine.runtime.bridge import Bridge
 from tercet_engine.runtime.device import Device
 from tercet_engine.types.chat import IMAGE
 from tercet_engine.types.errors import InvalidRequestError
-from tercet_engine.types.images import ImageSpan, ProcessedImage
+from tercet_engine.types.images import ImageSpan, ProcessedImage, Tile
 from tercet_engine.types.plan import InputEmbeddings
 from tercet_engine.vision.decoding import decode
 from tercet_engine.vision.towers import VisionTower
@@ -84,36 +83,36 @@ class ImageEncoder(ImageInputs):
         return token_ids, [replace(i, positions=p) for i, p in zip(images, positions, strict=True)]
 
     async def encode(self, images: Sequence[ImageSpan]) -> tuple[InputEmbeddings, ...]:
-        result = []
+        result: list[InputEmbeddings] = []
         with self._bridge.reserve_capacity():
             for image in images:
                 tiles = image.processed.embeddings or await self._run_tower(image)
                 starts = image.positions[:: len(image.positions) // len(tiles)]
-                for start, rows in zip(starts, tiles, strict=True):
-                    result.append(InputEmbeddings(start, rows, image.processed.digest))
+                result += [tile._replace(start=at) for at, tile in zip(starts, tiles, strict=True)]
         return tuple(result)
 
-    async def _run_tower(self, image: ImageSpan) -> Sequence[Tensor]:
+    async def _run_tower(self, image: ImageSpan) -> Sequence[InputEmbeddings]:
         async with self._encoding:
             if image.processed.embeddings:  # another request has computed them meanwhile
                 return image.processed.embeddings
             # Preprocess it again: keeping every queued request's pixels takes too much memory.
             tiles, _ = await trio.to_thread.run_sync(lambda: self._tower.tile(decode(image.data)))
-            embeddings = []
-            for tile in tiles:
-                x = tile[None].clone()  # a view would take all the tiles along to a worker
-                for stage in range(self._tower.stages):
-                    work = partial(self._device.run_vision_stage, stage, x)
-                    x = await self._bridge.run_between_steps(work)
-                embeddings.append(x[0])
+            embeddings = [await self._run_stages(tile, image.processed.digest) for tile in tiles]
         image.processed.embeddings = embeddings
         self._evict()
         return embeddings
 
+    async def _run_stages(self, tile: Tile, digest: bytes) -> InputEmbeddings:
+        grid, bidirectional = self._tower.rope_grid(tile), self._tower.bidirectional_tokens > 0
+        for stage in range(self._tower.stages):
+            work = partial(self._device.run_vision_stage, stage, tile)
+            tile = await self._bridge.run_between_steps(work)
+        return InputEmbeddings(0, tile.x[0], digest, grid, bidirectional)
+
     async def _preprocess(self, number: int, data: bytes) -> ProcessedImage:
         def preprocess() -> ProcessedImage:
             tiles, placeholder = self._tower.tile(decode(data))
-            return ProcessedImage(placeholder, blake2b(tiles.contiguous().numpy().data).digest())
+            return ProcessedImage(placeholder, _digest(tiles))
 
         try:
             return await trio.to_thread.run_sync(preprocess, limiter=self._opening)
@@ -121,6 +120,19 @@ class ImageEncoder(ImageInputs):
             raise InvalidRequestError(f"image {number} in messages {error}", "messages") from error
 
     def _evict(self) -> None:
-        size = sum(tile.nbytes for image in self._cache.values() for tile in image.embeddings)
+        size = sum(map(_bytes_of, self._cache.values()))
         while len(self._cache) > _CACHED_IMAGES or (size > _CACHED_BYTES and self._cache):
-            size -= sum(tile.nbytes for tile in self._cache.popitem(last=False)[1].embeddings)
+            size -= _bytes_of(self._cache.popitem(last=False)[1])
+
+
+def _bytes_of(image: ProcessedImage) -> int:
+    return sum(tile.rows.nbytes for tile in image.embeddings)
+
+
+def _digest(tiles: Sequence[Tile]) -> bytes:
+    digest = blake2b()
+    for tile in tiles:
+        # A wide image and a tall one can have the same list of patches, if they are plain enough.
+        digest.update(b"%d x %d:" % tile.patches)
+        digest.update(tile.x.contiguous().numpy().data)
+    return digest.digest()

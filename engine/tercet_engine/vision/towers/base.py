@@ -1,0 +1,124 @@
+"""What the families' towers have in common: loading their weights, and running in stages."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, TypeAlias
+
+import torch
+import transformers
+from PIL import Image
+from torch import Tensor
+
+from tercet_engine.models.checkpoint import Checkpoint
+from tercet_engine.models.weights.safetensors import Weights
+from tercet_engine.types.errors import LoadError
+from tercet_engine.types.images import Tile
+
+logger = logging.getLogger(__name__)
+
+Stage: TypeAlias = Callable[[Tile], Tile]
+
+
+class VisionTower(ABC):
+    """It is made from the configs alone, so that they are checked before any download.
+
+    It keeps nothing of an image, as the stages of several images interleave.
+    """
+
+    token: ClassVar[str]
+    """The placeholder token, which the prompt has once for each of an image's embeddings."""
+    markers: ClassVar[Sequence[str]]
+    """What a chat template may write for an image."""
+    optional: ClassVar[bool] = False
+    """Whether the model is much used for text alone, so that it is served without its tower too."""
+    bidirectional_tokens = 0
+    """The most tokens in a tile, if they attend to each other in the decoder. 0 if it is causal."""
+
+    @abstractmethod
+    def __init__(self, checkpoint: Checkpoint) -> None: ...
+
+    @classmethod
+    def leave_out(cls, error: LoadError) -> None:
+        """Log why the model will serve only text, or raise the error if it needs its tower."""
+        if not cls.optional:
+            raise error
+        logger.warning("this model will take no images: %s", error)
+
+    @abstractmethod
+    def tile(self, image: Image.Image) -> tuple[Sequence[Tile], str]:
+        """Its tiles, which have as many tokens each, and the text that stands for them.
+
+        Raises:
+            ValueError: Its message continues a sentence that names the image.
+        """
+
+    def rope_grid(self, tile: Tile) -> tuple[int, int] | None:
+        """The tile's height and width in tokens, if the decoder uses M-RoPE."""
+        return None
+
+    def load(self, weights: Weights, device: torch.device, dtype: torch.dtype) -> None:
+        self._device, self._dtype = device, dtype
+        weights = weights.renamed(lambda name: name.removeprefix("model."))
+        for prefix, part in self._parts.items():
+            tensors = {
+                name: self._read(weights, f"{prefix}.{name}", empty.shape).to(
+                    device, dtype, copy=True
+                )
+                for name, empty in part.state_dict().items()
+            }
+            part.load_state_dict(tensors, assign=True)
+            part.eval()
+            for rotary in rotary_embeddings(part):
+                # No checkpoint stores the frequencies, and they stay in float32.
+                for name, buffer in type(rotary)(rotary.config).named_buffers():
+                    rotary.register_buffer(name, buffer.to(device), persistent=False)
+
+    @property
+    def stages(self) -> int:
+        return len(self._stages())
+
+    def run_stage(self, stage: int, tile: Tile) -> Tile:
+        """A stage is about one layer. In turn they take a tile's `x` to `[1, tokens, width]`."""
+        with torch.inference_mode():
+            return self._stages()[stage](tile.to(self._device, self._dtype))
+
+    @abstractmethod
+    def _stages(self) -> Sequence[Stage]: ...
+
+    def _build(self, config: Any, parts: Sequence[str]) -> None:
+        """`parts` names the modules of transformers' model that make up the tower."""
+        with torch.device("meta"):
+            # Eager attention would take memory for each pair of patches.
+            self._model = transformers.AutoModel.from_config(config, attn_implementation="sdpa")
+        self._parts = {name: getattr(self._model, name) for name in parts}
+        self.parameters = sum(p.numel() for part in self._parts.values() for p in part.parameters())
+
+    def _read(self, weights: Weights, name: str, shape: Sequence[int]) -> Tensor:
+        return weights.read(name, *shape)
+
+
+def plain_stages(*layers: Callable[[Tensor], Tensor]) -> list[Stage]:
+    """For layers that need only a tile's `x`, as every tile has the same size."""
+
+    def stage(layer: Callable[[Tensor], Tensor]) -> Stage:
+        return lambda tile: Tile(layer(tile.x))
+
+    return [*map(stage, layers)]
+
+
+def fixed_tiles(pixels: Tensor) -> list[Tile]:
+    """From `[tiles, channels, height, width]`."""
+    return [Tile(tile[None].clone()) for tile in pixels]  # a view takes them all along to a worker
+
+
+def rotary_embeddings(module: Any) -> list[Any]:
+    """Their attribute's name differs between versions of transformers."""
+    return [inner for inner in module.modules() if hasattr(inner, "inv_freq")]
+
+
+def check_processor(processor: Any, **expected: int) -> None:
+    """An image processor that disagrees with config.json would fail every image, or garble it."""
+    for name, value in expected.items():
+        if (found := getattr(processor, name)) != value:
+            raise LoadError(f"the image processor's {name} is {found}, but the tower's is {value}")

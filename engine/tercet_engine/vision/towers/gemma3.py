@@ -1,0 +1,73 @@
+"""Gemma 3: SigLIP on the image squeezed into a square, pooled to a fixed number of tokens."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from tercet_engine.models import transformers_internals
+from tercet_engine.models.checkpoint import Checkpoint
+from tercet_engine.models.configs import read_config
+from tercet_engine.models.weights.safetensors import Weights
+from tercet_engine.types.images import Tile
+from tercet_engine.vision.towers.base import (
+    Stage,
+    VisionTower,
+    check_processor,
+    fixed_tiles,
+    plain_stages,
+)
+
+# Gemma3Processor's defaults. The published configs have null for each.
+_PAN_AND_SCAN = {
+    "pan_and_scan_min_crop_size": 256,
+    "pan_and_scan_max_num_crops": 4,
+    "pan_and_scan_min_ratio_to_activate": 1.2,
+}
+
+
+class Gemma3(VisionTower):
+    token = "<image_soft_token>"
+    markers = ("<start_of_image>",)
+    optional = True
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        config = read_config(checkpoint.config)
+        config.vision_config.vision_use_head = False  # its output is never used
+        self._build(config, ["vision_tower", "multi_modal_projector"])
+        self.bidirectional_tokens = config.mm_tokens_per_image
+        processor = transformers_internals.find("Gemma3ImageProcessorPil")
+        self._processor = processor.from_pretrained(checkpoint.folder, do_resize=True)
+        side = config.vision_config.image_size
+        check_processor(self._processor.size, height=side, width=side)
+        self._crops = {key: getattr(self._processor, key) or v for key, v in _PAN_AND_SCAN.items()}
+
+    def tile(self, image: Image.Image) -> tuple[Sequence[Tile], str]:
+        inputs = self._processor(images=[image], return_tensors="pt", **self._crops)
+        tiles = fixed_tiles(inputs["pixel_values"])
+        text = f"\n\n<start_of_image>{self.token * self.bidirectional_tokens}<end_of_image>\n\n"
+        if crops := " ".join([text] * (len(tiles) - 1)):  # only with do_pan_and_scan
+            text = (
+                f"Here is the original image {text} "
+                f"and here are some crops to help you see better {crops}"
+            )
+        return tiles, text
+
+    def load(self, weights: Weights, device: torch.device, dtype: torch.dtype) -> None:
+        super().load(weights, device, dtype)
+        embeddings = self._parts["vision_tower"].embeddings
+        embeddings.position_ids = torch.arange(embeddings.num_positions, device=device)[None]
+
+    def _stages(self) -> Sequence[Stage]:
+        tower, projector = self._parts.values()
+        return plain_stages(
+            tower.embeddings,
+            *(partial(layer, attention_mask=None) for layer in tower.encoder.layers),
+            lambda x: projector(tower.post_layernorm(x)),
+        )
+
+    def _read(self, weights: Weights, name: str, shape: Sequence[int]) -> Tensor:
+        published = name.replace("vision_tower.", "vision_tower.vision_model.")
+        return weights.read(name if name in weights else published, *shape)

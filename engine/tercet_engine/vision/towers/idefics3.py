@@ -1,0 +1,45 @@
+"""Idefics3 and SmolVLM: square tiles in rows and columns, then the whole image as one more."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from PIL import Image
+
+from tercet_engine.models import transformers_internals
+from tercet_engine.models.checkpoint import Checkpoint
+from tercet_engine.models.configs import read_config
+from tercet_engine.types.images import Tile
+from tercet_engine.vision.towers.base import Stage, VisionTower, fixed_tiles, plain_stages
+
+
+class Idefics3(VisionTower):
+    token = "<image>"
+    markers = (token,)
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        config = read_config(checkpoint.config)
+        self._build(config, ["vision_model", "connector"])
+        self._side = config.vision_config.image_size // config.vision_config.patch_size
+        self._rows = self._side**2 // config.scale_factor**2
+        name = "SmolVLM" if config.model_type == "smolvlm" else "Idefics3"
+        processor = transformers_internals.find(f"{name}ImageProcessorPil")
+        self._processor = processor.from_pretrained(checkpoint.folder)
+
+    def tile(self, image: Image.Image) -> tuple[Sequence[Tile], str]:
+        inputs = self._processor(images=[[image]], return_row_col_info=True, return_tensors="pt")
+        around, tile = "<fake_token_around_image>", self.token * self._rows
+        rows, columns = (range(1, int(inputs[name][0][0]) + 1) for name in ("rows", "cols"))
+        lines = ["".join(f"{around}<row_{r}_col_{c}>{tile}" for c in columns) + "\n" for r in rows]
+        whole = f"{around}<global-img>{tile}{around}"
+        text = "".join([*lines, "\n" * bool(lines), whole])
+        return fixed_tiles(inputs["pixel_values"][0]), text
+
+    def _stages(self) -> Sequence[Stage]:
+        tower, connector = self._parts.values()
+        grid = 1, self._side, self._side
+        return plain_stages(
+            lambda x: tower.embeddings(x, patch_attention_mask=x.new_ones(grid, dtype=torch.bool)),
+            *(partial(layer, attention_mask=None) for layer in tower.encoder.layers),
+            lambda x: connector(tower.post_layernorm(x)),
+        )
