@@ -234,8 +234,8 @@ class Scheduler(SchedulerInterface):
     ) -> list[Chunk]:
         """The shortest go first, so that a short prompt passes a long one.
 
-        Half of the budget is reserved for the oldest, so it cannot starve. One chunk may exceed the
-        budget to finish a bidirectional image, and the oldest has the first claim on that too.
+        Half of the budget is reserved for the oldest, so it cannot starve. It also has the first
+        claim on computing a shared prefix, and on exceeding the budget to finish an image.
         """
         plan = []
         oldest = prefills[0]
@@ -243,6 +243,9 @@ class Scheduler(SchedulerInterface):
         budget -= reserved
         may_exceed = [oldest] if oldest.image_split_by(1) else prefills
         filled_by = ChainMap(filling, *self._in_flight)
+        # It must not wait for a later one, which may be preempted again and again.
+        if not oldest.awaits_prefix(filled_by):
+            filling.update(dict.fromkeys(oldest.shareable_hashes(reserved), oldest.request.id))
         for sequence in sorted(prefills, key=lambda sequence: sequence.uncomputed):
             if sequence is oldest:
                 budget += reserved
@@ -251,11 +254,9 @@ class Scheduler(SchedulerInterface):
             if length > 0 and (image := sequence.image_split_by(length)):
                 extends = image.stop <= longest and sequence in may_exceed
                 length = image.stop if extends else image.start
-            me = sequence.request.id
-            # If another sequence is computing its next block, wait and take it from the cache.
-            if length <= 0 or any(filled_by.get(h, me) != me for h in sequence.awaited_hashes()):
+            if length <= 0 or sequence.awaits_prefix(filled_by):
                 continue
-            filling.update(dict.fromkeys(sequence.shareable_hashes(length), me))
+            filling.update(dict.fromkeys(sequence.shareable_hashes(length), sequence.request.id))
             plan.append(chunk := sequence.schedule(length, spare_blocks=spare_blocks))
             if length > budget:
                 may_exceed = []

@@ -1,6 +1,6 @@
 """A request as the scheduler sees it: its tokens, how many are computed, and its caches."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tercet_engine.scheduler.block_hashes import BlockHashes
 from tercet_engine.scheduler.blocks import BlockPool
@@ -109,9 +109,10 @@ class SequenceState:
         """
         return self._hashes_up_to(-(-(self.computed + length) // self._block_size))
 
-    def awaited_hashes(self) -> list[bytes]:
-        """If another sequence is computing one of these blocks, a longer hit is on its way."""
-        return self._hashes_up_to(self.cache.next_hit_bound(self.computed))
+    def awaits_prefix(self, filled_by: Mapping[bytes, int]) -> bool:
+        """Whether another request is computing its next blocks, so that a hit is on its way."""
+        hashes, me = self._hashes_up_to(self.cache.next_hit_bound(self.computed)), self.request.id
+        return any(filled_by.get(block_hash, me) != me for block_hash in hashes)
 
     def take_cached_prefix(self) -> None:
         """Skip ahead over the tokens that are in the prefix cache."""

@@ -299,3 +299,14 @@ def test_no_history_loses_a_block_or_changes_a_reply(kind, depth):
     assert min(seen["reset"], seen["finished an image"]) >= 5, seen
     assert kind != "windows" or seen["behind a window"] >= 20, seen
     assert kind != "state" or seen["snapshots"] >= 20, seen
+
+
+def test_a_request_does_not_wait_for_ever_on_one_that_keeps_being_preempted():
+    machine = Machine([CacheGroups((None,), 3)], depth=1, seen=Counter())
+    sizes = {"block_size": 4, "step_tokens": 4, "max_running": 4, "draft_rows": 0, "logit_rows": 0}
+    machine.start(model=0, full_blocks=13, extra_blocks=0, longest_image=0, **sizes)
+    plain = {"ends": False, "credit": 99, "scores": False, "images": [], "follows": None}
+    for shared in 6, 12:
+        machine.add(shared, rest=[1], max_tokens=24, copies=3, **plain)
+    machine.teardown()
+    assert machine.seen["preempted"] > 0
