@@ -12,9 +12,9 @@ from tests.helpers import complete, together
 from tests.loops import LOOPS, use_loop
 
 
-def make_requests(count, max_tokens):
+def make_requests(count, max_tokens, preamble=40):
     pick = random.Random(0)
-    preamble = pick.choices(range(3, 300), k=40)
+    shared = pick.choices(range(3, 300), k=preamble)
     styles = [
         {"temperature": 0},
         {"seed": 1, "temperature": 0.9, "top_k": 40, "top_p": 0.95},
@@ -22,7 +22,7 @@ def make_requests(count, max_tokens):
     ]
     common = {"max_tokens": max_tokens, "ignore_eos": True, "logprobs": 1}
     return [
-        (preamble + pick.choices(range(3, 300), k=1 + 7 * index), styles[index % 3] | common)
+        (shared + pick.choices(range(3, 300), k=1 + 7 * index), styles[index % 3] | common)
         for index in range(count)
     ]
 

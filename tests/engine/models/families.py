@@ -95,7 +95,7 @@ _LATENT = {
     "qk_rope_head_dim": 16,
     "v_head_dim": 40,
 }
-FAMILIES = LLAMA_LIKE | {
+BEYOND_LLAMA = {
     "smollm3": {"no_rope_layers": [0, 1]},
     "granite": {
         "embedding_multiplier": 3.0,
@@ -106,7 +106,7 @@ FAMILIES = LLAMA_LIKE | {
     "ministral3": {"rope_parameters": _YARN | {"llama_4_scaling_beta": 0.7}},
     "mixtral": {"num_local_experts": 4, "sliding_window": 40},
     "qwen3_5_text": _DELTA_NET,
-    "qwen3_5_moe_text": _DELTA_NET | _SHARED_EXPERT,
+    "qwen3_5_moe_text": _DELTA_NET | _SHARED_EXPERT | {"num_experts": 4},
     "qwen3_next": _DELTA_NET | _SHARED_EXPERT | {"mlp_only_layers": [1], "norm_topk_prob": False},
     "qwen4_text": _QWEN4 | {"output_gate_type": "sigmoid"},
     "qwen4_moe_text": _QWEN4
@@ -163,6 +163,7 @@ FAMILIES = LLAMA_LIKE | {
         "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.5},
     },
 }
+FAMILIES = LLAMA_LIKE | BEYOND_LLAMA
 
 
 def write_random(folder, kind, **settings):

@@ -2,14 +2,16 @@ import json
 from functools import partial
 
 import pytest
+import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from peft.utils import transformers_weight_conversion
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from bench.client import fetch
 from tercet_engine import InvalidRequestError, LoadError, Sampling, open_engine
 from tercet_engine.models.adapters import Adapter
-from tests.engine.models.families import write_adapter, write_family
+from tests.engine.models.families import BEYOND_LLAMA, write_adapter, write_family
 from tests.engine.models.logits import BACKENDS, TOKENS, ReferenceLogits, our_logits
 from tests.helpers import together, until
 from tests.server.harness import answer, chat, post, serving
@@ -44,6 +46,25 @@ def test_each_adapter_matches_peft(tmp_path, family):
             adapters = [Adapter("a", str(folder)) for folder in folders]
             logits = our_logits(model, backend, dtype, TOKENS, adapters=adapters, adapter=index)
             assert expected.error(logits) < expected.allowed[dtype], (index, backend, dtype)
+
+
+@pytest.mark.parametrize("family", BEYOND_LLAMA)
+def test_every_dense_projection_of_each_family_may_be_adapted(tmp_path, family, monkeypatch):
+    model = write_family(tmp_path / "base", family)
+    linear = [
+        name
+        for name, module in AutoModelForCausalLM.from_pretrained(model).named_modules()
+        if type(module) is torch.nn.Linear and name != "lm_head"
+    ]
+    # Or PEFT would take a name such as `gate_proj` to mean the routed experts too.
+    monkeypatch.setattr(transformers_weight_conversion, "_MOE_TARGET_MODULE_MAPPING", {})
+    folder = write_adapter(tmp_path / "adapter", model, 0, target_modules=linear, lora_alpha=4)
+    expected = ReferenceLogits(model, TOKENS, partial(PeftModel.from_pretrained, model_id=folder))
+    assert expected.error(our_logits(model, *BACKENDS[0], TOKENS)) > expected.allowed["bfloat16"]
+    for backend, dtype in BACKENDS[0], BACKENDS[2]:
+        adapters = [Adapter("a", str(folder))]
+        logits = our_logits(model, backend, dtype, TOKENS, adapters=adapters, adapter=0)
+        assert expected.error(logits) < expected.allowed[dtype], backend
 
 
 async def reply(engine, adapter):

@@ -8,7 +8,15 @@ import tokenizers
 import torch
 
 from tercet_engine import Chat, open_engine
-from tests.engine.models.families import FAMILIES, GROUPED, rewrite, write_family, write_random
+from tests.engine.models.families import (
+    BEYOND_LLAMA,
+    FAMILIES,
+    GROUPED,
+    filled,
+    rewrite,
+    write_family,
+    write_random,
+)
 from tests.engine.models.logits import BACKENDS, TOKENS, ReferenceLogits, our_logits
 from tests.helpers import complete, together
 
@@ -21,19 +29,93 @@ def test_each_family_matches_transformers(tmp_path, name):
         assert error < expected.allowed[dtype], (backend, dtype)
 
 
-@pytest.mark.parametrize(
-    ("name", "mistake"),
-    [
-        ("mistral", {"sliding_window": 21}),
-        ("qwen3_moe", {"num_experts_per_tok": 1}),
-    ],
-)
-def test_the_comparison_catches_a_wrong_window_norm_or_weighting(tmp_path, name, mistake):
-    expected = ReferenceLogits(write_family(tmp_path, name), TOKENS)
-    rewrite(tmp_path, **mistake)
-    for backend, dtype in BACKENDS:
-        error = expected.error(our_logits(tmp_path, backend, dtype, TOKENS))
-        assert error > expected.allowed[dtype], (backend, dtype)
+_YARN = FAMILIES["deepseek_v3"]["rope_parameters"]
+_ROPE = {"rope_type": "default", "rope_theta": 1e4}
+_GEMMA_KINDS = "sliding_attention", "full_attention"
+# For each family's special parts: a change to its config or its tensors that takes one away.
+WITHOUT = {
+    "mistral": {"window": {"sliding_window": 21}},
+    "qwen3_moe": {"second expert": {"num_experts_per_tok": 1}},
+    "smollm3": {"layer with no RoPE": {"no_rope_layers": [1, 1]}},
+    "granite": {name: {name: 1.0} for name in FAMILIES["granite"]},
+    "ministral3": {
+        "query scale": {
+            "rope_parameters": FAMILIES["ministral3"]["rope_parameters"]
+            | {"llama_4_scaling_beta": 0.0}
+        }
+    },
+    "mixtral": {"second expert": {"num_experts_per_tok": 1}, "window": {"sliding_window": None}},
+    "qwen3_5_text": {
+        "decay": {"tensors": filled("A_log", -20)},
+        "write strength": {"tensors": filled("in_proj_b", 0)},
+        "norm offset": {"tensors": filled(r"[qk]_norm", 0)},
+        "partial RoPE": {"rope_parameters": _ROPE | {"partial_rotary_factor": 1.0}},
+    },
+    "qwen3_5_moe_text": {
+        "shared expert": {"tensors": filled(r"shared_expert\.down_proj", 0)},
+        "shared expert's gate": {"tensors": filled("shared_expert_gate", 0)},
+    },
+    "qwen3_next": {"write strength": {"tensors": filled("in_proj_ba", 0)}},
+    "qwen4_text": {
+        "sparse attention": {"indexer_budget": 512},
+        "sigmoid gate": {"output_gate_type": "silu"},
+    },
+    "qwen4_moe_text": {"end of an n-gram": {"eos_token_id": 2}},
+    "gemma3_text": {
+        "window": {"sliding_window": 21},
+        "soft cap": {"final_logit_softcapping": None},
+        "query scale": {"query_pre_attn_scalar": 16},
+        "second RoPE": {"rope_parameters": dict.fromkeys(_GEMMA_KINDS, _ROPE)},
+    },
+    "gemma4_text": {
+        "per-layer embeddings": {"tensors": filled("embed_tokens_per_layer", 0)},
+        "layer scalars": {"tensors": filled("layer_scalar", 1)},
+    },
+    "gemma4_text with experts": {
+        "second expert": {"top_k_experts": 1},
+        "expert scales": {"tensors": filled("per_expert_scale", 1)},
+    },
+    "gpt_oss": {
+        "sinks": {"tensors": filled("sinks", -30)},
+        "clamp": {"swiglu_limit": 99.0},
+        "expert biases": {"tensors": filled("proj_bias", 0)},
+    },
+    "lfm2": {"convolution's bias": {"tensors": filled(r"conv\.conv\.bias", 0)}},
+    "glm4_moe": {
+        "groups": {"n_group": 1, "topk_group": 1},
+        "routing bias": {"tensors": filled("e_score_correction_bias", 0)},
+        "routed scale": {"routed_scaling_factor": 1.0},
+    },
+    "glm4_moe_lite": {"RoPE in halves": {"rope_interleave": True}},
+    "deepseek_v3": {
+        "YaRN's scale": {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+        "latent's norm": {"tensors": filled("kv_a_layernorm", 1)},
+    },
+}
+
+
+@pytest.mark.parametrize("name", WITHOUT)
+def test_the_comparison_fails_without_any_of_a_familys_special_parts(tmp_path, name):
+    expected = ReferenceLogits(model := write_family(tmp_path / "whole", name), TOKENS)
+    for part, change in WITHOUT[name].items():
+        broken = rewrite(shutil.copytree(model, tmp_path / part), **change)
+        for backend, dtype in BACKENDS[0], BACKENDS[2]:
+            error = expected.error(our_logits(broken, backend, dtype, TOKENS))
+            assert error > expected.allowed[dtype], (part, backend)
+
+
+@pytest.mark.parametrize("name", BEYOND_LLAMA)
+def test_each_family_may_be_quantized(tmp_path, name):
+    model = write_family(tmp_path, name)
+
+    def distance(logits, expected):
+        """Of the median row, as rounding changes some rows' choice of experts."""
+        return ((logits - expected).norm(dim=1) / expected.norm(dim=1)).median()
+
+    exact, int8, int4 = (our_logits(model, *BACKENDS[0], TOKENS, bits=b) for b in (None, 8, 4))
+    assert 0 < distance(int8, exact) < 0.1 < distance(int4, exact)
+    for bits, expected in (8, int8), (4, int4):
+        assert distance(our_logits(model, *BACKENDS[2], TOKENS, bits=bits), expected) < 0.12
 
 
 def as_internlm2(llama):

@@ -10,8 +10,8 @@ from tercet_engine import LoadError, open_engine
 from tercet_engine.models import collectives
 from tercet_engine.models.adapters import Adapter
 from tercet_engine.models.shard import Shard
-from tests.engine.models.families import write_adapter, write_family
-from tests.engine.models.logits import BACKENDS, TOKENS, our_logits
+from tests.engine.models.families import BEYOND_LLAMA, write_adapter, write_family
+from tests.engine.models.logits import BACKENDS, TOKENS, ReferenceLogits, our_logits
 from tests.engine.models.packing import SCHEMES, pack_beside
 
 EXACT, ROUNDED = BACKENDS[0], BACKENDS[2]
@@ -28,12 +28,12 @@ def check(monkeypatch):
         here.barrier.wait()
         return parts
 
-    def check(model, size, **options):
+    def check(model, size, rounding=0.02, **options):
         def logits(rank):
             here.rank, here.parts, here.barrier = rank, parts, barrier
             return our_logits(model, *backend, TOKENS, shard=Shard(rank, size), **options)
 
-        for backend, allowed in (EXACT, 1e-5), (ROUNDED, 0.02):
+        for backend, allowed in [(EXACT, 1e-5), (ROUNDED, rounding)][: 2 if rounding else 1]:
             parts, barrier = [None] * size, threading.Barrier(size, timeout=30)
             with ThreadPoolExecutor(size) as ranks:
                 sharded, *_ = ranks.map(logits, range(size))
@@ -48,6 +48,14 @@ def check(monkeypatch):
 @pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "glm4", "phi3"])
 def test_each_layout_gives_the_logits_of_one_rank(check, tmp_path, family, size):
     check(write_family(tmp_path, family), size)
+
+
+@pytest.mark.parametrize("family", BEYOND_LLAMA)
+def test_so_does_each_mixer_and_router(check, tmp_path, family):
+    model = write_family(tmp_path, family)
+    # In bfloat16 the ranks round differently, which may cost as much as rounding does anyway.
+    check(model, 2, rounding=ReferenceLogits(model, TOKENS).allowed["bfloat16"])
+    check(model, 4, rounding=None)
 
 
 def test_biases_are_added_once_and_sizes_may_be_odd(check, tmp_path):

@@ -272,7 +272,7 @@ class Machine(RuleBasedStateMachine):
             return
         for request_id in self.live:
             self.grant(request_id, 99)
-        for _ in range(400 * len(self.live) + 1):
+        for _ in range(400 * len(self.live) + self.depth):
             self.run_a_while(1)
             if not self.plans:
                 break

@@ -1,4 +1,4 @@
-"""Tiny random checkpoints of the Qwen and Gemma vision families, and what transformers makes of them.
+"""Tiny random checkpoints of the Qwen and Gemma vision families, and transformers' outputs.
 
 Their processors' configs and their tensors' names have the form of the published ones.
 """
@@ -107,6 +107,9 @@ def write_family(folder, family, **processor_settings):
     name = _processor_name(kind)
     *tags, marker = _TOKENS[name]
     token = write_tokenizer(folder, tags, marker.format(*tags))
+    # The only template is then the processor's, which takes no content but a list of parts.
+    tokenizer = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer))
     settings = _PROCESSORS[name] | processor_settings
     if kind == "gemma4":
         (folder / "processor_config.json").write_text(json.dumps({"image_processor": settings}))
@@ -157,8 +160,10 @@ class Reference:
         self.model = auto.from_pretrained(folder, dtype=dtype)
         name = _processor_name(self.model.config.model_type)
         names = dict(zip(("image_token", "boi_token", "eoi_token"), _TOKENS[name], strict=False))
+        if name == "Gemma4":  # its processor insists on these, even with no audio
+            names |= dict.fromkeys(("audio_token", "boa_token", "eoa_token"), "<|endoftext|>")
         tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(
-            folder, extra_special_tokens=names
+            folder, extra_special_tokens=names, pad_token="<|endoftext|>"
         )
         images = transformers_internals.find(f"{name}ImageProcessorPil").from_pretrained(folder)
         parts = {"image_processor": images, "tokenizer": tokenizer}

@@ -21,7 +21,7 @@ class Experts:
     intermediate: int
     activation: Activation = "silu"
     gpt_oss_layout: bool = False
-    """Whether they have biases, are transposed, and have their gate and up outputs alternate."""
+    """Whether they have biases, and have their gate and up outputs alternate."""
 
     def load(self, here: Builder, routing: Routing) -> Callable[[Step, Rows, Rows], Rows]:
         """It takes the rows and their router logits, and gives this rank's part of the sum."""
@@ -34,7 +34,7 @@ class Experts:
             prefix = "" if fused else f"{number}."
             gate_up = {f"{prefix}gate_proj": size, f"{prefix}up_proj": size}
             gate_up = {"gate_up_proj": 2 * size} if fused else gate_up
-            expert = FusedExpert(number, self.total, transposed=odd) if fused else None
+            expert = FusedExpert(number, self.total, hidden) if fused else None
             return (
                 WeightSource(gate_up, hidden, rows, biased=odd, expert=expert),
                 WeightSource(

@@ -1,0 +1,54 @@
+"""Experts that are stored as one tensor for each layer."""
+
+import re
+
+import pytest
+import torch
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+from tests.engine.models.families import rewrite, write_family
+from tests.engine.models.logits import BACKENDS, TOKENS, our_logits
+
+EXACT = BACKENDS[0]
+
+
+def fused(stored, transposed):
+    def stacked(layer, kind):
+        return torch.stack([stored[f"{layer}.{number}.{kind}_proj.weight"] for number in range(5)])
+
+    tensors = {name: t for name, t in stored.items() if not re.search(r"experts\.\d", name)}
+    for layer in {name.partition(".experts.")[0] + ".experts" for name in stored.keys() - tensors}:
+        gate_up = torch.cat([stacked(layer, "gate"), stacked(layer, "up")], dim=1)
+        for name, tensor in ("gate_up_proj", gate_up), ("down_proj", stacked(layer, "down")):
+            tensors[f"{layer}.{name}"] = tensor.mT if transposed else tensor
+    return tensors
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("size", [48, 64, 32], ids=["oblong", "square down", "square gate_up"])
+def test_fused_experts_give_the_logits_of_separate_ones(tmp_path, size, transposed):
+    model = write_family(tmp_path, "qwen3_moe", moe_intermediate_size=size)
+    expected = our_logits(model, *EXACT, TOKENS)
+    rewrite(model, lambda stored: fused(stored, transposed))
+    assert our_logits(model, *EXACT, TOKENS).equal(expected)
+
+
+def test_mxfp4_gives_the_logits_of_the_weights_that_transformers_unpacks(tmp_path):
+    packed, random = {}, torch.Generator().manual_seed(0)
+
+    def requantize(stored):
+        for name, tensor in stored.items():
+            if not name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+                packed[name] = tensor
+                continue
+            groups = len(tensor), tensor.shape[2], tensor.shape[1] // 32
+            blocks = torch.randint(256, (*groups, 16), dtype=torch.uint8, generator=random)
+            scales = torch.randint(121, 125, groups, dtype=torch.uint8, generator=random)
+            packed.update({f"{name}_blocks": blocks, f"{name}_scales": scales})
+            stored[name] = convert_moe_packed_tensors(blocks, scales)
+        return stored
+
+    model = rewrite(write_family(tmp_path, "gpt_oss"), requantize)
+    expected = our_logits(model, *EXACT, TOKENS)
+    rewrite(model, lambda _: packed, quantization_config={"quant_method": "mxfp4"})
+    assert our_logits(model, *EXACT, TOKENS).equal(expected)
