@@ -28,13 +28,15 @@ from tercet_kernels.selection import choose_backend
 CHUNK_TOKENS = 512
 
 
-def scorer(model: str, backend_name: str, bits: int | None) -> Callable[[list[int]], torch.Tensor]:
-    """Returns a function from tokens to next-token logprobs, over the second half of the tokens.
+def scorer(
+    model: str, backend_name: str, bits: int | None, dtype: str = "auto"
+) -> Callable[[list[int]], torch.Tensor]:
+    """Returns a function from tokens to next-token logits, over the second half of the tokens.
 
     The last position is left out, as in llama.cpp.
     """
     checkpoint = Checkpoint(model)
-    backend = choose_backend(backend_name, "auto", "auto", "bfloat16", available_cores())
+    backend = choose_backend(backend_name, "auto", dtype, "bfloat16", available_cores())
     shape = read_architecture(checkpoint.config)
     decoder = load_decoder(shape, Weights(checkpoint.weight_files()), backend, CHUNK_TOKENS, bits)
     layout, length = backend.cache_layout(decoder.cache_specs), CHUNK_TOKENS // BLOCK_SIZE
@@ -47,12 +49,13 @@ def scorer(model: str, backend_name: str, bits: int | None) -> Callable[[list[in
     def score(tokens: list[int]) -> torch.Tensor:
         scored = len(tokens) // 2
         logits = program(Batch(tokens, [Span(0, len(tokens), tables, scored)]))
-        return logits[: scored - 1].float().log_softmax(-1)
+        return logits[: scored - 1].to("cpu", torch.float32, copy=True)
 
     return score
 
 
 def divergence(exact: torch.Tensor, quantized: torch.Tensor) -> float:
+    exact, quantized = exact.log_softmax(-1), quantized.log_softmax(-1)
     return float((exact.exp() * (exact - quantized)).sum(-1).mean())
 
 

@@ -37,6 +37,20 @@ _QWEN3_5 = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
 }
+_QWEN4 = _QWEN3_5 | {
+    "hc_count": 3,
+    "hc_lowrank": 20,
+    "indexer_n_heads": 16,
+    "indexer_head_dim": 16,
+    "indexer_budget": 48,
+}
+_NGRAMS = {
+    "ple_layer_ids": [2],
+    "ple_embed_dim": 32,
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 100,
+    "split_ngram_parts": 4,
+}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
 _SHARED_EXPERT = _EXPERTS | {"shared_expert_intermediate_size": 32}
 _GEMMA = {
@@ -64,6 +78,8 @@ FAMILIES = {
     "qwen3_vl_moe": (_QWEN3_VL | _EXPERTS, _DEEPSTACK),
     "qwen3_5": (_QWEN3_5, _QWEN_TOWER),
     "qwen3_5_moe": (_QWEN3_5 | _SHARED_EXPERT, _QWEN_TOWER),
+    "qwen4": (_QWEN4, _QWEN_TOWER),
+    "qwen4_moe": (_QWEN4 | _SHARED_EXPERT | _NGRAMS, _QWEN_TOWER),
     "gemma3": (
         _GEMMA | {"query_pre_attn_scalar": 32},
         _GEMMA_TOWER | {"image_size": 32, "vision_use_head": False},
