@@ -140,7 +140,8 @@ def write_family(folder, family, **processor_settings):
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(config)
     for tensor_name, tensor in model.state_dict().items():
-        _randomize(tensor_name, tensor)
+        if tensor.is_floating_point():
+            _randomize(tensor_name, tensor)
     model.to(torch.bfloat16).save_pretrained(folder)
     return rewrite(folder, _with_siglip_names) if kind == "gemma3" else folder
 

@@ -17,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 
 from tercet_engine.models.decoder import load_decoder
 from tercet_engine.models.families.registry import read_architecture
+from tercet_engine.models.weights.safetensors import Weights
 from tercet_kernels.gpu import programs, transfers
 from tercet_kernels.gpu.attention import Hardware
 from tercet_kernels.gpu.backend import TritonBackend
@@ -26,15 +27,12 @@ SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 HEADS = {"64": (15, 5, 64), "128": (32, 8, 128), "256": (8, 1, 256)}
 
 
-class NoWeights:
+class NoWeights(Weights):
     def __contains__(self, name):
         return True
 
-    def __iter__(self):
-        return iter(())
-
-    def read(self, name, *shape):
-        return torch.empty(shape, device="meta")
+    def read(self, name, *shape, dtype=None):
+        return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def compile_model(dtype, heads, bits, hardware):
@@ -46,7 +44,7 @@ def compile_model(dtype, heads, bits, hardware):
     if heads[2] == 256:  # one model stands for those with experts and QK norm
         config |= {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 2}
     architecture = read_architecture(config)
-    decoder = load_decoder(architecture, NoWeights(), backend, 4096, bits)
+    decoder = load_decoder(architecture, NoWeights([]), backend, 4096, bits)
     caches = backend.caches(backend.cache_layout(decoder.cache_specs), 100_000)
     backend.record(lambda ops: decoder.forward(ops, caches), Capacity(2048, 256, 4096))
     for rows in 1, 16, 17:
