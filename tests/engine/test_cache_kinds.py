@@ -95,6 +95,20 @@ async def test_so_does_one_whose_template_drops_the_earlier_thought(folder_of, f
             seen = usage.prompt_tokens
 
 
+async def test_a_small_pool_keeps_the_state_at_a_question_through_its_tool_calls(folder_of):
+    options = {"chat_template": THINKING, "kv_cache_tokens": 4096}
+    async with open_engine(folder_of("qwen3_5_moe_text"), **options) as engine:
+        ask = partial(complete, engine, max_tokens=40, ignore_eos=True)
+        question = {"role": "user", "content": "why, " * 100}
+        seen, messages = (await ask(Chat([question]))).usage.prompt_tokens, [question]
+        for step in range(30):
+            messages.append({"role": "assistant", "content": f"a thought, and call {step}"})
+            messages.append({"role": "tool", "content": "its result"})
+            await ask(Chat(messages))
+        rewritten = [question, {"role": "assistant", "content": "no thought"}, question]
+        assert seen - (await ask(Chat(rewritten))).usage.cached_tokens <= 32
+
+
 @pytest.mark.parametrize("family", KINDS)
 async def test_requests_share_a_preamble_whether_they_come_together_or_in_turn(folder_of, family):
     def asked(preamble):

@@ -3,6 +3,7 @@
 import itertools
 import secrets
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Protocol
@@ -15,7 +16,7 @@ from tercet_engine.inputs.limits import check_ids, check_length
 from tercet_engine.inputs.renderer import PromptRenderer
 from tercet_engine.inputs.tokenizer import Tokenizer
 from tercet_engine.outputs.processor import OutputProcessor
-from tercet_engine.types.chat import Chat, Prompt
+from tercet_engine.types.chat import IMAGE, Chat, Prompt
 from tercet_engine.types.errors import InvalidRequestError
 from tercet_engine.types.images import ImageSpan
 from tercet_engine.types.plan import Grammar, InputEmbeddings, Request
@@ -43,6 +44,7 @@ class ProcessedPrompt:
     """What the `n` replies to one prompt have in common."""
 
     token_ids: tuple[int, ...]
+    turn_start: int
     images: Sequence[ImageSpan]
     echo: str
     keeps_leading_space: bool
@@ -65,6 +67,8 @@ class InputProcessor:
     default_max_tokens: int
     compiler: GrammarCompiler | None = None
     images: ImageInputs | None = None
+    needs_turn_start: bool = False
+    """Whether the model has a cache that cannot be cut back to any position."""
     _request_ids: Iterator[int] = field(default_factory=itertools.count)
 
     async def process(
@@ -97,6 +101,7 @@ class InputProcessor:
         constrained = sampling.constraint is not None or tools.need_grammar
         if isinstance(prompt, Chat):
             prompt = self.renderer.render(prompt, constrained=constrained)
+        turn_start = self._turn_start(chat, images) if chat and self.needs_turn_start else 0
         token_ids, images = self._tokenize(prompt, images, is_chat=chat is not None)
         if not isinstance(prompt, str):
             needs_text = sampling.echo or sampling.max_thinking_tokens is not None
@@ -117,6 +122,7 @@ class InputProcessor:
                 budget = ThinkingBudget(tags, limit, closing_ids, self.tokenizer.token_bytes)
         return ProcessedPrompt(
             token_ids=token_ids,
+            turn_start=min(turn_start, len(token_ids)),
             images=images,
             echo=prompt if sampling.echo else "",
             keeps_leading_space=not chat or bool(chat.continued_text or sampling.constraint),
@@ -124,6 +130,15 @@ class InputProcessor:
             thinking_budget=budget,
             grammar_spec=spec,
         )
+
+    def _turn_start(self, chat: Chat, images: Sequence[ImageSpan]) -> int:
+        """See `Request.turn_start`."""
+        roles = [message.get("role") for message in chat.messages]
+        if "user" in roles and "tool" in roles[(end := len(roles) - roles[::-1].index("user")) :]:
+            with suppress(InvalidRequestError):  # it only guides the cache
+                text = self.renderer.render(replace(chat, messages=chat.messages[:end]))
+                return len(self._tokenize(text, images[: text.count(IMAGE)], is_chat=True)[0])
+        return 0
 
     async def _open_images(self, prompt: Prompt) -> list[ImageSpan]:
         if not (self.images and isinstance(prompt, Chat) and prompt.images):
@@ -186,6 +201,7 @@ class InputProcessor:
                     thinking_budget=prompt.thinking_budget,
                     input_embeddings=prompt.input_embeddings,
                     adapter=adapter,
+                    turn_start=prompt.turn_start,
                 )
                 index, config = number * sampling.n + reply, prompt.parser_config
                 detokenizer = self.tokenizer.detokenizer(

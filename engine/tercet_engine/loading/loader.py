@@ -92,6 +92,12 @@ def read_model(model: str, options: EngineOptions, check_cancelled: CancelCheck)
 class _GeneratorLoader(ModelLoader):
     def __init__(self, checkpoint: Checkpoint, spec: LoadSpec) -> None:
         check_generator(checkpoint.config)
+        if (checkpoint.folder / "adapter_config.json").is_file():
+            logger.warning(
+                "the adapter beside the weights is not applied; unless it is merged into them, "
+                "serve it with --lora NAME=%s",
+                spec.model,
+            )
         options, config, tower = spec.options, checkpoint.config, find_tower(checkpoint)
         arch: Architecture | FallbackArchitecture | None
         with as_load_error("config.json is not valid"):
@@ -137,7 +143,8 @@ class _GeneratorLoader(ModelLoader):
             profile.groups, profile.blocks, BLOCK_SIZE, profile.capacity.rows
         )
         context = min(inputs.context, fitting or inputs.context)
-        return bridge, replace(inputs, context=context, images=images)
+        sparse = bool(profile.groups.state_blocks or any(profile.groups.windows))
+        return bridge, replace(inputs, context=context, images=images, needs_turn_start=sparse)
 
 
 class _EmbedderLoader(ModelLoader):

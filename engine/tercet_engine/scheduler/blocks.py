@@ -31,6 +31,7 @@ class BlockPool:
         self._low_held = self._low_cached = 0  # in blocks
         self._by_key: dict[bytes, Allocation] = {}
         self._keys: dict[int, bytes] = {}
+        self._hits: dict[bytes, int] = {}
 
     def __contains__(self, key: bytes) -> bool:
         return key in self._by_key
@@ -91,11 +92,18 @@ class BlockPool:
     def cache(self, allocation: Allocation, key: bytes) -> bool:
         """Add held blocks, now computed, to the prefix cache. False if it keeps an older copy."""
         if (older := self._by_key.get(key)) is not None:
-            if older[0] not in self._low:
+            in_use = self._ref_counts[older[0]] or older[0] in self._retained
+            if in_use and older[0] not in self._low:
                 return False
-            self.evict([key])  # it is nearer to eviction than this one
+            self.evict([key])  # it is nearer to eviction, which would cut off all that follows it
         self._by_key[key], self._keys[allocation[0]] = allocation, key
         return True
+
+    def count_hit(self, key: bytes) -> int:
+        """How often this has been called since the entry was cached. 0 if there is none."""
+        if key in self._by_key:
+            self._hits[key] = self._hits.get(key, 0) + 1
+        return self._hits.get(key, 0)
 
     def retain(self, key: bytes) -> None:
         """Give an entry normal priority from now on, and make it the most recently used."""
@@ -119,6 +127,7 @@ class BlockPool:
                 allocation = self.share(key)
                 del self._by_key[key], self._keys[allocation[0]]
                 self._retained.discard(allocation[0])
+                self._hits.pop(key, None)
                 self.free([allocation])
 
     def evict_all(self) -> None:

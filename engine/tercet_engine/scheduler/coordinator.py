@@ -3,7 +3,8 @@
 A *boundary* is a position in whole blocks. A prefix hit ends at one that every kind can serve.
 Full attention can serve any, but windows and recurrent state would need too much memory for that.
 They keep normal priority only for the boundaries that are likely to be hit: the *checkpoints* (near
-the end of the prompt, and where it branches from another), the reply's last, and those already hit.
+the end of the prompt and of its last user message, and where it branches from another), the reply's
+last, and those already hit.
 """
 
 from collections import Counter
@@ -32,6 +33,7 @@ class CacheCoordinator:
         *,
         block_size: int,
         prompt_length: int,
+        turn_start: int,
         max_chunk: int,
     ) -> None:
         self.tables: tuple[tuple[int, ...], ...] = ((),) * len(groups.windows)
@@ -61,7 +63,8 @@ class CacheCoordinator:
             self._sparse.append(self._state)
         self._managers = [self._full, *self._sparse] if self._full else [*self._sparse]
         # A block early, as a chat template may rewrite the prompt's last tokens in the next turn.
-        self._checkpoints = [prompt_length // block_size - 1]
+        self._ends = [end // block_size - 1 for end in (prompt_length, turn_start) if end]
+        self._checkpoints = self._ends
         self._branch = 0  # how far full attention could have hit
         self._unused_hit = 0
         self._committed = 0  # tokens, or 0 if no step was committed since it was admitted
@@ -109,7 +112,7 @@ class CacheCoordinator:
             for manager in self._sparse:
                 hit = manager.longest_hit(own, hit)
         # Two prompts have this prefix, so there may be more.
-        self._checkpoints[1:] = {self._branch} - {hit, self._checkpoints[0]}
+        self._checkpoints = [*self._ends, *({self._branch} - {hit, *self._ends})]
         if hit == own:
             return computed
         for each in self._managers:
@@ -123,8 +126,7 @@ class CacheCoordinator:
     ) -> tuple[Allocation, tuple[tuple[int, Allocation], ...]]:
         """Make room for a chunk and its drafts. Returns the chunk's `state` and `saves`."""
         if self._unused_hit:  # only now, as a sequence that waits for another passes many hits
-            self._retain(self._unused_hit)
-            self._unused_hit = 0
+            self._use_hit(self._unused_hit)
         if end + drafts > self._table_tokens:
             for manager in self._attention:
                 manager.allocate(end + drafts)
@@ -145,6 +147,8 @@ class CacheCoordinator:
             for boundary in self._checkpoints:
                 if first < boundary <= last:
                     self._retain(boundary)
+                    if self._state and boundary not in self._ends:
+                        self._state.count_hit(boundary)  # the other prompt has this prefix too
         # The next step in flight starts at `end`, and no rollback goes further back.
         for window in self._windows:
             if window.free_behind_window(end):
@@ -178,6 +182,13 @@ class CacheCoordinator:
         """Take all that serves its first `tokens` tokens out of the prefix cache."""
         for manager in self._managers:
             manager.evict(tokens // self._block_size)
+
+    def _use_hit(self, boundary: int) -> None:
+        self._unused_hit = 0
+        for window in self._windows:
+            window.retain(boundary)
+        if self._state:
+            self._state.use_hit(boundary, self._checkpoints)
 
     def _retain(self, boundary: int) -> None:
         for manager in self._sparse:

@@ -12,7 +12,7 @@ from tercet_engine.scheduler.block_hashes import BlockHashes
 from tercet_engine.scheduler.blocks import Allocation, BlockPool
 
 SNAPSHOT_INTERVAL = 8
-"""In blocks. A prompt that diverges anywhere finds a snapshot at most this far back."""
+"""In blocks. A prompt that diverges anywhere finds a snapshot this far back, if memory allows."""
 
 
 class RecurrentStateManager:
@@ -27,6 +27,7 @@ class RecurrentStateManager:
         self._slot: Allocation = ()  # the state after the committed tokens
         self._in_flight: deque[dict[int, Allocation]] = deque()  # each step's slots, by position
         self._latest = 0  # the block boundary of its reply's latest snapshot
+        self._interval = 0  # in blocks, between its periodic snapshots
 
     @property
     def held(self) -> list[Allocation]:
@@ -52,11 +53,25 @@ class RecurrentStateManager:
     def take_hit(self, own: int, boundary: int) -> None:
         self._replace_slot(self._pool.share(self._key(boundary)))
 
+    def use_hit(self, boundary: int, checkpoints: Collection[int]) -> None:
+        """A first hit is most often a conversation moving on, which will not come back here.
+
+        A second shows that the prefix is shared.
+        """
+        if self.count_hit(boundary) > 1 or boundary in checkpoints:
+            self.retain(boundary)
+        else:
+            self._pool.demote(self._key(boundary))
+
+    def count_hit(self, boundary: int) -> int:
+        return self._pool.count_hit(self._key(boundary))
+
     def allocate(
         self, start: int, end: int, drafts: int, checkpoints: Collection[int], spare_blocks: int
     ) -> tuple[Allocation, tuple[tuple[int, Allocation], ...]]:
         """A chunk's `state` and `saves`. It takes snapshots as far as `spare_blocks` allow."""
         state = self._in_flight[-1][start] if self._in_flight else self._slot
+        self._interval = self._interval or self._affordable_interval(start)
         slots = {end: self._pool.allocate(self._slot_blocks)}
         for position in range(end + 1, end + 1 + drafts):  # as drafts must not flush the cache
             slots[position] = self._pool.allocate(self._slot_blocks, low_priority=True)
@@ -74,7 +89,7 @@ class RecurrentStateManager:
                     self._pool.cache(slot, self._key(boundary))
                 elif position > self._prompt_length and boundary == end // self._block_size:
                     self._replace_latest(boundary, slot)
-                elif boundary % SNAPSHOT_INTERVAL == 0:
+                elif boundary % self._interval == 0:
                     self._pool.cache(slot, self._key(boundary))
             if position == end:
                 self._replace_slot(slot)
@@ -89,13 +104,20 @@ class RecurrentStateManager:
         while self._in_flight:
             self.rollback()
         self._replace_slot(())
-        self._latest = 0
+        self._latest = self._interval = 0
 
     def retain(self, boundary: int) -> None:
         self._pool.retain(self._key(boundary))
 
     def evict(self, length: int) -> None:
         self._pool.evict(map(self._key, range(1, length + 1)))
+
+    def _affordable_interval(self, start: int) -> int:
+        """If a prompt took more snapshots than fit, its last would evict its first."""
+        blocks = (self._prompt_length - start) // self._block_size
+        # Leave room for the slots that its steps write.
+        slots = max(self._pool.available_at_low_priority // self._slot_blocks - 2, 1)
+        return SNAPSHOT_INTERVAL * max(-(-(blocks // SNAPSHOT_INTERVAL) // slots), 1)
 
     def _allocate_snapshots(
         self, start: int, end: int, checkpoints: Collection[int], spare_blocks: int
@@ -106,7 +128,7 @@ class RecurrentStateManager:
         slots = {b: pool.allocate(size) for b in wanted[: spare_blocks // size]}
         # The other half is left for the checkpoints of the chunks that come after this one.
         room = min((spare_blocks - len(slots) * size) // 2, pool.available_at_low_priority)
-        periodic = [b for b in inside if b % SNAPSHOT_INTERVAL == 0 and b not in checkpoints]
+        periodic = [b for b in inside if b % self._interval == 0 and b not in checkpoints]
         wanted = [b for b in periodic if self._key(b) not in pool]
         if count := min(room // size, len(wanted)):  # spread evenly, if not all of them fit
             chosen = [wanted[(index + 1) * len(wanted) // count - 1] for index in range(count)]
@@ -115,7 +137,7 @@ class RecurrentStateManager:
 
     def _replace_latest(self, boundary: int, slot: Allocation) -> None:
         """A reply may end at any token, so each boundary is cached until the next is."""
-        if self._latest % SNAPSHOT_INTERVAL:
+        if self._latest % self._interval:
             self._pool.evict([self._key(self._latest)])
         elif self._latest:
             self._pool.demote(self._key(self._latest))

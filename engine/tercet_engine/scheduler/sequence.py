@@ -52,6 +52,7 @@ class SequenceState:
             self._hashes,
             block_size=block_size,
             prompt_length=len(request.prompt),
+            turn_start=request.turn_start,
             max_chunk=step_tokens + self.longest_image,
         )
 

@@ -59,6 +59,11 @@ class Request:
     input_embeddings: tuple[InputEmbeddings, ...] = ()
     adapter: int = -1
     """The index of its LoRA adapter, or -1 for none."""
+    turn_start: int = 0
+    """If tool calls follow the last user message: the length of the prompt that ended with it.
+
+    Templates drop the thoughts after that point at the next user message, so the hit will be there.
+    """
 
     def stops_at(self, token: "Token") -> bool:
         return token.completes_grammar or token.id in self.end_tokens
