@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from transformers import CONFIG_MAPPING
+from transformers.models.auto import modeling_auto
 
 from tercet_engine.models.checkpoint import generates
 from tercet_engine.types.errors import LoadError
@@ -43,6 +44,8 @@ _OWN_ROPE_KEYS = {
     "hunyuan_v1_dense": {"alpha", "mscale_all_dim"},
     "hunyuan_v1_moe": {"alpha", "mscale_all_dim"},
 }
+
+_ONE_WINDOW = "mixtral|ministral3|phi3|qwen3_moe"  # in transformers, these ignore `layer_types`
 
 # The only values that we compute, whatever the model.
 _CAUSAL: Mapping[str, list[Any]] = {
@@ -91,9 +94,11 @@ def read_config(settings: Mapping[str, Any], model_type: str | None = None) -> A
         why = why if "auto_map" in settings else "this version of transformers lacks it"
         raise LoadError(f"the model type {kind!r} is not supported: {why}")
     try:
-        config = CONFIG_MAPPING[kind].from_dict(
-            {**copy.deepcopy(dict(settings)), "model_type": kind}
-        )
+        stated = {**copy.deepcopy(dict(settings)), "model_type": kind}
+        for rope in filter(None, map(stated.get, ("rope_scaling", "rope_parameters"))):
+            if rope.get("rope_type", rope.get("type")) == "default":
+                rope.pop("factor", None)  # left behind when the scaling was turned off
+        config = CONFIG_MAPPING[kind].from_dict(stated)
         text = config.get_text_config()
         for rope in _ropes(text):
             if rope.get("rope_type") == "yarn":
@@ -106,11 +111,19 @@ def read_config(settings: Mapping[str, Any], model_type: str | None = None) -> A
 def check_generator(settings: Mapping[str, Any]) -> None:
     """A classifier or a draft head has a language model's type, and most of its tensors."""
     # `read_config` has better advice for a retired type.
-    if not generates(settings) and str(settings.get("model_type")) not in _RETIRED_TYPES:
+    kind = str(settings.get("model_type"))
+    if not (generates(settings) or kind in _RETIRED_TYPES or _is_tied_base_model(settings, kind)):
         raise LoadError(
             f"the architecture {settings['architectures']} is not supported: a model must "
             "generate text, or be a sentence-transformers model with a modules.json"
         )
+
+
+def _is_tied_base_model(settings: Mapping[str, Any], kind: str) -> bool:
+    """A decoder that was saved without its head, which is the same as its embeddings."""
+    is_base = settings["architectures"] == [modeling_auto.MODEL_MAPPING_NAMES.get(kind)]
+    is_decoder = kind not in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    return is_base and is_decoder and bool(settings.get("tie_word_embeddings"))
 
 
 def check_settings(config: Any) -> None:
@@ -128,6 +141,14 @@ def check_settings(config: Any) -> None:
                 f"config.json sets {key} to {value!r}, "
                 f"which is not supported for the model type {config.model_type!r}"
             )
+    if re.fullmatch(_ONE_WINDOW, config.model_type) and len(set(windows_of(config))) > 1:
+        raise LoadError(
+            f"config.json has mixed layer_types, which the model type {config.model_type!r} lacks"
+        )
+    _check_ropes(config)
+
+
+def _check_ropes(config: Any) -> None:
     known = _ANY_ROPE_KEYS | _OWN_ROPE_KEYS.get(config.model_type, set())
     known |= set(type(config).ignore_keys_at_rope_validation or ())  # its model reads these
     for rope in _ropes(config):

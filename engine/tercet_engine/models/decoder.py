@@ -76,6 +76,8 @@ def load_decoder(
 ) -> Decoder:
     """If `bits` is given, floating-point weights are quantized as they load."""
     weights = weights.renamed(decoder_name)
+    if "embed_tokens.weight" in set(weights):  # saved from the base model, without its head
+        weights = weights.renamed(lambda name: name if _HEAD in name else f"model.{name}")
     # transformers can save some families under Llama's names as well as under their own.
     parts = {part for n in weights if n.startswith("model.layers.0.") for part in n.split(".")}
     loader = CheckpointLoader(

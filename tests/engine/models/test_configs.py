@@ -37,7 +37,22 @@ def read(folder, **settings):
 )
 def test_a_model_that_does_not_generate_is_refused_by_name(tmp_path, kind, name):
     with pytest.raises(LoadError, match=name):
-        read(tmp_path, model_type=kind, architectures=[name])
+        read(tmp_path, model_type=kind, architectures=[name], tie_word_embeddings=False)
+
+
+def test_a_base_model_generates_if_its_head_is_its_embeddings(tmp_path):
+    assert read(tmp_path, architectures=["LlamaModel"], tie_word_embeddings=True).context
+
+
+def test_what_transformers_would_not_apply_is_named(tmp_path, caplog):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    mixer = read(tmp_path, partial_rotary_factor=0.5).architecture.layers[0].mixer
+    assert 2 * len(mixer.rope.frequencies) == mixer.rope.head_dim
+    assert "partial_rotary_factor is not applied" in caplog.text
+    assert f"--lora NAME={tmp_path}" in caplog.text
+    kinds = ["full_attention", "sliding_attention"]
+    with pytest.raises(LoadError, match="layer_types"):
+        read(tmp_path, model_type="mixtral", sliding_window=8, layer_types=kinds)
 
 
 @pytest.mark.parametrize("names", [None, [], ["LLaMAForCausalLM"], ["FSDPLlamaForCausalLM"]])
@@ -94,6 +109,7 @@ def test_only_the_values_that_we_compute_are_accepted(kind, key, computed, other
         {"model_type": "gemma3_text", "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
         {"model_type": "ministral3"},
         {"model_type": "gpt_oss"},
+        {"model_type": "llama", "rope_scaling": {"rope_type": "default", "factor": 4.0}},
         {"model_type": "llama", "rope_scaling": YARN | {"finetuned": True, "type": "yarn"}},
         {"model_type": "llama", "rope_scaling": YARN | {"extrapolation_factor": 1}},
         {"model_type": "qwen3_5_text", "rope_parameters": {"mrope_section": [11, 11, 10]}},

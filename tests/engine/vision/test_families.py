@@ -77,3 +77,18 @@ async def test_a_checkpoint_stripped_of_its_tower_serves_text(folder_of, tmp_pat
         with pytest.raises(InvalidRequestError, match="this model takes none"):
             await complete(engine, chat(IMAGE, picture(0)))
     assert "will take no images" in caplog.text
+
+
+async def test_a_tower_with_a_tensor_that_it_does_not_read_is_not_used(folder_of, tmp_path, caplog):
+    name = "model.visual.merger.linear_fc1.weight_scale"
+    model = shutil.copytree(folder_of("qwen3_5"), tmp_path / "scaled")
+    async with open_engine(rewrite(model, lambda stored: stored | {name: torch.ones(1)})) as engine:
+        with pytest.raises(InvalidRequestError, match="this model takes none"):
+            await complete(engine, chat(IMAGE, picture(0)))
+    assert name in caplog.text
+
+
+async def test_random_weights_fill_a_towers_scalars_too(folder_of):
+    async with open_engine(folder_of("gemma4"), random_weights=True) as engine:
+        reply = await complete(engine, chat(IMAGE, picture(0)), max_tokens=2, ignore_eos=True)
+    assert len(reply.token_ids) == 2

@@ -1,5 +1,7 @@
 """Reads the settings that most of transformers' configs spell alike."""
 
+import logging
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -14,6 +16,10 @@ from tercet_engine.models.layers.moe import Experts
 from tercet_engine.models.layers.residual import RMSNorm
 from tercet_engine.models.layers.rope import Rope
 from tercet_engine.types.errors import LoadError, one_line
+
+logger = logging.getLogger(__name__)
+
+_PARTIAL_ROPE = "phi3|glm.*|qwen3_next|qwen3_5.*|qwen4.*"
 
 
 def architecture(config: Any, layers: Iterable[DecoderLayer], **others: Any) -> Architecture:
@@ -70,7 +76,10 @@ def rope(config: Any, head_dim: int, layer_type: str | None = None) -> Rope:
     """For dynamic scaling and LongRoPE, these are the values for short sequences."""
     parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     if (kind := parameters["rope_type"]) == "default":
-        rotated = int(head_dim * parameters.get("partial_rotary_factor", 1.0))
+        rotated = int(head_dim * (parameters.get("partial_rotary_factor") or 1.0))
+        if rotated != head_dim and not re.fullmatch(_PARTIAL_ROPE, config.model_type):
+            logger.warning("partial_rotary_factor is not applied, as in transformers")
+            rotated = head_dim
         exponents = torch.arange(0, rotated, 2).float() / rotated
         frequencies, magnitude = 1.0 / parameters["rope_theta"] ** exponents, 1.0
     elif kind not in ROPE_INIT_FUNCTIONS:

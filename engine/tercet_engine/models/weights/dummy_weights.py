@@ -30,8 +30,8 @@ class RandomWeights(Weights):
 
     def _make(self, name: str, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
         tensor = torch.empty(shape, dtype=dtype, device=self._generator.device)
-        if len(shape) == 1:
-            return tensor.fill_(0 if name.endswith("bias") else 1)
+        if len(shape) <= 1:
+            return tensor.fill_(0 if name.endswith(("bias", "_min")) else 1)
         bound = (3 / shape[-1]) ** 0.5
         return tensor.uniform_(-bound, bound, generator=self._generator)
 

@@ -12,10 +12,13 @@ from torch import Tensor
 
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.weights.safetensors import Weights
+from tercet_engine.models.weights.unread import is_unused, unread_error
 from tercet_engine.types.errors import LoadError
 from tercet_engine.types.images import Tile
 
 logger = logging.getLogger(__name__)
+
+_POOLING_HEAD = "head"  # SigLIP's. A language model reads the patches, which come before it.
 
 Stage: TypeAlias = Callable[[Tile], Tile]
 
@@ -60,6 +63,7 @@ class VisionTower(ABC):
     def load(self, weights: Weights, device: torch.device, dtype: torch.dtype) -> None:
         self._device, self._dtype = device, dtype
         weights = weights.renamed(lambda name: name.removeprefix("model."))
+        stored = set(weights.unread())
         for prefix, part in self._parts.items():
             tensors = {
                 name: self._read(weights, f"{prefix}.{name}", empty.shape).to(
@@ -73,6 +77,11 @@ class VisionTower(ABC):
                 # No checkpoint stores the frequencies, and they stay in float32.
                 for name, buffer in type(rotary)(rotary.config).named_buffers():
                     rotary.register_buffer(name, buffer.to(device), persistent=False)
+        unread = weights.unread()
+        modules = {name.partition(".")[0] for name in stored.difference(unread)}
+        for name in unread:
+            if name.partition(".")[0] in modules and not is_unused(name, [_POOLING_HEAD]):
+                raise unread_error(weights, name)
 
     @property
     def stages(self) -> int:

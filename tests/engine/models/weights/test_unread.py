@@ -18,6 +18,7 @@ def adding(name, tensor):
     "name",
     [
         "score.weight",
+        "model.layers.0.mlp.vision_expert.weight",
         "model.layers.0.mlp.down_proj.weight_scale",
         "model.layers.1.self_attn.o_proj.bias",
         "model.layers.1.self_attn.q_norm.weight",
@@ -35,6 +36,9 @@ def test_a_tensor_that_nothing_reads_is_refused_by_name(tmp_path, name):
     [
         ("mistral", "model.layers.0.self_attn.rotary_emb.inv_freq", 1),
         ("mistral", "model.layers.0.self_attn.o_proj.bias", 0),
+        ("mistral", "v_head.summary.weight", 1),
+        ("mistral", "model.aligner.linear1.weight", 1),
+        ("mistral", "model.vision_projection.norm.weight", 1),
         ("qwen3_5_text", "mtp.layers.0.mlp.up_proj.weight", 1),
         ("qwen3_5_text", "model.visual.merger.norm.weight", 1),
         ("deepseek_v3", "model.layers.2.eh_proj.weight", 1),  # its multi-token prediction
@@ -64,3 +68,10 @@ def test_a_stored_head_is_used_though_the_config_says_it_is_tied(tmp_path):
     rewrite(model, lambda stored: stored | {"lm_head.weight": stored["lm_head.weight"].flip(0)})
     expected = ReferenceLogits(model, TOKENS)
     assert expected.error(our_logits(model, *EXACT, TOKENS)) < 1e-4 < 1 < expected.error(tied)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gemma3_text"])
+def test_a_tied_model_may_be_saved_without_its_head(tmp_path, family):
+    expected = our_logits(model := write_family(tmp_path, family), *EXACT, TOKENS)
+    rewrite(model, lambda stored: {n.removeprefix("model."): t for n, t in stored.items()})
+    assert our_logits(model, *EXACT, TOKENS).equal(expected)
