@@ -7,8 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from transformers import CONFIG_MAPPING
-from transformers.models.auto import modeling_auto
+from transformers import CONFIG_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, MODEL_MAPPING
 
 from tercet_engine.models.checkpoint import generates
 from tercet_engine.types.errors import LoadError
@@ -121,9 +120,11 @@ def check_generator(settings: Mapping[str, Any]) -> None:
 
 def _is_tied_base_model(settings: Mapping[str, Any], kind: str) -> bool:
     """A decoder that was saved without its head, which is the same as its embeddings."""
-    is_base = settings["architectures"] == [modeling_auto.MODEL_MAPPING_NAMES.get(kind)]
-    is_decoder = kind not in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
-    return is_base and is_decoder and bool(settings.get("tie_word_embeddings"))
+    if not (settings.get("tie_word_embeddings") and kind in CONFIG_MAPPING):
+        return False
+    base = getattr(MODEL_MAPPING.get(CONFIG_MAPPING[kind], None), "__name__", None)
+    is_decoder = CONFIG_MAPPING[kind] not in MODEL_FOR_MASKED_LM_MAPPING
+    return is_decoder and settings["architectures"] == [base]
 
 
 def check_settings(config: Any) -> None:
