@@ -51,6 +51,51 @@ def template_with(call, opening=""):
 TEMPLATES = {name: template_with(call) for name, call in _CALLS.items()}
 OPENS_A_THOUGHT = template_with(_CALLS["hermes"], "<think>\n")
 
+_BARE_KEYS = (
+    "{% macro write(v) %}{% if v is string %}<|q|>{{ v }}<|q|>{% elif v is mapping %}{{ '{' }}"
+    "{% for k, its in v | dictsort %}{{ k }}:{{ write(its) }}{{ ',' if not loop.last }}"
+    "{% endfor %}}{% elif v is sequence %}[{% for its in v %}{{ write(its) }}"
+    "{{ ',' if not loop.last }}{% endfor %}]{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
+)
+# Formats that no table lists, one of each kind.
+UNLISTED = {
+    "numbered JSON": template_with(
+        "{{ '<|calls_begin|>' if loop.first }}<|call_begin|>fn.{{ f.name }}:{{ loop.index0 }}"
+        "<|args|>{{ f.arguments | tojson }}<|call_end|>{{ '<|calls_end|>' if loop.last }}"
+    ),
+    "a name as the key": template_with(
+        "{{ '<|do_start|>[' if loop.first else ', ' }}{{ {f.name: f.arguments} | tojson }}"
+        "{{ ']<|do_end|>' if loop.last }}",
+        "<think>\n",
+    ),
+    "Python": template_with(
+        "{{ '<|run_start|>[' if loop.first else ', ' }}{{ f.name }}("
+        + _EACH
+        + "{{ key }}={{ value | tojson if value is string else value }}{{ ', ' if not loop.last }}"
+        "{% endfor %}){{ ']<|run_end|>' if loop.last }}"
+    ),
+    "bare keys": _BARE_KEYS + template_with("<|use>fn:{{ f.name }}{{ write(f.arguments) }}<use|>"),
+    "typed XML": template_with(
+        '<run tool="{{ f.name }}">\n'
+        + _EACH
+        + '<set key="{{ key }}" text="{{ (value is string) | tojson }}">{{ value }}</set>\n'
+        "{% endfor %}</run>\n"
+    ),
+    "channels": (
+        "{% if tools %}<|start|>tools<|message|>{{ tools | tojson }}<|end|>{% endif %}"
+        "{% for m in messages %}{% if m.role != 'assistant' %}"
+        "<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>{% continue %}{% endif %}"
+        "{% if m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>"
+        "{% endif %}{% if m.tool_calls %}{% set f = m.tool_calls[0].function %}"
+        "<|start|>assistant to=functions.{{ f.name }}<|channel|>commentary json<|message|>"
+        "{{ f.arguments | tojson }}<|call|>{% else %}"
+        "<|start|>assistant<|channel|>final<|message|>{{ m.content }}"
+        "{{ '<|return|>' if loop.last and not add_generation_prompt else '<|end|>' }}"
+        "{% endif %}{% endfor %}{{ '<|start|>assistant' if add_generation_prompt }}"
+        "{# <|constrain|> #}"
+    ),
+}
+
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = Tool("weather", "Get the weather.", CITY)
 CLOCK = Tool("clock")

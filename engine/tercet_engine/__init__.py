@@ -4,7 +4,7 @@ from tercet_engine.embedding.inputs import Embeddings
 from tercet_engine.engine import Engine
 from tercet_engine.opening import open_engine, release_memory
 from tercet_engine.stream import Stream, Usage
-from tercet_engine.types.chat import IMAGE, Chat
+from tercet_engine.types.chat import IMAGE, Chat, Infill
 from tercet_engine.types.constraints import Constraint, JsonSchema, OneOf, Regex
 from tercet_engine.types.errors import (
     ContextLengthError,
@@ -15,7 +15,15 @@ from tercet_engine.types.errors import (
     LoadError,
     OverloadedError,
 )
-from tercet_engine.types.pieces import Logprob, Part, Piece, Reasoning, Text, ToolCall
+from tercet_engine.types.pieces import (
+    Logprob,
+    Part,
+    Piece,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolCallDelta,
+)
 from tercet_engine.types.sampling import Sampling
 from tercet_engine.types.statistics import Statistics
 from tercet_engine.types.tools import Tool, Tools
@@ -30,6 +38,7 @@ __all__ = [
     "EngineError",
     "EngineStoppedError",
     "GenerationError",
+    "Infill",
     "InvalidRequestError",
     "JsonSchema",
     "LoadError",
@@ -46,6 +55,7 @@ __all__ = [
     "Text",
     "Tool",
     "ToolCall",
+    "ToolCallDelta",
     "Tools",
     "Usage",
     "open_engine",

@@ -7,12 +7,14 @@ from typing import Any, TypeVar
 import trio
 
 from tercet_engine.embedding.inputs import EmbeddingInputs, Embeddings
+from tercet_engine.inputs.images import open_images
 from tercet_engine.inputs.limits import check_ids
 from tercet_engine.inputs.processor import InputProcessor
 from tercet_engine.runtime.bridge import Bridge
 from tercet_engine.stream import Stream
-from tercet_engine.types.chat import Chat, Prompt
+from tercet_engine.types.chat import Chat, Prompt, SpecialTokens
 from tercet_engine.types.errors import GenerationError, InvalidRequestError
+from tercet_engine.types.images import ImageSpan
 from tercet_engine.types.plan import Failure
 from tercet_engine.types.sampling import Sampling
 from tercet_engine.types.statistics import Statistics
@@ -42,6 +44,8 @@ class Engine:
         """Whether the model makes embeddings. If not, it generates."""
         self.sees = isinstance(inputs, InputProcessor) and inputs.images is not None
         """Whether a `Chat` may have images."""
+        self.chat_format = None if self.embeds else inputs.renderer.format.name
+        """The name of the format that its tool calls are read in."""
         self.adapters = tuple(adapters)
         """The names of its LoRA adapters."""
         self._bridge = bridge
@@ -121,25 +125,37 @@ class Engine:
         tokens = sum(len(request.prompt) for request in requests)
         return Embeddings([vectors[request.id] for request in requests], tokens)
 
-    async def tokenize(self, prompt: str | Chat, *, add_special_tokens: bool = True) -> list[int]:
+    async def tokenize(
+        self,
+        prompt: str | Chat,
+        *,
+        add_special_tokens: bool = True,
+        special_tokens: SpecialTokens = "parse",
+    ) -> list[int]:
         """The tokens that the model would get, even if they are too many for its context.
 
-        A chat's template writes its own special tokens.
+        The keywords are for a text. A chat has its own setting, and its template adds the tokens.
         """
         inputs, is_chat = self._inputs, isinstance(prompt, Chat)
         encoder = inputs.images if is_chat and isinstance(inputs, InputProcessor) else None
-        files = prompt.images if isinstance(prompt, Chat) else ()
-        images = await encoder.open(files, lambda tokens: None) if encoder and files else []
+        images: Sequence[ImageSpan] = ()
+        if isinstance(prompt, Chat):
+            prompt, images = await open_images(prompt, encoder, lambda tokens: None)
 
         def encode() -> list[int]:
-            text = inputs.renderer.render(prompt) if isinstance(prompt, Chat) else prompt
+            tokenizer, renderer = inputs.tokenizer, inputs.renderer
+            text = renderer.render(prompt) if isinstance(prompt, Chat) else prompt
             if len(text) > MAX_TOKENIZED_CHARACTERS:
                 limit = f"at most {MAX_TOKENIZED_CHARACTERS} characters are tokenized at once"
                 raise InvalidRequestError(limit, "messages" if is_chat else "prompt")
-            if encoder:
-                return encoder.tokenize(text, images)[0]
-            special = add_special_tokens and not is_chat
-            return inputs.tokenizer.encode(text, add_special_tokens=special)
+            if is_chat:
+                return (
+                    encoder.tokenize(text, images)[0] if encoder else tokenizer.encode_escaped(text)
+                )
+            if special_tokens == "parse":
+                return tokenizer.encode(text, add_special_tokens=add_special_tokens)
+            before, after = tokenizer.bos_and_eos() if add_special_tokens else ([], [])
+            return [*before, *tokenizer.encode_escaped(renderer.escape(text)), *after]
 
         return await self._in_thread(encode)
 
@@ -155,7 +171,7 @@ class Engine:
     def tokenizer_info(self) -> dict[str, Any]:
         """The special tokens, under names such as `eos_token`, and the `chat_template`."""
         tokenizer, renderer = self._inputs.tokenizer, self._inputs.renderer
-        return {**tokenizer.special_tokens, "chat_template": renderer.source or None}
+        return {**tokenizer.special_tokens, "chat_template": renderer.template.source or None}
 
     def token_bytes(self, token_id: int) -> bytes:
         """A token's UTF-8, which may be part of a character."""

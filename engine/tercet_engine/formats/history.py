@@ -1,36 +1,106 @@
-"""Rewrites a conversation's tool calls and results into the form that a chat template expects."""
+"""Rewrites a conversation into the form that a chat template can write without losing any of it.
+
+Each rewrite changes a message only by what comes before it or just after, so that a conversation
+that grows keeps its prefix.
+"""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from hashlib import blake2b
-from typing import Any
+from typing import Any, Literal
 
 from tercet_engine.formats.tool_calls import ToolCallFormat
 from tercet_engine.types.chat import Message
 
-
-def for_template(messages: Sequence[Message], calls: ToolCallFormat | None) -> list[Message]:
-    messages = normalize_tool_messages(messages)
-    if calls and calls.mistral_rules:
-        messages = [_with_short_ids(message) for message in _merge_user_into_result(messages)]
-    return _one_call_per_turn(messages) if calls and calls.between is None else list(messages)
+# No tags here: a small model confuses any other tag with the one that it should write.
+_RESULT = "The function {name} returned: {content}"
 
 
-def normalize_tool_messages(messages: Sequence[Message]) -> list[Message]:
+@dataclass(frozen=True, kw_only=True)
+class HistoryRules:
+    """What a template needs. The defaults leave a conversation as it is."""
+
+    system: Literal["anywhere", "first", "with the user's", "never"] = "anywhere"
+    """Where it takes a system message. Any other goes into a user's message at the same place.
+
+    Some write the first one only with the last message, and only if that is the user's.
+    """
+    alternating_roles: bool = False
+    reasoning_key: str = "reasoning_content"
+    needs_reasoning: bool = False
+    """Whether each of the assistant's messages must have that key."""
+    text_beside_calls: Literal["kept", "own turn", "in result"] = "kept"
+    one_call_per_turn: bool = False
+    call_ids: Literal["any", "nine characters", "name and index"] = "any"
+    arguments_as_text: bool = False
+    calls_as_text: ToolCallFormat | None = None
+    """The format in which calls go into a message's content, if it does not write them."""
+    results_as_text: bool = False
+    user_after_result: bool = True
+
+    def apply(self, messages: Sequence[Message]) -> list[Message]:
+        result = _normalized(messages, self.reasoning_key)
+        if self.system != "anywhere":
+            last = next(
+                (m.get("role") for m in reversed(result) if m.get("role") != "system"), None
+            )
+            keeps_first = self.system == "first" or (self.system, last) == (
+                "with the user's",
+                "user",
+            )
+            result = _with_system_moved(result, keeps_first=keeps_first)
+        if self.text_beside_calls == "own turn":
+            result = _with_text_apart(result)
+        elif self.text_beside_calls == "in result":
+            result = _with_text_in_results(result)
+        if self.one_call_per_turn:
+            result = _one_call_per_turn(result)
+        if self.call_ids != "any":
+            result = _with_ids(
+                result, _short_id if self.call_ids == "nine characters" else _named_id
+            )
+        if self.calls_as_text:
+            result = [_with_calls_as_text(message, self.calls_as_text) for message in result]
+        elif self.arguments_as_text:
+            result = [*map(_with_arguments_as_text, result)]
+        if self.results_as_text:
+            result = [
+                *map(_result_as_text, _joined(map(_described_result, result), "tool", "tool"))
+            ]
+        if not self.user_after_result:
+            result = _joined(result, "tool", "user")
+        if self.needs_reasoning:
+            empty = {self.reasoning_key: ""}
+            result = [{**empty, **m} if m.get("role") == "assistant" else m for m in result]
+        if self.alternating_roles:
+            result = _joined(_joined(result, "user", "user"), "assistant", "assistant")
+        return result
+
+
+def _normalized(messages: Sequence[Message], reasoning_key: str) -> list[Message]:
     """Parse each call's arguments into a dict, and name each result's tool, as templates need."""
     result: list[Message] = []
     names: dict[Any, str] = {}
     for message in messages:
-        if calls := [_with_parsed_arguments(call) for call in message.get("tool_calls") or ()]:
-            names |= {call.get("id"): call["function"]["name"] for call in calls}
-            message = {**message, "content": message.get("content") or "", "tool_calls": calls}
+        if reasoning := message.get("reasoning_content"):
+            message = {reasoning_key: reasoning, **message}
+        if message.get("tool_calls"):
+            message = with_parsed_calls(message)
+            names |= {call.get("id"): call["function"]["name"] for call in message["tool_calls"]}
         elif "tool_calls" in message:
-            message = {key: value for key, value in message.items() if key != "tool_calls"}
+            message = _without(message, "tool_calls")
         elif message.get("role") == "tool" and (name := names.get(message.get("tool_call_id"))):
             message = {"name": name, **message}
         result.append(message)
     return result
+
+
+def with_parsed_calls(message: Message) -> Message:
+    calls = [*map(_with_parsed_arguments, message.get("tool_calls") or ())]
+    parsed = {"content": message.get("content") or "", "tool_calls": calls}
+    return {**message, **parsed} if calls else message
 
 
 def _with_parsed_arguments(call: Message) -> Message:
@@ -44,24 +114,42 @@ def _with_parsed_arguments(call: Message) -> Message:
     return {**call, "type": "function", "function": function}
 
 
-def _with_short_ids(message: Message) -> Message:
-    def short(call_id: object) -> str:
-        return blake2b(repr(call_id).encode()).hexdigest()[:9]
+def _with_system_moved(messages: Sequence[Message], *, keeps_first: bool) -> list[Message]:
+    """A late one is not hoisted to the front, which would change the whole prompt."""
+    result: list[Message] = []
+    waiting: Message | None = None  # for the next message that is not the assistant's
+    for message in _joined(messages, "system", "system"):
+        role, previous = message.get("role"), result[-1].get("role") if result else None
+        if role == "system" and previous in ("user", "tool"):
+            result[-1] = _with_content(result[-1], result[-1], message)
+        elif role == "system" and (result or not keeps_first):
+            waiting = {"role": "user", "content": message.get("content")}
+        elif waiting and role in ("user", "tool"):
+            result.append(_with_content(message, waiting, message))
+            waiting = None
+        else:
+            result += [waiting, message] if waiting else [message]
+            waiting = None
+    return [*result, waiting] if waiting else result
 
-    if message.get("role") == "tool":
-        return {**message, "tool_call_id": short(message.get("tool_call_id"))}
-    calls = [{**call, "id": short(call.get("id"))} for call in message.get("tool_calls", ())]
-    return {**message, "tool_calls": calls} if calls else message
 
-
-def _merge_user_into_result(messages: Sequence[Message]) -> list[Message]:
+def _with_text_apart(messages: Sequence[Message]) -> list[Message]:
     result: list[Message] = []
     for message in messages:
-        if message.get("role") == "user" and result and result[-1].get("role") == "tool":
-            content = f"{result[-1]['content']}\n\n{message['content']}"
-            result[-1] = {**result[-1], "content": content}
-        else:
-            result.append(message)
+        if "tool_calls" in message and message["content"]:
+            result.append({"role": "assistant", "content": message["content"]})
+            message = {**message, "content": ""}
+        result.append(message)
+    return result
+
+
+def _with_text_in_results(messages: Sequence[Message]) -> list[Message]:
+    result = list(messages)
+    for index, message in enumerate(messages[:-1]):
+        if "tool_calls" in message and message["content"]:
+            said = {"content": f"[Before this call, you wrote: {message['content']}]"}
+            result[index] = {**message, "content": ""}
+            result[index + 1] = _with_content(messages[index + 1], said, messages[index + 1])
     return result
 
 
@@ -83,3 +171,77 @@ def _one_call_per_turn(messages: Sequence[Message]) -> list[Message]:
             result.append(waiting.pop(ids.index(answered) if answered in ids else 0))
         result.append(message)
     return result + waiting
+
+
+def _short_id(name: str, index: int) -> str:
+    return blake2b(b"%d" % index).hexdigest()[:9]
+
+
+def _named_id(name: str, index: int) -> str:
+    return f"functions.{name}:{index}"
+
+
+def _with_ids(messages: Sequence[Message], make: Callable[[str, int], str]) -> list[Message]:
+    result, ids, count = list[Message](), dict[Any, str](), 0
+    for message in messages:
+        calls = []
+        for call in message.get("tool_calls", ()):
+            ids[call.get("id")] = make(call["function"]["name"], count)
+            calls.append({**call, "id": ids[call.get("id")]})
+            count += 1
+        if calls:
+            message = {**message, "tool_calls": calls}
+        elif message.get("role") == "tool":
+            answered = ids.get(message.get("tool_call_id")) or make("unknown", count)
+            message = {**message, "tool_call_id": answered}
+        result.append(message)
+    return result
+
+
+def _with_calls_as_text(message: Message, call_format: ToolCallFormat) -> Message:
+    if "tool_calls" not in message:
+        return message
+    functions = (call["function"] for call in message["tool_calls"])
+    written = call_format.write([(each["name"], each["arguments"]) for each in functions])
+    content = f"{message['content']}\n{written}".lstrip("\n")
+    return {**_without(message, "tool_calls"), "content": content}
+
+
+def _with_arguments_as_text(message: Message) -> Message:
+    def as_text(call: Message) -> Message:
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        return {**call, "function": {**call["function"], "arguments": arguments}}
+
+    calls = [*map(as_text, message.get("tool_calls", ()))]
+    return {**message, "tool_calls": calls} if calls else message
+
+
+def _described_result(message: Message) -> Message:
+    if message.get("role") != "tool":
+        return message
+    content = _RESULT.format(name=message.get("name", "call"), content=message.get("content") or "")
+    return {"role": "tool", "content": content}
+
+
+def _result_as_text(message: Message) -> Message:
+    return {**message, "role": "user"} if message.get("role") == "tool" else message
+
+
+def _joined(messages: Iterable[Message], first: str, second: str) -> list[Message]:
+    """Each message of the role `second` joins one of the role `first` just before it."""
+    result: list[Message] = []
+    for message in messages:
+        follows = result and result[-1].get("role") == first and "tool_calls" not in result[-1]
+        if follows and message.get("role") == second:
+            result[-1] = _with_content({**message, **result[-1]}, result[-1], message)
+        else:
+            result.append(message)
+    return result
+
+
+def _with_content(message: Message, *sources: Message) -> Message:
+    return {**message, "content": "\n\n".join(filter(None, (s.get("content") for s in sources)))}
+
+
+def _without(message: Message, key: str) -> Message:
+    return {name: value for name, value in message.items() if name != key}

@@ -1,193 +1,270 @@
-"""Splits a reply into text, reasoning and tool calls, as it comes.
+"""Splits a reply into text, reasoning and tool calls, as it comes."""
 
-It uses transformers' response parsing in two passes: the first finds the regions, and the second
-parses each tool call by itself. So a malformed call comes back as text, and spoils no other.
-"""
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Protocol, TypeAlias
 
-import json
-import re
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from typing import Any
+from tercet_engine.formats.call_parser import CallParser
+from tercet_engine.formats.markup import words_of
+from tercet_engine.formats.reader import CUT, END, MismatchError, Reader, Reading
+from tercet_engine.formats.tool_calls import ToolCallFormat, XmlArguments
+from tercet_engine.types.pieces import Delta, Reasoning, Text, ToolCall, ToolCallDelta, as_deltas
+from tercet_engine.types.reasoning import AnswerTags, ReasoningTags
+from tercet_engine.types.tools import Tool, Tools
 
-from tercet_engine.formats.tool_calls import ToolCallFormat
-from tercet_engine.formats.xml_arguments import argument_type, properties_of, read_value
-from tercet_engine.models.transformers_internals import ResponseTemplate
-from tercet_engine.types.pieces import Part, Reasoning, Text, ToolCall
-from tercet_engine.types.reasoning import ReasoningTags
-from tercet_engine.types.tools import Tools
-
-REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
-CALLS_FIELD = "tool_calls"
-_DELIMITERS = ("open", "open_pattern", "close", "close_pattern")
-_BEFORE_VALUE, _BEFORE_ENTRY = re.compile(r"\A\s*"), re.compile(r"\s*[\[,]\s*")
+# Of a call's arguments. A short call that turns out to be malformed is then only ever text.
+_HELD_CHARACTERS = 32
 
 
-class ParserConfig:
-    """How to parse the replies to one prompt. `calls` is None for a checkpoint's own template."""
+class CutOffCall(NamedTuple):
+    """The text of a call whose arguments were being streamed when the reply was cut off."""
 
-    def __init__(
-        self, template: Mapping[str, Any], prompt: str, tools: Tools, calls: ToolCallFormat | None
-    ) -> None:
-        as_text = {"transform": "{content}", "content_args": {"strip": False}}
-        fields = {
-            name: {key: field[key] for key in _DELIMITERS if key in field} | as_text
-            for name, field in template["fields"].items()
-        }
-        self.regions = ResponseTemplate({**template, "fields": fields, "defaults": {}})
-        self.prefix = self.regions.last_turn(prompt)
-        self.has_reasoning = not fields.keys().isdisjoint(REASONING_FIELDS)
-        self.markup = json.dumps(template["fields"], ensure_ascii=False).replace("\\", "")
-        """All the delimiters, as text. A special token in it has to survive detokenizing."""
-        self.parallel = tools.parallel
-        self.calls_come_first = calls is not None and calls.trigger is None
-        self._template = ResponseTemplate(template)
-        self._tools = {tool.name: tool for tool in tools.allowed}
-        self._calls = calls
-
-    @classmethod
-    def of(
-        cls, reasoning: ReasoningTags | None, calls: ToolCallFormat, tools: Tools
-    ) -> "ParserConfig":
-        fields: dict[str, Any] = {"content": {}}
-        if tools.offered:
-            fields[CALLS_FIELD] = {**calls.field, "repeats": True}
-        if reasoning:
-            opening = rf"\A\s*{re.escape(reasoning.opening)}"
-            fields[REASONING_FIELDS[0]] = {"open_pattern": opening, "close": reasoning.closing}
-        prompt = reasoning.opening if reasoning and reasoning.begun else ""
-        return cls({"start_anchor_pattern": r"\A", "fields": fields}, prompt, tools, calls)
-
-    def parse_calls(self, region: str) -> list[ToolCall]:
-        """Empty unless the region is all calls to tools that may be called."""
-        tools = None if self._calls else [tool.definition() for tool in self._tools.values()]
-        try:
-            found = self._template.parse(region, tools)[CALLS_FIELD]
-            return [self._call(entry.get("function", entry)) for entry in _flattened(found)]
-        except Exception:  # a model can write anything
-            return []
-
-    def complete_calls(self, opening: str, body: str) -> tuple[list[ToolCall], str]:
-        """For a region that was cut off: the calls whose JSON is complete, and the text after."""
-        if self._calls is None or self._calls.argument is not None:
-            return [], opening + body  # truncated XML would parse, with arguments missing
-        in_list, end = body.lstrip().startswith("["), 0
-        with suppress(ValueError, RecursionError):
-            while gap := (_BEFORE_ENTRY if in_list else _BEFORE_VALUE).match(body, end):
-                end = json.JSONDecoder().raw_decode(body, gap.end())[1]
-        if not (calls := self.parse_calls(opening + body[:end] + "]" * in_list)):
-            return [], opening + body
-        rest = body[end:].strip(", \n")
-        return calls, "" if rest in self._calls.last else rest
-
-    def skips_part_of(self, body: str) -> bool:
-        """The XML parser passes over what it cannot match, and that would be lost."""
-        pattern = self._calls and self._calls.field.get("content_args", {}).get("tag_pattern")
-        return bool(pattern and re.sub(pattern, "", body, flags=re.DOTALL).strip())
-
-    def _call(self, call: Mapping[str, Any]) -> ToolCall:
-        schema = self._tools[call["name"]].parameters
-        arguments = call.get("arguments", call.get("parameters")) or {}
-        if isinstance(arguments, str):
-            arguments = json.loads(arguments)
-        if self._calls and self._calls.argument:
-            properties, other = properties_of(schema), schema.get("additionalProperties")
-            arguments = {
-                key: read_value(text, argument_type(properties.get(key, other), schema))
-                for key, text in arguments.items()
-            }
-        text = json.dumps({**arguments}, ensure_ascii=False, allow_nan=False)
-        return ToolCall(call["name"], text.encode(errors="backslashreplace").decode())
+    text: str
 
 
-class OutputParser:
-    """Parses one reply. However the text is cut up, the parts add up to the same."""
+Event: TypeAlias = Delta | CutOffCall
 
-    def __init__(self, config: ParserConfig) -> None:
-        self.calls = 0
-        self.in_reasoning = False
-        self._config = config
-        self._parser = config.regions.streaming_parser(config.prefix)
-        self._text = config.prefix
-        self._at = 0  # how far the events have come in that text
-        self._opening: Any = None  # the match that began the latest region
-        self._space = ""  # held back, as whitespace around reasoning or a call is dropped
-        self._begun: set[type] = set()
-        self._after_markup = False
-        # The prompt may leave a region open, but what it says is not part of the reply.
-        for event in self._parser.initial_events:
-            list(self._handle([event], cut_off=False))
-            self.calls, self._space, self._begun = 0, "", set()
+
+class OutputParser(Protocol):
+    """Parses one reply. However the text is cut up, the events add up to the same."""
+
+    in_reasoning: bool
+    done: bool
+    """Whether the reply has ended its turn, or has made a call and parallel calls are off."""
+
+    def feed(self, text: str) -> list[Event]: ...
+
+    def finish(self, *, cut_off: bool) -> list[Event]: ...
+
+
+class ParserConfig(Protocol):
+    """How to parse the replies to one prompt."""
 
     @property
-    def done(self) -> bool:
-        """Whether the reply has made a call, and parallel calls are off."""
-        return self.calls > 0 and not self._config.parallel
+    def markup(self) -> str:
+        """All the tags, as text. A special token in it has to survive detokenizing."""
 
-    def feed(self, text: str) -> list[Part]:
-        self._text += text
-        return list(self._handle(self._parser.feed(text), cut_off=False))
+    def parser(self) -> OutputParser: ...
 
-    def finish(self, *, cut_off: bool) -> list[Part]:
-        """Reasoning that was never closed is still reasoning. A call that was cut off is text."""
-        parts = list(self._handle(self._parser.finalize()[1], cut_off=cut_off))
-        return [*parts, Text(self._space)] if self._space and not self.calls else parts
 
-    def _handle(self, events: list[dict[str, Any]], *, cut_off: bool) -> Iterator[Part]:
-        for event in events:
-            if self.done:
-                return
-            name = event["field"]
-            opens, closes = self._config.regions.delimiters[name]
-            if event["type"] == "region_chunk":
-                self._at += len(event["text"])
-                if name != CALLS_FIELD:
-                    yield from self._emit(Reasoning if self.in_reasoning else Text, event["text"])
-            elif opens is None:
-                continue
-            elif event["type"] == "region_open":
-                self._opening = opens.search(self._text, self._at)
-                self._at = self._opening.end()
-                self._set_in_reasoning(name in REASONING_FIELDS)
-            else:
-                closing = closes and closes.match(self._text, self._at)
-                self._at = closing.end() if closing else self._at
-                self._set_in_reasoning(False)
-                if name == CALLS_FIELD:
-                    yield from self._end_call(event["value"], whole=bool(closing) or not cut_off)
+class EventBuffer:
+    """Collects events, and drops the whitespace around markup."""
 
-    def _set_in_reasoning(self, in_reasoning: bool) -> None:
-        if in_reasoning != self.in_reasoning:
-            self.in_reasoning, self._space, self._after_markup = in_reasoning, "", True
+    def __init__(self) -> None:
+        self.begun: set[type] = set()
+        self._events: list[Event] = []
+        self._space = ""  # held back until it is known what follows
+        self._after_markup = False
 
-    def _end_call(self, body: str, *, whole: bool) -> Iterator[Part]:
-        config, region = self._config, self._text[self._opening.start() : self._at]
-        if (config.calls_come_first and Text in self._begun) or config.skips_part_of(body):
-            yield from self._emit(Text, region)
-            return
-        if whole:
-            calls = config.parse_calls(region)
-            rest = "" if calls else region
-        else:
-            calls, rest = config.complete_calls(self._opening[0], body)
-        if calls:
-            self._space, self._after_markup = "", True
-        for call in calls if config.parallel else calls[:1]:
-            self.calls += 1
-            yield call
-        if rest and not self.done:
-            yield from self._emit(Text, rest)
+    def add_text(self, text: str) -> None:
+        self._add_words(Text, text)
 
-    def _emit(self, kind: type[Text | Reasoning], text: str) -> Iterator[Part]:
+    def add_reasoning(self, text: str) -> None:
+        self._add_words(Reasoning, text)
+
+    def add(self, event: ToolCall | ToolCallDelta | CutOffCall) -> None:
+        if isinstance(event, CutOffCall):
+            event, self._space = CutOffCall(self._space + event.text), ""
+        elif isinstance(event, ToolCall):
+            self.begun.add(ToolCall)
+            self.passed_markup()
+        self._events.append(event)
+
+    def add_whole(self, call: ToolCall) -> None:
+        self._events += as_deltas([call])[:-1]
+        self.add(call)
+
+    def passed_markup(self) -> None:
+        self._space, self._after_markup = "", True
+
+    def take(self, *, last: bool = False) -> list[Event]:
+        events, self._events = self._events, []
+        keeps_space = last and self._space and ToolCall not in self.begun
+        return [*events, Text(self._space)] if keeps_space else events
+
+    def _add_words(self, kind: type[Text | Reasoning], text: str) -> None:
         text = self._space + text
-        if self._after_markup and kind not in self._begun:
+        if self._after_markup and kind not in self.begun:
             text = text.lstrip() if kind is Reasoning else text.lstrip("\n")
         words = text.rstrip()
         self._space = text[len(words) :]
         if words:
-            self._begun.add(kind)
-            yield kind(words)
+            self.begun.add(kind)
+            self._events.append(kind(words))
 
 
-def _flattened(found: Any) -> list[Any]:
-    return [x for item in found for x in _flattened(item)] if isinstance(found, list) else [found]
+@dataclass(frozen=True)
+class ReplyFormat:
+    """A chat format, as it applies after one prompt."""
+
+    reasoning: ReasoningTags | None
+    calls: ToolCallFormat
+    tools: Tools
+    answers: Sequence[AnswerTags] = ()
+    endings: Sequence[str] = ()
+    constrained: bool = False
+
+    @cached_property
+    def markup(self) -> str:
+        tags = [*(self.reasoning or ())[:2], *(tag for pair in self.answers for tag in pair)]
+        return " ".join(
+            [*map(str, tags), *self.endings, self.calls.markup if self.tools.offered else ""]
+        )
+
+    @cached_property
+    def allowed(self) -> dict[str, Tool]:
+        return {tool.name: tool for tool in self.tools.allowed}
+
+    @cached_property
+    def call_openings(self) -> Sequence[str]:
+        """What may open a call amid text."""
+        calls = self.calls
+        if not self.tools.offered:
+            return []
+        openings = [calls.opening] * (calls.trigger is not None) + [*calls.other_firsts]
+        openings += [calls.reopening] if calls.reopening else []
+        # A grammar knows only those, so any other would let a strict call pass unchecked.
+        if self.constrained:
+            return openings
+        inner = calls.first.removeprefix(calls.trigger or "").strip()
+        if isinstance(calls.arguments, XmlArguments) and inner.startswith("<"):
+            openings.append(inner)  # Qwen3-Coder often leaves out `<tool_call>`
+        return openings
+
+    def parser(self) -> OutputParser:
+        return _ReplyParser(self)
+
+
+class _ReplyParser:
+    """Reasoning that is never closed is still reasoning. What is not a whole call is text."""
+
+    def __init__(self, reply: ReplyFormat) -> None:
+        self.in_reasoning = self.done = False
+        self._reply = reply
+        self._reader = Reader()
+        self._events = EventBuffer()
+        self._closings = [tags.closing for tags in reply.answers if not tags.opening]
+        self._reading = self._read_reply()
+        self.feed("")
+
+    def feed(self, text: str) -> list[Event]:
+        self._reader.text += text
+        next(self._reading, None)
+        return self._events.take()
+
+    def finish(self, *, cut_off: bool) -> list[Event]:
+        return self.feed(CUT if cut_off else END) + self._events.take(last=True)
+
+    def _read_reply(self) -> Reading[None]:
+        reader, reply = self._reader, self._reply
+        if reply.reasoning and reply.reasoning.begun:
+            yield from self._read_reasoning(reply.reasoning)
+        yield from self._read_openings()
+        while not self.done:
+            # Only its first tag, as the rest of a closing may depend on what follows.
+            closings = {words_of(tag)[0]: tag for tag in self._closings if tag}
+            stops = *reply.call_openings, *closings, *reply.endings
+            if (stop := (yield from reader.read_until(self._events.add_text, *stops))) is None:
+                return
+            goes_on = stop in closings and (yield from reader.peek(closings[stop]))
+            if stop in reply.endings and not goes_on:
+                self._events.passed_markup()
+                self.done = True
+            elif stop in closings:
+                yield from reader.skip(closings[stop])
+                self._events.passed_markup()
+                yield from self._read_openings()
+            elif (yield from self._read_calls(stop)) and not self.done:
+                yield from self._read_openings()
+
+    def _read_openings(self) -> Reading[None]:
+        """Read what may come only at the start, or after other markup."""
+        reader, reply, tags = self._reader, self._reply, self._reply.reasoning
+        while not self.done:
+            has_text = Text in self._events.begun
+            may_reason = not has_text or bool(reply.answers and reply.answers[0].opening)
+            if tags and may_reason and (yield from reader.take(tags.opening)):
+                yield from self._read_reasoning(tags)
+            elif tags and may_reason and (yield from reader.take(tags.closing)):
+                self._events.passed_markup()
+            elif (yield from self._begins_bare_call()):
+                if not (yield from self._read_calls(reply.calls.opening)):
+                    return
+            else:
+                break
+        for answer in reply.answers:
+            # An opening with no tag in it, such as a word and a newline, could begin a longer word.
+            take = reader.take_exactly if answer.opening.strip().isalnum() else reader.take
+            if answer.opening and (yield from take(answer.opening)):
+                self._closings.append(answer.closing)
+                self._events.passed_markup()
+                return
+
+    def _begins_bare_call(self) -> Reading[bool]:
+        """In a format with no tag for calls."""
+        calls = self._reply.calls
+        if calls.trigger is not None or not self._reply.allowed:
+            return False
+        names = (calls.first + name + calls.middle for name in self._reply.allowed)
+        starts = ["{", "[{"] if calls.name_is_in_json else names
+        return (yield from self._reader.peek(*starts)) is not None
+
+    def _read_calls(self, opening: str) -> Reading[bool]:
+        """False if they turned out to be text."""
+        reader, reply, is_streaming = self._reader, self._reply, False
+        held: list[ToolCall | ToolCallDelta] = []
+
+        def emit(event: ToolCall | ToolCallDelta) -> None:
+            nonlocal held, is_streaming
+            held.append(event)
+            is_whole = isinstance(event, ToolCall)
+            if is_whole or is_streaming or sum(len(e.arguments) for e in held) > _HELD_CHARACTERS:
+                for each in held:
+                    self._events.add(each)
+                held, is_streaming = [], not is_whole
+
+        calls = CallParser(reader, reply.calls, reply.allowed, emit)
+        try:
+            yield from calls.read(opening, parallel=reply.tools.parallel)
+        except MismatchError:
+            if is_streaming and (yield from reader.take(CUT)):
+                self._events.add(CutOffCall(reader.since(calls.start)))
+            else:
+                self._events.add_text(reader.since(calls.start))
+            return False
+        self.done = not reply.tools.parallel
+        return True
+
+    def _read_reasoning(self, tags: ReasoningTags) -> Reading[None]:
+        reader, events = self._reader, self._events
+        self.in_reasoning = True
+        events.passed_markup()
+        openings = self._reply.call_openings
+        while stop := (yield from reader.read_until(events.add_reasoning, tags.closing, *openings)):
+            if stop == tags.closing:
+                yield from reader.take(stop)
+                break
+            start = reader.at
+            if calls := (yield from self._read_last_calls()):
+                for call in calls if self._reply.tools.parallel else calls[:1]:
+                    events.add_whole(call)
+                break
+            if reader.at_end:  # or each later tag would be read to the end again
+                openings = ()
+            reader.at = start  # the closing tag may be in what looked like an argument
+            events.add_reasoning((yield from reader.read_exactly(1)))
+        self.in_reasoning = False
+        events.passed_markup()
+
+    def _read_last_calls(self) -> Reading[list[ToolCall]]:
+        """Calls within reasoning count only if they end the reply: the model forgot to close it."""
+        reader, reply, events = self._reader, self._reply, list[ToolCall | ToolCallDelta]()
+        try:
+            while opening := (yield from reader.peek(*reply.call_openings)):
+                calls = CallParser(reader, reply.calls, reply.allowed, events.append)
+                yield from calls.read(opening, parallel=True)
+            yield from reader.expect(END)
+        except MismatchError:
+            return []
+        return [event for event in events if isinstance(event, ToolCall)]

@@ -1,11 +1,55 @@
-"""The tool call formats that we can both parse and enforce with a grammar."""
+"""A format of tool calls, as data. The parser, the grammar and the prompt all follow it."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
 
-_NameAndArguments = tuple[str, Mapping[str, Any]]
+from tercet_engine.formats.markup import INDEX, KEY, NAME, WORD, words_of
+
+
+class XmlArguments(NamedTuple):
+    """Each is written `before KEY middle VALUE after`. Strings are bare, and the rest is JSON."""
+
+    before: str
+    middle: str
+    after: str
+    separator: str = ""
+    json_middle: str | None = None
+    """In place of `middle` for a value that is not a string, if the format tells them apart."""
+
+    def write(self, arguments: Mapping[str, Any]) -> str:
+        def one(key: str, value: Any) -> str:
+            as_json = (self.json_middle or self.middle) + _json(value)
+            text = self.middle + value if isinstance(value, str) else as_json
+            return self.before + key + text + self.after.replace(KEY, key)
+
+        return self.separator.join(one(*argument) for argument in arguments.items())
+
+
+class KeywordArguments(NamedTuple):
+    """Keys are bare, as in Python's `(city="Oslo")` and Gemma's `{city:<|"|>Oslo<|"|>}`."""
+
+    brackets: str = "()"
+    assign: str = "="
+    separator: str = ", "
+    quote: str = ""
+    """The format's own delimiter of strings. With one, nested objects have bare keys too."""
+
+    def write(self, arguments: Mapping[str, Any]) -> str:
+        pairs = (key + self.assign + self._value(value) for key, value in arguments.items())
+        return self.separator.join(pairs).join(self.brackets)
+
+    def _value(self, value: Any) -> str:
+        if not self.quote:
+            return str(value) if value is None or isinstance(value, bool) else _json(value)
+        if isinstance(value, list):
+            return f"[{self.separator.join(map(self._value, value))}]"
+        if isinstance(value, dict):
+            return self.write(value)
+        return self.quote + value + self.quote if isinstance(value, str) else _json(value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,132 +61,75 @@ class ToolCallFormat:
     between: str | None
     """None if a turn holds one call at most."""
     last: str
-    trigger: str | None
-    """The prefix of `first` that marks a tool call. If None, calls must begin the reply."""
-    argument: tuple[str, str, str] | None = None
-    """In XML formats, the text before a key, before its value, and after that. None means JSON."""
-    field: Mapping[str, Any]
-    """How to parse calls, more leniently than they are written: a `response_template` field."""
-    mistral_rules: bool = False
-    """Whether call ids must have nine characters, and no user message may follow a tool result."""
+    arguments: XmlArguments | KeywordArguments | None = None
+    """None means a JSON object."""
+    sorts_arguments: bool = False
+    optional_id: str = ""
+    """What a model may write after the arguments."""
+    other_firsts: tuple[str, ...] = ()
+    other_middles: tuple[str, ...] = ()
+    """What the model writes, where that differs from what its template does."""
 
-    def write(self, calls: Sequence[_NameAndArguments]) -> str:
-        written = (name + self.middle + self._arguments(arguments) for name, arguments in calls)
-        return self.first + (self.between or "").join(written) + self.last
+    def write(self, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
+        def markup(text: str, index: int, name: str) -> str:
+            return text.replace(INDEX, str(index)).replace(WORD, f"id{index}").replace(NAME, name)
 
-    def _arguments(self, arguments: Mapping[str, Any]) -> str:
-        if self.argument is None:
-            return _json(arguments)
-        before, middle, after = self.argument
-        return "".join(
-            before + key + middle + (value if isinstance(value, str) else _json(value)) + after
-            for key, value in arguments.items()
-        )
+        write_arguments = self.arguments.write if self.arguments else _json
+        written = [
+            markup(
+                ((self.between or "") if index else self.first) + name + self.middle, index, name
+            )
+            + write_arguments(arguments)
+            for index, (name, arguments) in enumerate(calls)
+        ]
+        return "".join(written) + self.last
+
+    @cached_property
+    def name_is_in_json(self) -> bool:
+        """Whether a whole call is a JSON object, as in `{"name": ..., "arguments": ...}`."""
+        return self.arguments is None and re.search(r'\{\s*"([^{]*")?\Z', self.first) is not None
+
+    @cached_property
+    def opening(self) -> str:
+        """The markup before the calls. It is blank if they begin the reply with none."""
+        return self._outside_json(self.first).rstrip("[ \n") if self.name_is_in_json else self.first
+
+    @cached_property
+    def closing(self) -> str:
+        return self.last.partition("}")[2].lstrip("] \n") if self.name_is_in_json else self.last
+
+    @cached_property
+    def separator(self) -> str:
+        """The markup between two calls. It is blank if each is opened and closed by itself."""
+        between = self.between or ""
+        if self.name_is_in_json:
+            between = self._outside_json(between.partition("}")[2])
+        is_reopened = words_of(between) == words_of(self.closing) + words_of(self.opening)
+        return "" if is_reopened else between
+
+    @cached_property
+    def trigger(self) -> str | None:
+        """The start of `first` that marks a call amid text. If None, calls must begin the reply."""
+        if not re.search(r"[\w<]", self.opening):
+            return None
+        return self.opening.strip() if (word := words_of(self.opening)[0]).isalnum() else word
+
+    @cached_property
+    def reopening(self) -> str | None:
+        """What opens a call after text, in a format whose prompt has the first call's opening."""
+        return self.separator if self.separator.strip() and not self.first.strip() else None
+
+    @cached_property
+    def markup(self) -> str:
+        """All of it, as one text."""
+        arguments = [part or "" for part in self.arguments or ()]
+        own = self.first, self.middle, self.between or "", self.last
+        return " ".join([*own, *arguments, *self.other_firsts, *self.other_middles])
+
+    @staticmethod
+    def _outside_json(text: str) -> str:
+        return text.rpartition("{")[0]
 
 
 def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
-
-
-_NAME_AND_ARGUMENTS = {"name": "{name}", "arguments": "{content}"}
-
-HERMES = ToolCallFormat(
-    first='<tool_call>\n{"name": "',
-    middle='", "arguments": ',
-    between='}\n</tool_call>\n<tool_call>\n{"name": "',
-    last="}\n</tool_call>",
-    trigger="<tool_call>",
-    field={"open": "<tool_call>", "close": "</tool_call>", "content": "json"},
-)
-
-QWEN_XML = ToolCallFormat(
-    first="<tool_call>\n<function=",
-    middle=">\n",
-    between="</function>\n</tool_call>\n<tool_call>\n<function=",
-    last="</function>\n</tool_call>",
-    trigger="<tool_call>",
-    argument=("<parameter=", ">\n", "\n</parameter>\n"),
-    field={
-        "open_pattern": r"<tool_call>\s*<function=(?P<name>[^<>\n]+)>",
-        "close_pattern": r"</function>\s*</tool_call>",
-        "content": "xml-inline",
-        # One newline on each side is markup. Any others are part of the value.
-        "content_args": {
-            "tag_pattern": r"<parameter=(?P<key>[^<>\n]+)>\n?(?P<value>.*?)\n?</parameter>"
-        },
-        "transform": _NAME_AND_ARGUMENTS,
-    },
-)
-
-GLM = ToolCallFormat(
-    first="<tool_call>",
-    middle="\n",
-    between="</tool_call>\n<tool_call>",
-    last="</tool_call>",
-    trigger="<tool_call>",
-    argument=("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"),
-    field={
-        "open_pattern": r"<tool_call>\s*(?P<name>[^<\s]+)",
-        "close": "</tool_call>",
-        "content": "xml-inline",
-        "content_args": {
-            "tag_pattern": r"<arg_key>(?P<key>[^<>]+)</arg_key>\s*"
-            r"<arg_value>(?P<value>.*?)</arg_value>"
-        },
-        "transform": _NAME_AND_ARGUMENTS,
-    },
-)
-
-GLM_COMPACT = replace(
-    GLM,
-    middle="",
-    between="</tool_call><tool_call>",
-    argument=("<arg_key>", "</arg_key><arg_value>", "</arg_value>"),
-)
-
-MISTRAL_LIST = ToolCallFormat(
-    first='[TOOL_CALLS][{"name": "',
-    middle='", "arguments": ',
-    between='}, {"name": "',
-    last="}]",
-    trigger="[TOOL_CALLS]",
-    field={"open": "[TOOL_CALLS]", "content": "json"},
-    mistral_rules=True,
-)
-
-MISTRAL = ToolCallFormat(
-    first="[TOOL_CALLS]",
-    middle="[ARGS]",
-    between="[TOOL_CALLS]",
-    last="",
-    trigger="[TOOL_CALLS]",
-    field={
-        "open_pattern": r"\[TOOL_CALLS\]\s*(?P<name>[^\[\s]+)(?:\[CALL_ID\]\w*)?\[ARGS\]",
-        "close_pattern": r"(?=\[TOOL_CALLS\])",
-        "content": "json",
-        "transform": _NAME_AND_ARGUMENTS,
-    },
-    mistral_rules=True,
-)
-
-LLAMA = ToolCallFormat(
-    first='{"name": "',
-    middle='", "parameters": ',
-    between=None,
-    last="}",
-    trigger=None,
-    field={
-        "open_pattern": r'\{\s*(?:"type":\s*"function",\s*)?"name":\s*"(?P<name>[^"{\s]+)",\s*'
-        r'"(?:parameters|arguments)":',
-        "close_pattern": r'\}[\s;]*(?=\{\s*"(?:name|type)"|\Z)',
-        "content": "json",
-        "transform": _NAME_AND_ARGUMENTS,
-    },
-)
-
-KNOWN_FORMATS = (HERMES, QWEN_XML, GLM, GLM_COMPACT, MISTRAL_LIST, MISTRAL, LLAMA)
-
-FALLBACK_FORMAT = replace(
-    HERMES, first='<tool_call>[{"name": "', between='}, {"name": "', last="}]</tool_call>"
-)
-"""The fallback for chat templates without tool support. SmolLM2 was trained on this format."""

@@ -3,13 +3,14 @@
 A string is written without quotes where that is unambiguous. Anything else is written as JSON.
 """
 
-import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from tercet_engine.formats.literals import parse_literal
+from tercet_engine.formats.reader import MismatchError
+
 _RESTRICTIONS = ("pattern", "format", "minLength", "maxLength", "enum", "const", "allOf", "not")
-_PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
 
 
 class ArgumentType(NamedTuple):
@@ -34,22 +35,23 @@ def argument_type(schema: Any, root: Mapping[str, Any]) -> ArgumentType:
     return ArgumentType(types, any_string, texts if texts == choices else [])
 
 
-def properties_of(root: Mapping[str, Any]) -> dict[str, Any]:
-    """The properties of all the schema's alternatives, merged."""
+def argument_type_in(root: Mapping[str, Any], key: str) -> ArgumentType:
+    """It looks in all of the schema's alternatives."""
     listed = (branch.get("properties") for branch in _branches(dict(root), root, set()))
-    return {
-        key: schema for each in listed if isinstance(each, dict) for key, schema in each.items()
-    }
+    found = (each[key] for each in listed if isinstance(each, dict) and key in each)
+    return argument_type(next(found, root.get("additionalProperties")), root)
 
 
 def read_value(text: str, kind: ArgumentType) -> Any:
     if text in kind.choices:
         return text
-    with suppress(ValueError):
-        value = json.loads(_PYTHON_LITERALS.get(text.strip(), text), strict=False)
+    with suppress(MismatchError):
+        value = parse_literal(text)
         if value is None and "null" in kind.types:
             return None
-        if not kind.any_string and (isinstance(value, str) or kind.types - {"null"} != {"string"}):
+        is_quoted = isinstance(value, str) and text.lstrip().startswith('"')
+        may_be_other = not isinstance(value, str) and kind.types - {"null"} != {"string"}
+        if not kind.any_string and (is_quoted or may_be_other):
             return value
     return text
 

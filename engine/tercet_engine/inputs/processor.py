@@ -2,21 +2,23 @@
 
 import itertools
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Protocol
 
 from trio import CapacityLimiter, to_thread
 
-from tercet_engine.formats.parser import OutputParser, ParserConfig
-from tercet_engine.grammar.compiler import GrammarCompiler, GrammarSpec, grammar_spec
+from tercet_engine.formats.parser import ParserConfig, ReplyFormat
+from tercet_engine.grammar.compiler import GrammarCompiler
+from tercet_engine.grammar.spec import GrammarSpec
+from tercet_engine.inputs.images import ImageInputs, open_images
+from tercet_engine.inputs.infill import infill_tokens
 from tercet_engine.inputs.limits import check_ids, check_length
 from tercet_engine.inputs.renderer import PromptRenderer
 from tercet_engine.inputs.tokenizer import Tokenizer
 from tercet_engine.outputs.processor import OutputProcessor
-from tercet_engine.types.chat import IMAGE, Chat, Prompt
+from tercet_engine.types.chat import IMAGE, Chat, Infill, Prompt
 from tercet_engine.types.errors import InvalidRequestError
 from tercet_engine.types.images import ImageSpan
 from tercet_engine.types.plan import Grammar, InputEmbeddings, Request
@@ -27,18 +29,6 @@ from tercet_engine.types.tools import Tools
 _MAX_BIAS = 1e6  # a smaller bias already decides the token, and this cannot overflow a float32
 
 
-class ImageInputs(Protocol):
-    """What a vision model adds. `ImageEncoder` implements it."""
-
-    async def open(self, files: Sequence[bytes], check: Callable[[int], None]) -> list[ImageSpan]:
-        """Decode the files. `check` is given the count of their tokens so far."""
-
-    def tokenize(self, text: str, images: Sequence[ImageSpan]) -> tuple[list[int], list[ImageSpan]]:
-        """The tokens of a rendered chat, and its images with their positions. This blocks."""
-
-    async def encode(self, images: Sequence[ImageSpan]) -> tuple[InputEmbeddings, ...]: ...
-
-
 @dataclass(kw_only=True)
 class ProcessedPrompt:
     """What the `n` replies to one prompt have in common."""
@@ -46,6 +36,7 @@ class ProcessedPrompt:
     token_ids: tuple[int, ...]
     turn_start: int
     images: Sequence[ImageSpan]
+    end_tokens: frozenset[int]
     echo: str
     keeps_leading_space: bool
     parser_config: ParserConfig | None
@@ -78,7 +69,7 @@ class InputProcessor:
         if isinstance(prompts, str) or not prompts:
             raise InvalidRequestError("a batch must be a list of at least one prompt", "prompt")
         in_thread = partial(to_thread.run_sync, limiter=pool, abandon_on_cancel=True)
-        with_images = [(prompt, await self._open_images(prompt)) for prompt in prompts]
+        with_images = [await self._open_images(prompt) for prompt in prompts]
 
         def tokenize() -> tuple[Sampling, list[ProcessedPrompt]]:
             checked = self._check_sampling(sampling)
@@ -102,28 +93,36 @@ class InputProcessor:
         if isinstance(prompt, Chat):
             prompt = self.renderer.render(prompt, constrained=constrained)
         turn_start = self._turn_start(chat, images) if chat and self.needs_turn_start else 0
+        end_tokens = self.end_tokens
+        if isinstance(prompt, Infill):
+            prompt, own_ends = self._infill(prompt, sampling)
+            end_tokens |= own_ends
         token_ids, images = self._tokenize(prompt, images, is_chat=chat is not None)
         if not isinstance(prompt, str):
             needs_text = sampling.echo or sampling.max_thinking_tokens is not None
             prompt = self.tokenizer.decode(token_ids) if needs_text else ""
 
         tags = chat_format.reasoning_after(prompt, chat, sampling.constraint)
+        reply = chat_format.reply_format(tools, tags, sampling.constraint)
         parser = spec = budget = None
         if chat:
-            parser = chat_format.parser_config(prompt, tools, tags, constrained=constrained)
+            parser = chat_format.parser_config(prompt, reply)
         if constrained:
-            spec = grammar_spec(self.compiler, sampling.constraint, tools, chat_format.calls, tags)
-        if (limit := sampling.max_thinking_tokens) is not None:
-            if parser and parser.has_reasoning and chat_format.reasoning is None:
-                problem = "this model's reasoning has no plain closing tag, so it cannot be capped"
-                raise InvalidRequestError(problem, "max_thinking_tokens")
-            if tags:
-                closing_ids = self.tokenizer.encode_within(tags.closing)
-                budget = ThinkingBudget(tags, limit, closing_ids, self.tokenizer.token_bytes)
+            spec = self._grammar_spec(sampling, reply if chat else replace(reply, answers=()))
+        limit = sampling.max_thinking_tokens
+        if chat and chat.template_kwargs.get("enable_thinking") is False:
+            limit = 0  # not every template has a switch
+        if limit and parser and tags is None and chat_format.reasoning_is_irregular:
+            problem = "this model's reasoning has no plain closing tag, so it cannot be capped"
+            raise InvalidRequestError(problem, "max_thinking_tokens")
+        if limit is not None and tags:
+            closing_ids = self.tokenizer.encode_within(tags.closing)
+            budget = ThinkingBudget(tags, limit, closing_ids, self.tokenizer.token_bytes)
         return ProcessedPrompt(
             token_ids=token_ids,
             turn_start=min(turn_start, len(token_ids)),
             images=images,
+            end_tokens=end_tokens,
             echo=prompt if sampling.echo else "",
             keeps_leading_space=not chat or bool(chat.continued_text or sampling.constraint),
             parser_config=parser,
@@ -140,11 +139,28 @@ class InputProcessor:
                 return len(self._tokenize(text, images[: text.count(IMAGE)], is_chat=True)[0])
         return 0
 
-    async def _open_images(self, prompt: Prompt) -> list[ImageSpan]:
-        if not (self.images and isinstance(prompt, Chat) and prompt.images):
-            return []
+    def _grammar_spec(self, sampling: Sampling, reply: ReplyFormat) -> GrammarSpec:
+        constraint = None if reply.tools.required else sampling.constraint
+        if self.compiler is None:
+            param = "constraint" if constraint else "tools"
+            problem = f"{param} cannot be enforced with this model's tokenizer; the log says why"
+            raise InvalidRequestError(problem, param)
+        return GrammarSpec(constraint, reply, self.compiler.vocabulary.special)
+
+    def _infill(self, prompt: Infill, sampling: Sampling) -> tuple[list[int], frozenset[int]]:
+        if sampling.echo:
+            raise InvalidRequestError("echo and suffix cannot be used together", "echo")
+        fewest = (len(prompt.prefix) + len(prompt.suffix)) // self.tokenizer.longest_token
+        check_length(fewest, self.context, "prompt", at_least=True)
+        # A file may well hold these tokens' text, and one more of them would spoil the layout.
+        escaped = Infill(*self.renderer.escape([prompt.prefix, prompt.suffix]))
+        return infill_tokens(escaped, self.tokenizer)
+
+    async def _open_images(self, prompt: Prompt) -> tuple[Prompt, list[ImageSpan]]:
+        if not isinstance(prompt, Chat):
+            return prompt, []
         check = partial(check_length, context=self.context, param="messages", at_least=True)
-        return await self.images.open(prompt.images, check)
+        return await open_images(prompt, self.images, check)
 
     def _tokenize(
         self, prompt: str | Sequence[int], images: Sequence[ImageSpan], *, is_chat: bool
@@ -157,8 +173,10 @@ class InputProcessor:
             check_length(fewest, self.context, param, at_least=True)
             if is_chat and self.images:
                 prompt, images = self.images.tokenize(prompt, images)
-            else:  # a chat template writes its own special tokens
-                prompt = self.tokenizer.encode(prompt, add_special_tokens=not is_chat)
+            elif is_chat:
+                prompt = self.tokenizer.encode_escaped(prompt)
+            else:
+                prompt = self.tokenizer.encode(prompt, add_special_tokens=True)
             if not prompt:
                 raise InvalidRequestError(f"{param} has no tokens", param)
         check_length(len(prompt), self.context, param)
@@ -179,14 +197,13 @@ class InputProcessor:
     def _replies(
         self, prompts: Sequence[ProcessedPrompt], sampling: Sampling, adapter: int
     ) -> Iterator[OutputProcessor]:
-        end_tokens = frozenset(sampling.stop_token_ids)
-        if not sampling.ignore_eos:
-            end_tokens |= self.end_tokens
         group = next(self._request_ids)
         for number, prompt in enumerate(prompts):
             token_ids = prompt.token_ids + (prompt.grammar.forced_prefix if prompt.grammar else ())
             check_length(len(token_ids), self.context, "messages")
             max_tokens, reason = self._max_tokens(len(token_ids), sampling)
+            end_tokens = frozenset(() if sampling.ignore_eos else prompt.end_tokens)
+            end_tokens = end_tokens.union(sampling.stop_token_ids)
             seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
             for reply in range(sampling.n):
                 request = Request(
@@ -207,7 +224,7 @@ class InputProcessor:
                 detokenizer = self.tokenizer.detokenizer(
                     continues=prompt.keeps_leading_space, markup=config.markup if config else ""
                 )
-                parser = OutputParser(config) if config else None
+                parser = config.parser() if config else None
                 yield OutputProcessor(index, request, detokenizer, parser, prompt.echo, reason)
 
     def _max_tokens(self, prompt_tokens: int, sampling: Sampling) -> tuple[int, str | None]:

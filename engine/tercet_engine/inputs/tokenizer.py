@@ -7,6 +7,7 @@ from typing import Any
 
 import tokenizers
 
+from tercet_engine.inputs.escaping import BREAK
 from tercet_engine.models.checkpoint import read_json
 from tercet_engine.outputs.detokenizer import Detokenizer
 from tercet_engine.types.errors import as_load_error
@@ -39,6 +40,7 @@ class Tokenizer:
         self.response_template = getattr(loaded, "response_template", None)
         self._added = self.fast.get_added_tokens_decoder()
         self.added_tokens = {str(added.content): token for token, added in self._added.items()}
+        self.special_texts = [str(added.content) for added in self._added.values() if added.special]
         self._kept: dict[str, dict[int, str]] = {"": {}}  # the special tokens in each markup
         self._spellings: dict[int, bytes] = {}
         self._anchor = self.encode("a", add_special_tokens=False)
@@ -62,6 +64,19 @@ class Tokenizer:
             return [self.added_tokens[text]]
         line, both = self.encode_all(["a\n", f"a\n{text}"], add_special_tokens=False)
         return both[len(line) :]
+
+    def encode_escaped(self, text: str) -> list[int]:
+        """No token spans a `BREAK`. None is added, as a chat template writes its own."""
+        first, *rest = text.split(BREAK)
+        # With a line before it, as some tokenizers put a space before the first word.
+        start, line, *others = self.encode_all(
+            [first, "a\n", *(f"a\n{part}" for part in rest)], add_special_tokens=False
+        )
+        return start + [token for tokens in others for token in tokens[len(line) :]]
+
+    def encode_after(self, tag: str, text: str) -> list[int]:
+        """The text's tokens, when it follows this added token."""
+        return self.encode_escaped(tag + text)[1:]
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """Special tokens are kept."""

@@ -196,7 +196,14 @@ def read_input_processor(
         template = checkpoint.read("chat_template.json").get("chat_template")
     if tower and tower.token not in tokenizer.added_tokens:
         raise LoadError(f"the tokenizer lacks {tower.token}, which stands for an image")
-    renderer = PromptRenderer(tokenizer, template, tower.markers if tower else ())
+    renderer = PromptRenderer(
+        tokenizer,
+        template,
+        tower.markers if tower else (),
+        chat_format=options.chat_format,
+        special_tokens=options.special_tokens,
+    )
+    logger.info("chat format: %s", renderer.format.name)
     try:
         defaults = model_defaults(checkpoint.generation_config)
     except InvalidRequestError as error:
@@ -204,7 +211,7 @@ def read_input_processor(
     # Fine-tunes often get one of these wrong, so any of them ends a reply.
     sources = [
         tokenizer.eos_token_id,
-        renderer.end_of_turn(),
+        [tokenizer.added_tokens[tag] for tag in renderer.format.end_tags],
         checkpoint.config.get("eos_token_id"),
         (checkpoint.config.get("text_config") or {}).get("eos_token_id"),
         checkpoint.generation_config.get("eos_token_id"),

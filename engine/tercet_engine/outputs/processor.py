@@ -3,10 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from tercet_engine.formats.parser import OutputParser
+from tercet_engine.formats.parser import CutOffCall, Event, OutputParser
 from tercet_engine.outputs.detokenizer import Detokenizer, StopMatcher
 from tercet_engine.outputs.repetition import LoopDetector
 from tercet_engine.types.pieces import (
+    Delta,
     FinishReason,
     Logprob,
     Part,
@@ -14,6 +15,7 @@ from tercet_engine.types.pieces import (
     Reasoning,
     Text,
     ToolCall,
+    ToolCallDelta,
     merged,
 )
 from tercet_engine.types.plan import Output, Request, Token
@@ -49,7 +51,7 @@ class OutputProcessor:
         self._called_tool = False
         self._tokens_in_reasoning = 0  # may include part of the closing tag, so not yet reported
         # Since the last piece:
-        self._parts: list[Part] = [Text(echo)] if echo else []
+        self._events: list[Event] = [Text(echo)] if echo else []
         self._prompt_logprobs = [Token(request.prompt[0], math.nan)] * sampling.scores_prompt
         self._tokens: list[Token] = []
         for token_id in forced_prefix:
@@ -104,13 +106,14 @@ class OutputProcessor:
         if self._parser is None:
             self._add_parts([Text(text)])
             return
+        was_reasoning = self._parser.in_reasoning
         self._add_parts(parts := self._parser.feed(text))
         reasoned = any(isinstance(part, Reasoning) for part in parts)
-        self._tokens_in_reasoning += reasoned or self._parser.in_reasoning
+        self._tokens_in_reasoning += reasoned or was_reasoning
         if reasoned:
             self.reasoning_tokens = self._tokens_in_reasoning
 
-    def _add_parts(self, parts: Sequence[Part]) -> None:
+    def _add_parts(self, parts: Sequence[Event]) -> None:
         """Stop strings apply only to the answer: one in the reasoning would leave no answer."""
         for part in parts:
             if self._stops.matched is not None:
@@ -119,17 +122,17 @@ class OutputProcessor:
                 self._add_text(self._stops.add(part.text) if self._has_min_tokens else part.text)
             else:
                 self._add_text(self._stops.flush())
-                self._parts.append(part)
+                self._events.append(part)
                 self._called_tool |= isinstance(part, ToolCall)
 
     def _add_text(self, text: str) -> None:
         if text:
-            self._parts.append(Text(text))
+            self._events.append(Text(text))
 
     def _piece(self, reason: FinishReason | None, stop_reason: str | int | None) -> Piece:
-        parts, prompt_logprobs, tokens = self._parts, self._prompt_logprobs, self._tokens
-        self._parts, self._prompt_logprobs, self._tokens = [], [], []
-        parts = merged(parts) if len(parts) > 1 else parts
+        events, prompt_logprobs, tokens = self._events, self._prompt_logprobs, self._tokens
+        self._events, self._prompt_logprobs, self._tokens = [], [], []
+        parts, deltas = _parts_and_deltas(events)
         text = "".join([part.text for part in parts if isinstance(part, Text)])
         logprobs = [
             self._logprob(token.id, token.logprob, token.top_logprobs)
@@ -137,10 +140,23 @@ class OutputProcessor:
             if token.logprob is not None
         ]
         token_ids = [token.id for token in tokens]
-        return Piece(self._index, text, token_ids, logprobs, reason, stop_reason, parts)
+        return Piece(self._index, text, token_ids, logprobs, reason, stop_reason, parts, deltas)
 
     def _logprob(
         self, token_id: int, logprob: float, top: Sequence[tuple[int, float]] = ()
     ) -> Logprob:
         others = tuple(self._logprob(*other) for other in top)
         return Logprob(token_id, self._detokenizer.token_bytes(token_id), logprob, others)
+
+
+def _parts_and_deltas(events: Sequence[Event]) -> tuple[list[Part], list[Delta]]:
+    parts: list[Part] = []
+    deltas: list[Delta] = []
+    for event in events:
+        if isinstance(event, CutOffCall):
+            parts.append(Text(event.text))
+            continue
+        deltas.append(event)
+        if not isinstance(event, ToolCallDelta):
+            parts.append(event)
+    return (merged(parts), merged(deltas)) if len(events) > 1 else (parts, deltas)

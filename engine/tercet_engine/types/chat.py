@@ -1,8 +1,8 @@
-"""A conversation, as a prompt."""
+"""The kinds of prompt."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from tercet_engine.types.tools import Tools
 
@@ -10,6 +10,7 @@ IMAGE = "\ufdd1"
 """Marks an image's place in a message's content. Unicode keeps this code point out of real text."""
 
 Message: TypeAlias = Mapping[str, Any]
+SpecialTokens: TypeAlias = Literal["parse", "text"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +28,10 @@ class Chat:
     tools: Tools = field(default_factory=Tools)
     images: Sequence[bytes] = field(default=(), repr=False)
     """The contents of an image file for each `IMAGE` in the messages, in order."""
+    optional_images: int = 0
+    """How many of the first images may give way to a short note, if the model cannot take them."""
+    special_tokens: SpecialTokens | None = None
+    """With "text", a special token's text in a message stays text. None is as the engine's."""
 
     @property
     def continued_text(self) -> str:
@@ -35,4 +40,12 @@ class Chat:
         return str(self.messages[-1].get("content") or "") if continued else ""
 
 
-Prompt: TypeAlias = str | Sequence[int] | Chat
+@dataclass(frozen=True, slots=True)
+class Infill:
+    """A prompt whose reply is the text between these two, for a model trained to fill it in."""
+
+    prefix: str
+    suffix: str
+
+
+Prompt: TypeAlias = str | Sequence[int] | Chat | Infill

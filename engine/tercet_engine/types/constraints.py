@@ -10,6 +10,8 @@ class JsonSchema:
     """The reply is JSON that validates against this schema."""
 
     schema: Mapping[str, Any]
+    strict: bool = True
+    """If not, a keyword that cannot be enforced is logged and left out, and not refused."""
 
 
 @dataclass(frozen=True, slots=True)

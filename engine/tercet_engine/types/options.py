@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from tercet_engine.types.chat import SpecialTokens
 from tercet_engine.types.text import normalize_keyword
 
 Quantization = Literal["int8", "int4"]
@@ -28,6 +29,10 @@ class CommonOptions(BaseModel):
     """`bfloat16`, `float16` or `float32`."""
     speculate: Annotated[Literal["off", "ngram"], BeforeValidator(normalize_keyword)] = "off"
     """Speculative decoding. `ngram` drafts by prompt lookup."""
+    chat_format: Annotated[str, BeforeValidator(normalize_keyword)] = "auto"
+    """The first model's format of tool calls, such as `hermes`, in place of the detected one."""
+    special_tokens: Annotated[SpecialTokens, BeforeValidator(normalize_keyword)] = "parse"
+    """With `text`, a special token's text in a message stays text, unless a request asks."""
     threads: int | None = Field(default=None, gt=0, le=1024)
     """Threads for the kernels, in each worker. By default, one for each physical core."""
     overlap: bool | None = None

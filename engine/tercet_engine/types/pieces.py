@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Literal, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias, TypeVar
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 
@@ -27,7 +27,18 @@ class ToolCall:
     """A JSON object."""
 
 
+@dataclass(frozen=True, slots=True)
+class ToolCallDelta:
+    """More of a call that is being generated. Only a `ToolCall` after it says that it is whole."""
+
+    name: str | None
+    """Set on a call's first delta."""
+    arguments: str
+    """The next fragment of the JSON."""
+
+
 Part: TypeAlias = Text | Reasoning | ToolCall
+Delta: TypeAlias = Part | ToolCallDelta
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +71,11 @@ class Piece:
     """The stop string or stop token id that was met, or which limit cut the reply short."""
     parts: Sequence[Part] = ()
     """The text, the reasoning and the tool calls, in the order that the model wrote them."""
+    deltas: Sequence[Delta] = ()
+    """`parts`, with each call's `ToolCallDelta`s before it, for showing a call as it is generated.
+
+    A call that is cut off is in `parts` as text, and here only as the deltas that it had.
+    """
 
     @property
     def reasoning(self) -> str:
@@ -80,15 +96,36 @@ class Piece:
             pieces[-1].finish_reason,
             pieces[-1].stop_reason,
             merged(part for piece in pieces for part in piece.parts),
+            merged(delta for piece in pieces for delta in piece.deltas),
         )
 
 
-def merged(parts: Iterable[Part]) -> list[Part]:
-    """Join each run of text, and each run of reasoning, into one part."""
-    result: list[Part] = []
-    for kind, run in groupby(parts, type):
-        if kind is ToolCall:
-            result += run
+D = TypeVar("D", bound=Delta)
+
+
+def merged(parts: Iterable[D]) -> list[D]:
+    """Join each run of text, of reasoning, and of one call's fragments."""
+    result: list[Any] = []
+    for kind, group in groupby(parts, _kind):
+        run: list[Any] = [*group]
+        if kind is Text or kind is Reasoning:
+            result.append(kind("".join(part.text for part in run)))
+        elif kind is ToolCallDelta:
+            result.append(ToolCallDelta(None, "".join(delta.arguments for delta in run)))
         else:
-            result.append(kind("".join(p.text for p in run if not isinstance(p, ToolCall))))
+            result += run
     return result
+
+
+def as_deltas(parts: Iterable[Part]) -> list[Delta]:
+    """The deltas of parts that are already whole."""
+    result: list[Delta] = []
+    for part in parts:
+        if isinstance(part, ToolCall):
+            result += ToolCallDelta(part.name, ""), ToolCallDelta(None, part.arguments)
+        result.append(part)
+    return result
+
+
+def _kind(delta: Delta) -> Any:
+    return None if isinstance(delta, ToolCallDelta) and delta.name else type(delta)

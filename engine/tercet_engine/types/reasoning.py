@@ -1,10 +1,10 @@
-"""The tags that a model writes around its reasoning, and the budget that ends it early."""
+"""The tags around a model's reasoning and its answer, and the budget that ends reasoning early."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-_GRACE_TOKENS = 16  # past the budget, so that an opening tag or a character can be completed
+_GRACE_TOKENS = 16  # past the budget and the opening tag, so that a character can be completed
 
 
 class ReasoningTags(NamedTuple):
@@ -16,8 +16,15 @@ class ReasoningTags(NamedTuple):
     """Whether the prompt already ends with the opening tag."""
 
     def is_open_after(self, reply: str) -> bool:
-        opened = self.begun or reply.lstrip().startswith(self.opening)
+        opened = self.begun or reply.lstrip().startswith(self.opening.lstrip())
         return opened and self.closing not in reply
+
+
+class AnswerTags(NamedTuple):
+    """Either may be empty."""
+
+    opening: str
+    closing: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,12 +36,16 @@ class ThinkingBudget:
     closing_ids: Sequence[int]
     token_bytes: Callable[[int], bytes]
 
+    @property
+    def _last_start(self) -> int:
+        return self.budget + len(self.tags.opening) + _GRACE_TOKENS
+
     def may_force(self, length: int) -> bool:
-        return self.budget <= length < self.budget + _GRACE_TOKENS + len(self.closing_ids)
+        return self.budget <= length < self._last_start + len(self.closing_ids)
 
     def forced_token(self, output: Sequence[int]) -> int | None:
         """It depends on the reply alone, so there is nothing to undo after a failed step."""
-        last_start = self.budget + _GRACE_TOKENS
+        last_start = self._last_start
         reply = b"".join(map(self.token_bytes, output[: self.budget]))
         for start in range(self.budget, min(len(output), last_start) + 1):
             text = reply.decode(errors="replace")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tercet_engine.types.errors import InvalidRequestError
+from tercet_engine.types.schemas import normalize_schema
 
 MAX_TOOLS = 1024
 
@@ -21,12 +22,22 @@ class Tool:
     """A JSON schema for the object of its arguments."""
     strict: bool = False
     """Whether every call has to validate against that schema."""
+    grammar: str | None = None
+    """A Lark grammar that the value of its only argument, a string, has to follow."""
 
     def __post_init__(self) -> None:
         if not _NAME.fullmatch(self.name):
             raise InvalidRequestError(
                 f"names in tools are up to 128 letters, digits and _-.:/@, not {self.name!r:.60}",
                 "tools",
+            )
+        parameters = normalize_schema(self.parameters)
+        if parameters.get("type") in (["object"], ["object", "null"], ["null", "object"]):
+            parameters["type"] = "object"
+        object.__setattr__(self, "parameters", parameters)
+        if self.grammar is not None and len(parameters.get("properties", ())) != 1:
+            raise InvalidRequestError(
+                f"{self.name} has a grammar, so it needs one argument", "tools"
             )
         required = self.parameters.get("required", [])
         if not (
@@ -89,5 +100,5 @@ class Tools:
     @property
     def need_grammar(self) -> bool:
         """Whether only constrained decoding can keep a reply to these rules."""
-        strict = any(tool.strict for tool in self.offered)
+        strict = any(tool.strict or tool.grammar for tool in self.offered)
         return self.required or strict or len(self.allowed) < len(self.offered)

@@ -8,7 +8,7 @@ from hashlib import blake2b
 
 import trio
 
-from tercet_engine.inputs.processor import ImageInputs
+from tercet_engine.inputs.images import ImageInputs
 from tercet_engine.inputs.tokenizer import Tokenizer
 from tercet_engine.runtime.bridge import Bridge
 from tercet_engine.runtime.device import Device
@@ -42,19 +42,24 @@ class ImageEncoder(ImageInputs):
         self._opening = trio.CapacityLimiter(_MAX_CONCURRENT)
         self._encoding = trio.CapacityLimiter(_MAX_CONCURRENT)
 
-    async def open(self, files: Sequence[bytes], check: Callable[[int], None]) -> list[ImageSpan]:
+    async def open(
+        self, files: Sequence[bytes], optional: int, check: Callable[[int], None]
+    ) -> list[ImageSpan | None]:
         """One at a time, so that a cancel or a full context spares the rest."""
-        if len(files) > MAX_IMAGES:
+        if (excess := max(len(files) - MAX_IMAGES, 0)) > optional:
             raise InvalidRequestError(f"messages may hold at most {MAX_IMAGES} images", "messages")
-        images, tokens = [], 0
+        images: list[ImageSpan | None] = [None] * len(files)
+        tokens = 0
         with self._bridge.reserve_capacity():
-            for number, data in enumerate(files, start=1):
-                key = (await trio.to_thread.run_sync(blake2b, data)).digest()
-                processed = self._cache.get(key) or await self._preprocess(number, data)
-                images.append(ImageSpan(data, self._cache.setdefault(key, processed)))
-                self._cache.move_to_end(key)
-                self._evict()
-                check(tokens := tokens + processed.placeholder.count(self._tower.token))
+            for index in range(excess, len(files)):
+                try:
+                    images[index] = image = await self._open(files[index])
+                except ValueError as error:
+                    if index < optional:
+                        continue
+                    problem = f"image {index + 1} in messages {error}"
+                    raise InvalidRequestError(problem, "messages") from error
+                check(tokens := tokens + image.processed.placeholder.count(self._tower.token))
         return images
 
     def tokenize(self, text: str, images: Sequence[ImageSpan]) -> tuple[list[int], list[ImageSpan]]:
@@ -72,7 +77,7 @@ class ImageEncoder(ImageInputs):
         owners = (i for i, its in enumerate(segments) for _ in range(its.count(self._tower.token)))
         token_ids: list[int] = []
         positions: list[list[int]] = [[] for _ in images]
-        for token_id in self._tokenizer.encode("".join(segments), add_special_tokens=False):
+        for token_id in self._tokenizer.encode_escaped("".join(segments)):
             if token_id != self._token:
                 token_ids.append(token_id)
             elif (owner := next(owners)) % 2:
@@ -109,15 +114,18 @@ class ImageEncoder(ImageInputs):
             tile = await self._bridge.run_between_steps(work)
         return InputEmbeddings(0, tile.x[0], digest, grid, bidirectional)
 
-    async def _preprocess(self, number: int, data: bytes) -> ProcessedImage:
+    async def _open(self, data: bytes) -> ImageSpan:
         def preprocess() -> ProcessedImage:
             tiles, placeholder = self._tower.tile(decode(data))
             return ProcessedImage(placeholder, _digest(tiles))
 
-        try:
-            return await trio.to_thread.run_sync(preprocess, limiter=self._opening)
-        except ValueError as error:
-            raise InvalidRequestError(f"image {number} in messages {error}", "messages") from error
+        key = (await trio.to_thread.run_sync(blake2b, data)).digest()
+        if (processed := self._cache.get(key)) is None:
+            processed = await trio.to_thread.run_sync(preprocess, limiter=self._opening)
+        image = ImageSpan(data, self._cache.setdefault(key, processed))
+        self._cache.move_to_end(key)
+        self._evict()
+        return image
 
     def _evict(self) -> None:
         size = sum(map(_bytes_of, self._cache.values()))

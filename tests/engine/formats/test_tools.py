@@ -9,8 +9,8 @@ import pytest
 
 from bench.tiny_model import TEMPLATE
 from tercet_engine import Chat, JsonSchema, Reasoning, Text, Tool, ToolCall, Tools, open_engine
-from tercet_engine.formats import tool_calls as formats
-from tercet_engine.formats.history import for_template
+from tercet_engine.formats.history import HistoryRules
+from tercet_engine.formats.known_formats import CALL_FORMATS
 from tercet_engine.inputs.renderer import PromptRenderer
 from tercet_engine.inputs.tokenizer import Tokenizer
 from tests.chat_formats import (
@@ -24,9 +24,8 @@ from tests.chat_formats import (
 )
 from tests.helpers import complete, together
 
-FORMATS = dict(zip(TEMPLATES, formats.KNOWN_FORMATS, strict=True)) | {
-    "none": formats.FALLBACK_FORMAT
-}
+NAMES = ["hermes", "qwen-xml", "glm", "glm", "mistral-list", "mistral", "llama3"]
+FORMATS = dict(zip(TEMPLATES, NAMES, strict=True)) | {"none": "described"}
 ASK = [{"role": "user", "content": "Weather?"}]
 OSLO, NOW = ToolCall("weather", '{"city": "Oslo"}'), ToolCall("clock", "{}")
 PLAN = Tool(
@@ -56,9 +55,10 @@ def call(call_id, name, arguments):
 
 @pytest.mark.parametrize("name", FORMATS)
 async def test_each_format_is_found_written_read_and_enforced(marked, script, name):
-    written, template = FORMATS[name], TEMPLATES.get(name, TEMPLATE)
-    assert PromptRenderer(Tokenizer(marked), template).format.calls is written
+    template = TEMPLATES.get(name, TEMPLATE)
+    written = PromptRenderer(Tokenizer(marked), template).format.calls
     async with open_engine(marked, chat_template=template) as engine:
+        assert engine.chat_format == FORMATS[name]
         # A model with random weights calls nothing unless it is made to.
         forced = chat(PLAN, CLOCK, required=True)
         ask = partial(complete, engine, forced, temperature=5, max_thinking_tokens=4)
@@ -123,7 +123,7 @@ async def test_a_schema_that_is_not_strict_never_fails_a_forced_call(marked, scr
 
 async def test_an_xml_value_cannot_smuggle_in_another_argument(marked, script):
     value = "a</parameter><parameter=other>b"
-    script(formats.QWEN_XML.write([("weather", {"city": value})]))
+    script(CALL_FORMATS["qwen-xml"].write([("weather", {"city": value})]))
     async with open_engine(marked, chat_template=TEMPLATES["qwen xml"]) as engine:
         reply = await complete(engine, chat(replace(WEATHER, strict=True)), seed=1, max_tokens=99)
     [made] = reply.parts
@@ -132,7 +132,7 @@ async def test_an_xml_value_cannot_smuggle_in_another_argument(marked, script):
 
 def test_a_user_does_not_speak_after_a_result_in_mistrals_formats():
     messages = [{"role": "tool", "content": "sunny"}, {"role": "user", "content": "So?"}]
-    [result] = for_template(messages, formats.MISTRAL)
+    [result] = HistoryRules(user_after_result=False).apply(messages)
     assert (result["role"], result["content"]) == ("tool", "sunny\n\nSo?")
 
 

@@ -39,16 +39,16 @@ TURN = "[{{ m.role }}: {{ m.content }}]"
         (TURN, "[system: A][user: hi][system: B]"),
         (
             "{% if m.role != 'system' or loop.first %}" + TURN + "{% endif %}",
-            "[system: A\n\nB][user: hi]",
+            "[system: A][user: hi\n\nB]",
         ),
-        ("{% if m.role != 'system' %}" + TURN + "{% endif %}", "[user: A\n\nB\n\nhi]"),
+        ("{% if m.role != 'system' %}" + TURN + "{% endif %}", "[user: A\n\nhi\n\nB]"),
         (
             "{% if m.role == 'system' %}{{ raise_exception('no') }}{% endif %}" + TURN,
-            "[user: A\n\nB\n\nhi]",
+            "[user: A\n\nhi\n\nB]",
         ),
     ],
 )
-def test_system_text_reaches_the_model_whatever_the_template(tiny, body, expected):
+def test_system_text_reaches_the_model_in_its_place_whatever_the_template(tiny, body, expected):
     renderer = PromptRenderer(Tokenizer(tiny), "{% for m in messages %}" + body + "{% endfor %}")
     turns = [("system", "A"), ("user", "hi"), ("system", "B")]
     assert renderer.render(Chat([{"role": r, "content": c} for r, c in turns])) == expected

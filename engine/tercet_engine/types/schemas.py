@@ -1,0 +1,96 @@
+"""Rewrites a JSON schema, as another language or an older draft serializes it, into today's."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias
+
+Path: TypeAlias = tuple[str | int, ...]
+
+# The keywords that hold other schemas.
+_ONE = {"additionalProperties", "additionalItems", "contains", "propertyNames", "items", "not"}
+_ONE |= {"if", "then", "else", "unevaluatedProperties", "unevaluatedItems"}
+_LISTS = {"allOf", "anyOf", "oneOf", "prefixItems"}
+_MAPS = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
+
+_ANY_VALUE = {"const", "default"}
+_COUNTS = {f"{end}{what}" for end in ("min", "max") for what in ("Length", "Items", "Properties")}
+_TYPES = {"dict": "object", "list": "array", "tuple": "array", "str": "string", "int": "integer"}
+_TYPES |= {"float": "number", "double": "number", "bool": "boolean"}
+
+
+def normalize_schema(schema: Any) -> Any:
+    """A tidy schema comes back equal."""
+    if schema == []:  # PHP and Lua cannot tell an empty list from an empty object
+        return {}
+    if not isinstance(schema, Mapping):
+        return schema
+    # Go, Java and C# write the fields that were never set.
+    result = {key: value for key, value in schema.items() if not _is_unset(key, value)}
+    if isinstance(result.get("items"), list) and result["items"]:  # a tuple, before 2020
+        result["prefixItems"] = result.pop("items")
+        result["items"] = result.pop("additionalItems", True)
+    for key, value in result.items():
+        if key in _ONE:
+            result[key] = normalize_schema(value)
+        elif key in _LISTS and isinstance(value, list):
+            result[key] = [*map(normalize_schema, value)]
+        elif key in _MAPS and (isinstance(value, Mapping) or value == []):
+            result[key] = {name: _as_property(its) for name, its in dict(value).items()}
+        elif key in _COUNTS and str(value).removesuffix(".0").isdecimal():  # as in protobuf
+            result[key] = int(str(value).removesuffix(".0"))
+    _normalize_required(result, schema.get("properties"))
+    _normalize_type(result)
+    for bound in "minimum", "maximum":  # in draft 4 and OpenAPI 3.0, a flag beside the bound
+        flag = f"exclusive{bound.title()}"
+        if isinstance(result.get(flag), bool) and result.pop(flag) and bound in result:
+            result[flag] = result.pop(bound)
+    return result
+
+
+def keyword_paths(schema: Any, path: Path = ()) -> Iterator[Path]:
+    """Each keyword comes before those within it."""
+    for key, value in schema.items() if isinstance(schema, Mapping) else ():
+        yield (here := (*path, key))
+        if key in _ONE:
+            yield from keyword_paths(value, here)
+        elif key in _LISTS and isinstance(value, list):
+            for index, inner in enumerate(value):
+                yield from keyword_paths(inner, (*here, index))
+        elif key in _MAPS and isinstance(value, Mapping):
+            for name, inner in value.items():
+                yield from keyword_paths(inner, (*here, name))
+
+
+def _is_unset(key: str, value: Any) -> bool:
+    if value is None:
+        return key not in _ANY_VALUE
+    is_list = key in _LISTS or key == "enum"
+    return (is_list and value in ([], {})) or (key in ("type", "format", "$ref") and value == "")
+
+
+def _as_property(schema: Any) -> Any:
+    return {} if schema is None else normalize_schema(schema)
+
+
+def _normalize_required(result: dict[str, Any], stated_properties: Any) -> None:
+    if result.get("required") == {}:
+        result["required"] = []
+    elif isinstance(result.get("required"), bool):  # in draft 3, a flag on the property itself
+        del result["required"]
+    properties = stated_properties if isinstance(stated_properties, Mapping) else {}
+    flagged = [
+        n for n, p in properties.items() if isinstance(p, Mapping) and p.get("required") is True
+    ]
+    if flagged and isinstance(listed := result.get("required", []), list):
+        result["required"] = [*listed, *(name for name in flagged if name not in listed)]
+
+
+def _normalize_type(result: dict[str, Any]) -> None:
+    stated = result.get("type")
+    names = [str(n).lower() for n in (stated if isinstance(stated, list) else [stated])]
+    names = [_TYPES.get(name, name) for name in names]
+    if stated is None or "any" in names:
+        result.pop("type", None)
+        return
+    if result.pop("nullable", False) is True and "null" not in names:  # OpenAPI 3.0
+        names.append("null")
+    result["type"] = names if len(names) != 1 or isinstance(stated, list) else names[0]
