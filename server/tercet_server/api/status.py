@@ -93,5 +93,6 @@ def card(served: ServedName) -> Json:
         "max_model_len": engine.max_context,
         "backend": engine.backend,
         "capabilities": capabilities(engine),
+        **({"chat_format": engine.chat_format} if engine.chat_format else {}),
         **({"parent": model.id} if served.adapter else {}),
     }

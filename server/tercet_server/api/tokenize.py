@@ -1,10 +1,14 @@
 """`POST /tokenize`, `POST /detokenize` and `GET /tokenizer_info`, which evaluation tools use."""
 
+from typing import Annotated
+
 import trio
 from pydantic import Field
 from quart import Blueprint, Response, request
 
 from tercet_engine import Chat
+from tercet_engine.types.chat import SpecialTokens
+from tercet_server.api.common.fields import AnyCase
 from tercet_server.api.common.generation import ModelRequest
 from tercet_server.api.common.parsing import parse_body, parse_json, validated
 from tercet_server.api.common.rendering import Json, encode, json_response
@@ -21,6 +25,7 @@ blueprint = Blueprint("tokens", __name__)
 class TokenizeRequest(ModelRequest):
     prompt: str | None = None
     add_special_tokens: bool = True
+    special_tokens: Annotated[SpecialTokens, AnyCase] = "parse"
     return_token_strs: bool = False
 
 
@@ -42,7 +47,9 @@ async def tokenize() -> Response:
     with scope.engine(asked.model, asked.deadline_seconds) as engine:
         [prompt] = await scope.with_images(parsed, engine) if parsed else [asked.prompt]
         assert isinstance(prompt, str | Chat)
-        tokens = await engine.tokenize(prompt, add_special_tokens=asked.add_special_tokens)
+        tokens = await engine.tokenize(
+            prompt, add_special_tokens=asked.add_special_tokens, special_tokens=asked.special_tokens
+        )
 
     def write() -> bytes:
         names = (engine.token_bytes(token).decode(errors="replace") for token in tokens)

@@ -79,6 +79,8 @@ def _metavar(name: str, field: FieldInfo) -> str:
         return "ADDRESS"
     if name.endswith("timeout"):
         return "SECONDS"
+    if name == "special_tokens":
+        return "MODE"
     if name in ("quantize", "speculate"):
         return "METHOD"
     return "N" if field.annotation in (int, int | None) else name.rpartition("_")[2].upper()

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 import httpx
 import trio
 
-from tercet_server.http.errors import ApiError, invalid
+from tercet_server.http.errors import invalid
 
 MAX_SECONDS = 10
 MAX_REDIRECTS = 5
@@ -30,24 +30,30 @@ class ImageFetcher:
         self._max_bytes = max_bytes
         self._tls: ssl.SSLContext | None = httpx.create_ssl_context() if allowed else None
 
-    async def read(self, urls: Sequence[str]) -> list[bytes]:
-        """The fetched ones share one limit on time, and one on size."""
-        images: list[bytes] = []
+    async def read(self, urls: Sequence[str], optional: int = 0) -> list[bytes]:
+        """Of the first `optional`, one that cannot be read is empty.
+
+        The fetched ones share one limit on time, and one on size. The newest go first.
+        """
+        images = [b""] * len(urls)
         room, deadline = self._max_bytes, trio.current_time() + MAX_SECONDS
-        for number, url in enumerate(map(str.strip, urls), start=1):
+        for index in [*range(optional, len(urls)), *reversed(range(optional))]:
             try:
-                if url[:5].lower() == "data:":
-                    images.append(await trio.to_thread.run_sync(_from_data_url, url))
+                if (url := urls[index].strip())[:5].lower() == "data:":
+                    images[index] = await trio.to_thread.run_sync(_from_data_url, url)
                     continue
                 with trio.fail_at(deadline):
-                    images.append(await self._fetch(httpx.URL(url), room))
-                room -= len(images[-1])
+                    images[index] = await self._fetch(httpx.URL(url), room)
+                room -= len(images[index])
+                continue
             except trio.TooSlowError:
-                raise _refusal(number, f"was not fetched within {MAX_SECONDS} s") from None
+                problem = f"was not fetched within {MAX_SECONDS} s"
             except (httpx.HTTPError, httpx.InvalidURL, OSError, OverflowError, UnicodeError):
-                raise _refusal(number, "could not be fetched") from None
+                problem = "could not be fetched"
             except ValueError as error:
-                raise _refusal(number, str(error)) from None
+                problem = str(error)
+            if index >= optional:
+                raise invalid(f"image {index + 1} in messages {problem}", "messages")
         return images
 
     async def _fetch(self, url: httpx.URL, room: int) -> bytes:
@@ -113,7 +119,3 @@ def _from_data_url(url: str) -> bytes:
     except (binascii.Error, ValueError):
         pass
     raise ValueError("has a data URL that is not valid base64")
-
-
-def _refusal(number: int, problem: str) -> ApiError:
-    return invalid(f"image {number} in messages {problem}", "messages")

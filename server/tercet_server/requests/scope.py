@@ -171,10 +171,13 @@ class RequestScope:
         """The prompts, with their images decoded from data URLs or fetched."""
         if not parsed.image_urls:
             return parsed.prompts
-        if not engine.sees:
+        [chat], urls = parsed.prompts, parsed.image_urls
+        assert isinstance(chat, Chat)
+        if engine.sees:
+            return [replace(chat, images=await self._images.read(urls, chat.optional_images))]
+        if chat.optional_images < len(urls):
             raise unsupported("an image for this model", parsed.params.get("messages", "messages"))
-        files = await self._images.read(parsed.image_urls)
-        return [replace(chat, images=files) for chat in parsed.prompts if isinstance(chat, Chat)]
+        return [replace(chat, images=[b""] * len(urls))]  # each becomes a note
 
     @contextmanager
     def _use_model(

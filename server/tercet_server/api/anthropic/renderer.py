@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
-from tercet_engine import Part, Piece, Reasoning, Text, ToolCall
+from tercet_engine import Part, Piece, Reasoning, Text, ToolCall, ToolCallDelta
+from tercet_engine.types.pieces import Delta
 from tercet_server.api.anthropic.request import MessagesRequest
 from tercet_server.api.common.rendering import Json, encode, new_call_id
 from tercet_server.http.errors import ApiError
@@ -23,6 +24,7 @@ class MessagesRenderer:
         self._last: Piece | None = None
         self._index = -1
         self._open: type[Part] | None = None
+        self._unfinished_calls = 0
 
     async def whole(self, replies: Sequence[Piece]) -> bytes:
         [reply] = replies
@@ -33,35 +35,50 @@ class MessagesRenderer:
         if self._last is None:
             yield {"type": "message_start", "message": self._message([])}
         self._last = piece
-        for part in piece.parts:
-            yield from self._part(part)
+        for delta in piece.deltas:
+            yield from self._add(delta)
+
+    def keep_alive(self) -> list[Json]:
+        return [{"type": "ping"}]
 
     def ending(self) -> Iterator[Json]:
         assert self._last is not None
         if self._index < 0:
-            yield from self._part(Text(""))
+            yield from self._add(Text(""))
         yield from self._close()
-        yield {"type": "message_delta", "delta": _stop(self._last), "usage": self._usage()}
+        stop = _stop(self._last)
+        # A block has no status, so only this can tell a client not to run a call that broke off.
+        if self._unfinished_calls and self._last.finish_reason != "length":
+            stop = {"stop_reason": "max_tokens", "stop_sequence": None}
+        yield {"type": "message_delta", "delta": stop, "usage": self._usage()}
         yield {"type": "message_stop"}
 
     def failure(self, error: ApiError) -> list[Json]:
         return [error.anthropic_body]
 
-    def _part(self, part: Part) -> Iterator[Json]:
-        if type(part) is not self._open:
-            yield from self._close()
-            self._index, self._open = self._index + 1, type(part)
-            empty = ToolCall(part.name, "{}") if isinstance(part, ToolCall) else type(part)("")
-            block = self._block(empty) | ({"signature": ""} if self._open is Reasoning else {})
-            yield {"type": "content_block_start", "index": self._index, "content_block": block}
-        match part:
-            case Text(text):
-                yield self._delta("text_delta", text=text)
-            case Reasoning(text) if self._shows_thinking:
-                yield self._delta("thinking_delta", thinking=text)
-            case ToolCall(_, arguments):
+    def _add(self, delta: Delta) -> Iterator[Json]:
+        match delta:
+            case ToolCallDelta(str(name)):
+                self._unfinished_calls += 1
+                yield from self._begin(ToolCall(name, "{}"))
+            case ToolCallDelta(None, arguments):
                 yield self._delta("input_json_delta", partial_json=arguments)
+            case ToolCall():
+                self._unfinished_calls -= 1
                 yield from self._close()
+            case Text(text) | Reasoning(text):
+                if type(delta) is not self._open:
+                    yield from self._begin(type(delta)(""))
+                if isinstance(delta, Text):
+                    yield self._delta("text_delta", text=text)
+                elif self._shows_thinking:
+                    yield self._delta("thinking_delta", thinking=text)
+
+    def _begin(self, empty: Part) -> Iterator[Json]:
+        yield from self._close()
+        self._index, self._open = self._index + 1, type(empty)
+        block = self._block(empty) | ({"signature": ""} if self._open is Reasoning else {})
+        yield {"type": "content_block_start", "index": self._index, "content_block": block}
 
     def _close(self) -> Iterator[Json]:
         if self._open is Reasoning:

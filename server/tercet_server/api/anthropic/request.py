@@ -5,20 +5,24 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from tercet_server.api.common.content import (
+    ContentPart,
+    StringOrParts,
+    newest_user_message,
+    required,
+    result_text,
+    text_of,
+)
 from tercet_server.api.common.conversation import (
     MAX_MESSAGES,
     ONE_REPLY,
-    ContentPart,
     ConversationRequest,
-    StringOrParts,
     Thinking,
+    ToolFields,
     Transcript,
-    required,
-    text_of,
 )
 from tercet_server.api.common.fields import AnyCase, NullsAsAbsent, OneOrMany
 from tercet_server.api.common.generation import Format
-from tercet_server.api.common.parsing import validated
 from tercet_server.http.errors import unsupported
 from tercet_server.requests.scope import GenerationInput
 
@@ -30,28 +34,22 @@ class Block(ContentPart):
     name: str | None = None
     input: Any = None
     tool_use_id: str | None = None
-    content: Any = None  # its shape depends on the type
     is_error: bool = False
 
-    def add_to(self, transcript: Transcript, role: str, param: str) -> None:
+    def add_to(self, transcript: Transcript, role: str, param: str, *, is_new: bool) -> None:
         match self.type:
             case "thinking" | "redacted_thinking":
                 transcript.think(self.thinking)
             case "tool_use":
                 transcript.call(self.id, required(self.name, f"{param}.name"), self.input)
             case "tool_result":
-                result = validated(_Result, {"content": self.content}, within=param)
-                text = text_of(result.content, f"{param}.content")
+                text = result_text(self.content)
                 transcript.result(self.tool_use_id, f"Error: {text}" if self.is_error else text)
             case _:
-                transcript.say(role, self.as_text(param), same_turn=True)
+                transcript.say(role, self.as_text(param, is_new=is_new), same_turn=True)
 
 
 Blocks = Annotated[list[Block], Field(fail_fast=True), StringOrParts]
-
-
-class _Result(NullsAsAbsent):
-    content: Blocks = []
 
 
 class Message(NullsAsAbsent):
@@ -111,16 +109,26 @@ class MessagesRequest(ConversationRequest):
         transcript = Transcript()
         if system := text_of(self.system, "system"):
             transcript.say("system", system, same_turn=False)
+        new = newest_user_message([message.role for message in self.messages])
         for i, message in enumerate(self.messages):
             for j, block in enumerate(message.content or [Block(text="")]):
-                block.add_to(transcript, message.role, f"messages[{i}].content[{j}]")
+                block.add_to(
+                    transcript, message.role, f"messages[{i}].content[{j}]", is_new=i == new
+                )
         messages, variables = transcript.messages, {}
         if messages and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
             if messages[-1]["content"].strip():  # it is the start of the reply
                 variables["continue_final_message"] = True
             else:
                 messages.pop()
-        return self._chat_input(messages, variables, stop=[*self.stop_sequences, *self.stop])
+        newest = [] if new is None else self.messages[new].content
+        stop = [*self.stop_sequences, *self.stop]
+        return self._chat_input(messages, newest, variables, stop=stop)
+
+    def _is_hosted(self, tool: ToolFields) -> bool:
+        # The client runs these, but does not describe them, so it would be left without its tool.
+        undescribed = ("bash_", "text_editor_", "computer_", "memory_")
+        return tool.type not in self.function_types and not tool.type.startswith(undescribed)
 
     def _thinking(self) -> Thinking:
         return super()._thinking()._replace(effort=self.output_config.effort)

@@ -41,7 +41,7 @@ Texts = Annotated[list[str], Field(fail_fast=True)]
 class _Format(NullsAsAbsent):
     type: Annotated[str, AnyCase] = "text"
     name: str | None = None
-    strict: bool | None = None  # a schema is enforced either way
+    strict: bool | None = None
     given_schema: Schema | None = Field(default=None, alias="schema")
 
     def constraint(self, param: str) -> Constraint | None:
@@ -50,7 +50,7 @@ class _Format(NullsAsAbsent):
         if self.type == "text":
             return None
         if self.given_schema is not None:
-            return JsonSchema(self.given_schema)
+            return JsonSchema(self.given_schema, strict=self.strict is not False)
         if self.type == "json_schema":
             raise invalid(f"{param}: the type json_schema needs a schema", param)
         return _ANY_OBJECT
@@ -93,7 +93,7 @@ class GenerationRequest(ModelRequest):
         "bad_words": ("banning words", ()),
         "allowed_token_ids": ("a list of allowed tokens", ()),
         "truncate_prompt_tokens": ("cutting the prompt", ()),
-        "suffix": ("filling in the middle", ()),
+        "suffix": ("filling in the middle, in this API,", ()),
     }
 
     stream: bool = False

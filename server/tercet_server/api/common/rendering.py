@@ -2,7 +2,8 @@
 
 import json
 import secrets
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, ClassVar, Protocol, TypeAlias
 
 import trio
@@ -12,7 +13,7 @@ from tercet_engine import Piece
 from tercet_server.http.errors import ApiError
 from tercet_server.requests.scope import RequestScope
 
-PING_SECONDS = 10
+PING_SECONDS = 8  # so that no client waits 10 s, even on a busy machine
 
 Json: TypeAlias = dict[str, Any]
 
@@ -26,6 +27,9 @@ class ResponseRenderer(Protocol):
     async def whole(self, replies: Sequence[Piece]) -> bytes: ...
 
     def events(self, piece: Piece) -> Iterable[Json]: ...
+
+    def keep_alive(self) -> Iterable[Json]:
+        """Events that say nothing new, for clients whose idle timeout ignores comments."""
 
     def ending(self) -> Iterable[Json]: ...
 
@@ -77,6 +81,22 @@ async def _next_piece(scope: RequestScope, quiet_since: float) -> Piece | None:
     return None
 
 
+async def relay(
+    scope: RequestScope,
+    events: Callable[[Piece], Iterable[Json]],
+    keep_alive: Callable[[], Iterable[Json]],
+    send: Callable[[Json], Awaitable[None]],
+) -> None:
+    """Send each piece's events on a WebSocket, and a keep-alive whenever there are none."""
+    quiet_since = trio.current_time()
+    with suppress(StopAsyncIteration):
+        while True:
+            piece = await _next_piece(scope, quiet_since)
+            for event in keep_alive() if piece is None else events(piece):
+                await send(event)
+                quiet_since = trio.current_time()
+
+
 async def _stream(
     piece: Piece | None, scope: RequestScope, renderer: ResponseRenderer
 ) -> AsyncIterator[str]:
@@ -84,7 +104,11 @@ async def _stream(
     quiet_since = trio.current_time()
     try:
         while True:
-            if text := ": ping\n\n" if piece is None else _framed(renderer.events(piece), renderer):
+            if piece is None:
+                text = ": ping\n\n" + _framed(renderer.keep_alive(), renderer)
+            else:
+                text = _framed(renderer.events(piece), renderer)
+            if text:
                 yield text
                 quiet_since = trio.current_time()
             piece = await _next_piece(scope, quiet_since)

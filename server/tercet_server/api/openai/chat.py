@@ -7,22 +7,21 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 from quart import Blueprint, Response
 
-from tercet_engine import Logprob, Part, Piece, Reasoning, Text, ToolCall
+from tercet_engine import Logprob, Piece, Reasoning, Text, ToolCall, ToolCallDelta
 from tercet_engine.types.sampling import MAX_LOGPROBS
+from tercet_server.api.common.content import Content, newest_user_message, required, text_of
 from tercet_server.api.common.conversation import (
+    INPUT,
     MAX_MESSAGES,
-    Content,
     ConversationRequest,
     call_for_template,
-    required,
-    text_of,
 )
 from tercet_server.api.common.fields import AnyCase, NullsAsAbsent, unwrapped
 from tercet_server.api.common.parsing import parse_request
 from tercet_server.api.common.rendering import Json, new_call_id, respond
 from tercet_server.api.common.state import request_scope
 from tercet_server.api.openai.choices import ChoicesRenderer
-from tercet_server.http.errors import invalid, unsupported
+from tercet_server.http.errors import invalid
 from tercet_server.requests.scope import GenerationInput
 from tercet_server.requests.stats import RequestStats
 
@@ -34,12 +33,14 @@ class MessageToolCall(NullsAsAbsent):
     type: str = "function"
     name: str | None = None
     arguments: Any = None
+    input: Any = None
 
     def for_template(self, param: str) -> Json:
-        if self.type != "function":
-            raise unsupported(f"a call of the type {self.type!r:.40}", param)
-        name = required(self.name, f"{param}.function.name")
-        return call_for_template(self.id, name, self.arguments)
+        if self.type == "function":
+            name = required(self.name, f"{param}.function.name")
+            return call_for_template(self.id, name, self.arguments)
+        arguments = self.arguments if self.input is None else {INPUT: self.input}
+        return call_for_template(self.id, self.name or self.type, arguments)
 
 
 class Message(NullsAsAbsent):
@@ -50,16 +51,19 @@ class Message(NullsAsAbsent):
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: list[Annotated[MessageToolCall, unwrapped("function")]] = Field([], fail_fast=True)
+    tool_calls: list[Annotated[MessageToolCall, unwrapped("function", "custom")]] = Field(
+        [], fail_fast=True
+    )
     tool_call_id: str | None = None
-    function_call: Any = None
+    function_call: MessageToolCall | None = None  # the older form, whose result has its own role
 
-    def for_template(self, param: str) -> Json:
-        if self.role == "function" or self.function_call:
-            raise unsupported("the older form of tool calling", param)
-        if self.role not in ("assistant", "tool") and "content" not in self.model_fields_set:
+    def for_template(self, param: str, *, is_new: bool) -> Json:
+        role = {"developer": "system", "function": "tool"}.get(self.role, self.role)
+        if role not in ("assistant", "tool") and "content" not in self.model_fields_set:
             raise invalid(f"{param}.content: Field required", f"{param}.content")
         calls = [c.for_template(f"{param}.tool_calls[{i}]") for i, c in enumerate(self.tool_calls)]
+        if self.function_call and not calls:
+            calls = [self.function_call.for_template(f"{param}.function_call")]
         optional = {
             "name": self.name,
             "reasoning_content": self.reasoning_content or self.reasoning,
@@ -67,8 +71,8 @@ class Message(NullsAsAbsent):
             "tool_call_id": self.tool_call_id,
         }
         return {
-            "role": "system" if self.role == "developer" else self.role,
-            "content": text_of(self.content, f"{param}.content"),
+            "role": role,
+            "content": text_of(self.content, f"{param}.content", is_new=is_new),
             **{name: value for name, value in optional.items() if value},
         }
 
@@ -79,9 +83,14 @@ class ChatRequest(ConversationRequest):
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
 
     def to_input(self) -> GenerationInput:
-        messages = [m.for_template(f"messages[{i}]") for i, m in enumerate(self.messages)]
+        new = newest_user_message([message.role for message in self.messages])
+        messages = [
+            message.for_template(f"messages[{index}]", is_new=index == new)
+            for index, message in enumerate(self.messages)
+        ]
+        newest = [] if new is None else self.messages[new].content
         logprobs = self.top_logprobs if self.logprobs or self.top_logprobs else None
-        return self._chat_input(messages, {}, logprobs=logprobs)
+        return self._chat_input(messages, newest, {}, logprobs=logprobs)
 
 
 @blueprint.post("/v1/chat/completions")
@@ -122,7 +131,7 @@ class ChatRenderer(ChoicesRenderer):
         if piece.index not in self._begun:
             self._begun.add(piece.index)
             yield {**choice, "delta": {"role": "assistant", "content": ""}}
-        deltas = [self._delta(piece.index, part) for part in piece.parts]
+        deltas = self._deltas(piece)
         if deltas or piece.logprobs or (self._token_ids and piece.token_ids):
             first, *rest = deltas or [{"content": ""}]
             yield {**choice, "delta": first, **self._tokens(piece)}
@@ -131,14 +140,24 @@ class ChatRenderer(ChoicesRenderer):
         if piece.finish_reason:
             yield {**choice, "finish_reason": piece.finish_reason, "stop_reason": piece.stop_reason}
 
-    def _delta(self, index: int, part: Part) -> Json:
-        match part:
-            case Text(text):
-                return {"content": text}
-            case Reasoning(text):
-                return _reasoning(text)
-        self._calls[index] += 1
-        return {"tool_calls": [{"index": self._calls[index] - 1, **_call(part)}]}
+    def _deltas(self, piece: Piece) -> list[Json]:
+        deltas: list[Json] = []
+        function: Json | None = None  # of a call that begins in this piece
+        for delta in piece.deltas:
+            match delta:
+                case Text(text):
+                    deltas.append({"content": text})
+                case Reasoning(text):
+                    deltas.append(_reasoning(text))
+                case ToolCallDelta(None, arguments) if function:  # so a short call is one chunk
+                    function["arguments"] += arguments
+                case ToolCallDelta(name, arguments):
+                    call: Json = {"function": {"arguments": arguments}}
+                    if name:
+                        self._calls[piece.index] += 1
+                        function = (call := _call(ToolCall(name, arguments)))["function"]
+                    deltas.append({"tool_calls": [{"index": self._calls[piece.index] - 1, **call}]})
+        return deltas
 
     def _tokens(self, piece: Piece) -> Json:
         content = logprobs_json(piece.logprobs)

@@ -1,11 +1,13 @@
 """`WS /v1/chat/ws`: many turns and many replies at once, on one socket."""
 
+from collections.abc import Iterator
 from functools import partial
 
 from quart import Blueprint
 
+from tercet_engine import Piece
 from tercet_server.api.common.parsing import parse_generation, run_parser
-from tercet_server.api.common.rendering import Json
+from tercet_server.api.common.rendering import Json, relay
 from tercet_server.api.common.websocket import ReplySocket, bad_id, is_id
 from tercet_server.api.openai.chat import ChatRenderer, ChatRequest
 from tercet_server.api.openai.choices import usage_json
@@ -65,14 +67,18 @@ class _ChatSocket(ReplySocket):
         """Send the deltas, and return the `done` message."""
         cancelled: Json = {"finish_reason": "cancelled", "stop_reason": None}
         endings = [cancelled] * scope.reply_count
-        async for piece in scope:
+
+        def deltas(piece: Piece) -> Iterator[Json]:
             for chunk in renderer.chunks(piece):
                 if chunk["delta"]:
                     fields = {name: value for name, value in chunk.items() if value is not None}
-                    await self.send({"type": "delta", "id": reply_id, **fields})
+                    yield {"type": "delta", "id": reply_id, **fields}
             ending = (piece.finish_reason, piece.stop_reason)
             if piece.finish_reason and ending != ("length", "cancelled"):
                 endings[piece.index] = {"finish_reason": ending[0], "stop_reason": ending[1]}
+
+        empty = {"type": "delta", "id": reply_id, "index": 0, "delta": {"content": ""}}
+        await relay(scope, deltas, lambda: [empty], self.send)
         usage = usage_json(scope.stats.usage)
         done = {"type": "done", "id": reply_id, **endings[0], "usage": usage}
         if len(endings) > 1:

@@ -41,6 +41,9 @@ class ChoicesRenderer(ABC):
         envelope = self._envelope(self.chunk_object, usage=self._options.continuous_usage_stats)
         return ({**envelope, "choices": [choice]} for choice in self.chunks(piece))
 
+    def keep_alive(self) -> list[Json]:
+        return []
+
     def ending(self) -> Iterator[Json]:
         if self._options.include_usage:
             yield {**self._envelope(self.chunk_object, usage=True), "choices": []}

@@ -8,7 +8,8 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BeforeValidator, Field
 from quart import Blueprint, Response
 
-from tercet_engine import Logprob, Piece
+from tercet_engine import Infill, Logprob, Piece
+from tercet_engine.types.chat import Prompt
 from tercet_engine.types.sampling import MAX_LOGPROBS
 from tercet_server.api.common.fields import Prompts
 from tercet_server.api.common.generation import GenerationRequest
@@ -16,6 +17,7 @@ from tercet_server.api.common.parsing import parse_request
 from tercet_server.api.common.rendering import Json, respond
 from tercet_server.api.common.state import request_scope
 from tercet_server.api.openai.choices import ChoicesRenderer
+from tercet_server.http.errors import unsupported
 from tercet_server.requests.scope import GenerationInput
 from tercet_server.requests.stats import RequestStats
 
@@ -28,19 +30,28 @@ def _false_as_none(value: Any) -> Any:
 
 class CompletionRequest(GenerationRequest):
     refused = {
-        **GenerationRequest.refused,
+        **{name: its for name, its in GenerationRequest.refused.items() if name != "suffix"},
         "tools": ("tool calling in a text completion", ()),
         "tool_choice": ("tool calling in a text completion", ("none", "auto")),
     }
 
     prompt: Prompts
+    suffix: str | None = None
     echo: bool = False
     logprobs: Annotated[
         Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None, BeforeValidator(_false_as_none)
     ] = None
 
     def to_input(self) -> GenerationInput:
-        return self._to_input(self.prompt, logprobs=self.logprobs, echo=self.echo)
+        prompts = [*map(self._with_suffix, self.prompt)]
+        return self._to_input(prompts, logprobs=self.logprobs, echo=self.echo)
+
+    def _with_suffix(self, prompt: str | list[int]) -> Prompt:
+        if not self.suffix:
+            return prompt
+        if not isinstance(prompt, str):
+            raise unsupported("a suffix after a prompt of token ids", "suffix")
+        return Infill(prompt, self.suffix)
 
 
 @blueprint.post("/v1/completions")

@@ -127,7 +127,6 @@ BAD = [
     ({"messages": [said("user", [{"type": "text"}])]}, "messages[0].content[0].text"),
     ({"messages": [said("user", [IMAGE])]}, "messages"),
     ({"messages": [said("user", [{"type": "input_audio"}])]}, "messages[0].content[0]"),
-    ({"messages": [said("function", "sunny")]}, "messages[0]"),
     (history({"role": "assistant", "tool_calls": [{}]}), "messages[0].tool_calls[0].function.name"),
     ({"messages": [said("user", "a")] * 10_001}, "messages"),
     ({"prompt": ""}, "prompt"),

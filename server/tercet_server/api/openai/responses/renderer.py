@@ -2,14 +2,17 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate, count
 from typing import ClassVar
 
 import trio
 
-from tercet_engine import Logprob, Part, Piece, Reasoning, Text, ToolCall, Usage
-from tercet_server.api.common.rendering import Json, encode, new_call_id
+from tercet_engine import Logprob, Piece, Reasoning, Text, ToolCall, ToolCallDelta, Usage
+from tercet_engine.types.pieces import Delta, as_deltas
+from tercet_server.api.common.rendering import Json, encode
 from tercet_server.api.openai.chat import logprobs_json
+from tercet_server.api.openai.responses.calls import CallItem
 from tercet_server.api.openai.responses.request import ResponsesRequest, item_id
 from tercet_server.http.errors import ApiError
 from tercet_server.requests.stats import RequestStats
@@ -25,6 +28,7 @@ class ResponsesRenderer:
     ) -> None:
         self.id = f"resp_{stats.id}"
         self._settings = request.settings()
+        self._names = request.flat_tools.names
         self._stats = stats
         self._keep = keep
         self._numbers = count()
@@ -32,6 +36,7 @@ class ResponsesRenderer:
         self._last: Piece | None = None
         self._output: list[Json] = []
         # The item that is being written:
+        self._call: CallItem | None = None
         self._open: type[Text | Reasoning] | None = None
         self._texts: list[str] = []
         self._logprobs: list[Json] = []
@@ -39,7 +44,7 @@ class ResponsesRenderer:
 
     async def whole(self, replies: Sequence[Piece]) -> bytes:
         [reply] = replies
-        events = [*self.events(reply), *self.ending()]
+        events = [*self.events(replace(reply, deltas=as_deltas(reply.parts))), *self.ending()]
         return await trio.to_thread.run_sync(encode, events[-1]["response"])
 
     def opening(self) -> Iterator[Json]:
@@ -52,8 +57,13 @@ class ResponsesRenderer:
         yield from self.opening()
         self._last = piece
         self._unsent += piece.logprobs
-        for part in piece.parts:
-            yield from self._part(part)
+        for delta in piece.deltas:
+            yield from self._add(delta)
+
+    def keep_alive(self) -> Iterator[Json]:
+        if self._begun:
+            yield self._event("in_progress", response=self._response("in_progress"))
+        yield from self.opening()
 
     def ending(self) -> Iterator[Json]:
         yield from self.opening()
@@ -62,10 +72,11 @@ class ResponsesRenderer:
             status = "cancelled"
         else:
             status = "incomplete" if last and last.finish_reason == "length" else "completed"
-        if last and status == "completed" and not (self._output or self._open):
-            yield from self._part(Text(""))
+        if last and status == "completed" and not (self._output or self._open or self._call):
+            yield from self._add_text(Text(""))
         kind = "completed" if status == "completed" else "incomplete"
         yield from self._close(kind)
+        yield from self._close_call()
         response = self._response(status)
         self._keep(response)
         yield self._event(kind, response=response)
@@ -78,12 +89,25 @@ class ResponsesRenderer:
         response = self._response("failed") | {"error": failure | {"message": str(error)}}
         yield self._event("failed", response=response)
 
-    def _part(self, part: Part) -> Iterator[Json]:
+    def _add(self, delta: Delta) -> Iterator[Json]:
+        match delta:
+            case ToolCallDelta(str(name)):
+                yield from self._close("completed")
+                yield from self._close_call()
+                self._call = CallItem(self._names[name], self._id)
+                yield self._item_event("added", self._call.item("in_progress"))
+            case ToolCallDelta(None, arguments) if self._call:
+                yield from self._call_events(self._call, self._call.add(arguments))
+            case ToolCall(_, arguments) if self._call:
+                yield from self._call_events(self._call, self._call.finish(arguments))
+                yield from self._close_call("completed")
+            case Text() | Reasoning():
+                yield from self._close_call()
+                yield from self._add_text(delta)
+
+    def _add_text(self, part: Text | Reasoning) -> Iterator[Json]:
         if type(part) is not self._open:
             yield from self._close("completed")
-        if isinstance(part, ToolCall):
-            yield from self._call(part)
-            return
         if self._open is None:
             self._open = type(part)
             yield self._item_event("added", self._text_item("in_progress", []))
@@ -118,17 +142,15 @@ class ResponsesRenderer:
         self._output.append(item)
         self._open, self._texts, self._logprobs = None, [], []
 
-    def _call(self, call: ToolCall) -> Iterator[Json]:
-        item = {"type": "function_call", "id": self._id("fc"), "call_id": new_call_id()}
-        item |= {"name": call.name, "arguments": call.arguments, "status": "completed"}
-        place = {"item_id": item["id"], "output_index": len(self._output)}
-        yield self._item_event("added", item | {"arguments": "", "status": "in_progress"})
-        yield self._event("function_call_arguments.delta", **place, delta=call.arguments)
-        yield self._event(
-            "function_call_arguments.done", **place, name=call.name, arguments=call.arguments
-        )
-        yield self._item_event("done", item)
-        self._output.append(item)
+    def _call_events(self, call: CallItem, events: Iterator[tuple[str, Json]]) -> Iterator[Json]:
+        for kind, fields in events:
+            yield self._event(kind, item_id=call.id, output_index=len(self._output), **fields)
+
+    def _close_call(self, status: str = "incomplete") -> Iterator[Json]:
+        if self._call:
+            yield self._item_event("done", item := self._call.item(status))
+            self._output.append(item)
+            self._call = None
 
     def _content(self) -> Json:
         text = "".join(self._texts)

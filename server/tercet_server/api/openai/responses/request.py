@@ -4,26 +4,33 @@ import json
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, PrivateAttr
 
-from tercet_engine import IMAGE
+from tercet_engine import IMAGE, Tool
 from tercet_engine.types.sampling import MAX_LOGPROBS
+from tercet_server.api.common.content import (
+    Content,
+    newest_user_message,
+    note,
+    required,
+    result_text,
+    text_of,
+)
 from tercet_server.api.common.conversation import (
+    INPUT,
     MAX_MESSAGES,
     ONE_REPLY,
-    Content,
     ConversationRequest,
     Transcript,
-    required,
-    text_of,
 )
 from tercet_server.api.common.fields import AlsoAccepts, AnyCase, DropNulls, Integer, NullsAsAbsent
 from tercet_server.api.common.generation import Format
-from tercet_server.api.common.parsing import validated
 from tercet_server.api.common.rendering import Json, encode
-from tercet_server.http.errors import ApiError, invalid, unsupported
+from tercet_server.api.openai.responses.tools import FlatTools, ResponsesTool
+from tercet_server.http.errors import ApiError, invalid
 from tercet_server.requests.scope import GenerationInput
 from tercet_server.requests.store import ResponseStore, StoredResponse
 
@@ -31,6 +38,7 @@ from tercet_server.requests.store import ResponseStore, StoredResponse
 _LOGPROBS_LIMIT = 20_000
 
 _LOGPROBS = "message.output_text.logprobs"
+_ITEMS_WITH_TOOLS = ("additional_tools", "tool_search_output")
 _REPEATED = (
     "instructions",
     "max_output_tokens",
@@ -39,7 +47,6 @@ _REPEATED = (
     "previous_response_id",
     "store",
     "temperature",
-    "tools",
     "top_p",
 )
 
@@ -52,32 +59,39 @@ class Item(NullsAsAbsent):
     summary: Content = []
     call_id: str | None = None
     name: str | None = None
+    namespace: str | None = None
     arguments: Any = None
+    input: Any = None
+    tools: Annotated[list[ResponsesTool], Field(fail_fast=True)] = []
     output: Any = None  # its shape depends on the type
 
     @property
     def kind(self) -> str:
         return self.type or ("item_reference" if self.id and not self.role else "message")
 
-    def add_to(self, transcript: Transcript, param: str) -> None:
+    def add_to(
+        self, transcript: Transcript, tools: FlatTools, param: str, *, is_new: bool = False
+    ) -> None:
         match self.kind:
             case "message":
                 role = required(self.role, f"{param}.role").replace("developer", "system")
-                text = text_of(self.content, f"{param}.content")
+                text = text_of(self.content, f"{param}.content", is_new=is_new)
                 transcript.say(role, text, same_turn=role == "assistant")
             case "reasoning":
                 transcript.think(text_of(self.content or self.summary, f"{param}.content"))
-            case "function_call":
-                transcript.call(self.call_id, required(self.name, f"{param}.name"), self.arguments)
-            case "function_call_output":
-                result = validated(_Result, {"output": self.output}, within=param)
-                transcript.result(self.call_id, text_of(result.output, f"{param}.output"))
-            case _:
-                raise unsupported(f"an item of the type {self.type!r:.40}", param)
-
-
-class _Result(NullsAsAbsent):
-    output: Content = []
+            case "function_call" | "custom_tool_call":
+                name = tools.name_for_model(required(self.name, f"{param}.name"), self.namespace)
+                is_custom = self.kind == "custom_tool_call"
+                arguments = {INPUT: self.input or ""} if is_custom else self.arguments
+                transcript.call(self.call_id, name, arguments)
+            case "function_call_output" | "custom_tool_call_output":
+                transcript.result(self.call_id, result_text(self.output))
+            case "additional_tools":
+                pass  # they are offered with the request's own
+            case kind:  # such as a hosted tool's call, from another server
+                transcript.say(
+                    "assistant" if kind.endswith("_call") else "user", note(kind), same_turn=True
+                )
 
 
 def _as_items(value: Any) -> Any:
@@ -104,6 +118,7 @@ class ResponsesRequest(ConversationRequest):
     }
 
     input: Items = []
+    tools: Annotated[list[ResponsesTool], Field(fail_fast=True)] = []  # type: ignore[assignment]
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
@@ -116,6 +131,11 @@ class ResponsesRequest(ConversationRequest):
 
     _stored: Mapping[str, StoredResponse] = PrivateAttr({})
     _conversation: bytes = PrivateAttr(b"[]")
+
+    @cached_property
+    def flat_tools(self) -> FlatTools:
+        added = (item for item in self.input if item.kind in _ITEMS_WITH_TOOLS)
+        return FlatTools(self.tools, [tool for item in added for tool in item.tools])
 
     def to_stored(self, response: Json) -> StoredResponse:
         """After `to_input`. Its instructions are left out, as they do not carry over."""
@@ -138,11 +158,12 @@ class ResponsesRequest(ConversationRequest):
             for stored in self._stored.values()
             for item in json.loads(stored.response)["output"]
         }
+        tools, new = self.flat_tools, newest_user_message([item.role for item in self.input])
         for index, item in enumerate(self.input):
             if item.kind != "item_reference":
-                item.add_to(transcript, f"input[{index}]")
+                item.add_to(transcript, tools, f"input[{index}]", is_new=index == new)
             elif item.id in outputs:  # each only once, or a small request could make a huge prompt
-                Item(**outputs.pop(item.id)).add_to(transcript, f"input[{index}]")
+                Item(**outputs.pop(item.id)).add_to(transcript, tools, f"input[{index}]")
             else:
                 raise _not_found("item", item.id, f"input[{index}].id")
         if self.generate and not transcript.messages:
@@ -155,7 +176,8 @@ class ResponsesRequest(ConversationRequest):
         cap = None
         if logprobs is not None:
             cap = min(self._max_tokens(least=1) or sys.maxsize, _LOGPROBS_LIMIT // (1 + logprobs))
-        parsed = self._chat_input(messages, {}, logprobs=logprobs, max_tokens=cap)
+        newest = [] if new is None else self.input[new].content
+        parsed = self._chat_input(messages, newest, {}, logprobs=logprobs, max_tokens=cap)
         return replace(parsed, params={**parsed.params, "messages": "input"})
 
     def settings(self) -> Json:
@@ -164,15 +186,22 @@ class ResponsesRequest(ConversationRequest):
             by_alias=True, exclude_none=True
         )
         choice = self.tool_choice
-        by_type = {"function": {"type", "name"}, "allowed_tools": {"type", "mode", "tools"}}
-        fields = by_type.get(choice.type)
+        named = {"type", "name"} if choice.type in ("function", "custom") else None
+        fields = {"type", "mode", "tools"} if choice.type == "allowed_tools" else named
         return {
             **self.model_dump(include=set(_REPEATED)),
             "reasoning": {"effort": self.reasoning.effort, "summary": None},
             "text": {"format": given_format or {"type": "text"}},
             "tool_choice": choice.model_dump(include=fields) if fields else choice.type,
+            "tools": [tool.echo() for tool in self.tools],
             "truncation": "disabled",
         }
+
+    def _offered(self) -> list[Tool]:
+        return self.flat_tools.offered
+
+    def _chosen(self, name: str, namespace: str | None) -> str:
+        return self.flat_tools.name_for_model(name, namespace)
 
     def _history(self) -> Transcript:
         if not self.previous_response_id:
@@ -181,7 +210,7 @@ class ResponsesRequest(ConversationRequest):
             raise _not_found("previous_response", self.previous_response_id, "previous_response_id")
         transcript = Transcript(json.loads(previous.conversation))
         for item in json.loads(previous.response)["output"]:
-            Item(**item).add_to(transcript, "previous_response_id")
+            Item(**item).add_to(transcript, self.flat_tools, "previous_response_id")
         return transcript
 
 

@@ -8,7 +8,7 @@ import trio
 from quart import Blueprint
 
 from tercet_server.api.common.parsing import run_parser, validated
-from tercet_server.api.common.rendering import Json
+from tercet_server.api.common.rendering import Json, relay
 from tercet_server.api.common.websocket import ReplySocket, bad_id, is_id
 from tercet_server.api.openai.responses.request import ResponsesRequest
 from tercet_server.api.openai.responses.routes import prepare
@@ -79,8 +79,7 @@ class _ResponsesSocket(ReplySocket):
             scope.generate(parsed)
             if await scope.wait_for_admission():  # the client needs its id to cancel it
                 await self._send_all(stream, renderer.opening())
-            async for piece in scope:
-                await self._send_all(stream, renderer.events(piece))
+            await relay(scope, renderer.events, renderer.keep_alive, partial(self._send, stream))
         else:  # it only stores a conversation, for the next request to continue
             scope.stats.model = self._server.models.resolve(parsed.model).id
             scope.stats.outcome = "completed"
@@ -88,7 +87,10 @@ class _ResponsesSocket(ReplySocket):
 
     async def _send_all(self, stream: StreamId, events: Iterable[Json]) -> None:
         for event in events:
-            await self.send(_with_stream_id(stream, event))
+            await self._send(stream, event)
+
+    async def _send(self, stream: StreamId, event: Json) -> None:
+        await self.send(_with_stream_id(stream, event))
 
 
 def _error(error: ApiError) -> Json:

@@ -128,11 +128,9 @@ async def test_what_we_lack_is_refused_by_name(server):
     for fields, param in [
         ({"input": []}, "input"),
         ({"input": [image]}, "input[0].content[0]"),
-        ({"input": [{"type": "web_search_call"}]}, "input[0]"),
         ({"input": [{"id": "msg_1"}]}, "input[0].id"),
-        ({"input": [{"type": "function_call_output", "output": 5}]}, "input[0].output"),
         ({"input": "a" * 40_000}, "input"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0]"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": 5}}}}, "text.format"),
         ({"max_output_tokens": 0}, "max_output_tokens"),
         *(({name: 2}, name) for name in ("background", "conversation", "prompt", "n")),
