@@ -34,28 +34,21 @@ def choose_chat_format(
     tags = (reasoning_tags_in(stated) if stated else None) or next(listed, None)
     found = Detector(samples, Splitter(added_tokens), tags)
     own_history = replace(samples.rules, reasoning_key=found.reasoning_key)
-
-    name, calls = _named(found.calls) if found.calls else (_hinted(source, samples), None)
+    name, native = _named(found.calls) if found.calls else (_hinted(source, samples), None)
     # The template's instructions would contradict a format that it does not teach.
     has_tools = samples.writes_tools and name is not None
     if wanted not in ("auto", _UNNAMED, name):
         has_tools = samples.writes_tools and name is None and wanted != "described"
-        name, calls, stated = wanted, None, None
-    history = own_history if calls else _with_calls_as_text(own_history, name or "described")
-    stated = None if calls else stated
-    only_stated = (
-        samples.writes_tools
-        and samples.writes_calls
-        and CALLS_FIELD in (stated or {}).get("fields", ())
-    )
-    if only_stated and name is None:
+        name, native, stated = wanted, None, None
+    calls = native or known.CALL_FORMATS[name or "described"]
+    states_calls = name is None and stated is not None and CALLS_FIELD in stated["fields"]
+    if parses_own_calls := states_calls and samples.writes_tools and samples.writes_calls:
         name = "response-template"
-    calls = calls or known.CALL_FORMATS.get(name or "", known.DESCRIBED)
 
-    reasoning, answers = found.reasoning, [found.answer] * bool(found.answer.opening)
-    if name == "harmony":
-        reasoning, answers = known.HARMONY_REASONING, [*known.HARMONY_ANSWERS]
+    reasoning = known.HARMONY_REASONING if name == "harmony" else found.reasoning
     is_header = reasoning is not None and _closing_is_header(reasoning, found.generation_prompt)
+    answers = [*known.HARMONY_ANSWERS] if name == "harmony" else [found.answer]
+    answers = [tags for tags in answers if tags.opening]
     if reasoning and is_header:  # another message may follow the answer
         answers = [tags._replace(closing=reasoning.closing) for tags in answers]
     answers += [tags for tags in known.OPTIONAL_ANSWER_TAGS if tags.closing in samples.prompt]
@@ -65,7 +58,7 @@ def choose_chat_format(
     return ChatFormat(
         name=name or "described",
         calls=calls,
-        history=history,
+        history=own_history if native else _with_calls_as_text(own_history, calls),
         template_has_tools=has_tools,
         reasoning=reasoning,
         closing_is_header=is_header,
@@ -73,8 +66,8 @@ def choose_chat_format(
         answers=answers,
         end_tags=end_tags,
         endings=[tag for tag in found.end_tags if tag not in end_tags],
-        response_template=stated,
-        own_history=own_history if only_stated else None,
+        response_template=None if native else stated,
+        own_history=own_history if parses_own_calls else None,
     )
 
 
@@ -103,8 +96,7 @@ def _hinted(source: str, samples: Samples) -> str | None:
     return next((name for name, texts in hints if all(text in source for text in texts)), None)
 
 
-def _with_calls_as_text(history: HistoryRules, name: str) -> HistoryRules:
-    calls = known.CALL_FORMATS[name]
+def _with_calls_as_text(history: HistoryRules, calls: ToolCallFormat) -> HistoryRules:
     return replace(
         history,
         calls_as_text=calls,

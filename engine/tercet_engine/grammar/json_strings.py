@@ -60,7 +60,7 @@ def _is_regular(skeleton: str) -> bool:
 
 
 def _as_one_lexeme(grammar: str) -> str:
-    """The lexer never backs up. After a backslash, `/.*/` would keep the next terminal from `\\n`."""
+    """The lexer never backs up: `/.*/` would take the backslash of the newline after it."""
 
     def as_terminal(found: re.Match[str]) -> str:
         return (

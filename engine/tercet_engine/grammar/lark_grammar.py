@@ -91,9 +91,10 @@ class _CallWriter:
 
     def _begins_other_markup(self, text: str) -> bool:
         """The lexer is greedy and never backs up, so such a text cannot be a lexeme of its own."""
-        tags = [*self._reply.answers, *filter(None, [self._reply.reasoning])]
+        reply = self._reply
+        openings = [tags.opening for tags in (*reply.answers, reply.reasoning) if tags]
         is_text = text.strip() and not self._rules.special_prefixes(text)
-        return bool(is_text) and any(t.opening.strip().startswith(text.strip()) for t in tags)
+        return bool(is_text) and any(each.strip().startswith(text.strip()) for each in openings)
 
     def _start_of_bare_call(self) -> str:
         """Text that begins so would be read as a call, though it had escaped the schema."""
