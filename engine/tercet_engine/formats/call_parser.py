@@ -133,6 +133,8 @@ class CallParser:
         schema = self._tools[self._name].parameters
         # A value may hold its own closing tag, unless what comes after that looks like markup too.
         stops = [xml.after + after for after in (xml.separator + xml.before, *ends)]
+        # Qwen3-Coder may leave out the last one.
+        stops.append(xml.after.removesuffix(xml.after.lstrip()) + self._format.last + END)
         self._send("{")
         while not (yield from reader.peek(*ends)):
             yield from reader.expect(xml.separator + xml.before, xml.before)
@@ -158,7 +160,7 @@ class CallParser:
         def add(text: str) -> None:
             nonlocal streams, is_open
             held.append(text)
-            if streams and not is_open:
+            if streams and not is_open and not text.isspace():
                 start = "".join(held).strip()
                 streams = kind.any_string or not start.startswith('"')
                 if is_open := streams and len(start) > _LONGEST_KEYWORD:

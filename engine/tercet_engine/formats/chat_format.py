@@ -88,13 +88,16 @@ class ChatFormat:
         return None if tags.opening in text else tags
 
     def reply_format(
-        self, tools: Tools, reasoning: ReasoningTags | None, constraint: Constraint | None
+        self, chat: Chat | None, reasoning: ReasoningTags | None, constraint: Constraint | None
     ) -> ReplyFormat:
+        if chat is None:
+            return ReplyFormat(reasoning, self.calls, Tools(), constrained=constraint is not None)
+        tools, begun = chat.tools, bool(chat.continued_text)
         answers, endings = self.answers, () if constraint else self.endings
         if constraint:  # all that follows the opening is the constraint's, even if it spells a tag
             answers = [tags._replace(closing="") for tags in answers if tags.opening]
         constrained = constraint is not None or tools.need_grammar
-        return ReplyFormat(reasoning, self.calls, tools, answers, endings, constrained)
+        return ReplyFormat(reasoning, self.calls, tools, answers, endings, constrained, begun)
 
     def parser_config(self, prompt: str, reply: ReplyFormat) -> ParserConfig | None:
         """None if the reply can only be plain text."""

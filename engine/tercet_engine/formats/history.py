@@ -9,10 +9,13 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import blake2b
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
+from tercet_engine.formats.repairs import with_results_in_order
 from tercet_engine.formats.tool_calls import ToolCallFormat
 from tercet_engine.types.chat import Message
+
+Repair: TypeAlias = Callable[[Sequence[Message]], list[Message]]
 
 # No tags here: a small model confuses any other tag with the one that it should write.
 _RESULT = "The function {name} returned: {content}"
@@ -39,9 +42,14 @@ class HistoryRules:
     """The format in which calls go into a message's content, if it does not write them."""
     results_as_text: bool = False
     user_after_result: bool = True
+    repairs: tuple[Repair, ...] = ()
 
     def apply(self, messages: Sequence[Message]) -> list[Message]:
-        result = _normalized(messages, self.reasoning_key)
+        result = with_results_in_order(_normalized(messages, self.reasoning_key))
+        for repair in self.repairs:
+            result = repair(result)
+        if self.alternating_roles:  # first, as it may put text beside calls
+            result = _joined(result, "assistant", "assistant")
         if self.system != "anywhere":
             last = next(
                 (m.get("role") for m in reversed(result) if m.get("role") != "system"), None

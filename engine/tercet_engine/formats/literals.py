@@ -104,7 +104,7 @@ class LiteralReader:
                 character += chr(int((yield from self._reader.read_exactly(4)), 16))
         except (ValueError, OverflowError):
             raise MismatchError from None
-        return character.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+        return character.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def parse_literal(text: str) -> object:

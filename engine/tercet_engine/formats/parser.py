@@ -104,6 +104,7 @@ class ReplyFormat:
     answers: Sequence[AnswerTags] = ()
     endings: Sequence[str] = ()
     constrained: bool = False
+    answer_begun: bool = False
 
     @cached_property
     def markup(self) -> str:
@@ -144,7 +145,9 @@ class _ReplyParser:
         self._reply = reply
         self._reader = Reader()
         self._events = EventBuffer()
-        self._closings = [tags.closing for tags in reply.answers if not tags.opening]
+        self._closings = [
+            tags.closing for tags in reply.answers if reply.answer_begun or not tags.opening
+        ]
         self._reading = self._read_reply()
         self.feed("")
 
@@ -200,6 +203,9 @@ class _ReplyParser:
                 self._closings.append(answer.closing)
                 self._events.passed_markup()
                 return
+        for opening, *_ in (*reply.answers, *filter(None, [tags])):
+            if _first_tag(opening) != opening and (yield from reader.peek(_first_tag(opening))):
+                reader.skip_if_cut_off(opening)
 
     def _begins_bare_call(self) -> Reading[bool]:
         """In a format with no tag for calls."""
@@ -241,9 +247,10 @@ class _ReplyParser:
         self.in_reasoning = True
         events.passed_markup()
         openings = self._reply.call_openings
-        while stop := (yield from reader.read_until(events.add_reasoning, tags.closing, *openings)):
-            if stop == tags.closing:
-                yield from reader.take(stop)
+        closing = _first_tag(tags.closing)
+        while stop := (yield from reader.read_until(events.add_reasoning, closing, *openings)):
+            if stop == closing:
+                yield from reader.skip(tags.closing)
                 break
             start = reader.at
             if calls := (yield from self._read_last_calls()):
@@ -252,8 +259,9 @@ class _ReplyParser:
                 break
             if reader.at_end:  # or each later tag would be read to the end again
                 openings = ()
-            reader.at = start  # the closing tag may be in what looked like an argument
-            events.add_reasoning((yield from reader.read_exactly(1)))
+            # The closing tag may be in what looked like an argument.
+            read, reader.at = reader.since(start).partition(closing.strip())[0], start
+            events.add_reasoning((yield from reader.read_exactly(max(len(read.rstrip()), 1))))
         self.in_reasoning = False
         events.passed_markup()
 
@@ -268,3 +276,9 @@ class _ReplyParser:
         except MismatchError:
             return []
         return [event for event in events if isinstance(event, ToolCall)]
+
+
+def _first_tag(markup: str) -> str:
+    """Markup of several tokens is known by its first, as a reply may end within it."""
+    first, *rest = words_of(markup) or [""]
+    return first if rest and first.startswith("<|") else markup

@@ -74,8 +74,13 @@ class Reader:
             if is_whole and (end := (yield from self._match(words[:count]))) is not None:
                 self.at, words = end, words[count:]
                 break
-        if self.text.endswith(CUT) and "".join(words).startswith(self.text[self.at : -1].strip()):
-            self.at = len(self.text) - 1
+        self.skip_if_cut_off("".join(words))
+
+    def skip_if_cut_off(self, markup: str) -> None:
+        """Move to the end, if the text was cut off within this markup."""
+        if self.text.endswith(CUT):
+            rest = "".join(self.text[self.at : -1].split())
+            self.at = len(self.text) - 1 if "".join(markup.split()).startswith(rest) else self.at
 
     def skip_space(self) -> Reading[None]:
         self.at = yield from self._end_of(_SPACE, self.at)

@@ -7,7 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from tercet_engine.formats.history import HistoryRules
+from tercet_engine.formats import repairs
+from tercet_engine.formats.history import HistoryRules, Repair
 from tercet_engine.types.chat import Message
 from tercet_engine.types.errors import InvalidRequestError
 from tercet_engine.types.tools import Tool
@@ -72,6 +73,7 @@ class Samples:
         self._find_role_rules()
         self.writes_calls = self._find_call_rules()
         self._find_result_rules()
+        self._find_repairs()
 
     def after_question(self, *turns: Message, **variables: Any) -> str:
         """What follows the user's question. It is empty if the template refuses the turns."""
@@ -148,6 +150,18 @@ class Samples:
             self._adopt([ASKED, turn, result()], {}, {"results_as_text": True})
         followed = [ASKED, turn, result(), say("user", "sample_again")]
         self._adopt(followed, {}, {"user_after_result": False})
+
+    def _find_repairs(self) -> None:
+        answer, again = say("assistant", ANSWER), say("user", "sample_again")
+        untidy: list[tuple[Repair, list[Message]]] = [
+            (repairs.with_orphans_as_text, [ASKED, answer, result(), again]),
+            (repairs.without_empty_turns, [ASKED, say("assistant", ""), again]),
+            (repairs.with_user_first, [answer, again]),
+        ]
+        if self.writes_calls:
+            untidy.append((repairs.with_every_call_answered, [ASKED, calling({}), again]))
+        for repair, messages in untidy:
+            self._adopt(messages, {}, {"repairs": (*self.rules.repairs, repair)})
 
     def _adopt(self, messages: Sequence[Message], *changes: Mapping[str, Any]) -> bool:
         """Take the first of these changes with which the whole conversation reaches the prompt."""

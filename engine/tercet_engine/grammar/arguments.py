@@ -7,9 +7,9 @@ from typing import Any
 from tercet_engine.formats.literals import to_json
 from tercet_engine.formats.markup import KEY, WORD
 from tercet_engine.formats.tool_calls import KeywordArguments, ToolCallFormat, XmlArguments
-from tercet_engine.formats.xml_arguments import argument_type
+from tercet_engine.formats.xml_arguments import ArgumentType, argument_type
 from tercet_engine.grammar.json_strings import json_escaped
-from tercet_engine.grammar.rules import Rules
+from tercet_engine.grammar.rules import ANYTHING, Rules
 from tercet_engine.types.errors import InvalidRequestError
 from tercet_engine.types.tools import Tool
 
@@ -19,7 +19,10 @@ _OBJECT_KEYWORDS = frozenset(  # keywords that cannot be enforced one argument a
     "maxProperties minProperties not oneOf patternProperties propertyNames".split()
 )
 _ANNOTATIONS = {"type", "title", "description", "default", "examples"}
-_NO_STRING = {"type": ["number", "boolean", "null", "array", "object"]}
+_SIBLING = '"$ref": "#/properties/'
+_MAX_DEPTH = 4  # a schema may be recursive
+_BARE_KEY = "/[A-Za-z0-9_-]+/"
+_NUMBER = r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]{1,2})?/"
 _PYTHON_DICT = KeywordArguments("{}", ": ")
 _PYTHON_STRING = r"""/"([^"\\]|\\["\\nrt])*"|'([^'\\]|\\['\\nrt])*'/"""
 _PYTHON_WORDS = {"boolean": '"True" | "False" | "true" | "false"', "null": '"None" | "null"'}
@@ -30,6 +33,7 @@ class ArgumentWriter:
         self.left_out: list[str] = []
         self._rules = rules
         self._format = call_format
+        self._any_values: dict[KeywordArguments, str] = {}
 
     def of(self, tool: Tool) -> str:
         match self._format.arguments:
@@ -53,17 +57,21 @@ class ArgumentWriter:
 
         def argument(key: str, its: Any) -> str:
             opening, after = xml.before + key + xml.middle, xml.after.replace(KEY, key)
+            as_json = xml.before + key + (xml.json_middle or xml.middle)
             kind = argument_type(its, schema)
             if tool.grammar:
                 return f"{rules.literal(opening)} {rules.lark(tool.grammar)} {rules.literal(after)}"
-            is_anything = isinstance(its, dict) and its.keys() <= _ANNOTATIONS and not kind.types
-            if kind.any_string or is_anything:
-                return rules.until(after, opening)
+            nulls = [as_json + word + after for word in ("null", "None") if "null" in kind.types]
             if kind.choices:
-                return rules.one_of(opening + choice + after for choice in kind.choices)
-            opening = xml.before + key + (xml.json_middle or xml.middle)
+                return rules.one_of([*(opening + text + after for text in kind.choices), *nulls])
+            if kind.any_string and not nulls:
+                return rules.until(after, opening, _length_of(kind))
+            if _takes_any_text(kind):
+                return f"{rules.one_of({opening: None, as_json: None})} {rules.until(after)}"
+            if kind.any_string:
+                return f"{rules.until(after, opening, _length_of(kind))} | {rules.one_of(nulls)}"
             value = self._python_or_json(its, schema)
-            return f"{rules.literal(opening)} {value} {rules.literal(after)}"
+            return f"{rules.literal(as_json)} {value} {rules.literal(after)}"
 
         other = None
         if is_open:
@@ -88,52 +96,88 @@ class ArgumentWriter:
         schema: Mapping[str, Any],
         root: Mapping[str, Any],
         syntax: KeywordArguments,
+        depth: int = 0,
         *,
         is_open: bool,
     ) -> str:
         listed = {
-            key: f"{_key(key, syntax)} {self._value(its, root, syntax)}"
+            key: f"{_key(key, syntax)} {self._value(its, root, syntax, depth)}"
             for key, its in _properties(schema).items()
         }
         other = None
         if is_open and syntax is not _PYTHON_DICT:
-            name = self._other_name(schema, "/[A-Za-z0-9_-]+/")
-            text = self._value({"type": "string"}, root, syntax)
-            other = f"{name} {json.dumps(syntax.assign)} ({text} | {self._json(_NO_STRING, root)})"
+            name = self._other_name(schema, _BARE_KEY)
+            other = f"{name} {json.dumps(syntax.assign)} {self._any_value(syntax)}"
         members = self._in_order(listed, schema, other, json.dumps(syntax.separator))
         return f'"{syntax.brackets[0]}" {members} "{syntax.brackets[1]}"'
 
-    def _value(self, schema: Any, root: Mapping[str, Any], syntax: KeywordArguments) -> str:
+    def _value(
+        self, schema: Any, root: Mapping[str, Any], syntax: KeywordArguments, depth: int = 0
+    ) -> str:
         """In the format's own syntax if the schema is plain. The parser also takes JSON."""
-        rules, kind = self._rules, argument_type(schema, root)
-        keywords = schema.keys() - _ANNOTATIONS if isinstance(schema, dict) else {"const"}
+        kind = argument_type(schema, root)
+        own = [self._own_syntax(kind, root, syntax, depth)] if depth < _MAX_DEPTH else []
+        own += [_PYTHON_WORDS["null"]] * ("null" in kind.types)
+        # JSON's strings begin as Python's do, and the lexer cannot follow both.
+        is_whole = own and own[0] and (kind.any_string or kind.choices or not kind.types)
+        return self._rules.rule(
+            " | ".join(filter(None, own if is_whole else [*own, self._json(schema, root)]))
+        )
+
+    def _own_syntax(
+        self, kind: ArgumentType, root: Mapping[str, Any], syntax: KeywordArguments, depth: int
+    ) -> str | None:
+        rules, types = self._rules, kind.types - {"null"}
+        if kind.any_string and syntax.quote:
+            return rules.until(syntax.quote, syntax.quote, _length_of(kind))
         if kind.any_string:
-            text = rules.until(syntax.quote, syntax.quote) if syntax.quote else _PYTHON_STRING
-            return rules.rule(f"{text} | {_PYTHON_WORDS['null']}" if "null" in kind.types else text)
+            return _PYTHON_STRING if _length_of(kind) == ANYTHING else None
         if kind.choices and syntax.quote:
             return rules.one_of(syntax.quote + choice + syntax.quote for choice in kind.choices)
         if kind.choices:
-            quoted = [*map(to_json, kind.choices), *map(repr, kind.choices)]
-            return f"({' | '.join(map(json.dumps, quoted))})"
-        if kind.types and kind.types <= _PYTHON_WORDS.keys() and not keywords:
-            return f"({' | '.join(_PYTHON_WORDS[name] for name in sorted(kind.types))})"
-        if kind.types == {"array"} and keywords == {"items"}:
-            item = self._value(schema["items"], root, syntax)
-            return rules.rule(f'"[" ({item} ({json.dumps(syntax.separator)} {item})*)? "]"')
+            return " | ".join(
+                map(json.dumps, [*map(to_json, kind.choices), *map(repr, kind.choices)])
+            )
+        if len(kind.branches) != 1:
+            return None
+        keywords = (schema := kind.branches[0]).keys() - _ANNOTATIONS
+        if not (types or keywords):
+            return self._any_value(syntax)
+        if types == {"boolean"} and not keywords:
+            return _PYTHON_WORDS["boolean"]
+        is_counted = keywords <= {"items", "minItems"} and schema.get("minItems") in (None, 0, 1)
+        if types == {"array"} and is_counted:
+            item = self._value(schema.get("items", {}), root, syntax, depth + 1)
+            items = f"({item} ({json.dumps(syntax.separator)} {item})*)"
+            return f'"[" {items}{"" if schema.get("minItems") else "?"} "]"'
         is_plain = keywords <= {"properties", "required", "additionalProperties"}
         is_open = schema.get("additionalProperties", not keywords) if is_plain else None
-        if kind.types == {"object"} and isinstance(is_open, bool):
+        if types == {"object"} and isinstance(is_open, bool):
             nested = syntax if syntax.quote else _PYTHON_DICT
-            own = self._object(schema, root, nested, is_open=is_open)
-            return rules.rule(f"{own} | {self._json(schema, root)}")
-        return self._json(schema, root)
+            return self._object(schema, root, nested, depth + 1, is_open=is_open)
+        return None
+
+    def _any_value(self, syntax: KeywordArguments) -> str:
+        rules, comma = self._rules, '"," " "?'
+        if syntax not in self._any_values:
+            text = rules.until(syntax.quote, syntax.quote) if syntax.quote else _PYTHON_STRING
+            key = f'({text} | {_BARE_KEY}) ":" " "?' if syntax.quote else f'{text} ":" " "?'
+            self._any_values[syntax] = rules.recursive(
+                lambda it: " | ".join(
+                    [
+                        *(text, _NUMBER, *_PYTHON_WORDS.values()),
+                        f'"[" ({it} ({comma} {it})*)? "]"',
+                        f'"{{" ({key} {it} ({comma} {key} {it})*)? "}}"',
+                    ]
+                )
+            )
+        return self._any_values[syntax]
 
     def _python_or_json(self, schema: Any, root: Mapping[str, Any]) -> str:
         """Many templates print a value with `str`, so that is what their models write."""
-        types = argument_type(schema, root).types
-        if not types or types - {"boolean", "null", "array", "object"}:
+        if "string" in (types := argument_type(schema, root).types) or not types:
             return self._json(schema, root)
-        return f"({self._value(schema, root, _PYTHON_DICT)} | {self._json(schema, root)})"
+        return self._value(schema, root, _PYTHON_DICT)
 
     def _by_argument(self, tool: Tool) -> tuple[Mapping[str, Any], bool]:
         """Its schema, for a format that lists arguments, and whether it takes unlisted ones."""
@@ -183,7 +227,13 @@ class ArgumentWriter:
 
     def _json(self, schema: Any, root: Mapping[str, Any]) -> str:
         definitions = {key: root[key] for key in _DEFINITIONS if key in root}
-        return self._rules.json({"allOf": [schema], **definitions})
+        whole = {"allOf": [schema], **definitions}
+        if _SIBLING in json.dumps(whole):  # as Zod writes a repeated schema
+            whole["$defs"] = {**root.get("$defs", {}), "~": {"properties": root.get("properties")}}
+            whole = json.loads(
+                json.dumps(whole).replace(_SIBLING, '"$ref": "#/$defs/~0/properties/')
+            )
+        return self._rules.json(whole)
 
     def _json_string(self, tool: Tool) -> str:
         try:
@@ -191,6 +241,24 @@ class ArgumentWriter:
         except ValueError as error:
             problem = f"the grammar of {tool.name} has {error}, which cannot be enforced in this"
             raise InvalidRequestError(f"{problem} model's format of calls", "tools") from None
+
+
+def _length_of(kind: ArgumentType) -> str:
+    """A regex for the strings of a length that some branch allows."""
+    bounds = [(each.get("minLength", 0), each.get("maxLength", "")) for each in kind.branches]
+    if (0, "") in bounds:
+        return ANYTHING
+    return f"/(?s:{'|'.join(f'.{{{least},{most}}}' for least, most in bounds)})/"
+
+
+def _takes_any_text(kind: ArgumentType) -> bool:
+    """Whether any bare text is valid: as a string, or as the value that it spells."""
+    is_plain = all(branch.keys() <= _ANNOTATIONS for branch in kind.branches)
+    return (
+        is_plain
+        and kind.types <= {"string", "integer", "number", "boolean", "null"}
+        and ("string" in kind.types or not kind.types)
+    )
 
 
 def _key(key: str, syntax: KeywordArguments) -> str:

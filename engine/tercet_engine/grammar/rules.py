@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tercet_engine.formats.markup import INDEX, NAME, WORD
@@ -46,19 +46,24 @@ class Rules:
     def one_of(self, markups: Iterable[str]) -> str:
         return f"({' | '.join(map(self.literal, markups))})"
 
-    def until(self, closing: str, opening: str = "") -> str:
-        """`opening`, then any text up to and including the first `closing`."""
+    def until(self, closing: str, opening: str = "", value: str = ANYTHING) -> str:
+        """`opening`, then a text that matches the regex `value`, up to the first `closing`."""
         first, *rest = self._split(closing)
         if first in self._special_tokens:
-            return f"{self.literal(opening)} {self.text_without(first)}? {self.literal(closing)}"
+            text = self.lexeme(f"{value} & ~({ANYTHING} {json.dumps(first)} {ANYTHING})")
+            return f"{self.literal(opening)} {text} {self.literal(closing)}"
         if not first.strip() and rest:  # whitespace before a special token
-            return f"{self.literal(opening)} {self.until(''.join(rest))}"
-        body = f"{ANYTHING} {json.dumps(first)}"
-        if (tag := first.strip()) != first:  # the parser stops at the tag, even without spaces
-            early = f"{ANYTHING} {json.dumps(tag)} {ANYTHING} {json.dumps(tag)} {ANYTHING}"
-            body = f"({body}) & ~({early})"
-        lazy = self.rule(body, "[lazy]")
+            return self.until("".join(rest), opening, f"({value} {json.dumps(first)})")
+        # The parser stops at the tag, even without spaces.
+        early = f"{ANYTHING} {json.dumps(first.strip())} {ANYTHING}"
+        lazy = self.rule(f"({value} & ~({early})) {json.dumps(first)}", "[lazy]")
         return f"{self.literal(opening)} {lazy} {self.literal(''.join(rest))}"
+
+    def recursive(self, body: Callable[[str], str]) -> str:
+        """`body` is given the rule's own name."""
+        name, line = self.rule('""'), len(self._lines) - 1
+        self._lines[line] = f"{name}: {body(name)}"
+        return name
 
     def text_without(self, *tags: str, start: str = "") -> str:
         """The parser would see a tag even if ordinary tokens spelled it.

@@ -103,12 +103,12 @@ class InputProcessor:
             prompt = self.tokenizer.decode(token_ids) if needs_text else ""
 
         tags = chat_format.reasoning_after(prompt, chat, sampling.constraint)
-        reply = chat_format.reply_format(tools, tags, sampling.constraint)
+        reply = chat_format.reply_format(chat, tags, sampling.constraint)
         parser = spec = budget = None
         if chat:
             parser = chat_format.parser_config(prompt, reply)
         if constrained:
-            spec = self._grammar_spec(sampling, reply if chat else replace(reply, answers=()))
+            spec = self._grammar_spec(sampling, reply)
         limit = sampling.max_thinking_tokens
         if chat and chat.template_kwargs.get("enable_thinking") is False:
             limit = 0  # not every template has a switch
@@ -145,7 +145,10 @@ class InputProcessor:
             param = "constraint" if constraint else "tools"
             problem = f"{param} cannot be enforced with this model's tokenizer; the log says why"
             raise InvalidRequestError(problem, param)
-        return GrammarSpec(constraint, reply, self.compiler.vocabulary.special)
+        spec, tools = GrammarSpec(constraint, reply, self.compiler.vocabulary.special), reply.tools
+        # One tool's grammar is no reason to hold the others to the order of their properties.
+        others = replace(tools, offered=[replace(tool, grammar=None) for tool in tools.offered])
+        return spec if constraint or others.need_grammar else spec.loosest()
 
     def _infill(self, prompt: Infill, sampling: Sampling) -> tuple[list[int], frozenset[int]]:
         if sampling.echo:

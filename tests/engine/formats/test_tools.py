@@ -101,8 +101,9 @@ async def test_each_format_is_found_written_read_and_enforced(marked, script, na
         prompt = await engine.detokenize(await engine.tokenize(chat(WEATHER, messages=history)))
     assert written.write([("weather", {"city": "Oslo"})]).removesuffix(written.last) in prompt
     assert all(text in prompt for text in ("Get the weather.", "clock", "sunny", "noon"))
+    assert prompt.index("sunny") < prompt.index("noon")  # in the order of their calls
     if written.between is None:
-        assert prompt.index("clock") < prompt.index("noon") < prompt.index("Oslo")
+        assert prompt.index("Oslo") < prompt.index("sunny") < prompt.index("clock")
 
 
 async def test_the_start_of_a_forced_call_costs_no_steps(tiny):

@@ -111,10 +111,10 @@ class MessagesRequest(ConversationRequest):
             transcript.say("system", system, same_turn=False)
         new = newest_user_message([message.role for message in self.messages])
         for i, message in enumerate(self.messages):
+            # An agent sends what a tool has read, such as a PDF, beside that tool's result.
+            is_new = i == new and all(block.type != "tool_result" for block in message.content)
             for j, block in enumerate(message.content or [Block(text="")]):
-                block.add_to(
-                    transcript, message.role, f"messages[{i}].content[{j}]", is_new=i == new
-                )
+                block.add_to(transcript, message.role, f"messages[{i}].content[{j}]", is_new=is_new)
         messages, variables = transcript.messages, {}
         if messages and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
             if messages[-1]["content"].strip():  # it is the start of the reply

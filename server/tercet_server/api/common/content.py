@@ -58,8 +58,9 @@ class ContentPart(NullsAsAbsent):
     def as_text(self, param: str, *, is_new: bool = False) -> str:
         """`is_new` says that it is in a user's message which has not been answered."""
         if self.type in _TEXT_TYPES:
-            text = required(self.refusal if self.text is None else self.text, f"{param}.text")
-            return text.replace(IMAGE, "")
+            text = self.refusal if self.text is None else self.text
+            is_empty = text is None and not is_new and "type" in self.model_fields_set
+            return "" if is_empty else required(text, f"{param}.text").replace(IMAGE, "")
         if self.is_image and (url := self._url(param)):
             return IMAGE + url.replace(IMAGE, "") + IMAGE
         if (document := self._document()) is not None:

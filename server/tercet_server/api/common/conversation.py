@@ -76,6 +76,7 @@ class Transcript:
 class ToolFields(NullsAsAbsent):
     type: Annotated[str, AnyCase] = "function"
     name: str | None = None
+    namespace: str | None = Field(None, exclude=True)
     description: str = ""
     parameters: Annotated[Schema, DropNulls] = Field(
         {}, validation_alias=AliasChoices("parameters", "input_schema")
@@ -176,7 +177,10 @@ class ConversationRequest(GenerationRequest):
                 return Tools(offered, True, [name], False)
             case "allowed_tools" if choice.mode in ("auto", "required"):
                 listed = (tool for tool in choice.tools if tool.type in ("function", "custom"))
-                names = [required(tool.name, "tool_choice.tools.name") for tool in listed]
+                names = [
+                    self._chosen(required(t.name, "tool_choice.tools.name"), t.namespace)
+                    for t in listed
+                ]
                 return Tools(offered, choice.mode == "required", names, parallel)
         raise unsupported(f"the choice {choice.type!r:.40}", "tool_choice")
 

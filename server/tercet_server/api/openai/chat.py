@@ -59,7 +59,7 @@ class Message(NullsAsAbsent):
 
     def for_template(self, param: str, *, is_new: bool) -> Json:
         role = {"developer": "system", "function": "tool"}.get(self.role, self.role)
-        if role not in ("assistant", "tool") and "content" not in self.model_fields_set:
+        if is_new and "content" not in self.model_fields_set:
             raise invalid(f"{param}.content: Field required", f"{param}.content")
         calls = [c.for_template(f"{param}.tool_calls[{i}]") for i, c in enumerate(self.tool_calls)]
         if self.function_call and not calls:
@@ -111,6 +111,7 @@ class ChatRenderer(ChoicesRenderer):
         super().__init__(request, stats)
         self._begun: set[int] = set()
         self._calls: Counter[int] = Counter()  # of each reply so far
+        self._whole_calls: Counter[int] = Counter()
 
     def choice(self, reply: Piece) -> Json:
         message: Json = {"role": "assistant", "content": reply.text, "refusal": None}
@@ -138,7 +139,13 @@ class ChatRenderer(ChoicesRenderer):
             yield from ({**choice, "delta": delta} for delta in rest)
         # In a chunk of its own, as some clients stop reading when they see it.
         if piece.finish_reason:
-            yield {**choice, "finish_reason": piece.finish_reason, "stop_reason": piece.stop_reason}
+            yield {**choice, **self.ending_of(piece)}
+
+    def ending_of(self, last: Piece) -> Json:
+        """A chunk has no status, so only `length` can tell a client that a call broke off."""
+        broke_off = self._calls[last.index] > self._whole_calls[last.index]
+        reason = "length" if broke_off else last.finish_reason
+        return {"finish_reason": reason, "stop_reason": last.stop_reason}
 
     def _deltas(self, piece: Piece) -> list[Json]:
         deltas: list[Json] = []
@@ -149,6 +156,8 @@ class ChatRenderer(ChoicesRenderer):
                     deltas.append({"content": text})
                 case Reasoning(text):
                     deltas.append(_reasoning(text))
+                case ToolCall():
+                    self._whole_calls[piece.index] += 1
                 case ToolCallDelta(None, arguments) if function:  # so a short call is one chunk
                     function["arguments"] += arguments
                 case ToolCallDelta(name, arguments):

@@ -75,7 +75,7 @@ class _ChatSocket(ReplySocket):
                     yield {"type": "delta", "id": reply_id, **fields}
             ending = (piece.finish_reason, piece.stop_reason)
             if piece.finish_reason and ending != ("length", "cancelled"):
-                endings[piece.index] = {"finish_reason": ending[0], "stop_reason": ending[1]}
+                endings[piece.index] = renderer.ending_of(piece)
 
         empty = {"type": "delta", "id": reply_id, "index": 0, "delta": {"content": ""}}
         await relay(scope, deltas, lambda: [empty], self.send)

@@ -1,0 +1,87 @@
+"""Mends what agents leave in a history when they trim it, or are interrupted."""
+
+from collections.abc import Sequence
+
+from tercet_engine.types.chat import Message
+
+_NO_RESULT = "[The call was not run.]"
+_NO_QUESTION = "[The conversation begins.]"
+
+
+def with_results_in_order(messages: Sequence[Message]) -> list[Message]:
+    """Many templates write no ids, so only its place says which call a result answers."""
+    result = list(messages)
+    for index, message in enumerate(messages):
+        if ids := [call.get("id") for call in message.get("tool_calls", ())]:
+            run = _results_after(messages, index, also="system")
+            if any(each.get("role") == "tool" for each in run):
+                places = [_place(each, ids) for each in run]
+                order = sorted(range(len(run)), key=places.__getitem__)
+                result[index + 1 : index + 1 + len(run)] = [run[at] for at in order]
+    return result
+
+
+def with_every_call_answered(messages: Sequence[Message]) -> list[Message]:
+    result = list(messages)
+    for index in reversed([i for i, message in enumerate(messages) if "tool_calls" in message]):
+        calls, run = messages[index]["tool_calls"], _results_after(messages, index)
+        if (end := index + 1 + len(run)) < len(messages) and len(run) < len(calls):
+            answered = [each.get("tool_call_id") for each in run]
+            result[end:end] = [
+                {
+                    "role": "tool",
+                    "content": _NO_RESULT,
+                    "tool_call_id": call.get("id"),
+                    "name": call["function"]["name"],
+                }
+                for call in calls
+                if call.get("id") not in answered
+            ]
+    return result
+
+
+def with_orphans_as_text(messages: Sequence[Message]) -> list[Message]:
+    """A result whose call is gone becomes a user's message."""
+    result, follows_calls = list[Message](), False
+    for message in messages:
+        if message.get("role") != "tool":
+            follows_calls = "tool_calls" in message
+        elif not follows_calls:
+            message = {
+                "role": "user",
+                "content": f"A tool returned: {message.get('content') or ''}",
+            }
+        result.append(message)
+    return result
+
+
+def with_user_first(messages: Sequence[Message]) -> list[Message]:
+    first = next((i for i, m in enumerate(messages) if m.get("role") != "system"), None)
+    if first is None or messages[first].get("role") == "user":
+        return list(messages)
+    return [*messages[:first], {"role": "user", "content": _NO_QUESTION}, *messages[first:]]
+
+
+def without_empty_turns(messages: Sequence[Message]) -> list[Message]:
+    """Not the last, which a reply may continue."""
+    kept = (
+        m
+        for m in messages[:-1]
+        if m.get("role") != "assistant" or m.get("content") or "tool_calls" in m
+    )
+    return [*kept, *messages[-1:]]
+
+
+def _results_after(
+    messages: Sequence[Message], index: int, also: str = "tool"
+) -> Sequence[Message]:
+    later = range(index + 1, len(messages))
+    end = next((i for i in later if messages[i].get("role") not in ("tool", also)), len(messages))
+    return messages[index + 1 : end]
+
+
+def _place(message: Message, ids: list[object]) -> int:
+    """A system message among the results goes after them."""
+    if message.get("role") != "tool":
+        return len(ids) + 1
+    return ids.index(answered) if (answered := message.get("tool_call_id")) in ids else len(ids)
