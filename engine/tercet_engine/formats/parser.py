@@ -203,7 +203,7 @@ class _ReplyParser:
                 self._closings.append(answer.closing)
                 self._events.passed_markup()
                 return
-        for opening, *_ in (*reply.answers, *filter(None, [tags])):
+        for opening in [each.opening for each in (*reply.answers, tags) if each]:
             if _first_tag(opening) != opening and (yield from reader.peek(_first_tag(opening))):
                 reader.skip_if_cut_off(opening)
 

@@ -62,6 +62,11 @@ def with_user_first(messages: Sequence[Message]) -> list[Message]:
     return [*messages[:first], {"role": "user", "content": _NO_QUESTION}, *messages[first:]]
 
 
+def with_any_user(messages: Sequence[Message]) -> list[Message]:
+    has_user = any(message.get("role") == "user" for message in messages)
+    return list(messages) if has_user else with_user_first(messages)
+
+
 def without_empty_turns(messages: Sequence[Message]) -> list[Message]:
     """Not the last, which a reply may continue."""
     kept = (

@@ -160,6 +160,7 @@ class Samples:
         ]
         if self.writes_calls:
             untidy.append((repairs.with_every_call_answered, [ASKED, calling({}), again]))
+            untidy.append((repairs.with_any_user, [calling(ARGUMENTS), result()]))
         for repair, messages in untidy:
             self._adopt(messages, {}, {"repairs": (*self.rules.repairs, repair)})
 

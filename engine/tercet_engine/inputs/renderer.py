@@ -48,12 +48,16 @@ class PromptRenderer:
             raise InvalidRequestError(
                 "messages has an image, but this model takes none", "messages"
             )
-        if chat.tools.offered and self.format.template_has_tools:
-            # Some templates walk a tool's schema, and fail on a valid one that they do not expect.
+        try:
+            return self._render(chat, constrained=constrained, describes_tools=False)
+        except InvalidRequestError:
+            # Some templates fail on their own tags in a message, or on a schema that is valid.
             with suppress(InvalidRequestError):
-                return self._render(chat, constrained=constrained, describes_tools=False)
-            return self._render(chat, constrained=constrained, describes_tools=True)
-        return self._render(chat, constrained=constrained, describes_tools=False)
+                as_text = replace(chat, special_tokens="text")
+                return self._render(as_text, constrained=constrained, describes_tools=False)
+            if not chat.tools.offered:
+                raise
+        return self._render(chat, constrained=constrained, describes_tools=True)
 
     def _render(self, chat: Chat, *, constrained: bool, describes_tools: bool) -> str:
         try:

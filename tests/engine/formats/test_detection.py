@@ -119,3 +119,47 @@ async def test_tools_are_described_if_the_template_fails_on_their_schema(speakin
         prompt = await prompt_of(engine, Chat(ASK, tools=Tools([WEATHER])))
     assert "You can call functions" in prompt
     assert json.dumps(CITY) in prompt
+
+
+STRICT = """
+{% set ns = namespace(open=0, last='assistant') %}
+{% for m in messages if m.role != 'system' %}
+{% set unpaired = (m.role == 'tool') != (ns.open > 0) %}
+{% set odd = m.role == 'assistant' and (ns.last == m.role or not (m.content or m.tool_calls)) %}
+{{ raise_exception('untidy') if unpaired or odd }}
+{% set ns.open = ns.open - 1 if m.role == 'tool' else m.tool_calls | default([]) | length %}
+{% set ns.last = m.role %}
+{% endfor %}
+"""
+
+
+@pytest.mark.parametrize("history", ["ur", "uar", "ucu", "au", "ueu", "uacr", "ucsr", "cr"])
+async def test_a_trimmed_or_interrupted_history_reaches_a_strict_template(speaking, history):
+    roles = {"u": "user", "s": "system", "r": "tool"}
+    messages = [
+        {"role": roles.get(kind, "assistant"), "content": f"text{index}" * (kind != "e")}
+        | ({"tool_calls": [{"id": "a", "function": {"name": "weather"}}]} if kind == "c" else {})
+        for index, kind in enumerate(history)
+    ]
+    async with speaking(STRICT + TEMPLATES["hermes"]) as (engine, _):
+        prompt = await prompt_of(engine, Chat(messages, tools=Tools([WEATHER])))
+    assert all(message["content"] in prompt for message in messages)
+
+
+async def test_no_header_is_left_in_a_reply_wherever_it_is_cut_off(speaking):
+    text = "<|channel|>analysis<|message|>1<|end|><|start|>assistant<|channel|>final<|message|>2"
+    async with speaking(UNLISTED["channels"]) as (engine, says):
+        with says(text):
+            for limit in range(1, len(await engine.tokenize(text)) + 1):
+                parts = (await complete(engine, Chat(ASK), max_tokens=limit)).parts
+                assert parts == [Reasoning("1"), Text("2")][: len(parts)]
+    assert len(parts) == 2
+
+
+async def test_an_answer_that_was_begun_loses_its_closing_tag(speaking):
+    wrapped = "{{ '<|say_start|>%s<|say_end|>' % message.content if message.role == 'assistant'"
+    template = TEMPLATE.replace("{{ message.content", f"{wrapped} else message.content")
+    begun = Chat([*ASK, {"role": "assistant", "content": "Su"}], {"continue_final_message": True})
+    async with speaking(template) as (engine, says):
+        with says("nny.<|say_end|>"):
+            assert (await complete(engine, begun)).text == "nny."

@@ -88,3 +88,43 @@ async def test_a_recursive_grammar_is_followed_within_a_json_string(tmp_path):
         found = [arguments["input"] for arguments in await arguments_of(engine, tool)]
     assert all(re.fullmatch(r'\(*"\d\n\)*', t) and t.count("(") == t.count(")") for t in found)
     assert any("(" in text for text in found)
+
+
+TEXT, NULL = {"type": "string"}, {"type": "null"}
+POINT = {"type": "object", "properties": {"x": TEXT, "y": {"type": "boolean"}}}
+COMMON = {
+    "a": ({"anyOf": [{"type": "string", "enum": ["x", "y"]}, NULL]}, "y"),
+    "b": ({"type": ["integer", "null"]}, None),
+    "c": ({"allOf": [{"$ref": "#/$defs/Text"}]}, "123"),
+    "d": (
+        {"type": "array", "items": {"$ref": "#/$defs/Point"}, "minItems": 1},
+        [{"x": "1", "y": True}],
+    ),
+    "e": ({}, [1, "a"]),
+    "f": (TEXT | {"minLength": 1}, '"use strict"'),
+    "g": ({"$ref": "#/properties/b"}, 2),
+}
+
+
+@EACH_SYNTAX
+async def test_a_strict_tool_admits_the_formats_own_spelling_of_common_schemas(tmp_path, template):
+    tokenizer = write_model_for(tmp_path, template)
+    properties, values = ({key: both[i] for key, both in COMMON.items()} for i in (0, 1))
+    schema = {"properties": properties, "$defs": {"Text": TEXT, "Point": POINT}}
+    own_way = PromptRenderer(Tokenizer(tmp_path)).format.calls.write([("f", values)])
+    async with open_engine(tmp_path) as engine:
+        with saying(tokenizer, own_way):
+            assert await arguments_of(engine, Tool("f", "", schema, True), seeds=1) == [values]
+
+
+@EACH_SYNTAX
+async def test_one_tools_grammar_leaves_anothers_arguments_free(tmp_path, template):
+    tokenizer = write_model_for(tmp_path, template)
+    patch = Tool("patch", "", {"properties": {"input": TEXT}}, grammar=PATCH)
+    shell = Tool("shell", "", {"properties": {"folder": TEXT, "command": TEXT}})
+    values = {"command": "ls", "folder": "/x", "more": [{"x": "1"}]}
+    own_way = PromptRenderer(Tokenizer(tmp_path)).format.calls.write([("shell", values)])
+    chat = replace(forcing(shell), tools=Tools([patch, shell]))
+    async with open_engine(tmp_path) as engine:
+        with saying(tokenizer, own_way):
+            assert json.loads((await complete(engine, chat)).parts[0].arguments) == values

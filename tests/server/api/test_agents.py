@@ -10,7 +10,7 @@ from openai.types.responses import ResponseStreamEvent
 from bench.client import fetch, open_request
 from tercet_server.api.common import rendering
 from tests.chat_formats import CITY, TEMPLATES, hermes
-from tests.server.harness import post, serving
+from tests.server.harness import events, post, serving
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 ASK = [{"role": "user", "content": "Go"}]
@@ -50,6 +50,9 @@ async def test_a_call_names_its_namespace_and_a_hosted_tool_is_left_out(agent, s
     await agent.openai.responses.create(model="tiny", input=[*ASK, *first.output], tools=tools)
     assert hermes("south.weather", city="Rome") in agent.last_prompt()
 
+    only = {"type": "allowed_tools", "mode": "auto", "tools": [WEATHER | {"namespace": "south"}]}
+    body = {"input": "Go", "tools": tools, "tool_choice": only, "parallel_tool_calls": False}
+    assert (await post(agent.port, body, RESPONSES))[1]["output"][0]["namespace"] == "south"
     added = {"type": "additional_tools", "role": "developer", "tools": tools}
     again = await agent.openai.responses.create(model="tiny", input=[added, added, *ASK])
     assert [(call.namespace, call.name) for call in again.output] == names
@@ -126,6 +129,8 @@ async def test_a_streamed_call_that_turns_out_malformed_is_not_offered_to_be_run
     found = await response_events(agent, input="Go", tools=[WEATHER])
     calls = [item for item in found[-1].response.output if item.type == "function_call"]
     assert [call.status for call in calls] == ["incomplete", "completed"]
+    chunks = await events(agent.port, {"messages": ASK, "tools": [WEATHER]})
+    assert chunks[-1]["choices"][0]["finish_reason"] == "length"
     async with agent.anthropic.messages.stream(
         model="tiny", max_tokens=500, messages=ASK, tools=[WEATHER]
     ) as stream:
@@ -173,6 +178,7 @@ async def test_what_the_model_cannot_take_is_refused_only_while_it_is_new(
 async def test_every_kind_of_result_and_item_reaches_the_prompt_or_leaves_a_note(agent):
     use = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "open"}]}
     document = {"type": "document", "source": {"type": "text", "data": "plum"}}
+    pdf = {"type": "document", "source": {"type": "base64", "data": "AA"}}
     result = {
         "type": "tool_result",
         "tool_use_id": "a",
@@ -186,7 +192,7 @@ async def test_every_kind_of_result_and_item_reaches_the_prompt_or_leaves_a_note
     for path, fields, expected in [
         (
             MESSAGES,
-            {"messages": [*ASK, use, {"role": "user", "content": [result]}]},
+            {"messages": [*ASK, use, {"role": "user", "content": [result, pdf]}]},
             ["plum", "[An image"],
         ),
         (RESPONSES, {"input": [*ASK, *items]}, ["it: web_search_call]", '{"pear": 1}']),
