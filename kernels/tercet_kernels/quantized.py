@@ -55,10 +55,16 @@ class Quantized:
         parts = (part.to(device).contiguous() for part in (self.codes, self.scales, self.zeros))
         return Quantized(self.bits, self.inputs, *parts)
 
+    def in_eight_bits(self) -> "Quantized":
+        """The same weight, with a byte for each code."""
+        codes = self.codes if self.bits == 8 else torch.cat([self.codes & 15, self.codes >> 4], -1)
+        return Quantized(8, self.inputs, codes, self.scales, self.zeros)
+
     def values(self, dtype: torch.dtype) -> Tensor:
         """The dequantized weight, `[outputs, inputs]`."""
-        codes = self.codes if self.bits == 8 else torch.cat([self.codes & 15, self.codes >> 4], -1)
-        values = (codes.float() - self.zeros[..., None]) * self.scales[..., None]
+        values = (self.in_eight_bits().codes.float() - self.zeros[..., None]) * self.scales[
+            ..., None
+        ]
         return values.flatten(1)[:, : self.inputs].to(dtype)
 
 

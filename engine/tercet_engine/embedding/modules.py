@@ -184,9 +184,10 @@ def _dense(checkpoint: Checkpoint, folder: str, device: torch.device) -> Callabl
     name = activation_path.rpartition(".")[2]
     if name not in _ACTIVATIONS or not activation_path.startswith("torch."):
         raise LoadError(f"the activation {activation_path} in {folder} is not supported")
-    weights = Weights([checkpoint.fetch(f"{folder}/model.safetensors")])
+    weights = Weights(checkpoint.weight_files(folder))
     outputs, inputs = config["out_features"], config["in_features"]
-    weight = weights.read("linear.weight", outputs, inputs).to(device, torch.float32)
-    bias = weights.read("linear.bias", outputs).to(weight) if config.get("bias", True) else None
+    weight = weights.read("linear.weight", outputs, inputs).to(device, torch.float32, copy=True)
+    has_bias = config.get("bias", True)
+    bias = weights.read("linear.bias", outputs).to(weight, copy=True) if has_bias else None
     activation = getattr(torch.nn, name)()
     return lambda vectors: activation(functional.linear(vectors, weight, bias))

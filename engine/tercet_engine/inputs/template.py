@@ -46,8 +46,6 @@ class ChatTemplate:
         if not self._needs_parts and not self._renders(str):
             self._needs_tools = True
             self._needs_tools = self._renders(str)
-        if override is not None:
-            self._check_syntax()
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         if not self.source:
@@ -65,6 +63,18 @@ class ChatTemplate:
             raise InvalidRequestError(
                 f"the model's chat template refused the messages: {one_line(error)}", "messages"
             ) from error
+
+    def check_syntax(self) -> None:
+        """So that a template which does not parse fails the load, and not every request."""
+        for source in filter(None, {self.source, self.tool_source}):
+            try:
+                self._render_jinja([[{"role": "user", "content": "Hi"}]], chat_template=source)
+            except jinja2.TemplateSyntaxError as error:
+                raise LoadError(
+                    f"the chat template has an error on line {error.lineno}: {error.message}"
+                ) from error
+            except Exception:
+                pass  # it may need other messages or variables
 
     def _run(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         defaults: dict[str, Any] = {**self._special_tokens}
@@ -95,16 +105,6 @@ class ChatTemplate:
         with suppress(InvalidRequestError):
             return bool(re.search(".*".join(texts), self.render(messages, {}), re.DOTALL))
         return False
-
-    def _check_syntax(self) -> None:
-        try:
-            self._run([{"role": "user", "content": "Hi"}], {})
-        except jinja2.TemplateSyntaxError as error:
-            raise LoadError(
-                f"the chat template has an error on line {error.lineno}: {error.message}"
-            ) from error
-        except Exception:
-            pass  # it may need other messages or variables
 
 
 def _as_parts(content: str) -> list[dict[str, str]]:

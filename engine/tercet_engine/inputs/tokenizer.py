@@ -92,7 +92,9 @@ class Tokenizer:
         """Empty if there is none. Some checkpoints have a second one, for chats with tools."""
         with as_load_error("cannot choose a chat template"):
             tools: list[Any] | None = [] if with_tools else None
-            return self._loaded.get_chat_template(None, tools) if self._loaded.chat_template else ""
+            source = self._loaded.chat_template and self._loaded.get_chat_template(None, tools)
+        # transformers reads the file as plain UTF-8, and so keeps a byte-order mark.
+        return str(source or "").removeprefix("\ufeff")
 
     def detokenizer(self, *, continues: bool, markup: str = "") -> Detokenizer:
         """For a reply that `continues` its prompt's text, or else starts a text of its own.
@@ -127,15 +129,17 @@ class Tokenizer:
 def _from_folder(folder: Path) -> Any:
     import transformers
 
+    from tercet_engine.models.configs import read_config
+
     settings = read_json(folder / "tokenizer_config.json")
     name = str(settings.get("tokenizer_class")).removesuffix("Fast")
     if "auto_map" not in settings or hasattr(transformers, name):
         # Unless it is given a config, AutoTokenizer asks to run an unknown model type's own code.
-        config = read_json(folder / "config.json")
-        unknown = str(config.get("model_type")) not in transformers.CONFIG_MAPPING
-        options = {"config": transformers.PreTrainedConfig()} if config and unknown else {}
+        stated = read_json(folder / "config.json")
+        is_known = str(stated.get("model_type")) in transformers.CONFIG_MAPPING
+        config = read_config(stated) if is_known else transformers.PreTrainedConfig()
         loaded = transformers.AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False, **options
+            folder, trust_remote_code=False, config=config
         )
         is_generic = type(loaded) is transformers.PreTrainedTokenizerFast
         if is_generic or not (folder / "tokenizer.json").is_file():

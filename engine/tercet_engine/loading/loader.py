@@ -82,7 +82,7 @@ class ModelLoader(ABC):
 
 def read_model(model: str, options: EngineOptions, check_cancelled: CancelCheck) -> ModelLoader:
     """This blocks. It touches no device and downloads no weights, so most errors come early."""
-    checkpoint = Checkpoint(model, check_cancelled, config_only=options.random_weights)
+    checkpoint = Checkpoint.open(model, options, check_cancelled)
     # A worker may have another working directory.
     lora = {name: _absolute(os.fspath(source)) for name, source in (options.lora or {}).items()}
     spec = LoadSpec(_absolute(model), options.model_copy(update={"lora": lora}))
@@ -203,6 +203,7 @@ def read_input_processor(
         chat_format=options.chat_format,
         special_tokens=options.special_tokens,
     )
+    renderer.template.check_syntax()
     logger.info("chat format: %s", renderer.format.name)
     try:
         defaults = model_defaults(checkpoint.generation_config)

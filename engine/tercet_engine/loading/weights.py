@@ -50,7 +50,7 @@ class LoadedWeights(Protocol):
 def load_weights(
     spec: LoadSpec, placement: Placement, check_cancelled: CancelCheck = lambda: None
 ) -> LoadedWeights:
-    checkpoint = Checkpoint(spec.model, check_cancelled, config_only=spec.options.random_weights)
+    checkpoint = Checkpoint.open(spec.model, spec.options, check_cancelled)
     if spec.architecture is not None:
         return _GeneratorWeights(checkpoint, spec, placement)
     with as_load_error("cannot set up the embedding model"):
@@ -145,16 +145,21 @@ class _GeneratorWeights:
 
 class _EmbedderWeights:
     def __init__(self, checkpoint: Checkpoint, spec: LoadSpec, placement: Placement) -> None:
+        from tercet_engine.models.configs import read_config
+
         self.checkpoint, options = checkpoint, _for_transformers(spec.options, "float32")
         self.backend = backend = _choose_backend(checkpoint, options, placement)
         modules = Modules(checkpoint, backend.device)
         if default_prompt(checkpoint) and not modules.includes_prompt:
             raise LoadError("a default prompt that is left out of the pooling is not supported")
-        if checkpoint.config.get("auto_map"):
-            raise LoadError("this model needs code of its own, which is never run")
         if checkpoint.config.get("is_encoder_decoder"):
             raise LoadError("an embedding model with an encoder and a decoder is not supported")
-        transformer = load_pretrained("AutoModel", checkpoint, backend, headless=True)
+        config = read_config(checkpoint.config)
+        transformer = load_pretrained(
+            "AutoModel", checkpoint, backend, headless=True, config=config
+        )
+        if checkpoint.config.get("auto_map"):  # and it has no tensor that only that code reads
+            logger.warning("the model's own code is not run; transformers' is, for its type")
         transformer.config.use_cache = False
         self._encoder = Encoder(transformer, modules, backend)
         shape = EmbeddingShape(

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from tercet_engine.models.checkpoint import find_file, read_json
+from tercet_engine.models.checkpoint import read_json
+from tercet_engine.models.hub import find_file
 from tercet_engine.models.weights.safetensors import Weights, decoder_name
 from tercet_engine.types.errors import CancelCheck, LoadError
 

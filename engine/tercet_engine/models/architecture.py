@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
 from tercet_engine.models.step import Forward, Rows, Step
-from tercet_engine.models.weights.awq_gptq import QuantizationConfig
+from tercet_engine.models.weights.quantization import QuantizationConfig
 
 if TYPE_CHECKING:
     from tercet_engine.models.builder import Builder

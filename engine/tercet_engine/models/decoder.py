@@ -108,5 +108,7 @@ def _has_own_head(loader: CheckpointLoader) -> bool:
     weights, (embeddings, head) = loader.weights, map(loader.stored_name, (_EMBEDDINGS, _HEAD))
     stored = set(weights)
     if not {f"{embeddings}.weight", f"{head}.weight"} <= stored:
-        return f"{head}.qweight" in stored
+        return not stored.isdisjoint([f"{head}.qweight", f"{head}.weight_packed"])
+    if f"{head}.weight_scale" in stored:
+        return True
     return not weights.get(f"{head}.weight").equal(weights.get(f"{embeddings}.weight"))

@@ -117,6 +117,7 @@ class FallbackModel:
             arch.kind,
         )
         options = {"attn_implementation": "eager", "config": arch.config}
+        options["generation_config"] = transformers.GenerationConfig()  # we read that file
         self._model = load_pretrained("AutoModelForCausalLM", checkpoint, backend, **options)
         self._pass = _ForwardContext()
         self.cache_specs: Sequence[KVSpec] = ()

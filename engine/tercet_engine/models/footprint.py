@@ -22,7 +22,8 @@ class Footprint:
     """One rank's matrices and caches. It is the `WeightLoader` of the dry run."""
 
     def __init__(self, arch: Architecture, shard: Shard = UNSHARDED) -> None:
-        self._prequantized = arch.quantization is not None
+        self._stored_bits = arch.quantization.bits if arch.quantization else 16
+        self._prequantized = self._stored_bits < 16
         self._shard = shard
         self._parameters = Counter[int]()  # by their `min_bits`
         self.cache_specs = Decoder(Builder(arch, self, shard, context=1)).cache_specs
@@ -33,7 +34,8 @@ class Footprint:
 
     def weight_bytes(self, dtype: torch.dtype, bits: int | None) -> int:
         def size(min_bits: int) -> float:
-            width = 4 if self._prequantized and min_bits == 4 else max(bits or 16, min_bits)
+            is_stored = self._prequantized and min_bits == 4
+            width = self._stored_bits if is_stored else max(bits or 16, min_bits)
             return bytes_per_weight(width) if width < 16 else dtype.itemsize
 
         return int(sum(count * size(min_bits) for min_bits, count in self._parameters.items()))

@@ -1,5 +1,6 @@
-"""Loads a checkpoint into transformers' own modules, with no remote code and no pickles."""
+"""Loads a checkpoint into transformers' own modules, with no remote code."""
 
+from itertools import chain
 from typing import Any
 
 from tercet_engine.models.checkpoint import Checkpoint
@@ -27,7 +28,7 @@ def load_pretrained(
     """A `headless` model is run only for its hidden states."""
     import transformers
 
-    Weights(checkpoint.weight_files())  # for an error that names a damaged file
+    Weights(files := checkpoint.weight_files())  # for an error that names a damaged file
     # A progress bar for a read from the disk would only break up the log.
     hook = transformers.logging.set_tqdm_hook(
         lambda bar, args, named: bar(*args, **named | {"disable": True})
@@ -39,7 +40,8 @@ def load_pretrained(
             checkpoint.folder,
             dtype=backend.dtype,
             trust_remote_code=False,
-            use_safetensors=True,
+            use_safetensors=files[0].suffix == ".safetensors",
+            weights_only=True,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
             **options,
@@ -61,7 +63,10 @@ def load_pretrained(
         raise LoadError(
             f"the weights have {min(unread)}, which {type(model).__name__} does not read"
         )
-    return model.to(backend.device).eval()
+    for tensor in chain(model.parameters(), model.buffers()):
+        # Or it would be a view of the file, which someone may overwrite while the model is served.
+        tensor.data = tensor.data.to(backend.device, copy=True)
+    return model.eval()
 
 
 def _mtp_layers(config: Any) -> list[str]:

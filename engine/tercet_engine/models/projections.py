@@ -11,8 +11,11 @@ from torch.nn import functional
 from tercet_engine.models.adapters import Adapter
 from tercet_engine.models.shard import Shard
 from tercet_engine.models.step import Forward, Rows, Step
-from tercet_engine.models.weights.awq_gptq import QuantizationConfig, read_quantized
+from tercet_engine.models.weights.awq_gptq import read_awq_gptq
+from tercet_engine.models.weights.compressed_tensors import read_compressed
+from tercet_engine.models.weights.fp8 import FP8, read_fp8
 from tercet_engine.models.weights.fused_experts import FusedExpert
+from tercet_engine.models.weights.quantization import QuantizationConfig
 from tercet_engine.models.weights.safetensors import Weights
 from tercet_engine.types.errors import LoadError
 from tercet_kernels.interface import Backend, Matrix, Stack, Weight
@@ -118,11 +121,17 @@ class CheckpointLoader:
         )
 
     def stack(self, sources: Sequence[WeightSource]) -> Stack:
+        widths = set()
+
         def read(source: WeightSource) -> Weight:
             weight, order = self._read(source)
             if order is not None:
                 raise LoadError("GPTQ's desc_act is not supported for a mixture of experts")
-            return self._quantized(weight, source)
+            widths.add(getattr(weight := self._quantized(weight, source), "bits", 16))
+            if len(widths) > 1:
+                names = ", ".join(source.modules)
+                raise LoadError(f"{names}: a layer's experts must all be quantized alike")
+            return weight
 
         biases = [bias for bias in map(self._bias, sources) if bias is not None]
         return self.backend.stack(map(read, sources), torch.stack(biases) if biases else None)
@@ -163,25 +172,30 @@ class CheckpointLoader:
             module_rows = None if rows is None else rows[rows < outputs]
             parts.append(self._read_one(source, self.stored_name(module), outputs, module_rows))
             rows = None if rows is None else rows[rows >= outputs] - outputs
-        kinds = {(type(w), None if order is None else tuple(order.tolist())) for w, order in parts}
-        if len(kinds) > 1:
+        if len({None if order is None else tuple(order.tolist()) for _, order in parts}) > 1:
             names = ", ".join(map(self.stored_name, source.modules))
             raise LoadError(f"{names} are not quantized alike, which is not supported")
-        return joined([weight for weight, _ in parts]), parts[0][1]
+        return joined(_in_one_format([weight for weight, _ in parts])), parts[0][1]
 
     def _read_one(
         self, source: WeightSource, module: str, outputs: int, rows: Tensor | None
     ) -> tuple[Weight, Tensor | None]:
         """The file is memory-mapped, so slicing first avoids reading other ranks' shards."""
         shape, columns = (outputs, source.inputs), self._columns(source)
-        if source.expert:
-            weight = source.expert.weight(self.weights, module, *shape)
+        weights, quantization, name = self.weights, self.quantization, f"{module}.weight"
         # A quantized checkpoint keeps some modules as floats.
-        elif self.quantization and f"{module}.weight" not in self.weights:
+        stored_as = weights.dtype(name) if quantization else None
+        if source.expert:
+            weight = source.expert.weight(weights, module, *shape)
+        elif quantization and stored_as == FP8:
+            weight = read_fp8(weights, quantization, module, shape)
+        elif quantization and (name not in weights or stored_as == torch.int8):
             rows = torch.arange(outputs) if rows is None else rows
-            return read_quantized(self.weights, self.quantization, module, shape, rows, columns)
+            if quantization.format == "compressed-tensors":
+                return read_compressed(weights, module, shape, rows, columns)
+            return read_awq_gptq(weights, quantization, module, shape, rows, columns)
         else:
-            weight = self.weights.read(f"{module}.weight", *shape)
+            weight = weights.read(name, *shape)
         return _select_rows(weight[:, columns], rows), None
 
     def _bias(self, source: WeightSource) -> Tensor | None:
@@ -224,6 +238,15 @@ class CheckpointLoader:
             self.backend.stack(functional.pad(a, (0, 0, 0, rank - len(a))) for a, _ in pairs),
             self.backend.stack(functional.pad(b, (0, rank - b.shape[1])) for _, b in pairs),
         )
+
+
+def _in_one_format(weights: list[Weight]) -> list[Weight]:
+    """Modules that are fused may be quantized differently. They take the widest one's format."""
+    packed = [weight for weight in weights if isinstance(weight, Quantized)]
+    if len(packed) < len(weights):
+        return [w.values(torch.float32) if isinstance(w, Quantized) else w for w in weights]
+    is_mixed = len({weight.bits for weight in packed}) > 1
+    return [weight.in_eight_bits() for weight in packed] if is_mixed else weights
 
 
 def _select_rows(tensor: Tensor, rows: Tensor | None) -> Tensor:

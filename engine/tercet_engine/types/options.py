@@ -19,6 +19,10 @@ class CommonOptions(BaseModel):
 
     model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
 
+    revision: str | None = Field(default=None, min_length=1)
+    """The first model's branch, tag or commit on the Hub."""
+    allow_pickle: bool = False
+    """Read `.bin` weights, if there are no others. No code in them is run."""
     random_weights: bool = False
     """Build the model from its config.json alone, for benchmarks."""
     backend: str = "auto"

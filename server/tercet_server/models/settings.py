@@ -66,7 +66,7 @@ class ModelSettings(CommonOptions):
         }
 
     def for_later_model(self, **own: Any) -> Self:
-        """A name, a template, its format and adapters fit only one model, which is the first."""
+        """These settings fit only one model, which is the first."""
         unset: dict[str, Any] = {"served_name": None, "chat_template": None, "lora": []}
-        unset["chat_format"] = "auto"
+        unset |= {"chat_format": "auto", "revision": None}
         return self.model_copy(update=unset | own)

@@ -118,7 +118,11 @@ async def test_what_cannot_be_computed_is_refused_by_name(layered, tmp_path):
     for name, change, complaint in [
         ("modules.json", lambda m: [*m, {"type": "mine.Magic", "path": ""}], r"mine\.Magic"),
         ("1_Pooling/config.json", lambda c: c | {"pooling_mode": "median"}, "median"),
-        ("config.json", lambda c: c | {"auto_map": {"AutoModel": "x.Y"}}, "code of its own"),
+        (
+            "config.json",
+            lambda c: c | {"auto_map": {"AutoModel": "x.Y"}, "model_type": "mine"},
+            "code of its own",
+        ),
         (
             "config.json",
             lambda c: c | {"num_hidden_layers": 2},

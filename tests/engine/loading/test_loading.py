@@ -42,7 +42,7 @@ def copy(tiny, tmp_path):
         ({"model_type": "chatglm"}, "use GLM-4"),
         ({"model_type": "mine", "auto_map": {"AutoModel": "my.Code"}}, "code of its own"),
         ({"model_type": "qwen3", "layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "(fp8)"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "(bitsandbytes)"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "gptq with 3 bits"),
         ({"quantization_config": {"quant_method": "awq", "bits": 4, "version": "GEMV"}}, "gemv"),
         ({"hidden_act": "gelu", "intermediate_size": 97}, "config.json implies [64, 97]"),

@@ -17,10 +17,11 @@ SCHEMES = {
 
 
 def pack(codes, order=range(8)):
-    """Pack every eight 4-bit values of a row into an int32, with `order[i]` in its i-th nibble."""
-    words = np.zeros((len(codes), codes.shape[1] // 8), np.uint32)
+    """Pack a row's values into int32s, as many to each as `order` has, lowest bits first."""
+    count = len(order)
+    words = np.zeros((len(codes), codes.shape[1] // count), np.uint32)
     for place, which in enumerate(order):
-        words |= codes[:, which::8].astype(np.uint32) << 4 * place
+        words |= codes[:, which::count].astype(np.uint32) << 32 // count * place
     return torch.from_numpy(words.view(np.int32))
 
 

@@ -68,8 +68,8 @@ def test_quantization_with_no_known_method_is_refused(tmp_path, kind):
     with pytest.raises(LoadError, match="compression_config"):
         read(tmp_path, model_type=kind, compression_config={"config_groups": {"group_0": {}}})
     beside = tmp_path / "hf_quant_config.json"
-    beside.write_text('{"quantization": {"quant_algo": "FP8"}}')
-    with pytest.raises(LoadError, match=r"hf_quant_config.json .* ModelOpt \(FP8\)"):
+    beside.write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    with pytest.raises(LoadError, match=r"hf_quant_config.json .* ModelOpt \(NVFP4\)"):
         read(tmp_path, model_type=kind)
     beside.write_text('{"quantization": {"quant_algo": null, "kv_cache_quant_algo": "FP8"}}')
     assert read(tmp_path, model_type=kind).context

@@ -20,7 +20,7 @@ from tercet_engine.models.families import (
     qwen3_5,
     qwen4,
 )
-from tercet_engine.models.weights.awq_gptq import read_quantization_config
+from tercet_engine.models.weights.quantization import read_quantization_config
 from tercet_engine.types.errors import LoadError
 
 logger = logging.getLogger(__name__)

@@ -57,9 +57,9 @@ class _Table:
     def __init__(self, here: Builder, spec: NgramEmbedding) -> None:
         heads = (spec.longest - 1) * spec.heads_per_length
         self._here, self._spec = here, spec
-        self._multipliers = here.tensor("layer_multipliers", spec.longest, integers=True)
-        self._sizes = here.tensor("ngram_heads_vocab_sizes", heads, integers=True)
-        self._offsets = here.tensor("ngram_heads_offsets", heads, integers=True)
+        self._multipliers = here.tensor("layer_multipliers", spec.longest, integers=True).clone()
+        self._sizes = here.tensor("ngram_heads_vocab_sizes", heads, integers=True).clone()
+        self._offsets = here.tensor("ngram_heads_offsets", heads, integers=True).clone()
         names = [f"ngram_embedding.shard_{part}.weight" for part in range(spec.table_parts)]
         names = ["ngram_embedding.weight"] if here.has("ngram_embedding.weight") else names
         self._parts = [

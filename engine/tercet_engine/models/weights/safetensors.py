@@ -1,4 +1,4 @@
-"""Reads tensors by name from safetensors files."""
+"""Reads tensors by name from safetensors files, or from pickles."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -8,17 +8,22 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
+from tercet_engine.models.weights.pickles import PickleFile
 from tercet_engine.types.errors import CancelCheck, LoadError, one_line
 
 
 class Weights:
     def __init__(self, files: Iterable[Path], check_cancelled: CancelCheck = lambda: None) -> None:
         self._check_cancelled = check_cancelled
-        self._file_of: dict[str, tuple[safe_open, str]] = {}  # and the name that it has there
+        self._file_of: dict[
+            str, tuple[safe_open | PickleFile, str]
+        ] = {}  # and the name that it has there
         self._used: set[str] = set()  # by stored name. Renamed views share it.
         for path in files:
             try:
-                file = safe_open(path, framework="pt")
+                file = (
+                    PickleFile(path) if path.suffix == ".bin" else safe_open(path, framework="pt")
+                )
             except (OSError, SafetensorError) as error:
                 raise LoadError(f"cannot read {path}: {one_line(error)}") from error
             self._file_of |= {name: (file, name) for name in file.keys()}  # noqa: SIM118
@@ -45,10 +50,15 @@ class Weights:
         self._used.update(self.stored_name(name) for name in self if name.startswith(prefix))
 
     def shape(self, name: str) -> tuple[int, ...] | None:
-        if name not in self._file_of:
-            return None
-        file, name = self._file_of[name]
-        return tuple(file.get_slice(name).get_shape())
+        return None if (tensor := self._peek(name)) is None else tuple(tensor.shape)
+
+    def dtype(self, name: str) -> torch.dtype | None:
+        return None if (tensor := self._peek(name)) is None else tensor.dtype
+
+    def _peek(self, name: str) -> torch.Tensor | None:
+        """It does not count as read."""
+        file, name = self._file_of.get(name, (None, name))
+        return None if file is None else file.get_tensor(name)
 
     def get(self, name: str) -> torch.Tensor:
         """A view of the mapped file, whatever its shape and type."""

@@ -1,0 +1,157 @@
+"""Gets a repository's files from the Hugging Face cache, or else from the Hub."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
+from fnmatch import fnmatch
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+from tercet_engine.types.errors import CancelCheck, LoadError, one_line
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# Not every JSON file: a cache that lacks only a training log is whole.
+_SMALL_FILES = (
+    *("*config*.json", "modules.json", "*.index.json", "chat_template.*"),
+    *(
+        "tokenizer*.json",
+        "tokenizer.model",
+        "*_tokens*.json",
+        "vocab.*",
+        "merges.txt",
+        "tekken.json",
+    ),
+)
+# These are optional, so they are never fetched on demand.
+_SMALL_FILES_IN_FOLDERS = ("*_Normalize/config.json", "additional_chat_templates/*.jinja")
+_POLL_SECONDS = 0.1
+_LISTING_SECONDS = 10
+
+
+class Repository:
+    """One commit of a model, with its configs and tokenizer on disk.
+
+    Another program may have cached only some of them, and a missing template or generation config
+    would change replies in silence. So the cache is held against the commit's list of files, which
+    is cached too: a whole model needs no call to the Hub.
+    """
+
+    def __init__(self, name: str, revision: str | None, check_cancelled: CancelCheck) -> None:
+        self._name = name
+        self._check_cancelled = check_cancelled
+        with _in_plain_words(name):
+            config = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
+            cached = Path(config).parent if isinstance(config, str) else None
+            self.files = self._list(cached, revision)
+            """The names of all its files, downloaded or not."""
+            small = [*filter(_is_small, self.files)]
+            if cached and all((cached / file).is_file() for file in small):
+                self.folder = cached
+                return
+            # It stays with the cached commit, so that files from two commits are never mixed.
+            commit = cached.name if cached else revision
+            fetch = partial(huggingface_hub.snapshot_download, name, revision=commit)
+            self.folder = Path(_in_thread(partial(fetch, allow_patterns=small), check_cancelled))
+
+    def fetch(self, file: str) -> None:
+        """With a progress bar. A file that the repository lacks is left missing."""
+        call = partial(huggingface_hub.hf_hub_download, self._name, file, revision=self.folder.name)
+        with _in_plain_words(self._name), suppress(hub_errors.RemoteEntryNotFoundError):
+            _in_thread(call, self._check_cancelled)
+
+    def _list(self, cached: Path | None, revision: str | None) -> Sequence[str]:
+        name, check = self._name, self._check_cancelled
+        if cached is None:
+            return _in_thread(
+                partial(huggingface_hub.list_repo_files, name, revision=revision), check
+            )
+        cached_tree = partial(huggingface_hub.get_cached_repo_tree, name, revision=cached.name)
+        with suppress(hub_errors.CachedRepoTreeNotFoundError):
+            return [file.path for file in cached_tree()]
+        try:
+            # This downloads nothing, and caches the list.
+            only_config = {"revision": cached.name, "allow_patterns": "config.json"}
+            list_it = partial(huggingface_hub.snapshot_download, name, **only_config)
+            _in_thread(list_it, check, _LISTING_SECONDS)
+            return [file.path for file in cached_tree()]
+        except LoadError:
+            raise
+        except Exception:  # offline, refused, or a cache that cannot be written
+            logger.warning("the Hub cannot be asked whether the cached copy of %s is whole", name)
+            return files_in(cached)
+
+
+def files_in(folder: Path) -> list[str]:
+    paths = *folder.glob("*"), *folder.glob("*/*")
+    return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
+
+
+def find_file(source: str, name: str, check_cancelled: CancelCheck) -> Path:
+    """One file of a folder, or of a repository on the Hub."""
+    if (folder := Path(source).expanduser()).is_dir():
+        if not (folder / name).is_file():
+            raise LoadError(f"{source} has no {name}")
+        return folder / name
+    with _in_plain_words(source):
+        if isinstance(cached := huggingface_hub.try_to_load_from_cache(source, name), str):
+            return Path(cached)
+        download = partial(huggingface_hub.hf_hub_download, source, name)
+        return Path(_in_thread(download, check_cancelled))
+
+
+def _is_small(file: str) -> bool:
+    patterns = _SMALL_FILES_IN_FOLDERS if "/" in file else _SMALL_FILES
+    return any(fnmatch(file, pattern) for pattern in patterns)
+
+
+def _in_thread(call: Callable[[], T], check_cancelled: CancelCheck, seconds: float = math.inf) -> T:
+    """A download cannot be interrupted, but takes no memory, so a cancel abandons it."""
+    future, deadline = Future[T](), time.monotonic() + seconds
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    while not wait([future], _POLL_SECONDS).done and time.monotonic() < deadline:
+        check_cancelled()
+    return future.result(timeout=0)
+
+
+@contextmanager
+def _in_plain_words(model: str) -> Iterator[None]:
+    try:
+        yield
+    except LoadError:
+        raise
+    except hub_errors.GatedRepoError as error:
+        raise LoadError(
+            f"{model} is gated: ask for access at https://huggingface.co/{model}, "
+            "then set HF_TOKEN or run `hf auth login`"
+        ) from error
+    except hub_errors.HFValidationError as error:
+        raise LoadError(f"{model} is neither a folder nor a Hugging Face model id") from error
+    except hub_errors.RevisionNotFoundError as error:
+        raise LoadError(f"{model} has no branch, tag or commit that --revision names") from error
+    except hub_errors.RepositoryNotFoundError as error:
+        raise LoadError(
+            f"{model} is neither a folder nor a model on Hugging Face; "
+            "check the spelling, or set HF_TOKEN if it is private"
+        ) from error
+    except Exception as error:  # the network, the disk, or a refusal
+        raise LoadError(
+            f"{model} is not a folder, and downloading it failed: {one_line(error)}"
+        ) from error

@@ -1,0 +1,130 @@
+"""Downloads and the cache, against a Hub on loopback."""
+
+import json
+import threading
+from hashlib import sha1
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants
+
+from tercet_engine import Chat, Tool, Tools, open_engine
+from tests.chat_formats import TEMPLATES
+from tests.engine.loading.test_loading import refusal
+
+MODEL, COMMITS = "us/tiny", {"main": "a" * 40, "old": "b" * 40}
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.server.requests.append(path := unquote(urlsplit(self.path).path))
+        kind, revision, *name = path.partition(f"{MODEL}/")[2].split("/", 2) + [""] * 2
+        commit = COMMITS.get(revision or "main", revision)
+        files = self.server.commits.get(commit)
+        status, code, body = 200, "", b""
+        if self.server.is_down:
+            status = 403
+        elif files is None:
+            status, code = 404, "RevisionNotFound"
+        elif kind == "tree":
+            entries = [
+                {"type": "file", "path": file, "size": len(data), "oid": sha1(data).hexdigest()}
+                for file, data in files.items()
+            ]
+            body = json.dumps(entries).encode()
+        elif kind != "resolve":
+            body = json.dumps({"id": MODEL, "sha": commit}).encode()
+        elif (body := files.get(name[0], b"")) == b"":
+            status, code = 404, "EntryNotFound"
+        self.send_response(status)
+        headers = {"X-Error-Code": code, "X-Repo-Commit": commit, "ETag": sha1(body).hexdigest()}
+        for header in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(*header)
+        self.end_headers()
+        return body
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(tiny, tmp_path, monkeypatch):
+    files = {path.name: path.read_bytes() for path in tiny.iterdir()}
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.requests, server.is_down = [], False
+        server.commits = {
+            commit: files | {"chat_template.jinja": branch.encode()}
+            for branch, commit in COMMITS.items()
+        }
+        url = f"http://127.0.0.1:{server.server_port}"
+        template = url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        api = huggingface_hub.HfApi(url, token=False)
+        monkeypatch.setattr(huggingface_hub, "list_repo_files", api.list_repo_files)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+async def template_of(**options):
+    async with open_engine(MODEL, **options) as engine:
+        return engine.tokenizer_info()["chat_template"]
+
+
+def cache_all_but_the_template():
+    for name in "config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors":
+        huggingface_hub.hf_hub_download(MODEL, name)
+
+
+async def test_a_revision_is_served_and_a_whole_cache_needs_no_hub(hub, tiny):
+    asked = {None: "main", "old": "old", COMMITS["old"]: "old"}
+    for _ in range(2):
+        hub.requests.clear()
+        assert {revision: await template_of(revision=revision) for revision in asked} == asked
+    assert not hub.requests
+    assert "no branch, tag or commit" in await refusal(MODEL, revision="next")
+    assert "is a folder" in await refusal(tiny, revision="old")
+
+
+async def test_a_part_of_a_model_in_the_cache_is_completed(hub):
+    cache_all_but_the_template()
+    assert await template_of() == "main"
+
+
+async def test_without_the_hub_a_cache_is_used_unless_it_is_known_to_lack_a_file(
+    hub, tmp_path, caplog
+):
+    cache_all_but_the_template()
+    hub.is_down = True
+    assert "<|im_start|>" in await template_of()
+    assert "whether the cached copy of us/tiny is whole" in caplog.text
+    hub.is_down = False
+    await template_of()
+    next(tmp_path.rglob("snapshots/*/chat_template.jinja")).unlink()
+    hub.is_down = True
+    assert "downloading it failed" in await refusal(MODEL)
+
+
+async def test_only_the_files_that_are_read_are_downloaded(hub):
+    hub.commits[COMMITS["main"]] |= {"trainer_state.json": b"{}", "pytorch_model.bin": b"x"}
+    await template_of()
+    hub.commits[COMMITS["old"]] = {"model.gguf": b"x"}
+    assert "has no config.json" in await refusal(MODEL, revision="old")
+    assert not [path for path in hub.requests if path.endswith((".bin", ".gguf", "state.json"))]
+
+
+async def test_the_template_for_tools_is_downloaded_too(hub):
+    name = "additional_chat_templates/tool_use.jinja"
+    hub.commits[COMMITS["main"]][name] = TEMPLATES["glm"].encode()
+    async with open_engine(MODEL) as engine:
+        chat = Chat([{"role": "user", "content": "Hi"}], tools=Tools([Tool("f")]))
+        assert (await engine.detokenize(await engine.tokenize(chat))).startswith(
+            "<|im_start|>tools"
+        )
