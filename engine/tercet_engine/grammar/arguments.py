@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from tercet_engine.formats.literals import to_json
@@ -54,6 +55,10 @@ class ArgumentWriter:
 
     def _xml(self, tool: Tool, xml: XmlArguments) -> str:
         rules, (schema, is_open) = self._rules, self._by_argument(tool)
+        # A value may hold its closing tag, unless more markup follows that.
+        nexts = xml.separator + xml.before, self._format.last, self._format.between or ""
+        starts = sorted({json.dumps(text.lstrip()[0]) for text in nexts if text.strip()})
+        until = partial(rules.until, then=rf"/\s*/ ({' | '.join(starts)})")
 
         def argument(key: str, its: Any) -> str:
             opening, after = xml.before + key + xml.middle, xml.after.replace(KEY, key)
@@ -65,11 +70,11 @@ class ArgumentWriter:
             if kind.choices:
                 return rules.one_of([*(opening + text + after for text in kind.choices), *nulls])
             if kind.any_string and not nulls:
-                return rules.until(after, opening, _length_of(kind))
+                return until(after, opening, _length_of(kind))
             if _takes_any_text(kind):
-                return f"{rules.one_of({opening: None, as_json: None})} {rules.until(after)}"
+                return f"{rules.one_of({opening: None, as_json: None})} {until(after)}"
             if kind.any_string:
-                return f"{rules.until(after, opening, _length_of(kind))} | {rules.one_of(nulls)}"
+                return f"{until(after, opening, _length_of(kind))} | {rules.one_of(nulls)}"
             value = self._python_or_json(its, schema)
             return f"{rules.literal(as_json)} {value} {rules.literal(after)}"
 
@@ -77,7 +82,7 @@ class ArgumentWriter:
         if is_open:
             name = self._other_name(schema, r'/[^<>"\n]+/')
             middles = rules.one_of({xml.middle: None, xml.json_middle or xml.middle: None})
-            value = rules.until(xml.after.replace(KEY, WORD))
+            value = until(xml.after.replace(KEY, WORD))
             other = f"{rules.literal(xml.before)} {name} {middles} {value}"
         listed = {key: argument(key, its) for key, its in _properties(schema).items()}
         return self._in_order(listed, schema, other, rules.literal(xml.separator))

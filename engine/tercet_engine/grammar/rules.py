@@ -46,16 +46,20 @@ class Rules:
     def one_of(self, markups: Iterable[str]) -> str:
         return f"({' | '.join(map(self.literal, markups))})"
 
-    def until(self, closing: str, opening: str = "", value: str = ANYTHING) -> str:
-        """`opening`, then a text that matches the regex `value`, up to the first `closing`."""
+    def until(
+        self, closing: str, opening: str = "", value: str = ANYTHING, then: str = '""'
+    ) -> str:
+        """`opening`, then a text that matches the regex `value`, up to the first `closing`.
+
+        The parser also stops at that tag without its whitespace, if `then` follows.
+        """
         first, *rest = self._split(closing)
         if first in self._special_tokens:
             text = self.lexeme(f"{value} & ~({ANYTHING} {json.dumps(first)} {ANYTHING})")
             return f"{self.literal(opening)} {text} {self.literal(closing)}"
         if not first.strip() and rest:  # whitespace before a special token
-            return self.until("".join(rest), opening, f"({value} {json.dumps(first)})")
-        # The parser stops at the tag, even without spaces.
-        early = f"{ANYTHING} {json.dumps(first.strip())} {ANYTHING}"
+            return self.until("".join(rest), opening, f"({value} {json.dumps(first)})", then)
+        early = f"{ANYTHING} {json.dumps(first.strip())} {then} {ANYTHING}"
         lazy = self.rule(f"({value} & ~({early})) {json.dumps(first)}", "[lazy]")
         return f"{self.literal(opening)} {lazy} {self.literal(''.join(rest))}"
 

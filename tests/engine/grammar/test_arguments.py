@@ -103,6 +103,7 @@ COMMON = {
     "e": ({}, [1, "a"]),
     "f": (TEXT | {"minLength": 1}, '"use strict"'),
     "g": ({"$ref": "#/properties/b"}, 2),
+    "h": (TEXT, "a</parameter>b"),
 }
 
 

@@ -8,6 +8,7 @@ import pytest
 from openai.types.responses import ResponseStreamEvent
 
 from bench.client import fetch, open_request
+from bench.transports import open_socket
 from tercet_server.api.common import rendering
 from tests.chat_formats import CITY, TEMPLATES, hermes
 from tests.server.harness import events, post, serving
@@ -148,6 +149,14 @@ async def test_a_stream_that_waits_sends_events(server, steps, monkeypatch, path
             assert await response.head() == 200
             kinds = [(await anext(response))["type"] for _ in range(4)]
     assert kinds[1:] == [expected] * 3
+
+
+async def test_so_does_the_chat_socket(server, steps, monkeypatch):
+    monkeypatch.setattr(rendering, "PING_SECONDS", 0.01)
+    with steps.held():
+        async with open_socket(server.port) as socket:
+            await socket.send("a", {"messages": ASK})
+            assert [(await socket.receive())["delta"] for _ in range(2)] == [{"content": ""}] * 2
 
 
 def image_in(path, url):
