@@ -20,14 +20,25 @@ You have access to the following tools:
 
 To call functions, your output MUST have exactly this format, with no other text:
 {example}
-Once a function's result has come, or if no function is needed, answer in plain text."""
+If no function is needed, answer in plain text. \
+After a function has returned, use its result to answer in plain text."""
+# Without these, a small model repeats its call forever.
+_EXAMPLES = """ Examples:
+user: The function add returned: 7
+assistant: The result is 7.
+user: The function find_book returned: 0 books
+assistant: There are no books."""
 
 PROSE = ToolCallFormat(first="I called ", middle=" with ", between=", and ", last=".")
 """For past calls when no tool may be called: a model that sees the markup would imitate it."""
 
 
 def with_tool_prompt(
-    messages: Sequence[Message], tools: Sequence[Tool], call_format: ToolCallFormat
+    messages: Sequence[Message],
+    tools: Sequence[Tool],
+    call_format: ToolCallFormat,
+    *,
+    results_as_text: bool,
 ) -> list[Message]:
     # Put `type` first: the model mistakes a leading `properties` for the name of an argument.
     typed = [replace(tool, parameters={"type": "object", **tool.parameters}) for tool in tools]
@@ -35,6 +46,7 @@ def with_tool_prompt(
         tools=json.dumps([tool.definition() for tool in typed], ensure_ascii=False),
         example=call_format.write([("tool_name", {"argument": "value"})]),
     )
+    text += _EXAMPLES if results_as_text else ""
     if messages[0].get("role") == "system":
         text, messages = f"{messages[0].get('content', '')}\n\n{text}", messages[1:]
     return [{"role": "system", "content": text}, *messages]

@@ -145,7 +145,7 @@ class _GeneratorWeights:
 
 class _EmbedderWeights:
     def __init__(self, checkpoint: Checkpoint, spec: LoadSpec, placement: Placement) -> None:
-        from tercet_engine.models.configs import read_config
+        from tercet_engine.models.configs import check_own_code, read_config
 
         self.checkpoint, options = checkpoint, _for_transformers(spec.options, "float32")
         self.backend = backend = _choose_backend(checkpoint, options, placement)
@@ -155,11 +155,10 @@ class _EmbedderWeights:
         if checkpoint.config.get("is_encoder_decoder"):
             raise LoadError("an embedding model with an encoder and a decoder is not supported")
         config = read_config(checkpoint.config)
+        check_own_code(config, checkpoint.read("tokenizer_config.json"))
         transformer = load_pretrained(
             "AutoModel", checkpoint, backend, headless=True, config=config
         )
-        if checkpoint.config.get("auto_map"):  # and it has no tensor that only that code reads
-            logger.warning("the model's own code is not run; transformers' is, for its type")
         transformer.config.use_cache = False
         self._encoder = Encoder(transformer, modules, backend)
         shape = EmbeddingShape(

@@ -7,12 +7,12 @@ from hashlib import blake2b
 from pathlib import Path
 from typing import Any, Self
 
-from tercet_engine.models.hub import Repository, files_in
+from tercet_engine.models.hub import VOCABULARIES, Repository, files_in
 from tercet_engine.types.errors import CancelCheck, LoadError, one_line
 from tercet_engine.types.options import EngineOptions
 
 _SAFETENSORS, _PICKLE = "model.safetensors", "pytorch_model.bin"
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_MODELOPT_FP8 = {"FP8": None, "FP8_PER_CHANNEL_PER_TOKEN": None, "FP8_PB_WO": [128, 128]}
 _SAMPLES = 256
 _MODULES = "modules.json"
 _GENERATOR = re.compile(
@@ -38,7 +38,7 @@ class Checkpoint:
         self._repository: Repository | None = None
         self.folder = Path(model).expanduser()
         if not self.folder.exists():
-            self._repository = Repository(model, revision, check_cancelled)
+            self._repository = Repository(model, revision, check_cancelled, config_only=config_only)
             self.folder = self._repository.folder
         elif not self.folder.is_dir():
             raise LoadError(f"{model} is a file; name the model's folder")
@@ -47,7 +47,7 @@ class Checkpoint:
         self._files = self._repository.files if self._repository else files_in(self.folder)
         if not (self.folder / "config.json").is_file():
             raise LoadError(f"{model} has no config.json, so it is not a transformers checkpoint")
-        self.has_tokenizer = any(name in self._files for name in _VOCABULARIES)
+        self.has_tokenizer = any((self.folder / name).is_file() for name in VOCABULARIES)
         if not (self.has_tokenizer or config_only):
             raise LoadError(f"{model} has no tokenizer.json")
         self.config = self.read("config.json")
@@ -84,7 +84,7 @@ class Checkpoint:
         name = prefix + (_PICKLE if is_pickled else _SAFETENSORS)
         if name in self._files or not self._has_weights(name):
             return [self._fetch(name)]
-        shards = set(self.read(f"{name}.index.json").get("weight_map", {}).values())
+        shards = set(read_json(self._fetch(f"{name}.index.json")).get("weight_map", {}).values())
         # Or an index could name a pickle, and have it read without the flag.
         if not shards or any(Path(str(shard)).suffix != Path(name).suffix for shard in shards):
             raise LoadError(f"{name}.index.json does not list {Path(name).suffix} files")
@@ -107,8 +107,9 @@ class Checkpoint:
         modelopt = stated or self.read("hf_quant_config.json")
         nested = modelopt.get("quantization")
         algorithm = (nested if isinstance(nested, dict) else modelopt).get("quant_algo")
-        if str(algorithm).upper().startswith("FP8"):  # ModelOpt stores that as others do
-            self.config["quantization_config"] = {"quant_method": "fp8"}
+        if (kind := str(algorithm).upper()) in _MODELOPT_FP8:  # it is stored as others store it
+            blocks = {"weight_block_size": _MODELOPT_FP8[kind]}
+            self.config["quantization_config"] = {"quant_method": "fp8", **blocks}
         elif algorithm or str(stated.get("quant_method")).startswith("modelopt"):
             source = "config.json" if stated else "hf_quant_config.json"
             raise LoadError(

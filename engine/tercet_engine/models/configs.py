@@ -127,6 +127,19 @@ def _is_tied_base_model(settings: Mapping[str, Any], kind: str) -> bool:
     return is_decoder and settings["architectures"] == [base]
 
 
+def check_own_code(config: Any, tokenizer_config: Mapping[str, Any]) -> None:
+    """Refuse an embedder that transformers' class may compute wrongly with the same tensors.
+
+    A decoder's own code often makes it bidirectional, and its tokenizer's adds the pooled token.
+    """
+    if not (auto_map := getattr(config, "auto_map", None)):
+        return
+    is_decoder = type(config) not in MODEL_FOR_MASKED_LM_MAPPING
+    if (is_decoder and "AutoModel" in auto_map) or "auto_map" in tokenizer_config:
+        raise LoadError("this model needs code of its own, which is never run")
+    logger.warning("the model's own code is not run; transformers' is, for its type")
+
+
 def check_settings(config: Any) -> None:
     """Refuse a text config with a key that changes the arithmetic, and that would be ignored."""
     computed = dict(_CAUSAL)

@@ -97,7 +97,7 @@ def load_decoder(
     if arch.tied_embeddings and _has_own_head(loader):
         arch = replace(arch, tied_embeddings=False)
     decoder = Decoder(Builder(arch, loader, shard, context), has_adapters=bool(adapters))
-    check_all_read(weights)
+    check_all_read(weights, is_quantized=arch.quantization is not None)
     for adapter in adapters:
         adapter.check_all_taken()
     return decoder

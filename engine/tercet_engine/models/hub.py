@@ -4,7 +4,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
@@ -21,19 +21,16 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# Not every JSON file: a cache that lacks only a training log is whole.
-_SMALL_FILES = (
-    *("*config*.json", "modules.json", "*.index.json", "chat_template.*"),
-    *(
-        "tokenizer*.json",
-        "tokenizer.model",
-        "*_tokens*.json",
-        "vocab.*",
-        "merges.txt",
-        "tekken.json",
-    ),
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+# Files that a model may lack, and that change its replies if it has them.
+_DECISIVE = (
+    *("generation_config.json", "hf_quant_config.json", "*processor_config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.*", "additional_chat_templates/tool_use.jinja"),
+    *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
+    "*_Normalize/config.json",
 )
-# These are optional, so they are never fetched on demand.
+_SMALL_FILES = ("*.json", "*.jinja", "merges.txt", *VOCABULARIES)
 _SMALL_FILES_IN_FOLDERS = ("*_Normalize/config.json", "additional_chat_templates/*.jinja")
 _POLL_SECONDS = 0.1
 _LISTING_SECONDS = 10
@@ -44,38 +41,39 @@ class Repository:
 
     Another program may have cached only some of them, and a missing template or generation config
     would change replies in silence. So the cache is held against the commit's list of files, which
-    is cached too: a whole model needs no call to the Hub.
+    is cached too: a whole model needs no call to the Hub. `files` is that list.
     """
 
-    def __init__(self, name: str, revision: str | None, check_cancelled: CancelCheck) -> None:
+    def __init__(
+        self, name: str, revision: str | None, check_cancelled: CancelCheck, *, config_only: bool
+    ) -> None:
         self._name = name
         self._check_cancelled = check_cancelled
         with _in_plain_words(name):
             config = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
-            cached = Path(config).parent if isinstance(config, str) else None
-            self.files = self._list(cached, revision)
-            """The names of all its files, downloaded or not."""
-            small = [*filter(_is_small, self.files)]
-            if cached and all((cached / file).is_file() for file in small):
-                self.folder = cached
-                return
-            # It stays with the cached commit, so that files from two commits are never mixed.
-            commit = cached.name if cached else revision
-            fetch = partial(huggingface_hub.snapshot_download, name, revision=commit)
-            self.folder = Path(_in_thread(partial(fetch, allow_patterns=small), check_cancelled))
+            if isinstance(config, str) and _is_usable(cached := Path(config).parent, config_only):
+                self.folder, self.files = cached, self._files_of(cached)
+            else:
+                listing = partial(huggingface_hub.list_repo_files, name, revision=revision)
+                self.files = _in_thread(listing, check_cancelled)
+                small = {"revision": revision, "allow_patterns": [*filter(_is_small, self.files)]}
+                download = partial(huggingface_hub.snapshot_download, name, **small)
+                self.folder = Path(_in_thread(download, check_cancelled))
+        for file in filter(_is_small, self.files):
+            if (
+                any(fnmatch(file, each) for each in _DECISIVE)
+                and not (self.folder / file).is_file()
+            ):
+                self.fetch(file)
 
     def fetch(self, file: str) -> None:
         """With a progress bar. A file that the repository lacks is left missing."""
         call = partial(huggingface_hub.hf_hub_download, self._name, file, revision=self.folder.name)
-        with _in_plain_words(self._name), suppress(hub_errors.RemoteEntryNotFoundError):
+        with _in_plain_words(self._name, file), suppress(hub_errors.RemoteEntryNotFoundError):
             _in_thread(call, self._check_cancelled)
 
-    def _list(self, cached: Path | None, revision: str | None) -> Sequence[str]:
+    def _files_of(self, cached: Path) -> list[str]:
         name, check = self._name, self._check_cancelled
-        if cached is None:
-            return _in_thread(
-                partial(huggingface_hub.list_repo_files, name, revision=revision), check
-            )
         cached_tree = partial(huggingface_hub.get_cached_repo_tree, name, revision=cached.name)
         with suppress(hub_errors.CachedRepoTreeNotFoundError):
             return [file.path for file in cached_tree()]
@@ -110,6 +108,13 @@ def find_file(source: str, name: str, check_cancelled: CancelCheck) -> Path:
         return Path(_in_thread(download, check_cancelled))
 
 
+def _is_usable(cached: Path, config_only: bool) -> bool:
+    """If not, the revision is looked up again, as the Hub may have a newer commit."""
+    files = files_in(cached)
+    has_weights = any(file.endswith((".safetensors", ".bin")) for file in files)
+    return (has_weights or config_only) and any(name in files for name in VOCABULARIES)
+
+
 def _is_small(file: str) -> bool:
     patterns = _SMALL_FILES_IN_FOLDERS if "/" in file else _SMALL_FILES
     return any(fnmatch(file, pattern) for pattern in patterns)
@@ -132,7 +137,7 @@ def _in_thread(call: Callable[[], T], check_cancelled: CancelCheck, seconds: flo
 
 
 @contextmanager
-def _in_plain_words(model: str) -> Iterator[None]:
+def _in_plain_words(model: str, file: str = "it") -> Iterator[None]:
     try:
         yield
     except LoadError:
@@ -153,5 +158,5 @@ def _in_plain_words(model: str) -> Iterator[None]:
         ) from error
     except Exception as error:  # the network, the disk, or a refusal
         raise LoadError(
-            f"{model} is not a folder, and downloading it failed: {one_line(error)}"
+            f"{model} is not a folder, and downloading {file} failed: {one_line(error)}"
         ) from error

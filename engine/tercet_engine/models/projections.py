@@ -189,7 +189,7 @@ class CheckpointLoader:
             weight = source.expert.weight(weights, module, *shape)
         elif quantization and stored_as == FP8:
             weight = read_fp8(weights, quantization, module, shape)
-        elif quantization and (name not in weights or stored_as == torch.int8):
+        elif quantization and quantization.format != "fp8" and stored_as in (None, torch.int8):
             rows = torch.arange(outputs) if rows is None else rows
             if quantization.format == "compressed-tensors":
                 return read_compressed(weights, module, shape, rows, columns)

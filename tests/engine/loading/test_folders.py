@@ -11,6 +11,7 @@ from sentence_transformers.sentence_transformer import modules
 
 from bench.tiny_model import TEMPLATE
 from tercet_engine import Chat, open_engine
+from tercet_engine.models.checkpoint import Checkpoint
 from tests.engine.loading.test_loading import refusal
 from tests.engine.models.families import write_family
 from tests.helpers import complete
@@ -115,8 +116,18 @@ async def test_an_index_cannot_bring_in_a_pickle(model):
 
 
 @pytest.mark.parametrize("kind", ["embedder"])
-async def test_an_embedder_loads_without_code_that_it_does_not_need(model, caplog):
-    expected, config = await output(model), json.loads((model / "config.json").read_text())
-    (model / "config.json").write_text(json.dumps(config | {"auto_map": {"AutoModel": "x.Y"}}))
-    assert await output(model) == expected
+async def test_a_decoder_that_embeds_with_its_own_code_is_refused(model):
+    assert "code of its own" in await refusal(with_own_code(model))
+
+
+async def test_an_encoder_loads_without_code_that_it_does_not_need(minilm, tmp_path, caplog):
+    expected = await output(minilm)
+    model = shutil.copytree(Checkpoint(minilm).folder, tmp_path / "model")
+    assert await output(with_own_code(model)) == expected
     assert "own code is not run" in caplog.text
+
+
+def with_own_code(model):
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"auto_map": {"AutoModel": "x.Y"}}))
+    return model

@@ -109,15 +109,29 @@ async def test_without_the_hub_a_cache_is_used_unless_it_is_known_to_lack_a_file
     await template_of()
     next(tmp_path.rglob("snapshots/*/chat_template.jinja")).unlink()
     hub.is_down = True
-    assert "downloading it failed" in await refusal(MODEL)
+    assert "downloading chat_template.jinja failed" in await refusal(MODEL)
+
+
+async def test_a_cache_that_lacks_only_what_is_never_read_needs_no_hub(hub):
+    unread = {"pytorch_model.bin.index.json": b"{}", "additional_chat_templates/rag.jinja": b"x"}
+    hub.commits[COMMITS["main"]] |= unread
+    huggingface_hub.snapshot_download(MODEL, ignore_patterns=[*unread])
+    hub.is_down = True
+    assert await template_of() == "main"
+
+
+async def test_a_config_alone_does_not_hold_a_model_at_an_old_commit(hub, monkeypatch):
+    huggingface_hub.hf_hub_download(MODEL, "config.json")
+    monkeypatch.setitem(COMMITS, "main", COMMITS["old"])
+    assert await template_of() == "old"
 
 
 async def test_only_the_files_that_are_read_are_downloaded(hub):
-    hub.commits[COMMITS["main"]] |= {"trainer_state.json": b"{}", "pytorch_model.bin": b"x"}
+    hub.commits[COMMITS["main"]] |= {"pytorch_model.bin": b"x"}
     await template_of()
     hub.commits[COMMITS["old"]] = {"model.gguf": b"x"}
     assert "has no config.json" in await refusal(MODEL, revision="old")
-    assert not [path for path in hub.requests if path.endswith((".bin", ".gguf", "state.json"))]
+    assert not [path for path in hub.requests if path.endswith((".bin", ".gguf"))]
 
 
 async def test_the_template_for_tools_is_downloaded_too(hub):

@@ -17,7 +17,9 @@ class PickleFile:
             # The format from before PyTorch 1.6 is no zip file, and cannot be mapped.
             stored = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         except pickle.UnpicklingError as error:  # its message advises running the code
-            raise LoadError(f"cannot read {path}: it holds more than tensors") from error
+            raise LoadError(
+                f"cannot read {path}: it is damaged, or holds more than tensors"
+            ) from error
         except Exception as error:
             raise LoadError(f"cannot read {path}: {one_line(error)}") from error
         if not (isinstance(stored, dict) and all(map(torch.is_tensor, stored.values()))):

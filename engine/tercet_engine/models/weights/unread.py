@@ -15,6 +15,7 @@ _UNUSED = (
     r"(k|v|kv)_scale",  # for a KV cache in FP8
     r"mtp\w*",  # multi-token prediction, which only drafts
 )
+_FOR_QUANTIZED_ATTENTION = (r"(q|prob)_scale|[qkv]_zero_point|[qkv]_proj\.output_scale",)
 # The towers and projectors beside a language model.
 _TOWER = re.compile(
     r"(model\.)?(\w*(vision|visual|image|video|audio|projector)\w*"
@@ -31,10 +32,13 @@ def is_unused(name: str, others: Sequence[str] = ()) -> bool:
     return bool(re.search(rf"(^|\.)({'|'.join([*_UNUSED, *others])})(\.|$)", name))
 
 
-def check_all_read(weights: Weights) -> None:
+def check_all_read(weights: Weights, *, is_quantized: bool) -> None:
+    others = _FOR_QUANTIZED_ATTENTION if is_quantized else ()
     for name in weights.unread():
         # GPTQ's tools give every module a bias, of zeros if it had none.
-        if not (is_harmless(name) or (name.endswith(".bias") and not weights.get(name).any())):
+        if not (
+            is_harmless(name, others) or (name.endswith(".bias") and not weights.get(name).any())
+        ):
             raise unread_error(weights, name)
 
 

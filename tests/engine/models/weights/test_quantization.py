@@ -79,6 +79,7 @@ FORMATS = {
         {"quant_method": "fp8", "weight_block_size": [40, 48]},
     ),
     "ModelOpt": (partial(fp8, block=(-1, -1)), {"quant_method": "modelopt", "quant_algo": "FP8"}),
+    "ModelOpt in blocks": (partial(fp8, block=(128, 128)), {"quant_algo": "FP8_PB_WO"}),
     "int4": (partial(compressed, bits=4, group=32, symmetric=True), INT4),
     "int4, asymmetric and shuffled": (partial(compressed, bits=4, group=32, shuffled=True), INT4),
     "int8, packed": (partial(compressed, bits=8, group=32), INT8),
@@ -106,7 +107,8 @@ def write_quantized(folder, name, family="qwen2"):
                 packed[key] = tensor
         return tensors
 
-    floats = rewrite(write_family(folder / "floats", family), dequantized)
+    floats = rewrite(write_family(folder / "floats", family, intermediate_size=192), dequantized)
+    packed["model.layers.0.self_attn.q_scale"] = torch.ones(())
     model = shutil.copytree(floats, folder / "packed")
     return rewrite(model, lambda _: packed, quantization_config=settings), floats
 
