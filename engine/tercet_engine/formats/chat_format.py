@@ -61,9 +61,7 @@ class ChatFormat:
         if tools.offered and has_tools and not describes_tools:
             variables["tools"] = [tool.definition() for tool in tools.offered]
         elif tools.allowed:
-            messages = with_tool_prompt(
-                messages, tools.offered, self.calls, results_as_text=history.results_as_text
-            )
+            messages = with_tool_prompt(messages, tools.offered, self.calls)
         return history.apply(messages), variables
 
     def reasoning_after(

@@ -7,7 +7,9 @@ the 1.7B model, with `examples/tool_agent.py`.
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 
+from tercet_engine.formats.known_formats import DESCRIBED
 from tercet_engine.formats.tool_calls import ToolCallFormat
 from tercet_engine.types.chat import Message
 from tercet_engine.types.tools import Tool
@@ -22,31 +24,32 @@ To call functions, your output MUST have exactly this format, with no other text
 {example}
 If no function is needed, answer in plain text. \
 After a function has returned, use its result to answer in plain text."""
-# Without these, a small model repeats its call forever.
-_EXAMPLES = """ Examples:
-user: The function add returned: 7
-assistant: The result is 7.
-user: The function find_book returned: 0 books
-assistant: There are no books."""
+_ARGUMENTS = {"argument": "value"}
+_CALL = {"id": "example", "function": {"name": "tool_name", "arguments": _ARGUMENTS}}
+# Without it, a small model repeats its call forever. It works only as turns, and not as text.
+_EXAMPLE: Sequence[Message] = (
+    {"role": "user", "content": "What is the value?"},
+    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+    {"role": "tool", "content": "7", "tool_call_id": "example"},
+    {"role": "assistant", "content": "The value is 7."},
+)
 
 PROSE = ToolCallFormat(first="I called ", middle=" with ", between=", and ", last=".")
 """For past calls when no tool may be called: a model that sees the markup would imitate it."""
 
 
 def with_tool_prompt(
-    messages: Sequence[Message],
-    tools: Sequence[Tool],
-    call_format: ToolCallFormat,
-    *,
-    results_as_text: bool,
+    messages: Sequence[Message], tools: Sequence[Tool], call_format: ToolCallFormat
 ) -> list[Message]:
     # Put `type` first: the model mistakes a leading `properties` for the name of an argument.
     typed = [replace(tool, parameters={"type": "object", **tool.parameters}) for tool in tools]
     text = _INSTRUCTIONS.format(
         tools=json.dumps([tool.definition() for tool in typed], ensure_ascii=False),
-        example=call_format.write([("tool_name", {"argument": "value"})]),
+        example=call_format.write([("tool_name", _ARGUMENTS)]),
     )
-    text += _EXAMPLES if results_as_text else ""
-    if messages[0].get("role") == "system":
-        text, messages = f"{messages[0].get('content', '')}\n\n{text}", messages[1:]
-    return [{"role": "system", "content": text}, *messages]
+    # In its own format, a model knows what to do with a result.
+    example = _EXAMPLE if call_format is DESCRIBED else ()
+    text += " The first exchange is only an example." if example else ""
+    opening = [*takewhile(lambda message: message.get("role") == "system", messages)]
+    text = "\n\n".join([*(message.get("content") or "" for message in opening), text])
+    return [{"role": "system", "content": text}, *example, *messages[len(opening) :]]
