@@ -111,7 +111,7 @@ async def test_a_cancelled_load_does_not_wait_for_a_download(tiny, monkeypatch, 
     begun, gate = threading.Event(), threading.Event()
     request.addfinalizer(gate.set)
     for name in "list_repo_files", "hf_hub_download":
-        monkeypatch.setattr(huggingface_hub, name, lambda *_: begun.set() or gate.wait())
+        monkeypatch.setattr(huggingface_hub, name, lambda *_, **__: begun.set() or gate.wait())
     model, lora = ("nobody/slow", None) if what == "model" else (tiny, {"a": "nobody/slow"})
 
     async def load():
