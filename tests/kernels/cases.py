@@ -8,7 +8,7 @@ import torch
 
 from tercet_kernels.caches import BLOCK_SIZE, KVSpec
 from tercet_kernels.interface import Batch, Capacity, RopeTable, Routing, SamplingRow, Span
-from tercet_kernels.quantized import quantize
+from tercet_kernels.quantizer import quantize
 
 EXACT = 1e-5
 

@@ -1,40 +1,59 @@
 """Packs a weight into the panel layout of `Matrix` in `src/kernels.h`."""
 
+from dataclasses import replace
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from tercet_kernels.cpu._native import PANEL, STRIP, Matrix
+from tercet_kernels.cpu._native import PANEL, STRIP, Format, Matrix, ScaleType
 from tercet_kernels.cpu.memory import Arena
 from tercet_kernels.interface import Weight
 from tercet_kernels.quantized import Quantized
 
 _CHUNK_ROWS = 32 * PANEL  # so that a large embedding table needs no full-size temporary
+_FP8_NAN = 0x7F
 
 
 def pack(weight: Weight, bias: Tensor | None, arena: Arena) -> Matrix:
     outputs, inputs = weight.shape
-    panels = -(-outputs // PANEL)
     width = _words(weight[:1]).shape[1]
-    words = arena.zeros(PANEL // STRIP, panels, width, STRIP, dtype=torch.int32)
+    words = arena.zeros(PANEL // STRIP, -(-outputs // PANEL), width, STRIP, dtype=torch.int32)
     for first in range(0, outputs, _CHUNK_ROWS):
         part = _by_panel(_words(weight[first : first + _CHUNK_ROWS]))  # [panels, width, PANEL]
         strips = part.unflatten(-1, (-1, STRIP)).permute(2, 0, 1, 3)
         words[:, first // PANEL :][:, : len(part)] = strips
     bias_array = None if bias is None else bias.numpy()
     if not isinstance(weight, Quantized):
-        return Matrix(words.numpy(), None, bias_array, inputs, outputs, 16)
-    groups = arena.zeros(panels, weight.scales.shape[1], 3 * PANEL, dtype=torch.uint8)
-    groups[..., : 2 * PANEL].view(torch.float16).copy_(_by_panel(weight.scales))
-    groups[..., 2 * PANEL :].copy_(_by_panel(weight.zeros))
-    return Matrix(words.numpy(), groups.numpy(), bias_array, inputs, outputs, weight.bits)
+        return Matrix(Format.bfloat16, inputs, outputs, words.numpy(), bias_array, [None] * 5)
+    weight = _with_nans_in_scales(weight) if weight.format == "fp8" else weight
+    scales = [None if each is None else _scales(each, arena) for each in weight.scale_tensors]
+    return Matrix(Format[weight.format], inputs, outputs, words.numpy(), bias_array, scales)
 
 
 def _words(weight: Weight) -> Tensor:
     if isinstance(weight, Quantized):
-        return weight.codes.flatten(1).contiguous().view(torch.int32)
+        codes = weight.codes.flatten(1)
+        if weight.format == "fp8":  # the kernel takes a word's even bytes, and then its odd ones
+            codes = codes.unflatten(1, (-1, 2, 2)).mT.flatten(1)
+        return codes.contiguous().view(torch.int32)
     weight = weight.to(torch.bfloat16).clone(memory_format=torch.contiguous_format)
     return (functional.pad(weight, (0, 1)) if weight.shape[1] % 2 else weight).view(torch.int32)
+
+
+def _scales(values: Tensor, arena: Arena) -> tuple[ScaleType, NDArray[np.uint8]]:
+    # PyTorch cannot pad every float8 type.
+    panels = _by_panel(values.view(torch.uint8) if values.itemsize == 1 else values)
+    packed = arena.zeros(*panels.shape, dtype=panels.dtype).copy_(panels)
+    return ScaleType[str(values.dtype).removeprefix("torch.")], packed.view(torch.uint8).numpy()
+
+
+def _with_nans_in_scales(weight: Quantized) -> Quantized:
+    """The kernel would read FP8's NaN as a number."""
+    has_nan = (weight.codes & _FP8_NAN).flatten(1).amax(1, keepdim=True) == _FP8_NAN
+    return replace(weight, scales=weight.scales.masked_fill(has_nan, torch.nan))
 
 
 def _by_panel(rows: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The triton backend and its operations."""
 
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -29,10 +30,13 @@ from tercet_kernels.interface import (
     Samples,
     SamplingRow,
     TensorFunction,
+    Weight,
 )
 from tercet_kernels.quantized import Quantized
 from tercet_kernels.reference.backend import TorchTensors
 from tercet_kernels.reference.operations import Linear, LinearStack, choose_experts, rotations_at
+
+logger = logging.getLogger(__name__)
 
 _MAX_HEAD_DIM = 256
 _INTERPRETER = Hardware(sm_count=2, shared_bytes=163 * 1024)
@@ -51,6 +55,22 @@ class TritonBackend(TorchTensors):
         self.graphs = device.type == "cuda"
         self.hardware = _hardware(device) if device.type == "cuda" else _INTERPRETER
         self._sampler = Sampler(device)
+        self._has_widened = False
+
+    def matrix(self, weight: Weight, bias: Tensor | None = None) -> Linear:
+        return super().matrix(
+            self._readable(weight) if isinstance(weight, Quantized) else weight, bias
+        )
+
+    def _readable(self, weight: Quantized) -> Weight:
+        """The kernels read int4 and int8, with a scale and a zero point for each group."""
+        if weight.format in ("int4", "int8") and weight.mins is weight.super_scales is None:
+            middle = torch.full_like(weight.scales, 2 ** (weight.bits - 1), dtype=torch.uint8)
+            return replace(weight, zeros=middle if weight.zeros is None else weight.zeros)
+        if not self._has_widened:
+            logger.warning("on the triton backend, some quantized weights are widened to 16 bits")
+        self._has_widened = True
+        return weight.to(self.device).values(self.dtype)
 
     def cache_layout(self, specs: Sequence[CacheSpec]) -> CacheLayout:
         """The kernels take one block table, so window layers keep their blocks too."""
@@ -109,6 +129,9 @@ class TritonOperations:
         if isinstance(matrix.weight, Quantized):
             return quantized_linear(x, matrix.weight, matrix.bias)
         return functional.linear(x, matrix.weight, matrix.bias)
+
+    def concat(self, parts: Sequence[Tensor], heads: int = 1) -> Tensor:
+        return torch.cat([part.unflatten(1, (heads, -1)) for part in parts], -1).flatten(1)
 
     def columns(self, x: Tensor, order: Tensor) -> Tensor:
         return x.index_select(1, order)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tercet_kernels.interface import Batch, Capacity, ClampedSwiGLU, RopeTable, Routing, Span
-from tercet_kernels.quantized import quantize
+from tercet_kernels.quantizer import quantize
 from tests.kernels.cases import (
     EXACT,
     assert_close,

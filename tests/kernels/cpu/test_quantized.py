@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tercet_kernels.quantized import GROUP, Quantized, quantize
+from tercet_kernels.quantized import GROUP, Quantized
+from tercet_kernels.quantizer import quantize
 from tests.kernels.cases import assert_close, compare, linear, noise, run, table_rows
 
 CPU = torch.device("cpu")
@@ -53,7 +54,9 @@ def test_the_codes_of_awq_and_gptq_load_without_loss(cpu, reference, bits):
     zeros = torch.randint(min(2**bits + 1, 256), (70, 2), generator=generator, dtype=torch.uint8)
     scales = (torch.randn(70, 2, generator=generator) * torch.logspace(-7, 1, 70)[:, None]).half()
     theirs = (codes.unflatten(1, (2, 128)).float() - zeros[..., None]) * scales[..., None]
-    ours = Quantized.from_codes(bits, codes, *(t.repeat_interleave(4, 1) for t in (scales, zeros)))
+    ours = Quantized.from_codes(
+        f"int{bits}", codes, *(t.repeat_interleave(4, 1) for t in (scales, zeros))
+    )
     for backend in cpu, reference:
         assert torch.equal(table_rows(backend, ours, range(70)), theirs.flatten(1))
 
@@ -70,7 +73,7 @@ def test_products_are_exact_over_odd_shapes(cpu, reference, bits, rows):
 def test_the_largest_codes_do_not_overflow_a_sum(cpu, bits):
     top = 2**bits - 1
     codes = torch.full((1, GROUP), top, dtype=torch.uint8)
-    weight = Quantized.from_codes(bits, codes, torch.ones(1, 1).half(), codes[:, :1] * 0)
+    weight = Quantized.from_codes(f"int{bits}", codes, torch.ones(1, 1).half(), codes[:, :1] * 0)
     x = torch.arange(-127.0, 128)[:, None].repeat(1, GROUP)
     x[:, 0] = x[:, 0].sign() * 127
     assert torch.equal(run(cpu, linear(weight), x), x.sum(1, keepdim=True) * top)

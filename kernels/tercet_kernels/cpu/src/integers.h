@@ -1,13 +1,13 @@
-// Matmul with int8 or int4 weights and int8 activations. Each group's dot product is exact.
+// Matmul with weights of 4 to 8 bits and int8 activations. Each group's dot product is exact.
 #pragma once
 
-#include "slice.h"
+#include "codes.h"
+#include "scales.h"
 
 namespace tercet {
 namespace {
 
 typedef int8_t SignedBytes __attribute__((vector_size(kLanes)));
-typedef int16_t Shorts __attribute__((vector_size(kLanes * 4)));
 
 #if defined(__AVX512VNNI__)
 
@@ -25,18 +25,18 @@ INLINE Ints dot_total(Dots sums, int16_t) { return sums; }
 
 #else
 
-// Without VNNI, a lane is two 16-bit sums. A group's products fit only if one factor has 4 bits, so
-// for int8 weights each activation is split into two base-16 digits.
-using Dots = Shorts;
+// Without VNNI, a lane is two 16-bit sums. They may wrap around on the way, but end in range if the
+// weights have 5 bits, or 6 in groups of 16. For wider ones, activations are split into two digits.
+using Dots = ShortBits;
 constexpr bool kHasVnni = false;
 
 INLINE Dots dot_add(Bits weights, Bits operands, Dots sums) {
 #ifdef VARIANT_portable
   const auto even = (Shorts)(operands << 8), odd = (Shorts)operands;
-  const auto low = (Shorts)(weights & 0x00ff00ff), high = (Shorts)(weights >> 8 & 0x00ff00ff);
-  return sums + low * (even >> 8) + high * (odd >> 8);
+  const auto low = (Dots)(weights & 0x00ff00ff), high = (Dots)(weights >> 8 & 0x00ff00ff);
+  return sums + low * (Dots)(even >> 8) + high * (Dots)(odd >> 8);
 #else
-  Shorts pairs;
+  Dots pairs;
   asm volatile("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0"
            : "+v"(sums), "=v"(pairs) : "v"(weights), "v"(operands));
   return sums;
@@ -55,31 +55,6 @@ INLINE Ints dot_total(Dots sums, int16_t factor) {
 
 #endif
 
-INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
-
-INLINE Floats load_halves(const uint16_t* x) {
-#if defined(__AVX512BW__)
-  return _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256((const __m256i*)x));
-#elif defined(VARIANT_avx2)
-  return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)x));
-#else
-  Floats floats;
-  UNROLL for (int i = 0; i < kLanes; ++i) floats[i] = from_half(x[i]);
-  return floats;
-#endif
-}
-
-INLINE Floats load_bytes(const uint8_t* x) {
-#if defined(__AVX512BW__)
-  const auto wide = (Ints)_mm512_maskz_cvtepu8_epi32(0xffff, _mm_loadu_si128((const __m128i*)x));
-#elif defined(VARIANT_avx2)
-  const auto wide = (Ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)x));
-#else
-  const Ints wide = {x[0], x[1], x[2], x[3]};
-#endif
-  return to_floats(wide);
-}
-
 // Keeps each lane's lowest byte.
 INLINE void store_bytes(int8_t* out, Floats v) {
 #if defined(VARIANT_avx2)  // GCC would take the lanes out one by one
@@ -92,14 +67,27 @@ INLINE void store_bytes(int8_t* out, Floats v) {
 #endif
 }
 
+// Where a lane's sum must start, for it to end as if `center` had been taken from every code.
+// `totals` has sums of the activations, each in a lane that is congruent to their indexes modulo 4.
+INLINE uint32_t starting_sum(Floats totals, int center) {
+  if (kHasVnni) return -center * int(sum_of(totals));
+  const Ints is_second = (lane_numbers() & 2) != 0;
+  const uint32_t first = -center * int(sum_of(select(is_second, Floats{}, totals)));
+  const uint32_t second = -center * int(sum_of(select(is_second, totals, Floats{})));
+  return (first & 0xffff) | second << 16;
+}
+
 // A group of activations, quantized to int8. It has its own scale, so an outlier affects only 32.
 // With two digits, a value is digits[0] + 16 * digits[1], and each digit is in [-8, 8].
-template <int Digits>
+// `Parts` is how many scales the weights have for the group.
+template <int Digits, int Parts>
 struct QuantizedGroup {
+  static constexpr int kDigits = Digits, kParts = Parts;
   int8_t digits[Digits][kGroup];
-  float scale, negative_sum;  // the negated sum of the values, for the zero point correction
+  uint32_t starting_sums[Parts][Digits];
+  float scale, sum;
 
-  INLINE void quantize(const float* x) {
+  INLINE void quantize(const float* x, int center, float unit) {
     Ints maxima{};  // compared as integers, so that NaN wins and reaches the scale
     UNROLL for (int i = 0; i < kGroup; i += kLanes) {
       const Ints magnitude = (Ints)load(x + i) & 0x7fffffff;
@@ -108,86 +96,159 @@ struct QuantizedGroup {
     const float absmax =
         fold((Floats)maxima, [](Floats a, Floats b) { return (Ints)a > (Ints)b ? a : b; });
     const float inverse = absmax > 1e-30f ? 127 / absmax : 0;
-    Floats total{};
+    Floats total{}, totals[Parts][2] = {};
     UNROLL for (int i = 0; i < kGroup; i += kLanes) {
-      const Floats shifted = load(x + i) * inverse + kRounder, value = shifted - kRounder;
-      const Floats high = Digits == 2 ? value / 16 + kRounder : splat(kRounder);
-      store_bytes(digits[0] + i, shifted - (high - kRounder) * 16);
-      if (Digits == 2) store_bytes(digits[Digits - 1] + i, high);
+      const Floats value = load(x + i) * inverse + kRounder - kRounder;
+      const Floats high = Digits == 2 ? value / 16 + kRounder - kRounder : Floats{};
+      const Floats its_digits[] = {Digits == 2 ? value - high * 16 : value, high};
+      UNROLL for (int digit = 0; digit < Digits; ++digit) {
+        store_bytes(digits[digit] + i, its_digits[digit] + kRounder);
+        totals[i * Parts / kGroup][digit] += its_digits[digit];
+      }
       total += value;
     }
-    scale = absmax / 127;
-    negative_sum = -sum_of(total);
+    scale = absmax / 127 * unit;
+    sum = sum_of(total) * scale;
+    if (!(absmax < kInfinity)) center = 0, memset(totals, 0, sizeof totals);  // NaN is no integer
+    UNROLL for (int part = 0; part < Parts; ++part)
+      UNROLL for (int digit = 0; digit < Digits; ++digit)
+        starting_sums[part][digit] = starting_sum(totals[part][digit], center);
   }
 };
 
-template <int WeightBits>
-struct QuantizedFormat {
-  static constexpr int kBits = WeightBits, kGroups = kSlice / kGroup, kWords = kGroup * kBits / 32;
-  static constexpr int kDigits = kBits == 8 && !kHasVnni ? 2 : 1;
-  static constexpr int kRows = lesser(kTileRows, (kRegisters - 4) / 2 / kDigits);
+// Adds one group's products to a tile of sums. `left` has kSlice / kGroup groups for each row.
+// `before_quad(index)` is called between them, to prefetch.
+template <class Reader, int Rows, int Vectors, class Group, class Hook>
+INLINE void add_tile(const Group* left, Strips strips, const SliceScales& scales, int group,
+                     int column, float (*sums)[kPanel], Hook before_quad) {
+  constexpr int kDigits = Group::kDigits, kParts = Group::kParts, kGroups = kSlice / kGroup;
+  const uint32_t* starts[Vectors];
+  UNROLL for (int v = 0; v < Vectors; ++v)
+    starts[v] = strips.at(column) + v * kLanes / kStrip * strips.stride + v * kLanes % kStrip +
+                group * Reader::kWords * kStrip;
+  left += group;
 
-  struct Slice {
-    QuantizedGroup<kDigits> groups[kGroups];
+  UNROLL for (int part = 0; part < kParts; ++part) {
+    Dots dots[Rows][Vectors][kDigits];
+    UNROLL for (int r = 0; r < Rows; ++r)
+      UNROLL for (int digit = 0; digit < kDigits; ++digit)
+        UNROLL for (int v = 0; v < Vectors; ++v)
+          dots[r][v][digit] = (Dots)(Bits{} + left[r * kGroups].starting_sums[part][digit]);
+
+    UNROLL for (int index = part * kQuads / kParts; index < (part + 1) * kQuads / kParts; ++index) {
+      before_quad(index);
+      Bits codes[Vectors];
+      UNROLL for (int v = 0; v < Vectors; ++v) codes[v] = Reader::quad(starts[v], index);
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        UNROLL for (int digit = 0; digit < kDigits; ++digit) {
+          uint32_t quad;
+          memcpy(&quad, left[r * kGroups].digits[digit] + 4 * index, 4);
+          UNROLL for (int v = 0; v < Vectors; ++v)
+            dots[r][v][digit] = dot_add(codes[v], Bits{} + quad, dots[r][v][digit]);
+        }
+      }
+    }
+
+    auto add_scaled = [&](bool with_offsets) __attribute__((always_inline)) {
+      asm volatile("" ::: "memory");  // or GCC keeps a second copy of the sums, on the stack
+      Floats scale[Vectors];
+      UNROLL for (int v = 0; v < Vectors; ++v)
+        scale[v] = load(scales.scales[group * kParts + part] + column + v * kLanes);
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        const Floats x_scale = splat(left[r * kGroups].scale), x_sum = splat(left[r * kGroups].sum);
+        UNROLL for (int v = 0; v < Vectors; ++v) {
+          const int at = column + v * kLanes;
+          Ints dot = dot_total(dots[r][v][0], 1);
+          if (kDigits == 2) dot += dot_total(dots[r][v][kDigits - 1], 16);
+          Floats sum = fma(to_floats(dot), scale[v] * x_scale, load(sums[r] + at));
+          if (with_offsets) sum = fma(load(scales.offsets[group] + at), x_sum, sum);
+          store(sums[r] + at, sum);
+        }
+      }
+    };
+    kParts == 1 && scales.has_offsets ? add_scaled(true) : add_scaled(false);
+  }
+}
+
+// For one or two rows, which wait for memory. Codes are unpacked in registers as they are read.
+template <class Reader, int Rows, class Group>
+NOINLINE void add_few_rows(const Group* left, const WeightSlice& slice, const SliceScales& scales,
+                           float (*sums)[kPanel]) {
+  constexpr int vectors = tile_vectors(Rows * Group::kDigits, kPanel), words = Reader::kWords;
+  constexpr int kWordsAhead = 32;
+  const Strips strips = slice.strips;
+  for (int group = 0; group * kGroup < slice.inputs; ++group) {
+    for (int column = 0; column < kPanel; column += vectors * kLanes) {
+      add_tile<Reader, Rows, vectors>(left, strips, scales, group, column, sums, [&](int quad) {
+        const int word = quad * words / kQuads;  // at an even rate: a burst would stall
+        if (column == 0 && (quad + 1) * words / kQuads > word)
+          strips.prefetch(kWordsAhead + group * words + word, 1);
+      });
+    }
+  }
+}
+
+// For up to `Rows` rows, and codes in `bytes`. It prefetches `share` words before each group.
+template <int Rows, class Group>
+NOINLINE void add_rows(int rows, const Group* left, const WeightSlice& slice, Strips bytes,
+                       const SliceScales& scales, int first_word, int share,
+                       float (*sums)[kPanel]) {
+  if constexpr (Rows > 1) {
+    if (rows < Rows)
+      return add_rows<Rows - 1>(rows, left, slice, bytes, scales, first_word, share, sums);
+  }
+  constexpr int vectors = tile_vectors(Rows * Group::kDigits, kPanel);
+  for (int group = 0; group * kGroup < slice.inputs; ++group) {
+    slice.strips.prefetch(first_word + group * share, share);
+    for (int column = 0; column < kPanel; column += vectors * kLanes)
+      add_tile<Codes<Format::int8>, Rows, vectors>(left, bytes, scales, group, column, sums,
+                                                   [](int) {});
+  }
+}
+
+template <Format F>
+struct IntegerWeights {
+  using Stored = Codes<F>;
+  static constexpr int kGroups = kSlice / kGroup;
+  static constexpr int kDigits = Stored::kCenter == 128 && !kHasVnni ? 2 : 1;
+  // With 32 registers, four rows are as fast as six, and divide a batch better.
+  static constexpr int kRows = kRegisters == 32 ? 4 : kTileRows / kDigits;
+
+  struct Input {
+    QuantizedGroup<kDigits, kGroup / group_of(F)> groups[kGroups];
   };
 
-  static INLINE void convert(const float* x, Slice& out) {
-    UNROLL for (int i = 0; i < kGroups; ++i) out.groups[i].quantize(x + i * kGroup);
+  static INLINE void convert(const float* x, Input& out) {
+    UNROLL for (int i = 0; i < kGroups; ++i)
+      out.groups[i].quantize(x + i * kGroup, Stored::kCenter, Stored::kUnit);
   }
 
-  template <int Rows = kRows>
-  static void add_matmul(int rows, const Slice* left, const WeightSlice right,
-                         float (*sums)[kPanel]) {
-    if constexpr (Rows > 1) {
-      if (rows < Rows) return add_matmul<Rows - 1>(rows, left, right, sums);
-    }
-    constexpr int vectors = tile_vectors(Rows * kDigits, kPanel);
-    for (int group = 0; group * kGroup < right.inputs; ++group) {
-      const auto* upcoming = reinterpret_cast<const char*>(right.groups + group + kGroups);
-      UNROLL for (size_t at = 0; at < sizeof(GroupScales); at += 64) prefetch_line(upcoming + at);
-      for (int column = 0; column < kPanel; column += vectors * kLanes)
-        add_tile<Rows, vectors>(left, right, group, column, sums);
-    }
+  static INLINE void add_matmul(int rows, const Input* left, const WeightSlice& slice,
+                                float (*sums)[kPanel]) {
+    SliceScales scales;
+    scales.read(slice, group_of(F), Stored::kCenter);
+    if (rows == 1) return add_few_rows<Stored, 1>(left->groups, slice, scales, sums);
+    if (rows == 2) return add_few_rows<Stored, 2>(left->groups, slice, scales, sums);
+    UnpackedSlice<kSlice / 4> unpacked;
+    const Strips bytes = Stored::in_bytes(slice, unpacked);
+    const int tiles = ceil_div(rows, kRows), share = ceil_div(Stored::kWords, tiles);
+    for_tiles(rows, tiles, [&](int tile, int row, int height) {
+      const int done = tile * share;
+      add_rows<kRows>(height, left[row].groups, slice, bytes, scales,
+                      (Stored::kWords + done) * kGroups, done < Stored::kWords ? share : 0,
+                      sums + row);
+    });
   }
 
-  template <int Rows, int Vectors>
-  static INLINE void add_tile(const Slice* left, const WeightSlice& right, int group, int column,
-                              float (*sums)[kPanel]) {
-    const uint32_t* starts[Vectors];
-    UNROLL for (int v = 0; v < Vectors; ++v)
-      starts[v] = right.at(column) + v * kLanes / kStrip * right.strip_stride + v * kLanes % kStrip;
-    Dots dots[Rows][Vectors][kDigits] = {};
-    ROLLED for (ptrdiff_t word = 0; word < kWords; ++word) {
-      UNROLL for (int v = 0; v < Vectors; v += kStrip / kLanes)
-        right.prefetch(starts[v], group * kWords + word);
-      UNROLL for (int half = 0; half < 8 / kBits; ++half) {
-        Bits codes[Vectors];
-        UNROLL for (int v = 0; v < Vectors; ++v) {
-          codes[v] = load_bits(starts[v] + (group * kWords + word) * kStrip);
-          if (kBits == 4) codes[v] = codes[v] >> 4 * half & 0x0f0f0f0f;
-        }
-        UNROLL for (int r = 0; r < Rows; ++r) {
-          UNROLL for (int digit = 0; digit < kDigits; ++digit) {
-            uint32_t quad;
-            memcpy(&quad, left[r].groups[group].digits[digit] + half * kGroup / 2 + 4 * word, 4);
-            UNROLL for (int v = 0; v < Vectors; ++v)
-              dots[r][v][digit] = dot_add(codes[v], Bits{} + quad, dots[r][v][digit]);
-          }
-        }
-      }
-    }
-
-    UNROLL for (int v = 0; v < Vectors; ++v) {
-      const int at = column + v * kLanes;
-      const Floats scales = load_halves(right.groups[group].scales + at);
-      const Floats zeros = load_bytes(right.groups[group].zeros + at);
-      UNROLL for (int r = 0; r < Rows; ++r) {
-        const auto& x = left[r].groups[group];
-        Ints dot = dot_total(dots[r][v][0], 1);
-        if (kDigits == 2) dot += dot_total(dots[r][v][kDigits - 1], 16);
-        const Floats exact = fma(zeros, splat(x.negative_sum), to_floats(dot));
-        store(sums[r] + at, fma(exact, scales * x.scale, load(sums[r] + at)));
-      }
+  static INLINE void read(const WeightSlice& slice, int column, float* out) {
+    SliceScales scales;
+    scales.read(slice, group_of(F), Stored::kCenter);
+    UnpackedSlice<kSlice / 4> unpacked;
+    const uint32_t* quads = Stored::in_bytes(slice, unpacked).at(column);
+    for (int i = 0; i < slice.inputs; ++i) {
+      const int code = quads[i / 4 * kStrip] >> i % 4 * 8 & 0xff;
+      out[i] = (code - Stored::kCenter) * Stored::kUnit * scales.scales[i / group_of(F)][column];
+      if (scales.has_offsets) out[i] += scales.offsets[i / kGroup][column];
     }
   }
 };

@@ -14,7 +14,8 @@ using Pair = uint32_t;
 
 constexpr int kStrip = 16, kStrips = 4, kPanel = kStrips * kStrip;  // in outputs; see Matrix
 constexpr int kSlice = 128;  // inputs that a matmul handles at a time: its block size along K
-constexpr int kGroup = 32;   // inputs that share a quantization scale
+constexpr int kGroup = 32;   // inputs that share a quantization scale, in most formats
+constexpr int kSuperblock = 256;  // inputs whose groups' scales share a scale of their own
 constexpr int kBlockSize = 16;
 // Latent attention's key. As a stride it is 36 cache lines, which spreads rows over all L1's sets.
 constexpr int kMaxHeadDim = 576;
@@ -28,42 +29,56 @@ constexpr int kAttentionRows = 48;
 static constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
 static constexpr int padded(int width) { return ceil_div(width, kPadding) * kPadding; }
 
-// The float16 scales and zero points of one group of one panel. See `Quantized` in quantized.py.
-struct GroupScales {
-  uint16_t scales[kPanel];
-  uint8_t zeros[kPanel];
+// A weight's format, which is `Format` in quantized.py. `nvfp4` is `fp4` with a scale for every 16
+// inputs, which `int6` has too.
+enum class Format { bfloat16, fp8, int4, int5, int6, int8, iq4, fp4, nvfp4 };
+constexpr int kFormats = 9;
+
+static constexpr int bits_of(Format format) {
+  constexpr int kBits[kFormats] = {16, 8, 4, 5, 6, 8, 4, 4, 4};
+  return kBits[int(format)];
+}
+
+// How many inputs share a scale.
+static constexpr int group_of(Format format) {
+  if (format == Format::fp8) return kSlice;
+  return format == Format::int6 || format == Format::nvfp4 ? kGroup / 2 : kGroup;
+}
+
+enum class ScaleType { float32, float16, bfloat16, int8, uint8, float8_e4m3fn, float8_e8m0fnu };
+
+// One of the tensors of `Quantized` that have a value for each group, or for each superblock.
+struct Scales {
+  const void* data;  // [panels, groups or superblocks, kPanel], or null
+  ScaleType type;
 };
 
 // A packed weight. Each output's weights are a series of 32-bit words: bfloat16 pairs or quantized
 // codes. Outputs are grouped in zero-padded panels, each of four strips one cache line wide. The
 // strips are stored far apart, because a core reads four memory streams much faster than one.
 struct Matrix {
-  const uint32_t* words;      // [kStrips, panels, word_count, kStrip]
-  const GroupScales* groups;  // [panels, inputs / kGroup], or null for bfloat16
-  const float* bias;          // [outputs], or null
-  int inputs, outputs, bits;
+  const uint32_t* words;  // [kStrips, panels, word_count, kStrip]
+  const float* bias;      // [outputs], or null
+  int inputs, outputs;
+  Format format;
+  Scales scales, zeros, mins, super_scales, super_mins;
 };
 
-static constexpr int word_count(int inputs, int bits) {  // for one output
-  return bits == 16 ? ceil_div(inputs, 2) : ceil_div(inputs, kGroup) * kGroup * bits / 32;
+static constexpr int word_count(int inputs, Format format) {  // for one output
+  if (format == Format::bfloat16) return ceil_div(inputs, 2);
+  return ceil_div(inputs, kGroup) * bits_of(format);
+}
+
+// How many scales an output has. The inputs are padded to whole words of codes.
+static constexpr int scale_count(int inputs, int group) {
+  return ceil_div(ceil_div(inputs, kGroup) * kGroup, group);
 }
 
 // An output's first word. The others follow, kStrip apart.
 static inline const uint32_t* words_of(const Matrix& matrix, int output) {
   const size_t strip =
       output % kPanel / kStrip * ceil_div(matrix.outputs, kPanel) + output / kPanel;
-  return matrix.words + strip * word_count(matrix.inputs, matrix.bits) * kStrip + output % kStrip;
-}
-
-static inline const GroupScales* groups_of(const Matrix& matrix, int panel) {
-  return matrix.groups + size_t(panel) * ceil_div(matrix.inputs, kGroup);
-}
-
-static inline float from_half(uint16_t half) {
-  const uint32_t bits = (half & 0x8000u) << 16 | (half & 0x7fffu) << 13;
-  float value;
-  __builtin_memcpy(&value, &bits, sizeof value);
-  return (half & 0x7c00) == 0x7c00 ? __builtin_nanf("") : value * 0x1p112f;
+  return matrix.words + strip * word_count(matrix.inputs, matrix.format) * kStrip + output % kStrip;
 }
 
 // A matmul's activations, converted to suit the weight's format. Each row is cut into slices, which
@@ -195,10 +210,12 @@ struct LinearKernels {
   void (*convert_row)(const float* x, int width, const PackedInput& out, int row);
   void (*linear)(const Matrix&, int panel, const PackedInput&, int first_row, int rows, float* out,
                  int out_stride);
+  // One output's weights, so that tied embeddings and the LM head can share one copy.
+  void (*read_row)(const Matrix&, int output, float* out);
 };
 
 struct Kernels {
-  LinearKernels bfloat16, int8, int4;
+  LinearKernels formats[kFormats];
 
   void (*add)(const float* x, const float* y, int width, float* out);
   void (*multiply)(const float* x, const float* y, int width, float* out);

@@ -23,6 +23,7 @@ using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu
 using Vector = Array<float, 1>;
 using Table = Array<float, 2>;
 using Memory = Array<uint8_t, 3>;  // the pool of blocks: [pages, blocks, page_bytes]
+using TypedScales = std::pair<ScaleType, Array<uint8_t, 3>>;
 
 template <class Method, size_t... Indexes>
 void def_keeping(nb::class_<Program>& type, const char* name, Method method,
@@ -40,6 +41,14 @@ void def_operation(nb::class_<Program>& type, const char* name,
 Rows rows_of(const Table& table, bool sampled = false) {
   const int width = int(table.shape(1));
   return {table.data(), int(table.shape(0)), width, width, sampled};
+}
+
+Scales scales_of(const std::optional<TypedScales>& given, size_t count) {
+  if (!given) return {};
+  const auto& [type, bytes] = *given;
+  const size_t size = type == ScaleType::float32 ? 4 : type < ScaleType::int8 ? 2 : 1;
+  require(bytes.size() == count * size, "the scales do not fit the matrix");
+  return {bytes.data(), type};
 }
 
 size_t block_bytes(CacheKind kind, int kv_heads, int head_dim, int group_size) {
@@ -92,25 +101,38 @@ void bind_tensors(nb::module_& module) {
           },
           nb::keep_alive<0, 1>());
 
+  auto formats = nb::enum_<Format>(module, "Format");
+  int index = 0;
+  for (auto name : {"bfloat16", "fp8", "int4", "int5", "int6", "int8", "iq4", "fp4", "nvfp4"})
+    formats.value(name, Format(index++));
+  auto types = nb::enum_<ScaleType>(module, "ScaleType");
+  index = 0;
+  for (auto name :
+       {"float32", "float16", "bfloat16", "int8", "uint8", "float8_e4m3fn", "float8_e8m0fnu"})
+    types.value(name, ScaleType(index++));
+
   nb::class_<Matrix>(module, "Matrix")
       .def(
           "__init__",
-          [](Matrix* self, Array<int32_t, 4> words, std::optional<Array<uint8_t, 3>> groups,
-             std::optional<Vector> bias, int inputs, int outputs, int bits) {
-            const size_t panels = ceil_div(outputs, kPanel);
-            const size_t group_bytes = panels * ceil_div(inputs, kGroup) * sizeof(GroupScales);
-            require(bits == 16 || bits == 8 || bits == 4, "weights must have 16, 8 or 4 bits");
-            require(bits == 16 || (groups && groups->size() == group_bytes),
-                    "the scales do not fit the matrix");
-            require(words.size() == panels * kPanel * word_count(inputs, bits) &&
+          [](Matrix* self, Format format, int inputs, int outputs, Array<int32_t, 4> words,
+             std::optional<Vector> bias, std::array<std::optional<TypedScales>, 5> scales) {
+            const size_t columns = size_t(ceil_div(outputs, kPanel)) * kPanel;
+            require(words.size() == columns * word_count(inputs, format) &&
                         (!bias || bias->size() == size_t(outputs)),
                     "the words or the bias do not fit the matrix");
+            require(format == Format::bfloat16 || scales[0], "the matrix has no scales");
+            require(group_of(format) == kGroup || !(scales[1] || scales[2]),
+                    "this format has no zero points or mins");
+            const size_t groups = columns * scale_count(inputs, group_of(format));
+            const size_t superblocks = columns * scale_count(inputs, kSuperblock);
             new (self) Matrix{reinterpret_cast<const uint32_t*>(words.data()),
-                              groups ? reinterpret_cast<GroupScales*>(groups->data()) : nullptr,
-                              bias ? bias->data() : nullptr, inputs, outputs, bits};
+                              bias ? bias->data() : nullptr, inputs, outputs, format,
+                              scales_of(scales[0], groups), scales_of(scales[1], groups),
+                              scales_of(scales[2], groups), scales_of(scales[3], superblocks),
+                              scales_of(scales[4], superblocks)};
           },
-          "words"_a, "groups"_a.none(), "bias"_a.none(), "inputs"_a, "outputs"_a, "bits"_a,
-          nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())
+          "format"_a, "inputs"_a, "outputs"_a, "words"_a, "bias"_a.none(), "scales"_a,
+          nb::keep_alive<1, 5>(), nb::keep_alive<1, 6>(), nb::keep_alive<1, 7>())
       .def_ro("inputs", &Matrix::inputs)
       .def_ro("outputs", &Matrix::outputs);
 }

@@ -24,7 +24,7 @@ struct alignas(64) CacheLine {
 };
 
 inline const LinearKernels& linear_kernels(const Kernels& kernels, const Matrix& matrix) {
-  return matrix.bits == 16 ? kernels.bfloat16 : matrix.bits == 8 ? kernels.int8 : kernels.int4;
+  return kernels.formats[int(matrix.format)];
 }
 
 // The size, in cache lines, of a PackedInput with this many rows.

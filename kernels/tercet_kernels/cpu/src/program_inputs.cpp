@@ -1,32 +1,10 @@
 // The operations that turn a batch's tokens and positions into rows.
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 
 #include "program.h"
 
 namespace tercet {
-namespace {
-
-// Reads a row of a packed matrix, so that tied embeddings and the LM head can share one copy.
-template <int Bits>
-void unpack_row(const Matrix& table, int row, float* out) {
-  const uint32_t* words = words_of(table, row);
-  for (int i = 0; i < table.inputs; ++i) {
-    if constexpr (Bits == 16) {
-      const Pair pair = words[i / 2 * kStrip], bits = i % 2 ? pair & 0xffff0000 : pair << 16;
-      std::memcpy(out + i, &bits, sizeof bits);
-    } else {
-      const int bytes = kGroup * Bits / 8, byte = i / kGroup * bytes + i % bytes;
-      const int shift = byte % 4 * 8 + i % kGroup / bytes * 4;
-      const int code = words[byte / 4 * kStrip] >> shift & ((1 << Bits) - 1);
-      const GroupScales& group = groups_of(table, row / kPanel)[i / kGroup];
-      out[i] = (code - group.zeros[row % kPanel]) * from_half(group.scales[row % kPanel]);
-    }
-  }
-}
-
-}  // namespace
 
 void Program::embed(Matrix table, float scale, int first_token, int image_token, Rows out) {
   check(out, table.inputs, false);
@@ -35,16 +13,14 @@ void Program::embed(Matrix table, float scale, int first_token, int image_token,
   if (!shard) limits_.vocabulary = std::min(limits_.vocabulary, table.outputs);
   if (takes_embeddings) limits_.embedding_width = std::max(limits_.embedding_width, out.width);
   limits_.needs_embeddings |= takes_embeddings && !shard;
-  const auto unpack = table.bits == 16  ? unpack_row<16>
-                      : table.bits == 8 ? unpack_row<8>
-                                        : unpack_row<4>;
+  const auto read_row = linear_kernels(kernels_, table).read_row;
   record_by_row(out, [=](int row) {
     const int id = batch_.token_ids[row];
     if (id < 0 && takes_embeddings && batch_.embeddings.capacity > 0)
       return void(std::copy_n(batch_.embeddings[-1 - id], out.width, out[row]));
     const int index = (id < 0 ? image_token : id) - std::max(first_token, 0);
     if (index < 0 || index >= table.outputs) return void(std::fill_n(out[row], out.width, 0.f));
-    unpack(table, index, out[row]);
+    read_row(table, index, out[row]);
     if (scale != 1) kernels_.scale(out[row], scale, out.width, out[row]);
   });
 }

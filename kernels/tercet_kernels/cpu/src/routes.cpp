@@ -17,7 +17,7 @@ void check_stack(const Stack& stack) {
   require(!stack.empty(), "a stack is empty");
   for (const Matrix& matrix : stack)
     require(matrix.inputs == stack[0].inputs && matrix.outputs == stack[0].outputs &&
-                matrix.bits == stack[0].bits,
+                matrix.format == stack[0].format,
             "the matrices of a stack differ");
 }
 

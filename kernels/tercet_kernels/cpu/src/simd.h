@@ -28,6 +28,8 @@ constexpr int kLanes = 4, kRegisters = 16;
 typedef float Floats __attribute__((vector_size(kLanes * 4)));
 typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t Bits __attribute__((vector_size(kLanes * 4)));
+typedef int16_t Shorts __attribute__((vector_size(kLanes * 4)));
+typedef uint16_t ShortBits __attribute__((vector_size(kLanes * 4)));
 
 constexpr float kInfinity = __builtin_inff();
 // Adding 1.5 * 2^23 rounds a float to an integer, and leaves that integer in the low bits.
@@ -61,6 +63,8 @@ INLINE Bits load_bits(const uint32_t* x) {
 
 INLINE void store(float* x, Floats v, int count = kLanes) { memcpy(x, &v, count * sizeof(float)); }
 
+INLINE void store_bits(uint32_t* x, Bits v) { memcpy(x, &v, sizeof v); }
+
 // Calls body(offset, count) along a row. The count is a constant in every call but the last.
 template <class Body>
 INLINE void for_vectors(int width, Body body) {
@@ -76,6 +80,24 @@ INLINE Ints lane_numbers() {
   Ints numbers{};
   UNROLL for (int i = 0; i < kLanes; ++i) numbers[i] = i;
   return numbers;
+}
+
+INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+
+// Replaces each byte, which is below 16, with that entry of the table.
+INLINE Bits look_up(const uint8_t (&table)[16], Bits indexes) {
+#if defined(__AVX512BW__)
+  const __m512i all = _mm512_maskz_broadcast_i32x4(0xffff, _mm_loadu_si128((const __m128i*)table));
+  return (Bits)_mm512_shuffle_epi8(all, (__m512i)indexes);
+#elif defined(VARIANT_avx2)
+  const __m256i all = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)table));
+  return (Bits)_mm256_shuffle_epi8(all, (__m256i)indexes);
+#else
+  typedef uint8_t Bytes __attribute__((vector_size(kLanes * 4)));
+  Bytes bytes = (Bytes)indexes;
+  UNROLL for (int i = 0; i < kLanes * 4; ++i) bytes[i] = table[bytes[i] & 15];
+  return (Bits)bytes;
+#endif
 }
 
 // The bits of the nearest bfloat16, ties to even. NaN stays NaN.

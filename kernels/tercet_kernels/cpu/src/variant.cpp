@@ -13,7 +13,9 @@
 namespace tercet::VARIANT {
 
 const Kernels kernels = {
-    kLinear<Bfloat16Format>, kLinear<QuantizedFormat<8>>, kLinear<QuantizedFormat<4>>,
+    {kLinear<Bfloat16Weights>, kLinear<Fp8Weights>, kIntegers<Format::int4>,
+     kIntegers<Format::int5>, kIntegers<Format::int6>, kIntegers<Format::int8>,
+     kIntegers<Format::iq4>, kIntegers<Format::fp4>, kIntegers<Format::nvfp4>},
     add, multiply, scale, add_scaled, sum, sum_of_squares, rms_norm, activate, gated, rope,
     rope_and_store, store_key, attention, score_groups, causal_conv, delta_rule,
     all_finite, maximum, exponentiate, tally_at_least,

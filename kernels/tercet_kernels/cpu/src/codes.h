@@ -1,0 +1,55 @@
+// Unpacks the codes of each integer format to one unsigned byte each. See `Quantized.codes`.
+#pragma once
+
+#include "slice.h"
+
+namespace tercet {
+namespace {
+
+constexpr int kQuads = kGroup / 4;  // a quad is four codes, which fill a word once unpacked
+
+// The levels of the non-linear formats, plus their center. FP4's are doubled, to be integers.
+constexpr uint8_t kIq4Levels[16] = {1,   24,  45,  63,  79,  93,  106, 118,
+                                    129, 141, 153, 166, 181, 197, 217, 241};
+constexpr uint8_t kFp4Levels[16] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
+
+template <Format F>
+struct Codes {
+  static constexpr bool kIsFp4 = F == Format::fp4 || F == Format::nvfp4;
+  static constexpr int kWords = bits_of(F);  // in a group of 32
+  // An unpacked code stands for `(code - kCenter) * kUnit`.
+  static constexpr int kCenter = F == Format::iq4 ? 128 : kIsFp4 ? 16 : 1 << (kWords - 1);
+  static constexpr float kUnit = kIsFp4 ? 0.5f : 1;
+
+  // For a vector of outputs. `words` is the first output's first word of the group.
+  static INLINE Bits quad(const uint32_t* words, int index) {
+    if constexpr (kWords == 8) return load_bits(words + index * kStrip);
+    const int half = index / 4, word = index % 4;
+    const Bits low = load_bits(words + word * kStrip) >> 4 * half & 0x0f0f0f0f;
+    if constexpr (F == Format::iq4) return look_up(kIq4Levels, low);
+    if constexpr (kIsFp4) return look_up(kFp4Levels, low);
+    if constexpr (kWords == 4) return low;
+    const Bits high = load_bits(words + (kWords == 5 ? 4 : 4 + half) * kStrip);
+    const int place = kWords == 5 ? index : 2 * word;
+    const Bits moved = place < 4 ? high << (4 - place) : high >> (place - 4);
+    return low | (moved & (kWords == 5 ? 0x10101010 : 0x30303030));
+  }
+
+  // The slice with a byte for each code. `unpacked` holds it, unless it is stored that way.
+  static INLINE Strips in_bytes(const WeightSlice& slice, UnpackedSlice<kSlice / 4>& unpacked) {
+    if constexpr (kWords == 8) return slice.strips;
+    for (int group = 0; group * kGroup < slice.inputs; ++group) {
+      for (int column = 0; column < kPanel; column += kLanes) {
+        const uint32_t* words = slice.strips.at(column) + group * kWords * kStrip;
+        Bits quads[kQuads];
+        UNROLL for (int i = 0; i < kQuads; ++i) quads[i] = quad(words, i);
+        UNROLL for (int i = 0; i < kQuads; ++i)
+          store_bits(unpacked.at(column, group * kQuads + i), quads[i]);
+      }
+    }
+    return unpacked.strips();
+  }
+};
+
+}  // namespace
+}  // namespace tercet
