@@ -39,6 +39,6 @@ class Reply:
         self.end = (pieces[-1].finish_reason, pieces[-1].stop_reason)
 
 
-async def complete(engine, prompt, **sampling):
-    async with engine.generate(prompt, Sampling(**sampling)) as stream:
+async def complete(engine, prompt, *, adapter=None, **sampling):
+    async with engine.generate(prompt, Sampling(**sampling), adapter=adapter) as stream:
         return Reply([piece async for piece in stream], stream.usage)

@@ -15,6 +15,7 @@ from tercet_engine.distributed import wire
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
 from tercet_engine.loading.weights import load_weights
 from tercet_engine.models import collectives
+from tercet_engine.models.sources import fingerprint, open_checkpoint
 from tercet_engine.runtime.device import translate_oom
 from tercet_engine.types.errors import DeviceLostError, one_line
 from tercet_engine.types.images import Tile
@@ -35,8 +36,10 @@ class Rank:
 
     def load(self, spec: LoadSpec, placement: Placement) -> tuple[bytes, str]:
         self._shard = placement.shard
-        self._weights = load_weights(spec, placement)
-        return self._weights.checkpoint.fingerprint(), self._weights.backend.device.type
+        checkpoint = open_checkpoint(spec.model, spec.options, lambda: None)
+        self._weights = load_weights(spec, placement, checkpoint)
+        files = [] if spec.options.random_weights else checkpoint.weight_files()
+        return fingerprint(files), self._weights.backend.device.type
 
     def open_store(self, host: str) -> int:
         """Start the rendezvous store, on this address only, and return its port."""

@@ -18,15 +18,20 @@ _LLAMA_2_NORMALIZER = r"Sequence\(normalizers=\[Prepend\([^,]*\), Replace\([^,]*
 
 
 class Tokenizer:
-    def __init__(self, source: Path | tokenizers.Tokenizer) -> None:
-        """`source` is a checkpoint's folder, or a tokenizer that is already made."""
+    def __init__(
+        self, source: Path | tokenizers.Tokenizer, settings: Mapping[str, Any] = {}
+    ) -> None:
+        """`source` is a checkpoint's folder, or a tokenizer that is already made. `settings` is
+        then what `tokenizer_config.json` would have."""
         import transformers  # this takes seconds, so it waits for the loading thread
 
-        with as_load_error(f"cannot load the tokenizer in {source}"):
+        with as_load_error(
+            f"cannot load the tokenizer in {source if isinstance(source, Path) else 'the model'}"
+        ):
             if isinstance(source, Path):
                 loaded = _from_folder(source)
             else:
-                loaded = transformers.PreTrainedTokenizerFast(tokenizer_object=source)
+                loaded = transformers.PreTrainedTokenizerFast(tokenizer_object=source, **settings)
             self.fast: tokenizers.Tokenizer = loaded.backend_tokenizer
         self.fast.no_truncation()
         self.fast.no_padding()
@@ -37,6 +42,7 @@ class Tokenizer:
         self.truncates_left: bool = loaded.truncation_side == "left"
         self.special_tokens: Mapping[str, Any] = loaded.special_tokens_map
         self._loaded = loaded
+        self.has_chat_template = bool(loaded.chat_template)
         self.response_template = getattr(loaded, "response_template", None)
         self._added = self.fast.get_added_tokens_decoder()
         self.added_tokens = {str(added.content): token for token, added in self._added.items()}

@@ -8,9 +8,10 @@
 import logging
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
+from typing import Any
 
 from tercet_engine.embedding.encoder import EncoderRunner
 from tercet_engine.embedding.inputs import EmbeddingInputs
@@ -31,6 +32,7 @@ from tercet_engine.models.configs import check_generator
 from tercet_engine.models.fallback import FallbackArchitecture
 from tercet_engine.models.families.registry import find_architecture, read_architecture
 from tercet_engine.models.footprint import check_tp_size
+from tercet_engine.models.sources import AnyCheckpoint, absolute_name, open_checkpoint
 from tercet_engine.models.weights.dummy_weights import DUMMY_TEMPLATE, dummy_tokenizer
 from tercet_engine.runtime.bridge import Bridge
 from tercet_engine.runtime.device import Device
@@ -60,10 +62,10 @@ _MAX_GRAMMAR_THREADS = 8
 
 class ModelLoader(ABC):
     spec: LoadSpec
-    _checkpoint: Checkpoint
+    _checkpoint: AnyCheckpoint
 
     def load_in_this_process(self) -> tuple[MemoryProfile, Device]:
-        weights = load_weights(self.spec, Placement(), self._checkpoint.check_cancelled)
+        weights = load_weights(self.spec, Placement(), self._checkpoint)
         profile = weights.profile()
         return profile, weights.start(profile)
 
@@ -81,32 +83,25 @@ class ModelLoader(ABC):
 
 
 def read_model(model: str, options: EngineOptions, check_cancelled: CancelCheck) -> ModelLoader:
-    """This blocks. It touches no device and downloads no weights, so most errors come early."""
-    checkpoint = Checkpoint.open(model, options, check_cancelled)
+    """This blocks. It touches no device, and downloads no weights unless they are GGUF, so most
+    errors come early."""
+    checkpoint = open_checkpoint(model, options, check_cancelled)
     # A worker may have another working directory.
-    lora = {name: _absolute(os.fspath(source)) for name, source in (options.lora or {}).items()}
-    spec = LoadSpec(_absolute(model), options.model_copy(update={"lora": lora}))
-    return (_EmbedderLoader if checkpoint.embeds else _GeneratorLoader)(checkpoint, spec)
+    lora = {name: absolute_name(os.fspath(source)) for name, source in (options.lora or {}).items()}
+    spec = LoadSpec(absolute_name(model), options.model_copy(update={"lora": lora}))
+    if isinstance(checkpoint, Checkpoint) and checkpoint.embeds:
+        return _EmbedderLoader(checkpoint, spec)
+    return _GeneratorLoader(checkpoint, spec)
 
 
 class _GeneratorLoader(ModelLoader):
-    def __init__(self, checkpoint: Checkpoint, spec: LoadSpec) -> None:
-        check_generator(checkpoint.config)
-        if (checkpoint.folder / "adapter_config.json").is_file():
-            logger.warning(
-                "the adapter beside the weights is not applied; unless it is merged into them, "
-                "serve it with --lora NAME=%s",
-                spec.model,
-            )
-        options, config, tower = spec.options, checkpoint.config, find_tower(checkpoint)
-        arch: Architecture | FallbackArchitecture | None
-        with as_load_error("config.json is not valid"):
-            if arch := read_architecture(config) if tower else find_architecture(config):
-                check_tp_size(arch, options.tp)
-        if arch is None:
-            arch = FallbackArchitecture(config)
-            if flags := _flags_for_our_decoder(options):
-                raise _unsupported(flags[0], f"this {arch.kind} model")
+    def __init__(self, checkpoint: AnyCheckpoint, spec: LoadSpec) -> None:
+        options = spec.options
+        arch: Architecture | FallbackArchitecture
+        if isinstance(checkpoint, Checkpoint):
+            arch, tower = _read_architecture(checkpoint, spec)
+        else:
+            arch, tower = _read_gguf_architecture(checkpoint.config, options.tp), None
         limits = arch.max_positions, options.max_context, options.kv_cache_tokens
         context = min(limit for limit in limits if limit)
         self.spec = spec._replace(
@@ -148,6 +143,8 @@ class _GeneratorLoader(ModelLoader):
 
 
 class _EmbedderLoader(ModelLoader):
+    _checkpoint: Checkpoint
+
     def __init__(self, checkpoint: Checkpoint, spec: LoadSpec) -> None:
         for flag in _flags_for_our_decoder(spec.options):
             if flag in ("--lora", "--random-weights"):
@@ -179,26 +176,65 @@ class _EmbedderLoader(ModelLoader):
         return self._bridge(scheduler, EncoderRunner(device), profile, overlap=False), inputs
 
 
+def _read_architecture(
+    checkpoint: Checkpoint, spec: LoadSpec
+) -> tuple[Architecture | FallbackArchitecture, VisionTower | None]:
+    check_generator(config := checkpoint.config)
+    if (checkpoint.folder / "adapter_config.json").is_file():
+        logger.warning(
+            "the adapter beside the weights is not applied; unless it is merged into them, "
+            "serve it with --lora NAME=%s",
+            spec.model,
+        )
+    tower = find_tower(checkpoint)
+    with as_load_error("config.json is not valid"):
+        if arch := read_architecture(config) if tower else find_architecture(config):
+            check_tp_size(arch, spec.options.tp)
+            return arch, tower
+    fallback = FallbackArchitecture(config)
+    if flags := _flags_for_our_decoder(spec.options):
+        raise _unsupported(flags[0], f"this {fallback.kind} model")
+    return fallback, tower
+
+
+def _read_gguf_architecture(config: Mapping[str, Any], tp: int) -> Architecture:
+    """The families' errors speak of the `config.json` that the metadata was restated as."""
+    try:
+        with as_load_error("config.json is not valid"):
+            check_tp_size(arch := read_architecture(config), tp)
+    except LoadError as error:
+        raise LoadError(str(error).replace("config.json", "the GGUF metadata")) from error
+    return arch
+
+
+def _read_tokenizer(
+    checkpoint: AnyCheckpoint, vocabulary: int, tower: VisionTower | None
+) -> tuple[Tokenizer, str | None]:
+    """It, and a chat template that is not its own."""
+    if not isinstance(checkpoint, Checkpoint):
+        return Tokenizer(*checkpoint.tokenizer()), None
+    if not checkpoint.has_tokenizer:
+        return Tokenizer(dummy_tokenizer(vocabulary)), DUMMY_TEMPLATE
+    tokenizer = Tokenizer(checkpoint.folder)
+    # A vision model's template may be stored with its image processor, and sometimes only there.
+    if tower or not tokenizer.has_chat_template:
+        return tokenizer, checkpoint.read("chat_template.json").get("chat_template")
+    return tokenizer, None
+
+
 def read_input_processor(
-    checkpoint: Checkpoint,
+    checkpoint: AnyCheckpoint,
     options: EngineOptions,
     vocabulary: int,
     context: int,
     tower: VisionTower | None,
 ) -> InputProcessor:
-    template = options.chat_template
-    if checkpoint.has_tokenizer:
-        tokenizer = Tokenizer(checkpoint.folder)
-    else:
-        tokenizer, template = Tokenizer(dummy_tokenizer(vocabulary)), template or DUMMY_TEMPLATE
-    # A vision model's template may be stored with its image processor, and sometimes only there.
-    if not template and (tower or not tokenizer.chat_template(with_tools=False)):
-        template = checkpoint.read("chat_template.json").get("chat_template")
+    tokenizer, template = _read_tokenizer(checkpoint, vocabulary, tower)
     if tower and tower.token not in tokenizer.added_tokens:
         raise LoadError(f"the tokenizer lacks {tower.token}, which stands for an image")
     renderer = PromptRenderer(
         tokenizer,
-        template,
+        options.chat_template or template,
         tower.markers if tower else (),
         chat_format=options.chat_format,
         special_tokens=options.special_tokens,
@@ -240,10 +276,6 @@ def read_input_processor(
         default_max_tokens=options.default_max_tokens,
         compiler=compiler,
     )
-
-
-def _absolute(source: str) -> str:
-    return str(folder.absolute()) if (folder := Path(source).expanduser()).is_dir() else source
 
 
 def _flags_for_our_decoder(options: EngineOptions) -> list[str]:

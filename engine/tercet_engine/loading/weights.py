@@ -20,10 +20,11 @@ from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.decoder import CausalLM, load_decoder
 from tercet_engine.models.footprint import Footprint
 from tercet_engine.models.pretrained import load_pretrained
+from tercet_engine.models.sources import AnyCheckpoint
 from tercet_engine.models.weights.dummy_weights import RandomWeights
 from tercet_engine.models.weights.safetensors import Weights
 from tercet_engine.runtime.device import Device, LocalDevice
-from tercet_engine.types.errors import CancelCheck, LoadError, as_load_error
+from tercet_engine.types.errors import LoadError, as_load_error
 from tercet_engine.types.options import EngineOptions
 from tercet_engine.types.plan import CacheGroups
 from tercet_kernels.caches import CacheLayout
@@ -38,7 +39,6 @@ _PROMPT_LOGPROB_ROWS = 64  # with fewer in a step, scoring a prompt would mostly
 class LoadedWeights(Protocol):
     """A model's weights, or one rank's shard of them, on their device."""
 
-    checkpoint: Checkpoint
     backend: Backend
 
     def profile(self) -> MemoryProfile: ...
@@ -47,12 +47,10 @@ class LoadedWeights(Protocol):
         """Allocate the KV cache, and record the forward pass. The profile may be another rank's."""
 
 
-def load_weights(
-    spec: LoadSpec, placement: Placement, check_cancelled: CancelCheck = lambda: None
-) -> LoadedWeights:
-    checkpoint = Checkpoint.open(spec.model, spec.options, check_cancelled)
+def load_weights(spec: LoadSpec, placement: Placement, checkpoint: AnyCheckpoint) -> LoadedWeights:
     if spec.architecture is not None:
         return _GeneratorWeights(checkpoint, spec, placement)
+    assert isinstance(checkpoint, Checkpoint)
     with as_load_error("cannot set up the embedding model"):
         return _EmbedderWeights(checkpoint, spec, placement)
 
@@ -60,8 +58,8 @@ def load_weights(
 class _GeneratorWeights:
     """A model that will not fit in memory is refused before its weights are downloaded."""
 
-    def __init__(self, checkpoint: Checkpoint, spec: LoadSpec, placement: Placement) -> None:
-        self.checkpoint, self._spec, self._placement = checkpoint, spec, placement
+    def __init__(self, checkpoint: AnyCheckpoint, spec: LoadSpec, placement: Placement) -> None:
+        self._checkpoint, self._spec, self._placement = checkpoint, spec, placement
         arch, options = spec.architecture, spec.options
         assert arch is not None
         if not isinstance(arch, Architecture):
@@ -75,7 +73,11 @@ class _GeneratorWeights:
         self._tower_dtype = torch.float32 if backend.device.type == "cpu" else backend.dtype
         footprint = Footprint(arch, placement.shard) if isinstance(arch, Architecture) else arch
         size = footprint.weight_bytes(backend.dtype, options.weight_bits)
-        if spec.has_vision_tower and placement.shard.rank == 0:
+        if (
+            spec.has_vision_tower
+            and placement.shard.rank == 0
+            and isinstance(checkpoint, Checkpoint)
+        ):
             from tercet_engine.vision.towers import find_tower
 
             self._tower = find_tower(checkpoint)
@@ -89,6 +91,7 @@ class _GeneratorWeights:
             else:
                 from tercet_engine.models.fallback import FallbackModel
 
+                assert isinstance(checkpoint, Checkpoint)
                 self._model = FallbackModel(arch, checkpoint, backend)
 
     def profile(self) -> MemoryProfile:
@@ -125,14 +128,14 @@ class _GeneratorWeights:
         return cache_blocks(layout, self.backend, room, tokens, ranks)
 
     def _load_decoder(self, arch: Architecture) -> CausalLM:
-        spec, checkpoint, backend = self._spec, self.checkpoint, self.backend
+        spec, checkpoint, backend = self._spec, self._checkpoint, self.backend
         options, shard = spec.options, self._placement.shard
         check, lora = checkpoint.check_cancelled, options.lora or {}
         adapters = [Adapter(name, str(source), check) for name, source in lora.items()]
         if options.random_weights:
             weights: Weights = RandomWeights(backend.device, check)
         else:
-            weights = Weights(checkpoint.weight_files(), check)
+            weights = checkpoint.weights(arch.names)
         if self._tower:
             try:
                 self._tower.load(weights, backend.device, self._tower_dtype)
@@ -147,7 +150,7 @@ class _EmbedderWeights:
     def __init__(self, checkpoint: Checkpoint, spec: LoadSpec, placement: Placement) -> None:
         from tercet_engine.models.configs import check_own_code, read_config
 
-        self.checkpoint, options = checkpoint, _for_transformers(spec.options, "float32")
+        options = _for_transformers(spec.options, "float32")
         self.backend = backend = _choose_backend(checkpoint, options, placement)
         modules = Modules(checkpoint, backend.device)
         if default_prompt(checkpoint) and not modules.includes_prompt:
@@ -206,7 +209,7 @@ def _wants_gpu(options: EngineOptions) -> bool:
     return options.device.partition(":")[0] == "cuda"
 
 
-def _choose_backend(checkpoint: Checkpoint, options: EngineOptions, where: Placement) -> Backend:
+def _choose_backend(checkpoint: AnyCheckpoint, options: EngineOptions, where: Placement) -> Backend:
     first = (device := options.device).partition(":")[2]
     if _wants_gpu(options) and (first or "0").isdecimal():
         device = f"cuda:{int(first or 0) + where.gpu}"

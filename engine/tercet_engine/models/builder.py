@@ -109,7 +109,7 @@ class Builder:
         return self._loader.stack([self._placed(source) for source in sources])
 
     def by_head(
-        self, module: str, shape: tuple[int, int], rows: Tensor, *, transposed: bool
+        self, module: str, shape: tuple[int, int], rows: Tensor, *, transposed: bool = False
     ) -> Forward:
         """Each head through its own rows of one module's weight. `rows` is `[heads, count]`."""
         sources = [WeightSource({module: shape[0]}, shape[1], its_rows) for its_rows in rows]

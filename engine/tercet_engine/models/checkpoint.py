@@ -3,22 +3,28 @@
 import json
 import re
 from collections.abc import Mapping
-from hashlib import blake2b
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
+from tercet_engine.models.gguf.selection import has_only_gguf
 from tercet_engine.models.hub import VOCABULARIES, Repository, files_in
 from tercet_engine.types.errors import CancelCheck, LoadError, one_line
 from tercet_engine.types.options import EngineOptions
 
+if TYPE_CHECKING:
+    from tercet_engine.models.weights.safetensors import Weights
+
 _SAFETENSORS, _PICKLE = "model.safetensors", "pytorch_model.bin"
 _MODELOPT_FP8 = {"FP8": None, "FP8_PER_CHANNEL_PER_TOKEN": None, "FP8_PB_WO": [128, 128]}
-_SAMPLES = 256
 _MODULES = "modules.json"
 _GENERATOR = re.compile(
     r"(CausalLM|LMHeadModel|ConditionalGeneration|ChatModel|GenerationDecoder)$"
 )
 _DRAFT_HEAD = re.compile(r"Eagle|EAGLE|Medusa|Draft|DFlash|Speculator|Assistant|MTP|NextN")
+
+
+class OnlyGgufError(LoadError):
+    pass
 
 
 class Checkpoint:
@@ -34,7 +40,7 @@ class Checkpoint:
         allow_pickle: bool = False,
     ) -> None:
         self.check_cancelled = check_cancelled
-        self._name, self._config_only, self._allow_pickle = model, config_only, allow_pickle
+        self._name, self._allow_pickle = model, allow_pickle
         self._repository: Repository | None = None
         self.folder = Path(model).expanduser()
         if not self.folder.exists():
@@ -45,6 +51,8 @@ class Checkpoint:
         elif revision:
             raise LoadError(f"--revision is for a model on the Hub, and {model} is a folder")
         self._files = self._repository.files if self._repository else files_in(self.folder)
+        if has_only_gguf(self._files):
+            raise OnlyGgufError(f"{model} has only GGUF files")
         if not (self.folder / "config.json").is_file():
             raise LoadError(f"{model} has no config.json, so it is not a transformers checkpoint")
         self.has_tokenizer = any((self.folder / name).is_file() for name in VOCABULARIES)
@@ -90,15 +98,11 @@ class Checkpoint:
             raise LoadError(f"{name}.index.json does not list {Path(name).suffix} files")
         return [self._fetch(prefix + shard) for shard in sorted(shards)]
 
-    def fingerprint(self) -> bytes:
-        """A hash of samples of the weights: quick, and the same on every machine."""
-        digest = blake2b()
-        for path in [] if self._config_only else self.weight_files():
-            with path.open("rb") as file:
-                for place in range(_SAMPLES):
-                    file.seek(path.stat().st_size * place // _SAMPLES)
-                    digest.update(file.read(4096))
-        return digest.digest()
+    def weights(self, names: Mapping[str, str]) -> "Weights":
+        """`names` is not needed, as the tensors have the family's own."""
+        from tercet_engine.models.weights.safetensors import Weights  # it imports torch
+
+        return Weights(self.weight_files(), self.check_cancelled)
 
     def _restate_quantization(self) -> None:
         """Some formats state no `quant_method`, and so would pass for unquantized."""
@@ -110,6 +114,8 @@ class Checkpoint:
         if (kind := str(algorithm).upper()) in _MODELOPT_FP8:  # it is stored as others store it
             blocks = {"weight_block_size": _MODELOPT_FP8[kind]}
             self.config["quantization_config"] = {"quant_method": "fp8", **blocks}
+        elif kind == "NVFP4":
+            self.config["quantization_config"] = {"quant_method": "modelopt"}
         elif algorithm or str(stated.get("quant_method")).startswith("modelopt"):
             source = "config.json" if stated else "hf_quant_config.json"
             raise LoadError(

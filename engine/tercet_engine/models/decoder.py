@@ -37,6 +37,9 @@ class Decoder:
         # Tied embeddings may be stored under either name.
         stored_as_head = arch.tied_embeddings and not root.has(f"{_EMBEDDINGS}.weight")
         self._embedding = Embedding(root, _HEAD if stored_as_head else _EMBEDDINGS, arch.hidden)
+        # The largest matrices load first, while there is room for their temporaries.
+        head = self._embedding if arch.tied_embeddings else Embedding(root, _HEAD, arch.hidden)
+        self._head = head.projection
         self._layers = []
         for index, layer in enumerate(arch.layers):
             caches_before = len(root.caches)
@@ -44,8 +47,6 @@ class Decoder:
             if len(root.caches) > caches_before:
                 self._last_to_cache = index
         self._final_norm = arch.final_norm.load(root.at("model"))
-        head = self._embedding if arch.tied_embeddings else Embedding(root, _HEAD, arch.hidden)
-        self._head = head.projection
         self._inputs = root.inputs
         self.cache_specs = root.caches
 
@@ -93,7 +94,7 @@ def load_decoder(
     for index in range(layers, layers + arch.mtp_layers):
         loader.ignore(f"model.layers.{index}")
     if name := next((n for n in weights.unread() if n.startswith(f"model.layers.{layers}.")), None):
-        raise LoadError(f"the weights have {name}, but config.json has {layers} layers")
+        raise LoadError(f"the weights have {name}, but {weights.config_name} has {layers} layers")
     if arch.tied_embeddings and _has_own_head(loader):
         arch = replace(arch, tied_embeddings=False)
     decoder = Decoder(Builder(arch, loader, shard, context), has_adapters=bool(adapters))

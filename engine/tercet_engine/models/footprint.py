@@ -1,5 +1,6 @@
 """What a decoder would hold, found by a dry run of its load, before any weight is downloaded."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,7 +14,8 @@ from tercet_engine.models.decoder import Decoder
 from tercet_engine.models.projections import Projection, WeightSource
 from tercet_engine.models.shard import UNSHARDED, IndivisibleError, Shard
 from tercet_engine.types.errors import LoadError
-from tercet_kernels.quantized import GROUP, bytes_per_weight
+from tercet_kernels.quantized import GROUP
+from tercet_kernels.quantizer import bits_per_weight
 
 _MAX_SUGGESTED_RANKS = 128
 
@@ -22,23 +24,20 @@ class Footprint:
     """One rank's matrices and caches. It is the `WeightLoader` of the dry run."""
 
     def __init__(self, arch: Architecture, shard: Shard = UNSHARDED) -> None:
-        self._stored_bits = arch.quantization.bits if arch.quantization else 16
-        self._prequantized = self._stored_bits < 16
+        self._quantization = arch.quantization
         self._shard = shard
-        self._parameters = Counter[int]()  # by their `min_bits`
+        self._stored_bits = 0.0  # of the matrices that the checkpoint has quantized
+        self._floats = Counter[int]()  # the others' parameters, by their `min_bits`
+        self.parameters = 0
         self.cache_specs = Decoder(Builder(arch, self, shard, context=1)).cache_specs
-
-    @property
-    def parameters(self) -> int:
-        return self._parameters.total()
 
     def weight_bytes(self, dtype: torch.dtype, bits: int | None) -> int:
         def size(min_bits: int) -> float:
-            is_stored = self._prequantized and min_bits == 4
-            width = self._stored_bits if is_stored else max(bits or 16, min_bits)
-            return bytes_per_weight(width) if width < 16 else dtype.itemsize
+            width = max(bits or 16, min_bits)
+            return bits_per_weight(width) if width < 16 else 8 * dtype.itemsize
 
-        return int(sum(count * size(min_bits) for min_bits, count in self._parameters.items()))
+        floats = sum(count * size(min_bits) for min_bits, count in self._floats.items())
+        return int(self._stored_bits + floats) // 8
 
     def has(self, name: str) -> bool:
         return True
@@ -55,11 +54,16 @@ class Footprint:
     activations = constant
 
     def projection(self, source: WeightSource) -> Projection:
-        if self._prequantized and any(width % GROUP for width in (source.split or ())[:-1]):
-            raise IndivisibleError(f"{source.inputs} columns quantized in groups of {GROUP}")
-        outputs, inputs = source.own_shape(self._shard)
-        self._parameters[source.min_bits] += outputs * inputs
-        return Projection(None)
+        stated, count = self._quantization, math.prod(source.own_shape(self._shard))
+        covered = {"all": True, "layers": source.min_bits == 4, "experts": bool(source.expert)}
+        if stated and covered[stated.covers]:
+            if any(width % GROUP for width in (source.split or ())[:-1]):
+                raise IndivisibleError(f"{source.inputs} columns quantized in groups of {GROUP}")
+            self._stored_bits += count * stated.bits
+        else:
+            self._floats[source.min_bits] += count
+        self.parameters += count
+        return Projection([])
 
     def stack(self, sources: Sequence[WeightSource]) -> list[Projection]:
         return [self.projection(source) for source in sources]

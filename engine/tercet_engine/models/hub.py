@@ -1,5 +1,6 @@
 """Gets a repository's files from the Hugging Face cache, or else from the Hub."""
 
+import glob
 import logging
 import math
 import threading
@@ -88,6 +89,34 @@ class Repository:
         except Exception:  # offline, refused, or a cache that cannot be written
             logger.warning("the Hub cannot be asked whether the cached copy of %s is whole", name)
             return files_in(cached)
+
+
+def cached_listing(name: str, revision: str | None) -> list[str]:
+    """All of a repository's files, if their list is cached. The files themselves may not be."""
+    with suppress(OSError, ValueError, hub_errors.CachedRepoTreeNotFoundError):
+        return [file.path for file in huggingface_hub.get_cached_repo_tree(name, revision=revision)]
+    return []
+
+
+def fetch_chosen(
+    name: str,
+    revision: str | None,
+    choose: Callable[[list[str]], list[str]],
+    check_cancelled: CancelCheck,
+) -> list[Path]:
+    """The files that `choose` picks from all of them. If they are cached, the Hub is not asked."""
+    snapshot = partial(huggingface_hub.snapshot_download, name, revision=revision)
+    with suppress(OSError, ValueError, LoadError):
+        folder = Path(snapshot(local_files_only=True, allow_patterns=[]))
+        chosen = choose(cached_listing(name, revision) or files_in(folder))
+        if all((folder / file).is_file() for file in chosen):
+            return [folder / file for file in chosen]
+    with _in_plain_words(name):
+        listing = partial(huggingface_hub.list_repo_files, name, revision=revision)
+        chosen = choose(_in_thread(listing, check_cancelled))
+        download = partial(snapshot, allow_patterns=[*map(glob.escape, chosen)])
+        folder = Path(_in_thread(download, check_cancelled))
+    return [folder / file for file in chosen]
 
 
 def files_in(folder: Path) -> list[str]:

@@ -1,8 +1,10 @@
 """Loads a checkpoint's matrices into a backend: fused, sharded, quantized, and with their LoRA."""
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from itertools import groupby
+from typing import NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -11,15 +13,16 @@ from torch.nn import functional
 from tercet_engine.models.adapters import Adapter
 from tercet_engine.models.shard import Shard
 from tercet_engine.models.step import Forward, Rows, Step
-from tercet_engine.models.weights.awq_gptq import read_awq_gptq
-from tercet_engine.models.weights.compressed_tensors import read_compressed
-from tercet_engine.models.weights.fp8 import FP8, read_fp8
 from tercet_engine.models.weights.fused_experts import FusedExpert
+from tercet_engine.models.weights.matrices import read_matrix
 from tercet_engine.models.weights.quantization import QuantizationConfig
 from tercet_engine.models.weights.safetensors import Weights
 from tercet_engine.types.errors import LoadError
 from tercet_kernels.interface import Backend, Matrix, Stack, Weight
-from tercet_kernels.quantized import Quantized, joined, quantize
+from tercet_kernels.quantized import Quantized, joined, layout_of, rows_of
+from tercet_kernels.quantizer import quantize
+
+logger = logging.getLogger(__name__)
 
 
 class WeightSource(NamedTuple):
@@ -43,20 +46,28 @@ class WeightSource(NamedTuple):
         return outputs, self.split[shard.rank] if self.split else self.inputs
 
 
-@dataclass(frozen=True)
-class Projection:
+class Matmul(NamedTuple):
     matrix: Matrix
     order: Tensor | None = None
-    """The permutation of the inputs that GPTQ's `desc_act` needs, if any."""
+    """The permutation of the inputs that GPTQ's `desc_act`, or a GGUF file, needs."""
+
+
+@dataclass(frozen=True)
+class Projection:
+    matmuls: Sequence[Matmul]
+    """Just one, unless the fused modules are quantized differently."""
     lora: tuple[Stack, Stack] | None = None  # every adapter's A, and every adapter's B
     gather: tuple[Shard, Sequence[int]] | None = None
-    """Each rank's input width, if `order` spans the ranks and so needs an all-gather first."""
+    """Each rank's input width, if an `order` spans the ranks and so needs an all-gather first."""
 
     def __call__(self, step: Step, x: Rows) -> Rows:
         ops = step.ops
         inputs = self.gather[0].all_gather(ops, x, self.gather[1]) if self.gather else x
-        inputs = inputs if self.order is None else ops.columns(inputs, self.order)
-        y = ops.linear(inputs, self.matrix)
+        parts = [
+            ops.linear(inputs if order is None else ops.columns(inputs, order), matrix)
+            for matrix, order in self.matmuls
+        ]
+        y = ops.concat(parts) if len(parts) > 1 else parts[0]
         return y if self.lora is None else ops.add_adapted(y, x, step.adapters, *self.lora)
 
 
@@ -112,36 +123,40 @@ class CheckpointLoader:
         return values.to(self.backend.device, self.backend.dtype)
 
     def projection(self, source: WeightSource) -> Projection:
-        weight, order = self._read(source)
-        return Projection(
-            self.backend.matrix(self._quantized(weight, source), self._bias(source)),
-            None if order is None else self.backend.constant(order),
-            self._stacked_lora(self._lora(source)),
-            (self.shard, source.split) if source.split and order is not None else None,
-        )
+        matmuls, bias = [], self._bias(source)
+        for weight, order in self._read(source):
+            own, bias = (None, None) if bias is None else bias.tensor_split([weight.shape[0]])
+            order = None if order is None else self.backend.constant(order)
+            matmuls.append(Matmul(self.backend.matrix(weight, own), order))
+        is_permuted = matmuls[0].order is not None
+        gather = (self.shard, source.split) if source.split and is_permuted else None
+        return Projection(matmuls, self._stacked_lora(self._lora(source)), gather)
 
     def stack(self, sources: Sequence[WeightSource]) -> Stack:
-        widths = set()
+        layouts = set()
 
         def read(source: WeightSource) -> Weight:
-            weight, order = self._read(source)
-            if order is not None:
+            weights, orders = zip(*self._read(source), strict=True)
+            if any(order is not None for order in orders):
                 raise LoadError("GPTQ's desc_act is not supported for a mixture of experts")
-            widths.add(getattr(weight := self._quantized(weight, source), "bits", 16))
-            if len(widths) > 1:
-                names = ", ".join(source.modules)
+            names, weight = ", ".join(source.modules), weights[0]
+            if len(weights) > 1:
+                if source is sources[0]:
+                    logger.warning("%s differ in format, so these experts become int8", names)
+                weight = quantize(torch.cat([*map(_floats, weights)]), 8, self.backend.device)
+            layouts.add(layout_of(weight))
+            if len(layouts) > 1:
                 raise LoadError(f"{names}: a layer's experts must all be quantized alike")
-            return weight
+            return cast(Weight, weight)
 
         biases = [bias for bias in map(self._bias, sources) if bias is not None]
         return self.backend.stack(map(read, sources), torch.stack(biases) if biases else None)
 
     def by_head(self, sources: Sequence[WeightSource], *, transposed: bool) -> Forward:
         def read(source: WeightSource) -> Weight:
-            weight, order = self._read(source)
-            weight = weight.values(torch.float32) if isinstance(weight, Quantized) else weight
-            weight = weight if order is None else weight[:, order.argsort()]
-            return self._quantized(weight.T if transposed else weight, source)
+            ((weight, order),) = self._read_modules(source)
+            weight = weight if order is None else _floats(weight)[:, order.argsort()]
+            return self._quantized(_floats(weight).T if transposed else weight, source)
 
         def read_lora(source: WeightSource) -> tuple[Stack, Stack] | None:
             pairs = self._lora(source)
@@ -162,41 +177,37 @@ class CheckpointLoader:
         return forward
 
     def _quantized(self, weight: Weight, source: WeightSource) -> Weight:
-        if not self.bits or source.min_bits == 16 or isinstance(weight, Quantized):
+        """FP8 counts as floats, as the integer kernels are much faster."""
+        is_rounded = isinstance(weight, Quantized) and weight.format != "fp8"
+        if not self.bits or source.min_bits == 16 or is_rounded:
             return weight
-        return quantize(weight, max(self.bits, source.min_bits), self.backend.device)
+        return quantize(_floats(weight), max(self.bits, source.min_bits), self.backend.device)
 
-    def _read(self, source: WeightSource) -> tuple[Weight, Tensor | None]:
-        parts, rows = [], source.rows
+    def _read(self, source: WeightSource) -> Iterator[tuple[Weight, Tensor | None]]:
+        """Each run of modules that can share a matmul, with the order of its inputs."""
+        parts = ((self._quantized(w, source), order) for w, order in self._read_modules(source))
+
+        def kind(part: tuple[Weight, Tensor | None]) -> object:
+            return layout_of(part[0]), None if part[1] is None else part[1].tolist()
+
+        for _, run in groupby(parts, kind):
+            weights, orders = zip(*run, strict=True)
+            yield joined(weights), orders[0]
+
+    def _read_modules(self, source: WeightSource) -> Iterator[tuple[Weight, Tensor | None]]:
+        stored, rows, columns = (
+            (self.weights, self.quantization),
+            source.rows,
+            self._columns(source),
+        )
         for module, outputs in source.modules.items():
-            module_rows = None if rows is None else rows[rows < outputs]
-            parts.append(self._read_one(source, self.stored_name(module), outputs, module_rows))
+            name, shape = self.stored_name(module), (outputs, source.inputs)
+            own = None if rows is None else rows[rows < outputs]
+            if source.expert:
+                yield rows_of(source.expert.weight(*stored, name, shape, columns), own), None
+            else:
+                yield read_matrix(*stored, name, shape, own, columns)
             rows = None if rows is None else rows[rows >= outputs] - outputs
-        if len({None if order is None else tuple(order.tolist()) for _, order in parts}) > 1:
-            names = ", ".join(map(self.stored_name, source.modules))
-            raise LoadError(f"{names} are not quantized alike, which is not supported")
-        return joined(_in_one_format([weight for weight, _ in parts])), parts[0][1]
-
-    def _read_one(
-        self, source: WeightSource, module: str, outputs: int, rows: Tensor | None
-    ) -> tuple[Weight, Tensor | None]:
-        """The file is memory-mapped, so slicing first avoids reading other ranks' shards."""
-        shape, columns = (outputs, source.inputs), self._columns(source)
-        weights, quantization, name = self.weights, self.quantization, f"{module}.weight"
-        # A quantized checkpoint keeps some modules as floats.
-        stored_as = weights.dtype(name) if quantization else None
-        if source.expert:
-            weight = source.expert.weight(weights, module, *shape)
-        elif quantization and stored_as == FP8:
-            weight = read_fp8(weights, quantization, module, shape)
-        elif quantization and quantization.format != "fp8" and stored_as in (None, torch.int8):
-            rows = torch.arange(outputs) if rows is None else rows
-            if quantization.format == "compressed-tensors":
-                return read_compressed(weights, module, shape, rows, columns)
-            return read_awq_gptq(weights, quantization, module, shape, rows, columns)
-        else:
-            weight = weights.read(name, *shape)
-        return _select_rows(weight[:, columns], rows), None
 
     def _bias(self, source: WeightSource) -> Tensor | None:
         if not source.biased:
@@ -207,11 +218,7 @@ class CheckpointLoader:
         else:
             parts = [self.weights.read(f"{module}.bias", size) for module, size in modules]
         # Row-parallel outputs are summed over the ranks, so only rank 0 adds their bias.
-        return (
-            None
-            if source.split and self.shard.rank
-            else _select_rows(torch.cat(parts), source.rows)
-        )
+        return None if source.split and self.shard.rank else rows_of(torch.cat(parts), source.rows)
 
     def _columns(self, source: WeightSource) -> slice:
         return self.shard.own_slice(source.split) if source.split else slice(0, source.inputs)
@@ -226,7 +233,7 @@ class CheckpointLoader:
                 for module, size in source.modules.items()
             ]
             down = torch.cat([down for down, _ in pairs])[:, self._columns(source)]
-            up = _select_rows(torch.block_diag(*(up for _, up in pairs)), source.rows)
+            up = rows_of(torch.block_diag(*(up for _, up in pairs)), source.rows)
             fused.append((down, up))
         return fused
 
@@ -240,15 +247,5 @@ class CheckpointLoader:
         )
 
 
-def _in_one_format(weights: list[Weight]) -> list[Weight]:
-    """Modules that are fused may be quantized differently. They take the widest one's format."""
-    packed = [weight for weight in weights if isinstance(weight, Quantized)]
-    if len(packed) < len(weights):
-        return [w.values(torch.float32) if isinstance(w, Quantized) else w for w in weights]
-    is_mixed = len({weight.bits for weight in packed}) > 1
-    return [weight.in_eight_bits() for weight in packed] if is_mixed else weights
-
-
-def _select_rows(tensor: Tensor, rows: Tensor | None) -> Tensor:
-    """`tensor[rows]`, without a copy if that is the whole tensor in order."""
-    return tensor if rows is None or rows.equal(torch.arange(len(tensor))) else tensor[rows]
+def _floats(weight: Weight) -> Tensor:
+    return weight.values(torch.float32) if isinstance(weight, Quantized) else weight

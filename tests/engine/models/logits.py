@@ -6,11 +6,11 @@ from itertools import cycle, pairwise
 import torch
 from transformers import AutoModelForCausalLM
 
-from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.decoder import load_decoder
 from tercet_engine.models.families.registry import read_architecture
 from tercet_engine.models.shard import UNSHARDED
-from tercet_engine.models.weights.safetensors import Weights
+from tercet_engine.models.sources import open_checkpoint
+from tercet_engine.types.options import EngineOptions
 from tercet_kernels.cpu.loading import cpu_variants
 from tercet_kernels.interface import Batch, Capacity, Span
 from tercet_kernels.selection import choose_backend
@@ -61,10 +61,10 @@ def our_logits(
 ):
     backend = choose_backend(backend_name, device, dtype, None, 2)
     assert backend.name == backend_name
-    checkpoint = Checkpoint(str(model))
+    checkpoint = open_checkpoint(str(model), EngineOptions(), lambda: None)
     shape = read_architecture(checkpoint.config)
     decoder = load_decoder(
-        shape, Weights(checkpoint.weight_files()), backend, len(tokens), bits, adapters, shard
+        shape, checkpoint.weights(shape.names), backend, len(tokens), bits, adapters, shard
     )
     layout = backend.cache_layout(decoder.cache_specs)
     groups, size = len(layout.windows), layout.state_blocks

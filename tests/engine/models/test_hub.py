@@ -13,6 +13,7 @@ from huggingface_hub import constants
 from tercet_engine import Chat, Tool, Tools, open_engine
 from tests.chat_formats import TEMPLATES
 from tests.engine.loading.test_loading import refusal
+from tests.engine.models.gguf.writing import write_gguf
 
 MODEL, COMMITS = "us/tiny", {"main": "a" * 40, "old": "b" * 40}
 
@@ -129,9 +130,38 @@ async def test_a_config_alone_does_not_hold_a_model_at_an_old_commit(hub, monkey
 async def test_only_the_files_that_are_read_are_downloaded(hub):
     hub.commits[COMMITS["main"]] |= {"pytorch_model.bin": b"x"}
     await template_of()
-    hub.commits[COMMITS["old"]] = {"model.gguf": b"x"}
+    hub.commits[COMMITS["old"]] = {"model.onnx": b"x"}
     assert "has no config.json" in await refusal(MODEL, revision="old")
-    assert not [path for path in hub.requests if path.endswith((".bin", ".gguf"))]
+    assert not [path for path in hub.requests if path.endswith((".bin", ".onnx"))]
+
+
+@pytest.mark.parametrize(
+    ("tag", "wanted"),
+    [
+        ("", ["tiny-Q4_K_M.gguf"]),
+        (":q4_k_m", ["tiny-Q4_K_M.gguf"]),
+        (":Q4_K_XL", ["tiny-UD-Q4_K_XL.gguf"]),
+        (":F16", ["tiny.f16.gguf"]),
+        (":tiny-BF16.gguf", ["tiny-BF16.gguf"]),
+        (":Q8_0", [f"Q8_0/tiny-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)]),
+    ],
+)
+async def test_only_the_chosen_gguf_files_are_downloaded_and_only_once(hub, tmp_path, tag, wanted):
+    whole = write_gguf(tmp_path / "tiny.gguf").read_bytes()
+    write_gguf(tmp_path / "tiny-Q8_0.gguf", split_max_tensors=12)
+    files = {f"Q8_0/{path.name}": path.read_bytes() for path in tmp_path.glob("tiny-Q8_0-*")}
+    names = "-Q4_K_M", "-UD-Q4_K_M", "-UD-Q4_K_XL", ".f16", "-BF16"
+    files |= {f"tiny{name}.gguf": whole for name in names} | {"mmproj-F16.gguf": b"x"}
+    hub.commits[COMMITS["main"]] = files
+    async with open_engine(MODEL + tag):
+        fetched = {path.partition(COMMITS["main"] + "/")[2] for path in hub.requests}
+    assert sorted(name for name in fetched if name.endswith(".gguf")) == wanted
+    hub.requests.clear()
+    async with open_engine(MODEL + tag):
+        assert not hub.requests
+    assert "no GGUF file for Q2_K; choose as us/tiny:NAME, from Q8_0, BF16" in await refusal(
+        f"{MODEL}:Q2_K"
+    )
 
 
 async def test_the_template_for_tools_is_downloaded_too(hub):

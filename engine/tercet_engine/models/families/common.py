@@ -89,6 +89,8 @@ def rope(config: Any, head_dim: int, layer_type: str | None = None) -> Rope:
             frequencies, magnitude = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
         except (KeyError, TypeError, ValueError) as error:
             raise LoadError(f"config.json has invalid RoPE settings: {one_line(error)}") from error
+    if divisors := getattr(config, "rope_divisors", None):  # how GGUF states Llama 3's scaling
+        frequencies = frequencies / torch.tensor(divisors)
     return Rope(head_dim, tuple(frequencies.tolist()), magnitude)
 
 

@@ -1,6 +1,5 @@
 """Finds a `config.json`'s family, whether it is a text model or is wrapped with a tower."""
 
-import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -22,8 +21,6 @@ from tercet_engine.models.families import (
 )
 from tercet_engine.models.weights.quantization import read_quantization_config
 from tercet_engine.types.errors import LoadError
-
-logger = logging.getLogger(__name__)
 
 Family = Callable[[Any], Architecture]
 
@@ -82,12 +79,10 @@ def find_architecture(settings: Mapping[str, Any]) -> Architecture | None:
     tied = arch.tied_embeddings or bool(settings.get("tie_word_embeddings"))
     quantization = settings.get("quantization_config") or inner.get("quantization_config")
     quantization = quantization or getattr(text, "quantization_config", None)
-    if kind == "gpt_oss" and quantization and quantization.get("quant_method") == "mxfp4":
-        logger.warning("the MXFP4 weights are widened as they load, to nearly four times the size")
-        quantization = None
     return replace(
         arch,
         tied_embeddings=tied,
+        mtp_layers=max(arch.mtp_layers, settings.get("extra_blocks", 0)),
         quantization=read_quantization_config(quantization),
         runs_on_triton=kind in _ON_EVERY_BACKEND,
     )

@@ -65,7 +65,7 @@ class GatedDeltaNet:
         total, group = self.value_heads, self.value_heads // self.key_heads
         qkvz = {"in_proj_qkv": qkv_width, "in_proj_z": total * self.value_dim}
         ba = {"in_proj_b": total, "in_proj_a": total}
-        if self.by_key_head:
+        if self.by_key_head and not here.has("in_proj_qkv.weight"):  # GGUF has them apart
             qkvz, ba = {"in_proj_qkvz": sum(qkvz.values())}, {"in_proj_ba": 2 * total}
             widths = [self.key_dim] * 2 + [group * self.value_dim] * 2
             qkvz_rows, ba_rows = (

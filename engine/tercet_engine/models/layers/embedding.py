@@ -15,5 +15,5 @@ class Embedding:
         self._width = width
 
     def __call__(self, step: Step, scale: float, image_token: int | None = None) -> Rows:
-        x = step.ops.embed(self.projection.matrix, scale, self._first_token, image_token)
+        x = step.ops.embed(self.projection.matmuls[0].matrix, scale, self._first_token, image_token)
         return step.all_reduce(x, self._width)

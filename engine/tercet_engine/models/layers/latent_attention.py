@@ -36,10 +36,7 @@ class LatentAttention:
             {"kv_a_proj_with_mqa": len(rows)}, here.hidden, rows, biased=self.biased, min_bits=8
         )
         norm = here.norm("kv_a_layernorm", rank, _NORM_EPS)
-        shape = self.heads * (nope_dim + self.value_dim), rank
-        rows = head_rows(heads, nope_dim + self.value_dim)
-        absorb = here.by_head("kv_b_proj", shape, rows[:, :nope_dim], transposed=True)
-        expand = here.by_head("kv_b_proj", shape, rows[:, nope_dim:], transposed=False)
+        absorb, expand = self._halves(here, heads)
         rope, cache = here.step_input(self.rope), here.cache(LatentSpec(rank + rope_dim, rank))
 
         def mix(step: Step, x: Rows) -> Rows:
@@ -56,6 +53,23 @@ class LatentAttention:
 
         widths = [len(heads) * self.value_dim] * here.shard.size
         return mix, here.output("o_proj", widths, biased=self.biased)
+
+    def _halves(self, here: Builder, heads: torch.Tensor) -> tuple[Forward, Forward]:
+        """`kv_b_proj`'s key half, transposed, and its value half. GGUF stores them that way."""
+        rank, nope_dim, value_dim = self.kv_rank, self.nope_dim, self.value_dim
+        if here.has("k_b_proj.weight") and not here.has("kv_b_proj.weight"):
+            return (
+                here.by_head("k_b_proj", (self.heads * rank, nope_dim), head_rows(heads, rank)),
+                here.by_head(
+                    "v_b_proj", (self.heads * value_dim, rank), head_rows(heads, value_dim)
+                ),
+            )
+        shape = self.heads * (nope_dim + value_dim), rank
+        rows = head_rows(heads, nope_dim + value_dim)
+        return (
+            here.by_head("kv_b_proj", shape, rows[:, :nope_dim], transposed=True),
+            here.by_head("kv_b_proj", shape, rows[:, nope_dim:]),
+        )
 
     def _queries(self, here: Builder, heads: torch.Tensor) -> Forward:
         """Every head's dimensions without RoPE, and then every head's with it."""

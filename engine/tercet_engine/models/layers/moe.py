@@ -21,14 +21,14 @@ class Experts:
     intermediate: int
     activation: Activation = "silu"
     gpt_oss_layout: bool = False
-    """Whether they have biases, and have their gate and up outputs alternate."""
+    """Whether they have biases, and their gate and up outputs alternate when fused."""
 
     def load(self, here: Builder, routing: Routing) -> Callable[[Step, Rows, Rows], Rows]:
         """It takes the rows and their router logits, and gives this rank's part of the sum."""
         hidden, size, odd = here.hidden, self.intermediate, self.gpt_oss_layout
         gates, widths = here.shard.own_rows(size), here.shard.widths(size)
-        rows = torch.cat([2 * gates, 2 * gates + 1] if odd else [gates, size + gates])
-        fused = odd or here.has("gate_up_proj")
+        fused = here.has("gate_up_proj") or here.has("gate_up_proj_blocks")
+        rows = torch.cat([2 * gates, 2 * gates + 1] if odd and fused else [gates, size + gates])
 
         def sources(number: int) -> tuple[WeightSource, WeightSource]:
             prefix = "" if fused else f"{number}."

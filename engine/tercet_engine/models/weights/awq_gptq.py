@@ -16,7 +16,7 @@ from torch import Tensor
 from tercet_engine.models.weights.quantization import QuantizationConfig, sharing
 from tercet_engine.models.weights.safetensors import Weights
 from tercet_engine.types.errors import LoadError
-from tercet_kernels.quantized import GROUP, Quantized
+from tercet_kernels.quantized import GROUP, Quantized, integer_format
 
 _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # the nibble that holds each of an int32's eight outputs
 
@@ -57,7 +57,7 @@ def read_awq_gptq(
     # The checkpoint's groups may be larger than GROUP, so their scales and zeros are repeated.
     stored_groups = torch.arange(columns.start, columns.stop, GROUP) // group
     scales, zeros = scales[rows][:, stored_groups], zeros[rows][:, stored_groups]
-    return Quantized.from_codes(bits, codes.contiguous(), scales, zeros), order
+    return Quantized.from_codes(integer_format(bits), codes, scales, zeros), order
 
 
 def unpack(words: Tensor, bits: int, places: Sequence[int] = ()) -> Tensor:

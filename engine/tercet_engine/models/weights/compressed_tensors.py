@@ -15,7 +15,7 @@ from tercet_engine.models.weights.fp8 import ignore_activation_scales
 from tercet_engine.models.weights.quantization import sharing
 from tercet_engine.models.weights.safetensors import Weights
 from tercet_engine.types.errors import LoadError
-from tercet_kernels.quantized import GROUP, Quantized
+from tercet_kernels.quantized import GROUP, Quantized, integer_format
 
 
 def read_compressed(
@@ -35,15 +35,16 @@ def read_compressed(
         zeros = None
     if zeros is None and (has_zeros := f"{module}.weight_zero_point") in weights:
         zeros = _unsigned(weights.get(has_zeros).reshape(stored.shape), bits)
-    if zeros is None:
-        zeros = torch.full(stored.shape, 2 ** (bits - 1), dtype=torch.uint8)
     ignore_activation_scales(weights, module)
     order = act_order(weights, f"{module}.weight_g_idx", inputs, group)
     order = None if order is None else order[columns]
     groups = torch.arange(columns.start, columns.stop, GROUP) // group
-    scales, zeros = (each.expand(outputs, -1)[rows][:, groups] for each in (stored.half(), zeros))
-    codes = codes[:, columns if order is None else order].contiguous()
-    return Quantized.from_codes(bits, codes, scales, zeros), order
+    # A float32 scale for each of our groups would add much to 4-bit codes.
+    stored = stored.half() if stored.itemsize > 2 and bits == 4 else stored
+    scales = stored.expand(outputs, -1)[rows][:, groups]
+    zeros = None if zeros is None else zeros.expand(outputs, -1)[rows][:, groups]
+    codes = codes[:, columns if order is None else order]
+    return Quantized.from_codes(integer_format(bits), codes, scales, zeros), order
 
 
 def _packed(

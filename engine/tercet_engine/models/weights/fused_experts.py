@@ -1,14 +1,16 @@
-"""Reads one expert's matrix from a tensor that holds all of a layer's, as floats or in MXFP4."""
+"""Reads one expert's matrix from a tensor that holds all of a layer's: floats, FP8 or MXFP4."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from tercet_engine.models.weights import fp8
+from tercet_engine.models.weights.fp4 import mxfp4
+from tercet_engine.models.weights.quantization import QuantizationConfig
 from tercet_engine.models.weights.safetensors import Weights
-
-_MXFP4_GROUP = 32
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # a code's top bit is its sign
+from tercet_kernels.interface import Weight
+from tercet_kernels.quantized import GROUP, columns_of
 
 
 class FusedExpert(NamedTuple):
@@ -16,12 +18,26 @@ class FusedExpert(NamedTuple):
     total: int
     hidden: int
 
-    def weight(self, weights: Weights, name: str, outputs: int, inputs: int) -> Tensor:
+    def weight(
+        self,
+        weights: Weights,
+        quantization: QuantizationConfig | None,
+        name: str,
+        shape: tuple[int, int],
+        columns: slice,
+    ) -> Weight:
         if name not in weights and f"{name}_blocks" in weights:
-            return self._from_mxfp4(weights, name, outputs, inputs)
-        if self._are_transposed(weights, name.rpartition(".")[0]):
-            return weights.read(name, self.total, inputs, outputs)[self.number].T
-        return weights.read(name, self.total, outputs, inputs)[self.number]
+            return columns_of(self._from_mxfp4(weights, name, *shape), columns)
+        is_transposed = self._are_transposed(weights, name.rpartition(".")[0])
+        dtype = fp8.FP8 if quantization and weights.dtype(name) == fp8.FP8 else None
+        stored = weights.read(name, self.total, *shape[:: -1 if is_transposed else 1], dtype=dtype)
+        own = stored[self.number].T if is_transposed else stored[self.number]
+        if not (quantization and dtype):
+            return own[:, columns]
+        scales, scales_name = fp8.read_scales(weights, name)
+        scales = scales[self.number] if scales.shape[:1] == (self.total,) else scales
+        scales = scales.T if is_transposed and scales.ndim == 2 else scales
+        return fp8.with_scales(own, scales, scales_name, quantization, columns)
 
     def bias(self, weights: Weights, name: str, outputs: int) -> Tensor:
         return weights.read(f"{name}_bias", self.total, outputs)[self.number]
@@ -31,12 +47,8 @@ class FusedExpert(NamedTuple):
         gate_up, down = (weights.shape(f"{module}.{name}_proj") for name in ("gate_up", "down"))
         return bool(gate_up and down and {*gate_up[2:], *down[1:2]} != {self.hidden})
 
-    def _from_mxfp4(self, weights: Weights, name: str, outputs: int, inputs: int) -> Tensor:
-        """A byte has two codes, the low one first, and a group's scale is `2 ** (byte - 127)`."""
-        groups = self.total, outputs, inputs // _MXFP4_GROUP
-        blocks = weights.read(f"{name}_blocks", *groups, _MXFP4_GROUP // 2, dtype=torch.uint8)
+    def _from_mxfp4(self, weights: Weights, name: str, outputs: int, inputs: int) -> Weight:
+        groups = self.total, outputs, inputs // GROUP
+        blocks = weights.read(f"{name}_blocks", *groups, GROUP // 2, dtype=torch.uint8)
         exponents = weights.read(f"{name}_scales", *groups, dtype=torch.uint8)
-        values = torch.tensor([*_E2M1, *(-value for value in _E2M1)], dtype=torch.bfloat16)
-        pairs = torch.cartesian_prod(values, values).flip(1)  # for each byte
-        scales = (exponents[self.number] - 127.0).exp2().bfloat16()
-        return (pairs[blocks[self.number].int()].flatten(2) * scales[..., None]).flatten(1)
+        return mxfp4(blocks[self.number].flatten(1), exponents[self.number])

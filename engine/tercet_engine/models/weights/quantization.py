@@ -1,26 +1,30 @@
 """Reads a config's `quantization_config`. The tensors themselves say how each module is stored."""
 
-import logging
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from itertools import product
+from typing import Any, Literal, NamedTuple
 
 from tercet_engine.types.errors import LoadError
-from tercet_kernels.quantized import GROUP
+from tercet_kernels.quantized import FP8_GROUP, GROUP
+from tercet_kernels.quantizer import bits_per_weight
 
-logger = logging.getLogger(__name__)
-
-_COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+_COMPRESSED_FORMATS = (
+    *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"),
+    *("nvfp4-pack-quantized", "mxfp4-pack-quantized"),
+)
+_FP8_BITS, _FP4_BITS = 8 + 32 / FP8_GROUP, 4.625
 
 
 class QuantizationConfig(NamedTuple):
     format: str
-    """`awq`, `gptq`, `gptq_v2`, `compressed-tensors` or `fp8`."""
-    bits: int
-    """In memory, for its widest weights. FP8 is widened to 16."""
+    """`awq`, `gptq`, `gptq_v2`, `compressed-tensors`, `fp8`, `modelopt`, `mxfp4` or `gguf`."""
+    bits: float
+    """For each quantized weight in memory, scales included. It serves as an estimate."""
     group: int = -1
     """How many inputs share a scale. -1 means all, or that the scales' shape says."""
     block_outputs: int = -1
     """How many outputs share one, likewise."""
+    covers: Literal["experts", "layers", "all"] = "layers"
 
 
 def read_quantization_config(settings: Mapping[str, Any] | None) -> QuantizationConfig | None:
@@ -31,16 +35,18 @@ def read_quantization_config(settings: Mapping[str, Any] | None) -> Quantization
         return _awq_or_gptq(method, settings)
     if method in ("fp8", "fbgemm_fp8"):
         outputs, inputs = settings.get("weight_block_size") or (-1, -1)
-        config = QuantizationConfig("fp8", 16, inputs, outputs)
-    elif method == "compressed-tensors":
-        config = _compressed_tensors(settings)
-    else:
-        raise _unsupported(method)
-    if config.bits == 16:
-        logger.warning(
-            "the FP8 weights are widened to 16 bits as they load, unless --quantize is set"
-        )
-    return config
+        return QuantizationConfig("fp8", _FP8_BITS, inputs, outputs)
+    if method == "compressed-tensors":
+        return _compressed_tensors(settings)
+    if method == "modelopt":  # `Checkpoint` has restated its FP8, and refused all but NVFP4
+        return QuantizationConfig(method, _FP4_BITS)
+    if method == "mxfp4":
+        return QuantizationConfig(method, 4 + 8 / GROUP, covers="experts")
+    if method == "gguf" and isinstance(
+        bits := settings.get("bits"), float
+    ):  # from `GgufCheckpoint`
+        return QuantizationConfig(method, bits, covers="all")
+    raise _unsupported(method)
 
 
 def _awq_or_gptq(method: str, settings: Mapping[str, Any]) -> QuantizationConfig:
@@ -58,7 +64,7 @@ def _awq_or_gptq(method: str, settings: Mapping[str, Any]) -> QuantizationConfig
         if (its := each.get("bits", bits)) not in ((4,) if method == "awq" else (4, 8)):
             raise _unsupported(f"{method} with {its} bits")
         _check_group(method, each.get("group_size", group))
-    return QuantizationConfig("awq" if method == "awq" else variant, bits, group)
+    return QuantizationConfig("awq" if method == "awq" else variant, bits_per_weight(bits), group)
 
 
 def _compressed_tensors(settings: Mapping[str, Any]) -> QuantizationConfig:
@@ -73,11 +79,13 @@ def _compressed_tensors(settings: Mapping[str, Any]) -> QuantizationConfig:
         layout, kind = scheme.get("format") or settings.get("format"), weights.get("type", "int")
         if layout not in _COMPRESSED_FORMATS:
             raise _unsupported(f"compressed-tensors in the {layout} layout")
-        if (kind, bits := weights.get("num_bits")) not in (("int", 4), ("int", 8), ("float", 8)):
+        if (kind, bits := weights.get("num_bits")) not in product(("int", "float"), (4, 8)):
             raise _unsupported(f"compressed-tensors with {kind}{bits} weights")
         if kind == "int":
             _check_group("compressed-tensors", weights.get("group_size") or -1)
-        widths.append(bits if kind == "int" else 16)
+        widths.append(
+            bits_per_weight(bits) if kind == "int" else {4: _FP4_BITS, 8: _FP8_BITS}[bits]
+        )
         blocks |= {tuple(weights["block_structure"])} if weights.get("block_structure") else set()
     outputs, inputs = blocks.pop() if len(blocks) == 1 else (-1, -1)
     return QuantizationConfig("compressed-tensors", max(widths, default=16), inputs, outputs)
@@ -99,6 +107,7 @@ def _check_group(method: str, group: object) -> None:
 
 def _unsupported(problem: str) -> LoadError:
     return LoadError(
-        f"checkpoints that are quantized this way ({problem}) are not supported; FP8 is, and so "
-        f"are AWQ, GPTQ and compressed-tensors, in 4 or 8 bits and groups of a multiple of {GROUP}"
+        f"checkpoints that are quantized this way ({problem}) are not supported; FP8, MXFP4 and "
+        "NVFP4 are, and so are "
+        f"AWQ, GPTQ and compressed-tensors, in 4 or 8 bits and groups of a multiple of {GROUP}"
     )

@@ -1,23 +1,30 @@
 """Reads tensors by name from safetensors files, or from pickles."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from pathlib import Path
+from typing import Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
 
 from tercet_engine.models.weights.pickles import PickleFile
 from tercet_engine.types.errors import CancelCheck, LoadError, one_line
+from tercet_kernels.interface import Weight
+from tercet_kernels.quantized import rows_of
+
+
+class TensorFile(Protocol):
+    def get_tensor(self, name: str) -> torch.Tensor: ...
 
 
 class Weights:
+    config_name = "config.json"
+
     def __init__(self, files: Iterable[Path], check_cancelled: CancelCheck = lambda: None) -> None:
         self._check_cancelled = check_cancelled
-        self._file_of: dict[
-            str, tuple[safe_open | PickleFile, str]
-        ] = {}  # and the name that it has there
+        self._file_of: dict[str, tuple[TensorFile, str]] = {}  # and the name that it has there
         self._used: set[str] = set()  # by stored name. Renamed views share it.
         for path in files:
             try:
@@ -36,6 +43,10 @@ class Weights:
 
     def stored_name(self, name: str) -> str:
         return self._file_of[name][1]
+
+    def label(self, name: str) -> str:
+        """What an error should call it."""
+        return self.stored_name(name)
 
     def renamed(self, rename: Callable[[str], str]) -> "Weights":
         view = copy(self)
@@ -62,26 +73,38 @@ class Weights:
 
     def get(self, name: str) -> torch.Tensor:
         """A view of the mapped file, whatever its shape and type."""
+        self._use(name)
+        file, name = self._file_of[name]
+        return file.get_tensor(name)
+
+    def _use(self, name: str) -> None:
         self._check_cancelled()
         if name not in self:
             raise LoadError(f"the weights lack the tensor {name}")
-        file, name = self._file_of[name]
-        self._used.add(name)
-        tensor: torch.Tensor = file.get_tensor(name)
-        return tensor
+        self._used.add(self.stored_name(name))
+
+    def _check_shape(self, name: str, stored: Sequence[int], shape: Sequence[int]) -> None:
+        sizes = zip(shape, stored, strict=False)
+        if len(stored) != len(shape) or any(wanted not in (-1, size) for wanted, size in sizes):
+            raise LoadError(
+                f"the tensor {self.label(name)} is {list(stored)}, "
+                f"but {self.config_name} implies {list(shape)}"
+            )
 
     def read(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         """It must have this shape, in which -1 is any size, and `dtype` or else a float type."""
-        tensor, name = self.get(name), self.stored_name(name)
-        sizes = zip(shape, tensor.shape, strict=False)
-        if tensor.ndim != len(shape) or any(wanted not in (-1, size) for wanted, size in sizes):
-            raise LoadError(
-                f"the tensor {name} is {list(tensor.shape)}, but config.json implies {list(shape)}"
-            )
+        self._check_shape(name, (tensor := self.get(name)).shape, shape)
+        name = self.label(name)
         floats = tensor.is_floating_point() and tensor.itemsize >= 2
         if tensor.dtype != dtype if dtype else not floats:
             raise LoadError(f"the tensor {name} is {tensor.dtype}, and not {dtype or 'floats'}")
         return tensor
+
+    def matrix(
+        self, name: str, shape: tuple[int, int], rows: torch.Tensor | None
+    ) -> tuple[Weight, torch.Tensor | None]:
+        """These rows and, if the file has the inputs in another order, each column's input."""
+        return rows_of(self.read(name, *shape), rows), None
 
 
 def decoder_name(name: str) -> str:

@@ -44,6 +44,6 @@ def check_all_read(weights: Weights, *, is_quantized: bool) -> None:
 
 def unread_error(weights: Weights, name: str) -> LoadError:
     return LoadError(
-        f"the weights have the tensor {weights.stored_name(name)}, which this model, as "
-        "config.json describes it, does not use; without it the replies could be wrong"
+        f"the weights have the tensor {weights.label(name)}, which this model, as "
+        f"{weights.config_name} describes it, does not use; without it the replies could be wrong"
     )

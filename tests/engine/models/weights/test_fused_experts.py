@@ -33,6 +33,28 @@ def test_fused_experts_give_the_logits_of_separate_ones(tmp_path, size, transpos
     assert our_logits(model, *EXACT, TOKENS).equal(expected)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_fused_experts_in_fp8_give_the_logits_of_their_dequantized_weights(tmp_path, transposed):
+    packed, random = {}, torch.Generator().manual_seed(0)
+
+    def requantize(stored):
+        packed.update(stored := fused(stored, transposed))
+        for name in [name for name in stored if ".experts." in name]:
+            total, height, width = stored[name].shape
+            scales = torch.rand(total, -(-height // 128), -(-width // 128), generator=random) + 0.5
+            codes = stored[name].to(torch.float8_e4m3fn)
+            packed.update({name: codes, f"{name}_scale_inv": scales})
+            each = scales.repeat_interleave(128, 1).repeat_interleave(128, 2)
+            stored[name] = codes.float() * each[:, :height, :width]
+        return stored
+
+    model = rewrite(write_family(tmp_path, "qwen3_moe", moe_intermediate_size=256), requantize)
+    expected = our_logits(model, *EXACT, TOKENS)
+    settings = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    rewrite(model, lambda _: packed, quantization_config=settings)
+    assert our_logits(model, *EXACT, TOKENS).equal(expected)
+
+
 def test_mxfp4_gives_the_logits_of_the_weights_that_transformers_unpacks(tmp_path):
     packed, random = {}, torch.Generator().manual_seed(0)
 

@@ -50,6 +50,22 @@ def compressed(name, shape, random, *, bits, group, packed=True, **options):
     return stored | ({"weight_g_idx": group_of} if options.get("shuffled") else {}), weight
 
 
+def fp4(name, shape, random, *, codes_name, factor_name=None):
+    codes, table = random.integers(0, 16, shape), np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    levels = torch.tensor(np.where(codes < 8, 1, -1) * table[codes % 8])
+    stored = {codes_name: torch.tensor(codes[:, ::2] + 16 * codes[:, 1::2], dtype=torch.uint8)}
+    if factor_name is None:
+        exponents = torch.tensor(random.integers(121, 124, (shape[0], shape[1] // 32)))
+        weight = levels * 2.0 ** (exponents - 127).repeat_interleave(32, 1)
+        return stored | {"weight_scale": exponents.byte()}, weight
+    scales = torch.tensor(random.uniform(20, 90, (shape[0], shape[1] // 16))).to(
+        torch.float8_e4m3fn
+    )
+    factor = torch.tensor([1300.0] if "global" in factor_name else 1 / 1300)
+    weight = levels * scales.float().repeat_interleave(16, 1) / 1300
+    return stored | {"weight_scale": scales, factor_name: factor}, weight
+
+
 def mixed_gptq(name, shape, random):
     if "0.self_attn.v_proj" in name:
         weight = torch.tensor(random.normal(0, 0.1, shape)).bfloat16()
@@ -80,6 +96,18 @@ FORMATS = {
     ),
     "ModelOpt": (partial(fp8, block=(-1, -1)), {"quant_method": "modelopt", "quant_algo": "FP8"}),
     "ModelOpt in blocks": (partial(fp8, block=(128, 128)), {"quant_algo": "FP8_PB_WO"}),
+    "ModelOpt NVFP4": (
+        partial(fp4, codes_name="weight", factor_name="weight_scale_2"),
+        {"quant_method": "modelopt", "quant_algo": "NVFP4"},
+    ),
+    "NVFP4": (
+        partial(fp4, codes_name="weight_packed", factor_name="weight_global_scale"),
+        scheme("nvfp4-pack-quantized", type="float", num_bits=4, group_size=16),
+    ),
+    "MXFP4": (
+        partial(fp4, codes_name="weight_packed"),
+        scheme("mxfp4-pack-quantized", type="float", num_bits=4, group_size=32),
+    ),
     "int4": (partial(compressed, bits=4, group=32, symmetric=True), INT4),
     "int4, asymmetric and shuffled": (partial(compressed, bits=4, group=32, shuffled=True), INT4),
     "int8, packed": (partial(compressed, bits=8, group=32), INT8),
@@ -128,7 +156,9 @@ def test_it_matches_its_dequantized_weights(tmp_path, name, family):
 
 
 @pytest.mark.usefixtures("forked_workers")
-@pytest.mark.parametrize("name", ["FP8 in uneven blocks", "int8, packed", "GPTQ with overrides"])
+@pytest.mark.parametrize(
+    "name", ["FP8 by channel", "ModelOpt in blocks", "NVFP4", "int8, packed", "GPTQ with overrides"]
+)
 async def test_the_cpu_kernels_and_two_ranks_give_the_same_logprobs(tmp_path, name):
     found = []
     (model, floats), exact = (
@@ -146,7 +176,7 @@ async def test_the_cpu_kernels_and_two_ranks_give_the_same_logprobs(tmp_path, na
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [
-        ({"format": "nvfp4-pack-quantized"}, "nvfp4"),
+        ({"format": "marlin-24"}, "marlin-24"),
         ({"transform_config": {"config_groups": {"u": {}}}}, "transforms"),
         ({"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
         (scheme("pack-quantized", type="int", num_bits=3), "int3"),

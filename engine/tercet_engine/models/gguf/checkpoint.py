@@ -1,0 +1,67 @@
+"""A model in GGUF, which has its config, tokenizer and template in the file with its weights."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from tercet_engine.models.gguf import blocks
+from tercet_engine.models.gguf.configs import restate_config
+from tercet_engine.models.gguf.files import read_gguf
+from tercet_engine.models.gguf.metadata import Metadata
+from tercet_engine.models.gguf.tokenizer import GgufVocabulary
+from tercet_engine.models.gguf.views import views_of
+from tercet_engine.models.gguf.weights import GgufWeights
+from tercet_engine.models.weights.safetensors import Weights
+from tercet_engine.types.errors import CancelCheck, as_load_error
+
+_SAMPLING = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
+_REPACKING = 1.03  # the k-quants' 6-bit scales take a byte each in memory
+
+
+class GgufCheckpoint:
+    def __init__(self, paths: Sequence[Path], check_cancelled: CancelCheck) -> None:
+        self.check_cancelled = check_cancelled
+        self._paths, self._file = paths, read_gguf(paths)
+        self._invalid = f"{paths[0]} is not a valid model"
+        with as_load_error(self._invalid):
+            self.config = restate_config(Metadata(self._file))
+            self.config["quantization_config"] = self._quantization()
+            self._vocabulary = GgufVocabulary(self._file.metadata)
+            ends = {"eos_token_id": self._vocabulary.end_tokens()}
+            self.generation_config = self._sampling() | ends
+
+    def tokenizer(self) -> tuple[tokenizers.Tokenizer, Mapping[str, Any]]:
+        """It, and what `tokenizer_config.json` would have."""
+        with as_load_error(f"the tokenizer in {self._paths[0]} is not valid"):
+            return self._vocabulary.tokenizer(), self._vocabulary.settings()
+
+    def weight_files(self) -> list[Path]:
+        return [*self._paths]
+
+    def weights(self, names: Mapping[str, str]) -> Weights:
+        """`names` is the family's, for the parts of Llama's tensor names."""
+        with as_load_error(self._invalid):
+            weights = GgufWeights(views_of(self._file, self.config), self.check_cancelled)
+        return weights.renamed(lambda name: ".".join(names.get(n, n) for n in name.split(".")))
+
+    def _quantization(self) -> dict[str, Any] | None:
+        tensors = self._file.tensors.values()
+        if all(tensor.type in blocks.FLOATS for tensor in tensors):
+            return None
+        count = sum(tensor.rows * tensor.shape[-1] for tensor in tensors)
+        size = sum(blocks.bytes_in_memory(tensor) for tensor in tensors)
+        return {"quant_method": "gguf", "bits": 8 * _REPACKING * size / count}
+
+    def _sampling(self) -> dict[str, Any]:
+        """They are stored as float32, in which 0.95 would become 0.949999988."""
+        metadata = self._file.metadata
+        stated = {ours: metadata.get(f"general.sampling.{its}") for ours, its in _SAMPLING.items()}
+        return {name: round(value, 6) for name, value in stated.items() if value is not None}

@@ -1,0 +1,61 @@
+"""Chooses one model's GGUF files from a folder or a repository, which may hold many."""
+
+import re
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+
+from tercet_engine.types.errors import LoadError
+
+_SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(\.gguf)$", re.IGNORECASE)
+_MAX_SPLITS = 1024
+# A vision projector, an importance matrix, or a head for drafts.
+_SIDECAR = re.compile(r"mmproj|^(mtp|eagle3|dflash)-|(^|[-.])imatrix(_\w+)?\.gguf", re.IGNORECASE)
+_TYPE = re.compile(r"(UD-)?(I?Q\d\w*|TQ\d\w*|B?F(16|32)|MXFP4\w*)$", re.IGNORECASE)
+
+
+def has_only_gguf(files: Sequence[str]) -> bool:
+    others = any(
+        file.endswith((".safetensors", "pytorch_model.bin", ".index.json")) for file in files
+    )
+    return bool(_models(files)) and not others
+
+
+def splits_of(name: str) -> list[str]:
+    """All the files of the model that this one belongs to."""
+    if not (split := _SPLIT.search(name)) or not 0 < int(split[2]) <= _MAX_SPLITS:
+        return [name]
+    numbers = range(1, int(split[2]) + 1)
+    return [f"{name[: split.start()]}-{n:05}-of-{split[2]}{split[3]}" for n in numbers]
+
+
+def choose(source: str, files: Sequence[str], tag: str | None, default: str = "") -> list[str]:
+    """`tag` is a quantization, such as `Q4_K_M`, or a file's name, in any case."""
+    if not (models := _models(files)):
+        raise LoadError(f"{source} has no GGUF file of a model")
+    found = [*models]
+    if wanted := tag or (default if len(models) > 1 else ""):
+        ending = re.compile(rf"(^|[-._/]){re.escape(_stem(wanted))}$", re.IGNORECASE)
+        found = [stem for stem in models if ending.search(stem)]
+        # `Q4_K_M` also ends `UD-Q4_K_M`, which it means only if there is no other.
+        found = [stem for stem in found if _label(stem).lower() == wanted.lower()] or found
+    if len(found) == 1:
+        return splits_of(models[found[0]])
+    labels = [*map(_label, models)]
+    choices = ", ".join(labels if len(set(labels)) == len(labels) else models.values())
+    problem = f"no GGUF file for {tag}" if tag and not found else "several GGUF models"
+    raise LoadError(f"{source} has {problem}; choose as {source}:NAME, from {choices}")
+
+
+def _models(files: Sequence[str]) -> dict[str, str]:
+    """One file of each, by the name that its splits share."""
+    paths = (PurePosixPath(file) for file in sorted(files) if file.lower().endswith(".gguf"))
+    kept = (path for path in paths if not (path.name[0] == "." or _SIDECAR.search(path.name)))
+    return {_stem(str(path)): str(path) for path in kept}
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"\.gguf$", "", _SPLIT.sub(r"\3", name), flags=re.IGNORECASE)
+
+
+def _label(stem: str) -> str:
+    return kind[0] if (kind := _TYPE.search(stem)) else stem

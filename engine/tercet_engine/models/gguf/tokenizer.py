@@ -1,0 +1,190 @@
+"""Builds a GGUF file's tokenizer. It has the vocabulary, but only a name for the rest."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from gguf import TokenType
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers
+from tokenizers import pre_tokenizers as pre
+from tokenizers.processors import TemplateProcessing
+
+from tercet_engine.types.errors import LoadError
+
+_SPACE = "\u2581"
+_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+# The file lacks `generation_config.json`'s list of end tokens. These are on those lists.
+_END_TOKENS = {
+    *("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>"),
+    *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<turn|>", "<|observation|>"),
+}
+
+# The parts of the published patterns.
+_SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_SYMBOLS, _SPACES = r" ?[^\s\p{L}\p{N}]+", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
+_GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_SYMBOLS}|\s+(?!\S)|\s+"
+
+
+def _gpt4(number: str, letter: str = r"\p{L}") -> str:
+    return rf"{_SUFFIX}|{_LEAD}[{letter}]+|{number}| ?[^\s{letter}\p{{N}}]+[\r\n]*|{_SPACES}"
+
+
+def _by_case(number: str, suffix: str = "") -> str:
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{suffix}|{_LEAD}{_UPPER}+{_LOWER}*{suffix}"
+    return rf"{words}|{number}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
+
+
+class _Pipeline(NamedTuple):
+    splits: Sequence[str]
+    """Patterns, each of which cuts up the pieces of the one before."""
+    ignore_merges: bool = False
+    """Whether a piece that is in the vocabulary is taken whole."""
+    nfc: bool = False
+    adds_bos: bool = False
+
+
+_CJK = "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+"
+_DEEPSEEK_V3 = (
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
+    + _SPACES
+)
+_DEEPSEEK_CODER = r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", _DIGIT
+# By the names that `tokenizer.ggml.pre` may have.
+_PIPELINES = {
+    "gpt-2 phi-2 mellum granite-docling trillion": _Pipeline([_GPT2]),
+    "smollm starcoder refact minerva-7b": _Pipeline([_DIGIT, _GPT2]),
+    "llama-bpe llama3 llama-v3 lfm2 midm-2.0": _Pipeline([_gpt4(_DIGITS)], True, adds_bos=True),
+    "smaug-bpe glm4 chatglm-bpe": _Pipeline([_gpt4(_DIGITS)], True),
+    "dbrx": _Pipeline([_gpt4(_DIGITS)]),
+    "qwen2 deepseek-r1-qwen megrez": _Pipeline([_gpt4(_DIGIT)], nfc=True),
+    "qwen35": _Pipeline([_gpt4(_DIGIT, r"\p{L}\p{M}")], nfc=True),
+    "tekken pixtral": _Pipeline([_by_case(_DIGIT)], True, adds_bos=True),
+    "gpt-4o llama4": _Pipeline([_by_case(_DIGITS, f"{_SUFFIX}?")], True),
+    "deepseek-v3": _Pipeline([_DIGITS, _CJK, _DEEPSEEK_V3]),
+    "deepseek-coder": _Pipeline(_DEEPSEEK_CODER),
+}
+
+
+class GgufVocabulary:
+    def __init__(self, metadata: Mapping[str, Any]) -> None:
+        self._metadata = metadata
+        if not (tokens := self._get("tokens")):
+            raise LoadError("the GGUF file has no tokenizer")
+        self._tokens: list[str] = tokens
+        self._types: list[int] = self._get("token_type") or [TokenType.NORMAL] * len(tokens)
+
+    def end_tokens(self) -> list[int]:
+        stated = (self._get(f"{role}_token_id") for role in ("eos", "eot", "eom"))
+        kinds = enumerate(zip(self._tokens, self._types, strict=True))
+        named = (
+            i for i, (text, kind) in kinds if kind == TokenType.CONTROL and text in _END_TOKENS
+        )
+        return [token for token in (*stated, *named) if token is not None]
+
+    def settings(self) -> dict[str, Any]:
+        """What `tokenizer_config.json` would have."""
+        settings = {f"{role}_token": self._special(key) for role, key in _ROLES.items()}
+        default, with_tools = (
+            self._metadata.get(f"tokenizer.chat_template{name}") for name in ("", ".tool_use")
+        )
+        template = {"default": default or with_tools, "tool_use": with_tools or default}
+        return settings | {"chat_template": template if default or with_tools else None}
+
+    def tokenizer(self) -> Tokenizer:
+        # The converter pads the list to the embeddings' rows. Of two ids spelled alike, text gets
+        # the first.
+        tokens = reversed([*enumerate(self._tokens)])
+        vocabulary = {token: index for index, token in tokens if token != f"[PAD{index}]"}
+        if (model := self._get("model")) == "gpt2":
+            tokenizer, adds_bos = self._byte_level(vocabulary)
+        elif model in ("llama", "gemma4"):
+            tokenizer, adds_bos = self._sentencepiece(vocabulary), True
+        else:
+            raise LoadError(f"the GGUF tokenizer model {model!r} is not supported")
+        self._add_tokens(tokenizer)
+        bos = self._special("bos") if self._get("add_bos_token", adds_bos) else None
+        eos = self._special("eos") if self._get("add_eos_token") else None
+        # They go by their roles, as the template's syntax cannot hold every token's text.
+        ends = {role: text for role, text in [("bos", bos), ("eos", eos)] if text}
+        tokenizer.post_processor = TemplateProcessing(
+            single=" ".join(part for part in ("bos", "$A", "eos") if part in (*ends, "$A")),
+            special_tokens=[
+                {"id": role, "ids": [vocabulary[text]], "tokens": [text]}
+                for role, text in ends.items()
+            ],
+        )
+        return tokenizer
+
+    def _byte_level(self, vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]:
+        name = self._get("pre", "default")
+        pipeline = next((each for names, each in _PIPELINES.items() if name in names.split()), None)
+        if pipeline is None:
+            raise LoadError(
+                f"the GGUF pre-tokenizer {name!r} is not supported, so text could be split wrongly"
+            )
+        model = models.BPE(vocabulary, self._merges(), ignore_merges=pipeline.ignore_merges)
+        tokenizer = Tokenizer(model)
+        if self._get("normalizer.nfc", pipeline.nfc):
+            tokenizer.normalizer = normalizers.NFC()
+        to_bytes = pre.ByteLevel(add_prefix_space=False, use_regex=False)
+        splits = (pre.Split(Regex(pattern), "isolated") for pattern in pipeline.splits)
+        tokenizer.pre_tokenizer = pre.Sequence([*splits, to_bytes])
+        tokenizer.decoder = decoders.ByteLevel()
+        return tokenizer, pipeline.adds_bos
+
+    def _sentencepiece(self, vocabulary: dict[str, int]) -> Tokenizer:
+        merges, unknown = (
+            self._merges() or self._implied_merges(vocabulary),
+            self._special("unknown"),
+        )
+        model = models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+        tokenizer, escape = Tokenizer(model), normalizers.Replace(" ", _SPACE)
+        steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+        has_prefix = self._get("add_space_prefix", self._get("model") == "llama")
+        if not has_prefix:
+            tokenizer.normalizer = escape
+        elif self._is_phi3:
+            tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend(_SPACE), escape])
+        else:
+            tokenizer.pre_tokenizer = pre.Metaspace(_SPACE, prepend_scheme="first", split=False)
+        tokenizer.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1)] * has_prefix)
+        return tokenizer
+
+    def _merges(self) -> list[tuple[str, str]]:
+        return [tuple(merge.split(" ")) for merge in self._get("merges", ())]
+
+    def _implied_merges(self, vocabulary: Mapping[str, int]) -> list[tuple[str, str]]:
+        """SentencePiece joins any two tokens that make a third, the best scoring first."""
+        scores = self._get("scores") or [0] * len(self._tokens)
+        normal = (index for index, kind in enumerate(self._types) if kind == TokenType.NORMAL)
+        return [
+            (token[:cut], token[cut:])
+            for token in (self._tokens[i] for i in sorted(normal, key=lambda i: -scores[i]))
+            for cut in range(len(token) - 1, 0, -1)
+            if token[:cut] in vocabulary and token[cut:] in vocabulary
+        ]
+
+    def _add_tokens(self, tokenizer: Tokenizer) -> None:
+        added = []
+        for token, kind in zip(self._tokens, self._types, strict=True):
+            is_added = kind in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+            if is_added and tokenizer.token_to_id(token) is not None:  # Phi-3's padding is UNKNOWN
+                special = kind != TokenType.USER_DEFINED
+                # Phi-3's special tokens swallow the whitespace after them.
+                strips = self._is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>")
+                added.append(AddedToken(token, special=special, normalized=False, rstrip=strips))
+        tokenizer.add_tokens(added)
+
+    @property
+    def _is_phi3(self) -> bool:
+        return (self._metadata["general.architecture"], self._get("model")) == ("phi3", "llama")
+
+    def _special(self, role: str) -> str | None:
+        index = self._get(f"{role}_token_id", -1)
+        token = self._tokens[index] if 0 <= index < len(self._tokens) else None
+        return None if token == f"[PAD{index}]" else token
+
+    def _get(self, key: str, default: Any = None) -> Any:
+        return self._metadata.get(f"tokenizer.ggml.{key}", default)

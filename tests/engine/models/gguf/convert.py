@@ -1,0 +1,29 @@
+"""Runs llama.cpp's converter on several models, in a process that has its version of `gguf`.
+
+Usage: convert.py LLAMA_CPP real|any JOBS
+The second is the kind of tokenizers. JOBS is a JSON list of lists of the converter's arguments.
+"""
+
+import json
+import sys
+from importlib import import_module
+
+source, tokenizers, jobs = sys.argv[1:]
+sys.path[:1] = [source, f"{source}/gguf-py"]
+converter, conversion = map(import_module, ("convert_hf_to_gguf", "conversion"))
+find_class = conversion.get_model_class
+
+
+def with_byte_level_tokenizer(*arguments, **options):
+    """Each family expects its own kind of tokenizer, and knows one by a hash of its output."""
+    found = find_class(*arguments, **options)
+    found.set_vocab = conversion.TextModel._set_vocab_gpt2
+    if tokenizers == "any":
+        found.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
+    return found
+
+
+converter.get_model_class = with_byte_level_tokenizer
+for arguments in json.loads(jobs):
+    sys.argv[1:] = arguments
+    converter.main()
