@@ -72,7 +72,11 @@ def launch(
 
 def plain_environment() -> dict[str, str]:
     """Without any settings of Tercet's that the caller has exported."""
-    return {name: value for name, value in os.environ.items() if "TERCET_" not in name}
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if "TERCET_" not in name or name == "TERCET_CACHE_DIR"
+    }
 
 
 def kill_tree(process: subprocess.Popen[bytes]) -> None:

@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import threading
 from contextlib import contextmanager
 
@@ -47,6 +48,14 @@ def pytest_collection(session):
     finally:
         gc.freeze()
         gc.enable()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _cache_apart_from_the_users(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TERCET_CACHE_DIR", str(folder := tmp_path_factory.mktemp("cache")))
+        yield
+    shutil.rmtree(folder)
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import trio
 
@@ -20,6 +20,9 @@ from tercet_engine.types.sampling import Sampling
 from tercet_engine.types.statistics import Statistics
 
 MAX_TOKENIZED_CHARACTERS = 2**21
+if TYPE_CHECKING:
+    from tercet_engine.runtime.disk_prefixes import DiskPrefixes
+
 _TOKENIZER_THREADS = 8
 
 T = TypeVar("T")
@@ -35,6 +38,7 @@ class Engine:
         backend: str,
         adapters: Sequence[str],
         recovering: Callable[[], bool],
+        prefixes: "DiskPrefixes | None" = None,
     ) -> None:
         self.backend = backend
         """The backend in use, such as `cpu-avx2` or `reference`."""
@@ -49,6 +53,8 @@ class Engine:
         self.adapters = tuple(adapters)
         """The names of its LoRA adapters."""
         self._bridge = bridge
+        self._prefixes = prefixes
+        self._lease = (prefixes or bridge).lease
         self._inputs = inputs
         self._recovering = recovering
         self._threads = trio.CapacityLimiter(_TOKENIZER_THREADS)
@@ -91,7 +97,7 @@ class Engine:
         requests = [each.request for each in processors]
         # It would be a waste to refuse a request whose images have just been encoded.
         admitted = any(request.input_embeddings for request in requests)
-        async with self._bridge.lease(requests, admitted=admitted) as lease:
+        async with self._lease(requests, admitted=admitted) as lease:
             yield Stream(lease, processors)
 
     async def embed(
@@ -167,6 +173,14 @@ class Engine:
             return self._inputs.tokenizer.decode(token_ids)
 
         return await self._in_thread(decode)
+
+    async def flush(self) -> None:
+        """With `kv_disk_bytes`, wait up to ten seconds for ended requests' prompts to be saved.
+
+        Leaving `open_engine` does this too.
+        """
+        if self._prefixes:
+            await self._prefixes.flush()
 
     def tokenizer_info(self) -> dict[str, Any]:
         """The special tokens, under names such as `eos_token`, and the `chat_template`."""

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol
 
@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from tercet_engine.engine import Engine
 from tercet_engine.runtime.commands import Stop
 from tercet_engine.types.errors import EngineStoppedError
-from tercet_engine.types.options import EngineOptions, first_problem
+from tercet_engine.types.options import CommonOptions, EngineOptions, first_problem
 
 if TYPE_CHECKING:
     from tercet_engine.loading.loader import ModelLoader
@@ -66,13 +66,15 @@ async def open_engine(model: str | os.PathLike[str], **keywords: Any) -> AsyncIt
 
             supervisor = Supervisor(loader.spec)
             profile = await nursery.start(supervisor.run)
-            bridge, inputs = loader.assemble(profile, supervisor.device)
+            bridge, inputs, prefixes = loader.assemble(profile, supervisor.device)
             supervisor.attach(bridge)
         else:
             profile, device = await trio.to_thread.run_sync(loader.load_in_this_process)
             await trio.lowlevel.checkpoint_if_cancelled()
-            bridge, inputs = loader.assemble(profile, device)
+            bridge, inputs, prefixes = loader.assemble(profile, device)
         nursery.start_soon(bridge.run)
+        if prefixes:
+            nursery.start_soon(prefixes.run)
         try:
             yield Engine(
                 bridge,
@@ -80,17 +82,26 @@ async def open_engine(model: str | os.PathLike[str], **keywords: Any) -> AsyncIt
                 profile.backend,
                 list(options.lora or ()),
                 lambda: supervisor is not None and supervisor.recovering,
+                prefixes,
             )
         finally:
+            if prefixes:
+                await prefixes.aclose()
             bridge.post(Stop())
 
 
-def import_libraries() -> None:
-    """Import torch and transformers, which the first `open_engine` would do. It takes seconds."""
-    # transformers is lazy. Any of its config classes brings in sympy and torch.distributed.
-    from transformers import AutoTokenizer, LlamaConfig  # noqa: F401
+def import_libraries(models: Iterable[str], options: CommonOptions) -> None:
+    """Import the libraries that `open_engine` would import for these models. It takes seconds."""
+    from transformers import PreTrainedTokenizerFast  # noqa: F401
 
-    import tercet_engine.loading.loader  # noqa: F401
+    import tercet_engine.loading.loader
+    from tercet_engine.loading.description_cache import has_description
+
+    if not all(has_description(model, options) for model in models):
+        # transformers is lazy. Any of its config classes brings in sympy and torch.distributed.
+        from transformers import AutoTokenizer, LlamaConfig  # noqa: F401
+
+        import tercet_engine.loading.description  # noqa: F401
 
 
 def release_memory() -> None:

@@ -24,6 +24,15 @@ Stack: TypeAlias = Any  # matrices of one shape: one for each expert, head or Lo
 Cache: TypeAlias = Any
 
 
+class Caches(list[Cache]):
+    """Each spec's cache, and the memory that they lie in."""
+
+    def __init__(self, caches: Iterable[Cache], planes: Iterable[torch.Tensor]) -> None:
+        super().__init__(caches)
+        self.planes = [plane.flatten(1).view(torch.uint8) for plane in planes]
+        """Each is `[blocks, bytes]`. A block is its row in all of them."""
+
+
 class BackendError(Exception):
     """A backend cannot run here, or cannot run this model."""
 
@@ -407,7 +416,7 @@ class Backend(Protocol):
     def cache_layout(self, specs: Sequence[CacheSpec]) -> CacheLayout:
         """How these caches would share a pool of blocks."""
 
-    def caches(self, layout: CacheLayout, blocks: int) -> Sequence[Cache]:
+    def caches(self, layout: CacheLayout, blocks: int) -> Caches:
         """Reserve the pool, and give each spec's cache. On a CPU, memory is taken once written."""
 
     def record(self, forward: Forward, capacity: Capacity) -> Program:

@@ -125,7 +125,9 @@ class Quantized:
     def values(self, dtype: torch.dtype) -> Tensor:
         """The dequantized weight, `[outputs, inputs]`."""
         whole, size, levels = self.without_superblocks(), self.group_size, self.levels()
-        groups = functional.pad(levels, (0, -levels.shape[1] % size)).unflatten(1, (-1, size))
+        groups: Tensor = functional.pad(levels, (0, -levels.shape[1] % size)).unflatten(
+            1, (-1, size)
+        )
         groups *= whole.scales.float()[..., None]
         if whole.mins is not None:
             groups -= whole.mins.float()[..., None]
@@ -210,7 +212,7 @@ def _unpacked(codes: Tensor, bits: int) -> Tensor:
     if not (extra := bits - 4):
         return low
     shifts = _high_shifts(extra, codes.device).to(torch.uint8)[:, None]
-    high = codes[..., 16:].unflatten(-1, (extra, 1, 4)) >> shifts & (1 << extra) - 1
+    high: Tensor = codes[..., 16:].unflatten(-1, (extra, 1, 4)) >> shifts & (1 << extra) - 1
     return low | high.flatten(-3) << 4
 
 

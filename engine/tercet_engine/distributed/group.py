@@ -9,11 +9,14 @@ from dataclasses import dataclass, replace
 from multiprocessing.connection import wait
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from tercet_engine.distributed import wire
+from tercet_engine.loading.identity import digest
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
 from tercet_engine.models.shard import Shard
+from tercet_engine.runtime.cache_folder import Bytes
 from tercet_engine.runtime.device import Device
 from tercet_engine.types.errors import WorkersLostError
 from tercet_engine.types.images import Tile
@@ -34,6 +37,7 @@ class WorkerGroup:
     """Calls the methods of each worker's `Rank`. The calls block."""
 
     def __init__(self, workers: Sequence[Worker]) -> None:
+        self.size = len(workers)
         self._workers = workers
         self._in_use = threading.Lock()
 
@@ -42,19 +46,23 @@ class WorkerGroup:
         workers, hosts = self._workers, Counter(worker.host for worker in self._workers)
         shards = (Shard(rank, len(workers)) for rank in range(len(workers)))
         placements = [Placement(next(shards), hosts[w.host], w.gpu) for w in workers]
-        return set(self._call_each("load", [(spec, placement) for placement in placements]))
+        return set(self.call_each("load", [(spec, placement) for placement in placements]))
 
     def start(self, profile: MemoryProfile | None) -> MemoryProfile:
         """Returns the profile, which is measured unless an earlier group's is given."""
         workers = self._workers
         if len(workers) > 1:
             store = workers[0].host, self.call("open_store", workers[0].host)
-            self._call_each("join", [(store, worker.host) for worker in workers])
+            self.call_each("join", [(store, worker.host) for worker in workers])
         if profile is None:
-            profiles: list[MemoryProfile] = self._call_each("profile", [()] * len(workers))
+            profiles: list[MemoryProfile] = self.call_each("profile", [()] * len(workers))
             has_tower = any(each.has_vision_tower for each in profiles)
-            profile = min(profiles)._replace(has_vision_tower=has_tower)
-        self._call_each("start", [(profile,)] * len(workers))
+            by_rank = (
+                sorted(hashes) for hashes in zip(*(p.identities for p in profiles), strict=True)
+            )
+            identities = tuple(map(digest, by_rank))
+            profile = min(profiles)._replace(has_vision_tower=has_tower, identities=identities)
+        self.call_each("start", [(profile,)] * len(workers))
         return profile
 
     def send(self, method: str, *arguments: object, everyone: bool = False) -> None:
@@ -66,7 +74,7 @@ class WorkerGroup:
 
     def call(self, method: str, *arguments: object) -> Any:
         """Call a method of rank 0, and wait for its answer."""
-        return self._call_each(method, [arguments])[0]
+        return self.call_each(method, [arguments])[0]
 
     def close(self) -> None:
         """Calls fail from now on, even one that another thread is waiting in."""
@@ -76,7 +84,7 @@ class WorkerGroup:
             for worker in self._workers:
                 worker.calls.close()
 
-    def _call_each(self, method: str, arguments: Sequence[tuple[object, ...]]) -> list[Any]:
+    def call_each(self, method: str, arguments: Sequence[tuple[object, ...]]) -> list[Any]:
         """The first error is raised at once, as the other ranks may be waiting for that one."""
         waiting, answers = list(self._workers[: len(arguments)]), []
         for worker, its_arguments in zip(waiting, arguments, strict=True):
@@ -142,6 +150,15 @@ class RemoteDevice(Device):
     def embed(self, plan: Plan) -> StepResult:
         vectors: StepResult = self.group.call("embed", plan)
         return vectors
+
+    def read_blocks(self, blocks: Sequence[int]) -> Bytes:
+        """A block is each rank's part of it in turn."""
+        parts = dict(self.group.call_each("read_blocks", [(blocks,)] * self.group.size))
+        return np.concatenate([parts[rank] for rank in sorted(parts)], 1)
+
+    def write_blocks(self, blocks: Sequence[int], data: Bytes) -> None:
+        parts = np.split(data, self.group.size, 1)
+        self.group.call_each("write_blocks", [(blocks, part.copy()) for part in parts])
 
     def synchronize(self) -> None:
         self.group.call("synchronize")

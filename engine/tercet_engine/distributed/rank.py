@@ -16,6 +16,7 @@ from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
 from tercet_engine.loading.weights import load_weights
 from tercet_engine.models import collectives
 from tercet_engine.models.sources import fingerprint, open_checkpoint
+from tercet_engine.runtime.cache_folder import Bytes
 from tercet_engine.runtime.device import translate_oom
 from tercet_engine.types.errors import DeviceLostError, one_line
 from tercet_engine.types.images import Tile
@@ -106,6 +107,12 @@ class Rank:
 
     def embed(self, plan: Plan) -> StepResult:
         return self._device.embed(plan)
+
+    def read_blocks(self, blocks: Sequence[int]) -> tuple[int, Bytes]:
+        return self._shard.rank, self._device.read_blocks(blocks)
+
+    def write_blocks(self, blocks: Sequence[int], data: Bytes) -> None:
+        self._device.write_blocks(blocks, data)
 
     def synchronize(self) -> None:
         self._error = None

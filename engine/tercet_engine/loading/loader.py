@@ -8,10 +8,9 @@
 import logging
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 from tercet_engine.embedding.encoder import EncoderRunner
 from tercet_engine.embedding.inputs import EmbeddingInputs
@@ -23,41 +22,45 @@ from tercet_engine.grammar.vocabulary import GrammarVocabulary
 from tercet_engine.inputs.processor import InputProcessor
 from tercet_engine.inputs.renderer import PromptRenderer
 from tercet_engine.inputs.tokenizer import Tokenizer
+from tercet_engine.loading.description_cache import read_description
 from tercet_engine.loading.machine import available_cores
-from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
+from tercet_engine.loading.spec import LoadSpec, MemoryProfile, ModelDescription, Placement
 from tercet_engine.loading.weights import load_weights
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.models.checkpoint import Checkpoint
-from tercet_engine.models.configs import check_generator
-from tercet_engine.models.fallback import FallbackArchitecture
-from tercet_engine.models.families.registry import find_architecture, read_architecture
-from tercet_engine.models.footprint import check_tp_size
 from tercet_engine.models.sources import AnyCheckpoint, absolute_name, open_checkpoint
-from tercet_engine.models.weights.dummy_weights import DUMMY_TEMPLATE, dummy_tokenizer
+from tercet_engine.runtime.block_transfer import BlockTransfer
 from tercet_engine.runtime.bridge import Bridge
+from tercet_engine.runtime.cache_folder import CacheFolder
 from tercet_engine.runtime.device import Device
+from tercet_engine.runtime.disk_prefixes import DiskPrefixes
 from tercet_engine.runtime.runner import ModelRunner
 from tercet_engine.scheduler.capacity import max_sequence_length
 from tercet_engine.scheduler.interface import SchedulerInterface
+from tercet_engine.scheduler.prefix_entries import PrefixEntries
 from tercet_engine.scheduler.scheduler import Scheduler
 from tercet_engine.scheduler.speculation import Speculation
 from tercet_engine.types.errors import (
     CancelCheck,
     InvalidRequestError,
     LoadError,
-    as_load_error,
     one_line,
 )
 from tercet_engine.types.options import EngineOptions
 from tercet_engine.types.plan import Runner
 from tercet_engine.types.sampling import model_defaults
 from tercet_engine.vision.encoder import ImageEncoder
-from tercet_engine.vision.towers import VisionTower, find_tower
 from tercet_kernels.caches import BLOCK_SIZE
 
 logger = logging.getLogger(__name__)
 
 _MAX_GRAMMAR_THREADS = 8
+
+
+class Assembled(NamedTuple):
+    bridge: Bridge
+    inputs: InputProcessor | EmbeddingInputs
+    prefixes: DiskPrefixes | None = None
 
 
 class ModelLoader(ABC):
@@ -70,9 +73,7 @@ class ModelLoader(ABC):
         return profile, weights.start(profile)
 
     @abstractmethod
-    def assemble(
-        self, profile: MemoryProfile, device: Device
-    ) -> tuple[Bridge, InputProcessor | EmbeddingInputs]: ...
+    def assemble(self, profile: MemoryProfile, device: Device) -> Assembled: ...
 
     def _bridge(
         self, scheduler: SchedulerInterface, runner: Runner, profile: MemoryProfile, overlap: bool
@@ -88,7 +89,8 @@ def read_model(model: str, options: EngineOptions, check_cancelled: CancelCheck)
     checkpoint = open_checkpoint(model, options, check_cancelled)
     # A worker may have another working directory.
     lora = {name: absolute_name(os.fspath(source)) for name, source in (options.lora or {}).items()}
-    spec = LoadSpec(absolute_name(model), options.model_copy(update={"lora": lora}))
+    paths = {"lora": lora, "cache_dir": options.cache_dir and options.cache_path}
+    spec = LoadSpec(absolute_name(model), options.model_copy(update=paths))
     if isinstance(checkpoint, Checkpoint) and checkpoint.embeds:
         return _EmbedderLoader(checkpoint, spec)
     return _GeneratorLoader(checkpoint, spec)
@@ -97,11 +99,15 @@ def read_model(model: str, options: EngineOptions, check_cancelled: CancelCheck)
 class _GeneratorLoader(ModelLoader):
     def __init__(self, checkpoint: AnyCheckpoint, spec: LoadSpec) -> None:
         options = spec.options
-        arch: Architecture | FallbackArchitecture
-        if isinstance(checkpoint, Checkpoint):
-            arch, tower = _read_architecture(checkpoint, spec)
-        else:
-            arch, tower = _read_gguf_architecture(checkpoint.config, options.tp), None
+        if isinstance(checkpoint, Checkpoint) and checkpoint.has_adapter:
+            logger.warning(
+                "the adapter beside the weights is not applied; unless it is merged into them, "
+                "serve it with --lora NAME=%s",
+                spec.model,
+            )
+        arch, _, _, tower = description = read_description(spec.model, checkpoint, options)
+        if not isinstance(arch, Architecture) and (flags := _flags_for_our_decoder(options)):
+            raise _unsupported(flags[0], f"this {arch.kind} model")
         limits = arch.max_positions, options.max_context, options.kv_cache_tokens
         context = min(limit for limit in limits if limit)
         self.spec = spec._replace(
@@ -110,16 +116,16 @@ class _GeneratorLoader(ModelLoader):
             has_vision_tower=bool(tower),
             image_tokens=tower.bidirectional_tokens if tower else 0,
         )
-        self._checkpoint, self._tower = checkpoint, tower
-        self._read_inputs = partial(
-            read_input_processor, checkpoint, options, arch.vocabulary, context
-        )
-        self._inputs = self._read_inputs(tower)
+        self._checkpoint, self._description = checkpoint, description
+        self._inputs = read_input_processor(checkpoint, options, description, context)
+        self._prefix_folder = _open_prefix_folder(options)
 
-    def assemble(self, profile: MemoryProfile, device: Device) -> tuple[Bridge, InputProcessor]:
-        options, inputs, tower = self.spec.options, self._inputs, self._tower
+    def assemble(self, profile: MemoryProfile, device: Device) -> Assembled:
+        options, inputs, tower = self.spec.options, self._inputs, self._description.tower
         if tower and not profile.has_vision_tower:
-            inputs, tower = self._read_inputs(None), None
+            template = None if inputs.tokenizer.has_chat_template else self._description.template
+            text_only = self._description._replace(template=template, tower=(tower := None))
+            inputs = read_input_processor(self._checkpoint, options, text_only, inputs.context)
         scheduler = Scheduler(
             blocks=profile.blocks,
             block_size=BLOCK_SIZE,
@@ -139,7 +145,18 @@ class _GeneratorLoader(ModelLoader):
         )
         context = min(inputs.context, fitting or inputs.context)
         sparse = bool(profile.groups.state_blocks or any(profile.groups.windows))
-        return bridge, replace(inputs, context=context, images=images, needs_turn_start=sparse)
+        inputs = replace(inputs, context=context, images=images, needs_turn_start=sparse)
+        if self._prefix_folder is None:
+            return Assembled(bridge, inputs)
+        prefixes = DiskPrefixes(
+            self._prefix_folder,
+            bridge,
+            BlockTransfer(scheduler.pool, device),
+            partial(PrefixEntries, groups=profile.groups, block_size=BLOCK_SIZE),
+            profile.identities,
+            profile.block_bytes * options.tp,
+        )
+        return Assembled(bridge, inputs, prefixes)
 
 
 class _EmbedderLoader(ModelLoader):
@@ -156,7 +173,7 @@ class _EmbedderLoader(ModelLoader):
         self._tokenizer = Tokenizer(checkpoint.folder)
         self._renderer = PromptRenderer(self._tokenizer)
 
-    def assemble(self, profile: MemoryProfile, device: Device) -> tuple[Bridge, EmbeddingInputs]:
+    def assemble(self, profile: MemoryProfile, device: Device) -> Assembled:
         shape, config = profile.embedding, transformer_settings(self._checkpoint)
         assert shape is not None
         stated = config.get("max_seq_length") or self._tokenizer.max_length
@@ -173,63 +190,24 @@ class _EmbedderLoader(ModelLoader):
             batch_inputs=profile.max_running,
         )
         scheduler = EmbeddingScheduler(profile.capacity.rows)
-        return self._bridge(scheduler, EncoderRunner(device), profile, overlap=False), inputs
-
-
-def _read_architecture(
-    checkpoint: Checkpoint, spec: LoadSpec
-) -> tuple[Architecture | FallbackArchitecture, VisionTower | None]:
-    check_generator(config := checkpoint.config)
-    if (checkpoint.folder / "adapter_config.json").is_file():
-        logger.warning(
-            "the adapter beside the weights is not applied; unless it is merged into them, "
-            "serve it with --lora NAME=%s",
-            spec.model,
+        return Assembled(
+            self._bridge(scheduler, EncoderRunner(device), profile, overlap=False), inputs
         )
-    tower = find_tower(checkpoint)
-    with as_load_error("config.json is not valid"):
-        if arch := read_architecture(config) if tower else find_architecture(config):
-            check_tp_size(arch, spec.options.tp)
-            return arch, tower
-    fallback = FallbackArchitecture(config)
-    if flags := _flags_for_our_decoder(spec.options):
-        raise _unsupported(flags[0], f"this {fallback.kind} model")
-    return fallback, tower
 
 
-def _read_gguf_architecture(config: Mapping[str, Any], tp: int) -> Architecture:
-    """The families' errors speak of the `config.json` that the metadata was restated as."""
-    try:
-        with as_load_error("config.json is not valid"):
-            check_tp_size(arch := read_architecture(config), tp)
-    except LoadError as error:
-        raise LoadError(str(error).replace("config.json", "the GGUF metadata")) from error
-    return arch
-
-
-def _read_tokenizer(
-    checkpoint: AnyCheckpoint, vocabulary: int, tower: VisionTower | None
-) -> tuple[Tokenizer, str | None]:
-    """It, and a chat template that is not its own."""
-    if not isinstance(checkpoint, Checkpoint):
-        return Tokenizer(*checkpoint.tokenizer()), None
-    if not checkpoint.has_tokenizer:
-        return Tokenizer(dummy_tokenizer(vocabulary)), DUMMY_TEMPLATE
-    tokenizer = Tokenizer(checkpoint.folder)
-    # A vision model's template may be stored with its image processor, and sometimes only there.
-    if tower or not tokenizer.has_chat_template:
-        return tokenizer, checkpoint.read("chat_template.json").get("chat_template")
-    return tokenizer, None
+def _open_prefix_folder(options: EngineOptions) -> CacheFolder | None:
+    if not options.kv_disk_bytes:
+        return None
+    folder = CacheFolder(options.cache_path / "kv-prefixes", options.kv_disk_bytes)
+    folder.make_room(0)  # the limit may have been lowered
+    return folder if folder.is_usable else None
 
 
 def read_input_processor(
-    checkpoint: AnyCheckpoint,
-    options: EngineOptions,
-    vocabulary: int,
-    context: int,
-    tower: VisionTower | None,
+    checkpoint: AnyCheckpoint, options: EngineOptions, description: ModelDescription, context: int
 ) -> InputProcessor:
-    tokenizer, template = _read_tokenizer(checkpoint, vocabulary, tower)
+    arch, tokenizer, template, tower = description
+    vocabulary = arch.vocabulary
     if tower and tower.token not in tokenizer.added_tokens:
         raise LoadError(f"the tokenizer lacks {tower.token}, which stands for an image")
     renderer = PromptRenderer(

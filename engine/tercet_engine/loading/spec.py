@@ -1,4 +1,4 @@
-"""The plain data of a load. It all pickles, as the weights may load in worker processes."""
+"""The plain data of a load. It pickles, as the weights may load in worker processes."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
@@ -10,7 +10,19 @@ from tercet_engine.types.plan import CacheGroups
 from tercet_kernels.interface import Capacity
 
 if TYPE_CHECKING:
+    from tercet_engine.inputs.tokenizer import Tokenizer
     from tercet_engine.models.fallback import FallbackArchitecture
+    from tercet_engine.vision.towers import VisionTower
+
+
+class ModelDescription(NamedTuple):
+    """All that the server's process needs of a generating model. No worker gets it."""
+
+    architecture: "Architecture | FallbackArchitecture"
+    tokenizer: "Tokenizer"
+    template: str | None = None
+    """A chat template that takes the place of the tokenizer's."""
+    tower: "VisionTower | None" = None
 
 
 class LoadSpec(NamedTuple):
@@ -57,3 +69,7 @@ class MemoryProfile(NamedTuple):
     groups: CacheGroups = CacheGroups()
     has_vision_tower: bool = False
     """Only the first rank loads it, and leaves out an optional one whose weights are missing."""
+    block_bytes: int = 0
+    """In each rank."""
+    identities: tuple[str, ...] = ()
+    """For prefixes on disk: a hash of all that blocks depend on, for each adapter and then none."""

@@ -5,12 +5,16 @@ time that a worker takes to start.
 """
 
 import logging
+from collections.abc import Sequence
+from functools import partial
 from typing import Protocol
 
 import torch
 
 from tercet_engine.embedding.encoder import Encoder
 from tercet_engine.embedding.modules import Modules, default_prompt
+from tercet_engine.loading import identity
+from tercet_engine.loading.description_cache import model_folder
 from tercet_engine.loading.machine import available_cores
 from tercet_engine.loading.sizing import cache_blocks, estimated_room, measured_room
 from tercet_engine.loading.spec import EmbeddingShape, LoadSpec, MemoryProfile, Placement
@@ -86,13 +90,27 @@ class _GeneratorWeights:
         with as_load_error(self._failure):
             if isinstance(footprint, Footprint):
                 self._cache_blocks(backend.cache_layout(footprint.cache_specs), self._room)
+            check, lora = checkpoint.check_cancelled, options.lora or {}
+            adapters = [Adapter(name, str(source), check) for name, source in lora.items()]
+            files = [] if options.random_weights else checkpoint.weight_files()
+            stamp = identity.contents_stamp(files)
+            is_packed = backend.name.startswith("cpu") and not options.random_weights
+            self._caches_weights = is_packed and options.cache_bytes > 0
+            self._identity = (
+                self._identify() if self._caches_weights or options.kv_disk_bytes else ""
+            )
+            self._block_identities = (
+                self._identify_blocks(adapters) if options.kv_disk_bytes else ()
+            )
             if isinstance(arch, Architecture):
-                self._model = self._load_decoder(arch)
+                self._model = self._load_decoder(arch, adapters)
             else:
                 from tercet_engine.models.fallback import FallbackModel
 
                 assert isinstance(checkpoint, Checkpoint)
                 self._model = FallbackModel(arch, checkpoint, backend)
+            if identity.contents_stamp(files) != stamp:
+                raise LoadError("the model's files changed while they were being read")
 
     def profile(self) -> MemoryProfile:
         options, backend = self._spec.options, self.backend
@@ -116,6 +134,8 @@ class _GeneratorWeights:
             draft_rows,
             groups=CacheGroups(layout.windows, layout.state_blocks),
             has_vision_tower=self._tower is not None,
+            block_bytes=layout.block_bytes,
+            identities=self._block_identities,
         )
 
     def start(self, profile: MemoryProfile) -> Device:
@@ -127,11 +147,10 @@ class _GeneratorWeights:
         tokens, ranks = self._spec.options.kv_cache_tokens, self._placement.local_ranks
         return cache_blocks(layout, self.backend, room, tokens, ranks)
 
-    def _load_decoder(self, arch: Architecture) -> CausalLM:
+    def _load_decoder(self, arch: Architecture, adapters: Sequence[Adapter]) -> CausalLM:
         spec, checkpoint, backend = self._spec, self._checkpoint, self.backend
         options, shard = spec.options, self._placement.shard
-        check, lora = checkpoint.check_cancelled, options.lora or {}
-        adapters = [Adapter(name, str(source), check) for name, source in lora.items()]
+        check = checkpoint.check_cancelled
         if options.random_weights:
             weights: Weights = RandomWeights(backend.device, check)
         else:
@@ -142,8 +161,36 @@ class _GeneratorWeights:
             except LoadError as error:
                 self._tower.leave_out(error)
                 self._tower = None
-        bits = options.weight_bits
-        return load_decoder(arch, weights, backend, spec.context, bits, adapters, shard)
+        load = partial(
+            load_decoder, arch, weights, backend, spec.context, options.weight_bits, adapters, shard
+        )
+        if not (self._caches_weights and (folder := model_folder(options))):
+            return load()
+        from tercet_engine.loading.packed_weights import PackedWeights  # it needs the extension
+
+        decoder = load(cache := PackedWeights(folder, self._identity))
+        if not cache.is_warm and self._identity == self._identify():  # or the files have changed
+            cache.save(check)
+        return decoder
+
+    def _identify(self) -> str:
+        """A hash of all that the matrices depend on."""
+        options, arch = self._spec.options, self._spec.architecture
+        files = [] if options.random_weights else self._checkpoint.weight_files()
+        settings = self._checkpoint.config, isinstance(arch, Architecture) and arch
+        choices = options.weight_bits, self._placement.shard
+        return identity.digest(identity.of_code(), identity.of_files(files), settings, choices)
+
+    def _identify_blocks(self, adapters: Sequence[Adapter]) -> tuple[str, ...]:
+        """For each adapter, and then for none. An image's blocks depend on its processor too."""
+        backend, checkpoint = self.backend, self._checkpoint
+        on_gpu = backend.device.type == "cuda"
+        hardware = torch.cuda.get_device_name(backend.device) if on_gpu else backend.name
+        kernels = backend.name, backend.dtype, hardware, torch.backends.cpu.get_cpu_capability()
+        names = "preprocessor_config.json", "processor_config.json"
+        images = isinstance(checkpoint, Checkpoint) and [*map(checkpoint.read, names)]
+        files = (*(identity.of_files(adapter.files) for adapter in adapters), None)
+        return tuple(identity.digest(self._identity, kernels, images, each) for each in files)
 
 
 class _EmbedderWeights:

@@ -33,7 +33,8 @@ _PLAIN_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica"
 class Adapter:
     def __init__(self, name: str, source: str, check_cancelled: CancelCheck = lambda: None) -> None:
         self._name = name
-        self._config = read_json(find_file(source, "adapter_config.json", check_cancelled))
+        self.files = [find_file(source, "adapter_config.json", check_cancelled)]
+        self._config = read_json(self.files[0])
         if (kind := self._config.get("peft_type")) != "LORA":
             raise self._error(f"it is of the type {kind}, and not LORA")
         if str(init := self._config.get("init_lora_weights")).lower() not in _PLAIN_INITS:
@@ -43,7 +44,8 @@ class Adapter:
             )
         if unknown := [k for k, on in self._config.items() if on and k not in _KNOWN_SETTINGS]:
             raise self._error(f"{unknown[0]} is not supported")
-        stored = Weights([find_file(source, "adapter_model.safetensors", check_cancelled)])
+        self.files.append(find_file(source, "adapter_model.safetensors", check_cancelled))
+        stored = Weights(self.files[1:])
         self._weights = stored.renamed(lambda name: decoder_name(name.removeprefix(_PREFIX)))
         self._unread = set(self._weights)
         if not self._unread:

@@ -62,6 +62,7 @@ class Checkpoint:
         if not config_only:
             self._restate_quantization()
         self.generation_config = self.read("generation_config.json")
+        self.has_adapter = (self.folder / "adapter_config.json").is_file()
         self.embeds = (self.folder / _MODULES).is_file()
         """Whether it is a sentence-transformers checkpoint."""
 

@@ -8,7 +8,7 @@ from tercet_engine.models.adapters import Adapter
 from tercet_engine.models.architecture import Architecture, Hidden
 from tercet_engine.models.builder import Builder
 from tercet_engine.models.layers.embedding import Embedding
-from tercet_engine.models.projections import CheckpointLoader
+from tercet_engine.models.projections import CheckpointLoader, MatrixCache
 from tercet_engine.models.shard import UNSHARDED, Shard
 from tercet_engine.models.step import Rows, Step
 from tercet_engine.models.weights.safetensors import Weights, decoder_name
@@ -74,6 +74,7 @@ def load_decoder(
     bits: int | None = None,
     adapters: Sequence[Adapter] = (),
     shard: Shard = UNSHARDED,
+    cache: MatrixCache | None = None,
 ) -> Decoder:
     """If `bits` is given, floating-point weights are quantized as they load."""
     weights = weights.renamed(decoder_name)
@@ -89,6 +90,7 @@ def load_decoder(
         adapters=adapters,
         backend=backend,
         shard=shard,
+        cache=cache or MatrixCache(),
     )
     layers = len(arch.layers)
     for index in range(layers, layers + arch.mtp_layers):
@@ -98,7 +100,8 @@ def load_decoder(
     if arch.tied_embeddings and _has_own_head(loader):
         arch = replace(arch, tied_embeddings=False)
     decoder = Decoder(Builder(arch, loader, shard, context), has_adapters=bool(adapters))
-    check_all_read(weights, is_quantized=arch.quantization is not None)
+    if not loader.cache.is_warm:  # the load that filled it has checked
+        check_all_read(weights, is_quantized=arch.quantization is not None)
     for adapter in adapters:
         adapter.check_all_taken()
     return decoder

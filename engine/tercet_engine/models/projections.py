@@ -1,7 +1,7 @@
 """Loads a checkpoint's matrices into a backend: fused, sharded, quantized, and with their LoRA."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple, Protocol, cast
@@ -91,6 +91,18 @@ class WeightLoader(Protocol):
     def by_head(self, sources: Sequence[WeightSource], *, transposed: bool) -> Forward: ...
 
 
+class MatrixCache:
+    """Gives the matrices of an earlier load, in the same order. This one has none."""
+
+    is_warm = False
+
+    def get(self, make: Callable[[], Sequence[Matmul]]) -> Sequence[Matmul]:
+        return make()
+
+    def get_stack(self, make: Callable[[], Stack]) -> Stack:
+        return make()
+
+
 @dataclass(frozen=True, kw_only=True)
 class CheckpointLoader:
     weights: Weights
@@ -102,6 +114,7 @@ class CheckpointLoader:
     adapters: Sequence[Adapter]
     backend: Backend
     shard: Shard
+    cache: MatrixCache
 
     def stored_name(self, name: str) -> str:
         return ".".join(self.names.get(part, part) for part in name.split("."))
@@ -123,11 +136,7 @@ class CheckpointLoader:
         return values.to(self.backend.device, self.backend.dtype)
 
     def projection(self, source: WeightSource) -> Projection:
-        matmuls, bias = [], self._bias(source)
-        for weight, order in self._read(source):
-            own, bias = (None, None) if bias is None else bias.tensor_split([weight.shape[0]])
-            order = None if order is None else self.backend.constant(order)
-            matmuls.append(Matmul(self.backend.matrix(weight, own), order))
+        matmuls = self.cache.get(lambda: [*self._matmuls(source)])
         is_permuted = matmuls[0].order is not None
         gather = (self.shard, source.split) if source.split and is_permuted else None
         return Projection(matmuls, self._stacked_lora(self._lora(source)), gather)
@@ -149,8 +158,11 @@ class CheckpointLoader:
                 raise LoadError(f"{names}: a layer's experts must all be quantized alike")
             return cast(Weight, weight)
 
-        biases = [bias for bias in map(self._bias, sources) if bias is not None]
-        return self.backend.stack(map(read, sources), torch.stack(biases) if biases else None)
+        def make() -> Stack:
+            biases = [bias for bias in map(self._bias, sources) if bias is not None]
+            return self.backend.stack(map(read, sources), torch.stack(biases) if biases else None)
+
+        return self.cache.get_stack(make)
 
     def by_head(self, sources: Sequence[WeightSource], *, transposed: bool) -> Forward:
         def read(source: WeightSource) -> Weight:
@@ -162,7 +174,7 @@ class CheckpointLoader:
             pairs = self._lora(source)
             return self._stacked_lora([(b.T, a.T) for a, b in pairs] if transposed else pairs)
 
-        matrices = self.backend.stack(map(read, sources))
+        matrices = self.cache.get_stack(lambda: self.backend.stack(map(read, sources)))
         loras = [lora for lora in map(read_lora, sources) if lora]
         outputs, inputs = sources[0].own_shape(self.shard)[:: -1 if transposed else 1]
 
@@ -175,6 +187,13 @@ class CheckpointLoader:
             return ops.concat([ops.add_adapted(y, x, step.adapters, *lora) for y, x, lora in heads])
 
         return forward
+
+    def _matmuls(self, source: WeightSource) -> Iterator[Matmul]:
+        bias = self._bias(source)
+        for weight, order in self._read(source):
+            own, bias = (None, None) if bias is None else bias.tensor_split([weight.shape[0]])
+            order = None if order is None else self.backend.constant(order)
+            yield Matmul(self.backend.matrix(weight, own), order)
 
     def _quantized(self, weight: Weight, source: WeightSource) -> Weight:
         """FP8 counts as floats, as the integer kernels are much faster."""

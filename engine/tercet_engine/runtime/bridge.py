@@ -86,14 +86,14 @@ class Bridge:
             await lease.aclose()
 
     @contextmanager
-    def reserve_capacity(self) -> Iterator[None]:
+    def reserve_capacity(self, replies: int = 1, *, admitted: bool = False) -> Iterator[None]:
         """Count a request against the queue's limit while it prepares, before it has a lease."""
-        self.check_capacity(1)
-        self._reserved += 1
+        self.check_capacity(0 if admitted else replies)
+        self._reserved += replies
         try:
             yield
         finally:
-            self._reserved -= 1
+            self._reserved -= replies
 
     def check_capacity(self, replies: int) -> None:
         if self._stop_message is not None:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from tercet_engine.models.decoder import CausalLM
+from tercet_engine.runtime.cache_folder import Bytes
 from tercet_engine.types.errors import DeviceLostError, one_line
 from tercet_engine.types.images import Tile
 from tercet_engine.types.plan import Plan, StepResult
@@ -33,6 +34,13 @@ class Device(ABC):
     def embed(self, plan: Plan) -> StepResult:
         raise NotImplementedError
 
+    def read_blocks(self, blocks: Sequence[int]) -> Bytes:
+        """A copy of these blocks of the cache: `[blocks, bytes]`."""
+        raise NotImplementedError
+
+    def write_blocks(self, blocks: Sequence[int], data: Bytes) -> None:
+        raise NotImplementedError
+
     @abstractmethod
     def synchronize(self) -> None:
         """Wait for all that was started. It raises `DeviceLostError` if no more can be done."""
@@ -50,7 +58,7 @@ class LocalDevice(Device):
         vision_stages: Callable[[int, Tile], Tile] | None = None,
     ) -> None:
         caches = backend.caches(backend.cache_layout(model.cache_specs), blocks)
-        self._backend = backend
+        self._backend, self._planes = backend, caches.planes
         self._vision_stages = vision_stages
         self._program = backend.record(lambda ops: model.forward(ops, caches), capacity)
 
@@ -63,6 +71,16 @@ class LocalDevice(Device):
     def run_vision_stage(self, stage: int, tile: Tile) -> Tile:
         assert self._vision_stages is not None
         return self._vision_stages(stage, tile)
+
+    def read_blocks(self, blocks: Sequence[int]) -> Bytes:
+        pages = [plane[block] for block in blocks for plane in self._planes]
+        return torch.cat(pages).cpu().numpy().reshape(len(blocks), -1)
+
+    def write_blocks(self, blocks: Sequence[int], data: Bytes) -> None:
+        pages = [plane[block] for block in blocks for plane in self._planes]
+        sources = torch.from_numpy(data).flatten().to(self._backend.device)
+        for page, source in zip(pages, sources.split_with_sizes([*map(len, pages)]), strict=True):
+            page.copy_(source)
 
     def synchronize(self) -> None:
         wait_for_device(self._backend)

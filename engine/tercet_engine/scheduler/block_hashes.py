@@ -26,3 +26,11 @@ class BlockHashes:
             parent = self._hashes[-1] if self._hashes else b"%d:" % self._request.adapter
             self._hashes.append(blake2b(parent + tokens, digest_size=16).digest())
         return self._hashes[index]
+
+    def block_key(self, index: int, window: int | None) -> bytes:
+        """The key of a block of keys and values, for the layers with this sliding window."""
+        return b"window %d:%b" % (window, self[index]) if window else self[index]
+
+    def state_key(self, boundary: int) -> bytes:
+        """The key of the recurrent state after this many blocks."""
+        return b"state:" + self[boundary - 1]

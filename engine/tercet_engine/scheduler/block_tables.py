@@ -10,6 +10,11 @@ from tercet_engine.scheduler.blocks import Allocation, BlockPool
 from tercet_engine.scheduler.capacity import max_window_blocks
 
 
+def window_start(window: int, position: int, block_size: int) -> int:
+    """The first block that a row at this position reads."""
+    return max(position - window + 1, 0) // block_size
+
+
 class FullAttentionManager:
     """Holds a block in each of `groups` tables for every `block_size` tokens."""
 
@@ -119,11 +124,10 @@ class SlidingWindowManager(FullAttentionManager):
             self._pool.retain(self._key(index))
 
     def _window_start(self, position: int) -> int:
-        """The first block that a row at this position reads."""
-        return max(position - self._window + 1, 0) // self._block_size
+        return window_start(self._window, position, self._block_size)
 
     def _free(self, allocations: list[Allocation]) -> None:
         self._pool.free(allocations, low_priority=True)
 
     def _key(self, index: int) -> bytes:
-        return b"window %d:%b" % (self._window, self._hashes[index])
+        return self._hashes.block_key(index, self._window)

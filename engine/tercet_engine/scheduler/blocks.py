@@ -51,6 +51,13 @@ class BlockPool:
     def ref_count(self, allocation: Allocation) -> int:
         return self._ref_counts[allocation[0]]
 
+    def peek(self, key: bytes) -> Allocation | None:
+        """What the prefix cache has under this key. It does not count as a use."""
+        return self._by_key.get(key)
+
+    def is_retained(self, key: bytes) -> bool:
+        return key in self._by_key and self._by_key[key][0] in self._retained
+
     def allocate(self, count: int, *, low_priority: bool = False) -> Allocation:
         """Hold blocks to write in. That many must be available."""
         while len(self._empty) < count:

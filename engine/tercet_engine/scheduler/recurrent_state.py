@@ -151,4 +151,4 @@ class RecurrentStateManager:
         self._slot = slot
 
     def _key(self, boundary: int) -> bytes:
-        return b"state:" + self._hashes[boundary - 1]
+        return self._hashes.state_key(boundary)

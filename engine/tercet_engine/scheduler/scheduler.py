@@ -64,6 +64,11 @@ class Scheduler(SchedulerInterface):
         self._steps = self._preemptions = 0
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
 
+    @property
+    def pool(self) -> BlockPool:
+        """Between steps, others may add to its prefix cache, if they then hold no block."""
+        return self._pool
+
     def add(self, request: Request, credit: int) -> None:
         sequence = SequenceState(
             request, credit, self._pool, self._groups, self._block_size, self._step_tokens

@@ -4,6 +4,7 @@ import math
 import os
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -57,12 +58,25 @@ class CommonOptions(BaseModel):
     step_timeout: float = Field(default=120, gt=0)
     """Seconds after which a step counts as hung."""
 
+    cache_dir: Path | None = None
+    """Where packed weights and prefixes are kept. By default, `~/.cache/tercet`."""
+    cache_bytes: int = Field(default=32 * 2**30, ge=0)
+    """The room there for packed weights, which make the next start quick. 0 keeps none."""
+    kv_disk_bytes: int = Field(default=0, ge=0)
+    """The room there for prompts' KV blocks, which then outlive a restart. They reveal prompts."""
+
     tp: int = Field(default=1, gt=0, le=1024)
     """Tensor parallelism: how many workers."""
     isolate: bool = False
     """Run even one device in a worker, which is replaced if it fails."""
     ray: str | None = None
     """The address of a Ray cluster to place the workers on."""
+
+    @property
+    def cache_path(self) -> Path:
+        usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tercet")
+        chosen = self.cache_dir or os.environ.get("TERCET_CACHE_DIR") or usual
+        return Path(os.path.expanduser(chosen)).absolute()  # noqa: PTH111 (that raises with no home)
 
     @property
     def has_workers(self) -> bool:

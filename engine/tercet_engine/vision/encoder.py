@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from hashlib import blake2b
+from typing import TYPE_CHECKING
 
 import trio
 
@@ -17,7 +18,9 @@ from tercet_engine.types.errors import InvalidRequestError
 from tercet_engine.types.images import ImageSpan, ProcessedImage, Tile
 from tercet_engine.types.plan import InputEmbeddings
 from tercet_engine.vision.decoding import decode
-from tercet_engine.vision.towers import VisionTower
+
+if TYPE_CHECKING:
+    from tercet_engine.vision.towers import VisionTower
 
 MAX_IMAGES = 64
 _CACHED_IMAGES = 1024
@@ -30,7 +33,7 @@ class ImageEncoder(ImageInputs):
     """The tower preprocesses images here, and runs on the device, which may be in a worker."""
 
     def __init__(
-        self, tower: VisionTower, tokenizer: Tokenizer, device: Device, bridge: Bridge
+        self, tower: "VisionTower", tokenizer: Tokenizer, device: Device, bridge: Bridge
     ) -> None:
         self._tower = tower
         self._tokenizer = tokenizer

@@ -11,6 +11,7 @@ from tercet_kernels.cpu.memory import Arena, trim_heap
 from tercet_kernels.cpu.packing import pack
 from tercet_kernels.cpu.recorder import Recorder
 from tercet_kernels.interface import (
+    Caches,
     Capacity,
     Forward,
     Program,
@@ -60,7 +61,7 @@ class CpuBackend:
     def cache_layout(self, specs: Sequence[CacheSpec]) -> CacheLayout:
         return lay_out(specs, block_bytes)
 
-    def caches(self, layout: CacheLayout, blocks: int) -> list[_native.Cache | _native.State]:
+    def caches(self, layout: CacheLayout, blocks: int) -> Caches:
         return reserve_caches(layout, blocks)
 
     def record(self, forward: Forward, capacity: Capacity) -> Program:

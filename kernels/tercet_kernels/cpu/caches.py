@@ -13,7 +13,7 @@ from tercet_kernels.caches import (
 )
 from tercet_kernels.cpu import _native
 from tercet_kernels.cpu.memory import reserve
-from tercet_kernels.interface import BackendError
+from tercet_kernels.interface import BackendError, Caches
 
 
 def block_bytes(spec: PagedSpec) -> int:
@@ -25,9 +25,9 @@ def block_bytes(spec: PagedSpec) -> int:
     return _native.block_bytes(*_shape(spec))
 
 
-def reserve_caches(layout: CacheLayout, blocks: int) -> list[_native.Cache | _native.State]:
+def reserve_caches(layout: CacheLayout, blocks: int) -> Caches:
     pool = reserve(blocks * layout.block_bytes).view(layout.pages, blocks, layout.page_bytes)
-    return views(pool, layout)
+    return Caches(views(pool, layout), pool)
 
 
 def views(pool: torch.Tensor, layout: CacheLayout) -> list[_native.Cache | _native.State]:

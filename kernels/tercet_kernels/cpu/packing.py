@@ -1,6 +1,8 @@
 """Packs a weight into the panel layout of `Matrix` in `src/kernels.h`."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -17,7 +19,18 @@ _CHUNK_ROWS = 32 * PANEL  # so that a large embedding table needs no full-size t
 _FP8_NAN = 0x7F
 
 
-def pack(weight: Weight, bias: Tensor | None, arena: Arena) -> Matrix:
+class PackedMatrix(Matrix):
+    """It keeps what it was made from, so that it can be saved."""
+
+    def __init__(self, format: str, inputs: int, outputs: int, tensors: Sequence[Any]) -> None:
+        """`tensors` has the words, the bias, and those of `Quantized.scale_tensors`."""
+        self.format, self.tensors = format, tensors
+        words, bias = (None if each is None else each.numpy() for each in tensors[:2])
+        scales = [None if each is None else _typed(each) for each in tensors[2:]]
+        super().__init__(Format[format], inputs, outputs, cast(Any, words), bias, scales)
+
+
+def pack(weight: Weight, bias: Tensor | None, arena: Arena) -> PackedMatrix:
     outputs, inputs = weight.shape
     width = _words(weight[:1]).shape[1]
     words = arena.zeros(PANEL // STRIP, -(-outputs // PANEL), width, STRIP, dtype=torch.int32)
@@ -25,12 +38,11 @@ def pack(weight: Weight, bias: Tensor | None, arena: Arena) -> Matrix:
         part = _by_panel(_words(weight[first : first + _CHUNK_ROWS]))  # [panels, width, PANEL]
         strips = part.unflatten(-1, (-1, STRIP)).permute(2, 0, 1, 3)
         words[:, first // PANEL :][:, : len(part)] = strips
-    bias_array = None if bias is None else bias.numpy()
     if not isinstance(weight, Quantized):
-        return Matrix(Format.bfloat16, inputs, outputs, words.numpy(), bias_array, [None] * 5)
+        return PackedMatrix("bfloat16", inputs, outputs, [words, bias, *[None] * 5])
     weight = _with_nans_in_scales(weight) if weight.format == "fp8" else weight
     scales = [None if each is None else _scales(each, arena) for each in weight.scale_tensors]
-    return Matrix(Format[weight.format], inputs, outputs, words.numpy(), bias_array, scales)
+    return PackedMatrix(weight.format, inputs, outputs, [words, bias, *scales])
 
 
 def _words(weight: Weight) -> Tensor:
@@ -43,11 +55,14 @@ def _words(weight: Weight) -> Tensor:
     return (functional.pad(weight, (0, 1)) if weight.shape[1] % 2 else weight).view(torch.int32)
 
 
-def _scales(values: Tensor, arena: Arena) -> tuple[ScaleType, NDArray[np.uint8]]:
+def _scales(values: Tensor, arena: Arena) -> Tensor:
     # PyTorch cannot pad every float8 type.
     panels = _by_panel(values.view(torch.uint8) if values.itemsize == 1 else values)
-    packed = arena.zeros(*panels.shape, dtype=panels.dtype).copy_(panels)
-    return ScaleType[str(values.dtype).removeprefix("torch.")], packed.view(torch.uint8).numpy()
+    return arena.zeros(*panels.shape, dtype=panels.dtype).copy_(panels).view(values.dtype)
+
+
+def _typed(scales: Tensor) -> tuple[ScaleType, NDArray[np.uint8]]:
+    return ScaleType[str(scales.dtype).removeprefix("torch.")], scales.view(torch.uint8).numpy()
 
 
 def _with_nans_in_scales(weight: Quantized) -> Quantized:

@@ -21,6 +21,7 @@ from tercet_kernels.gpu.sampling import Sampler
 from tercet_kernels.interface import (
     Activation,
     BackendError,
+    Caches,
     Capacity,
     Forward,
     Operations,
@@ -76,10 +77,11 @@ class TritonBackend(TorchTensors):
         """The kernels take one block table, so window layers keep their blocks too."""
         return super().cache_layout([replace(_checked(spec), window=None) for spec in specs])
 
-    def caches(self, layout: CacheLayout, blocks: int) -> list[Tensor]:
+    def caches(self, layout: CacheLayout, blocks: int) -> Caches:
         specs = map(_checked, layout.specs)
         sizes = [(NULL_BLOCKS + blocks, 2, s.kv_heads, BLOCK_SIZE, s.head_dim) for s in specs]
-        return [torch.empty(size, device=self.device, dtype=self.dtype) for size in sizes]
+        layers = [torch.empty(size, device=self.device, dtype=self.dtype) for size in sizes]
+        return Caches(layers, (layer[NULL_BLOCKS:] for layer in layers))
 
     def record(self, forward: Forward, capacity: Capacity) -> Program:
         hardware, device = self.hardware, self.device

@@ -7,6 +7,7 @@ import torch
 from tercet_kernels.caches import CacheLayout, CacheSpec, lay_out
 from tercet_kernels.interface import (
     Batch,
+    Caches,
     Capacity,
     Forward,
     Program,
@@ -17,7 +18,7 @@ from tercet_kernels.interface import (
     constant_dtype,
 )
 from tercet_kernels.quantized import Quantized, joined
-from tercet_kernels.reference.caches import PagedCache, StateCache, block_shape, views
+from tercet_kernels.reference.caches import block_shape, views
 from tercet_kernels.reference.operations import EagerOperations, Linear, LinearStack
 from tercet_kernels.reference.sampling import sample_row
 
@@ -56,9 +57,10 @@ class ReferenceBackend(TorchTensors):
     name = "reference"
     asynchronous = False
 
-    def caches(self, layout: CacheLayout, blocks: int) -> list[PagedCache | StateCache]:
+    def caches(self, layout: CacheLayout, blocks: int) -> Caches:
         size = layout.pages, blocks, layout.page_bytes
-        return views(torch.empty(size, device=self.device, dtype=torch.uint8), layout, self.dtype)
+        pool = torch.empty(size, device=self.device, dtype=torch.uint8)
+        return Caches(views(pool, layout, self.dtype), pool)
 
     def record(self, forward: Forward, capacity: Capacity) -> Program:
         @torch.inference_mode()

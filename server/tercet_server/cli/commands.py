@@ -75,6 +75,8 @@ def _help(field: FieldInfo) -> str:
 def _metavar(name: str, field: FieldInfo) -> str:
     if name == "chat_template":
         return "FILE"
+    if name == "cache_dir":
+        return "DIR"
     if name == "ray":
         return "ADDRESS"
     if name.endswith("timeout"):

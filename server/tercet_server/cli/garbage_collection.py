@@ -8,6 +8,7 @@ import psutil
 import trio
 
 from tercet_engine.opening import import_libraries
+from tercet_server.cli.settings import Settings
 
 _IMPORT_THRESHOLD = 200_000  # at the usual one, collections take a fifth of importing torch
 _CHECK_SECONDS = 0.5
@@ -15,7 +16,7 @@ _GROWTH_WHILE_BUSY = 64 * 2**20  # a collection holds up every stream for a mome
 _GROWTH_WHILE_IDLE = 2 * 2**20
 
 
-async def import_and_freeze() -> None:
+async def import_and_freeze(settings: Settings) -> None:
     """Hide the libraries' objects from the collector, or each full collection would walk them all.
 
     What is frozen is never collected. So this is done once, before any model has loaded, and so
@@ -24,7 +25,9 @@ async def import_and_freeze() -> None:
     thresholds = gc.get_threshold()
     gc.set_threshold(_IMPORT_THRESHOLD)
     with suppress(Exception):  # the first load meets the same error, and reports it
-        await trio.to_thread.run_sync(import_libraries, abandon_on_cancel=True)
+        await trio.to_thread.run_sync(
+            import_libraries, settings.model, settings, abandon_on_cancel=True
+        )
     gc.freeze()
     gc.set_threshold(*thresholds)
 

@@ -103,7 +103,7 @@ class _Process:
         exposed = not all(is_loopback(host) for host, _ in addresses)
         self.application = create_application(settings, exposed=exposed)
         self._server = self.application.server
-        self._drain_timeout = settings.drain_timeout
+        self._settings, self._drain_timeout = settings, settings.drain_timeout
         configure_logging()
         install_connections(settings.stall_timeout, settings.max_body_bytes)
         _raise_descriptor_limit()
@@ -124,12 +124,13 @@ class _Process:
                 nursery.start_soon(_exit_at_next, signals)
                 logger.info("draining; a second signal exits at once", seconds=self._drain_timeout)
                 await self._server.requests.drain(self._drain_timeout)
+                await self._server.models.flush()
                 _exit(0)
 
     async def _manage_memory(self, task_status: trio.TaskStatus[None]) -> None:
         async with self._server.models.load_lock:  # no model loads until the imports are frozen
             task_status.started()
-            await import_and_freeze()
+            await import_and_freeze(self._settings)
         await self._server.models.loaded.wait()
         await collect_as_memory_grows(self._server.requests.is_idle)
 

@@ -110,6 +110,13 @@ class ModelManager:
             await trio.to_thread.run_sync(release_memory)
         logger.info("unloaded", model=model.id)
 
+    async def flush(self) -> None:
+        """Finish saving prefixes to disk, as the process exits without closing its engines."""
+        async with trio.open_nursery() as nursery:
+            for model in self._models:
+                if model.engine:
+                    nursery.start_soon(model.engine.flush)
+
     def _add(self, model: ServedModel) -> None:
         """It replaces a failed model with the same id."""
         staying = [m for m in self._models if not (m.failure and _is_same(m.id, model.id))]

@@ -1,5 +1,7 @@
 """From a prompt to its tokens."""
 
+from types import SimpleNamespace
+
 import pytest
 from transformers import AutoTokenizer
 
@@ -7,13 +9,15 @@ from tercet_engine import Chat, InvalidRequestError, Regex, Sampling, Tool, Tool
 from tercet_engine.inputs.renderer import PromptRenderer
 from tercet_engine.inputs.tokenizer import Tokenizer
 from tercet_engine.loading.loader import read_input_processor
+from tercet_engine.loading.spec import ModelDescription
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.types.options import EngineOptions
 
 
 @pytest.fixture(scope="module")
 def process(piece_folder):
-    inputs = read_input_processor(Checkpoint(str(piece_folder)), EngineOptions(), 264, 9000, None)
+    description = ModelDescription(SimpleNamespace(vocabulary=264), Tokenizer(piece_folder))
+    inputs = read_input_processor(Checkpoint(str(piece_folder)), EngineOptions(), description, 9000)
     return lambda prompt, **sampling: inputs.process_prompt(prompt, [], Sampling(**sampling))
 
 

@@ -176,3 +176,15 @@ async def test_a_thousand_streams_hold_under_a_low_descriptor_limit(tmp_path):
                 await metrics_reach(server.port, lambda m: m["requests_waiting"] == 1000)
                 assert (await fetch(server.port, "/health")).status == 200
     assert [choice["finish_reason"] for choice in finished] == ["length"] * 1000
+
+
+async def test_a_prompt_is_saved_before_the_process_exits(tiny, tmp_path):
+    command, cached = [*SERVE, tiny, "--cache-dir", tmp_path, "--kv-disk-bytes", "99000000"], []
+    body = {"prompt": [5, 6, 7] * 2000, "max_tokens": 1}
+    for _ in range(2):
+        with forking.launch(command) as server:
+            _, reply = await post(server.port, body, "/v1/completions")
+            server.process.terminate()
+            assert server.process.wait(30) == 0
+        cached.append(reply["usage"]["prompt_tokens_details"]["cached_tokens"])
+    assert cached == [0, 5984]

@@ -14,9 +14,38 @@ from tercet_engine.types.errors import CancelCheck, LoadError, one_line
 from tercet_kernels.interface import Weight
 from tercet_kernels.quantized import rows_of
 
+_MAPPED_BYTES = 8 * 2**20
+
 
 class TensorFile(Protocol):
     def get_tensor(self, name: str) -> torch.Tensor: ...
+
+
+class _SafetensorsFile:
+    """Pages that have been read count as this process's memory for as long as they are mapped.
+
+    So the file is mapped anew now and then, and the old mapping ends with its last tensor.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._map()
+
+    def keys(self) -> list[str]:
+        return [*self._file.keys()]
+
+    def get_tensor(self, name: str) -> torch.Tensor:
+        tensor: torch.Tensor = self._file.get_tensor(name)
+        return tensor
+
+    def will_read(self, name: str) -> None:
+        if name not in self._sizes and sum(self._sizes.values()) > _MAPPED_BYTES:
+            self._map()
+        self._sizes[name] = self.get_tensor(name).nbytes
+
+    def _map(self) -> None:
+        self._file = safe_open(self._path, framework="pt")
+        self._sizes: dict[str, int] = {}
 
 
 class Weights:
@@ -28,9 +57,7 @@ class Weights:
         self._used: set[str] = set()  # by stored name. Renamed views share it.
         for path in files:
             try:
-                file = (
-                    PickleFile(path) if path.suffix == ".bin" else safe_open(path, framework="pt")
-                )
+                file = PickleFile(path) if path.suffix == ".bin" else _SafetensorsFile(path)
             except (OSError, SafetensorError) as error:
                 raise LoadError(f"cannot read {path}: {one_line(error)}") from error
             self._file_of |= {name: (file, name) for name in file.keys()}  # noqa: SIM118
@@ -75,6 +102,8 @@ class Weights:
         """A view of the mapped file, whatever its shape and type."""
         self._use(name)
         file, name = self._file_of[name]
+        if isinstance(file, _SafetensorsFile):
+            file.will_read(name)
         return file.get_tensor(name)
 
     def _use(self, name: str) -> None:

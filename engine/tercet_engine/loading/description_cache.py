@@ -1,0 +1,101 @@
+"""Keeps what transformers makes of a model's config and tokenizer, for the next start.
+
+Importing its config classes takes longer than all the rest of a warm load.
+"""
+
+import logging
+import pickle
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+
+from tercet_engine.loading import identity
+from tercet_engine.loading.spec import ModelDescription
+from tercet_engine.models.architecture import Architecture
+from tercet_engine.models.checkpoint import Checkpoint
+from tercet_engine.models.sources import AnyCheckpoint, absolute_name
+from tercet_engine.runtime.cache_folder import OVERHEAD, CacheFolder
+from tercet_engine.types.options import CommonOptions, EngineOptions
+
+_SMALL_FILES = "*.json", "*.jinja", "*.txt", "*.model", "additional_chat_templates/*"
+
+
+def model_folder(options: CommonOptions) -> CacheFolder | None:
+    """Where descriptions and packed weights are kept."""
+    if not options.cache_bytes:
+        return None
+    folder = CacheFolder(options.cache_path / "prepared-models", options.cache_bytes)
+    return folder if folder.is_usable else None
+
+
+def has_description(model: str, options: CommonOptions) -> bool:
+    """It may yet prove to be stale."""
+    return (folder := model_folder(options)) is not None and _name(model) in folder
+
+
+def read_description(
+    model: str, checkpoint: AnyCheckpoint, options: EngineOptions
+) -> ModelDescription:
+    if (folder := model_folder(options)) is None:
+        return _describe(checkpoint, options)
+    name, key = _name(model), _key(checkpoint, options)
+    if (entry := folder.read(name)) is not None and entry[: len(key)].tobytes() == key:
+        with suppress(Exception):  # a library that it names may have changed
+            description, log = pickle.loads(entry[len(key) :].data)
+            for source, level, message in log:
+                logging.getLogger(source).log(level, message)
+            folder.touch([name])
+            return cast(ModelDescription, description)
+    with _recorded_log() as log:
+        description = _describe(checkpoint, options)
+    # The other kinds need transformers' modules anyway.
+    is_ours = isinstance(description.architecture, Architecture) and description.tower is None
+    if is_ours and key == _key(checkpoint, options):
+        entry = np.frombuffer(key + pickle.dumps((description, log)), np.uint8)
+        if folder.make_room(len(entry) + OVERHEAD):
+            folder.write(name, [entry])
+    return description
+
+
+def _describe(checkpoint: AnyCheckpoint, options: EngineOptions) -> ModelDescription:
+    from tercet_engine.loading.description import describe
+
+    return describe(checkpoint, options.tp)
+
+
+def _name(model: str) -> str:
+    return identity.digest("description", identity.of_code(), absolute_name(model))
+
+
+def _key(checkpoint: AnyCheckpoint, options: EngineOptions) -> bytes:
+    if isinstance(checkpoint, Checkpoint):
+        found = (path for pattern in _SMALL_FILES for path in checkpoint.folder.glob(pattern))
+        files = sorted(filter(Path.is_file, found))
+    else:
+        files = checkpoint.weight_files()
+    return identity.digest(identity.of_files(files), checkpoint.config, options.tp).encode()
+
+
+@contextmanager
+def _recorded_log() -> Iterator[list[tuple[str, int, str]]]:
+    """This thread's lines, as a warning must be given at every start."""
+    log, thread, logger = [], threading.get_ident(), logging.getLogger("tercet_engine")
+    # Python prints warnings only while there is no handler at all.
+    printer = None if logger.hasHandlers() else logging.lastResort
+
+    class Recorder(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            if record.thread == thread:
+                log.append((record.name, record.levelno, record.getMessage()))
+            if printer and record.levelno >= printer.level:
+                printer.handle(record)
+
+    logger.addHandler(recorder := Recorder())
+    try:
+        yield log
+    finally:
+        logger.removeHandler(recorder)

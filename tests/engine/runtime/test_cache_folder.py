@@ -1,0 +1,53 @@
+import os
+import stat
+
+import numpy as np
+import pytest
+
+from tercet_engine.runtime.cache_folder import OVERHEAD, CacheFolder
+
+
+def noise(size, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, size, np.uint8)
+
+
+@pytest.mark.parametrize("sizes", [[1], [0, 2**22], [5, 2**23, 0, 2**22 - 5, 7]])
+def test_an_entry_comes_back_whole_and_is_private(tmp_path, sizes):
+    (path := tmp_path / "cache").mkdir(0o777)
+    folder, parts = CacheFolder(path, 2**30), [noise(size, size) for size in sizes]
+    assert folder.write("a", parts)
+    assert np.array_equal(folder.read("a"), np.concatenate(parts))
+    assert [stat.S_IMODE(p.stat().st_mode) for p in (path, *path.iterdir())] == [0o700, 0o600]
+
+
+def test_a_damaged_or_misplaced_entry_is_dropped(tmp_path):
+    folder = CacheFolder(tmp_path, 2**30)
+    folder.write("a", [noise(2**23)])
+    whole = (tmp_path / "a.entry").read_bytes()
+    flipped = (whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in (7, 9, 99, 2**23))
+    for name, content in ("b", whole), *(("a", each) for each in (b"", whole[:-1], *flipped)):
+        (tmp_path / f"{name}.entry").write_bytes(content)
+        assert folder.read(name) is None
+        assert name not in folder
+
+
+def test_the_least_recently_used_go_first_and_other_files_never(tmp_path):
+    folder = CacheFolder(tmp_path, 3 * (100 + OVERHEAD))
+    for name in "notes.txt", "old.partial":
+        (tmp_path / name).write_text("x")
+        os.utime(tmp_path / name, (0, 0))
+    for name in "abc":
+        folder.write(name, [noise(100)])
+    folder.touch("acb")
+    assert folder.make_room(100 + OVERHEAD, keep="b")
+    assert not folder.make_room(folder.limit + 1)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.entry", "b.entry", "notes.txt"]
+
+
+def test_a_write_that_is_given_up_leaves_the_old_entry(tmp_path):
+    folder = CacheFolder(tmp_path, 2**30)
+    folder.write("a", [noise(9)])
+    with pytest.raises(ZeroDivisionError):
+        folder.write("a", [noise(99)], lambda: 1 / 0)
+    assert [path.name for path in tmp_path.iterdir()] == ["a.entry"]
+    assert np.array_equal(folder.read("a"), noise(9))
