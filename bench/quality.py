@@ -20,7 +20,8 @@ from tercet_engine.loading.machine import available_cores
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.decoder import load_decoder
 from tercet_engine.models.families.registry import read_architecture
-from tercet_engine.models.weights.safetensors import Weights
+from tercet_engine.models.sources import open_checkpoint
+from tercet_engine.types.options import EngineOptions
 from tercet_kernels.caches import BLOCK_SIZE
 from tercet_kernels.interface import Batch, Capacity, Span
 from tercet_kernels.selection import choose_backend
@@ -35,10 +36,10 @@ def scorer(
 
     The last position is left out, as in llama.cpp.
     """
-    checkpoint = Checkpoint(model)
+    checkpoint = open_checkpoint(model, EngineOptions(), lambda: None)
     backend = choose_backend(backend_name, "auto", dtype, "bfloat16", available_cores())
     shape = read_architecture(checkpoint.config)
-    decoder = load_decoder(shape, Weights(checkpoint.weight_files()), backend, CHUNK_TOKENS, bits)
+    decoder = load_decoder(shape, checkpoint.weights(shape.names), backend, CHUNK_TOKENS, bits)
     layout, length = backend.cache_layout(decoder.cache_specs), CHUNK_TOKENS // BLOCK_SIZE
     tables = [range(group * length, (group + 1) * length) for group in range(len(layout.windows))]
     caches = backend.caches(layout, max(len(tables), 1) * length)

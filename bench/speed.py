@@ -32,6 +32,8 @@ from bench.workloads import COPY, STANDARD, WARM_UP, Run, Workload, Writer
 from tercet_engine import LoadError
 from tercet_engine.loading.machine import available_cores
 from tercet_engine.models.checkpoint import Checkpoint
+from tercet_engine.models.sources import open_checkpoint
+from tercet_engine.types.options import EngineOptions
 
 WORKLOADS = {workload.name: workload for workload in [*STANDARD, COPY]}
 
@@ -66,7 +68,7 @@ async def attempt(
 async def measure(
     options: argparse.Namespace, contenders: Sequence[Contender], peers: Sequence[str], gauge: Gauge
 ) -> dict[str, Any]:
-    checkpoint = Checkpoint(options.model)
+    checkpoint = Checkpoint(options.original or options.model)
     tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder)
     model = ModelCost.read(checkpoint.folder)
     for contender in contenders:
@@ -150,6 +152,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--model", default=DEFAULT_MODEL)
+    add("--original", help="for a GGUF model: its transformers checkpoint, to size the prompts")
     add("--workloads", nargs="+", choices=WORKLOADS, default=[load.name for load in STANDARD])
     add("--rounds", type=positive, default=3, help="the median is reported")
     add("--tercet", action="append", metavar="FLAGS", help="as in --tercet='--quantize int8'")
@@ -166,7 +169,8 @@ def main() -> None:
     options = parser.parse_args()
     try:
         options.out.mkdir(parents=True, exist_ok=True)
-        Checkpoint(options.model).weight_files()  # so that the timed start finds them on disk
+        # So that the timed start finds them on disk.
+        open_checkpoint(options.model, EngineOptions(), lambda: None).weight_files()
         results = trio.run(run, options)
     except (ContenderError, LoadError, OSError) as error:
         sys.exit(str(error))

@@ -53,6 +53,8 @@ def test_products_are_exact_whatever_the_batch(cpu, layout):
         whole = run(cpu, linear(weight), x)
         expected = (x.double() @ weight.values(torch.float64).T).float()
         assert (whole - expected).abs().max() < 2e-6 * expected.abs().max()
+        x = noise(101, inputs) * noise(101, inputs, seed=1).exp()  # some groups have outliers
+        whole = run(cpu, linear(weight), x)
         for rows in 1, 2, 3, 7:
             assert torch.equal(run(cpu, linear(weight), x[-rows:]), whole[-rows:])
 

@@ -86,6 +86,14 @@ def test_an_outlier_coarsens_only_its_own_group(cpu, reference, bits):
     assert_close(run(cpu, build, x), run(reference, build, x), 0.01)
 
 
+def test_the_group_of_an_outlier_keeps_its_small_values(cpu, reference, bits):
+    weight, x = quantize(noise(64, 512), bits, CPU), noise(5, 512, seed=1)
+    x[:, 40] = 1000  # at this step size, int8 would round all its neighbours to 0
+    for rows in 1, 5:
+        found, exact = (run(backend, linear(weight), x[:rows]) for backend in (cpu, reference))
+        assert (found - exact).square().mean().sqrt() < 0.2  # they add up to about 5.6
+
+
 def test_a_row_does_not_depend_on_its_batch(cpu, bits):
     build, x = linear(quantize(noise(150, 333, seed=1), bits, CPU)), noise(200, 333) / 3
     whole = run(cpu, build, x)

@@ -36,7 +36,9 @@ struct Bfloat16Weights {
     Operand operands[kSlice];
   };
 
-  static INLINE void convert(const float* x, Input& out) {
+  static INLINE float outlier_bound(const float*, int) { return kInfinity; }
+
+  static INLINE void convert(const float* x, float, Input& out) {
     for (int i = 0; i < kSlice; i += kLanes) store_operands(out.operands + i, load(x + i));
   }
 
@@ -106,7 +108,8 @@ struct Fp8Weights : Bfloat16Weights {
       for (int r = 0; r < height; ++r) {
         UNROLL for (int at = 0; at < kPanel; at += kLanes) {
           const Floats product = load(products[r] + at) * kShortfall;
-          store(sums[row + r] + at, fma(product, load(*scales.scales + at), load(sums[row + r] + at)));
+          float* sum = sums[row + r] + at;
+          store(sum, fma(product, load(*scales.scales + at), load(sum)));
         }
       }
     });

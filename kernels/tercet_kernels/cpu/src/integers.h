@@ -77,6 +77,15 @@ INLINE uint32_t starting_sum(Floats totals, int center) {
   return (first & 0xffff) | second << 16;
 }
 
+INLINE float absmax_of(const float* group) {
+  Ints maxima{};  // compared as integers, so that NaN wins and reaches the scale
+  UNROLL for (int i = 0; i < kGroup; i += kLanes) {
+    const Ints magnitude = (Ints)load(group + i) & 0x7fffffff;
+    maxima = magnitude > maxima ? magnitude : maxima;
+  }
+  return fold((Floats)maxima, [](Floats a, Floats b) { return (Ints)a > (Ints)b ? a : b; });
+}
+
 // A group of activations, quantized to int8. It has its own scale, so an outlier affects only 32.
 // With two digits, a value is digits[0] + 16 * digits[1], and each digit is in [-8, 8].
 // `Parts` is how many scales the weights have for the group.
@@ -87,14 +96,9 @@ struct QuantizedGroup {
   uint32_t starting_sums[Parts][Digits];
   float scale, sum;
 
-  INLINE void quantize(const float* x, int center, float unit) {
-    Ints maxima{};  // compared as integers, so that NaN wins and reaches the scale
-    UNROLL for (int i = 0; i < kGroup; i += kLanes) {
-      const Ints magnitude = (Ints)load(x + i) & 0x7fffffff;
-      maxima = magnitude > maxima ? magnitude : maxima;
-    }
-    const float absmax =
-        fold((Floats)maxima, [](Floats a, Floats b) { return (Ints)a > (Ints)b ? a : b; });
+  // Replaces x with what the rounding has lost, and returns its largest magnitude before that.
+  INLINE float quantize(float* x, int center, float unit) {
+    const float absmax = absmax_of(x);
     const float inverse = absmax > 1e-30f ? 127 / absmax : 0;
     Floats total{}, totals[Parts][2] = {};
     UNROLL for (int i = 0; i < kGroup; i += kLanes) {
@@ -106,6 +110,7 @@ struct QuantizedGroup {
         totals[i * Parts / kGroup][digit] += its_digits[digit];
       }
       total += value;
+      store(x + i, load(x + i) - value * (absmax / 127));
     }
     scale = absmax / 127 * unit;
     sum = sum_of(total) * scale;
@@ -113,27 +118,40 @@ struct QuantizedGroup {
     UNROLL for (int part = 0; part < Parts; ++part)
       UNROLL for (int digit = 0; digit < Digits; ++digit)
         starting_sums[part][digit] = starting_sum(totals[part][digit], center);
+    return absmax;
   }
 };
 
-// Adds one group's products to a tile of sums. `left` has kSlice / kGroup groups for each row.
+// One row's slice. A few groups have outliers, and cause most of the rounding error. For those,
+// the error is quantized in turn and multiplied too, which gives them about 15 bits.
+template <class Quantized>
+struct QuantizedSlice {
+  using Group = Quantized;
+  static constexpr int kGroups = kSlice / kGroup;
+  unsigned outliers;  // a bit for each group
+  Group groups[kGroups], residuals[kGroups];
+};
+
+// Adds one group's products, or its residual's, to a tile of sums.
 // `before_quad(index)` is called between them, to prefetch.
-template <class Reader, int Rows, int Vectors, class Group, class Hook>
-INLINE void add_tile(const Group* left, Strips strips, const SliceScales& scales, int group,
+template <class Reader, int Rows, int Vectors, bool Residual = false, class Input, class Hook>
+INLINE void add_tile(const Input* left, Strips strips, const SliceScales& scales, int group,
                      int column, float (*sums)[kPanel], Hook before_quad) {
-  constexpr int kDigits = Group::kDigits, kParts = Group::kParts, kGroups = kSlice / kGroup;
+  constexpr int kDigits = Input::Group::kDigits, kParts = Input::Group::kParts;
+  auto x = [&](int row) -> const auto& {
+    return Residual ? left[row].residuals[group] : left[row].groups[group];
+  };
   const uint32_t* starts[Vectors];
   UNROLL for (int v = 0; v < Vectors; ++v)
     starts[v] = strips.at(column) + v * kLanes / kStrip * strips.stride + v * kLanes % kStrip +
                 group * Reader::kWords * kStrip;
-  left += group;
 
   UNROLL for (int part = 0; part < kParts; ++part) {
     Dots dots[Rows][Vectors][kDigits];
     UNROLL for (int r = 0; r < Rows; ++r)
       UNROLL for (int digit = 0; digit < kDigits; ++digit)
         UNROLL for (int v = 0; v < Vectors; ++v)
-          dots[r][v][digit] = (Dots)(Bits{} + left[r * kGroups].starting_sums[part][digit]);
+          dots[r][v][digit] = (Dots)(Bits{} + x(r).starting_sums[part][digit]);
 
     UNROLL for (int index = part * kQuads / kParts; index < (part + 1) * kQuads / kParts; ++index) {
       before_quad(index);
@@ -142,7 +160,7 @@ INLINE void add_tile(const Group* left, Strips strips, const SliceScales& scales
       UNROLL for (int r = 0; r < Rows; ++r) {
         UNROLL for (int digit = 0; digit < kDigits; ++digit) {
           uint32_t quad;
-          memcpy(&quad, left[r * kGroups].digits[digit] + 4 * index, 4);
+          memcpy(&quad, x(r).digits[digit] + 4 * index, 4);
           UNROLL for (int v = 0; v < Vectors; ++v)
             dots[r][v][digit] = dot_add(codes[v], Bits{} + quad, dots[r][v][digit]);
         }
@@ -155,7 +173,7 @@ INLINE void add_tile(const Group* left, Strips strips, const SliceScales& scales
       UNROLL for (int v = 0; v < Vectors; ++v)
         scale[v] = load(scales.scales[group * kParts + part] + column + v * kLanes);
       UNROLL for (int r = 0; r < Rows; ++r) {
-        const Floats x_scale = splat(left[r * kGroups].scale), x_sum = splat(left[r * kGroups].sum);
+        const Floats x_scale = splat(x(r).scale), x_sum = splat(x(r).sum);
         UNROLL for (int v = 0; v < Vectors; ++v) {
           const int at = column + v * kLanes;
           Ints dot = dot_total(dots[r][v][0], 1);
@@ -171,10 +189,10 @@ INLINE void add_tile(const Group* left, Strips strips, const SliceScales& scales
 }
 
 // For one or two rows, which wait for memory. Codes are unpacked in registers as they are read.
-template <class Reader, int Rows, class Group>
-NOINLINE void add_few_rows(const Group* left, const WeightSlice& slice, const SliceScales& scales,
+template <class Reader, int Rows, class Input>
+NOINLINE void add_few_rows(const Input* left, const WeightSlice& slice, const SliceScales& scales,
                            float (*sums)[kPanel]) {
-  constexpr int vectors = tile_vectors(Rows * Group::kDigits, kPanel), words = Reader::kWords;
+  constexpr int vectors = tile_vectors(Rows * Input::Group::kDigits, kPanel), words = Reader::kWords;
   constexpr int kWordsAhead = 32;
   const Strips strips = slice.strips;
   for (int group = 0; group * kGroup < slice.inputs; ++group) {
@@ -189,21 +207,31 @@ NOINLINE void add_few_rows(const Group* left, const WeightSlice& slice, const Sl
 }
 
 // For up to `Rows` rows, and codes in `bytes`. It prefetches `share` words before each group.
-template <int Rows, class Group>
-NOINLINE void add_rows(int rows, const Group* left, const WeightSlice& slice, Strips bytes,
+template <int Rows, class Input>
+NOINLINE void add_rows(int rows, const Input* left, const WeightSlice& slice, Strips bytes,
                        const SliceScales& scales, int first_word, int share,
                        float (*sums)[kPanel]) {
   if constexpr (Rows > 1) {
     if (rows < Rows)
       return add_rows<Rows - 1>(rows, left, slice, bytes, scales, first_word, share, sums);
   }
-  constexpr int vectors = tile_vectors(Rows * Group::kDigits, kPanel);
+  constexpr int vectors = tile_vectors(Rows * Input::Group::kDigits, kPanel);
   for (int group = 0; group * kGroup < slice.inputs; ++group) {
     slice.strips.prefetch(first_word + group * share, share);
     for (int column = 0; column < kPanel; column += vectors * kLanes)
       add_tile<Codes<Format::int8>, Rows, vectors>(left, bytes, scales, group, column, sums,
                                                    [](int) {});
   }
+}
+
+template <class Reader, class Input>
+NOINLINE void add_residuals(const Input& left, Strips strips, const SliceScales& scales,
+                            float (*sums)[kPanel]) {
+  constexpr int vectors = tile_vectors(Input::Group::kDigits, kPanel);
+  for (unsigned rest = left.outliers; rest; rest &= rest - 1)
+    for (int column = 0; column < kPanel; column += vectors * kLanes)
+      add_tile<Reader, 1, vectors, true>(&left, strips, scales, __builtin_ctz(rest), column, sums,
+                                         [](int) {});
 }
 
 template <Format F>
@@ -214,29 +242,52 @@ struct IntegerWeights {
   // With 32 registers, four rows are as fast as six, and divide a batch better.
   static constexpr int kRows = kRegisters == 32 ? 4 : kTileRows / kDigits;
 
-  struct Input {
-    QuantizedGroup<kDigits, kGroup / group_of(F)> groups[kGroups];
-  };
+  using Input = QuantizedSlice<QuantizedGroup<kDigits, kGroup / group_of(F)>>;
 
-  static INLINE void convert(const float* x, Input& out) {
-    UNROLL for (int i = 0; i < kGroups; ++i)
-      out.groups[i].quantize(x + i * kGroup, Stored::kCenter, Stored::kUnit);
+  // A group counts as having an outlier if its squared error would be this many times the mean.
+  static INLINE float outlier_bound(const float* x, int width) {
+    constexpr float kRatio = 3;
+    float squares = 0;
+    for (int at = 0; at + kGroup <= width; at += kGroup) {
+      const float absmax = absmax_of(x + at);
+      squares += absmax * absmax;
+    }
+    return width < kGroup ? kInfinity : __builtin_sqrtf(kRatio * squares / (width / kGroup));
+  }
+
+  static INLINE void convert(const float* x, float bound, Input& out) {
+    out.outliers = 0;
+    for (int group = 0; group < kGroups; ++group) {
+      float rest[kGroup];
+      memcpy(rest, x + group * kGroup, sizeof rest);
+      if (out.groups[group].quantize(rest, Stored::kCenter, Stored::kUnit) > bound) {
+        out.residuals[group].quantize(rest, Stored::kCenter, Stored::kUnit);
+        out.outliers |= 1 << group;
+      }
+    }
   }
 
   static INLINE void add_matmul(int rows, const Input* left, const WeightSlice& slice,
                                 float (*sums)[kPanel]) {
     SliceScales scales;
     scales.read(slice, group_of(F), Stored::kCenter);
-    if (rows == 1) return add_few_rows<Stored, 1>(left->groups, slice, scales, sums);
-    if (rows == 2) return add_few_rows<Stored, 2>(left->groups, slice, scales, sums);
+    if (rows <= 2) {
+      rows == 1 ? add_few_rows<Stored, 1>(left, slice, scales, sums)
+                : add_few_rows<Stored, 2>(left, slice, scales, sums);
+      for (int row = 0; row < rows; ++row)
+        if (left[row].outliers) add_residuals<Stored>(left[row], slice.strips, scales, sums + row);
+      return;
+    }
     UnpackedSlice<kSlice / 4> unpacked;
     const Strips bytes = Stored::in_bytes(slice, unpacked);
     const int tiles = ceil_div(rows, kRows), share = ceil_div(Stored::kWords, tiles);
-    for_tiles(rows, tiles, [&](int tile, int row, int height) {
+    for_tiles(rows, tiles, [&](int tile, int first, int height) {
       const int done = tile * share;
-      add_rows<kRows>(height, left[row].groups, slice, bytes, scales,
-                      (Stored::kWords + done) * kGroups, done < Stored::kWords ? share : 0,
-                      sums + row);
+      add_rows<kRows>(height, left + first, slice, bytes, scales, (Stored::kWords + done) * kGroups,
+                      done < Stored::kWords ? share : 0, sums + first);
+      for (int row = first; row < first + height; ++row)
+        if (left[row].outliers)
+          add_residuals<Codes<Format::int8>>(left[row], bytes, scales, sums + row);
     });
   }
 

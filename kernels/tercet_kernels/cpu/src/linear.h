@@ -1,6 +1,6 @@
 // One task of a linear layer: up to kLinearRows rows times one panel, in any weight format.
 //
-// A class of `Weights` has the `Input` that it takes for one row's slice, and three functions:
+// A class of `Weights` has the `Input` that it takes for one row's slice, and its functions:
 // `convert` makes that, `add_matmul` multiplies by a slice, and `read` gives one output's weights.
 #pragma once
 
@@ -13,12 +13,13 @@ namespace {
 template <class Weights>
 void convert_row(const float* x, int width, const PackedInput& out, int row) {
   auto* slice = static_cast<typename Weights::Input*>(out.slices) + row;
+  const float bound = Weights::outlier_bound(x, width);
   for (; width >= kSlice; x += kSlice, width -= kSlice, slice += out.rows)
-    Weights::convert(x, *slice);
+    Weights::convert(x, bound, *slice);
   if (width == 0) return;
   float rest[kSlice] = {};
   memcpy(rest, x, width * sizeof(float));
-  Weights::convert(rest, *slice);
+  Weights::convert(rest, bound, *slice);
 }
 
 // A slice of the panel stays in L1 while every tile of rows uses it. Each tile prefetches its share

@@ -1,0 +1,64 @@
+"""Times what `--cache-dir` saves a restart: loading the model, and computing a long prefix."""
+
+import argparse
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import trio
+
+from bench.completions import Endpoint
+from bench.launch import DEFAULT_MODEL, SERVE, launch
+
+PREFIX_TOKENS = 1200
+
+
+def import_seconds() -> float:
+    began = time.perf_counter()
+    subprocess.run([sys.executable, "-c", "import torch"], check=True)
+    return time.perf_counter() - began
+
+
+async def first_token_seconds(port: int, prompt: list[int]) -> float:
+    endpoint = await Endpoint.find(f"http://127.0.0.1:{port}")
+    await endpoint.complete({"prompt": "Hello", "max_tokens": 1, "stream": False})
+    began = time.perf_counter()
+    await endpoint.complete({"prompt": prompt, "max_tokens": 1, "stream": False})
+    return time.perf_counter() - began
+
+
+def start(command: list[str], prompt: list[int]) -> tuple[float, float]:
+    """Seconds until the server is ready, and then until this prompt's first token."""
+    began = time.perf_counter()
+    with launch(command) as server:
+        ready = time.perf_counter() - began
+        first_token = trio.run(first_token_seconds, server.port, prompt)
+        server.process.terminate()
+        server.process.wait()
+    return ready, first_token
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the server.")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--rounds", type=int, default=3)
+    options, flags = parser.parse_known_args()
+    prompt, rounds = random.Random(0).choices(range(100, 300), k=PREFIX_TOKENS), []
+    for _ in range(options.rounds):
+        with tempfile.TemporaryDirectory() as folder:
+            caches = ["--cache-dir", folder, "--kv-disk-bytes", str(2**30)]
+            command = [*SERVE, options.model, "--port", "0", *caches, *flags]
+            rounds.append((*start(command, prompt), *start(command, prompt), import_seconds()))
+    cold, computed, warm, restored, imported = map(statistics.median, zip(*rounds, strict=True))
+    print(f"import torch: {imported:.2f} s")
+    for name, seconds in ("first", cold), ("second", warm):
+        print(f"{name} start: {seconds:.2f} s, {seconds / imported:.1f} times that")
+    print(f"{PREFIX_TOKENS} tokens: {computed:.2f} s to compute, and {restored:.3f} s from disk")
+    print(f"from disk is {computed / restored:.1f} times sooner")
+
+
+if __name__ == "__main__":
+    main()
