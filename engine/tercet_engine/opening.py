@@ -75,6 +75,8 @@ async def open_engine(model: str | os.PathLike[str], **keywords: Any) -> AsyncIt
         nursery.start_soon(bridge.run)
         if prefixes:
             nursery.start_soon(prefixes.run)
+            if supervisor:  # its workers have the blocks that are still to be saved
+                supervisor.scope.shield, supervisor.on_changed_files = True, prefixes.disable
         try:
             yield Engine(
                 bridge,
@@ -87,6 +89,8 @@ async def open_engine(model: str | os.PathLike[str], **keywords: Any) -> AsyncIt
         finally:
             if prefixes:
                 await prefixes.aclose()
+            if supervisor:
+                supervisor.scope.shield = False
             bridge.post(Stop())
 
 

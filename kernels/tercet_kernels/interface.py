@@ -23,6 +23,9 @@ Matrix: TypeAlias = Any
 Stack: TypeAlias = Any  # matrices of one shape: one for each expert, head or LoRA adapter
 Cache: TypeAlias = Any
 
+CHUNK_ROWS = 2048
+"""How many rows of a large weight are converted at a time."""
+
 
 class Caches(list[Cache]):
     """Each spec's cache, and the memory that they lie in."""
@@ -406,6 +409,9 @@ class Backend(Protocol):
 
     def matrix(self, weight: Weight, bias: torch.Tensor | None = None) -> Matrix:
         """Copy in a `[outputs, inputs]` weight, for `linear` and `embed`."""
+
+    def matrix_from_chunks(self, chunks: Iterable[Weight], outputs: int) -> Matrix:
+        """The same, from `CHUNK_ROWS` of its rows at a time."""
 
     def stack(self, weights: Iterable[Weight], biases: torch.Tensor | None = None) -> Stack:
         """Copy in weights of one shape and format. `biases` is `[matrices, outputs]`."""

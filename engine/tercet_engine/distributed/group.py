@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from tercet_engine.distributed import wire
-from tercet_engine.loading.identity import digest
+from tercet_engine.loading.cache_keys import digest
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
 from tercet_engine.models.shard import Shard
 from tercet_engine.runtime.cache_folder import Bytes
@@ -57,13 +57,16 @@ class WorkerGroup:
         if profile is None:
             profiles: list[MemoryProfile] = self.call_each("profile", [()] * len(workers))
             has_tower = any(each.has_vision_tower for each in profiles)
-            by_rank = (
-                sorted(hashes) for hashes in zip(*(p.identities for p in profiles), strict=True)
+            profile = min(profiles)._replace(
+                has_vision_tower=has_tower, block_salts=self.block_salts()
             )
-            identities = tuple(map(digest, by_rank))
-            profile = min(profiles)._replace(has_vision_tower=has_tower, identities=identities)
         self.call_each("start", [(profile,)] * len(workers))
         return profile
+
+    def block_salts(self) -> tuple[str, ...]:
+        """For each adapter, one hash of all the ranks' salts."""
+        by_rank = self.call_each("block_salts", [()] * self.size)
+        return tuple(digest(sorted(salts)) for salts in zip(*by_rank, strict=True))
 
     def send(self, method: str, *arguments: object, everyone: bool = False) -> None:
         """Call a method of rank 0, or of `everyone`, without waiting for it."""

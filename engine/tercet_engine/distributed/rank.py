@@ -72,6 +72,9 @@ class Rank:
     def profile(self) -> MemoryProfile:
         return self._weights.profile()
 
+    def block_salts(self) -> tuple[str, ...]:
+        return self._weights.block_salts
+
     def start(self, profile: MemoryProfile) -> None:
         self._device = self._weights.start(profile)
 

@@ -36,6 +36,10 @@ class Supervisor:
     def __init__(self, spec: LoadSpec) -> None:
         self.device = RemoteDevice()
         self.recovering = True
+        self.scope = trio.CancelScope()
+        """It holds the workers, so that they can be shielded while they are still needed."""
+        self.on_changed_files: Callable[[], None] = lambda: None
+        """Called before a group takes over whose KV blocks may differ from the first group's."""
         self._spec = spec
         self._options = spec.options
         self._step_timeout = step_timeout = spec.options.step_timeout
@@ -58,6 +62,10 @@ class Supervisor:
         Raises:
             LoadError: if no group ever does.
         """
+        with self.scope:
+            await self._hold_groups(task_status)
+
+    async def _hold_groups(self, task_status: trio.TaskStatus[MemoryProfile]) -> None:
         while True:
             try:
                 await self._hold_group(task_status)
@@ -109,6 +117,8 @@ class Supervisor:
             self._load_seconds = self._start_seconds + 3 * seconds
             # Or a cluster that has lost its GPUs would place the next group on CPUs.
             self._options = self._spec.options.model_copy(update={"device": self._identity[1]})
+        elif earlier.block_salts != await _within(self._start_seconds, "start", group.block_salts):
+            self.on_changed_files()
         if self._bridge is None:
             self.device.attach(group)
         else:

@@ -52,6 +52,11 @@ class Tokenizer:
         self._anchor = self.encode("a", add_special_tokens=False)
         self._byte_of = _byte_alphabet() if "ByteLevel" in repr(self.fast.decoder) else None
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle of the library's tokenizer leaves out one setting."""
+        self.__dict__ = state
+        self.fast.encode_special_tokens = self._loaded.split_special_tokens
+
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # The batch form is the one that gives up the GIL.
         return self.encode_all([text], add_special_tokens=add_special_tokens)[0]

@@ -13,7 +13,7 @@ from typing import cast
 
 import numpy as np
 
-from tercet_engine.loading import identity
+from tercet_engine.loading import cache_keys
 from tercet_engine.loading.spec import ModelDescription
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.models.checkpoint import Checkpoint
@@ -40,9 +40,11 @@ def has_description(model: str, options: CommonOptions) -> bool:
 def read_description(
     model: str, checkpoint: AnyCheckpoint, options: EngineOptions
 ) -> ModelDescription:
-    if (folder := model_folder(options)) is None:
+    # A vision model's description depends on packages that the key does not cover.
+    folder = None if "vision_config" in checkpoint.config else model_folder(options)
+    if folder is None or (key := _key(checkpoint, options)) is None:
         return _describe(checkpoint, options)
-    name, key = _name(model), _key(checkpoint, options)
+    name = _name(model)
     if (entry := folder.read(name)) is not None and entry[: len(key)].tobytes() == key:
         with suppress(Exception):  # a library that it names may have changed
             description, log = pickle.loads(entry[len(key) :].data)
@@ -68,16 +70,19 @@ def _describe(checkpoint: AnyCheckpoint, options: EngineOptions) -> ModelDescrip
 
 
 def _name(model: str) -> str:
-    return identity.digest("description", identity.of_code(), absolute_name(model))
+    return cache_keys.digest("description", cache_keys.of_code(), absolute_name(model))
 
 
-def _key(checkpoint: AnyCheckpoint, options: EngineOptions) -> bytes:
+def _key(checkpoint: AnyCheckpoint, options: EngineOptions) -> bytes | None:
+    """None if a file cannot be read. The model may not need it."""
     if isinstance(checkpoint, Checkpoint):
         found = (path for pattern in _SMALL_FILES for path in checkpoint.folder.glob(pattern))
         files = sorted(filter(Path.is_file, found))
     else:
         files = checkpoint.weight_files()
-    return identity.digest(identity.of_files(files), checkpoint.config, options.tp).encode()
+    with suppress(OSError):
+        return cache_keys.digest(cache_keys.of_files(files), checkpoint.config, options.tp).encode()
+    return None
 
 
 @contextmanager

@@ -108,6 +108,8 @@ class _GeneratorLoader(ModelLoader):
         arch, _, _, tower = description = read_description(spec.model, checkpoint, options)
         if not isinstance(arch, Architecture) and (flags := _flags_for_our_decoder(options)):
             raise _unsupported(flags[0], f"this {arch.kind} model")
+        if options.quantize and isinstance(arch, Architecture) and arch.quantization:
+            logger.warning("--quantize applies only to this model's 16-bit and FP8 matrices")
         limits = arch.max_positions, options.max_context, options.kv_cache_tokens
         context = min(limit for limit in limits if limit)
         self.spec = spec._replace(
@@ -153,7 +155,7 @@ class _GeneratorLoader(ModelLoader):
             bridge,
             BlockTransfer(scheduler.pool, device),
             partial(PrefixEntries, groups=profile.groups, block_size=BLOCK_SIZE),
-            profile.identities,
+            profile.block_salts,
             profile.block_bytes * options.tp,
         )
         return Assembled(bridge, inputs, prefixes)
@@ -199,7 +201,6 @@ def _open_prefix_folder(options: EngineOptions) -> CacheFolder | None:
     if not options.kv_disk_bytes:
         return None
     folder = CacheFolder(options.cache_path / "kv-prefixes", options.kv_disk_bytes)
-    folder.make_room(0)  # the limit may have been lowered
     return folder if folder.is_usable else None
 
 

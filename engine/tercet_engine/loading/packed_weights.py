@@ -54,6 +54,7 @@ class PackedWeights(MatrixCache):
             logger.info("the packed weights are not cached, as they exceed --cache-bytes")
         elif self._folder.make_room(size):
             self._folder.write(self._key, parts, check_cancelled)
+            self._folder.trim()  # another process may have taken the same room
 
 
 def _encode(groups: Sequence[Sequence[Matmul]]) -> list[Bytes]:

@@ -71,5 +71,5 @@ class MemoryProfile(NamedTuple):
     """Only the first rank loads it, and leaves out an optional one whose weights are missing."""
     block_bytes: int = 0
     """In each rank."""
-    identities: tuple[str, ...] = ()
+    block_salts: tuple[str, ...] = ()
     """For prefixes on disk: a hash of all that blocks depend on, for each adapter and then none."""

@@ -6,14 +6,14 @@ time that a worker takes to start.
 
 import logging
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Protocol
 
 import torch
 
 from tercet_engine.embedding.encoder import Encoder
 from tercet_engine.embedding.modules import Modules, default_prompt
-from tercet_engine.loading import identity
+from tercet_engine.loading.cache_keys import WeightKeys, contents_stamp
 from tercet_engine.loading.description_cache import model_folder
 from tercet_engine.loading.machine import available_cores
 from tercet_engine.loading.sizing import cache_blocks, estimated_room, measured_room
@@ -44,6 +44,8 @@ class LoadedWeights(Protocol):
     """A model's weights, or one rank's shard of them, on their device."""
 
     backend: Backend
+    block_salts: tuple[str, ...]
+    """As in `MemoryProfile`."""
 
     def profile(self) -> MemoryProfile: ...
 
@@ -93,23 +95,21 @@ class _GeneratorWeights:
             check, lora = checkpoint.check_cancelled, options.lora or {}
             adapters = [Adapter(name, str(source), check) for name, source in lora.items()]
             files = [] if options.random_weights else checkpoint.weight_files()
-            stamp = identity.contents_stamp(files)
+            stamp = contents_stamp(files)
             is_packed = backend.name.startswith("cpu") and not options.random_weights
-            self._caches_weights = is_packed and options.cache_bytes > 0
-            self._identity = (
-                self._identify() if self._caches_weights or options.kv_disk_bytes else ""
-            )
-            self._block_identities = (
-                self._identify_blocks(adapters) if options.kv_disk_bytes else ()
+            keys = cache(partial(WeightKeys, checkpoint, spec, placement.shard))
+            self.block_salts = (
+                keys().block_salts(backend, adapters) if options.kv_disk_bytes else ()
             )
             if isinstance(arch, Architecture):
-                self._model = self._load_decoder(arch, adapters)
+                caches_weights = is_packed and options.cache_bytes > 0
+                self._model = self._load_decoder(arch, adapters, keys() if caches_weights else None)
             else:
                 from tercet_engine.models.fallback import FallbackModel
 
                 assert isinstance(checkpoint, Checkpoint)
                 self._model = FallbackModel(arch, checkpoint, backend)
-            if identity.contents_stamp(files) != stamp:
+            if contents_stamp(files) != stamp:
                 raise LoadError("the model's files changed while they were being read")
 
     def profile(self) -> MemoryProfile:
@@ -135,7 +135,7 @@ class _GeneratorWeights:
             groups=CacheGroups(layout.windows, layout.state_blocks),
             has_vision_tower=self._tower is not None,
             block_bytes=layout.block_bytes,
-            identities=self._block_identities,
+            block_salts=self.block_salts,
         )
 
     def start(self, profile: MemoryProfile) -> Device:
@@ -147,7 +147,9 @@ class _GeneratorWeights:
         tokens, ranks = self._spec.options.kv_cache_tokens, self._placement.local_ranks
         return cache_blocks(layout, self.backend, room, tokens, ranks)
 
-    def _load_decoder(self, arch: Architecture, adapters: Sequence[Adapter]) -> CausalLM:
+    def _load_decoder(
+        self, arch: Architecture, adapters: Sequence[Adapter], keys: WeightKeys | None
+    ) -> CausalLM:
         spec, checkpoint, backend = self._spec, self._checkpoint, self.backend
         options, shard = spec.options, self._placement.shard
         check = checkpoint.check_cancelled
@@ -164,36 +166,19 @@ class _GeneratorWeights:
         load = partial(
             load_decoder, arch, weights, backend, spec.context, options.weight_bits, adapters, shard
         )
-        if not (self._caches_weights and (folder := model_folder(options))):
+        if not (keys and (folder := model_folder(options))):
             return load()
         from tercet_engine.loading.packed_weights import PackedWeights  # it needs the extension
 
-        decoder = load(cache := PackedWeights(folder, self._identity))
-        if not cache.is_warm and self._identity == self._identify():  # or the files have changed
-            cache.save(check)
+        decoder = load(packed := PackedWeights(folder, keys.matrices))
+        if not packed.is_warm and keys.is_current():
+            packed.save(check)
         return decoder
-
-    def _identify(self) -> str:
-        """A hash of all that the matrices depend on."""
-        options, arch = self._spec.options, self._spec.architecture
-        files = [] if options.random_weights else self._checkpoint.weight_files()
-        settings = self._checkpoint.config, isinstance(arch, Architecture) and arch
-        choices = options.weight_bits, self._placement.shard
-        return identity.digest(identity.of_code(), identity.of_files(files), settings, choices)
-
-    def _identify_blocks(self, adapters: Sequence[Adapter]) -> tuple[str, ...]:
-        """For each adapter, and then for none. An image's blocks depend on its processor too."""
-        backend, checkpoint = self.backend, self._checkpoint
-        on_gpu = backend.device.type == "cuda"
-        hardware = torch.cuda.get_device_name(backend.device) if on_gpu else backend.name
-        kernels = backend.name, backend.dtype, hardware, torch.backends.cpu.get_cpu_capability()
-        names = "preprocessor_config.json", "processor_config.json"
-        images = isinstance(checkpoint, Checkpoint) and [*map(checkpoint.read, names)]
-        files = (*(identity.of_files(adapter.files) for adapter in adapters), None)
-        return tuple(identity.digest(self._identity, kernels, images, each) for each in files)
 
 
 class _EmbedderWeights:
+    block_salts: tuple[str, ...] = ()
+
     def __init__(self, checkpoint: Checkpoint, spec: LoadSpec, placement: Placement) -> None:
         from tercet_engine.models.configs import check_own_code, read_config
 

@@ -33,6 +33,8 @@ _PLAIN_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica"
 class Adapter:
     def __init__(self, name: str, source: str, check_cancelled: CancelCheck = lambda: None) -> None:
         self._name = name
+        if source.lower().endswith(".gguf"):
+            raise self._error("it is in GGUF, and only PEFT's folders are supported")
         self.files = [find_file(source, "adapter_config.json", check_cancelled)]
         self._config = read_json(self.files[0])
         if (kind := self._config.get("peft_type")) != "LORA":

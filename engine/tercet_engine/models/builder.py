@@ -91,9 +91,12 @@ class Builder:
         *,
         biased: bool = False,
         min_bits: int = 4,
+        is_table: bool = False,
     ) -> Projection:
         """Modules fused into one matmul: replicated, or column-parallel if `rows` is a shard."""
-        source = WeightSource(modules, inputs, rows, biased=biased, min_bits=min_bits)
+        source = WeightSource(
+            modules, inputs, rows, biased=biased, min_bits=min_bits, is_table=is_table
+        )
         return self._loader.projection(self._placed(source))
 
     def output(self, module: str, widths: Sequence[int], *, biased: bool = False) -> Forward:

@@ -115,7 +115,7 @@ class Checkpoint:
         if (kind := str(algorithm).upper()) in _MODELOPT_FP8:  # it is stored as others store it
             blocks = {"weight_block_size": _MODELOPT_FP8[kind]}
             self.config["quantization_config"] = {"quant_method": "fp8", **blocks}
-        elif kind == "NVFP4":
+        elif kind in ("NVFP4", "W4A16_NVFP4"):
             self.config["quantization_config"] = {"quant_method": "modelopt"}
         elif algorithm or str(stated.get("quant_method")).startswith("modelopt"):
             source = "config.json" if stated else "hf_quant_config.json"

@@ -18,7 +18,7 @@ from tercet_engine.models.weights.matrices import read_matrix
 from tercet_engine.models.weights.quantization import QuantizationConfig
 from tercet_engine.models.weights.safetensors import Weights
 from tercet_engine.types.errors import LoadError
-from tercet_kernels.interface import Backend, Matrix, Stack, Weight
+from tercet_kernels.interface import CHUNK_ROWS, Backend, Matrix, Stack, Weight
 from tercet_kernels.quantized import Quantized, joined, layout_of, rows_of
 from tercet_kernels.quantizer import quantize
 
@@ -40,6 +40,8 @@ class WeightSource(NamedTuple):
     """`--quantize` keeps at least this many bits. 16 leaves the matrix as it is."""
     expert: FusedExpert | None = None
     """Its place, if the module is one tensor for all the experts."""
+    is_table: bool = False
+    """Whether it has a row for each token."""
 
     def own_shape(self, shard: Shard) -> tuple[int, int]:
         outputs = sum(self.modules.values()) if self.rows is None else len(self.rows)
@@ -189,11 +191,21 @@ class CheckpointLoader:
         return forward
 
     def _matmuls(self, source: WeightSource) -> Iterator[Matmul]:
+        if self.weights.reads_by_row and source.is_table:
+            yield self._table(source)
+            return
         bias = self._bias(source)
         for weight, order in self._read(source):
             own, bias = (None, None) if bias is None else bias.tensor_split([weight.shape[0]])
             order = None if order is None else self.backend.constant(order)
             yield Matmul(self.backend.matrix(weight, own), order)
+
+    def _table(self, source: WeightSource) -> Matmul:
+        """It may be most of the model, so it is never held whole beside the backend's copy."""
+        outputs = source.own_shape(self.shard)[0]
+        rows = torch.arange(outputs) if source.rows is None else source.rows
+        chunks = (next(self._read(source._replace(rows=own)))[0] for own in rows.split(CHUNK_ROWS))
+        return Matmul(self.backend.matrix_from_chunks(chunks, outputs))
 
     def _quantized(self, weight: Weight, source: WeightSource) -> Weight:
         """FP8 counts as floats, as the integer kernels are much faster."""
@@ -214,11 +226,8 @@ class CheckpointLoader:
             yield joined(weights), orders[0]
 
     def _read_modules(self, source: WeightSource) -> Iterator[tuple[Weight, Tensor | None]]:
-        stored, rows, columns = (
-            (self.weights, self.quantization),
-            source.rows,
-            self._columns(source),
-        )
+        stored = self.weights, self.quantization
+        rows, columns = source.rows, self._columns(source)
         for module, outputs in source.modules.items():
             name, shape = self.stored_name(module), (outputs, source.inputs)
             own = None if rows is None else rows[rows < outputs]

@@ -23,8 +23,10 @@ _SAMPLES = 256
 def open_checkpoint(model: str, options: EngineOptions, check: CancelCheck) -> AnyCheckpoint:
     source, tag = _split_tag(model)
     path = Path(source).expanduser()
-    if not (tag or path.is_file() or _is_known_as_gguf(source, options.revision)):
-        if source.lower().endswith(".gguf") and not path.exists() and source.count("/") != 1:
+    is_gguf = tag or path.is_file() or _is_known_as_gguf(source, options.revision)
+    if not is_gguf:
+        may_be_hub_id = source.count("/") == 1
+        if source.lower().endswith(".gguf") and not path.exists() and not may_be_hub_id:
             raise LoadError(f"there is no file {source}")
         try:
             return Checkpoint.open(model, options, check)

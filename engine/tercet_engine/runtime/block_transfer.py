@@ -3,6 +3,7 @@
 None of them holds a block after it returns, so the scheduler's counts stay as they were.
 """
 
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -21,7 +22,9 @@ class InMemory(NamedTuple):
 
 class BlockTransfer:
     def __init__(self, pool: BlockPool, device: "Device") -> None:
-        self._pool, self._device = pool, device
+        self.is_enabled = True
+        self._pool = pool
+        self._device: Device = weakref.proxy(device)  # a closed engine must not keep its model
 
     def survey(self, keys: Iterable[bytes]) -> InMemory:
         present = {key for key in keys if key in self._pool}
@@ -29,7 +32,7 @@ class BlockTransfer:
 
     def copy_out(self, keys: Iterable[bytes]) -> dict[bytes, Bytes]:
         """Those that have not been evicted since they were surveyed."""
-        found = ((key, self._pool.peek(key)) for key in keys)
+        found = ((key, self._pool.peek(key)) for key in keys if self.is_enabled)
         return {
             key: self._device.read_blocks(blocks).reshape(-1) for key, blocks in found if blocks
         }
@@ -41,7 +44,7 @@ class BlockTransfer:
         held = {key: pool.share(key) for key in prefix if key in pool}
         try:
             for key, data in entries.items():
-                if key not in held and prefix[key] <= pool.available:
+                if self.is_enabled and key not in held and prefix[key] <= pool.available:
                     held[key] = blocks = pool.allocate(prefix[key])
                     self._device.write_blocks(blocks, data.reshape(len(blocks), -1))
                     pool.cache(blocks, key)

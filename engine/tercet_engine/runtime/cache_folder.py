@@ -35,6 +35,7 @@ _ABANDONED_SECONDS = 600  # after which a partial file's writer is taken for dea
 _SPARE_DISK_BYTES = 2**30
 _CHUNK_BYTES = 4 * 2**20  # each has a CRC of its own, so that threads can share the reading
 _READERS = 4
+_MANY_FILES, _LISTINGS_PER_LIMIT = 4096, 64
 
 
 class CacheFolder:
@@ -44,7 +45,10 @@ class CacheFolder:
         self.limit = limit
         self._path = path
         self._has_warned = False
+        self._known_room = 0  # bytes that may be written before the folder is listed again
         self.is_usable = self._open()
+        if self.is_usable:
+            self.trim()  # the limit may have been lowered
 
     def __contains__(self, name: str) -> bool:
         return os.access(self._entry(name), os.F_OK)
@@ -55,13 +59,10 @@ class CacheFolder:
         """None if it is missing or damaged."""
         try:
             with self._entry(name).open("rb") as file:
-                if os.fstat(file.fileno()).st_uid != os.getuid():
+                if (stat := os.fstat(file.fileno())).st_uid != os.getuid():
                     raise ValueError("it belongs to another user")
                 magic, size = _HEADER.unpack(file.read(_HEADER.size))
-                if (magic, size + OVERHEAD) != (
-                    _MAGIC,
-                    os.fstat(file.fileno()).st_size,
-                ) or not size:
+                if magic != _MAGIC or not size or size + OVERHEAD != stat.st_size:
                     raise ValueError("its header is wrong")
                 checksums = _read_chunks(file.fileno(), payload := allocate(size))
                 if os.pread(file.fileno(), OVERHEAD, _HEADER.size + size) != _seal(name, checksums):
@@ -111,21 +112,36 @@ class CacheFolder:
         if size > self.limit or not self._open():
             return False
         try:
-            kept, files = {self._entry(name).name for name in keep}, self._files()
-            excess = size + sum(stat.st_size for stat, _ in files) - self.limit
-            for stat, name in sorted(files, key=lambda file: file[0].st_mtime_ns):
-                is_abandoned = (
-                    name.endswith(_PARTIAL) and time.time() - stat.st_mtime > _ABANDONED_SECONDS
-                )
-                if is_abandoned or (excess > 0 and name not in kept):
-                    (self._path / name).unlink(missing_ok=True)
-                    excess -= stat.st_size
-            if size and shutil.disk_usage(self._path).free < size + _SPARE_DISK_BYTES:
+            if shutil.disk_usage(self._path).free < size + _SPARE_DISK_BYTES:
                 raise OSError("the disk is nearly full")
+            if size > self._known_room:
+                self._evict(size, {self._entry(name).name for name in keep})
         except OSError as error:
             self._warn(f"there is no room for an entry: {one_line(error)}")
             return False
-        return excess <= 0
+        if fits := size <= self._known_room:
+            self._known_room -= size
+        return fits
+
+    def trim(self) -> None:
+        """Evict until the folder is within its limit."""
+        with suppress(OSError):
+            self._evict(0, set())
+
+    def _evict(self, size: int, kept: set[str]) -> None:
+        """Listing a large folder is slow, so this frees a little more, for the next few entries."""
+        files, slack = self._files(), self.limit // _LISTINGS_PER_LIMIT
+        room = self.limit - sum(stat.st_size for stat, _ in files)
+        wanted = size + slack if len(files) > _MANY_FILES and room < size else size
+        for stat, name in sorted(files, key=lambda file: file[0].st_mtime_ns):
+            if name.endswith(_PARTIAL):
+                goes = time.time() - stat.st_mtime > _ABANDONED_SECONDS
+            else:
+                goes = room < wanted and name not in kept
+            if goes:
+                (self._path / name).unlink(missing_ok=True)
+                room += stat.st_size
+        self._known_room = min(room, size + slack)  # other processes may be filling it too
 
     def _open(self) -> bool:
         """Another user's entries could hold anything. Someone may also delete the folder."""

@@ -5,6 +5,8 @@ where the scheduler finds it like any other hit. After it ends, a background tas
 The files are read and written in Trio's worker threads; the step thread only copies memory.
 """
 
+import logging
+import math
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -21,23 +23,25 @@ from tercet_engine.scheduler.prefix_entries import PrefixEntries
 from tercet_engine.types.errors import EngineError
 from tercet_engine.types.plan import Request
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 _BATCH_BYTES = 32 * 2**20  # copied between two steps
 _MAX_UNSAVED = 256  # prompts; beyond that, the disk cannot keep up
 _RESTORE_SECONDS = 30  # after which the prompt is computed instead
+_PAUSE_SECONDS = 300  # and the disk is left alone for this long
 _FLUSH_SECONDS = 10
 
 
 class _Prompt:
-    def __init__(self, entries: PrefixEntries, identity: str) -> None:
+    def __init__(self, entries: PrefixEntries, salt: bytes) -> None:
         self.entries = entries
-        salt = identity.encode()
         self.names = {key: blake2b(salt + key, digest_size=20).hexdigest() for key in entries.keys}
 
 
 class DiskPrefixes:
-    """`identities` has a hash of all that blocks depend on for each adapter, and last for none."""
+    """`salts` has a hash of all that blocks depend on for each adapter, and last for none."""
 
     def __init__(
         self,
@@ -45,30 +49,25 @@ class DiskPrefixes:
         bridge: Bridge,
         transfer: BlockTransfer,
         entries_of: Callable[[Request], PrefixEntries],
-        identities: Sequence[str],
+        salts: Sequence[str],
         block_bytes: int,
     ) -> None:
         self._folder, self._bridge, self._transfer = folder, bridge, transfer
-        self._entries_of, self._identities, self._block_bytes = entries_of, identities, block_bytes
+        self._entries_of, self._salts, self._block_bytes = entries_of, salts, block_bytes
         self._send_unsaved, self._unsaved = trio.open_memory_channel[_Prompt | trio.Event](
             _MAX_UNSAVED
         )
         self._restoring = trio.Lock()  # so that requests with one prefix read it once
         self._threads = trio.CapacityLimiter(4)
+        self._paused_until = -math.inf
         self._saving = trio.CancelScope(shield=True)
 
     @asynccontextmanager
     async def lease(self, requests: Sequence[Request], *, admitted: bool) -> AsyncIterator[Lease]:
         """`Bridge.lease`, with the prompts restored before it and saved after it."""
-        prompts = []
-        # The replies to one prompt share its tuple.
-        distinct = {id(request.prompt): request for request in requests}.values()
-        place = self._bridge.reserve_capacity(len(requests), admitted=admitted)
-        with place, trio.move_on_after(_RESTORE_SECONDS), suppress(EngineError):
-            for request in distinct:
-                prompts.append(prompt := await self._in_thread(self._prompt, request))
-                if not request.sampling.scores_prompt:  # or it has to be computed anyway
-                    await self._restore(prompt)
+        with self._bridge.reserve_capacity(len(requests), admitted=admitted):
+            is_paused = trio.current_time() < self._paused_until
+            prompts = [] if is_paused else await self._restore_all(requests)
         try:
             async with self._bridge.lease(requests, admitted=True) as lease:
                 yield lease
@@ -76,6 +75,12 @@ class DiskPrefixes:
             with suppress(trio.WouldBlock):
                 for prompt in prompts:
                     self._send_unsaved.send_nowait(prompt)
+
+    def disable(self) -> None:
+        """For when the device's blocks may no longer be those that the salts stand for."""
+        if self._transfer.is_enabled:
+            logger.warning("the model's files have changed, so prefixes on disk are no longer used")
+        self._transfer.is_enabled, self._paused_until = False, math.inf
 
     async def run(self) -> None:
         """Save prompts until `aclose`. Cancellation does not end it."""
@@ -100,8 +105,26 @@ class DiskPrefixes:
             await self.flush()
         self._saving.cancel()
 
+    async def _restore_all(self, requests: Sequence[Request]) -> list[_Prompt]:
+        prompts = []
+        with trio.move_on_after(_RESTORE_SECONDS) as wait, suppress(EngineError):
+            # The replies to one prompt share its tuple.
+            for request in {id(request.prompt): request for request in requests}.values():
+                prompts.append(prompt := await self._in_thread(self._prompt, request))
+                if not request.sampling.scores_prompt:  # or it has to be computed anyway
+                    await self._restore(prompt)
+        if wait.cancelled_caught and self._paused_until < trio.current_time():
+            logger.warning(
+                "prefixes on disk are too slow, and are skipped for %d s", _PAUSE_SECONDS
+            )
+            self._paused_until = trio.current_time() + _PAUSE_SECONDS
+        return prompts
+
     async def _restore(self, prompt: _Prompt) -> None:
         if not (on_disk := await self._in_thread(self._on_disk, prompt)):
+            return
+        # Asking the step thread takes a step. Under the lock, one request would start in each.
+        if not (await self._to_restore(prompt, on_disk))[0]:
             return
         async with self._restoring:
             # Another round follows a damaged entry, as a shorter prefix may still be whole.
@@ -110,18 +133,25 @@ class DiskPrefixes:
 
     async def _restore_longest(self, prompt: _Prompt, on_disk: set[bytes]) -> bool:
         """Whether it has found an entry to be missing, and taken it out of `on_disk`."""
-        entries, between_steps = prompt.entries, self._bridge.run_between_steps
-        memory = await between_steps(partial(self._transfer.survey, entries.keys))
-        needed = await self._in_thread(
-            entries.to_restore, memory.present, on_disk, memory.available_blocks
-        )
-        for batch in self._batches(needed, memory.present):
+        needed, in_memory = await self._to_restore(prompt, on_disk)
+        for batch in self._batches(needed, in_memory):
             found = await self._in_thread(self._read, prompt, batch)
-            await between_steps(partial(self._transfer.copy_in, found, needed))
+            await self._bridge.run_between_steps(partial(self._transfer.copy_in, found, needed))
             if missing := set(batch) - found.keys():
                 on_disk -= missing
                 return True
         return False
+
+    async def _to_restore(
+        self, prompt: _Prompt, on_disk: set[bytes]
+    ) -> tuple[dict[bytes, int], set[bytes]]:
+        """The entries of a longer hit than memory has, if any, and those that are in memory."""
+        entries = prompt.entries
+        memory = await self._bridge.run_between_steps(partial(self._transfer.survey, entries.keys))
+        needed = await self._in_thread(
+            entries.to_restore, memory.present, on_disk, memory.available_blocks
+        )
+        return needed, memory.present
 
     async def _save(self, prompt: _Prompt) -> None:
         between_steps = self._bridge.run_between_steps
@@ -161,7 +191,7 @@ class DiskPrefixes:
             yield batch
 
     def _prompt(self, request: Request) -> _Prompt:
-        return _Prompt(self._entries_of(request), self._identities[request.adapter])
+        return _Prompt(self._entries_of(request), self._salts[request.adapter].encode())
 
     def _on_disk(self, prompt: _Prompt) -> set[bytes]:
         return {key for key, name in prompt.names.items() if name in self._folder}

@@ -11,6 +11,7 @@ from tercet_kernels.cpu.memory import Arena, trim_heap
 from tercet_kernels.cpu.packing import pack
 from tercet_kernels.cpu.recorder import Recorder
 from tercet_kernels.interface import (
+    CHUNK_ROWS,
     Caches,
     Capacity,
     Forward,
@@ -45,7 +46,14 @@ class CpuBackend:
         if self._untrimmed >= _TRIM_INTERVAL:
             trim_heap()
             self._untrimmed = 0
-        return pack(weight, None if bias is None else self.constant(bias), self._arena)
+        outputs, bias = weight.shape[0], None if bias is None else self.constant(bias)
+        chunks = (
+            weight[first : first + CHUNK_ROWS] for first in range(0, outputs or 1, CHUNK_ROWS)
+        )
+        return pack(chunks, outputs, bias, self._arena)
+
+    def matrix_from_chunks(self, chunks: Iterable[Weight], outputs: int) -> _native.Matrix:
+        return pack(chunks, outputs, None, self._arena)
 
     def stack(
         self, weights: Iterable[Weight], biases: torch.Tensor | None = None

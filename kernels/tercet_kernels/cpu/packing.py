@@ -1,6 +1,6 @@
 """Packs a weight into the panel layout of `Matrix` in `src/kernels.h`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -15,7 +15,6 @@ from tercet_kernels.cpu.memory import Arena
 from tercet_kernels.interface import Weight
 from tercet_kernels.quantized import Quantized
 
-_CHUNK_ROWS = 32 * PANEL  # so that a large embedding table needs no full-size temporary
 _FP8_NAN = 0x7F
 
 
@@ -30,19 +29,24 @@ class PackedMatrix(Matrix):
         super().__init__(Format[format], inputs, outputs, cast(Any, words), bias, scales)
 
 
-def pack(weight: Weight, bias: Tensor | None, arena: Arena) -> PackedMatrix:
-    outputs, inputs = weight.shape
-    width = _words(weight[:1]).shape[1]
-    words = arena.zeros(PANEL // STRIP, -(-outputs // PANEL), width, STRIP, dtype=torch.int32)
-    for first in range(0, outputs, _CHUNK_ROWS):
-        part = _by_panel(_words(weight[first : first + _CHUNK_ROWS]))  # [panels, width, PANEL]
-        strips = part.unflatten(-1, (-1, STRIP)).permute(2, 0, 1, 3)
-        words[:, first // PANEL :][:, : len(part)] = strips
-    if not isinstance(weight, Quantized):
-        return PackedMatrix("bfloat16", inputs, outputs, [words, bias, *[None] * 5])
-    weight = _with_nans_in_scales(weight) if weight.format == "fp8" else weight
-    scales = [None if each is None else _scales(each, arena) for each in weight.scale_tensors]
-    return PackedMatrix(weight.format, inputs, outputs, [words, bias, *scales])
+def pack(chunks: Iterable[Weight], outputs: int, bias: Tensor | None, arena: Arena) -> PackedMatrix:
+    """Each chunk of rows but the last must be whole panels. They keep the temporaries small."""
+    panels, done = -(-outputs // PANEL), 0
+    for chunk in chunks:
+        part, own_scales = _by_panel(_words(chunk)), _scales(chunk)  # [panels, width, PANEL]
+        if not done:
+            words = arena.zeros(PANEL // STRIP, panels, part.shape[1], STRIP, dtype=torch.int32)
+            scales = [
+                None if each is None else arena.zeros(panels, *each.shape[1:], dtype=each.dtype)
+                for each in own_scales
+            ]
+        own, done = slice(done, done + len(part)), done + len(part)
+        words[:, own] = part.unflatten(-1, (-1, STRIP)).permute(2, 0, 1, 3)
+        for whole, each in zip(scales, own_scales, strict=True):
+            if whole is not None and each is not None:
+                whole[own] = each
+    format = chunk.format if isinstance(chunk, Quantized) else "bfloat16"
+    return PackedMatrix(format, chunk.shape[1], outputs, [words, bias, *scales])
 
 
 def _words(weight: Weight) -> Tensor:
@@ -55,10 +59,16 @@ def _words(weight: Weight) -> Tensor:
     return (functional.pad(weight, (0, 1)) if weight.shape[1] % 2 else weight).view(torch.int32)
 
 
-def _scales(values: Tensor, arena: Arena) -> Tensor:
-    # PyTorch cannot pad every float8 type.
-    panels = _by_panel(values.view(torch.uint8) if values.itemsize == 1 else values)
-    return arena.zeros(*panels.shape, dtype=panels.dtype).copy_(panels).view(values.dtype)
+def _scales(weight: Weight) -> list[Tensor | None]:
+    def by_panel(values: Tensor) -> Tensor:
+        # PyTorch cannot pad every float8 type.
+        raw = values.view(torch.uint8) if values.itemsize == 1 else values
+        return _by_panel(raw).view(values.dtype)
+
+    if not isinstance(weight, Quantized):
+        return [None] * 5
+    weight = _with_nans_in_scales(weight) if weight.format == "fp8" else weight
+    return [None if each is None else by_panel(each) for each in weight.scale_tensors]
 
 
 def _typed(scales: Tensor) -> tuple[ScaleType, NDArray[np.uint8]]:

@@ -37,6 +37,9 @@ class TorchTensors:
         weight = weight.to(self.device) if isinstance(weight, Quantized) else copied(weight)
         return Linear(weight, None if bias is None else copied(bias), self.dtype)
 
+    def matrix_from_chunks(self, chunks: Iterable[Weight], outputs: int) -> Linear:
+        return self.matrix(joined([*chunks]))
+
     def stack(self, weights: Iterable[Weight], biases: torch.Tensor | None = None) -> LinearStack:
         copies = [self.matrix(weight).weight for weight in weights]
         biases = None if biases is None else biases.to(self.device, self.dtype, copy=True)

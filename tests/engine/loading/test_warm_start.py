@@ -102,6 +102,13 @@ async def test_a_damaged_small_or_unwritable_cache_costs_only_time(model, start,
         assert sum(entry.stat().st_size for entry in tmp_path.glob("cache/*/*")) <= limit
 
 
+async def test_a_tokenizer_that_splits_special_tokens_still_does(model, start):
+    settings = json.loads((path := model / "tokenizer_config.json").read_text())
+    plain, _ = await start(model)
+    path.write_text(json.dumps(settings | {"split_special_tokens": True}))
+    assert plain != (await start(model))[0] == (await start(model))[0]
+
+
 async def test_a_warning_is_given_at_every_start(model, start, caplog):
     rewrite(model, partial_rotary_factor=0.5)
     for was_started in False, True:

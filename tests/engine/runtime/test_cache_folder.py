@@ -1,5 +1,6 @@
 import os
 import stat
+import time
 
 import numpy as np
 import pytest
@@ -51,3 +52,19 @@ def test_a_write_that_is_given_up_leaves_the_old_entry(tmp_path):
         folder.write("a", [noise(99)], lambda: 1 / 0)
     assert [path.name for path in tmp_path.iterdir()] == ["a.entry"]
     assert np.array_equal(folder.read("a"), noise(9))
+
+
+def test_a_lowered_limit_holds_at_once_but_spares_a_write_in_progress(tmp_path):
+    for name in "abc":
+        CacheFolder(tmp_path, 2**30).write(name, [noise(100)])
+    (tmp_path / "live.partial").write_text("x")
+    os.utime(tmp_path / "live.partial", (time.time() - 60,) * 2)
+    CacheFolder(tmp_path, 200)
+    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".entry", ".partial"]
+
+
+def test_nothing_is_evicted_for_an_entry_that_the_disk_has_no_room_for(tmp_path):
+    folder = CacheFolder(tmp_path, 2**60)
+    folder.write("a", [noise(100)])
+    assert not folder.make_room(2**60)
+    assert "a" in folder

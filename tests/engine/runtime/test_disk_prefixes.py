@@ -1,15 +1,24 @@
 """Prefixes on disk: a restarted engine finds them, and they never change a reply."""
 
+import gc
+import logging
+import os
+import signal
 import stat
 import threading
 from functools import partial
+from unittest.mock import AsyncMock
 
 import pytest
 import trio
 
 from tercet_engine import open_engine
+from tercet_engine.runtime import disk_prefixes
 from tercet_engine.runtime.cache_folder import CacheFolder
+from tercet_engine.runtime.device import LocalDevice
+from tercet_engine.runtime.disk_prefixes import DiskPrefixes
 from tercet_kernels.cpu.loading import cpu_variants
+from tests.engine.distributed.workers import groups
 from tests.engine.models.families import filled, rewrite, write_adapter, write_family
 from tests.engine.test_cache_kinds import KINDS, random_tokens
 from tests.helpers import complete, together, until
@@ -134,3 +143,54 @@ async def test_a_folder_that_cannot_be_made_costs_only_time(model, restart, capl
     answers = [await restart(model, cache_dir=model / "config.json") for _ in range(2)]
     assert answers[0] == answers[1]
     assert "it cannot be used" in caplog.text
+
+
+async def test_after_a_disk_has_hung_requests_do_not_wait_for_it(
+    model, opened, restart, monkeypatch
+):
+    _, expected = await restart(model)
+    reads, released = [], threading.Event()
+    monkeypatch.setattr(CacheFolder, "__contains__", lambda *_: reads.append(1) or released.wait())
+    monkeypatch.setattr(disk_prefixes, "_RESTORE_SECONDS", 0.5)
+    monkeypatch.setattr(DiskPrefixes, "_save", AsyncMock())
+    async with opened(model) as engine:
+        assert [await ask(engine), await ask(engine)] == [(0, expected), (688, expected)]
+        assert len(reads) == 1
+        released.set()
+
+
+@pytest.mark.usefixtures("forked_workers")
+async def test_workers_save_their_prefixes_when_the_engine_is_cancelled(model, opened, restart):
+    with trio.CancelScope() as scope:
+        async with opened(model, isolate=True) as engine:
+            _, expected = await ask(engine)
+            scope.cancel()
+    assert await restart(model, isolate=True) == (688, expected)
+
+
+@pytest.mark.usefixtures("forked_workers")
+async def test_new_workers_with_a_changed_adapter_get_no_old_blocks(
+    model, opened, restart, tmp_path, caplog
+):
+    caplog.set_level(logging.INFO, "tercet_engine")
+    lora = {"a": write_adapter(tmp_path / "a", model, 1, target_modules=["k_proj"])}
+    async with opened(model, isolate=True, lora=lora) as engine:
+        await ask(engine, adapter="a")
+        await engine.flush()
+        write_adapter(tmp_path / "a", model, 2, target_modules=["k_proj"])
+        os.kill(groups(caplog.text)[0][0], signal.SIGKILL)
+        await until(lambda: "recovered" in caplog.text)
+        answer = await ask(engine, adapter="a")
+    assert answer == await restart(model, adapter="a", lora=lora, kv_disk_bytes=0)
+
+
+async def test_a_closed_engine_does_not_keep_its_model(model, opened):
+    def devices():
+        gc.collect()
+        return sum(type(each) is LocalDevice for each in gc.get_objects())
+
+    before = devices()
+    async with opened(model) as engine:
+        await ask(engine)
+        assert devices() == before + 1
+    assert devices() == before

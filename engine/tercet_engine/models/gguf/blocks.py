@@ -44,9 +44,8 @@ def can_read(kind: Type) -> bool:
 def bytes_in_memory(tensor: StoredTensor) -> float:
     if tensor.type in EXACT:
         return tensor.rows * tensor.row_bytes
-    return (
-        tensor.rows * tensor.shape[-1] * (16 if tensor.type in FLOATS else bits_per_weight(8)) / 8
-    )
+    bits = 16 if tensor.type in FLOATS else bits_per_weight(8)
+    return tensor.rows * tensor.shape[-1] * bits / 8
 
 
 def _q8_0(blocks: Tensor) -> Quantized:
@@ -135,13 +134,15 @@ def _in_our_layout(format: Format, codes: Tensor, scales: Tensor, **others: Tens
 def _split_bytes(packed: Tensor, bits: int, run: int) -> Tensor:
     """Each run of bytes gives a run of codes from its lowest bits, then one from the next, ..."""
     runs = packed.reshape(len(packed), -1, run)
-    return torch.stack([runs >> shift & 2**bits - 1 for shift in range(0, 8, bits)], 2).flatten(1)
+    return torch.stack([(runs >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], 2).flatten(
+        1
+    )
 
 
 def _with_fifth_bits(nibbles: Tensor, high: Tensor) -> Tensor:
     """The file has input `i`'s at bit `i` of a word. We have it at bit `i // 4` of byte `i % 4`."""
     bits = torch.arange(8)
-    spread = (torch.arange(256)[:, None] >> bits & 1) << bits % 4 * 8 + bits // 4  # for one byte
+    spread = ((torch.arange(256)[:, None] >> bits) & 1) << (bits % 4 * 8 + bits // 4)  # one byte
     moved = spread.sum(1).int()[high.int()] << torch.arange(0, 8, 2, dtype=torch.int32)
     words = moved.sum(-1, keepdim=True, dtype=torch.int32)
     return torch.cat([nibbles, words.view(torch.uint8)], -1)
@@ -153,7 +154,7 @@ def _with_six_bit_scales(format: Format, codes: Tensor, head: Tensor) -> Quantiz
     d, d_min, scales, mins, rest = _fields(head, 2, 2, 4, 4, 4)
 
     def all_eight(first: Tensor, low: Tensor) -> Tensor:
-        return torch.cat([first & 63, low | first >> 6 << 4], -1).flatten(1)
+        return torch.cat([first & 63, low | (first >> 6 << 4)], -1).flatten(1)
 
     return Quantized.from_codes(
         format,

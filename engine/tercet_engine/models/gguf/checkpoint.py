@@ -14,7 +14,8 @@ from tercet_engine.models.gguf.tokenizer import GgufVocabulary
 from tercet_engine.models.gguf.views import views_of
 from tercet_engine.models.gguf.weights import GgufWeights
 from tercet_engine.models.weights.safetensors import Weights
-from tercet_engine.types.errors import CancelCheck, as_load_error
+from tercet_engine.types.errors import CancelCheck, LoadError, as_load_error
+from tercet_engine.types.sampling import model_defaults
 
 _SAMPLING = {
     "temperature": "temp",
@@ -37,6 +38,7 @@ class GgufCheckpoint:
             self._vocabulary = GgufVocabulary(self._file.metadata)
             ends = {"eos_token_id": self._vocabulary.end_tokens()}
             self.generation_config = self._sampling() | ends
+            model_defaults(self.generation_config)  # so that an error names this file
 
     def tokenizer(self) -> tuple[tokenizers.Tokenizer, Mapping[str, Any]]:
         """It, and what `tokenizer_config.json` would have."""
@@ -54,6 +56,8 @@ class GgufCheckpoint:
 
     def _quantization(self) -> dict[str, Any] | None:
         tensors = self._file.tensors.values()
+        if any(t.type.name == "NVFP4" for t in tensors):  # its scales are in other tensors
+            raise LoadError("NVFP4 is not supported as GGUF; use the model's safetensors")
         if all(tensor.type in blocks.FLOATS for tensor in tensors):
             return None
         count = sum(tensor.rows * tensor.shape[-1] for tensor in tensors)

@@ -32,10 +32,11 @@ def restate_config(meta: Metadata) -> Config:
     config = _FAMILIES[meta.architecture](meta)
     for key in _REDUNDANT:
         meta.get(key, None)
-    if changing := [key for key in meta.unread() if key.startswith("prism.")]:
-        raise LoadError(
-            f"the GGUF metadata has {changing[0]}: transformed weights are not supported"
-        )
+    for key in meta.unread():
+        if key.startswith("prism."):
+            raise LoadError(f"the GGUF metadata has {key}: transformed weights are not supported")
+        if ".rope." in key and meta.file.metadata[key] not in (0, 1):
+            raise LoadError(f"the GGUF metadata has {key}, which is not supported")
     if unknown := [key for key in meta.unread() if meta.file.metadata[key]]:
         logger.warning("these GGUF settings are not applied: %s", ", ".join(unknown))
     return config
@@ -49,6 +50,9 @@ def _check_kind(meta: Metadata) -> None:
             f"the GGUF architecture {meta.architecture!r} is not supported; "
             f"these are: {', '.join(sorted(_FAMILIES))}"
         )
+    has_tower = any(name.startswith(("v.", "mm.")) for name in meta.file.tensors)
+    if has_tower or meta.get("rope.global.freq_base", None):
+        raise LoadError("this GGUF file has Ollama's own layout; use one that llama.cpp converted")
     if meta.get("pooling_type", 0) or not meta.get("attention.causal", True):
         raise LoadError("an embedding model is not supported as GGUF; use its safetensors")
 
@@ -58,12 +62,8 @@ def _decoder(meta: Metadata, model_type: str) -> Config:
     if (embeddings := meta.file.tensors.get("token_embd.weight")) is None:
         raise LoadError("the weights lack the tensor token_embd.weight")
     extra = meta.get("nextn_predict_layers", 0)  # they are counted among the blocks
-    if (
-        not 0
-        < (layers := meta.get("block_count") - extra)
-        <= layers + extra
-        < len(meta.file.tensors)
-    ):
+    layers = meta.get("block_count") - extra
+    if layers <= 0 or extra < 0 or layers + extra >= len(meta.file.tensors):
         raise LoadError(f"the GGUF metadata has {layers} layers, which does not fit its tensors")
     hidden, heads = meta.size("embedding_length"), meta.size("attention.head_count")
     head_dim = meta.size("attention.key_length", hidden // max(heads, 1))
@@ -79,7 +79,7 @@ def _decoder(meta: Metadata, model_type: str) -> Config:
         "num_key_value_heads": max(meta.sizes("attention.head_count_kv", heads)),
         "head_dim": head_dim,
         "rms_norm_eps": meta.get("attention.layer_norm_rms_epsilon"),
-        "max_position_embeddings": min(meta.get("context_length"), _MAX_POSITIONS),
+        "max_position_embeddings": min(meta.positive("context_length"), _MAX_POSITIONS),
         "rope_parameters": _rope(meta, rotated / max(head_dim, 1)),
         "rope_divisors": meta.vector("rope_freqs.weight"),
         "attention_bias": meta.has_tensor("attn_q.bias") or meta.has_tensor("attn_qkv.bias"),
@@ -99,7 +99,7 @@ def _dense_width(meta: Metadata, default: int) -> int:
 
 
 def _rope(meta: Metadata, rotated_share: float) -> Config:
-    rope: Config = {"rope_type": "default", "rope_theta": meta.get("rope.freq_base", 10000.0)}
+    rope: Config = {"rope_type": "default", "rope_theta": meta.positive("rope.freq_base", 10000.0)}
     if rotated_share != 1:
         rope["partial_rotary_factor"] = rotated_share
     factor = meta.get("rope.scaling.factor", None) or meta.get("rope.scale_linear", None)
@@ -110,9 +110,11 @@ def _rope(meta: Metadata, rotated_share: float) -> Config:
     if kind != "yarn":
         return rope
     original = meta.get("rope.scaling.original_context_length", meta.get("context_length"))
-    # The converter gives transformers' `attention_factor` and vLLM's `attn_factor` one key.
-    keys = {"beta_fast": "beta_fast", "beta_slow": "beta_slow", "attention_factor": "attn_factor"}
-    stated = {ours: meta.get(f"rope.scaling.yarn_{its}", None) for ours, its in keys.items()}
+    stated = {key: meta.get(f"rope.scaling.yarn_{key}", None) for key in ("beta_fast", "beta_slow")}
+    # The converter gives one key to transformers' `attention_factor`, which is YaRN's whole
+    # magnitude, and to vLLM's `attn_factor`, which checkpoints use to reduce the usual one.
+    if magnitude := meta.get("rope.scaling.yarn_attn_factor", None):
+        stated["attn_factor" if magnitude < 1 else "attention_factor"] = magnitude
     stated["truncate"] = meta.get("rope.scaling.yarn_truncate", meta.architecture != "gpt-oss")
     stated["extrapolation_factor"] = meta.get("rope.scaling.yarn_ext_factor", None)
     stated["original_max_position_embeddings"] = original
@@ -146,9 +148,12 @@ def _expert_width(meta: Metadata) -> int:
 
 
 def _llama(meta: Metadata) -> Config:
-    """Mistral, Mixtral and InternLM2 are stored as Llamas."""
+    """Mistral, Mixtral, InternLM2 and some Qwens are stored as Llamas."""
     if not meta.get("expert_count", 0):
-        return _decoder(meta, "llama")
+        has_qwens_biases = meta.has_tensor("attn_q.bias") and not meta.has_tensor(
+            "attn_output.bias"
+        )
+        return _decoder(meta, "qwen2" if has_qwens_biases else "llama")
     experts = _experts(meta, "num_local_experts") | {"intermediate_size": _expert_width(meta)}
     return _decoder(meta, "mixtral") | experts
 
@@ -220,7 +225,7 @@ def _delta_net(meta: Metadata, model_type: str) -> Config:
 
 def _gemma(meta: Metadata, model_type: str) -> Config:
     config = _decoder(meta, model_type)
-    local = {"rope_type": "default", "rope_theta": meta.get("rope.freq_base_swa", 10000.0)}
+    local = {"rope_type": "default", "rope_theta": meta.positive("rope.freq_base_swa", 10000.0)}
     return config | {
         **_layer_types(meta, config, period=6),
         "rope_parameters": {

@@ -99,6 +99,8 @@ class _Reader(gguf.GGUFReader):
         super().__init__(path)
 
     def value(self, field: gguf.ReaderField) -> Any:
+        if field.types == [GGUFValueType.STRING]:  # a description may be in any encoding
+            return str(field.parts[-1].data, "utf-8", "replace")
         is_array = field.types == [GGUFValueType.ARRAY]
         return self._arrays[id(field.parts[-1])] if is_array else field.contents()
 

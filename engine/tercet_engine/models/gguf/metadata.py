@@ -28,6 +28,11 @@ class Metadata:
             raise LoadError(f"the GGUF metadata lacks {key}")
         return value
 
+    def positive(self, key: str, default: Any = _REQUIRED) -> Any:
+        if not (value := self.get(key, default)) > 0:
+            raise LoadError(f"the GGUF metadata has {key} = {value}, which must be positive")
+        return value
+
     def sizes(self, key: str, default: Any = _REQUIRED) -> list[int]:
         """A dimension, which may be given for each layer. A damaged one could take all memory."""
         values = value if isinstance(value := self.get(key, default), list) else [value]

@@ -8,9 +8,10 @@ from tercet_engine.types.errors import LoadError
 
 _SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(\.gguf)$", re.IGNORECASE)
 _MAX_SPLITS = 1024
-# A vision projector, an importance matrix, or a head for drafts.
-_SIDECAR = re.compile(r"mmproj|^(mtp|eagle3|dflash)-|(^|[-.])imatrix(_\w+)?\.gguf", re.IGNORECASE)
-_TYPE = re.compile(r"(UD-)?(I?Q\d\w*|TQ\d\w*|B?F(16|32)|MXFP4\w*)$", re.IGNORECASE)
+# A vision projector, or a head for drafts.
+_SIDECAR = re.compile(r"mmproj|^(mtp|eagle3|dflash)-", re.IGNORECASE)
+_IMATRIX = re.compile(r"(^|[-.])imatrix(_\w+)?\.gguf", re.IGNORECASE)
+_TYPE = re.compile(r"(?<![a-z0-9])(UD-)?([IT]?Q\d(_[a-z0-9]+)+|B?F(16|32)|MXFP4\w*)", re.IGNORECASE)
 
 
 def has_only_gguf(files: Sequence[str]) -> bool:
@@ -35,7 +36,8 @@ def choose(source: str, files: Sequence[str], tag: str | None, default: str = ""
     found = [*models]
     if wanted := tag or (default if len(models) > 1 else ""):
         ending = re.compile(rf"(^|[-._/]){re.escape(_stem(wanted))}$", re.IGNORECASE)
-        found = [stem for stem in models if ending.search(stem)]
+        inside = re.compile(rf"(^|[-._/]){re.escape(wanted)}(_MOE)?($|[-./])", re.IGNORECASE)
+        found = [*filter(ending.search, models)] or [*filter(inside.search, models)]
         # `Q4_K_M` also ends `UD-Q4_K_M`, which it means only if there is no other.
         found = [stem for stem in found if _label(stem).lower() == wanted.lower()] or found
     if len(found) == 1:
@@ -49,8 +51,14 @@ def choose(source: str, files: Sequence[str], tag: str | None, default: str = ""
 def _models(files: Sequence[str]) -> dict[str, str]:
     """One file of each, by the name that its splits share."""
     paths = (PurePosixPath(file) for file in sorted(files) if file.lower().endswith(".gguf"))
-    kept = (path for path in paths if not (path.name[0] == "." or _SIDECAR.search(path.name)))
+    kept = (path for path in paths if _is_model(path.name))
     return {_stem(str(path)): str(path) for path in kept}
+
+
+def _is_model(name: str) -> bool:
+    # A quantization that was made with an importance matrix may be named for it too.
+    is_imatrix = _IMATRIX.search(name) and not re.search(r"Q\d_", name, re.IGNORECASE)
+    return not (name.startswith(".") or is_imatrix or _SIDECAR.search(name))
 
 
 def _stem(name: str) -> str:
@@ -58,4 +66,4 @@ def _stem(name: str) -> str:
 
 
 def _label(stem: str) -> str:
-    return kind[0] if (kind := _TYPE.search(stem)) else stem
+    return [stem, *(kind[0] for kind in _TYPE.finditer(stem))][-1]

@@ -1,5 +1,7 @@
 """Builds a GGUF file's tokenizer. It has the vocabulary, but only a name for the rest."""
 
+import logging
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,13 +12,18 @@ from tokenizers.processors import TemplateProcessing
 
 from tercet_engine.types.errors import LoadError
 
+logger = logging.getLogger(__name__)
+
 _SPACE = "\u2581"
+_ENDS = "eos", "eot", "eom"
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 # The file lacks `generation_config.json`'s list of end tokens. These are on those lists.
 _END_TOKENS = {
     *("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>"),
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<turn|>", "<|observation|>"),
 }
+_MARKER = re.compile(r"<[|\uff5c][^<>\s]+[|\uff5c]>|<(?:start|end)_of_turn>")
+_MAX_MERGED_CHARACTERS = 256  # finding a token's merges takes time quadratic in its length
 
 # The parts of the published patterns.
 _SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -51,6 +58,7 @@ _DEEPSEEK_V3 = (
     + _SPACES
 )
 _DEEPSEEK_CODER = r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", _DIGIT
+_SEED_CODER = rf"{_SUFFIX}|{_LEAD}\p{{L}}+|{_DIGIT}| ?[^\s\p{{L}}\p{{N}}\r\n]+|{_SPACES}"
 # By the names that `tokenizer.ggml.pre` may have.
 _PIPELINES = {
     "gpt-2 phi-2 mellum granite-docling trillion": _Pipeline([_GPT2]),
@@ -62,6 +70,8 @@ _PIPELINES = {
     "qwen35": _Pipeline([_gpt4(_DIGIT, r"\p{L}\p{M}")], nfc=True),
     "tekken pixtral": _Pipeline([_by_case(_DIGIT)], True, adds_bos=True),
     "gpt-4o llama4": _Pipeline([_by_case(_DIGITS, f"{_SUFFIX}?")], True),
+    "seed-coder": _Pipeline([_SEED_CODER], nfc=True),
+    "minicpm5": _Pipeline([_DIGITS, _gpt4(r"\p{N}+")], True),
     "deepseek-v3": _Pipeline([_DIGITS, _CJK, _DEEPSEEK_V3]),
     "deepseek-coder": _Pipeline(_DEEPSEEK_CODER),
 }
@@ -73,10 +83,16 @@ class GgufVocabulary:
         if not (tokens := self._get("tokens")):
             raise LoadError("the GGUF file has no tokenizer")
         self._tokens: list[str] = tokens
-        self._types: list[int] = self._get("token_type") or [TokenType.NORMAL] * len(tokens)
+        self._types: list[int] = [*(self._get("token_type") or [TokenType.NORMAL] * len(tokens))]
+        # Fine-tunes' files often have their chat markers as plain tokens, which text never gives.
+        markers = {*_MARKER.findall("".join(map(str, self._templates())))}
+        markers |= {*filter(_MARKER.fullmatch, filter(None, map(self._special, ["bos", *_ENDS])))}
+        for index, token in enumerate(tokens):
+            if token in markers and self._types[index] == TokenType.NORMAL:
+                self._types[index] = TokenType.CONTROL
 
     def end_tokens(self) -> list[int]:
-        stated = (self._get(f"{role}_token_id") for role in ("eos", "eot", "eom"))
+        stated = *(self._get(f"{role}_token_id") for role in _ENDS), *self._get("eos_token_ids", ())
         kinds = enumerate(zip(self._tokens, self._types, strict=True))
         named = (
             i for i, (text, kind) in kinds if kind == TokenType.CONTROL and text in _END_TOKENS
@@ -86,9 +102,7 @@ class GgufVocabulary:
     def settings(self) -> dict[str, Any]:
         """What `tokenizer_config.json` would have."""
         settings = {f"{role}_token": self._special(key) for role, key in _ROLES.items()}
-        default, with_tools = (
-            self._metadata.get(f"tokenizer.chat_template{name}") for name in ("", ".tool_use")
-        )
+        default, with_tools = map(self._as_jinja, self._templates())
         template = {"default": default or with_tools, "tool_use": with_tools or default}
         return settings | {"chat_template": template if default or with_tools else None}
 
@@ -98,16 +112,15 @@ class GgufVocabulary:
         tokens = reversed([*enumerate(self._tokens)])
         vocabulary = {token: index for index, token in tokens if token != f"[PAD{index}]"}
         if (model := self._get("model")) == "gpt2":
-            tokenizer, adds_bos = self._byte_level(vocabulary)
+            tokenizer = self._byte_level(vocabulary)
         elif model in ("llama", "gemma4"):
-            tokenizer, adds_bos = self._sentencepiece(vocabulary), True
+            tokenizer = self._sentencepiece(vocabulary)
         else:
             raise LoadError(f"the GGUF tokenizer model {model!r} is not supported")
         self._add_tokens(tokenizer)
-        bos = self._special("bos") if self._get("add_bos_token", adds_bos) else None
         eos = self._special("eos") if self._get("add_eos_token") else None
         # They go by their roles, as the template's syntax cannot hold every token's text.
-        ends = {role: text for role, text in [("bos", bos), ("eos", eos)] if text}
+        ends = {role: text for role, text in [("bos", self._added_bos()), ("eos", eos)] if text}
         tokenizer.post_processor = TemplateProcessing(
             single=" ".join(part for part in ("bos", "$A", "eos") if part in (*ends, "$A")),
             special_tokens=[
@@ -117,13 +130,40 @@ class GgufVocabulary:
         )
         return tokenizer
 
-    def _byte_level(self, vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]:
-        name = self._get("pre", "default")
-        pipeline = next((each for names, each in _PIPELINES.items() if name in names.split()), None)
-        if pipeline is None:
-            raise LoadError(
-                f"the GGUF pre-tokenizer {name!r} is not supported, so text could be split wrongly"
+    def _templates(self) -> list[str | None]:
+        return [self._metadata.get(f"tokenizer.chat_template{name}") for name in ("", ".tool_use")]
+
+    def _as_jinja(self, template: str | None) -> str | None:
+        if not template:
+            return None
+        if "{" not in template:  # llama.cpp has some templates built in, by name
+            logger.warning(
+                "the chat template is only a name, %.50r; give --chat-template", template
             )
+            return None
+        # llama.cpp puts the BOS before a chat too, so many files have had it taken out of this.
+        bos = self._added_bos()
+        lacks_bos = bos and "bos_token" not in template and bos not in template
+        return "{{ bos_token }}" + template if lacks_bos else template
+
+    def _added_bos(self) -> str | None:
+        usual = self._pipeline().adds_bos if self._get("model") == "gpt2" else True
+        # Gemma 4's first files say false, though the model needs it.
+        adds = self._get("add_bos_token", usual) or self._get("model") == "gemma4"
+        return self._special("bos") if adds else None
+
+    def _pipeline(self) -> _Pipeline:
+        if (name := self._get("pre", "default")) == "default":
+            raise LoadError("the GGUF file does not say how text is split; convert the model again")
+        for names, pipeline in _PIPELINES.items():
+            if name in names.split():
+                return pipeline
+        raise LoadError(
+            f"the GGUF pre-tokenizer {name!r} is not supported, so text could be split wrongly"
+        )
+
+    def _byte_level(self, vocabulary: dict[str, int]) -> Tokenizer:
+        pipeline = self._pipeline()
         model = models.BPE(vocabulary, self._merges(), ignore_merges=pipeline.ignore_merges)
         tokenizer = Tokenizer(model)
         if self._get("normalizer.nfc", pipeline.nfc):
@@ -132,13 +172,11 @@ class GgufVocabulary:
         splits = (pre.Split(Regex(pattern), "isolated") for pattern in pipeline.splits)
         tokenizer.pre_tokenizer = pre.Sequence([*splits, to_bytes])
         tokenizer.decoder = decoders.ByteLevel()
-        return tokenizer, pipeline.adds_bos
+        return tokenizer
 
     def _sentencepiece(self, vocabulary: dict[str, int]) -> Tokenizer:
-        merges, unknown = (
-            self._merges() or self._implied_merges(vocabulary),
-            self._special("unknown"),
-        )
+        merges = self._merges() or self._implied_merges(vocabulary)
+        unknown = self._special("unknown")
         model = models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
         tokenizer, escape = Tokenizer(model), normalizers.Replace(" ", _SPACE)
         steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
@@ -162,6 +200,7 @@ class GgufVocabulary:
         return [
             (token[:cut], token[cut:])
             for token in (self._tokens[i] for i in sorted(normal, key=lambda i: -scores[i]))
+            if len(token) <= _MAX_MERGED_CHARACTERS
             for cut in range(len(token) - 1, 0, -1)
             if token[:cut] in vocabulary and token[cut:] in vocabulary
         ]
@@ -179,7 +218,9 @@ class GgufVocabulary:
 
     @property
     def _is_phi3(self) -> bool:
-        return (self._metadata["general.architecture"], self._get("model")) == ("phi3", "llama")
+        """Some of its files have Llama's architecture."""
+        names = (str(self._metadata.get(f"general.{key}")) for key in ("architecture", "name"))
+        return self._get("model") == "llama" and bool(re.search("phi-?3", " ".join(names).lower()))
 
     def _special(self, role: str) -> str | None:
         index = self._get(f"{role}_token_id", -1)

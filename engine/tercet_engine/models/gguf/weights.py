@@ -20,6 +20,7 @@ _CHUNK_VALUES = 2**21  # so that the temporaries stay small
 
 class GgufWeights(Weights):
     config_name = "the GGUF metadata"
+    reads_by_row = True
 
     def __init__(self, views: Mapping[str, View], check_cancelled: CancelCheck) -> None:
         super().__init__([], check_cancelled)

@@ -10,7 +10,7 @@ class Embedding:
         rows = builder.shard.own_rows(builder.arch.vocabulary)
         # The logits are sensitive to these weights, so they keep 8 bits.
         modules = {module: stored_rows or builder.arch.vocabulary}
-        self.projection = builder.linear(modules, width, rows, min_bits=8)
+        self.projection = builder.linear(modules, width, rows, min_bits=8, is_table=True)
         self._first_token = int(rows[0]) if builder.shard.size > 1 else None
         self._width = width
 

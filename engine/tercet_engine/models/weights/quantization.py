@@ -42,10 +42,8 @@ def read_quantization_config(settings: Mapping[str, Any] | None) -> Quantization
         return QuantizationConfig(method, _FP4_BITS)
     if method == "mxfp4":
         return QuantizationConfig(method, 4 + 8 / GROUP, covers="experts")
-    if method == "gguf" and isinstance(
-        bits := settings.get("bits"), float
-    ):  # from `GgufCheckpoint`
-        return QuantizationConfig(method, bits, covers="all")
+    if method == "gguf" and isinstance(settings.get("bits"), float):  # from `GgufCheckpoint`
+        return QuantizationConfig(method, settings["bits"], covers="all")
     raise _unsupported(method)
 
 

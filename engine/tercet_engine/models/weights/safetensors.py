@@ -50,6 +50,8 @@ class _SafetensorsFile:
 
 class Weights:
     config_name = "config.json"
+    reads_by_row = False
+    """Whether reading some of a matrix's rows costs only those rows."""
 
     def __init__(self, files: Iterable[Path], check_cancelled: CancelCheck = lambda: None) -> None:
         self._check_cancelled = check_cancelled

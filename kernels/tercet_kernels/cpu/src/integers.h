@@ -192,8 +192,8 @@ INLINE void add_tile(const Input* left, Strips strips, const SliceScales& scales
 template <class Reader, int Rows, class Input>
 NOINLINE void add_few_rows(const Input* left, const WeightSlice& slice, const SliceScales& scales,
                            float (*sums)[kPanel]) {
-  constexpr int vectors = tile_vectors(Rows * Input::Group::kDigits, kPanel), words = Reader::kWords;
-  constexpr int kWordsAhead = 32;
+  constexpr int vectors = tile_vectors(Rows * Input::Group::kDigits, kPanel);
+  constexpr int words = Reader::kWords, kWordsAhead = 32;
   const Strips strips = slice.strips;
   for (int group = 0; group * kGroup < slice.inputs; ++group) {
     for (int column = 0; column < kPanel; column += vectors * kLanes) {

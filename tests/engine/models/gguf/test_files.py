@@ -6,11 +6,15 @@ import struct
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from tercet_engine import Chat, LoadError, open_engine
+from bench.tiny_model import TEMPLATE
+from tercet_engine import Chat, InvalidRequestError, LoadError, open_engine
 from tercet_engine.loading.loader import read_model
+from tercet_engine.models.configs import read_config
+from tercet_engine.models.gguf.checkpoint import GgufCheckpoint
+from tercet_engine.models.gguf.selection import choose
 from tercet_engine.types.options import EngineOptions
 from tests.engine.loading.test_loading import refusal
-from tests.engine.models.gguf.writing import write_gguf
+from tests.engine.models.gguf.writing import VOCABULARY, write_gguf
 from tests.helpers import complete
 
 CHAT = Chat([{"role": "user", "content": "the"}])
@@ -51,6 +55,64 @@ async def test_padding_has_no_text_and_an_unknown_setting_is_named(tmp_path, cap
     assert "not applied: llama.attention.clamp_kqv" in caplog.text
 
 
+async def prompt_of(tmp_path, chat_template=TEMPLATE, **settings):
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in settings.items()}
+    metadata["tokenizer.chat_template"] = chat_template
+    async with open_engine(write_gguf(tmp_path / "a.gguf", metadata=metadata)) as engine:
+        return await engine.tokenize(CHAT)
+
+
+@pytest.mark.parametrize("start", ["", "{{ bos_token }}", "<|endoftext|>"])
+async def test_a_chat_has_one_bos_whether_or_not_its_template_writes_it(tmp_path, start):
+    bos = {"bos_token_id": 0, "add_bos_token": True}
+    with_bos = await prompt_of(tmp_path, chat_template=start + TEMPLATE, **bos)
+    assert with_bos == [0, *await prompt_of(tmp_path)]
+
+
+async def test_chat_markers_that_are_typed_as_plain_tokens_still_work(tmp_path):
+    assert await prompt_of(tmp_path, token_type=[1] * VOCABULARY) == await prompt_of(tmp_path)
+
+
+async def test_a_template_that_is_only_a_name_is_not_taken_for_the_prompt(tmp_path):
+    with pytest.raises(InvalidRequestError, match="no chat template"):
+        await prompt_of(tmp_path, chat_template="mistral-v7-tekken")
+
+
+def test_yarns_one_key_is_a_multiplier_below_one_and_the_magnitude_above(tmp_path):
+    def magnitude(stated):
+        rope = {"type": "yarn", "factor": 4.0, "yarn_attn_factor": stated}
+        metadata = {f"llama.rope.scaling.{key}": value for key, value in rope.items()}
+        checkpoint = GgufCheckpoint([write_gguf(tmp_path / "a", metadata=metadata)], lambda: None)
+        return read_config(checkpoint.config).rope_parameters["attention_factor"]
+
+    # The first is that of DeepSeek-R1-0528-Qwen3-8B, which cancels the usual magnitude.
+    assert [magnitude(0.8782488), magnitude(1.25)] == pytest.approx([1, 1.25])
+
+
+async def test_a_llama_may_have_qwens_biases_and_a_description_in_any_encoding(tmp_path):
+    sizes = {"q": 256, "k": 128, "v": 128}
+    biases = {f"blk.{i}.attn_{name}.bias": [size] for name, size in sizes.items() for i in (0, 1)}
+    path = write_gguf(tmp_path / "a.gguf", tensors=biases, metadata={"general.author": "Renxe"})
+    path.write_bytes(path.read_bytes().replace(b"Renxe", b"Ren\xe9e"))
+    assert len((await reply_of(path, ignore_eos=True)).token_ids) == 8
+
+
+@pytest.mark.parametrize(
+    ("tag", "wanted", "others"),
+    [
+        ("Q4_K_M", "m-Q4_K_M-imatrix.gguf", ["m-Q8_0-imatrix.gguf", "imatrix_data.gguf"]),
+        ("Q4_K_M", "m-Q4_K_M-imat.gguf", ["m-Q4_K_S-imat.gguf"]),
+        ("Q4_K_M", "Q4_K_M/m.gguf", ["Q8_0/m.gguf"]),
+        ("Q4_K_M", "m-Q4_K_M.gguf", ["m-UD-Q4_K_M.gguf", "m-Q4_K_M-imat.gguf"]),
+        ("MXFP4", "m-MXFP4_MOE.gguf", ["m-Q4_0.gguf"]),
+        ("Q6_K", "m-Q6_K-imat.gguf", ["m-Q6_K_L-imat.gguf"]),
+        (None, "m.gguf", ["m.imatrix.gguf", "mmproj-F16.gguf"]),
+    ],
+)
+def test_a_tag_finds_its_file_among_the_names_that_people_use(tag, wanted, others):
+    assert choose("org/repo", [*others, wanted], tag) == [wanted]
+
+
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [
@@ -65,6 +127,12 @@ async def test_padding_has_no_text_and_an_unknown_setting_is_named(tmp_path, cap
         ({"metadata": {"llama.attention.head_count_kv": 3}}, "the GGUF metadata needs"),
         ({"metadata": {"llama.rope.scaling.type": "other"}}, "'other' is not supported"),
         ({"metadata": {"tokenizer.ggml.pre": "new"}}, "pre-tokenizer 'new' is not supported"),
+        ({"metadata": {"tokenizer.ggml.pre": None}}, "does not say how text is split"),
+        ({"metadata": {"llama.context_length": 0}}, "context_length = 0, which must be positive"),
+        ({"metadata": {"llama.rope.freq_base": 0.0}}, "freq_base = 0.0, which must be positive"),
+        ({"metadata": {"llama.rope.new_base": 5.0}}, "llama.rope.new_base, which is not supported"),
+        ({"metadata": {"general.sampling.top_p": 7.0}}, "model.gguf is not a valid model: top_p"),
+        ({"tensors": {"v.patch_embd.weight": [256]}}, "Ollama's own layout"),
         ({"metadata": {"tokenizer.ggml.model": "rwkv"}}, "model 'rwkv' is not supported"),
         ({"metadata": {"tokenizer.ggml.tokens": None}}, "has no tokenizer"),
         ({"metadata": {"tokenizer.ggml.merges": ["no such"]}}, "the tokenizer in"),
