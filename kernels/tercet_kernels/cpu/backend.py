@@ -24,7 +24,7 @@ from tercet_kernels.interface import (
     constant_dtype,
 )
 
-_TRIM_INTERVAL = 2**23  # weights packed between two calls of trim_heap
+_TRIM_INTERVAL = 2**21  # weights packed between two calls of trim_heap
 
 
 class CpuBackend:
