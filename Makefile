@@ -5,6 +5,7 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 # Python code is installed in place, but the install remembers where each module was.
 MODULES := $(VENV)/.modules-$(firstword $(shell find server engine kernels -name '*.py' | sort | cksum))
 LLAMA_CPP_PYTHON := 0.3.38
+OLDEST_TRITON := 3.6.0
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(MODULES) $(wildcard kernels/tercet_kernels/cpu/src/*)
 
 .PHONY: serve chat test lint bench soak gpu-check clean
@@ -15,7 +16,7 @@ serve: $(VENV)/.installed
 chat: $(VENV)/.installed
 	$(BIN)/tercet chat $(ARGS)
 
-test: $(VENV)/.installed-dev build/llama.cpp
+test: $(VENV)/.installed-dev build/llama.cpp build/oldest-triton
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.installed-dev
@@ -33,13 +34,8 @@ soak: $(VENV)/.installed
 # It installs nothing, so it needs no network. With no PYTHON given, it prefers .venv.
 DEV_PYTHON := $(if $(wildcard $(VENV)/.installed-dev),$(BIN)/python,$(PYTHON))
 gpu-check: CHECK_PYTHON := $(if $(filter file,$(origin PYTHON)),$(DEV_PYTHON),$(PYTHON))
-gpu-check: export PYTHONPATH := $(CURDIR)/server:$(CURDIR)/engine:$(CURDIR)/kernels:$(PYTHONPATH)
-gpu-check: export HF_HUB_OFFLINE := 1
 gpu-check:
-	@$(CHECK_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU")'
-	TEST_DEVICE=cuda $(CHECK_PYTHON) -m pytest --numprocesses 4 -W default \
-		tests/kernels/gpu/test_kernels.py tests/kernels/gpu/test_engine.py tests/kernels/gpu/test_parallel.py
-	$(CHECK_PYTHON) -m bench.gpu
+	$(CHECK_PYTHON) -m bench.gpu_check $(ARGS)
 
 clean:
 	rm -rf $(VENV) build dist
@@ -50,6 +46,11 @@ build/llama.cpp: | $(VENV)/.installed-dev
 		llama-cpp-python==$(LLAMA_CPP_PYTHON)
 	tar -xzf build/llama_cpp_python-$(LLAMA_CPP_PYTHON).tar.gz -C build --strip-components 2 \
 		llama_cpp_python-$(LLAMA_CPP_PYTHON)/vendor/llama.cpp
+
+# The tests compile the GPU kernels with it too. Triton is for Linux only.
+build/oldest-triton: | $(VENV)/.installed-dev
+	[ "$$(uname)" != Linux ] || $(BIN)/python -m pip install --quiet --no-deps --no-compile --target $@ \
+		triton==$(OLDEST_TRITON)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -155,5 +155,6 @@ def test_a_short_soak():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux only")
-def test_the_gpu_benchmark_can_be_rehearsed(run_here):
-    assert re.search(r"batch 64 / transformers\W+[\d.]+", run_here("bench.gpu", "--rehearse"))
+def test_the_hosts_time_can_be_measured():
+    output = python("-m", "bench.host_time", "--streams", "4", "--seconds", "0.5", "--rounds", "1")
+    assert re.search(r"[\d.]+ ms a step", output)

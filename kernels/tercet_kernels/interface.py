@@ -217,7 +217,8 @@ def _token_id(sample: Sample | None) -> int:
 class Operations(Protocol[Rows]):
     """The operations of one forward pass, bound to its batch. Only the caches are mutated.
 
-    Those that take no cache, and `attention`, also take the result of `sampled_rows`.
+    Those that take no cache, and `attention`, also take the result of `sampled_rows`. After that
+    call, a model goes on with those rows alone.
     """
 
     # The batch's inputs.
@@ -265,8 +266,13 @@ class Operations(Protocol[Rows]):
     def columns(self, x: Rows, order: torch.Tensor) -> Rows:
         """`x[:, order]`."""
 
-    def host_call(self, x: Rows, function: TensorFunction, width: int) -> Rows:
-        """`function(x)`, which returns `[rows, width]`. On a GPU, a CUDA graph captures it."""
+    def host_call(
+        self, x: Rows, function: TensorFunction, width: int, *, reads_values: bool = False
+    ) -> Rows:
+        """`function(x)`, which returns `[rows, width]`. On a GPU, a CUDA graph captures it.
+
+        If it `reads_values` on the host, the step's graph is cut in two, and it runs between them.
+        """
 
     # Arithmetic within a row.
 

@@ -20,8 +20,9 @@ Format: TypeAlias = Literal["int4", "int5", "int6", "int8", "iq4", "fp4", "nvfp4
 _BITS = {"int5": 5, "int6": 6, "int8": 8, "fp8": 8}  # the others have 4
 _GROUP_SIZES = {"int6": 16, "nvfp4": 16, "fp8": FP8_GROUP}  # the others have GROUP
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
-_IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_LEVELS = {"iq4": _IQ4, "fp4": _E2M1, "nvfp4": _E2M1}
+IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_LEVELS = {"iq4": IQ4_LEVELS, "fp4": _E2M1, "nvfp4": _E2M1}
+_FP8_NAN = 0x7F
 _LOW_NIBBLES = 0x0F0F0F0F
 
 
@@ -190,6 +191,12 @@ def joined(weights: Sequence[Tensor | Quantized]) -> Tensor | Quantized:
     tensors = ((each.codes, *each.scale_tensors) for each in cast(list[Quantized], weights))
     parts = (None if each[0] is None else torch.cat(each) for each in zip(*tensors, strict=True))
     return Quantized(first.format, first.inputs, *cast(tuple[Tensor, Tensor], parts))
+
+
+def scales_with_nans(weight: Quantized) -> Tensor:
+    """An FP8 weight's, for kernels that would read a NaN among its codes as a number."""
+    has_nan = (weight.codes & _FP8_NAN).flatten(1).amax(1, keepdim=True) == _FP8_NAN
+    return weight.scales.masked_fill(has_nan, torch.nan)
 
 
 def _packed(groups: Tensor, bits: int) -> Tensor:

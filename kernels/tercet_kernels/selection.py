@@ -15,7 +15,14 @@ _AMPERE = (8, 0)
 
 
 def choose_backend(
-    name: str, device_name: str, dtype_name: str, stored_dtype: str | None, threads: int
+    name: str,
+    device_name: str,
+    dtype_name: str,
+    stored_dtype: str | None,
+    threads: int,
+    *,
+    exact: bool = False,
+    fp8_kv: bool = False,
 ) -> Backend:
     """Each of the three names may be "auto". `stored_dtype` is the checkpoint's dtype."""
     family = "cpu" if name.startswith("cpu-") else name
@@ -34,6 +41,7 @@ def choose_backend(
     if family == "cpu" and not fits_cpu:
         raise BackendError("the cpu backend computes in bfloat16 on the CPU; use reference instead")
     if family == "cpu" or (family == "auto" and fits_cpu and cpu_variants()):
+        _check_triton_options("cpu", exact=False, fp8_kv=fp8_kv)  # it is always exact
         return cpu_backend(name if "-" in name else None, threads)
 
     reason = None
@@ -41,15 +49,22 @@ def choose_backend(
         if not (reason := _why_not_triton(device, dtype)):
             from tercet_kernels.gpu.backend import TritonBackend
 
-            return TritonBackend(device, dtype)
+            return TritonBackend(device, dtype, exact=exact, fp8_kv=fp8_kv)
         if family == "triton":
             raise BackendError(f"the triton backend is not available: {reason}")
     elif family == "auto" and fits_cpu:
         reason = why_missing()
+    _check_triton_options("reference", exact=exact, fp8_kv=fp8_kv)
     if reason:
         precision = str(dtype).removeprefix("torch.")
         logger.warning("running on the slow path, reference in %s: %s", precision, reason)
     return ReferenceBackend(device, dtype)
+
+
+def _check_triton_options(name: str, *, exact: bool, fp8_kv: bool) -> None:
+    if exact or fp8_kv:
+        flag = "--exact" if exact else "--kv-cache-dtype fp8"
+        raise BackendError(f"{flag} is not supported on the {name} backend, which this model gets")
 
 
 def _why_not_triton(device: torch.device, dtype: torch.dtype) -> str | None:

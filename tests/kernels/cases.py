@@ -8,6 +8,7 @@ import torch
 
 from tercet_kernels.caches import BLOCK_SIZE, KVSpec
 from tercet_kernels.interface import Batch, Capacity, RopeTable, Routing, SamplingRow, Span
+from tercet_kernels.quantized import Quantized
 from tercet_kernels.quantizer import quantize
 
 EXACT = 1e-5
@@ -184,3 +185,88 @@ def assert_picks_match(backend, reference, rows, vocabulary):
         assert actual.logprob == pytest.approx(expected.logprob, abs=1e-4)
         assert list(dict(actual.top_logprobs)) == list(dict(expected.top_logprobs))
         assert dict(actual.top_logprobs) == pytest.approx(dict(expected.top_logprobs), abs=1e-4)
+
+
+def plain(forward):
+    """For a forward function that has no weights."""
+    return lambda backend: forward
+
+
+def on_views(backend):
+    """Each operation on two ranges of a wider buffer's columns."""
+    weight, matrix = backend.constant(noise(30, seed=1)), backend.matrix(noise(7, 30, seed=2))
+    heads, order = (
+        backend.constant(noise(2, 10, seed=3)),
+        backend.constant(torch.tensor([29, 0, 4])),
+    )
+    stack = backend.stack([noise(70, 10, seed=seed) for seed in range(3)], noise(3, 70))
+    return {
+        "split": lambda ops, x, y: ops.split(y, 4, 21, 5)[1],
+        "concat": lambda ops, x, y: ops.concat([x, ops.split(y, 24, 6)[1], y], heads=3),
+        "columns": lambda ops, x, y: ops.columns(x, order),
+        "host_call": lambda ops, x, y: ops.host_call(x, lambda rows: rows[:, :2] * 2, 2),
+        "add": lambda ops, x, y: ops.add(x, y),
+        "scale": lambda ops, x, y: ops.scale(x, -0.3),
+        "multiply": lambda ops, x, y: ops.multiply(x, y),
+        "multiply heads": lambda ops, x, y: ops.multiply(x, ops.split(y, 27, 3)[1]),
+        "head_sums": lambda ops, x, y: ops.head_sums(x, 3),
+        "activate": lambda ops, x, y: ops.activate(x, "tanh"),
+        "gated": lambda ops, x, y: ops.gated(x, "gelu"),
+        "add_rms_norm": lambda ops, x, y: ops.add_rms_norm(x, y, weight, 1e-2)[0],
+        "head_norm": lambda ops, x, y: ops.head_norm(x, heads, 1e-2),
+        "rope": lambda ops, x, y: ops.rope(x, ops.split(y, 20, 10)[1]),
+        "linear": lambda ops, x, y: ops.linear(x, matrix),
+        "head_linear": lambda ops, x, y: ops.head_linear(x, stack),
+    }
+
+
+def routing_weights(backend, logits, routing):
+    """Each row's weight for each expert. Expert `i` returns the `i`th unit vector, as its bias."""
+    count = logits.shape[1]
+    stacks = (
+        backend.stack([torch.zeros(2, count)] * count),
+        backend.stack([torch.zeros(count, 1)] * count, torch.eye(count)),
+    )
+
+    names = [name for name in ("bias", "scales") if getattr(routing, name) is not None]
+    routing = routing._replace(**{name: backend.constant(getattr(routing, name)) for name in names})
+
+    def forward(ops, x):
+        zeros, logits = ops.split(x, count, count)
+        return ops.experts(zeros, logits, *stacks, routing)
+
+    return run(backend, plain(forward), torch.cat([torch.zeros_like(logits), logits], dim=1))
+
+
+HALF, E4M3, E8M0 = torch.float16, torch.float8_e4m3fn, torch.float8_e8m0fnu
+# The format, its number of codes, its group, and the type of each tensor of scales.
+LAYOUTS = {
+    "Q4_0": ("int4", 16, 32, {"scales": HALF}),
+    "Q5_1": ("int5", 32, 32, {"scales": HALF, "mins": HALF}),
+    "Q4_K": (
+        *("int4", 16, 32),
+        {"scales": torch.uint8, "mins": torch.uint8, "super_scales": HALF, "super_mins": HALF},
+    ),
+    "Q6_K": ("int6", 64, 16, {"scales": torch.int8, "super_scales": HALF}),
+    "int8": ("int8", 256, 32, {"scales": torch.bfloat16}),
+    "IQ4_XS": ("iq4", 16, 32, {"scales": torch.int8, "super_scales": HALF}),
+    "MXFP4": ("fp4", 16, 32, {"scales": E8M0}),
+    "NVFP4": ("nvfp4", 16, 16, {"scales": E4M3, "super_scales": torch.float32}),
+    "FP8": ("fp8", 256, 128, {"scales": torch.float32}),
+}
+
+
+def weight_of(layout, outputs, inputs, code=None):
+    (format, count, group, types), random = LAYOUTS[layout], torch.Generator().manual_seed(0)
+    codes = torch.randint(count, (outputs, inputs), generator=random, dtype=torch.uint8)
+    codes = codes.masked_fill(codes & 0x7F == 0x7F, 0) if format == "fp8" else codes  # NaN
+
+    def scales(name, dtype):
+        shape = outputs, -(-(inputs + -inputs % 32) // (256 if "super" in name else group))
+        values = torch.rand(shape, generator=random)
+        if dtype.is_floating_point:
+            return (values**3 + 1e-3).to(dtype)  # some are subnormal in FP8
+        return (values * 255 + torch.iinfo(dtype).min).to(dtype)
+
+    tensors = {name: scales(name, dtype) for name, dtype in types.items()}
+    return Quantized.from_codes(format, codes if code is None else codes.fill_(code), **tensors)

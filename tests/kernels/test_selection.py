@@ -73,3 +73,12 @@ def test_triton_on_a_cpu_needs_the_interpreter_and_not_bfloat16(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET")
     with pytest.raises(BackendError, match="TRITON_INTERPRET=1"):
         choose_backend("triton", "cpu", "float32", None, 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "flag"),
+    [("cpu", {"fp8_kv": True}, "--kv-cache-dtype fp8"), ("reference", {"exact": True}, "--exact")],
+)
+def test_an_option_that_a_backend_cannot_follow_is_refused(name, options, flag):
+    with pytest.raises(BackendError, match=f"{flag} is not supported on the {name} backend"):
+        choose_backend(name, "cpu", "auto", None, 2, **options)

@@ -71,7 +71,9 @@ class WeightKeys:
         """For each adapter, and then for none. An image's blocks depend on its processor too."""
         checkpoint, on_gpu = self._checkpoint, backend.device.type == "cuda"
         hardware = torch.cuda.get_device_name(backend.device) if on_gpu else backend.name
-        kernels = backend.name, backend.dtype, hardware, torch.backends.cpu.get_cpu_capability()
+        kernels = [backend.name, backend.dtype, hardware, torch.backends.cpu.get_cpu_capability()]
+        options = self._spec.options
+        kernels += options.exact, options.kv_cache_dtype
         names = "preprocessor_config.json", "processor_config.json"
         images = isinstance(checkpoint, Checkpoint) and [*map(checkpoint.read, names)]
         files = (*(of_files(adapter.files) for adapter in adapters), None)

@@ -13,6 +13,7 @@ from tercet_engine.types.errors import LoadError
 from tercet_engine.types.plan import Chunk, Request, TokenView
 from tercet_engine.types.sampling import MAX_LOGPROBS, Sampling
 from tercet_kernels.caches import BLOCK_SIZE, CacheLayout
+from tercet_kernels.capture import empty_cache
 from tercet_kernels.cpu.memory import trim_heap
 from tercet_kernels.interface import Backend, Capacity
 
@@ -76,7 +77,7 @@ def _dummy_chunk(layout: CacheLayout, index: int, start: int, length: int) -> Ch
 
 def release_unused_memory() -> None:
     gc.collect()
-    torch.cuda.empty_cache()
+    empty_cache()
     trim_heap()
 
 

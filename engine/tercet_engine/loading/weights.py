@@ -6,6 +6,7 @@ time that a worker takes to start.
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Protocol
 
@@ -70,8 +71,6 @@ class _GeneratorWeights:
         assert arch is not None
         if not isinstance(arch, Architecture):
             options = _for_transformers(options, arch.default_dtype)
-        elif not arch.runs_on_triton:
-            options = _without_triton(options, checkpoint.config["model_type"])
         self.backend = backend = _choose_backend(checkpoint, options, placement)
         self._failure = f"cannot set up the model on {backend.name}"
         self._tower = None
@@ -151,7 +150,7 @@ class _GeneratorWeights:
         self, arch: Architecture, adapters: Sequence[Adapter], keys: WeightKeys | None
     ) -> CausalLM:
         spec, checkpoint, backend = self._spec, self._checkpoint, self.backend
-        options, shard = spec.options, self._placement.shard
+        options, shard = spec.options, replace(self._placement.shard, exact=spec.options.exact)
         check = checkpoint.check_cancelled
         if options.random_weights:
             weights: Weights = RandomWeights(backend.device, check)
@@ -182,7 +181,9 @@ class _EmbedderWeights:
     def __init__(self, checkpoint: Checkpoint, spec: LoadSpec, placement: Placement) -> None:
         from tercet_engine.models.configs import check_own_code, read_config
 
-        options = _for_transformers(spec.options, "float32")
+        # These two may be meant for another served model.
+        options = spec.options.model_copy(update={"exact": False, "kv_cache_dtype": "auto"})
+        options = _for_transformers(options, "float32")
         self.backend = backend = _choose_backend(checkpoint, options, placement)
         modules = Modules(checkpoint, backend.device)
         if default_prompt(checkpoint) and not modules.includes_prompt:
@@ -225,16 +226,6 @@ def _for_transformers(options: EngineOptions, default_dtype: str) -> EngineOptio
     return options.model_copy(update={"backend": "reference", "dtype": dtype, "device": device})
 
 
-def _without_triton(options: EngineOptions, model_type: str) -> EngineOptions:
-    reason = f"the triton backend does not run {model_type} models yet"
-    if options.backend == "triton":
-        raise LoadError(f"{reason}; use the reference backend")
-    if options.backend != "auto" or not _wants_gpu(options):
-        return options
-    logger.warning("running on the slow path, reference: %s", reason)
-    return options.model_copy(update={"backend": "reference"})
-
-
 def _wants_gpu(options: EngineOptions) -> bool:
     if options.device == "auto":
         return not options.backend.startswith("cpu") and torch.cuda.is_available()
@@ -248,6 +239,10 @@ def _choose_backend(checkpoint: AnyCheckpoint, options: EngineOptions, where: Pl
     stored_dtype = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
     threads = options.threads or max(available_cores() // where.local_ranks, 1)
     try:
-        return choose_backend(options.backend, device, options.dtype, stored_dtype, threads)
+        return choose_backend(
+            *(options.backend, device, options.dtype, stored_dtype, threads),
+            exact=options.exact,
+            fp8_kv=options.kv_cache_dtype == "fp8",
+        )
     except BackendError as error:
         raise LoadError(str(error)) from error

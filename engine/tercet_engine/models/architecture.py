@@ -72,4 +72,3 @@ class Architecture:
     mtp_layers: int = 0
     """How many layers for multi-token prediction the checkpoint may have after the last one."""
     quantization: QuantizationConfig | None = None
-    runs_on_triton: bool = False

@@ -7,12 +7,12 @@ from torch import Tensor, distributed
 from torch.nn import functional
 
 
-def all_reduce(x: Tensor) -> Tensor:
+def all_reduce(x: Tensor, *, exact: bool) -> Tensor:
     """The sum of every rank's `x`."""
-    if x.is_cuda:
+    if x.is_cuda and not exact:
         distributed.all_reduce(x := x.clone())
         return x
-    # gloo's all-reduce adds in an order that depends on a row's position in the batch.
+    # A library's all-reduce adds in an order that depends on a row's position in the batch.
     first, *others = _of_every_rank(x.float())
     return sum(others, first).to(x.dtype)
 

@@ -27,6 +27,8 @@ class IndivisibleError(Exception):
 class Shard:
     rank: int = 0
     size: int = 1
+    exact: bool = False
+    """Whether the ranks' results must be added in one order even on GPUs."""
 
     def heads(self, total: int, kind: str = "heads", *, replicate: bool = False) -> Tensor:
         """This rank's heads. With `replicate` and too few heads, adjacent ranks share one."""
@@ -51,7 +53,9 @@ class Shard:
         return torch.arange(total)[self.own_slice(self.widths(total))]
 
     def all_reduce(self, ops: Operations[Rows], x: Rows, width: int) -> Rows:
-        return x if self.size == 1 else ops.host_call(x, collectives.all_reduce, width)
+        if self.size == 1:
+            return x
+        return ops.host_call(x, partial(collectives.all_reduce, exact=self.exact), width)
 
     def all_gather(self, ops: Operations[Rows], x: Rows, widths: Sequence[int]) -> Rows:
         if self.size == 1:

@@ -32,6 +32,10 @@ class CommonOptions(BaseModel):
     """`cpu`, `cuda` or `cuda:N`."""
     dtype: str = "auto"
     """`bfloat16`, `float16` or `float32`."""
+    kv_cache_dtype: Annotated[Literal["auto", "fp8"], BeforeValidator(normalize_keyword)] = "auto"
+    """On `triton`, `fp8` halves the KV cache's size, with some loss of quality."""
+    exact: bool = False
+    """On `triton`, make a reply independent of whatever else is running, as it is on `cpu`."""
     speculate: Annotated[Literal["off", "ngram"], BeforeValidator(normalize_keyword)] = "off"
     """Speculative decoding. `ngram` drafts by prompt lookup."""
     chat_format: Annotated[str, BeforeValidator(normalize_keyword)] = "auto"

@@ -13,9 +13,7 @@ from torch.nn import functional
 from tercet_kernels.cpu._native import PANEL, STRIP, Format, Matrix, ScaleType
 from tercet_kernels.cpu.memory import Arena
 from tercet_kernels.interface import Weight
-from tercet_kernels.quantized import Quantized
-
-_FP8_NAN = 0x7F
+from tercet_kernels.quantized import Quantized, scales_with_nans
 
 
 class PackedMatrix(Matrix):
@@ -67,18 +65,12 @@ def _scales(weight: Weight) -> list[Tensor | None]:
 
     if not isinstance(weight, Quantized):
         return [None] * 5
-    weight = _with_nans_in_scales(weight) if weight.format == "fp8" else weight
+    weight = replace(weight, scales=scales_with_nans(weight)) if weight.format == "fp8" else weight
     return [None if each is None else by_panel(each) for each in weight.scale_tensors]
 
 
 def _typed(scales: Tensor) -> tuple[ScaleType, NDArray[np.uint8]]:
     return ScaleType[str(scales.dtype).removeprefix("torch.")], scales.view(torch.uint8).numpy()
-
-
-def _with_nans_in_scales(weight: Quantized) -> Quantized:
-    """The kernel would read FP8's NaN as a number."""
-    has_nan = (weight.codes & _FP8_NAN).flatten(1).amax(1, keepdim=True) == _FP8_NAN
-    return replace(weight, scales=weight.scales.masked_fill(has_nan, torch.nan))
 
 
 def _by_panel(rows: Tensor) -> Tensor:

@@ -113,7 +113,9 @@ class Recorder:
         self._program.columns(x.rows, order.tolist(), out.rows)
         return out
 
-    def host_call(self, x: Buffer, function: TensorFunction, width: int) -> Buffer:
+    def host_call(
+        self, x: Buffer, function: TensorFunction, width: int, *, reads_values: bool = False
+    ) -> Buffer:
         out = self._buffer(width, x.sampled)
         source, target = x.tensor, out.tensor  # capturing the Buffers would prevent their reuse
 

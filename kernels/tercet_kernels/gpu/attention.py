@@ -1,253 +1,177 @@
-"""Paged attention with online softmax, for any mix of prefills and decodes.
+"""Paged attention for any mix of prefills and decodes: which kernels run, and with which tiles.
 
-A span's queries that share a KV head are numbered by token, then by query head, and each Triton
-program takes one tile of them. The kernel is launched once for the spans of one row (decodes), with
-split-KV, and once for the longer spans.
+Spans of one row (decodes) have their keys split among programs, whose results are then joined. The
+longer spans are cut into tiles of queries instead.
 """
 
 import math
-from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tercet_kernels.caches import BLOCK_SIZE
+from tercet_kernels.caches import KVSpec, LatentSpec
+from tercet_kernels.gpu import attention_kernels as kernels
+from tercet_kernels.gpu.attention_kernels import Heads, Queries, Splits
+from tercet_kernels.gpu.caches import PagedCache
 from tercet_kernels.gpu.padding import Inputs
+from tercet_kernels.gpu.tiles import Target, Tiling
 
-_MAX_SPLITS = 32
-_DECODES_IN_MIXED_BATCH = 16  # an estimate: a mixed bucket allows far more spans than are usual
-_FLOAT32_SHARED_BYTES = 40 * 1024
 _NO_WINDOW = 2**30
-_DECODE_SHARED_BYTES = 80 * 1024  # so that several programs fit on one SM, which hides latency
+_PROGRAMS_PER_SM = 4  # several fit on one, which hides latency
+_JOINED_VALUES = 4096  # how many partial results a program loads at once
 
 
-class Hardware(NamedTuple):
-    sm_count: int  # streaming multiprocessors (SMs)
-    shared_bytes: int
-    """The most shared memory that one program may have."""
+class Attention:
+    """For one step. Its layers share the plans of how to split the keys."""
 
+    def __init__(self, inputs: Inputs, target: Target) -> None:
+        self._inputs, self._target = inputs, target
+        self._plans: dict[tuple[int, int, bool], Splits] = {}
 
-def attention(
-    queries: Tensor,
-    cache: Tensor,
-    scale: float,
-    window: int | None,
-    inputs: Inputs,
-    hardware: Hardware,
-) -> Tensor:
-    """`cache` is `[blocks, 2, kv_heads, BLOCK_SIZE, head_dim]`. Padding rows are not written."""
-    bucket, columns = inputs.bucket, inputs.columns
-    _, _, kv_heads, _, head_dim = cache.shape
-    heads = queries.shape[1] // head_dim
-    group, tile_dim = heads // kv_heads, max(16, triton.next_power_of_2(head_dim))
-    # Split-KV: enough programs to fill the GPU, even when there is only one long sequence.
-    decodes = bucket.spans if bucket.decode else min(bucket.spans, _DECODES_IN_MIXED_BATCH)
-    splits = max(1, min(4 * hardware.sm_count // (decodes * kv_heads), _MAX_SPLITS))
-    out = torch.empty_like(queries)
-    partials = queries.new_empty(bucket.spans, heads, splits, head_dim, dtype=torch.float32)
-    partial_lse = partials.new_empty(bucket.spans, heads, splits)
+    def __call__(
+        self,
+        x: Tensor,
+        cache: PagedCache,
+        scale: float,
+        window: int | None,
+        sinks: Tensor | None,
+        groups: tuple[Tensor, int] | None,
+        *,
+        bidirectional: bool,
+        sampled: bool,
+    ) -> Tensor:
+        """With `sampled`, `x` has only the sampled rows. Padding rows are not written."""
+        columns, spec = self._inputs.columns, cache.spec
+        assert isinstance(spec, KVSpec | LatentSpec)
+        count = x.shape[1] // spec.head_dim
+        heads = _heads(spec, count, self._target)
+        chosen, group_size = groups or (None, 1)
+        queries = Queries(
+            *(x, x.new_empty(len(x), count * heads.VALUE_DIM.value), sinks, chosen),
+            *(columns.owners, columns.positions, columns.visible_ends if bidirectional else None),
+            *(scale * math.log2(math.e), window or _NO_WINDOW),
+            *map(
+                tl.constexpr, (x.stride(0), 0 if chosen is None else chosen.stride(0), group_size)
+            ),
+        )
+        self._decode(queries, cache, heads, sampled)
+        if not (self._inputs.bucket.decode or sampled):
+            self._prefill(queries, cache, heads)
+        return queries.out
 
-    def launch(grid: tuple[int, int, int], tiling: _Tiling, *, decode: bool) -> None:
-        _attention[grid](
-            *(queries, cache, out, partials, partial_lse),
-            *(columns.first_rows, columns.starts, columns.lengths),
-            *(columns.table_starts, columns.tables),
-            *(bucket.spans, scale * math.log2(math.e), window or _NO_WINDOW),
-            KV_HEADS=kv_heads,
-            GROUP=group,
-            HEAD_DIM=head_dim,
-            BLOCK_SIZE=BLOCK_SIZE,
-            DECODE=decode,
-            TILE_SPANS=triton.next_power_of_2(inputs.buffers.buckets[-1].spans),
-            TILE_QUERIES=tiling.queries,
-            TILE_KEYS=tiling.keys,
-            TILE_DIM=tile_dim,
-            num_warps=8 if tiling.queries * tile_dim > 64 * 128 else 4,
-            num_stages=tiling.stages,
+    def _decode(self, queries: Queries, cache: PagedCache, heads: Heads, sampled: bool) -> None:
+        target, columns = self._target, self._inputs.columns
+        tiling = choose_tiling(heads, cache.data.itemsize, queries.x.itemsize, target, decode=True)
+        kv_heads, group = heads.KV_HEADS.value, heads.GROUP.value
+        per_split = kv_heads * triton.cdiv(group, tiling.rows)  # programs
+        parallel = max(1, _PROGRAMS_PER_SM * target.sm_count // per_split)
+        if (key := (queries.window, parallel, sampled)) not in self._plans:
+            self._plans[key] = self._plan(*key)
+        splits = self._plans[key]
+
+        shape = len(splits.decodes), kv_heads * group
+        sums = queries.x.new_empty(*shape, heads.VALUE_DIM.value, dtype=torch.float32)
+        partials = sums, sums.new_empty(shape), sums.new_empty(shape)
+        kernels.decode[per_split, parallel](
+            *(queries, cache.pages(columns), heads, splits, partials, len(splits.rows)),
+            SAMPLED=sampled,
+            **self._options(tiling),
+        )
+        kernels.join[kv_heads * group, len(splits.rows)](
+            *(queries, heads, splits, partials),
+            SAMPLED=sampled,
+            TILE_SPLITS=1 if target.exact else min(32, _JOINED_VALUES // heads.TILE_VALUES.value),
+            enable_fp_fusion=not target.exact,
         )
 
-    row_bytes = tile_dim * queries.itemsize
-    # IEEE float32 dots use no tensor cores and are unrolled, so large tiles compile slowly.
-    shared_bytes = hardware.shared_bytes if queries.itemsize == 2 else _FLOAT32_SHARED_BYTES
-    tile_queries = max(16, triton.next_power_of_2(group))
-    tiling = _fit_tiling(tile_queries, row_bytes, min(shared_bytes, _DECODE_SHARED_BYTES))
-    launch((kv_heads, bucket.spans, splits), tiling, decode=True)
-    if splits > 1:
-        _join_splits[heads, bucket.spans](
-            *(partials, partial_lse, out, columns.first_rows, columns.lengths, splits),
-            *(head_dim, _MAX_SPLITS, tile_dim),
+    def _plan(self, window: int, parallel: int, sampled: bool) -> Splits:
+        columns, buffers, exact = self._inputs.columns, self._inputs.buffers, self._target.exact
+        rows = columns.sampled_rows if sampled else columns.first_rows
+        most = parallel + len(rows)  # each decode may end with a short split
+        if exact:
+            most = len(rows) * kernels.count_fixed_splits(buffers.capacity.positions)
+        splits = Splits(rows, *(rows.new_empty(size) for size in (len(rows) + 1, most, 1)))
+        kernels.plan_splits[(1,)](
+            *(splits, columns.is_sampled if sampled else columns.lengths, columns.positions),
+            *(columns.visible_ends, len(rows), window, parallel),
+            EXACT=exact,
+            TILE_SPANS=triton.next_power_of_2(buffers.buckets[-1].spans),
         )
-    if not bucket.decode:
-        tile_queries = min(128, 32 * 1024 // row_bytes) if queries.itemsize == 2 else 32
-        tiling = _fit_tiling(tile_queries, row_bytes, shared_bytes)
+        return splits
+
+    def _prefill(self, queries: Queries, cache: PagedCache, heads: Heads) -> None:
+        bucket, columns, target = self._inputs.bucket, self._inputs.columns, self._target
+        tiling = choose_tiling(heads, cache.data.itemsize, queries.x.itemsize, target, decode=False)
         # An upper bound: each span of two or more rows may end with a partial tile.
-        tiles = bucket.rows * group // tiling.queries + min(bucket.spans, bucket.rows // 2) + 1
-        launch((kv_heads, tiles, 1), tiling, decode=False)
-    return out
+        tiles = bucket.rows * heads.GROUP.value // tiling.rows
+        tiles += min(bucket.spans, bucket.rows // 2) + 1
+        kernels.prefill[heads.KV_HEADS.value, tiles](
+            *(queries, cache.pages(columns), heads),
+            *(columns.first_rows, columns.starts, columns.lengths, bucket.spans),
+            TILE_SPANS=triton.next_power_of_2(self._inputs.buffers.buckets[-1].spans),
+            **self._options(tiling),
+        )
+
+    def _options(self, tiling: Tiling) -> dict[str, int]:
+        return {
+            "EXACT": self._target.exact,
+            "TILE_QUERIES": tiling.rows,
+            "TILE_KEYS": tiling.depth,
+            "num_warps": tiling.warps,
+            "num_stages": tiling.stages,
+            "maxnreg": 255,  # or ptxas may spill a few values, to get down to 128
+            "enable_fp_fusion": not self._target.exact,  # or each kernel could round differently
+        }
 
 
-class _Tiling(NamedTuple):
-    queries: int
-    keys: int
-    stages: int
-    """Triton's `num_stages`: how many KV tiles are being loaded at once."""
+def _heads(spec: KVSpec | LatentSpec, count: int, target: Target) -> Heads:
+    is_latent = isinstance(spec, LatentSpec)
+    kv_heads = spec.kv_heads if isinstance(spec, KVSpec) else 1
+    values = spec.value_dim if isinstance(spec, LatentSpec) else spec.head_dim
+    tiles = (
+        size and max(16, triton.next_power_of_2(size)) for size in (values, spec.head_dim - values)
+    )
+    sizes = kv_heads, count // kv_heads, spec.head_dim, values, *tiles, is_latent, target.has_fp8
+    return Heads(*map(tl.constexpr, sizes))
 
 
-def _fit_tiling(queries: int, row_bytes: int, shared_bytes: int) -> _Tiling:
-    for keys, stages in (64, 3), (64, 2), (32, 2), (16, 2):
-        if (queries + 2 * keys * stages) * row_bytes + queries * keys * 4 <= shared_bytes:
-            return _Tiling(queries, keys, stages)
-    return _Tiling(queries, 16, 1)
-
-
-@triton.jit(do_not_specialize=["spans", "window"])
-def _attention(
-    queries,
-    cache,
-    out,
-    partials,
-    partial_lse,
-    first_rows,
-    starts,
-    lengths,
-    table_starts,
-    tables,
-    spans,
-    scale,
-    window,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    DECODE: tl.constexpr,
-    TILE_SPANS: tl.constexpr,
-    TILE_QUERIES: tl.constexpr,
-    TILE_KEYS: tl.constexpr,
-    TILE_DIM: tl.constexpr,
-):
-    kv_head = tl.program_id(0)
-    if DECODE:
-        span, first = tl.program_id(1), 0
-        if tl.load(lengths + span) != 1:
-            return
+def choose_tiling(
+    heads: Heads, entry_bytes: int, query_bytes: int, target: Target, *, decode: bool
+) -> Tiling:
+    """When it is exact, decode and prefill get the same tiles, and so the same arithmetic."""
+    values, group = heads.TILE_VALUES.value, triton.next_power_of_2(heads.GROUP.value)
+    if query_bytes == 4:  # IEEE dots use no tensor cores and are unrolled, so they must be small
+        return Tiling(16 if decode or target.exact else 32, 0, 32 if values <= 128 else 16, 4, 1)
+    # These are the largest tiles whose sums, scores and addresses fit in a thread's registers.
+    most_keys = 64
+    if target.exact:  # a prefill then holds two sets of sums
+        queries, most_keys = (64 if values <= 128 else 16), (32 if target.capability >= 90 else 16)
+    elif decode:
+        queries = min(max(group, 16), 32 if values <= 128 else 16)
     else:
-        span, first = _find_tile(lengths, spans, GROUP, TILE_SPANS, TILE_QUERIES)
-        if span >= spans:
-            return
+        queries = 128 if values <= 128 else 64 if values <= 256 else 32
+        if target.capability < 90:  # there, both of a dot's operands are in registers
+            most_keys = 32 if values >= 128 else 64
+            queries = min(queries, 64 if entry_bytes == 1 else 128)
+    warps = 4 if (decode or target.exact) and values <= 256 else 8
+    most_keys = min(most_keys, 16384 // values, 16 if heads.TILE_REST.value and not decode else 64)
+    most_keys = min(most_keys, 32 if decode and entry_bytes == 1 else 64)
 
-    length, start = tl.load(lengths + span), tl.load(starts + span)
-    query = first + tl.arange(0, TILE_QUERIES)
-    token = tl.minimum(query // GROUP, length - 1)
-    head = kv_head * GROUP + query % GROUP
-    dim = tl.arange(0, TILE_DIM)[None, :]
-    valid = (query < length * GROUP)[:, None] & (dim < HEAD_DIM)
-    row = (tl.load(first_rows + span) + token).to(tl.int64)
-    at = ((row * KV_HEADS * GROUP + head) * HEAD_DIM)[:, None] + dim
-    q = tl.load(queries + at, valid, 0.0)  # [TILE_QUERIES, TILE_DIM]
-
-    # The KV tiles in [low, high) are visible to at least one of these queries.
-    earliest, latest = start + first // GROUP, start + tl.max(token)
-    low = tl.maximum(earliest - window + 1, 0) // TILE_KEYS
-    high = latest // TILE_KEYS + 1
-    split, splits = tl.program_id(2), tl.num_programs(2)
-    if DECODE:
-        per_split = tl.cdiv(high - low, splits)
-        low = tl.minimum(low + split * per_split, high)
-        high = tl.minimum(low + per_split, high)
-        unmasked, unmasked_count = high, 0
-    else:
-        # The tiles that are fully visible to all of these queries need no mask.
-        unmasked = tl.minimum(tl.cdiv(tl.maximum(latest - window + 1, 0), TILE_KEYS), high)
-        unmasked_count = tl.maximum((earliest + 1) // TILE_KEYS - unmasked, 0)
-
-    sums = tl.zeros((TILE_QUERIES, TILE_DIM), tl.float32)
-    total = tl.zeros((TILE_QUERIES,), tl.float32)
-    row_max = total - 1e30  # finite, so that a fully masked tile does not give NaN
-    keys = cache + kv_head * BLOCK_SIZE * HEAD_DIM + dim
-    table = tables + tl.load(table_starts + span)
-    PLANE: tl.constexpr = KV_HEADS * BLOCK_SIZE * HEAD_DIM
-    if not DECODE:
-        for tile in range(unmasked, unmasked + unmasked_count):
-            key = tile * TILE_KEYS + tl.arange(0, TILE_KEYS)
-            block = tl.load(table + key // BLOCK_SIZE).to(tl.int64)
-            slots = keys + (block * 2 * PLANE + key % BLOCK_SIZE * HEAD_DIM)[:, None]
-            scores = _scores(q, tl.load(slots, dim < HEAD_DIM, 0.0), scale)
-            values = tl.load(slots + PLANE, dim < HEAD_DIM, 0.0)
-            sums, total, row_max = _accumulate(sums, total, row_max, scores, values)
-    for index in range(low, high - unmasked_count):
-        key = tl.where(index < unmasked, index, index + unmasked_count) * TILE_KEYS
-        key += tl.arange(0, TILE_KEYS)
-        # Slots past the last query may hold anything, even NaN.
-        block = tl.load(table + key // BLOCK_SIZE, key <= latest, 0).to(tl.int64)
-        slots = keys + (block * 2 * PLANE + key % BLOCK_SIZE * HEAD_DIM)[:, None]
-        written = (key <= latest)[:, None] & (dim < HEAD_DIM)
-        scores = _scores(q, tl.load(slots, written, 0.0), scale)
-        distance = (start + token)[:, None] - key[None, :]
-        scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
-        values = tl.load(slots + PLANE, written, 0.0)
-        sums, total, row_max = _accumulate(sums, total, row_max, scores, values)
-
-    total = tl.where(total == 0, 1.0, total)  # an empty split, which the merge gives no weight
-    result = sums / total[:, None]
-    if DECODE and splits > 1:
-        part = (span.to(tl.int64) * KV_HEADS * GROUP + head) * splits + split
-        tl.store(partials + part[:, None] * HEAD_DIM + dim, result, valid)
-        tl.store(partial_lse + part, row_max + tl.log2(total), query < GROUP)
-    else:
-        tl.store(out + at, result, valid)
+    width = values + heads.TILE_REST.value
+    key_bytes = (width if heads.LATENT.value else 2 * width) * entry_bytes
+    widened = key_bytes * 2 if entry_bytes == 1 else 0  # FP8 is converted through shared memory
+    # Leave a decode room for a second program on its SM.
+    room = min(target.shared_bytes, 110 * 1024 if decode and not target.exact else 2**20)
+    for keys, stages in (64, 3), (32, 3), (32, 2), (16, 3), (16, 2):
+        needed = queries * (2 * width + 4 * keys) + keys * (key_bytes * stages + widened)
+        if needed <= room and keys <= most_keys:
+            break
+    name = tiling_name(heads, entry_bytes, decode=decode)
+    return target.tiling(name, Tiling(queries, 0, keys, warps, stages))
 
 
-@triton.jit
-def _find_tile(
-    lengths, spans, GROUP: tl.constexpr, TILE_SPANS: tl.constexpr, TILE_QUERIES: tl.constexpr
-):
-    """This program's span, and the index of its first query within that span."""
-    indexes = tl.arange(0, TILE_SPANS)
-    length = tl.load(lengths + indexes, indexes < spans, 0)
-    tiles = tl.where(length > 1, (length * GROUP + TILE_QUERIES - 1) // TILE_QUERIES, 0)
-    tile = tl.num_programs(1) - 1 - tl.program_id(1)  # late tiles take longest, so they start first
-    before = tl.cumsum(tiles, 0) <= tile
-    return tl.sum(before.to(tl.int32)), (tile - tl.sum(tl.where(before, tiles, 0))) * TILE_QUERIES
-
-
-@triton.jit
-def _scores(q, keys, scale):
-    return tl.dot(q, tl.trans(keys), input_precision="ieee") * scale  # [TILE_QUERIES, TILE_KEYS]
-
-
-@triton.jit
-def _accumulate(sums, total, row_max, scores, values):
-    """One step of online softmax, in base 2."""
-    new_max = tl.maximum(row_max, tl.max(scores, 1))
-    weights = tl.exp2(scores - new_max[:, None])
-    rescale = tl.exp2(row_max - new_max)
-    sums = tl.dot(weights.to(values.dtype), values, sums * rescale[:, None], input_precision="ieee")
-    return sums, total * rescale + tl.sum(weights, 1), new_max
-
-
-@triton.jit(do_not_specialize=["splits"])
-def _join_splits(
-    partials,
-    partial_lse,
-    out,
-    first_rows,
-    lengths,
-    splits,
-    HEAD_DIM: tl.constexpr,
-    TILE_SPLITS: tl.constexpr,
-    TILE_DIM: tl.constexpr,
-):
-    head, heads, span = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
-    if tl.load(lengths + span) != 1:
-        return
-    split, dim = tl.arange(0, TILE_SPLITS), tl.arange(0, TILE_DIM)
-    part = (span.to(tl.int64) * heads + head) * splits + split
-    lse = tl.load(partial_lse + part, split < splits, -float("inf"))
-    weights = tl.exp2(lse - tl.max(lse))
-    inside = (split < splits)[:, None] & (dim < HEAD_DIM)[None, :]
-    results = tl.load(partials + part[:, None] * HEAD_DIM + dim[None, :], inside, 0.0)
-    result = tl.sum(results * weights[:, None], 0) / tl.sum(weights)
-    row = tl.load(first_rows + span).to(tl.int64)
-    tl.store(out + (row * heads + head) * HEAD_DIM + dim, result, dim < HEAD_DIM)
+def tiling_name(heads: Heads, entry_bytes: int, *, decode: bool) -> str:
+    kind = "decode" if decode else "prefill"
+    return f"{kind} attention, heads of {heads.HEAD_DIM.value} in {8 * entry_bytes} bits"

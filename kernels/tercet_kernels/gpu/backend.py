@@ -1,46 +1,36 @@
-"""The triton backend and its operations."""
+"""The triton backend: its weights, its caches, and the recording of its steps."""
 
-import logging
 import os
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import cast
+from collections.abc import Iterable, Sequence
 
 import torch
 import triton
 from torch import Tensor
-from torch.nn import functional
 
-from tercet_kernels.caches import BLOCK_SIZE, CacheLayout, CacheSpec, KVSpec
-from tercet_kernels.gpu import rows
-from tercet_kernels.gpu.attention import Hardware, attention
-from tercet_kernels.gpu.matmul import Routes, quantized_linear
-from tercet_kernels.gpu.padding import NULL_BLOCKS, Buffers, Inputs
+from tercet_kernels.caches import CacheLayout, CacheSpec, PagedSpec, lay_out
+from tercet_kernels.capture import RunOnHost
+from tercet_kernels.gpu.caches import block_shape, stored_dtype, views
+from tercet_kernels.gpu.operations import TritonOperations
+from tercet_kernels.gpu.padding import Buffers, Inputs
 from tercet_kernels.gpu.programs import GraphProgram, eager_program, use_device
 from tercet_kernels.gpu.sampling import Sampler
+from tercet_kernels.gpu.tiles import Target, read_tuned
+from tercet_kernels.gpu.weights import Matrix, upload
 from tercet_kernels.interface import (
-    Activation,
     BackendError,
     Caches,
     Capacity,
     Forward,
-    Operations,
     Program,
-    RopeTable,
-    Routing,
     Samples,
     SamplingRow,
-    TensorFunction,
     Weight,
 )
-from tercet_kernels.quantized import Quantized
+from tercet_kernels.quantized import joined
 from tercet_kernels.reference.backend import TorchTensors
-from tercet_kernels.reference.operations import Linear, LinearStack, choose_experts, rotations_at
 
-logger = logging.getLogger(__name__)
-
-_MAX_HEAD_DIM = 256
-_INTERPRETER = Hardware(sm_count=2, shared_bytes=163 * 1024)
+_MAX_VALUE_DIM = 512
+_INTERPRETER = Target(capability=80, sm_count=2, shared_bytes=163 * 1024)
 
 
 class TritonBackend(TorchTensors):
@@ -49,148 +39,63 @@ class TritonBackend(TorchTensors):
     name = "triton"
     asynchronous = True
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, *, exact: bool = False, fp8_kv: bool = False
+    ) -> None:
         super().__init__(device, dtype)
         # Triton warns if this is unset.
         os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
         self.graphs = device.type == "cuda"
-        self.hardware = _hardware(device) if device.type == "cuda" else _INTERPRETER
+        self.target = (_target(device) if self.graphs else _INTERPRETER)._replace(exact=exact)
+        self.fp8_kv = fp8_kv
         self._sampler = Sampler(device)
-        self._has_widened = False
+        self._layout = self.cache_layout([])
 
-    def matrix(self, weight: Weight, bias: Tensor | None = None) -> Linear:
-        return super().matrix(
-            self._readable(weight) if isinstance(weight, Quantized) else weight, bias
-        )
+    def matrix(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        return upload(self.copied(weight), self.copied_bias(bias), 1, self.device)
 
-    def _readable(self, weight: Quantized) -> Weight:
-        """The kernels read int4 and int8, with a scale and a zero point for each group."""
-        if weight.format in ("int4", "int8") and weight.mins is weight.super_scales is None:
-            middle = torch.full_like(weight.scales, 2 ** (weight.bits - 1), dtype=torch.uint8)
-            return replace(weight, zeros=middle if weight.zeros is None else weight.zeros)
-        if not self._has_widened:
-            logger.warning("on the triton backend, some quantized weights are widened to 16 bits")
-        self._has_widened = True
-        return weight.to(self.device).values(self.dtype)
+    def matrix_from_chunks(self, chunks: Iterable[Weight], outputs: int) -> Matrix:
+        return upload(joined([*map(self.copied, chunks)]), None, 1, self.device)
+
+    def stack(self, weights: Iterable[Weight], biases: Tensor | None = None) -> Matrix:
+        copies = [*map(self.copied, weights)]
+        return upload(joined(copies), self.copied_bias(biases), len(copies), self.device)
 
     def cache_layout(self, specs: Sequence[CacheSpec]) -> CacheLayout:
-        """The kernels take one block table, so window layers keep their blocks too."""
-        return super().cache_layout([replace(_checked(spec), window=None) for spec in specs])
+        return lay_out(specs, self._block_bytes)
 
     def caches(self, layout: CacheLayout, blocks: int) -> Caches:
-        specs = map(_checked, layout.specs)
-        sizes = [(NULL_BLOCKS + blocks, 2, s.kv_heads, BLOCK_SIZE, s.head_dim) for s in specs]
-        layers = [torch.empty(size, device=self.device, dtype=self.dtype) for size in sizes]
-        return Caches(layers, (layer[NULL_BLOCKS:] for layer in layers))
+        """The next recording gets block tables for this layout."""
+        self._layout, size = layout, (layout.pages, blocks, layout.page_bytes)
+        pool = torch.empty(size, device=self.device, dtype=torch.uint8)
+        return Caches(views(pool, layout, self.dtype, fp8=self.fp8_kv), pool)
 
     def record(self, forward: Forward, capacity: Capacity) -> Program:
-        hardware, device = self.hardware, self.device
+        target, device = self.target, self.device
 
-        def step(inputs: Inputs) -> Tensor:
+        def step(inputs: Inputs, run_on_host: RunOnHost) -> Tensor:
             use_device(device)
-            output: Tensor = forward(cast(Operations[Tensor], TritonOperations(inputs, hardware)))
+            output: Tensor = forward(TritonOperations(inputs, target, run_on_host))
             return output
 
-        buffers = Buffers(capacity, device, self.dtype)
+        buffers = Buffers(capacity, self._layout, device, self.dtype)
         return GraphProgram(step, buffers, device) if self.graphs else eager_program(step, buffers)
 
     def sample(self, logits: Tensor, sampling_rows: Sequence[SamplingRow]) -> Samples:
         use_device(self.device)
         return self._sampler.sample(logits, sampling_rows)
 
-
-class TritonOperations:
-    """The `Operations` that Llama-like families need, over one bucket's rows, padding included."""
-
-    head_norm = staticmethod(rows.head_norm)
-    add_rms_norm = staticmethod(rows.add_rms_norm)
-
-    def __init__(self, inputs: Inputs, hardware: Hardware) -> None:
-        self._inputs = inputs
-        self._hardware = hardware
-        self._lora_routes: tuple[Tensor, Routes] | None = None
-
-    def embed(
-        self,
-        table: Linear,
-        scale: float = 1.0,
-        first_token: int | None = None,
-        image_token: int | None = None,
-    ) -> Tensor:
-        assert (scale, image_token) == (1, None)
-        return self._inputs.embed(table, first_token)
-
-    def rotations(self, table: RopeTable) -> Tensor:
-        return rotations_at(self._inputs.columns.positions[:, None], table)
-
-    def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
-        assert activation == "silu"
-        return rows.gated_silu(gate_up)
-
-    def linear(self, x: Tensor, matrix: Linear) -> Tensor:
-        if isinstance(matrix.weight, Quantized):
-            return quantized_linear(x, matrix.weight, matrix.bias)
-        return functional.linear(x, matrix.weight, matrix.bias)
-
-    def concat(self, parts: Sequence[Tensor], heads: int = 1) -> Tensor:
-        return torch.cat([part.unflatten(1, (heads, -1)) for part in parts], -1).flatten(1)
-
-    def columns(self, x: Tensor, order: Tensor) -> Tensor:
-        return x.index_select(1, order)
-
-    def host_call(self, x: Tensor, function: TensorFunction, width: int) -> Tensor:
-        return function(x)
-
-    def experts(
-        self,
-        x: Tensor,
-        logits: Tensor,
-        gate_up: LinearStack,
-        down: LinearStack,
-        routing: Routing,
-        activation: Activation = "silu",
-    ) -> Tensor:
-        weights, chosen = choose_experts(logits, routing)
-        routes = Routes(chosen.flatten(), down.matrices)
-        results = routes.linear(self.gated(routes.linear(x, gate_up), activation), down)
-        return (results.view(*chosen.shape, -1) * weights[..., None]).sum(1).to(x.dtype)
-
-    def adapters(self) -> Tensor:
-        return self._inputs.columns.adapters - 1
-
-    def add_adapted(
-        self, y: Tensor, x: Tensor, adapters: Tensor, down: LinearStack, up: LinearStack
-    ) -> Tensor:
-        if self._lora_routes is None or self._lora_routes[0] is not adapters:  # sort once a step
-            self._lora_routes = adapters, Routes(adapters, down.matrices)
-        routes = self._lora_routes[1]
-        return y + routes.linear(routes.linear(x, down), up)
-
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return rows.add_rms_norm(x, None, weight, eps)[0]
-
-    def rope_and_store(self, qkv: Tensor, rotations: Tensor, cache: Tensor) -> Tensor:
-        return rows.rope_and_store(qkv, rotations, cache, self._inputs.columns)
-
-    def attention(
-        self, queries: Tensor, cache: Tensor, scale: float, window: int | None = None
-    ) -> Tensor:
-        return attention(queries, cache, scale, window, self._inputs, self._hardware)
-
-    def sampled_rows(self, x: Tensor) -> Tensor:
-        return x.index_select(0, self._inputs.columns.sampled_rows)
+    def _block_bytes(self, spec: PagedSpec) -> int:
+        if getattr(spec, "value_dim", spec.head_dim) > _MAX_VALUE_DIM:
+            raise BackendError(
+                f"the triton backend takes heads of up to {_MAX_VALUE_DIM}; use reference instead"
+            )
+        return block_shape(spec).numel() * stored_dtype(spec, self.dtype, fp8=self.fp8_kv).itemsize
 
 
-def _checked(spec: CacheSpec) -> KVSpec:
-    if not isinstance(spec, KVSpec) or spec.head_dim > _MAX_HEAD_DIM:
-        raise BackendError(
-            f"the triton backend caches only keys and values, with heads of up to {_MAX_HEAD_DIM}; "
-            "use the reference backend"
-        )
-    return spec
-
-
-def _hardware(device: torch.device) -> Hardware:
+def _target(device: torch.device) -> Target:
     use_device(device)
-    properties = triton.runtime.driver.active.utils.get_device_properties(device.index)
-    return Hardware(properties["multiprocessor_count"], properties["max_shared_mem"])
+    found = triton.runtime.driver.active.utils.get_device_properties(device.index)
+    major, minor = torch.cuda.get_device_capability(device)
+    capability, sizes = 10 * major + minor, (found["multiprocessor_count"], found["max_shared_mem"])
+    return Target(capability, *sizes, tuned=read_tuned(capability))

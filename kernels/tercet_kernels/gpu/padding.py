@@ -1,10 +1,11 @@
 """The static input buffers of a step. This module does not import Triton.
 
 A CUDA graph replays fixed shapes at fixed addresses, so a batch is padded up to one of a few
-buckets. Zero means padding everywhere: a row that writes to the null block, or an empty span.
+buckets. Zero means padding everywhere: a row that belongs to no span, or an empty span.
 """
 
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
@@ -13,13 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tercet_kernels.caches import BLOCK_SIZE
+from tercet_kernels.caches import BLOCK_SIZE, CacheLayout
 from tercet_kernels.gpu.transfers import Transfers
 from tercet_kernels.interface import Batch, Capacity
-from tercet_kernels.reference.operations import Linear, look_up
-
-NULL_BLOCKS = 1
-"""Padding rows write to a cache's block 0, so real block ids are shifted up by one."""
 
 _SMALLEST_MIXED = 32  # rows; a smaller step would be no faster
 
@@ -55,18 +52,33 @@ class Columns(NamedTuple):
     token_ids: Tensor
     pending: Tensor
     """1 + the index of this row's token in the previous step's samples, or 0 to use `token_ids`."""
+    owners: Tensor
+    """1 + the index of the row's span."""
     positions: Tensor
-    blocks: Tensor
+    visible_ends: Tensor
+    """As in `Batch`, or 0 if the row is causal."""
     adapters: Tensor
     """1 + the index of the row's LoRA adapter, or 0 for none."""
+    saves: Tensor
+    """Where in `blocks` the slot is that gets the recurrent state after this row, or 0."""
     # For each span:
     first_rows: Tensor
     starts: Tensor
     lengths: Tensor
-    table_starts: Tensor
+    states: Tensor
+    """Where in `blocks` the slot is that has its recurrent state, or 0 for a state of zeros."""
     sampled_rows: Tensor
-    tables: Tensor
-    """The spans' block tables, concatenated."""
+    is_sampled: Tensor
+    """1 for each of `sampled_rows` that is not padding."""
+    # The rest:
+    rope_positions: Tensor  # [rows, 3]
+    table_starts: Sequence[Tensor]
+    """For each cache group, where in `blocks` each span's block table is."""
+    blocks: Tensor
+    """The block tables and the state slots, concatenated."""
+
+
+_BY_ROW, _BY_SPAN = 7, 6  # how many of the columns are of each kind
 
 
 @dataclass(frozen=True)
@@ -81,43 +93,50 @@ class Inputs:
         pending = self.columns.pending
         return torch.where(pending > 0, self.buffers.samples[pending], self.columns.token_ids)
 
-    def embed(self, table: Linear, first_token: int | None = None) -> Tensor:
-        ids = self.token_ids()
-        rows = look_up(table, ids, first_token)
-        embeddings = self.buffers.embeddings(rows.shape[1])[(-1 - ids).clamp(min=0)]
-        return torch.where(ids[:, None] < 0, embeddings, rows)
-
 
 class Buffers:
-    def __init__(self, capacity: Capacity, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, capacity: Capacity, layout: CacheLayout, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self.capacity = capacity
         self.buckets = buckets(capacity)
         self.samples = torch.zeros(1 + capacity.spans, dtype=torch.int32, device=device)
-        self._capacity = capacity
-        self._dtype = dtype
+        self._embeddings = torch.zeros(capacity.rows, 0, dtype=dtype, device=device)
         self._transfers = Transfers(device)
-        self._embeddings: Tensor | None = None
+        self._groups, self._has_state = len(layout.windows), layout.state_blocks > 0
+        self._packed: dict[int, tuple[Sequence[int], bytes]] = {}  # the last step's tables, by id()
         # Multiples of 16 bytes, so that every column is aligned and kernels compile only once.
         rows, spans = (size + -size % 4 for size in (capacity.rows, capacity.spans))
-        self._offsets = np.cumsum([0, *[rows] * 5, *[spans] * 5]).tolist()
-        # Room for a full-context block table for every span, so no batch outgrows a CUDA graph.
-        tables = capacity.spans * -(-capacity.positions // BLOCK_SIZE)
-        self._words = torch.zeros(self._offsets[-1] + tables, dtype=torch.int32, device=device)
+        sizes = [*[rows] * _BY_ROW, *[spans] * _BY_SPAN, 3 * rows, *[spans] * self._groups]
+        self._offsets = np.cumsum([0, *sizes]).tolist()
+        # Room for full-context tables and a slot for every row, so no batch outgrows a CUDA graph.
+        blocks = 1 + self._groups * spans * -(-capacity.positions // BLOCK_SIZE)
+        blocks += (spans + rows) * layout.state_blocks
+        self._words = torch.zeros(self._offsets[-1] + blocks, dtype=torch.int32, device=device)
 
     def inputs(self, bucket: Bucket) -> Inputs:
-        sizes = [*[bucket.rows] * 5, *[bucket.spans] * 5, None]
-        views = (self._words[at:][:size] for at, size in zip(self._offsets, sizes, strict=True))
-        return Inputs(bucket, Columns(*views), self)
+        rows, spans = bucket.rows, bucket.spans
+        sizes = [*[rows] * _BY_ROW, *[spans] * _BY_SPAN, 3 * rows, *[spans] * self._groups, None]
+        views = [self._words[at:][:size] for at, size in zip(self._offsets, sizes, strict=True)]
+        vectors, (rope, *table_starts, blocks) = (
+            views[: _BY_ROW + _BY_SPAN],
+            views[_BY_ROW + _BY_SPAN :],
+        )
+        return Inputs(
+            bucket, Columns._make([*vectors, rope.view(-1, 3), table_starts, blocks]), self
+        )
 
     def embeddings(self, width: int) -> Tensor:
-        """The buffer for input embeddings. Allocated lazily, as only the model knows `width`."""
-        if self._embeddings is None:
-            self._embeddings = self._words.new_zeros(self._capacity.rows, width, dtype=self._dtype)
-        return self._embeddings
+        """The buffer for input embeddings. It widens in the model's first run, before a capture."""
+        if (missing := width - self._embeddings.shape[1]) > 0:
+            self._embeddings = torch.nn.functional.pad(self._embeddings, (0, missing))
+        return self._embeddings[:, :width]
 
     def load(self, batch: Batch) -> Bucket:
         """Queue the copies that put a batch in the buffers. Nothing here waits for the device."""
-        bucket = self._bucket_for(batch)
-        words = self._pack(batch)
+        starts, lengths, tables, samples, _, _ = zip(*batch.spans, strict=True)
+        bucket = self._bucket_for(len(batch.token_ids), len(starts), sum(samples))
+        words = self._pack(batch, np.array(starts), np.array(lengths), np.array(samples), tables)
         self._transfers.upload(words, self._words[: len(words)])
         if batch.pending:
             token_ids = batch.pending.samples.token_ids
@@ -127,39 +146,64 @@ class Buffers:
             self.embeddings(width)[:count].copy_(batch.embeddings, non_blocking=True)
         return bucket
 
-    def _bucket_for(self, batch: Batch) -> Bucket:
-        rows, spans = len(batch.token_ids), len(batch.spans)
-        span_slots = max(spans, sum(span.samples for span in batch.spans))
+    def _bucket_for(self, rows: int, spans: int, samples: int) -> Bucket:
         for bucket in self.buckets:
-            if (
-                rows <= bucket.rows
-                and span_slots <= bucket.spans
-                and (rows == spans or not bucket.decode)
-            ):
+            fits = rows <= bucket.rows and max(spans, samples) <= bucket.spans
+            if fits and (rows == spans or not bucket.decode):
                 return bucket
         raise ValueError("the batch is larger than the one that was recorded")
 
-    def _pack(self, batch: Batch) -> np.ndarray:
-        starts, lengths, groups, *_ = map(list, zip(*batch.spans, strict=True))
-        block_tables = [table for [table] in groups]
-        tables = np.fromiter(chain.from_iterable(block_tables), np.int32) + NULL_BLOCKS
-        table_sizes = np.array([len(table) for table in block_tables])
-        ends = np.add(starts, lengths)
+    def _pack(
+        self,
+        batch: Batch,
+        starts: np.ndarray,
+        lengths: np.ndarray,
+        samples: np.ndarray,
+        tables: Sequence[Sequence[Sequence[int]]],
+    ) -> np.ndarray:
+        blocks = [bytes(4), *self._pack_tables(tables)]  # so that no table or slot is at 0
+        sizes = np.fromiter(map(len, blocks), np.int64, len(blocks)) // 4
         # An out-of-bounds access is a sticky CUDA error, which would fail every request.
-        if (ends > np.minimum(table_sizes * BLOCK_SIZE, self._capacity.positions)).any():
+        covered = sizes[1:].reshape(len(starts), self._groups) * BLOCK_SIZE
+        if (starts + lengths > covered.min(1, initial=self.capacity.positions)).any():
             raise ValueError("a span has outgrown its block table or the context")
 
-        end_rows = np.cumsum(lengths)
-        first_rows, table_starts = end_rows - lengths, np.cumsum(table_sizes) - table_sizes
-        positions = np.arange(len(batch.token_ids)) + np.repeat(starts - first_rows, lengths)
-        blocks = tables[np.repeat(table_starts, lengths) + positions // BLOCK_SIZE]
-        pending = np.zeros_like(positions)
-        for row, index in batch.pending.rows.items() if batch.pending else ():
-            pending[row] = 1 + index
+        ends, owners = lengths.cumsum(), np.repeat(np.arange(len(starts)), lengths)
+        first_rows, table_starts = ends - lengths, sizes.cumsum()
+        positions = np.arange(len(owners)) + (starts - first_rows)[owners]
+        sampled = np.arange(samples.sum()) + np.repeat(ends - samples.cumsum(), samples)
+        pending, saves, states = np.zeros_like(owners), np.zeros_like(owners), np.zeros_like(starts)
+        if batch.pending:
+            pending[[*batch.pending.rows]] = np.add([*batch.pending.rows.values()], 1)
+        if self._has_state:
+            slots, at = array("i"), table_starts[-1]
+            for index, span in enumerate(batch.spans):
+                states[index] = at + len(slots) if span.state else 0
+                slots.extend(span.state)
+                for done, slot in span.saves:
+                    saves[first_rows[index] + done - 1] = at + len(slots)
+                    slots.extend(slot)
+            blocks.append(slots.tobytes())
 
-        by_row = [batch.token_ids, pending, positions, blocks, np.add(batch.adapters, 1)]
-        by_span = [first_rows, starts, lengths, table_starts, batch.sampled_rows()]
-        words = np.zeros(self._offsets[-1] + len(tables), np.int32)
-        for at, values in zip(self._offsets, [*by_row, *by_span, tables], strict=True):
+        columns = [
+            *(batch.token_ids, pending, owners + 1, positions, batch.visible_ends),
+            *(np.add(batch.adapters, 1), saves),
+            *(first_rows, starts, lengths, states, sampled, np.ones_like(sampled)),
+            np.ravel(batch.rope_positions) if batch.rope_positions else positions.repeat(3),
+            *table_starts[:-1].reshape(len(starts), self._groups).T,
+            np.frombuffer(b"".join(blocks), np.int32),
+        ]
+        words = np.zeros(self._offsets[-1] + len(columns[-1]), np.int32)
+        for at, values in zip(self._offsets, columns, strict=True):
             words[at : at + len(values)] = values
         return words
+
+    def _pack_tables(self, tables: Sequence[Sequence[Sequence[int]]]) -> list[bytes]:
+        """A sequence keeps one tuple until it takes a block, so most are packed already."""
+        known = self._packed  # it holds each table, which keeps its id unique
+        pairs = [
+            known.get(id(table)) or (table, array("i", table).tobytes())
+            for table in (chain.from_iterable(tables) if self._groups else ())
+        ]
+        self._packed = {id(pair[0]): pair for pair in pairs if type(pair[0]) is tuple}
+        return [packed for _, packed in pairs]

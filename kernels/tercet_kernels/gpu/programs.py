@@ -1,21 +1,20 @@
 """Runs a forward pass over the static buffers: eagerly, or as one CUDA graph for each bucket."""
 
-import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from tercet_kernels.capture import Capture, RunOnHost, run_at_once
 from tercet_kernels.gpu.padding import Buffers, Inputs
 from tercet_kernels.interface import Batch, Program
 
-Step = Callable[[Inputs], Tensor]
+Step = Callable[[Inputs, RunOnHost], Tensor]
 
 
 def eager_program(step: Step, buffers: Buffers) -> Program:
-    return lambda batch: step(buffers.inputs(buffers.load(batch)))
+    return lambda batch: step(buffers.inputs(buffers.load(batch)), run_at_once)
 
 
 class GraphProgram:
@@ -25,56 +24,24 @@ class GraphProgram:
         self._step = step  # keeps alive the tensors whose addresses the graphs hold
         self._buffers = buffers
         self._device = device
-        # The buffers are all padding now, so these runs touch only the null block.
-        self._output = step(buffers.inputs(buffers.buckets[-1]))
-        capture = Capture(device)
+        # The buffers are all padding now, so these runs write to no cache.
+        self._output = step(buffers.inputs(buffers.buckets[-1]), run_at_once)
+        self._capture = Capture(device)  # no other model gets its stream while it lives
         # Largest first, so that the smaller graphs reuse its memory in the shared pool.
         self._replays = {
-            bucket: capture(partial(self._run, buffers.inputs(bucket)))
+            bucket: self._capture(partial(self._run, buffers.inputs(bucket)))
             for bucket in reversed(buffers.buckets)
         }
 
     def __call__(self, batch: Batch) -> Tensor:
         use_device(self._device)
-        self._replays[self._buffers.load(batch)]()
+        for replay in self._replays[self._buffers.load(batch)]:
+            replay()
         return self._output
 
-    def _run(self, inputs: Inputs) -> None:
-        output = self._step(inputs)
+    def _run(self, inputs: Inputs, run_on_host: RunOnHost) -> None:
+        output = self._step(inputs, run_on_host)
         self._output[: len(output)].copy_(output)
-
-
-class Capture:
-    """Captures functions as CUDA graphs. They share a memory pool, so they must not overlap."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device)
-        self._pool = torch.cuda.graph_pool_handle()
-
-    def __call__(self, run: Callable[[], None]) -> Callable[[], None]:
-        # Warm up: Triton compiles and cuBLAS initializes at first use, and capture forbids both.
-        torch.cuda.synchronize()
-        with torch.cuda.stream(self._stream):
-            run()
-        graph = torch.cuda.CUDAGraph()
-        with (
-            _gc_disabled(),
-            torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
-        ):
-            run()
-        return graph.replay
-
-
-@contextmanager
-def _gc_disabled() -> Iterator[None]:
-    """If the garbage collector destroyed an old graph during a capture, the capture would fail."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def use_device(device: torch.device) -> None:

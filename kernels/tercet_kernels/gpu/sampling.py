@@ -12,7 +12,7 @@ from tercet_kernels.gpu import sampling_kernels as kernels
 from tercet_kernels.gpu.transfers import Transfers
 from tercet_kernels.interface import Sample, SamplingRow
 
-_TILE = 4096
+_TILE_SEGMENTS = 32
 
 
 @dataclass(frozen=True)
@@ -62,10 +62,18 @@ class Sampler:
         words = results.new_empty(len(packed))
         self._uploads.upload(packed, words)
         adjusted = logits.new_empty(rows, vocabulary, dtype=torch.float32)
-        tile = min(triton.next_power_of_2(vocabulary), _TILE)
-        warps = max(1, tile // 256)
-        kernels.adjust[(rows,)](logits, adjusted, words, vocabulary, tile, num_warps=warps)
-        kernels.pick[(rows,)](logits, adjusted, words, results, vocabulary, tile, num_warps=warps)
+        segments = triton.cdiv(vocabulary, kernels.SEGMENT.value)
+        summaries = adjusted.new_empty(rows, kernels.SUMMARY_WORDS, segments)
+        tile = min(all_segments := triton.next_power_of_2(segments), _TILE_SEGMENTS)
+        logits, warps = logits.contiguous(), max(1, tile // 4)
+        kernels.adjust[triton.cdiv(segments, tile), rows](
+            logits, adjusted, summaries, words, vocabulary, segments, tile, num_warps=warps
+        )
+        kernels.pick[(rows,)](
+            *(logits, adjusted, summaries, words.new_empty(rows, segments), words, results),
+            *(vocabulary, segments, all_segments, tile),
+            num_warps=warps,
+        )
 
     def _pack(self, sampling_rows: Sequence[SamplingRow], counts: Sequence[int]) -> np.ndarray:
         """Pack the rows as int32 words, in the layout that the kernels' module describes."""

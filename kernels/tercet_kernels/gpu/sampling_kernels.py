@@ -1,6 +1,7 @@
-"""The sampling kernels. Each Triton program takes one row of logits, and loops over it in tiles.
+"""The sampling kernels. Only `adjust` passes over the vocabulary, with many programs for each row.
 
-There is no sort: top-k and top-p are thresholds, found by bisection.
+It leaves a summary of each segment of 128 tokens. From those, `pick` finds the few segments that
+can hold its answer. There is no sort: top-k and top-p are thresholds, found by bisection.
 """
 
 import triton
@@ -17,6 +18,12 @@ PARAM_WORDS = tl.constexpr(15)
 # Results are `[columns, rows]` of int32 words. From TOP_LOGPROBS on, ids alternate with logprobs.
 TOKEN, FINITE, LOGPROB, TOP_LOGPROBS = map(tl.constexpr, range(4))
 
+# Each segment's summary. A weight is relative to the segment's maximum. The raw ones are for the
+# logits as they came, and a raw weight is NaN if any of those is not finite.
+_MAXIMUM, _WEIGHT, _RAW_MAXIMUM, _RAW_WEIGHT = map(tl.constexpr, range(4))
+SUMMARY_WORDS = 4
+
+SEGMENT = tl.constexpr(128)
 _LIST_TILE = tl.constexpr(512)
 _INFINITY = tl.constexpr(float("inf"))
 _MIN_SCORE = tl.constexpr(-87.0)  # just above where exp() becomes subnormal in float32
@@ -28,67 +35,108 @@ def _float(words):
 
 
 @triton.jit
-def adjust(logits, adjusted, words, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
-    """Copy a row of logits to float32, and apply its penalties, bias and mask."""
-    params = words + tl.program_id(0) * PARAM_WORDS
-    logits += tl.program_id(0).to(tl.int64) * VOCABULARY
-    adjusted += tl.program_id(0).to(tl.int64) * VOCABULARY
-    lanes = tl.arange(0, TILE)
-    for first in range(0, VOCABULARY, TILE):
-        inside = first + lanes < VOCABULARY
-        tl.store(adjusted + first + lanes, tl.load(logits + first + lanes, inside), inside)
+def adjust(
+    logits, adjusted, summaries, words,
+    VOCABULARY: tl.constexpr, SEGMENTS: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    """Copy `TILE` segments of a row to float32, and apply its penalties, bias and mask."""
+    row, segment = tl.program_id(1).to(tl.int64), tl.program_id(0) * TILE + tl.arange(0, TILE)
+    params, tokens = words + row * PARAM_WORDS, segment[:, None] * SEGMENT + tl.arange(0, SEGMENT)
+    logits += row * VOCABULARY
+    adjusted += row * VOCABULARY
+    inside = tokens < VOCABULARY
+    raw = tl.load(logits + tokens, inside, -_INFINITY).to(tl.float32)
+    values = raw
+    if tl.load(params + PROMPT) < tl.load(params + MASK):
+        tl.store(adjusted + tokens, raw, inside)
+        _apply_lists(logits, adjusted, words, params, tl.program_id(0), TILE * SEGMENT)
+        values = tl.load(adjusted + tokens, inside, -_INFINITY, cache_modifier=".cg")
+        tl.debug_barrier()
+    mask = tl.load(params + MASK)
+    at = mask + tokens // 32
+    word = tl.load(words + at, inside & (at < tl.load(params + END)), -1)
+    values = tl.where(((word >> (tokens % 32)) & 1) == 1, values, -_INFINITY)
+    tl.store(adjusted + tokens, values, inside)
 
+    summaries += row * 4 * SEGMENTS + segment
+    maximum, weight = _summary(values, tl.maximum(_float(params + TEMPERATURE), 1e-30))
+    raw_maximum, raw_weight = _summary(raw, 1.0)
+    raw_weight += tl.sum(tl.where(inside, raw * 0, 0.0), 1)
+    tl.store(summaries + _MAXIMUM * SEGMENTS, maximum, segment < SEGMENTS)
+    tl.store(summaries + _WEIGHT * SEGMENTS, weight, segment < SEGMENTS)
+    tl.store(summaries + _RAW_MAXIMUM * SEGMENTS, raw_maximum, segment < SEGMENTS)
+    tl.store(summaries + _RAW_WEIGHT * SEGMENTS, raw_weight, segment < SEGMENTS)
+
+
+@triton.jit
+def _summary(values, temperature):
+    maximum = tl.max(values, 1)
+    scores = (values - maximum[:, None]) / temperature
+    return maximum, tl.sum(tl.where(values > -_INFINITY, tl.exp(scores), 0.0), 1)
+
+
+@triton.jit
+def _apply_lists(logits, adjusted, words, params, part, PART_TOKENS: tl.constexpr):
+    """Every program of a row reads all its lists, and changes only the tokens in its own part."""
     prompt, output = tl.load(params + PROMPT), tl.load(params + OUTPUT)
     bias_ids, bias_values = tl.load(params + BIAS_IDS), tl.load(params + BIAS_VALUES)
-    penalty = _float(params + REPETITION)
-    _penalize(logits, adjusted, words, prompt, output, penalty, 0.0)
-    _penalize(logits, adjusted, words, output, bias_ids, penalty, _float(params + PRESENCE))
+    penalty, presence = _float(params + REPETITION), _float(params + PRESENCE)
+    entries = tl.arange(0, _LIST_TILE)
+    for is_output in tl.static_range(2):
+        tl.debug_barrier()
+        end = bias_ids if is_output else output
+        for first in range(output if is_output else prompt, end, _LIST_TILE):
+            ids, own = _listed(words, first + entries, end, part, PART_TOKENS)
+            # This reads the raw logit, so a token that is listed twice is penalized once.
+            logit = tl.load(logits + ids, own, 0.0).to(tl.float32)
+            logit = tl.where(logit > 0, logit / penalty, logit * penalty)
+            tl.store(adjusted + ids, logit - presence * is_output, own)
     tl.debug_barrier()
     # Every addend for one token is the same, so the order of the atomics does not matter.
-    entries = tl.arange(0, _LIST_TILE)
     change = tl.zeros((_LIST_TILE,), tl.float32) - _float(params + FREQUENCY)
     for first in range(output, bias_ids, _LIST_TILE):
-        listed = first + entries < bias_ids
-        tl.atomic_add(adjusted + tl.load(words + first + entries, listed, 0), change, listed)
+        ids, own = _listed(words, first + entries, bias_ids, part, PART_TOKENS)
+        tl.atomic_add(adjusted + ids, change, own)
     tl.debug_barrier()
     for first in range(bias_ids, bias_values, _LIST_TILE):
-        listed = first + entries < bias_values
-        bias = tl.load(words + first + entries + bias_values - bias_ids, listed, 0)
-        ids = tl.load(words + first + entries, listed, 0)
-        tl.atomic_add(adjusted + ids, bias.to(tl.float32, bitcast=True), listed)
+        ids, own = _listed(words, first + entries, bias_values, part, PART_TOKENS)
+        bias = tl.load(words + first + entries + bias_values - bias_ids, own, 0)
+        tl.atomic_add(adjusted + ids, bias.to(tl.float32, bitcast=True), own)
     tl.debug_barrier()
-    mask = tl.load(params + MASK)
-    if mask < tl.load(params + END):
-        for first in range(0, VOCABULARY, TILE):
-            tokens = first + lanes
-            word = tl.load(words + mask + tokens // 32, tokens < VOCABULARY, -1)
-            tl.store(adjusted + tokens, -_INFINITY, (word >> (tokens % 32)) & 1 == 0)
 
 
 @triton.jit
-def _penalize(logits, adjusted, words, begin, end, penalty, presence):
-    """This reads the raw logit, so a token that is listed twice is penalized once."""
-    tl.debug_barrier()
-    for first in range(begin, end, _LIST_TILE):
-        at = first + tl.arange(0, _LIST_TILE)
-        ids = tl.load(words + at, at < end, 0)
-        logit = tl.load(logits + ids).to(tl.float32)
-        logit = tl.where(logit > 0, logit / penalty, logit * penalty)
-        tl.store(adjusted + ids, logit - presence, at < end)
+def _listed(words, at, end, part, PART_TOKENS: tl.constexpr):
+    ids = tl.load(words + at, at < end, 0)
+    return ids, (at < end) & (ids // PART_TOKENS == part)
 
 
 @triton.jit
-def pick(logits, adjusted, words, results, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
-    params, rows = words + tl.program_id(0) * PARAM_WORDS, tl.num_programs(0)
-    logits += tl.program_id(0).to(tl.int64) * VOCABULARY
-    adjusted += tl.program_id(0).to(tl.int64) * VOCABULARY
-    results += tl.program_id(0)
+def pick(
+    logits, adjusted, summaries, candidates, words, results,
+    VOCABULARY: tl.constexpr, SEGMENTS: tl.constexpr, TILE_SEGMENTS: tl.constexpr,
+    TILE: tl.constexpr,
+):  # fmt: skip
+    row, rows = tl.program_id(0).to(tl.int64), tl.num_programs(0)
+    params, segment = words + row * PARAM_WORDS, tl.arange(0, TILE_SEGMENTS)
+    logits += row * VOCABULARY
+    adjusted += row * VOCABULARY
+    summaries += row * 4 * SEGMENTS + segment
+    results += row
+    exists = segment < SEGMENTS
+    maxima = tl.load(summaries + _MAXIMUM * SEGMENTS, exists, -_INFINITY)
+    raw_maxima = tl.load(summaries + _RAW_MAXIMUM * SEGMENTS, exists, -_INFINITY)
+    raw_weights = tl.load(summaries + _RAW_WEIGHT * SEGMENTS, exists, 0.0)
+    raw_total = tl.sum(raw_weights * tl.exp(raw_maxima - tl.max(raw_maxima)))
 
-    peak, token = _next_largest(adjusted, _INFINITY, -1, VOCABULARY, TILE)
-    finite = _all_finite(logits, VOCABULARY, TILE) & (tl.abs(peak) < _INFINITY)
+    peak, token, _ = _next_largest(adjusted, maxima, _INFINITY, -1, VOCABULARY)
+    finite = (raw_total == raw_total) & (tl.abs(peak) < _INFINITY)
     temperature = _float(params + TEMPERATURE)
     if finite & (temperature > 0):
-        token = _sample_token(adjusted, peak, temperature, params, VOCABULARY, TILE)
+        tops = (maxima - peak) / temperature
+        masses = tl.load(summaries + _WEIGHT * SEGMENTS, exists, 0.0) * tl.exp(tops)
+        scaled = adjusted, peak, temperature, candidates + row * SEGMENTS
+        token = _sample_token(scaled, tops, masses, params, VOCABULARY, TILE)
     # The next step reads this id before the host knows whether the row failed.
     token = tl.where(finite, token, 0)
     tl.store(results + TOKEN * rows, token)
@@ -96,58 +144,108 @@ def pick(logits, adjusted, words, results, VOCABULARY: tl.constexpr, TILE: tl.co
 
     count = tl.load(params + LOGPROBS)
     if finite & (count >= 0):
-        largest, top_id = _next_largest(logits, _INFINITY, -1, VOCABULARY, TILE)
-        _, total, _, _ = _tally(logits, largest, 1.0, _MIN_SCORE, VOCABULARY, TILE)
-        logsumexp = largest + tl.log(total)
+        logsumexp = tl.max(raw_maxima) + tl.log(raw_total)
         logprob = tl.load(logits + token).to(tl.float32) - logsumexp
         tl.store(results + LOGPROB * rows, logprob.to(tl.int32, bitcast=True))
+        largest, top_id = tl.full((), _INFINITY, tl.float32), tl.full((), -1, tl.int32)
         for rank in range(count):
+            largest, top_id, raw_maxima = _next_largest(
+                logits, raw_maxima, largest, top_id, VOCABULARY
+            )
             entry = results + (TOP_LOGPROBS + 2 * rank) * rows
             tl.store(entry, top_id)
             tl.store(entry + rows, (largest - logsumexp).to(tl.int32, bitcast=True))
-            largest, top_id = _next_largest(logits, largest, top_id, VOCABULARY, TILE)
 
 
 @triton.jit
-def _sample_token(row, peak, temperature, params, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
-    """A token's score is `(logit - peak) / temperature`, and its weight the exponential of that."""
-    cut = tl.zeros((), tl.float32) + _MIN_SCORE
-    top_k, top_p, min_p = tl.load(params + TOP_K), _float(params + TOP_P), _float(params + MIN_P)
-    if top_k > 0:
-        cut = _find_cut(row, peak, temperature, cut, top_k.to(tl.float32), True, VOCABULARY, TILE)
-    if top_p < 1:
-        _, total, _, _ = _tally(row, peak, temperature, cut, VOCABULARY, TILE)
-        cut = _find_cut(row, peak, temperature, cut, top_p * total, False, VOCABULARY, TILE)
-    if min_p > 0:
-        cut = tl.maximum(cut, tl.minimum(tl.log(min_p), 0.0))
-    _, total, _, _ = _tally(row, peak, temperature, cut, VOCABULARY, TILE)
+def _next_largest(row, maxima, after, after_id, VOCABULARY: tl.constexpr):
+    """The value and id that follow `after` in descending order, where ties go to the lower id.
 
-    # Find the last tile, then the last token in it, with nonzero weight that starts at or before
-    # the target. This way, rounding error can never select a token that was filtered out.
-    rest = _float(params + UNIFORM) * total
-    chosen, chosen_rest = tl.zeros((), tl.int32), rest
-    for first in range(0, VOCABULARY, TILE):
-        scores = _scores(row, first, peak, temperature, VOCABULARY, TILE)
-        weight = tl.sum(tl.where(scores >= cut, tl.exp(scores), 0.0))
-        reached = (weight > 0) & (rest >= 0)
-        chosen, chosen_rest = tl.where(reached, first, chosen), tl.where(reached, rest, chosen_rest)
-        rest -= weight
-    scores = _scores(row, chosen, peak, temperature, VOCABULARY, TILE)
-    weights = tl.where(scores >= cut, tl.exp(scores), 0.0)
-    candidates = (weights > 0) & (tl.cumsum(weights, 0) - weights <= chosen_rest)
-    return chosen + tl.max(tl.where(candidates, tl.arange(0, TILE), 0))
+    `maxima` has each segment's largest that is still to come. It is returned without this one.
+    """
+    largest, segment = tl.max(maxima), tl.arange(0, maxima.shape[0])
+    found = tl.min(tl.where(maxima == largest, segment, maxima.shape[0]))
+    ids = found * SEGMENT + tl.arange(0, SEGMENT)
+    values = tl.load(row + ids, ids < VOCABULARY, -_INFINITY).to(tl.float32)
+    is_next = (values == largest) & (ids > tl.where(largest < after, -1, after_id))
+    token = tl.min(tl.where(is_next, ids, VOCABULARY - 1))
+    to_come = (values < largest) | ((values == largest) & (ids > token))
+    rest = tl.max(tl.where(to_come, values, -_INFINITY))
+    return largest, token, tl.where(segment == found, rest, maxima)
+
+
+@triton.jit
+def _sample_token(scaled, tops, masses, params, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
+    """A token's score is `(logit - peak) / temperature`, and its weight the exponential of that.
+
+    `tops` has each segment's best score, and `masses` the sum of its weights.
+    """
+    top_k, top_p, min_p = tl.load(params + TOP_K), _float(params + TOP_P), _float(params + MIN_P)
+    uniform, total, candidates = _float(params + UNIFORM), tl.sum(masses), scaled[3]
+    least = tl.where(min_p > 0, tl.clamp(tl.log(min_p), _MIN_SCORE, 0.0), _MIN_SCORE)
+    if (top_k > 0) | (top_p < 1) | (min_p > 0):
+        cut = _lowest_cut(tops, masses, top_k, (1 - top_p) * total)
+        cut = tl.where(top_k > 0, cut, tl.maximum(cut, least))
+        is_listed = (tops >= cut).to(tl.int32)
+        places = candidates + tl.cumsum(is_listed, 0) - 1
+        tl.store(places, tl.arange(0, tops.shape[0]), is_listed == 1)
+        count = tl.sum(is_listed)
+        tl.debug_barrier()
+        if top_k > 0:
+            cut = _find_cut(scaled, count, cut, top_k.to(tl.float32), True, VOCABULARY, TILE)
+            total = _tally(scaled, count, cut, VOCABULARY, TILE)[1]
+        if top_p < 1:
+            cut = _find_cut(scaled, count, cut, top_p * total, False, VOCABULARY, TILE)
+        cut = tl.maximum(cut, least)
+        rest = uniform * _tally(scaled, count, cut, VOCABULARY, TILE)[1]
+        segment, within = tl.zeros((), tl.int32), rest
+        for first in range(0, count, TILE):
+            scores = _listed_scores(scaled, first, count, VOCABULARY, TILE)
+            weights = tl.sum(tl.where(scores >= cut, tl.exp(scores), 0.0), 1)
+            index, left = _find_weight(weights, rest)
+            segment = tl.where(
+                index >= 0, tl.load(candidates + first + index, index >= 0, 0), segment
+            )
+            within, rest = tl.where(index >= 0, left, within), rest - tl.sum(weights)
+    else:
+        cut = least
+        segment, within = _find_weight(tl.where(tops >= cut, masses, 0.0), uniform * total)
+    ids = segment * SEGMENT + tl.arange(0, SEGMENT)
+    own = _scores(scaled, ids, ids < VOCABULARY)
+    return segment * SEGMENT + _find_weight(tl.where(own >= cut, tl.exp(own), 0.0), within)[0]
+
+
+@triton.jit
+def _find_weight(weights, target):
+    """The last nonzero weight that starts at or before the target, or -1, and the target within it.
+
+    This way, rounding error can never select a token that was filtered out.
+    """
+    index, starts = tl.arange(0, weights.shape[0]), tl.cumsum(weights, 0) - weights
+    is_first = index == tl.min(tl.where(weights > 0, index, weights.shape[0]))
+    reached = (weights > 0) & (tl.where(is_first, 0.0, starts) <= target)
+    found = tl.max(tl.where(reached, index, -1))
+    return found, tl.maximum(target - tl.sum(tl.where(index == found, starts, 0.0)), 0.0)
+
+
+@triton.jit
+def _lowest_cut(tops, masses, top_k, spare_mass):
+    """A bound on top-k's cutoff or, if there is none, on top-p's, from the summaries alone."""
+    low, high = tl.full((), _MIN_SCORE, tl.float32), tl.zeros((), tl.float32)
+    for _ in range(10):
+        middle = (low + high) / 2
+        if top_k > 0:
+            is_safe = tl.sum((tops >= middle).to(tl.int32)) >= top_k
+        else:  # the most that can lie below it, with room for rounding
+            below = tl.sum(tl.where(tops >= middle, SEGMENT * tl.exp(middle), masses))
+            is_safe = below < 0.5 * spare_mass
+        low, high = tl.where(is_safe, middle, low), tl.where(is_safe, high, middle)
+    return low
 
 
 @triton.jit
 def _find_cut(
-    row,
-    peak,
-    temperature,
-    low,
-    wanted,
-    BY_COUNT: tl.constexpr,
-    VOCABULARY: tl.constexpr,
-    TILE: tl.constexpr,
+    scaled, count, low, wanted, BY_COUNT: tl.constexpr, VOCABULARY: tl.constexpr, TILE: tl.constexpr
 ):
     """The highest score cutoff that keeps `wanted` tokens (top-k) or weight (top-p)."""
     high = tl.zeros((), tl.float32)
@@ -155,53 +253,35 @@ def _find_cut(
     while low < high:
         middle = (low + high) / 2
         middle = tl.where(middle > low, middle, high)
-        count, total, lowest_in, highest_out = _tally(
-            row, peak, temperature, middle, VOCABULARY, TILE
-        )
-        enough = (count if BY_COUNT else total) >= wanted
+        kept, total, lowest_in, highest_out = _tally(scaled, count, middle, VOCABULARY, TILE)
+        enough = (kept if BY_COUNT else total) >= wanted
         low, high = tl.where(enough, lowest_in, low), tl.where(enough, high, highest_out)
     return low
 
 
 @triton.jit
-def _scores(row, first, peak, temperature, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
-    ids = first + tl.arange(0, TILE)
-    return (tl.load(row + ids, ids < VOCABULARY, -_INFINITY).to(tl.float32) - peak) / temperature
+def _scores(scaled, ids, inside):
+    return (tl.load(scaled[0] + ids, inside, -_INFINITY) - scaled[1]) / scaled[2]
 
 
 @triton.jit
-def _tally(row, peak, temperature, cut, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
+def _listed_scores(scaled, first, count, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
+    """Of `TILE` of the candidate segments."""
+    index = first + tl.arange(0, TILE)[:, None]
+    ids = tl.load(scaled[3] + index, index < count, 0) * SEGMENT + tl.arange(0, SEGMENT)[None, :]
+    return _scores(scaled, ids, (index < count) & (ids < VOCABULARY))
+
+
+@triton.jit
+def _tally(scaled, count, cut, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
     """The count and weight of the scores from `cut` up, and the nearest score on each side."""
-    count, total = tl.zeros((TILE,), tl.float32), tl.zeros((TILE,), tl.float32)
-    lowest_in, highest_out = count + _INFINITY, count - _INFINITY
-    for first in range(0, VOCABULARY, TILE):
-        scores = _scores(row, first, peak, temperature, VOCABULARY, TILE)
+    number, total = tl.zeros((TILE, SEGMENT), tl.float32), tl.zeros((TILE, SEGMENT), tl.float32)
+    lowest_in, highest_out = number + _INFINITY, number - _INFINITY
+    for first in range(0, count, TILE):
+        scores = _listed_scores(scaled, first, count, VOCABULARY, TILE)
         kept = scores >= cut
-        count += kept.to(tl.float32)
+        number += kept.to(tl.float32)
         total += tl.where(kept, tl.exp(scores), 0.0)
         lowest_in = tl.minimum(lowest_in, tl.where(kept, scores, _INFINITY))
         highest_out = tl.maximum(highest_out, tl.where(kept, -_INFINITY, scores))
-    return tl.sum(count), tl.sum(total), tl.min(lowest_in), tl.max(highest_out)
-
-
-@triton.jit
-def _next_largest(row, after, after_id, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
-    """The value and id that follow `after` in descending order. Ties go to the lower id."""
-    best, best_ids = tl.zeros((TILE,), tl.float32) - _INFINITY, tl.zeros((TILE,), tl.int32)
-    for first in range(0, VOCABULARY, TILE):
-        ids = first + tl.arange(0, TILE)
-        values = tl.load(row + ids, ids < VOCABULARY, -_INFINITY).to(tl.float32)
-        better = ((values < after) | ((values == after) & (ids > after_id))) & (values > best)
-        best, best_ids = tl.where(better, values, best), tl.where(better, ids, best_ids)
-    largest = tl.max(best)
-    return largest, tl.min(tl.where(best == largest, best_ids, VOCABULARY))
-
-
-@triton.jit
-def _all_finite(row, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
-    bad = tl.zeros((TILE,), tl.int32)
-    for first in range(0, VOCABULARY, TILE):
-        ids = first + tl.arange(0, TILE)
-        values = tl.load(row + ids, ids < VOCABULARY, 0.0).to(tl.float32)
-        bad |= tl.where(tl.abs(values) < _INFINITY, 0, 1)
-    return tl.max(bad) == 0
+    return tl.sum(number), tl.sum(total), tl.min(lowest_in), tl.max(highest_out)

@@ -30,35 +30,38 @@ class TorchTensors:
         self.device = device
         self.dtype = dtype
 
-    def matrix(self, weight: Weight, bias: torch.Tensor | None = None) -> Linear:
-        def copied(tensor: torch.Tensor) -> torch.Tensor:
-            return tensor.to(self.device, self.dtype, copy=True)
+    def copied(self, weight: Weight) -> Weight:
+        if isinstance(weight, Quantized):
+            return weight.to(self.device)
+        return weight.to(self.device, self.dtype, copy=True)
 
-        weight = weight.to(self.device) if isinstance(weight, Quantized) else copied(weight)
-        return Linear(weight, None if bias is None else copied(bias), self.dtype)
-
-    def matrix_from_chunks(self, chunks: Iterable[Weight], outputs: int) -> Linear:
-        return self.matrix(joined([*chunks]))
-
-    def stack(self, weights: Iterable[Weight], biases: torch.Tensor | None = None) -> LinearStack:
-        copies = [self.matrix(weight).weight for weight in weights]
-        biases = None if biases is None else biases.to(self.device, self.dtype, copy=True)
-        return LinearStack(joined(copies), len(copies), self.dtype, biases)
+    def copied_bias(self, bias: torch.Tensor | None) -> torch.Tensor | None:
+        return None if bias is None else bias.to(self.device, self.dtype, copy=True)
 
     def constant(self, values: torch.Tensor) -> torch.Tensor:
-        return values.to(self.device, constant_dtype(values), copy=True)
-
-    def cache_layout(self, specs: Sequence[CacheSpec]) -> CacheLayout:
-        return lay_out(specs, lambda spec: block_shape(spec).numel() * self.dtype.itemsize)
+        return values.to(self.device, constant_dtype(values), copy=True).contiguous()
 
     def synchronize(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
+        if self.device.type == "cuda":  # to wait for the device would spoil another model's capture
+            torch.cuda.current_stream(self.device).synchronize()
 
 
 class ReferenceBackend(TorchTensors):
     name = "reference"
     asynchronous = False
+
+    def matrix(self, weight: Weight, bias: torch.Tensor | None = None) -> Linear:
+        return Linear(self.copied(weight), self.copied_bias(bias), self.dtype)
+
+    def matrix_from_chunks(self, chunks: Iterable[Weight], outputs: int) -> Linear:
+        return self.matrix(joined([*chunks]))
+
+    def stack(self, weights: Iterable[Weight], biases: torch.Tensor | None = None) -> LinearStack:
+        copies = [*map(self.copied, weights)]
+        return LinearStack(joined(copies), len(copies), self.dtype, self.copied_bias(biases))
+
+    def cache_layout(self, specs: Sequence[CacheSpec]) -> CacheLayout:
+        return lay_out(specs, lambda spec: block_shape(spec).numel() * self.dtype.itemsize)
 
     def caches(self, layout: CacheLayout, blocks: int) -> Caches:
         size = layout.pages, blocks, layout.page_bytes

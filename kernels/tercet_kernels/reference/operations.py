@@ -90,7 +90,30 @@ def rotations_at(positions: Tensor, table: RopeTable) -> Tensor:
     return torch.cat([angles.cos() * table.magnitudes, angles.sin() * table.magnitudes], dim=-1)
 
 
-class EagerOperations(TokenMixing):
+class ElementwiseOperations:
+    """Those that sum nothing and read no batch. The triton backend uses them as they are."""
+
+    def split(self, x: Tensor, *widths: int) -> Sequence[Tensor]:
+        return torch.split(x, list(widths), dim=-1)
+
+    def concat(self, parts: Sequence[Tensor], heads: int = 1) -> Tensor:
+        return torch.cat([part.unflatten(-1, (heads, -1)) for part in parts], dim=-1).flatten(1)
+
+    def columns(self, x: Tensor, order: Tensor) -> Tensor:
+        return x.index_select(1, order)
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return torch.add(x, y).to(x.dtype)
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
+
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        heads: Tensor = x.unflatten(-1, (y.shape[1], -1))
+        return (heads * y[..., None]).flatten(1).to(x.dtype)
+
+
+class EagerOperations(ElementwiseOperations, TokenMixing):
     """`Operations` over tensors. Those that read other rows or a cache are in `mixing`."""
 
     def token_ids(self) -> Tensor:
@@ -137,27 +160,10 @@ class EagerOperations(TokenMixing):
     def sampled_rows(self, x: Tensor) -> Tensor:
         return x[self._batch.sampled_rows()]
 
-    def split(self, x: Tensor, *widths: int) -> Sequence[Tensor]:
-        return torch.split(x, list(widths), dim=-1)
-
-    def concat(self, parts: Sequence[Tensor], heads: int = 1) -> Tensor:
-        return torch.cat([part.unflatten(-1, (heads, -1)) for part in parts], dim=-1).flatten(1)
-
-    def columns(self, x: Tensor, order: Tensor) -> Tensor:
-        return x[:, order]
-
-    def host_call(self, x: Tensor, function: TensorFunction, width: int) -> Tensor:
+    def host_call(
+        self, x: Tensor, function: TensorFunction, width: int, *, reads_values: bool = False
+    ) -> Tensor:
         return function(x)
-
-    def add(self, x: Tensor, y: Tensor) -> Tensor:
-        return torch.add(x, y).to(x.dtype)
-
-    def scale(self, x: Tensor, factor: float) -> Tensor:
-        return x * factor
-
-    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
-        heads: Tensor = x.unflatten(-1, (y.shape[1], -1))
-        return (heads * y[..., None]).flatten(1).to(x.dtype)
 
     def head_sums(self, x: Tensor, heads: int) -> Tensor:
         return torch.sum(x.unflatten(-1, (heads, -1)), dim=-1)

@@ -4,9 +4,7 @@ import pytest
 import torch
 import transformers
 
-from tercet_engine import IMAGE, Chat, InvalidRequestError, LoadError, open_engine
-from tercet_engine.loading import weights
-from tercet_engine.types.options import EngineOptions
+from tercet_engine import IMAGE, Chat, InvalidRequestError, open_engine
 from tests.engine.models.families import BEYOND_LLAMA, randomize, write_family
 from tests.engine.models.logits import TOKENS
 from tests.helpers import complete
@@ -53,11 +51,3 @@ async def test_each_family_runs_on_random_weights(tmp_path, family):
         assert engine.backend.startswith("cpu")
         reply = await complete(engine, TOKENS, max_tokens=3, ignore_eos=True)
     assert reply.usage.completion_tokens == 3
-
-
-async def test_a_family_that_triton_lacks_says_so(tmp_path, caplog):
-    with pytest.raises(LoadError, match="the triton backend does not run lfm2 models yet"):
-        async with open_engine(write_family(tmp_path, "lfm2"), backend="triton"):
-            pass
-    assert weights._without_triton(EngineOptions(device="cuda"), "lfm2").backend == "reference"
-    assert "the triton backend does not run lfm2 models yet" in caplog.text

@@ -62,14 +62,14 @@ def test_a_generator_may_have_an_unusual_architecture_or_none(tmp_path, names):
 
 @OURS_AND_FALLBACK
 def test_quantization_with_no_known_method_is_refused(tmp_path, kind):
-    for stated in {"quant_method": "modelopt"}, {"quant_algo": "NVFP4"}:
+    for stated in {"quant_method": "modelopt"}, {"quant_algo": "W4A8_AWQ"}:
         with pytest.raises(LoadError, match="ModelOpt"):
             read(tmp_path, model_type=kind, quantization_config=stated)
     with pytest.raises(LoadError, match="compression_config"):
         read(tmp_path, model_type=kind, compression_config={"config_groups": {"group_0": {}}})
     beside = tmp_path / "hf_quant_config.json"
-    beside.write_text('{"quantization": {"quant_algo": "NVFP4"}}')
-    with pytest.raises(LoadError, match=r"hf_quant_config.json .* ModelOpt \(NVFP4\)"):
+    beside.write_text('{"quantization": {"quant_algo": "W4A8_AWQ"}}')
+    with pytest.raises(LoadError, match=r"hf_quant_config.json .* ModelOpt \(W4A8_AWQ\)"):
         read(tmp_path, model_type=kind)
     beside.write_text('{"quantization": {"quant_algo": null, "kv_cache_quant_algo": "FP8"}}')
     assert read(tmp_path, model_type=kind).context

@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from tercet_kernels.caches import IndexSpec, KVSpec, LatentSpec
-from tests.kernels.cases import EXACT, Attention, assert_close, cache_of, noise, rope_table
-from tests.kernels.cpu.sequences import Sequences
+from tests.kernels.cases import EXACT, Attention, assert_close, cache_of
+from tests.kernels.sequences import kv, latent, sparse
 
 BFLOAT16 = 1e-2  # where keys, values or a product's operands are rounded on the way
 HEADS = [
@@ -75,58 +74,6 @@ def test_a_window_matches_and_does_not_depend_on_the_chunks(cpu, reference, wind
     ours = case.run(cpu, [400, 3, 131], window=window)
     assert_close(ours, case.run(reference, [400, 3, 131], window=window), 0.03)
     assert ours.equal(case.run(cpu, [37, 1, 129], window=window))
-
-
-def kv(heads, kv_heads, head_dim, lengths, window=None, sinks=False, sampled=False, **options):
-    def build(backend, caches):
-        table = rope_table(backend, 0.7 ** torch.arange(head_dim // 2))
-        logits = backend.constant(noise(heads, seed=5) * 3) if sinks else None
-
-        def forward(ops, x):
-            queries = ops.rope_and_store(x, ops.rotations(table), caches[-1])
-            queries = ops.sampled_rows(queries) if sampled else queries
-            return ops.attention(
-                queries, caches[-1], head_dim**-0.5, window, sinks=logits, **options
-            )
-
-        return forward
-
-    # With a window, the layer under test is in the second cache group.
-    specs = [KVSpec(kv_heads, head_dim), KVSpec(kv_heads, head_dim, window)]
-    return Sequences(specs, build, (heads + 2 * kv_heads) * head_dim, lengths)
-
-
-def latent(heads, head_dim, value_dim, lengths):
-    def build(backend, caches):
-        def forward(ops, x):
-            queries, keys = ops.split(x, heads * head_dim, head_dim)
-            ops.store(keys, caches[0])
-            return ops.attention(queries, caches[0], head_dim**-0.5)
-
-        return forward
-
-    return Sequences([LatentSpec(head_dim, value_dim)], build, (heads + 1) * head_dim, lengths)
-
-
-def sparse(size, count, lengths, sampled=False):
-    def build(backend, caches):
-        table = rope_table(backend, torch.zeros(8))
-
-        def forward(ops, x):
-            qkv, index_queries, index_keys = ops.split(x, 8 * 16, 3 * 6, 6)
-            queries = ops.rope_and_store(qkv, ops.rotations(table), caches[0])
-            ops.store(index_keys, caches[1])
-            if sampled:
-                queries, index_queries = map(ops.sampled_rows, (queries, index_queries))
-            groups = ops.top_groups(index_queries, caches[1], count)
-            return ops.attention(queries, caches[0], 0.25, groups=(groups, size))
-
-        return forward
-
-    case = Sequences([KVSpec(2, 16), IndexSpec(6, size)], build, 8 * 16 + 4 * 6, lengths)
-    for rows in case.inputs:
-        rows[:, 8 * 16 :].round_()  # so that the scores are exact, and many of them tie
-    return case
 
 
 CASES = {

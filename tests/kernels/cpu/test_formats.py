@@ -3,43 +3,10 @@
 import pytest
 import torch
 
-from tercet_kernels.quantized import Quantized
-from tests.kernels.cases import assert_close, linear, noise, run, table_rows
+from tests.kernels.cases import LAYOUTS, assert_close, linear, noise, run, table_rows, weight_of
 from tests.kernels.cpu.test_quantized import whole_bytes
 
-HALF, E4M3, E8M0 = torch.float16, torch.float8_e4m3fn, torch.float8_e8m0fnu
-# The format, its number of codes, its group, and the type of each tensor of scales.
-LAYOUTS = {
-    "Q4_0": ("int4", 16, 32, {"scales": HALF}),
-    "Q5_1": ("int5", 32, 32, {"scales": HALF, "mins": HALF}),
-    "Q4_K": (
-        *("int4", 16, 32),
-        {"scales": torch.uint8, "mins": torch.uint8, "super_scales": HALF, "super_mins": HALF},
-    ),
-    "Q6_K": ("int6", 64, 16, {"scales": torch.int8, "super_scales": HALF}),
-    "int8": ("int8", 256, 32, {"scales": torch.bfloat16}),
-    "IQ4_XS": ("iq4", 16, 32, {"scales": torch.int8, "super_scales": HALF}),
-    "MXFP4": ("fp4", 16, 32, {"scales": E8M0}),
-    "NVFP4": ("nvfp4", 16, 16, {"scales": E4M3, "super_scales": torch.float32}),
-    "FP8": ("fp8", 256, 128, {"scales": torch.float32}),
-}
 pytestmark = pytest.mark.parametrize("layout", LAYOUTS)
-
-
-def weight_of(layout, outputs, inputs, code=None):
-    (format, count, group, types), random = LAYOUTS[layout], torch.Generator().manual_seed(0)
-    codes = torch.randint(count, (outputs, inputs), generator=random, dtype=torch.uint8)
-    codes = codes.masked_fill(codes & 0x7F == 0x7F, 0) if format == "fp8" else codes  # NaN
-
-    def scales(name, dtype):
-        shape = outputs, -(-(inputs + -inputs % 32) // (256 if "super" in name else group))
-        values = torch.rand(shape, generator=random)
-        if dtype.is_floating_point:
-            return (values**3 + 1e-3).to(dtype)  # some are subnormal in FP8
-        return (values * 255 + torch.iinfo(dtype).min).to(dtype)
-
-    tensors = {name: scales(name, dtype) for name, dtype in types.items()}
-    return Quantized.from_codes(format, codes if code is None else codes.fill_(code), **tensors)
 
 
 def test_a_table_gives_back_the_values_of_its_codes(cpu, layout):

@@ -13,16 +13,14 @@ from tests.kernels.cases import (
     linear,
     noise,
     norms,
+    on_views,
+    plain,
+    routing_weights,
     run,
 )
 
 ROWS = [1, 2, 5, 7, 13, 97, 200]
 WIDTHS = [1, 3, 17, 64, 130, 257]
-
-
-def plain(forward):
-    """For a forward function that has no weights."""
-    return lambda backend: forward
 
 
 @pytest.mark.parametrize("width", WIDTHS)
@@ -75,34 +73,6 @@ def test_functions_match_from_tiny_to_huge_inputs_and_keep_nan(cpu, reference, f
     )
     atol = 0 if function in ("tanh", "signed_sqrt") else 1e-6
     torch.testing.assert_close(ours, theirs, rtol=EXACT, atol=atol, equal_nan=True)
-
-
-def on_views(backend):
-    """Each operation on two ranges of a wider buffer's columns."""
-    weight, matrix = backend.constant(noise(30, seed=1)), backend.matrix(noise(7, 30, seed=2))
-    heads, order = (
-        backend.constant(noise(2, 10, seed=3)),
-        backend.constant(torch.tensor([29, 0, 4])),
-    )
-    stack = backend.stack([noise(70, 10, seed=seed) for seed in range(3)], noise(3, 70))
-    return {
-        "split": lambda ops, x, y: ops.split(y, 4, 21, 5)[1],
-        "concat": lambda ops, x, y: ops.concat([x, ops.split(y, 24, 6)[1], y], heads=3),
-        "columns": lambda ops, x, y: ops.columns(x, order),
-        "host_call": lambda ops, x, y: ops.host_call(x, lambda rows: rows[:, :2] * 2, 2),
-        "add": lambda ops, x, y: ops.add(x, y),
-        "scale": lambda ops, x, y: ops.scale(x, -0.3),
-        "multiply": lambda ops, x, y: ops.multiply(x, y),
-        "multiply heads": lambda ops, x, y: ops.multiply(x, ops.split(y, 27, 3)[1]),
-        "head_sums": lambda ops, x, y: ops.head_sums(x, 3),
-        "activate": lambda ops, x, y: ops.activate(x, "tanh"),
-        "gated": lambda ops, x, y: ops.gated(x, "gelu"),
-        "add_rms_norm": lambda ops, x, y: ops.add_rms_norm(x, y, weight, 1e-2)[0],
-        "head_norm": lambda ops, x, y: ops.head_norm(x, heads, 1e-2),
-        "rope": lambda ops, x, y: ops.rope(x, ops.split(y, 20, 10)[1]),
-        "linear": lambda ops, x, y: ops.linear(x, matrix),
-        "head_linear": lambda ops, x, y: ops.head_linear(x, stack),
-    }
 
 
 @pytest.mark.parametrize("sampled", [False, True])
@@ -193,21 +163,6 @@ def test_sampled_rows_are_the_last_of_each_span(cpu, reference, wanted, expected
 @pytest.mark.parametrize("rows", [1, 200])
 def test_experts_and_adapters_match(cpu, reference, rows, bits):
     assert_routes_match(cpu, reference, rows, bits, 0.03)  # activations are rounded
-
-
-def routing_weights(backend, logits, routing):
-    """Each row's weight for each expert. Expert `i` returns the `i`th unit vector, as its bias."""
-    count = logits.shape[1]
-    stacks = (
-        backend.stack([torch.zeros(2, count)] * count),
-        backend.stack([torch.zeros(count, 1)] * count, torch.eye(count)),
-    )
-
-    def forward(ops, x):
-        zeros, logits = ops.split(x, count, count)
-        return ops.experts(zeros, logits, *stacks, routing)
-
-    return run(backend, plain(forward), torch.cat([torch.zeros_like(logits), logits], dim=1))
 
 
 @pytest.mark.parametrize(

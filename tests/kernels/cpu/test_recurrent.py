@@ -3,40 +3,8 @@
 import pytest
 import torch
 
-from tercet_kernels.caches import KVSpec, StateSpec
 from tests.kernels.cases import EXACT, assert_close, noise
-from tests.kernels.cpu.sequences import Sequences
-
-# These make pages of a few KB, and a state that starts inside one.
-HYBRID = [KVSpec(3, 16), KVSpec(3, 16), StateSpec(50)]
-
-
-def convolution(weights, dilation=1, biased=False, others=HYBRID):
-    taps, width = weights.shape
-
-    def build(backend, caches):
-        constant = backend.constant(weights)
-        bias = backend.constant(noise(width, seed=8)) if biased else None
-        return lambda ops, x: ops.causal_conv(
-            ops.split(x, 1, width)[1], constant, caches[-1], bias, dilation
-        )
-
-    state = StateSpec((taps - 1) * dilation * width)
-    return Sequences([*others, state], build, 1 + width, [1, 40, 7])
-
-
-def delta_rule(key_heads, heads, key_dim, value_dim, others=HYBRID):
-    widths = key_heads * key_dim, key_heads * key_dim, heads * value_dim, 2 * heads
-
-    def build(backend, caches):
-        decay = backend.constant(torch.stack([noise(heads).exp() / 4, noise(heads, seed=1)]))
-        return lambda ops, x: ops.gated_delta_rule(
-            *ops.split(x, *widths), decay, caches[-1], key_heads
-        )
-
-    state = StateSpec(heads * key_dim * value_dim)
-    return Sequences([*others, state], build, sum(widths), [1, 40, 7])
-
+from tests.kernels.sequences import convolution, delta_rule
 
 CASES = {
     "convolution": lambda: convolution(noise(4, 1100)),

@@ -1,62 +1,158 @@
-"""Compiles, with no GPU, every kernel that a model launches. Arguments: 80 float16:64:4 ...
+"""Compiles the kernels with no GPU, at the sizes of published models. Arguments: 90 [CASE ...]
 
-Each model is a dtype, a head size and, if it is quantized, its bits.
-
-A model of meta tensors goes through the real backend, once for each CUDA graph size, and each
-launch becomes a compilation. So the configurations are the launched ones. Meta tensors cannot be
-read, which also shows that a step never synchronizes with the device, as a CUDA graph requires.
+Tensors with no data go through the real backend, once for each CUDA graph size, and each launch
+becomes a compilation. So the configurations are the launched ones.
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
 from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tercet_engine.models.decoder import load_decoder
-from tercet_engine.models.families.registry import read_architecture
-from tercet_engine.models.weights.safetensors import Weights
+from tercet_kernels.caches import IndexSpec, KVSpec, LatentSpec, StateSpec
 from tercet_kernels.gpu import programs, transfers
-from tercet_kernels.gpu.attention import Hardware
 from tercet_kernels.gpu.backend import TritonBackend
-from tercet_kernels.interface import Capacity, SamplingRow
+from tercet_kernels.gpu.tiles import Target, read_tuned
+from tercet_kernels.interface import Capacity, ClampedSwiGLU, Routing, SamplingRow
+from tercet_kernels.quantizer import quantize
+from tests.kernels.cases import LAYOUTS, rope_table, weight_of
 
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
-HEADS = {"64": (15, 5, 64), "128": (32, 8, 128), "256": (8, 1, 256)}
 
 
-class NoWeights(Weights):
-    def __contains__(self, name):
-        return True
-
-    def read(self, name, *shape, dtype=None):
-        return torch.empty(shape, dtype=dtype, device="meta")
+def run(backend, forward, width, *specs):
+    caches = backend.caches(backend.cache_layout(specs), 100_000)
+    capacity = Capacity(2048, 256, 32768)
+    backend.record(lambda ops: forward(ops, ops.input_features(0, width), *caches), capacity)
 
 
-def compile_model(dtype, heads, bits, hardware):
-    backend = TritonBackend(torch.device("meta"), dtype)
-    backend.graphs, backend.hardware = True, hardware
-    names = ["num_attention_heads", "num_key_value_heads", "head_dim"]
-    config = dict(zip(names, heads, strict=True), hidden_size=heads[0] * heads[2])
-    config |= {"model_type": "llama", "num_hidden_layers": 1, "vocab_size": 128256}
-    if heads[2] == 256:  # one model stands for those with experts and QK norm
-        config |= {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 2}
-    architecture = read_architecture(config)
-    decoder = load_decoder(architecture, NoWeights([]), backend, 4096, bits)
-    caches = backend.caches(backend.cache_layout(decoder.cache_specs), 100_000)
-    backend.record(lambda ops: decoder.forward(ops, caches), Capacity(2048, 256, 4096))
+def constant(backend, *shape):
+    return backend.constant(torch.zeros(shape))
+
+
+def attention(backend, heads=32, kv_heads=8, head_dim=128, window=None, sinks=False, **options):
+    table = rope_table(backend, torch.zeros(head_dim // 2))
+    options["sinks"] = constant(backend, heads) if sinks else None
+
+    def forward(ops, x, cache):
+        queries = ops.rope_and_store(x, ops.rotations(table), cache)
+        return ops.attention(queries, cache, 0.1, window, **options)
+
+    run(backend, forward, (heads + 2 * kv_heads) * head_dim, KVSpec(kv_heads, head_dim, window))
+
+
+def latent(backend):
+    absorbing = backend.stack([torch.zeros(512, 128)] * 20)
+
+    def forward(ops, x, cache):
+        ops.store(ops.split(x, 576, 19 * 576)[0], cache)
+        ops.head_linear(ops.split(x, 20 * 128, 20 * 448)[0], absorbing)
+        return ops.attention(x, cache, 0.1)
+
+    run(backend, forward, 20 * 576, LatentSpec(576, 512))
+
+
+def sparse(backend):
+    def forward(ops, x, cache, index):
+        groups = ops.top_groups(ops.split(x, 512, 3584)[0], index, 512)
+        return ops.attention(x, cache, 0.1, groups=(groups, 4))
+
+    run(backend, forward, 4096, KVSpec(2, 256), IndexSpec(128, 4))
+
+
+def recurrent(backend):
+    weights, decay, norm = (constant(backend, *shape) for shape in [(4, 8192), (2, 32), (32, 128)])
+
+    def forward(ops, x, _, tail, state):
+        x, ba = ops.split(x, 8192, 64)
+        qkv = ops.split(ops.activate(ops.causal_conv(x, weights, tail), "silu"), 2048, 2048, 4096)
+        y = ops.head_norm(ops.gated_delta_rule(*qkv, ba, decay, state, 16), norm, 1e-6)
+        return ops.head_sums(ops.add_rms_norm(y, y, norm.flatten(), 1e-6)[0], 4)
+
+    run(backend, forward, 8256, KVSpec(2, 256), StateSpec(3 * 8192), StateSpec(32 * 128 * 128))
+
+
+def product(backend, layout):
+    weight = torch.zeros(1024, 2048)
+    weight = quantize(weight, 4, weight.device) if layout == "int4" else weight
+    matrix = backend.matrix(weight_of(layout, 1024, 2048) if layout in LAYOUTS else weight)
+    run(backend, lambda ops, x: ops.add(ops.linear(x, matrix), ops.embed(matrix)[:, :1024]), 2048)
+
+
+def experts(backend, layout):
+    weight = weight_of(layout, 512, 512) if layout else torch.zeros(512, 512)
+    stacks = [backend.stack([w] * 32, torch.zeros(32, 512)) for w in (weight, weight)]
+    stacks[1] = stacks[1]._replace(inputs=256)
+    routing = (
+        Routing(8, True, "sigmoid", constant(backend, 32), 8, 4) if layout else Routing(4, True)
+    )
+    activation = ClampedSwiGLU(1.7, 7) if layout else "gelu"
+    run(
+        backend,
+        lambda ops, x: ops.experts(*ops.split(x, 512, 32), *stacks, routing, activation),
+        544,
+    )
+
+
+def sampling(backend):
     for rows in 1, 16, 17:
-        logits = torch.empty(rows, 128256, dtype=dtype, device="meta")
+        logits = torch.empty(rows, 128256, dtype=backend.dtype, device="meta")
         backend.sample(logits, [SamplingRow(logprobs=rows)] * rows)
 
 
-def main(architecture, *models):
-    target, compiled = GPUTarget("cuda", int(architecture), 32), {}
+def changed(backend, **changes):
+    backend.fp8_kv = changes.pop("fp8_kv", False)
+    backend.dtype = changes.pop("dtype", backend.dtype)
+    backend.target = backend.target._replace(**changes)
+    return backend
+
+
+CASES = {
+    "Llama": attention,
+    "gpt-oss": lambda backend: attention(backend, 64, 8, 64, window=128, sinks=True),
+    "Gemma 3": lambda backend: attention(backend, 8, 4, 256, window=1024, bidirectional=True),
+    "Gemma 4": lambda backend: attention(backend, 16, 2, 512),
+    "FP8 cache": lambda backend: attention(changed(backend, fp8_kv=True, dtype=torch.float16)),
+    "exact attention": lambda backend: attention(changed(backend, exact=True)),
+    "exact product": lambda backend: product(changed(backend, exact=True), None),
+    "latent": latent,
+    "sparse": sparse,
+    "recurrent": recurrent,
+    **{name: lambda backend, name=name: product(backend, name) for name in ("int4", *LAYOUTS)},
+    "experts": lambda backend: experts(backend, None),
+    "experts in MXFP4": lambda backend: experts(backend, "MXFP4"),
+    "sampling": sampling,
+}
+
+
+def describe(binary):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+    ptx = binary.asm["ptx"]
+    return {
+        "name": binary.name,
+        "registers": int(usage["REG"]),
+        "spilled_bytes": int(usage["STACK"]) + int(usage["LOCAL"]),
+        "spare_shared_bytes": SHARED_BYTES[binary.metadata.target.arch] - binary.metadata.shared,
+        "tensor_cores": sorted({*re.findall(r"mma\S*\.f32\.(\w+)\.", ptx)}),
+        "async_loads": "cp.async" in ptx,
+    }
+
+
+def main(architecture, *names):
+    gpu, compiled = GPUTarget("cuda", int(architecture), 32), {}
     triton.runtime.driver.set_active(
         SimpleNamespace(
-            get_current_target=lambda: target,
+            get_current_target=lambda: gpu,
             get_current_device=lambda: 0,
             get_current_stream=lambda device: 0,
         )
@@ -65,23 +161,18 @@ def main(architecture, *models):
 
     def compile_only(kernel, *arguments, warmup, **options):
         binary = launch(kernel, *arguments, warmup=True, **options)
-        assert binary.asm["cubin"]
-        compiled[binary.hash] = {
-            "name": binary.name,
-            "dtype": dtype,
-            "head_dim": heads[2],
-            "spare_shared_bytes": hardware.shared_bytes - binary.metadata.shared,
-            "tensor_cores": "mma." in binary.asm["ptx"],
-        }
+        if binary.hash not in compiled:
+            compiled[binary.hash] = {"case": name, **describe(binary)}
 
     triton.JITFunction.run = compile_only
-    programs.Capture = lambda device: lambda run: run()
+    programs.Capture = lambda device: lambda run: run(None)
     transfers.Transfers.download = lambda _, source: None
-    hardware = Hardware(132, SHARED_BYTES[target.arch])
-    for dtype, head_dim, *bits in (model.split(":") for model in models):
-        heads = HEADS[head_dim]
-        compile_model(getattr(torch, dtype), heads, int(bits[0]) if bits else None, hardware)
-    print(json.dumps(list(compiled.values())))
+    for name in names or CASES:
+        backend = TritonBackend(torch.device("meta"), torch.bfloat16)
+        backend.graphs = True
+        backend.target = Target(gpu.arch, 132, SHARED_BYTES[gpu.arch], tuned=read_tuned(gpu.arch))
+        CASES[name](backend)
+    print(json.dumps({"triton": triton.__version__, "binaries": [*compiled.values()]}))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -7,34 +8,65 @@ from pathlib import Path
 
 import pytest
 
-KERNELS = {
-    *("_add_rms_norm", "_gated_silu", "_rope_and_store", "_product", "_head_norm"),
-    *("_attention", "_join_splits", "adjust", "pick"),
-}
-# Tile sizes depend only on a dtype's width, so float16 launches what bfloat16 does.
-HALF = ["bfloat16:64", "bfloat16:128:4", "bfloat16:256", "float16:128:8"]
+from tercet_kernels import gpu
+
+ROOT = Path(__file__).parents[3]
+OLDEST = ROOT / "build" / "oldest-triton"
+ON_TENSOR_CORES = "_product", "decode", "prefill"
+# Each compilation takes about a second, so the other targets get the cases that differ most.
+SOME = ["Llama", "Gemma 4", "latent", "FP8 cache", "exact attention", "int4", "FP8"]
+
+
+def compiled(architecture, cases=(), *, oldest=False):
+    if oldest and not OLDEST.exists():
+        pytest.skip("the oldest Triton is missing; `make test` installs it")
+    variables = {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
+    variables |= {"PYTHONPATH": str(OLDEST)} if oldest else {}
+    command = [sys.executable, "-m", "tests.kernels.gpu.compile_ahead", architecture, *cases]
+    done = subprocess.run(
+        command, env=os.environ | variables, cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    if oldest:
+        least = re.search(r'"triton>=([\d.]+)', (ROOT / "pyproject.toml").read_text())[1]
+        assert found["triton"].startswith(least)
+    return found["binaries"]
+
+
+def launched_kernels():
+    sources = "".join(path.read_text() for path in Path(gpu.__file__).parent.glob("*.py"))
+    kernels = re.findall(r"@triton\.jit.*\ndef (\w+)", sources)
+    return {name for name in kernels if re.search(rf"^ +(kernels\.)?{name}\[", sources, re.M)}
 
 
 @pytest.mark.parametrize(
-    ("architecture", "models"),
-    [("80", HALF), ("90", HALF), ("89", ["bfloat16:256:4", "float32:128"])],
-    ids=["sm_80", "sm_90", "sm_89, which has little shared memory"],
+    ("architecture", "oldest", "cases"),
+    [
+        ("90", True, []),
+        ("80", False, []),
+        ("90", False, SOME),
+        ("80", True, SOME[:2]),
+        ("89", False, SOME[1::2] + SOME[-1:]),
+    ],
+    ids=[
+        "sm_90, oldest Triton",
+        "sm_80",
+        "sm_90",
+        "sm_80, oldest Triton",
+        "sm_89, with little shared memory",
+    ],
 )
-def test_every_launched_kernel_compiles_and_fits(architecture, models):
-    script = Path(__file__).with_name("compile_ahead.py")
-    done = subprocess.run(
-        [sys.executable, script, architecture, *models],
-        env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    binaries = json.loads(done.stdout)
-    assert {binary["name"] for binary in binaries} == KERNELS
-    assert all(binary["spare_shared_bytes"] >= 0 for binary in binaries)
-    attention = [binary for binary in binaries if binary["name"] == "_attention"]
-    products = attention + [binary for binary in binaries if binary["name"] == "_product"]
-    assert all(binary["tensor_cores"] for binary in products if binary["dtype"] != "float32")
-    # One for decode and one for prefill. No batch size causes a recompilation.
-    assert set(Counter((b["dtype"], b["head_dim"]) for b in attention).values()) == {2}
-    assert sum(binary["name"] == "pick" for binary in binaries) == 2  # one for each dtype
+def test_every_kernel_compiles_and_fits(architecture, oldest, cases):
+    binaries = compiled(architecture, cases, oldest=oldest)
+    names = {binary["name"] for binary in binaries}
+    assert cases or names == launched_kernels() - ({"_to_fp8"} if architecture == "80" else set())
+    assert [binary for binary in binaries if binary["spare_shared_bytes"] < 0] == []
+    products = [binary for binary in binaries if binary["name"] in ON_TENSOR_CORES]
+    assert [binary for binary in products if binary["spilled_bytes"]] == []
+    assert all(binary["tensor_cores"] and binary["async_loads"] for binary in products)
+    in_fp8 = {binary["case"] for binary in products if "e4m3" in binary["tensor_cores"]}
+    assert in_fp8 == (set() if architecture == "80" else {"FP8"})
+    # No batch size causes a recompilation.
+    counts = Counter((binary["case"], binary["name"]) for binary in binaries)
+    assert {n for (_, name), n in counts.items() if name in ("decode", "prefill", "pick")} == {1}

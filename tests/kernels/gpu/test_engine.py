@@ -14,13 +14,11 @@ from tercet_engine.models.decoder import load_decoder
 from tercet_engine.models.families.registry import read_architecture
 from tercet_engine.models.weights.safetensors import Weights
 from tercet_kernels.interface import Capacity
-from tests.engine.models.families import LLAMA_LIKE, write_family
+from tests.engine.models.families import write_family
 from tests.engine.models.logits import SHAPES, TOKENS, ReferenceLogits, our_logits
 from tests.engine.models.packing import SCHEMES, pack_beside
 from tests.helpers import complete, together
 from tests.server.harness import answer, chat
-
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # see test_kernels.py
 
 SMALL = {"max_running": 4, "step_tokens": 32, "kv_cache_tokens": 4096}
 
@@ -31,17 +29,6 @@ def test_logits_match_transformers(tmp_path, device, dtype):
     expected = ReferenceLogits(model, TOKENS)
     logits = our_logits(model, "triton", dtype, TOKENS, device)
     assert expected.error(logits) < expected.allowed[dtype]
-
-
-@pytest.mark.parametrize("name", [name for name in LLAMA_LIKE if " " not in name])
-def test_each_family_matches_transformers(tmp_path, device, name):
-    # The interpreter takes long over each row, so it gets one layer and a prompt of 52 tokens.
-    few = {"num_hidden_layers": 1, "max_window_layers": 0} if device == "cpu" else {}
-    few |= {"sliding_window": 30} if name == "phi3" else {}
-    model, tokens = write_family(tmp_path, name, **few), TOKENS[: 52 if device == "cpu" else None]
-    expected = ReferenceLogits(model, tokens)
-    logits = our_logits(model, "triton", "float32", tokens, device)
-    assert expected.error(logits) < expected.allowed["float32"]
 
 
 def test_a_packed_checkpoint_matches_its_dequantized_weights(tmp_path, device):
@@ -109,8 +96,9 @@ async def test_the_server_serves(tiny, device):
     assert choice["token_ids"] == expected.token_ids
 
 
-@pytest.mark.parametrize("dtype", ["float16"], scope="session")
+@pytest.mark.parametrize("dtype", ["float16"])
 def test_the_caches_room_is_measured_after_the_largest_step(tiny, triton, steps, monkeypatch):
+    triton.graphs = triton.device.type == "cuda"
     checkpoint = Checkpoint(str(tiny))
     architecture = read_architecture(checkpoint.config)
     decoder = load_decoder(architecture, Weights(checkpoint.weight_files()), triton, 64)
@@ -126,3 +114,13 @@ def test_the_caches_room_is_measured_after_the_largest_step(tiny, triton, steps,
     assert sizing.measured_room(decoder, triton, Capacity(35, 2, 64)) == 900
     if triton.device.type == "cuda":  # the trial's graphs and buffers have been given back
         assert torch.cuda.memory_reserved() < reserved[0]
+
+
+async def test_an_fp8_cache_gives_nearly_the_same_logprobs(tiny, device):
+    found = []
+    for kind in "auto", "fp8":
+        options = {"backend": "triton", "device": device, "kv_cache_dtype": kind, **SMALL}
+        async with open_engine(tiny, **options) as engine:
+            reply = await complete(engine, TOKENS[:20], echo=True, logprobs=0, max_tokens=0)
+        found.append(torch.tensor([token.logprob for token in reply.logprobs[1:]]))
+    assert 0 < (found[0] - found[1]).abs().mean() < 0.1

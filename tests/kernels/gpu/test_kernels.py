@@ -1,42 +1,38 @@
-"""Each Triton kernel against the reference in float32."""
+"""The row-wise kernels and the products, against the reference in float32."""
 
 import math
 
 import pytest
 import torch
 
-from tercet_kernels.caches import BLOCK_SIZE, KVSpec
-from tercet_kernels.gpu import transfers
-from tercet_kernels.interface import Batch, Capacity, PendingTokens, SamplingRow, Span
+from tercet_kernels.caches import KVSpec
+from tercet_kernels.interface import (
+    Batch,
+    Capacity,
+    ClampedSwiGLU,
+    PendingTokens,
+    RopeTable,
+    Routing,
+    SamplingRow,
+    Span,
+)
 from tercet_kernels.quantizer import quantize
 from tests.kernels.cases import (
-    Attention,
+    LAYOUTS,
     assert_close,
-    assert_picks_match,
     assert_routes_match,
     cache_of,
     compare,
     linear,
     noise,
     norms,
-    rope_table,
+    on_views,
+    plain,
+    routing_weights,
     run,
     table_rows,
+    weight_of,
 )
-
-# The interpreter is NumPy, which warns of arithmetic on rows of padding and on masked lanes.
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-
-
-@pytest.fixture
-def triton(triton):
-    triton.graphs = False  # each case would capture its own; `test_engine.py` covers them
-    return triton
-
-
-@pytest.fixture
-def tolerance(dtype):
-    return {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}[dtype]
 
 
 def test_embed_takes_table_rows_ready_embeddings_and_carried_tokens(triton):
@@ -74,138 +70,132 @@ def test_sampled_rows_are_the_last_of_each_span(triton):
     assert torch.equal(rows[:4], noise(9, 5)[[2, 6, 7, 8]].to(triton.dtype).float())
 
 
-HEADS = [(3, 1, 6), (6, 2, 64), (7, 1, 80), (2, 2, 128), (2, 1, 256)]
-
-
-@pytest.mark.parametrize("heads", HEADS, ids=str)
-def test_rope_matches(triton, reference, tolerance, heads):
-    case = Attention(*heads, lengths=[1, 19])
-    expected = case.run(reference, [1, 19], attend=False)
-    assert_close(case.run(triton, [1, 11], attend=False), expected, tolerance)
-
-
-def prefilled(backend, case, prefixes, window):
-    """One mixed step over what follows each sequence's cached prefix. Unused slots hold NaN."""
-    cache = cache_of(backend, case.spec, len(case.blocks))
-    data = (cache if backend.name == "triton" else cache.data).fill_(torch.nan)
-    rope = rope_table(backend, case.frequencies)
-    kv_width = 2 * case.spec.kv_heads * case.spec.head_dim
-    for rows, table, prefix in zip(case.inputs, case.tables, prefixes, strict=True):
-        # Written directly, as the interpreter takes long over each row.
-        stored = rows[:prefix, -kv_width:].unflatten(1, (2, -1, case.spec.head_dim)).to(data)
-        positions = torch.arange(prefix)
-        blocks, slots = torch.tensor(table)[positions // BLOCK_SIZE], positions % BLOCK_SIZE
-        if backend.name == "triton":
-            data[blocks + 1, :, :, slots] = stored
-        else:
-            data[blocks, slots] = stored
-
-    def forward(ops, x):
-        queries = ops.rope_and_store(x, ops.rotations(rope), cache)
-        return ops.attention(queries, cache, case.spec.head_dim**-0.5, window)
-
-    rests = [rows[prefix:] for rows, prefix in zip(case.inputs, prefixes, strict=True)]
-    spans = [
-        Span(prefix, len(rest), [table], True)
-        for prefix, rest, table in zip(prefixes, rests, case.tables, strict=True)
-    ]
-    return run(backend, lambda _: forward, torch.cat(rests), spans)
-
-
-@pytest.mark.parametrize("window", [None, 20, 170])
-@pytest.mark.parametrize("heads", HEADS, ids=str)
-def test_attention_matches_for_a_ragged_mix(triton, reference, tolerance, heads, window):
-    case, prefixes = Attention(*heads, lengths=[1, 301, 130, 3, 66]), [0, 256, 129, 0, 63]
-    expected = prefilled(reference, case, prefixes, window)
-    assert_close(prefilled(triton, case, prefixes, window), expected, tolerance)
-
-
-def test_attention_reads_what_earlier_steps_stored(triton, reference, tolerance):
-    case = Attention(4, 2, 16, lengths=[3, 70])
-    assert_close(case.run(triton, [1, 33]), case.run(reference, [70, 70]), tolerance)
-
-
-@pytest.mark.parametrize("window", [None, 100])
-@pytest.mark.parametrize("sm_count", [0, 3, 99], ids=["whole", "a few splits", "most splits"])
-def test_decodes_match_however_their_keys_are_split(triton, reference, tolerance, sm_count, window):
-    triton.hardware = triton.hardware._replace(sm_count=sm_count)
-    lengths = [700, 1, 64]  # in a bucket of four, so there is a span of padding
-    case, prefixes = Attention(20, 1, 16, lengths=lengths), [length - 1 for length in lengths]
-    expected = prefilled(reference, case, prefixes, window)
-    assert_close(prefilled(triton, case, prefixes, window), expected, tolerance)
-
-
-@pytest.mark.parametrize("dtype", ["float16"], scope="session")
-def test_attention_matches_at_the_end_of_a_64k_context(triton, reference, tolerance):
-    case = Attention(2, 1, 16, lengths=[2**16])
-    case.inputs[0][-2:, :32] *= 4  # sharp, or the mean of so many values would be near 0
-    # A decode over all of it, and a chunk with a window, as the interpreter is slow.
-    for prefix, window in (2**16 - 1, None), (2**16 - 2, 500):
-        expected = prefilled(reference, case, [prefix], window)
-        assert expected.abs().max() > 0.5
-        assert_close(prefilled(triton, case, [prefix], window), expected, 2 * tolerance)
-
-
-@pytest.mark.parametrize("dtype", ["float16"], scope="session")
-def test_blocks_past_two_billion_elements_are_reached(triton, reference, tolerance):
-    case = Attention(2, 1, 256, lengths=[3, 20])
-    expected = case.run(reference, [3, 20])
-    first = 2**31 // (2 * BLOCK_SIZE * 256) + 5
-    case.tables = [[first + block for block in table] for table in case.tables]
-    cache = cache_of(triton, KVSpec(1, 256), first + len(case.blocks))  # mostly never touched
-    assert_close(case.run(triton, [1, 19], cache=cache), expected, tolerance)
-    assert cache[first + 1 :, :, :, 0].abs().amax(-1).min() > 0
-
-
 def test_a_span_that_outgrows_its_table_never_reaches_the_device(triton):
     table = triton.matrix(noise(2, 2))
+    cache_of(triton, KVSpec(1, 2), 3)
     program = triton.record(lambda ops: ops.embed(table), Capacity(4, 1, 32))
     for span in Span(16, 1, [[0]], True), Span(32, 1, [[0, 1, 2]], True):
         with pytest.raises(ValueError, match="outgrown"):
             program(Batch([0], [span]))
 
 
-@pytest.mark.parametrize("dtype", ["float32"], scope="session")
-class TestSampling:
-    @pytest.mark.parametrize(("rows", "vocabulary"), [(4, 1), (30, 15), (30, 1001), (12, 9001)])
-    def test_picks_match(self, triton, reference, rows, vocabulary):
-        assert_picks_match(triton, reference, rows, vocabulary)
-
-    def test_the_ends_of_the_range_pick_the_first_and_last_tokens_that_were_kept(self, triton):
-        logits = torch.full((9000,), -3.0)
-        logits[[10, 4500, 8800]] = torch.tensor([1.0, 2, 1])
-        draws = [SamplingRow(uniform, temperature=1, top_k=2) for uniform in (0, 0.5, 1 - 2**-52)]
-        samples = triton.sample(logits.repeat(3, 1).to(triton.device), draws).wait()
-        assert [sample.token_id for sample in samples] == [10, 4500, 8800]  # ties at the cut stay
-
-    def test_penalties_count_repeats_rightly(self, triton):
-        logits = torch.tensor([[9.0, 5.5, 1.0]] * 4, device=triton.device)
-        draws = [
-            SamplingRow(repetition_penalty=1.5, prompt=(0, 0), output=[0, 0]),  # once: 6
-            SamplingRow(presence_penalty=2, output=[0, 0]),  # once: 7
-            SamplingRow(frequency_penalty=2, output=[0, 0]),  # twice: 5
-            SamplingRow(bias={0: -math.inf, 2: 5}),
-        ]
-        assert [sample.token_id for sample in triton.sample(logits, draws).wait()] == [0, 0, 1, 2]
-
-    @pytest.mark.parametrize("poison", [math.nan, math.inf, -math.inf])
-    def test_only_the_row_that_is_not_finite_fails(self, triton, poison):
-        logits = torch.tensor([[0.0, 90, 0]] * 3, device=triton.device)
-        logits[1, 2] = poison
-        samples = triton.sample(
-            logits, [SamplingRow(0.5, temperature=1, top_p=0.5, logprobs=1)] * 3
-        )
-        assert [sample and sample.token_id for sample in samples.wait()] == [1, None, 1]
-        assert samples.token_ids.tolist() == [1, 0, 1]
-
-    def test_waiting_for_no_draws_still_waits_for_the_step(self, triton, monkeypatch):
-        waits = []
-        wait = transfers._Slot.wait
-        samples = triton.sample(torch.zeros(1, 3, device=triton.device), [])
-        monkeypatch.setattr(transfers._Slot, "wait", lambda slot: waits.append(wait(slot)))
-        assert (samples.wait(), len(waits)) == ([], 1)
-
-
 @pytest.mark.parametrize(("rows", "bits"), [(40, None), (3, 4)])
 def test_experts_and_adapters_match(triton, reference, tolerance, rows, bits):
     assert_routes_match(triton, reference, rows, bits, 2 * tolerance)
+
+
+@pytest.mark.half
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_format_is_read_with_its_own_values(triton, tolerance, layout):
+    triton.target = triton.target._replace(
+        sm_count=99, capability=80
+    )  # split-K; no FP8 activations
+    weight = weight_of(layout, 70, 1100)
+    values = weight.values(torch.float32)
+    assert torch.equal(table_rows(triton, weight, [0, 69]), values[[0, 69]].to(triton.dtype))
+    for rows in 3, 40:
+        x, bias = noise(rows, 1100) / 2**12, noise(70)
+        assert_close(run(triton, linear(weight, bias), x), x @ values.T + bias, tolerance)
+
+
+@pytest.mark.half
+def test_fp8_products_round_each_row_of_the_activations(triton, device, tolerance):
+    if device == "cpu":
+        triton.target = triton.target._replace(capability=89)
+    elif not triton.target.has_fp8:
+        pytest.skip("this GPU has no FP8")
+    weight, x = weight_of("FP8", 70, 384), (noise(40, 384) / 64).to(triton.dtype).float()
+    scales = x.abs().amax(-1, keepdim=True) / 448
+    rounded = (x / scales).to(torch.float8_e4m3fn).float() * scales
+    x[1, 5] = torch.nan
+    found = run(triton, linear(weight), x)
+    assert found[1].isnan().all()
+    assert_close(found[2:], rounded[2:] @ weight.values(torch.float32).T, tolerance)
+
+
+@pytest.mark.half
+@pytest.mark.parametrize("layout", [None, "Q4_K", "FP8"])
+def test_an_exact_product_does_not_depend_on_its_batch(exact, layout):
+    exact.target = exact.target._replace(sm_count=99)
+    weight, x = weight_of(layout, 70, 1100) if layout else noise(70, 1100), noise(40, 1100) / 2**12
+    whole = run(exact, linear(weight), x)
+    for rows in 1, 17:
+        assert torch.equal(run(exact, linear(weight), x[-rows:]), whole[-rows:])
+
+
+@pytest.mark.parametrize("function", ["silu", "gelu", "sigmoid", "tanh", "signed_sqrt"])
+def test_functions_match_from_tiny_to_huge_inputs_and_keep_nan(
+    triton, reference, tolerance, function
+):
+    sizes = torch.logspace(-4, 3, 300).to(triton.dtype).float()
+    x = torch.cat([-sizes, sizes, torch.tensor([0, torch.nan])])[None]
+    build = plain(lambda ops, x: ops.activate(x, function))
+    ours, theirs = run(triton, build, x), run(reference, build, x)
+    torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=1e-6, equal_nan=True)
+
+
+def test_operations_take_views_of_the_sampled_rows(triton, reference, tolerance):
+    def result(backend, operation):
+        def forward(ops, x):
+            return operation(ops, *ops.split(ops.sampled_rows(x), 5, 30, 30, 1)[1:3])
+
+        spans = [Span(0, 3, [[0]], 1), Span(0, 2, [[0]], 2)]
+        return run(backend, plain(forward), noise(5, 66), spans)[:3]
+
+    theirs = on_views(reference)
+    for name, ours in on_views(triton).items():
+        assert_close(result(triton, ours), result(reference, theirs[name]), tolerance)
+
+
+def test_what_is_read_from_the_batch_matches(triton, reference, tolerance):
+    def result(backend):
+        table, values = backend.matrix(noise(70, 5)), backend.constant(noise(40, seed=2))
+        columns = 0.8 ** torch.arange(5), 1 + noise(5) / 8, torch.arange(5) % 3
+        rope = RopeTable(*map(backend.constant, columns))
+
+        def forward(ops):
+            embedded = ops.embed(table, 2.5, first_token=3), ops.embed(table, 1, 65, image_token=66)
+            others = ops.token_column(9), ops.by_position(values), ops.rotations(rope)
+            return ops.concat([*embedded, ops.input_features(5, 6), *others])
+
+        spans, places = [Span(37, 3, [], 0), Span(0, 3, [], 0)], [(n, 9, 3 * n) for n in range(6)]
+        batch = Batch([69, -2, 0, 3, -1, 64], spans, noise(2, 12, seed=1), rope_positions=places)
+        return backend.record(forward, Capacity(6, 2, 40))(batch)[:6].cpu()
+
+    assert_close(result(triton), result(reference), tolerance)
+
+
+@pytest.mark.parametrize("dtype", ["float32"])
+@pytest.mark.parametrize(
+    ("experts", "routing"),
+    [
+        (130, Routing(10, True)),
+        (3, Routing(3, False, scales=noise(3))),
+        (21, Routing(4, True, "sigmoid", noise(21) - 2, 7, 2, noise(21, seed=1))),
+        (21, Routing(4, False, "softmax", None, 3, 1)),
+    ],
+)
+def test_each_way_of_routing_matches_and_a_nan_spoils_only_its_row(
+    triton, reference, experts, routing
+):
+    logits = torch.randn(4, experts, generator=torch.Generator().manual_seed(0)) * 2
+    theirs = routing_weights(reference, logits, routing)
+    logits[0, 1] = torch.nan
+    ours = routing_weights(triton, logits, routing)
+    assert ours[0].isnan().any()
+    assert torch.equal(ours[1:] != 0, theirs[1:] != 0)
+    assert_close(ours[1:], theirs[1:], 1e-5)
+
+
+@pytest.mark.half
+@pytest.mark.parametrize("activation", ["gelu", ClampedSwiGLU(1.702, 1.5)], ids=str)
+def test_experts_with_biases_match(triton, reference, tolerance, activation):
+    def build(backend):
+        stacks = [
+            backend.stack((noise(*shape, seed=i) / 8 for i in range(2)), noise(2, shape[0]))
+            for shape in ((2 * 33, 70), (70, 33))
+        ]
+        routing = Routing(2, True)
+        return lambda ops, x: ops.experts(*ops.split(x, 70, 2), *stacks, routing, activation)
+
+    compare(triton, reference, build, noise(35, 72), tolerance)  # enough rows for the large tiles

@@ -8,8 +8,6 @@ import torch
 from tercet_engine import open_engine
 from tests.helpers import complete, together
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # see test_kernels.py
-
 
 async def logprobs(model, **options):
     async with open_engine(model, backend="triton", dtype="float32", **options) as engine:

@@ -24,7 +24,8 @@ from tercet_engine.types.errors import LoadError
 
 Family = Callable[[Any], Architecture]
 
-_ON_EVERY_BACKEND: dict[str, Family] = {
+# A family that is listed under a wrapper's type gets the wrapper's config.
+FAMILIES: dict[str, Family] = {
     "llama": llama.llama,
     "phi3": llama.phi3,
     "mistral": mistral.mistral,
@@ -36,9 +37,6 @@ _ON_EVERY_BACKEND: dict[str, Family] = {
     "glm": glm.glm,
     "glm4": glm.glm,
     "internlm2": internlm.internlm2,
-}
-# A family that is listed under a wrapper's type gets the wrapper's config.
-FAMILIES: dict[str, Family] = _ON_EVERY_BACKEND | {
     "smollm3": llama.smollm3,
     "granite": llama.granite,
     "ministral3": mistral.ministral3,
@@ -84,7 +82,6 @@ def find_architecture(settings: Mapping[str, Any]) -> Architecture | None:
         tied_embeddings=tied,
         mtp_layers=max(arch.mtp_layers, settings.get("extra_blocks", 0)),
         quantization=read_quantization_config(quantization),
-        runs_on_triton=kind in _ON_EVERY_BACKEND,
     )
 
 

@@ -41,7 +41,7 @@ class NgramEmbedding:
             ops = step.ops
             tokens = ops.concat([ops.token_column(self.image_token)] * self.longest)
             ngrams = ops.concat([recent_tokens(step, tokens), ops.by_position(positions)])
-            embeddings = ops.host_call(ngrams, look_up, self.width)
+            embeddings = ops.host_call(ngrams, look_up, self.width, reads_values=True)
             keys, value = ops.split(project(step, embeddings), total, hidden)
             scores = ops.head_sums(ops.multiply(key_norm(step, keys), query_norm(step, x)), streams)
             scores = ops.activate(ops.scale(scores, hidden**-0.5), "signed_sqrt")

@@ -1,0 +1,86 @@
+"""Every family on the triton backend: its logits, its steps as graphs, and its replies."""
+
+from functools import partial
+
+import pytest
+import torch
+import triton
+
+from tercet_engine import open_engine
+from tercet_engine.models.decoder import load_decoder
+from tercet_engine.models.families.registry import read_architecture
+from tercet_engine.models.sources import open_checkpoint
+from tercet_engine.types.options import EngineOptions
+from tercet_kernels.gpu import programs
+from tercet_kernels.gpu.backend import TritonBackend
+from tercet_kernels.interface import Capacity
+from tests.engine.models.families import FAMILIES, write_family
+from tests.engine.models.logits import TOKENS, ReferenceLogits, our_logits
+from tests.helpers import complete, together
+
+SMALL = {"max_running": 4, "step_tokens": 32, "kv_cache_tokens": 1024}
+# The interpreter takes long over each row, so it gets one family for each kind of layer.
+KINDS = [
+    *("qwen3_moe", "glm4", "ministral3", "qwen3_5_text", "qwen4_moe_text"),
+    *("gemma4_text", "gpt_oss", "lfm2", "deepseek_v3"),
+]
+
+
+def pytest_generate_tests(metafunc):
+    if "family" in metafunc.fixturenames:
+        metafunc.parametrize("family", FAMILIES if torch.cuda.is_available() else KINDS)
+
+
+def test_each_family_matches_transformers(tmp_path, device, family):
+    model, tokens = write_family(tmp_path, family), TOKENS[: 19 if device == "cpu" else None]
+    expected = ReferenceLogits(model, tokens)
+    logits = our_logits(model, "triton", "float32", tokens, device)
+    assert expected.error(logits) < expected.allowed["float32"]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_step_reads_no_value_on_the_host_so_it_can_be_captured(tmp_path, monkeypatch, name):
+    """Tensors on the meta device have no values to read."""
+    on_host, backend = [], TritonBackend(torch.device("meta"), torch.bfloat16)
+    backend.graphs = True
+    monkeypatch.setattr(triton.KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None)
+    monkeypatch.setattr(programs, "run_at_once", on_host.append)
+    monkeypatch.setattr(programs, "Capture", lambda device: lambda run: run(on_host.append))
+    checkpoint = open_checkpoint(str(write_family(tmp_path, name)), EngineOptions(), lambda: None)
+    arch = read_architecture(checkpoint.config)
+    decoder = load_decoder(arch, checkpoint.weights(arch.names), backend, 64)
+    caches = backend.caches(backend.cache_layout(decoder.cache_specs), 9)
+    backend.record(lambda ops: decoder.forward(ops, caches), Capacity(4, 1, 64))
+    assert bool(on_host) == (name == "qwen4_moe_text")  # its n-gram table stays on the host
+
+
+async def replies(engine, prompts, **sampling):
+    ask = partial(complete, engine, max_tokens=3, ignore_eos=True, logprobs=0, seed=1, **sampling)
+    found = await together(*(partial(ask, prompt) for prompt in prompts))
+    return [(token.token_id, token.logprob) for reply in found for token in reply.logprobs]
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen4_moe_text", "gemma4_text", "gpt_oss", "lfm2", "deepseek_v3"]
+)
+async def test_each_kind_of_layer_serves_the_references_replies(tmp_path, device, name):
+    model, found = write_family(tmp_path, name), []
+    for options in {"backend": "reference"}, {"backend": "triton", "device": device}:
+        async with open_engine(model, dtype="float32", **SMALL, **options) as engine:
+            assert engine.backend == options["backend"]
+            found.append(await replies(engine, [TOKENS[:5], TOKENS[9:11]]))
+    assert [*zip(*found[1], strict=True)] == [
+        pytest.approx(x, abs=1e-3) for x in zip(*found[0], strict=True)
+    ]
+
+
+@pytest.mark.usefixtures("steady_dots")
+@pytest.mark.parametrize("name", ["qwen3_5_moe_text"])
+async def test_an_exact_reply_is_the_same_in_a_crowd_and_in_other_chunks(tmp_path, device, name):
+    model, dtype = write_family(tmp_path, name), "float16" if device == "cpu" else "auto"
+    prompts = [TOKENS[:7], TOKENS[9:11]] if device == "cpu" else [TOKENS[n:] for n in range(40)]
+    options = {"backend": "triton", "device": device, "dtype": dtype, "exact": True}
+    async with open_engine(model, **options, **SMALL | {"step_tokens": 3}) as engine:
+        alone = await replies(engine, prompts[:1])
+    async with open_engine(model, **options, kv_cache_tokens=2**14) as engine:
+        assert (await replies(engine, prompts))[:3] == alone
