@@ -168,10 +168,10 @@ def choose_tiling(
         needed = queries * (2 * width + 4 * keys) + keys * (key_bytes * stages + widened)
         if needed <= room and keys <= most_keys:
             break
-    name = tiling_name(heads, entry_bytes, decode=decode)
+    name = tiling_name(heads.HEAD_DIM.value, entry_bytes, decode=decode)
     return target.tiling(name, Tiling(queries, 0, keys, warps, stages))
 
 
-def tiling_name(heads: Heads, entry_bytes: int, *, decode: bool) -> str:
+def tiling_name(head_dim: int, entry_bytes: int, *, decode: bool) -> str:
     kind = "decode" if decode else "prefill"
-    return f"{kind} attention, heads of {heads.HEAD_DIM.value} in {8 * entry_bytes} bits"
+    return f"{kind} attention, heads of {head_dim} in {8 * entry_bytes} bits"

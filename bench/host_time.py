@@ -1,0 +1,108 @@
+"""The processor time that a server on `triton` takes for a step, with kernels that do nothing.
+
+It counts the whole process: scheduling, packing, sampling's inputs, detokenizing and HTTP. If that
+is longer than the GPU's own step, the GPU waits.
+"""
+
+import argparse
+import json
+import random
+import re
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+import trio
+
+from bench.client import fetch, open_request
+from bench.gpu_serving import REHEARSAL
+from bench.launch import SERVE, Server, launch
+from bench.workloads import SAMPLING
+
+_PROMPT_TOKENS, _CONTEXT = 1000, 8192
+
+
+def serve_with_no_kernels(step_seconds: float) -> None:
+    from tercet_kernels.gpu import backend, sampling, sampling_kernels
+    from tercet_server.cli import main
+
+    def program(step: Any, buffers: Any) -> Any:
+        logits = buffers.samples.new_empty(buffers.capacity.spans, REHEARSAL["vocab_size"])
+        return lambda batch: (buffers.load(batch), logits)[1]
+
+    def launch_sampling(sampler: Any, logits: Any, packed: Any, results: Any) -> None:
+        sampler._uploads.upload(packed, results.new_empty(len(packed)))
+        results[sampling_kernels.TOKEN.value], results[sampling_kernels.FINITE.value] = 299, 1
+        time.sleep(step_seconds)
+
+    backend.eager_program, sampling.Sampler._launch = program, launch_sampling
+    main()
+
+
+async def generated_tokens(server: Server) -> float:
+    metrics = (await (await fetch(server.port, "/metrics")).read()).decode()
+    return sum(map(float, re.findall(r"^\S*generat\w*_tokens_total\S* (\S+)", metrics, re.M)))
+
+
+async def seconds_a_step(server: Server, streams: int, seconds: float) -> float:
+    process, started = psutil.Process(server.process.pid), set()
+
+    async def read(index: int) -> None:
+        while True:
+            body = {"prompt": random.choices(range(256), k=_PROMPT_TOKENS), **SAMPLING}
+            body |= {"max_tokens": _CONTEXT - _PROMPT_TOKENS, "ignore_eos": True, "stream": True}
+            async with open_request(server.port, "/v1/completions", body) as response:
+                assert await response.head() == 200
+                async for _ in response:
+                    started.add(index)
+
+    async def counters() -> tuple[float, float]:
+        return await generated_tokens(server), sum(process.cpu_times()[:2])
+
+    async with trio.open_nursery() as nursery:
+        for index in range(streams):
+            nursery.start_soon(read, index)
+        while len(started) < streams:  # noqa: ASYNC110
+            await trio.sleep(0.05)
+        before = await counters()
+        await trio.sleep(seconds)
+        after = await counters()
+        nursery.cancel_scope.cancel()
+    return (after[1] - before[1]) / ((after[0] - before[0]) / streams)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--streams", type=int, default=256)
+    parser.add_argument("--step-ms", type=float, default=0, help="how long the GPU seems to take")
+    parser.add_argument("--seconds", type=float, default=4)
+    parser.add_argument("--rounds", type=int, default=3, help="the median is reported")
+    options = parser.parse_args()
+    start = f"from bench.host_time import *; serve_with_no_kernels({options.step_ms / 1000})"
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(json.dumps(REHEARSAL))
+        command = [sys.executable, "-c", start, *SERVE[3:], folder, "--random-weights"]
+        command += [
+            "--backend",
+            "triton",
+            "--device",
+            "cpu",
+            "--dtype",
+            "float16",
+            "--threads",
+            "1",
+        ]
+        command += ["--max-running", options.streams, "--step-tokens", 2048]
+        command += ["--kv-cache-tokens", options.streams * _CONTEXT]
+        with launch(command, {"TRITON_INTERPRET": "1"}) as server:
+            arguments = server, options.streams, options.seconds
+            rounds = [trio.run(seconds_a_step, *arguments) for _ in range(options.rounds)]
+    print(f"{options.streams} streams: {statistics.median(rounds) * 1000:.2f} ms a step")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""`python -m bench.gpu_check`, with no GPU."""
+
+import json
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from bench import gpu_check, wheels
+from tercet_kernels.gpu import tiles
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux only")
+
+
+def check(*arguments):
+    command = [sys.executable, "-m", "bench.gpu_check", *map(str, arguments)]
+    return subprocess.run(command, cwd=gpu_check.ROOT, capture_output=True, text=True)
+
+
+@pytest.mark.timeout(600)
+def test_every_stage_can_be_rehearsed(tmp_path):
+    table = tiles.TABLE.read_text()
+    done = check("--rehearse", "--out", tmp_path)
+    assert done.returncode == 0, done.stdout[-5000:]
+    assert [*json.loads((tmp_path / "stages.json").read_text())] == [*gpu_check.STAGES]
+    lines = [line for path in tmp_path.glob("*.jsonl") for line in path.read_text().splitlines()]
+    targets = {figure["target"] for figure in map(json.loads, lines)}
+    assert targets == {None, 0.8, 0.9, 1.6, 2.2}
+    assert "int4 product, few rows" in tiles.read_tuned(80, tmp_path / "tiles.json")
+    assert tiles.TABLE.read_text() == table
+
+
+def test_a_stage_that_overruns_is_stopped_and_the_next_still_runs(tmp_path):
+    done = check(
+        "--rehearse", "--out", tmp_path, "--stage-seconds", 0.1, "--stages", "tune", "serve"
+    )
+    assert done.returncode == 1
+    assert done.stdout.count("timed out") == 2
+
+
+def test_the_wheels_that_suit_this_python_are_unpacked(tmp_path):
+    for name, tags in ("suited", "py3-none-any"), ("other", "cp27-cp27m-win32"):
+        with zipfile.ZipFile(tmp_path / f"{name}-1.0-{tags}.whl", "w") as archive:
+            archive.writestr(f"{name}.py", "")
+    (target := tmp_path / "packages").mkdir()
+    wheels.unpack(tmp_path, target)
+    assert [path.name for path in target.glob("*.py")] == ["suited.py"]
