@@ -104,7 +104,7 @@ class OutputProcessor:
 
     def _parse(self, text: str) -> None:
         if self._parser is None:
-            self._add_parts([Text(text)])
+            self._add_answer(text)
             return
         was_reasoning = self._parser.in_reasoning
         self._add_parts(parts := self._parser.feed(text))
@@ -119,11 +119,15 @@ class OutputProcessor:
             if self._stops.matched is not None:
                 return
             if isinstance(part, Text):
-                self._add_text(self._stops.add(part.text) if self._has_min_tokens else part.text)
+                self._add_answer(part.text)
             else:
                 self._add_text(self._stops.flush())
                 self._events.append(part)
                 self._called_tool |= isinstance(part, ToolCall)
+
+    def _add_answer(self, text: str) -> None:
+        if self._stops.matched is None:
+            self._add_text(self._stops.add(text) if self._has_min_tokens else text)
 
     def _add_text(self, text: str) -> None:
         if text:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 
 import trio
 
@@ -91,8 +90,10 @@ class Lease:
 
     def on_output(self, output: Output, interval: float) -> None:
         self._interval = interval
-        with suppress(trio.ClosedResourceError):  # a token raced the scope's exit
+        try:  # noqa: SIM105 (`suppress` would double the cost of each token)
             self._send.send_nowait(output)
+        except trio.ClosedResourceError:
+            pass  # the token raced the scope's exit
 
     def on_freed(self, request_id: int) -> None:
         self._live.discard(request_id)

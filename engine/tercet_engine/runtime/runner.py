@@ -1,8 +1,8 @@
 """Turns a plan into one forward pass and one sampling call."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from itertools import accumulate
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import accumulate, compress, pairwise
 
 from tercet_engine.grammar.matchers import GrammarMatchers
 from tercet_engine.runtime.device import Device, translate_oom
@@ -16,12 +16,9 @@ from tercet_kernels.interface import Batch, PendingTokens, Sample, Samples, Span
 class _Step:
     chunks: list[Chunk]
     """Those that need logits."""
+    offsets: list[int]
+    """The index of each one's first sample, and then the total."""
     samples: Samples | None = None
-
-    def with_offsets(self) -> Iterator[tuple[Chunk, int]]:
-        """Each chunk, and the index of its first sample."""
-        counts = (chunk.logit_rows for chunk in self.chunks)
-        return zip(self.chunks, accumulate(counts, initial=0), strict=False)
 
 
 class ModelRunner:
@@ -38,18 +35,20 @@ class ModelRunner:
 
     def launch(self, plan: Plan) -> None:
         token_ids = [token_id for chunk in plan for token_id in (*chunk.token_ids, *chunk.drafts)]
-        batch = Batch(
-            token_ids,
-            [Span(c.start, c.rows, c.tables, c.logit_rows, c.state, c.saves) for c in plan],
-            merge_input_embeddings(plan, token_ids),
-            pending=self._pending_tokens(plan),
-            adapters=_adapters(plan),
-            rope_positions=rope_positions(plan),
-            visible_ends=visible_ends(plan),
-        )
+        spans = [Span(c.start, c.rows, c.tables, c.logit_rows, c.state, c.saves) for c in plan]
+        batch = Batch(token_ids, spans, None, self._pending_tokens(plan, spans), _adapters(plan))
+        if any(chunk.request.input_embeddings for chunk in plan):
+            batch = replace(
+                batch,
+                embeddings=merge_input_embeddings(plan, token_ids),
+                rope_positions=rope_positions(plan),
+                visible_ends=visible_ends(plan),
+            )
+        counts = [span.samples for span in spans]
+        step = _Step([*compress(plan, counts)], [0, *accumulate(filter(None, counts))])
         with translate_oom():
             self._device.forward(batch)
-            self._in_flight.append(_Step([chunk for chunk in plan if chunk.logit_rows]))
+            self._in_flight.append(step)
             if len(self._in_flight) == 1:
                 self._start_sampling({})
 
@@ -59,8 +58,8 @@ class ModelRunner:
         with translate_oom():
             samples = step.samples.wait()
             result = {
-                chunk.request.id: self._result(chunk, samples[first : first + chunk.logit_rows])
-                for chunk, first in step.with_offsets()
+                chunk.request.id: self._result(chunk, samples[first:end])
+                for chunk, (first, end) in zip(step.chunks, pairwise(step.offsets), strict=True)
             }
             if self._in_flight:
                 self._start_sampling(result)
@@ -74,14 +73,15 @@ class ModelRunner:
         if self._matchers:
             self._matchers.forget(request_ids)
 
-    def _pending_tokens(self, plan: Plan) -> PendingTokens | None:
+    def _pending_tokens(self, plan: Plan, spans: list[Span]) -> PendingTokens | None:
         """Which of the previous step's samples replaces each placeholder, on the device."""
         if not any(chunk.has_placeholder for chunk in plan):
             return None
         [previous] = self._in_flight
         assert previous.samples is not None
-        index_of = {c.request.id: first + len(c.scored) for c, first in previous.with_offsets()}
-        ends = zip(accumulate(chunk.rows for chunk in plan), plan, strict=True)
+        firsts = zip(previous.chunks, previous.offsets, strict=False)
+        index_of = {chunk.request.id: first + len(chunk.scored) for chunk, first in firsts}
+        ends = zip(accumulate([span.length for span in spans]), plan, strict=True)
         rows = {end - 1: index_of[c.request.id] for end, c in ends if c.has_placeholder}
         return PendingTokens(previous.samples, rows)
 
@@ -104,6 +104,8 @@ class ModelRunner:
         step.samples = self._device.sample(rows)
 
     def _result(self, chunk: Chunk, samples: list[Sample | None]) -> ChunkResult | Failure:
+        if len(samples) == chunk.samples and samples[0] and not chunk.request.grammar:
+            return ChunkResult([Token(*samples[0])])  # most chunks: one new token, and no more
         tokens = []
         for sample in samples:
             if sample is None:  # not finite; harmless after a draft, which may be rejected

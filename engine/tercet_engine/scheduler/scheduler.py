@@ -117,10 +117,11 @@ class Scheduler(SchedulerInterface):
             for request_id, sequence in self._running.items()
             if not sequence.paused and (only is None or request_id in only)
         ]
-        decodes = [sequence for sequence in ready if sequence.uncomputed == 1]
+        uncomputed = [(sequence, sequence.uncomputed) for sequence in ready]
+        decodes = [sequence for sequence, tokens in uncomputed if tokens == 1]
         filling: dict[bytes, int] = {}
         # Decodes come first, and only a step of decodes alone has drafts.
-        if prefills := [sequence for sequence in ready if sequence.uncomputed > 1]:
+        if prefills := [sequence for sequence, tokens in uncomputed if tokens > 1]:
             for sequence in prefills:
                 sequence.take_cached_prefix()
             if (spare := self._spare_blocks()) < 0:  # a hit took the place of shared blocks

@@ -1,5 +1,6 @@
 """Uploads a batch's sampling rows and downloads the sampled tokens, both asynchronously."""
 
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -23,6 +24,8 @@ class DeviceSamples:
 
     def wait(self) -> list[Sample | None]:
         words = self.results().T  # [rows, columns]
+        if max(self.counts, default=-1) < 0 and words[:, kernels.FINITE.value].all():
+            return [Sample(token, None, ()) for token in words[:, kernels.TOKEN.value].tolist()]
         rows = zip(words.tolist(), words.view(np.float32).tolist(), self.counts, strict=True)
         return [_sample(*row) for row in rows]
 
@@ -81,16 +84,19 @@ class Sampler:
             id(row.prompt): self._prompts.get(id(row.prompt))
             or (row.prompt, np.unique(np.array(row.prompt, np.int32)))
             for row in sampling_rows
+            if row.prompt
         }
-        floats, integers, lists = [], [], []
+        floats: list[float] = []
+        integers: list[int] = []
+        lists = []
         at = len(sampling_rows) * kernels.PARAM_WORDS.value
         for row, count in zip(sampling_rows, counts, strict=True):
             penalties = row.repetition_penalty, row.presence_penalty, row.frequency_penalty
-            floats.append((row.uniform, row.temperature, row.top_p, row.min_p, *penalties))
+            floats += (row.uniform, row.temperature, row.top_p, row.min_p, *penalties)
             starts = [at] * 5
             if row.prompt or row.output or row.bias or row.mask is not None:
                 row_lists = [
-                    self._prompts[id(row.prompt)][1],
+                    self._prompts[id(row.prompt)][1] if row.prompt else np.empty(0, np.int32),
                     np.array(row.output, np.int32),
                     np.fromiter(row.bias, np.int32),
                     np.fromiter(row.bias.values(), np.float32).view(np.int32),
@@ -99,6 +105,7 @@ class Sampler:
                 for index, values in enumerate(row_lists):
                     starts[index], at = at, at + len(values)
                 lists += row_lists
-            integers.append((row.top_k, count, *starts, at))
-        table = [np.array(floats, np.float32).view(np.int32), np.array(integers, np.int32)]
+            integers += (row.top_k, count, *starts, at)
+        packed = array("f", floats), array("i", integers)
+        table = [np.frombuffer(each, np.int32).reshape(len(counts), -1) for each in packed]
         return np.concatenate([np.hstack(table).ravel(), *lists])

@@ -11,6 +11,7 @@ from tercet_engine.opening import import_libraries
 from tercet_server.cli.settings import Settings
 
 _IMPORT_THRESHOLD = 200_000  # at the usual one, collections take a fifth of importing torch
+_SERVING_THRESHOLD = 20_000  # more than a step of 256 streams allocates, and then frees
 _CHECK_SECONDS = 0.5
 _GROWTH_WHILE_BUSY = 64 * 2**20  # a collection holds up every stream for a moment
 _GROWTH_WHILE_IDLE = 2 * 2**20
@@ -22,14 +23,13 @@ async def import_and_freeze(settings: Settings) -> None:
     What is frozen is never collected. So this is done once, before any model has loaded, and so
     before any request can be running on one.
     """
-    thresholds = gc.get_threshold()
     gc.set_threshold(_IMPORT_THRESHOLD)
     with suppress(Exception):  # the first load meets the same error, and reports it
         await trio.to_thread.run_sync(
             import_libraries, settings.model, settings, abandon_on_cancel=True
         )
     gc.freeze()
-    gc.set_threshold(*thresholds)
+    gc.set_threshold(_SERVING_THRESHOLD)
 
 
 async def collect_as_memory_grows(is_idle: Callable[[], bool]) -> None:

@@ -54,8 +54,8 @@ class RequestStats:
         # Tokens that arrive together divide the wait. A reply's first token has no gap.
         last = self._last_token_at.get(piece.index)
         gaps = len(piece.token_ids) - (last is None)
-        for _ in range(gaps):
-            self._metrics.token_gap.labels(self.model).observe((now - (last or now)) / gaps)
+        if gaps:
+            self._metrics.token_gap.observe(str(self.model), (now - (last or now)) / gaps, gaps)
         self._last_token_at[piece.index] = now
         return piece
 

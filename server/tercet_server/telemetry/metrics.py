@@ -1,9 +1,17 @@
 """Prometheus metrics. No label holds a client's text, so the number of series is bounded."""
 
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.registry import Collector
 
 from tercet_engine import Statistics
@@ -38,13 +46,15 @@ class Metrics:
         )
         self.queue = self._seconds("queue", "From admission to the first step.")
         self.first_token = self._seconds("first_token", "From arrival to the first token.")
-        self.token_gap = self._seconds("token_gap", "Between two tokens of a reply.")
+        self.token_gap = _TokenGaps()
+        self.registry.register(self.token_gap)
         for model in models:  # so that each series starts at zero
             self.requests.labels(model, "completed")
-            for histogram in self.queue, self.first_token, self.token_gap:
+            for histogram in self.queue, self.first_token:
                 histogram.labels(model)
+            self.token_gap.observe(model, 0, count=0)
 
-    def totals(self, histogram: Histogram, models: Container[str]) -> dict[str, float]:
+    def totals(self, histogram: Collector, models: Container[str]) -> dict[str, float]:
         """The `sum` and the `count` of all that it has seen of these models."""
         totals = {"sum": 0.0, "count": 0.0}
         for family in histogram.collect():
@@ -58,6 +68,26 @@ class Metrics:
         return Histogram(
             f"tercet_{name}_seconds", meaning, ["model"], registry=self.registry, buckets=_SECONDS
         )
+
+
+class _TokenGaps(Collector):
+    """A histogram that takes many equal values at once. The library's takes a lock for each."""
+
+    def __init__(self) -> None:
+        self._counts: defaultdict[str, list[int]] = defaultdict(lambda: [0] * (len(_SECONDS) + 1))
+        self._sums: defaultdict[str, float] = defaultdict(float)
+
+    def observe(self, model: str, seconds: float, count: int) -> None:
+        self._counts[model][bisect_left(_SECONDS, seconds)] += count
+        self._sums[model] += seconds * count
+
+    def collect(self) -> Iterator[HistogramMetricFamily]:
+        meaning, bounds = "Between two tokens of a reply.", [*map(float, _SECONDS), "+Inf"]
+        family = HistogramMetricFamily("tercet_token_gap_seconds", meaning, labels=["model"])
+        for model, counts in [*self._counts.items()]:
+            buckets = zip(map(str, bounds), accumulate(counts), strict=True)
+            family.add_metric([model], [*buckets], self._sums[model])
+        yield family
 
 
 class _EngineCollector(Collector):
