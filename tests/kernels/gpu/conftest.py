@@ -66,4 +66,5 @@ def _quiet_interpreter():
     """It is NumPy, which warns of arithmetic on rows of padding and on masked lanes."""
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)
+        warnings.filterwarnings("ignore", "Conversion of an array with ndim")  # in Triton 3.6
         yield
