@@ -19,6 +19,11 @@ from bench import wheels
 
 ROOT = Path(__file__).resolve().parents[1]
 STAGE_SECONDS = 470
+_PROBE = """
+import sys, torch, triton
+torch.cuda.is_available() or sys.exit("PyTorch sees no GPU")
+triton.runtime.driver.active.get_current_target()  # it needs a C compiler, and Python's headers
+"""
 _TESTS = "tests/kernels/gpu/test_"
 
 # The most telling first. A stage is a module, or some tests and those that a rehearsal runs.
@@ -89,8 +94,7 @@ def environment(packages: list[Path], *, rehearse: bool) -> dict[str, str]:
 
 
 def check(options: argparse.Namespace, variables: dict[str, str]) -> bool:
-    probe = "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch sees no GPU')"
-    if not options.rehearse and subprocess.call([sys.executable, "-c", probe], env=variables):
+    if not options.rehearse and subprocess.call([sys.executable, "-c", _PROBE], env=variables):
         sys.exit("--rehearse runs the check without one")
     (out := options.out.resolve()).mkdir(parents=True, exist_ok=True)
     results = {}

@@ -42,7 +42,7 @@ class Stage:
             work()
             return time.perf_counter() - began
         capture = Capture(torch.device("cuda", torch.cuda.current_device()))
-        [replay] = capture(lambda _: work())
+        [[replay]] = capture([lambda _: work()])
         events = [torch.cuda.Event(enable_timing=True) for _ in range(22)]
         for event in events:
             replay()

@@ -95,11 +95,11 @@ def layer_products(stage: Stage, format: str, rows: int) -> tuple[Work, Any, int
     inputs = [
         torch.randn(rows, m.inputs, device=backend.device).to(backend.dtype) / 64 for m in matrices
     ]
-    # Floats get our kernel only in a stack, as the experts' are.
-    multiply = matmul.head_linear if format == "floats" else matmul.linear
 
     def work(target: Target) -> Tensor:
-        return [multiply(x, matrix, target) for x, matrix in zip(inputs, matrices, strict=True)][-1]
+        return [
+            matmul.linear(x, matrix, target) for x, matrix in zip(inputs, matrices, strict=True)
+        ][-1]
 
     size = sum(each.nbytes for matrix in matrices for each in matrix if isinstance(each, Tensor))
     return work, matrices[0], size
@@ -167,12 +167,12 @@ def tune_attention(stage: Stage, *, decode: bool) -> None:
     tune(stage, attention.tiling_name(case.head_dim, 2, decode=decode), case, candidates)
 
 
-FORMATS = "int4", "fp8", "int8", "floats"
+FORMATS = "int4", "fp8", "int8", "floats"  # cuBLAS has the last, for comparison
 STAGES = {
     "speed": [prefill_attention, decode_attention, *(partial(products, format=f) for f in FORMATS)],
     "tune": [
         *(partial(tune_attention, decode=decode) for decode in (False, True)),
-        *(partial(tune_product, format=f, few=few) for few in (True, False) for f in FORMATS),
+        *(partial(tune_product, format=f, few=few) for few in (True, False) for f in FORMATS[:3]),
     ],
 }
 

@@ -120,6 +120,8 @@ def bfloat16(stage: Stage) -> None:
         with utilization(stage) as readings:
             total = speed(256, 1024)
     stage.report("256 streams, tokens/s", total, "over HTTP")
+    if stage.on_gpu and not readings:
+        raise RuntimeError("nvidia-smi gave no readings of the GPU's utilization")
     if readings:  # the first and the last span the time before and after the load
         busy = statistics.mean(readings[len(readings) // 8 : len(readings) * 7 // 8 + 1])
         stage.report("GPU busy, 256 streams", busy, "nvidia-smi", 0.95)

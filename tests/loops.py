@@ -1,5 +1,7 @@
 """The GPU's way of doing steps, with the cpu backend's arithmetic, so that replies are exact."""
 
+from functools import partial
+
 from tercet_kernels.caches import BLOCK_SIZE
 from tercet_kernels.capture import run_at_once
 from tercet_kernels.gpu import programs
@@ -29,10 +31,14 @@ def use_loop(name, monkeypatch):
             return program(read_back(inputs, *backend.pool))[inputs.columns.sampled_rows.tolist()]
 
         buffers = Buffers(capacity, backend.pool[0], backend.device, backend.dtype)
-        return programs.GraphProgram(step, buffers, backend.device)
+        graphs = programs.GraphProgram(step, buffers, backend.device)
+        buffers.is_captured = False  # no operation here asks for the embeddings' buffer
+        return graphs
 
     # With no CUDA, a replay is a call with the very inputs that were captured.
-    monkeypatch.setattr(programs, "Capture", lambda device: lambda run: [lambda: run(run_at_once)])
+    monkeypatch.setattr(
+        programs, "Capture", lambda device: lambda runs: [[partial(r, run_at_once)] for r in runs]
+    )
     monkeypatch.setattr(CpuBackend, "record", padded_record)
     monkeypatch.setattr(CpuBackend, "caches", with_spare_blocks)
 

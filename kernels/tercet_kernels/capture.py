@@ -7,7 +7,7 @@ so does freeing memory. So Tercet waits only on streams, and frees memory only u
 import gc
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TypeAlias
 
@@ -50,8 +50,18 @@ class Capture:
             self.stream: torch.cuda.Stream = stream
             _captures.add(self)
 
-    def __call__(self, run: Callable[[RunOnHost], None]) -> list[HostWork]:
-        """What replays `run`, in order: one graph, or several with its host work between them."""
+    def __call__(self, runs: Sequence[Callable[[RunOnHost], object]]) -> list[list[HostWork]]:
+        """What replays each run: one graph, or several with its host work between them."""
+        self.stream.wait_stream(torch.cuda.current_stream(self._device))  # for the weights
+        # Triton compiles and cuBLAS initializes at first use, and a capture forbids both.
+        for run in runs:
+            with _capturing, torch.cuda.stream(self.stream):
+                run(run_at_once)
+        self.stream.synchronize()
+        empty_cache()  # the graphs' pool cannot reuse what those runs have freed
+        return [*map(self._capture, runs)]
+
+    def _capture(self, run: Callable[[RunOnHost], object]) -> list[HostWork]:
         replays: list[HostWork] = []
         graphs: list[torch.cuda.CUDAGraph] = []  # the one that is being captured
 
@@ -68,28 +78,16 @@ class Capture:
             replays.append(work)
             begin()
 
-        with _capturing, self._on_stream():
-            # Triton compiles and cuBLAS initializes at first use, and a capture forbids both.
-            run(run_at_once)
-            self.stream.synchronize()
-            torch.cuda.empty_cache()  # the graphs' pool cannot reuse what that run has freed
-            with _gc_disabled():
-                try:
-                    begin()
-                    run(between_graphs)
-                    end()
-                finally:
-                    with suppress(RuntimeError):  # it would hide the error that spoiled the capture
-                        for unfinished in graphs:
-                            unfinished.capture_end()
+        with _capturing, torch.cuda.stream(self.stream), _gc_disabled():
+            try:
+                begin()
+                run(between_graphs)
+                end()
+            finally:
+                with suppress(RuntimeError):  # it would hide the error that spoiled the capture
+                    for unfinished in graphs:
+                        unfinished.capture_end()
         return replays
-
-    @contextmanager
-    def _on_stream(self) -> Iterator[None]:
-        """After what this thread has queued, such as the weights' copies."""
-        self.stream.wait_stream(torch.cuda.current_stream(self._device))
-        with torch.cuda.stream(self.stream):
-            yield
 
 
 @contextmanager

@@ -119,7 +119,7 @@ def test_a_capture_follows_the_weights_and_a_warm_up_and_pauses_for_host_work(cu
         run_on_host(lambda: cuda.work("host work"))
         cuda.work("b")
 
-    for replay in Capture(GPU)(run):
+    for replay in Capture(GPU)([run])[0]:
         replay()
     assert cuda.log == [
         "side 0 follows default",
@@ -133,7 +133,7 @@ def test_a_capture_follows_the_weights_and_a_warm_up_and_pauses_for_host_work(cu
     ("action", "waits"),
     [
         (release_unused_memory, True),  # an unload, or a load that is cancelled
-        (lambda: Capture(GPU)(lambda run_on_host: None), True),
+        (lambda: Capture(GPU)([lambda run_on_host: None]), True),
         (ReferenceBackend(GPU, torch.float16).synchronize, False),  # after a failed step
         (lambda: torch.cuda.synchronize(), None),  # to show that the stand-in would notice
     ],
@@ -151,9 +151,9 @@ def test_another_model_does_not_spoil_a_capture(cuda, action, waits, monkeypatch
 
     if waits is None:
         with pytest.raises(RuntimeError, match="invalidated"):
-            Capture(GPU)(run)
+            Capture(GPU)([run])
     else:
-        Capture(GPU)(run)
+        Capture(GPU)([run])
     other.join()
     assert finished == [not waits]
 
@@ -165,7 +165,7 @@ def test_a_capture_that_fails_is_ended_and_shows_its_own_error(cuda):
             raise MemoryError
 
     with pytest.raises(MemoryError):
-        Capture(GPU)(run)
+        Capture(GPU)([run])
     assert (cuda.capturing, cuda.current().name, gc.isenabled()) == (None, "default", True)
 
 

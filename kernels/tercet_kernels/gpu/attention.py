@@ -1,6 +1,6 @@
 """Paged attention for any mix of prefills and decodes: which kernels run, and with which tiles.
 
-Spans of one row (decodes) have their keys split among programs, whose results are then joined. The
+Spans of one row (decodes) have their keys split among programs, whose results are then reduced. The
 longer spans are cut into tiles of queries instead.
 """
 
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tercet_kernels.caches import KVSpec, LatentSpec
 from tercet_kernels.gpu import attention_kernels as kernels
-from tercet_kernels.gpu.attention_kernels import Heads, Queries, Splits
+from tercet_kernels.gpu.attention_kernels import Heads, Partials, Queries, Splits
 from tercet_kernels.gpu.caches import PagedCache
 from tercet_kernels.gpu.padding import Inputs
 from tercet_kernels.gpu.tiles import Target, Tiling
@@ -49,12 +49,18 @@ class Attention:
         heads = _heads(spec, count, self._target)
         chosen, group_size = groups or (None, 1)
         queries = Queries(
-            *(x, x.new_empty(len(x), count * heads.VALUE_DIM.value), sinks, chosen),
-            *(columns.owners, columns.positions, columns.visible_ends if bidirectional else None),
-            *(scale * math.log2(math.e), window or _NO_WINDOW),
-            *map(
-                tl.constexpr, (x.stride(0), 0 if chosen is None else chosen.stride(0), group_size)
-            ),
+            x=x,
+            out=x.new_empty(len(x), count * heads.VALUE_DIM.value),
+            sinks=sinks,
+            chosen=chosen,
+            owners=columns.owners,
+            positions=columns.positions,
+            visible_ends=columns.visible_ends if bidirectional else None,
+            scale=scale * math.log2(math.e),
+            window=window or _NO_WINDOW,
+            STRIDE=tl.constexpr(x.stride(0)),
+            CHOSEN_STRIDE=tl.constexpr(0 if chosen is None else chosen.stride(0)),
+            CHOSEN_TOKENS=tl.constexpr(group_size),
         )
         self._decode(queries, cache, heads, sampled)
         if not (self._inputs.bucket.decode or sampled):
@@ -73,13 +79,13 @@ class Attention:
 
         shape = len(splits.decodes), kv_heads * group
         sums = queries.x.new_empty(*shape, heads.VALUE_DIM.value, dtype=torch.float32)
-        partials = sums, sums.new_empty(shape), sums.new_empty(shape)
+        partials = Partials(sums, sums.new_empty(shape), sums.new_empty(shape))
         kernels.decode[per_split, parallel](
             *(queries, cache.pages(columns), heads, splits, partials, len(splits.rows)),
             SAMPLED=sampled,
             **self._options(tiling),
         )
-        kernels.join[kv_heads * group, len(splits.rows)](
+        kernels.reduce_splits[kv_heads * group, len(splits.rows)](
             *(queries, heads, splits, partials),
             SAMPLED=sampled,
             TILE_SPLITS=1 if target.exact else min(32, _JOINED_VALUES // heads.TILE_VALUES.value),
@@ -107,7 +113,7 @@ class Attention:
         # An upper bound: each span of two or more rows may end with a partial tile.
         tiles = bucket.rows * heads.GROUP.value // tiling.rows
         tiles += min(bucket.spans, bucket.rows // 2) + 1
-        kernels.prefill[heads.KV_HEADS.value, tiles](
+        kernels.prefill[(heads.KV_HEADS.value * tiles,)](
             *(queries, cache.pages(columns), heads),
             *(columns.first_rows, columns.starts, columns.lengths, bucket.spans),
             TILE_SPANS=triton.next_power_of_2(self._inputs.buffers.buckets[-1].spans),
@@ -127,49 +133,60 @@ class Attention:
 
 
 def _heads(spec: KVSpec | LatentSpec, count: int, target: Target) -> Heads:
-    is_latent = isinstance(spec, LatentSpec)
+    def tile(size: int) -> int:
+        return size and max(16, triton.next_power_of_2(size))
+
     kv_heads = spec.kv_heads if isinstance(spec, KVSpec) else 1
     values = spec.value_dim if isinstance(spec, LatentSpec) else spec.head_dim
-    tiles = (
-        size and max(16, triton.next_power_of_2(size)) for size in (values, spec.head_dim - values)
+    heads = Heads(
+        KV_HEADS=kv_heads,
+        GROUP=count // kv_heads,
+        HEAD_DIM=spec.head_dim,
+        VALUE_DIM=values,
+        TILE_VALUES=tile(values),
+        TILE_REST=tile(spec.head_dim - values),
+        LATENT=isinstance(spec, LatentSpec),
+        HAS_FP8=target.has_fp8,
     )
-    sizes = kv_heads, count // kv_heads, spec.head_dim, values, *tiles, is_latent, target.has_fp8
-    return Heads(*map(tl.constexpr, sizes))
+    return Heads._make(map(tl.constexpr, heads))
 
 
 def choose_tiling(
     heads: Heads, entry_bytes: int, query_bytes: int, target: Target, *, decode: bool
 ) -> Tiling:
     """When it is exact, decode and prefill get the same tiles, and so the same arithmetic."""
-    values, group = heads.TILE_VALUES.value, triton.next_power_of_2(heads.GROUP.value)
+    values, decode = heads.TILE_VALUES.value, decode and not target.exact
     if query_bytes == 4:  # IEEE dots use no tensor cores and are unrolled, so they must be small
-        return Tiling(16 if decode or target.exact else 32, 0, 32 if values <= 128 else 16, 4, 1)
-    # These are the largest tiles whose sums, scores and addresses fit in a thread's registers.
-    most_keys = 64
-    if target.exact:  # a prefill then holds two sets of sums
-        queries, most_keys = (64 if values <= 128 else 16), (32 if target.capability >= 90 else 16)
-    elif decode:
-        queries = min(max(group, 16), 32 if values <= 128 else 16)
-    else:
-        queries = 128 if values <= 128 else 64 if values <= 256 else 32
-        if target.capability < 90:  # there, both of a dot's operands are in registers
-            most_keys = 32 if values >= 128 else 64
-            queries = min(queries, 64 if entry_bytes == 1 else 128)
-    warps = 4 if (decode or target.exact) and values <= 256 else 8
-    most_keys = min(most_keys, 16384 // values, 16 if heads.TILE_REST.value and not decode else 64)
-    most_keys = min(most_keys, 32 if decode and entry_bytes == 1 else 64)
-
+        return Tiling(16 if decode else 32, 0, 32 if values <= 128 else 16, 4, 1)
+    queries, most_keys, warps = _largest_in_registers(heads, entry_bytes, target, decode=decode)
     width = values + heads.TILE_REST.value
     key_bytes = (width if heads.LATENT.value else 2 * width) * entry_bytes
     widened = key_bytes * 2 if entry_bytes == 1 else 0  # FP8 is converted through shared memory
     # Leave a decode room for a second program on its SM.
-    room = min(target.shared_bytes, 110 * 1024 if decode and not target.exact else 2**20)
+    room = min(target.shared_bytes, 110 * 1024) if decode else target.shared_bytes
     for keys, stages in (64, 3), (32, 3), (32, 2), (16, 3), (16, 2):
         needed = queries * (2 * width + 4 * keys) + keys * (key_bytes * stages + widened)
         if needed <= room and keys <= most_keys:
             break
     name = tiling_name(heads.HEAD_DIM.value, entry_bytes, decode=decode)
     return target.tiling(name, Tiling(queries, 0, keys, warps, stages))
+
+
+def _largest_in_registers(
+    heads: Heads, entry_bytes: int, target: Target, *, decode: bool
+) -> tuple[int, int, int]:
+    """The queries, keys and warps of the largest tile that was found to compile with no spills."""
+    values, is_fp8 = heads.TILE_VALUES.value, entry_bytes == 1
+    has_wgmma = target.capability >= 90  # without it, both of a dot's operands are in registers
+    if values > 256:
+        keys = 16 if heads.TILE_REST.value and not decode else 32
+        return (16 if decode or target.exact else 32), keys, 8
+    if target.exact:  # a prefill then holds two sets of sums
+        return (16 if values > 128 else 64 if has_wgmma else 32), 32, 4
+    if decode:
+        return (32 if heads.GROUP.value > 16 and values <= 128 else 16), (32 if is_fp8 else 64), 4
+    queries = 128 if values <= 128 and (has_wgmma or not is_fp8) else 64
+    return queries, (64 if has_wgmma or values < 128 else 32), 8
 
 
 def tiling_name(head_dim: int, entry_bytes: int, *, decode: bool) -> str:

@@ -54,6 +54,14 @@ class Splits(NamedTuple):
     size: Tensor  # the keys in a split, unless they are fixed
 
 
+class Partials(NamedTuple):
+    """The softmax of each split, for each head."""
+
+    sums: Tensor
+    totals: Tensor
+    maxima: Tensor
+
+
 def count_fixed_splits(positions: int) -> int:
     """Eight of the smallest size, and then four for each doubling of the position."""
     return 8 + 4 * max(((positions - 1) // _SPLIT_KEYS.value).bit_length() - 3, 0)
@@ -138,13 +146,15 @@ def decode(
             part = head.to(tl.int64) + split * (heads.KV_HEADS * heads.GROUP)
             dim = tl.arange(0, heads.TILE_VALUES)[None, :]
             inside = valid[:, None] & (dim < heads.VALUE_DIM)
-            tl.store(partials[0] + part[:, None] * heads.VALUE_DIM + dim, sums, inside)
-            tl.store(partials[1] + part, total, valid)
-            tl.store(partials[2] + part, maximum, valid)
+            tl.store(partials.sums + part[:, None] * heads.VALUE_DIM + dim, sums, inside)
+            tl.store(partials.totals + part, total, valid)
+            tl.store(partials.maxima + part, maximum, valid)
 
 
 @triton.jit
-def join(queries, heads, splits, partials, SAMPLED: tl.constexpr, TILE_SPLITS: tl.constexpr):
+def reduce_splits(
+    queries, heads, splits, partials, SAMPLED: tl.constexpr, TILE_SPLITS: tl.constexpr
+):
     head, index = tl.program_id(0), tl.program_id(1)
     first, end = tl.load(splits.firsts + index), tl.load(splits.firsts + index + 1)
     if end - first < 2:
@@ -154,11 +164,11 @@ def join(queries, heads, splits, partials, SAMPLED: tl.constexpr, TILE_SPLITS: t
         split = start + tl.arange(0, TILE_SPLITS)
         part, valid = split.to(tl.int64) * tl.num_programs(0) + head, split < end
         inside = valid[:, None] & (dim < heads.VALUE_DIM)
-        sums = tl.load(partials[0] + part[:, None] * heads.VALUE_DIM + dim, inside, 0.0)
-        maxima = tl.load(partials[2] + part, valid, _NO_MAXIMUM)
+        sums = tl.load(partials.sums + part[:, None] * heads.VALUE_DIM + dim, inside, 0.0)
+        maxima = tl.load(partials.maxima + part, valid, _NO_MAXIMUM)
         maximum = tl.max(maxima, 0, keep_dims=True)
         weights = tl.exp2(maxima - maximum)
-        total = tl.sum(tl.load(partials[1] + part, valid, 0.0) * weights, 0, keep_dims=True)
+        total = tl.sum(tl.load(partials.totals + part, valid, 0.0) * weights, 0, keep_dims=True)
         sums = tl.sum(sums * weights[:, None], 0, keep_dims=True)
         softmax = _merge(softmax, (sums, total, maximum))
     zero = tl.zeros((1,), tl.int32)
@@ -172,8 +182,12 @@ def prefill(
     TILE_SPANS: tl.constexpr, EXACT: tl.constexpr, TILE_QUERIES: tl.constexpr,
     TILE_KEYS: tl.constexpr,
 ):  # fmt: skip
-    kv_head = tl.program_id(0)
-    span, first = _find_tile(lengths, spans, heads.GROUP, TILE_SPANS, TILE_QUERIES)
+    # Late tiles take longest, so they start first.
+    number = tl.num_programs(0) - 1 - tl.program_id(0)
+    kv_head = number % heads.KV_HEADS
+    span, first = _find_tile(
+        number // heads.KV_HEADS, lengths, spans, heads.GROUP, TILE_SPANS, TILE_QUERIES
+    )
     if span >= spans:
         return
     length, query = tl.load(lengths + span), first + tl.arange(0, TILE_QUERIES)
@@ -182,7 +196,7 @@ def prefill(
     tile, table = _load_queries(queries, heads, row, row, head, valid), block_table(pages, span)
     low, high = _visible_keys(queries, tile)
     softmax = _empty_softmax(heads, TILE_QUERIES)
-    if EXACT:  # the very sums that `decode` and `join` would make
+    if EXACT:  # the very sums that `decode` and `reduce_splits` would make
         for split in range(_fixed_split_of(low), _fixed_split_of(high - 1) + 1):
             begin = tl.maximum(_fixed_split_start(split), low)
             end = tl.minimum(_fixed_split_start(split + 1), high)
@@ -209,13 +223,12 @@ def prefill(
 
 @triton.jit
 def _find_tile(
-    lengths, spans, GROUP: tl.constexpr, TILE_SPANS: tl.constexpr, TILE_QUERIES: tl.constexpr
+    tile, lengths, spans, GROUP: tl.constexpr, TILE_SPANS: tl.constexpr, TILE_QUERIES: tl.constexpr
 ):
-    """This program's span, and the index of its first query within that span."""
+    """A tile's span, and the index of its first query within that span."""
     indexes = tl.arange(0, TILE_SPANS)
     length = tl.load(lengths + indexes, indexes < spans, 0)
     tiles = tl.where(length > 1, (length * GROUP + TILE_QUERIES - 1) // TILE_QUERIES, 0)
-    tile = tl.num_programs(1) - 1 - tl.program_id(1)  # late tiles take longest, so they start first
     before = tl.cumsum(tiles, 0) <= tile
     return tl.sum(before.to(tl.int32)), (tile - tl.sum(tl.where(before, tiles, 0))) * TILE_QUERIES
 
@@ -240,7 +253,8 @@ def _load_queries(queries, heads, x_row, row, head, valid):
 @triton.jit
 def _visible_keys(queries, tile):
     """The range of keys that at least one of these queries sees."""
-    return tl.maximum(tl.min(tile[2]) - queries.window + 1, 0), tl.max(tile[3])
+    _q, _q_rest, position, visible_end, _x_row = tile
+    return tl.maximum(tl.min(position) - queries.window + 1, 0), tl.max(visible_end)
 
 
 @triton.jit
@@ -305,9 +319,11 @@ def _is_visible(queries, key, position, visible_end, x_row, end):
 
 @triton.jit
 def _merge(left, right):
-    maximum = tl.maximum(left[2], right[2])
-    a, b = tl.exp2(left[2] - maximum), tl.exp2(right[2] - maximum)
-    return left[0] * a[:, None] + right[0] * b[:, None], left[1] * a + right[1] * b, maximum
+    sums, total, left_maximum = left
+    more_sums, more_total, right_maximum = right
+    maximum = tl.maximum(left_maximum, right_maximum)
+    a, b = tl.exp2(left_maximum - maximum), tl.exp2(right_maximum - maximum)
+    return sums * a[:, None] + more_sums * b[:, None], total * a + more_total * b, maximum
 
 
 @triton.jit

@@ -53,7 +53,8 @@ def grouped_linear(
 
 
 def tiling_name(matrix: Matrix, *, few: bool) -> str:
-    return f"{matrix.FORMAT.value} product, {'few' if few else 'many'} rows"
+    kind = "product" if matrix.count == 1 else "grouped product"
+    return f"{matrix.FORMAT.value} {kind}, {'few' if few else 'many'} rows"
 
 
 def choose_tiling(matrix: Matrix, dtype: torch.dtype, target: Target, *, few: bool) -> Tiling:
@@ -63,7 +64,7 @@ def choose_tiling(matrix: Matrix, dtype: torch.dtype, target: Target, *, few: bo
         return Tiling(16, 32, 128 if format == "fp8" else 64, 4, 2)
     depth = 128 if format == "fp8" or (few and not target.exact) else 64
     default = Tiling(16, 64, depth, 4, 4) if few else Tiling(128, 128, depth, 8, 3)
-    if format == "fp8" and not few and not target.has_fp8:
+    if format == "fp8" and not few and target.capability < 90:  # a larger tile would spill
         default = Tiling(64, 128, depth, 8, 2)
     return target.tiling(tiling_name(matrix, few=few), default)
 
@@ -91,6 +92,8 @@ def _launch(
     if few and not (target.exact or routes or heads):  # split-K, so that every SM reads memory
         wanted = _PROGRAMS_PER_SM * target.sm_count // (grid[0] * grid[1])
         splits = max(1, min(wanted, matrix.inputs // _LEAST_SPLIT_INPUTS))
+        steps = triton.cdiv(matrix.inputs, tiling.depth)
+        splits = triton.cdiv(steps, triton.cdiv(steps, splits))  # so that none is empty
     sums = out.new_empty(splits, *out.shape, dtype=torch.float32) if splits > 1 else out
     _product[*grid, heads or splits](
         *(matrix, x, x_scales, sums, routes, rows, rows // len(x), matrix.count, x.stride(0)),
@@ -139,6 +142,7 @@ def _product(
 
     sums = tl.zeros((TILE_OUTPUTS, TILE_ROWS), tl.float32)
     lane = tl.arange(0, TILE_INPUTS)[None, :]
+    tl.assume(first < last)  # or, with Triton 3.6, ptxas runs the tensor cores in series
     for step in range(first, last):
         column = step * TILE_INPUTS + lane
         if matrix.FORMAT == "floats":
@@ -214,6 +218,10 @@ def _quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
 def _to_fp8(x, codes, scales, stride, width, padded_width, TILE: tl.constexpr):
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
     values = tl.load(x + row * stride + column, column < width, 0.0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(values)), 1e-20) / E4M3_MAX
-    tl.store(codes + row * padded_width + column, to_e4m3(values / scale), column < padded_width)
+    scale = tl.div_rn(tl.maximum(tl.max(tl.abs(values)), 1e-20), E4M3_MAX)
+    tl.store(
+        codes + row * padded_width + column,
+        to_e4m3(tl.div_rn(values, scale)),
+        column < padded_width,
+    )
     tl.store(scales + row, scale + tl.sum(values * 0))  # the codes saturate, so this carries a NaN

@@ -100,6 +100,8 @@ class Buffers:
     ) -> None:
         self.capacity = capacity
         self.buckets = buckets(capacity)
+        self.is_captured = False
+        """Whether graphs hold the buffers' addresses."""
         self.samples = torch.zeros(1 + capacity.spans, dtype=torch.int32, device=device)
         self._embeddings = torch.zeros(capacity.rows, 0, dtype=dtype, device=device)
         self._transfers = Transfers(device)
@@ -142,8 +144,9 @@ class Buffers:
             token_ids = batch.pending.samples.token_ids
             self.samples[1 : 1 + len(token_ids)].copy_(token_ids)
         if batch.embeddings is not None:
-            count, width = batch.embeddings.shape
-            self.embeddings(width)[:count].copy_(batch.embeddings, non_blocking=True)
+            width = (self._embeddings if self.is_captured else batch.embeddings).shape[1]
+            rows = batch.embeddings[:, :width]
+            self.embeddings(rows.shape[1])[: len(rows)].copy_(rows, non_blocking=True)
         return bucket
 
     def _bucket_for(self, rows: int, spans: int, samples: int) -> Bucket:

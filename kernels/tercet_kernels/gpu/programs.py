@@ -28,10 +28,10 @@ class GraphProgram:
         self._output = step(buffers.inputs(buffers.buckets[-1]), run_at_once)
         self._capture = Capture(device)  # no other model gets its stream while it lives
         # Largest first, so that the smaller graphs reuse its memory in the shared pool.
-        self._replays = {
-            bucket: self._capture(partial(self._run, buffers.inputs(bucket)))
-            for bucket in reversed(buffers.buckets)
-        }
+        buckets = buffers.buckets[::-1]
+        runs = [partial(self._run, buffers.inputs(bucket)) for bucket in buckets]
+        self._replays = dict(zip(buckets, self._capture(runs), strict=True))
+        buffers.is_captured = True
 
     def __call__(self, batch: Batch) -> Tensor:
         use_device(self._device)

@@ -181,7 +181,8 @@ def _sample_token(scaled, tops, masses, params, VOCABULARY: tl.constexpr, TILE: 
     `tops` has each segment's best score, and `masses` the sum of its weights.
     """
     top_k, top_p, min_p = tl.load(params + TOP_K), _float(params + TOP_P), _float(params + MIN_P)
-    uniform, total, candidates = _float(params + UNIFORM), tl.sum(masses), scaled[3]
+    uniform, total = _float(params + UNIFORM), tl.sum(masses)
+    _row, _peak, _temperature, candidates = scaled
     least = tl.where(min_p > 0, tl.clamp(tl.log(min_p), _MIN_SCORE, 0.0), _MIN_SCORE)
     if (top_k > 0) | (top_p < 1) | (min_p > 0):
         cut = _lowest_cut(tops, masses, top_k, (1 - top_p) * total)
@@ -261,14 +262,16 @@ def _find_cut(
 
 @triton.jit
 def _scores(scaled, ids, inside):
-    return (tl.load(scaled[0] + ids, inside, -_INFINITY) - scaled[1]) / scaled[2]
+    row, peak, temperature, _candidates = scaled
+    return (tl.load(row + ids, inside, -_INFINITY) - peak) / temperature
 
 
 @triton.jit
 def _listed_scores(scaled, first, count, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
     """Of `TILE` of the candidate segments."""
     index = first + tl.arange(0, TILE)[:, None]
-    ids = tl.load(scaled[3] + index, index < count, 0) * SEGMENT + tl.arange(0, SEGMENT)[None, :]
+    _row, _peak, _temperature, candidates = scaled
+    ids = tl.load(candidates + index, index < count, 0) * SEGMENT + tl.arange(0, SEGMENT)[None, :]
     return _scores(scaled, ids, (index < count) & (ids < VOCABULARY))
 
 

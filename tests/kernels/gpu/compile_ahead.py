@@ -135,8 +135,11 @@ def describe(binary):
     with tempfile.NamedTemporaryFile() as file:
         file.write(binary.asm["cubin"])
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+        dump = [triton.knobs.nvidia.cuobjdump.path, file.name]
+        usage = subprocess.check_output([*dump, "--dump-resource-usage"], text=True)
+        has_wgmma = "wgmma" in binary.asm["ptx"]
+        sass = subprocess.check_output([*dump, "--dump-sass"], text=True) if has_wgmma else ""
+    usage = dict(re.findall(r"(\w+):(\d+)", usage))
     ptx = binary.asm["ptx"]
     return {
         "name": binary.name,
@@ -144,6 +147,8 @@ def describe(binary):
         "spilled_bytes": int(usage["STACK"]) + int(usage["LOCAL"]),
         "spare_shared_bytes": SHARED_BYTES[binary.metadata.target.arch] - binary.metadata.shared,
         "tensor_cores": sorted({*re.findall(r"mma\S*\.f32\.(\w+)\.", ptx)}),
+        # ptxas falls back on waiting for each one, if it cannot prove that they may overlap.
+        "serial_wgmma": 1 < sass.count("GMMA.") <= sass.count("WARPGROUP.DEPBAR"),
         "async_loads": "cp.async" in ptx,
     }
 
@@ -165,7 +170,7 @@ def main(architecture, *names):
             compiled[binary.hash] = {"case": name, **describe(binary)}
 
     triton.JITFunction.run = compile_only
-    programs.Capture = lambda device: lambda run: run(None)
+    programs.Capture = lambda device: lambda runs: [run(None) for run in runs]
     transfers.Transfers.download = lambda _, source: None
     for name in names or CASES:
         backend = TritonBackend(torch.device("meta"), torch.bfloat16)

@@ -4,11 +4,15 @@ import re
 import subprocess
 import sys
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from tercet_kernels import gpu
+from tercet_kernels.caches import KVSpec, LatentSpec
+from tercet_kernels.gpu import attention
+from tercet_kernels.gpu.tiles import Target
 
 ROOT = Path(__file__).parents[3]
 OLDEST = ROOT / "build" / "oldest-triton"
@@ -63,10 +67,23 @@ def test_every_kernel_compiles_and_fits(architecture, oldest, cases):
     assert cases or names == launched_kernels() - ({"_to_fp8"} if architecture == "80" else set())
     assert [binary for binary in binaries if binary["spare_shared_bytes"] < 0] == []
     products = [binary for binary in binaries if binary["name"] in ON_TENSOR_CORES]
-    assert [binary for binary in products if binary["spilled_bytes"]] == []
+    assert [
+        binary for binary in products if binary["spilled_bytes"] or binary["serial_wgmma"]
+    ] == []
     assert all(binary["tensor_cores"] and binary["async_loads"] for binary in products)
     in_fp8 = {binary["case"] for binary in products if "e4m3" in binary["tensor_cores"]}
     assert in_fp8 == (set() if architecture == "80" else {"FP8"})
     # No batch size causes a recompilation.
     counts = Counter((binary["case"], binary["name"]) for binary in binaries)
     assert {n for (_, name), n in counts.items() if name in ("decode", "prefill", "pick")} == {1}
+
+
+@pytest.mark.parametrize("capability", [80, 89, 90])
+def test_exact_attention_has_the_same_tiles_in_a_decode_and_a_prefill(capability):
+    target = Target(capability, 132, 99 * 1024 if capability == 89 else 2**18, exact=True)
+    for spec in LatentSpec(576, 512), *(KVSpec(2, size) for size in (64, 128, 256, 512)):
+        for sizes in (1, 2), (2, 2), (4, 4):
+            choose = partial(
+                attention.choose_tiling, attention._heads(spec, 64, target), *sizes, target
+            )
+            assert choose(decode=True) == choose(decode=False)

@@ -45,7 +45,9 @@ def test_a_step_reads_no_value_on_the_host_so_it_can_be_captured(tmp_path, monke
     backend.graphs = True
     monkeypatch.setattr(triton.KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None)
     monkeypatch.setattr(programs, "run_at_once", on_host.append)
-    monkeypatch.setattr(programs, "Capture", lambda device: lambda run: run(on_host.append))
+    monkeypatch.setattr(
+        programs, "Capture", lambda device: lambda runs: [r(on_host.append) for r in runs]
+    )
     checkpoint = open_checkpoint(str(write_family(tmp_path, name)), EngineOptions(), lambda: None)
     arch = read_architecture(checkpoint.config)
     decoder = load_decoder(arch, checkpoint.weights(arch.names), backend, 64)
@@ -75,7 +77,7 @@ async def test_each_kind_of_layer_serves_the_references_replies(tmp_path, device
 
 
 @pytest.mark.usefixtures("steady_dots")
-@pytest.mark.parametrize("name", ["qwen3_5_moe_text"])
+@pytest.mark.parametrize("name", ["qwen3_5_moe_text", *KINDS[4:] * torch.cuda.is_available()])
 async def test_an_exact_reply_is_the_same_in_a_crowd_and_in_other_chunks(tmp_path, device, name):
     model, dtype = write_family(tmp_path, name), "float16" if device == "cpu" else "auto"
     prompts = [TOKENS[:7], TOKENS[9:11]] if device == "cpu" else [TOKENS[n:] for n in range(40)]
