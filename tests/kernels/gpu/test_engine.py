@@ -15,8 +15,11 @@ from tercet_engine.models.families.registry import read_architecture
 from tercet_engine.models.weights.safetensors import Weights
 from tercet_kernels.interface import Capacity
 from tests.engine.models.families import write_family
+from tests.engine.models.gguf.test_blocks import mixed
+from tests.engine.models.gguf.writing import write_gguf
 from tests.engine.models.logits import SHAPES, TOKENS, ReferenceLogits, our_logits
 from tests.engine.models.packing import SCHEMES, pack_beside
+from tests.engine.models.weights.test_quantization import write_quantized
 from tests.helpers import complete, together
 from tests.server.harness import answer, chat
 
@@ -37,6 +40,14 @@ def test_a_packed_checkpoint_matches_its_dequantized_weights(tmp_path, device):
     expected = ReferenceLogits(floats, TOKENS[:19])
     logits = our_logits(model, "triton", "float32", TOKENS[:19], device)
     assert expected.error(logits) < expected.allowed["float32"]
+
+
+def test_gguf_and_fp8_files_match_their_dequantized_weights(tmp_path, device):
+    pair = [write_gguf(tmp_path / f"{n}.gguf", mixed, dequantized=n) for n in (0, 1)]
+    for model, floats in pair, write_quantized(tmp_path, "ModelOpt in blocks"):
+        found = our_logits(model, "triton", "float32", TOKENS[:1], device)
+        expected = our_logits(floats, "reference", "float32", TOKENS[:1])
+        assert (found - expected).norm() < 1e-4 * expected.norm()
 
 
 @pytest.mark.parametrize("overlap", [False, True])

@@ -6,7 +6,7 @@ import pytest
 import torch
 import triton
 
-from tercet_engine import open_engine
+from tercet_engine import IMAGE, open_engine
 from tercet_engine.models.decoder import load_decoder
 from tercet_engine.models.families.registry import read_architecture
 from tercet_engine.models.sources import open_checkpoint
@@ -16,7 +16,9 @@ from tercet_kernels.gpu.backend import TritonBackend
 from tercet_kernels.interface import Capacity
 from tests.engine.models.families import FAMILIES, write_family
 from tests.engine.models.logits import TOKENS, ReferenceLogits, our_logits
+from tests.engine.vision import families as vision
 from tests.helpers import complete, together
+from tests.vision import picture
 
 SMALL = {"max_running": 4, "step_tokens": 32, "kv_cache_tokens": 1024}
 # The interpreter takes long over each row, so it gets one family for each kind of layer.
@@ -74,6 +76,16 @@ async def test_each_kind_of_layer_serves_the_references_replies(tmp_path, device
     assert [*zip(*found[1], strict=True)] == [
         pytest.approx(x, abs=1e-3) for x in zip(*found[0], strict=True)
     ]
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"], ids=["M-RoPE, DeepStack", "bidirectional"])
+async def test_an_image_gives_the_references_reply(tmp_path, device, name):
+    model, found = vision.write_family(tmp_path, name), []
+    for backend in "reference", "triton":
+        options = {"backend": backend, "device": device, "dtype": "float32", **SMALL}
+        async with open_engine(model, **options) as engine:
+            found.append(await replies(engine, [vision.chat(IMAGE, picture(1, 20, 30))]))
+    assert found[1] == [pytest.approx(pair, abs=1e-3) for pair in found[0]]
 
 
 @pytest.mark.usefixtures("steady_dots")
