@@ -15,7 +15,7 @@ from tercet_engine.types.errors import EngineStoppedError
 from tercet_engine.types.options import CommonOptions, EngineOptions, first_problem
 
 if TYPE_CHECKING:
-    from tercet_engine.loading.loader import ModelLoader
+    from tercet_engine.loading.model_loader import ModelLoader
 
 P = ParamSpec("P")
 

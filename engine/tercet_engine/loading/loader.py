@@ -7,36 +7,33 @@
 
 import logging
 import os
-from abc import ABC, abstractmethod
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
-from tercet_engine.embedding.encoder import EncoderRunner
-from tercet_engine.embedding.inputs import EmbeddingInputs
-from tercet_engine.embedding.modules import default_prompt, transformer_settings
-from tercet_engine.embedding.scheduler import EmbeddingScheduler
 from tercet_engine.grammar.compiler import GrammarCompiler
 from tercet_engine.grammar.matchers import GrammarMatchers
 from tercet_engine.grammar.vocabulary import GrammarVocabulary
 from tercet_engine.inputs.processor import InputProcessor
 from tercet_engine.inputs.renderer import PromptRenderer
-from tercet_engine.inputs.tokenizer import Tokenizer
 from tercet_engine.loading.description_cache import read_description
+from tercet_engine.loading.encoder_loader import EncoderLoader, is_encoder
 from tercet_engine.loading.machine import available_cores
-from tercet_engine.loading.spec import LoadSpec, MemoryProfile, ModelDescription, Placement
-from tercet_engine.loading.weights import load_weights
+from tercet_engine.loading.model_loader import (
+    Assembled,
+    ModelLoader,
+    flags_for_our_decoder,
+    unsupported_flag,
+)
+from tercet_engine.loading.spec import LoadSpec, MemoryProfile, ModelDescription
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.sources import AnyCheckpoint, absolute_name, open_checkpoint
 from tercet_engine.runtime.block_transfer import BlockTransfer
-from tercet_engine.runtime.bridge import Bridge
 from tercet_engine.runtime.cache_folder import CacheFolder
 from tercet_engine.runtime.device import Device
 from tercet_engine.runtime.disk_prefixes import DiskPrefixes
 from tercet_engine.runtime.runner import ModelRunner
 from tercet_engine.scheduler.capacity import max_sequence_length
-from tercet_engine.scheduler.interface import SchedulerInterface
 from tercet_engine.scheduler.prefix_entries import PrefixEntries
 from tercet_engine.scheduler.scheduler import Scheduler
 from tercet_engine.scheduler.speculation import Speculation
@@ -47,7 +44,6 @@ from tercet_engine.types.errors import (
     one_line,
 )
 from tercet_engine.types.options import EngineOptions
-from tercet_engine.types.plan import Runner
 from tercet_engine.types.sampling import model_defaults
 from tercet_engine.vision.encoder import ImageEncoder
 from tercet_kernels.caches import BLOCK_SIZE
@@ -55,32 +51,6 @@ from tercet_kernels.caches import BLOCK_SIZE
 logger = logging.getLogger(__name__)
 
 _MAX_GRAMMAR_THREADS = 8
-
-
-class Assembled(NamedTuple):
-    bridge: Bridge
-    inputs: InputProcessor | EmbeddingInputs
-    prefixes: DiskPrefixes | None = None
-
-
-class ModelLoader(ABC):
-    spec: LoadSpec
-    _checkpoint: AnyCheckpoint
-
-    def load_in_this_process(self) -> tuple[MemoryProfile, Device]:
-        weights = load_weights(self.spec, Placement(), self._checkpoint)
-        profile = weights.profile()
-        return profile, weights.start(profile)
-
-    @abstractmethod
-    def assemble(self, profile: MemoryProfile, device: Device) -> Assembled: ...
-
-    def _bridge(
-        self, scheduler: SchedulerInterface, runner: Runner, profile: MemoryProfile, overlap: bool
-    ) -> Bridge:
-        options = self.spec.options
-        limit, timeout = profile.max_running + options.max_waiting, options.step_timeout
-        return Bridge(scheduler, runner, max_replies=limit, step_timeout=timeout, overlap=overlap)
 
 
 def read_model(model: str, options: EngineOptions, check_cancelled: CancelCheck) -> ModelLoader:
@@ -91,8 +61,8 @@ def read_model(model: str, options: EngineOptions, check_cancelled: CancelCheck)
     lora = {name: absolute_name(os.fspath(source)) for name, source in (options.lora or {}).items()}
     paths = {"lora": lora, "cache_dir": options.cache_dir and options.cache_path}
     spec = LoadSpec(absolute_name(model), options.model_copy(update=paths))
-    if isinstance(checkpoint, Checkpoint) and checkpoint.embeds:
-        return _EmbedderLoader(checkpoint, spec)
+    if isinstance(checkpoint, Checkpoint) and is_encoder(checkpoint):
+        return EncoderLoader(checkpoint, spec)
     return _GeneratorLoader(checkpoint, spec)
 
 
@@ -106,8 +76,8 @@ class _GeneratorLoader(ModelLoader):
                 spec.model,
             )
         arch, _, _, tower = description = read_description(spec.model, checkpoint, options)
-        if not isinstance(arch, Architecture) and (flags := _flags_for_our_decoder(options)):
-            raise _unsupported(flags[0], f"this {arch.kind} model")
+        if not isinstance(arch, Architecture) and (flags := flags_for_our_decoder(options)):
+            raise unsupported_flag(flags[0], f"this {arch.kind} model")
         if options.quantize and isinstance(arch, Architecture) and arch.quantization:
             logger.warning("--quantize applies only to this model's 16-bit and FP8 matrices")
         limits = arch.max_positions, options.max_context, options.kv_cache_tokens
@@ -159,42 +129,6 @@ class _GeneratorLoader(ModelLoader):
             profile.block_bytes * options.tp,
         )
         return Assembled(bridge, inputs, prefixes)
-
-
-class _EmbedderLoader(ModelLoader):
-    _checkpoint: Checkpoint
-
-    def __init__(self, checkpoint: Checkpoint, spec: LoadSpec) -> None:
-        for flag in _flags_for_our_decoder(spec.options):
-            if flag in ("--lora", "--random-weights"):
-                raise _unsupported(flag, "an embedding model")
-            # The other flags only affect speed, and may be meant for another served model.
-            logger.warning("%s does not apply to an embedding model", flag)
-        self.spec = spec._replace(options=spec.options.model_copy(update={"tp": 1}))
-        self._checkpoint = checkpoint
-        self._tokenizer = Tokenizer(checkpoint.folder)
-        self._renderer = PromptRenderer(self._tokenizer)
-
-    def assemble(self, profile: MemoryProfile, device: Device) -> Assembled:
-        shape, config = profile.embedding, transformer_settings(self._checkpoint)
-        assert shape is not None
-        stated = config.get("max_seq_length") or self._tokenizer.max_length
-        inputs = EmbeddingInputs(
-            tokenizer=self._tokenizer,
-            renderer=self._renderer,
-            vocabulary=shape.vocabulary,
-            context=min(filter(None, [stated, shape.max_positions, self.spec.options.max_context])),
-            dimensions=shape.dimensions,
-            normalized=shape.normalized,
-            prefix=default_prompt(self._checkpoint),
-            lower_case=bool(config.get("do_lower_case")),
-            batch_tokens=profile.capacity.rows,
-            batch_inputs=profile.max_running,
-        )
-        scheduler = EmbeddingScheduler(profile.capacity.rows)
-        return Assembled(
-            self._bridge(scheduler, EncoderRunner(device), profile, overlap=False), inputs
-        )
 
 
 def _open_prefix_folder(options: EngineOptions) -> CacheFolder | None:
@@ -255,19 +189,3 @@ def read_input_processor(
         default_max_tokens=options.default_max_tokens,
         compiler=compiler,
     )
-
-
-def _flags_for_our_decoder(options: EngineOptions) -> list[str]:
-    """The flags that were given, and that a model on transformers' modules cannot follow."""
-    flags = {
-        "--lora": options.lora,
-        "--random-weights": options.random_weights,
-        "--quantize": options.quantize,
-        f"--backend {options.backend}": options.backend not in ("auto", "reference"),
-        "--tp": options.tp > 1,
-    }
-    return list(filter(flags.get, flags))
-
-
-def _unsupported(flag: str, kind: str) -> LoadError:
-    return LoadError(f"{flag} is not supported for {kind}, which runs on transformers' modules")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+from tercet_engine.embedding.shape import EmbeddingShape
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.models.shard import UNSHARDED, Shard
 from tercet_engine.types.options import EngineOptions
@@ -47,13 +48,6 @@ class Placement:
     """How many ranks are on its machine, itself included."""
     gpu: int = 0
     """Its GPU, as an offset from the one that `--device` names."""
-
-
-class EmbeddingShape(NamedTuple):
-    vocabulary: int
-    max_positions: int | None
-    dimensions: int
-    normalized: bool
 
 
 class MemoryProfile(NamedTuple):

@@ -12,29 +12,25 @@ from typing import Protocol
 
 import torch
 
-from tercet_engine.embedding.encoder import Encoder
-from tercet_engine.embedding.modules import Modules, default_prompt
+from tercet_engine.loading.backends import choose_max_running, for_transformers, open_backend
 from tercet_engine.loading.cache_keys import WeightKeys, contents_stamp
 from tercet_engine.loading.description_cache import model_folder
-from tercet_engine.loading.machine import available_cores
+from tercet_engine.loading.encoder_weights import EncoderWeights
 from tercet_engine.loading.sizing import cache_blocks, estimated_room, measured_room
-from tercet_engine.loading.spec import EmbeddingShape, LoadSpec, MemoryProfile, Placement
+from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
 from tercet_engine.models.adapters import Adapter
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.decoder import CausalLM, load_decoder
 from tercet_engine.models.footprint import Footprint
-from tercet_engine.models.pretrained import load_pretrained
 from tercet_engine.models.sources import AnyCheckpoint
 from tercet_engine.models.weights.dummy_weights import RandomWeights
 from tercet_engine.models.weights.safetensors import Weights
 from tercet_engine.runtime.device import Device, LocalDevice
 from tercet_engine.types.errors import LoadError, as_load_error
-from tercet_engine.types.options import EngineOptions
 from tercet_engine.types.plan import CacheGroups
 from tercet_kernels.caches import CacheLayout
-from tercet_kernels.interface import Backend, BackendError, Capacity
-from tercet_kernels.selection import choose_backend
+from tercet_kernels.interface import Backend, Capacity
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +55,7 @@ def load_weights(spec: LoadSpec, placement: Placement, checkpoint: AnyCheckpoint
         return _GeneratorWeights(checkpoint, spec, placement)
     assert isinstance(checkpoint, Checkpoint)
     with as_load_error("cannot set up the embedding model"):
-        return _EmbedderWeights(checkpoint, spec, placement)
+        return EncoderWeights(checkpoint, spec, placement)
 
 
 class _GeneratorWeights:
@@ -70,8 +66,8 @@ class _GeneratorWeights:
         arch, options = spec.architecture, spec.options
         assert arch is not None
         if not isinstance(arch, Architecture):
-            options = _for_transformers(options, arch.default_dtype)
-        self.backend = backend = _choose_backend(checkpoint, options, placement)
+            options = for_transformers(options, arch.default_dtype)
+        self.backend = backend = open_backend(checkpoint, options, placement)
         self._failure = f"cannot set up the model on {backend.name}"
         self._tower = None
         # On most CPUs, PyTorch is several times slower in bfloat16.
@@ -113,7 +109,7 @@ class _GeneratorWeights:
 
     def profile(self) -> MemoryProfile:
         options, backend = self._spec.options, self.backend
-        on_cpu, max_running = backend.device.type == "cpu", _max_running(options, backend)
+        on_cpu, max_running = backend.device.type == "cpu", choose_max_running(options, backend)
         step_tokens = options.step_tokens or max(256 if on_cpu else 2048, 2 * max_running)
         if not options.step_tokens and (cost := getattr(self._model, "step_cost", None)):
             step_tokens = cost.step_tokens(step_tokens, options.step_timeout, self._spec.context)
@@ -173,76 +169,3 @@ class _GeneratorWeights:
         if not packed.is_warm and keys.is_current():
             packed.save(check)
         return decoder
-
-
-class _EmbedderWeights:
-    block_salts: tuple[str, ...] = ()
-
-    def __init__(self, checkpoint: Checkpoint, spec: LoadSpec, placement: Placement) -> None:
-        from tercet_engine.models.configs import check_own_code, read_config
-
-        # These two may be meant for another served model.
-        options = spec.options.model_copy(update={"exact": False, "kv_cache_dtype": "auto"})
-        options = _for_transformers(options, "float32")
-        self.backend = backend = _choose_backend(checkpoint, options, placement)
-        modules = Modules(checkpoint, backend.device)
-        if default_prompt(checkpoint) and not modules.includes_prompt:
-            raise LoadError("a default prompt that is left out of the pooling is not supported")
-        if checkpoint.config.get("is_encoder_decoder"):
-            raise LoadError("an embedding model with an encoder and a decoder is not supported")
-        config = read_config(checkpoint.config)
-        check_own_code(config, checkpoint.read("tokenizer_config.json"))
-        transformer = load_pretrained(
-            "AutoModel", checkpoint, backend, headless=True, config=config
-        )
-        transformer.config.use_cache = False
-        self._encoder = Encoder(transformer, modules, backend)
-        shape = EmbeddingShape(
-            vocabulary=transformer.get_input_embeddings().num_embeddings,
-            max_positions=getattr(transformer.config, "max_position_embeddings", None),
-            dimensions=self._encoder.encode([[0]]).shape[1],
-            normalized=modules.normalized,
-        )
-        max_running = _max_running(options, backend)
-        step_tokens = options.step_tokens or (1024 if backend.device.type == "cpu" else 16384)
-        capacity = Capacity(step_tokens, max_running, 0)
-        self._profile = MemoryProfile(0, capacity, max_running, backend.name, embedding=shape)
-
-    def profile(self) -> MemoryProfile:
-        return self._profile
-
-    def start(self, profile: MemoryProfile) -> Device:
-        return self._encoder
-
-
-def _max_running(options: EngineOptions, backend: Backend) -> int:
-    return options.max_running or (64 if backend.device.type == "cpu" else 256)
-
-
-def _for_transformers(options: EngineOptions, default_dtype: str) -> EngineOptions:
-    """transformers' modules run only on the reference backend."""
-    dtype = default_dtype if options.dtype == "auto" else options.dtype
-    device = "cpu" if options.backend.startswith("cpu") else options.device
-    return options.model_copy(update={"backend": "reference", "dtype": dtype, "device": device})
-
-
-def _wants_gpu(options: EngineOptions) -> bool:
-    if options.device == "auto":
-        return not options.backend.startswith("cpu") and torch.cuda.is_available()
-    return options.device.partition(":")[0] == "cuda"
-
-
-def _choose_backend(checkpoint: AnyCheckpoint, options: EngineOptions, where: Placement) -> Backend:
-    first = (device := options.device).partition(":")[2]
-    if _wants_gpu(options) and (first or "0").isdecimal():
-        device = f"cuda:{int(first or 0) + where.gpu}"
-    stored_dtype = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
-    threads = options.threads or max(available_cores() // where.local_ranks, 1)
-    try:
-        return choose_backend(
-            *(options.backend, device, options.dtype, stored_dtype, threads),
-            exact=options.exact,
-            fp8_kv=options.kv_cache_dtype == "fp8",
-        )
-    except BackendError as error:
-        raise LoadError(str(error)) from error
