@@ -34,7 +34,7 @@ find_package(Threads REQUIRED)
 find_package(nanobind CONFIG REQUIRED)
 
 set(sources module processor pool batch program program_inputs program_rows program_products
-  program_mixing router routes sampling)
+  program_attention program_mixing router routes sampling)
 list(TRANSFORM sources REPLACE ".+" "${src}/\\0.cpp")
 nanobind_add_module(_native NOMINSIZE ${sources})
 target_compile_options(_native PRIVATE -Wall -Wextra)

@@ -115,8 +115,9 @@ class RopeTable(NamedTuple):
     """Which of a row's three `rope_positions` the angle follows."""
 
 
-Function: TypeAlias = Literal["silu", "gelu", "sigmoid", "tanh", "signed_sqrt"]
-"""`gelu` is the tanh approximation. `signed_sqrt` is `sign(x) * sqrt(max(|x|, 1e-6))`."""
+Function: TypeAlias = Literal["silu", "gelu", "gelu_erf", "sigmoid", "tanh", "signed_sqrt"]
+"""`gelu` is the tanh approximation, and `gelu_erf` the exact one, which is for encoders.
+`signed_sqrt` is `sign(x) * sqrt(max(|x|, 1e-6))`."""
 
 
 class ClampedSwiGLU(NamedTuple):
@@ -126,7 +127,7 @@ class ClampedSwiGLU(NamedTuple):
     limit: float
 
 
-Activation: TypeAlias = Literal["silu", "gelu"] | ClampedSwiGLU
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_erf"] | ClampedSwiGLU
 
 
 class Routing(NamedTuple):
@@ -399,7 +400,33 @@ class Operations(Protocol[Rows]):
         """
 
 
-Forward: TypeAlias = Callable[[Operations[Any]], Any]
+class EncoderOperations(Operations[Rows], Protocol):
+    """What encoders and vision towers need besides. `cpu` and `reference` have them."""
+
+    def layer_norm(
+        self, x: Rows, weight: torch.Tensor, bias: torch.Tensor | None, eps: float
+    ) -> Rows:
+        """`rms_norm` of each row less its mean, plus `bias`."""
+
+    def span_attention(
+        self,
+        queries: Rows,
+        keys: Rows,
+        values: Rows,
+        head_dim: int,
+        scale: float,
+        *,
+        causal: bool = False,
+        window: int | None = None,
+    ) -> Rows:
+        """Attention over the rows of each row's own span, or those under `window` rows away.
+
+        It uses no cache. Adjacent query heads may share a KV head.
+        """
+
+
+Forward: TypeAlias = Callable[[Any], Any]
+"""Computes with a backend's `Operations`, or its `EncoderOperations`."""
 Program: TypeAlias = Callable[[Batch], torch.Tensor]
 """Starts a forward pass. The result may end in padding rows, and is valid until the next call."""
 

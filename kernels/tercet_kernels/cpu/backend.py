@@ -28,15 +28,18 @@ _TRIM_INTERVAL = 2**21  # weights packed between two calls of trim_heap
 
 
 class CpuBackend:
-    """The KV cache and unquantized weights are bfloat16. Operations take and return float32."""
+    """Operations take and return float32. Unquantized weights, keys and values are in `dtype`.
+
+    That is bfloat16, or float32 for an encoder, which has no paged cache.
+    """
 
     asynchronous = False
 
-    def __init__(self, name: str, threads: int) -> None:
+    def __init__(self, name: str, threads: int, dtype: torch.dtype = torch.bfloat16) -> None:
         self.name = name
         self.device = torch.device("cpu")
-        self.dtype = torch.bfloat16
-        self._processor = _native.Processor(name.removeprefix("cpu-"), threads)
+        self.dtype = dtype
+        self.processor = _native.Processor(name.removeprefix("cpu-"), threads)
         self._arena = Arena()
         self._untrimmed = 0
 
@@ -50,10 +53,10 @@ class CpuBackend:
         chunks = (
             weight[first : first + CHUNK_ROWS] for first in range(0, outputs or 1, CHUNK_ROWS)
         )
-        return pack(chunks, outputs, bias, self._arena)
+        return pack(chunks, outputs, bias, self._arena, self.dtype)
 
     def matrix_from_chunks(self, chunks: Iterable[Weight], outputs: int) -> _native.Matrix:
-        return pack(chunks, outputs, None, self._arena)
+        return pack(chunks, outputs, None, self._arena, self.dtype)
 
     def stack(
         self, weights: Iterable[Weight], biases: torch.Tensor | None = None
@@ -73,11 +76,15 @@ class CpuBackend:
         return reserve_caches(layout, blocks)
 
     def record(self, forward: Forward, capacity: Capacity) -> Program:
-        recorder = Recorder(self._processor, self._arena, capacity)
-        return recorder.finish(forward(recorder))
+        return self.record_stages([forward], capacity)[0]
+
+    def record_stages(self, forwards: Iterable[Forward], capacity: Capacity) -> list[Program]:
+        """They share their buffers, so a result is valid only until any of them is called."""
+        recorder = Recorder(self.processor, self._arena, capacity, self.dtype)
+        return [recorder.finish(forward(recorder)) for forward in forwards]
 
     def sample(self, logits: torch.Tensor, sampling_rows: Sequence[SamplingRow]) -> Samples:
-        samples = self._processor.sample(logits.numpy()[: len(sampling_rows)], sampling_rows)
+        samples = self.processor.sample(logits.numpy()[: len(sampling_rows)], sampling_rows)
         return ReadySamples([sample and Sample(*sample) for sample in samples])
 
     def synchronize(self) -> None:

@@ -2,6 +2,8 @@
 
 from importlib import import_module, resources
 
+import torch
+
 from tercet_kernels.interface import Backend, BackendError
 
 
@@ -26,7 +28,7 @@ def cpu_variants() -> list[str]:
     return [f"cpu-{variant}" for variant in _native.variants()]
 
 
-def cpu_backend(name: str | None, threads: int) -> Backend:
+def cpu_backend(name: str | None, threads: int, dtype: torch.dtype = torch.bfloat16) -> Backend:
     """The named variant, or the fastest."""
     if reason := why_missing():
         raise BackendError(f"the cpu backend is not available: {reason}")
@@ -35,4 +37,4 @@ def cpu_backend(name: str | None, threads: int) -> Backend:
         raise BackendError(f"this machine cannot run {name}; it can run {', '.join(variants)}")
     from tercet_kernels.cpu.backend import CpuBackend
 
-    return CpuBackend(name or variants[0], threads)
+    return CpuBackend(name or variants[0], threads, dtype)

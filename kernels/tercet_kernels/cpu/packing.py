@@ -27,11 +27,13 @@ class PackedMatrix(Matrix):
         super().__init__(Format[format], inputs, outputs, cast(Any, words), bias, scales)
 
 
-def pack(chunks: Iterable[Weight], outputs: int, bias: Tensor | None, arena: Arena) -> PackedMatrix:
+def pack(
+    chunks: Iterable[Weight], outputs: int, bias: Tensor | None, arena: Arena, dtype: torch.dtype
+) -> PackedMatrix:
     """Each chunk of rows but the last must be whole panels. They keep the temporaries small."""
     panels, done = -(-outputs // PANEL), 0
     for chunk in chunks:
-        part, own_scales = _by_panel(_words(chunk)), _scales(chunk)  # [panels, width, PANEL]
+        part, own_scales = _by_panel(_words(chunk, dtype)), _scales(chunk)  # [panels, width, PANEL]
         if not done:
             words = arena.zeros(PANEL // STRIP, panels, part.shape[1], STRIP, dtype=torch.int32)
             scales = [
@@ -43,18 +45,19 @@ def pack(chunks: Iterable[Weight], outputs: int, bias: Tensor | None, arena: Are
         for whole, each in zip(scales, own_scales, strict=True):
             if whole is not None and each is not None:
                 whole[own] = each
-    format = chunk.format if isinstance(chunk, Quantized) else "bfloat16"
+    format = chunk.format if isinstance(chunk, Quantized) else _name_of(dtype)
     return PackedMatrix(format, chunk.shape[1], outputs, [words, bias, *scales])
 
 
-def _words(weight: Weight) -> Tensor:
+def _words(weight: Weight, dtype: torch.dtype) -> Tensor:
     if isinstance(weight, Quantized):
         codes = weight.codes.flatten(1)
         if weight.format == "fp8":  # the kernel takes a word's even bytes, and then its odd ones
             codes = codes.unflatten(1, (-1, 2, 2)).mT.flatten(1)
         return codes.contiguous().view(torch.int32)
-    weight = weight.to(torch.bfloat16).clone(memory_format=torch.contiguous_format)
-    return (functional.pad(weight, (0, 1)) if weight.shape[1] % 2 else weight).view(torch.int32)
+    weight = weight.to(dtype).clone(memory_format=torch.contiguous_format)
+    has_half_word = weight.shape[1] * dtype.itemsize % 4
+    return (functional.pad(weight, (0, 1)) if has_half_word else weight).view(torch.int32)
 
 
 def _scales(weight: Weight) -> list[Tensor | None]:
@@ -70,7 +73,11 @@ def _scales(weight: Weight) -> list[Tensor | None]:
 
 
 def _typed(scales: Tensor) -> tuple[ScaleType, NDArray[np.uint8]]:
-    return ScaleType[str(scales.dtype).removeprefix("torch.")], scales.view(torch.uint8).numpy()
+    return ScaleType[_name_of(scales.dtype)], scales.view(torch.uint8).numpy()
+
+
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _by_panel(rows: Tensor) -> Tensor:

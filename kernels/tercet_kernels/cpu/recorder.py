@@ -4,6 +4,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate
 
 import torch
@@ -44,12 +45,16 @@ class Buffer:
 
 
 class Recorder:
-    """`Operations` that append to a C++ program instead of computing."""
+    """`EncoderOperations` that append to a C++ program instead of computing."""
 
-    def __init__(self, processor: _native.Processor, arena: Arena, capacity: Capacity) -> None:
+    def __init__(
+        self, processor: _native.Processor, arena: Arena, capacity: Capacity, dtype: torch.dtype
+    ) -> None:
+        self._processor = processor
         self._program = _native.Program(processor, *capacity)
         self._arena = arena
         self._capacity = capacity
+        self._dtype = dtype
         self._unused: defaultdict[tuple[bool, int], list[tuple[torch.Tensor, _native.Rows]]]
         self._unused = defaultdict(list)
 
@@ -166,6 +171,13 @@ class Recorder:
         total = self.add(x, residual)
         return self.rms_norm(total, weight, eps), total
 
+    def layer_norm(
+        self, x: Buffer, weight: torch.Tensor, bias: torch.Tensor | None, eps: float
+    ) -> Buffer:
+        out = self._buffer(x.width, x.sampled)
+        self._program.layer_norm(x.rows, _constant(weight), _constant(bias), eps, out.rows)
+        return out
+
     def head_norm(self, x: Buffer, weights: torch.Tensor, eps: float) -> Buffer:
         out = self._buffer(x.width, x.sampled)
         self._program.head_norm(x.rows, _constant(weights), eps, out.rows)
@@ -240,6 +252,23 @@ class Recorder:
         )
         return out
 
+    def span_attention(
+        self,
+        queries: Buffer,
+        keys: Buffer,
+        values: Buffer,
+        head_dim: int,
+        scale: float,
+        *,
+        causal: bool = False,
+        window: int | None = None,
+    ) -> Buffer:
+        out = self._buffer(queries.width, sampled=False)
+        inputs = queries.rows, keys.rows, values.rows, head_dim, scale
+        window, in_float32 = min(window or _NO_WINDOW, _NO_WINDOW), self._dtype == torch.float32
+        self._program.span_attention(*inputs, causal, window, in_float32, out.rows)
+        return out
+
     def causal_conv(
         self,
         x: Buffer,
@@ -271,11 +300,13 @@ class Recorder:
         return out
 
     def finish(self, output: Buffer) -> Program:
+        """Later operations go into a new program, which reuses this one's buffers."""
         if output.parent:
             output = self.concat([output])  # the sampler reads contiguous rows
-        program = self._program
-        # Sliced ahead of time, because each call into torch can release the GIL.
-        views = [output.tensor[:count] for count in range(len(output.tensor) + 1)]
+        program, self._program = self._program, _native.Program(self._processor, *self._capacity)
+        tensor, only_sampled = output.tensor, output.sampled
+        # Each size is sliced once, because each call into torch can release the GIL.
+        first_rows = cache(lambda count: tensor[:count])
 
         def replay(batch: Batch) -> torch.Tensor:
             sampled = program.run(
@@ -286,7 +317,7 @@ class Recorder:
                 batch.rope_positions,
                 batch.visible_ends,
             )
-            return views[sampled if output.sampled else len(batch.token_ids)]
+            return first_rows(sampled if only_sampled else len(batch.token_ids))
 
         return replay
 

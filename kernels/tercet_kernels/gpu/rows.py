@@ -141,6 +141,7 @@ def _activate(
         root = tl.sqrt(tl.maximum(tl.abs(values), 1e-6))
         values = tl.where(values > 0, root, tl.where(values < 0, -root, values))
     else:
+        tl.static_assert(FUNCTION == "clamped")
         values = tl.where(values > limit, limit, values)
         values *= _sigmoid(alpha * values)
     if GATED:

@@ -80,6 +80,28 @@ class TokenMixing:
             outputs.append(output[0].transpose(0, 1).flatten(1))
         return torch.cat(outputs)
 
+    def span_attention(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        head_dim: int,
+        scale: float,
+        *,
+        causal: bool = False,
+        window: int | None = None,
+    ) -> Tensor:
+        outputs = []
+        for span, *parts in self._by_span(queries, keys, values):
+            behind = self._range(0, span.length)[:, None] - self._range(0, span.length)
+            visible = (behind.abs() < (window or span.length)) & ((behind >= 0) | (not causal))
+            q, k, v = (part.unflatten(-1, (-1, head_dim)).transpose(0, 1) for part in parts)
+            mixed = functional.scaled_dot_product_attention(
+                q, k, v, visible, scale=scale, enable_gqa=True
+            )
+            outputs.append(mixed.transpose(0, 1).flatten(1))
+        return torch.cat(outputs)
+
     def causal_conv(
         self,
         x: Tensor,

@@ -24,6 +24,7 @@ from tercet_kernels.reference.mixing import TokenMixing
 _FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": partial(functional.gelu, approximate="tanh"),
+    "gelu_erf": functional.gelu,
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
     "signed_sqrt": lambda x: x.sign() * x.abs().clamp(min=1e-6).sqrt(),
@@ -187,6 +188,9 @@ class EagerOperations(ElementwiseOperations, TokenMixing):
     ) -> tuple[Tensor, Tensor]:
         total = x + residual
         return self.rms_norm(total, weight, eps), total
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+        return functional.layer_norm(x.float(), weight.shape, weight, bias, eps).to(x.dtype)
 
     def head_norm(self, x: Tensor, weights: Tensor, eps: float) -> Tensor:
         heads = x[:, : weights.numel()].unflatten(-1, weights.shape).float()

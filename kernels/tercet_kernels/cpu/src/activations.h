@@ -15,6 +15,16 @@ INLINE Floats gelu(Floats x) {
   return times_sigmoid(x, x * fma(x * x, splat(0.0713548163f), splat(1.59576912f)));
 }
 
+// The normal distribution's tail is Abramowitz and Stegun's formula 26.2.17, good to 1e-7.
+INLINE Floats gelu_erf(Floats x) {
+  const Floats t = 1.f / fma(greater(x, -x), splat(0.2316419f), splat(1));
+  constexpr float kTerms[] = {-1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f};
+  Floats series = splat(1.330274429f);
+  UNROLL for (float term : kTerms) series = fma(series, t, splat(term));
+  const Floats tail = series * t * exp(fma(x * x, splat(-0.5f), splat(-0.918938533f)));
+  return x * select(x < 0.f, tail, 1.f - tail);
+}
+
 INLINE Floats tanh(Floats x) {
   // Near 0 the subtraction would cancel most of the digits, so the Taylor series takes over.
   const Floats square = x * x;
@@ -37,6 +47,7 @@ void activate(const float* x, Function function, int width, float* out) {
   };
   switch (function) {
     case Function::gelu: return map([](Floats v) { return gelu(v); });
+    case Function::gelu_erf: return map([](Floats v) { return gelu_erf(v); });
     case Function::sigmoid: return map([](Floats v) { return times_sigmoid(splat(1), v); });
     case Function::tanh: return map([](Floats v) { return tanh(v); });
     case Function::signed_sqrt: return map([](Floats v) { return signed_sqrt(v); });
@@ -54,6 +65,7 @@ void gated(const float* gate, const float* up, const Activation& activation, int
   const float alpha = activation.alpha, limit = activation.limit;
   switch (activation.function) {
     case Function::gelu: return map([](Floats g, Floats u) { return gelu(g) * u; });
+    case Function::gelu_erf: return map([](Floats g, Floats u) { return gelu_erf(g) * u; });
     case Function::clamped_swiglu:
       return map([=](Floats g, Floats u) {
         g = at_most(g, limit);

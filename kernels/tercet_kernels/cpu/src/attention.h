@@ -1,7 +1,7 @@
 // Paged attention with online softmax.
 #pragma once
 
-#include "product.h"
+#include "softmax.h"
 
 namespace tercet {
 namespace {
@@ -11,7 +11,7 @@ struct Keys {
   const Pair* const* blocks;
   ptrdiff_t to_values;
 
-  static constexpr int kRunPairs = kMaxHeadDim / 2, stride = kBlockSize;
+  static constexpr int kRunWords = kMaxHeadDim / 2, stride = kBlockSize;
   INLINE const Pair* at(int, unsigned column) const {
     return blocks[column / kBlockSize] + column % kBlockSize;
   }
@@ -24,56 +24,13 @@ struct Values {
   const Pair* const* blocks;  // the values of this KV tile's blocks, then the keys of the next's
   ptrdiff_t stride, to_next_keys = 0;
 
-  static constexpr int kRunPairs = kBlockSize / 2;
+  static constexpr int kRunWords = kBlockSize / 2;
   INLINE const Pair* at(int block, int column) {
     to_next_keys = blocks[kKvTileBlocks + block] - blocks[block];
     return blocks[block] + column;
   }
   INLINE void prefetch(const Pair* start, ptrdiff_t pair) const {
     prefetch_line(start + pair * stride + to_next_keys);
-  }
-};
-
-constexpr float kLog2E = 1.44269504f;
-
-// 2^x with a relative error of 1e-4, far below that of bfloat16 keys. Exactly 0 below -127.
-INLINE Floats fast_exp2(Floats x) {
-  const Floats bounded = greater(splat(-127), x), shifted = bounded + (kRounder + 127);
-  const Floats r = bounded - (shifted - (kRounder + 127));
-  Floats series = fma(splat(0.05517166f), r, splat(0.24261113f));
-  series = fma(fma(series, r, splat(0.69326099f)), r, splat(0.99992807f));
-  return series * (Floats)((Bits)shifted << 23);
-}
-
-// One query's running softmax, in base 2: a weight is 2^(score - shift), and `total` is their sum.
-struct OnlineSoftmax {
-  Floats total;
-  float shift;
-
-  // Turns a KV tile's scores into attention weights, masking the keys outside [begin, end).
-  INLINE void update(float* scores, int count, int begin, int end, Operand* weights, float* sums,
-                     int width) {
-    for (int i = 0; i < lesser(begin, count); i += kLanes)
-      store(scores + i, select(lane_numbers() < begin - i, splat(-kInfinity), load(scores + i)));
-    for (int i = end < 0 ? 0 : end / kLanes * kLanes; i < count; i += kLanes)
-      store(scores + i, select(lane_numbers() < end - i, load(scores + i), splat(-kInfinity)));
-    Floats maxima = load(scores);
-    for (int i = kLanes; i < count; i += kLanes) maxima = greater(maxima, load(scores + i));
-    // Any shift that avoids overflow gives the same softmax, so rescale only for a much larger max.
-    if (const float tile_max = max_of(maxima); tile_max > shift + 16) {
-      const Floats factor = exp(splat((shift - tile_max) * 0.69314718f));
-      total *= factor;
-      for (int i = 0; i < width; i += kLanes) store(sums + i, load(sums + i) * factor);
-      shift = tile_max;
-    }
-    const Floats shifts = splat(shift);
-    Floats sum = total;
-    for (int i = 0; i < count; i += kLanes) {
-      const Floats weight = fast_exp2(load(scores + i) - shifts);
-      sum += weight;
-      store_operands(weights + i, weight);
-    }
-    total = sum;
   }
 };
 
@@ -106,27 +63,94 @@ void transpose_latent(const Pair* keys, int width, Pair* values) {
   }
 }
 
-// Runs one AttentionTask. A row is one query head of one token.
+// One query's result over some of its keys. See `partial_floats`.
+struct Partial {
+  float* sums;
+  int width;
+
+  INLINE float& shift() const { return sums[width]; }
+  INLINE float& total() const { return sums[width + 1]; }
+
+  // A partition of which the query sees nothing changes no bit, so it may as well be left out.
+  INLINE void merge(const Partial& later) const {
+    const bool rises = later.shift() > shift();
+    const float higher = rises ? later.shift() : shift(), lower = rises ? shift() : later.shift();
+    const float factor = exp(splat((lower - higher) * kLn2))[0];
+    const Partial &high = rises ? later : *this, &low = rises ? *this : later;
+    for (int i = 0; i < width; i += kLanes)
+      store(sums + i, fma(load(low.sums + i), splat(factor), load(high.sums + i)));
+    total() = low.total() * factor + high.total();
+    shift() = higher;
+  }
+};
+
+// A task's row is one query head of one token.
+INLINE const Token& token_of(const Attention& op, const AttentionTask& task, int row) {
+  return task.tokens[(task.first + row) / (op.heads / op.cache.kv_heads)];
+}
+
+INLINE int head_of(const Attention& op, const AttentionTask& task, int row) {
+  const int gqa_group = op.heads / op.cache.kv_heads;
+  return task.kv_head * gqa_group + (task.first + row) % gqa_group;
+}
+
+// `partials` is [task.count, partial_floats].
+INLINE Partial partial_of(const Attention& op, float* partials, int row) {
+  return {partials + row * partial_floats(op.cache.value_dim), padded(op.cache.value_dim)};
+}
+
+INLINE void write_results(const Attention& op, const AttentionTask& task, float* partials) {
+  for (int row = 0; row < task.count; ++row) {
+    const Partial result = partial_of(op, partials, row);
+    const int head = head_of(op, task, row);
+    float total = result.total();
+    if (op.sinks) total += exp(splat(op.sinks[head] - result.shift() / kLog2E))[0];
+    const float scale = 1 / total;
+    float* out = op.out[token_of(op, task, row).row] + head * op.cache.value_dim;
+    for_vectors(op.cache.value_dim,
+                [&](int i, int n) { store(out + i, load(result.sums + i) * scale, n); });
+  }
+}
+
+INLINE void merge_rows(const Attention& op, int rows, float* partials, float* later) {
+  for (int row = 0; row < rows; ++row)
+    partial_of(op, partials, row).merge(partial_of(op, later, row));
+}
+
+// Runs one AttentionTask.
 class AttentionKernel {
  public:
   struct Scratch {
     Operand queries[kAttentionRows][kMaxHeadDim];
-    float sums[kAttentionRows * kMaxHeadDim];
+    float merged[kAttentionRows * partial_floats(kMaxHeadDim)];
+    float partials[kAttentionRows * partial_floats(kMaxHeadDim)];
     Pair latent_values[kKvTileBlocks][key_block_pairs(kMaxHeadDim)];
   };
 
   INLINE AttentionKernel(const Attention& op, const AttentionTask& task, Scratch& scratch)
-      : op_(op), task_(task), scratch_(scratch), width_(padded(op.cache.value_dim)) {}
-
-  INLINE void run() {
-    int begin = INT32_MAX, end = 0;
+      : op_(op), task_(task), scratch_(scratch), width_(padded(op.cache.value_dim)) {
     for (int row = 0; row < task_.count; ++row) {
       start_row(row);
-      begin = lesser(begin, rows_[row].begin);
-      end = larger(end, rows_[row].end);
+      begin_ = lesser(begin_, rows_[row].begin);
+      end_ = larger(end_, rows_[row].end);
     }
-    memset(scratch_.sums, 0, task_.count * width_ * sizeof(float));
-    for (int base = begin / kKvTile * kKvTile; base < end; base += kKvTile) {
+  }
+
+  INLINE void run() {
+    const int first = begin_ / kPartition;
+    for (int partition = first; partition * kPartition < end_; ++partition) {
+      run_partition(partition, partition == first ? scratch_.merged : scratch_.partials);
+      if (partition > first) merge_rows(op_, task_.count, scratch_.merged, scratch_.partials);
+    }
+    write_results(op_, task_, scratch_.merged);
+  }
+
+  NOINLINE void run_partition(int partition, float* partials) {
+    partials_ = partials;
+    memset(partials, 0, task_.count * partial_floats(width_) * sizeof(float));
+    for (int row = 0; row < task_.count; ++row) rows_[row].softmax = {};
+    const int begin = larger(begin_ / kKvTile * kKvTile, partition * kPartition);
+    for (int base = begin; base < lesser(end_, (partition + 1) * kPartition); base += kKvTile) {
       // Queries that read the same blocks share a matmul, even across sequences.
       for (int row = 0, rows; row < task_.count; row += rows) {
         const int limit = lesser(kTileRows, task_.count - row);
@@ -136,14 +160,16 @@ class AttentionKernel {
         attend(row, rows, base);
       }
     }
-    for (int row = 0; row < task_.count; ++row) finish_row(row);
+    for (int row = 0; row < task_.count; ++row) {
+      partial_of(op_, partials, row).shift() = rows_[row].softmax.shift;
+      partial_of(op_, partials, row).total() = sum_of(rows_[row].softmax.total);
+    }
   }
 
  private:
   struct Row {
-    OnlineSoftmax softmax;
+    OnlineSoftmax<Bfloat16Math> softmax;
     Token token;
-    int head;
     int begin, end;  // the positions that it sees
     int next_group;  // in sparse attention, how many of its groups end before this KV tile
   };
@@ -159,29 +185,17 @@ class AttentionKernel {
   typedef uint16_t SlotMasks[kKvTileBlocks];  // a bit for each slot of each block
 
   INLINE void start_row(int index) {
-    const int gqa_group = op_.heads / op_.cache.kv_heads, dim = op_.cache.head_dim;
+    const int dim = op_.cache.head_dim;
     Row& row = rows_[index];
-    row.softmax = {Floats{}, -1e30f};  // finite, as a whole KV tile may be masked
-    row.token = task_.tokens[(task_.first + index) / gqa_group];
-    row.head = task_.kv_head * gqa_group + (task_.first + index) % gqa_group;
+    row.token = token_of(op_, task_, index);
     row.begin = larger(0, row.token.position + 1 - op_.window);
     row.end = op_.bidirectional ? row.token.visible_end : row.token.position + 1;
     row.next_group = 0;
-    const float* query = op_.queries[row.token.row] + row.head * dim;
+    const float* query = op_.queries[row.token.row] + head_of(op_, task_, index) * dim;
     const float scale = op_.scale * kLog2E;
     for_vectors(dim, [&](int i, int n) {
       store_operands(scratch_.queries[index] + i, load(query + i, n) * scale);
     });
-  }
-
-  INLINE void finish_row(int index) {
-    const Row& row = rows_[index];
-    float total = sum_of(row.softmax.total);
-    if (op_.sinks) total += exp(splat(op_.sinks[row.head] - row.softmax.shift / kLog2E))[0];
-    const float scale = 1 / total, *sums = scratch_.sums + index * width_;
-    float* out = op_.out[row.token.row] + row.head * op_.cache.value_dim;
-    for_vectors(op_.cache.value_dim,
-                [&](int i, int n) { store(out + i, load(sums + i) * scale, n); });
   }
 
   INLINE bool share_matmul(const Token& a, const Token& b, int base) const {
@@ -234,12 +248,12 @@ class AttentionKernel {
     matmul(count, columns,
            Matmul<kMaxHeadDim>{scratch_.queries[first], cache.head_dim / 2, *scores_, kKvTile, false},
            Keys{keys, to_values});
-    float* sums = scratch_.sums + first * width_;
+    float* sums = partial_of(op_, partials_, first).sums;
     for (int r = 0; r < count; ++r) {
       if (sparse) mask_scores(masks[r], blocks, scores_[r]);
       rows[r].softmax.update(scores_[r], columns, sparse ? 0 : rows[r].begin - skipped,
                              sparse ? columns : rows[r].end - skipped, weights_[r],
-                             sums + r * width_, width_);
+                             sums + r * partial_floats(width_), width_);
     }
     for (int i = 0; latent && i < blocks.count; ++i)
       values[i] = latent_values(keys[i], blocks.indexes[i]);
@@ -247,9 +261,9 @@ class AttentionKernel {
   }
 
   INLINE void add_values(int rows, int keys, const Pair** values, float* sums) {
-    const int pairs = keys / 2;
+    const int pairs = keys / 2, stride = partial_floats(width_);
     if (pairs > 0)
-      matmul(rows, width_, Matmul<kKvTile>{*weights_, pairs, sums, width_, true},
+      matmul(rows, width_, Matmul<kKvTile>{*weights_, pairs, sums, stride, true},
              Values{values, width_});
     if (keys % 2 == 0) return;
     // The last value is paired with a slot that may be unwritten, and 0 times NaN is not 0.
@@ -258,7 +272,7 @@ class AttentionKernel {
     for (int i = 0; i < width_; i += kLanes)
       store(reinterpret_cast<float*>(alone + i), (Floats)(load_bits(last + i) & 0xffff));
     values[0] = values[kKvTileBlocks] = alone;
-    matmul(rows, width_, Matmul<kKvTile>{*weights_ + 2 * pairs, 1, sums, width_, true},
+    matmul(rows, width_, Matmul<kKvTile>{*weights_ + 2 * pairs, 1, sums, stride, true},
            Values{values, width_});
   }
 
@@ -297,7 +311,9 @@ class AttentionKernel {
   const Attention& op_;
   const AttentionTask& task_;
   Scratch& scratch_;
-  const int width_;  // of a row's sums
+  const int width_;                  // of a row's sums
+  int begin_ = INT32_MAX, end_ = 0;  // the positions that any row sees
+  float* partials_;                  // of the running partition
   const Pair* transposed_[kKvTileBlocks] = {};  // the blocks that scratch_.latent_values holds
   Row rows_[kAttentionRows];
   alignas(64) float scores_[kTileRows][kKvTile];
@@ -308,6 +324,22 @@ static_assert(sizeof(AttentionKernel::Scratch) <= kScratchBytes);
 
 void attention(const Attention& op, const AttentionTask& task, void* scratch) {
   AttentionKernel(op, task, *static_cast<AttentionKernel::Scratch*>(scratch)).run();
+}
+
+INLINE float* partials_of(const Attention& op, const AttentionTask& task, int partition) {
+  return task.partials + size_t(partition) * task.count * partial_floats(op.cache.value_dim);
+}
+
+void attend_partition(const Attention& op, const AttentionTask& task, int partition,
+                      void* scratch) {
+  AttentionKernel(op, task, *static_cast<AttentionKernel::Scratch*>(scratch))
+      .run_partition(task.first_partition + partition, partials_of(op, task, partition));
+}
+
+void merge_partitions(const Attention& op, const AttentionTask& task) {
+  for (int partition = 1; partition < task.partitions; ++partition)
+    merge_rows(op, task.count, task.partials, partials_of(op, task, partition));
+  write_results(op, task, task.partials);
 }
 
 }  // namespace

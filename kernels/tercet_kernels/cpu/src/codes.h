@@ -39,7 +39,7 @@ struct Codes {
   static INLINE Strips in_bytes(const WeightSlice& slice, UnpackedSlice<kSlice / 4>& unpacked) {
     if constexpr (kWords == 8) return slice.strips;
     for (int group = 0; group * kGroup < slice.inputs; ++group) {
-      for (int column = 0; column < kPanel; column += kLanes) {
+      for (int column = 0; column < slice.columns; column += kLanes) {
         const uint32_t* words = slice.strips.at(column) + group * kWords * kStrip;
         Bits quads[kQuads];
         UNROLL for (int i = 0; i < kQuads; ++i) quads[i] = quad(words, i);

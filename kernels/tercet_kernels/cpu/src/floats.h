@@ -1,4 +1,4 @@
-// Matmul with bfloat16 or FP8 weights.
+// Matmul with float32, bfloat16 or FP8 weights.
 #pragma once
 
 #include "product.h"
@@ -12,15 +12,15 @@ namespace {
 constexpr int kShortPrefetch = 12;
 
 // The right-hand side of `matmul`. Reading it prefetches later weights at an even rate.
-struct PairStrips {
-  static constexpr int kRunPairs = kSlice / 2, stride = kStrip;
+struct FloatStrips {
+  static constexpr int kRunWords = kSlice, stride = kStrip;
   Strips strips;
-  // Reading pair p of a strip prefetches the word at `prefetch_base + p * prefetch_step`.
+  // Reading word w of a strip prefetches the one at `prefetch_base + w * prefetch_step`.
   ptrdiff_t prefetch_base, prefetch_step;
 
-  INLINE const Pair* at(int, int column) const { return strips.at(column); }
-  INLINE void prefetch(const Pair* start, ptrdiff_t pair) const {
-    prefetch_line(start + prefetch_base + pair * prefetch_step);
+  INLINE const uint32_t* at(int, int column) const { return strips.at(column); }
+  INLINE void prefetch(const uint32_t* start, ptrdiff_t word) const {
+    prefetch_line(start + prefetch_base + word * prefetch_step);
   }
 };
 
@@ -31,34 +31,42 @@ INLINE float read_bfloat16(const Pair* pairs, int index) {
   return value;
 }
 
-struct Bfloat16Weights {
+template <class Math>
+struct FloatWeights {
   struct Input {
-    Operand operands[kSlice];
+    typename Math::Left operands[kSlice];
   };
 
   static INLINE float outlier_bound(const float*, int) { return kInfinity; }
 
   static INLINE void convert(const float* x, float, Input& out) {
-    for (int i = 0; i < kSlice; i += kLanes) store_operands(out.operands + i, load(x + i));
+    for (int i = 0; i < kSlice; i += kLanes) Math::store_left(out.operands + i, load(x + i));
   }
 
   static INLINE void add_matmul(int rows, const Input* left, const WeightSlice& slice,
                                 float (*sums)[kPanel]) {
-    constexpr int words = kSlice / 2 * kStrip;  // in each strip
+    constexpr int words = kSlice / Math::kPerWord * kStrip;  // in each strip
     const int tiles = ceil_div(rows, kTileRows);
-    const bool single = tiles == 1 && tile_vectors(rows, kPanel) * kLanes == kPanel;
+    const bool single = tiles == 1 && tile_vectors(rows, slice.columns) * kLanes == slice.columns;
     for_tiles(rows, tiles, [&](int tile, int row, int height) {
       const int ahead = single ? kShortPrefetch * kStrip : words + tile * (words / tiles);
-      const Matmul<kSlice> args{left[row].operands, ceil_div(slice.inputs, 2), sums[row], kPanel,
-                                true};
-      matmul(height, kPanel, args, PairStrips{slice.strips, ahead, ceil_div(kStrip, tiles)});
+      const Matmul<kSlice, Math> args{left[row].operands, ceil_div(slice.inputs, Math::kPerWord),
+                                      sums[row], kPanel, true};
+      matmul(height, slice.columns, args,
+             FloatStrips{slice.strips, ahead, ceil_div(kStrip, tiles)});
     });
   }
 
   static INLINE void read(const WeightSlice& slice, int column, float* out) {
-    for (int i = 0; i < slice.inputs; ++i) out[i] = read_bfloat16(slice.strips.at(column), i);
+    const uint32_t* words = slice.strips.at(column);
+    for (int i = 0; i < slice.inputs; ++i) {
+      if (Math::kPerWord == 2) out[i] = read_bfloat16(words, i);
+      else memcpy(out + i, words + i * kStrip, sizeof(float));
+    }
   }
 };
+
+using Bfloat16Weights = FloatWeights<Bfloat16Math>;
 
 // Each slice is widened to bfloat16, which holds every FP8 value. Its product is then scaled.
 struct Fp8Weights : Bfloat16Weights {
@@ -67,7 +75,7 @@ struct Fp8Weights : Bfloat16Weights {
   static constexpr float kShortfall = 0x1p60f;
   using Widened = UnpackedSlice<kSlice / 2>;
 
-  struct Unprefetched : PairStrips {
+  struct Unprefetched : FloatStrips {
     INLINE void prefetch(const Pair*, ptrdiff_t) const {}
   };
 
@@ -85,6 +93,7 @@ struct Fp8Weights : Bfloat16Weights {
     for (int word = 0; word < word_count(slice.inputs, Format::fp8); ++word) {
       if (prefetches) slice.strips.prefetch(word + kWords, 1);
       UNROLL for (int column = 0; column < kPanel; column += kLanes) {
+        if (column == slice.columns) break;
         const auto codes = (ShortBits)load_bits(slice.strips.at(column) + word * kStrip);
         store_bits(out.at(column, 2 * word), to_pairs(codes << 8));
         store_bits(out.at(column, 2 * word + 1), to_pairs(codes));
@@ -104,9 +113,10 @@ struct Fp8Weights : Bfloat16Weights {
       alignas(64) float products[kTileRows][kPanel];
       const Matmul<kSlice> args{left[row].operands, ceil_div(slice.inputs, 2), *products, kPanel,
                                 false};
-      matmul(height, kPanel, args, Unprefetched{{widened.strips(), 0, 0}});
+      matmul(height, slice.columns, args, Unprefetched{{widened.strips(), 0, 0}});
       for (int r = 0; r < height; ++r) {
         UNROLL for (int at = 0; at < kPanel; at += kLanes) {
+          if (at == slice.columns) break;
           const Floats product = load(products[r] + at) * kShortfall;
           float* sum = sums[row + r] + at;
           store(sum, fma(product, load(*scales.scales + at), load(sum)));

@@ -189,14 +189,14 @@ INLINE void add_tile(const Input* left, Strips strips, const SliceScales& scales
 }
 
 // For one or two rows, which wait for memory. Codes are unpacked in registers as they are read.
-template <class Reader, int Rows, class Input>
+template <class Reader, int Columns, int Rows, class Input>
 NOINLINE void add_few_rows(const Input* left, const WeightSlice& slice, const SliceScales& scales,
                            float (*sums)[kPanel]) {
-  constexpr int vectors = tile_vectors(Rows * Input::Group::kDigits, kPanel);
+  constexpr int vectors = tile_vectors(Rows * Input::Group::kDigits, Columns);
   constexpr int words = Reader::kWords, kWordsAhead = 32;
   const Strips strips = slice.strips;
   for (int group = 0; group * kGroup < slice.inputs; ++group) {
-    for (int column = 0; column < kPanel; column += vectors * kLanes) {
+    for (int column = 0; column < Columns; column += vectors * kLanes) {
       add_tile<Reader, Rows, vectors>(left, strips, scales, group, column, sums, [&](int quad) {
         const int word = quad * words / kQuads;  // at an even rate: a burst would stall
         if (column == 0 && (quad + 1) * words / kQuads > word)
@@ -207,29 +207,29 @@ NOINLINE void add_few_rows(const Input* left, const WeightSlice& slice, const Sl
 }
 
 // For up to `Rows` rows, and codes in `bytes`. It prefetches `share` words before each group.
-template <int Rows, class Input>
+template <int Columns, int Rows, class Input>
 NOINLINE void add_rows(int rows, const Input* left, const WeightSlice& slice, Strips bytes,
                        const SliceScales& scales, int first_word, int share,
                        float (*sums)[kPanel]) {
   if constexpr (Rows > 1) {
     if (rows < Rows)
-      return add_rows<Rows - 1>(rows, left, slice, bytes, scales, first_word, share, sums);
+      return add_rows<Columns, Rows - 1>(rows, left, slice, bytes, scales, first_word, share, sums);
   }
-  constexpr int vectors = tile_vectors(Rows * Input::Group::kDigits, kPanel);
+  constexpr int vectors = tile_vectors(Rows * Input::Group::kDigits, Columns);
   for (int group = 0; group * kGroup < slice.inputs; ++group) {
     slice.strips.prefetch(first_word + group * share, share);
-    for (int column = 0; column < kPanel; column += vectors * kLanes)
+    for (int column = 0; column < Columns; column += vectors * kLanes)
       add_tile<Codes<Format::int8>, Rows, vectors>(left, bytes, scales, group, column, sums,
                                                    [](int) {});
   }
 }
 
-template <class Reader, class Input>
+template <class Reader, int Columns, class Input>
 NOINLINE void add_residuals(const Input& left, Strips strips, const SliceScales& scales,
                             float (*sums)[kPanel]) {
-  constexpr int vectors = tile_vectors(Input::Group::kDigits, kPanel);
+  constexpr int vectors = tile_vectors(Input::Group::kDigits, Columns);
   for (unsigned rest = left.outliers; rest; rest &= rest - 1)
-    for (int column = 0; column < kPanel; column += vectors * kLanes)
+    for (int column = 0; column < Columns; column += vectors * kLanes)
       add_tile<Reader, 1, vectors, true>(&left, strips, scales, __builtin_ctz(rest), column, sums,
                                          [](int) {});
 }
@@ -269,13 +269,21 @@ struct IntegerWeights {
 
   static INLINE void add_matmul(int rows, const Input* left, const WeightSlice& slice,
                                 float (*sums)[kPanel]) {
+    slice.columns == kPanel ? add_columns<kPanel>(rows, left, slice, sums)
+                            : add_columns<kStrip>(rows, left, slice, sums);
+  }
+
+  template <int Columns>
+  static INLINE void add_columns(int rows, const Input* left, const WeightSlice& slice,
+                                 float (*sums)[kPanel]) {
     SliceScales scales;
     scales.read(slice, group_of(F), Stored::kCenter);
     if (rows <= 2) {
-      rows == 1 ? add_few_rows<Stored, 1>(left, slice, scales, sums)
-                : add_few_rows<Stored, 2>(left, slice, scales, sums);
+      rows == 1 ? add_few_rows<Stored, Columns, 1>(left, slice, scales, sums)
+                : add_few_rows<Stored, Columns, 2>(left, slice, scales, sums);
       for (int row = 0; row < rows; ++row)
-        if (left[row].outliers) add_residuals<Stored>(left[row], slice.strips, scales, sums + row);
+        if (left[row].outliers)
+          add_residuals<Stored, Columns>(left[row], slice.strips, scales, sums + row);
       return;
     }
     UnpackedSlice<kSlice / 4> unpacked;
@@ -283,11 +291,12 @@ struct IntegerWeights {
     const int tiles = ceil_div(rows, kRows), share = ceil_div(Stored::kWords, tiles);
     for_tiles(rows, tiles, [&](int tile, int first, int height) {
       const int done = tile * share;
-      add_rows<kRows>(height, left + first, slice, bytes, scales, (Stored::kWords + done) * kGroups,
-                      done < Stored::kWords ? share : 0, sums + first);
+      add_rows<Columns, kRows>(height, left + first, slice, bytes, scales,
+                               (Stored::kWords + done) * kGroups, done < Stored::kWords ? share : 0,
+                               sums + first);
       for (int row = first; row < first + height; ++row)
         if (left[row].outliers)
-          add_residuals<Codes<Format::int8>>(left[row], bytes, scales, sums + row);
+          add_residuals<Codes<Format::int8>, Columns>(left[row], bytes, scales, sums + row);
     });
   }
 

@@ -31,11 +31,11 @@ static constexpr int padded(int width) { return ceil_div(width, kPadding) * kPad
 
 // A weight's format, which is `Format` in quantized.py. `nvfp4` is `fp4` with a scale for every 16
 // inputs, which `int6` has too.
-enum class Format { bfloat16, fp8, int4, int5, int6, int8, iq4, fp4, nvfp4 };
-constexpr int kFormats = 9;
+enum class Format { bfloat16, fp8, int4, int5, int6, int8, iq4, fp4, nvfp4, float32 };
+constexpr int kFormats = 10;
 
 static constexpr int bits_of(Format format) {
-  constexpr int kBits[kFormats] = {16, 8, 4, 5, 6, 8, 4, 4, 4};
+  constexpr int kBits[kFormats] = {16, 8, 4, 5, 6, 8, 4, 4, 4, 32};
   return kBits[int(format)];
 }
 
@@ -53,7 +53,7 @@ struct Scales {
   ScaleType type;
 };
 
-// A packed weight. Each output's weights are a series of 32-bit words: bfloat16 pairs or quantized
+// A packed weight. Each output's weights are a series of 32-bit words: floats, bfloat16 pairs or
 // codes. Outputs are grouped in zero-padded panels, each of four strips one cache line wide. The
 // strips are stored far apart, because a core reads four memory streams much faster than one.
 struct Matrix {
@@ -65,6 +65,7 @@ struct Matrix {
 };
 
 static constexpr int word_count(int inputs, Format format) {  // for one output
+  if (format == Format::float32) return inputs;
   if (format == Format::bfloat16) return ceil_div(inputs, 2);
   return ceil_div(inputs, kGroup) * bits_of(format);
 }
@@ -148,8 +149,15 @@ struct StateSpan {
 // does not depend on how its prefill was chunked.
 constexpr int kKvTileBlocks = 8, kKvTile = kKvTileBlocks * kBlockSize;
 
+// Each partition of the keys has a softmax of its own, and they are merged in order. So a row's
+// result is the same whether one thread takes all its partitions, or each takes one.
+constexpr int kPartition = 2 * kKvTile;
+
+// The floats in one query's result for a partition: its sums, then its softmax's shift and total.
+static constexpr int partial_floats(int value_dim) { return padded(value_dim) + kPadding; }
+
 // Each thread's working memory, for what is too large for a stack of 512 KB.
-constexpr size_t kScratchBytes = (2 * kAttentionRows * 4 + kKvTile * 2) * kMaxHeadDim;
+constexpr size_t kScratchBytes = (4 * kAttentionRows * 4 + kKvTile * 2) * kMaxHeadDim;
 
 struct Token {
   int row, position;  // among the queries, and in its sequence
@@ -173,6 +181,31 @@ struct Attention {
 struct AttentionTask {
   const Token* tokens;
   int kv_head, first, count;
+  // If the keys are split among tasks: [partitions, count, partial_floats]. Otherwise null.
+  float* partials = nullptr;
+  int first_partition = 0, partitions = 0;
+};
+
+// Attention within each span, with no cache. Its keys and values are first packed into KV tiles.
+struct SpanAttention {
+  Rows queries, keys, values, out;
+  int heads, kv_heads, head_dim;
+  float scale;
+  bool causal;
+  int window;  // a row sees those that are fewer rows away than this
+};
+
+// Some of one span's rows, on one head: a KV tile to pack, or queries to attend with.
+struct SpanTask {
+  int span_row, span_length;
+  int head, first, count;
+  uint32_t* packed;  // of this span and KV head: `packed_words` for each of its rows, padded
+};
+
+struct SpanAttentionKernels {
+  int (*packed_words)(int head_dim);
+  void (*pack)(const SpanAttention&, const SpanTask&);
+  void (*attend)(const SpanAttention&, const SpanTask&, void* scratch);
 };
 
 struct Convolution {
@@ -193,7 +226,7 @@ struct DeltaRule {
 };
 
 // Those of `Function` and `Activation` in interface.py.
-enum class Function { silu, gelu, sigmoid, tanh, signed_sqrt, clamped_swiglu };
+enum class Function { silu, gelu, sigmoid, tanh, signed_sqrt, clamped_swiglu, gelu_erf };
 
 struct Activation {
   Function function;
@@ -208,14 +241,16 @@ struct Tally {
 struct LinearKernels {
   int slice_bytes;  // the size of one row's slice in a PackedInput
   void (*convert_row)(const float* x, int width, const PackedInput& out, int row);
-  void (*linear)(const Matrix&, int panel, const PackedInput&, int first_row, int rows, float* out,
-                 int out_stride);
+  // For the outputs from `first_output`. `columns` is kPanel or kStrip, and divides it.
+  void (*linear)(const Matrix&, int first_output, int columns, const PackedInput&, int first_row,
+                 int rows, float* out, int out_stride);
   // One output's weights, so that tied embeddings and the LM head can share one copy.
   void (*read_row)(const Matrix&, int output, float* out);
 };
 
 struct Kernels {
   LinearKernels formats[kFormats];
+  SpanAttentionKernels span_attention_bfloat16, span_attention_float32;
 
   void (*add)(const float* x, const float* y, int width, float* out);
   void (*multiply)(const float* x, const float* y, int width, float* out);
@@ -224,6 +259,8 @@ struct Kernels {
   float (*sum)(const float* x, int width);
   float (*sum_of_squares)(const float* x, int width);
   void (*rms_norm)(const float* x, const float* weight, float eps, int width, float* out);
+  void (*layer_norm)(const float* x, const float* weight, const float* bias, float eps, int width,
+                     float* out);
   void (*activate)(const float* x, Function, int width, float* out);
   void (*gated)(const float* gate, const float* up, const Activation&, int width, float* out);
   void (*rope)(const float* x, const float* rotation, int heads, int head_dim, float* out);
@@ -232,6 +269,9 @@ struct Kernels {
                          int block, int slot, float* queries);
   void (*store_key)(const float* key, const Cache&, int block, int slot);
   void (*attention)(const Attention&, const AttentionTask&, void* scratch);
+  // For a task whose keys are split: each of its partitions, and then the merging of them all.
+  void (*attend_partition)(const Attention&, const AttentionTask&, int partition, void* scratch);
+  void (*merge_partitions)(const Attention&, const AttentionTask&);
   // An indexer's scores, [count, stride], for the complete groups of one span's `count` tokens.
   void (*score_groups)(const Rows& queries, const Cache&, const Token* tokens, int count,
                        float* scores, int stride, void* scratch);

@@ -1,4 +1,4 @@
-// One task of a linear layer: up to kLinearRows rows times one panel, in any weight format.
+// One task of a linear layer: up to kLinearRows rows times one panel or strip, in any format.
 //
 // A class of `Weights` has the `Input` that it takes for one row's slice, and its functions:
 // `convert` makes that, `add_matmul` multiplies by a slice, and `read` gives one output's weights.
@@ -25,17 +25,16 @@ void convert_row(const float* x, int width, const PackedInput& out, int row) {
 // A slice of the panel stays in L1 while every tile of rows uses it. Each tile prefetches its share
 // of the next slice, so that memory reads overlap with the arithmetic.
 template <class Weights>
-void linear(const Matrix& matrix, int panel, const PackedInput& x, int first_row, int rows,
-            float* out, int out_stride) {
+void linear(const Matrix& matrix, int first, int columns, const PackedInput& x, int first_row,
+            int rows, float* out, int out_stride) {
   alignas(64) float sums[kLinearRows][kPanel];
   memset(sums, 0, rows * sizeof sums[0]);
   const auto* left = static_cast<const typename Weights::Input*>(x.slices) + first_row;
   for (int input = 0; input < matrix.inputs; input += kSlice, left += x.rows)
-    Weights::add_matmul(rows, left, WeightSlice(matrix, panel, input), sums);
+    Weights::add_matmul(rows, left, WeightSlice(matrix, first, columns, input), sums);
 
-  const int first = panel * kPanel;
   for (int row = 0; row < rows; ++row) {
-    for_vectors(lesser(kPanel, matrix.outputs - first), [&](int i, int n) {
+    for_vectors(lesser(columns, matrix.outputs - first), [&](int i, int n) {
       Floats sum = load(sums[row] + i);
       if (matrix.bias) sum += load(matrix.bias + first + i, n);
       store(out + size_t(row) * out_stride + first + i, sum, n);
@@ -46,7 +45,8 @@ void linear(const Matrix& matrix, int panel, const PackedInput& x, int first_row
 template <class Weights>
 void read_row(const Matrix& matrix, int output, float* out) {
   for (int input = 0; input < matrix.inputs; input += kSlice)
-    Weights::read(WeightSlice(matrix, output / kPanel, input), output % kPanel, out + input);
+    Weights::read(WeightSlice(matrix, output / kStrip * kStrip, kStrip, input), output % kStrip,
+                  out + input);
 }
 
 template <class Weights>

@@ -9,6 +9,12 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#ifdef __linux__
+#include <linux/mempolicy.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 #include "program.h"
 #include "sampling.h"
 
@@ -85,6 +91,17 @@ SamplingRow sampling_row_of(nb::handle source) {
   return params;
 }
 
+// Moves the page at each address to that NUMA node. Returns each one's node, or a negative error.
+std::vector<int> move_pages(std::vector<uintptr_t> addresses, std::vector<int> nodes) {
+  require(addresses.size() == nodes.size(), "each page needs a node");
+  std::vector<int> results(nodes.size(), -ENOSYS);
+#ifdef __linux__
+  syscall(SYS_move_pages, 0, nodes.size(), addresses.data(), nodes.data(), results.data(),
+          MPOL_MF_MOVE);
+#endif
+  return results;
+}
+
 void bind_tensors(nb::module_& module) {
   nb::class_<Rows>(module, "Rows")
       .def(
@@ -103,7 +120,8 @@ void bind_tensors(nb::module_& module) {
 
   auto formats = nb::enum_<Format>(module, "Format");
   int index = 0;
-  for (auto name : {"bfloat16", "fp8", "int4", "int5", "int6", "int8", "iq4", "fp4", "nvfp4"})
+  for (auto name :
+       {"bfloat16", "fp8", "int4", "int5", "int6", "int8", "iq4", "fp4", "nvfp4", "float32"})
     formats.value(name, Format(index++));
   auto types = nb::enum_<ScaleType>(module, "ScaleType");
   index = 0;
@@ -120,7 +138,7 @@ void bind_tensors(nb::module_& module) {
             require(words.size() == columns * word_count(inputs, format) &&
                         (!bias || bias->size() == size_t(outputs)),
                     "the words or the bias do not fit the matrix");
-            require(format == Format::bfloat16 || scales[0], "the matrix has no scales");
+            require(bits_of(format) >= 16 || scales[0], "the matrix has no scales");
             require(group_of(format) == kGroup || !(scales[1] || scales[2]),
                     "this format has no zero points or mins");
             const size_t groups = columns * scale_count(inputs, group_of(format));
@@ -183,6 +201,7 @@ void bind_options(nb::module_& module) {
   nb::enum_<Function>(module, "Function")
       .value("silu", Function::silu)
       .value("gelu", Function::gelu)
+      .value("gelu_erf", Function::gelu_erf)
       .value("sigmoid", Function::sigmoid)
       .value("tanh", Function::tanh)
       .value("signed_sqrt", Function::signed_sqrt)
@@ -212,6 +231,7 @@ void bind_program(nb::module_& module) {
   def_operation(type, "activate", &Program::activate);
   def_operation(type, "gated", &Program::gated);
   def_operation(type, "rms_norm", &Program::rms_norm);
+  def_operation(type, "layer_norm", &Program::layer_norm);
   def_operation(type, "head_norm", &Program::head_norm);
   def_operation(type, "rope", &Program::rope);
   def_operation(type, "linear", &Program::linear);
@@ -222,6 +242,7 @@ void bind_program(nb::module_& module) {
   def_operation(type, "store", &Program::store);
   def_operation(type, "top_groups", &Program::top_groups);
   def_operation(type, "attention", &Program::attention);
+  def_operation(type, "span_attention", &Program::span_attention);
   def_operation(type, "causal_conv", &Program::causal_conv);
   def_operation(type, "gated_delta_rule", &Program::gated_delta_rule);
 
@@ -252,9 +273,15 @@ NB_MODULE(_native, module) {
   module.attr("STRIP") = kStrip;
   module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
   module.def("variants", &variants);
+  module.def("move_pages", &move_pages);
 
   nb::class_<Processor>(module, "Processor")
       .def(nb::init<const std::string&, int>())
+      .def("pin", [](Processor& self, int thread, std::vector<int> cpus) {
+        return self.pool.pin(thread, cpus);
+      })
+      .def("start_trace", [](Processor& self) { self.pool.trace.emplace(); })
+      .def("end_trace", [](Processor& self) { return std::exchange(self.pool.trace, {}).value(); })
       .def("sample", [](Processor& self, Table logits, nb::sequence sources) {
         std::vector<SamplingRow> rows;
         for (nb::handle source : sources) rows.push_back(sampling_row_of(source));

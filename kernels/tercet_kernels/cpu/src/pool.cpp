@@ -1,5 +1,7 @@
 #include "pool.h"
 
+#include <pthread.h>
+
 #include <chrono>
 
 namespace tercet {
@@ -12,6 +14,8 @@ constexpr auto kSpin = std::chrono::microseconds(100);
 void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
 #endif
 }
 
@@ -66,7 +70,28 @@ void Pool::stop() {
   for (auto& worker : workers_) worker.join();
 }
 
+bool Pool::pin([[maybe_unused]] int thread, [[maybe_unused]] const std::vector<int>& cpus) {
+#ifdef __linux__
+  cpu_set_t set;
+  CPU_ZERO(&set);
+  for (int cpu : cpus) CPU_SET(cpu, &set);
+  return pthread_setaffinity_np(workers_.at(thread - 1).native_handle(), sizeof set, &set) == 0;
+#else
+  return false;
+#endif
+}
+
+void Pool::run_traced(int tasks, const void* body, Call call) {
+  auto& seconds = trace->emplace_back(tasks);
+  for (int task = 0; task < tasks; ++task) {
+    const auto began = std::chrono::steady_clock::now();
+    call(body, task, 0);
+    seconds[task] = std::chrono::duration<float>(std::chrono::steady_clock::now() - began).count();
+  }
+}
+
 void Pool::run(int tasks, const void* body, Call call) {
+  if (trace) return run_traced(tasks, body, call);
   if (tasks <= 1 || workers_.empty()) {
     for (int task = 0; task < tasks; ++task) call(body, task, 0);
     return;

@@ -5,6 +5,7 @@
 #include <condition_variable>
 #include <cstdint>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
 
@@ -18,6 +19,13 @@ class Pool {
   ~Pool();
 
   int threads() const { return int(ranges_.size()); }
+
+  // Keeps a worker, counted from 1, on these CPUs. False if the system will not.
+  bool pin(int thread, const std::vector<int>& cpus);
+
+  // While `trace` is set, jobs run on the calling thread, and each adds its tasks' seconds to it.
+  // That shows how a step would divide among more cores than the machine has.
+  std::optional<std::vector<std::vector<float>>> trace;
 
   // Calls body(task, thread) for each task, on this thread and the workers. `body` must not throw.
   template <class Body>
@@ -50,6 +58,7 @@ class Pool {
   };
 
   void run(int tasks, const void* body, Call call);
+  void run_traced(int tasks, const void* body, Call call);
   void work(int thread);
   void take_tasks(int thread);
   void stop();

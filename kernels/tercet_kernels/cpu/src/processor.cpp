@@ -46,7 +46,9 @@ std::vector<std::string> variants() {
 }
 
 Processor::Processor(const std::string& variant, int threads)
-    : kernels(kernels_of(variant)), pool(threads > 1 ? threads : 1) {}
+    : kernels(kernels_of(variant)), pool(threads > 1 ? threads : 1) {
+  with_room(scratch, pool.threads() * kScratchBytes);
+}
 
 void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);

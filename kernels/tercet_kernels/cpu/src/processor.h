@@ -12,16 +12,31 @@ namespace tercet {
 // The variants that were built and that this machine can run, fastest first.
 std::vector<std::string> variants();
 
+struct alignas(64) CacheLine {
+  char bytes[64];
+};
+
+// It runs one program at a time, so they all share its working memory.
 struct Processor {
   Processor(const std::string& variant, int threads);
 
   const Kernels& kernels;
   Pool pool;
+  std::vector<CacheLine> scratch;  // kScratchBytes for each thread
+  std::vector<CacheLine> packed;   // what the running operation's tasks have in common
 };
 
-struct alignas(64) CacheLine {
-  char bytes[64];
-};
+// Makes room for at least this many bytes. What it held may be lost.
+inline void* with_room(std::vector<CacheLine>& lines, size_t bytes) {
+  if (lines.size() * sizeof(CacheLine) < bytes) lines.resize(bytes / sizeof(CacheLine) + 1);
+  return lines.data();
+}
+
+// How many outputs a linear task takes. Panels are faster, unless the threads get too few.
+inline int task_columns(int panel_tasks, int threads) {
+  const int busy_panels = ceil_div(panel_tasks, threads) * kStrips;
+  return 5 * ceil_div(panel_tasks * kStrips, threads) < 4 * busy_panels ? kStrip : kPanel;
+}
 
 inline const LinearKernels& linear_kernels(const Kernels& kernels, const Matrix& matrix) {
   return kernels.formats[int(matrix.format)];

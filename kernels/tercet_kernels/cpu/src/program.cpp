@@ -5,8 +5,8 @@
 namespace tercet {
 namespace {
 
-// Fewer rows than this are not worth handing to another thread.
-constexpr int kRowsPerTask = 8;
+// Of row-wise operations. One row is not worth handing to another thread.
+constexpr int kMinTaskRows = 2, kMaxTaskRows = 8;
 
 }  // namespace
 
@@ -14,7 +14,8 @@ Program::Program(Processor& processor, int max_rows, int max_spans, int max_posi
     : kernels_(processor.kernels),
       pool_(processor.pool),
       limits_{max_rows, max_spans, std::clamp(max_positions, 0, kMaxPositions)},
-      scratch_(pool_.threads() * (kScratchBytes / sizeof(CacheLine))),
+      scratch_(processor.scratch),
+      packed_(processor.packed),
       grouped_(processor) {}
 
 void Program::record(std::function<void()> operation) {
@@ -27,9 +28,9 @@ void Program::record_by_row(const Rows& rows, std::function<void(int)> row_op) {
     auto fused = std::make_shared<FusedRowOps>(FusedRowOps{rows, {}});
     record([this, fused] {
       const int total = count(fused->rows);
-      pool_.for_each(ceil_div(total, kRowsPerTask), [&](int task, int) {
-        const int end = std::min(total, (task + 1) * kRowsPerTask);
-        for (int row = task * kRowsPerTask; row < end; ++row)
+      const int size = std::clamp(ceil_div(total, pool_.threads()), kMinTaskRows, kMaxTaskRows);
+      pool_.for_each(ceil_div(total, size), [&](int task, int) {
+        for (int row = task * size; row < std::min(total, (task + 1) * size); ++row)
           for (const auto& apply : fused->row_ops) apply(row);
       });
     });

@@ -38,6 +38,7 @@ class Program {
   void activate(Rows x, Function function, Rows out);
   void gated(Rows gate_up, Activation activation, Rows out);
   void rms_norm(Rows x, Rows weight, float eps, Rows out);
+  void layer_norm(Rows x, Rows weight, Rows bias, float eps, Rows out);
   void head_norm(Rows x, Rows weights, float eps, Rows out);
   void rope(Rows x, Rows rotations, Rows out);
 
@@ -48,12 +49,16 @@ class Program {
                Activation activation, Rows weights, Rows out);
   void add_adapted(Rows y, Rows x, Rows adapters, Stack down, Stack up, Rows out);
 
+  // program_attention.cpp
+  void attention(Rows queries, Cache cache, float scale, int window, Rows sinks, bool bidirectional,
+                 Rows groups, int group_size, Rows out);
+  void span_attention(Rows queries, Rows keys, Rows values, int head_dim, float scale, bool causal,
+                      int window, bool in_float32, Rows out);
+
   // program_mixing.cpp
   void rope_and_store(Rows qkv, Rows rotations, Cache cache, Rows out);
   void store(Rows keys, Cache cache);
   void top_groups(Rows queries, Cache cache, Rows out);
-  void attention(Rows queries, Cache cache, float scale, int window, Rows sinks, bool bidirectional,
-                 Rows groups, int group_size, Rows out);
   void causal_conv(Rows x, Rows weights, State state, Rows bias, int dilation, Rows out);
   void gated_delta_rule(Rows queries, Rows keys, Rows values, Rows ba, Rows decay, State state,
                         int key_heads, Rows prepared, Rows out);
@@ -83,6 +88,8 @@ class Program {
   void use(const Cache& cache, int window);
   void use(const State& state, size_t size);
   void list_state_spans();
+  void list_attention_tasks(const Attention& op, const PrefixGroups& prefixes);
+  void attend_by_partition(const Attention& op);
   void* scratch(int thread) { return &scratch_[thread * (kScratchBytes / sizeof(CacheLine))]; }
 
   const Kernels& kernels_;
@@ -90,8 +97,7 @@ class Program {
   BatchLimits limits_;
   std::vector<std::function<void()>> operations_;
   std::shared_ptr<FusedRowOps> open_fusion_;  // set while the last recorded operation is row-wise
-  std::vector<CacheLine> packed_;             // the PackedInput of the running matmul
-  std::vector<CacheLine> scratch_;
+  std::vector<CacheLine> &scratch_, &packed_;  // the processor's
   GroupedMatmul grouped_;
 
   Batch batch_;
@@ -99,6 +105,7 @@ class Program {
   std::vector<int> sampled_;                                    // the rows that sample
   std::map<std::pair<int, bool>, PrefixGroups> prefix_groups_;  // by cache group and `sampled`
   std::vector<AttentionTask> attention_tasks_;
+  std::vector<std::pair<int, int>> partition_tasks_;  // an attention task, and which partition
   std::vector<float> group_scores_;
   std::vector<StateSpan> state_spans_;
   std::vector<StateSave> state_saves_;

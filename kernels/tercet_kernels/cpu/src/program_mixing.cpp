@@ -9,18 +9,6 @@ namespace {
 
 constexpr int kIndexerRows = 12;  // in a task
 
-// The most queries in a task. `gqa_group` of them are one token's, on one KV head.
-int attention_task_size(int queries, int gqa_group, int threads) {
-  // Whole tiles, but few enough that every thread gets several tasks.
-  const int ideal = queries / (4 * threads) / kTileRows * kTileRows;
-  const int size = std::clamp(ideal, kTileRows, kAttentionRows);
-  const int threads_per_group = ceil_div(threads, std::max(1, queries / gqa_group));
-  if (size == kAttentionRows || (size >= gqa_group && threads_per_group == 1)) return size;
-  // Each task reads all of its keys, so a decode is cut only as much as keeps all threads busy.
-  const int share = ceil_div(gqa_group, threads_per_group);
-  return ceil_div(share, ceil_div(share, kAttentionRows));
-}
-
 // The indexes of the `count` best of more scores, in rising order. Ties go to the earlier one.
 void choose_groups(float* scores, int groups, int count, float* spare, float* chosen) {
   // A NaN is chosen, as in PyTorch's sort.
@@ -124,38 +112,6 @@ void Program::top_groups(Rows queries, Cache cache, Rows out) {
                             scratch(thread));
       for (; first < end; ++first, scores += stride)
         choose_groups(scores, groups_of(*first), out.width, spare, out[first->row]);
-    });
-  });
-}
-
-void Program::attention(Rows queries, Cache cache, float scale, int window, Rows sinks,
-                        bool bidirectional, Rows groups, int group_size, Rows out) {
-  require(cache.kind != CacheKind::index, "the cache is of the wrong kind");
-  require(0 < window && window <= kMaxPositions, "the window is out of range");
-  require(0 < group_size && group_size <= kMaxGroupSize, "the group size is out of range");
-  const int gqa_group = queries.width / (cache.kv_heads * cache.head_dim),
-            heads = gqa_group * cache.kv_heads;
-  check(queries, heads * cache.head_dim, queries.sampled);
-  check(out, heads * cache.value_dim, queries.sampled);
-  if (sinks.data) check_constant(sinks, 1, heads);
-  if (groups.data) check(groups, groups.width, queries.sampled);
-  use(cache, window);
-  const PrefixGroups* prefixes = &prefix_groups_[{cache.group, queries.sampled}];
-  const Attention op{queries, out,        cache,         heads,  scale,
-                     window,  sinks.data, bidirectional, groups, group_size};
-  record([=] {
-    const int size = attention_task_size(count(queries) * heads, gqa_group, pool_.threads());
-    // KV head first, so that each thread's range of tasks has a similar share of every sequence.
-    attention_tasks_.clear();
-    for (int kv_head = 0; kv_head < cache.kv_heads; ++kv_head) {
-      for (const auto& range : prefixes->ranges) {
-        for (int first = 0, all = range.count * gqa_group; first < all; first += size)
-          attention_tasks_.push_back(
-              {&prefixes->tokens[range.first], kv_head, first, std::min(size, all - first)});
-      }
-    }
-    pool_.for_each(int(attention_tasks_.size()), [&](int task, int thread) {
-      kernels_.attention(op, attention_tasks_[task], scratch(thread));
     });
   });
 }

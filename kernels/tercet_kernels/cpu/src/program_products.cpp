@@ -14,9 +14,8 @@ void Program::head_linear(Rows x, Stack matrices, Rows out) {
   check(x, heads * inputs, x.sampled);
   check(out, heads * outputs, x.sampled);
   const LinearKernels format = linear_kernels(kernels_, matrices[0]);
-  const size_t most_lines = heads * packed_input_lines(kernels_, matrices[0], x.capacity);
-  packed_.resize(std::max(packed_.size(), most_lines));
   const size_t row_bytes = size_t(ceil_div(inputs, kSlice)) * format.slice_bytes;
+  with_room(packed_, heads * row_bytes * x.capacity);
   auto packed_input = [=](int head, int rows) {
     return PackedInput{reinterpret_cast<char*>(packed_.data()) + head * row_bytes * rows, rows};
   };
@@ -26,10 +25,12 @@ void Program::head_linear(Rows x, Stack matrices, Rows out) {
   });
   record([=] {
     const int rows = count(out), groups = ceil_div(rows, kLinearRows);
-    pool_.for_each(heads * panels * groups, [&](int task, int) {
-      const int group = task % groups, panel = task / groups % panels, head = task / groups / panels;
+    const int columns = task_columns(heads * panels * groups, pool_.threads());
+    const int parts = ceil_div(outputs, columns);
+    pool_.for_each(heads * parts * groups, [&](int task, int) {
+      const int group = task % groups, part = task / groups % parts, head = task / groups / parts;
       const int row = rows * group / groups, end = rows * (group + 1) / groups;
-      format.linear(matrices[head], panel, packed_input(head, rows), row, end - row,
+      format.linear(matrices[head], part * columns, columns, packed_input(head, rows), row, end - row,
                     out[row] + head * outputs, out.stride);
     });
   });

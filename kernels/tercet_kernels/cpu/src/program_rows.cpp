@@ -92,6 +92,15 @@ void Program::rms_norm(Rows x, Rows weight, float eps, Rows out) {
   });
 }
 
+void Program::layer_norm(Rows x, Rows weight, Rows bias, float eps, Rows out) {
+  check_constant(weight, 1, x.width);
+  if (bias.data) check_constant(bias, 1, x.width);
+  for (const Rows& rows : {x, out}) check(rows, weight.width, x.sampled);
+  record_by_row(x, [=](int row) {
+    kernels_.layer_norm(x[row], weight.data, bias.data, eps, x.width, out[row]);
+  });
+}
+
 void Program::head_norm(Rows x, Rows weights, float eps, Rows out) {
   const int dim = weights.width, normed = weights.capacity * dim;
   require(normed <= x.width, "there are more weights than heads");

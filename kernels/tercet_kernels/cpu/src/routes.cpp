@@ -74,10 +74,12 @@ void GroupedMatmul::matmul(const Stack& stack, const std::function<const float*(
     for (int row = 0; row < tile.count; ++row)
       format.convert_row(input(tile.first + row), inputs, packed_input(tile), row);
   });
-  pool_.for_each(int(tiles_.size()) * panels, [&](int task, int) {
-    const Tile& tile = tiles_[task / panels];
-    format.linear(stack[tile.matrix], task % panels, packed_input(tile), 0, tile.count,
-                  out + size_t(tile.first) * outputs, outputs);
+  const int columns = task_columns(int(tiles_.size()) * panels, pool_.threads());
+  const int parts = ceil_div(outputs, columns);
+  pool_.for_each(int(tiles_.size()) * parts, [&](int task, int) {
+    const Tile& tile = tiles_[task / parts];
+    format.linear(stack[tile.matrix], task % parts * columns, columns, packed_input(tile), 0,
+                  tile.count, out + size_t(tile.first) * outputs, outputs);
   });
 }
 

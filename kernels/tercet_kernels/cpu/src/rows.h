@@ -43,6 +43,14 @@ void rms_norm(const float* x, const float* weight, float eps, int width, float* 
   });
 }
 
+void layer_norm(const float* x, const float* weight, const float* bias, float eps, int width,
+                float* out) {
+  const float mean = sum(x, width) / width;
+  for_vectors(width, [&](int i, int n) { store(out + i, load(x + i, n) - mean, n); });
+  rms_norm(out, weight, eps, width, out);
+  if (bias) add(out, bias, width, out);
+}
+
 bool all_finite(const float* x, int count) {
   Floats zeros{};  // 0 * x is NaN if x is infinite or NaN
   for_vectors(count, [&](int i, int n) { zeros += load(x + i, n) * 0.f; });

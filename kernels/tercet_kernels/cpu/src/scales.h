@@ -41,12 +41,17 @@ INLINE Ints load_signed_bytes(const int8_t* x) {
 template <class Body>
 INLINE void for_scales(const Scales& scales, const WeightSlice& slice, int group, Body body) {
   constexpr int kSlicesAhead = 6;
-  const size_t first =
-      size_t(slice.panel) * scale_count(slice.matrix.inputs, group) + slice.first_input / group;
+  const size_t panel = slice.first_output / kPanel;
+  const size_t first = panel * scale_count(slice.matrix.inputs, group) + slice.first_input / group;
   const int rows = scale_count(slice.inputs, group);
   auto visit = [&](const auto* data, auto widen) __attribute__((always_inline)) {
-    data += first * kPanel;
+    data += first * kPanel + slice.first_output % kPanel;
     for (int row = 0; row < rows; ++row, data += kPanel) {
+      if (slice.columns == kStrip) {
+        prefetch_line(data + kSlicesAhead * ceil_div(kSlice, group) * kPanel);
+        UNROLL for (int at = 0; at < kStrip; at += kLanes) body(row, at, widen(data + at));
+        continue;
+      }
       UNROLL for (int at = 0; at < kPanel; at += 64 / sizeof *data)
         prefetch_line(data + at + kSlicesAhead * ceil_div(kSlice, group) * kPanel);
       UNROLL for (int at = 0; at < kPanel; at += kLanes) body(row, at, widen(data + at));

@@ -34,19 +34,20 @@ struct UnpackedSlice {
   INLINE Strips strips() const { return {**words, Words * kStrip}; }
 };
 
-// Up to kSlice inputs of one panel.
+// Up to kSlice inputs of one panel, or of one strip. Columns count from its first output.
 struct WeightSlice {
   const Matrix& matrix;
-  int panel, first_input, inputs;
-  Strips strips;
+  int first_output, columns, first_input, inputs;
+  Strips strips;  // with one strip its stride is 0, so that no other strip is prefetched
 
-  INLINE WeightSlice(const Matrix& whole, int its_panel, int first)
+  INLINE WeightSlice(const Matrix& whole, int output, int its_columns, int input)
       : matrix(whole),
-        panel(its_panel),
-        first_input(first),
-        inputs(lesser(kSlice, whole.inputs - first)),
-        strips{words_of(whole, panel * kPanel) + word_count(first, whole.format) * kStrip,
-               words_of(whole, kStrip) - whole.words} {}
+        first_output(output),
+        columns(its_columns),
+        first_input(input),
+        inputs(lesser(kSlice, whole.inputs - input)),
+        strips{words_of(whole, output) + word_count(input, whole.format) * kStrip,
+               columns == kPanel ? words_of(whole, kStrip) - whole.words : 0} {}
 };
 
 // Calls body(tile, first_row, rows). The tiles are balanced (16 rows as 6, 5, 5), because a short

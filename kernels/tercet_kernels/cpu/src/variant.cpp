@@ -8,6 +8,7 @@
 #include "linear.h"
 #include "recurrent.h"
 #include "rows.h"
+#include "span_attention.h"
 #include "store.h"
 
 namespace tercet::VARIANT {
@@ -15,10 +16,12 @@ namespace tercet::VARIANT {
 const Kernels kernels = {
     {kLinear<Bfloat16Weights>, kLinear<Fp8Weights>, kIntegers<Format::int4>,
      kIntegers<Format::int5>, kIntegers<Format::int6>, kIntegers<Format::int8>,
-     kIntegers<Format::iq4>, kIntegers<Format::fp4>, kIntegers<Format::nvfp4>},
-    add, multiply, scale, add_scaled, sum, sum_of_squares, rms_norm, activate, gated, rope,
-    rope_and_store, store_key, attention, score_groups, causal_conv, delta_rule,
-    all_finite, maximum, exponentiate, tally_at_least,
+     kIntegers<Format::iq4>, kIntegers<Format::fp4>, kIntegers<Format::nvfp4>,
+     kLinear<FloatWeights<Float32Math>>},
+    kSpanAttention<Bfloat16Math>, kSpanAttention<Float32Math>,
+    add, multiply, scale, add_scaled, sum, sum_of_squares, rms_norm, layer_norm, activate, gated,
+    rope, rope_and_store, store_key, attention, attend_partition, merge_partitions, score_groups,
+    causal_conv, delta_rule, all_finite, maximum, exponentiate, tally_at_least,
 };
 
 }  // namespace tercet::VARIANT
