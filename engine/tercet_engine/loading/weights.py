@@ -10,8 +10,6 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Protocol
 
-import torch
-
 from tercet_engine.loading.backends import choose_max_running, for_transformers, open_backend
 from tercet_engine.loading.cache_keys import WeightKeys, contents_stamp
 from tercet_engine.loading.description_cache import model_folder
@@ -70,8 +68,6 @@ class _GeneratorWeights:
         self.backend = backend = open_backend(checkpoint, options, placement)
         self._failure = f"cannot set up the model on {backend.name}"
         self._tower = None
-        # On most CPUs, PyTorch is several times slower in bfloat16.
-        self._tower_dtype = torch.float32 if backend.device.type == "cpu" else backend.dtype
         footprint = Footprint(arch, placement.shard) if isinstance(arch, Architecture) else arch
         size = footprint.weight_bytes(backend.dtype, options.weight_bits)
         if (
@@ -82,7 +78,7 @@ class _GeneratorWeights:
             from tercet_engine.vision.towers import find_tower
 
             self._tower = find_tower(checkpoint)
-            size += self._tower.parameters * self._tower_dtype.itemsize if self._tower else 0
+            size += self._tower.weight_bytes(backend) if self._tower else 0
         self._room = estimated_room(size, backend, placement.local_ranks)
         with as_load_error(self._failure):
             if isinstance(footprint, Footprint):
@@ -154,7 +150,7 @@ class _GeneratorWeights:
             weights = checkpoint.weights(arch.names)
         if self._tower:
             try:
-                self._tower.load(weights, backend.device, self._tower_dtype)
+                self._tower.load(weights, backend)
             except LoadError as error:
                 self._tower.leave_out(error)
                 self._tower = None

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from PIL import Image
 from tercet_engine import IMAGE
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.weights.safetensors import Weights
-from tercet_engine.vision.towers import find_tower, qwen3_vl
+from tercet_engine.vision.towers import base, find_tower, qwen3_vl
+from tercet_kernels.reference.backend import ReferenceBackend
 from tests.engine.models.families import rewrite
 from tests.engine.vision.families import FAMILIES, Reference, write_family
 from tests.vision import picture
@@ -18,7 +20,8 @@ from tests.vision import picture
 
 def loaded(folder, dtype=torch.float32):
     tower = find_tower(checkpoint := Checkpoint(str(folder)))
-    tower.load(Weights(checkpoint.weight_files()), torch.device("cpu"), dtype)
+    with mock.patch.object(base, "_eager_dtype", return_value=dtype):
+        tower.load(Weights(checkpoint.weight_files()), ReferenceBackend(torch.device("cpu"), dtype))
     return tower
 
 

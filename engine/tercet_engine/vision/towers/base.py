@@ -15,6 +15,7 @@ from tercet_engine.models.weights.safetensors import Weights
 from tercet_engine.models.weights.unread import is_unused, unread_error
 from tercet_engine.types.errors import LoadError
 from tercet_engine.types.images import Tile
+from tercet_kernels.interface import Backend
 
 logger = logging.getLogger(__name__)
 
@@ -60,8 +61,11 @@ class VisionTower(ABC):
         """The tile's height and width in tokens, if the decoder uses M-RoPE."""
         return None
 
-    def load(self, weights: Weights, device: torch.device, dtype: torch.dtype) -> None:
-        self._device, self._dtype = device, dtype
+    def weight_bytes(self, backend: Backend) -> int:
+        return int(self.parameters * _eager_dtype(backend).itemsize)
+
+    def load(self, weights: Weights, backend: Backend) -> None:
+        self._device, self._dtype = device, dtype = backend.device, _eager_dtype(backend)
         weights = weights.renamed(lambda name: name.removeprefix("model."))
         stored = set(weights.unread())
         for prefix, part in self._parts.items():
@@ -105,6 +109,11 @@ class VisionTower(ABC):
 
     def _read(self, weights: Weights, name: str, shape: Sequence[int]) -> Tensor:
         return weights.read(name, *shape)
+
+
+def _eager_dtype(backend: Backend) -> torch.dtype:
+    # On most CPUs, PyTorch is several times slower in bfloat16.
+    return torch.float32 if backend.device.type == "cpu" else backend.dtype
 
 
 def plain_stages(*layers: Callable[[Tensor], Tensor]) -> list[Stage]:

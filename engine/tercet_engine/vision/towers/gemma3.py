@@ -19,6 +19,7 @@ from tercet_engine.vision.towers.base import (
     fixed_tiles,
     plain_stages,
 )
+from tercet_kernels.interface import Backend
 
 # Gemma3Processor's defaults. The published configs have null for each.
 _PAN_AND_SCAN = {
@@ -55,10 +56,12 @@ class Gemma3(VisionTower):
             )
         return tiles, text
 
-    def load(self, weights: Weights, device: torch.device, dtype: torch.dtype) -> None:
-        super().load(weights, device, dtype)
+    def load(self, weights: Weights, backend: Backend) -> None:
+        super().load(weights, backend)
         embeddings = self._parts["vision_tower"].embeddings
-        embeddings.position_ids = torch.arange(embeddings.num_positions, device=device)[None]
+        embeddings.position_ids = torch.arange(embeddings.num_positions, device=backend.device)[
+            None
+        ]
 
     def _stages(self) -> Sequence[Stage]:
         tower, projector = self._parts.values()
