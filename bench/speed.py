@@ -18,7 +18,7 @@ from typing import Any
 import trio
 from transformers import AutoTokenizer
 
-from bench import report
+from bench import report, variants
 from bench.contenders import (
     Contender,
     ContenderError,
@@ -165,6 +165,7 @@ def main() -> None:
     )
     add("--timeout", type=positive, default=900, help="seconds for one run")
     add("--settle", type=float, default=120, help="the longest wait for a quiet machine")
+    add("--no-variants", action="store_true", help="do not time the other kernel variants")
     add("--out", type=Path, default=Path("build/bench"), help="the folder for the results")
     options = parser.parse_args()
     try:
@@ -175,6 +176,8 @@ def main() -> None:
     except (ContenderError, LoadError, OSError) as error:
         sys.exit(str(error))
     report.write(results, options.out)
+    if not options.no_variants:
+        print(variants.advice())
 
 
 if __name__ == "__main__":

@@ -44,8 +44,11 @@ class WorkerGroup:
     def load(self, spec: LoadSpec) -> set[tuple[bytes, str]]:
         """Returns the fingerprints of the workers' weights, with the kinds of their devices."""
         workers, hosts = self._workers, Counter(worker.host for worker in self._workers)
-        shards = (Shard(rank, len(workers)) for rank in range(len(workers)))
-        placements = [Placement(next(shards), hosts[w.host], w.gpu) for w in workers]
+        placements = []
+        for rank, worker in enumerate(workers):
+            local_rank = sum(earlier.host == worker.host for earlier in workers[:rank])
+            shard = Shard(rank, len(workers))
+            placements.append(Placement(shard, hosts[worker.host], worker.gpu, local_rank))
         return set(self.call_each("load", [(spec, placement) for placement in placements]))
 
     def start(self, profile: MemoryProfile | None) -> MemoryProfile:

@@ -1,18 +1,31 @@
 """Chooses the backend that a model's weights go to, and the defaults that follow from it."""
 
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
 import torch
 
-from tercet_engine.loading.machine import available_cores
+from tercet_engine.loading.machine import available_cores, physical_cores
 from tercet_engine.loading.spec import Placement
 from tercet_engine.models.sources import AnyCheckpoint
 from tercet_engine.types.errors import LoadError
 from tercet_engine.types.options import EngineOptions
+from tercet_kernels.cpu.topology import Core
 from tercet_kernels.interface import Backend, BackendError
 from tercet_kernels.selection import choose_backend
+
+if TYPE_CHECKING:
+    from tercet_kernels.cpu.backend import CpuBackend
+
+_MIN_PINNED_THREADS = 4  # with fewer, a worker had better move out of the event loop's way
 
 
 def choose_max_running(options: EngineOptions, backend: Backend) -> int:
     return options.max_running or (64 if backend.device.type == "cpu" else 256)
+
+
+def choose_threads(options: EngineOptions, where: Placement) -> int:
+    return options.threads or max(available_cores() // where.local_ranks, 1)
 
 
 def for_transformers(options: EngineOptions, default_dtype: str) -> EngineOptions:
@@ -33,12 +46,24 @@ def open_backend(checkpoint: AnyCheckpoint, options: EngineOptions, where: Place
     if wants_gpu(options) and (first or "0").isdecimal():
         device = f"cuda:{int(first or 0) + where.gpu}"
     stored_dtype = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
-    threads = options.threads or max(available_cores() // where.local_ranks, 1)
+    threads = choose_threads(options, where)
     try:
-        return choose_backend(
+        backend = choose_backend(
             *(options.backend, device, options.dtype, stored_dtype, threads),
             exact=options.exact,
             fp8_kv=options.kv_cache_dtype == "fp8",
         )
     except BackendError as error:
         raise LoadError(str(error)) from error
+    if backend.name.startswith("cpu") and (cores := own_cores(threads, where)):
+        cast("CpuBackend", backend).pin(cores)
+    return backend
+
+
+def own_cores(threads: int, where: Placement, root: Path = Path("/")) -> list[Core]:
+    """The cores to pin a rank's threads to. There are none unless the engine takes every core:
+    servers that each take a few would all choose the same ones."""
+    cores = physical_cores(root)
+    if threads < _MIN_PINNED_THREADS or threads * where.local_ranks != len(cores):
+        return []
+    return cores[where.local_rank * threads :][:threads]

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import psutil
 
+from tercet_kernels.cpu.topology import Core
+
 _MEMORY_FILES = [  # for cgroup v2 and v1: the limit, the usage, and the prefix of the statistics
     ("memory.max", "memory.current", ""),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
@@ -30,8 +32,8 @@ def available_memory(root: Path = Path("/")) -> int:
 def available_cores(root: Path = Path("/")) -> int:
     """Physical cores, within the affinity mask and any cgroup quota."""
     cores = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if hasattr(os, "sched_getaffinity"):
-        cores.append(len({_core_of(root, cpu) for cpu in os.sched_getaffinity(0)}))
+    if allowed := physical_cores(root):
+        cores.append(len(allowed))
     for group in _cgroups(root, "cpu"):
         for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             with suppress(OSError, ValueError):
@@ -39,6 +41,19 @@ def available_cores(root: Path = Path("/")) -> int:
                 if quota > 0:
                     cores.append(math.ceil(quota / period))
     return min(cores)
+
+
+def physical_cores(root: Path = Path("/")) -> list[Core]:
+    """Those within the affinity mask, by NUMA node. It is empty where there is no such mask."""
+    siblings: dict[str, list[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else ():
+        siblings.setdefault(_core_of(root, cpu), []).append(cpu)
+    return sorted(Core(_node_of(root, cpus[0]), cpus) for cpus in siblings.values())
+
+
+def _node_of(root: Path, cpu: int) -> int:
+    links = (root / f"sys/devices/system/cpu/cpu{cpu}").glob("node[0-9]*")
+    return next((int(link.name.removeprefix("node")) for link in links), 0)
 
 
 def _core_of(root: Path, cpu: int) -> str:

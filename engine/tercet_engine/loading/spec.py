@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from tercet_engine.embedding.shape import EmbeddingShape
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.models.shard import UNSHARDED, Shard
+from tercet_engine.scheduler.cost_model import CostModel
 from tercet_engine.types.options import EngineOptions
 from tercet_engine.types.plan import CacheGroups
 from tercet_kernels.interface import Capacity
@@ -48,6 +49,7 @@ class Placement:
     """How many ranks are on its machine, itself included."""
     gpu: int = 0
     """Its GPU, as an offset from the one that `--device` names."""
+    local_rank: int = 0
 
 
 class MemoryProfile(NamedTuple):
@@ -61,6 +63,7 @@ class MemoryProfile(NamedTuple):
     draft_rows: int = 0
     embedding: EmbeddingShape | None = None
     groups: CacheGroups = CacheGroups()
+    cost_model: CostModel | None = None
     has_vision_tower: bool = False
     """Only the first rank loads it, and leaves out an optional one whose weights are missing."""
     block_bytes: int = 0

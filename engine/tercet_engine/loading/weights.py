@@ -10,12 +10,18 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Protocol
 
-from tercet_engine.loading.backends import choose_max_running, for_transformers, open_backend
+from tercet_engine.loading.backends import (
+    choose_max_running,
+    choose_threads,
+    for_transformers,
+    open_backend,
+)
 from tercet_engine.loading.cache_keys import WeightKeys, contents_stamp
 from tercet_engine.loading.description_cache import model_folder
 from tercet_engine.loading.encoder_weights import EncoderWeights
 from tercet_engine.loading.sizing import cache_blocks, estimated_room, measured_room
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
+from tercet_engine.loading.step_costs import cost_model
 from tercet_engine.models.adapters import Adapter
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.models.checkpoint import Checkpoint
@@ -70,6 +76,11 @@ class _GeneratorWeights:
         self._tower = None
         footprint = Footprint(arch, placement.shard) if isinstance(arch, Architecture) else arch
         size = footprint.weight_bytes(backend.dtype, options.weight_bits)
+        self._cost_model = None
+        if isinstance(arch, Architecture) and isinstance(footprint, Footprint):
+            ranks, threads = placement.shard.size, choose_threads(options, placement)
+            sizes = footprint.parameters * ranks, size * ranks
+            self._cost_model = cost_model(arch, *sizes, backend.name, threads)
         if (
             spec.has_vision_tower
             and placement.shard.rank == 0
@@ -110,7 +121,8 @@ class _GeneratorWeights:
         if not options.step_tokens and (cost := getattr(self._model, "step_cost", None)):
             step_tokens = cost.step_tokens(step_tokens, options.step_timeout, self._spec.context)
             max_running = min(max_running, step_tokens)  # a decode takes a token of the budget too
-        draft_rows = 0 if options.speculate == "off" else min(8 if on_cpu else 32, step_tokens)
+        speculates = options.speculate != "off" or options.draft_model
+        draft_rows = min(8 if on_cpu else 32, step_tokens) if speculates else 0
         logit_rows = max(max_running, draft_rows, min(_PROMPT_LOGPROB_ROWS, step_tokens))
         capacity = Capacity(step_tokens + self._spec.image_tokens, logit_rows, self._spec.context)
         with as_load_error(self._failure):
@@ -124,6 +136,7 @@ class _GeneratorWeights:
             backend.asynchronous,
             draft_rows,
             groups=CacheGroups(layout.windows, layout.state_blocks),
+            cost_model=self._cost_model,
             has_vision_tower=self._tower is not None,
             block_bytes=layout.block_bytes,
             block_salts=self.block_salts,

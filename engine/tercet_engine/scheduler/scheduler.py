@@ -11,6 +11,7 @@ from typing import Literal
 
 from tercet_engine.scheduler.blocks import Allocation, BlockPool
 from tercet_engine.scheduler.coordinator import affordable_drafts
+from tercet_engine.scheduler.cost_model import CostModel
 from tercet_engine.scheduler.interface import SchedulerInterface
 from tercet_engine.scheduler.priority import Priority, WaitingQueue
 from tercet_engine.scheduler.sequence import SequenceState
@@ -45,6 +46,7 @@ class Scheduler(SchedulerInterface):
         groups: CacheGroups = _FULL_ATTENTION,
         logit_rows: int = 0,
         speculation: Speculation | None = None,
+        cost_model: CostModel | None = None,
     ) -> None:
         self._pool = BlockPool(blocks)
         self._groups = groups
@@ -53,6 +55,7 @@ class Scheduler(SchedulerInterface):
         self._max_running = max_running
         self._logit_rows = max(logit_rows, max_running)
         self._speculation = speculation or Speculation(0)
+        self._cost_model = cost_model
         self._arrivals = count()
         self._waiting = WaitingQueue()
         self._running: dict[int, SequenceState] = {}  # in order of admission
@@ -126,9 +129,10 @@ class Scheduler(SchedulerInterface):
                 sequence.take_cached_prefix()
             if (spare := self._spare_blocks()) < 0:  # a hit took the place of shared blocks
                 return self.plan(token_budget, only)
+            rows = self._prefill_rows(decodes, prefills, budget - len(decodes))
             plan = [sequence.schedule(1) for sequence in decodes]
             logit_rows = self._logit_rows - len(ready)
-            plan += self._plan_prefills(prefills, budget - len(plan), logit_rows, spare, filling)
+            plan += self._plan_prefills(prefills, rows, logit_rows, spare, filling)
         else:
             drafts = self._speculation.propose(ready, budget, self._affordable_drafts)
             if drafts and self._in_flight:
@@ -229,6 +233,15 @@ class Scheduler(SchedulerInterface):
                 freed = sum(len(a) for a in held if released[a] == self._pool.ref_count(a))
                 spare += freed + victim.blocks_needed - victim.transient_blocks
         return None
+
+    def _prefill_rows(
+        self, decodes: list[SequenceState], prefills: list[SequenceState], budget: int
+    ) -> int:
+        """Beside decodes, only as many as keep the gaps between their tokens even."""
+        if not (decodes and self._cost_model):
+            return budget
+        deepest = max(sequence.computed for sequence in prefills)
+        return self._cost_model.prefill_rows([each.computed for each in decodes], deepest, budget)
 
     def _plan_prefills(
         self,

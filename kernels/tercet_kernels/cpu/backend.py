@@ -1,6 +1,7 @@
 """The cpu backend's weights and KV cache, in the layouts that the C++ kernels read."""
 
 from collections.abc import Iterable, Sequence
+from typing import cast
 
 import torch
 
@@ -8,8 +9,9 @@ from tercet_kernels.caches import CacheLayout, CacheSpec, lay_out
 from tercet_kernels.cpu import _native
 from tercet_kernels.cpu.caches import block_bytes, reserve_caches
 from tercet_kernels.cpu.memory import Arena, trim_heap
-from tercet_kernels.cpu.packing import pack
+from tercet_kernels.cpu.packing import PackedMatrix, pack
 from tercet_kernels.cpu.recorder import Recorder
+from tercet_kernels.cpu.topology import Core, has_several_nodes, page_nodes
 from tercet_kernels.interface import (
     CHUNK_ROWS,
     Caches,
@@ -42,6 +44,15 @@ class CpuBackend:
         self.processor = _native.Processor(name.removeprefix("cpu-"), threads)
         self._arena = Arena()
         self._untrimmed = 0
+        self._cores: Sequence[Core] = ()
+
+    def pin(self, cores: Sequence[Core]) -> None:
+        """Keep each worker on its core, and what is recorded from now on near those who read it.
+
+        The first core is left free for the calling thread, whose children would inherit a pin.
+        """
+        if all(self.processor.pin(thread, cores[thread].cpus) for thread in range(1, len(cores))):
+            self._cores = cores
 
     def matrix(self, weight: Weight, bias: torch.Tensor | None = None) -> _native.Matrix:
         # Trimming takes milliseconds, which is too long to do for each of thousands of experts.
@@ -81,7 +92,11 @@ class CpuBackend:
     def record_stages(self, forwards: Iterable[Forward], capacity: Capacity) -> list[Program]:
         """They share their buffers, so a result is valid only until any of them is called."""
         recorder = Recorder(self.processor, self._arena, capacity, self.dtype)
-        return [recorder.finish(forward(recorder)) for forward in forwards]
+        programs = [recorder.finish(forward(recorder)) for forward in forwards]
+        for matrix in recorder.matrices if self._cores and has_several_nodes() else ():
+            # A page that may not move, as in some containers, is only slower.
+            _native.move_pages(*page_nodes(cast(PackedMatrix, matrix).tensors[0], self._cores))
+        return programs
 
     def sample(self, logits: torch.Tensor, sampling_rows: Sequence[SamplingRow]) -> Samples:
         samples = self.processor.sample(logits.numpy()[: len(sampling_rows)], sampling_rows)

@@ -50,6 +50,8 @@ class Recorder:
     def __init__(
         self, processor: _native.Processor, arena: Arena, capacity: Capacity, dtype: torch.dtype
     ) -> None:
+        self.matrices: list[_native.Matrix] = []
+        """Those that its products read."""
         self._processor = processor
         self._program = _native.Program(processor, *capacity)
         self._arena = arena
@@ -191,6 +193,7 @@ class Recorder:
     def linear(self, x: Buffer, matrix: _native.Matrix) -> Buffer:
         out = self._buffer(matrix.outputs, x.sampled)
         self._program.linear(x.rows, matrix, out.rows)
+        self.matrices.append(matrix)
         return out
 
     def head_linear(self, x: Buffer, matrices: Stack) -> Buffer:
@@ -211,6 +214,7 @@ class Recorder:
         out = self._buffer(x.width, x.sampled)
         options = _routing(routing), _activation(activation)
         self._program.experts(x.rows, logits.rows, gate_up, down, *options, weights.rows, out.rows)
+        self.matrices += *gate_up, *down
         return out
 
     def add_adapted(self, y: Buffer, x: Buffer, adapters: Buffer, down: Stack, up: Stack) -> Buffer:

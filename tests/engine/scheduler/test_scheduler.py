@@ -2,6 +2,7 @@
 
 import tracemalloc
 
+from tercet_engine.scheduler.cost_model import AttentionCost, CostModel
 from tercet_engine.scheduler.scheduler import Scheduler
 from tercet_engine.scheduler.speculation import Speculation
 from tercet_engine.types.plan import ChunkResult, Token
@@ -188,3 +189,42 @@ def test_drafts_take_only_the_rows_that_a_small_batch_of_decodes_leaves():
     for request_id in range(3, 7):
         add(request_id)
     assert most_rows() == 1
+
+
+def chunks_of_a_long_prompt(cost_model, replies):
+    bench = Bench(step_tokens=256, max_running=64, cost_model=cost_model)
+    for index in range(replies):
+        bench.add(index, [9], max_tokens=999)
+    bench.step()
+    bench.add("long", range(2000))
+    chunks = []
+    while "long" not in bench.ended:
+        rows = bench.step()
+        chunks.append(rows.pop("long"))
+        assert list(rows.values()) == [1] * replies
+    return chunks
+
+
+# A lone decode takes as long as 10 rows.
+DENSE = CostModel(overhead=0, per_row=1, read_dense=10)
+
+
+def test_a_prompt_alone_takes_whole_steps_and_beside_a_reply_eight_gaps_at_a_time():
+    assert set(chunks_of_a_long_prompt(DENSE, 0)[:-1]) == {256}
+    assert set(chunks_of_a_long_prompt(DENSE, 1)[:-1]) == {79}
+
+
+def test_a_large_batch_still_leaves_most_of_a_step_to_a_prompt():
+    assert set(chunks_of_a_long_prompt(DENSE, 50)[:-1]) == {100}
+
+
+def test_chunks_shrink_as_attention_grows_until_its_window_is_full():
+    attention = [AttentionCost(window=1000, per_query=0.003, read=0)]
+    chunks = chunks_of_a_long_prompt(DENSE._replace(attention=attention), 1)[:-1]
+    assert chunks == sorted(chunks, reverse=True)
+    assert (chunks[0], chunks[-1]) == (71, 19)
+
+
+def test_a_chunk_pays_for_the_experts_that_it_wakes():
+    moe = DENSE._replace(read_dense=1, read_experts=144, active_share=1 / 16)
+    assert set(chunks_of_a_long_prompt(moe, 1)[:-1]) == {11}
