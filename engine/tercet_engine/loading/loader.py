@@ -16,6 +16,7 @@ from tercet_engine.grammar.vocabulary import GrammarVocabulary
 from tercet_engine.inputs.processor import InputProcessor
 from tercet_engine.inputs.renderer import PromptRenderer
 from tercet_engine.loading.description_cache import read_description
+from tercet_engine.loading.draft_loader import DraftLoader
 from tercet_engine.loading.encoder_loader import EncoderLoader, is_encoder
 from tercet_engine.loading.machine import available_cores
 from tercet_engine.loading.model_loader import (
@@ -32,6 +33,7 @@ from tercet_engine.runtime.block_transfer import BlockTransfer
 from tercet_engine.runtime.cache_folder import CacheFolder
 from tercet_engine.runtime.device import Device
 from tercet_engine.runtime.disk_prefixes import DiskPrefixes
+from tercet_engine.runtime.draft_model import DraftingRunner, DraftModel
 from tercet_engine.runtime.runner import ModelRunner
 from tercet_engine.scheduler.capacity import max_sequence_length
 from tercet_engine.scheduler.prefix_entries import PrefixEntries
@@ -44,6 +46,7 @@ from tercet_engine.types.errors import (
     one_line,
 )
 from tercet_engine.types.options import EngineOptions
+from tercet_engine.types.plan import Runner
 from tercet_engine.types.sampling import model_defaults
 from tercet_engine.vision.encoder import ImageEncoder
 from tercet_kernels.caches import BLOCK_SIZE
@@ -91,6 +94,15 @@ class _GeneratorLoader(ModelLoader):
         self._checkpoint, self._description = checkpoint, description
         self._inputs = read_input_processor(checkpoint, options, description, context)
         self._prefix_folder = _open_prefix_folder(options)
+        self._draft: DraftModel | None = None
+        self._draft_loader = None
+        if options.draft_model:
+            self._draft_loader = DraftLoader(self.spec, description, checkpoint.check_cancelled)
+
+    def load_in_this_process(self) -> tuple[MemoryProfile, Device]:
+        # First, as the model's KV cache takes the memory that is left.
+        self._draft = self._draft_loader.load() if self._draft_loader else None
+        return super().load_in_this_process()
 
     def assemble(self, profile: MemoryProfile, device: Device) -> Assembled:
         options, inputs, tower = self.spec.options, self._inputs, self._description.tower
@@ -98,6 +110,13 @@ class _GeneratorLoader(ModelLoader):
             template = None if inputs.tokenizer.has_chat_template else self._description.template
             text_only = self._description._replace(template=template, tower=(tower := None))
             inputs = read_input_processor(self._checkpoint, options, text_only, inputs.context)
+        threads = min(options.threads or available_cores(), _MAX_GRAMMAR_THREADS)
+        matchers = GrammarMatchers(inputs.compiler.vocabulary, threads) if inputs.compiler else None
+        runner: Runner = ModelRunner(device, matchers)
+        speculation = Speculation(profile.draft_rows)
+        if self._draft:
+            runner = DraftingRunner(runner, self._draft, profile.draft_rows // 2)
+            speculation, self._draft = Speculation(profile.draft_rows, runner.drafter), None
         scheduler = Scheduler(
             blocks=profile.blocks,
             block_size=BLOCK_SIZE,
@@ -105,12 +124,11 @@ class _GeneratorLoader(ModelLoader):
             groups=profile.groups,
             max_running=profile.max_running,
             logit_rows=profile.capacity.spans,
-            speculation=Speculation(profile.draft_rows),
+            speculation=speculation,
+            cost_model=profile.cost_model,
         )
-        threads = min(options.threads or available_cores(), _MAX_GRAMMAR_THREADS)
-        matchers = GrammarMatchers(inputs.compiler.vocabulary, threads) if inputs.compiler else None
         overlap = profile.asynchronous if options.overlap is None else options.overlap
-        bridge = self._bridge(scheduler, ModelRunner(device, matchers), profile, overlap)
+        bridge = self._bridge(scheduler, runner, profile, overlap)
         images = ImageEncoder(tower, inputs.tokenizer, device, bridge) if tower else None
         fitting = max_sequence_length(
             profile.groups, profile.blocks, BLOCK_SIZE, profile.capacity.rows

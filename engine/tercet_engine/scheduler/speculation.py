@@ -16,7 +16,7 @@ class Drafter(Protocol):
     """Proposes the draft tokens of one request."""
 
     def propose(self, output: Sequence[int], limit: int) -> list[int]:
-        """Up to `limit` tokens to follow the reply so far."""
+        """Up to `limit` tokens to follow the reply so far. A runner may yet replace them."""
 
 
 class Speculation:

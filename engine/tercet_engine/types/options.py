@@ -15,6 +15,10 @@ from tercet_engine.types.text import normalize_keyword
 Quantization = Literal["int8", "int4"]
 
 
+def _path_as_text(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 class CommonOptions(BaseModel):
     """Those that have the same form as arguments and as flags."""
 
@@ -38,6 +42,8 @@ class CommonOptions(BaseModel):
     """On `triton`, make a reply independent of whatever else is running, as it is on `cpu`."""
     speculate: Annotated[Literal["off", "ngram"], BeforeValidator(normalize_keyword)] = "off"
     """Speculative decoding. `ngram` drafts by prompt lookup."""
+    draft_model: Annotated[str | None, BeforeValidator(_path_as_text)] = Field(None, min_length=1)
+    """Speculative decoding with a smaller model of the same vocabulary, for the first model."""
     chat_format: Annotated[str, BeforeValidator(normalize_keyword)] = "auto"
     """The first model's format of tool calls, such as `hermes`, in place of the detected one."""
     special_tokens: Annotated[SpecialTokens, BeforeValidator(normalize_keyword)] = "parse"

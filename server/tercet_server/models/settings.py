@@ -68,5 +68,5 @@ class ModelSettings(CommonOptions):
     def for_later_model(self, **own: Any) -> Self:
         """These settings fit only one model, which is the first."""
         unset: dict[str, Any] = {"served_name": None, "chat_template": None, "lora": []}
-        unset |= {"chat_format": "auto", "revision": None}
+        unset |= {"chat_format": "auto", "revision": None, "draft_model": None}
         return self.model_copy(update=unset | own)

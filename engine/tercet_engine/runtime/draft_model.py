@@ -1,0 +1,245 @@
+"""Speculative decoding with a smaller model.
+
+The scheduler only makes room for drafts. `DraftingRunner` writes them just before the step is
+launched, so the scheduler never waits for a device. The draft model has a pool of blocks of its
+own, and a request's part of it is freed along with the request.
+"""
+
+import logging
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, cast
+
+from tercet_engine.runtime.device import Device
+from tercet_engine.runtime.runner import ModelRunner
+from tercet_engine.scheduler.blocks import BlockPool
+from tercet_engine.scheduler.sequence import SequenceState
+from tercet_engine.types.errors import DeviceLostError
+from tercet_engine.types.plan import CacheGroups, Chunk, Failure, Plan, Request, Runner, StepResult
+from tercet_kernels.caches import BLOCK_SIZE
+
+logger = logging.getLogger(__name__)
+
+MAX_LAG = 16
+"""A draft model that is more tokens behind a reply than this catches up before it drafts."""
+_MIN_CONFIDENCE = math.log(0.35)  # in all the drafts so far; below it, another does not pay
+_TOLERATED_MISSES = 3  # rounds in a row with no draft accepted
+_MAX_PAUSE = 64
+
+
+class DraftModel(NamedTuple):
+    device: Device
+    blocks: int
+    groups: CacheGroups
+    step_tokens: int
+    """It must hold `MAX_LAG` tokens for each reply that drafts."""
+    context: int
+    vocabulary: int
+    """The ids that both models have. Either may have padded its embeddings."""
+
+
+@dataclass(eq=False)
+class _Drafter:
+    """One reply, as the draft model follows it."""
+
+    sequence: SequenceState
+    context: int
+    """It drafts no further than this, which is 0 once it has failed."""
+    unverified: Chunk | None = None
+    """The last round, which stays in flight until it is known how much of it to keep."""
+    drafted: list[int] = field(default_factory=list)
+    misses: int = 0
+    paused_until: int = 0
+
+    def lag(self, output_length: int) -> int:
+        return len(self.sequence.request.prompt) + output_length - self.sequence.computed
+
+    def is_active(self, output_length: int) -> bool:
+        room = self.context - len(self.sequence.request.prompt)
+        return self.paused_until <= output_length < room
+
+    def propose(self, output: Sequence[int], limit: int) -> list[int]:
+        """Placeholders, for the runner to replace."""
+        if not self.is_active(len(output)) or self.lag(len(output)) > MAX_LAG:
+            return []
+        return [0] * min(limit, self.context - len(self.sequence.request.prompt) - len(output))
+
+    def follow(self, new: Sequence[int]) -> None:
+        """Take the reply's new tokens, and keep what the last round has computed of them."""
+        sequence, kept = self.sequence, 0
+        if chunk := self.unverified:
+            sequence.end_step(chunk)
+            self.unverified = None
+            if not new:  # the step failed
+                return sequence.rollback(chunk)
+            # The last draft was only sampled, and has no keys and values.
+            pairs = zip(new[:-1], self.drafted[:-1], strict=False)
+            kept = 1 + next(i for i, (a, b) in enumerate([*pairs, (0, 1)]) if a != b)
+            for token_id in new[:kept]:
+                sequence.append(token_id)
+            sequence.commit(chunk)
+            self._back_off(missed=new[0] != self.drafted[0])
+        for token_id in new[kept:]:
+            sequence.append(token_id)
+        return None
+
+    def free(self) -> None:
+        self.follow(())
+        self.sequence.free()
+
+    def _back_off(self, *, missed: bool) -> None:
+        self.misses = self.misses + 1 if missed else 0
+        if (excess := self.misses - _TOLERATED_MISSES) > 0:
+            self.paused_until = len(self.sequence.output) + min(2**excess, _MAX_PAUSE)
+
+
+class DraftingRunner:
+    """A `Runner` that writes each plan's drafts, and then has the model's own runner verify them.
+
+    With more than `max_replies` in a step, the draft model does nothing at all.
+    """
+
+    def __init__(self, target: Runner, model: DraftModel, max_replies: int) -> None:
+        self.pool = BlockPool(model.blocks)
+        self._target = target
+        self._model = model
+        self._max_replies = max_replies
+        self._runner = ModelRunner(model.device)
+        self._drafters: dict[int, _Drafter] = {}
+
+    def drafter(self, request: Request) -> _Drafter:
+        """For `Speculation`. It samples with the request's seed, and so tends to draw alike."""
+        if request.id not in self._drafters:
+            model, given = self._model, request.sampling
+            bias = {key: value for key, value in given.logit_bias.items() if key < model.vocabulary}
+            own = Request(
+                request.id,
+                tuple(self._known(request.prompt)),
+                request.max_tokens,
+                frozenset(self._known(request.end_tokens)),
+                replace(given, logit_bias=bias, logprobs=0, echo=False, max_tokens=None),
+                request.seed,
+                request.group,
+                thinking_budget=request.thinking_budget,
+            )
+            sequence = SequenceState(own, 0, self.pool, model.groups, BLOCK_SIZE, model.step_tokens)
+            self._drafters[request.id] = _Drafter(sequence, model.context)
+        return self._drafters[request.id]
+
+    def launch(self, plan: Plan) -> None:
+        # Those that `Speculation` has asked about. It does not in a crowd, or during a prefill.
+        asked = [chunk for chunk in plan if chunk.request.id in self._drafters]
+        is_quiet = len(plan) <= self._max_replies and all(len(c.token_ids) == 1 for c in plan)
+        if drafting := asked if is_quiet else [chunk for chunk in asked if chunk.drafts]:
+            try:
+                self._draft(drafting)
+            except DeviceLostError:
+                raise
+            except Exception:
+                logger.exception("the draft model failed; these replies go on without it")
+                self._runner.discard()
+                for chunk in drafting:
+                    self._give_up(self._drafters[chunk.request.id])
+            # A recurrent state is not saved for the drafts that were left out.
+            plan = [c._replace(saves=_saves_within(c, c.rows)) for c in plan]
+        self._target.launch(plan)
+
+    def collect(self) -> StepResult:
+        return self._target.collect()
+
+    def discard(self) -> None:
+        self._target.discard()
+
+    def forget(self, request_ids: Iterable[int]) -> None:
+        self._target.forget(request_ids := [*request_ids])
+        for request_id in request_ids:
+            if drafter := self._drafters.pop(request_id, None):
+                drafter.free()
+
+    def _draft(self, chunks: Sequence[Chunk]) -> None:
+        """One step of the draft model for each draft. The first also catches up."""
+        budget, step = self._model.step_tokens, []
+        for chunk in sorted(chunks, key=lambda chunk: not chunk.drafts):
+            drafter, output = self._drafters[chunk.request.id], chunk.output
+            sequence = drafter.sequence
+            drafter.follow(self._known(output.tokens[len(sequence.output) : len(output)]))
+            is_behind = drafter.is_active(len(output)) and drafter.lag(len(output)) > MAX_LAG
+            if chunk.drafts or is_behind:
+                sequence.take_cached_prefix()
+                length = min(sequence.uncomputed - (not chunk.drafts), budget)
+                if length > 0 and (own := self._schedule(drafter, length, chunk, chunks)):
+                    step.append(own)
+                    budget -= length
+
+        confidence = dict.fromkeys((own.request.id for own in step), 0.0)
+        while step:
+            self._runner.launch(step)
+            result = self._runner.collect()
+            step = [*filter(None, (self._advance(own, result, confidence) for own in step))]
+        for chunk in chunks:
+            if chunk.drafts:  # one must stay, even if it is wrong: the scheduler expects drafts
+                drafter = self._drafters[chunk.request.id]
+                cast(list[int], chunk.drafts)[:] = drafter.drafted if drafter.unverified else [0]
+
+    def _schedule(
+        self, drafter: _Drafter, length: int, chunk: Chunk, running: Sequence[Chunk]
+    ) -> Chunk | None:
+        """Allocate a round's blocks, and give its first chunk. None if the pool is too full."""
+        sequence, later = drafter.sequence, max(len(chunk.drafts) - 1, 0)
+        end = sequence.computed + length + later
+        needed = sequence.cache.blocks_needed(sequence.computed, end)
+        needed += later * self._model.groups.state_blocks
+        for idle in self._drafters.keys() - {each.request.id for each in running}:
+            if self.pool.available < needed:
+                self._drafters[idle].free()
+        if self.pool.available < needed:
+            self._give_up(drafter)
+            return None
+        drafter.unverified = whole = sequence.schedule(
+            length, [0] * later, self.pool.available - needed
+        )
+        drafter.drafted = []
+        return whole._replace(drafts=(), saves=_saves_within(whole, length))
+
+    def _advance(
+        self, chunk: Chunk, result: StepResult, confidence: dict[int, float]
+    ) -> Chunk | None:
+        """Take a chunk's result, and give the next chunk of its round, if there is one."""
+        drafter = self._drafters[key := chunk.request.id]
+        whole, sampled = drafter.unverified, result.get(key)
+        assert whole is not None
+        if sampled is None:  # it was only catching up
+            drafter.sequence.end_step(whole)
+            drafter.sequence.commit(whole)
+            drafter.unverified = None
+            return None
+        if isinstance(sampled, Failure):
+            self._give_up(drafter)
+            return None
+        [token] = sampled.tokens
+        drafter.drafted += self._known([token.id])
+        confidence[key] += token.logprob or 0
+        rows = len(whole.token_ids) + len(drafter.drafted)
+        if rows > whole.rows or confidence[key] < _MIN_CONFIDENCE or chunk.request.stops_at(token):
+            return None
+        slots = dict(whole.saves)  # of a recurrent state, by the rows that it has seen
+        return chunk._replace(
+            output=whole.output.followed_by(*drafter.drafted),
+            start=whole.start + rows - 1,
+            token_ids=drafter.drafted[-1:],
+            state=slots.get(rows - 1, ()),
+            saves=((1, slots[rows]),) if slots else (),
+        )
+
+    def _give_up(self, drafter: _Drafter) -> None:
+        drafter.sequence.evict()  # its blocks may hold what made it fail
+        drafter.free()
+        drafter.context = 0
+
+    def _known(self, token_ids: Iterable[int]) -> list[int]:
+        return [each if each < self._model.vocabulary else 0 for each in token_ids]
+
+
+def _saves_within(chunk: Chunk, rows: int) -> tuple[tuple[int, tuple[int, ...]], ...]:
+    return tuple(save for save in chunk.saves if save[0] <= rows)

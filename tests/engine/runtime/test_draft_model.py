@@ -1,0 +1,198 @@
+"""A draft model changes how many steps a reply takes, and nothing else."""
+
+import json
+import shutil
+from collections import Counter
+from functools import partial
+
+import pytest
+import torch
+import trio
+
+from bench.tiny_model import write_tiny_model
+from tercet_engine import Chat, LoadError, Sampling, open_engine
+from tercet_engine.runtime.draft_model import DraftingRunner
+from tercet_engine.types.constraints import Regex
+from tests.engine.models.families import rewrite, write_family
+from tests.helpers import complete, together
+
+LONG = {"ignore_eos": True, "max_tokens": 90}
+REQUESTS = [
+    ([7, 8, 9], {"temperature": 0, "logprobs": 1, **LONG}),
+    (list(range(3, 120)), {"seed": 1, "temperature": 0.3, "echo": True, "logprobs": 1, **LONG}),
+    (
+        [7, 8, 5],
+        {"seed": 2, "top_k": 2, "frequency_penalty": 0.1, "repetition_penalty": 1.1, **LONG},
+    ),
+    ([9], {"seed": 3, "logit_bias": {40: 30, 42: 28}, "stop_token_ids": [42], "min_tokens": 40}),
+]
+
+
+def perturbed(source, folder):
+    """A model that agrees with its source on most tokens, but not on all."""
+
+    def change(tensors):
+        generator = torch.Generator().manual_seed(0)
+        return {
+            name: (each * (1 + 0.03 * torch.randn(each.shape, generator=generator))).to(each.dtype)
+            for name, each in tensors.items()
+        }
+
+    return rewrite(shutil.copytree(source, folder), change)
+
+
+@pytest.fixture(scope="module")
+def similar(tiny, tmp_path_factory):
+    return perturbed(tiny, tmp_path_factory.mktemp("similar") / "model")
+
+
+@pytest.fixture
+def runners(monkeypatch):
+    """Each `DraftingRunner` that is made. Its `steps` are the draft model's plans."""
+    made, original = [], DraftingRunner.__init__
+
+    def watched(self, *args):
+        original(self, *args)
+        made.append(self)
+        self.steps, launch = [], self._runner.launch
+        self._runner.launch = lambda plan: self.steps.append(plan) or launch(plan)
+
+    monkeypatch.setattr(DraftingRunner, "__init__", watched)
+    return made
+
+
+async def replies(model, requests=REQUESTS, **options):
+    async with open_engine(model, **options) as engine:
+        calls = [partial(complete, engine, prompt, **sampling) for prompt, sampling in requests]
+        found = [*await together(*calls), *[await call() for call in calls]]
+        return [(r.text, r.token_ids, r.logprobs, r.end) for r in found], engine.statistics()
+
+
+@pytest.mark.parametrize("options", [{}, {"kv_cache_tokens": 208, "step_tokens": 7}], ids=str)
+async def test_replies_are_the_same_with_and_without(tiny, similar, loop, options, runners):
+    ours, statistics = await replies(tiny, draft_model=similar, **options)
+    assert ours == (await replies(tiny, **options))[0]
+    assert statistics.drafted_tokens > statistics.accepted_tokens > 100
+    assert runners[0].pool.available == runners[0].pool.size
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gemma4_text", "deepseek_v3"])
+async def test_every_kind_of_cache_can_draft(tmp_path, family, runners, caplog):
+    model = write_family(tmp_path / "model", family, max_position_embeddings=4096)
+    expected, _ = await replies(model)
+    # A model agrees with itself only if its cache is right, whatever was rejected before.
+    ours, statistics = await replies(model, draft_model=model)
+    assert ours == expected
+    assert statistics.accepted_tokens > 0.95 * statistics.drafted_tokens > 100
+    ours, statistics = await replies(model, draft_model=perturbed(model, tmp_path / "draft"))
+    assert ours == expected
+    assert statistics.drafted_tokens > statistics.accepted_tokens > 20
+    assert all(runner.pool.available == runner.pool.size for runner in runners)
+    assert "failed" not in caplog.text
+
+
+async def test_drafts_that_a_grammar_rejects_leave_the_draft_cache_right(tiny):
+    wrong = {
+        "constraint": Regex("[a-z ]{9}X[\\x00-\\x7f]{400}"),
+        "temperature": 0,
+        "max_tokens": 99,
+    }
+    requests = [([7, 8, 9], wrong)]
+    ours, statistics = await replies(tiny, requests, draft_model=tiny)
+    assert ours == (await replies(tiny, requests))[0]
+    assert statistics.drafted_tokens > statistics.accepted_tokens > 10
+
+
+async def test_it_does_nothing_in_a_crowd_and_catches_up_after_it(tiny, runners):
+    async with open_engine(tiny, draft_model=tiny) as engine:
+        async with engine.generate([7, 8], Sampling(n=9, seed=0, **LONG)) as stream:
+            [piece async for piece in stream]
+        assert runners[0].steps == []
+        short = partial(complete, engine, [7], max_tokens=60, ignore_eos=True)
+        await together(
+            *[short] * 8, partial(complete, engine, [8], max_tokens=200, ignore_eos=True)
+        )
+        assert engine.statistics().accepted_tokens > 40
+
+
+async def test_it_backs_off_if_its_drafts_are_wrong(tiny, tmp_path, runners):
+    async with open_engine(tiny, draft_model=write_tiny_model(tmp_path, seed=5)) as engine:
+        await complete(engine, [7, 8], seed=0, ignore_eos=True, max_tokens=400)
+    assert 0 < len(runners[0].steps) < 60
+
+
+async def test_a_cancelled_request_has_freed_its_draft_blocks(tiny, runners):
+    async with open_engine(tiny, draft_model=tiny) as engine:
+        pool = runners[0].pool
+        with trio.CancelScope() as scope:
+            async with engine.generate([7, 8], Sampling(max_tokens=400, ignore_eos=True)) as stream:
+                async for _ in stream:
+                    if pool.available < pool.size:
+                        scope.cancel()
+        assert scope.cancelled_caught
+        assert pool.available == pool.size
+
+
+async def test_a_failure_of_either_model_changes_no_reply(tiny, similar, runners, steps, caplog):
+    expected, _ = await replies(tiny)
+    seen = Counter()
+
+    def fail_once_each(plan):
+        if any(plan is own for own in runners[0].steps[-1:]):
+            seen["draft"] += 1
+            if seen["draft"] == 9:
+                raise RuntimeError("a fault")
+        elif plan[0].drafts:
+            seen["model"] += 1
+            if seen["model"] == 30:
+                raise MemoryError("a fault")
+
+    steps.before = fail_once_each
+    ours, statistics = await replies(tiny, draft_model=similar)
+    assert ours == expected
+    assert statistics.accepted_tokens > 0
+    assert "the draft model failed" in caplog.text
+    assert "ran out of memory" in caplog.text
+    assert runners[0].pool.available == runners[0].pool.size
+
+
+async def test_a_shorter_context_and_padded_embeddings_only_limit_the_drafts(
+    tiny, tmp_path, caplog
+):
+    def padded(tensors):
+        tables = [name for name in tensors if "embed_tokens" in name or "lm_head" in name]
+        return tensors | {
+            name: torch.cat([tensors[name], tensors[name][:9] * 2]) for name in tables
+        }
+
+    other = rewrite(shutil.copytree(tiny, tmp_path / "other"), padded)
+    config = json.loads((other / "config.json").read_text())
+    config |= {"vocab_size": config["vocab_size"] + 9}
+    for model, draft, context in (other, tiny, 512), (tiny, other, 50):
+        (other / "config.json").write_text(
+            json.dumps(config | {"max_position_embeddings": context})
+        )
+        ours, statistics = await replies(model, draft_model=draft)
+        assert ours == (await replies(model))[0]
+        assert statistics.accepted_tokens > 10
+    assert "failed" not in caplog.text
+
+
+async def test_a_draft_model_that_does_not_fit_is_refused(tiny, smol, minilm):
+    for options, complaint in [
+        ({"draft_model": smol}, "its vocabulary is not that of"),
+        ({"draft_model": minilm}, "it does not generate text"),
+        ({"draft_model": tiny / "missing"}, "--draft-model .*missing"),
+        ({"draft_model": tiny, "isolate": True}, "not supported with --tp, --isolate"),
+        ({"draft_model": tiny, "speculate": "ngram"}, "give only one"),
+    ]:
+        with pytest.raises(LoadError, match=complaint):
+            async with open_engine(tiny, **options):
+                pass
+
+
+async def test_a_real_model_takes_far_fewer_steps(smol):
+    chat = Chat([{"role": "user", "content": "Write a Python function that reverses a string."}])
+    async with open_engine(smol, draft_model=smol) as engine:
+        reply = await complete(engine, chat, temperature=0, max_tokens=40, ignore_eos=True)
+        assert engine.statistics().steps < len(reply.token_ids) / 2
