@@ -1,6 +1,7 @@
 """An LLM engine that many Trio tasks can use at once. Start at `open_engine`."""
 
 from tercet_engine.embedding.inputs import Embeddings
+from tercet_engine.embedding.reranking import Ranking
 from tercet_engine.engine import Engine
 from tercet_engine.opening import open_engine, release_memory
 from tercet_engine.stream import Stream, Usage
@@ -47,6 +48,7 @@ __all__ = [
     "OverloadedError",
     "Part",
     "Piece",
+    "Ranking",
     "Reasoning",
     "Regex",
     "Sampling",

@@ -1,12 +1,14 @@
 """What a caller can ask of a loaded model, and the scope that holds a request."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import trio
 
-from tercet_engine.embedding.inputs import EmbeddingInputs, Embeddings
+from tercet_engine.embedding.inputs import EmbeddingInputs, Embeddings, EncoderInputs, RerankInputs
+from tercet_engine.embedding.pairs import PairLimits
+from tercet_engine.embedding.reranking import Judge, Ranking, encode_pairs
 from tercet_engine.inputs.images import open_images
 from tercet_engine.inputs.limits import check_ids
 from tercet_engine.inputs.processor import InputProcessor
@@ -15,7 +17,7 @@ from tercet_engine.stream import Stream
 from tercet_engine.types.chat import Chat, Prompt, SpecialTokens
 from tercet_engine.types.errors import GenerationError, InvalidRequestError
 from tercet_engine.types.images import ImageSpan
-from tercet_engine.types.plan import Failure
+from tercet_engine.types.plan import ChunkResult, Failure, Request
 from tercet_engine.types.sampling import Sampling
 from tercet_engine.types.statistics import Statistics
 
@@ -34,21 +36,26 @@ class Engine:
     def __init__(
         self,
         bridge: Bridge,
-        inputs: InputProcessor | EmbeddingInputs,
+        inputs: InputProcessor | EncoderInputs,
         backend: str,
         adapters: Sequence[str],
         recovering: Callable[[], bool],
         prefixes: "DiskPrefixes | None" = None,
+        judge: Judge | None = None,
     ) -> None:
         self.backend = backend
         """The backend in use, such as `cpu-avx2` or `reference`."""
         self.max_context = inputs.context
         """The most tokens that a prompt and its reply may have together."""
+        self.generates = isinstance(inputs, InputProcessor)
+        """Whether it is a language model, for `generate`."""
         self.embeds = isinstance(inputs, EmbeddingInputs)
-        """Whether the model makes embeddings. If not, it generates."""
+        """Whether the model makes embeddings."""
+        self.reranks = isinstance(inputs, RerankInputs) or judge is not None
+        """Whether it can `rerank`: a reranker, or a language model of Qwen3-Reranker's kind."""
         self.sees = isinstance(inputs, InputProcessor) and inputs.images is not None
         """Whether a `Chat` may have images."""
-        self.chat_format = None if self.embeds else inputs.renderer.format.name
+        self.chat_format = inputs.renderer.format.name if self.generates else None
         """The name of the format that its tool calls are read in."""
         self.adapters = tuple(adapters)
         """The names of its LoRA adapters."""
@@ -56,6 +63,7 @@ class Engine:
         self._prefixes = prefixes
         self._lease = (prefixes or bridge).lease
         self._inputs = inputs
+        self._judge = judge
         self._recovering = recovering
         self._threads = trio.CapacityLimiter(_TOKENIZER_THREADS)
 
@@ -86,10 +94,8 @@ class Engine:
         Reply `j` to prompt `i` has the index `i * sampling.n + j`.
         """
         if not isinstance(self._inputs, InputProcessor):
-            raise InvalidRequestError("this model makes embeddings, and cannot generate", "model")
-        if adapter is not None and adapter not in self.adapters:
-            raise InvalidRequestError(f"this model has no adapter {adapter!r:.100}", "adapter")
-        index = -1 if adapter is None else self.adapters.index(adapter)
+            raise self._cannot("generate")
+        index = self._adapter_index(adapter)
         self._bridge.check_capacity(1)  # before the costly work, and again when the lease is taken
         processors = await self._inputs.process(
             prompts, sampling or Sampling(), index, self._threads
@@ -116,20 +122,51 @@ class Engine:
             EngineError: as `generate` and its stream do.
         """
         if not isinstance(processor := self._inputs, EmbeddingInputs):
-            raise InvalidRequestError("this model generates, and cannot make embeddings", "model")
+            raise self._cannot("make embeddings")
         processor.check_dimensions(dimensions)
         self._bridge.check_capacity(1)
         requests = await self._in_thread(lambda: processor.requests(inputs, truncate))
-        vectors = {}
-        for number, batch in enumerate(processor.batches(requests)):
-            async with self._bridge.lease(batch, admitted=number > 0) as lease:
-                while any(request.id not in vectors for request in batch):
-                    for request_id, result, end, _ in await lease.receive():
-                        if isinstance(end, Failure):
-                            raise GenerationError(end.message)
-                        vectors[request_id] = processor.shorten(result.embedding, dimensions)
-        tokens = sum(len(request.prompt) for request in requests)
-        return Embeddings([vectors[request.id] for request in requests], tokens)
+        results = await self._run(processor.batches(requests))
+        vectors = [processor.shorten(results[each.id].embedding, dimensions) for each in requests]
+        return Embeddings(vectors, sum(len(request.prompt) for request in requests))
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        instruction: str | None = None,
+        max_tokens: int | None = None,
+        max_query_tokens: int | None = None,
+        max_document_tokens: int | None = None,
+        truncate: bool = True,
+        adapter: str | None = None,
+    ) -> Ranking:
+        """Score each document's relevance to the query. If cancelled, it stops within a step.
+
+        The texts are first cut to their own limits. A pair that is then over `max_tokens` or the
+        context is cut too, or refused if not `truncate`. `instruction` says what counts as
+        relevant, to a model whose prompt has a place for that.
+
+        Raises:
+            EngineError: as `generate` and its stream do.
+        """
+        inputs, judge = self._inputs, self._judge
+        if (reranker := inputs if isinstance(inputs, RerankInputs) else judge) is None:
+            raise self._cannot("rerank")
+        index, context = self._adapter_index(adapter), self.max_context - self.generates
+        total = context if max_tokens is None else min(max_tokens, context)
+        limits = PairLimits(total, max_query_tokens, max_document_tokens, truncate)
+        self._bridge.check_capacity(1)
+        pairs = await self._in_thread(
+            lambda: encode_pairs(reranker.pairs, query, documents, instruction, limits)
+        )
+        if isinstance(reranker, Judge):
+            logits = await reranker.logits(pairs, index, self._run, self._threads)
+        else:
+            results = await self._run(reranker.batches(requests := reranker.as_requests(pairs)))
+            logits = [results[request.id].embedding[0] for request in requests]
+        return Ranking.from_logits(logits, sum(len(pair.token_ids) for pair in pairs))
 
     async def tokenize(
         self,
@@ -204,6 +241,27 @@ class Engine:
     def recovering(self) -> bool:
         """Whether its workers are being replaced. Requests wait meanwhile."""
         return self._recovering()
+
+    async def _run(self, batches: Iterable[Sequence[Request]]) -> dict[int, ChunkResult]:
+        """Requests that have one output each, by id. Only the first batch can be refused."""
+        results: dict[int, ChunkResult] = {}
+        for batch in batches:
+            async with self._bridge.lease(batch, admitted=bool(results)) as lease:
+                while any(request.id not in results for request in batch):
+                    for request_id, result, end, _ in await lease.receive():
+                        if isinstance(end, Failure):
+                            raise GenerationError(end.message)
+                        results[request_id] = result
+        return results
+
+    def _adapter_index(self, adapter: str | None) -> int:
+        if adapter is not None and adapter not in self.adapters:
+            raise InvalidRequestError(f"this model has no adapter {adapter!r:.100}", "adapter")
+        return -1 if adapter is None else self.adapters.index(adapter)
+
+    def _cannot(self, task: str) -> InvalidRequestError:
+        does = "generates" if self.generates else "makes embeddings" if self.embeds else "reranks"
+        return InvalidRequestError(f"this model {does}, and cannot {task}", "model")
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
         return await trio.to_thread.run_sync(work, limiter=self._threads, abandon_on_cancel=True)

@@ -85,6 +85,7 @@ async def open_engine(model: str | os.PathLike[str], **keywords: Any) -> AsyncIt
                 list(options.lora or ()),
                 lambda: supervisor is not None and supervisor.recovering,
                 prefixes,
+                loader.judge(inputs),
             )
         finally:
             if prefixes:

@@ -12,7 +12,7 @@ from werkzeug.datastructures import Headers
 from werkzeug.exceptions import MethodNotAllowed, NotFound
 from werkzeug.routing import WebsocketMismatch
 
-from tercet_server.api import admin, openapi, status, tokenize
+from tercet_server.api import admin, openapi, rerank, status, tokenize
 from tercet_server.api.anthropic import routes as anthropic
 from tercet_server.api.common.rendering import json_response
 from tercet_server.api.common.state import ServerState, request_scope
@@ -69,7 +69,7 @@ def create_routes() -> QuartTrio:
     routes = QuartTrio(__name__, static_folder=None)
     routes.config["RESPONSE_TIMEOUT"] = None  # it would silently cut a long stream
     generating = chat, chat_socket, completions, responses, responses_socket, anthropic
-    for module in *generating, embeddings, tokenize, status, admin, openapi, ui:
+    for module in *generating, embeddings, rerank, tokenize, status, admin, openapi, ui:
         routes.register_blueprint(module.blueprint)
     routes.register_error_handler(Exception, _answer_error)
     return routes

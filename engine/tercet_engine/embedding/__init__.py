@@ -1,1 +1,1 @@
-"""Embedding models. They share the bridge and the step loop with those that generate."""
+"""Embedders and rerankers. They share the bridge and the step loop with models that generate."""

@@ -1,4 +1,4 @@
-"""Tokenizes and checks the inputs of an embedding model, and splits them into batches."""
+"""Tokenizes and checks the inputs of an embedder, and splits an encoder's into batches."""
 
 import itertools
 import math
@@ -6,6 +6,12 @@ from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from tercet_engine.embedding.pairs import (
+    MAX_CHARACTERS_PER_TOKEN,
+    TEXTS_AT_ONCE,
+    PairFormat,
+    Tokens,
+)
 from tercet_engine.inputs.limits import check_ids, too_long
 from tercet_engine.inputs.renderer import PromptRenderer
 from tercet_engine.inputs.tokenizer import Tokenizer
@@ -14,8 +20,6 @@ from tercet_engine.types.plan import Request
 from tercet_engine.types.sampling import Sampling
 
 _NO_SAMPLING = Sampling()
-_MAX_CHARACTERS_PER_TOKEN = 64  # far more than any text has
-_TEXTS_AT_ONCE = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,44 +30,23 @@ class Embeddings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EmbeddingInputs:
-    """An embedding model's counterpart of `InputProcessor`."""
+class EncoderInputs:
+    """The counterpart of `InputProcessor`, for a model that computes each input in one step."""
 
     tokenizer: Tokenizer
     renderer: PromptRenderer
     vocabulary: int
     context: int
-    dimensions: int
-    normalized: bool
-    prefix: str
-    lower_case: bool
     batch_tokens: int
     batch_inputs: int
     _request_ids: Iterator[int] = field(default_factory=itertools.count)
 
-    def requests(self, inputs: Sequence[str | Sequence[int]], keep: int | None) -> list[Request]:
-        """This blocks. An input is truncated to `keep` tokens, if that is given."""
-        if isinstance(inputs, str) or not inputs:
-            raise InvalidRequestError("input must hold at least one text", "input")
-        before, after = self.tokenizer.bos_and_eos()
-        if keep is not None and keep <= len(before + after):
-            raise InvalidRequestError(f"a cut to {keep} tokens leaves none of the text", "truncate")
-        encoded = self._encode([text for text in inputs if isinstance(text, str)])
-        group, requests = next(self._request_ids), []
-        for index, item in enumerate(inputs):
-            ids = next(encoded) if isinstance(item, str) else self._check_ids(item, before, after)
-            if keep is not None and len(ids) > (limit := min(keep, self.context)):
-                if self.tokenizer.truncates_left:
-                    ids = before + ids[len(ids) - limit + len(before) :]
-                else:
-                    ids = ids[: limit - len(after)] + after
-            self._check_length(len(ids), f"input[{index}]")
-            if keep is None and len(item) > self._max_characters:
-                problem = f"input[{index}] has over {self._max_characters} characters"
-                raise InvalidRequestError(problem, "input")
-            request_id = next(self._request_ids)
-            requests.append(Request(request_id, tuple(ids), 0, frozenset(), _NO_SAMPLING, 0, group))
-        return requests
+    def as_requests(self, inputs: Sequence[Tokens]) -> list[Request]:
+        group = next(self._request_ids)
+        return [
+            Request(number, ids, 0, frozenset(), _NO_SAMPLING, 0, group, token_types=types)
+            for (ids, types), number in zip(inputs, self._request_ids, strict=False)
+        ]
 
     def batches(self, requests: Sequence[Request]) -> Iterator[list[Request]]:
         """A step's worth at a time, so that a large request lets others in between."""
@@ -76,6 +59,42 @@ class EmbeddingInputs:
                 batch, tokens = [], len(request.prompt)
             batch.append(request)
         yield batch
+
+
+@dataclass(frozen=True, kw_only=True)
+class RerankInputs(EncoderInputs):
+    pairs: PairFormat
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingInputs(EncoderInputs):
+    dimensions: int
+    normalized: bool
+    prefix: str
+    lower_case: bool
+
+    def requests(self, inputs: Sequence[str | Sequence[int]], keep: int | None) -> list[Request]:
+        """This blocks. An input is truncated to `keep` tokens, if that is given."""
+        if isinstance(inputs, str) or not inputs:
+            raise InvalidRequestError("input must hold at least one text", "input")
+        before, after = self.tokenizer.bos_and_eos()
+        if keep is not None and keep <= len(before + after):
+            raise InvalidRequestError(f"a cut to {keep} tokens leaves none of the text", "truncate")
+        encoded = self._encode([text for text in inputs if isinstance(text, str)])
+        checked = []
+        for index, item in enumerate(inputs):
+            ids = next(encoded) if isinstance(item, str) else self._check_ids(item, before, after)
+            if keep is not None and len(ids) > (limit := min(keep, self.context)):
+                if self.tokenizer.truncates_left:
+                    ids = before + ids[len(ids) - limit + len(before) :]
+                else:
+                    ids = ids[: limit - len(after)] + after
+            self._check_length(len(ids), f"input[{index}]")
+            if keep is None and len(item) > self._max_characters:
+                problem = f"input[{index}] has over {self._max_characters} characters"
+                raise InvalidRequestError(problem, "input")
+            checked.append(Tokens(tuple(ids)))
+        return self.as_requests(checked)
 
     def check_dimensions(self, dimensions: int | None) -> None:
         if dimensions is not None and not 0 < dimensions <= self.dimensions:
@@ -91,14 +110,14 @@ class EmbeddingInputs:
 
     @property
     def _max_characters(self) -> int:
-        return self.context * _MAX_CHARACTERS_PER_TOKEN
+        return self.context * MAX_CHARACTERS_PER_TOKEN
 
     def _encode(self, texts: Sequence[str]) -> Iterator[list[int]]:
         """Only what could fit, a few texts at a time: tokenizing 1 MB takes about 200 MB."""
         most = self._max_characters
         kept = slice(-most, None) if self.tokenizer.truncates_left else slice(most)
-        for first in range(0, len(texts), _TEXTS_AT_ONCE):
-            some = texts[first : first + _TEXTS_AT_ONCE]
+        for first in range(0, len(texts), TEXTS_AT_ONCE):
+            some = texts[first : first + TEXTS_AT_ONCE]
             cut = [self.prefix + text[kept] for text in some]
             yield from self.tokenizer.encode_all([t.lower() if self.lower_case else t for t in cut])
 

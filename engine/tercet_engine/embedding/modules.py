@@ -1,32 +1,38 @@
-"""The sentence-transformers modules that follow the transformer: Pooling, Dense and Normalize."""
+"""Reads what a sentence-transformers checkpoint does with its transformer's output."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import torch
-from torch import Tensor
-from torch.nn import functional
 
+from tercet_engine.embedding.pooling import POOLINGS
 from tercet_engine.models.checkpoint import Checkpoint, read_json
+from tercet_engine.models.heads import Dense, Head, HeadLayer, LayerNorm, Normalize
 from tercet_engine.models.weights.safetensors import Weights
 from tercet_engine.types.errors import LoadError
+from tercet_kernels.interface import Function
 
-# Each pools one input's `[tokens, hidden]` states. Legacy configs concatenate them in this order.
-_POOLINGS: Mapping[str, Callable[[Tensor], Tensor]] = {
-    "cls": lambda states: states[0],
-    "max": lambda states: states.amax(0),
-    "mean": lambda states: states.mean(0),
-    "mean_sqrt_len_tokens": lambda states: states.sum(0) / len(states) ** 0.5,
-    "weightedmean": lambda states: _position_weights(states) @ states,
-    "lasttoken": lambda states: states[-1],
-}
 _LEGACY_NAMES = {
     "cls": "cls_token",
     "max": "max_tokens",
     "mean": "mean_tokens",
     "weightedmean": "weightedmean_tokens",
 }
-_ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "Sigmoid", "SiLU")
+_ACTIVATIONS: Mapping[str, Function | Literal["relu"] | None] = {
+    "Identity": None,
+    "Tanh": "tanh",
+    "ReLU": "relu",
+    "GELU": "gelu_erf",
+    "Sigmoid": "sigmoid",
+    "SiLU": "silu",
+}
+_AFTER_POOLING = {"Dense", "LayerNorm", "Dropout", "Normalize"}
+# For each `transformer_task`: the class that computes it, its output, and that feature's name.
+_TASKS = {
+    "feature-extraction": ("AutoModel", "last_hidden_state", "token_embeddings"),
+    "sequence-classification": ("AutoModelForSequenceClassification", "logits", "scores"),
+    "text-generation": ("AutoModelForCausalLM", "logits", "causal_logits"),
+}
 _MODEL_CONFIG = "config_sentence_transformers.json"
 _TRANSFORMER_NAMES = (
     "bert",
@@ -50,87 +56,112 @@ _TRANSFORMER = {
     **dict.fromkeys(["model_args", "model_kwargs"], _MODEL),
     **dict.fromkeys(["tokenizer_args", "processor_kwargs"], _TOKENIZER),
     **dict.fromkeys(["config_args", "config_kwargs"], _LOADING),
-    "transformer_task": ["feature-extraction"],
-    "module_output_name": ["token_embeddings"],
-    "processing_kwargs": {**_OTHER_MODALITIES, "chat_template": ...},
-    "modality_config": {
-        **_OTHER_MODALITIES,
-        "text": {
-            "method": ["forward"],
-            "method_output_name": ["last_hidden_state", ["last_hidden_state"]],
-        },
-    },
 }
 _POOLING = {
     **dict.fromkeys(["embedding_dimension", "word_embedding_dimension"], ...),
     **dict.fromkeys(["pooling_mode", "include_prompt"], ...),
-    **{f"pooling_mode_{_LEGACY_NAMES.get(mode, mode)}": ... for mode in _POOLINGS},
+    **{f"pooling_mode_{_LEGACY_NAMES.get(mode, mode)}": ... for mode in POOLINGS},
 }
 _NORMALIZE = {f"module_{end}_name": ["sentence_embedding"] for end in ("input", "output")}
 _DENSE = {
     **_NORMALIZE,
     **dict.fromkeys(["in_features", "out_features", "bias", "activation_function"], ...),
 }
+_LOGIT_SCORE = {"true_token_id": ..., "false_token_id": ..., "module_input_name": ["causal_logits"]}
+_LAYER_NORM = {"dimension": ...}
+_TEMPLATE_LIMITS = "max_length", "truncation", "padding", "restore_suffix"
 
 
 class Modules:
     """Raises `LoadError` for an unsupported module, before the transformer is downloaded."""
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
-        listed = checkpoint.read("modules.json", list)
-        kinds = [_kind(str(module.get("type"))) for module in listed]
-        if kinds[:2] != ["Transformer", "Pooling"] or set(kinds[2:]) - {"Dense", "Normalize"}:
-            raise LoadError(
-                f"the modules {', '.join(kinds)} are not supported: an embedding model must be a "
-                "Transformer and a Pooling, and then any Dense or Normalize"
-            )
-        if listed[0].get("path") not in (None, "", "."):
+        task, listed = transformer_task(checkpoint), checkpoint.read("modules.json", list)
+        if listed and listed[0].get("path") not in (None, "", "."):
             raise LoadError(f"a Transformer in the subfolder {listed[0]['path']} is not supported")
-        if (checkpoint.folder / "adapter_config.json").is_file():
-            raise LoadError("an embedding model with an adapter_config.json is not supported")
+        if checkpoint.has_adapter:
+            raise LoadError("an embedder or reranker with an adapter_config.json is not supported")
         transformer_settings(checkpoint)
-        model = checkpoint.read(_MODEL_CONFIG)
-        _check(_MODEL_CONFIG, model.get("model_type"), ["SentenceTransformer"], "model_type")
-        self._dimensions = kept = model.get("truncate_dim")
+        model, scores = checkpoint.read(_MODEL_CONFIG), is_reranker(checkpoint)
+        if scores:
+            _check_score_activation(checkpoint)
+        else:
+            _check(_MODEL_CONFIG, model.get("model_type"), ["SentenceTransformer"], "model_type")
+        self.dimensions = kept = model.get("truncate_dim")
         if kept is not None and not (isinstance(kept, int) and kept > 0):
             raise LoadError(f"truncate_dim in {_MODEL_CONFIG} must be a positive integer")
-        pooling = checkpoint.read(name := f"{listed[1]['path']}/config.json")
-        _check(name, pooling, _POOLING)
-        self.normalized = kinds[-1] == "Normalize"
-        self.includes_prompt = bool(pooling.get("include_prompt", True))
-        self._poolings = [_POOLINGS[mode] for mode in _modes(pooling)]
-        self._after_pooling = [
-            _dense(checkpoint, module["path"], device)
-            if kind == "Dense"
-            else _normalize(checkpoint, module.get("path"))
-            for kind, module in zip(kinds[2:], listed[2:], strict=True)
-        ]
+        self.auto_class = _TASKS[task][0]
+        self.classifies = task == "sequence-classification"
+        self.logits = _logit_tokens(checkpoint, listed[1]) if task == "text-generation" else []
+        """The tokens whose logits give the score: for "yes", and perhaps for "no"."""
+        self.head = _head(checkpoint, listed, device) if task == "feature-extraction" else None
+        """None if the transformer's own head gives the score."""
+        self.normalized = bool(listed) and _kind(listed[-1]) == "Normalize"
 
-    def __call__(self, states: list[Tensor]) -> Tensor:
-        pooled = [torch.cat([pool(rows.float()) for pool in self._poolings]) for rows in states]
-        vectors = torch.stack(pooled)  # [inputs, dimensions]
-        for module in self._after_pooling:
-            vectors = module(vectors)
-        return vectors[:, : self._dimensions]  # sentence-transformers does not normalize again
+
+def is_classifier(checkpoint: Checkpoint) -> bool:
+    stated = checkpoint.config.get("architectures")
+    names = stated if isinstance(stated, list) else [stated]
+    return any(str(name).endswith("ForSequenceClassification") for name in names)
+
+
+def is_reranker(checkpoint: Checkpoint) -> bool:
+    is_cross_encoder = checkpoint.read(_MODEL_CONFIG).get("model_type") == "CrossEncoder"
+    return is_cross_encoder or transformer_task(checkpoint) != "feature-extraction"
+
+
+def transformer_task(checkpoint: Checkpoint) -> str:
+    """What the transformer must give, for the modules that follow it."""
+    kinds = [*map(_kind, checkpoint.read("modules.json", list))]
+    if kinds in ([], ["Transformer"]) and is_classifier(checkpoint):
+        return "sequence-classification"
+    if kinds == ["Transformer", "LogitScore"]:
+        return "text-generation"
+    if kinds[:2] == ["Transformer", "Pooling"] and set(kinds[2:]) <= _AFTER_POOLING:
+        return "feature-extraction"
+    raise LoadError(
+        f"the modules {', '.join(kinds)} are not supported: they must be a Transformer and a "
+        "Pooling, and then any Dense, LayerNorm or Normalize; or a Transformer and a LogitScore; "
+        "or a ForSequenceClassification Transformer alone"
+    )
 
 
 def transformer_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     """The Transformer module's config, which older releases named after the model's family."""
     names = [f"sentence_{family}_config.json" for family in _TRANSFORMER_NAMES]
     name = next(filter(checkpoint.read, names), names[0])
-    config: dict[str, Any] = checkpoint.read(name)
+    config: dict[str, Any] = checkpoint.read(name) if checkpoint.has_modules else {}
+    task, scores = transformer_task(checkpoint), is_reranker(checkpoint)
     if isinstance(modalities := config.get("modality_config"), dict):
-        if "text" not in modalities or "message" in modalities:
+        if not scores and ("text" not in modalities or "message" in modalities):
             raise LoadError(
                 f"the modality_config in {name} is not supported: it must have a text entry, "
                 "and no message entry, which sends every text through the chat template"
             )
         # An entry such as `image+text` is for inputs that have both.
         config["modality_config"] = {k: v for k, v in modalities.items() if "+" not in k}
-    _check(name, config, _TRANSFORMER)
+    _, output, feature = _TASKS[task]
+    method = {"method": ["forward"], "method_output_name": [output, [output]]}
+    by_task = {
+        "transformer_task": [task],
+        "module_output_name": [feature],
+        "processing_kwargs": {**_OTHER_MODALITIES, "chat_template": ...},
+        "modality_config": {
+            **_OTHER_MODALITIES,
+            "text": method,
+            "message": {**method, "format": ...},
+        },
+    }
+    _check(name, config, _TRANSFORMER | by_task)
+    for key in _TEMPLATE_LIMITS if scores else ():
+        _check(name, template_variables(config).get(key), [], f"chat_template.{key}")
     tokenizer = config.get("tokenizer_args") or config.get("processor_kwargs") or {}
     config["max_seq_length"] = tokenizer.get("model_max_length", config.get("max_seq_length"))
     return config
+
+
+def template_variables(settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    return (settings.get("processing_kwargs") or {}).get("chat_template") or {}
 
 
 def default_prompt(checkpoint: Checkpoint) -> str:
@@ -151,43 +182,83 @@ def _check(file: str, value: Any, allowed: Any, key: str = "") -> None:
         raise LoadError(f"{file} sets {key} to {value!r}, which is not supported")
 
 
-def _kind(class_path: str) -> str:
+def _kind(module: Mapping[str, Any]) -> str:
+    class_path = str(module.get("type"))
     is_builtin = class_path.startswith("sentence_transformers.")
     return class_path.rpartition(".")[2] if is_builtin else class_path
 
 
 def _modes(config: Mapping[str, Any]) -> list[str]:
-    flagged = [m for m in _POOLINGS if config.get(f"pooling_mode_{_LEGACY_NAMES.get(m, m)}")]
+    flagged = [m for m in POOLINGS if config.get(f"pooling_mode_{_LEGACY_NAMES.get(m, m)}")]
     named = config.get("pooling_mode") or flagged or "mean"
     modes = [named] if isinstance(named, str) else list(named)
-    if unknown := set(modes).difference(_POOLINGS):
+    if unknown := set(modes).difference(POOLINGS):
         raise LoadError(f"the pooling mode {min(unknown)} is not supported")
     return modes
 
 
-def _position_weights(states: Tensor) -> Tensor:
-    weights = torch.arange(1, len(states) + 1, device=states.device, dtype=states.dtype)
-    return weights / weights.sum()
+def _check_score_activation(checkpoint: Checkpoint) -> None:
+    """A score is always the sigmoid of the logit, whether or not the checkpoint asks for one."""
+    config = checkpoint.config
+    stated = (
+        checkpoint.read(_MODEL_CONFIG).get("activation_fn")
+        or (config.get("sentence_transformers") or {}).get("activation_fn")
+        or config.get("sbert_ce_default_activation_function")
+    )
+    if stated and str(stated).rpartition(".")[2] not in ("Identity", "Sigmoid"):
+        raise LoadError(f"a reranker whose activation_fn is {stated} is not supported")
 
 
-def _normalize(checkpoint: Checkpoint, folder: str | None) -> Callable[[Tensor], Tensor]:
-    if folder:  # older releases saved no config for it
-        name = f"{folder}/config.json"
-        _check(name, read_json(checkpoint.folder / name), _NORMALIZE)
-    return functional.normalize
+def _logit_tokens(checkpoint: Checkpoint, module: Mapping[str, Any]) -> list[int]:
+    config = checkpoint.read(name := f"{module['path']}/config.json")
+    _check(name, config, _LOGIT_SCORE)
+    true, false = config.get("true_token_id"), config.get("false_token_id")
+    tokens = [true] if false is None else [true, false]
+    size = (checkpoint.config.get("text_config") or checkpoint.config).get("vocab_size", 2**31)
+    if not all(isinstance(token, int) and 0 <= token < size for token in tokens):
+        raise LoadError(f"true_token_id and false_token_id in {name} must be the model's token ids")
+    return tokens
 
 
-def _dense(checkpoint: Checkpoint, folder: str, device: torch.device) -> Callable[[Tensor], Tensor]:
-    config = checkpoint.read(f"{folder}/config.json")
-    _check(f"{folder}/config.json", config, _DENSE)
+def _head(checkpoint: Checkpoint, listed: list[Any], device: torch.device) -> Head:
+    pooling = checkpoint.read(name := f"{listed[1]['path']}/config.json")
+    _check(name, pooling, _POOLING)
+    if default_prompt(checkpoint) and not pooling.get("include_prompt", True):
+        raise LoadError("a default prompt that is left out of the pooling is not supported")
+    layers: list[HeadLayer] = []
+    for module in listed[2:]:
+        kind, folder = _kind(module), module.get("path")
+        if kind == "Dense":
+            gives_score = module is listed[-1] and is_reranker(checkpoint)
+            layers.append(_dense(checkpoint, folder, device, gives_score=gives_score))
+        elif kind == "LayerNorm":
+            layers.append(_layer_norm(checkpoint, folder))
+        elif kind == "Normalize":
+            if folder:  # older releases saved no config for it
+                name = f"{folder}/config.json"
+                _check(name, read_json(checkpoint.folder / name), _NORMALIZE)
+            layers.append(Normalize())
+    return Head(_modes(pooling), layers)
+
+
+def _layer_norm(checkpoint: Checkpoint, folder: str) -> LayerNorm:
+    _check(name := f"{folder}/config.json", checkpoint.read(name), _LAYER_NORM)
+    weights = Weights(checkpoint.weight_files(folder))
+    weight = weights.read("norm.weight", -1)
+    return LayerNorm(weight, weights.read("norm.bias", len(weight)), 1e-5)
+
+
+def _dense(
+    checkpoint: Checkpoint, folder: str, device: torch.device, *, gives_score: bool
+) -> Dense:
+    config = checkpoint.read(name := f"{folder}/config.json")
+    _check(name, config, _DENSE | ({"module_output_name": ["scores"]} if gives_score else {}))
     activation_path = str(config.get("activation_function", "torch.nn.Tanh"))
-    name = activation_path.rpartition(".")[2]
-    if name not in _ACTIVATIONS or not activation_path.startswith("torch."):
+    activation = activation_path.rpartition(".")[2]
+    if activation not in _ACTIVATIONS or not activation_path.startswith("torch."):
         raise LoadError(f"the activation {activation_path} in {folder} is not supported")
     weights = Weights(checkpoint.weight_files(folder))
     outputs, inputs = config["out_features"], config["in_features"]
-    weight = weights.read("linear.weight", outputs, inputs).to(device, torch.float32, copy=True)
-    has_bias = config.get("bias", True)
-    bias = weights.read("linear.bias", outputs).to(weight, copy=True) if has_bias else None
-    activation = getattr(torch.nn, name)()
-    return lambda vectors: activation(functional.linear(vectors, weight, bias))
+    weight = weights.read("linear.weight", outputs, inputs).to(device)
+    bias = weights.read("linear.bias", outputs).to(device) if config.get("bias", True) else None
+    return Dense(weight, bias, _ACTIVATIONS[activation])

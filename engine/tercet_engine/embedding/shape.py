@@ -1,4 +1,4 @@
-"""What the server's process learns of an embedding model from loading its weights."""
+"""What the server's process learns of an embedder or a reranker from loading its weights."""
 
 from typing import NamedTuple
 
@@ -8,3 +8,5 @@ class EmbeddingShape(NamedTuple):
     max_positions: int | None
     dimensions: int
     normalized: bool
+    token_types: int
+    """How many token type ids it tells apart, or 0 if it takes none."""

@@ -40,6 +40,7 @@ class Tokenizer:
         """In characters. It gives a lower bound on a text's tokens without tokenizing it."""
         self.max_length: int = loaded.model_max_length
         self.truncates_left: bool = loaded.truncation_side == "left"
+        self.gives_token_types = "token_type_ids" in loaded.model_input_names
         self.special_tokens: Mapping[str, Any] = loaded.special_tokens_map
         self._loaded = loaded
         self.has_chat_template = bool(loaded.chat_template)
@@ -67,7 +68,17 @@ class Tokenizer:
         encodings = self.fast.encode_batch_fast(
             [*map(replace_surrogates, texts)], add_special_tokens=add_special_tokens
         )
-        return [list(encoding.ids) for encoding in encodings]
+        return [encoding.ids for encoding in encodings]
+
+    def cut(self, text: str, tokens: int) -> str:
+        """The start of the text that its first so many tokens spell, in whole characters."""
+        text = replace_surrogates(text)
+        [encoding] = self.fast.encode_batch([text], add_special_tokens=False)
+        if len(encoding) <= tokens:
+            return text
+        # A character's bytes may be in several tokens, each of which has all of it as its span.
+        (_, end), (next_start, _) = encoding.offsets[tokens - 1 : tokens + 1]
+        return text[: min(end, next_start)]
 
     def encode_within(self, text: str) -> list[int]:
         """Encode as in the middle of a text: some tokenizers put a space before the first word."""

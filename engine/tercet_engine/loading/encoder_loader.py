@@ -1,62 +1,125 @@
-"""The part of an embedding model's load that runs in the server's process."""
+"""The part of an embedder's or a reranker's load that runs in the server's process."""
 
 import logging
+from typing import Any
 
+from tercet_engine.embedding import modules
 from tercet_engine.embedding.encoder import EncoderRunner
-from tercet_engine.embedding.inputs import EmbeddingInputs
-from tercet_engine.embedding.modules import default_prompt, transformer_settings
+from tercet_engine.embedding.inputs import EmbeddingInputs, EncoderInputs, RerankInputs
+from tercet_engine.embedding.pairs import PairFormat, TokenizerPairs, find_template, qwen3_template
 from tercet_engine.embedding.scheduler import EmbeddingScheduler
 from tercet_engine.inputs.renderer import PromptRenderer
 from tercet_engine.inputs.tokenizer import Tokenizer
-from tercet_engine.loading.model_loader import (
-    Assembled,
-    ModelLoader,
-    flags_for_our_decoder,
-    unsupported_flag,
-)
+from tercet_engine.loading.model_loader import Assembled, ModelLoader
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.runtime.device import Device
+from tercet_engine.types.errors import LoadError, as_load_error
 
 logger = logging.getLogger(__name__)
 
 
 def is_encoder(checkpoint: Checkpoint) -> bool:
     """Whether it computes each input in one pass, and generates nothing."""
-    return checkpoint.embeds
+    return checkpoint.has_modules or modules.is_classifier(checkpoint)
 
 
 class EncoderLoader(ModelLoader):
     _checkpoint: Checkpoint
 
     def __init__(self, checkpoint: Checkpoint, spec: LoadSpec) -> None:
-        for flag in flags_for_our_decoder(spec.options):
-            if flag in ("--lora", "--random-weights"):
-                raise unsupported_flag(flag, "an embedding model")
-            # The other flags only affect speed, and may be meant for another served model.
-            logger.warning("%s does not apply to an embedding model", flag)
-        self.spec = spec._replace(options=spec.options.model_copy(update={"tp": 1}))
+        options = spec.options
+        with as_load_error("cannot read the sentence-transformers modules"):
+            self._reranks = modules.is_reranker(checkpoint)
+            self._task = modules.transformer_task(checkpoint)
+            self._settings = modules.transformer_settings(checkpoint)
+            self._prefix = modules.default_prompt(checkpoint)
+        kind = "a reranker" if self._reranks else "an embedding model"
+        if options.lora or options.random_weights:
+            flag = "--lora" if options.lora else "--random-weights"
+            raise LoadError(f"{flag} is not supported for {kind}")
+        # These only affect speed, and may be meant for another served model.
+        for flag in ["--quantize"] * bool(options.quantize) + ["--tp"] * (options.tp > 1):
+            logger.warning("%s does not apply to %s", flag, kind)
+        if self._task == "sequence-classification":
+            _check_one_label(checkpoint.config)
+        self.spec = spec._replace(options=options.model_copy(update={"tp": 1}))
         self._checkpoint = checkpoint
         self._tokenizer = Tokenizer(checkpoint.folder)
         self._renderer = PromptRenderer(self._tokenizer)
+        self._template = self._find_template() if self._reranks else None
 
     def assemble(self, profile: MemoryProfile, device: Device) -> Assembled:
-        shape, config = profile.embedding, transformer_settings(self._checkpoint)
+        shape, lower_case = profile.embedding, bool(self._settings.get("do_lower_case"))
         assert shape is not None
-        stated = config.get("max_seq_length") or self._tokenizer.max_length
-        inputs = EmbeddingInputs(
-            tokenizer=self._tokenizer,
-            renderer=self._renderer,
-            vocabulary=shape.vocabulary,
-            context=min(filter(None, [stated, shape.max_positions, self.spec.options.max_context])),
-            dimensions=shape.dimensions,
-            normalized=shape.normalized,
-            prefix=default_prompt(self._checkpoint),
-            lower_case=bool(config.get("do_lower_case")),
-            batch_tokens=profile.capacity.rows,
-            batch_inputs=profile.max_running,
-        )
+        stated = self._settings.get("max_seq_length") or self._tokenizer.max_length
+        limits = stated, shape.max_positions, self.spec.options.max_context
+        common: dict[str, Any] = {
+            "tokenizer": self._tokenizer,
+            "renderer": self._renderer,
+            "vocabulary": shape.vocabulary,
+            "context": min(limit for limit in limits if limit and limit > 0),
+            "batch_tokens": profile.capacity.rows,
+            "batch_inputs": profile.max_running,
+        }
+        inputs: EncoderInputs
+        if self._reranks:
+            if shape.dimensions != 1:
+                raise LoadError(f"a reranker must give one score, and this has {shape.dimensions}")
+            pairs = self._template or self._tokenizer_pairs(shape.token_types, lower_case)
+            inputs = RerankInputs(pairs=pairs, **common)
+        else:
+            inputs = EmbeddingInputs(
+                dimensions=shape.dimensions,
+                normalized=shape.normalized,
+                prefix=self._prefix,
+                lower_case=lower_case,
+                **common,
+            )
         scheduler = EmbeddingScheduler(profile.capacity.rows)
-        return Assembled(
-            self._bridge(scheduler, EncoderRunner(device), profile, overlap=False), inputs
+        bridge = self._bridge(scheduler, EncoderRunner(device), profile, overlap=False)
+        return Assembled(bridge, inputs)
+
+    def _find_template(self) -> PairFormat | None:
+        """None if the tokenizer is to join the query and the document."""
+        tokenizer, modalities = self._tokenizer, self._settings.get("modality_config")
+        sources = [self.spec.options.chat_template]
+        # As in sentence-transformers, a checkpoint that lists no modalities has them inferred.
+        takes_messages = "message" in modalities if modalities else tokenizer.has_chat_template
+        if takes_messages:
+            sources.append(self._renderer.template.source)
+        if takes_messages or (self._task == "text-generation" and not modalities):
+            sources.append(qwen3_template(tokenizer, self._checkpoint.config))
+        variables = modules.template_variables(self._settings)
+        template = find_template(tokenizer, sources, self._prefix, variables)
+        if not template and takes_messages and (modalities or self._task == "text-generation"):
+            raise LoadError(
+                "this reranker's chat template does not write out the roles query and document; "
+                "give it one that does with --chat-template"
+            )
+        if template and self._settings.get("do_lower_case"):
+            raise LoadError("do_lower_case is not supported for a reranker with a chat template")
+        return template
+
+    def _tokenizer_pairs(self, token_types: int, lower_case: bool) -> PairFormat:
+        has_types = bool(token_types) and self._tokenizer.gives_token_types
+        with as_load_error("the tokenizer cannot join a query and a document"):
+            pairs = TokenizerPairs(
+                self._tokenizer, self._prefix, lower_case=lower_case, has_types=has_types
+            )
+        if has_types and max(pairs.types) >= token_types:
+            raise LoadError(
+                f"the tokenizer gives the token type id {max(pairs.types)}, "
+                f"but type_vocab_size in config.json is {token_types}"
+            )
+        return pairs
+
+
+def _check_one_label(settings: dict[str, Any]) -> None:
+    from tercet_engine.models.configs import read_config
+
+    if (labels := read_config(settings).num_labels) != 1:
+        raise LoadError(
+            f"the architecture {settings['architectures']} is a classifier with {labels} labels, "
+            "and only one with a single label can be served, as a reranker"
         )

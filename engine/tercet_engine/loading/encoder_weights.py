@@ -1,48 +1,76 @@
-"""Puts an embedding model's weights on a device. This blocks, and may run in a worker."""
+"""Puts an embedder's or a reranker's weights on a device. This blocks, and may run in a worker."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from tercet_engine.embedding.eager import EagerEncoder
 from tercet_engine.embedding.encoder import Encoder
-from tercet_engine.embedding.modules import Modules, default_prompt
+from tercet_engine.embedding.modules import Modules, transformer_settings
+from tercet_engine.embedding.packed import PackedEncoder
 from tercet_engine.embedding.shape import EmbeddingShape
 from tercet_engine.loading.backends import choose_max_running, for_transformers, open_backend
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
 from tercet_engine.models.checkpoint import Checkpoint
-from tercet_engine.models.pretrained import load_pretrained
+from tercet_engine.models.weights.safetensors import Weights
 from tercet_engine.runtime.device import Device
 from tercet_engine.types.errors import LoadError
-from tercet_kernels.interface import Capacity
+from tercet_engine.types.options import EngineOptions
+from tercet_kernels.cpu.loading import cpu_backend, cpu_variants
+from tercet_kernels.interface import Backend, Capacity
+
+logger = logging.getLogger(__name__)
+
+_CPU_STEP_TOKENS, _GPU_STEP_TOKENS = 1024, 16384
 
 
 class EncoderWeights:
+    """On our own kernels where they have the family, and otherwise on transformers' modules."""
+
     block_salts: tuple[str, ...] = ()
 
     def __init__(self, checkpoint: Checkpoint, spec: LoadSpec, placement: Placement) -> None:
         from tercet_engine.models.configs import check_own_code, read_config
+        from tercet_engine.models.families.encoders import find_encoder
 
         # These two may be meant for another served model.
         options = spec.options.model_copy(update={"exact": False, "kv_cache_dtype": "auto"})
-        options = for_transformers(options, "float32")
-        self.backend = backend = open_backend(checkpoint, options, placement)
+        backend = open_backend(checkpoint, for_transformers(options, "float32"), placement)
         modules = Modules(checkpoint, backend.device)
-        if default_prompt(checkpoint) and not modules.includes_prompt:
-            raise LoadError("a default prompt that is left out of the pooling is not supported")
-        if checkpoint.config.get("is_encoder_decoder"):
-            raise LoadError("an embedding model with an encoder and a decoder is not supported")
+        if checkpoint.config.get("is_encoder_decoder") and not modules.classifies:
+            raise LoadError("a model with an encoder and a decoder is not supported")
         config = read_config(checkpoint.config)
-        check_own_code(config, checkpoint.read("tokenizer_config.json"))
-        transformer = load_pretrained(
-            "AutoModel", checkpoint, backend, headless=True, config=config
-        )
-        transformer.config.use_cache = False
-        self._encoder = Encoder(transformer, modules, backend)
+        check_own_code(config, checkpoint.read("tokenizer_config.json"), modules.auto_class)
+        on_cpu = backend.device.type == "cpu"
+        rows = options.step_tokens or (_CPU_STEP_TOKENS if on_cpu else _GPU_STEP_TOKENS)
+        arch = find_encoder(config, classifies=modules.classifies)
+        model: PackedEncoder | EagerEncoder
+        with _blaming_own_code(config):
+            if arch and on_cpu and _allows_our_kernels(options):
+                weights = checkpoint.weights({})
+                backend = _cpu_backend(options, weights)
+                stated = transformer_settings(checkpoint).get("max_seq_length")
+                limits = config.max_position_embeddings, arch.body.max_positions, stated
+                context = min(filter(None, [*limits, options.max_context]))
+                model = PackedEncoder(arch, weights, modules, backend, rows, context)
+            else:
+                if options.backend not in ("auto", "reference"):
+                    problem = "--backend %s does not apply: this runs on transformers' modules"
+                    logger.warning(problem, options.backend)
+                model = EagerEncoder(checkpoint, config, modules, backend, rows)
+        self.backend, self._encoder = backend, Encoder(model, modules.dimensions, backend)
         shape = EmbeddingShape(
-            vocabulary=transformer.get_input_embeddings().num_embeddings,
-            max_positions=getattr(transformer.config, "max_position_embeddings", None),
+            vocabulary=model.vocabulary,
+            max_positions=model.max_positions,
             dimensions=self._encoder.encode([[0]]).shape[1],
             normalized=modules.normalized,
+            token_types=model.token_types,
         )
         max_running = choose_max_running(options, backend)
-        step_tokens = options.step_tokens or (1024 if backend.device.type == "cpu" else 16384)
-        capacity = Capacity(step_tokens, max_running, 0)
+        capacity = Capacity(rows, max_running, 0)
         self._profile = MemoryProfile(0, capacity, max_running, backend.name, embedding=shape)
 
     def profile(self) -> MemoryProfile:
@@ -50,3 +78,32 @@ class EncoderWeights:
 
     def start(self, profile: MemoryProfile) -> Device:
         return self._encoder
+
+
+def _allows_our_kernels(options: EngineOptions) -> bool:
+    wanted = options.backend == "auto" or options.backend.startswith("cpu")
+    return wanted and options.dtype != "float16" and bool(cpu_variants())
+
+
+def _cpu_backend(options: EngineOptions, weights: Weights) -> Backend:
+    """By default no weight is rounded: it is bfloat16 only if the matrices are stored so."""
+    stored = {weights.dtype(name) for name in weights if name.endswith(".weight")}
+    in_bfloat16 = options.dtype == "bfloat16" or (
+        options.dtype == "auto" and stored == {torch.bfloat16}
+    )
+    variant = options.backend if "-" in options.backend else None
+    threads = torch.get_num_threads()  # `open_backend` has chosen them
+    return cpu_backend(variant, threads, torch.bfloat16 if in_bfloat16 else torch.float32)
+
+
+@contextmanager
+def _blaming_own_code(config: Any) -> Iterator[None]:
+    """A checkpoint with code of its own often has a known model type, and other tensors."""
+    try:
+        yield
+    except LoadError as error:
+        if getattr(config, "auto_map", None) and "the weights" in str(error):
+            raise LoadError(
+                f"this model needs code of its own, which is never run: {error}"
+            ) from error
+        raise

@@ -63,7 +63,7 @@ class Checkpoint:
             self._restate_quantization()
         self.generation_config = self.read("generation_config.json")
         self.has_adapter = (self.folder / "adapter_config.json").is_file()
-        self.embeds = (self.folder / _MODULES).is_file()
+        self.has_modules = (self.folder / _MODULES).is_file()
         """Whether it is a sentence-transformers checkpoint."""
 
     @classmethod

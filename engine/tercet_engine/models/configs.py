@@ -114,7 +114,8 @@ def check_generator(settings: Mapping[str, Any]) -> None:
     if not (generates(settings) or kind in _RETIRED_TYPES or _is_tied_base_model(settings, kind)):
         raise LoadError(
             f"the architecture {settings['architectures']} is not supported: a model must "
-            "generate text, or be a sentence-transformers model with a modules.json"
+            "generate text, be a ForSequenceClassification reranker, or be a "
+            "sentence-transformers model with a modules.json"
         )
 
 
@@ -127,15 +128,15 @@ def _is_tied_base_model(settings: Mapping[str, Any], kind: str) -> bool:
     return is_decoder and settings["architectures"] == [base]
 
 
-def check_own_code(config: Any, tokenizer_config: Mapping[str, Any]) -> None:
-    """Refuse an embedder that transformers' class may compute wrongly with the same tensors.
+def check_own_code(config: Any, tokenizer_config: Mapping[str, Any], auto_class: str) -> None:
+    """Refuse an encoder that transformers' class may compute wrongly with the same tensors.
 
     A decoder's own code often makes it bidirectional, and its tokenizer's adds the pooled token.
     """
     if not (auto_map := getattr(config, "auto_map", None)):
         return
     is_decoder = type(config) not in MODEL_FOR_MASKED_LM_MAPPING
-    if (is_decoder and "AutoModel" in auto_map) or "auto_map" in tokenizer_config:
+    if (is_decoder and {"AutoModel", auto_class} & set(auto_map)) or "auto_map" in tokenizer_config:
         raise LoadError("this model needs code of its own, which is never run")
     logger.warning("the model's own code is not run; transformers' is, for its type")
 

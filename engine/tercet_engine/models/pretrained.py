@@ -5,16 +5,9 @@ from typing import Any
 
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.weights.safetensors import Weights
-from tercet_engine.models.weights.unread import is_harmless
+from tercet_engine.models.weights.unread import HEADS, PRETRAINING_HEADS, is_harmless
 from tercet_engine.types.errors import LoadError
 from tercet_kernels.interface import Backend
-
-# What follows the last hidden state, where an embedding model stops.
-_HEADS = (
-    r"pooler|lm_head|embed_out|cls|\w*predictions|\w*classifier|score|qa_outputs",
-    r"vocab_(transform|layer_norm|projector)",  # DistilBERT's LM head
-    r"^head|^decoder\.(weight|bias)",  # ModernBERT's
-)
 
 
 def load_pretrained(
@@ -58,7 +51,8 @@ def load_pretrained(
     unused = "pooler." if headless else ()
     if missing := [name for name in report["missing_keys"] if not name.startswith(unused)]:
         raise LoadError(f"the weights lack the tensor {min(missing)}")
-    others = [*_mtp_layers(model.config), *(_HEADS if headless else ())]
+    leftovers = PRETRAINING_HEADS if auto_class.endswith("Classification") else ()
+    others = [*_mtp_layers(model.config), *(HEADS if headless else leftovers)]
     if unread := [name for name in report["unexpected_keys"] if not is_harmless(name, others)]:
         raise LoadError(
             f"the weights have {min(unread)}, which {type(model).__name__} does not read"

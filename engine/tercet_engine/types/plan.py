@@ -64,6 +64,8 @@ class Request:
 
     Templates drop the thoughts after that point at the next user message, so the hit will be there.
     """
+    token_types: tuple[int, ...] = ()
+    """For a cross-encoder that takes them: each prompt token's token type id."""
 
     def stops_at(self, token: "Token") -> bool:
         return token.completes_grammar or token.id in self.end_tokens
@@ -154,6 +156,7 @@ class ChunkResult(NamedTuple):
     """The new token, then one after each draft token, as if that draft were accepted."""
     prompt_logprobs: Sequence[Token] = ()
     embedding: Sequence[float] = ()
+    """An encoder's result. A reranker's has one value, the logit of its score."""
 
 
 StepResult: TypeAlias = Mapping[int, ChunkResult | Failure]

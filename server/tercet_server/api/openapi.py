@@ -15,6 +15,7 @@ from tercet_server.api.openai.chat import ChatRequest
 from tercet_server.api.openai.completions import CompletionRequest
 from tercet_server.api.openai.embeddings import EmbeddingRequest
 from tercet_server.api.openai.responses.request import ResponsesRequest
+from tercet_server.api.rerank import RerankRequest
 from tercet_server.api.tokenize import DetokenizeRequest, TokenizeRequest
 
 blueprint = Blueprint("openapi", __name__)
@@ -26,6 +27,7 @@ _BODIES: dict[str, type[BaseModel]] = {
     "/v1/messages": MessagesRequest,
     "/v1/messages/count_tokens": MessagesRequest,
     "/v1/embeddings": EmbeddingRequest,
+    **dict.fromkeys(["/v1/rerank", "/v2/rerank", "/rerank"], RerankRequest),
     "/tokenize": TokenizeRequest,
     "/detokenize": DetokenizeRequest,
     "/admin/models": LoadRequest,

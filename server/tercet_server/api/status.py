@@ -71,7 +71,13 @@ def _paging(cards: list[Json]) -> Json:
 
 
 def capabilities(engine: Engine) -> list[str]:
-    return ["embeddings"] if engine.embeds else ["chat"] + ["images"] * engine.sees
+    known = {
+        "chat": engine.generates,
+        "images": engine.sees,
+        "embeddings": engine.embeds,
+        "rerank": engine.reranks,
+    }
+    return [name for name, has_it in known.items() if has_it]
 
 
 def card(served: ServedName) -> Json:

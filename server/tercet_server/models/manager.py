@@ -1,17 +1,19 @@
 """The served models: finds them by name, loads and unloads them, and notices when none is left."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import structlog
 import trio
 
-from tercet_engine import Statistics, release_memory
+from tercet_engine import Engine, Statistics, release_memory
 from tercet_server.http.errors import ApiError, invalid
 from tercet_server.models.served import ServedModel
 from tercet_server.models.settings import ModelSettings, SettingsError
 
 logger = structlog.get_logger(__name__)
+
+Task = Literal["generate", "embed", "rerank"]
 
 
 class NameTakenError(SettingsError):
@@ -62,10 +64,12 @@ class ModelManager:
     def statistics(self) -> dict[str, Statistics]:
         return {model.id: model.engine.statistics() for model in self._models if model.engine}
 
-    def resolve(self, name: str | None, *, embeds: bool = False) -> ServedName:
+    def resolve(self, name: str | None, *, task: Task = "generate") -> ServedName:
         """What is served under this id. With no id, the only model, or the only one of its kind."""
         if not name and self._models:
-            fitting = [m for m in self._models if m.engine and m.engine.embeds == embeds]
+            fitting = [m for m in self._models if m.engine and _main_task(m.engine) == task]
+            if task == "rerank" and not fitting:
+                fitting = [m for m in self._models if m.engine and m.engine.reranks]
             not_loaded = [m for m in self._models if not m.engine]
             candidates = fitting or not_loaded[:1] or self._models[:1]
             if len(candidates) > 1:
@@ -149,6 +153,10 @@ class ModelManager:
                 self.given_up.set()
         if self.loaded.is_set() and not self.given_up.is_set():
             await trio.to_thread.run_sync(release_memory)
+
+
+def _main_task(engine: Engine) -> Task:
+    return "generate" if engine.generates else "embed" if engine.embeds else "rerank"
 
 
 def _is_same(name: str, other: str) -> bool:

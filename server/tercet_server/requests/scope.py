@@ -13,7 +13,7 @@ import trio
 from tercet_engine import Chat, Engine, EngineError, Piece, Sampling
 from tercet_engine.types.chat import Prompt
 from tercet_server.http.errors import ApiError, api_error, invalid, unsupported
-from tercet_server.models.manager import ModelManager
+from tercet_server.models.manager import ModelManager, Task
 from tercet_server.requests.images import ImageFetcher
 from tercet_server.requests.stats import Outcome, RequestStats
 
@@ -54,6 +54,8 @@ class RequestScope:
     nursery: trio.Nursery
     """It is cancelled when the request ends, however it ends."""
     body = b""
+    adapter: str | None = None
+    """In the block of `engine`: the LoRA adapter that the request named as its model."""
 
     def __init__(
         self,
@@ -156,11 +158,11 @@ class RequestScope:
         deadline_seconds: float | None,
         params: Mapping[str, str] | None = None,
         *,
-        embeds: bool = False,
+        task: Task = "generate",
     ) -> Iterator[Engine]:
-        """Borrow an engine to embed or tokenize. If it is stopped, the block raises `ApiError`."""
+        """Borrow an engine for work with no stream. If stopped, the block raises `ApiError`."""
         try:
-            with self._use_model(model, deadline_seconds, embeds=embeds) as (engine, _):
+            with self._use_model(model, deadline_seconds, task=task) as (engine, self.adapter):
                 yield engine
         except EngineError as error:
             raise api_error(error, params) from None
@@ -181,7 +183,7 @@ class RequestScope:
 
     @contextmanager
     def _use_model(
-        self, name: str | None, deadline_seconds: float | None, *, embeds: bool = False
+        self, name: str | None, deadline_seconds: float | None, *, task: Task = "generate"
     ) -> Iterator[tuple[Engine, str | None]]:
         """Yield its engine and adapter inside the cancel scope, and record how the work ended."""
         self._timeout = min(self._timeout, deadline_seconds or math.inf)
@@ -191,7 +193,7 @@ class RequestScope:
         self.working = True
         try:
             with self.cancel_scope:
-                served = self._models.resolve(name, embeds=embeds)
+                served = self._models.resolve(name, task=task)
                 self.stats.model = served.id
                 with served.model.use(on_unload=partial(self.stop, "unloaded")) as engine:
                     yield engine, served.adapter

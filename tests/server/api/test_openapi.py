@@ -30,6 +30,7 @@ async def test_every_route_is_described_and_each_body_has_its_schema(server):
         ("/v1/responses", {"input": [{"role": "user", "content": "a"}]}),
         ("/v1/messages", chat(system="a")),
         ("/v1/embeddings", {"input": ["a", [1]]}),
+        ("/v1/rerank", {"query": "a", "documents": ["b", {"text": "c"}], "top_n": 1}),
         ("/admin/models", {"model": "a", "lora": ["b=c"]}),
     ]:
         check(path, body)

@@ -2,9 +2,9 @@
 
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from transformers import ROPE_INIT_FUNCTIONS
@@ -18,6 +18,15 @@ from tercet_engine.models.layers.rope import Rope
 from tercet_engine.types.errors import LoadError, one_line
 
 logger = logging.getLogger(__name__)
+
+ENCODER_ACTIVATIONS: Mapping[str, Literal["silu", "gelu", "gelu_erf"]] = {
+    "gelu": "gelu_erf",
+    "gelu_new": "gelu",
+    "gelu_pytorch_tanh": "gelu",
+    "silu": "silu",
+    "swish": "silu",
+}
+"""Our names for transformers' activation functions."""
 
 _PARTIAL_ROPE = "phi3|glm.*|qwen3_next|qwen3_5.*|qwen4.*"
 

@@ -67,7 +67,7 @@ def find_architecture(settings: Mapping[str, Any]) -> Architecture | None:
     text = config.get_text_config()
     if kind not in FAMILIES:
         config, kind = text, text.model_type
-    if kind not in FAMILIES or not _has_its_familys_activation(text):
+    if kind not in FAMILIES or not has_its_familys_activation(text):
         return None
     check_settings(text)
     if text.num_hidden_layers < 1:
@@ -91,7 +91,7 @@ def read_architecture(settings: Mapping[str, Any]) -> Architecture:
     return arch
 
 
-def _has_its_familys_activation(config: Any) -> bool:
+def has_its_familys_activation(config: Any) -> bool:
     if config.model_type.startswith("gemma"):
         return bool(config.hidden_activation == "gelu_pytorch_tanh")
     return bool(getattr(config, "hidden_act", "silu") in ("silu", "swish"))

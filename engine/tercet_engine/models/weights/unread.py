@@ -16,6 +16,14 @@ _UNUSED = (
     r"mtp\w*",  # multi-token prediction, which only drafts
 )
 _FOR_QUANTIZED_ATTENTION = (r"(q|prob)_scale|[qkv]_zero_point|[qkv]_proj\.output_scale",)
+PRETRAINING_HEADS = (
+    r"pooler|lm_head|embed_out|cls|\w*predictions",
+    r"vocab_(transform|layer_norm|projector)",  # DistilBERT's
+    r"^decoder\.(weight|bias)",  # ModernBERT's
+)
+"""A classifier may have been saved with these beside its own head."""
+HEADS = (*PRETRAINING_HEADS, r"\w*classifier|score|qa_outputs|^head")
+"""What follows the last hidden state, where an embedding model stops."""
 # The towers and projectors beside a language model.
 _TOWER = re.compile(
     r"(model\.)?(\w*(vision|visual|image|video|audio|projector)\w*"

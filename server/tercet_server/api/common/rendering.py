@@ -51,9 +51,9 @@ def encode(value: object) -> bytes:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
 
 
-def encode_with_list(envelope: Json, name: str, entries: Iterable[Json]) -> bytes:
+def encode_with_list(envelope: Json, name: str, entries: Iterable[Json | bytes]) -> bytes:
     """Encode a long list an entry at a time, so that this thread does not hold the GIL for long."""
-    listed = b",".join(map(encode, entries))
+    listed = b",".join(entry if isinstance(entry, bytes) else encode(entry) for entry in entries)
     return b"%s,%s:[%s]}" % (encode(envelope).removesuffix(b"}"), encode(name), listed)
 
 

@@ -4,10 +4,12 @@ import base64
 import struct
 import sys
 from collections.abc import Sequence
+from itertools import starmap
 from typing import Annotated, Literal
 
 import trio
 from pydantic import Field
+from pydantic_core import to_json
 from quart import Blueprint, Response
 
 from tercet_server.api.common.fields import AnyCase, Integer, Prompts
@@ -28,10 +30,12 @@ class EmbeddingRequest(ModelRequest):
     dimensions: int | None = None
     truncate_prompt_tokens: Integer | None = Field(None, ge=-1)
 
-    def encode_vector(self, vector: Sequence[float]) -> list[float] | str:
-        if self.encoding_format == "float":
-            return list(vector)
-        return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
+    def encode_entry(self, index: int, vector: Sequence[float]) -> bytes:
+        values: list[float] | str = list(vector)
+        if self.encoding_format == "base64":
+            values = base64.b64encode(struct.pack(f"<{len(vector)}f", *values)).decode()
+        # Over floats, Python's own encoder would take a good part of the time that the model does.
+        return to_json({"object": "embedding", "index": index, "embedding": values})
 
 
 @blueprint.post("/v1/embeddings")
@@ -42,13 +46,10 @@ async def embeddings() -> Response:
         raise invalid(f"input must hold from 1 to {MAX_INPUTS} texts", "input")
     keep = sys.maxsize if request.truncate_prompt_tokens == -1 else request.truncate_prompt_tokens
     params = {"truncate": "truncate_prompt_tokens"}
-    with scope.engine(request.model, request.deadline_seconds, params, embeds=True) as engine:
+    with scope.engine(request.model, request.deadline_seconds, params, task="embed") as engine:
         result = await engine.embed(request.input, dimensions=request.dimensions, truncate=keep)
     scope.stats.prompt_tokens = result.prompt_tokens
     usage = dict.fromkeys(["prompt_tokens", "total_tokens"], result.prompt_tokens)
     envelope = {"object": "list", "model": scope.stats.model, "usage": usage}
-    data = (
-        {"object": "embedding", "index": index, "embedding": request.encode_vector(vector)}
-        for index, vector in enumerate(result.vectors)
-    )
+    data = starmap(request.encode_entry, enumerate(result.vectors))
     return json_response(await trio.to_thread.run_sync(encode_with_list, envelope, "data", data))

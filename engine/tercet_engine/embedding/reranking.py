@@ -1,0 +1,116 @@
+"""A rerank request and its result, and how a model that generates answers one."""
+
+import math
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, TypeAlias
+
+from trio import CapacityLimiter
+
+from tercet_engine.embedding.pairs import (
+    PairFormat,
+    PairLimits,
+    Tokens,
+    find_template,
+    qwen3_template,
+)
+from tercet_engine.inputs.processor import InputProcessor
+from tercet_engine.types.errors import InvalidRequestError
+from tercet_engine.types.plan import ChunkResult, Request
+from tercet_engine.types.sampling import Sampling
+
+_MAX_TOKENS = 2**23  # in all the pairs, each of which holds the query again
+_DOCUMENTS_AT_ONCE = 8
+_FORCING_BIAS = 1e6
+
+Run: TypeAlias = Callable[[Iterable[Sequence[Request]]], Awaitable[Mapping[int, ChunkResult]]]
+
+
+@dataclass(frozen=True, slots=True)
+class Ranking:
+    scores: Sequence[float]
+    """From 0 to 1, for each document in the order given."""
+    order: Sequence[int]
+    """The documents' indices, best first. A tie goes to the earlier one."""
+    prompt_tokens: int
+
+    @classmethod
+    def from_logits(cls, logits: Sequence[float], prompt_tokens: int) -> Self:
+        order = sorted(range(len(logits)), key=lambda index: -logits[index])
+        return cls([*map(_sigmoid, logits)], order, prompt_tokens)
+
+
+@dataclass(frozen=True)
+class Judge:
+    """A language model that is asked whether a document is relevant.
+
+    The sampler reports the logprob of the token that it picks, so each answer is forced in a
+    request of its own. The prefix cache shares the prompt between them, and the query among all.
+    """
+
+    inputs: InputProcessor
+    pairs: PairFormat
+    answers: Sequence[int]
+    """The tokens for "yes" and "no"."""
+
+    async def logits(
+        self, pairs: Sequence[Tokens], adapter: int, run: Run, threads: CapacityLimiter
+    ) -> list[float]:
+        prompts, by_answer = [pair.token_ids for pair in pairs], []
+        for token in self.answers:
+            bias = {token: _FORCING_BIAS}
+            forced = Sampling(
+                max_tokens=1, temperature=0, repetition_penalty=1, logprobs=0, logit_bias=bias
+            )
+            replies = await self.inputs.process(prompts, forced, adapter, threads)
+            by_answer.append([reply.request for reply in replies])
+        requests = [request for both in zip(*by_answer, strict=True) for request in both]
+        size = 2 * _DOCUMENTS_AT_ONCE
+        results = await run(requests[i : i + size] for i in range(0, len(requests), size))
+        logprobs = [results[request.id].tokens[0].logprob or 0.0 for request in requests]
+        return [yes - no for yes, no in zip(logprobs[::2], logprobs[1::2], strict=True)]
+
+
+def find_judge(inputs: InputProcessor, config: Mapping[str, Any]) -> Judge | None:
+    """Nothing but its weights tells Qwen3-Reranker's first release from any other Qwen3."""
+    tokenizer = inputs.tokenizer
+    yes, no = map(tokenizer.fast.token_to_id, ("yes", "no"))
+    if yes is None or no is None:
+        return None
+    sources = inputs.renderer.template.source, qwen3_template(tokenizer, config)
+    pairs = find_template(tokenizer, sources)
+    return Judge(inputs, pairs, (yes, no)) if pairs else None
+
+
+def encode_pairs(
+    pairs: PairFormat,
+    query: str,
+    documents: Sequence[str],
+    instruction: str | None,
+    limits: PairLimits,
+) -> list[Tokens]:
+    """This blocks."""
+    if not (isinstance(query, str) and query.strip()):
+        raise InvalidRequestError("query must be a text that is not blank", "query")
+    if isinstance(documents, str) or not all(isinstance(text, str) for text in documents):
+        raise InvalidRequestError("documents must be a list of texts", "documents")
+    if not len(documents):
+        raise InvalidRequestError("documents must hold at least one text", "documents")
+    names = "max_tokens", "max_query_tokens", "max_document_tokens"
+    for name, limit in zip(names, limits[:3], strict=True):
+        if limit is not None and limit < 1:
+            raise InvalidRequestError(f"{name} must be at least 1, not {limit}", name)
+    encoded, total = [], 0
+    for index, pair in enumerate(pairs.encode(query, documents, instruction, limits)):
+        if not pair.token_ids:
+            raise InvalidRequestError(f"documents[{index}] and the query have no tokens", "query")
+        if (total := total + len(pair.token_ids)) > _MAX_TOKENS:
+            problem = f"documents have over {_MAX_TOKENS} tokens, counting the query with each"
+            raise InvalidRequestError(problem, "documents")
+        encoded.append(pair)
+    return encoded
+
+
+def _sigmoid(logit: float) -> float:
+    odds = math.exp(-abs(logit))
+    return (1 if logit >= 0 else odds) / (1 + odds)
