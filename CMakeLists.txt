@@ -33,8 +33,8 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 find_package(Threads REQUIRED)
 find_package(nanobind CONFIG REQUIRED)
 
-set(sources module processor pool batch program program_inputs program_rows program_products
-  program_attention program_mixing router routes sampling)
+set(sources module hardware processor self_check pool batch program program_inputs program_rows
+  program_products program_attention program_mixing router routes sampling)
 list(TRANSFORM sources REPLACE ".+" "${src}/\\0.cpp")
 nanobind_add_module(_native NOMINSIZE ${sources})
 target_compile_options(_native PRIVATE -Wall -Wextra)
@@ -43,11 +43,11 @@ install(TARGETS _native LIBRARY DESTINATION ${package})
 
 # The arithmetic is compiled once for each instruction set, and chosen at run time.
 include(CheckCXXCompilerFlag)
-function(add_variant name)
+function(add_variant name source)
   list(JOIN ARGN " " flags)
   check_cxx_compiler_flag("-Werror ${flags}" can_build_${name})
   if(can_build_${name})
-    add_library(${name} OBJECT ${src}/variant.cpp)
+    add_library(${name} OBJECT ${src}/${source}.cpp)
     # Left to itself, the compiler could fuse a sum in one tile shape and not in another, and a
     # row's result would then depend on its batch.
     target_compile_options(${name} PRIVATE ${ARGN} -ffp-contract=off -Wall -Wextra)
@@ -57,13 +57,24 @@ function(add_variant name)
   endif()
 endfunction()
 
-add_variant(portable)
-# A tile of a product needs all 16 registers. Without these, GCC spills a sum and loses a third.
-if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
-  set(no_spills -fno-tree-ter -fira-region=one)
+add_variant(portable variant)
+if(NOT CMAKE_SIZEOF_VOID_P EQUAL 8)
+  return()
 endif()
-add_variant(avx2 -mavx2 -mfma -mf16c ${no_spills})
+# A tile of a product needs all the registers. Without these, GCC spills sums, and AVX2 loses a third.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  set(avx2_no_spills -fno-tree-ter -fira-region=one)
+  set(neon_no_spills -fno-schedule-insns)
+endif()
+add_variant(neon variant -march=armv8.2-a+dotprod ${neon_no_spills})
+add_variant(avx2 variant -mavx2 -mfma -mf16c ${avx2_no_spills})
 set(avx512_flags -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
-add_variant(avx512 ${avx512_flags})
-add_variant(avx512vnni ${avx512_flags} -mavx512vnni)
-add_variant(avx512bf16 ${avx512_flags} -mavx512vnni -mavx512bf16)
+add_variant(avx512 variant ${avx512_flags})
+add_variant(avx512vnni variant ${avx512_flags} -mavx512vnni)
+add_variant(avx512bf16 variant ${avx512_flags} -mavx512vnni -mavx512bf16)
+# A new compiler may come with an assembler that does not know the tiles.
+include(CheckCXXSourceCompiles)
+check_cxx_source_compiles("int main() { asm(\"tilerelease\"); }" can_assemble_tiles)
+if(can_build_avx512vnni AND can_assemble_tiles AND CMAKE_SYSTEM_NAME STREQUAL Linux)
+  add_variant(amx amx ${avx512_flags} -mavx512vnni)
+endif()

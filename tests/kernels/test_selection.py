@@ -3,27 +3,53 @@ from pathlib import Path
 import pytest
 import torch
 
+from tercet_kernels.cpu import _native
 from tercet_kernels.cpu.loading import cpu_variants
+from tercet_kernels.cpu.variants import preferred_variants
 from tercet_kernels.interface import BackendError
 from tercet_kernels.selection import choose_backend
 
 
-def test_the_default_on_a_cpu_is_the_fastest_variant():
+def test_the_default_on_a_cpu_is_the_preferred_variant():
     assert choose_backend("auto", "cpu", "auto", "float16", 2).name == cpu_variants()[0]
 
 
 @pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="reads Linux's processor flags")
 def test_every_variant_that_the_processor_has_is_offered():
-    flags = Path("/proc/cpuinfo").read_text().split()
-    avx512 = {"avx512bw", "avx512dq", "avx512vl"}
-    needs = {
-        "cpu-avx512bf16": {*avx512, "avx512_vnni", "avx512_bf16"},
-        "cpu-avx512vnni": {*avx512, "avx512_vnni"},
-        "cpu-avx512": avx512,
-        "cpu-avx2": {"avx2", "fma"},
-        "cpu-portable": set(),
-    }
-    assert cpu_variants() == [name for name in needs if needs[name].issubset(flags)]
+    words = Path("/proc/cpuinfo").read_text().split()
+    vendor = words[words.index("vendor_id") + 2] if "vendor_id" in words else ""
+    assert _native.processor_vendor() == vendor
+    if "amx_bf16" not in _native.processor_features():  # a sandbox may list tiles, and refuse them
+        words = [word for word in words if word != "amx_bf16"]
+    assert cpu_variants() == [f"cpu-{name}" for name in preferred_variants(vendor, words)]
+
+
+SKYLAKE = "avx2 fma avx512bw avx512dq avx512vl"
+BF16 = f"{SKYLAKE} avx512_vnni avx512_bf16"
+
+
+@pytest.mark.parametrize(
+    ("vendor", "features", "expected"),
+    [
+        ("AuthenticAMD", BF16, "avx512bf16 avx512vnni avx512 avx2"),
+        ("GenuineIntel", BF16, "avx512vnni avx512bf16 avx512 avx2"),
+        ("GenuineIntel", f"{BF16} amx_bf16 amx_int8", "amx avx512vnni avx512bf16 avx512 avx2"),
+        ("GenuineIntel", f"{BF16} amx_int8", "avx512vnni avx512bf16 avx512 avx2"),
+        ("GenuineIntel", f"{SKYLAKE} avx512_vnni", "avx512vnni avx512 avx2"),
+        ("GenuineIntel", f"{SKYLAKE} avx512_bf16 amx_bf16 amx_int8", "avx512 avx2"),
+        ("AuthenticAMD", "avx2 fma", "avx2"),
+        ("GenuineIntel", "avx2", ""),
+        ("", "asimd asimddp", "neon"),
+        ("", "asimd", ""),
+    ],
+)
+def test_variants_are_ranked_by_vendor_and_features(vendor, features, expected):
+    assert preferred_variants(vendor, features.split()) == [*expected.split(), "portable"]
+
+
+@pytest.mark.parametrize("name", cpu_variants())
+def test_a_variant_that_works_passes_the_self_check(name):
+    assert _native.passes_self_check(name.removeprefix("cpu-"))
 
 
 def test_float32_on_a_cpu_means_the_reference():

@@ -1,4 +1,4 @@
-// Unpacks the codes of each integer format to one unsigned byte each. See `Quantized.codes`.
+// Unpacks the codes of each integer format to one byte each. See `Quantized.codes`.
 #pragma once
 
 #include "slice.h"
@@ -13,20 +13,39 @@ constexpr uint8_t kIq4Levels[16] = {1,   24,  45,  63,  79,  93,  106, 118,
                                     129, 141, 153, 166, 181, 197, 217, 241};
 constexpr uint8_t kFp4Levels[16] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
 
+// x86 multiplies unsigned codes by signed activations. Before i8mm, ARM needs both to be signed.
+#if defined(VARIANT_neon)
+constexpr bool kSignedCodes = true;
+#else
+constexpr bool kSignedCodes = false;
+#endif
+
+// Codes that are already unpacked.
+struct ByteCodes {
+  static constexpr int kWords = kQuads;
+
+  static INLINE Bits quad(const uint32_t* words, int index) {
+    return load_bits(words + index * kStrip);
+  }
+};
+
 template <Format F>
 struct Codes {
   static constexpr bool kIsFp4 = F == Format::fp4 || F == Format::nvfp4;
   static constexpr int kWords = bits_of(F);  // in a group of 32
-  // An unpacked code stands for `(code - kCenter) * kUnit`.
   static constexpr int kCenter = F == Format::iq4 ? 128 : kIsFp4 ? 16 : 1 << (kWords - 1);
+  // Codes below 128 are signed bytes as they are. Others lose their center if the top bit flips.
+  static constexpr uint32_t kFlip = kSignedCodes && kCenter == 128 ? 0x80808080 : 0;
+  // An unpacked code stands for `(code - kBias) * kUnit`.
+  static constexpr int kBias = kFlip ? 0 : kCenter;
   static constexpr float kUnit = kIsFp4 ? 0.5f : 1;
 
   // For a vector of outputs. `words` is the first output's first word of the group.
   static INLINE Bits quad(const uint32_t* words, int index) {
-    if constexpr (kWords == 8) return load_bits(words + index * kStrip);
+    if constexpr (kWords == 8) return ByteCodes::quad(words, index) ^ kFlip;
     const int half = index / 4, word = index % 4;
     const Bits low = load_bits(words + word * kStrip) >> 4 * half & 0x0f0f0f0f;
-    if constexpr (F == Format::iq4) return look_up(kIq4Levels, low);
+    if constexpr (F == Format::iq4) return look_up(kIq4Levels, low) ^ kFlip;
     if constexpr (kIsFp4) return look_up(kFp4Levels, low);
     if constexpr (kWords == 4) return low;
     const Bits high = load_bits(words + (kWords == 5 ? 4 : 4 + half) * kStrip);
@@ -37,7 +56,7 @@ struct Codes {
 
   // The slice with a byte for each code. `unpacked` holds it, unless it is stored that way.
   static INLINE Strips in_bytes(const WeightSlice& slice, UnpackedSlice<kSlice / 4>& unpacked) {
-    if constexpr (kWords == 8) return slice.strips;
+    if constexpr (kWords == 8 && !kFlip) return slice.strips;
     for (int group = 0; group * kGroup < slice.inputs; ++group) {
       for (int column = 0; column < slice.columns; column += kLanes) {
         const uint32_t* words = slice.strips.at(column) + group * kWords * kStrip;

@@ -101,6 +101,17 @@ struct Fp8Weights : Bfloat16Weights {
     }
   }
 
+  static INLINE void add_scaled(int rows, int columns, const float (*products)[kPanel],
+                                const SliceScales& scales, float (*sums)[kPanel]) {
+    for (int row = 0; row < rows; ++row) {
+      UNROLL for (int at = 0; at < kPanel; at += kLanes) {
+        if (at == columns) break;
+        const Floats product = load(products[row] + at) * kShortfall;
+        store(sums[row] + at, fma(product, load(*scales.scales + at), load(sums[row] + at)));
+      }
+    }
+  }
+
   static INLINE void add_matmul(int rows, const Input* left, const WeightSlice& slice,
                                 float (*sums)[kPanel]) {
     const int tiles = ceil_div(rows, kTileRows), share = ceil_div(kWords, tiles);
@@ -114,14 +125,7 @@ struct Fp8Weights : Bfloat16Weights {
       const Matmul<kSlice> args{left[row].operands, ceil_div(slice.inputs, 2), *products, kPanel,
                                 false};
       matmul(height, slice.columns, args, Unprefetched{{widened.strips(), 0, 0}});
-      for (int r = 0; r < height; ++r) {
-        UNROLL for (int at = 0; at < kPanel; at += kLanes) {
-          if (at == slice.columns) break;
-          const Floats product = load(products[r] + at) * kShortfall;
-          float* sum = sums[row + r] + at;
-          store(sum, fma(product, load(*scales.scales + at), load(sum)));
-        }
-      }
+      add_scaled(height, slice.columns, products, scales, sums + row);
     });
   }
 

@@ -9,10 +9,29 @@ namespace {
 
 typedef int8_t SignedBytes __attribute__((vector_size(kLanes)));
 
+// Four activations, as `dot_add` takes them.
+#if defined(VARIANT_neon)
+// An instruction picks its own lane, so one load serves four.
+struct Quad {
+  int8x16_t among;
+  int lane;
+};
+
+INLINE Quad load_quad(const int8_t* x, int index) {
+  return {vld1q_s8(x + index / 4 * 16), index % 4};
+}
+#else
+INLINE Bits load_quad(const int8_t* x, int index) {
+  uint32_t quad;
+  memcpy(&quad, x + 4 * index, sizeof quad);
+  return Bits{} + quad;
+}
+#endif
+
 #if defined(__AVX512VNNI__)
 
 using Dots = Ints;
-constexpr bool kHasVnni = true;
+constexpr bool kWideDots = true;
 
 // Adds four uint8 x int8 products to each lane's sum. This is inline assembly because, with the
 // intrinsic, GCC reorders a tile's accumulators until they spill to memory.
@@ -23,12 +42,31 @@ INLINE Dots dot_add(Bits weights, Bits operands, Dots sums) {
 
 INLINE Ints dot_total(Dots sums, int16_t) { return sums; }
 
+#elif defined(VARIANT_neon)
+
+using Dots = Ints;
+constexpr bool kWideDots = true;
+
+// Inline assembly, for the same reason.
+INLINE Dots dot_add(Bits weights, Quad quad, Dots sums) {
+#define SDOT(lane) \
+  asm volatile("sdot %0.4s, %1.16b, %2.4b[" #lane "]" : "+w"(sums) : "w"(weights), "w"(quad.among))
+  if (quad.lane == 0) SDOT(0);
+  if (quad.lane == 1) SDOT(1);
+  if (quad.lane == 2) SDOT(2);
+  if (quad.lane == 3) SDOT(3);
+#undef SDOT
+  return sums;
+}
+
+INLINE Ints dot_total(Dots sums, int16_t) { return sums; }
+
 #else
 
 // Without VNNI, a lane is two 16-bit sums. They may wrap around on the way, but end in range if the
 // weights have 5 bits, or 6 in groups of 16. For wider ones, activations are split into two digits.
 using Dots = ShortBits;
-constexpr bool kHasVnni = false;
+constexpr bool kWideDots = false;
 
 INLINE Dots dot_add(Bits weights, Bits operands, Dots sums) {
 #ifdef VARIANT_portable
@@ -70,7 +108,7 @@ INLINE void store_bytes(int8_t* out, Floats v) {
 // Where a lane's sum must start, for it to end as if `center` had been taken from every code.
 // `totals` has sums of the activations, each in a lane that is congruent to their indexes modulo 4.
 INLINE uint32_t starting_sum(Floats totals, int center) {
-  if (kHasVnni) return -center * int(sum_of(totals));
+  if (kWideDots) return -center * int(sum_of(totals));
   const Ints is_second = (lane_numbers() & 2) != 0;
   const uint32_t first = -center * int(sum_of(select(is_second, Floats{}, totals)));
   const uint32_t second = -center * int(sum_of(select(is_second, totals, Floats{})));
@@ -132,6 +170,11 @@ struct QuantizedSlice {
   Group groups[kGroups], residuals[kGroups];
 };
 
+// A tile's width, in vectors. On ARM, more than a strip leaves no registers to unpack codes in.
+constexpr int dot_vectors(int rows, int columns) {
+  return tile_vectors(rows, kLanes == 4 && kWideDots ? kStrip : columns);
+}
+
 // Adds one group's products, or its residual's, to a tile of sums.
 // `before_quad(index)` is called between them, to prefetch.
 template <class Reader, int Rows, int Vectors, bool Residual = false, class Input, class Hook>
@@ -155,14 +198,14 @@ INLINE void add_tile(const Input* left, Strips strips, const SliceScales& scales
 
     UNROLL for (int index = part * kQuads / kParts; index < (part + 1) * kQuads / kParts; ++index) {
       before_quad(index);
+      if (index == kQuads / 2) forget_loads();
       Bits codes[Vectors];
       UNROLL for (int v = 0; v < Vectors; ++v) codes[v] = Reader::quad(starts[v], index);
       UNROLL for (int r = 0; r < Rows; ++r) {
         UNROLL for (int digit = 0; digit < kDigits; ++digit) {
-          uint32_t quad;
-          memcpy(&quad, x(r).digits[digit] + 4 * index, 4);
+          const auto quad = load_quad(x(r).digits[digit], index);
           UNROLL for (int v = 0; v < Vectors; ++v)
-            dots[r][v][digit] = dot_add(codes[v], Bits{} + quad, dots[r][v][digit]);
+            dots[r][v][digit] = dot_add(codes[v], quad, dots[r][v][digit]);
         }
       }
     }
@@ -192,7 +235,7 @@ INLINE void add_tile(const Input* left, Strips strips, const SliceScales& scales
 template <class Reader, int Columns, int Rows, class Input>
 NOINLINE void add_few_rows(const Input* left, const WeightSlice& slice, const SliceScales& scales,
                            float (*sums)[kPanel]) {
-  constexpr int vectors = tile_vectors(Rows * Input::Group::kDigits, Columns);
+  constexpr int vectors = dot_vectors(Rows * Input::Group::kDigits, Columns);
   constexpr int words = Reader::kWords, kWordsAhead = 32;
   const Strips strips = slice.strips;
   for (int group = 0; group * kGroup < slice.inputs; ++group) {
@@ -215,11 +258,11 @@ NOINLINE void add_rows(int rows, const Input* left, const WeightSlice& slice, St
     if (rows < Rows)
       return add_rows<Columns, Rows - 1>(rows, left, slice, bytes, scales, first_word, share, sums);
   }
-  constexpr int vectors = tile_vectors(Rows * Input::Group::kDigits, Columns);
+  constexpr int vectors = dot_vectors(Rows * Input::Group::kDigits, Columns);
   for (int group = 0; group * kGroup < slice.inputs; ++group) {
     slice.strips.prefetch(first_word + group * share, share);
     for (int column = 0; column < Columns; column += vectors * kLanes)
-      add_tile<Codes<Format::int8>, Rows, vectors>(left, bytes, scales, group, column, sums,
+      add_tile<ByteCodes, Rows, vectors>(left, bytes, scales, group, column, sums,
                                                    [](int) {});
   }
 }
@@ -227,7 +270,7 @@ NOINLINE void add_rows(int rows, const Input* left, const WeightSlice& slice, St
 template <class Reader, int Columns, class Input>
 NOINLINE void add_residuals(const Input& left, Strips strips, const SliceScales& scales,
                             float (*sums)[kPanel]) {
-  constexpr int vectors = tile_vectors(Input::Group::kDigits, Columns);
+  constexpr int vectors = dot_vectors(Input::Group::kDigits, Columns);
   for (unsigned rest = left.outliers; rest; rest &= rest - 1)
     for (int column = 0; column < Columns; column += vectors * kLanes)
       add_tile<Reader, 1, vectors, true>(&left, strips, scales, __builtin_ctz(rest), column, sums,
@@ -238,7 +281,7 @@ template <Format F>
 struct IntegerWeights {
   using Stored = Codes<F>;
   static constexpr int kGroups = kSlice / kGroup;
-  static constexpr int kDigits = Stored::kCenter == 128 && !kHasVnni ? 2 : 1;
+  static constexpr int kDigits = Stored::kCenter == 128 && !kWideDots ? 2 : 1;
   // With 32 registers, four rows are as fast as six, and divide a batch better.
   static constexpr int kRows = kRegisters == 32 ? 4 : kTileRows / kDigits;
 
@@ -260,8 +303,8 @@ struct IntegerWeights {
     for (int group = 0; group < kGroups; ++group) {
       float rest[kGroup];
       memcpy(rest, x + group * kGroup, sizeof rest);
-      if (out.groups[group].quantize(rest, Stored::kCenter, Stored::kUnit) > bound) {
-        out.residuals[group].quantize(rest, Stored::kCenter, Stored::kUnit);
+      if (out.groups[group].quantize(rest, Stored::kBias, Stored::kUnit) > bound) {
+        out.residuals[group].quantize(rest, Stored::kBias, Stored::kUnit);
         out.outliers |= 1 << group;
       }
     }
@@ -296,7 +339,7 @@ struct IntegerWeights {
                                sums + first);
       for (int row = first; row < first + height; ++row)
         if (left[row].outliers)
-          add_residuals<Codes<Format::int8>, Columns>(left[row], bytes, scales, sums + row);
+          add_residuals<ByteCodes, Columns>(left[row], bytes, scales, sums + row);
     });
   }
 
@@ -306,7 +349,7 @@ struct IntegerWeights {
     UnpackedSlice<kSlice / 4> unpacked;
     const uint32_t* quads = Stored::in_bytes(slice, unpacked).at(column);
     for (int i = 0; i < slice.inputs; ++i) {
-      const int code = quads[i / 4 * kStrip] >> i % 4 * 8 & 0xff;
+      const int code = (quads[i / 4 * kStrip] ^ Stored::kFlip) >> i % 4 * 8 & 0xff;
       out[i] = (code - Stored::kCenter) * Stored::kUnit * scales.scales[i / group_of(F)][column];
       if (scales.has_offsets) out[i] += scales.offsets[i / kGroup][column];
     }

@@ -285,10 +285,4 @@ struct Kernels {
   Tally (*tally_at_least)(const float* x, int count, float threshold);
 };
 
-namespace portable { extern const Kernels kernels; }
-namespace avx2 { extern const Kernels kernels; }
-namespace avx512 { extern const Kernels kernels; }
-namespace avx512vnni { extern const Kernels kernels; }
-namespace avx512bf16 { extern const Kernels kernels; }
-
 }  // namespace tercet

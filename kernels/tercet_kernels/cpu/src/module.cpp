@@ -15,8 +15,10 @@
 #include <unistd.h>
 #endif
 
+#include "hardware.h"
 #include "program.h"
 #include "sampling.h"
+#include "self_check.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -272,8 +274,11 @@ NB_MODULE(_native, module) {
   module.attr("PANEL") = kPanel;
   module.attr("STRIP") = kStrip;
   module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
-  module.def("variants", &variants);
   module.def("move_pages", &move_pages);
+  module.def("built_variants", &built_variants);
+  module.def("processor_vendor", &processor_vendor);
+  module.def("processor_features", &processor_features);
+  module.def("passes_self_check", &passes_self_check);
 
   nb::class_<Processor>(module, "Processor")
       .def(nb::init<const std::string&, int>())

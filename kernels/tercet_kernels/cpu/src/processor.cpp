@@ -3,46 +3,47 @@
 #include <stdexcept>
 #include <utility>
 
+#include "variants.h"
+
 namespace tercet {
 namespace {
 
-std::vector<std::pair<std::string, const Kernels*>> usable() {
-  std::vector<std::pair<std::string, const Kernels*>> found;
-#ifdef HAVE_avx512
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512vl")) {
-#ifdef HAVE_avx512bf16
-    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bf16"))
-      found.emplace_back("avx512bf16", &avx512bf16::kernels);
+const std::pair<const char*, Kernels (*)()> kBuilt[] = {
+#ifdef HAVE_portable
+    {"portable", [] { return portable::kernels; }},
 #endif
-#ifdef HAVE_avx512vnni
-    if (__builtin_cpu_supports("avx512vnni"))
-      found.emplace_back("avx512vnni", &avx512vnni::kernels);
-#endif
-    found.emplace_back("avx512", &avx512::kernels);
-  }
+#ifdef HAVE_neon
+    {"neon", [] { return neon::kernels; }},
 #endif
 #ifdef HAVE_avx2
-  // Every processor with these two also has F16C, which older compilers cannot test for.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-    found.emplace_back("avx2", &avx2::kernels);
+    {"avx2", [] { return avx2::kernels; }},
 #endif
-  found.emplace_back("portable", &portable::kernels);
-  return found;
-}
-
-const Kernels& kernels_of(const std::string& variant) {
-  for (const auto& [name, kernels] : usable())
-    if (name == variant) return *kernels;
-  throw std::invalid_argument("this machine cannot run " + variant);
-}
+#ifdef HAVE_avx512
+    {"avx512", [] { return avx512::kernels; }},
+#endif
+#ifdef HAVE_avx512vnni
+    {"avx512vnni", [] { return avx512vnni::kernels; }},
+#endif
+#ifdef HAVE_avx512bf16
+    {"avx512bf16", [] { return avx512bf16::kernels; }},
+#endif
+#ifdef HAVE_amx
+    {"amx", amx::kernels},
+#endif
+};
 
 }  // namespace
 
-std::vector<std::string> variants() {
+std::vector<std::string> built_variants() {
   std::vector<std::string> names;
-  for (const auto& entry : usable()) names.push_back(entry.first);
+  for (const auto& entry : kBuilt) names.push_back(entry.first);
   return names;
+}
+
+Kernels kernels_of(const std::string& variant) {
+  for (const auto& [name, kernels] : kBuilt)
+    if (name == variant) return kernels();
+  throw std::invalid_argument("the variant " + variant + " was not built");
 }
 
 Processor::Processor(const std::string& variant, int threads)

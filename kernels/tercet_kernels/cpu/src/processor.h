@@ -9,8 +9,9 @@
 
 namespace tercet {
 
-// The variants that were built and that this machine can run, fastest first.
-std::vector<std::string> variants();
+// This machine may not be able to run them all. variants.py says which it can.
+std::vector<std::string> built_variants();
+Kernels kernels_of(const std::string& variant);
 
 struct alignas(64) CacheLine {
   char bytes[64];
@@ -20,7 +21,7 @@ struct alignas(64) CacheLine {
 struct Processor {
   Processor(const std::string& variant, int threads);
 
-  const Kernels& kernels;
+  const Kernels kernels;
   Pool pool;
   std::vector<CacheLine> scratch;  // kScratchBytes for each thread
   std::vector<CacheLine> packed;   // what the running operation's tasks have in common

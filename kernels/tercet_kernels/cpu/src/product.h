@@ -62,13 +62,14 @@ INLINE void matmul_tile(const Matmul<LeftStride, Math>& p, Right& right, int col
     do {
       UNROLL for (int v = 0; v < Vectors; v += kPadding / kLanes) right.prefetch(starts[v], word);
       UNROLL for (int part = 0; part < Math::kParts; ++part) {
+        if (part > 0) forget_loads();
         Bits weights[Vectors];
         UNROLL for (int v = 0; v < Vectors; ++v)
           weights[v] = Math::right_part(load_bits(starts[v] + word * right.stride), part);
         UNROLL for (int r = 0; r < Rows; ++r) {
           const Bits operand = Math::left_part(left + r * LeftStride, part);
           UNROLL for (int v = 0; v < Vectors; ++v)
-            sums[r][v] = Math::add_product(operand, weights[v], sums[r][v]);
+            sums[r][v] = in_order(Math::add_product(operand, weights[v], sums[r][v]));
         }
       }
       left += Math::kPerWord;

@@ -13,6 +13,8 @@ INLINE Floats from_halves(Halves halves) {
   return _mm512_maskz_cvtph_ps(0xffff, (__m256i)halves);
 #elif defined(VARIANT_avx2)
   return _mm256_cvtph_ps((__m128i)halves);
+#elif defined(VARIANT_neon)
+  return vcvt_f32_f16((float16x4_t)halves);
 #else
   const Bits bits = __builtin_convertvector(halves, Bits);
   const Floats finite = (Floats)((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112f;
@@ -31,6 +33,10 @@ INLINE Ints load_signed_bytes(const int8_t* x) {
   return (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, _mm_loadu_si128((const __m128i*)x));
 #elif defined(VARIANT_avx2)
   return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)x));
+#elif defined(VARIANT_neon)
+  uint32_t bytes;
+  memcpy(&bytes, x, sizeof bytes);
+  return (Ints)vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(bytes))));
 #else
   return Ints{x[0], x[1], x[2], x[3]};
 #endif

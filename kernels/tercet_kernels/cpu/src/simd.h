@@ -5,7 +5,9 @@
 
 #include "kernels.h"
 
-#ifndef VARIANT_portable
+#if defined(VARIANT_neon)
+#include <arm_neon.h>
+#elif !defined(VARIANT_portable)
 #include <immintrin.h>
 #endif
 
@@ -21,6 +23,8 @@ namespace {
 constexpr int kLanes = 16, kRegisters = 32;
 #elif defined(VARIANT_avx2)
 constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(VARIANT_neon)
+constexpr int kLanes = 4, kRegisters = 32;
 #else
 constexpr int kLanes = 4, kRegisters = 16;
 #endif
@@ -41,8 +45,26 @@ constexpr int larger(int a, int b) { return a > b ? a : b; }
 // The widest matmul tile, in vectors, whose accumulators fit in registers along with its inputs.
 constexpr int tile_vectors(int rows, int columns) {
   int vectors = columns / kLanes;
+#if defined(VARIANT_neon)  // no multiply takes its weights from memory, so they all need registers
+  vectors = lesser(vectors, rows <= 2 ? 8 : 4);
+#endif
   while (rows * vectors + lesser(vectors, 4) + 2 > kRegisters) vectors /= 2;
   return vectors;
+}
+
+// Makes later code load its values afresh. On ARM, compilers would rather keep them, and spill sums.
+INLINE void forget_loads() {
+#if defined(VARIANT_neon)
+  asm volatile("" ::: "memory");
+#endif
+}
+
+// Has a sum computed where the source says. On ARM, Clang would put it off, and spill its inputs.
+INLINE Floats in_order(Floats sum) {
+#if defined(VARIANT_neon) && defined(__clang__)
+  asm volatile("" : "+w"(sum));
+#endif
+  return sum;
 }
 
 INLINE void prefetch_line(const void* address) { __builtin_prefetch(address, 0, 2); }
@@ -92,6 +114,8 @@ INLINE Bits look_up(const uint8_t (&table)[16], Bits indexes) {
 #elif defined(VARIANT_avx2)
   const __m256i all = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)table));
   return (Bits)_mm256_shuffle_epi8(all, (__m256i)indexes);
+#elif defined(VARIANT_neon)
+  return (Bits)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indexes);
 #else
   typedef uint8_t Bytes __attribute__((vector_size(kLanes * 4)));
   Bytes bytes = (Bytes)indexes;
@@ -111,6 +135,8 @@ INLINE Floats fma(Floats a, Floats b, Floats c) {
   return _mm512_fmadd_ps(a, b, c);
 #elif defined(VARIANT_avx2)
   return _mm256_fmadd_ps(a, b, c);
+#elif defined(VARIANT_neon)
+  return vfmaq_f32(c, a, b);
 #else
   return a * b + c;
 #endif

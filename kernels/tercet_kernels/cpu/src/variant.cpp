@@ -10,6 +10,7 @@
 #include "rows.h"
 #include "span_attention.h"
 #include "store.h"
+#include "variants.h"
 
 namespace tercet::VARIANT {
 

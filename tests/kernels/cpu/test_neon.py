@@ -1,0 +1,106 @@
+"""The neon variant, with the rest of the C++, cross-compiled and run under qemu-user.
+
+Most are the other variants' tests, imported to run on this file's fixtures.
+"""
+
+import os
+import shlex
+import shutil
+import subprocess
+
+import pytest
+import torch
+
+from tercet_kernels.cpu.backend import CpuBackend
+from tercet_kernels.cpu.variants import preferred_variants
+from tests.kernels.cases import LAYOUTS, assert_picks_match
+from tests.kernels.cpu import test_attention, test_encoders, test_formats, test_recurrent
+from tests.kernels.cpu.emulation import products
+from tests.kernels.cpu.emulation.remote import SOURCES, build_driver, running_in
+from tests.kernels.cpu.test_attention import (  # noqa: F401
+    test_a_bad_value_reaches_only_the_rows_that_attend_to_it,
+)
+from tests.kernels.cpu.test_encoders import (  # noqa: F401
+    test_a_float32_matrix_is_not_rounded,
+    test_layer_norm_matches,
+    test_the_exact_gelu_matches,
+)
+from tests.kernels.cpu.test_operations import (  # noqa: F401
+    test_experts_with_biases_match_and_do_not_depend_on_their_batch,
+    test_functions_match_from_tiny_to_huge_inputs_and_keep_nan,
+    test_gated_activations_match,
+    test_norms_match,
+)
+
+COMPILER = shlex.split(os.environ.get("TEST_AARCH64_CXX", "aarch64-linux-gnu-g++"))
+GRAVITON_2 = ["qemu-aarch64", "-cpu", "neoverse-n1"]  # it has dot products, and nothing later
+
+
+@pytest.fixture(scope="module")
+def driver(tmp_path_factory):
+    for program, package in (COMPILER[0], "g++-aarch64-linux-gnu"), ("qemu-aarch64", "qemu-user"):
+        if not shutil.which(program):
+            pytest.skip(f"{program} is not installed; Debian has it in {package}")
+    neon = [SOURCES / "variant.cpp", "-DVARIANT=neon", "-DVARIANT_neon", "-march=armv8.2-a+dotprod"]
+    return build_driver(tmp_path_factory.mktemp("neon"), COMPILER, [neon], ["-DHAVE_neon"])
+
+
+@pytest.fixture(scope="module")
+def cpu(driver):
+    with running_in([*GRAVITON_2, driver]):
+        yield CpuBackend("cpu-neon", 4)
+
+
+@pytest.fixture(scope="module")
+def alone(cpu):
+    return CpuBackend(cpu.name, 1)
+
+
+@pytest.fixture(scope="module")
+def float32(cpu):
+    return CpuBackend(cpu.name, 1, torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("core", "variants"), [("neoverse-n1", ["neon", "portable"]), ("cortex-a72", ["portable"])]
+)
+def test_it_is_offered_only_where_there_are_dot_products(driver, core, variants):
+    features = subprocess.check_output(["qemu-aarch64", "-cpu", core, driver], text=True).split()
+    assert preferred_variants("", features) == variants
+
+
+@pytest.mark.parametrize("format", products.FORMATS)
+def test_products_are_exact_and_do_not_depend_on_their_task(cpu, alone, format):
+    products.assert_products_are_exact(alone, format)
+    products.assert_rows_do_not_depend_on_their_task(alone, cpu, format)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_codes_are_read_right_up_to_their_extremes(alone, layout):
+    test_formats.test_a_table_gives_back_the_values_of_its_codes(alone, layout)
+    test_formats.test_the_extreme_codes_do_not_overflow_a_sum(alone, layout)
+    test_formats.test_what_is_not_finite_is_not_rounded_away(alone, layout)
+
+
+@pytest.mark.parametrize("name", ["full", "one KV head", "window of 20", "latent", "sparse"])
+def test_attention_matches_whatever_the_chunks(cpu, alone, reference, name):
+    test_attention.test_each_kind_matches_whatever_the_chunks_threads_and_old_bits(
+        cpu, alone, reference, name
+    )
+
+
+def test_span_attention_matches_whatever_the_batch(cpu, float32, reference):
+    test_encoders.test_span_attention_matches_whatever_the_batch(
+        cpu, float32, reference, (4, 2, 32), {"window": 65}
+    )
+
+
+@pytest.mark.parametrize("name", ["dilated convolution", "odd delta rule"])
+def test_recurrent_operations_match_whatever_the_chunks(cpu, alone, reference, name):
+    test_recurrent.test_each_matches_whatever_the_chunks_threads_and_drafts(
+        cpu, alone, reference, name
+    )
+
+
+def test_it_samples_what_the_reference_samples(cpu, reference):
+    assert_picks_match(cpu, reference, 40, 1001)
