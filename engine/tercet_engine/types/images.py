@@ -1,7 +1,7 @@
 """A chat's images on their way from files to embeddings."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from tercet_engine.types.plan import InputEmbeddings
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Tile:
     """An image, or a part of one, on its way through the stages of a vision tower."""
 
@@ -47,3 +47,5 @@ class ImageSpan:
     processed: ProcessedImage
     positions: Sequence[int] = ()
     """Where its embeddings go, once the prompt is tokenized."""
+    tiles: list[Tile] = field(default_factory=list)
+    """Its pixels, from when it is opened until it is encoded, if there is room to keep them."""

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from hashlib import blake2b
 from typing import TYPE_CHECKING
+from weakref import WeakSet
 
 import trio
 
@@ -27,6 +28,8 @@ _CACHED_IMAGES = 1024
 _CACHED_BYTES = 256 * 2**20
 # A photograph's pixels and tiles take hundreds of megabytes, so few are open at once.
 _MAX_CONCURRENT = 2
+# Of all the images that wait for the tower. The others are preprocessed again in their turn.
+_KEPT_PIXEL_BYTES = 128 * 2**20
 
 
 class ImageEncoder(ImageInputs):
@@ -42,6 +45,7 @@ class ImageEncoder(ImageInputs):
         self._token = tokenizer.added_tokens[tower.token]
         self._token_as_text = [t for letter in tower.token for t in tokenizer.encode_within(letter)]
         self._cache: OrderedDict[bytes, ProcessedImage] = OrderedDict()  # by the file's hash
+        self._kept_tiles: WeakSet[Tile] = WeakSet()  # their requests own them
         self._opening = trio.CapacityLimiter(_MAX_CONCURRENT)
         self._encoding = trio.CapacityLimiter(_MAX_CONCURRENT)
 
@@ -95,6 +99,7 @@ class ImageEncoder(ImageInputs):
         with self._bridge.reserve_capacity():
             for image in images:
                 tiles = image.processed.embeddings or await self._run_tower(image)
+                image.tiles.clear()
                 starts = image.positions[:: len(image.positions) // len(tiles)]
                 result += [tile._replace(start=at) for at, tile in zip(starts, tiles, strict=True)]
         return tuple(result)
@@ -103,8 +108,9 @@ class ImageEncoder(ImageInputs):
         async with self._encoding:
             if image.processed.embeddings:  # another request has computed them meanwhile
                 return image.processed.embeddings
-            # Preprocess it again: keeping every queued request's pixels takes too much memory.
-            tiles, _ = await trio.to_thread.run_sync(lambda: self._tower.tile(decode(image.data)))
+            tiles: Sequence[Tile] = image.tiles
+            if not tiles:
+                tiles, _ = await trio.to_thread.run_sync(self._tile, image.data)
             embeddings = [await self._run_stages(tile, image.processed.digest) for tile in tiles]
         image.processed.embeddings = embeddings
         self._evict()
@@ -118,17 +124,24 @@ class ImageEncoder(ImageInputs):
         return InputEmbeddings(0, tile.x[0], digest, grid, bidirectional)
 
     async def _open(self, data: bytes) -> ImageSpan:
-        def preprocess() -> ProcessedImage:
-            tiles, placeholder = self._tower.tile(decode(data))
-            return ProcessedImage(placeholder, _digest(tiles))
+        def preprocess() -> tuple[ProcessedImage, Sequence[Tile]]:
+            tiles, placeholder = self._tile(data)
+            return ProcessedImage(placeholder, _digest(tiles)), tiles
 
+        tiles: Sequence[Tile] = ()
         key = (await trio.to_thread.run_sync(blake2b, data)).digest()
         if (processed := self._cache.get(key)) is None:
-            processed = await trio.to_thread.run_sync(preprocess, limiter=self._opening)
+            processed, tiles = await trio.to_thread.run_sync(preprocess, limiter=self._opening)
         image = ImageSpan(data, self._cache.setdefault(key, processed))
+        if sum(tile.x.nbytes for tile in (*self._kept_tiles, *tiles)) <= _KEPT_PIXEL_BYTES:
+            self._kept_tiles.update(tiles)
+            image.tiles.extend(tiles)
         self._cache.move_to_end(key)
         self._evict()
         return image
+
+    def _tile(self, data: bytes) -> tuple[Sequence[Tile], str]:
+        return self._tower.tile(decode(data))
 
     def _evict(self) -> None:
         size = sum(map(_bytes_of, self._cache.values()))

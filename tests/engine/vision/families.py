@@ -118,7 +118,7 @@ def _processor_name(kind):
     return "Qwen2VL" if kind.startswith("qwen") else kind.title()
 
 
-def write_family(folder, family, **processor_settings):
+def write_family(folder, family, tower_settings=None, **processor_settings):
     kind, (text, tower) = family.split()[0], FAMILIES[family]
     name = _processor_name(kind)
     *tags, marker = _TOKENS[name]
@@ -135,7 +135,7 @@ def write_family(folder, family, **processor_settings):
     if kind == "gemma3":
         outer = {"image_token_index": token, "mm_tokens_per_image": 16}
     config = transformers.AutoConfig.for_model(
-        kind, text_config=_TEXT | text, vision_config=dict(tower), **outer
+        kind, text_config=_TEXT | text, vision_config=tower | (tower_settings or {}), **outer
     )
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(config)

@@ -22,12 +22,14 @@ async def test_a_chat_with_images_matches_transformers(folder_of, family):
     theirs = Reference(folder := folder_of(family))
     inputs, asked = theirs.inputs(TEXT, *PICTURES), chat(TEXT, *PICTURES)
     rounding = Reference(folder, torch.bfloat16)
+    # transformers would take this token in the reply for a part of an image.
+    longer = REPLY | {"max_tokens": 40, "logit_bias": {theirs.model.config.image_token_id: -100}}
     for backend, dtype in ("reference", "float32"), ("cpu", "auto"):
         # Steps this small cut through every image that may be cut.
         async with open_engine(folder, backend=backend, dtype=dtype, step_tokens=7) as engine:
             assert engine.backend.startswith(backend)
             assert await engine.tokenize(asked) == inputs["input_ids"][0].tolist()
-            reply = await complete(engine, asked, **REPLY | {"max_tokens": 40})
+            reply = await complete(engine, asked, **longer)
         ours = torch.tensor([token.logprob for token in reply.logprobs])
         exact, rounded = (m.logprobs(inputs, reply.token_ids)[-40:] for m in (theirs, rounding))
         allowed = 1e-4 * exact.norm() if dtype == "float32" else 2 * (rounded - exact).norm()
@@ -48,7 +50,7 @@ async def test_a_reply_to_images_is_the_same_alone_cached_and_in_a_crowd(folder_
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma4"])
-async def test_two_workers_see_an_image_as_one_process_does(folder_of, family):
+async def test_two_workers_see_an_image_as_one_process_does(folder_of, family, forked_workers):
     found = []
     for tp in 1, 2:
         async with open_engine(folder_of(family), dtype="float32", tp=tp) as engine:

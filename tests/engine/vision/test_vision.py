@@ -253,6 +253,21 @@ async def test_decoding_holds_up_no_text_and_stops_when_cancelled(seeing, monkey
         assert len(begun) == 2
 
 
+@pytest.mark.parametrize(("room", "decodes"), [(2, [1, 1]), (1, [1, 2]), (0, [2, 2])])
+async def test_an_image_is_preprocessed_once_if_there_is_room_for_its_pixels(
+    seeing, monkeypatch, room, decodes
+):
+    decoded, files = [], [saved(picture(seed)) for seed in range(4)]
+    tiles, _ = towers.find_tower(Checkpoint(str(seeing))).tile(picture(0))
+    monkeypatch.setattr(image_encoder, "_KEPT_PIXEL_BYTES", room * sum(t.x.nbytes for t in tiles))
+    monkeypatch.setattr(image_encoder, "decode", lambda f: decoded.append(f) or decoding.decode(f))
+    async with open_engine(seeing) as engine:
+        # A request that is still generating has given its room back.
+        async with engine.generate(chat(IMAGE * 2, *files[:2]), Sampling(**SHORT)):
+            await complete(engine, chat(IMAGE * 2, *files[2:]), **SHORT)
+    assert [decoded.count(file) for file in files] == decodes * 2
+
+
 async def test_an_adapter_of_a_vision_models_decoder_matches_peft(seeing, tmp_path):
     config = peft.LoraConfig(target_modules=".*text_model.*[qv]_proj", init_lora_weights=False)
     base = transformers.AutoModelForImageTextToText.from_pretrained(seeing, dtype=torch.float32)

@@ -1,4 +1,7 @@
-"""Each family's image processor and vision tower. They are transformers' own, run eagerly."""
+"""Each family's image processor and vision tower.
+
+They are transformers' own, run eagerly, but for the modules that `recorded.py` replaces on `cpu`.
+"""
 
 from collections.abc import Mapping
 

@@ -3,7 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, cast
 
 import torch
 import transformers
@@ -15,11 +15,16 @@ from tercet_engine.models.weights.safetensors import Weights
 from tercet_engine.models.weights.unread import is_unused, unread_error
 from tercet_engine.types.errors import LoadError
 from tercet_engine.types.images import Tile
-from tercet_kernels.interface import Backend
+from tercet_engine.vision.towers.recorded import Packer, Replacements
+from tercet_kernels.interface import Backend, Capacity
+
+if TYPE_CHECKING:
+    from tercet_kernels.cpu.backend import CpuBackend
 
 logger = logging.getLogger(__name__)
 
 _POOLING_HEAD = "head"  # SigLIP's. A language model reads the patches, which come before it.
+_BUFFERS = 5  # a patch's float32 activations take about this many times the width of the MLP
 
 Stage: TypeAlias = Callable[[Tile], Tile]
 
@@ -38,6 +43,9 @@ class VisionTower(ABC):
     """Whether the model is much used for text alone, so that it is served without its tower too."""
     bidirectional_tokens = 0
     """The most tokens in a tile, if they attend to each other in the decoder. 0 if it is causal."""
+    _parts: dict[str, Any]
+    _max_patches = 0
+    """In a tile. Only a tower with `_replacements` needs it."""
 
     @abstractmethod
     def __init__(self, checkpoint: Checkpoint) -> None: ...
@@ -62,12 +70,22 @@ class VisionTower(ABC):
         return None
 
     def weight_bytes(self, backend: Backend) -> int:
-        return int(self.parameters * _eager_dtype(backend).itemsize)
+        """With the buffers that recorded modules share, which stay once an image has used them."""
+        packed = [p for module in self._replacements_on(backend) for p in module.parameters()]
+        count = sum(p.numel() for p in packed)
+        size = count * backend.dtype.itemsize
+        size += (self.parameters - count) * _eager_dtype(backend).itemsize
+        if packed:
+            width = self._model.config.vision_config.intermediate_size
+            size += self._max_patches * _BUFFERS * width * torch.float32.itemsize
+        return int(size)
 
     def load(self, weights: Weights, backend: Backend) -> None:
         self._device, self._dtype = device, dtype = backend.device, _eager_dtype(backend)
         weights = weights.renamed(lambda name: name.removeprefix("model."))
         stored = set(weights.unread())
+        if replacements := self._replacements_on(backend):
+            self._record(replacements, weights, cast("CpuBackend", backend))
         for prefix, part in self._parts.items():
             tensors = {
                 name: self._read(weights, f"{prefix}.{name}", empty.shape).to(
@@ -98,6 +116,26 @@ class VisionTower(ABC):
 
     @abstractmethod
     def _stages(self) -> Sequence[Stage]: ...
+
+    def _replacements(self) -> Replacements:
+        """The modules that the `cpu` kernels can compute. The others run eagerly."""
+        return {}
+
+    def _replacements_on(self, backend: Backend) -> Replacements:
+        return self._replacements() if backend.name.startswith("cpu") else {}
+
+    def _record(self, replacements: Replacements, weights: Weights, backend: "CpuBackend") -> None:
+        """The new modules have no parameters, so nothing of theirs is loaded a second time."""
+        names = {parameter: name for name, parameter in self._model.named_parameters()}
+        paths = {module: path for path, module in self._model.named_modules()}
+        packer = Packer(backend, lambda empty: self._read(weights, names[empty], empty.shape))
+        recorded = {paths[module]: make(packer, module) for module, make in replacements.items()}
+        capacity = Capacity(rows=self._max_patches, spans=1, positions=self._max_patches)
+        programs = backend.record_stages([each.trace for each in recorded.values()], capacity)
+        for (path, module), program in zip(recorded.items(), programs, strict=True):
+            module.program = program
+            self._model.set_submodule(path, module)
+        self._parts = {name: getattr(self._model, name) for name in self._parts}
 
     def _build(self, config: Any, parts: Sequence[str]) -> None:
         """`parts` names the modules of transformers' model that make up the tower."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from PIL import Image
@@ -19,7 +20,9 @@ from tercet_engine.vision.towers.base import (
     fixed_tiles,
     plain_stages,
 )
-from tercet_kernels.interface import Backend
+from tercet_engine.vision.towers.recorded import Packer, Recorded, Replacements
+from tercet_engine.vision.towers.siglip import siglip_replacements
+from tercet_kernels.interface import Backend, EncoderOperations, Rows
 
 # Gemma3Processor's defaults. The published configs have null for each.
 _PAN_AND_SCAN = {
@@ -43,6 +46,7 @@ class Gemma3(VisionTower):
         self._processor = processor.from_pretrained(checkpoint.folder, do_resize=True)
         side = config.vision_config.image_size
         check_processor(self._processor.size, height=side, width=side)
+        self._max_patches = (side // config.vision_config.patch_size) ** 2
         self._crops = {key: getattr(self._processor, key) or v for key, v in _PAN_AND_SCAN.items()}
 
     def tile(self, image: Image.Image) -> tuple[Sequence[Tile], str]:
@@ -59,9 +63,12 @@ class Gemma3(VisionTower):
     def load(self, weights: Weights, backend: Backend) -> None:
         super().load(weights, backend)
         embeddings = self._parts["vision_tower"].embeddings
-        embeddings.position_ids = torch.arange(embeddings.num_positions, device=backend.device)[
-            None
-        ]
+        embeddings.position_ids = torch.arange(self._max_patches, device=backend.device)[None]
+
+    def _replacements(self) -> Replacements:
+        tower, projector = self._parts.values()
+        siglip = siglip_replacements(tower)
+        return siglip and {**siglip, projector: _Projector}
 
     def _stages(self) -> Sequence[Stage]:
         tower, projector = self._parts.values()
@@ -74,3 +81,18 @@ class Gemma3(VisionTower):
     def _read(self, weights: Weights, name: str, shape: Sequence[int]) -> Tensor:
         published = name.replace("vision_tower.", "vision_tower.vision_model.")
         return weights.read(name if name in weights else published, *shape)
+
+
+class _Projector(Recorded):
+    def __init__(self, packer: Packer, projector: Any) -> None:
+        super().__init__()
+        self._side, self._pool = projector.patches_per_image, projector.avg_pool
+        norm, weight = projector.mm_soft_emb_norm, projector.mm_input_projection_weight
+        self._norm = packer.backend.constant(1 + packer.read(norm.weight).float()), norm.eps
+        self.width, self._matrix = len(weight), packer.backend.matrix(packer.read(weight).T)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.replay(self._pool(x.mT.unflatten(2, (self._side, self._side))).flatten(2).mT)
+
+    def compute(self, ops: EncoderOperations[Rows], x: Rows) -> Rows:
+        return ops.linear(ops.rms_norm(x, *self._norm), self._matrix)

@@ -11,6 +11,8 @@ from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.configs import read_config
 from tercet_engine.types.images import Tile
 from tercet_engine.vision.towers.base import Stage, VisionTower, fixed_tiles, plain_stages
+from tercet_engine.vision.towers.recorded import Linear, Replacements
+from tercet_engine.vision.towers.siglip import siglip_replacements
 
 
 class Idefics3(VisionTower):
@@ -21,6 +23,7 @@ class Idefics3(VisionTower):
         config = read_config(checkpoint.config)
         self._build(config, ["vision_model", "connector"])
         self._side = config.vision_config.image_size // config.vision_config.patch_size
+        self._max_patches = self._side**2
         self._rows = self._side**2 // config.scale_factor**2
         name = "SmolVLM" if config.model_type == "smolvlm" else "Idefics3"
         processor = transformers_internals.find(f"{name}ImageProcessorPil")
@@ -34,6 +37,11 @@ class Idefics3(VisionTower):
         whole = f"{around}<global-img>{tile}{around}"
         text = "".join([*lines, "\n" * bool(lines), whole])
         return fixed_tiles(inputs["pixel_values"][0]), text
+
+    def _replacements(self) -> Replacements:
+        tower, connector = self._parts.values()
+        siglip = siglip_replacements(tower)
+        return siglip and {**siglip, connector.modality_projection.proj: Linear}
 
     def _stages(self) -> Sequence[Stage]:
         tower, connector = self._parts.values()
