@@ -27,7 +27,9 @@ def quick_builds(monkeypatch, objects):
     launcher = [sys.executable, "-I", "-S", ROOT / "tests/compile_once.py", objects]
     monkeypatch.setenv("CMAKE_CXX_COMPILER_LAUNCHER", ";".join(map(str, launcher)))
     monkeypatch.setenv("CXXFLAGS", "-DNDEBUG")  # an assert would hold its build's own path
-    skipped = (f"can_build_{name}=0" for name in ("neon", "avx2", "avx512", "avx512vnni", "avx512bf16"))
+    skipped = (
+        f"can_build_{name}=0" for name in ("neon", "avx2", "avx512", "avx512vnni", "avx512bf16")
+    )
     monkeypatch.setenv("SKBUILD_CMAKE_DEFINE", ";".join(skipped))
     monkeypatch.setenv("SKBUILD_CMAKE_BUILD_TYPE", "None")
 

@@ -18,7 +18,11 @@ def weight_in(format, outputs, inputs):
 def assert_products_are_exact(backend, format):
     """The activations are exact in bfloat16 and in int8, so only the sums are rounded."""
     for rows, outputs, inputs in (1, 1, 1), (17, 3, 33), (2, 64, 128), (50, 130, 300):
-        weight, x, bias = weight_in(format, outputs, inputs), whole_bytes(rows, inputs), noise(outputs)
+        weight, x, bias = (
+            weight_in(format, outputs, inputs),
+            whole_bytes(rows, inputs),
+            noise(outputs),
+        )
         values = weight.values(torch.float64) if isinstance(weight, Quantized) else weight.double()
         expected = (x.double() @ values.T + bias).float()
         assert_close(run(backend, linear(weight, bias), x), expected, 5e-6)

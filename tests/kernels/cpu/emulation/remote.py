@@ -83,7 +83,9 @@ class Rows(NamedTuple):
     sampled: bool
 
     def columns(self, first, width):
-        return self._replace(data=Pointer(self.data.array, self.data.offset + 4 * first), width=width)
+        return self._replace(
+            data=Pointer(self.data.array, self.data.offset + 4 * first), width=width
+        )
 
 
 def rows_of(array=None, sampled=False):
