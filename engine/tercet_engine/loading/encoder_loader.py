@@ -39,7 +39,12 @@ class EncoderLoader(ModelLoader):
             flag = "--lora" if options.lora else "--random-weights"
             raise LoadError(f"{flag} is not supported for {kind}")
         # These only affect speed, and may be meant for another served model.
-        for flag in ["--quantize"] * bool(options.quantize) + ["--tp"] * (options.tp > 1):
+        unused = {
+            "--quantize": options.quantize,
+            "--tp": options.tp > 1,
+            "--draft-model": options.draft_model,
+        }
+        for flag in filter(unused.get, unused):
             logger.warning("%s does not apply to %s", flag, kind)
         if self._task == "sequence-classification":
             _check_one_label(checkpoint.config)
