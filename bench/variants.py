@@ -1,6 +1,8 @@
 """Times each kernel variant that this machine can run, and says if the default is not the best."""
 
 from collections import defaultdict
+from operator import truediv
+from statistics import median
 
 from bench.steps import Step, Stepper
 from tercet_engine.loading.machine import available_cores
@@ -18,7 +20,7 @@ _CONFIG = {
     "vocab_size": 1024,
 }
 _STEPS = {"single": Step(1, 128, 1), "batch": Step(16, 320, 1), "prefill": Step(1, 512, 128)}
-_ROUNDS = 5
+_ROUNDS = 11
 _NOISE = 1.1
 
 
@@ -37,7 +39,8 @@ def advice() -> str:
 
     default, lines, faster = variants[0], [], []
     for name in variants[1:]:
-        ratios = {each: min(seconds[each, default]) / min(seconds[each, name]) for each in _STEPS}
+        # Of neighbouring runs, as a shared host's memory bandwidth changes within seconds.
+        ratios = {s: median(map(truediv, seconds[s, default], seconds[s, name])) for s in _STEPS}
         shown = ", ".join(f"{title} {ratio:.2f}x" for title, ratio in ratios.items())
         lines.append(f"{name} relative to {default}: {shown}")
         if wins := [title for title, ratio in ratios.items() if ratio > _NOISE]:

@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 import runpy
@@ -10,11 +11,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import bench.contenders
 import bench.launch
+from bench import variants
 from bench.contenders import ContenderError, open_contender
 from bench.launch import SERVE, launch
 from bench.limit import Limit, ModelCost
 from bench.shapes import SHAPES, write_shape
 from bench.workloads import Workload
+from tercet_kernels.cpu.loading import cpu_variants
 from tests import forking
 from tests.server.harness import answer, chat
 
@@ -75,7 +78,7 @@ async def test_the_hypercorn_config(tiny):
 def test_the_benchmark_measures_tercet_and_a_peer(tiny, tmp_path, run_here):
     with forking.launch([*SERVE, tiny, "--max-context", "1500"]) as peer:
         run_here(
-            *("bench.speed", "--model", tiny, "--rounds", "1", "--settle", "0"),
+            *("bench.speed", "--model", tiny, "--rounds", "1", "--settle", "0", "--no-variants"),
             *("--tercet=--quantize int8 --speculate ngram", "--out", tmp_path),
             *("--peer", f"other=http://127.0.0.1:{peer.port}/v1/"),
         )
@@ -94,6 +97,20 @@ def test_the_benchmark_measures_tercet_and_a_peer(tiny, tmp_path, run_here):
         r"\| churn +\| other +\| [\d.]+ +\| 1.00x", (tmp_path / "speed.md").read_text()
     )
     assert "<svg" in (tmp_path / "speed.svg").read_text()
+
+
+def test_the_benchmark_names_a_variant_that_is_faster_than_the_default(monkeypatch):
+    if (best := cpu_variants()[0]) == "cpu-portable":
+        pytest.skip("this machine has one kernel variant")
+    monkeypatch.setattr(variants, "_CONFIG", variants._CONFIG | {"hidden_size": 64})
+    monkeypatch.setattr(variants.Stepper, "seconds", lambda self, step: next(times))
+    for order, seconds, advice in [
+        ([best, "cpu-portable"], [1, 2], f"no variant is faster here than {best}"),
+        (["cpu-portable", best], [2, 1], f"--backend {best} would be faster here on single and"),
+    ]:
+        times = itertools.cycle(seconds)
+        monkeypatch.setattr(variants, "cpu_variants", lambda order=order: [*order, "last resort"])
+        assert advice in variants.advice()
 
 
 @pytest.mark.parametrize(
