@@ -45,7 +45,7 @@ class NoModel:
 async def seconds_each(size: int, waiting: int, steps: int) -> np.ndarray:
     runner = NoModel(size)
     scheduler = Scheduler(blocks=2**16, block_size=16, step_tokens=2048, max_running=size)
-    bridge = Bridge(scheduler, runner, max_replies=size + waiting, step_timeout=60, overlap=False)
+    bridge = Bridge(scheduler, runner, step_timeout=60, overlap=False)
 
     async def read(index: int) -> None:
         prompt = (index,) * _PROMPT_TOKENS

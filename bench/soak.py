@@ -1,7 +1,7 @@
 """A bounded chaos run against a real server on loopback. It exits with 1 if a guarantee fails.
 
 Normal ("patient") clients share the server with clients that disconnect, reset the connection, stop
-reading, or send invalid input.
+reading, or send invalid input. Meanwhile one more client sends each of the floods in `floods.py`.
 """
 
 import argparse
@@ -21,6 +21,7 @@ from typing import Any
 import psutil
 import trio
 
+from bench import floods
 from bench.client import (
     connect,
     fetch,
@@ -41,6 +42,7 @@ KINDS = {
     "reset": 20,
     "bad input": 10,
     "garbage": 4.5,
+    "resumed": 2,
     "stall": 0.5,
     "costly": 0.2,
 }
@@ -56,6 +58,7 @@ COSTLY_FIELDS = [  # the most expensive requests, within the limits or just past
     {"messages": [{"role": "user", "content": "x" * 7_000_000}]},
     {"n": 16, "top_logprobs": 20, "max_tokens": 40},
 ]
+REQUESTS_PER_FLOOD = 20_000
 MEMORY_SLACK = 16 * 2**20
 MAX_RECOMPUTED = 128  # of the tokens that a conversation's last turn was given
 _TINY = {
@@ -105,6 +108,7 @@ class Soak:
         self._bodies: list[dict[str, Any]] = []
         self._alone: list[Any] = []
         self._health_seconds: list[float] = []
+        self._flooded: dict[str, Counter[int]] = {}
 
     async def run(self, requests: int, clients: int) -> dict[str, Any]:
         for index in range(16):
@@ -125,6 +129,7 @@ class Soak:
         metrics = await read_metrics(self._port)
         return {
             "requests": dict(self.counts),
+            "floods, by status": self._flooded,
             "blocks held at the end": metrics["kv_blocks_held"],
             "preemptions": metrics["preemptions_total"],
             "share of prompt tokens cached": round(
@@ -161,11 +166,18 @@ class Soak:
             seen = usage["prompt_tokens"]
 
     async def _chaos(self, requests: int, clients: int) -> None:
-        async def client(kinds: Iterator[str]) -> None:
+        async def client(user: str, kinds: Iterator[str]) -> None:
             for kind in kinds:
                 self.counts[kind] += 1
                 with trio.fail_after(120):
-                    await self._request(kind, self._pick.choice(TRANSPORTS))
+                    await self._request(kind, self._pick.choice(TRANSPORTS), user)
+
+        async def flood() -> None:
+            for each in floods.FLOODS * (1 + requests // REQUESTS_PER_FLOOD):
+                with trio.fail_after(300):
+                    statuses = await each(self._port)
+                self._flooded.setdefault(each.__name__, Counter()).update(statuses)
+                self._expect(statuses.keys() <= {0, 200, 400, 404, 429}, f"a flood got {statuses}")
 
         async def watch_health() -> None:
             while True:
@@ -178,14 +190,15 @@ class Soak:
         async with trio.open_nursery() as watcher:
             watcher.start_soon(watch_health)
             async with trio.open_nursery() as nursery:
-                for _ in range(clients):
-                    nursery.start_soon(client, kinds)
+                nursery.start_soon(flood)
+                for number in range(clients):
+                    nursery.start_soon(client, str(number), kinds)
             watcher.cancel_scope.cancel()
 
-    async def _request(self, kind: str, transport: str) -> None:
+    async def _request(self, kind: str, transport: str, user: str) -> None:
         pick, port = self._pick, self._port
         index = pick.randrange(len(self._bodies))
-        body = self._bodies[index]
+        body = self._bodies[index] | {"user": user}
         match kind:
             case "patient":
                 reply = await ending(port, transport, body)
@@ -207,7 +220,18 @@ class Soak:
                 self._expect(code in ("invalid_request", "model_not_found"), f"bad input: {code}")
             case "costly":
                 _, code = await ending(port, "whole", body | pick.choice(COSTLY_FIELDS))
-                self._expect(code in (None, "context_length_exceeded"), f"costly: {code}")
+                # A large body may be refused before its user is known, beside a flood of others.
+                allowed = None, "context_length_exceeded", "overloaded"
+                self._expect(code in allowed, f"costly: {code}")
+            case "resumed":
+                asked = body | {"return_token_ids": True}
+                [whole] = (await (await fetch(port, CHAT, asked)).json())["choices"]
+                had = whole["token_ids"][: pick.randint(1, len(whole["token_ids"]))]
+                asked["resume_token_ids"] = had
+                [rest] = (await (await fetch(port, CHAT, asked)).json())["choices"]
+                self._expect(
+                    had + rest["token_ids"] == whole["token_ids"], "a resumed reply changed"
+                )
             case "garbage":
                 opening = pick.choice(["", f"POST {CHAT} HTTP/1.1\r\n", f"GET {SOCKET} "])
                 async with await connect(port) as stream:
@@ -222,7 +246,6 @@ class Soak:
             while len(process.net_connections("tcp")) > 1:  # noqa: ASYNC110 (another process)
                 await trio.sleep(0.05)
         self._expect(not timeout.cancelled_caught, "blocks, requests or sockets are still held")
-        await trio.sleep(1.5)  # an idle server collects its garbage within this time
         return process.memory_info().rss, process.num_fds()
 
     def _expect(self, holds: bool, complaint: str) -> None:
@@ -246,6 +269,16 @@ async def steps_after_hang_up(port: int, reset: bool) -> int:
     return int(after["steps_total"] - before["steps_total"]) - steps_read
 
 
+async def outlasts_its_log(fault: str, model: Path, requests: int) -> bool:
+    with floods.with_log_fault(fault, [*SERVE, model]) as (process, port):
+        await floods.until_ready(port)
+        with trio.move_on_after(120):
+            if await floods.backlog(port, requests) == {200: requests}:
+                process.terminate()
+                return await trio.to_thread.run_sync(process.wait, abandon_on_cancel=True) == 0
+    return False
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cache", choices=MODELS, default="full", help="the tiny model's kind")
@@ -253,19 +286,23 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--hang-ups", type=int, default=40, help="timed in steps, on a real model")
+    parser.add_argument("--log-requests", type=int, default=500, help="under each fault of the log")
     parser.add_argument("--real-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     options = parser.parse_args()
 
     # Tight limits, so that requests also queue, get preempted and get dropped.
     flags = ["--stall-timeout", "3", "--kv-cache-tokens", "1280", "--max-running", "12"]
+    flags += ["--max-waiting", "256"]
     # By default glibc retains large freed buffers. That varies by tens of MiB, and hides a leak.
     variables = {"MALLOC_MMAP_THRESHOLD_": str(2**17), "MALLOC_TRIM_THRESHOLD_": str(2**17)}
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        launch([*SERVE, MODELS[options.cache](Path(folder)), *flags], variables) as server,
-    ):
-        soak = Soak(server, options.seed)
-        report = trio.run(soak.run, options.requests, options.clients)
+    with tempfile.TemporaryDirectory() as folder:
+        model = MODELS[options.cache](Path(folder))
+        with launch(floods.with_descriptors(1024, [*SERVE, model, *flags]), variables) as server:
+            soak = Soak(server, options.seed)
+            report = trio.run(soak.run, options.requests, options.clients)
+        for fault in floods.LOG_FAULTS if options.log_requests else ():
+            if not trio.run(outlasts_its_log, fault, model, options.log_requests):
+                soak.broken.append(f"it did not outlast its log: {fault}")
     if options.hang_ups:
         with launch([*SERVE, options.real_model]) as server:
             steps = Counter(

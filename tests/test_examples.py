@@ -68,6 +68,11 @@ def test_the_engine_as_a_library(smol):
     assert output.endswith("KV blocks still held: 0\n")
 
 
+def test_a_reply_survives_its_server(smol):
+    output = python("examples/resume.py", smol)
+    assert re.search(r"\S.* \[killed after \d+ tokens\] .*\S.*\n.*: True\n$", output, re.DOTALL)
+
+
 async def test_the_hypercorn_config(tiny):
     command = [sys.executable, "-m", "hypercorn", "--config", ROOT / "examples/hypercorn.toml"]
     command += ["--bind", "127.0.0.1:0", "tercet_server:app"]

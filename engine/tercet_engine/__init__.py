@@ -1,11 +1,16 @@
-"""An LLM engine that many Trio tasks can use at once. Start at `open_engine`."""
+"""An LLM engine that many Trio tasks can use at once. Start at `open_engine`.
 
+A script or a notebook can use `BlockingEngine` instead.
+"""
+
+from tercet_engine.blocking import BlockingEngine
 from tercet_engine.embedding.inputs import Embeddings
 from tercet_engine.embedding.reranking import Ranking
 from tercet_engine.engine import Engine
 from tercet_engine.opening import open_engine, release_memory
 from tercet_engine.stream import Stream, Usage
 from tercet_engine.types.chat import IMAGE, Chat, Infill
+from tercet_engine.types.client import Client
 from tercet_engine.types.constraints import Constraint, JsonSchema, OneOf, Regex
 from tercet_engine.types.errors import (
     ContextLengthError,
@@ -14,6 +19,7 @@ from tercet_engine.types.errors import (
     GenerationError,
     InvalidRequestError,
     LoadError,
+    NotEnoughMemoryError,
     OverloadedError,
 )
 from tercet_engine.types.pieces import (
@@ -31,7 +37,9 @@ from tercet_engine.types.tools import Tool, Tools
 
 __all__ = [
     "IMAGE",
+    "BlockingEngine",
     "Chat",
+    "Client",
     "Constraint",
     "ContextLengthError",
     "Embeddings",
@@ -44,6 +52,7 @@ __all__ = [
     "JsonSchema",
     "LoadError",
     "Logprob",
+    "NotEnoughMemoryError",
     "OneOf",
     "OverloadedError",
     "Part",

@@ -1,33 +1,33 @@
 """What a caller can ask of a loaded model, and the scope that holds a request."""
 
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import TYPE_CHECKING, Any, TypeVar
-
-import trio
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from tercet_engine.embedding.inputs import EmbeddingInputs, Embeddings, EncoderInputs, RerankInputs
 from tercet_engine.embedding.pairs import PairLimits
 from tercet_engine.embedding.reranking import Judge, Ranking, encode_pairs
+from tercet_engine.fair_limiter import on_behalf_of
 from tercet_engine.inputs.images import open_images
 from tercet_engine.inputs.limits import check_ids
 from tercet_engine.inputs.processor import InputProcessor
+from tercet_engine.runtime.admission import Admission, Ticket
 from tercet_engine.runtime.bridge import Bridge
 from tercet_engine.stream import Stream
 from tercet_engine.types.chat import Chat, Prompt, SpecialTokens
+from tercet_engine.types.client import ANONYMOUS, Client
 from tercet_engine.types.errors import GenerationError, InvalidRequestError
 from tercet_engine.types.images import ImageSpan
 from tercet_engine.types.plan import ChunkResult, Failure, Request
 from tercet_engine.types.sampling import Sampling
 from tercet_engine.types.statistics import Statistics
 
-MAX_TOKENIZED_CHARACTERS = 2**21
 if TYPE_CHECKING:
+    from tercet_engine.loading.spec import MemoryProfile
     from tercet_engine.runtime.disk_prefixes import DiskPrefixes
 
-_TOKENIZER_THREADS = 8
-
-T = TypeVar("T")
+MAX_TOKENIZED_CHARACTERS = 2**21
 
 
 class Engine:
@@ -37,14 +37,23 @@ class Engine:
         self,
         bridge: Bridge,
         inputs: InputProcessor | EncoderInputs,
-        backend: str,
+        profile: "MemoryProfile",
+        max_waiting: int,
         adapters: Sequence[str],
         recovering: Callable[[], bool],
         prefixes: "DiskPrefixes | None" = None,
         judge: Judge | None = None,
     ) -> None:
-        self.backend = backend
+        self.backend = profile.backend
         """The backend in use, such as `cpu-avx2` or `reference`."""
+        self.dtype = profile.dtype
+        """Of the weights that are not quantized, such as `bfloat16`."""
+        self.weight_bytes = profile.weight_bytes
+        """An estimate of the weights' memory. With several workers, it is for each."""
+        self.kv_cache_bytes = profile.blocks * profile.block_bytes
+        """The KV cache's memory once it is full. With several workers, it is for each."""
+        self.max_running = profile.max_running
+        """The most replies that are generated at once."""
         self.max_context = inputs.context
         """The most tokens that a prompt and its reply may have together."""
         self.generates = isinstance(inputs, InputProcessor)
@@ -65,21 +74,27 @@ class Engine:
         self._inputs = inputs
         self._judge = judge
         self._recovering = recovering
-        self._threads = trio.CapacityLimiter(_TOKENIZER_THREADS)
+        self._admission = Admission(profile.max_running + max_waiting)
 
     def generate(
-        self, prompt: Prompt, sampling: Sampling | None = None, *, adapter: str | None = None
+        self,
+        prompt: Prompt,
+        sampling: Sampling | None = None,
+        *,
+        adapter: str | None = None,
+        client: Client = ANONYMOUS,
     ) -> AbstractAsyncContextManager[Stream]:
         """Generate until the block exits. By then its KV blocks are free, however it exited.
 
         The prompt is a text to continue, token ids, or a `Chat`. `adapter` is one of `adapters`.
+        Requests for different clients share the engine fairly.
 
         Raises:
             InvalidRequestError: if the prompt or a setting does not fit the model.
             OverloadedError: if the queue is full.
             EngineStoppedError: if the engine has closed or failed.
         """
-        return self.generate_batch([prompt], sampling, adapter=adapter)
+        return self.generate_batch([prompt], sampling, adapter=adapter, client=client)
 
     @asynccontextmanager
     async def generate_batch(
@@ -88,6 +103,7 @@ class Engine:
         sampling: Sampling | None = None,
         *,
         adapter: str | None = None,
+        client: Client = ANONYMOUS,
     ) -> AsyncIterator[Stream]:
         """`generate` for several prompts, which are admitted or refused as one.
 
@@ -95,16 +111,14 @@ class Engine:
         """
         if not isinstance(self._inputs, InputProcessor):
             raise self._cannot("generate")
-        index = self._adapter_index(adapter)
-        self._bridge.check_capacity(1)  # before the costly work, and again when the lease is taken
-        processors = await self._inputs.process(
-            prompts, sampling or Sampling(), index, self._threads
-        )
-        requests = [each.request for each in processors]
-        # It would be a waste to refuse a request whose images have just been encoded.
-        admitted = any(request.input_embeddings for request in requests)
-        async with self._lease(requests, admitted=admitted) as lease:
-            yield Stream(lease, processors)
+        index, sampling = self._adapter_index(adapter), sampling or Sampling()
+        with self._admit(client, len(prompts) * sampling.n) as ticket:
+            with ticket.preparing():
+                processors = await self._inputs.process(prompts, sampling, index, client)
+            requests = [each.request for each in processors if not each.has_ended]
+            async with self._lease(requests) as lease:
+                ticket.attach(lease)
+                yield Stream(lease, processors)
 
     async def embed(
         self,
@@ -112,6 +126,7 @@ class Engine:
         *,
         dimensions: int | None = None,
         truncate: int | None = None,
+        client: Client = ANONYMOUS,
     ) -> Embeddings:
         """A vector for each text, or list of token ids. If cancelled, it stops within a step.
 
@@ -124,9 +139,12 @@ class Engine:
         if not isinstance(processor := self._inputs, EmbeddingInputs):
             raise self._cannot("make embeddings")
         processor.check_dimensions(dimensions)
-        self._bridge.check_capacity(1)
-        requests = await self._in_thread(lambda: processor.requests(inputs, truncate))
-        results = await self._run(processor.batches(requests))
+        with self._admit(client, 1) as ticket, ticket.preparing():
+            tokens = await processor.threads.run(
+                lambda: processor.tokenize(inputs, truncate), inputs
+            )
+            requests = processor.as_requests(tokens, client)
+            results = await self._run(processor.batches(requests))
         vectors = [processor.shorten(results[each.id].embedding, dimensions) for each in requests]
         return Embeddings(vectors, sum(len(request.prompt) for request in requests))
 
@@ -141,6 +159,7 @@ class Engine:
         max_document_tokens: int | None = None,
         truncate: bool = True,
         adapter: str | None = None,
+        client: Client = ANONYMOUS,
     ) -> Ranking:
         """Score each document's relevance to the query. If cancelled, it stops within a step.
 
@@ -157,15 +176,15 @@ class Engine:
         index, context = self._adapter_index(adapter), self.max_context - self.generates
         total = context if max_tokens is None else min(max_tokens, context)
         limits = PairLimits(total, max_query_tokens, max_document_tokens, truncate)
-        self._bridge.check_capacity(1)
-        pairs = await self._in_thread(
-            lambda: encode_pairs(reranker.pairs, query, documents, instruction, limits)
-        )
-        if isinstance(reranker, Judge):
-            logits = await reranker.logits(pairs, index, self._run, self._threads)
-        else:
-            results = await self._run(reranker.batches(requests := reranker.as_requests(pairs)))
-            logits = [results[request.id].embedding[0] for request in requests]
+        encode = partial(encode_pairs, reranker.pairs, query, documents, instruction, limits)
+        with self._admit(client, 1) as ticket, ticket.preparing():
+            pairs = await inputs.threads.run(encode, [query, *documents])
+            if isinstance(reranker, Judge):
+                logits = await reranker.logits(pairs, index, client, self._run)
+            else:
+                requests = reranker.as_requests(pairs, client)
+                results = await self._run(reranker.batches(requests))
+                logits = [results[request.id].embedding[0] for request in requests]
         return Ranking.from_logits(logits, sum(len(pair.token_ids) for pair in pairs))
 
     async def tokenize(
@@ -174,6 +193,7 @@ class Engine:
         *,
         add_special_tokens: bool = True,
         special_tokens: SpecialTokens = "parse",
+        client: Client = ANONYMOUS,
     ) -> list[int]:
         """The tokens that the model would get, even if they are too many for its context.
 
@@ -183,7 +203,8 @@ class Engine:
         encoder = inputs.images if is_chat and isinstance(inputs, InputProcessor) else None
         images: Sequence[ImageSpan] = ()
         if isinstance(prompt, Chat):
-            prompt, images = await open_images(prompt, encoder, lambda tokens: None)
+            with on_behalf_of(client):
+                prompt, images = await open_images(prompt, encoder, lambda tokens: None)
 
         def encode() -> list[int]:
             tokenizer, renderer = inputs.tokenizer, inputs.renderer
@@ -200,7 +221,8 @@ class Engine:
             before, after = tokenizer.bos_and_eos() if add_special_tokens else ([], [])
             return [*before, *tokenizer.encode_escaped(renderer.escape(text)), *after]
 
-        return await self._in_thread(encode)
+        with on_behalf_of(client):
+            return await inputs.threads.run(encode, [prompt])
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         """The text of these tokens, special ones included."""
@@ -209,7 +231,7 @@ class Engine:
             check_ids(token_ids, self._inputs.vocabulary, "tokens")
             return self._inputs.tokenizer.decode(token_ids)
 
-        return await self._in_thread(decode)
+        return await self._inputs.threads.run(decode, [token_ids])
 
     async def flush(self) -> None:
         """With `kv_disk_bytes`, wait up to ten seconds for ended requests' prompts to be saved.
@@ -243,16 +265,20 @@ class Engine:
         return self._recovering()
 
     async def _run(self, batches: Iterable[Sequence[Request]]) -> dict[int, ChunkResult]:
-        """Requests that have one output each, by id. Only the first batch can be refused."""
+        """Requests that have one output each, by id."""
         results: dict[int, ChunkResult] = {}
         for batch in batches:
-            async with self._bridge.lease(batch, admitted=bool(results)) as lease:
+            async with self._bridge.lease(batch) as lease:
                 while any(request.id not in results for request in batch):
                     for request_id, result, end, _ in await lease.receive():
                         if isinstance(end, Failure):
                             raise GenerationError(end.message)
                         results[request_id] = result
         return results
+
+    def _admit(self, client: Client, replies: int) -> AbstractContextManager[Ticket]:
+        self._bridge.check_running()
+        return self._admission.admit(client, replies)
 
     def _adapter_index(self, adapter: str | None) -> int:
         if adapter is not None and adapter not in self.adapters:
@@ -262,6 +288,3 @@ class Engine:
     def _cannot(self, task: str) -> InvalidRequestError:
         does = "generates" if self.generates else "makes embeddings" if self.embeds else "reranks"
         return InvalidRequestError(f"this model {does}, and cannot {task}", "model")
-
-    async def _in_thread(self, work: Callable[[], T]) -> T:
-        return await trio.to_thread.run_sync(work, limiter=self._threads, abandon_on_cancel=True)

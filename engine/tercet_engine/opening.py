@@ -4,7 +4,7 @@ import inspect
 import os
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import TYPE_CHECKING, Any, ParamSpec, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, Protocol
 
 import trio
 from pydantic import ValidationError
@@ -18,6 +18,11 @@ if TYPE_CHECKING:
     from tercet_engine.loading.model_loader import ModelLoader
 
 P = ParamSpec("P")
+
+_NEEDS_TRIO = (
+    "open_engine needs `async with`, in a function that trio.run has started. In a script, a "
+    "notebook or an asyncio program, use tercet_engine.BlockingEngine(model) instead"
+)
 
 
 class _OpenEngine(Protocol[P]):
@@ -37,9 +42,28 @@ def _with_keywords_of(options: Callable[P, object]) -> Callable[[Any], _OpenEngi
     return decorate
 
 
+class _TrioOnly:
+    """Says what to do if it is entered without `async`, or outside Trio."""
+
+    def __init__(self, block: AbstractAsyncContextManager[Engine]) -> None:
+        self._block = block
+
+    async def __aenter__(self) -> Engine:
+        if not trio.lowlevel.in_trio_task():
+            raise RuntimeError(_NEEDS_TRIO)
+        return await self._block.__aenter__()
+
+    async def __aexit__(self, *exception: Any) -> bool | None:
+        return await self._block.__aexit__(*exception)
+
+    def __enter__(self) -> NoReturn:
+        raise TypeError(_NEEDS_TRIO)
+
+    def __exit__(self, *exception: object) -> None: ...
+
+
 @_with_keywords_of(EngineOptions)
-@asynccontextmanager
-async def open_engine(model: str | os.PathLike[str], **keywords: Any) -> AsyncIterator[Engine]:
+def open_engine(model: str | os.PathLike[str], **keywords: Any) -> _TrioOnly:
     """Load a model from a Hugging Face id or a folder, and run it until the block exits.
 
     The options are those of `tercet serve`, but `chat_template` is the template's text, and
@@ -52,6 +76,13 @@ async def open_engine(model: str | os.PathLike[str], **keywords: Any) -> AsyncIt
         EngineStoppedError: if the engine fails, or its workers do time after time. The block is
             cancelled first. If it raises an error of its own, both come in an `ExceptionGroup`.
     """
+    return _TrioOnly(_open_engine(model, keywords))
+
+
+@asynccontextmanager
+async def _open_engine(
+    model: str | os.PathLike[str], keywords: dict[str, Any]
+) -> AsyncIterator[Engine]:
     inspect.signature(open_engine).bind(model, **keywords)  # a TypeError for an unknown keyword
     try:
         options = EngineOptions(**keywords)
@@ -81,7 +112,8 @@ async def open_engine(model: str | os.PathLike[str], **keywords: Any) -> AsyncIt
             yield Engine(
                 bridge,
                 inputs,
-                profile.backend,
+                profile,
+                options.max_waiting,
                 list(options.lora or ()),
                 lambda: supervisor is not None and supervisor.recovering,
                 prefixes,

@@ -16,6 +16,7 @@ from tercet_engine.types.plan import Failure, Output
 @dataclass(frozen=True, slots=True)
 class Usage:
     prompt_tokens: int = 0
+    """With any `resume_token_ids`."""
     cached_tokens: int = 0
     """Prompt tokens that came from the prefix cache."""
     completion_tokens: int = 0
@@ -28,13 +29,17 @@ class Stream:
 
     Raises:
         GenerationError: if the model failed on this request.
+        OverloadedError: before the first piece, if its room in a full queue went to another client.
         EngineStoppedError: if the engine closed or failed.
     """
 
     def __init__(self, lease: Lease, processors: Sequence[OutputProcessor]) -> None:
         self._lease = lease
         self._processors = processors
-        self._unfinished = {each.request.id: each for each in processors}
+        self._unfinished = {each.request.id: each for each in processors if not each.has_ended}
+        self._ending: Piece | None = None  # of a resumed reply whose caller lacks only that
+        if (had := self.resumed) and had.finish_reason:
+            self._ending = Piece(0, "", (), (), had.finish_reason, had.stop_reason)
         self._unread: dict[int, list[Output]] = {}  # by request, in order of arrival
         self._failure: Failure | None = None
         self._cut_reason: str | None = None
@@ -52,6 +57,16 @@ class Stream:
         completion_tokens = sum(each.completion_tokens for each in self._processors)
         reasoning_tokens = sum(each.reasoning_tokens for each in self._processors)
         return Usage(prompt_tokens, cached_tokens, completion_tokens, reasoning_tokens)
+
+    @property
+    def seed(self) -> int | None:
+        """The request's own, or the one chosen for it. None if several prompts had none."""
+        return self._processors[0].request.sampling.seed
+
+    @property
+    def resumed(self) -> Piece | None:
+        """With `resume_token_ids`: the part of the reply that the stream leaves out."""
+        return self._processors[0].resumed
 
     @property
     def queue_seconds(self) -> float | None:
@@ -81,6 +96,9 @@ class Stream:
         while not self._unread:
             if self._failure is not None:
                 raise GenerationError(self._failure.message)
+            if ending := self._ending:
+                self._ending = None
+                return ending
             if not self._unfinished:
                 raise StopAsyncIteration
             if self._cut_reason is not None:

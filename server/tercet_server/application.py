@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import nullcontext
 from typing import Any
 
 import trio
@@ -12,6 +13,7 @@ from werkzeug.datastructures import Headers
 from werkzeug.exceptions import MethodNotAllowed, NotFound
 from werkzeug.routing import WebsocketMismatch
 
+from tercet_engine.fair_limiter import on_behalf_of
 from tercet_server.api import admin, openapi, rerank, status, tokenize
 from tercet_server.api.anthropic import routes as anthropic
 from tercet_server.api.common.rendering import json_response
@@ -21,6 +23,8 @@ from tercet_server.api.openai.responses import routes as responses
 from tercet_server.api.openai.responses import socket as responses_socket
 from tercet_server.http.access import AccessControl
 from tercet_server.http.body import read_body
+from tercet_server.http.caller import Caller
+from tercet_server.http.connection_limit import keep_connection
 from tercet_server.http.errors import ApiError, api_error
 from tercet_server.ui import routes as ui
 
@@ -41,28 +45,40 @@ class Application:
         path = _normalize_path(asgi["path"])
         headers = Headers([(k.decode("latin-1"), v.decode("latin-1")) for k, v in asgi["headers"]])
         cors = self._access.cors_headers(headers)
+        caller, refusal = self._identify(asgi, path, headers)
         # The request's scope is opened here, as a route returns before its response has been sent.
-        async with self.server.requests.open(path) as scope:
+        async with self.server.requests.open(path, caller) as scope:
             # OpenAI's clients look for the first name, and Anthropic's for the second.
             ids = dict.fromkeys(["x-request-id", "request-id"], scope.stats.id)
             exchange = _Exchange(asgi["type"], receive, send, ids | cors)
             if cors and asgi.get("method") == "OPTIONS":  # a CORS preflight carries no key
                 await exchange.answer(204, {}, b"")
                 return
-            try:
-                self._access.check(path, headers)
-                body: bytes | None = b""
-                if asgi["type"] == "http":
-                    limit = self.server.max_body_bytes
-                    body = await read_body(receive, headers, limit, self._stall_timeout)
-            except ApiError as error:
-                scope.stats.fail(error)
-                await exchange.refuse(error, path)
-                return
-            if body is not None:
+            body: bytes | None = b""
+            if asgi["type"] == "http" and not refusal:
+                try:
+                    limits = self.server.max_body_bytes, self._stall_timeout
+                    body = await read_body(receive, headers, *limits, scope.claim_bytes)
+                except ApiError as error:
+                    refusal = error
+            if refusal:
+                scope.stats.fail(refusal)
+                await exchange.refuse(refusal, path)
+            elif body is not None:
                 scope.body, ours = body, {"tercet.server": self.server, "tercet.scope": scope}
                 inner: Any = {**asgi, "path": path, **ours}
-                await self._routes(inner, exchange.receive, exchange.send)
+                # A WebSocket is busy only while it carries a reply.
+                busy = keep_connection() if asgi["type"] == "http" else nullcontext()
+                with busy, on_behalf_of(scope.client):
+                    await self._routes(inner, exchange.receive, exchange.send)
+
+    def _identify(self, asgi: Any, path: str, headers: Headers) -> tuple[Caller, ApiError | None]:
+        key, refusal = self.server.keys.anonymous, None
+        try:
+            key = self._access.check(path, headers)
+        except ApiError as error:
+            refusal = error
+        return Caller.from_headers(key, (asgi.get("client") or [""])[0], headers), refusal
 
 
 def create_routes() -> QuartTrio:

@@ -11,7 +11,7 @@ from hypercorn.config import Config
 from bench.client import fetch, open_request
 from bench.transports import CHAT
 from tercet_server.cli.serve import create_application
-from tercet_server.cli.settings import Settings
+from tercet_server.cli.settings import read_settings
 from tercet_server.http.connection import install_connections
 
 HYPERCORN = (sys.executable, "-m", "hypercorn", "-k", "trio", "tercet_server:app")
@@ -43,17 +43,18 @@ class Served:
 
 @asynccontextmanager
 async def serving(*models, exposed=False, wrap=lambda app: app, **flags):
-    settings = Settings(model=[*map(str, models)], served_name="tiny", **flags)
+    first = {"model": [*map(str, models)], "served_name": "tiny"} if models else {}
+    settings = read_settings(**first, **flags)
     application = create_application(settings, exposed=exposed)
     state = application.server
-    install_connections(settings.stall_timeout, settings.max_body_bytes)
+    install_connections(settings.stall_timeout, settings.max_body_bytes, settings.max_connections)
     config = Config.from_mapping(bind="127.0.0.1:0", errorlog=None)
     stop = trio.Event()
     async with trio.open_nursery() as model_nursery:
         model_nursery.start_soon(state.models.run)
         for each in state.models:
             await each.settled.wait()
-            assert each.has_loaded, each.failure
+            assert each.takes_requests, each.failure
         async with trio.open_nursery() as nursery:
             serve = partial(hypercorn.trio.serve, shutdown_trigger=stop.wait, mode="asgi")
             [url] = await nursery.start(serve, wrap(application), config)
@@ -74,12 +75,16 @@ async def answer(port, body, path=CHAT, headers=None):
     return reply["choices"], reply["usage"]["prompt_tokens"]
 
 
-async def events(port, body, path=CHAT):
-    async with open_request(port, path, body | {"stream": True}) as response:
+async def events(port, body, path=CHAT, headers=None):
+    async with open_request(port, path, body | {"stream": True}, headers) as response:
         assert await response.head() == 200
         chunks = [chunk async for chunk in response]
     assert response.done
     return chunks
+
+
+def bearer(key):
+    return {"authorization": f"Bearer {key}"}
 
 
 def busy(metrics):

@@ -15,7 +15,7 @@ from typing import NoReturn
 
 from tercet_engine.distributed import wire
 from tercet_engine.distributed.children import exit_when_closed, inherit
-from tercet_engine.types.errors import DeviceLostError, LoadError, one_line
+from tercet_engine.types.errors import DeviceLostError, LoadError, NotEnoughMemoryError, one_line
 
 logger = logging.getLogger("tercet_engine.distributed.worker")
 
@@ -80,7 +80,7 @@ def _serve_calls(calls: socket.socket) -> None:
 
 def _picklable(error: Exception) -> Exception:
     """Another library's error may not pickle."""
-    for kind in LoadError, MemoryError:
+    for kind in NotEnoughMemoryError, LoadError, MemoryError:
         if isinstance(error, kind):
             return kind(one_line(error))
     logger.error("a call failed", exc_info=error)

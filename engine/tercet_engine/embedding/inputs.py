@@ -14,7 +14,9 @@ from tercet_engine.embedding.pairs import (
 )
 from tercet_engine.inputs.limits import check_ids, too_long
 from tercet_engine.inputs.renderer import PromptRenderer
+from tercet_engine.inputs.threads import TokenizerThreads
 from tercet_engine.inputs.tokenizer import Tokenizer
+from tercet_engine.types.client import Client
 from tercet_engine.types.errors import InvalidRequestError
 from tercet_engine.types.plan import Request
 from tercet_engine.types.sampling import Sampling
@@ -39,12 +41,13 @@ class EncoderInputs:
     context: int
     batch_tokens: int
     batch_inputs: int
+    threads: TokenizerThreads = field(default_factory=TokenizerThreads)
     _request_ids: Iterator[int] = field(default_factory=itertools.count)
 
-    def as_requests(self, inputs: Sequence[Tokens]) -> list[Request]:
-        group = next(self._request_ids)
+    def as_requests(self, inputs: Sequence[Tokens], client: Client) -> list[Request]:
+        unsampled = 0, frozenset[int](), _NO_SAMPLING, 0, next(self._request_ids)
         return [
-            Request(number, ids, 0, frozenset(), _NO_SAMPLING, 0, group, token_types=types)
+            Request(number, ids, *unsampled, token_types=types, client=client)
             for (ids, types), number in zip(inputs, self._request_ids, strict=False)
         ]
 
@@ -73,7 +76,7 @@ class EmbeddingInputs(EncoderInputs):
     prefix: str
     lower_case: bool
 
-    def requests(self, inputs: Sequence[str | Sequence[int]], keep: int | None) -> list[Request]:
+    def tokenize(self, inputs: Sequence[str | Sequence[int]], keep: int | None) -> list[Tokens]:
         """This blocks. An input is truncated to `keep` tokens, if that is given."""
         if isinstance(inputs, str) or not inputs:
             raise InvalidRequestError("input must hold at least one text", "input")
@@ -94,7 +97,7 @@ class EmbeddingInputs(EncoderInputs):
                 problem = f"input[{index}] has over {self._max_characters} characters"
                 raise InvalidRequestError(problem, "input")
             checked.append(Tokens(tuple(ids)))
-        return self.as_requests(checked)
+        return checked
 
     def check_dimensions(self, dimensions: int | None) -> None:
         if dimensions is not None and not 0 < dimensions <= self.dimensions:

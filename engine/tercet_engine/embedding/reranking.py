@@ -5,8 +5,6 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
-from trio import CapacityLimiter
-
 from tercet_engine.embedding.pairs import (
     PairFormat,
     PairLimits,
@@ -15,6 +13,7 @@ from tercet_engine.embedding.pairs import (
     qwen3_template,
 )
 from tercet_engine.inputs.processor import InputProcessor
+from tercet_engine.types.client import Client
 from tercet_engine.types.errors import InvalidRequestError
 from tercet_engine.types.plan import ChunkResult, Request
 from tercet_engine.types.sampling import Sampling
@@ -54,7 +53,7 @@ class Judge:
     """The tokens for "yes" and "no"."""
 
     async def logits(
-        self, pairs: Sequence[Tokens], adapter: int, run: Run, threads: CapacityLimiter
+        self, pairs: Sequence[Tokens], adapter: int, client: Client, run: Run
     ) -> list[float]:
         prompts, by_answer = [pair.token_ids for pair in pairs], []
         for token in self.answers:
@@ -62,7 +61,7 @@ class Judge:
             forced = Sampling(
                 max_tokens=1, temperature=0, repetition_penalty=1, logprobs=0, logit_bias=bias
             )
-            replies = await self.inputs.process(prompts, forced, adapter, threads)
+            replies = await self.inputs.process(prompts, forced, adapter, client)
             by_answer.append([reply.request for reply in replies])
         requests = [request for both in zip(*by_answer, strict=True) for request in both]
         size = 2 * _DOCUMENTS_AT_ONCE

@@ -1,7 +1,10 @@
 """The scheduler of an embedding model. An input takes one step, and needs no KV cache."""
 
 from collections.abc import Container
+from dataclasses import dataclass
+from itertools import count
 
+from tercet_engine.scheduler.fair_queue import FairQueue
 from tercet_engine.scheduler.interface import SchedulerInterface
 from tercet_engine.types.plan import (
     Chunk,
@@ -16,18 +19,27 @@ from tercet_engine.types.plan import (
 from tercet_engine.types.statistics import Statistics
 
 
+@dataclass
+class _Input:
+    request: Request
+    arrival: int
+
+
 class EmbeddingScheduler(SchedulerInterface):
-    """First come, first served. Its steps do not overlap."""
+    """Its steps do not overlap."""
 
     def __init__(self, step_tokens: int) -> None:
         self._step_tokens = step_tokens
-        self._live: dict[int, Request] = {}  # in order of arrival
+        self._live: dict[int, _Input] = {}  # in order of arrival
+        self._waiting = FairQueue[_Input]()
+        self._arrivals = count()
         self._in_flight: list[Chunk] = []
         self._freed: list[int] = []
         self._steps = self._prompt_tokens = 0
 
     def add(self, request: Request, credit: int) -> None:
-        self._live[request.id] = request
+        self._live[request.id] = entry = _Input(request, next(self._arrivals))
+        self._waiting.add(entry)
 
     def grant(self, request_id: int, credit: int) -> None:
         """A request has one output, so it never waits for its reader."""
@@ -36,6 +48,8 @@ class EmbeddingScheduler(SchedulerInterface):
         """A request holds nothing between steps, so there is nothing to preempt."""
 
     def release(self, request_id: int) -> bool:
+        if self._waiting.get(request_id):
+            del self._waiting[request_id]
         if live := bool(self._live.pop(request_id, None)):
             self._freed.append(request_id)
         return live
@@ -46,12 +60,15 @@ class EmbeddingScheduler(SchedulerInterface):
 
     def plan(self, token_budget: int | None = None, only: Container[int] | None = None) -> Plan:
         budget, plan = min(self._step_tokens, token_budget or self._step_tokens), list[Chunk]()
-        for request in self._live.values():
-            if only is None or request.id in only:
-                budget -= len(request.prompt)
-                if plan and budget < 0:  # an input cannot be chunked, so the first always goes
-                    break
-                plan.append(Chunk(request, TokenView([], 0), 0, request.prompt, (), samples=False))
+        in_turn = iter(lambda: self._waiting.first({}, ()), None)
+        for entry in in_turn if only is None else [e for i, e in self._live.items() if i in only]:
+            request = entry.request
+            budget -= len(request.prompt)
+            if plan and budget < 0:  # an input cannot be chunked, so the first always goes
+                break
+            self._waiting.charge(request.client, len(request.prompt))
+            del self._waiting[request.id]
+            plan.append(Chunk(request, TokenView([], 0), 0, request.prompt, (), samples=False))
         self._in_flight = plan
         return plan
 
@@ -69,6 +86,9 @@ class EmbeddingScheduler(SchedulerInterface):
 
     def rollback(self, plan: Plan) -> None:
         self._in_flight = []
+        for chunk in plan:
+            if entry := self._live.get(chunk.request.id):
+                self._waiting.add(entry)
 
     def reset_cache(self) -> None:
         """There is no cache to lose."""

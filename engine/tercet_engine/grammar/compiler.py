@@ -14,6 +14,7 @@ from weakref import WeakValueDictionary
 import trio
 from llguidance import LLMatcher, LLParserLimits
 
+from tercet_engine.fair_limiter import FairLimiter
 from tercet_engine.grammar.spec import GrammarSpec, Pruned, describe
 from tercet_engine.grammar.vocabulary import GrammarVocabulary, explain
 from tercet_engine.types.errors import InvalidRequestError
@@ -44,7 +45,7 @@ class GrammarCompiler:
         self.vocabulary = vocabulary
         self._cache: OrderedDict[str, Any] = OrderedDict()
         self._attempts: WeakValueDictionary[str, _Attempt] = WeakValueDictionary()
-        self._limiter = trio.CapacityLimiter(_MAX_CONCURRENT)
+        self._limiter, self._threads = FairLimiter(_MAX_CONCURRENT), FairLimiter(_MAX_CONCURRENT)
 
     async def compile(self, spec: GrammarSpec) -> Grammar:
         if isinstance(outcome := await self._matcher(spec), str) and spec.owners:
@@ -53,12 +54,12 @@ class GrammarCompiler:
             raise InvalidRequestError(f"{spec.param} cannot be enforced: {outcome}", spec.param)
         matcher, required = outcome.deep_copy(), spec.reply.tools.required
         # The tokens that begin a required call are markup, which can go into the prompt.
-        start = await trio.to_thread.run_sync(_take_forced, matcher) if required else ()
+        start = await self._threads.run_sync(_take_forced, matcher) if required else ()
         return Grammar(matcher, start, required or spec.constraint is not None)
 
     async def _relaxed_matcher(self, spec: GrammarSpec, problem: str) -> LLMatcher | str:
         """Leave out the keywords at fault. A schema that is not strict never fails a request."""
-        task = await trio.to_thread.run_sync(spec.pruning_task)
+        task = await self._threads.run_sync(spec.pruning_task)
         outcome: LLMatcher | str = problem
         if not isinstance(pruned := await self._cached(task, self._prune), str):
             left_out = [
@@ -76,7 +77,7 @@ class GrammarCompiler:
         return outcome
 
     async def _matcher(self, spec: GrammarSpec, *left_out: str) -> LLMatcher | str:
-        written = await trio.to_thread.run_sync(lambda: spec.written, abandon_on_cancel=True)
+        written = await self._threads.run_sync(lambda: spec.written)
 
         async def compile_and_log(text: str) -> LLMatcher | str:
             if await _run_script("try", text) is None:
@@ -102,12 +103,11 @@ class GrammarCompiler:
             return cast("T | str", self._cache[text])
         # Requests that come together do the work once. If the first is cancelled, the next does.
         attempt = self._attempts.setdefault(text, _Attempt())
-        async with attempt.lock:
+        async with self._limiter, attempt.lock:
             if attempt.outcome is None:
-                async with self._limiter:
-                    with trio.move_on_after(MAX_SECONDS):
-                        attempt.outcome = await work(text)
-                        self._store(text, attempt.outcome)
+                with trio.move_on_after(MAX_SECONDS):
+                    attempt.outcome = await work(text)
+                    self._store(text, attempt.outcome)
             if attempt.outcome is None:  # this is not cached, as the machine may only be busy
                 attempt.outcome = f"it took over {MAX_SECONDS} s to compile"
             return cast("T | str", attempt.outcome)

@@ -7,8 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from trio import CapacityLimiter, to_thread
-
 from tercet_engine.formats.parser import ParserConfig, ReplyFormat
 from tercet_engine.grammar.compiler import GrammarCompiler
 from tercet_engine.grammar.spec import GrammarSpec
@@ -16,9 +14,11 @@ from tercet_engine.inputs.images import ImageInputs, open_images
 from tercet_engine.inputs.infill import infill_tokens
 from tercet_engine.inputs.limits import check_ids, check_length
 from tercet_engine.inputs.renderer import PromptRenderer
+from tercet_engine.inputs.threads import TokenizerThreads
 from tercet_engine.inputs.tokenizer import Tokenizer
 from tercet_engine.outputs.processor import OutputProcessor
 from tercet_engine.types.chat import IMAGE, Chat, Infill, Prompt
+from tercet_engine.types.client import Client
 from tercet_engine.types.errors import InvalidRequestError
 from tercet_engine.types.images import ImageSpan
 from tercet_engine.types.plan import Grammar, InputEmbeddings, Request
@@ -60,28 +60,31 @@ class InputProcessor:
     images: ImageInputs | None = None
     needs_turn_start: bool = False
     """Whether the model has a cache that cannot be cut back to any position."""
+    threads: TokenizerThreads = field(default_factory=TokenizerThreads)
     _request_ids: Iterator[int] = field(default_factory=itertools.count)
 
     async def process(
-        self, prompts: Sequence[Prompt], sampling: Sampling, adapter: int, pool: CapacityLimiter
+        self, prompts: Sequence[Prompt], sampling: Sampling, adapter: int, client: Client
     ) -> list[OutputProcessor]:
         """Tokenize the prompts. Each reply gets an `OutputProcessor`, which holds its `Request`."""
         if isinstance(prompts, str) or not prompts:
             raise InvalidRequestError("a batch must be a list of at least one prompt", "prompt")
-        in_thread = partial(to_thread.run_sync, limiter=pool, abandon_on_cancel=True)
+        if len(sampling.resume_token_ids) and len(prompts) > 1:
+            raise InvalidRequestError("resume_token_ids needs a single prompt", "resume_token_ids")
         with_images = [await self._open_images(prompt) for prompt in prompts]
 
         def tokenize() -> tuple[Sampling, list[ProcessedPrompt]]:
-            checked = self._check_sampling(sampling)
+            checked = self._check_sampling(sampling, len(prompts))
             return checked, [self.process_prompt(*each, checked) for each in with_images]
 
-        checked, processed = await in_thread(tokenize)
+        checked, processed = await self.threads.run(tokenize, prompts)
         for prompt in processed:
             if self.compiler and prompt.grammar_spec:
                 prompt.grammar = await self.compiler.compile(prompt.grammar_spec)
             if self.images and prompt.images:
                 prompt.input_embeddings = await self.images.encode(prompt.images)
-        return await in_thread(lambda: list(self._replies(processed, checked, adapter)))
+        replies = self._replies(processed, checked, adapter, client)
+        return await self.threads.run(lambda: list(replies), [checked.resume_token_ids])
 
     def process_prompt(
         self, prompt: Prompt, images: Sequence[ImageSpan], sampling: Sampling
@@ -186,19 +189,23 @@ class InputProcessor:
         check_ids(prompt, self.vocabulary, param)
         return tuple(prompt), images
 
-    def _check_sampling(self, sampling: Sampling) -> Sampling:
+    def _check_sampling(self, sampling: Sampling, prompts: int) -> Sampling:
         """A copy with the model's defaults, which the caller can no longer change."""
         check_ids(sampling.logit_bias, self.vocabulary, "logit_bias")
         check_ids(sampling.stop_token_ids, self.vocabulary, "stop_token_ids")
-        biases = sampling.logit_bias.items()
+        check_ids(sampling.resume_token_ids, self.vocabulary, "resume_token_ids")
+        biases, seed = sampling.logit_bias.items(), sampling.seed
         return replace(
             with_defaults(sampling, self.defaults),
             logit_bias={token: max(-_MAX_BIAS, min(bias, _MAX_BIAS)) for token, bias in biases},
             stop_token_ids=tuple(set(sampling.stop_token_ids)),
+            resume_token_ids=tuple(sampling.resume_token_ids),
+            # Several prompts draw one each, or equal prompts would get equal replies.
+            seed=_new_seed() if seed is None and prompts == 1 else seed,
         )
 
     def _replies(
-        self, prompts: Sequence[ProcessedPrompt], sampling: Sampling, adapter: int
+        self, prompts: Sequence[ProcessedPrompt], sampling: Sampling, adapter: int, client: Client
     ) -> Iterator[OutputProcessor]:
         group = next(self._request_ids)
         for number, prompt in enumerate(prompts):
@@ -207,7 +214,7 @@ class InputProcessor:
             max_tokens, reason = self._max_tokens(len(token_ids), sampling)
             end_tokens = frozenset(() if sampling.ignore_eos else prompt.end_tokens)
             end_tokens = end_tokens.union(sampling.stop_token_ids)
-            seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
+            seed = _new_seed() if sampling.seed is None else sampling.seed
             for reply in range(sampling.n):
                 request = Request(
                     id=next(self._request_ids),
@@ -222,6 +229,7 @@ class InputProcessor:
                     input_embeddings=prompt.input_embeddings,
                     adapter=adapter,
                     turn_start=prompt.turn_start,
+                    client=client,
                 )
                 index, config = number * sampling.n + reply, prompt.parser_config
                 detokenizer = self.tokenizer.detokenizer(
@@ -238,3 +246,7 @@ class InputProcessor:
         room = self.context - prompt_tokens
         # A prompt that is only echoed samples one token all the same, which its reader never sees.
         return (room, "context") if room < cap else (max(cap, 1), reason)
+
+
+def _new_seed() -> int:
+    return secrets.randbits(53)  # JavaScript would round a larger one

@@ -49,6 +49,6 @@ class DraftLoader:
             weights = load_weights(self._spec, Placement(), self._checkpoint)
             device = weights.start(profile := weights.profile())
         except LoadError as error:
-            raise LoadError(f"--draft-model {self._spec.model}: {error}") from error
+            raise type(error)(f"--draft-model {self._spec.model}: {error}") from error
         rows, context = profile.capacity.rows, self._spec.context
         return DraftModel(device, profile.blocks, profile.groups, rows, context, self._vocabulary)

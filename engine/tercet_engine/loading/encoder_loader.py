@@ -82,7 +82,7 @@ class EncoderLoader(ModelLoader):
                 **common,
             )
         scheduler = EmbeddingScheduler(profile.capacity.rows)
-        bridge = self._bridge(scheduler, EncoderRunner(device), profile, overlap=False)
+        bridge = self._bridge(scheduler, EncoderRunner(device), overlap=False)
         return Assembled(bridge, inputs)
 
     def _find_template(self) -> PairFormat | None:

@@ -71,7 +71,15 @@ class EncoderWeights:
         )
         max_running = choose_max_running(options, backend)
         capacity = Capacity(rows, max_running, 0)
-        self._profile = MemoryProfile(0, capacity, max_running, backend.name, embedding=shape)
+        self._profile = MemoryProfile(
+            0,
+            capacity,
+            max_running,
+            backend.name,
+            embedding=shape,
+            weight_bytes=sum(file.stat().st_size for file in checkpoint.weight_files()),
+            dtype=str(backend.dtype).removeprefix("torch."),
+        )
 
     def profile(self) -> MemoryProfile:
         return self._profile

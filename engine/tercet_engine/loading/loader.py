@@ -128,7 +128,7 @@ class _GeneratorLoader(ModelLoader):
             cost_model=profile.cost_model,
         )
         overlap = profile.asynchronous if options.overlap is None else options.overlap
-        bridge = self._bridge(scheduler, runner, profile, overlap)
+        bridge = self._bridge(scheduler, runner, overlap)
         images = ImageEncoder(tower, inputs.tokenizer, device, bridge) if tower else None
         fitting = max_sequence_length(
             profile.groups, profile.blocks, BLOCK_SIZE, profile.capacity.rows

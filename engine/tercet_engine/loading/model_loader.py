@@ -44,12 +44,9 @@ class ModelLoader(ABC):
             return find_judge(inputs, self._checkpoint.config)
         return None
 
-    def _bridge(
-        self, scheduler: SchedulerInterface, runner: Runner, profile: MemoryProfile, overlap: bool
-    ) -> Bridge:
-        options = self.spec.options
-        limit, timeout = profile.max_running + options.max_waiting, options.step_timeout
-        return Bridge(scheduler, runner, max_replies=limit, step_timeout=timeout, overlap=overlap)
+    def _bridge(self, scheduler: SchedulerInterface, runner: Runner, overlap: bool) -> Bridge:
+        timeout = self.spec.options.step_timeout
+        return Bridge(scheduler, runner, step_timeout=timeout, overlap=overlap)
 
 
 def flags_for_our_decoder(options: EngineOptions) -> list[str]:

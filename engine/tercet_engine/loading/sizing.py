@@ -9,7 +9,7 @@ from tercet_engine.loading.machine import available_memory
 from tercet_engine.models.decoder import CausalLM
 from tercet_engine.runtime.device import LocalDevice
 from tercet_engine.runtime.runner import ModelRunner
-from tercet_engine.types.errors import LoadError
+from tercet_engine.types.errors import NotEnoughMemoryError
 from tercet_engine.types.plan import Chunk, Request, TokenView
 from tercet_engine.types.sampling import MAX_LOGPROBS, Sampling
 from tercet_kernels.caches import BLOCK_SIZE, CacheLayout
@@ -40,7 +40,7 @@ def estimated_room(weight_bytes: int, backend: Backend, local_ranks: int) -> int
     sharers = local_ranks if backend.device.type == "cpu" else 1
     free, needed = free_memory(backend.device), (weight_bytes + _WORKING_BYTES) * sharers
     if needed >= free:
-        raise LoadError(
+        raise NotEnoughMemoryError(
             f"not enough memory: the model needs {_gib(needed)} and a KV cache, "
             f"and {_gib(free)} is free"
         )
@@ -90,7 +90,7 @@ def cache_blocks(
     if wanted_tokens is None:
         least = groups + state_blocks
         if room // block_bytes < least:
-            raise LoadError("not enough memory: the model leaves no room for a KV cache")
+            raise NotEnoughMemoryError("not enough memory: the model leaves no room for a KV cache")
         on_cpu = backend.device.type == "cpu"
         share = min(room // 2, _CPU_CACHE_BYTES // local_ranks) if on_cpu else room
         most = _MAX_DEFAULT_CACHE_TOKENS // BLOCK_SIZE * groups
@@ -99,7 +99,7 @@ def cache_blocks(
     blocks = -(-wanted_tokens // BLOCK_SIZE) * groups + state_blocks
     if blocks * block_bytes > room:
         fitting = max(room // block_bytes - state_blocks, 0) // groups * BLOCK_SIZE
-        raise LoadError(
+        raise NotEnoughMemoryError(
             f"not enough memory: a KV cache of {wanted_tokens} tokens needs "
             f"{_gib(blocks * block_bytes)}, and {_gib(room)} is free beside the model; "
             f"set --kv-cache-tokens to at most {fitting}"

@@ -68,5 +68,8 @@ class MemoryProfile(NamedTuple):
     """Only the first rank loads it, and leaves out an optional one whose weights are missing."""
     block_bytes: int = 0
     """In each rank."""
+    weight_bytes: int = 0
+    """In each rank. It is an estimate."""
+    dtype: str = ""
     block_salts: tuple[str, ...] = ()
     """For prefixes on disk: a hash of all that blocks depend on, for each adapter and then none."""

@@ -90,6 +90,7 @@ class _GeneratorWeights:
 
             self._tower = find_tower(checkpoint)
             size += self._tower.weight_bytes(backend) if self._tower else 0
+        self._weight_bytes = size
         self._room = estimated_room(size, backend, placement.local_ranks)
         with as_load_error(self._failure):
             if isinstance(footprint, Footprint):
@@ -139,6 +140,8 @@ class _GeneratorWeights:
             cost_model=self._cost_model,
             has_vision_tower=self._tower is not None,
             block_bytes=layout.block_bytes,
+            weight_bytes=self._weight_bytes,
+            dtype=str(backend.dtype).removeprefix("torch."),
             block_salts=self.block_salts,
         )
 

@@ -1,10 +1,13 @@
 """Incremental detokenization, and stop strings."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import tokenizers
 from tokenizers.decoders import DecodeStream
+
+# The decoder goes over all that it holds back again at each token, so that must stay short.
+_MAX_PENDING, _TAIL = 32, 4
 
 
 class Detokenizer:
@@ -15,7 +18,7 @@ class Detokenizer:
         tokenizer: tokenizers.Tokenizer,
         prefix_ids: Sequence[int],
         kept: Mapping[int, str],
-        added_tokens: Container[int],
+        added_tokens: Mapping[int, tokenizers.AddedToken],
         token_bytes: Callable[[int], bytes],
     ) -> None:
         """`prefix_ids` is text that comes before, so that a first token keeps its leading space."""
@@ -25,10 +28,14 @@ class Detokenizer:
         self._stream = DecodeStream(list(prefix_ids), skip_special_tokens=True)
         self._kept = kept
         self._pending: list[int] = []
+        self._sent = 0  # characters of the pending tokens' text
 
     def add(self, token_id: int) -> str:
         if token_id in self._kept:
             return self._kept[token_id]
+        added = self.added_tokens.get(token_id)
+        if (added and added.special) or not self.token_bytes(token_id):  # or the ids' padding
+            return ""
         self._pending.append(token_id)
         try:
             text = self._stream.step(self._tokenizer, token_id)
@@ -38,14 +45,25 @@ class Detokenizer:
             text = self.flush()
             self._stream = DecodeStream([token_id], skip_special_tokens=True)
         if text is None:
-            return ""
+            return self._shorten_pending() if len(self._pending) > _MAX_PENDING else ""
         self._pending.clear()
-        return text
+        sent, self._sent = self._sent, 0
+        return text[sent:]
 
     def flush(self) -> str:
         """What was held back. Bytes that make no character come out as U+FFFD."""
-        pending, self._pending = self._pending, []
-        return self._tokenizer.decode(pending, skip_special_tokens=True) if pending else ""
+        pending, self._pending, sent, self._sent = self._pending, [], self._sent, 0
+        return self._tokenizer.decode(pending)[sent:] if pending else ""
+
+    def _shorten_pending(self) -> str:
+        """In a long run of tokens that each end inside a character, only the last can change."""
+        tail = self._pending[-_TAIL:]
+        text, tail_text = self.flush(), self._tokenizer.decode(tail)
+        self._stream = DecodeStream(tail, skip_special_tokens=True)
+        if not tail_text.endswith("\ufffd"):
+            return text
+        self._pending, self._sent = tail, len(tail_text) - 1
+        return text[:-1]
 
 
 class StopMatcher:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from tercet_engine.formats.parser import CutOffCall, Event, OutputParser
 from tercet_engine.outputs.detokenizer import Detokenizer, StopMatcher
 from tercet_engine.outputs.repetition import LoopDetector
+from tercet_engine.types.errors import InvalidRequestError
 from tercet_engine.types.pieces import (
     Delta,
     FinishReason,
@@ -18,7 +19,7 @@ from tercet_engine.types.pieces import (
     ToolCallDelta,
     merged,
 )
-from tercet_engine.types.plan import Output, Request, Token
+from tercet_engine.types.plan import ChunkResult, Output, Request, Token
 
 
 class OutputProcessor:
@@ -40,6 +41,7 @@ class OutputProcessor:
         self.cached_tokens: int | None = None
         self.completion_tokens = 0
         self.reasoning_tokens = 0
+        self._length = 0  # with the resumed tokens, which count as part of the prompt
         self._index = index
         self._detokenizer = detokenizer
         self._parser = parser
@@ -56,6 +58,15 @@ class OutputProcessor:
         self._tokens: list[Token] = []
         for token_id in forced_prefix:
             self._parse(detokenizer.add(token_id))
+        self.resumed = (
+            self._replay(sampling.resume_token_ids) if sampling.resume_token_ids else None
+        )
+        """What the caller of a resumed reply already has."""
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the resumed tokens were the whole reply, so that nothing need be computed."""
+        return bool(self.resumed and self.resumed.finish_reason)
 
     def add(self, outputs: Sequence[Output]) -> Piece:
         sampling = self.request.sampling
@@ -65,6 +76,7 @@ class OutputProcessor:
             if sampling.max_tokens == 0:
                 break
             self._tokens.append(token)
+            self._length += 1
             self.completion_tokens += 1
             if token.id in self.request.end_tokens:
                 if token.id not in sampling.stop_token_ids:
@@ -93,9 +105,24 @@ class OutputProcessor:
             reason = "tool_calls"
         return self._piece(reason, stop_reason)
 
+    def _replay(self, token_ids: Sequence[int]) -> Piece:
+        """Process tokens that the caller has had. What was held back from it is still held."""
+        request, count = self.request, len(token_ids)
+        if count > request.max_tokens:
+            raise _cannot_resume(f"has {count} tokens, and the reply may have {request.max_tokens}")
+        grammar, end = request.grammar, count == request.max_tokens
+        tokens = grammar.follow(token_ids) if grammar else [*map(Token, token_ids)]
+        piece = self.add([Output(request.id, ChunkResult(tokens), "length" if end else None)])
+        if (taken := len(piece.token_ids)) < count:
+            fault = "has ended" if len(tokens) > taken else "cannot go on like that"
+            raise _cannot_resume(f"is not this request's reply, which {fault} after {taken} tokens")
+        self.prompt_tokens += count
+        self.completion_tokens = self.reasoning_tokens = self._tokens_in_reasoning = 0
+        return piece
+
     @property
     def _has_min_tokens(self) -> bool:
-        return self.completion_tokens >= self.request.sampling.min_tokens
+        return self._length >= self.request.sampling.min_tokens
 
     @property
     def _reason_at_custom_stop(self) -> FinishReason:
@@ -151,6 +178,10 @@ class OutputProcessor:
     ) -> Logprob:
         others = tuple(self._logprob(*other) for other in top)
         return Logprob(token_id, self._detokenizer.token_bytes(token_id), logprob, others)
+
+
+def _cannot_resume(problem: str) -> InvalidRequestError:
+    return InvalidRequestError(f"resume_token_ids {problem}", "resume_token_ids")
 
 
 def _parts_and_deltas(events: Sequence[Event]) -> tuple[list[Part], list[Delta]]:

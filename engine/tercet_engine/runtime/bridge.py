@@ -7,8 +7,8 @@ channel to the thread's inbox, and a `run_sync_soon` puts each report into the l
 import math
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import TypeVar, cast
@@ -19,7 +19,7 @@ from tercet_engine.runtime.commands import Add, Command, DeviceTask, Report, Sto
 from tercet_engine.runtime.lease import CREDIT, Lease
 from tercet_engine.runtime.loop import StepLoop
 from tercet_engine.scheduler.interface import SchedulerInterface
-from tercet_engine.types.errors import EngineStoppedError, OverloadedError, one_line
+from tercet_engine.types.errors import EngineStoppedError, one_line
 from tercet_engine.types.plan import Request, Runner
 
 # Summed over all replies. Above this rate readers get several tokens at a time, or a fast model's
@@ -32,14 +32,13 @@ T = TypeVar("T")
 
 
 class Bridge:
-    """Trio's handle on the step thread. At most `max_replies` may be running or waiting."""
+    """Trio's handle on the step thread."""
 
     def __init__(
         self,
         scheduler: SchedulerInterface,
         runner: Runner,
         *,
-        max_replies: int,
         step_timeout: float,
         overlap: bool,
     ) -> None:
@@ -47,13 +46,11 @@ class Bridge:
         self.replies_ended = 0
         self.on_hang: Callable[[Exception], None] = self.fail
         self._block_counts: Mapping[int, int] = {}
-        self._max_replies = max_replies
         self._step_timeout = step_timeout
         self._token = trio.lowlevel.current_trio_token()
         self._send_command, self._commands = trio.open_memory_channel[Command](math.inf)
         self._inbox: SimpleQueue[Command] = SimpleQueue()
         self._leases: dict[int, Lease] = {}  # by the id of each live request
-        self._reserved = 0
         self._device_tasks: set[trio.Event] = set()
         self._step_began: float | None = None  # written by the step thread
         self._stop_message: str | None = None
@@ -68,15 +65,10 @@ class Bridge:
         return 0.0 if began is None else time.perf_counter() - began
 
     @asynccontextmanager
-    async def lease(
-        self, requests: Sequence[Request], *, admitted: bool = False
-    ) -> AsyncIterator[Lease]:
-        """Run requests until the block exits. By then their blocks are free, however it exited.
-
-        `admitted` skips the queue's limit: for later embedding batches, or once images are encoded.
-        """
+    async def lease(self, requests: Sequence[Request]) -> AsyncIterator[Lease]:
+        """Run requests until the block exits. By then their blocks are free, however it exited."""
         await trio.lowlevel.checkpoint()
-        self.check_capacity(0 if admitted else len(requests))
+        self.check_running()
         lease = Lease((request.id for request in requests), self.post, lambda: self._block_counts)
         self._leases.update((request.id, lease) for request in requests)
         self.post(Add(requests, CREDIT))
@@ -85,29 +77,13 @@ class Bridge:
         finally:
             await lease.aclose()
 
-    @contextmanager
-    def reserve_capacity(self, replies: int = 1, *, admitted: bool = False) -> Iterator[None]:
-        """Count a request against the queue's limit while it prepares, before it has a lease."""
-        self.check_capacity(0 if admitted else replies)
-        self._reserved += replies
-        try:
-            yield
-        finally:
-            self._reserved -= replies
-
-    def check_capacity(self, replies: int) -> None:
+    def check_running(self) -> None:
         if self._stop_message is not None:
             raise EngineStoppedError(self._stop_message)
-        # An idle engine takes any request, or one with many replies could never run.
-        taken = len(self._leases) + self._reserved
-        if replies and taken and taken + replies > self._max_replies:
-            raise OverloadedError(
-                f"too many requests: the limit is {self._max_replies} replies, running and waiting"
-            )
 
     async def run_between_steps(self, work: Callable[[], T]) -> T:
         """Have the step thread do a short piece of work. Once begun, it cannot be cancelled."""
-        self.check_capacity(0)
+        self.check_running()
         done = trio.Event()
         self.post(task := DeviceTask(work, partial(self._call_soon, done.set)))
         self._device_tasks.add(done)
@@ -116,7 +92,7 @@ class Bridge:
         finally:
             self._device_tasks.remove(done)
             task.cancelled = True
-        self.check_capacity(0)
+        self.check_running()
         if task.error:
             raise task.error
         return cast(T, task.result)

@@ -63,13 +63,12 @@ class DiskPrefixes:
         self._saving = trio.CancelScope(shield=True)
 
     @asynccontextmanager
-    async def lease(self, requests: Sequence[Request], *, admitted: bool) -> AsyncIterator[Lease]:
+    async def lease(self, requests: Sequence[Request]) -> AsyncIterator[Lease]:
         """`Bridge.lease`, with the prompts restored before it and saved after it."""
-        with self._bridge.reserve_capacity(len(requests), admitted=admitted):
-            is_paused = trio.current_time() < self._paused_until
-            prompts = [] if is_paused else await self._restore_all(requests)
+        is_paused = trio.current_time() < self._paused_until
+        prompts = [] if is_paused else await self._restore_all(requests)
         try:
-            async with self._bridge.lease(requests, admitted=True) as lease:
+            async with self._bridge.lease(requests) as lease:
                 yield lease
         finally:
             with suppress(trio.WouldBlock):

@@ -9,7 +9,7 @@ import logging
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from tercet_engine.runtime.device import Device
 from tercet_engine.runtime.runner import ModelRunner
@@ -113,15 +113,17 @@ class DraftingRunner:
         if request.id not in self._drafters:
             model, given = self._model, request.sampling
             bias = {key: value for key, value in given.logit_bias.items() if key < model.vocabulary}
+            unset: dict[str, Any] = {"echo": False, "max_tokens": None, "resume_token_ids": ()}
             own = Request(
                 request.id,
                 tuple(self._known(request.prompt)),
                 request.max_tokens,
                 frozenset(self._known(request.end_tokens)),
-                replace(given, logit_bias=bias, logprobs=0, echo=False, max_tokens=None),
+                replace(given, logit_bias=bias, logprobs=0, **unset),
                 request.seed,
                 request.group,
                 thinking_budget=request.thinking_budget,
+                client=request.client,
             )
             sequence = SequenceState(own, 0, self.pool, model.groups, BLOCK_SIZE, model.step_tokens)
             self._drafters[request.id] = _Drafter(sequence, model.context)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 import trio
 
 from tercet_engine.runtime.commands import Command, Grant, MarkStalled, Release
-from tercet_engine.types.errors import EngineStoppedError
+from tercet_engine.types.errors import EngineError, EngineStoppedError, OverloadedError
 from tercet_engine.types.plan import Output
 
 CREDIT = 256
@@ -23,6 +23,7 @@ class Lease:
         block_counts: Callable[[], Mapping[int, int]],
     ) -> None:
         self.queue_seconds: float | None = None
+        self.on_reply_freed: Callable[[], None] = lambda: None
         self._block_counts = block_counts
         self._opened_at = trio.current_time()
         self._post = post
@@ -35,6 +36,7 @@ class Lease:
         # It needs no size limit, as the scheduler pauses a reply that is `CREDIT` tokens ahead.
         self._send, self._receive = trio.open_memory_channel[Output](math.inf)
         self._stop_message = "the request's scope has exited"
+        self._stop_error: type[EngineError] = EngineStoppedError
 
     @property
     def blocks(self) -> int | None:
@@ -50,7 +52,7 @@ class Lease:
         try:
             outputs = [await self._receive.receive(), *self.take_arrived()]
         except trio.EndOfChannel:
-            raise EngineStoppedError(self._stop_message) from None
+            raise self._stop_error(self._stop_message) from None
         self._next_receive_at = trio.current_time() + self._interval
         self._unread_at_last_check = False
         for output in outputs:
@@ -70,13 +72,20 @@ class Lease:
         if live := self._live.intersection(request_ids):
             self._post(Release(list(live)))
 
+    def refuse(self, message: str) -> None:
+        """Before its first step: release everything, and give the reader an `OverloadedError`."""
+        self._stop_error, self._stop_message = OverloadedError, message
+        self.release_nowait(self._live)
+        self._send.close()
+
     async def aclose(self) -> None:
         """Release everything, and return only once the blocks are back."""
         self.release_nowait(self._live)
         self._send.close()
         # The wait is bounded: if the thread hangs, the step timeout ends every lease.
         with trio.CancelScope(shield=True):
-            await self._all_free.wait()
+            if self._read:  # a resumed reply may have needed no request
+                await self._all_free.wait()
 
     def check_for_stall(self) -> None:
         """Tell the scheduler if output has been unread since the last check."""
@@ -97,6 +106,7 @@ class Lease:
 
     def on_freed(self, request_id: int) -> None:
         self._live.discard(request_id)
+        self.on_reply_freed()
         if not self._live:
             self._all_free.set()
 

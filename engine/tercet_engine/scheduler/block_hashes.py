@@ -23,7 +23,7 @@ class BlockHashes:
             tokens = array("q", self._tokens[start : start + self._block_size]).tobytes()
             for image in self._request.input_embeddings:
                 tokens += image.digest * bool(image.within(start, start + self._block_size))
-            parent = self._hashes[-1] if self._hashes else b"%d:" % self._request.adapter
+            parent = self._hashes[-1] if self._hashes else self._root()
             self._hashes.append(blake2b(parent + tokens, digest_size=16).digest())
         return self._hashes[index]
 
@@ -34,3 +34,9 @@ class BlockHashes:
     def state_key(self, boundary: int) -> bytes:
         """The key of the recurrent state after this many blocks."""
         return b"state:" + self[boundary - 1]
+
+    def _root(self) -> bytes:
+        """All that must agree, beside the tokens, for two requests to share a prefix."""
+        client = self._request.client
+        scope = self._request.adapter, client.tenant, client.cache_salt
+        return blake2b(ascii(scope).encode(), digest_size=16).digest()

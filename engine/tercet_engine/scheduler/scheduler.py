@@ -4,6 +4,7 @@ As in vLLM, there are no prefill and decode phases. Each sequence has some uncom
 step spends one token budget on them. That gives chunked prefill and preemption by recomputation.
 """
 
+import math
 from collections import ChainMap, Counter, deque
 from collections.abc import Container
 from itertools import count
@@ -12,8 +13,9 @@ from typing import Literal
 from tercet_engine.scheduler.blocks import Allocation, BlockPool
 from tercet_engine.scheduler.coordinator import affordable_drafts
 from tercet_engine.scheduler.cost_model import CostModel
+from tercet_engine.scheduler.fair_queue import FairQueue
 from tercet_engine.scheduler.interface import SchedulerInterface
-from tercet_engine.scheduler.priority import Priority, WaitingQueue
+from tercet_engine.scheduler.preemption import PreemptionOrder
 from tercet_engine.scheduler.sequence import SequenceState
 from tercet_engine.scheduler.speculation import Speculation
 from tercet_engine.types.plan import (
@@ -56,8 +58,8 @@ class Scheduler(SchedulerInterface):
         self._logit_rows = max(logit_rows, max_running)
         self._speculation = speculation or Speculation(0)
         self._cost_model = cost_model
-        self._arrivals = count()
-        self._waiting = WaitingQueue()
+        self._arrivals, self._turns = count(), count()
+        self._waiting = FairQueue[SequenceState]()
         self._running: dict[int, SequenceState] = {}  # in order of admission
         self._parked: dict[int, SequenceState] = {}  # preempted, and out of credit
         self._ended: dict[int, SequenceState] = {}  # but still in a step that is in flight
@@ -85,7 +87,7 @@ class Scheduler(SchedulerInterface):
     def grant(self, request_id: int, credit: int) -> None:
         for queue in self._running, self._waiting, self._parked:
             if sequence := queue.get(request_id):
-                sequence.credit, sequence.stalled = credit, False
+                sequence.grant(credit)
         if sequence := self._parked.pop(request_id, None):
             self._join_queue(sequence)
 
@@ -97,6 +99,8 @@ class Scheduler(SchedulerInterface):
         for queue in self._running, self._waiting, self._parked:
             if sequence := queue.get(request_id):
                 del queue[request_id]
+                if queue is self._running:
+                    self._waiting.stop(sequence)
                 self._ended[request_id] = sequence
                 self._free_unless_in_flight(sequence)
                 return True
@@ -112,7 +116,7 @@ class Scheduler(SchedulerInterface):
         while self._spare_blocks() < 0 or len(self._running) > max_running:
             if self._in_flight:
                 return []  # a sequence cannot be preempted while a step is using its blocks
-            self._preempt(Priority(self._running.values()).lowest())
+            self._preempt(PreemptionOrder(self._running.values()).first_victim())
         if not self._admit(max_running):
             return []
         ready = [
@@ -187,18 +191,19 @@ class Scheduler(SchedulerInterface):
     def _admit(self, max_running: int) -> bool:
         """Start the waiting requests that fit. False if that must wait for the step in flight.
 
-        A request that waits for blocks may be skipped. It cannot starve: it has priority over
-        those that passed it, and preempts them as soon as that would free enough blocks.
+        A request that waits for blocks may be skipped. It cannot starve: its turn came before
+        those that passed it, so it preempts them as soon as that would free enough blocks.
         """
         skipped: set[int] = set()
         while self._waiting and len(skipped) < _MAX_SKIPPED:
-            priority = Priority(self._running.values())
-            candidate = self._waiting.first(priority.running_by_group, skipped)
+            order = PreemptionOrder(self._running.values())
+            candidate = self._waiting.first(order.running_by_group, skipped)
             if candidate is None:
                 break
-            preemptible = priority.below(candidate)
+            preemptible = order.victims_of(candidate)
             if len(self._running) - len(preemptible) >= max_running:
                 break
+            candidate.turn = min(candidate.turn, next(self._turns))
             candidate.take_cached_prefix()
             victims = self._victims_for(candidate, preemptible, max_running)
             if victims is None or any(victim.steps_in_flight for victim in victims):
@@ -209,7 +214,7 @@ class Scheduler(SchedulerInterface):
                 continue
             for victim in victims:
                 self._preempt(victim)
-            del self._waiting[candidate.request.id]
+            self._waiting.start(candidate)
             self._running[candidate.request.id] = candidate
             if self._in_flight and self._spare_blocks() < 0:
                 return False
@@ -251,7 +256,7 @@ class Scheduler(SchedulerInterface):
         spare_blocks: int,
         filling: dict[bytes, int],
     ) -> list[Chunk]:
-        """The shortest go first, so that a short prompt passes a long one.
+        """The client that has had least goes first, and then the shortest of its prompts.
 
         Half of the budget is reserved for the oldest, so it cannot starve. It also has the first
         claim on computing a shared prefix, and on exceeding the budget to finish an image.
@@ -265,7 +270,8 @@ class Scheduler(SchedulerInterface):
         # It must not wait for a later one, which may be preempted again and again.
         if not oldest.awaits_prefix(filled_by):
             filling.update(dict.fromkeys(oldest.shareable_hashes(reserved), oldest.request.id))
-        for sequence in sorted(prefills, key=lambda sequence: sequence.uncomputed):
+        usage = self._waiting.usage
+        for sequence in sorted(prefills, key=lambda s: (usage(s.request.client), s.uncomputed)):
             if sequence is oldest:
                 budget += reserved
             longest = sequence.longest_chunk(1 + spare_logit_rows)
@@ -286,13 +292,14 @@ class Scheduler(SchedulerInterface):
 
     def _apply(self, sequence: SequenceState, chunk: Chunk, step: StepResult) -> Output | None:
         request = chunk.request
+        self._waiting.charge(request.client, chunk.rows)
         if sequence.refusal:
             return Output(request.id, _NOTHING, sequence.refusal)
         result = step.get(request.id, _NOTHING)
         if isinstance(result, Failure):
             sequence.evict()  # its blocks may hold the NaNs that made it fail
             return Output(request.id, _NOTHING, result)
-        if not sequence.output:
+        if not sequence.has_sampled:
             cached = max(0, chunk.start - sequence.max_committed)
             sequence.cached_tokens += cached
             self._cached_tokens += cached
@@ -343,9 +350,10 @@ class Scheduler(SchedulerInterface):
         del self._running[sequence.request.id]
         sequence.free()
         self._wait(sequence)
+        self._waiting.stop(sequence)  # last, so that its client keeps its counter
 
     def _join_queue(self, sequence: SequenceState) -> None:
-        sequence.arrival = next(self._arrivals)
+        sequence.arrival, sequence.turn = next(self._arrivals), math.inf
         self._wait(sequence)
 
     def _wait(self, sequence: SequenceState) -> None:

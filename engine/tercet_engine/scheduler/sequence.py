@@ -1,5 +1,6 @@
 """A request as the scheduler sees it: its tokens, how many are computed, and its caches."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from tercet_engine.scheduler.block_hashes import BlockHashes
@@ -19,14 +20,17 @@ class SequenceState:
         step_tokens: int,
     ) -> None:
         self.request = request
-        self.output: list[int] = []
+        self.output = list(request.sampling.resume_token_ids)
         """Only ever appended to, so that chunks can share it."""
-        self.credit = credit
+        self._resumed = len(self.output)
+        self.credit = self._resumed + credit
         """The output may grow to this length before its reader must catch up."""
         self.stalled = False
         """Whether its reader has stopped, rather than fallen behind for a moment."""
         self.arrival = 0
         """Its place in the order of joining the queue."""
+        self.turn = math.inf
+        """Its place in the order of first being offered a place in the batch."""
         self.computed = 0
         """Tokens that are in its caches, or will be after the steps in flight."""
         self.max_committed = 0
@@ -35,7 +39,7 @@ class SequenceState:
         self.cached_tokens = 0
         self.refusal: Failure | None = None
         """Why its prompt cannot be scored. Only a step has outputs, so its first reports this."""
-        self._tokens = list(request.prompt)
+        self._tokens = [*request.prompt, *self.output]
         self._placeholders = 0  # tokens that steps in flight are sampling
         self._hashes = BlockHashes(request, self._tokens, block_size)
         self._block_size = block_size
@@ -64,6 +68,10 @@ class SequenceState:
         # Drafts in flight take `computed` past the known tokens.
         left = len(self._tokens) + self._placeholders - self.computed
         return left if left > 0 else 0
+
+    @property
+    def has_sampled(self) -> bool:
+        return len(self.output) > self._resumed
 
     @property
     def paused(self) -> bool:
@@ -98,6 +106,9 @@ class SequenceState:
             if image.start < self.computed + length < image.stop:
                 return range(image.start - self.computed, image.stop - self.computed)
         return None
+
+    def grant(self, credit: int) -> None:
+        self.credit, self.stalled = self._resumed + credit, False
 
     def append(self, token_id: int) -> None:
         self._tokens.append(token_id)

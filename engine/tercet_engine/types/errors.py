@@ -15,6 +15,10 @@ class LoadError(EngineError):
     """The model cannot be served: it is missing, gated, unsupported, damaged or too large."""
 
 
+class NotEnoughMemoryError(LoadError):
+    """The model, with its KV cache, does not fit in the memory that is free."""
+
+
 class InvalidRequestError(EngineError, ValueError):
     """A request that would fail again if retried. `param` names the field at fault."""
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeAlias
 
+from tercet_engine.types.client import ANONYMOUS, Client
 from tercet_engine.types.reasoning import ThinkingBudget
 from tercet_engine.types.sampling import Sampling
 
@@ -21,6 +23,12 @@ class Grammar(NamedTuple):
     """Tokens that the reply must begin with. They are added to the prompt, to save their steps."""
     covers_reply: bool
     """Whether it constrains the whole reply, rather than only its tool calls."""
+
+    def follow(self, token_ids: Iterable[int]) -> list["Token"]:
+        """The start of a reply, as far as the grammar allows it."""
+        matcher = self.matcher.deep_copy()
+        allowed = takewhile(matcher.consume_token, token_ids)
+        return [Token(each, completes_grammar=matcher.is_stopped()) for each in allowed]
 
 
 class InputEmbeddings(NamedTuple):
@@ -66,6 +74,7 @@ class Request:
     """
     token_types: tuple[int, ...] = ()
     """For a cross-encoder that takes them: each prompt token's token type id."""
+    client: Client = ANONYMOUS
 
     def stops_at(self, token: "Token") -> bool:
         return token.completes_grammar or token.id in self.end_tokens

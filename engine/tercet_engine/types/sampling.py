@@ -83,6 +83,12 @@ class Sampling:
 
     `max_tokens` may then be 0.
     """
+    resume_token_ids: Sequence[int] = ()
+    """The first tokens of this same request's reply. The stream holds only what follows them.
+
+    With the first stream's `seed`, that is exactly what it would have held. `max_tokens` counts
+    these tokens too.
+    """
 
     def __post_init__(self) -> None:
         if not self.echo and self.max_tokens is not None:
@@ -107,6 +113,8 @@ class Sampling:
                 f"min_tokens is {self.min_tokens}, more than max_tokens ({self.max_tokens})",
                 "min_tokens",
             )
+        if len(self.resume_token_ids) and self.n > 1:
+            raise InvalidRequestError("resume_token_ids needs n to be 1", "resume_token_ids")
         if any(len(stop) > MAX_STOP_LENGTH for stop in self.stop_strings):
             raise InvalidRequestError(
                 f"a stop string may have at most {MAX_STOP_LENGTH} characters", "stop"

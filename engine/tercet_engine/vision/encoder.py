@@ -10,6 +10,7 @@ from weakref import WeakSet
 
 import trio
 
+from tercet_engine.fair_limiter import FairLimiter
 from tercet_engine.inputs.images import ImageInputs
 from tercet_engine.inputs.tokenizer import Tokenizer
 from tercet_engine.runtime.bridge import Bridge
@@ -46,8 +47,8 @@ class ImageEncoder(ImageInputs):
         self._token_as_text = [t for letter in tower.token for t in tokenizer.encode_within(letter)]
         self._cache: OrderedDict[bytes, ProcessedImage] = OrderedDict()  # by the file's hash
         self._kept_tiles: WeakSet[Tile] = WeakSet()  # their requests own them
-        self._opening = trio.CapacityLimiter(_MAX_CONCURRENT)
-        self._encoding = trio.CapacityLimiter(_MAX_CONCURRENT)
+        self._opening = FairLimiter(_MAX_CONCURRENT)
+        self._encoding = FairLimiter(_MAX_CONCURRENT)
 
     async def open(
         self, files: Sequence[bytes], optional: int, check: Callable[[int], None]
@@ -57,16 +58,15 @@ class ImageEncoder(ImageInputs):
             raise InvalidRequestError(f"messages may hold at most {MAX_IMAGES} images", "messages")
         images: list[ImageSpan | None] = [None] * len(files)
         tokens = 0
-        with self._bridge.reserve_capacity():
-            for index in range(excess, len(files)):
-                try:
-                    images[index] = image = await self._open(files[index])
-                except ValueError as error:
-                    if index < optional:
-                        continue
-                    problem = f"image {index + 1} in messages {error}"
-                    raise InvalidRequestError(problem, "messages") from error
-                check(tokens := tokens + image.processed.placeholder.count(self._tower.token))
+        for index in range(excess, len(files)):
+            try:
+                images[index] = image = await self._open(files[index])
+            except ValueError as error:
+                if index < optional:
+                    continue
+                problem = f"image {index + 1} in messages {error}"
+                raise InvalidRequestError(problem, "messages") from error
+            check(tokens := tokens + image.processed.placeholder.count(self._tower.token))
         return images
 
     def tokenize(self, text: str, images: Sequence[ImageSpan]) -> tuple[list[int], list[ImageSpan]]:
@@ -96,12 +96,11 @@ class ImageEncoder(ImageInputs):
 
     async def encode(self, images: Sequence[ImageSpan]) -> tuple[InputEmbeddings, ...]:
         result: list[InputEmbeddings] = []
-        with self._bridge.reserve_capacity():
-            for image in images:
-                tiles = image.processed.embeddings or await self._run_tower(image)
-                image.tiles.clear()
-                starts = image.positions[:: len(image.positions) // len(tiles)]
-                result += [tile._replace(start=at) for at, tile in zip(starts, tiles, strict=True)]
+        for image in images:
+            tiles = image.processed.embeddings or await self._run_tower(image)
+            image.tiles.clear()
+            starts = image.positions[:: len(image.positions) // len(tiles)]
+            result += [tile._replace(start=at) for at, tile in zip(starts, tiles, strict=True)]
         return tuple(result)
 
     async def _run_tower(self, image: ImageSpan) -> Sequence[InputEmbeddings]:
@@ -131,7 +130,7 @@ class ImageEncoder(ImageInputs):
         tiles: Sequence[Tile] = ()
         key = (await trio.to_thread.run_sync(blake2b, data)).digest()
         if (processed := self._cache.get(key)) is None:
-            processed, tiles = await trio.to_thread.run_sync(preprocess, limiter=self._opening)
+            processed, tiles = await self._opening.run_sync(preprocess)
         image = ImageSpan(data, self._cache.setdefault(key, processed))
         if sum(tile.x.nbytes for tile in (*self._kept_tiles, *tiles)) <= _KEPT_PIXEL_BYTES:
             self._kept_tiles.update(tiles)

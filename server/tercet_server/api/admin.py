@@ -98,6 +98,7 @@ def _summary(stats: RequestStats) -> Json:
         "id": stats.id,
         "model": stats.model,
         "route": stats.route,
+        "key": stats.caller.key.name or None,
         "state": "running" if stats.route.endswith(("/embeddings", "/rerank")) else "preparing",
         **dict.fromkeys(["prompt_tokens", "completion_tokens", "blocks"], 0),
         "age_seconds": round(trio.current_time() - stats.arrived, 3),

@@ -103,7 +103,7 @@ async def rerank_v2() -> Response:
 async def _answer(*, returns_documents: bool) -> Response:
     scope, (request, texts) = request_scope(), await parse_json(_parse)
     limit = request.truncate_prompt_tokens
-    with scope.engine(request.model, request.deadline_seconds, _PARAMS, task="rerank") as engine:
+    async with scope.engine(request.common, _PARAMS, task="rerank") as engine:
         ranking = await engine.rerank(
             request.query,
             texts,
@@ -113,8 +113,9 @@ async def _answer(*, returns_documents: bool) -> Response:
             max_document_tokens=request.max_tokens_per_doc,
             truncate=request.truncation,
             adapter=scope.adapter,
+            client=scope.client,
         )
-    scope.stats.prompt_tokens = tokens = ranking.prompt_tokens
+    scope.stats.count_prompt(tokens := ranking.prompt_tokens)
     if request.return_documents is not None:
         returns_documents = request.return_documents
     envelope = {

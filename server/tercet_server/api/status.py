@@ -5,9 +5,8 @@ from datetime import UTC, datetime
 from prometheus_client.exposition import choose_encoder
 from quart import Blueprint, Response, request
 
-from tercet_engine import Engine
 from tercet_server.api.common.rendering import Json, json_response
-from tercet_server.api.common.state import server_state
+from tercet_server.api.common.state import request_key, server_state
 from tercet_server.models.manager import ServedName
 
 blueprint = Blueprint("status", __name__)
@@ -15,17 +14,17 @@ blueprint = Blueprint("status", __name__)
 
 @blueprint.get("/v1/models")
 async def models() -> Response:
-    """The cards of the loaded models and their adapters."""
-    served = server_state().models.served()
-    # If no model is loaded, `card` raises a 503 that says why.
-    cards = [card(each) for each in [each for each in served if each.model.engine] or served]
+    """The cards of the models that take requests, and of their adapters."""
+    served = server_state().models.served(request_key())
+    # If there is none, `card` raises a 503 that says why.
+    cards = [*map(card, [each for each in served if each.model.takes_requests] or served)]
     return json_response({"object": "list", "data": cards, **_paging(cards)})
 
 
 @blueprint.get("/v1/models/<path:name>")
 async def model(name: str) -> Response:
     """One model's card."""
-    return json_response(card(server_state().models.resolve(name)))
+    return json_response(card(server_state().models.resolve(name, key=request_key())))
 
 
 @blueprint.get("/health")
@@ -33,11 +32,11 @@ async def health() -> Response:
     """Readiness, with each model's state, or with that of `?model=` alone."""
     server = server_state()
     draining, name = server.requests.draining.is_set(), request.args.get("model")
-    states = {
-        model.id: "draining" if draining and model.state != "failed" else model.state
-        for model in ([server.models.resolve(name).model] if name else server.models)
-    }
-    ready = "ready" in states.values()
+    asked = [server.models.resolve(name).model] if name else [*server.models]
+    states = {m.id: "draining" if draining and m.state != "failed" else m.state for m in asked}
+    # One that loads on demand takes requests before it is loaded.
+    waking = any(m.on_demand and states[m.id] in ("unloaded", "loading") for m in asked)
+    ready = waking or "ready" in states.values()
     not_failed = [state for state in states.values() if state != "failed"]
     report = {
         "status": "ready" if ready else next(iter([*not_failed, *states.values()]), "empty"),
@@ -70,18 +69,10 @@ def _paging(cards: list[Json]) -> Json:
     return page if _is_anthropic() else {}
 
 
-def capabilities(engine: Engine) -> list[str]:
-    known = {
-        "chat": engine.generates,
-        "images": engine.sees,
-        "embeddings": engine.embeds,
-        "rerank": engine.reranks,
-    }
-    return [name for name, has_it in known.items() if has_it]
-
-
 def card(served: ServedName) -> Json:
-    model, engine = served.model, served.model.loaded_engine()
+    """That of a model which is not loaded lacks what only its engine knows."""
+    model = served.model
+    engine = model.engine if model.takes_requests else model.loaded_engine()
     if _is_anthropic():
         return {
             "id": served.id,
@@ -89,16 +80,20 @@ def card(served: ServedName) -> Json:
             "display_name": served.id,
             "created_at": datetime.fromtimestamp(model.created, UTC).isoformat(),
             "lifecycle": "active",
-            "max_input_tokens": engine.max_context,
+            "max_input_tokens": engine and engine.max_context,
         }
+    known = {
+        "max_model_len": engine and engine.max_context,
+        "backend": engine and engine.backend,
+        "capabilities": model.capabilities,
+        "chat_format": engine and engine.chat_format,
+        "parent": served.adapter and model.id,
+        "aliases": served.aliases,
+    }
     return {
         "id": served.id,
         "object": "model",
         "created": model.created,
         "owned_by": "tercet",
-        "max_model_len": engine.max_context,
-        "backend": engine.backend,
-        "capabilities": capabilities(engine),
-        **({"chat_format": engine.chat_format} if engine.chat_format else {}),
-        **({"parent": model.id} if served.adapter else {}),
+        **{name: value for name, value in known.items() if value},
     }

@@ -12,10 +12,10 @@ from tercet_server.api.common.fields import AnyCase
 from tercet_server.api.common.generation import ModelRequest
 from tercet_server.api.common.parsing import parse_body, parse_json, validated
 from tercet_server.api.common.rendering import Json, encode, json_response
-from tercet_server.api.common.state import request_scope, server_state
+from tercet_server.api.common.state import request_scope
 from tercet_server.api.openai.chat import ChatRequest
 from tercet_server.http.errors import invalid
-from tercet_server.requests.scope import GenerationInput
+from tercet_server.requests.scope import CommonFields, GenerationInput
 
 MAX_TOKENS = 2**20
 
@@ -44,11 +44,17 @@ def _read_tokenize(body: Json) -> tuple[TokenizeRequest, GenerationInput | None]
 async def tokenize() -> Response:
     """The tokens of a prompt, or of a chat request."""
     scope, (asked, parsed) = request_scope(), await parse_json(_read_tokenize)
-    with scope.engine(asked.model, asked.deadline_seconds) as engine:
+    common = asked.common
+    if parsed:
+        common = common._replace(ignored={*common.ignored}.intersection(parsed.common.ignored))
+    async with scope.engine(common) as engine:
         [prompt] = await scope.with_images(parsed, engine) if parsed else [asked.prompt]
         assert isinstance(prompt, str | Chat)
         tokens = await engine.tokenize(
-            prompt, add_special_tokens=asked.add_special_tokens, special_tokens=asked.special_tokens
+            prompt,
+            add_special_tokens=asked.add_special_tokens,
+            special_tokens=asked.special_tokens,
+            client=scope.client,
         )
 
     def write() -> bytes:
@@ -64,7 +70,7 @@ async def tokenize() -> Response:
 async def detokenize() -> Response:
     """The text of some tokens."""
     asked = await parse_body(DetokenizeRequest)
-    with request_scope().engine(asked.model, asked.deadline_seconds) as engine:
+    async with request_scope().engine(asked.common) as engine:
         text = await engine.detokenize(asked.tokens)
     return json_response({"prompt": text})
 
@@ -72,5 +78,6 @@ async def detokenize() -> Response:
 @blueprint.get("/tokenizer_info")
 async def tokenizer_info() -> Response:
     """The special tokens and the chat template."""
-    model = server_state().models.resolve(request.args.get("model")).model
-    return json_response(model.loaded_engine().tokenizer_info())
+    async with request_scope().engine(CommonFields(request.args.get("model"))) as engine:
+        info = engine.tokenizer_info()
+    return json_response(info)

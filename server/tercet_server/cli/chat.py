@@ -4,7 +4,7 @@ import json
 import re
 import signal
 import sys
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -14,6 +14,11 @@ from rich.console import Console
 from trio_websocket import WebSocketConnection
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a reply must not send escape sequences
+_HELP = """\
+/new    starts over
+/help   shows this
+/quit   quits, as do /exit and Ctrl-D
+Ctrl-C  stops a reply"""
 
 
 class ChatError(Exception):
@@ -39,7 +44,7 @@ class TerminalChat:
         if self._interactive:
             with suppress(ImportError):
                 import readline  # noqa: F401  (importing it is what gives `input` a history)
-            self._notes.print("Ctrl-C stops a reply, /new starts over, Ctrl-D quits.", style="dim")
+            self._notes.print("Type a message, or /help.", style="dim")
         while True:
             try:
                 if not self._handle_line(input("> " if self._interactive else "").strip()):
@@ -56,12 +61,20 @@ class TerminalChat:
                     raise
                 self._notes.print(f"error: {error}", style="red")
 
+    def ask_once(self, words: Sequence[str]) -> None:
+        text = " ".join(f"\n{sys.stdin.read()}" if word == "-" else word for word in words)
+        trio.run(self._turn, [*self._opening, {"role": "user", "content": text.strip()}])
+
     def _handle_line(self, line: str) -> bool:
         """Whether to go on."""
         if line in ("/exit", "/quit"):
             return False
         if line == "/new":
             self._messages = self._opening
+        elif line == "/help":
+            print(_HELP, flush=True)
+        elif re.fullmatch(r"/[a-z]+", line):
+            self._notes.print(f"{line} is not a command; /help lists them.", style="dim")
         elif line:
             messages = [*self._messages, {"role": "user", "content": line}]
             reply = trio.run(self._turn, messages)

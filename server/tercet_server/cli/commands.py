@@ -1,16 +1,18 @@
 """The `tercet` command."""
 
-import inspect
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable
 from importlib.metadata import version
+from pathlib import Path
 from typing import Annotated, Any
 
 import trio
 import typer
-from pydantic.fields import FieldInfo
 
 from tercet_server.cli import serve as server
+from tercet_server.cli.batch import run_batch
 from tercet_server.cli.chat import ChatError, TerminalChat
+from tercet_server.cli.flags import GROUPS, SettingsCommand, with_flags
+from tercet_server.cli.process import fail, fill_standard_streams
 from tercet_server.cli.settings import Settings, read_settings, variable_of
 from tercet_server.models.settings import SettingsError
 
@@ -40,57 +42,31 @@ def tercet(
     """An LLM inference server, with OpenAI-compatible HTTP and WebSocket chat."""
 
 
+@command.command(cls=SettingsCommand)
+@with_flags(GROUPS)
 def serve(**flags: Any) -> None:
     """Serve models. Each flag has a variable too: --max-context is TERCET_MAX_CONTEXT."""
+    _run(server.serve, flags)
+
+
+@command.command(cls=SettingsCommand)
+@with_flags(group for group in GROUPS if group not in ("Network and access", "Serving"))
+def batch(
+    *,
+    source: Annotated[Path, typer.Option("--input", "-i", metavar="FILE", help="The requests.")],
+    target: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The results.")],
+    **flags: Any,
+) -> None:
+    """Run a batch file in OpenAI's format. A second run goes on where the first stopped."""
+    _run(run_batch, flags, source, target)
+
+
+def _run(function: Callable[..., Awaitable[None]], flags: dict[str, Any], *more: object) -> None:
     given = {name: value for name, value in flags.items() if value not in (None, [])}
     try:
-        trio.run(server.serve, read_settings(**given))
+        trio.run(function, read_settings(**given), *more)
     except SettingsError as error:
-        server.fail(str(error))
-
-
-def _serve_parameters() -> Iterator[inspect.Parameter]:
-    """A flag for each setting. Values stay strings, so they are parsed as the variables are."""
-    for name, field in Settings.model_fields.items():
-        many = name == "model" or field.default == []
-        declare: Any = typer.Argument if name == "model" else typer.Option
-        kind: Any = list[str] if many else str
-        described = declare(help=_help(field), metavar=_metavar(name, field))
-        if field.annotation in (bool, bool | None):
-            kind, described = bool, declare(help=_help(field))
-        yield inspect.Parameter(
-            name,
-            inspect.Parameter.KEYWORD_ONLY,
-            default=None,
-            annotation=Annotated[kind | None, described],
-        )
-
-
-def _help(field: FieldInfo) -> str:
-    shown = ", ".join(field.default) if isinstance(field.default, list) else field.default
-    default = f"  [default: {shown}]" if shown else ""
-    return f"{field.description}{default}".replace("`", "")
-
-
-def _metavar(name: str, field: FieldInfo) -> str:
-    if name == "chat_template":
-        return "FILE"
-    if name == "cache_dir":
-        return "DIR"
-    if name == "ray":
-        return "ADDRESS"
-    if name.endswith("timeout"):
-        return "SECONDS"
-    if name == "special_tokens":
-        return "MODE"
-    if name in ("quantize", "speculate"):
-        return "METHOD"
-    return "N" if field.annotation in (int, int | None) else name.rpartition("_")[2].upper()
-
-
-serve.__signature__ = inspect.Signature(list(_serve_parameters()))  # type: ignore[attr-defined]
-serve.__annotations__ = {p.name: p.annotation for p in _serve_parameters()}
-command.command()(serve)
+        fail(str(error))
 
 
 def _option(name: str, meaning: str) -> Any:
@@ -99,6 +75,9 @@ def _option(name: str, meaning: str) -> Any:
 
 @command.command()
 def chat(
+    prompt: Annotated[
+        list[str] | None, typer.Argument(help="Ask this and exit. A - is standard input.")
+    ] = None,
     host: Annotated[str, _option("host", "The server's host.")] = _DEFAULTS.host,
     port: Annotated[int, _option("port", "The server's port.")] = _DEFAULTS.port,
     url: Annotated[str | None, _option("url", "The server, in place of host and port.")] = None,
@@ -108,14 +87,16 @@ def chat(
     temperature: Annotated[float, _option("temperature", "0 is greedy.")] = 0.5,
     max_tokens: Annotated[int | None, _option("max_tokens", "The cap on each reply.")] = None,
 ) -> None:
-    """Chat with a running server. Ctrl-C stops a reply, /new starts over, and Ctrl-D quits."""
+    """Chat with a running server. Type /help there for its commands."""
     address = url or (f"[{host.strip('[]')}]:{port}" if ":" in host else f"{host}:{port}")
     options = {"model": model, "temperature": temperature, "max_tokens": max_tokens}
     try:
-        TerminalChat(address, api_key, system, options).run()
+        terminal = TerminalChat(address, api_key, system, options)
+        terminal.ask_once(prompt) if prompt else terminal.run()
     except ChatError as error:
-        server.fail(str(error))
+        fail(str(error))
 
 
 def main() -> None:
+    fill_standard_streams()
     command(prog_name="tercet")

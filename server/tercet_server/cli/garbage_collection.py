@@ -1,10 +1,8 @@
-"""Keeps Python's garbage collection short, and runs it when memory grows."""
+"""Keeps Python's garbage collection short."""
 
 import gc
-from collections.abc import Callable
 from contextlib import suppress
 
-import psutil
 import trio
 
 from tercet_engine.opening import import_libraries
@@ -12,9 +10,6 @@ from tercet_server.cli.settings import Settings
 
 _IMPORT_THRESHOLD = 200_000  # at the usual one, collections take a fifth of importing torch
 _SERVING_THRESHOLD = 20_000  # more than a step of 256 streams allocates, and then frees
-_CHECK_SECONDS = 0.5
-_GROWTH_WHILE_BUSY = 64 * 2**20  # a collection holds up every stream for a moment
-_GROWTH_WHILE_IDLE = 2 * 2**20
 
 
 async def import_and_freeze(settings: Settings) -> None:
@@ -25,26 +20,7 @@ async def import_and_freeze(settings: Settings) -> None:
     """
     gc.set_threshold(_IMPORT_THRESHOLD)
     with suppress(Exception):  # the first load meets the same error, and reports it
-        await trio.to_thread.run_sync(
-            import_libraries, settings.model, settings, abandon_on_cancel=True
-        )
+        sources = [source for source, _ in settings.served_models()]
+        await trio.to_thread.run_sync(import_libraries, sources, settings, abandon_on_cancel=True)
     gc.freeze()
     gc.set_threshold(_SERVING_THRESHOLD)
-
-
-async def collect_as_memory_grows(is_idle: Callable[[], bool]) -> None:
-    """Python collects by the count of objects, not by their size.
-
-    A request that ends in an exception is left in a reference cycle with it, so a few large ones
-    could hold gigabytes for a long time.
-    """
-    process = psutil.Process()
-    busy_floor = idle_floor = process.memory_info().rss
-    while True:
-        await trio.sleep(_CHECK_SECONDS)
-        idle, memory = is_idle(), process.memory_info().rss
-        if memory > (idle_floor + _GROWTH_WHILE_IDLE if idle else busy_floor + _GROWTH_WHILE_BUSY):
-            gc.collect()
-            busy_floor = memory = process.memory_info().rss
-            idle_floor = memory if idle else idle_floor
-        busy_floor, idle_floor = min(busy_floor, memory), min(idle_floor, memory)

@@ -1,14 +1,14 @@
 """Puts the server together, and runs it as a process: its port, signals and exit status."""
 
+import atexit
 import logging
-import os
 import resource
 import signal
 import socket
 import sys
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
-from typing import NoReturn
+from typing import TYPE_CHECKING
 
 import hypercorn.trio
 import psutil
@@ -17,24 +17,36 @@ import trio
 from hypercorn.config import Config
 from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, Scope
 
+from tercet_engine.fair_limiter import FairLimiter
 from tercet_server.api.common.state import ServerState
 from tercet_server.application import Application
-from tercet_server.cli.garbage_collection import collect_as_memory_grows, import_and_freeze
-from tercet_server.cli.settings import Settings, read_settings
+from tercet_server.cli.garbage_collection import import_and_freeze
+from tercet_server.cli.process import exit_now, fail, fill_standard_streams
+from tercet_server.cli.settings import Settings, misspelt_variables, read_settings
 from tercet_server.http.access import AccessControl, is_loopback
 from tercet_server.http.connection import install_connections
+from tercet_server.http.keys import KeyRing
 from tercet_server.models.manager import ModelManager
 from tercet_server.models.settings import SettingsError
+from tercet_server.requests.body_budget import BodyBudget
 from tercet_server.requests.images import ImageFetcher
+from tercet_server.requests.scope import Shared
+from tercet_server.requests.stats import RecordSpan
 from tercet_server.requests.store import ResponseStore
 from tercet_server.requests.tracker import RequestTracker
 from tercet_server.telemetry.logs import configure_logging
 from tercet_server.telemetry.metrics import Metrics
+from tercet_server.telemetry.standard_error import QueuedStandardError
+
+if TYPE_CHECKING:
+    from tercet_server.telemetry.tracing import Tracer
 
 logger = structlog.get_logger(__name__)
 
 _BACKLOG = 4096
 _KEEP_ALIVE_SECONDS = 20  # longer than the SDKs keep an idle connection
+_SPARE_DESCRIPTORS = 128  # for weights, caches, workers and the grammar compiler
+_SPAN_FLUSH_SECONDS = 2
 
 
 async def serve(settings: Settings) -> None:
@@ -64,6 +76,7 @@ class HypercornApp:
             await self._process.application(scope, receive, send)
             return
         # A failed lifespan would leave Hypercorn serving errors, or exiting with 0.
+        fill_standard_streams()
         if not trio.lowlevel.in_trio_task():
             fail("Tercet runs on Trio: use -k trio")
         try:
@@ -73,50 +86,76 @@ class HypercornApp:
         async with trio.open_nursery() as nursery:
             await nursery.start(self._process.run)
             await self._process.application(scope, receive, send)
-            _exit(0)
+            exit_now(0)
 
 
-def create_application(settings: Settings, *, exposed: bool) -> Application:
+def create_application(
+    settings: Settings,
+    *,
+    exposed: bool,
+    dropped_logs: Callable[[], int] = lambda: 0,
+    record_span: RecordSpan | None = None,
+) -> Application:
     """Its models load once `application.server.models` runs."""
-    has_admin_key = settings.admin_key is not None
-    models = ModelManager(settings.model, settings, settings.drain_timeout, has_admin_key)
-    metrics = Metrics([model.id for model in models], models.statistics)
-    images = ImageFetcher(settings.allow_image_urls, settings.max_body_bytes)
+    keys = KeyRing(settings.keys, settings.admin_key)
+    models = ModelManager(
+        settings.served_models(), settings, settings.drain_timeout, keys.has_admin
+    )
+    metrics = Metrics([model.id for model in models], models.statistics, dropped_logs)
+    shared = Shared(
+        models=models,
+        images=ImageFetcher(settings.allow_image_urls, settings.max_body_bytes),
+        bodies=BodyBudget(settings.max_inflight_bytes),
+        timeout=settings.request_timeout,
+    )
     server = ServerState(
         models=models,
-        requests=RequestTracker(models, images, metrics, settings.request_timeout),
+        requests=RequestTracker(shared, metrics, record_span),
         metrics=metrics,
         store=ResponseStore(settings.store_bytes, settings.store_seconds),
         # Parsing holds the GIL, so more threads would only starve the event loop.
-        parser_threads=trio.CapacityLimiter(2),
+        parser_threads=FairLimiter(2),
         max_body_bytes=settings.max_body_bytes,
-        has_api_key=settings.api_key is not None,
-        has_admin_key=has_admin_key,
+        keys=keys,
     )
-    keys, hosts = (settings.api_key, settings.admin_key), [settings.host, *settings.allow_host]
-    access = AccessControl(*keys, settings.allow_origin, hosts, exposed=exposed)
+    hosts = [settings.host, *settings.allow_host]
+    access = AccessControl(keys, settings.allow_origin, hosts, exposed=exposed)
     return Application(server, access, settings.stall_timeout)
 
 
 class _Process:
-    def __init__(self, settings: Settings, addresses: Sequence[tuple[str, int]]) -> None:
-        exposed = not all(is_loopback(host) for host, _ in addresses)
-        self.application = create_application(settings, exposed=exposed)
-        self._server = self.application.server
-        self._settings, self._drain_timeout = settings, settings.drain_timeout
+    def __init__(self, given: Settings, addresses: Sequence[tuple[str, int]]) -> None:
+        sys.stderr = stderr = QueuedStandardError()
+        atexit.register(stderr.drain)
         configure_logging()
-        install_connections(settings.stall_timeout, settings.max_body_bytes)
-        _raise_descriptor_limit()
+        self._settings = settings = _within_descriptor_limit(given)
+        self._tracer = _open_tracer(settings.otlp_traces_endpoint)
+        exposed = not all(is_loopback(host) for host, _ in addresses)
+        self.application = create_application(
+            settings,
+            exposed=exposed,
+            dropped_logs=lambda: stderr.dropped,
+            record_span=self._tracer.record if self._tracer else None,
+        )
+        self._server, self._drain_timeout = self.application.server, settings.drain_timeout
+        install_connections(
+            settings.stall_timeout, settings.max_body_bytes, settings.max_connections
+        )
         urls = [f"http://{f'[{host}]' if ':' in host else host}:{port}" for host, port in addresses]
-        logger.info("loading", model=", ".join(settings.model), url=", ".join(urls))
-        if exposed and settings.api_key is None:
+        sources = ", ".join(source for source, _ in settings.served_models())
+        logger.info("loading", model=sources, url=", ".join(urls))
+        if exposed and not settings.keys:
             logger.warning("anyone who can reach this address can use the server: set --api-key")
+        for variable, meant in misspelt_variables():
+            logger.warning(f"{variable} is not a setting; did you mean {meant}?")
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
         """Hold the models until a signal or a failure, then drain, and exit the process."""
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
             async with trio.open_nursery() as nursery:
-                await nursery.start(self._manage_memory)
+                await nursery.start(self._import_libraries)
+                if self._settings.config:
+                    await nursery.start(self._reread_keys)
                 nursery.start_soon(self._server.models.run)
                 nursery.start_soon(self._exit_when_given_up)
                 task_status.started()
@@ -125,39 +164,49 @@ class _Process:
                 logger.info("draining; a second signal exits at once", seconds=self._drain_timeout)
                 await self._server.requests.drain(self._drain_timeout)
                 await self._server.models.flush()
-                _exit(0)
+                if self._tracer:
+                    with trio.move_on_after(_SPAN_FLUSH_SECONDS):
+                        await trio.to_thread.run_sync(self._tracer.flush, abandon_on_cancel=True)
+                exit_now(0)
 
-    async def _manage_memory(self, task_status: trio.TaskStatus[None]) -> None:
+    async def _import_libraries(self, task_status: trio.TaskStatus[None]) -> None:
         async with self._server.models.load_lock:  # no model loads until the imports are frozen
             task_status.started()
             await import_and_freeze(self._settings)
-        await self._server.models.loaded.wait()
-        await collect_as_memory_grows(self._server.requests.is_idle)
+
+    async def _reread_keys(self, task_status: trio.TaskStatus[None]) -> None:
+        with trio.open_signal_receiver(signal.SIGHUP) as signals:
+            task_status.started()
+            async for _ in signals:
+                try:
+                    read = self._settings.read_again
+                    settings = await trio.to_thread.run_sync(read, abandon_on_cancel=True)
+                except Exception as error:
+                    logger.error(f"the keys stay as they were: {error}")
+                    continue
+                self._server.keys.replace(settings.keys, settings.admin_key)
+                logger.info("reread the keys", names=[*filter(None, settings.keys)])
 
     async def _exit_when_given_up(self) -> None:
         await self._server.models.given_up.wait()
         # A failed model's requests have their errors, and need only a moment to send them.
         others = any(model.engine for model in self._server.models)
         await self._server.requests.drain(self._drain_timeout if others else 1)
-        _exit(1)
+        exit_now(1)
 
 
-def fail(message: str) -> NoReturn:
-    """Exit with one line, before there are logs."""
-    print(f"error: {message}", file=sys.stderr)
-    _exit(1)
-
-
-def _exit(status: int) -> NoReturn:
-    # An orderly exit would wait for a download, or crash beside a step that is still in C++.
-    for stream in sys.stdout, sys.stderr:
-        with suppress(OSError):
-            stream.flush()
-    os._exit(status)
+def _open_tracer(endpoint: str | None) -> "Tracer | None":
+    if endpoint is None:
+        return None
+    try:
+        from tercet_server.telemetry.tracing import Tracer
+    except ImportError:
+        raise SettingsError("--otlp-traces-endpoint needs Tercet's `otel` extra") from None
+    return Tracer(endpoint)
 
 
 async def _exit_at_next(signals: AsyncIterator[int]) -> None:
-    _exit(128 + await anext(signals))
+    exit_now(128 + await anext(signals))
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -181,9 +230,18 @@ def _listening_addresses() -> list[tuple[str, int]]:
     return [s.laddr for s in sockets if s.laddr and s.status == psutil.CONN_LISTEN]
 
 
-def _raise_descriptor_limit() -> None:
+def _within_descriptor_limit(settings: Settings) -> Settings:
+    """Raise that limit as far as it goes, and lower the settings that would pass it."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     # macOS reports no hard limit, yet refuses a large one.
     wanted = max(soft, 10240) if hard == resource.RLIM_INFINITY else hard
     with suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+        soft = wanted
+    if (room := max(soft - _SPARE_DESCRIPTORS, soft // 4)) >= settings.max_connections:
+        return settings
+    # Or one client's queue could take every connection, and the others would not be heard.
+    lowered = {"max_connections": room, "max_waiting": min(settings.max_waiting, room // 2)}
+    if lowered["max_waiting"] < settings.max_waiting:
+        logger.warning(f"there are only {soft} file descriptors (ulimit -Hn)", **lowered)
+    return settings.model_copy(update=lowered)

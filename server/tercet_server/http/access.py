@@ -1,48 +1,50 @@
-"""Access control: the API and admin keys, CORS, and without a key, Host and Origin checks."""
+"""Access control: which key a route needs, CORS, and without a key, Host and Origin checks."""
 
-import hashlib
-import hmac
 import ipaddress
 import re
 from collections.abc import Iterable
 from urllib.parse import unquote, urlsplit
 
-from pydantic import SecretStr
 from werkzeug.datastructures import Headers
 
 from tercet_server.http.errors import ApiError
+from tercet_server.http.keys import Key, KeyRing
 
 _OPEN_PATHS = re.compile(r"/|/health(/live)?|/ui/static/[\w.]+")  # the page asks for the key
+_STATUS_PATH = "/ui/status"  # the page's panel also opens with the admin key
 _KEY_PROTOCOL = "key."
 
 
 class AccessControl:
     def __init__(
         self,
-        api_key: SecretStr | None,
-        admin_key: SecretStr | None,
+        keys: KeyRing,
         origins: Iterable[str],
         hosts: Iterable[str],
         *,
         exposed: bool,
     ) -> None:
         """`exposed` says that the server listens beyond loopback."""
-        self._key = api_key
-        self._admin_key = admin_key
+        self._keys = keys
         self._origins = {origin.lower().rstrip("/") for origin in origins}
         self._hosts = set(map(_host_name, hosts))
         self._exposed = exposed
 
-    def check(self, path: str, headers: Headers) -> None:
-        """Raise an `ApiError` if this request may not pass."""
+    def check(self, path: str, headers: Headers) -> Key:
+        """The request's API key. Raises an `ApiError` if it may not pass."""
+        keys, offered = self._keys, _offered_keys(headers)
         if path == "/admin" or path.startswith("/admin/"):
-            if self._admin_key is None:
+            if not keys.has_admin:
                 raise ApiError(404, "not_found", "/admin is off: start the server with --admin-key")
-            _check_key("admin key", self._admin_key, headers)
-        elif self._key is None:
+            if not keys.is_admin(offered):
+                raise _refusal("admin key", offered)
+        elif not keys.is_required:
             self._check_browser(headers.get("origin"), headers.get("host", ""))
-        elif not _OPEN_PATHS.fullmatch(path):
-            _check_key("API key", self._key, headers)
+        elif key := keys.find(offered):
+            return key
+        elif not (_OPEN_PATHS.fullmatch(path) or (path == _STATUS_PATH and keys.is_admin(offered))):
+            raise _refusal("API key", offered)
+        return keys.anonymous
 
     def cors_headers(self, headers: Headers) -> dict[str, str]:
         """What lets a page of an allowed origin send requests and read the answers."""
@@ -108,24 +110,16 @@ def _host_name(host: str) -> str:
         return host
 
 
-def _check_key(kind: str, key: SecretStr, headers: Headers) -> None:
-    # Hashes are compared, so that timing does not reveal the key's length either.
-    wanted = _digest(key.get_secret_value().encode())
-    offered = [_digest(each.encode("latin-1")) for each in _offered_keys(headers)]
-    if not any(hmac.compare_digest(digest, wanted) for digest in offered):
-        problem = f"the {kind} is wrong" if offered else f"an {kind} is needed"
-        raise ApiError(401, "invalid_api_key", f"{problem}: send `Authorization: Bearer KEY`")
+def _refusal(kind: str, offered: list[bytes]) -> ApiError:
+    problem = f"the {kind} is wrong" if offered else f"an {kind} is needed"
+    return ApiError(401, "invalid_api_key", f"{problem}: send `Authorization: Bearer KEY`")
 
 
-def _offered_keys(headers: Headers) -> list[str]:
+def _offered_keys(headers: Headers) -> list[bytes]:
     scheme, _, token = headers.get("authorization", "").partition(" ")
     keys = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
     # The one header that a browser's WebSocket can set.
     for protocol in ",".join(headers.getlist("sec-websocket-protocol")).split(","):
         if protocol.strip().startswith(_KEY_PROTOCOL):
             keys.append(unquote(protocol.strip().removeprefix(_KEY_PROTOCOL), "latin-1"))
-    return [key for key in keys if key]
-
-
-def _digest(key: bytes) -> bytes:
-    return hashlib.sha256(key).digest()
+    return [key.encode("latin-1") for key in keys if key]

@@ -1,6 +1,7 @@
 """Reads a request's body, with a maximum size and a minimum rate."""
 
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 
 import trio
@@ -13,17 +14,26 @@ _MIN_BYTES_PER_SECOND = 8192
 
 
 async def read_body(
-    receive: ASGIReceiveCallable, headers: Headers, limit: int, stall_timeout: float
+    receive: ASGIReceiveCallable,
+    headers: Headers,
+    limit: int,
+    stall_timeout: float,
+    claim: Callable[[int], None],
 ) -> bytes | None:
-    """The body, or None if the client left first."""
-    _check_size(headers.get("content-length", 0, type=int), limit)
+    """The body, or None if the client left first. `claim` is told its size, as that is known."""
+    _check_size(declared := headers.get("content-length", 0, type=int), limit)
+    claim(declared)
     body = bytearray()
     with trio.move_on_after(stall_timeout) as timeout:
         while (message := await receive())["type"] == "http.request":
             body += message["body"]
             _check_size(len(body), limit)
             if not message["more_body"]:
-                return _decompress(bytes(body), headers.get("content-encoding", ""), limit)
+                whole = _decompress(bytes(body), headers.get("content-encoding", ""), limit)
+                claim(len(whole))
+                return whole
+            if len(body) > declared:
+                claim(len(body))
             # Each byte extends the deadline a little, so a trickle cannot hold a connection open.
             earned = timeout.deadline + len(message["body"]) / _MIN_BYTES_PER_SECOND
             timeout.deadline = min(earned, trio.current_time() + stall_timeout)

@@ -4,10 +4,11 @@ All use of Hypercorn's private classes is here, and it is why the minor version 
 """
 
 import copy
+import json
 import os
 import re
 import socket
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -24,6 +25,8 @@ from hypercorn.trio.tcp_server import TCPServer
 from wsproto.events import Ping
 
 from tercet_engine.types.errors import leaves
+from tercet_server.http.connection_limit import ConnectionLimit
+from tercet_server.http.errors import ApiError
 
 logger = structlog.get_logger(__name__)
 
@@ -34,23 +37,35 @@ _PING_SECONDS = 10
 _LINGER_SECONDS = 2
 
 
-def install_connections(stall_timeout: float, max_message_bytes: int) -> None:
+def install_connections(stall_timeout: float, max_message_bytes: int, max_connections: int) -> None:
     """Patch every Hypercorn server that this process starts from now on."""
     worker: Any = hypercorn.trio.run
-    worker.TCPServer = partial(_Connection, stall_timeout, max_message_bytes)
-    worker.trio = SimpleNamespace(**{**vars(trio), "SocketListener": _Listener})
+    limit = ConnectionLimit(max_connections)
+    worker.TCPServer = partial(_Connection, limit, stall_timeout, max_message_bytes)
+    worker.trio = SimpleNamespace(**{**vars(trio), "SocketListener": partial(_Listener, limit)})
 
 
 class _Listener(trio.abc.Listener[trio.SocketStream]):
     """Accepts in bursts. Trio accepts one per iteration of its loop, which is slow under load."""
 
-    def __init__(self, listening: trio.socket.SocketType) -> None:
+    def __init__(self, limit: ConnectionLimit, listening: trio.socket.SocketType) -> None:
+        self._limit = limit
         self._stock = trio.SocketListener(listening)
         self._plain = socket.socket(fileno=os.dup(listening.fileno()))
         self._plain.setblocking(False)
         self._accepted = 0
 
     async def accept(self) -> trio.SocketStream:
+        while True:
+            stream = await self._accept_any()
+            with ExitStack() as unless_admitted:
+                unless_admitted.callback(stream.socket.close)
+                if await self._limit.admit():
+                    unless_admitted.pop_all()
+                    return stream
+                await _turn_away(stream)
+
+    async def _accept_any(self) -> trio.SocketStream:
         self._accepted += 1
         if self._accepted % _ACCEPT_BURST:
             with suppress(OSError):  # none is waiting, or an error that Trio knows how to handle
@@ -62,11 +77,25 @@ class _Listener(trio.abc.Listener[trio.SocketStream]):
         await self._stock.aclose()
 
 
+async def _turn_away(stream: trio.SocketStream) -> None:
+    """It never waits for the client, which may therefore see only a reset."""
+    error = ApiError(503, "too_many_connections", "all of the server's connections are busy")
+    body = json.dumps(error.body)
+    head = f"HTTP/1.1 503 \r\nretry-after: 1\r\nconnection: close\r\ncontent-length: {len(body)}"
+    with suppress(trio.BrokenResourceError):
+        if stream.socket.is_readable():
+            await stream.receive_some()
+        await stream.send_all(f"{head}\r\n\r\n{body}".encode())
+
+
 class _Connection(TCPServer):
     """One cancel scope owns the connection and every request on it. Any end cancels that scope."""
 
-    def __init__(self, stall_timeout: float, max_message_bytes: int, *stock_arguments: Any) -> None:
-        super().__init__(*stock_arguments)
+    def __init__(
+        self, limit: ConnectionLimit, stall_timeout: float, max_message_bytes: int, *stock: Any
+    ) -> None:
+        super().__init__(*stock)
+        self._limit = limit
         self.config = config = copy.copy(self.config)
         config.keep_alive_timeout = min(config.keep_alive_timeout, stall_timeout)  # slow headers
         config.websocket_max_message_size = max_message_bytes
@@ -80,6 +109,10 @@ class _Connection(TCPServer):
         self._unparsed_changed = trio.lowlevel.ParkingLot()
 
     async def run(self) -> None:
+        with self._limit.hold():
+            await self._serve()
+
+    async def _serve(self) -> None:
         try:
             with self._scope:
                 await super().run()

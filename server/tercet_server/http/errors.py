@@ -24,8 +24,11 @@ _ANTHROPIC_TYPES = {
 class ApiError(Exception):
     """Clients retry 408, 429 and every 5xx, so an error that would recur has another status."""
 
-    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
+    def __init__(
+        self, status: int, code: str, message: str, param: str | None = None, retry_after: int = 1
+    ) -> None:
         super().__init__(message)
+        self.retry_after = retry_after
         self.status = status
         self.code = code
         self.param = param
@@ -56,7 +59,7 @@ class ApiError(Exception):
             case 401:
                 return {"www-authenticate": "Bearer"}
             case 429 | 503:
-                return {"retry-after": "1"}
+                return {"retry-after": str(self.retry_after)}
             case 409 | 504:  # a retry would meet the same name, or overrun the deadline
                 return {"x-should-retry": "false"}
         return {}

@@ -1,19 +1,21 @@
 """The served models: finds them by name, loads and unloads them, and notices when none is left."""
 
 from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
 import structlog
 import trio
 
-from tercet_engine import Engine, Statistics, release_memory
+from tercet_engine import Statistics
 from tercet_server.http.errors import ApiError, invalid
-from tercet_server.models.served import ServedModel
+from tercet_server.http.keys import Key
+from tercet_server.models.served import ServedModel, return_memory
 from tercet_server.models.settings import ModelSettings, SettingsError
 
 logger = structlog.get_logger(__name__)
 
-Task = Literal["generate", "embed", "rerank"]
+Task = Literal["chat", "embeddings", "rerank"]
 
 
 class NameTakenError(SettingsError):
@@ -30,21 +32,26 @@ class ServedName(NamedTuple):
     def id(self) -> str:
         return self.adapter or self.model.id
 
+    @property
+    def aliases(self) -> list[str]:
+        return [] if self.adapter else self.model.settings.aliases
+
+    def is_open_to(self, key: Key | None) -> bool:
+        return key is None or key.allows([self.id, *self.aliases])
+
 
 class ModelManager:
     """`can_reload` says whether an operator can load a model again after it has failed."""
 
     def __init__(
         self,
-        sources: Iterable[str],
+        models: Iterable[tuple[str, ModelSettings]],
         settings: ModelSettings,
         drain_timeout: float,
         can_reload: bool,
     ) -> None:
         self.settings = settings
         """The server's own, which a model that is loaded later starts from."""
-        self.loaded = trio.Event()
-        """Set when the first model is ready."""
         self.given_up = trio.Event()
         """Set when the process should drain and exit with an error."""
         self.load_lock = trio.Lock()
@@ -52,41 +59,39 @@ class ModelManager:
         self._drain_timeout = drain_timeout
         self._can_reload = can_reload
         self._models: list[ServedModel] = []
-        for source in sources:
-            self._add(ServedModel(source, settings.for_later_model() if self._models else settings))
+        self._has_served = False
+        for source, its_settings in models:
+            self._add(ServedModel(source, its_settings))
 
     def __iter__(self) -> Iterator[ServedModel]:
         return iter(self._models)
 
-    def served(self) -> list[ServedName]:
-        return [ServedName(m, adapter) for m in self._models for adapter in (None, *m.adapters)]
+    def served(self, key: Key | None = None) -> list[ServedName]:
+        """Whatever their state. With a key, only those that it may use."""
+        names = (ServedName(m, adapter) for m in self._models for adapter in (None, *m.adapters))
+        return [name for name in names if name.is_open_to(key)]
 
     def statistics(self) -> dict[str, Statistics]:
         return {model.id: model.engine.statistics() for model in self._models if model.engine}
 
-    def resolve(self, name: str | None, *, task: Task = "generate") -> ServedName:
-        """What is served under this id. With no id, the only model, or the only one of its kind."""
-        if not name and self._models:
-            fitting = [m for m in self._models if m.engine and _main_task(m.engine) == task]
-            if task == "rerank" and not fitting:
-                fitting = [m for m in self._models if m.engine and m.engine.reranks]
-            not_loaded = [m for m in self._models if not m.engine]
-            candidates = fitting or not_loaded[:1] or self._models[:1]
-            if len(candidates) > 1:
-                ids = ", ".join(model.id for model in candidates)
-                raise invalid(f"model is needed, as there are several: {ids}", "model")
-            return ServedName(candidates[0], None)
-        for served in self.served():
-            if name and _is_same(name, served.id):
-                return served
-        ids = ", ".join(served.id for served in self.served()) or "none"
+    def resolve(
+        self, name: str | None, *, task: Task = "chat", key: Key | None = None
+    ) -> ServedName:
+        """What is served under this name. With none, the only model of its kind."""
+        found = self._named(name.strip()) if name else self._default(task, key)
+        if found and found.is_open_to(key):
+            return found
+        ids = ", ".join(each.id for each in self.served(key) if not each.model.failure) or "none"
+        if found:
+            problem = f"this key may not use {name!r:.200}; it may use: {ids}"
+            raise ApiError(403, "model_not_allowed", problem, "model")
         missing = f"there is no model {name!r:.200}" if name else "there is no model"
         raise ApiError(404, "model_not_found", f"{missing}; served: {ids}", "model")
 
     @property
     def needs_restart(self) -> bool:
         """Whether only a new process can serve again."""
-        all_failed = all(model.failure for model in self._models)
+        all_failed = all(model.has_failed_for_good for model in self._models)
         return self.given_up.is_set() or (all_failed and not self._can_reload)
 
     async def run(self) -> None:
@@ -102,7 +107,7 @@ class ModelManager:
         with trio.CancelScope(shield=True):
             await self._nursery.start(self._hold, model, True)
         await model.settled.wait()
-        if not model.has_loaded:
+        if not (model.has_loaded or model.settings.on_demand):
             problem = model.failure or "it was unloaded before it was ready"
             raise ApiError(400, "load_failed", problem, "model")
 
@@ -111,7 +116,7 @@ class ModelManager:
         self._remove(model)
         with trio.CancelScope(shield=True):
             await model.aclose()
-            await trio.to_thread.run_sync(release_memory)
+            await return_memory()
         logger.info("unloaded", model=model.id)
 
     async def flush(self) -> None:
@@ -128,35 +133,70 @@ class ModelManager:
         for index, name in enumerate(names):
             if any(_is_same(name, earlier) for earlier in names[:index]):
                 raise NameTakenError(f"the name {name} is taken: each model and adapter needs one")
+        aliases = [alias for each in staying for alias in each.settings.aliases]
+        if twice := {*aliases} & {*model.settings.aliases}:
+            raise NameTakenError(f"the alias {min(twice)} is taken: two models have it")
+        for replaced in {*self._models} - {*staying}:
+            replaced.close_nowait()
         self._models = [*staying, model]
 
     def _remove(self, model: ServedModel) -> None:
+        self._has_served |= model.has_loaded
         self._models = [each for each in self._models if each is not model]
 
     async def _hold(
         self, model: ServedModel, by_admin: bool, task_status: trio.TaskStatus[None]
     ) -> None:
         task_status.started()
-        await model.run(self.load_lock, on_ready=self.loaded.set)
-        if model.failure is None:
+        await model.run(self.load_lock, self._make_room)
+        if model.failure is None or model not in self._models:
             return
+        has_served = self._has_served or any(each.has_loaded for each in self._models)
         if by_admin and not model.has_loaded:
             self._remove(model)
         elif model.has_loaded and not model.settings.has_workers:
             self.given_up.set()  # its step thread has hung, or this process has lost the device
-        elif all(each.failure for each in self._models):
-            if not self.loaded.is_set():
+        elif all(each.has_failed_for_good for each in self._models):
+            if not has_served:
                 self.given_up.set()
             elif self.needs_restart:
                 # Stay up for a while, so that health checks and clients can learn why.
                 await trio.sleep(self._drain_timeout)
                 self.given_up.set()
-        if self.loaded.is_set() and not self.given_up.is_set():
-            await trio.to_thread.run_sync(release_memory)
+        if has_served and not self.given_up.is_set():
+            await return_memory()
 
+    async def _make_room(self) -> bool:
+        """Unload the model that was least recently used, of those that load on demand."""
+        loaded = [model for model in self._models if model.on_demand and model.holds_memory]
+        if loaded:
+            await min(loaded, key=lambda model: (model.is_in_use, model.last_used)).give_way()
+        return bool(loaded)
 
-def _main_task(engine: Engine) -> Task:
-    return "generate" if engine.generates else "embed" if engine.embeds else "rerank"
+    def _named(self, name: str) -> ServedName | None:
+        """An id goes before an alias, and a longer alias before a shorter."""
+        served = self.served()
+        if by_id := [each for each in served if _is_same(name, each.id)]:
+            return by_id[0]
+        aliased = [(a, each) for each in served for a in each.aliases if fnmatchcase(name[:256], a)]
+        return max(aliased, key=lambda pair: len(pair[0].strip("*")))[1] if aliased else None
+
+    def _default(self, task: Task, key: Key | None) -> ServedName | None:
+        served = self.served(key)
+        served = [each for each in served if not each.adapter] or served
+        usable = [each for each in served if each.model.takes_requests]
+        candidates = (
+            # A model's first capability is what it is mainly for.
+            [each for each in usable if (each.model.capabilities or [])[:1] == [task]]
+            or [each for each in usable if task in (each.model.capabilities or [])]
+            or [each for each in usable if not each.model.has_loaded]
+            or [each for each in served if each not in usable][:1]
+            or served[:1]
+        )
+        if len(candidates) > 1:
+            ids = ", ".join(each.id for each in candidates)
+            raise invalid(f"model is needed, as there are several: {ids}", "model")
+        return next(iter(candidates), None)
 
 
 def _is_same(name: str, other: str) -> bool:

@@ -1,21 +1,42 @@
-"""One served model: its engine, from the load to the end."""
+"""One served model: its engine, from each load to its end."""
 
+import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from typing import Literal
 
 import structlog
 import trio
 
-from tercet_engine import Engine, EngineError, open_engine
+from tercet_engine import (
+    Client,
+    Engine,
+    EngineError,
+    NotEnoughMemoryError,
+    open_engine,
+    release_memory,
+)
+from tercet_engine.runtime.admission import Admission
 from tercet_engine.types.errors import leaves
 from tercet_server.http.errors import ApiError
 from tercet_server.models.settings import ModelSettings
 
 logger = structlog.get_logger(__name__)
 
-State = Literal["loading", "ready", "stuck", "recovering", "failed"]
+State = Literal["unloaded", "loading", "ready", "stuck", "recovering", "failed"]
+MakeRoom = Callable[[], Awaitable[bool]]
+"""Unloads another model, if there is one that may be."""
+
+_RETRY_SECONDS = 10  # after a load on demand has failed
+
+
+class _Load:
+    """One stay in memory. The requests that have joined it keep it from ending."""
+
+    def __init__(self) -> None:
+        self.requests = 0
+        self.settled, self.ended = trio.Event(), trio.Event()
 
 
 class ServedModel:
@@ -25,23 +46,52 @@ class ServedModel:
         self._options = settings.engine_options()
         self.adapters = list(self._options["lora"])
         self.settings = settings
+        self.on_demand = settings.on_demand or settings.idle_timeout is not None
+        """Whether it may be unloaded, to be loaded again by the next request."""
         self.engine: Engine | None = None
-        self.has_loaded = False
+        self.capabilities: list[str] | None = None
+        """Known from its first load on."""
         self.failure: str | None = None
         self.settled = trio.Event()
-        """Set once it is ready, or never will be."""
+        """Set once it takes requests, or never will."""
+        self.last_used = -math.inf
         self._closed = trio.Event()
         self._source = source
         self._users: dict[Callable[[], None], trio.Event] = {}
-        self._began = time.monotonic()
         self._scope = trio.CancelScope()
+        self._joining = _Load()  # the one that a new request joins
+        self._current: _Load | None = None
+        self._changed = trio.lowlevel.ParkingLot()
+        self._waiting = Admission(settings.max_waiting + (settings.max_running or 1))
+        self._retry_at = -math.inf
+
+    @property
+    def has_loaded(self) -> bool:
+        return self.capabilities is not None
+
+    @property
+    def has_failed_for_good(self) -> bool:
+        return self.failure is not None and self._closed.is_set()
+
+    @property
+    def takes_requests(self) -> bool:
+        return self.engine is not None or (self.on_demand and self.failure is None)
+
+    @property
+    def holds_memory(self) -> bool:
+        return self._current is not None and self._current.settled.is_set()
+
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self._users)
 
     @property
     def state(self) -> State:
         if self.failure is not None:
             return "failed"
         if self.engine is None:
-            return "loading"
+            is_idle = self.settled.is_set() and (self.holds_memory or self._current is None)
+            return "unloaded" if is_idle and not self._users else "loading"
         if self.engine.recovering:
             return "recovering"
         # Well before the step timeout, so that a load balancer can stop sending requests.
@@ -54,51 +104,139 @@ class ServedModel:
             raise ApiError(503, "model_loading", f"{self.id} is still loading")
         return self.engine
 
-    @contextmanager
-    def use(self, on_unload: Callable[[], None]) -> Iterator[Engine]:
-        """For a request's work. An unload calls `on_unload`, and waits for the block to exit."""
-        self._users[on_unload] = trio.Event()
+    @asynccontextmanager
+    async def use(self, client: Client, on_close: Callable[[], None]) -> AsyncIterator[Engine]:
+        """For a request's work. `aclose` calls `on_close`, and waits for the block to exit."""
+        load, may_load = self._joining, self.on_demand and not self._closed.is_set()
+        self._users[on_close] = trio.Event()
+        load.requests += 1
         try:
+            if may_load and not load.settled.is_set() and trio.current_time() >= self._retry_at:
+                with self._waiting.admit(client, 1) as ticket, ticket.preparing():
+                    self._changed.unpark_all()
+                    await load.settled.wait()
             yield self.loaded_engine()
         finally:
-            self._users.pop(on_unload).set()
+            load.requests -= 1
+            self.last_used = trio.current_time()
+            self._users.pop(on_close).set()
+            self._changed.unpark_all()
+
+    async def give_way(self) -> None:
+        """Unload it once its live requests have ended. Later ones wait for the next load."""
+        if load := self._current:
+            self._end_joining(load)
+            await load.ended.wait()
+
+    def close_nowait(self) -> None:
+        for on_close in self._users:
+            on_close()
+        self._scope.cancel()
 
     async def aclose(self) -> None:
         """Returns when its requests have ended, and its engine or its load has stopped."""
-        for on_unload in self._users:
-            on_unload()
-        self._scope.cancel()
+        self.close_nowait()
         for ended in *self._users.values(), self._closed:
             await ended.wait()
 
-    async def run(self, load_lock: trio.Lock, on_ready: Callable[[], object]) -> None:
-        """Load it while holding the lock, and keep it until `aclose` or a failure."""
+    async def run(self, load_lock: trio.Lock, make_room: MakeRoom) -> None:
+        """Load it, holding the lock, whenever it is wanted. Until `aclose` or a lasting failure."""
         try:
             with self._scope:
-                async with trio.open_nursery() as nursery, load_lock:
-                    await nursery.start(self._hold)
-                    on_ready()
-        except* Exception as group:
-            for error in leaves(group):
-                unforeseen = not isinstance(error, EngineError)
-                logger.error(str(error), model=self.id, exc_info=unforeseen and error)
-            self.failure = "; ".join(map(str, leaves(group)))
+                goes_on = self.settings.on_demand or await self._stay(load_lock, make_room)
+                self.settled.set()
+                while goes_on and self.on_demand:
+                    while not self._joining.requests:
+                        await self._changed.park()
+                    goes_on = await self._stay(load_lock, make_room)
         finally:
-            self.engine = None
-            self.settled.set()
-            self._closed.set()
+            for event in self.settled, self._joining.settled, self._closed:
+                event.set()
 
-    async def _hold(self, task_status: trio.TaskStatus[None]) -> None:
-        async with open_engine(self._source, **self._options) as self.engine:
-            logger.info(
-                "ready",
-                model=self.id,
-                backend=self.engine.backend,
-                max_context=self.engine.max_context,
-                kv_blocks=self.engine.statistics().blocks_total,
-                seconds=round(time.monotonic() - self._began, 1),
-            )
-            self.has_loaded = True
-            self.settled.set()
-            task_status.started()
-            await trio.sleep_forever()
+    async def _stay(self, load_lock: trio.Lock, make_room: MakeRoom) -> bool:
+        """Load it, and keep it while it is wanted. Returns whether it may be loaded again."""
+        self._current, self.failure = (load := self._joining), None
+        try:
+            try:
+                async with trio.open_nursery() as nursery, load_lock:
+                    await nursery.start(self._hold, load, make_room)
+            except* Exception as group:
+                for error in leaves(group):
+                    unforeseen = not isinstance(error, EngineError)
+                    logger.error(str(error), model=self.id, exc_info=unforeseen and error)
+                self.failure = "; ".join(map(str, leaves(group)))
+                self._retry_at = trio.current_time() + _RETRY_SECONDS
+            finally:
+                self.engine, has_run = None, load.settled.is_set()
+                load.settled.set()
+                self._end_joining(load)
+            if self.on_demand:
+                await return_memory()
+        finally:
+            self._current = None
+            load.ended.set()
+        return not (self.failure and has_run)
+
+    async def _hold(
+        self, load: _Load, make_room: MakeRoom, task_status: trio.TaskStatus[None]
+    ) -> None:
+        began = trio.current_time()
+        while True:
+            try:
+                async with open_engine(self._source, **self._options) as engine:
+                    self._announce(engine, trio.current_time() - began)
+                    load.settled.set()
+                    task_status.started()
+                    await self._until_unwanted(load)
+                    self.engine = None
+                logger.info("unloaded", model=self.id)
+                return
+            except NotEnoughMemoryError:
+                if not await make_room():
+                    raise
+
+    def _announce(self, engine: Engine, seconds: float) -> None:
+        tasks = {
+            "chat": engine.generates,
+            "images": engine.sees,
+            "embeddings": engine.embeds,
+            "rerank": engine.reranks,
+        }
+        self.engine, self.capabilities = engine, [*filter(tasks.get, tasks)]
+        self.last_used = trio.current_time()
+        self.settled.set()
+        logger.info(
+            "ready",
+            model=self.id,
+            backend=engine.backend,
+            dtype=engine.dtype,
+            quantize=self._options["quantize"],
+            weights_mib=round(engine.weight_bytes / 2**20, 1),
+            kv_cache_mib=round(engine.kv_cache_bytes / 2**20, 1),
+            kv_blocks=engine.statistics().blocks_total,
+            max_context=engine.max_context,
+            chat_format=engine.chat_format,
+            seconds=round(seconds, 1),
+        )
+
+    async def _until_unwanted(self, load: _Load) -> None:
+        while load.requests or self._joining is load:
+            idle_at = self.last_used + (self.settings.idle_timeout or math.inf)
+            if not load.requests and trio.current_time() >= idle_at:
+                return self._end_joining(load)
+            with trio.move_on_at(math.inf if load.requests else idle_at):
+                await self._changed.park()
+        return None
+
+    def _end_joining(self, load: _Load) -> None:
+        if self._joining is load:
+            self._joining = _Load()
+            self._changed.unpark_all()
+
+
+async def return_memory() -> None:
+    """Give closed engines' memory back to the system. It is never worth failing for."""
+    try:
+        await trio.to_thread.run_sync(release_memory)
+    except Exception as error:
+        logger.warning("could not release memory", error=repr(error))

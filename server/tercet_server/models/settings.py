@@ -14,9 +14,15 @@ class SettingsError(Exception):
     """The server cannot start as it was asked to. The message is one line."""
 
 
-def split_commas(value: str | list[str]) -> list[str]:
-    entries = [value] if isinstance(value, str) else value
+def split_commas(value: Any) -> list[str]:
+    entries = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(entry, str) for entry in entries):
+        raise ValueError("Input should be a string, or a list of strings")
     return [name.strip() for entry in entries for name in entry.split(",") if name.strip()]
+
+
+def _from_table(value: Any) -> Any:
+    return [f"{name}={path}" for name, path in value.items()] if isinstance(value, dict) else value
 
 
 def _check_adapters(entries: list[str]) -> list[str]:
@@ -34,14 +40,28 @@ def _by_name(entries: list[str]) -> dict[str, str]:
 Names = Annotated[list[str], NoDecode, BeforeValidator(split_commas)]
 
 
+OF_ONE_MODEL = frozenset(
+    ["served_name", "aliases", "chat_template", "chat_format", "lora", "revision", "draft_model"]
+)
+"""Among the server's settings, these are for the first model alone."""
+
+
 class ModelSettings(CommonOptions):
     model_config = ConfigDict(str_strip_whitespace=True)
 
     served_name: str | None = Field(None, min_length=1)
     """The first model's id in the API, if not its name."""
+    aliases: Names = Field([])
+    """More names for the first model, in which `*` stands for any text."""
+    on_demand: bool = False
+    """Load a model at its first request, and unload it when another needs the memory."""
+    idle_timeout: float | None = Field(None, gt=0)
+    """Unload a model after this many seconds without a request, until the next one."""
     chat_template: Path | None = None
     """A Jinja file to use in place of the first model's template."""
-    lora: Annotated[Names, AfterValidator(_check_adapters)] = Field([])
+    lora: Annotated[Names, BeforeValidator(_from_table), AfterValidator(_check_adapters)] = Field(
+        []
+    )
     """The first model's LoRA adapters as `NAME=PATH`, each served by its name."""
     quantize: Annotated[Literal["none", Quantization], BeforeValidator(normalize_keyword)] = "none"
     """`int8` or `int4`: quantize the weights as they load."""
@@ -66,7 +86,5 @@ class ModelSettings(CommonOptions):
         }
 
     def for_later_model(self, **own: Any) -> Self:
-        """These settings fit only one model, which is the first."""
-        unset: dict[str, Any] = {"served_name": None, "chat_template": None, "lora": []}
-        unset |= {"chat_format": "auto", "revision": None, "draft_model": None}
+        unset = {name: ModelSettings.model_fields[name].default for name in OF_ONE_MODEL}
         return self.model_copy(update=unset | own)

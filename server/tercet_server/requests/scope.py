@@ -2,11 +2,11 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 import trio
 
@@ -14,8 +14,11 @@ from tercet_engine import Chat, Engine, EngineError, Piece, Sampling
 from tercet_engine.types.chat import Prompt
 from tercet_server.http.errors import ApiError, api_error, invalid, unsupported
 from tercet_server.models.manager import ModelManager, Task
+from tercet_server.models.served import ServedModel
+from tercet_server.requests.body_budget import BodyBudget
 from tercet_server.requests.images import ImageFetcher
 from tercet_server.requests.stats import Outcome, RequestStats
+from tercet_server.telemetry.logs import IgnoredFields
 
 MAX_COLLECTED_LOGPROBS = 250_000
 
@@ -30,14 +33,37 @@ _OUTCOMES: dict[Cause, Outcome] = {
 }
 
 
+class CommonFields(NamedTuple):
+    """What any request to a model may say, whatever it asks for."""
+
+    model: str | None = None
+    deadline_seconds: float | None = None
+    user: str = ""
+    priority: int = 0
+    cache_salt: str = ""
+    ignored: Collection[str] = ()
+    """The names of the fields that have no effect."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shared:
+    """What the scopes of all requests have in common."""
+
+    models: ModelManager
+    images: ImageFetcher
+    bodies: BodyBudget
+    timeout: float | None
+    draining: trio.Event = field(default_factory=trio.Event)
+    ignored_fields: IgnoredFields = field(default_factory=IgnoredFields)
+
+
 @dataclass(frozen=True, kw_only=True)
 class GenerationInput:
     """What every API parses a request to generate into."""
 
-    model: str | None
+    common: CommonFields
     prompts: Sequence[Prompt]
     sampling: Sampling
-    deadline_seconds: float | None
     params: Mapping[str, str] = field(default_factory=dict)
     """This API's names for the engine's arguments, for error messages."""
     image_urls: Sequence[str] = field(default=(), repr=False)
@@ -57,31 +83,33 @@ class RequestScope:
     adapter: str | None = None
     """In the block of `engine`: the LoRA adapter that the request named as its model."""
 
-    def __init__(
-        self,
-        stats: RequestStats,
-        models: ModelManager,
-        images: ImageFetcher,
-        timeout: float | None,
-        draining: trio.Event,
-    ) -> None:
+    def __init__(self, stats: RequestStats, shared: Shared) -> None:
         self.stats = stats
+        self.client = stats.caller.client()
+        """Whom the work is for. Until it has found its model, this lacks what the body says."""
         self.working = False
         """Whether it is using a model."""
         self.work_ended = trio.Event()
         self.cancel_scope = trio.CancelScope()
         """Around the work alone, so that a request that is stopped can still be answered."""
-        self._models = models
-        self._images = images
-        self._timeout = timeout or math.inf
-        self._draining = draining
+        self._shared = shared
+        self._size = 0
+        self._timeout = shared.timeout or math.inf
         self._cause: Cause = "deadline"  # unless `stop` is called first
+
+    def claim_bytes(self, size: int) -> None:
+        """Count its body or message against the server's limit. Raises an `ApiError` if over."""
+        self._size = size
+        self._shared.bodies.claim(self, self.client, size)
 
     def stop(self, reason: Cause) -> None:
         """End the work where it stands. This is harmless before it begins, and after it ends."""
         if not self.cancel_scope.cancel_called:
             self._cause = reason
             self.cancel_scope.cancel()
+
+    def close(self) -> None:
+        self._shared.bodies.release(self)
 
     def generate(self, parsed: GenerationInput) -> None:
         """Start generating. A refusal is raised by the first read."""
@@ -96,10 +124,14 @@ class RequestScope:
         # The reader cannot hold the engine's block itself: it may be stuck in a send when the
         # deadline comes, and a response body is an async generator, which may never be closed.
         try:
-            with self._use_model(parsed.model, parsed.deadline_seconds) as (engine, adapter):
-                prompts, sampling = await self.with_images(parsed, engine), parsed.sampling
-                async with engine.generate_batch(prompts, sampling, adapter=adapter) as stream:
+            async with self._use_model(parsed.common) as engine:
+                prompts = await self.with_images(parsed, engine)
+                async with engine.generate_batch(
+                    prompts, parsed.sampling, adapter=self.adapter, client=self.client
+                ) as stream:
+                    self.stats.caller.key.check()  # again, as a burst has all passed the first time
                     self.stats.stream = stream
+                    self.stats.count_prompt(stream.usage.prompt_tokens)
                     self._admitted_or_ended.set()
                     await self._read_to_end.wait()
         except Exception as error:
@@ -151,18 +183,13 @@ class RequestScope:
             raise invalid(f"{limit}: send fewer prompts, or stream them", "logprobs")
         return [Piece.joined(pieces) for pieces in replies]
 
-    @contextmanager
-    def engine(
-        self,
-        model: str | None,
-        deadline_seconds: float | None,
-        params: Mapping[str, str] | None = None,
-        *,
-        task: Task = "generate",
-    ) -> Iterator[Engine]:
+    @asynccontextmanager
+    async def engine(
+        self, common: CommonFields, params: Mapping[str, str] | None = None, *, task: Task = "chat"
+    ) -> AsyncIterator[Engine]:
         """Borrow an engine for work with no stream. If stopped, the block raises `ApiError`."""
         try:
-            with self._use_model(model, deadline_seconds, task=task) as (engine, self.adapter):
+            async with self._use_model(common, task) as engine:
                 yield engine
         except EngineError as error:
             raise api_error(error, params) from None
@@ -176,27 +203,26 @@ class RequestScope:
         [chat], urls = parsed.prompts, parsed.image_urls
         assert isinstance(chat, Chat)
         if engine.sees:
-            return [replace(chat, images=await self._images.read(urls, chat.optional_images))]
+            return [
+                replace(chat, images=await self._shared.images.read(urls, chat.optional_images))
+            ]
         if chat.optional_images < len(urls):
             raise unsupported("an image for this model", parsed.params.get("messages", "messages"))
         return [replace(chat, images=[b""] * len(urls))]  # each becomes a note
 
-    @contextmanager
-    def _use_model(
-        self, name: str | None, deadline_seconds: float | None, *, task: Task = "generate"
-    ) -> Iterator[tuple[Engine, str | None]]:
-        """Yield its engine and adapter inside the cancel scope, and record how the work ended."""
-        self._timeout = min(self._timeout, deadline_seconds or math.inf)
+    @asynccontextmanager
+    async def _use_model(self, common: CommonFields, task: Task = "chat") -> AsyncIterator[Engine]:
+        """Yield its engine inside the cancel scope, and record how the work ended."""
+        self._timeout = min(self._timeout, common.deadline_seconds or math.inf)
         self.cancel_scope.deadline = self.stats.arrived + self._timeout
-        if self._draining.is_set():
+        if self._shared.draining.is_set():
             self.stop("shutdown")
         self.working = True
         try:
             with self.cancel_scope:
-                served = self._models.resolve(name, task=task)
-                self.stats.model = served.id
-                with served.model.use(on_unload=partial(self.stop, "unloaded")) as engine:
-                    yield engine, served.adapter
+                model = self._admit(common, task)
+                async with model.use(self.client, partial(self.stop, "unloaded")) as engine:
+                    yield engine
         finally:
             # Keep the stop's outcome, even if the client hangs up while the blocks are being freed.
             if self.cancel_scope.cancel_called and not self.stats.error:
@@ -205,6 +231,16 @@ class RequestScope:
             self.work_ended.set()
         if not (self.cancel_scope.cancelled_caught or self.stats.error):
             self.stats.outcome = "completed"
+
+    def _admit(self, common: CommonFields, task: Task) -> ServedModel:
+        caller = self.stats.caller
+        served = self._shared.models.resolve(common.model, task=task, key=caller.key)
+        self.stats.model, self.adapter = served.id, served.adapter
+        caller.key.check()
+        self.client = caller.client(common.user, common.priority, common.cache_salt)
+        self.claim_bytes(self._size)
+        self._shared.ignored_fields.note(common.ignored, self.stats.route)
+        return served.model
 
     def _count(self, piece: Piece) -> Piece:
         self._unfinished -= piece.finish_reason is not None

@@ -2,12 +2,14 @@
 
 import secrets
 import time
-from typing import Literal, Self
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, Self
 
 import structlog
 import trio
 
 from tercet_engine import Piece, Stream, Usage
+from tercet_server.http.caller import Caller
 from tercet_server.http.errors import ApiError
 from tercet_server.telemetry.metrics import Metrics
 
@@ -16,6 +18,7 @@ logger = structlog.get_logger(__name__)
 Outcome = Literal[
     "completed", "cancelled", "deadline", "disconnected", "rejected", "overloaded", "failed"
 ]
+RecordSpan = Callable[[Mapping[str, Any], str | None], None]
 
 
 class RequestStats:
@@ -24,16 +27,19 @@ class RequestStats:
     The log line has no prompt, no reply, and no error message, which may quote them.
     """
 
-    def __init__(self, metrics: Metrics, route: str) -> None:
+    def __init__(
+        self, metrics: Metrics, route: str, caller: Caller, record_span: RecordSpan | None
+    ) -> None:
+        self.caller = caller
         self.id = secrets.token_hex(12)
         self.arrived = trio.current_time()
         self.created = int(time.time())
         self.model: str | None = None
         self.stream: Stream | None = None
         self.prompt_tokens: int | None = None
-        """For work that has no stream."""
         self.outcome: Outcome = "disconnected"  # unless something else ends it first
         self._metrics = metrics
+        self._record_span = record_span
         self.route = route[:100]
         self.error: ApiError | None = None
         self._first_token_seconds: float | None = None
@@ -44,9 +50,10 @@ class RequestStats:
         return self.stream.usage if self.stream else Usage()
 
     def observe(self, piece: Piece) -> Piece:
-        """Record the latency of its tokens, and pass it on."""
+        """Charge its tokens, record their latency, and pass it on."""
         if not piece.token_ids:
             return piece
+        self.caller.key.charge(len(piece.token_ids))
         now = trio.current_time()
         if self._first_token_seconds is None:
             self._first_token_seconds = now - self.arrived
@@ -58,6 +65,10 @@ class RequestStats:
             self._metrics.token_gap.observe(str(self.model), (now - (last or now)) / gaps, gaps)
         self._last_token_at[piece.index] = now
         return piece
+
+    def count_prompt(self, tokens: int) -> None:
+        self.prompt_tokens = tokens
+        self.caller.key.charge(tokens)
 
     def fail(self, error: ApiError) -> None:
         self.error = error
@@ -71,7 +82,15 @@ class RequestStats:
         if self.model is None and self.error is None:
             return
         self._metrics.requests.labels(self.model or "", self.outcome).inc()
-        fields: dict[str, object] = {"route": self.route, "model": self.model}
+        fields: dict[str, Any] = {
+            "id": self.id,
+            "outcome": self.outcome,
+            "route": self.route,
+            "model": self.model,
+            "key": self.caller.key.name or None,
+            "client_request_id": self.caller.request_id,
+            "trace_id": self.caller.trace_id,
+        }
         if self.error is not None:
             fields |= {"status": self.error.status, "code": self.error.code}
         fields["prompt_tokens"] = self.prompt_tokens
@@ -80,7 +99,6 @@ class RequestStats:
             if queued is not None:
                 self._metrics.queue.labels(self.model).observe(queued)
             fields |= {
-                "prompt_tokens": usage.prompt_tokens,
                 "cached_tokens": usage.cached_tokens,
                 "completion_tokens": usage.completion_tokens,
                 "queue_seconds": queued,
@@ -92,4 +110,10 @@ class RequestStats:
             for name, value in fields.items()
             if value is not None
         }
-        logger.info("request", id=self.id, outcome=self.outcome, **known)
+        logger.info("request", **known)
+        if key := known.get("key"):
+            self._metrics.key_requests.labels(key, self.outcome).inc()
+            for kind in "prompt", "cached", "completion":
+                self._metrics.key_tokens.labels(key, kind).inc(known.get(f"{kind}_tokens", 0))
+        if self._record_span:
+            self._record_span(known, self.caller.traceparent)

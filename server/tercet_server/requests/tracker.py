@@ -1,14 +1,13 @@
 """Opens each request's scope, and knows the live ones, so that a shutdown can wait for them."""
 
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager
 
 import trio
 
-from tercet_server.models.manager import ModelManager
-from tercet_server.requests.images import ImageFetcher
-from tercet_server.requests.scope import RequestScope
-from tercet_server.requests.stats import RequestStats
+from tercet_server.http.caller import Caller
+from tercet_server.requests.scope import RequestScope, Shared
+from tercet_server.requests.stats import RecordSpan, RequestStats
 from tercet_server.telemetry.metrics import Metrics
 
 _FLUSH_SECONDS = 2  # for the last events to reach the clients that are still reading
@@ -36,28 +35,21 @@ class LiveScopes(set[RequestScope]):
 
 
 class RequestTracker:
-    def __init__(
-        self, models: ModelManager, images: ImageFetcher, metrics: Metrics, timeout: float | None
-    ) -> None:
-        self.draining = trio.Event()
-        self._models = models
-        self._images = images
+    def __init__(self, shared: Shared, metrics: Metrics, record_span: RecordSpan | None) -> None:
+        self.draining = shared.draining
+        self._shared = shared
         self._metrics = metrics
-        self._timeout = timeout
+        self._record_span = record_span
         self._live = LiveScopes()
 
     @asynccontextmanager
-    async def open(self, route: str) -> AsyncIterator[RequestScope]:
+    async def open(self, route: str, caller: Caller) -> AsyncIterator[RequestScope]:
         """When the block exits, the request's work has been cancelled, has ended, and is logged."""
-        stats = RequestStats(self._metrics, route)
-        scope = RequestScope(stats, self._models, self._images, self._timeout, self.draining)
-        with self._live.holding(scope), stats:
+        stats = RequestStats(self._metrics, route, caller, self._record_span)
+        with self._live.holding(scope := RequestScope(stats, self._shared)), stats, closing(scope):
             async with trio.open_nursery() as scope.nursery:
                 yield scope
                 scope.nursery.cancel_scope.cancel()
-
-    def is_idle(self) -> bool:
-        return not self._live
 
     def working(self) -> list[RequestScope]:
         """The requests that are using a model, oldest first."""

@@ -2,12 +2,17 @@
 
 import logging
 import sys
+from collections.abc import Iterable
 
 import structlog
 from structlog.typing import Processor
 
+logger = structlog.get_logger(__name__)
 
-def configure_logging() -> None:
+_MAX_IGNORED_FIELDS = 256
+
+
+def configure_logging(level: int = logging.INFO) -> None:
     """This also covers what the engine and the libraries write through `logging`."""
     terminal = sys.stderr.isatty()
     stamp = structlog.processors.TimeStamper("%H:%M:%S" if terminal else "iso", utc=not terminal)
@@ -33,7 +38,7 @@ def configure_logging() -> None:
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.captureWarnings(True)
     for package in ("tercet_server", "tercet_engine", "tercet_kernels"):
-        logging.getLogger(package).setLevel(logging.INFO)
+        logging.getLogger(package).setLevel(level)
     # Hypercorn has a handler of its own, and would write each line twice.
     logging.getLogger("hypercorn.error").handlers.clear()
     structlog.configure(
@@ -41,3 +46,16 @@ def configure_logging() -> None:
         logger_factory=structlog.stdlib.LoggerFactory(),
         cache_logger_on_first_use=True,
     )
+
+
+class IgnoredFields:
+    """Logs each request field that has no effect here, the first time that it comes."""
+
+    def __init__(self) -> None:
+        self._seen: set[str] = set()
+
+    def note(self, names: Iterable[str], route: str) -> None:
+        for name in names:
+            if name not in self._seen and len(self._seen) < _MAX_IGNORED_FIELDS:
+                self._seen.add(name)
+                logger.warning("ignoring a request field", field=name, route=route)

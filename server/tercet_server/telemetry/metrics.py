@@ -37,12 +37,24 @@ _FROM_STATISTICS = [  # the metric, its field in the engine's statistics, and it
 
 
 class Metrics:
-    def __init__(self, models: Iterable[str], statistics: _ReadStatistics) -> None:
+    def __init__(
+        self, models: Iterable[str], statistics: _ReadStatistics, dropped_logs: Callable[[], int]
+    ) -> None:
         self.registry = CollectorRegistry()
         self.registry.register(_EngineCollector(statistics))
+        self.registry.register(_DroppedLogs(dropped_logs))
         ProcessCollector(registry=self.registry)
         self.requests = Counter(
             "tercet_requests", "Requests ended.", ["model", "outcome"], registry=self.registry
+        )
+        self.key_requests = Counter(
+            "tercet_key_requests", "Requests ended.", ["key", "outcome"], registry=self.registry
+        )
+        self.key_tokens = Counter(
+            "tercet_key_tokens",
+            "Tokens of ended requests.",
+            ["key", "kind"],
+            registry=self.registry,
         )
         self.queue = self._seconds("queue", "From admission to the first step.")
         self.first_token = self._seconds("first_token", "From arrival to the first token.")
@@ -88,6 +100,15 @@ class _TokenGaps(Collector):
             buckets = zip(map(str, bounds), accumulate(counts), strict=True)
             family.add_metric([model], [*buckets], self._sums[model])
         yield family
+
+
+class _DroppedLogs(Collector):
+    def __init__(self, count: Callable[[], int]) -> None:
+        self._count = count
+
+    def collect(self) -> Iterator[Metric]:
+        meaning = "Log lines that standard error did not take."
+        yield CounterMetricFamily("tercet_log_lines_dropped_total", meaning, self._count())
 
 
 class _EngineCollector(Collector):

@@ -7,8 +7,7 @@ from quart import Blueprint, Response
 from werkzeug.exceptions import NotFound
 
 from tercet_server.api.common.rendering import Json, json_response
-from tercet_server.api.common.state import server_state
-from tercet_server.api.status import capabilities
+from tercet_server.api.common.state import request_key, server_state
 from tercet_server.models.served import ServedModel
 from tercet_server.telemetry.metrics import Metrics
 
@@ -41,7 +40,7 @@ _HEADERS = {
 @blueprint.get("/")
 async def page() -> Response:
     """The chat page."""
-    keyed = server_state().has_api_key
+    keyed = server_state().keys.is_required
     html = _FILES["index.html"].replace(b"<body>", b"<body data-keyed>" if keyed else b"<body>")
     return _file(html, "html")
 
@@ -56,21 +55,23 @@ async def static(name: str) -> Response:
 @blueprint.get("/ui/status")
 async def status() -> Response:
     server = server_state()
-    models = [_summary(model, server.metrics) for model in server.models]
-    return json_response({"models": models, "admin": server.has_admin_key})
+    names: dict[ServedModel, list[str]] = {}
+    for served in server.models.served(request_key()):
+        names.setdefault(served.model, []).append(served.id)
+    models = [_summary(model, its, server.metrics) for model, its in names.items()]
+    return json_response({"models": models, "admin": server.keys.has_admin})
 
 
 def _file(content: bytes, extension: str) -> Response:
     return Response(content, headers=_HEADERS, content_type=f"{_TYPES[extension]}; charset=utf-8")
 
 
-def _summary(model: ServedModel, metrics: Metrics) -> Json:
-    names = [model.id, *model.adapters]
+def _summary(model: ServedModel, names: list[str], metrics: Metrics) -> Json:
     return {
         "names": names,
         "state": model.state,
         "error": model.failure,
-        "capabilities": capabilities(model.engine) if model.engine else None,
+        "capabilities": model.capabilities,
         "statistics": asdict(model.engine.statistics()) if model.engine else None,
         "first_token": metrics.totals(metrics.first_token, names),
         "token_gap": metrics.totals(metrics.token_gap, names),

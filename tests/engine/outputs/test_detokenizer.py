@@ -1,8 +1,10 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers.decoders import DecodeStream
 
 from tercet_engine.inputs.tokenizer import Tokenizer
+from tercet_engine.outputs import detokenizer
 from tercet_engine.outputs.detokenizer import StopMatcher
 
 
@@ -12,8 +14,8 @@ def byte_level(smol_folder):
 
 
 def deltas(tokenizer, token_ids, continues=False):
-    detokenizer = tokenizer.detokenizer(continues=continues)
-    return [*map(detokenizer.add, token_ids), detokenizer.flush()]
+    reader = tokenizer.detokenizer(continues=continues)
+    return [*map(reader.add, token_ids), reader.flush()]
 
 
 @given(
@@ -63,3 +65,36 @@ def test_a_stop_is_found_however_the_text_is_cut_and_little_is_held_back(parts, 
         tails = [n for n in range(len(text)) if any(stop.startswith(text[n:]) for stop in stops)]
         assert (passed, matcher.matched) == (text[: min(tails, default=len(text))], None)
     assert passed + matcher.flush() == text
+
+
+@pytest.mark.parametrize(
+    "run", [[b"<|im_end|>"], [b"\x80"], [b"\xe6"], [b"\xe6", b"<|im_end|>", b"\xbc"], [b""]]
+)
+def test_a_long_run_that_yields_no_whole_text_is_never_decoded_whole(byte_level, monkeypatch, run):
+    ids = {byte_level.token_bytes(token): token for token in [*range(300), 10**6]}
+    token_ids, longest = (
+        [ids[b"a"], *[ids[each] for each in run] * 2000, ids[b"\xa2"], ids[b"b"]],
+        0,
+    )
+
+    class Counting:
+        def __init__(self, prefix, **options):
+            self._stream, self._held = DecodeStream(prefix, **options), 0
+
+        def step(self, tokenizer, token_id):
+            nonlocal longest
+            longest = max(longest, self._held)
+            text = self._stream.step(tokenizer, token_id)
+            self._held = 0 if text else self._held + 1
+            return text
+
+    monkeypatch.setattr(detokenizer, "DecodeStream", Counting)
+    assert "".join(deltas(byte_level, token_ids)) == byte_level.fast.decode(token_ids)
+    assert longest <= 32
+
+
+@given(st.lists(st.sampled_from([b"\x80", b"\xbc", b"\xe6", b"\xf0", b"\x9f"]), min_size=40))
+def test_runs_of_broken_characters_give_the_text_of_their_bytes(byte_level, run):
+    ids = {byte_level.token_bytes(token): token for token in range(300)}
+    text = "".join(deltas(byte_level, [ids[each] for each in run]))
+    assert text == b"".join(run).decode(errors="replace")

@@ -223,7 +223,7 @@ async def test_encoding_lets_other_replies_go_on_and_stops_when_cancelled(seeing
             await complete(engine, "a", max_tokens=200, ignore_eos=True)
             assert any(0 < steps < 200 for steps in steps_seen)
             nursery.start_soon(complete, engine, chat(IMAGE, picture(1)))
-            await until(lambda: engine._bridge._reserved == 2)
+            await until(lambda: engine._admission.taken == 2)
             with pytest.raises(OverloadedError):
                 await complete(engine, "a")
             nursery.cancel_scope.cancel()

@@ -42,3 +42,14 @@ def test_no_server_is_one_clear_line():
     assert done.returncode == 1
     assert done.stderr.endswith("is `tercet serve` running?\n")
     assert done.stderr.count("\n") == 1
+
+
+def test_one_prompt_from_the_command_line_and_help(smol_server):
+    def run(*words, piped):
+        command = [*CHAT, "--port", str(smol_server.port), *words]
+        return subprocess.run(command, input=piped, capture_output=True, text=True, check=True)
+
+    assert run("What is the capital of France?", piped="/help").stdout.endswith("Paris.\n")
+    assert "Rome" in run("What is the capital of", "-", piped="Italy?").stdout
+    helped = run(piped="/help\n/nwe\n")
+    assert ("/new" in helped.stdout, helped.stderr.startswith("/nwe is not")) == (True, True)

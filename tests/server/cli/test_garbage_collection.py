@@ -1,42 +1,9 @@
-import gc
-import mmap
 import sys
-import weakref
-
-import pytest
-import trio
 
 from bench.client import fetch, open_request
 from bench.launch import launch
 from bench.transports import CHAT
-from tercet_server.cli.garbage_collection import collect_as_memory_grows
 from tests.server.harness import HYPERCORN, endless, post
-
-
-class Refused:
-    def __init__(self, mebibytes):
-        # Mapped, as malloc could reuse what other tests freed, and then memory would not grow.
-        self.body = mmap.mmap(-1, mebibytes * 2**20, mmap.MAP_PRIVATE)
-        for page in range(0, len(self.body), mmap.PAGESIZE):
-            self.body[page] = 1
-        self.cycle = self
-
-
-@pytest.mark.parametrize(
-    ("idle", "mebibytes", "freed"), [(True, 40, True), (False, 40, False), (False, 100, True)]
-)
-async def test_a_large_cycle_is_freed_though_python_sees_few_objects(
-    autojump_clock, nursery, request, idle, mebibytes, freed
-):
-    gc.collect()
-    gc.disable()
-    request.addfinalizer(gc.enable)
-    nursery.start_soon(collect_as_memory_grows, lambda: idle)
-    await trio.sleep(0.1)
-    garbage = weakref.ref(Refused(mebibytes))
-    await trio.sleep(1)
-    assert (garbage() is None) == freed
-
 
 # Frozen objects are those that `gc.get_objects` leaves out.
 REPORTS_FROZEN_REQUESTS = """

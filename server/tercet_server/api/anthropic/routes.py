@@ -26,8 +26,8 @@ async def count_tokens() -> Response:
     """Count the tokens of a Messages request."""
     _, parsed = await parse_request(MessagesRequest)
     scope = request_scope()
-    with scope.engine(parsed.model, parsed.deadline_seconds) as engine:
+    async with scope.engine(parsed.common) as engine:
         [chat] = await scope.with_images(parsed, engine)
         assert isinstance(chat, Chat)
-        tokens = await engine.tokenize(chat)
+        tokens = await engine.tokenize(chat, client=scope.client)
     return json_response({"input_tokens": len(tokens)})

@@ -34,6 +34,7 @@ ONE_REPLY: Refusals = {
     "n": ("more than one reply in this API", (1,)),
     "logprobs": ("this way of asking for logprobs", ()),
     "return_token_ids": ("returning token ids in this API", ()),
+    "resume_token_ids": ("resuming a reply in this API", ()),
 }
 """Fields that are refused by the APIs whose response has no `choices`."""
 

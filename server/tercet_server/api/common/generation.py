@@ -5,9 +5,18 @@ import sys
 from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Annotated, Any, ClassVar
+from functools import cache
+from itertools import islice
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import Field
+from pydantic import (
+    AliasChoices,
+    AliasPath,
+    Field,
+    ModelWrapValidatorHandler,
+    PrivateAttr,
+    model_validator,
+)
 
 from tercet_engine import Constraint, JsonSchema, OneOf, Regex, Sampling
 from tercet_engine.types.chat import Prompt
@@ -22,9 +31,11 @@ from tercet_server.api.common.fields import (
     unwrapped,
 )
 from tercet_server.http.errors import invalid, unsupported
-from tercet_server.requests.scope import GenerationInput
+from tercet_server.requests.scope import CommonFields, GenerationInput
 
 MAX_REPLIES = 1024
+_ENVELOPE = "type", "id", "stream_id"  # of a WebSocket's message
+_MAX_IGNORED, _MAX_NAME_LENGTH = 16, 64
 _ANY_OBJECT = JsonSchema({"type": "object"})
 
 
@@ -76,6 +87,38 @@ class StreamOptions(NullsAsAbsent):
 class ModelRequest(NullsAsAbsent):
     model: str | None = None
     deadline_seconds: float | None = Field(None, gt=0)
+    user: Any = Field(
+        "",
+        validation_alias=AliasChoices(
+            "user", "safety_identifier", AliasPath("metadata", "user_id")
+        ),
+    )
+    priority: Integer = 0
+    cache_salt: str = Field("", max_length=1024)
+
+    _ignored: Sequence[str] = PrivateAttr(())
+
+    @property
+    def common(self) -> CommonFields:
+        whose = str(self.user), self.priority, self.cache_salt
+        return CommonFields(self.model, self.deadline_seconds, *whose, self._ignored)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _note_ignored(cls, body: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        request, known = validate(body), _known_fields(cls)
+        ignored = (n for n, value in body.items() if n not in known and value is not None)
+        request._ignored = [name[:_MAX_NAME_LENGTH] for name in islice(ignored, _MAX_IGNORED)]
+        return request
+
+
+@cache
+def _known_fields(schema: type[NullsAsAbsent]) -> frozenset[str]:
+    names = {*schema.model_fields, *schema.refused, *_ENVELOPE}
+    for field in schema.model_fields.values():
+        for alias in getattr(field.validation_alias, "choices", ()):
+            names.add(str(alias.path[0] if isinstance(alias, AliasPath) else alias))
+    return frozenset(names)
 
 
 class GenerationRequest(ModelRequest):
@@ -119,6 +162,7 @@ class GenerationRequest(ModelRequest):
     stop: Annotated[list[str], Field(fail_fast=True), OneOrMany] = []
     stop_token_ids: Annotated[list[int], Field(fail_fast=True), OneOrMany] = []
     ignore_eos: bool = False
+    resume_token_ids: Annotated[list[int], Field(fail_fast=True)] = []
 
     # Structured output, as OpenAI, vLLM and SGLang spell it.
     response_format: Format = _Format()
@@ -150,10 +194,9 @@ class GenerationRequest(ModelRequest):
         if len(prompts) * self.n > MAX_REPLIES:
             raise invalid(f"the prompts times n may be at most {MAX_REPLIES}", "prompt")
         return GenerationInput(
-            model=self.model,
+            common=self.common,
             prompts=prompts,
             sampling=sampling,
-            deadline_seconds=self.deadline_seconds,
             params={"constraint": constraint_param, "max_thinking_tokens": "thinking_token_budget"},
         )
 

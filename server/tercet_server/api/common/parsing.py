@@ -7,7 +7,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-import trio
 from pydantic import BaseModel, ValidationError
 from quart import request
 
@@ -44,8 +43,7 @@ async def run_parser(size: int, parse: Callable[[], T]) -> T:
     """Run `parse` in a worker thread, unless its data is so small that this would be slower."""
     if size <= _SMALL_BYTES:
         return parse()
-    limiter = server_state().parser_threads
-    return await trio.to_thread.run_sync(parse, limiter=limiter, abandon_on_cancel=True)
+    return await server_state().parser_threads.run_sync(parse)
 
 
 def load_object(data: bytes | str, charset: str | None = None) -> dict[str, Any]:

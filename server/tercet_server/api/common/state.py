@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-import trio
 from quart import has_request_context, request, websocket
 
+from tercet_engine.fair_limiter import FairLimiter
+from tercet_server.http.keys import Key, KeyRing
 from tercet_server.models.manager import ModelManager
 from tercet_server.requests.scope import RequestScope
 from tercet_server.requests.store import ResponseStore
@@ -19,10 +20,9 @@ class ServerState:
     requests: RequestTracker
     metrics: Metrics
     store: ResponseStore
-    parser_threads: trio.CapacityLimiter
+    parser_threads: FairLimiter
     max_body_bytes: int
-    has_api_key: bool
-    has_admin_key: bool
+    keys: KeyRing
 
 
 def server_state() -> ServerState:
@@ -33,6 +33,10 @@ def server_state() -> ServerState:
 def request_scope() -> RequestScope:
     scope: RequestScope = _asgi_scope()["tercet.scope"]
     return scope
+
+
+def request_key() -> Key:
+    return request_scope().stats.caller.key
 
 
 def _asgi_scope() -> Any:

@@ -7,9 +7,11 @@ from functools import partial
 import trio
 from quart import websocket
 
+from tercet_engine.types.errors import leaves
 from tercet_server.api.common.parsing import load_object, run_parser
 from tercet_server.api.common.rendering import Json, encode_event
-from tercet_server.api.common.state import server_state
+from tercet_server.api.common.state import request_scope, server_state
+from tercet_server.http.connection_limit import keep_connection
 from tercet_server.http.errors import ApiError, api_error, invalid
 from tercet_server.requests.scope import RequestScope
 from tercet_server.requests.tracker import LiveScopes
@@ -25,6 +27,7 @@ _Reply = Callable[[RequestScope], Awaitable[None]]
 class ReplySocket(ABC):
     def __init__(self) -> None:
         self._server = server_state()
+        self._caller = request_scope().stats.caller
         self._replies = LiveScopes()
 
     @abstractmethod
@@ -47,19 +50,23 @@ class ReplySocket(ABC):
             await websocket.close(_GOING_AWAY, "the server is shutting down")
             self._nursery.cancel_scope.cancel()
 
-    async def start(self, reply: _Reply) -> None:
-        """Run a reply in its own task and scope. On return, it has reached its first checkpoint."""
+    async def start(self, reply: _Reply, size: int) -> None:
+        """Run a reply in its own task and scope. On return, it has reached its first checkpoint.
+
+        `size` is that of its message.
+        """
         if len(self._replies) >= MAX_REPLIES_PER_SOCKET:
             limit = f"a socket may carry at most {MAX_REPLIES_PER_SOCKET} replies at once"
             raise ApiError(429, "overloaded", limit)
-        await self._nursery.start(self._run, reply)
+        await self._nursery.start(self._run, reply, size)
 
     async def send(self, message: Json) -> None:
         await websocket.send(encode_event(message))
 
-    async def _run(self, reply: _Reply, task_status: trio.TaskStatus[None]) -> None:
-        async with self._server.requests.open(websocket.path) as scope:
-            with self._replies.holding(scope):
+    async def _run(self, reply: _Reply, size: int, task_status: trio.TaskStatus[None]) -> None:
+        async with self._server.requests.open(websocket.path, self._caller) as scope:
+            with self._replies.holding(scope), keep_connection():
+                scope.claim_bytes(size)
                 task_status.started()
                 await reply(scope)
 
@@ -74,8 +81,8 @@ class ReplySocket(ABC):
             message = await run_parser(len(data), partial(load_object, data))
             await self.handle(message, len(data))
         except Exception as error:
-            async with self._server.requests.open(websocket.path) as scope:
-                scope.stats.fail(refusal := api_error(error))
+            async with self._server.requests.open(websocket.path, self._caller) as scope:
+                scope.stats.fail(refusal := api_error(leaves(error)[0]))
                 await self.send(self.refusal(refusal, message))
 
 

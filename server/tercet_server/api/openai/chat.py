@@ -132,7 +132,11 @@ class ChatRenderer(ChoicesRenderer):
         if piece.index not in self._begun:
             self._begun.add(piece.index)
             yield {**choice, "delta": {"role": "assistant", "content": ""}}
+        if resumed := self._take_resumed():
+            self._deltas(resumed)  # for the numbers of its calls
         deltas = self._deltas(piece)
+        if self._token_ids and len(deltas) > 1:
+            deltas = [_as_one(deltas)]  # so that a client never has a token without all its text
         if deltas or piece.logprobs or (self._token_ids and piece.token_ids):
             first, *rest = deltas or [{"content": ""}]
             yield {**choice, "delta": first, **self._tokens(piece)}
@@ -174,6 +178,13 @@ class ChatRenderer(ChoicesRenderer):
             "logprobs": {"content": content, "refusal": None} if content else None,
             **({"token_ids": piece.token_ids} if self._token_ids else {}),
         }
+
+
+def _as_one(deltas: Sequence[Json]) -> Json:
+    whole: Json = {}
+    for name, value in (field for delta in deltas for field in delta.items()):
+        whole[name] = whole[name] + value if name in whole else value
+    return whole
 
 
 def _reasoning(text: str) -> Json:

@@ -44,7 +44,7 @@ class _ChatSocket(ReplySocket):
         else:
             parse = partial(parse_generation, ChatRequest, message)
             request, parsed = await run_parser(size, parse)
-            await self.start(partial(self._reply, reply_id, request, parsed))
+            await self.start(partial(self._reply, reply_id, request, parsed), size)
 
     def refusal(self, error: ApiError, message: Json) -> Json:
         # Under the id of a live reply, an error would seem to end that reply.
@@ -72,7 +72,7 @@ class _ChatSocket(ReplySocket):
             for chunk in renderer.chunks(piece):
                 if chunk["delta"]:
                     fields = {name: value for name, value in chunk.items() if value is not None}
-                    yield {"type": "delta", "id": reply_id, **fields}
+                    yield {"type": "delta", "id": reply_id, **fields, **renderer.seed()}
             ending = (piece.finish_reason, piece.stop_reason)
             if piece.finish_reason and ending != ("length", "cancelled"):
                 endings[piece.index] = renderer.ending_of(piece)

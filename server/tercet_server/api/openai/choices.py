@@ -23,6 +23,7 @@ class ChoicesRenderer(ABC):
         self._options = request.stream_options
         self._token_ids = request.return_token_ids
         self._stats = stats
+        self._has_caught_up = not request.resume_token_ids
 
     @abstractmethod
     def choice(self, reply: Piece) -> Json: ...
@@ -41,6 +42,12 @@ class ChoicesRenderer(ABC):
         envelope = self._envelope(self.chunk_object, usage=self._options.continuous_usage_stats)
         return ({**envelope, "choices": [choice]} for choice in self.chunks(piece))
 
+    def seed(self) -> Json:
+        """With the token ids, it is all that a client needs to resume its reply."""
+        stream = self._stats.stream
+        seed = stream.seed if stream and self._token_ids else None
+        return {} if seed is None else {"seed": seed}
+
     def keep_alive(self) -> list[Json]:
         return []
 
@@ -51,6 +58,13 @@ class ChoicesRenderer(ABC):
     def failure(self, error: ApiError) -> list[Json]:
         return [error.body]
 
+    def _take_resumed(self) -> Piece | None:
+        """Once: what the client of a resumed reply already has, to count on from there."""
+        if self._has_caught_up or not self._stats.stream:
+            return None
+        self._has_caught_up = True
+        return self._stats.stream.resumed
+
     def _envelope(self, kind: str, *, usage: bool) -> Json:
         stats = self._stats
         return {
@@ -58,6 +72,7 @@ class ChoicesRenderer(ABC):
             "object": kind,
             "created": stats.created,
             "model": stats.model,
+            **self.seed(),
             **({"usage": usage_json(stats.usage)} if usage else {}),
         }
 

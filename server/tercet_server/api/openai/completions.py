@@ -75,6 +75,8 @@ class CompletionRenderer(ChoicesRenderer):
         self._characters: Counter[int] = Counter()  # of each reply's tokens so far
 
     def choice(self, reply: Piece) -> Json:
+        if resumed := self._take_resumed():
+            self._characters[reply.index] = len(resumed.text)
         return {
             "index": reply.index,
             "text": reply.text,

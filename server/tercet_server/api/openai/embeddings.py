@@ -46,9 +46,11 @@ async def embeddings() -> Response:
         raise invalid(f"input must hold from 1 to {MAX_INPUTS} texts", "input")
     keep = sys.maxsize if request.truncate_prompt_tokens == -1 else request.truncate_prompt_tokens
     params = {"truncate": "truncate_prompt_tokens"}
-    with scope.engine(request.model, request.deadline_seconds, params, task="embed") as engine:
-        result = await engine.embed(request.input, dimensions=request.dimensions, truncate=keep)
-    scope.stats.prompt_tokens = result.prompt_tokens
+    async with scope.engine(request.common, params, task="embeddings") as engine:
+        result = await engine.embed(
+            request.input, dimensions=request.dimensions, truncate=keep, client=scope.client
+        )
+    scope.stats.count_prompt(result.prompt_tokens)
     usage = dict.fromkeys(["prompt_tokens", "total_tokens"], result.prompt_tokens)
     envelope = {"object": "list", "model": scope.stats.model, "usage": usage}
     data = starmap(request.encode_entry, enumerate(result.vectors))

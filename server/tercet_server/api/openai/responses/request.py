@@ -144,11 +144,11 @@ class ResponsesRequest(ConversationRequest):
     def formats(self) -> dict[str, Format]:
         return super().formats() | ({"text.format": self.text.format} if self.text.format else {})
 
-    def recall(self, store: ResponseStore, owner: object) -> int:
+    def recall(self, store: ResponseStore, tenant: str, owner: object) -> int:
         """Fetch the stored responses that it refers to, and return their size."""
         keys = {response_of(item.id or "") for item in self.input if item.kind == "item_reference"}
         keys.add(self.previous_response_id or "")
-        self._stored = {key: stored for key in keys if (stored := store.get(key, owner))}
+        self._stored = {key: stored for key in keys if (stored := store.get(tenant, key, owner))}
         return sum(stored.size for stored in self._stored.values())
 
     def to_input(self) -> GenerationInput:

@@ -41,7 +41,7 @@ class _ResponsesSocket(ReplySocket):
             raise bad_id("stream_id")
         match message.get("type"):
             case "response.create":
-                await self.start(partial(self._reply, stream, message, size))
+                await self.start(partial(self._reply, stream, message, size), size)
             case "response.cancel":
                 named = message.get("response_id")
                 for its_id, (_, [running, *_]) in self._streams.items():
@@ -81,7 +81,8 @@ class _ResponsesSocket(ReplySocket):
                 await self._send_all(stream, renderer.opening())
             await relay(scope, renderer.events, renderer.keep_alive, partial(self._send, stream))
         else:  # it only stores a conversation, for the next request to continue
-            scope.stats.model = self._server.models.resolve(parsed.model).id
+            (key := self._caller.key).check()
+            scope.stats.model = self._server.models.resolve(request.model, key=key).id
             scope.stats.outcome = "completed"
         return renderer.ending()
 

@@ -203,12 +203,12 @@ async def test_the_store_is_bounded_and_expires(autojump_clock):
     entry = StoredResponse(b"x" * 488, b"")
     store = ResponseStore(2 * entry.size, seconds=10)
     for key in "abc":
-        store.put(key, entry)
+        store.put("", key, entry)
         await trio.sleep(4)
-    store.put("vast", StoredResponse(b"x" * 5000, b""))
-    assert [store.get(key) for key in ("a", "b", "c", "vast")] == [None, entry, entry, None]
+    store.put("", "vast", StoredResponse(b"x" * 5000, b""))
+    assert [store.get("", key) for key in ("a", "b", "c", "vast")] == [None, entry, entry, None]
     await trio.sleep(3)
-    assert [store.get(key) for key in "bc"] == [None, entry]
+    assert [store.get("", key) for key in "bc"] == [None, entry]
 
 
 class Place(pydantic.BaseModel):

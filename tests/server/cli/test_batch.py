@@ -1,0 +1,89 @@
+"""`tercet batch`."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+
+from bench.transports import CHAT, TEXT
+from tests import forking
+from tests.server.harness import answer, chat
+
+BATCH = [sys.executable, "-m", "tercet_server", "batch"]
+
+
+def line(custom_id, body, url=CHAT, **fields):
+    return json.dumps(
+        {"custom_id": custom_id, "method": "POST", "url": url, "body": body, **fields}
+    )
+
+
+def start(model, folder, *flags):
+    files = "--input", folder / "in.jsonl", "--output", folder / "out.jsonl"
+    with (folder / "log").open("w") as log:
+        return forking.Popen([*BATCH, *map(str, [model, *files, *flags])], stderr=log)
+
+
+def run(model, folder, *flags):
+    return start(model, folder, *flags).wait(), (folder / "log").read_text()
+
+
+def results(folder):
+    return [*map(json.loads, (folder / "out.jsonl").read_text().splitlines())]
+
+
+async def test_results_are_the_servers_and_a_bad_line_fails_alone(tiny, server, tmp_path):
+    good = [line(f"good {n}", chat(seed=n, stream=n == 1)) for n in range(30)]
+    bad = [
+        "{not json",
+        line("good 0", chat()),
+        line("url", chat(), "/admin/models"),
+        line("range", chat(top_p=2)),
+        line(None, chat()),
+    ]
+    text = line(7, {"prompt": "fox", "max_tokens": 1}, f"https://example.com{TEXT}/")
+    (tmp_path / "in.jsonl").write_text("\ufeff" + "\r\n".join([*good, "", *bad, text]))
+    for _ in range(2):  # the second run repeats only the failures
+        status, log = run(tiny, tmp_path, "--max-running", 4, "--max-waiting", 1)
+        assert (status, "36 of 36 requests" in log, "5 failed" in log) == (0, True, True), log
+        found = results(tmp_path)
+        errors = {each["error"]["line"]: each for each in found if each["error"]}
+        assert (len(found), sorted(errors)) == (36, [32, 33, 34, 35, 36])
+    assert "already that of line 1" in errors[33]["error"]["message"]
+    assert errors[35]["response"]["status_code"] == 400
+    bodies = {each["custom_id"]: each["response"]["body"] for each in found if not each["error"]}
+    assert bodies[7]["object"] == "text_completion"
+    for n in 1, 29:
+        assert bodies[f"good {n}"]["choices"] == (await answer(server.port, chat(seed=n)))[0]
+
+
+def test_a_run_that_was_stopped_or_killed_goes_on_where_it_was(tiny, tmp_path):
+    lines = [line(f"r{n}", chat(max_tokens=100)) for n in range(100)]
+    (tmp_path / "in.jsonl").write_text("\n".join(lines))
+    (output := tmp_path / "out.jsonl").touch()
+    for number, status in (signal.SIGINT, 130), (signal.SIGKILL, -9):
+        before, process = output.read_text().count("\n"), start(tiny, tmp_path, "--max-running", 2)
+        while output.read_text().count("\n") <= before and process.poll() is None:
+            time.sleep(0.002)
+        process.send_signal(number)
+        assert process.wait() == status
+    earlier = results(tmp_path)
+    output.write_text(output.read_text() + '{"id":"batch_req_1","custom_id":"r99","resp')
+    assert run(tiny, tmp_path)[0] == 0
+    found = results(tmp_path)
+    assert 1 < len(earlier) < 100
+    assert found[: len(earlier)] == earlier
+    assert sorted(each["custom_id"] for each in found) == sorted(f"r{n}" for n in range(100))
+
+
+def test_a_file_that_is_not_ours_is_left_alone_and_a_failed_load_is_an_error(tiny, tmp_path):
+    (tmp_path / "in.jsonl").write_text(line("a", chat()))
+    (tmp_path / "out.jsonl").write_text("my notes")
+    files = "--input", tmp_path / "in.jsonl", "--output", tmp_path / "out.jsonl"
+    done = subprocess.run([*BATCH, tiny, *files], capture_output=True, text=True)
+    assert (done.returncode, "is not a batch's result" in done.stderr) == (1, True)
+    assert (tmp_path / "out.jsonl").read_text() == "my notes"
+    (tmp_path / "out.jsonl").unlink()
+    status, log = run(tmp_path, tmp_path)
+    assert (status, "has no config.json" in log.splitlines()[-1]) == (1, True)

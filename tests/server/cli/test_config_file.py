@@ -1,0 +1,102 @@
+"""`--config`, and the flags' help."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tercet_server.cli.flags import GROUPS
+from tercet_server.cli.settings import Settings, misspelt_variables, read_settings
+from tercet_server.cli.spelling import FROM_VLLM
+from tercet_server.models.settings import SettingsError
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, **flags):
+        (tmp_path / "t.toml").write_bytes(text.encode())
+        return read_settings(config=tmp_path / "t.toml", **flags)
+
+    return read
+
+
+def test_flags_override_the_environment_and_that_the_file(read, monkeypatch):
+    monkeypatch.setenv("TERCET_MAX_RUNNING", "2")
+    monkeypatch.setenv("TERCET_MAX_WAITING", "2")
+    text = "\ufeffmax-running = 3\r\nmax_waiting = 3\r\nthreads = 3\r\nstep_tokens = 3\r\n"
+    text += "[models.a]\nmax_running = 4\nmax_waiting = 4\nthreads = 4"
+    settings = read(text, max_running="1")
+    [(_, own)] = settings.served_models()
+    found = [(s.max_running, s.max_waiting, s.threads, s.step_tokens) for s in (settings, own)]
+    assert found == [(1, 2, 3, 3), (1, 2, 4, 3)]
+
+
+def test_the_models_are_those_given_and_then_the_files_tables(read):
+    text = """
+        [models.short]
+        model = "org/long"
+        lora = {sql = "./sql"}
+        [models."./b"]
+        aliases = "x-*"
+        revision = "v2"
+    """
+    found = read(text, model=["a", "b/"], revision="v1").served_models()
+    assert [(name, s.served_name, s.revision, s.aliases, s.lora) for name, s in found] == [
+        ("a", None, "v1", [], []),
+        ("b/", None, "v2", ["x-*"], []),
+        ("org/long", "short", None, [], ["sql=./sql"]),
+    ]
+    assert [name for name, _ in read(text).served_models()] == ["org/long", "./b"]
+    assert [name for name, _ in read("").served_models()] == Settings().model
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("max_runing = 1", "max_runing is not a setting; did you mean max_running?"),
+        ("max-model-len = 1", "did you mean max_context?"),
+        ("[key.a]", "did you mean keys?"),
+        ("[models.a]\nquantise = 'int8'", "quantise in [models.a] is not a setting; did you mean"),
+        ("[models.a]\nport = 1", "it belongs above the first table"),
+        ("[models.SmolLM2-1.7B]", "needs quotes"),
+        (
+            "[models.a]\nidle_timeout = 0",
+            "idle_timeout in [models.a] is 0: input should be greater",
+        ),
+        ("[models.a]\naliases = [1]", "a list of strings"),
+        ("[keys.a]\nkey = 'k'\nwieght = 2", "did you mean weight?"),
+        ("[keys.a]\nkey = 12345", "key in [keys.a] must be given, as a string"),
+        ("[keys.a]\nkey = 'k'\n[keys.b]\nkey = 'k'", "another name has the key of a"),
+        ("keys = ['k']", 'each as [keys."NAME"]'),
+        ("port = 'high'", "port in the config file is 'high'"),
+        ("port = ", "cannot read"),
+    ],
+)
+def test_a_mistake_is_named(read, text, complaint):
+    with pytest.raises(SettingsError, match=re.escape(complaint)):
+        read(text)
+
+
+def test_the_example_is_valid():
+    settings = read_settings(config=Path(__file__).parents[3] / "examples/tercet.toml")
+    assert [*settings.keys] == ["web", "nightly-jobs"]
+    assert [each.on_demand for _, each in settings.served_models()] == [False, True]
+
+
+def test_a_misspelt_variable_is_noticed_but_not_kubernetes_own(monkeypatch):
+    for name in "TERCET_MAX_CONTXT", "TERCET_SERVICE_HOST", "TERCET_URL":
+        monkeypatch.setenv(name, "1")
+    assert [*misspelt_variables()] == [("TERCET_MAX_CONTXT", "TERCET_MAX_CONTEXT")]
+
+
+def test_help_groups_every_flag_and_vllms_names_get_a_hint():
+    grouped = " ".join(GROUPS.values()).split()
+    assert sorted(grouped) == sorted(Settings.model_fields)
+    assert {*FROM_VLLM.values()} <= {*grouped}
+    command = [sys.executable, "-m", "tercet_server", "serve"]
+    text = subprocess.check_output([*command, "--help"], text=True)
+    assert re.search(r"\nSpeculative decoding:\n  --speculate METHOD", text)
+    done = subprocess.run([*command, "--max-model-len=9"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr.endswith("is --max-context\n")) == (1, True)

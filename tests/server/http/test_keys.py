@@ -1,0 +1,139 @@
+"""Named keys: their limits, and what they keep apart."""
+
+import signal
+
+import pytest
+import trio
+from pydantic import SecretStr
+
+from bench.client import fetch, metrics_reach
+from bench.launch import SERVE
+from bench.transports import CHAT, open_socket, pending
+from tercet_server.http.errors import ApiError
+from tercet_server.http.keys import Key, KeySettings
+from tests import forking
+from tests.helpers import until
+from tests.server.harness import bearer, chat, endless, post, serving
+
+KEYS = """
+admin_key = "root"
+api_key = "plain"
+[keys.web]
+key = "w"
+[keys.jobs]
+key = "j"
+tokens_per_minute = 60
+max_running = 1
+models = "tiny"
+"""
+
+
+@pytest.fixture
+def config(tmp_path):
+    (path := tmp_path / "tercet.toml").write_text(KEYS)
+    return path
+
+
+async def test_keys_share_no_prefixes_and_no_stored_responses(tiny, config):
+    async def cached(key, **fields):
+        _, reply = await post(server.port, chat("fox " * 20, **fields), CHAT, bearer(key))
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+
+    async with serving(tiny, config=config) as server:
+        keys = ["w", "plain", "w", "plain"]
+        assert [await cached(key) for key in keys] == [False, False, True, True]
+        assert [await cached("w", cache_salt=salt) for salt in "aba"] == [False, False, True]
+
+        body = {"input": "Hi", "max_output_tokens": 2}
+        stored = (await post(server.port, body, "/v1/responses", bearer("w")))[1]["id"]
+        for key, found in ("plain", False), ("w", True):
+            later = body | {"previous_response_id": stored}
+            statuses = [(await post(server.port, later, "/v1/responses", bearer(key)))[0]]
+            for method in "", "DELETE ":
+                path = f"{method}/v1/responses/{stored}"
+                statuses.append((await fetch(server.port, path, None, bearer(key))).status)
+            assert statuses == ([200] * 3 if found else [400, 404, 404])
+
+
+async def test_a_key_has_its_own_models_tokens_and_metrics(tiny, marked, config):
+    async with serving(tiny, marked, config=config) as server:
+        port, jobs = server.port, bearer("j")
+        for path, field in ("/v1/models", "data"), ("/ui/status", "models"):
+            counts = [len((await post(port, None, path, bearer(key)))[1][field]) for key in "jw"]
+            assert counts == [1, 2]
+        assert (await fetch(port, "/ui/status", None, bearer("root"))).status == 200
+        assert (await fetch(port, "/v1/models", None, bearer("root"))).status == 401
+        status, refusal = await post(port, chat(model=str(marked)), CHAT, jobs)
+        assert (status, refusal["error"]["code"]) == (403, "model_not_allowed")
+
+        status, reply = await post(port, chat(max_tokens=100), CHAT, jobs)
+        assert (status, reply["usage"]["completion_tokens"]) == (200, 100)
+        refused = await fetch(port, CHAT, chat(), jobs)
+        assert (await refused.json())["error"]["code"] == "rate_limit_exceeded"
+        assert (refused.status, int(refused.headers["retry-after"]) > 30) == (429, True)
+        assert (await post(port, chat(model="tiny"), CHAT, bearer("w")))[0] == 200
+
+        await until(lambda: not server.tracker._live)
+        sample = server.state.metrics.registry.get_sample_value
+        assert sample("tercet_key_tokens_total", {"key": "jobs", "kind": "completion"}) == 100
+        assert sample("tercet_key_requests_total", {"key": "jobs", "outcome": "overloaded"}) == 1
+
+
+async def test_a_keys_tokens_come_back_at_its_rate(autojump_clock):
+    key = Key("a", KeySettings(key=SecretStr("a"), tokens_per_minute=600))
+    key.charge(599)
+    key.check()
+    key.charge(301)
+    with pytest.raises(ApiError) as refusal:
+        key.check()
+    assert refusal.value.retry_after == 31
+    await trio.sleep(31)
+    key.check()
+
+
+@pytest.mark.parametrize(
+    ("path", "field"),
+    [(CHAT, {"user": "b"}), (CHAT, {"user": 7}), ("/v1/messages", {"metadata": {"user_id": "b"}})],
+)
+async def test_a_user_is_a_client_of_its_own_and_gets_into_a_full_queue(tiny, steps, path, field):
+    statuses = {}
+
+    async def ask(name, body, path=CHAT):
+        statuses[name] = (await post(server.port, body, path))[0]
+
+    async with serving(tiny, max_running=1, max_waiting=2) as server:
+        async with trio.open_nursery() as nursery:
+            async with pending(server.port, "stream", endless(), small_window=True):
+                with steps.held():
+                    await steps.begun(1)
+                    engine = server.manager.resolve(None).model.engine
+                    for taken, name in enumerate(["older", "newer"], 2):
+                        nursery.start_soon(ask, name, chat())
+                        await until(lambda taken=taken: engine._admission.taken == taken)
+                    await ask("one too many", chat())
+                    nursery.start_soon(ask, "newcomer", chat(**field), path)
+                    await until(lambda: len(engine._admission._by_user) == 2)
+        await metrics_reach(server.port, lambda m: not m["kv_blocks_held"])
+    assert statuses == {"older": 200, "newer": 429, "one too many": 429, "newcomer": 200}
+
+
+async def test_sighup_rereads_the_keys_and_a_bad_file_changes_nothing(tiny, config):
+    async def reread(text, event):
+        config.write_text(text)
+        count = len(server.events(event)) + 1
+        server.process.send_signal(signal.SIGHUP)
+        await trio.to_thread.run_sync(lambda: server.wait_for(event, count=count))
+        return [(await post(server.port, chat(), CHAT, bearer(key)))[0] for key in ("w", "new")]
+
+    with forking.launch([*SERVE, tiny, "--config", config]) as server:
+        headers = [(b"authorization", b"Bearer w")]
+        async with open_socket(server.port, extra_headers=headers) as socket:
+            assert await reread("[keys", "the keys stay as they were") == [200, 401]
+            await socket.send("a", chat())
+            assert (await socket.ending())[1]["type"] == "done"
+            assert await reread('[keys.web]\nkey = "new"', "reread the keys") == [401, 200]
+            await socket.send("b", chat())
+            assert (await socket.ending())[1]["error"]["code"] == "invalid_api_key"
+        assert await reread("", "reread the keys") == [401, 401]
+        assert (await post(server.port, chat()))[0] == 401
+        assert server.events("request")[0]["key"] == "web"
