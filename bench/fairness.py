@@ -62,9 +62,7 @@ async def measure(port: int, options: argparse.Namespace) -> None:
     for backlog in 0, options.backlog:
         seconds = await first_token_seconds(port, options.places, backlog, options.trials)
         waits.append(statistics.median(seconds))
-        print(
-            f"first token beside a backlog of {backlog}: {waits[-1]:.3f} s, at most {max(seconds):.3f}"
-        )
+        print(f"first token beside {backlog} waiting: {waits[-1]:.3f} s, worst {max(seconds):.3f}")
     print(f"ratio of the medians: {waits[1] / waits[0]:.2f}", flush=True)
     for number in range(options.rounds):
         runs = {

@@ -173,7 +173,8 @@ def test_the_limit_counts_only_the_chosen_experts_and_the_window(tmp_path):
 
 def test_a_short_soak():
     # Its server is not forked, as malloc reads the soak's settings only when a process starts.
-    assert '"broken": []' in python("-m", "bench.soak", "--requests", "1000", "--hang-ups", "0")
+    few = "--requests", "1000", "--hang-ups", "0", "--log-requests", "0"
+    assert '"broken": []' in python("-m", "bench.soak", *few)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux only")

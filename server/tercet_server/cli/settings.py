@@ -88,7 +88,8 @@ class Settings(ModelSettings, BaseSettings):
         """Each one's source and settings: those of `model`, and then the file's other tables."""
         tables = dict(self._tables)
         listed = self.model if "model" in self.model_fields_set or not tables else []
-        chosen = [(name, tables.pop(_table_of(name, tables), ModelTable())) for name in listed]
+        empty = ModelTable.model_construct()
+        chosen = [(name, tables.pop(_table_of(name, tables), empty)) for name in listed]
         for index, (name, table) in enumerate([*chosen, *tables.items()]):
             base = self.for_later_model() if index else self
             overriding = self._overriding - OF_ONE_MODEL if index else self._overriding

@@ -89,7 +89,7 @@ class KeyRing:
         return next(filter(None, (self._by_digest.get(_digest(each)) for each in offered)), None)
 
     def is_admin(self, offered: Iterable[bytes]) -> bool:
-        return self._admin in map(_digest, offered)
+        return any(_digest(each) == self._admin for each in offered)
 
 
 def _digest(key: bytes) -> bytes:

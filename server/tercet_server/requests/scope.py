@@ -2,8 +2,8 @@
 
 import math
 from collections import deque
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal, NamedTuple, Self
@@ -14,7 +14,6 @@ from tercet_engine import Chat, Engine, EngineError, Piece, Sampling
 from tercet_engine.types.chat import Prompt
 from tercet_server.http.errors import ApiError, api_error, invalid, unsupported
 from tercet_server.models.manager import ModelManager, Task
-from tercet_server.models.served import ServedModel
 from tercet_server.requests.body_budget import BodyBudget
 from tercet_server.requests.images import ImageFetcher
 from tercet_server.requests.stats import Outcome, RequestStats
@@ -124,19 +123,23 @@ class RequestScope:
         # The reader cannot hold the engine's block itself: it may be stuck in a send when the
         # deadline comes, and a response body is an async generator, which may never be closed.
         try:
-            async with self._use_model(parsed.common) as engine:
-                prompts = await self.with_images(parsed, engine)
-                async with engine.generate_batch(
-                    prompts, parsed.sampling, adapter=self.adapter, client=self.client
-                ) as stream:
-                    self.stats.caller.key.check()  # again, as a burst has all passed the first time
-                    self.stats.stream = stream
-                    self.stats.count_prompt(stream.usage.prompt_tokens)
-                    self._admitted_or_ended.set()
-                    await self._read_to_end.wait()
+            with self._working(parsed.common):
+                async with self._use_model(parsed.common, "chat") as engine:
+                    await self._generate(engine, parsed)
         except Exception as error:
             self._fail(error)
         self._admitted_or_ended.set()
+
+    async def _generate(self, engine: Engine, parsed: GenerationInput) -> None:
+        prompts = await self.with_images(parsed, engine)
+        async with engine.generate_batch(
+            prompts, parsed.sampling, adapter=self.adapter, client=self.client
+        ) as stream:
+            self.stats.caller.key.check()  # again, as a burst has all passed the first time
+            self.stats.stream = stream
+            self.stats.count_prompt(stream.usage.prompt_tokens)
+            self._admitted_or_ended.set()
+            await self._read_to_end.wait()
 
     async def wait_for_admission(self) -> bool:
         """False if the request was refused, or stopped, before the engine took it."""
@@ -189,8 +192,9 @@ class RequestScope:
     ) -> AsyncIterator[Engine]:
         """Borrow an engine for work with no stream. If stopped, the block raises `ApiError`."""
         try:
-            async with self._use_model(common, task) as engine:
-                yield engine
+            with self._working(common):
+                async with self._use_model(common, task) as engine:
+                    yield engine
         except EngineError as error:
             raise api_error(error, params) from None
         if self.cancel_scope.cancelled_caught:
@@ -210,9 +214,9 @@ class RequestScope:
             raise unsupported("an image for this model", parsed.params.get("messages", "messages"))
         return [replace(chat, images=[b""] * len(urls))]  # each becomes a note
 
-    @asynccontextmanager
-    async def _use_model(self, common: CommonFields, task: Task = "chat") -> AsyncIterator[Engine]:
-        """Yield its engine inside the cancel scope, and record how the work ended."""
+    @contextmanager
+    def _working(self, common: CommonFields) -> Iterator[None]:
+        """Enter the cancel scope, and record how the work ended."""
         self._timeout = min(self._timeout, common.deadline_seconds or math.inf)
         self.cancel_scope.deadline = self.stats.arrived + self._timeout
         if self._shared.draining.is_set():
@@ -220,9 +224,7 @@ class RequestScope:
         self.working = True
         try:
             with self.cancel_scope:
-                model = self._admit(common, task)
-                async with model.use(self.client, partial(self.stop, "unloaded")) as engine:
-                    yield engine
+                yield
         finally:
             # Keep the stop's outcome, even if the client hangs up while the blocks are being freed.
             if self.cancel_scope.cancel_called and not self.stats.error:
@@ -232,7 +234,7 @@ class RequestScope:
         if not (self.cancel_scope.cancelled_caught or self.stats.error):
             self.stats.outcome = "completed"
 
-    def _admit(self, common: CommonFields, task: Task) -> ServedModel:
+    def _use_model(self, common: CommonFields, task: Task) -> AbstractAsyncContextManager[Engine]:
         caller = self.stats.caller
         served = self._shared.models.resolve(common.model, task=task, key=caller.key)
         self.stats.model, self.adapter = served.id, served.adapter
@@ -240,7 +242,7 @@ class RequestScope:
         self.client = caller.client(common.user, common.priority, common.cache_salt)
         self.claim_bytes(self._size)
         self._shared.ignored_fields.note(common.ignored, self.stats.route)
-        return served.model
+        return served.model.use(self.client, partial(self.stop, "unloaded"))
 
     def _count(self, piece: Piece) -> Piece:
         self._unfinished -= piece.finish_reason is not None

@@ -2,6 +2,7 @@
 
 import pickle
 from collections import Counter, defaultdict
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -19,6 +20,7 @@ from hypothesis.stateful import (
 from tercet_engine.scheduler.capacity import max_sequence_length, min_blocks
 from tercet_engine.scheduler.scheduler import Scheduler
 from tercet_engine.scheduler.speculation import Speculation
+from tercet_engine.types.client import ANONYMOUS, Client
 from tercet_engine.types.plan import CacheGroups, Failure
 from tests.engine.scheduler.fake_runner import (
     FakeRunner,
@@ -38,6 +40,14 @@ MODELS = {
     "windows": [CacheGroups(windows) for windows in [(None, 5, 5), (7,), (3, None, 9, 3), (1, 2)]],
     "state": [CacheGroups((None,), 3), CacheGroups((), 2), CacheGroups((None, 4, None), 1)],
 }
+CLIENTS = [
+    ANONYMOUS,
+    ANONYMOUS,
+    Client(priority=-1),
+    Client(user="other"),
+    Client(tenant="heavy", weight=3),
+    Client(tenant="capped", max_running=1),
+]
 
 
 class Machine(RuleBasedStateMachine):
@@ -95,8 +105,9 @@ class Machine(RuleBasedStateMachine):
         scores=st.sampled_from([False, False, True]),
         images=st.lists(st.tuples(st.integers(0, 5), st.sampled_from([b"a", b"b"])), max_size=2),
         follows=st.none() | st.none() | st.tuples(ANY, st.integers(0, 9)),
+        client=st.sampled_from(CLIENTS),
     )
-    def add(self, shared, rest, max_tokens, ends, credit, copies, scores, images, follows):
+    def add(self, shared, rest, max_tokens, ends, credit, copies, scores, images, follows, client):
         room, start, embeddings = self.room, list(range(shared)), []
         if follows and self.requests:  # a next turn, which may drop the last few tokens
             earlier = self.requests[follows[0] % len(self.requests)]
@@ -114,6 +125,7 @@ class Machine(RuleBasedStateMachine):
             request = make_request(
                 request_id, prompt, cap, ends=ends, group=group, scores=scores, images=embeddings
             )
+            request = replace(request, client=client)
             self.requests.append(request)
             self.live[request_id], self.credit[request_id] = [], credit
             self.scheduler.add(request, credit)
@@ -261,6 +273,7 @@ class Machine(RuleBasedStateMachine):
         statistics = scheduler.statistics()
         assert (statistics.blocks_held, statistics.blocks_cached) == (len(held), len(cached))
         assert statistics.running + statistics.waiting == len(self.live)
+        assert sum(s.request.client.tenant == "capped" for s in scheduler._running.values()) <= 1
         # A request is reported once, as soon as it has ended and no step in flight uses it.
         self.freed += scheduler.take_freed()
         busy = {*self.live, *(chunk.request.id for chunk in self.in_flight())}
@@ -278,6 +291,7 @@ class Machine(RuleBasedStateMachine):
                 break
         statistics = self.scheduler.statistics()
         assert (self.live, statistics.blocks_held) == ({}, 0)
+        assert not self.scheduler._waiting._all.children
         self.seen["preempted"] += statistics.preemptions
         self.seen["cache hits"] += statistics.cached_tokens
         self.seen["right drafts"] += statistics.accepted_tokens
@@ -307,6 +321,6 @@ def test_a_request_does_not_wait_for_ever_on_one_that_keeps_being_preempted():
     machine.start(model=0, full_blocks=13, extra_blocks=0, longest_image=0, **sizes)
     plain = {"ends": False, "credit": 99, "scores": False, "images": [], "follows": None}
     for shared in 6, 12:
-        machine.add(shared, rest=[1], max_tokens=24, copies=3, **plain)
+        machine.add(shared, rest=[1], max_tokens=24, copies=3, client=ANONYMOUS, **plain)
     machine.teardown()
     assert machine.seen["preempted"] > 0

@@ -22,7 +22,7 @@ def line(custom_id, body, url=CHAT, **fields):
 def start(model, folder, *flags):
     files = "--input", folder / "in.jsonl", "--output", folder / "out.jsonl"
     with (folder / "log").open("w") as log:
-        return forking.Popen([*BATCH, *map(str, [model, *files, *flags])], stderr=log)
+        return forking.Process([*BATCH, *map(str, [model, *files, *flags])], stderr=log)
 
 
 def run(model, folder, *flags):
