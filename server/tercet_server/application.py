@@ -54,23 +54,24 @@ class Application:
             if cors and asgi.get("method") == "OPTIONS":  # a CORS preflight carries no key
                 await exchange.answer(204, {}, b"")
                 return
-            body: bytes | None = b""
             if asgi["type"] == "http" and not refusal:
                 try:
                     limits = self.server.max_body_bytes, self._stall_timeout
-                    body = await read_body(receive, headers, *limits, scope.claim_bytes)
+                    scope.body = await read_body(receive, headers, *limits, scope.claim_bytes)
                 except ApiError as error:
                     refusal = error
+                except EOFError:
+                    return
             if refusal:
                 scope.stats.fail(refusal)
                 await exchange.refuse(refusal, path)
-            elif body is not None:
-                scope.body, ours = body, {"tercet.server": self.server, "tercet.scope": scope}
-                inner: Any = {**asgi, "path": path, **ours}
-                # A WebSocket is busy only while it carries a reply.
-                busy = keep_connection() if asgi["type"] == "http" else nullcontext()
-                with busy, on_behalf_of(scope.client):
-                    await self._routes(inner, exchange.receive, exchange.send)
+                return
+            ours = {"path": path, "tercet.server": self.server, "tercet.scope": scope}
+            inner: Any = {**asgi, **ours}
+            # A WebSocket is busy only while it carries a reply.
+            busy = keep_connection() if asgi["type"] == "http" else nullcontext()
+            with busy, on_behalf_of(scope.client):
+                await self._routes(inner, exchange.receive, exchange.send)
 
     def _identify(self, asgi: Any, path: str, headers: Headers) -> tuple[Caller, ApiError | None]:
         key, refusal = self.server.keys.anonymous, None

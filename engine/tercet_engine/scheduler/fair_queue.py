@@ -116,6 +116,11 @@ class FairQueue(Generic[Entry]):
         tenant = self._all.children[client.tenant]
         return tenant.tokens, tenant.children[client.user].tokens
 
+    def waits_at_limit(self, client: Client) -> bool:
+        """Whether its tenant has requests that wait, and may start no more."""
+        tenant = self._all.children[client.tenant]
+        return tenant.waiting > 0 and tenant.running >= tenant.max_running
+
     def first(self, running: Mapping[int, int], skipped: Container[int]) -> Entry | None:
         """The one whose turn it is. Both arguments are by group."""
         for tenant in self._all.in_turn():

@@ -194,6 +194,9 @@ class Scheduler(SchedulerInterface):
         A request that waits for blocks may be skipped. It cannot starve: its turn came before
         those that passed it, so it preempts them as soon as that would free enough blocks.
         """
+        for stalled in [s for s in self._running.values() if s.stalled and s.paused]:
+            if not stalled.steps_in_flight and self._waiting.waits_at_limit(stalled.request.client):
+                self._preempt(stalled)
         skipped: set[int] = set()
         while self._waiting and len(skipped) < _MAX_SKIPPED:
             order = PreemptionOrder(self._running.values())

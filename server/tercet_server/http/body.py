@@ -19,8 +19,8 @@ async def read_body(
     limit: int,
     stall_timeout: float,
     claim: Callable[[int], None],
-) -> bytes | None:
-    """The body, or None if the client left first. `claim` is told its size, as that is known."""
+) -> bytes:
+    """Raises `EOFError` if the client leaves first. `claim` is told the size, as that is known."""
     _check_size(declared := headers.get("content-length", 0, type=int), limit)
     claim(declared)
     body = bytearray()
@@ -37,7 +37,7 @@ async def read_body(
             # Each byte extends the deadline a little, so a trickle cannot hold a connection open.
             earned = timeout.deadline + len(message["body"]) / _MIN_BYTES_PER_SECOND
             timeout.deadline = min(earned, trio.current_time() + stall_timeout)
-        return None
+        raise EOFError
     raise ApiError(408, "request_timeout", "the request's body came too slowly")
 
 

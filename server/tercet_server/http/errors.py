@@ -73,11 +73,29 @@ def unsupported(feature: str, param: str) -> ApiError:
     return ApiError(400, "unsupported_feature", f"{param}: {feature} is not supported", param)
 
 
-def api_error(error: Exception, params: Mapping[str, str] | None = None) -> ApiError:
+def api_error(error: BaseException, params: Mapping[str, str] | None = None) -> ApiError:
     """What to tell the client. Anything unforeseen is logged with its traceback.
 
     `params` has the client's names for the engine's arguments, where they differ.
     """
+    if not (answer := _foreseen(error, params)):
+        logger.error("unexpected error", exc_info=error)
+        message = "the server failed on this request; its log says why"
+        answer = ApiError(500, "internal_error", message)
+    drop_traceback(error)
+    return answer
+
+
+def drop_traceback(error: BaseException) -> None:
+    """Its frames hold the request's data, often in a reference cycle with the error.
+
+    Python collects cycles by their number, not their size, so a few hundred refused bodies would
+    keep a gigabyte for a long time.
+    """
+    error.__traceback__ = error.__context__ = error.__cause__ = None
+
+
+def _foreseen(error: BaseException, params: Mapping[str, str] | None) -> ApiError | None:
     match error:
         case ApiError():
             return error
@@ -98,5 +116,4 @@ def api_error(error: Exception, params: Mapping[str, str] | None = None) -> ApiE
             return invalid(str(error.description))
         case HTTPException(code=int(status)) if status < 500:
             return ApiError(status, error.name.lower().replace(" ", "_"), str(error.description))
-    logger.error("unexpected error", exc_info=error)
-    return ApiError(500, "internal_error", "the server failed on this request; its log says why")
+    return None

@@ -12,7 +12,8 @@ import trio
 
 from tercet_engine import Chat, Engine, EngineError, Piece, Sampling
 from tercet_engine.types.chat import Prompt
-from tercet_server.http.errors import ApiError, api_error, invalid, unsupported
+from tercet_engine.types.errors import leaves
+from tercet_server.http.errors import ApiError, api_error, drop_traceback, invalid, unsupported
 from tercet_server.models.manager import ModelManager, Task
 from tercet_server.requests.body_budget import BodyBudget
 from tercet_server.requests.images import ImageFetcher
@@ -107,12 +108,22 @@ class RequestScope:
             self._cause = reason
             self.cancel_scope.cancel()
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, raised: BaseException | None, traceback: object) -> None:
+        """Let go of all that is large, as reference cycles in Hypercorn outlast a request."""
         self._shared.bodies.release(self)
+        self.body = b""
+        if self.stats.error:
+            drop_traceback(self.stats.error)
+        for error in leaves(raised) if raised else ():
+            if isinstance(error, trio.Cancelled):
+                drop_traceback(error)
 
     def generate(self, parsed: GenerationInput) -> None:
         """Start generating. A refusal is raised by the first read."""
-        self._parsed = parsed
+        self._params, self._echo = parsed.params, parsed.sampling.echo
         self.reply_count = self._unfinished = len(parsed.prompts) * parsed.sampling.n
         self._admitted_or_ended, self._read_to_end = trio.Event(), trio.Event()
         self._error: ApiError | None = None
@@ -180,7 +191,7 @@ class RequestScope:
             logprobs += sum(1 + len(token.likeliest) for token in piece.logprobs)
             if logprobs > MAX_COLLECTED_LOGPROBS:
                 self.stop("too_many_logprobs")
-        if self._cause == "too_many_logprobs" and self._parsed.sampling.echo:
+        if self._cause == "too_many_logprobs" and self._echo:
             # Fail rather than truncate: an evaluation would trust the partial logprobs.
             limit = f"at most {MAX_COLLECTED_LOGPROBS} logprobs are sent at once, alternatives too"
             raise invalid(f"{limit}: send fewer prompts, or stream them", "logprobs")
@@ -251,7 +262,7 @@ class RequestScope:
         return self.stats.observe(piece)
 
     def _fail(self, error: Exception) -> None:
-        self._error = api_error(error, self._parsed.params)
+        self._error = api_error(error, self._params)
         self.stats.fail(self._error)
         self._read_to_end.set()
 

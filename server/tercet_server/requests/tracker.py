@@ -1,7 +1,7 @@
 """Opens each request's scope, and knows the live ones, so that a shutdown can wait for them."""
 
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, closing, contextmanager
+from contextlib import asynccontextmanager, contextmanager
 
 import trio
 
@@ -46,7 +46,7 @@ class RequestTracker:
     async def open(self, route: str, caller: Caller) -> AsyncIterator[RequestScope]:
         """When the block exits, the request's work has been cancelled, has ended, and is logged."""
         stats = RequestStats(self._metrics, route, caller, self._record_span)
-        with self._live.holding(scope := RequestScope(stats, self._shared)), stats, closing(scope):
+        with self._live.holding(scope := RequestScope(stats, self._shared)), stats, scope:
             async with trio.open_nursery() as scope.nursery:
                 yield scope
                 scope.nursery.cancel_scope.cancel()

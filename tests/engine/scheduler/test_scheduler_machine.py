@@ -75,12 +75,12 @@ class Machine(RuleBasedStateMachine):
     @initialize(
         model=ANY,
         full_blocks=st.integers(6, 14),
-        extra_blocks=st.sampled_from([0, 0, 4, 20]),
+        extra_blocks=st.sampled_from([0, 0, 4, 20, 60]),
         longest_image=st.sampled_from([0, LONGEST_IMAGE]),
         block_size=st.integers(2, 4),
         step_tokens=st.integers(1, 12),
         max_running=st.integers(1, 5),
-        draft_rows=st.sampled_from([0, 3, 12]),
+        draft_rows=st.sampled_from([12, 3, 0]),
         logit_rows=st.sampled_from([0, 7]),
     )
     def start(self, model, full_blocks, extra_blocks, longest_image, **sizes):
