@@ -1,16 +1,20 @@
 """No client, and no fault of the host, stops the server or a bystander."""
 
 import gc
+import json
 import tracemalloc
 from contextlib import AsyncExitStack
 
 import pytest
+import trio
+import trio.testing
 
 from bench import floods
 from bench.client import connect, fetch, open_request, read_metrics
 from bench.launch import SERVE, launch
 from bench.transports import CHAT, TRANSPORTS, ending, open_socket, pending
 from tercet_engine import Client
+from tercet_server.http import connection
 from tercet_server.http.errors import ApiError
 from tercet_server.requests.body_budget import BodyBudget
 from tests.helpers import until
@@ -46,6 +50,36 @@ async def test_idle_websockets_and_slow_bodies_give_way_but_busy_ones_never(tiny
             assert await read_to_end(slow) == b""
             assert (await read_to_end(await enter(await connect(port)))).startswith(b"HTTP/1.1 503")
             assert len(server.live_requests) == 3
+
+
+def head_of_upload(size):
+    head = f"POST /tokenize HTTP/1.1\r\nhost: localhost\r\ncontent-length: {size}\r\n"
+    return f"{head}connection: close\r\n\r\n".encode()
+
+
+async def test_an_upload_under_way_outlasts_idle_connections_that_are_newer(tiny):
+    body = json.dumps({"prompt": "a", "padding": "x" * 40_000}).encode()
+    async with serving(tiny, max_connections=2) as server, AsyncExitStack() as stack:
+        upload = await stack.enter_async_context(await connect(server.port))
+        await upload.send_all(head_of_upload(len(body)))
+        idle = await stack.enter_async_context(await connect(server.port))
+        await trio.testing.wait_all_tasks_blocked(0.05)
+        await upload.send_all(body[:20_000])
+        await trio.testing.wait_all_tasks_blocked(0.05)
+        assert (await fetch(server.port, "/health")).status == 200
+        await upload.send_all(body[20_000:])
+        assert (await read_to_end(upload)).startswith(b"HTTP/1.1 200")
+        assert await read_to_end(idle) == b""
+
+
+async def test_a_refusal_reaches_a_client_that_is_slow_to_send_its_body(tiny, monkeypatch):
+    monkeypatch.setattr(connection, "_LINGER_SECONDS", 0.5)
+    async with serving(tiny, max_body_bytes=10_000) as server, await connect(server.port) as upload:
+        await upload.send_all(head_of_upload(40 * 2000))
+        for _ in range(40):  # a slow link: twice the time that a silent client is given
+            await trio.sleep(0.025)
+            await upload.send_all(b" " * 2000)
+        assert (await read_to_end(upload)).startswith(b"HTTP/1.1 413")
 
 
 @pytest.mark.parametrize("fault", floods.LOG_FAULTS)

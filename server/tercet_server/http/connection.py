@@ -25,7 +25,7 @@ from hypercorn.trio.tcp_server import TCPServer
 from wsproto.events import Ping
 
 from tercet_engine.types.errors import leaves
-from tercet_server.http.connection_limit import ConnectionLimit
+from tercet_server.http.connection_limit import ConnectionLimit, note_received
 from tercet_server.http.errors import ApiError
 
 logger = structlog.get_logger(__name__)
@@ -34,7 +34,7 @@ _ACCEPT_BURST = 32
 _READ_AHEAD = 2**20
 _SEND_SLICE = 2**16  # each slice gets the whole stall timeout, so a slow link is not a stalled one
 _PING_SECONDS = 10
-_LINGER_SECONDS = 2
+_LINGER_SECONDS, _MAX_LINGER_SECONDS = 2, 30  # of silence, and in all
 
 
 def install_connections(stall_timeout: float, max_message_bytes: int, max_connections: int) -> None:
@@ -166,6 +166,7 @@ class _Connection(TCPServer):
                 await self._unparsed_changed.park()
             data = await self.stream.receive_some()
             self._unparsed += data
+            note_received(len(data))
             return bool(data)
         # An HTTP client waits in silence, but a live WebSocket peer answers pings.
         return len(self._unparsed) < _READ_AHEAD and not isinstance(protocol.stream, WSStream)
@@ -188,10 +189,13 @@ class _Connection(TCPServer):
     async def _linger(self) -> None:
         """Close gently: with input unread, the kernel would reset, and the reply could be lost."""
         async with self._socket:
-            with trio.move_on_after(_LINGER_SECONDS), suppress(trio.BrokenResourceError):
+            with trio.move_on_after(_LINGER_SECONDS) as timeout, suppress(trio.BrokenResourceError):
+                latest = trio.current_time() + _MAX_LINGER_SECONDS
                 await self._socket.send_eof()
-                while await self._socket.receive_some():
-                    pass
+                # Most clients read a refusal only when they have sent the whole body.
+                while data := await self._socket.receive_some():
+                    note_received(len(data))
+                    timeout.deadline = min(trio.current_time() + _LINGER_SECONDS, latest)
 
 
 class _Http1(H11Protocol):

@@ -8,6 +8,7 @@ import trio
 
 _GRACE_SECONDS = 0.25  # for a new connection to send its request
 _MAX_CLOSING = 16
+_MIN_PROGRESS_BYTES = 1024  # less than a full packet, but more than a trickle
 
 
 class ConnectionLimit:
@@ -21,11 +22,13 @@ class ConnectionLimit:
 
     async def admit(self) -> bool:
         """Count one more connection, until its `hold` exits. False if all are busy."""
+        arrived = trio.current_time()
         while self._open - self._closing >= self._limit:
             if not self.idle:
                 return False
             scope, since = next(iter(self.idle.items()))
-            if trio.current_time() < since + _GRACE_SECONDS or self._closing >= _MAX_CLOSING:
+            in_grace = trio.current_time() < min(since, arrived) + _GRACE_SECONDS
+            if in_grace or self._closing >= _MAX_CLOSING:
                 await trio.sleep(0.005)
             else:
                 self._closing += 1
@@ -62,6 +65,12 @@ class _Connection:
 
 # ASGI does not give an application its connection, but a request's task inherits this from it.
 _current = ContextVar[_Connection | None]("connection", default=None)
+
+
+def note_received(size: int) -> None:
+    """A connection whose upload is under way is the last of the idle ones to be closed."""
+    if size >= _MIN_PROGRESS_BYTES and (connection := _current.get()):
+        connection.add_users(0)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from bench.client import fetch, open_request
 from bench.transports import CHAT, TRANSPORTS, ending, pending
 from tercet_server.api.common import rendering
 from tercet_server.api.openai.chat import ChatRequest
+from tercet_server.http.caller import Caller
 from tercet_server.http.errors import ApiError
 from tercet_server.requests import scope as request_scope
 from tests.helpers import until
@@ -64,7 +65,7 @@ async def test_a_hang_up_is_not_counted_for_a_request_that_was_ending(
             else:
                 scope.stop("operator")
         await trio.testing.wait_all_tasks_blocked(0.05)
-    await until(server.tracker.is_idle)
+    await until(lambda: not server.tracker._live)
     count = server.state.metrics.registry.get_sample_value
     assert count("tercet_requests_total", {"model": "tiny", "outcome": outcome}) == 1
 
@@ -148,7 +149,7 @@ async def test_a_short_request_gets_in_beside_one_that_fills_every_place(loop, s
 
 async def test_a_failure_that_was_unread_at_a_cancel_is_still_the_answer(server, steps):
     steps.before = lambda plan: 1 / (len(plan[0].output) < 3)
-    async with server.tracker.open(CHAT) as scope:
+    async with server.tracker.open(CHAT, Caller(server.state.keys.anonymous)) as scope:
         scope.generate(ChatRequest(**endless()).to_input())
         await until(lambda: len(steps.plans) > 3 and not server.statistics.running)
         scope.stop("cancelled")
