@@ -5,6 +5,7 @@ import json
 import tracemalloc
 from contextlib import AsyncExitStack
 
+import psutil
 import pytest
 import trio
 import trio.testing
@@ -31,7 +32,8 @@ async def test_idle_connections_past_the_descriptor_limit_give_way(tiny):
                 ]
                 await answer(server.port, chat(guided_regex="a+"))  # it starts a process
                 assert await read_to_end(idle[0]) == b""
-            assert "choices" in [chunk async for chunk in live][-1]
+            # A closed connection would have ended its request, and freed the blocks.
+            assert (await read_metrics(server.port))["kv_blocks_held"]
         assert "Traceback" not in server.output
 
 
@@ -125,8 +127,17 @@ async def test_bodies_beyond_the_limit_are_refused_and_small_ones_pass(tiny, ste
                 assert await ending(server.port, transport, large) == ("", "overloaded")
             assert (await post(server.port, {"prompt": "a"}, "/tokenize"))[0] == 200
         await until(lambda: not server.live_requests)
-        await until(lambda: not server.tracker._shared.bodies._held)
+        await until(lambda: not server.tracker.bodies._held)
         await answer(server.port, large)
+
+
+async def test_the_memory_of_a_burst_of_large_bodies_goes_back_to_the_system(tiny):
+    with launch([*SERVE, tiny]) as server:
+        await answer(server.port, chat())
+        process = psutil.Process(server.process.pid)
+        before = process.memory_info().rss
+        assert (await floods.refused_bodies(server.port, 100)).keys() <= {400, 404, 429}
+        await until(lambda: process.memory_info().rss < before + 60e6)  # of the 300 MB sent
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)

@@ -27,6 +27,7 @@ from tercet_server.http.access import AccessControl, is_loopback
 from tercet_server.http.connection import install_connections
 from tercet_server.http.keys import KeyRing
 from tercet_server.models.manager import ModelManager
+from tercet_server.models.served import return_memory
 from tercet_server.models.settings import SettingsError
 from tercet_server.requests.body_budget import BodyBudget
 from tercet_server.requests.images import ImageFetcher
@@ -158,6 +159,7 @@ class _Process:
                     await nursery.start(self._reread_keys)
                 nursery.start_soon(self._server.models.run)
                 nursery.start_soon(self._exit_when_given_up)
+                nursery.start_soon(self._return_memory_after_bursts)
                 task_status.started()
                 await anext(signals)
                 nursery.start_soon(_exit_at_next, signals)
@@ -186,6 +188,12 @@ class _Process:
                     continue
                 self._server.keys.replace(settings.keys, settings.admin_key)
                 logger.info("reread the keys", names=[*filter(None, settings.keys)])
+
+    async def _return_memory_after_bursts(self) -> None:
+        """glibc would keep the freed bodies' pages."""
+        while True:
+            await self._server.requests.bodies.wait_for_burst_to_pass()
+            await return_memory()
 
     async def _exit_when_given_up(self) -> None:
         await self._server.models.given_up.wait()

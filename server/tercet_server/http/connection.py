@@ -34,7 +34,7 @@ _ACCEPT_BURST = 32
 _READ_AHEAD = 2**20
 _SEND_SLICE = 2**16  # each slice gets the whole stall timeout, so a slow link is not a stalled one
 _PING_SECONDS = 10
-_LINGER_SECONDS, _MAX_LINGER_SECONDS = 2, 30  # of silence, and in all
+_LINGER_SECONDS, _MAX_LINGER_SECONDS = 5, 30  # of silence, and in all
 
 
 def install_connections(stall_timeout: float, max_message_bytes: int, max_connections: int) -> None:

@@ -235,7 +235,7 @@ class ServedModel:
 
 
 async def return_memory() -> None:
-    """Give closed engines' memory back to the system. It is never worth failing for."""
+    """Give freed memory back to the system. It is never worth failing for."""
     try:
         await trio.to_thread.run_sync(release_memory)
     except Exception as error:

@@ -37,6 +37,7 @@ class LiveScopes(set[RequestScope]):
 class RequestTracker:
     def __init__(self, shared: Shared, metrics: Metrics, record_span: RecordSpan | None) -> None:
         self.draining = shared.draining
+        self.bodies = shared.bodies
         self._shared = shared
         self._metrics = metrics
         self._record_span = record_span
