@@ -15,12 +15,16 @@ _LOOPBACK = "127.0.0.1"
 
 def request_bytes(path: str, body: Any = None, headers: Mapping[str, str] | None = None) -> bytes:
     """Encode a GET, or a POST if there is a body. For a DELETE, pass the path as "DELETE /path"."""
+    return b"".join(_head_and_body(path, body, headers))
+
+
+def _head_and_body(path: str, body: Any, headers: Mapping[str, str] | None) -> tuple[bytes, bytes]:
     target = path if path.startswith("DELETE ") else f"{'GET' if body is None else 'POST'} {path}"
     data = b"" if body is None else body if isinstance(body, bytes) else json.dumps(body).encode()
     fields = {"host": "localhost", "content-length": str(len(data)), **(headers or {})}
     lines = [f"{target} HTTP/1.1"]
     lines += [f"{name}: {value}" for name, value in fields.items()]
-    return "\r\n".join([*lines, "", ""]).encode("latin-1") + data
+    return "\r\n".join([*lines, "", ""]).encode("latin-1"), data
 
 
 def reset_on_close(stream: trio.SocketStream) -> None:
@@ -117,7 +121,9 @@ async def open_request(
     if host != _LOOPBACK:
         headers = {"host": f"{host}:{port}", **(headers or {})}
     async with await connect(port, host=host, small_window=small_window) as stream:
-        await stream.send_all(request_bytes(path, body, headers))
+        # Copying a flood's bodies would stall this process, and with it the other clients.
+        for part in _head_and_body(path, body, headers):
+            await stream.send_all(part)
         yield Response(stream)
 
 
