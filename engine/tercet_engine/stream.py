@@ -65,7 +65,7 @@ class Stream:
 
     @property
     def resumed(self) -> Piece | None:
-        """With `resume_token_ids`: the part of the reply that the stream leaves out."""
+        """With `resume_token_ids`: the part that the stream leaves out. Its logprobs are NaN."""
         return self._processors[0].resumed
 
     @property

@@ -112,7 +112,11 @@ class OutputProcessor:
             raise _cannot_resume(f"has {count} tokens, and the reply may have {request.max_tokens}")
         grammar, end = request.grammar, count == request.max_tokens
         tokens = grammar.follow(token_ids) if grammar else [*map(Token, token_ids)]
-        piece = self.add([Output(request.id, ChunkResult(tokens), "length" if end else None)])
+        if request.sampling.logprobs is not None:  # unknown, but a caller counts offsets by them
+            tokens = [token._replace(logprob=math.nan) for token in tokens]
+        scored = request.prompt[1:] if request.sampling.scores_prompt else ()
+        result = ChunkResult(tokens, [Token(token_id, math.nan) for token_id in scored])
+        piece = self.add([Output(request.id, result, "length" if end else None)])
         if (taken := len(piece.token_ids)) < count:
             fault = "has ended" if len(tokens) > taken else "cannot go on like that"
             raise _cannot_resume(f"is not this request's reply, which {fault} after {taken} tokens")

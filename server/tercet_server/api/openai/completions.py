@@ -76,7 +76,8 @@ class CompletionRenderer(ChoicesRenderer):
 
     def choice(self, reply: Piece) -> Json:
         if resumed := self._take_resumed():
-            self._characters[reply.index] = len(resumed.text)
+            for token in resumed.logprobs:
+                self._offset(resumed, token.token)
         return {
             "index": reply.index,
             "text": reply.text,

@@ -80,3 +80,15 @@ async def test_a_websocket_and_a_whole_response_resume_too(server):
     assert done["usage"]["completion_tokens"] == 7
     status, refusal = await post(server.port, chat(resume_token_ids=[5]), "/v1/messages")
     assert (status, "resume_token_ids" in refusal["error"]["message"]) == (400, True)
+
+
+@pytest.mark.parametrize("echo", [False, True])
+async def test_text_offsets_go_on_past_held_back_text_and_half_characters(server, echo):
+    stops = [f"{letter}\N{SNOWMAN}" for letter in "etaoin "]
+    body = {"prompt": "fox é", "max_tokens": 20, "stop": stops, "ignore_eos": True, "seed": 1}
+    body |= {"logprobs": 1, "echo": echo, "return_token_ids": True}
+    [whole] = (await post(server.port, body, TEXT))[1]["choices"]
+    for cut in range(1, 20):
+        again = body | {"resume_token_ids": whole["token_ids"][:cut]}
+        [rest] = (await post(server.port, again, TEXT))[1]["choices"]
+        assert rest["logprobs"] == {name: v[cut - 20 :] for name, v in whole["logprobs"].items()}
