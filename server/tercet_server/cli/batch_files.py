@@ -1,12 +1,14 @@
 """OpenAI's batch files: a request on each line of the input, and a result on each of the output."""
 
+import fcntl
 import json
 import os
 import secrets
 import shutil
 from collections.abc import Iterator
+from operator import itemgetter
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 from urllib.parse import urlsplit
 
 from tercet_server.api.common.parsing import load_object
@@ -16,6 +18,7 @@ from tercet_server.models.settings import SettingsError
 
 _ROUTES = "chat/completions", "completions", "responses", "messages", "embeddings", "rerank"
 _ID_PREFIX = "batch_req_"
+_RESULT_FIELDS = itemgetter("custom_id", "response", "error")
 
 
 class Line(NamedTuple):
@@ -36,7 +39,8 @@ def read_requests(path: Path) -> Iterator[Line]:
             custom_id = None
             try:
                 request = load_object(text)
-                if not isinstance(given := request.get("custom_id"), str | int) or given == "":
+                given = request.get("custom_id")
+                if not isinstance(given, str | int) or isinstance(given, bool) or given == "":
                     raise invalid("custom_id must be a string", "custom_id")
                 if (first := seen.setdefault(custom_id := given, number)) != number:
                     raise invalid(f"custom_id is already that of line {first}", "custom_id")
@@ -66,9 +70,12 @@ class Results:
     def __init__(self, path: Path) -> None:
         self.done: set[str | int] = set()
         self.failed = 0
+        self._file = _open_alone(path)
         if path.is_file():
-            self._keep_successes(path.resolve())
-        self._file = path.open("ab")
+            path = path.resolve()  # /dev/stdout would go on naming the file that is replaced
+            with self._file:
+                self._keep_successes(path)
+            self._file = _open_alone(path)
 
     def add(self, line: Line, status: int, request_id: str, body: Json) -> None:
         response = {"status_code": status, "request_id": request_id, "body": body}
@@ -92,12 +99,12 @@ class Results:
         self._file.flush()  # so that a kill loses only what was running
 
     def _keep_successes(self, path: Path) -> None:
-        kept = []
-        for number, text in enumerate(path.read_text("utf-8-sig").split("\n"), 1):
+        kept, before = [], path.read_text("utf-8-sig")
+        for number, text in enumerate(before.split("\n"), 1):
             try:
-                result = json.loads(text)
-                if not result["error"] and result["response"]["status_code"] == 200:
-                    self.done.add(result["custom_id"])
+                custom_id, response, error = _RESULT_FIELDS(json.loads(text))
+                if not error and response["status_code"] == 200:
+                    self.done.add(custom_id)
                     kept.append(f"{text}\n")
             except (ValueError, LookupError, TypeError):
                 # A kill may have cut one of our own lines short. Anything else is not ours to lose.
@@ -105,9 +112,23 @@ class Results:
                 if not opening.startswith(text.strip()[: len(opening)]):
                     problem = f"{path} exists, and its line {number} is not a batch's result"
                     raise SettingsError(f"{problem}; choose another --output") from None
+        if "".join(kept) == before:
+            return
         with (new := path.with_name(f".{path.name}.new")).open("w", encoding="utf-8") as file:
             shutil.copymode(path, new)
             file.writelines(kept)
             file.flush()
             os.fsync(file.fileno())
         new.replace(path)
+
+
+def _open_alone(path: Path) -> BinaryIO:
+    """A second run would replace the file, and the first one's later results would be lost."""
+    file = path.open("ab")
+    try:
+        if path.is_file():
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        raise SettingsError(f"another batch is writing to {path}") from None
+    return file

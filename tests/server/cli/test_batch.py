@@ -5,8 +5,14 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
+from pathlib import Path
+
+import pytest
 
 from bench.transports import CHAT, TEXT
+from tercet_server.cli.batch_files import Line, Results, read_requests
+from tercet_server.models.settings import SettingsError
 from tests import forking
 from tests.server.harness import answer, chat
 
@@ -87,3 +93,35 @@ def test_a_file_that_is_not_ours_is_left_alone_and_a_failed_load_is_an_error(tin
     (tmp_path / "out.jsonl").unlink()
     status, log = run(tmp_path, tmp_path)
     assert (status, "has no config.json" in log.splitlines()[-1]) == (1, True)
+
+
+@pytest.mark.parametrize("earlier", ["", '{"id":"batch_req_1","cust'])
+def test_results_reach_a_file_that_is_named_by_its_descriptor(tmp_path, earlier):
+    (tmp_path / "out.jsonl").write_text(earlier)
+    with (
+        (tmp_path / "out.jsonl").open("a") as redirected,
+        closing(Results(Path(f"/dev/fd/{redirected.fileno()}"))) as output,
+    ):
+        output.add(Line(1, "a"), 200, "id", {})
+    assert [each["custom_id"] for each in results(tmp_path)] == ["a"]
+
+
+def test_a_second_run_at_once_is_refused_and_costs_the_first_nothing(tmp_path):
+    with closing(Results(tmp_path / "out.jsonl")) as first:
+        first.add(Line(1, "a"), 400, "id", {"error": {"message": "bad"}})
+        with pytest.raises(SettingsError, match="another batch is writing"):
+            Results(tmp_path / "out.jsonl")
+        first.add(Line(2, "b"), 200, "id", {})
+    assert [each["custom_id"] for each in results(tmp_path)] == ["a", "b"]
+
+
+def test_another_programs_errors_are_not_taken_for_failed_results(tmp_path):
+    (path := tmp_path / "out.jsonl").write_text(text := '{"error": "disk full"}\n')
+    with pytest.raises(SettingsError, match="not a batch's result"):
+        Results(path)
+    assert path.read_text() == text
+
+
+def test_true_is_not_the_custom_id_1(tmp_path):
+    (path := tmp_path / "in.jsonl").write_text(f"{line(True, chat())}\n{line(1, chat())}")
+    assert [each.error is None for each in read_requests(path)] == [False, True]
