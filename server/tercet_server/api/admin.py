@@ -66,7 +66,7 @@ async def load() -> Response:
 async def unload(name: str) -> Response:
     """Unload a model, and answer when it is gone. Its requests end with an error."""
     server = server_state()
-    model, adapter = server.models.resolve(name)
+    model, adapter = server.models.resolve_id(name)
     if adapter:
         raise invalid(f"{adapter} is an adapter, which goes only with {model.id}", "model")
     await server.models.unload(model)

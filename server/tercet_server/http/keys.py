@@ -12,6 +12,10 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
 from tercet_server.http.errors import ApiError
 
 
+def _as_list(value: object) -> object:
+    return value.split(",") if isinstance(value, str) else value
+
+
 class KeySettings(BaseModel):
     """A `[keys.NAME]` table."""
 
@@ -21,9 +25,7 @@ class KeySettings(BaseModel):
     weight: float = Field(default=1, gt=0, allow_inf_nan=False)
     max_running: int | None = Field(default=None, gt=0)
     tokens_per_minute: int | None = Field(default=None, gt=0)
-    models: Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = [
-        "*"
-    ]
+    models: Annotated[list[str], BeforeValidator(_as_list)] = ["*"]
 
 
 class Key:
@@ -73,7 +75,7 @@ class KeyRing:
         return self._admin is not None
 
     def replace(self, keys: Mapping[str, KeySettings], admin_key: SecretStr | None) -> None:
-        """A key that has not changed its name keeps what it has used."""
+        """A key with the same name and secret as before keeps what it has used."""
         before, self._by_digest = self._by_digest, {}
         for name, settings in keys.items():
             digest = _digest(settings.key.get_secret_value().encode())

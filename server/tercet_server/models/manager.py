@@ -36,9 +36,6 @@ class ServedName(NamedTuple):
     def aliases(self) -> list[str]:
         return [] if self.adapter else self.model.settings.aliases
 
-    def is_open_to(self, key: Key | None) -> bool:
-        return key is None or key.allows([self.id, *self.aliases])
-
 
 class ModelManager:
     """`can_reload` says whether an operator can load a model again after it has failed."""
@@ -69,7 +66,7 @@ class ModelManager:
     def served(self, key: Key | None = None) -> list[ServedName]:
         """Whatever their state. With a key, only those that it may use."""
         names = (ServedName(m, adapter) for m in self._models for adapter in (None, *m.adapters))
-        return [name for name in names if name.is_open_to(key)]
+        return [name for name in names if self._is_open(name, key)]
 
     def statistics(self) -> dict[str, Statistics]:
         return {model.id: model.engine.statistics() for model in self._models if model.engine}
@@ -79,7 +76,7 @@ class ModelManager:
     ) -> ServedName:
         """What is served under this name. With none, the only model of its kind."""
         found = self._named(name.strip()) if name else self._default(task, key)
-        if found and found.is_open_to(key):
+        if found and self._is_open(found, key):
             return found
         ids = ", ".join(each.id for each in self.served(key) if not each.model.failure) or "none"
         if found:
@@ -87,6 +84,13 @@ class ModelManager:
             raise ApiError(403, "model_not_allowed", problem, "model")
         missing = f"there is no model {name!r:.200}" if name else "there is no model"
         raise ApiError(404, "model_not_found", f"{missing}; served: {ids}", "model")
+
+    def resolve_id(self, name: str) -> ServedName:
+        """For unloading: with an alias of `*`, any slip of the finger would name a model."""
+        if not _is_same(name, (found := self.resolve(name)).id):
+            problem = f"there is no model {name!r:.200}; that is only an alias of {found.id}"
+            raise ApiError(404, "model_not_found", problem, "model")
+        return found
 
     @property
     def needs_restart(self) -> bool:
@@ -172,6 +176,12 @@ class ModelManager:
         if loaded:
             await min(loaded, key=lambda model: (model.is_in_use, model.last_used)).give_way()
         return bool(loaded)
+
+    def _is_open(self, served: ServedName, key: Key | None) -> bool:
+        if key is None or key.allows([served.id, *served.aliases]):
+            return True
+        # A name that a request could use, such as one that only an alias's `*` covers.
+        return any(self._named(name) == served for name in key.settings.models if "*" not in name)
 
     def _named(self, name: str) -> ServedName | None:
         """An id goes before an alias, and a longer alias before a shorter."""

@@ -143,7 +143,9 @@ class ServedModel:
         """Load it, holding the lock, whenever it is wanted. Until `aclose` or a lasting failure."""
         try:
             with self._scope:
-                goes_on = self.settings.on_demand or await self._stay(load_lock, make_room)
+                if not self.settings.on_demand:
+                    await self._stay(load_lock, make_room)
+                goes_on = self.failure is None  # only a load for a request is tried again
                 self.settled.set()
                 while goes_on and self.on_demand:
                     while not self._joining.requests:

@@ -79,6 +79,23 @@ async def test_a_key_has_its_own_models_tokens_and_metrics(tiny, marked, config)
         assert sample("tercet_key_requests_total", {"key": "jobs", "outcome": "overloaded"}) == 1
 
 
+@pytest.mark.parametrize(
+    ("models", "allowed"),
+    [('["claude-haiku"]', "a"), ('"a, c"', "ac"), ('["c/"]', "c"), ('["c", "team-*"]', "c")],
+)
+async def test_a_keys_models_are_named_as_a_request_names_them(tiny, config, models, allowed):
+    text = f'on_demand = true\n[keys.web]\nkey = "w"\nmodels = {models}\n'
+    for name, aliases in ("a", ["claude-*"]), ("b", ["*"]), ("c", []):
+        text += f'[models.{name}]\nmodel = "{tiny}"\naliases = {aliases}\n'
+    config.write_text(text)
+    async with serving(config=config) as server:
+        _, listed = await post(server.port, None, "/v1/models", bearer("w"))
+        assert [card["id"] for card in listed["data"]] == [*allowed]
+        for asked, model in ("claude-haiku", "a"), ("team-1", "b"), ("c", "c"):
+            status, _ = await post(server.port, None, f"/v1/models/{asked}", bearer("w"))
+            assert status == (200 if model in allowed else 403)
+
+
 async def test_a_keys_tokens_come_back_at_its_rate(autojump_clock):
     key = Key("a", KeySettings(key=SecretStr("a"), tokens_per_minute=600))
     key.charge(599)

@@ -10,9 +10,11 @@ from bench.tiny_model import write_tiny_model
 from bench.transports import CHAT, open_socket
 from tercet_engine.loading import sizing
 from tercet_engine.models.weights.safetensors import Weights
+from tercet_server.cli.serve import create_application
+from tercet_server.cli.settings import read_settings
 from tercet_server.models import served
 from tests.helpers import together, until
-from tests.server.harness import answer, chat, endless, post, serving
+from tests.server.harness import answer, bearer, chat, endless, post, serving
 
 
 @pytest.fixture
@@ -131,3 +133,24 @@ async def test_a_failure_to_release_memory_does_not_end_the_server(tiny, config,
         await answer(server.port, chat())
         await until(lambda: calls)
         await answer(server.port, chat())
+
+
+async def test_an_idle_timeout_does_not_hide_that_no_model_could_load(tmp_path):
+    settings = read_settings(model=[str(tmp_path)], idle_timeout=300)
+    models = create_application(settings, exposed=False).server.models
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(models.run)
+        await until(models.given_up.is_set)
+        nursery.cancel_scope.cancel()
+    assert [model.has_failed_for_good for model in models] == [True]
+
+
+async def test_a_refused_load_leaves_nothing_and_an_alias_unloads_nothing(tiny, config, tmp_path):
+    async with serving(config=config(a=(tiny, 'aliases = ["*"]')), admin_key="root") as server:
+        port, root = server.port, bearer("root")
+        body = {"model": str(tmp_path), "idle_timeout": 300}
+        assert (await post(port, body, "/admin/models", root))[0] == 400
+        status, refusal = await post(port, None, "DELETE /admin/models/typo", root)
+        assert (status, refusal["error"]["message"].endswith("alias of a")) == (404, True)
+        assert await states(server) == (200, {"a": "unloaded"})
+        assert (await post(port, None, "DELETE /admin/models/a", root))[0] == 200
