@@ -30,6 +30,8 @@ class ConfigFile:
         except (OSError, ValueError) as error:
             raise SettingsError(f"cannot read {path}: {error}") from None
         self.settings = self._known(top, [*settings, "keys", "models"], "")
+        if isinstance(self.settings.get("model"), dict):
+            raise self._error("model is not a table; did you mean models?")
         self.keys = self._tables(KeySettings, "keys")
         self.models = self._tables(ModelTable, "models")
 
@@ -58,13 +60,14 @@ class ConfigFile:
             if (name := given.replace("-", "_")) in found:
                 raise self._error(f"{name}{place} is given twice")
             if name not in names:
-                raise self._error(
-                    f"{given}{place} is not a setting; {self._hint(name, value, names)}"
-                )
+                hint = self._hint(name, value, names, at_top=not place)
+                raise self._error(f"{given}{place} is not a setting; {hint}")
             found[name] = value
         return found
 
-    def _hint(self, name: str, value: object, names: Collection[str]) -> str:
+    def _hint(self, name: str, value: object, names: Collection[str], *, at_top: bool) -> str:
+        if at_top and isinstance(value, dict) and not nearest(name, ["keys", "models", "lora"]):
+            return "settings need no table, and stand at the top of the file"
         if name in self._top_names:
             return "it belongs above the first table"
         if meant := nearest(name, names):

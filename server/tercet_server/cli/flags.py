@@ -39,8 +39,9 @@ _METAVARS = {
 
 class SettingsCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        for flag in (each.partition("=")[0] for each in args if each.startswith("--")):
-            if ours := FROM_VLLM.get(flag.removeprefix("--").replace("-", "_")):
+        for flag in (each.partition("=")[0] for each in args if each.startswith("-")):
+            name = "tensor_parallel_size" if flag == "-tp" else flag.lstrip("-").replace("-", "_")
+            if ours := FROM_VLLM.get(name):
                 fail(f"{flag} is vLLM's; the nearest flag here is {flag_of(ours)}")
             if flag == "--model":
                 fail(f"the model needs no flag: {ctx.command_path} MODEL")

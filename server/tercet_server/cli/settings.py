@@ -111,8 +111,13 @@ class Settings(ModelSettings, BaseSettings):
 
 
 def _table_of(model: str, tables: dict[str, ModelTable]) -> str:
-    """A folder may be typed with a final slash."""
-    return next((name for name in tables if Path(name) == Path(model)), model)
+    """A folder may be typed with a final slash, or by another path."""
+    same = (name for name in tables if _real_path(name) == _real_path(model))
+    return model if model in tables else next(same, model)
+
+
+def _real_path(name: str) -> str:
+    return os.path.realpath(os.path.expanduser(name))  # noqa: PTH111 (that raises with no home)
 
 
 def flag_of(name: str) -> str:
@@ -154,6 +159,8 @@ def _validated(flags: dict[str, Any], from_file: dict[str, Any]) -> Settings:
         return Settings(**flags, **from_file)
     except ValidationError as error:
         name, problem = first_problem(error)
+        if name in ("api_key", "admin_key"):  # its value must not reach the log
+            problem = "must be a string that is not empty"
         source = flag_of(name) if name in flags else variable_of(name)
         source = f"{name} in the config file" if name in from_file else source
         raise SettingsError(f"{source} {problem}") from None

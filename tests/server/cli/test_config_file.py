@@ -72,11 +72,23 @@ def test_the_models_are_those_given_and_then_the_files_tables(read):
         ("keys = ['k']", 'each as [keys."NAME"]'),
         ("port = 'high'", "port in the config file is 'high'"),
         ("port = ", "cannot read"),
+        ("[server]\nport = 1", "server is not a setting; settings need no table"),
+        ("[model.a]", "did you mean models?"),
+        ("api_key = 12345", "api_key in the config file must be a string"),
     ],
 )
 def test_a_mistake_is_named(read, text, complaint):
     with pytest.raises(SettingsError, match=re.escape(complaint)):
         read(text)
+
+
+@pytest.mark.parametrize("name", ["~/m", "./m", "m/", "link"])
+def test_a_folder_gets_its_table_by_any_path(read, tmp_path, monkeypatch, name):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "link").symlink_to("m")
+    settings = read(f'[models."{name}"]\nquantize = "int8"', model=[str(tmp_path / "m")])
+    assert [own.quantize for _, own in settings.served_models()] == ["int8"]
 
 
 def test_the_example_is_valid():
@@ -100,3 +112,5 @@ def test_help_groups_every_flag_and_vllms_names_get_a_hint():
     assert re.search(r"\nSpeculative decoding:\n  --speculate METHOD", text)
     done = subprocess.run([*command, "--max-model-len=9"], capture_output=True, text=True)
     assert (done.returncode, done.stderr.endswith("is --max-context\n")) == (1, True)
+    done = subprocess.run([*command, "-tp", "2"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr.endswith("is --tp\n")) == (1, True)
