@@ -1,5 +1,6 @@
 """The `tercet` command."""
 
+import signal
 from collections.abc import Awaitable, Callable
 from importlib.metadata import version
 from pathlib import Path
@@ -8,11 +9,12 @@ from typing import Annotated, Any
 import trio
 import typer
 
+from tercet_engine.types.errors import leaves
 from tercet_server.cli import serve as server
 from tercet_server.cli.batch import run_batch
 from tercet_server.cli.chat import ChatError, TerminalChat
 from tercet_server.cli.flags import GROUPS, SettingsCommand, with_flags
-from tercet_server.cli.process import fail, fill_standard_streams
+from tercet_server.cli.process import exit_now, fail, fill_standard_streams
 from tercet_server.cli.settings import Settings, read_settings, variable_of
 from tercet_server.models.settings import SettingsError
 
@@ -93,8 +95,10 @@ def chat(
     try:
         terminal = TerminalChat(address, api_key, system, options)
         terminal.ask_once(prompt) if prompt else terminal.run()
-    except ChatError as error:
-        fail(str(error))
+    except* (ChatError, UnicodeError) as group:
+        fail(str(leaves(group)[0]))
+    except* BrokenPipeError:  # as with `| head`
+        exit_now(128 + signal.SIGPIPE)
 
 
 def main() -> None:

@@ -53,3 +53,15 @@ def test_one_prompt_from_the_command_line_and_help(smol_server):
     assert "Rome" in run("What is the capital of", "-", piped="Italy?").stdout
     helped = run(piped="/help\n/nwe\n")
     assert ("/new" in helped.stdout, helped.stderr.startswith("/nwe is not")) == (True, True)
+
+
+def test_a_closed_pipe_or_input_that_is_not_text_gives_no_traceback(smol_server):
+    command = [*CHAT, "--port", str(smol_server.port), "Say hello.", "-"]
+    variables = os.environ | {"PYTHONIOENCODING": "utf-8"}
+    done = subprocess.run(command, input=b"caf\xe9", capture_output=True, env=variables)
+    assert (done.returncode, done.stderr.startswith(b"error: 'utf-8' codec can't")) == (1, True)
+    unread, output = os.pipe()
+    os.close(unread)
+    done = subprocess.run(command, input=b"", stdout=output, stderr=subprocess.PIPE)
+    os.close(output)
+    assert (done.returncode, done.stderr) == (141, b"")
