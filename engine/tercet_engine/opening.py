@@ -43,7 +43,7 @@ def _with_keywords_of(options: Callable[P, object]) -> Callable[[Any], _OpenEngi
 
 
 class _TrioOnly:
-    """Says what to do if it is entered without `async`, or outside Trio."""
+    """Says what to do if it is awaited, or entered without `async`, or outside Trio."""
 
     def __init__(self, block: AbstractAsyncContextManager[Engine]) -> None:
         self._block = block
@@ -60,6 +60,9 @@ class _TrioOnly:
         raise TypeError(_NEEDS_TRIO)
 
     def __exit__(self, *exception: object) -> None: ...
+
+    def __await__(self) -> NoReturn:
+        raise TypeError(_NEEDS_TRIO)
 
 
 @_with_keywords_of(EngineOptions)

@@ -74,3 +74,11 @@ def test_open_engine_says_what_to_do_outside_trio(tiny):
         asyncio.run(from_asyncio())
     with pytest.raises(TypeError, match=r"async with.*BlockingEngine"), open_engine(tiny):
         pass
+
+
+def test_awaiting_open_engine_says_what_to_do(tiny):
+    async def in_a_notebook():
+        await open_engine(tiny)
+
+    with pytest.raises(TypeError, match=r"async with.*BlockingEngine"):
+        asyncio.run(in_a_notebook())
