@@ -159,8 +159,8 @@ def _validated(flags: dict[str, Any], from_file: dict[str, Any]) -> Settings:
         return Settings(**flags, **from_file)
     except ValidationError as error:
         name, problem = first_problem(error)
-        if name in ("api_key", "admin_key"):  # its value must not reach the log
-            problem = "must be a string that is not empty"
+        if name in ("api_key", "admin_key") and not isinstance(error.errors()[0]["input"], str):
+            problem = "must be a string"  # without its value, which must not reach the log
         source = flag_of(name) if name in flags else variable_of(name)
         source = f"{name} in the config file" if name in from_file else source
         raise SettingsError(f"{source} {problem}") from None
