@@ -7,7 +7,7 @@ from tests.server.harness import HYPERCORN, endless, post
 
 # Frozen objects are those that `gc.get_objects` leaves out.
 REPORTS_FROZEN_REQUESTS = """
-import gc, json
+import gc, json, os
 from tercet_server.cli import main
 from tercet_server.models.manager import ModelManager
 from tercet_server.requests.scope import RequestScope
@@ -22,7 +22,8 @@ def reporting(method):
             visible = [thing for thing in gc.get_objects() if type(thing) is RequestScope]
             frozen = [scope for scope in live if scope not in visible]
             report = {"live": len(live), "frozen": len(frozen), "others": gc.get_freeze_count()}
-            print(json.dumps({"event": "collector", **report}), flush=True)
+            # In one write, or the log's thread could come between the text and its line break.
+            os.write(1, json.dumps({"event": "collector", **report}).encode() + b"\\n")
     return wrapped
 
 ModelManager.load, ModelManager.unload = map(reporting, [ModelManager.load, ModelManager.unload])
