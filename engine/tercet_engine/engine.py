@@ -5,20 +5,18 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager, asyn
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from tercet_engine.embedding.inputs import EmbeddingInputs, Embeddings, EncoderInputs, RerankInputs
+from tercet_engine.embedding.inputs import EmbeddingInputs, Embeddings
 from tercet_engine.embedding.pairs import PairLimits
-from tercet_engine.embedding.reranking import Judge, Ranking, encode_pairs
+from tercet_engine.embedding.reranking import Ranking, Reranker, encode_pairs
 from tercet_engine.fair_limiter import on_behalf_of
-from tercet_engine.inputs.images import open_images
-from tercet_engine.inputs.limits import check_ids
 from tercet_engine.inputs.processor import InputProcessor
+from tercet_engine.inputs.text import TextInputs
 from tercet_engine.runtime.admission import Admission, Ticket
 from tercet_engine.runtime.bridge import Bridge
 from tercet_engine.stream import Stream
 from tercet_engine.types.chat import Chat, Prompt, SpecialTokens
 from tercet_engine.types.client import ANONYMOUS, Client
 from tercet_engine.types.errors import GenerationError, InvalidRequestError
-from tercet_engine.types.images import ImageSpan
 from tercet_engine.types.plan import ChunkResult, Failure, Request
 from tercet_engine.types.sampling import Sampling
 from tercet_engine.types.statistics import Statistics
@@ -27,8 +25,6 @@ if TYPE_CHECKING:
     from tercet_engine.loading.spec import MemoryProfile
     from tercet_engine.runtime.disk_prefixes import DiskPrefixes
 
-MAX_TOKENIZED_CHARACTERS = 2**21
-
 
 class Engine:
     """A loaded model, from `open_engine`. Any number of tasks may use it at once."""
@@ -36,13 +32,13 @@ class Engine:
     def __init__(
         self,
         bridge: Bridge,
-        inputs: InputProcessor | EncoderInputs,
+        inputs: TextInputs,
         profile: "MemoryProfile",
         max_waiting: int,
         adapters: Sequence[str],
         recovering: Callable[[], bool],
         prefixes: "DiskPrefixes | None" = None,
-        judge: Judge | None = None,
+        reranker: Reranker | None = None,
     ) -> None:
         self.backend = profile.backend
         """The backend in use, such as `cpu-avx2` or `reference`."""
@@ -60,9 +56,9 @@ class Engine:
         """Whether it is a language model, for `generate`."""
         self.embeds = isinstance(inputs, EmbeddingInputs)
         """Whether the model makes embeddings."""
-        self.reranks = isinstance(inputs, RerankInputs) or judge is not None
+        self.reranks = reranker is not None
         """Whether it can `rerank`: a reranker, or a language model of Qwen3-Reranker's kind."""
-        self.sees = isinstance(inputs, InputProcessor) and inputs.images is not None
+        self.sees = inputs.images is not None
         """Whether a `Chat` may have images."""
         self.chat_format = inputs.renderer.format.name if self.generates else None
         """The name of the format that its tool calls are read in."""
@@ -72,7 +68,7 @@ class Engine:
         self._prefixes = prefixes
         self._lease = (prefixes or bridge).lease
         self._inputs = inputs
-        self._judge = judge
+        self._reranker = reranker
         self._recovering = recovering
         self._admission = Admission(profile.max_running + max_waiting)
 
@@ -170,21 +166,15 @@ class Engine:
         Raises:
             EngineError: as `generate` and its stream do.
         """
-        inputs, judge = self._inputs, self._judge
-        if (reranker := inputs if isinstance(inputs, RerankInputs) else judge) is None:
+        if (reranker := self._reranker) is None:
             raise self._cannot("rerank")
         index, context = self._adapter_index(adapter), self.max_context - self.generates
         total = context if max_tokens is None else min(max_tokens, context)
         limits = PairLimits(total, max_query_tokens, max_document_tokens, truncate)
         encode = partial(encode_pairs, reranker.pairs, query, documents, instruction, limits)
         with self._admit(client, 1) as ticket, ticket.preparing():
-            pairs = await inputs.threads.run(encode, [query, *documents])
-            if isinstance(reranker, Judge):
-                logits = await reranker.logits(pairs, index, client, self._run)
-            else:
-                requests = reranker.as_requests(pairs, client)
-                results = await self._run(reranker.batches(requests))
-                logits = [results[request.id].embedding[0] for request in requests]
+            pairs = await self._inputs.threads.run(encode, [query, *documents])
+            logits = await reranker.logits(pairs, index, client, self._run)
         return Ranking.from_logits(logits, sum(len(pair.token_ids) for pair in pairs))
 
     async def tokenize(
@@ -199,39 +189,14 @@ class Engine:
 
         The keywords are for a text. A chat has its own setting, and its template adds the tokens.
         """
-        inputs, is_chat = self._inputs, isinstance(prompt, Chat)
-        encoder = inputs.images if is_chat and isinstance(inputs, InputProcessor) else None
-        images: Sequence[ImageSpan] = ()
-        if isinstance(prompt, Chat):
-            with on_behalf_of(client):
-                prompt, images = await open_images(prompt, encoder, lambda tokens: None)
-
-        def encode() -> list[int]:
-            tokenizer, renderer = inputs.tokenizer, inputs.renderer
-            text = renderer.render(prompt) if isinstance(prompt, Chat) else prompt
-            if len(text) > MAX_TOKENIZED_CHARACTERS:
-                limit = f"at most {MAX_TOKENIZED_CHARACTERS} characters are tokenized at once"
-                raise InvalidRequestError(limit, "messages" if is_chat else "prompt")
-            if is_chat:
-                return (
-                    encoder.tokenize(text, images)[0] if encoder else tokenizer.encode_escaped(text)
-                )
-            if special_tokens == "parse":
-                return tokenizer.encode(text, add_special_tokens=add_special_tokens)
-            before, after = tokenizer.bos_and_eos() if add_special_tokens else ([], [])
-            return [*before, *tokenizer.encode_escaped(renderer.escape(text)), *after]
-
         with on_behalf_of(client):
-            return await inputs.threads.run(encode, [prompt])
+            if isinstance(prompt, Chat):
+                return await self._inputs.tokenize_chat(prompt)
+            return await self._inputs.tokenize_text(prompt, add_special_tokens, special_tokens)
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         """The text of these tokens, special ones included."""
-
-        def decode() -> str:
-            check_ids(token_ids, self._inputs.vocabulary, "tokens")
-            return self._inputs.tokenizer.decode(token_ids)
-
-        return await self._inputs.threads.run(decode, [token_ids])
+        return await self._inputs.detokenize(token_ids)
 
     async def flush(self) -> None:
         """With `kv_disk_bytes`, wait up to ten seconds for ended requests' prompts to be saved.

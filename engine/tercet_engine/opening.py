@@ -100,12 +100,12 @@ async def _open_engine(
 
             supervisor = Supervisor(loader.spec)
             profile = await nursery.start(supervisor.run)
-            bridge, inputs, prefixes = loader.assemble(profile, supervisor.device)
+            bridge, inputs, prefixes, reranker = loader.assemble(profile, supervisor.device)
             supervisor.attach(bridge)
         else:
             profile, device = await trio.to_thread.run_sync(loader.load_in_this_process)
             await trio.lowlevel.checkpoint_if_cancelled()
-            bridge, inputs, prefixes = loader.assemble(profile, device)
+            bridge, inputs, prefixes, reranker = loader.assemble(profile, device)
         nursery.start_soon(bridge.run)
         if prefixes:
             nursery.start_soon(prefixes.run)
@@ -120,7 +120,7 @@ async def _open_engine(
                 list(options.lora or ()),
                 lambda: supervisor is not None and supervisor.recovering,
                 prefixes,
-                loader.judge(inputs),
+                reranker,
             )
         finally:
             if prefixes:

@@ -1,21 +1,17 @@
 """Tokenizes and checks the inputs of an embedder, and splits an encoder's into batches."""
 
-import itertools
 import math
 from array import array
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from tercet_engine.embedding.pairs import (
     MAX_CHARACTERS_PER_TOKEN,
     TEXTS_AT_ONCE,
-    PairFormat,
     Tokens,
 )
 from tercet_engine.inputs.limits import check_ids, too_long
-from tercet_engine.inputs.renderer import PromptRenderer
-from tercet_engine.inputs.threads import TokenizerThreads
-from tercet_engine.inputs.tokenizer import Tokenizer
+from tercet_engine.inputs.text import TextInputs
 from tercet_engine.types.client import Client
 from tercet_engine.types.errors import InvalidRequestError
 from tercet_engine.types.plan import Request
@@ -32,17 +28,11 @@ class Embeddings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EncoderInputs:
+class EncoderInputs(TextInputs):
     """The counterpart of `InputProcessor`, for a model that computes each input in one step."""
 
-    tokenizer: Tokenizer
-    renderer: PromptRenderer
-    vocabulary: int
-    context: int
     batch_tokens: int
     batch_inputs: int
-    threads: TokenizerThreads = field(default_factory=TokenizerThreads)
-    _request_ids: Iterator[int] = field(default_factory=itertools.count)
 
     def as_requests(self, inputs: Sequence[Tokens], client: Client) -> list[Request]:
         unsampled = 0, frozenset[int](), _NO_SAMPLING, 0, next(self._request_ids)
@@ -62,11 +52,6 @@ class EncoderInputs:
                 batch, tokens = [], len(request.prompt)
             batch.append(request)
         yield batch
-
-
-@dataclass(frozen=True, kw_only=True)
-class RerankInputs(EncoderInputs):
-    pairs: PairFormat
 
 
 @dataclass(frozen=True, kw_only=True)

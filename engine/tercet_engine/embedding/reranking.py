@@ -1,10 +1,11 @@
-"""A rerank request and its result, and how a model that generates answers one."""
+"""A rerank request and its result, and the two kinds of model that answer one."""
 
 import math
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
+from tercet_engine.embedding.inputs import EncoderInputs
 from tercet_engine.embedding.pairs import (
     PairFormat,
     PairLimits,
@@ -40,6 +41,21 @@ class Ranking:
 
 
 @dataclass(frozen=True)
+class CrossEncoder:
+    """An encoder whose one output is the logit of relevance."""
+
+    inputs: EncoderInputs
+    pairs: PairFormat
+
+    async def logits(
+        self, pairs: Sequence[Tokens], adapter: int, client: Client, run: Run
+    ) -> list[float]:
+        requests = self.inputs.as_requests(pairs, client)
+        results = await run(self.inputs.batches(requests))
+        return [results[request.id].embedding[0] for request in requests]
+
+
+@dataclass(frozen=True)
 class Judge:
     """A language model that is asked whether a document is relevant.
 
@@ -68,6 +84,9 @@ class Judge:
         results = await run(requests[i : i + size] for i in range(0, len(requests), size))
         logprobs = [results[request.id].tokens[0].logprob or 0.0 for request in requests]
         return [yes - no for yes, no in zip(logprobs[::2], logprobs[1::2], strict=True)]
+
+
+Reranker: TypeAlias = CrossEncoder | Judge
 
 
 def find_judge(inputs: InputProcessor, config: Mapping[str, Any]) -> Judge | None:

@@ -1,21 +1,18 @@
 """Turns a caller's prompts into requests for the scheduler, each with its output processor."""
 
-import itertools
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tercet_engine.formats.parser import ParserConfig, ReplyFormat
 from tercet_engine.grammar.compiler import GrammarCompiler
 from tercet_engine.grammar.spec import GrammarSpec
-from tercet_engine.inputs.images import ImageInputs, open_images
+from tercet_engine.inputs.images import open_images
 from tercet_engine.inputs.infill import infill_tokens
 from tercet_engine.inputs.limits import check_ids, check_length
-from tercet_engine.inputs.renderer import PromptRenderer
-from tercet_engine.inputs.threads import TokenizerThreads
-from tercet_engine.inputs.tokenizer import Tokenizer
+from tercet_engine.inputs.text import TextInputs
 from tercet_engine.outputs.processor import OutputProcessor
 from tercet_engine.types.chat import IMAGE, Chat, Infill, Prompt
 from tercet_engine.types.client import Client
@@ -48,20 +45,13 @@ class ProcessedPrompt:
 
 
 @dataclass(frozen=True, kw_only=True)
-class InputProcessor:
-    tokenizer: Tokenizer
-    renderer: PromptRenderer
-    vocabulary: int
-    context: int
+class InputProcessor(TextInputs):
     end_tokens: frozenset[int]
     defaults: Sampling
     default_max_tokens: int
     compiler: GrammarCompiler | None = None
-    images: ImageInputs | None = None
     needs_turn_start: bool = False
     """Whether the model has a cache that cannot be cut back to any position."""
-    threads: TokenizerThreads = field(default_factory=TokenizerThreads)
-    _request_ids: Iterator[int] = field(default_factory=itertools.count)
 
     async def process(
         self, prompts: Sequence[Prompt], sampling: Sampling, adapter: int, client: Client
@@ -177,10 +167,8 @@ class InputProcessor:
         if isinstance(prompt, str):
             fewest = len(prompt) // self.tokenizer.longest_token
             check_length(fewest, self.context, param, at_least=True)
-            if is_chat and self.images:
-                prompt, images = self.images.tokenize(prompt, images)
-            elif is_chat:
-                prompt = self.tokenizer.encode_escaped(prompt)
+            if is_chat:
+                prompt, images = self._encode_rendered(prompt, images)
             else:
                 prompt = self.tokenizer.encode(prompt, add_special_tokens=True)
             if not prompt:

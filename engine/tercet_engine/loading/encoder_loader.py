@@ -5,8 +5,9 @@ from typing import Any
 
 from tercet_engine.embedding import modules
 from tercet_engine.embedding.encoder import EncoderRunner
-from tercet_engine.embedding.inputs import EmbeddingInputs, EncoderInputs, RerankInputs
+from tercet_engine.embedding.inputs import EmbeddingInputs, EncoderInputs
 from tercet_engine.embedding.pairs import PairFormat, TokenizerPairs, find_template, qwen3_template
+from tercet_engine.embedding.reranking import CrossEncoder
 from tercet_engine.embedding.scheduler import EmbeddingScheduler
 from tercet_engine.inputs.renderer import PromptRenderer
 from tercet_engine.inputs.tokenizer import Tokenizer
@@ -67,12 +68,12 @@ class EncoderLoader(ModelLoader):
             "batch_tokens": profile.capacity.rows,
             "batch_inputs": profile.max_running,
         }
-        inputs: EncoderInputs
+        reranker = None
         if self._reranks:
             if shape.dimensions != 1:
                 raise LoadError(f"a reranker must give one score, and this has {shape.dimensions}")
             pairs = self._template or self._tokenizer_pairs(shape.token_types, lower_case)
-            inputs = RerankInputs(pairs=pairs, **common)
+            reranker = CrossEncoder(inputs := EncoderInputs(**common), pairs)
         else:
             inputs = EmbeddingInputs(
                 dimensions=shape.dimensions,
@@ -83,7 +84,7 @@ class EncoderLoader(ModelLoader):
             )
         scheduler = EmbeddingScheduler(profile.capacity.rows)
         bridge = self._bridge(scheduler, EncoderRunner(device), overlap=False)
-        return Assembled(bridge, inputs)
+        return Assembled(bridge, inputs, reranker=reranker)
 
     def _find_template(self) -> PairFormat | None:
         """None if the tokenizer is to join the query and the document."""

@@ -10,6 +10,7 @@ import os
 from dataclasses import replace
 from functools import partial
 
+from tercet_engine.embedding.reranking import find_judge
 from tercet_engine.grammar.compiler import GrammarCompiler
 from tercet_engine.grammar.matchers import GrammarMatchers
 from tercet_engine.grammar.vocabulary import GrammarVocabulary
@@ -136,8 +137,9 @@ class _GeneratorLoader(ModelLoader):
         context = min(inputs.context, fitting or inputs.context)
         sparse = bool(profile.groups.state_blocks or any(profile.groups.windows))
         inputs = replace(inputs, context=context, images=images, needs_turn_start=sparse)
+        reranker = find_judge(inputs, self._checkpoint.config)
         if self._prefix_folder is None:
-            return Assembled(bridge, inputs)
+            return Assembled(bridge, inputs, reranker=reranker)
         prefixes = DiskPrefixes(
             self._prefix_folder,
             bridge,
@@ -146,7 +148,7 @@ class _GeneratorLoader(ModelLoader):
             profile.block_salts,
             profile.block_bytes * options.tp,
         )
-        return Assembled(bridge, inputs, prefixes)
+        return Assembled(bridge, inputs, prefixes, reranker)
 
 
 def _open_prefix_folder(options: EngineOptions) -> CacheFolder | None:

@@ -3,9 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from tercet_engine.embedding.inputs import EncoderInputs
-from tercet_engine.embedding.reranking import Judge, find_judge
-from tercet_engine.inputs.processor import InputProcessor
+from tercet_engine.embedding.reranking import Reranker
+from tercet_engine.inputs.text import TextInputs
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
 from tercet_engine.loading.weights import load_weights
 from tercet_engine.models.sources import AnyCheckpoint
@@ -22,8 +21,9 @@ from tercet_engine.types.plan import Runner
 
 class Assembled(NamedTuple):
     bridge: Bridge
-    inputs: InputProcessor | EncoderInputs
+    inputs: TextInputs
     prefixes: DiskPrefixes | None = None
+    reranker: Reranker | None = None
 
 
 class ModelLoader(ABC):
@@ -37,12 +37,6 @@ class ModelLoader(ABC):
 
     @abstractmethod
     def assemble(self, profile: MemoryProfile, device: Device) -> Assembled: ...
-
-    def judge(self, inputs: InputProcessor | EncoderInputs) -> Judge | None:
-        """How a model that generates can rerank, if it can."""
-        if isinstance(inputs, InputProcessor):
-            return find_judge(inputs, self._checkpoint.config)
-        return None
 
     def _bridge(self, scheduler: SchedulerInterface, runner: Runner, overlap: bool) -> Bridge:
         timeout = self.spec.options.step_timeout
