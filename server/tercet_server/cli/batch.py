@@ -84,6 +84,7 @@ class _Batch:
             return self._stop(None)
 
     async def _send_each(self, lines: Iterator[Line]) -> None:
+        models = self._application.server.models
         try:
             for line in lines:
                 if line.error:
@@ -91,7 +92,7 @@ class _Batch:
                 else:
                     while (answer := await _call(self._application, line))[0] == 429:  # noqa: ASYNC110
                         await trio.sleep(_RETRY_SECONDS)
-                    if answer[0] == 503:  # the model has failed, and so would every later line
+                    if answer[0] == 503 and not any(model.takes_requests for model in models):
                         return self._stop(answer[2]["error"]["message"])
                     self._results.add(line, *answer)
                 self.ended += 1

@@ -64,6 +64,17 @@ async def test_results_are_the_servers_and_a_bad_line_fails_alone(tiny, server, 
         assert bodies[f"good {n}"]["choices"] == (await answer(server.port, chat(seed=n)))[0]
 
 
+def test_a_model_that_cannot_load_on_demand_fails_only_its_own_lines(tiny, tmp_path):
+    (empty := tmp_path / "empty").mkdir()
+    (config := tmp_path / "tercet.toml").write_text(f"[models.'{empty}']\non_demand = true")
+    lines = [line(n, chat(model=str(tiny if n else empty))) for n in range(20)]
+    (tmp_path / "in.jsonl").write_text("\n".join(lines))
+    status, log = run(tiny, tmp_path, "--config", config)
+    assert status == 0, log
+    statuses = {each["custom_id"]: each["response"]["status_code"] for each in results(tmp_path)}
+    assert statuses == {n: 200 if n else 503 for n in range(20)}
+
+
 def test_a_run_that_was_stopped_or_killed_goes_on_where_it_was(tiny, tmp_path):
     lines = [line(f"r{n}", chat(max_tokens=100)) for n in range(100)]
     (tmp_path / "in.jsonl").write_text("\n".join(lines))
