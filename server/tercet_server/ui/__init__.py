@@ -1,1 +1,1 @@
-"""The chat page: its files, which need no build, and the one route that feeds its status panel."""
+"""The chat page: its files, which need no build, and the routes that only it uses."""

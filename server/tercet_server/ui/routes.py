@@ -1,17 +1,23 @@
-"""`GET /`, the files that it loads, and `GET /ui/status`."""
+"""`GET /`, the files that it loads, `GET /ui/status` and `POST /ui/markdown`."""
 
 from dataclasses import asdict
 from importlib import resources
 
-from quart import Blueprint, Response
+from pydantic import BaseModel, Field
+from quart import Blueprint, Response, current_app
 from werkzeug.exceptions import NotFound
 
+from tercet_server.api.common.parsing import parse_body
 from tercet_server.api.common.rendering import Json, json_response
 from tercet_server.api.common.state import request_key, server_state
 from tercet_server.models.served import ServedModel
 from tercet_server.telemetry.metrics import Metrics
+from tercet_server.ui.markdown_process import MarkdownProcess
+
+MAX_MARKDOWN_CHARACTERS = 200_000
 
 blueprint = Blueprint("ui", __name__)
+blueprint.record_once(lambda setup: setup.app.extensions.update(markdown=MarkdownProcess()))
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _FILES = {
@@ -27,7 +33,9 @@ _POLICY = [
     "base-uri 'none'",
     "form-action 'none'",
     "frame-ancestors 'none'",
-    "require-trusted-types-for 'script'",  # so no string can ever be parsed as HTML
+    # No string can be parsed as HTML, except through the one policy in markdown.js.
+    "require-trusted-types-for 'script'",
+    "trusted-types markdown",
 ]
 _HEADERS = {
     "content-security-policy": "; ".join(_POLICY),
@@ -35,6 +43,10 @@ _HEADERS = {
     "referrer-policy": "no-referrer",
     "cache-control": "no-cache",
 }
+
+
+class MarkdownRequest(BaseModel):
+    text: str = Field(max_length=MAX_MARKDOWN_CHARACTERS)
 
 
 @blueprint.get("/")
@@ -59,7 +71,20 @@ async def status() -> Response:
     for served in server.models.served(request_key()):
         names.setdefault(served.model, []).append(served.id)
     models = [_summary(model, its, server.metrics) for model, its in names.items()]
-    return json_response({"models": models, "admin": server.keys.has_admin})
+    return json_response(
+        {
+            "models": models,
+            "admin": server.keys.has_admin,
+            "admin_only": server.keys.is_required and request_key() is server.keys.anonymous,
+            "draining": server.requests.draining.is_set(),
+        }
+    )
+
+
+@blueprint.post("/ui/markdown")
+async def markdown() -> Response:
+    asked = await parse_body(MarkdownRequest)
+    return json_response(await current_app.extensions["markdown"].render(asked.text))
 
 
 def _file(content: bytes, extension: str) -> Response:

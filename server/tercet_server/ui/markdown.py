@@ -1,0 +1,111 @@
+"""Renders Markdown as HTML that is safe to show: CommonMark, with tables, code and formulas."""
+
+import html
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import pairwise
+from typing import TypedDict
+
+import nh3
+from markdown_it import MarkdownIt
+from markdown_it.rules_core import StateCore
+from markdown_it.token import Token
+from pygments import highlight
+from pygments.formatters import HtmlFormatter
+from pygments.lexer import Lexer
+from pygments.lexers import TextLexer, get_lexer_by_name
+from pygments.util import ClassNotFound
+
+from tercet_server.ui.formulas import formulas_plugin
+
+_HTML_TAGS = """a blockquote br code em figcaption figure h3 h4 h5 h6 hr li ol p pre s span strong
+    table tbody td th thead tr ul"""
+_MATH_TAGS = """math menclose mfrac mi mn mo mover mpadded mphantom mroot mrow mspace msqrt mstyle
+    msub msubsup msup mtable mtd mtext mtr munder munderover"""
+_MATH_ATTRIBUTES = """accent alttext columnalign display displaystyle fence form largeop
+    linethickness lspace mathvariant maxsize minsize movablelimits notation rspace scriptlevel
+    stretchy width"""
+
+
+class Block(TypedDict):
+    line: int
+    """Where its source starts. A stream's finished blocks need not be sent again."""
+    html: str
+
+
+class MarkdownRenderer:
+    def __init__(self) -> None:
+        self._parser = parser = _Parser("js-default", {"breaks": True, "linkify": True})
+        parser.linkify.set({"fuzzy_link": False})  # type: ignore[union-attr]  # main.py is no link
+        parser.use(formulas_plugin)
+        parser.core.ruler.push("fit_page", _fit_page)
+        for kind in "fence", "code_block":
+            parser.add_render_rule(kind, _code)
+        parser.add_render_rule("image", _image_as_link)
+        # The parser escapes all HTML. This is a second guard, and the only one on MathML.
+        self._cleaner = nh3.Cleaner(
+            tags={*_HTML_TAGS.split(), *_MATH_TAGS.split()},
+            attributes={
+                **{tag: {*_MATH_ATTRIBUTES.split()} for tag in _MATH_TAGS.split()},
+                **{tag: {"class"} for tag in ("span", "td", "th")},
+                "a": {"href", "title"},
+                "ol": {"start"},
+            },
+            set_tag_attribute_values={
+                "a": {"target": "_blank"},
+                **{tag: {"tabindex": "0"} for tag in ("pre", "table")},  # they scroll
+            },
+        )
+
+    def render(self, text: str) -> list[Block]:
+        """The top-level blocks, each of which is one element."""
+        tokens = self._parser.parse(text)
+        starts = [at for at, token in enumerate(tokens) if token.level == 0 and token.nesting >= 0]
+        return [self._block(tokens[start:end]) for start, end in pairwise([*starts, len(tokens)])]
+
+    def _block(self, tokens: Sequence[Token]) -> Block:
+        markup = self._parser.renderer.render(tokens, self._parser.options, {})
+        return {"line": (tokens[0].map or [0])[0], "html": self._cleaner.clean(markup).strip()}
+
+
+class _Parser(MarkdownIt):
+    def validateLink(self, url: str) -> bool:  # noqa: N802
+        """Any other link stays as it was written."""
+        return url.lower().startswith(("http://", "https://", "mailto:"))
+
+
+def _fit_page(state: StateCore) -> None:
+    for token, following in pairwise([*state.tokens, None]):
+        assert token
+        if token.type in ("heading_open", "heading_close"):
+            token.tag = f"h{min(int(token.tag[1]) + 2, 6)}"  # below the page's own headings
+        elif token.type in ("th_open", "td_open") and following:
+            if style := token.attrs.pop("style", None):  # the page allows no inline style
+                token.attrs["class"] = str(style).removeprefix("text-align:")
+            for child in following.children or ():
+                if child.type == "text":  # a cell has no other way to break a line
+                    child.content = re.sub(r"<br ?/?>", "\n", child.content)
+
+
+def _code(_: object, tokens: Sequence[Token], index: int, *rest: object) -> str:
+    token = tokens[index]
+    language = next(iter(token.info.split()), "")
+    code = highlight(token.content, _lexer(language.lower()), HtmlFormatter(nowrap=True))
+    code = code.removesuffix("\n")
+    caption = f"<figcaption><span>{html.escape(language)}</span></figcaption>"
+    return f"<figure>{caption}<pre><code>{code}</code></pre></figure>"
+
+
+@lru_cache(256)  # an unknown name makes Pygments search every installed package
+def _lexer(language: str) -> Lexer:
+    try:
+        return get_lexer_by_name(language, stripnl=False)
+    except ClassNotFound:
+        return TextLexer(stripnl=False)
+
+
+def _image_as_link(_: object, tokens: Sequence[Token], index: int, *rest: object) -> str:
+    """Loading it would tell another host what the conversation holds."""
+    url = str(tokens[index].attrs["src"])
+    return f'<a href="{html.escape(url)}">{html.escape(tokens[index].content or url)}</a>'
