@@ -1,37 +1,45 @@
-// The message box: its text, its attached images, and the Send/Stop button.
+// The message box: its text and attachments, the Send/Stop button, and the editing of an earlier message.
 
-import { button, byId, element, setText } from "./dom.js";
-import { tabValue } from "./storage.js";
+import { byId, element, iconButton, setText } from "./dom.js";
+import { isImage, readImage, readTextAttachment } from "./files.js";
+import { attempt, tabValue } from "./storage.js";
 
-const LONGEST_SIDE = 1536; // pixels; a full-size photo would fill localStorage and the request size limit
 const IME_KEY = 229; // Safari clears isComposing before it reports the Enter that confirmed the IME input
+const EMPTY = { text: "", images: [], files: [] };
 
-/** `on` has `send(text, images)`, `stop()` and `warn(text)`. */
+const isTouchScreen = () => matchMedia("(pointer: coarse)").matches;
+
+/** `on` has `send(content, edited)`, `stop()`, `change()` and `warn(text)`. A content is `{ text, images, files }`. */
 export class Composer {
+  /** The earlier message that the box holds, if any. */
+  edited = null;
   #on;
   #text = byId("text");
-  #draft = tabValue("tercet.draft");
   #images = [];
+  #files = [];
+  #setAside = EMPTY; // what the box held before the edit
+  #savedText = tabValue("tercet.draft");
+  #savedAttachments = tabValue("tercet.draft.attachments");
+  #reading = null; // while attachments are being read
   #busy = false;
   #acceptsImages = false;
 
   constructor(on) {
     this.#on = on;
-    this.fill(this.#draft.get(), []);
+    this.#fill({ ...attempt(() => JSON.parse(this.#savedAttachments.get())), text: this.#text.value || this.#savedText.get() });
     byId("composer").onsubmit = (event) => {
       event.preventDefault();
       if (this.#busy) on.stop();
       else this.#send();
-      // Move focus off the button, or Space would press it again. Skip touch screens, where that opens the keyboard.
-      if (!matchMedia("(pointer: coarse)").matches) this.focus();
+      this.takeFocus(); // off the button, or Space would press it again
     };
-    // Ignore a double click's second click: by then Send has turned into Stop, or the reverse.
-    byId("submit").onclick = (event) => void (event.detail === 2 && event.preventDefault());
-    this.#text.oninput = () => this.#edited();
+    byId("cancel-edit").onclick = () => this.#cancelEdit();
+    this.#text.oninput = () => this.#textChanged();
     this.#text.onkeydown = (event) => {
       if (event.isComposing || event.keyCode === IME_KEY) return;
-      if (event.key === "Escape") on.stop();
-      if (event.key !== "Enter" || event.shiftKey) return;
+      if (event.key === "Escape") return this.#busy ? on.stop() : this.#cancelEdit();
+      // A phone's keyboard has no Shift+Enter, so there Enter starts a new line.
+      if (event.key !== "Enter" || event.shiftKey || (isTouchScreen() && !event.ctrlKey && !event.metaKey)) return;
       event.preventDefault();
       if (!this.#busy) this.#send();
       else if (this.#text.value.trim()) on.warn("Wait for the reply to end, or stop it with Escape.");
@@ -57,68 +65,101 @@ export class Composer {
     this.#acceptsImages = acceptsImages;
     setText(byId("submit"), busy ? "Stop" : "Send");
     byId("submit").classList.toggle("stop", busy);
-    byId("attach").hidden = !acceptsImages;
+    byId("attach").title = acceptsImages ? "Attach text files or images" : "Attach text files";
+    byId("editing").hidden = !this.edited;
   }
 
-  /** Prepends the text and images to the current draft. */
-  fill(text, images) {
-    this.#text.value = [text, this.#text.value].filter(Boolean).join("\n\n");
-    this.#setImages([...images, ...this.#images]);
-    this.#edited();
-  }
-
-  focus() {
+  edit(message) {
+    if (message !== this.edited) {
+      [this.#setAside, this.edited] = [this.#draft(), message];
+      this.#fill(message);
+    }
     this.#text.focus();
   }
 
-  #send() {
-    const [text, images] = [this.#text.value.trim(), this.#images];
-    if (!text && !images.length) return;
-    this.#text.value = "";
-    this.#setImages([]);
-    this.#edited();
-    this.#on.send(text, images);
+  /** Ends an edit, but keeps in the box whatever was typed. */
+  leaveEdit() {
+    if (this.edited) this.#endEdit(this.#draft());
   }
 
-  #edited() {
-    this.#draft.set(this.#text.value);
+  /** Not on a touch screen, where that would open the keyboard. */
+  takeFocus() {
+    if (!isTouchScreen()) this.#text.focus();
+  }
+
+  #cancelEdit() {
+    if (!this.edited) return;
+    this.#endEdit(this.#setAside);
+    this.takeFocus();
+    this.#on.change();
+  }
+
+  #endEdit(content) {
+    [this.edited, this.#setAside] = [null, EMPTY];
+    this.#fill(content);
+  }
+
+  /** All that the user has written and not sent. */
+  #draft() {
+    const [aside, { value }, edited] = [this.#setAside, this.#text, this.edited];
+    const added = (now, before) => now.filter((each) => !before?.includes(each));
+    return {
+      text: [value !== edited?.text && value, aside.text].filter(Boolean).join("\n\n"),
+      images: [...added(this.#images, edited?.images), ...aside.images],
+      files: [...added(this.#files, edited?.files), ...aside.files],
+    };
+  }
+
+  #send() {
+    if (this.#reading) return void this.#reading.then(() => this.#busy || this.#send());
+    const [content, edited] = [{ text: this.#text.value.trim(), images: this.#images, files: this.#files }, this.edited];
+    if (!content.text && !content.images.length && !content.files.length) return;
+    this.#endEdit(this.#setAside);
+    this.#on.send(content, edited);
+  }
+
+  #fill({ text, images, files }) {
+    this.#text.value = text;
+    this.#setAttachments(images ?? [], files ?? []);
+    this.#textChanged();
+  }
+
+  #textChanged() {
+    this.#savedText.set(this.#draft().text);
     this.#text.style.height = "auto";
     this.#text.style.height = `${this.#text.scrollHeight}px`;
   }
 
-  async #attach(files) {
-    if (files.length && !this.#acceptsImages) return this.#on.warn("This model takes no images.");
-    for (const file of files) {
+  async #attach(picked) {
+    const reading = (this.#reading = Promise.resolve(this.#reading).then(() => this.#read(picked)));
+    await reading;
+    if (this.#reading === reading) this.#reading = null;
+  }
+
+  async #read(picked) {
+    const problems = [];
+    for (const file of picked) {
       try {
-        const image = await shrink(file);
-        this.#setImages([...this.#images, image]);
-      } catch {
-        this.#on.warn(`${file.name} is not an image that this browser can read.`);
+        if (isImage(file) && !this.#acceptsImages) throw new Error("is an image, and this model takes none");
+        const [images, files] = isImage(file) ? [[await readImage(file)], []] : [[], [await readTextAttachment(file)]];
+        this.#setAttachments([...this.#images, ...images], [...this.#files, ...files]);
+      } catch (error) {
+        problems.push(`${file.name} ${error.message}.`);
       }
     }
+    this.#on.warn(problems.join(" "));
   }
 
-  #setImages(images) {
-    this.#images = images;
-    byId("attachments").replaceChildren(...images.map((src, index) => {
-      const remove = () => {
-        this.#setImages(images.filter((_, other) => other !== index));
-        this.focus();
-      };
-      const label = { ariaLabel: `Remove image ${index + 1}` };
-      return element("li", {}, element("img", { src, alt: `Image ${index + 1}` }), button("×", remove, label));
+  #setAttachments(images, files) {
+    [this.#images, this.#files] = [images, files];
+    this.#savedAttachments.set(JSON.stringify({ ...this.#draft(), text: undefined }));
+    const item = (preview, name, ...remaining) => element("li", {}, preview, iconButton("close", `Remove ${name}`, () => {
+      this.#setAttachments(...remaining);
+      this.takeFocus();
     }));
+    byId("attachments").replaceChildren(
+      ...images.map((src, at) => item(element("img", { src, alt: `Image ${at + 1}` }), `image ${at + 1}`, images.toSpliced(at, 1), files)),
+      ...files.map(({ name }, at) => item(element("span", {}, name), name, images, files.toSpliced(at, 1))),
+    );
   }
-}
-
-/** Returns a JPEG data URL: EXIF-rotated, on a white background, and scaled down to LONGEST_SIDE. */
-async function shrink(file) {
-  const bitmap = await createImageBitmap(file);
-  const scale = Math.min(1, LONGEST_SIDE / Math.max(bitmap.width, bitmap.height));
-  const [width, height] = [bitmap.width, bitmap.height].map((side) => Math.ceil(side * scale));
-  const canvas = element("canvas", { width, height });
-  const context = Object.assign(canvas.getContext("2d"), { fillStyle: "white", imageSmoothingQuality: "high" });
-  context.fillRect(0, 0, width, height);
-  context.drawImage(bitmap, 0, 0, width, height);
-  return canvas.toDataURL("image/jpeg", 0.88);
 }

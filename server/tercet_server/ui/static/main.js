@@ -1,182 +1,209 @@
-// The entry point: connects the conversation and the server to the views.
+// The entry point: connects the conversations and the server to the views.
 
 import { Composer } from "./composer.js";
 import { Conversation } from "./conversation.js";
-import { byId, setText } from "./dom.js";
+import { byId, ignoreSecondClicks, setText } from "./dom.js";
+import { titleOf } from "./format.js";
+import { Keys } from "./keys.js";
+import { Library } from "./library.js";
+import { choose, drawPicker } from "./models.js";
 import { Panel } from "./panel.js";
+import { historyOf } from "./prompt.js";
+import { Replies } from "./replies.js";
 import { Requests } from "./requests.js";
 import { Server } from "./server.js";
-import { tabValue } from "./storage.js";
+import { defaults, editSettings } from "./settings.js";
+import { Sidebar } from "./sidebar.js";
 import { Transcript } from "./transcript.js";
+import { migrate } from "./transfer.js";
 
-const FRAME_MS = 16;
-const PHONE_PIXELS = 600;
 const BANNERS = {
+  lost: "The connection to the server was lost. Reconnecting…",
+  shutdown: "The server is shutting down. The page will reconnect when it is back.",
   loading: "The model is loading. What you write will go as soon as it is ready.",
+  unloaded: "This model is loaded when you send a message, so the first reply takes longer.",
   recovering: "The model's workers are being replaced. Replies will go on in a moment.",
   stuck: "The model's step is taking long.",
 };
 
-const apiKey = tabValue("tercet.api-key");
-let status = null; // the latest /ui/status, or null while the server is unreachable
-let dropped = false;
-let redraw = null; // the timer for the next transcript redraw
-let drawingMs = 0;
-let cleared = []; // the turns that Undo brings back
+const blank = () => new Conversation(defaults.get());
+let current = blank(); // it joins the library with its first message
+let frame = null; // the request for the next redraw of a stream
 
-const server = new Server(apiKey, {
-  status(latest) {
-    status = latest;
-    requests.refresh(latest.admin);
+const keys = new Keys(() => server.poll());
+const server = new Server(keys, {
+  change: update,
+  status(status) {
+    if (keys.accepted(status)) showPanel(true);
+    requests.refresh(status.admin);
+  },
+  refused() {
+    keys.refused();
+    if (keys.admin.get()) server.poll();
     update();
   },
-  refused: askForKey,
-  open() {
-    if (dropped) notify("Reconnected.");
-    dropped = false;
-    update();
-  },
-  message: (message) => conversation.receive(message),
-  lost(tooLarge) {
-    [status, dropped] = [null, true];
-    notify("");
-    conversation.lose(tooLarge);
-    update();
+  message: (message) => replies.receive(message),
+  lost: (tooLarge) => replies.lose(tooLarge),
+});
+
+const library = new Library({
+  change: update,
+  warn: notify,
+  deleted(conversation) {
+    replies.stop(conversation);
+    sidebar.offerUndo(conversation);
+    if (conversation === current) show(blank());
   },
 });
 
-const conversation = new Conversation(server, {
-  change: update,
-  warn: notify,
+const replies = new Replies(server, library, {
+  delta: () => (frame ??= requestAnimationFrame(drawTranscript)),
   end(reply) {
-    setText(byId("announcer"), reply.error?.message ?? reply.text);
-    if (status) server.poll();
+    if (reply.conversation === current.id) setText(byId("announcer"), reply.error?.message ?? reply.text);
+    if (server.status) server.poll();
   },
 });
 
 const composer = new Composer({
-  send(text, images) {
-    notify("");
-    setText(byId("announcer"), "");
-    byId("cleared").hidden = true;
-    conversation.ask(text, images);
+  async send(content, edited) {
+    await started;
+    const before = edited ? current.pathTo(edited.parent) : current.path;
+    const asked = current.add(before.at(-1)?.id ?? null, { role: "user", ...content });
+    current.title ||= titleOf(content);
+    if (library.get(current.id)) library.save(asked);
+    else library.add([current]);
+    setAddress();
+    answer(asked, before.at(-1)?.forgotten);
   },
-  stop: () => conversation.stop(),
+  stop: () => replies.stop(current),
+  change: update,
   warn: notify,
 });
 
-// These actions remove the button that was pressed, so move the focus to the message box.
-const thenFocusComposer = (action) => () => {
-  action();
-  composer.focus();
-};
-
-const transcript = new Transcript({
-  regenerate: thenFocusComposer(() => conversation.regenerate()),
-  forget: thenFocusComposer(() => conversation.forget()),
-  clear: thenFocusComposer(startOver),
-  edit: thenFocusComposer(() => {
-    const { text, images } = conversation.takeBack();
-    composer.fill(text, images);
-  }),
+const askedBefore = (reply) => current.pathTo(reply.parent).at(-1) ?? reply;
+const transcript = new Transcript(server, {
+  regenerate: (reply) => answer(askedBefore(reply), reply.forgotten),
+  forget(reply) {
+    // The older half of the turns that were sent is left out from now on.
+    const asked = historyOf(current, reply).filter(({ role }) => role === "user");
+    answer(askedBefore(reply), current.path.indexOf(asked[Math.floor(asked.length / 2)]));
+  },
+  edit(message) {
+    composer.edit(message);
+    update();
+  },
+  show(version) {
+    current.leaf = version.id;
+    library.save(current);
+  },
+  settings: openSettings,
+  newChat: () => open(blank()),
 });
+const sidebar = new Sidebar(library, { change: update, open });
 const panel = new Panel();
-const requests = new Requests();
+const requests = new Requests(keys.admin);
 
-/** The model picker's entries: one per name (base or LoRA adapter) of each chat model or model not yet loaded. */
-function choices() {
-  const models = (status?.models ?? []).filter((model) => model.capabilities?.includes("chat") ?? true);
-  const working = models.filter((model) => model.state !== "failed");
-  return (working.length ? working : models).flatMap((model) => model.names.map((name) => ({ name, model })));
+function answer(asked, forgotten) {
+  notify("");
+  setText(byId("announcer"), "");
+  replies.start(current, asked, forgotten);
+  transcript.follow();
+  composer.takeFocus();
+}
+
+/** Goes to a conversation, as a step in the browser's history. */
+function open(conversation) {
+  history.pushState(null, "");
+  notify("");
+  show(conversation);
+  sidebar.fold();
+  composer.takeFocus();
+}
+
+function show(conversation) {
+  if (conversation !== current) composer.leaveEdit();
+  current = conversation;
+  setText(byId("announcer"), "");
+  setAddress();
+  update();
+  transcript.follow();
+}
+
+/** The address names the conversation, so each tab finds its own again after a reload. */
+function setAddress() {
+  history.replaceState(null, "", `#${library.get(current.id) ? encodeURIComponent(current.id) : "new"}`);
+}
+
+function fromAddress() {
+  const found = location.hash ? library.all.find(({ id }) => `#${encodeURIComponent(id)}` === location.hash) : library.all[0];
+  return found ?? blank();
+}
+
+function openSettings() {
+  editSettings(current.settings, (settings) => configure({ settings }));
+}
+
+function configure(choices) {
+  defaults.set(Object.assign(current, choices));
+  library.save(current);
 }
 
 function update() {
-  const offered = choices();
-  const { name, model } = offered.find((each) => each.name === conversation.chat.model) ?? offered[0] ?? {};
-  const acceptsImages = Boolean(model?.capabilities?.includes("images"));
-  if (status && model?.state !== "loading") conversation.dispatch(name, acceptsImages);
-  composer.draw(conversation.busy, acceptsImages);
-  panel.draw(model ?? status?.models[0], status ? "no model" : dropped ? "offline" : "connecting");
-  if (status) drawPicker(offered.map((each) => each.name), name);
-  setText(byId("connection"), banner(model));
-  // Throttle redraws while streaming, so that the page stays responsive to a click on Stop.
-  if (conversation.streaming) redraw ??= setTimeout(drawTranscript, FRAME_MS + 3 * drawingMs);
-  else drawTranscript();
+  const { status, isAnswering, trouble } = server;
+  const { name, model, acceptsImages } = choose(status, current);
+  replies.dispatch((conversation) => choose(status, conversation));
+  composer.draw(Boolean(replies.liveIn(current)), acceptsImages);
+  sidebar.draw(current, (conversation) => Boolean(replies.liveIn(conversation)));
+  if (status) drawPicker(status, name);
+  if (isAnswering) {
+    const shown = model ?? status.models[0];
+    panel.draw(shown, status.draining ? "shutting down" : (shown?.state ?? "no model"));
+  } else {
+    const [state, why] = keys.isMissing ? ["needs a key", ""] : status || trouble ? ["offline", "The server is not answering."] : ["connecting", ""];
+    panel.draw(undefined, state);
+    requests.clear(why);
+  }
+  byId("no-key").hidden = !keys.isMissing;
+  setText(byId("connection"), keys.isMissing && !status ? "" : banner(name, model));
+  setText(byId("unsaved"), library.problem);
+  document.title = current.title ? `${current.title} · Tercet` : "Tercet";
+  drawTranscript();
 }
 
 function drawTranscript() {
-  clearTimeout(redraw);
-  redraw = null;
-  const began = performance.now();
-  transcript.draw(conversation.chat.turns, conversation.canForget);
-  drawingMs = performance.now() - began;
+  cancelAnimationFrame(frame);
+  frame = null;
+  transcript.draw(current, replies.liveIn(current), composer.edited);
 }
 
-function banner(model) {
-  if (dropped) return "The connection to the server was lost. Reconnecting…";
-  if (status && !model) return "This server has no model that can chat.";
-  return model?.error ? `The model has failed: ${model.error}` : (BANNERS[model?.state] ?? "");
-}
-
-function drawPicker(names, chosen) {
-  const picker = byId("model");
-  if (picker.value && chosen && !names.includes(picker.value)) notify(`${picker.value} has gone. Replies now come from ${chosen}.`);
-  if ([...picker.options].map((option) => option.value).join("\n") !== names.join("\n")) {
-    // On a phone, show only the last part of each id, if those are unique.
-    const short = names.map((name) => name.split("/").findLast(Boolean));
-    const labels = innerWidth < PHONE_PIXELS && new Set(short).size === names.length ? short : names;
-    picker.replaceChildren(...names.map((name, index) => new Option(labels[index], name)));
-  }
-  if (chosen && picker.value !== chosen) picker.value = chosen;
+function banner(name, model) {
+  if (server.trouble) return BANNERS[server.trouble];
+  if (!server.status) return "";
+  if (!model) return "This server has no model that can chat.";
+  if (model.error) return `The model has failed: ${model.error}`;
+  const isReplaced = library.get(current.id) && current.model && current.model !== name;
+  return isReplaced ? `${current.model} is not available. Replies come from ${name}.` : (BANNERS[model.state] ?? "");
 }
 
 function notify(text) {
   setText(byId("notice"), text);
 }
 
-function startOver() {
-  if (!conversation.chat.turns.length) return;
-  cleared = conversation.clear();
-  byId("cleared").hidden = false;
+function showPanel(isOpen) {
+  byId("toggle-panel").ariaExpanded = document.body.classList.toggle("panel-open", isOpen);
 }
 
-function askForKey() {
-  setText(byId("key-note"), apiKey.get() ? "The server did not accept that key." : "It is kept until you close this tab.");
-  byId("sign-in").showModal();
-}
+byId("model").onchange = ({ target }) => configure({ model: target.value });
+byId("open-settings").onclick = openSettings;
+byId("new-chat").onclick = () => open(blank());
+byId("toggle-panel").onclick = () => showPanel(!document.body.classList.contains("panel-open"));
+addEventListener("hashchange", () => started.then(() => show(fromAddress())));
+ignoreSecondClicks();
 
-byId("sign-in").onclose = ({ target }) => {
-  const form = target.firstElementChild;
-  const key = form.elements.key.value.trim();
-  form.reset();
-  if (!key) return askForKey();
-  apiKey.set(key);
-  server.poll();
-};
-
-const settings = byId("settings").firstElementChild;
-byId("open-settings").onclick = () => {
-  for (const field of settings.elements) if (field.name) field.value = conversation.chat.settings[field.name] ?? "";
-  byId("settings").showModal();
-};
-byId("settings").onclose = () => {
-  for (const field of settings.elements) {
-    if (field.name && field.checkValidity()) conversation.chat.settings[field.name] = field.value;
-  }
-  conversation.save();
-};
-
-byId("model").onchange = ({ target }) => {
-  conversation.chat.model = target.value;
-  conversation.save();
-};
-byId("undo").onclick = thenFocusComposer(() => {
-  conversation.putBack(cleared.splice(0));
-  byId("cleared").hidden = true;
+const started = library.opened.then(async () => {
+  const { migrated, warning } = await migrate(library, defaults);
+  if (warning) notify(warning);
+  show(migrated ?? fromAddress());
 });
-byId("new-chat").onclick = thenFocusComposer(startOver);
-byId("toggle-panel").onclick = ({ target }) => (target.ariaExpanded = document.body.classList.toggle("panel-open"));
-
-update();
-if ("keyed" in document.body.dataset && !apiKey.get()) askForKey();
+if (keys.isMissing && !keys.admin.get()) keys.ask();
 else server.poll();

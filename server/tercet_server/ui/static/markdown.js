@@ -1,196 +1,103 @@
-// Renders model output from Markdown to DOM nodes. HTML stays text, and no image is ever loaded.
-// Nesting depth and span lengths are bounded, so that no reply can make the page hang.
+// Shows a text as Markdown, which the server renders. What is not rendered yet is shown as it is, so a
+// stream never waits for the server, and a text that the server cannot render is still all there.
 
-import { copyButton, element } from "./dom.js";
+import { copyButton, element, setText } from "./dom.js";
 
-const MAX_DEPTH = 8;
-const FENCE = /^( *)(`{3,}(?!.*`)|~{3,}) *(\S*)/;
-const HEADING = /^ {0,3}(#{1,6}) +(.*)/;
-const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
-const LATE_FENCE = /^([^`]*:) *(```\w*) *$/; // models sometimes open a code fence at the end of a sentence
-const FORMULA = /^ *(\\\[|\$\$) *$/;
-const UNDERLINE = /^={3,} *$/;
-const QUOTE = /^ {0,3}> ?/;
-const ITEM = /^( *)([-*+]|\d{1,9}[.)]) +/;
-const ALIGNMENT = /^:?-+:?$/;
+const PAUSE_MS = 150; // at least, between two renderings of a stream
+const OPEN_BLOCKS = 2; // more text can change the last block, or join it to the one before
+const TEXT_HOLDERS = "p, ul, ol, li, blockquote, figure, pre, pre > code, h3, h4, h5, h6";
 
-/** Renders into `parent`, reusing the blocks that have not changed since the last call. */
-export function drawMarkdown(parent, text) {
-  const blocks = split(text.split(/\r\n?|\n/), 0);
-  while (parent.children.length > blocks.length) parent.lastChild.remove();
-  for (const [index, { source, build }] of blocks.entries()) {
-    const drawn = parent.children[index];
-    if (drawn?.source !== source) (drawn ? patch(drawn, build()) : parent.appendChild(build())).source = source;
+// The only place where a string is parsed as HTML. The server has sanitized it.
+const rules = { createHTML: (html) => html };
+const policy = globalThis.trustedTypes?.createPolicy("markdown", rules) ?? rules;
+
+export class MarkdownView {
+  node = element("div", { className: "prose" });
+  #server;
+  #text = "";
+  #ended = false;
+  #rendered = { source: "", ended: false };
+  #closed = { blocks: 0, characters: 0 }; // what a stream need not send again
+  #rest = element("span", { className: "unrendered" });
+  #fetching = false;
+  #pause = null;
+  #refused = false;
+
+  constructor(server) {
+    this.#server = server;
   }
-}
 
-/** Updates `node` to match `fresh`, in place where possible, so that clicks and selections survive streaming. */
-function patch(node, fresh) {
-  if (node.nodeName === "BUTTON" && fresh.nodeName === "BUTTON") return node;
-  if (node instanceof Text && fresh instanceof Text && fresh.data.startsWith(node.data)) {
-    node.appendData(fresh.data.slice(node.length));
-    return node;
-  }
-  if (!node.cloneNode().isEqualNode(fresh.cloneNode())) {
-    node.replaceWith(fresh);
-    return fresh;
-  }
-  const [drawn, wanted] = [[...node.childNodes], [...fresh.childNodes]];
-  for (const extra of drawn.slice(wanted.length)) extra.remove();
-  wanted.forEach((child, index) => (drawn[index] ? patch(drawn[index], child) : node.append(child)));
-  return node;
-}
-
-// Each parser takes the lines and an index. If its kind of block starts there, it returns the index
-// after that block, and a function that builds the block's element.
-const BLOCK_PARSERS = [fenced, formula, heading, rule, quote, list, table, indented];
-
-function split(lines, depth) {
-  const blocks = [];
-  for (let at = 0; at < lines.length; ) {
-    if (!lines[at].trim()) {
-      at++;
-      continue;
+  /** Each `text` continues the one before. */
+  draw(text, ended) {
+    this.#ended = ended;
+    if (text !== this.#text) {
+      this.#text = text;
+      this.#drawRest();
     }
-    let found = null;
-    for (const parse of depth < MAX_DEPTH ? BLOCK_PARSERS : []) found ??= parse(lines, at, depth);
-    const [end, build] = found ?? paragraph(lines, at);
-    blocks.push({ source: lines.slice(at, end).join("\n"), build });
-    at = end;
+    this.#render();
   }
-  return blocks;
-}
 
-const nested = (lines, depth) => split(lines, depth + 1).map((block) => block.build());
-const indentOf = (line) => /^ */.exec(line)[0].length;
-const outdent = (line, most) => line.slice(Math.min(indentOf(line), most));
-
-function runOf(lines, from, belongs) {
-  let end = from;
-  while (end < lines.length && belongs(lines[end], end)) end++;
-  return end;
-}
-
-function fenced(lines, at) {
-  const [, indent, fence, language] = FENCE.exec(lines[at]) ?? [];
-  if (!fence) return null;
-  // Models nest code blocks inside a "markdown" block with the same fence length, so track the nesting.
-  const nests = ["markdown", "md"].includes(language);
-  let open = 1;
-  const end = runOf(lines, at + 1, (line) => {
-    const [, its, marks = "", rest] = FENCE.exec(line) ?? [];
-    if (marks.startsWith(fence) && its.length < indent.length + 4) open += rest ? +nests : -1;
-    return open > 0;
-  });
-  return [end + 1, () => code(lines.slice(at + 1, end).map((line) => outdent(line, indent.length)), language)];
-}
-
-function indented(lines, at, depth) {
-  if (depth > 0 || indentOf(lines[at]) < 4) return null;
-  let end = runOf(lines, at, (line) => !line.trim() || indentOf(line) >= 4);
-  while (!lines[end - 1].trim()) end--;
-  return [end, () => code(lines.slice(at, end).map((line) => outdent(line, 4)), "")];
-}
-
-function formula(lines, at) {
-  if (!FORMULA.test(lines[at])) return null;
-  const end = runOf(lines, at + 1, (line) => !/(\\\]|\$\$)$/.test(line.trim())) + 1;
-  return [end, () => element("p", {}, lines.slice(at, end).join("\n"))];
-}
-
-function code(lines, language) {
-  const text = element("code", {}, lines.join("\n"));
-  const caption = element("figcaption", {}, element("span", {}, language), copyButton(() => text.textContent));
-  return element("figure", { className: "code" }, caption, element("pre", { tabIndex: 0 }, text));
-}
-
-function heading(lines, at) {
-  if (UNDERLINE.test(lines[at + 1] ?? "")) return [at + 2, () => element("h3", {}, inline(lines[at]))];
-  const [, marks, text] = HEADING.exec(lines[at]) ?? [];
-  return marks && [at + 1, () => element(`h${Math.min(marks.length + 2, 6)}`, {}, inline(text.replace(/ #+ *$/, "")))];
-}
-
-function rule(lines, at) {
-  return RULE.test(lines[at]) ? [at + 1, () => element("hr")] : null;
-}
-
-function quote(lines, at, depth) {
-  const end = runOf(lines, at, (line) => QUOTE.test(line));
-  const inner = lines.slice(at, end).map((line) => line.replace(QUOTE, ""));
-  return end > at ? [end, () => element("blockquote", {}, nested(inner, depth))] : null;
-}
-
-function list(lines, at, depth) {
-  const first = ITEM.exec(lines[at]);
-  if (!first) return null;
-  const numbered = (item) => /\d/.test(item[2]);
-  const items = [];
-  let item = first;
-  while (item && numbered(item) === numbered(first) && !RULE.test(lines[at])) {
-    // Models often indent less than the marker is wide, so any deeper line belongs to the item.
-    const width = item[0].length, least = item[1].length + 2;
-    const end = runOf(lines, at + 1, (line) => !line.trim() || /^\t/.test(line) || indentOf(line) >= least);
-    const rest = lines.slice(at + 1, end).map((line) => outdent(line.replace(/^\t/, "    "), width));
-    items.push([lines[at].slice(width), ...rest]);
-    item = ITEM.exec(lines[(at = end)] ?? "");
+  #drawRest() {
+    const rest = this.#text.slice(this.#rendered.source.length).trimEnd();
+    if (!rest) return this.#rest.remove();
+    setText(this.#rest, rest);
+    if (this.#rest.parentNode) return;
+    let holder = this.node;
+    const endsInFence = this.#rendered.source.endsWith("```");
+    for (let last; !endsInFence && (last = lastNode(holder))?.matches?.(TEXT_HOLDERS); ) holder = last;
+    holder.append(this.#rest);
   }
-  const [tag, properties] = numbered(first) ? ["ol", { start: parseInt(first[2]) }] : ["ul", {}];
-  return [at, () => element(tag, properties, items.map((its) => element("li", {}, nested(its, depth))))];
-}
 
-const cellsOf = (line) =>
-  line.trim().replace(/^\||(?<!\\)\|$/g, "").split(/(?<!\\)\|/).map((cell) => cell.trim().replaceAll("\\|", "|"));
-
-const startsTable = (lines, at) =>
-  lines[at].includes("|") && lines[at + 1]?.includes("|") && cellsOf(lines[at + 1]).every((cell) => ALIGNMENT.test(cell));
-
-function table(lines, at) {
-  if (!startsTable(lines, at)) return null;
-  const end = runOf(lines, at + 2, (line) => line.includes("|"));
-  const sides = cellsOf(lines[at + 1]).map((cell) => (!cell.endsWith(":") ? "" : cell[0] === ":" ? "center" : "right"));
-  const row = (tag, line) =>
-    element("tr", {}, cellsOf(line).map((cell, i) => element(tag, { className: sides[i] ?? "" }, inline(cell.replace(/<br ?\/?>/g, "\n")))));
-  return [end, () => element("div", { className: "table", tabIndex: 0 }, element("table", {},
-    element("thead", {}, row("th", lines[at])),
-    element("tbody", {}, lines.slice(at + 2, end).map((line) => row("td", line)))))];
-}
-
-function paragraph(lines, at) {
-  const starts = (line, i) => [FENCE, FORMULA, HEADING, RULE, QUOTE, ITEM].some((kind) => kind.test(line)) || startsTable(lines, i);
-  const end = runOf(lines, at + 1, (line, i) => line.trim() && !starts(line, i) && !LATE_FENCE.test(lines[i - 1]));
-  const [, before, fence] = LATE_FENCE.exec(lines[end - 1]) ?? [];
-  if (fence) lines.splice(end - 1, 1, before, fence);
-  return [end, () => element("p", {}, inline(lines.slice(at, end).join("\n")))];
-}
-
-const SPAN = new RegExp([
-  /(?<verbatim>\\\([^]{1,500}?\\\)|\\\[[^]{1,500}?\\\]|\$\$[^]{1,500}?\$\$)/,
-  /\\(?<escaped>[\\`*_~#|<>!$+.-])/,
-  /(?<!`)(?<ticks>`{1,3})(?!`)(?<code>[^]{1,500}?)(?<!`)\k<ticks>(?!`)/,
-  /!?\[(?<label>[^[\]]{1,500})\]\((?<target>(?:https?:\/\/|mailto:)(?:[^\s()]|\([^\s()]{0,200}\)){1,2000})(?: "[^"]{0,200}")?\)/,
-  /(?<bare>\bhttps?:\/\/(?:[^\s<>()*`]|\([^\s()]{1,200}\)){1,2000}(?<![.,;:!?'"\]]))/,
-  /(?<![\w)\]])\*\*(?<strong>[^\s][^]{0,1500}?)(?<!\s)\*\*(?!\*)/, // but not the powers of a**2 + b**2
-  /(?<![\w*])\*(?<em>[^\s*](?:[^*]|\*\*){0,500}?)(?<!\s)\*(?![\w*])/,
-  /(?<!\w)_(?<underscored>[^\s_][^_]{0,500}?)(?<!\s)_(?!\w)/,
-  /~~(?<del>[^\s~][^]{0,500}?)~~/,
-].map((kind) => kind.source).join("|"), "g");
-
-function inline(text, depth = 0) {
-  const nodes = [];
-  let done = 0;
-  for (const match of depth < MAX_DEPTH ? text.matchAll(SPAN) : []) {
-    nodes.push(text.slice(done, match.index), span(match.groups, depth + 1));
-    done = match.index + match[0].length;
+  async #render() {
+    const [source, ended] = [this.#text.trimEnd(), this.#ended];
+    const isCurrent = source.length === this.#rendered.source.length && ended === this.#rendered.ended;
+    if (!source || isCurrent || this.#fetching || this.#refused || (this.#pause && !ended) || !this.#server.connected) return;
+    // At the end the whole text is rendered once more, as a link may be defined far from its use.
+    const from = ended ? { blocks: 0, characters: 0 } : this.#closed;
+    const [text, began] = [source.slice(from.characters), performance.now()];
+    this.#fetching = true;
+    const { status, body } = await this.#server.post("ui/markdown", { text });
+    this.#fetching = false;
+    this.#refused = [400, 413, 422].includes(status); // it is over a limit, and will stay so
+    if (body?.blocks) {
+      this.#drawBlocks(from, text, body.blocks);
+      this.#rendered = { source, ended };
+      this.#drawRest();
+    }
+    // The longer it took, the longer the pause, so that one long block does not keep either side busy.
+    clearTimeout(this.#pause);
+    this.#pause = setTimeout(() => {
+      this.#pause = null;
+      this.#render();
+    }, Math.min(Math.max(PAUSE_MS, 4 * (performance.now() - began)), 20 * PAUSE_MS));
+    if (body?.blocks && this.#ended) this.#render();
   }
-  return [...nodes, text.slice(done)];
+
+  #drawBlocks(from, text, blocks) {
+    this.#rest.remove();
+    const template = element("template", { innerHTML: policy.createHTML(blocks.map(({ html }) => html).join("")) });
+    for (const caption of template.content.querySelectorAll("figcaption")) {
+      caption.append(copyButton((pressed) => pressed.closest("figure").querySelector("code").textContent));
+    }
+    patchChildren(this.node, [...template.content.childNodes], from.blocks);
+    const closed = Math.max(blocks.length - OPEN_BLOCKS, 0);
+    const lines = text.split(/(?<=\n|\r(?!\n))/).slice(0, closed && blocks[closed].line);
+    this.#closed = { blocks: from.blocks + closed, characters: from.characters + lines.join("").length };
+  }
 }
 
-function span({ verbatim, escaped, code, label, target, bare, strong, em, underscored, del }, depth) {
-  if (verbatim || escaped) return verbatim ?? escaped;
-  if (code) return element("code", {}, code);
-  if (target || bare) {
-    const link = { href: target ?? bare, title: target ?? "", target: "_blank", rel: "noopener noreferrer" };
-    return element("a", link, bare ?? inline(label, MAX_DEPTH - 1));
-  }
-  return element(strong ? "strong" : del ? "del" : "em", {}, inline(strong ?? del ?? em ?? underscored, depth));
+const lastNode = (parent) => [...parent.childNodes].findLast((node) => node.data !== "\n");
+
+/** Updates in place where possible, so that clicks and selections survive streaming. */
+function patchChildren(parent, wanted, from = 0) {
+  const drawn = [...parent.childNodes].slice(from);
+  for (const extra of drawn.slice(wanted.length)) extra.remove();
+  wanted.forEach((fresh, index) => (drawn[index] ? patch(drawn[index], fresh) : parent.append(fresh)));
+}
+
+function patch(node, fresh) {
+  if (node.isEqualNode(fresh) || (node.nodeName === "BUTTON" && fresh.nodeName === "BUTTON")) return;
+  if (node instanceof Text && fresh instanceof Text && fresh.data.startsWith(node.data)) node.appendData(fresh.data.slice(node.length));
+  else if (node.cloneNode().isEqualNode(fresh.cloneNode())) patchChildren(node, [...fresh.childNodes]);
+  else node.replaceWith(fresh);
 }

@@ -1,6 +1,6 @@
 // The status panel: one model's KV blocks, queue, throughput and latency.
 
-import { byId, element, setText } from "./dom.js";
+import { byId, element, setText, svg } from "./dom.js";
 
 const WINDOW_MS = 60000;
 const MIN_INTERVAL_MS = 400; // a rate over less time would be mostly noise
@@ -24,10 +24,10 @@ export class Panel {
   #charts = Object.entries(SERIES).map(([name, measure]) => new Chart(name, measure));
   #last = null;
 
-  /** `model` is undefined if there is no model or no connection; `why` is then shown as the state. */
-  draw(model, why) {
-    setText(byId("state"), model?.state ?? why);
-    byId("state").dataset.state = model?.state ?? why;
+  /** `model` is undefined if there is none, or if its figures would be out of date. */
+  draw(model, state) {
+    setText(byId("state"), state);
+    byId("state").dataset.state = state;
     const { blocks_total: total, blocks_held: held, blocks_cached: cached, running, waiting } = model?.statistics ?? {};
     const free = total == null ? null : total - held - cached;
     for (const [id, value] of Object.entries({ held, cached, free, running, waiting })) setText(byId(id), count(value));
@@ -37,6 +37,7 @@ export class Panel {
     const time = performance.now();
     const due = !this.#last || (model !== this.#last.model && time > this.#last.time + MIN_INTERVAL_MS);
     if (model?.statistics && due) this.#plot(model, time);
+    if (!model?.statistics) for (const chart of this.#charts) chart.blank();
   }
 
   #plot(model, time) {
@@ -72,6 +73,13 @@ class Chart {
     this.#draw(0);
   }
 
+  /** The line comes back with the next point, as one late answer should not cost a minute's history. */
+  blank() {
+    this.#path.removeAttribute("d");
+    setText(this.#value, count(null));
+    setText(this.#peak, "");
+  }
+
   add(time, ...statuses) {
     this.#points = [...this.#points.filter(([then]) => then > time - WINDOW_MS), [time, this.#measure(...statuses)]];
     this.#draw(time);
@@ -90,10 +98,4 @@ class Chart {
     setText(this.#value, count(values.at(-1)));
     setText(this.#peak, peak ? `peak ${count(peak)}` : "");
   }
-}
-
-function svg(tag, attributes) {
-  const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  return node;
 }

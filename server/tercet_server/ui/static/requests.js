@@ -2,17 +2,17 @@
 
 import { button, byId, element, setText } from "./dom.js";
 import { request } from "./server.js";
-import { tabValue } from "./storage.js";
 
 const MAX_SHOWN = 100;
 
 export class Requests {
-  #key = tabValue("tercet.admin-key");
+  #key;
   #rows = new Map(); // kept between polls, so that a button does not lose its focus or a click
   #fetching = false;
   #refused = false;
 
-  constructor() {
+  constructor(key) {
+    this.#key = key;
     byId("admin").onsubmit = (event) => {
       event.preventDefault();
       this.#key.set(byId("admin-key").value.trim());
@@ -27,13 +27,19 @@ export class Requests {
     if (!this.#key.get()) return this.#draw([], this.#refused ? "That is not the admin key." : "");
     if (this.#fetching) return;
     this.#fetching = true;
-    const answer = await request("admin/requests", this.#key.get()).catch(() => null);
-    const { data } = (await answer?.json().catch(() => null)) ?? {};
+    const { status, body } = await request("admin/requests", this.#key.get());
+    const data = body?.data;
     this.#fetching = false;
-    if ((this.#refused = answer?.status === 401)) this.#key.set("");
-    if (!data) return;
+    if ((this.#refused = status === 401)) this.#key.set("");
+    if (!data) return this.#draw([], "");
     const more = data.length > MAX_SHOWN ? `The oldest ${MAX_SHOWN} of ${data.length}.` : "";
     this.#draw(data.slice(0, MAX_SHOWN), data.length ? more : "None right now.");
+  }
+
+  /** Drops the list, which would be out of date. */
+  clear(why) {
+    byId("admin").hidden = true;
+    this.#draw([], why);
   }
 
   #draw(live, note) {
@@ -52,7 +58,7 @@ export class Requests {
   }
 
   #row(id, model) {
-    const cancel = () => request(`admin/requests/${id}`, this.#key.get(), "DELETE").catch(() => null);
+    const cancel = () => request(`admin/requests/${id}`, this.#key.get(), "DELETE");
     return element("li", { title: model ?? "" }, element("span"), element("span", { className: "quiet" }),
       button("Cancel", cancel, { ariaLabel: `Cancel request ${id.slice(0, 8)}` }));
   }

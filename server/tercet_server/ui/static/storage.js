@@ -1,54 +1,84 @@
-// Browser storage: the conversation and settings in localStorage, and keys and the draft in sessionStorage.
+// Browser storage: conversations in IndexedDB, and small values in localStorage or sessionStorage.
 
-const NAME = "tercet.chat";
-const VERSION = 1;
+import { VERSION } from "./format.js";
 
-export const blank = () => ({ version: VERSION, model: null, settings: { temperature: "0.5" }, turns: [] });
+const STORES = ["conversations", "messages"];
 
-export function load() {
-  let text = null;
-  try {
-    const saved = JSON.parse((text = localStorage.getItem(NAME)));
-    const isValid = (turn) => typeof turn.text === "string" && turn.images.length >= 0 && typeof turn.reply.text === "string";
-    if (saved.version === VERSION && saved.settings && saved.turns.every(isValid)) return saved;
-  } catch {
-    // Nothing is saved, the data is corrupt, or storage is disabled.
+/** Each message is a record of its own, so that two tabs never write over each other's. */
+export class Database {
+  #connection;
+
+  static async open() {
+    const opening = indexedDB.open("tercet", VERSION);
+    opening.onupgradeneeded = () => {
+      opening.result.createObjectStore("conversations", { keyPath: "id" });
+      opening.result.createObjectStore("messages", { keyPath: ["conversation", "id"] });
+    };
+    return new Database(await result(opening));
   }
-  // Back up unreadable data, since the next save would overwrite it.
-  if (text) attempt(() => localStorage.setItem(`${NAME}.unread`, text));
-  return blank();
-}
 
-/** Returns a warning if the chat could not be saved in full, and otherwise null. */
-export function save(chat) {
-  const write = (turns) => attempt(() => localStorage.setItem(NAME, JSON.stringify({ ...chat, turns })));
-  if (write(chat.turns)) return null;
-  if (write(chat.turns.map((turn) => ({ ...turn, images: [] })))) {
-    return "The browser's storage is full, so the images will not survive a reload.";
+  constructor(connection) {
+    this.#connection = connection;
+    connection.onversionchange = () => connection.close(); // or a later release's tab could not open it
   }
-  return "The browser cannot store this conversation, so it will not survive a reload.";
+
+  /** Resolves to `[conversations, messages]`. */
+  read() {
+    const transaction = this.#connection.transaction(STORES);
+    return Promise.all(STORES.map((name) => result(transaction.objectStore(name).getAll())));
+  }
+
+  /** Writes all or nothing. `deleted` has the ids of conversations. */
+  write({ conversations, messages, deleted }) {
+    const transaction = this.#connection.transaction(STORES, "readwrite", { durability: "strict" });
+    const [conversationStore, messageStore] = STORES.map((name) => transaction.objectStore(name));
+    for (const id of deleted) {
+      conversationStore.delete(id);
+      messageStore.delete(IDBKeyRange.bound([id], [id, []])); // an array sorts after every string
+    }
+    for (const conversation of conversations) conversationStore.put(conversation);
+    for (const message of messages) messageStore.put(message);
+    transaction.commit(); // now, as the tab may be closing
+    return new Promise((resolve, reject) => {
+      transaction.oncomplete = resolve;
+      transaction.onabort = () => reject(transaction.error);
+    });
+  }
 }
 
-export function onSavedElsewhere(callback) {
-  addEventListener("storage", (event) => event.key === NAME && callback());
+function result(request) {
+  return new Promise((resolve, reject) => {
+    request.onsuccess = () => resolve(request.result);
+    request.onerror = () => reject(request.error);
+  });
 }
 
-/** A value kept in sessionStorage, or only in memory if storage is disabled. */
-export function tabValue(name) {
-  let value = "";
-  attempt(() => (value = sessionStorage.getItem(name) ?? ""));
-  const set = (next) => {
-    value = next;
-    attempt(() => sessionStorage.setItem(name, next));
+/** A string kept until the tab closes. */
+export const tabValue = (name) => stored(() => sessionStorage, name);
+
+/** A string kept for good, and shared between tabs. */
+export const lastingValue = (name) => stored(() => localStorage, name);
+
+/** If the storage is full or disabled, the value is kept only in memory. */
+function stored(storage, name) {
+  let unsaved = null;
+  const get = () => unsaved ?? attempt(() => storage().getItem(name)) ?? "";
+  const set = (value) => {
+    unsaved = value;
+    attempt(() => {
+      storage().removeItem(name);
+      if (value) storage().setItem(name, value);
+      unsaved = null;
+    });
   };
-  return { get: () => value, set };
+  return { get, set };
 }
 
-function attempt(action) {
+/** Undefined if the action throws. */
+export function attempt(action) {
   try {
-    action();
-    return true;
+    return action();
   } catch {
-    return false;
+    return undefined;
   }
 }

@@ -1,25 +1,28 @@
-// Renders the conversation. Each turn is two <article> elements: the user's message and the reply.
+// Renders the conversation. Each message is an <article>.
 
-import { button, byId, copyButton, element, setText } from "./dom.js";
-import { drawMarkdown } from "./markdown.js";
+import { button, byId, copyButton, element, iconButton, setText } from "./dom.js";
+import { MarkdownView } from "./markdown.js";
+import { historyOf, isTooLong } from "./prompt.js";
 
 const NEAR_END_PIXELS = 4;
-const TOO_LONG_CODES = ["context_length_exceeded", "request_too_large"];
 const ENDINGS = {
   cancelled: "Stopped",
+  operator: "Cancelled by the server's operator",
   interrupted: "Not finished",
   length: "Cut at the limit on tokens",
   deadline: "Cut at the server's deadline",
   repetition: "Cut, as it only repeated itself",
 };
 
-/** `actions` has `regenerate`, `forget`, `edit` and `clear`. */
+/** `actions` has `regenerate`, `forget`, `edit` and `show`, which take a message, and `settings` and `newChat`. */
 export class Transcript {
+  #server;
   #actions;
   #views = [];
   #autoScroll = true; // until the user scrolls up
 
-  constructor(actions) {
+  constructor(server, actions) {
+    this.#server = server;
     this.#actions = actions;
     const scroller = byId("scroller");
     let last = { top: 0, bottom: 0 };
@@ -35,79 +38,131 @@ export class Transcript {
     for (const box of [scroller, byId("log")]) observer.observe(box);
   }
 
-  draw(turns, canForget) {
-    if (turns.length > this.#views.length) this.#autoScroll = true;
-    const changed = this.#views.findIndex((view, index) => view.turn !== turns[index]);
-    for (const view of changed < 0 ? [] : this.#views.splice(changed)) view.node.remove();
-    for (const turn of turns.slice(this.#views.length)) this.#views.push(new TurnView(turn, this.#actions));
-    for (const view of this.#views) view.draw(view.turn === turns.at(-1), canForget);
-    byId("welcome").hidden = turns.length > 0;
+  /** Goes to the end, and stays there. */
+  follow() {
+    this.#autoScroll = true;
+    byId("scroller").scrollTop = byId("scroller").scrollHeight;
+  }
+
+  /** `live` is the reply that is being generated, and `edited` the message in the message box, if any. */
+  draw(conversation, live, edited) {
+    const { path } = conversation;
+    const changed = this.#views.findIndex((view, index) => view.message !== path[index]);
+    const removed = changed < 0 ? [] : this.#views.splice(changed);
+    const pressed = removed[0]?.node.querySelector(".versions :focus")?.ariaLabel;
+    for (const view of removed) view.node.remove();
+    for (const message of path.slice(this.#views.length)) {
+      const view = message.role === "user" ? new AskedView(message, this.#actions) : new ReplyView(message, this.#actions, this.#server);
+      this.#views.push(view);
+      byId("log").append(view.node);
+    }
+    for (const [index, view] of this.#views.entries()) {
+      const isForgotten = index < path.at(-1).forgotten;
+      view.node.classList.toggle("forgotten", isForgotten);
+      view.node.classList.toggle("edited", view.message === edited);
+      view.draw(conversation, { isLive: view.message === live, isLast: index === path.length - 1, isForgotten });
+    }
+    // Another version has replaced the button that was pressed, so give the focus to its twin.
+    const arrows = [...((pressed && this.#views[changed]?.node.querySelectorAll(".versions :enabled")) || [])];
+    (arrows.find((arrow) => arrow.ariaLabel === pressed) ?? arrows[0])?.focus();
+    byId("welcome").hidden = path.length > 0;
   }
 }
 
-class TurnView {
-  #actions;
+class MessageView {
+  footer = element("footer");
   #drawn = {};
-  #reasoningText = element("div", { className: "prose" });
-  #reasoning = element("details", { className: "reasoning" }, element("summary", {}, "Reasoning"), this.#reasoningText);
-  #answer = element("div", { className: "prose" });
-  #problem = element("p", { className: "problem" });
-  #footer = element("footer");
-  #reply = element("article", { className: "reply", ariaLabel: "Assistant" }, this.#reasoning, this.#answer, this.#problem, this.#footer);
 
-  constructor(turn, actions) {
-    this.turn = turn;
-    this.#actions = actions;
-    const images = turn.images.map((src, index) => element("img", { src, alt: `Attached image ${index + 1}` }));
-    const asked = element("article", { className: "asked", ariaLabel: "You" }, images, turn.text && element("p", {}, turn.text));
-    this.node = byId("log").appendChild(element("div", { className: "turn" }, asked, this.#reply));
+  constructor(message, actions) {
+    this.message = message;
+    this.actions = actions;
   }
 
-  draw(isLast, canForget) {
-    const { reply, forgotten } = this.turn;
-    const thinking = !reply.end && !reply.text;
-    if (this.#changed("text", reply.text)) drawMarkdown(this.#answer, reply.text);
-    if (this.#changed("reasoning", reply.reasoning)) drawMarkdown(this.#reasoningText, reply.reasoning);
-    // Toggle only when thinking starts or ends, so that the user's own toggling is not undone.
-    if (this.#changed("thinking", thinking)) this.#reasoning.open = thinking;
-    if (!this.#changed("ending", [reply.end, reply.tokens, reply.error?.message, !reply.reasoning, isLast, forgotten].join())) return;
-    this.#reasoning.hidden = !reply.reasoning;
-    this.#reply.ariaBusy = !reply.end;
-    this.node.classList.toggle("forgotten", Boolean(forgotten));
-    setText(this.#problem, reply.error?.message ?? (reply.reason === "context" ? "The context is full." : ""));
-    const buttons = reply.end ? this.#buttons(reply, isLast, canForget) : [];
-    this.#footer.replaceChildren(...buttons, element("span", { title: reply.model ?? "" }, notesOn(this.turn)));
-  }
-
-  #changed(name, value) {
+  changed(name, value) {
     const changed = this.#drawn[name] !== value;
     this.#drawn[name] = value;
     return changed;
   }
 
-  #buttons(reply, isLast, canForget) {
-    const full = reply.reason === "context" || TOO_LONG_CODES.includes(reply.error?.code);
-    const { regenerate, forget, edit, clear } = this.#actions;
+  versionPicker(versions) {
+    const at = versions.indexOf(this.message);
+    const arrow = (icon, label, other) => iconButton(icon, label, () => this.actions.show(other), { disabled: !other });
+    return versions.length < 2 ? [] : [element("span", { className: "versions" },
+      arrow("left", "Previous version", versions[at - 1]), `${at + 1} / ${versions.length}`, arrow("right", "Next version", versions[at + 1]))];
+  }
+}
+
+class AskedView extends MessageView {
+  constructor(message, actions) {
+    super(message, actions);
+    const images = (message.images ?? []).map((src, index) => element("img", { src, alt: `Attached image ${index + 1}` }));
+    const files = (message.files ?? []).map(({ name, text }) => element("details", {}, element("summary", {}, name), element("pre", { tabIndex: 0 }, text)));
+    const bubble = element("div", { className: "bubble" }, images, files, message.text && element("p", {}, message.text));
+    this.node = element("article", { className: "asked", ariaLabel: "You" }, bubble, this.footer);
+  }
+
+  draw(conversation) {
+    const versions = conversation.versionsOf(this.message);
+    if (!this.changed("versions", versions.length)) return;
+    this.footer.replaceChildren(...this.versionPicker(versions), iconButton("pencil", "Edit", () => this.actions.edit(this.message)));
+  }
+}
+
+class ReplyView extends MessageView {
+  #thoughts;
+  #answer;
+  #reasoning;
+  #problem = element("p", { className: "problem" });
+
+  constructor(message, actions, server) {
+    super(message, actions);
+    [this.#thoughts, this.#answer] = [new MarkdownView(server), new MarkdownView(server)];
+    this.#reasoning = element("details", { className: "reasoning" }, element("summary", {}, "Reasoning"), this.#thoughts.node);
+    this.node = element("article", { className: "reply", ariaLabel: "Assistant" }, this.#reasoning, this.#answer.node, this.#problem, this.footer);
+  }
+
+  draw(conversation, { isLive, isLast, isForgotten }) {
+    const reply = this.message;
+    const thinking = isLive && !reply.text;
+    this.#answer.draw(reply.text, Boolean(reply.end));
+    this.#thoughts.draw(reply.reasoning ?? "", Boolean(reply.end || reply.text));
+    // Toggle only when thinking starts or ends, so that the user's own toggling is not undone.
+    if (this.changed("thinking", thinking)) this.#reasoning.open = thinking;
+    const versions = conversation.versionsOf(reply);
+    const state = [reply.end, reply.tokens, reply.model, !reply.reasoning, !reply.text, versions.length, isLive, isLast, isForgotten];
+    if (!this.changed("state", state.join())) return;
+    this.#reasoning.hidden = !reply.reasoning;
+    this.node.ariaBusy = isLive;
+    setText(this.#problem, reply.error?.message ?? (reply.reason === "context" ? "The context is full." : ""));
+    const notes = element("span", { title: reply.model ?? "" }, isLive ? "" : notesOn(reply, isForgotten));
+    this.footer.replaceChildren(...this.versionPicker(versions), ...(isLive ? [] : this.#buttons(conversation, isLast)), notes);
+  }
+
+  #buttons(conversation, isLast) {
+    const reply = this.message;
+    const { regenerate, forget, settings, newChat } = this.actions;
+    const culprit = reply.error?.culprit;
+    const full = isLast && !culprit && (reply.reason === "context" || isTooLong(reply.error));
     const offers = [
-      full && canForget && ["Forget the oldest turns and retry", forget],
-      !(full && reply.error) && [reply.error ? "Try again" : "Regenerate", regenerate],
-      ["Edit", edit],
-      full && ["Start over", clear],
+      full && historyOf(conversation, reply).length > 1 && ["Forget the oldest turns and retry", forget],
+      isLast && ["system", "both"].includes(culprit) && ["Change the system prompt", settings],
+      [reply.error ? "Try again" : "Regenerate", regenerate],
+      full && ["Start over", newChat],
     ];
-    const className = reply.error || full ? "" : "small";
-    const offered = isLast ? offers.filter(Boolean).map((offer) => button(...offer, { className })) : [];
+    const className = isLast && (reply.error || full) ? "" : "small";
+    const offered = offers.filter(Boolean).map(([label, action]) => button(label, () => action(reply), { className }));
     return reply.text ? [...offered, copyButton(() => reply.text)] : offered;
   }
 }
 
-function notesOn({ reply, forgotten }) {
+function notesOn(reply, isForgotten) {
   const notes = [
-    reply.reason !== "context" && (ENDINGS[reply.reason] ?? ENDINGS[reply.end]),
+    reply.reason !== "context" && (ENDINGS[reply.reason] ?? ENDINGS[reply.end ?? "interrupted"]),
     reply.tokens && `${reply.tokens} ${reply.tokens > 1 ? "tokens" : "token"}`,
     reply.rate && `${reply.rate.toFixed(1)} tokens/s`,
     reply.wait && `first in ${reply.wait.toFixed(2)} s`,
     reply.blind && "this model does not see the images",
-    forgotten && "no longer sent to the model",
+    isForgotten && "no longer sent to the model",
   ];
   return notes.filter(Boolean).join(" · ");
 }

@@ -1,0 +1,138 @@
+// The replies that this tab is generating, at most one for each conversation. This module does not touch the DOM.
+
+import { explainTooLong, historyOf, isTooLong, requestFor } from "./prompt.js";
+
+const SAVE_MS = 500;
+const MAX_TRIES = 5; // with no new token; the request itself may be what breaks the connection
+
+/** `on` has `delta()` and `end(reply)`. */
+export class Replies {
+  #server;
+  #library;
+  #on;
+  #live = new Map(); // by the id of the request
+  #stopped = null; // the last one that was stopped, whose `done` message may still arrive with its token count
+  #ids = 0;
+
+  constructor(server, library, on) {
+    this.#server = server;
+    this.#library = library;
+    this.#on = on;
+    const saveAll = () => this.#live.size && library.save(...[...this.#live.values()].map(({ reply }) => reply));
+    addEventListener("pagehide", saveAll);
+    document.addEventListener("visibilitychange", saveAll); // a phone may end a hidden tab with no other event
+  }
+
+  /** The reply that is being generated there, if any. */
+  liveIn(conversation) {
+    return this.#find(conversation)?.reply;
+  }
+
+  /** Answers a user's message. `forgotten` is how many of the first messages to leave out. */
+  start(conversation, asked, forgotten) {
+    this.stop(conversation);
+    const reply = conversation.add(asked.id, { role: "assistant", text: "", reasoning: "", forgotten });
+    const id = ++this.#ids;
+    this.#live.set(id, { id, conversation, reply, request: null, tokenIds: [], sentAt: null, tries: 0, savedAt: -Infinity });
+    this.#library.save(conversation, reply);
+  }
+
+  /** Ends the reply at once, without waiting for the server, which may be in a long step. */
+  stop(conversation) {
+    const live = this.#find(conversation);
+    if (!live) return;
+    this.#server.send({ type: "cancel", id: live.id });
+    this.#stopped = live;
+    this.#end(live, { end: "cancelled" });
+  }
+
+  /** Sends the requests that are waiting. `choose(conversation)` gives `{ name, model, acceptsImages }`. */
+  dispatch(choose) {
+    for (const live of this.#server.ready ? this.#live.values() : []) {
+      if (live.sentAt) continue;
+      const { conversation, reply, tokenIds } = live;
+      const { name, model, acceptsImages } = choose(conversation);
+      if (model?.state === "loading") continue;
+      if (!live.request) {
+        const history = historyOf(conversation, reply);
+        live.request = requestFor(conversation.settings, history, name, acceptsImages);
+        Object.assign(reply, { model: name, blind: !acceptsImages && history.some(({ images }) => images?.length) });
+        if (name && (!conversation.model || conversation.messages.length === 2)) conversation.model = name;
+        this.#library.save(conversation);
+      }
+      // The same request, with the seed and the tokens so far, gives exactly the rest of the reply.
+      this.#server.send({ ...live.request, type: "chat", id: live.id, return_token_ids: true, resume_token_ids: tokenIds });
+      Object.assign(live, { sentAt: performance.now(), firstAt: null, resumed: tokenIds.length, tries: live.tries + 1 });
+    }
+  }
+
+  receive(message) {
+    if (message.type === "done" && message.id === this.#stopped?.id) {
+      this.#library.save(Object.assign(this.#stopped.reply, speedOf(this.#stopped, message.usage)));
+    }
+    // An error with no id means that the server could not parse our last message.
+    const live = message.id == null ? this.#lastSent() : this.#live.get(message.id);
+    if (!live) return;
+    if (message.type === "delta") return this.#extend(live, message);
+    if (message.type === "error") return message.error.code === "shutting_down" ? this.#retry(live) : this.#fail(live, message.error);
+    // A reply that this tab stopped is no longer live, so any cancel here is an operator's.
+    const reason = message.finish_reason === "cancelled" ? "operator" : message.stop_reason;
+    this.#end(live, { end: message.finish_reason, reason, ...speedOf(live, message.usage) });
+  }
+
+  /** The socket has closed. `tooLarge` says that the server closed it over the size of our last message. */
+  lose(tooLarge) {
+    const refused = tooLarge && this.#lastSent();
+    if (refused) this.#fail(refused, { code: "request_too_large", message: "The conversation is larger than the server takes." });
+    for (const live of this.#live.values()) if (live.sentAt && !live.failed) this.#retry(live);
+  }
+
+  #find(conversation) {
+    return [...this.#live.values()].find((live) => live.conversation === conversation);
+  }
+
+  #lastSent() {
+    return [...this.#live.values()].findLast((live) => live.sentAt && !live.firstAt);
+  }
+
+  #extend(live, { delta, token_ids: tokenIds, seed }) {
+    live.reply.text += delta.content ?? "";
+    live.reply.reasoning += delta.reasoning ?? "";
+    this.#on.delta();
+    if (!tokenIds?.length) return; // a keep-alive
+    live.tokenIds.push(...tokenIds);
+    live.request.seed ??= seed;
+    live.tries = 0;
+    live.firstAt ??= performance.now();
+    live.wait ??= (live.firstAt - live.sentAt) / 1000;
+    if (performance.now() < live.savedAt + SAVE_MS) return;
+    live.savedAt = performance.now();
+    this.#library.save(live.reply);
+  }
+
+  #retry(live) {
+    if (live.tries >= MAX_TRIES) return this.#fail(live, { code: "connection_lost", message: "The connection was lost again and again." });
+    live.sentAt = null;
+    this.#library.save(live.reply);
+  }
+
+  async #fail(live, error) {
+    live.failed = true;
+    const explained = isTooLong(error) ? await explainTooLong(this.#server, live.request, error) : error;
+    if (this.#live.has(live.id)) this.#end(live, { end: "error", error: explained });
+  }
+
+  #end(live, ending) {
+    this.#live.delete(live.id);
+    this.#library.save(Object.assign(live.reply, ending));
+    this.#on.end(live.reply);
+  }
+}
+
+/** `usage` counts only the tokens since the request was last sent. */
+function speedOf({ sentAt, firstAt, resumed, wait }, { completion_tokens: tokens }) {
+  if (!firstAt || !tokens) return {};
+  // Time to first token is mostly prefill, so the rate excludes it, unless there is only one token.
+  const seconds = Math.max(performance.now() - (tokens > 1 ? firstAt : sentAt), 1) / 1000;
+  return { tokens: resumed + tokens, rate: Math.max(tokens - 1, 1) / seconds, wait };
+}
