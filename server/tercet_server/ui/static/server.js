@@ -63,12 +63,13 @@ export class Server {
     if (this.#polling) return;
     clearTimeout(this.#timer);
     this.#polling = true;
-    const troubles = this.#troubles;
+    const [key, troubles] = [this.#key, this.#troubles];
     const late = setTimeout(() => this.#setAnswering(false), LATE_MS);
     // Browsers do not expose WebSocket pings, so polling is also how a dead network is detected.
-    const answer = await request("ui/status", this.#keys.api.get() || this.#keys.admin.get());
+    const answer = await request("ui/status", key);
     clearTimeout(late);
     this.#polling = false;
+    if (key !== this.#key) return this.poll();
     if (answer.status === 401) {
       this.#timer = null;
       this.#drop(this.trouble);
@@ -79,6 +80,10 @@ export class Server {
     this.#misses = status ? 0 : this.#misses + 1;
     if (!status) return this.connected && this.#misses < MAX_MISSES ? this.#setAnswering(false) : this.#drop(this.trouble ?? "lost");
     if (troubles === this.#troubles) this.#accept(status); // else it is from before the trouble
+  }
+
+  get #key() {
+    return this.#keys.api.get() || this.#keys.admin.get();
   }
 
   #accept(status) {
