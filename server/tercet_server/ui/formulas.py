@@ -12,7 +12,7 @@ from xml.etree.ElementTree import tostring
 
 from latex2mathml.converter import convert_to_element
 from markdown_it import MarkdownIt
-from markdown_it.rules_block import StateBlock, table
+from markdown_it.rules_block import StateBlock
 from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 
@@ -35,7 +35,6 @@ _ENVIRONMENTS = {"aligned": "align*", "gathered": "matrix", "gather": "matrix"}
 def formulas_plugin(parser: MarkdownIt) -> None:
     parser.inline.ruler.before("escape", "formula", _inline)
     parser.block.ruler.before("table", "formula", _block, {"alt": ["paragraph"]})
-    parser.block.ruler.at("table", _table, {"alt": ["paragraph", "reference"]})
     parser.add_render_rule("formula", _render)
 
 
@@ -69,22 +68,6 @@ def _block(state: StateBlock, start: int, end: int, silent: bool) -> bool:
         inline.content, inline.children = "\n".join(lines), []
         state.push("paragraph_close", "p", -1)
     return True
-
-
-def _table(state: StateBlock, start: int, end: int, silent: bool) -> bool:
-    """A table in which the bar of `$P(A|B)$` does not end a cell, and push the last cell out."""
-    source = state.src
-    if "masked" not in state.env:  # of the same length, as the parser holds offsets into it
-        lines = (_INLINE.sub(_mask_bars, line) for line in source.split("\n"))
-        state.env["masked"] = "\n".join(lines)
-    state.src = state.env["masked"]
-    found = table(state, start, end, silent)
-    state.src = source
-    return found
-
-
-def _mask_bars(formula: re.Match[str]) -> str:
-    return re.sub(r"(?<![\\ ])\||(?<!\\)\|(?! )", "\N{DIVIDES}", formula[0])
 
 
 def _line(state: StateBlock, number: int) -> str:

@@ -10,6 +10,7 @@ from typing import TypedDict
 import nh3
 from markdown_it import MarkdownIt
 from markdown_it.rules_core import StateCore
+from markdown_it.rules_inline import StateInline, emphasis
 from markdown_it.token import Token
 from pygments import highlight
 from pygments.formatters import HtmlFormatter
@@ -18,6 +19,7 @@ from pygments.lexers import TextLexer, get_lexer_by_name
 from pygments.util import ClassNotFound
 
 from tercet_server.ui.formulas import formulas_plugin
+from tercet_server.ui.tables import tables_plugin
 
 _HTML_TAGS = """a blockquote br code em figcaption figure h3 h4 h5 h6 hr li ol p pre s span strong
     table tbody td th thead tr ul"""
@@ -26,6 +28,7 @@ _MATH_TAGS = """math menclose mfrac mi mn mo mover mpadded mphantom mroot mrow m
 _MATH_ATTRIBUTES = """accent alttext columnalign display displaystyle fence form largeop
     linethickness lspace mathvariant maxsize minsize movablelimits notation rspace scriptlevel
     stretchy width"""
+_OPERATOR = re.compile(r"(?<=[\w)])\*+[\d(]|(?:(?<=\d)|(?<=\b[A-Za-z]))\*+[A-Za-z]", re.ASCII)
 
 
 class Block(TypedDict):
@@ -38,7 +41,8 @@ class MarkdownRenderer:
     def __init__(self) -> None:
         self._parser = parser = _Parser("js-default", {"breaks": True, "linkify": True})
         parser.linkify.set({"fuzzy_link": False})  # type: ignore[union-attr]  # main.py is no link
-        parser.use(formulas_plugin)
+        parser.use(formulas_plugin).use(tables_plugin)
+        parser.inline.ruler.at("emphasis", _emphasis)
         parser.core.ruler.push("fit_page", _fit_page)
         for kind in "fence", "code_block":
             parser.add_render_rule(kind, _code)
@@ -75,15 +79,21 @@ class _Parser(MarkdownIt):
         return url.lower().startswith(("http://", "https://", "mailto:"))
 
 
+def _emphasis(state: StateInline, silent: bool) -> bool:
+    """As in CommonMark, except that the asterisks of `2*3*4` and `a**2 + b**2` open none."""
+    is_operator, before = _OPERATOR.match(state.src, state.pos), len(state.delimiters)
+    found = emphasis.tokenize(state, silent)
+    for delimiter in state.delimiters[before:] if is_operator else ():
+        delimiter.open = False
+    return found
+
+
 def _fit_page(state: StateCore) -> None:
-    for token, following in pairwise([*state.tokens, None]):
-        assert token
+    for at, token in enumerate(state.tokens):
         if token.type in ("heading_open", "heading_close"):
             token.tag = f"h{min(int(token.tag[1]) + 2, 6)}"  # below the page's own headings
-        elif token.type in ("th_open", "td_open") and following:
-            if style := token.attrs.pop("style", None):  # the page allows no inline style
-                token.attrs["class"] = str(style).removeprefix("text-align:")
-            for child in following.children or ():
+        elif token.type in ("th_open", "td_open"):
+            for child in state.tokens[at + 1].children or ():
                 if child.type == "text":  # a cell has no other way to break a line
                     child.content = re.sub(r"<br ?/?>", "\n", child.content)
 

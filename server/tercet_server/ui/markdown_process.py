@@ -27,14 +27,25 @@ class MarkdownProcess:
     async def render(self, text: str) -> bytes:
         """`{"blocks": [...]}`, as JSON. Raises an `ApiError` if the text is over a limit."""
         async with self._turns:
-            # Or the next caller would read this answer. The worker limits its own time.
+            # A cancel would leave this answer for the next caller. The worker limits its own time.
             with trio.CancelScope(shield=True):
-                return await self._exchange(f"{json.dumps(text)}\n".encode())
-        raise AssertionError
+                answer = await self._exchange(f"{json.dumps(text)}\n".encode())
+        if not answer:
+            raise ApiError(422, "too_complex", "this text takes too much time or memory to format")
+        return answer
 
-    async def _exchange(self, line: bytes) -> bytes:
+    async def aclose(self) -> None:
+        if process := self._process:
+            self._process = None
+            process.kill()
+            for pipe in filter(None, (process.stdin, process.stdout)):
+                await pipe.aclose()
+            await process.wait()
+
+    async def _exchange(self, line: bytes) -> bytes | None:
+        """None if the worker ends before it has answered."""
         if self._process and self._process.poll() is not None:
-            await self._close(self._process)
+            await self.aclose()
         # In its own session, so that a terminal's Ctrl+C leaves it running while the server drains.
         self._process = process = self._process or await trio.lowlevel.open_process(
             _COMMAND, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, start_new_session=True
@@ -48,11 +59,5 @@ class MarkdownProcess:
             answer += data
             if answer.endswith(b"\n"):
                 return bytes(answer)
-        await self._close(process)
-        raise ApiError(422, "too_complex", "this text takes too much time or memory to format")
-
-    async def _close(self, process: trio.Process) -> None:
-        self._process = None
-        for pipe in filter(None, (process.stdin, process.stdout)):
-            await pipe.aclose()
-        await process.wait()
+        await self.aclose()
+        return None

@@ -87,6 +87,11 @@ async def markdown() -> Response:
     return json_response(await current_app.extensions["markdown"].render(asked.text))
 
 
+@blueprint.after_app_serving
+async def _end_markdown_process() -> None:
+    await current_app.extensions["markdown"].aclose()
+
+
 def _file(content: bytes, extension: str) -> Response:
     return Response(content, headers=_HEADERS, content_type=f"{_TYPES[extension]}; charset=utf-8")
 
