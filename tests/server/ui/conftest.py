@@ -17,9 +17,10 @@ def start(marked):
 
 
 @pytest.fixture(scope="module")
-def site(start, seeing):
-    with start(seeing, "--port", "0", "--admin-key", "admin") as server:
-        server.wait_for("ready", count=2)
+def site(start, seeing, tmp_path_factory):
+    config = tmp_path_factory.mktemp("site") / "tercet.toml"
+    config.write_text(f'[models.seeing]\nmodel = "{seeing}"\non_demand = true')
+    with start("--port", "0", "--admin-key", "admin", "--config", config) as server:
         yield server
 
 
@@ -29,7 +30,7 @@ def browser():
     names = "chromium", "chromium-browser", "google-chrome"
     if not (program := next(filter(None, map(shutil.which, names)), None)):
         pytest.skip("Chromium is not installed")
-    expect.set_options(timeout=30_000)
+    expect.set_options(timeout=10_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu"])
 

@@ -6,12 +6,7 @@ import time
 import httpx
 from playwright.sync_api import expect
 
-
-def until(condition):
-    give_up = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < give_up
-        time.sleep(0.02)
+PHONE = {"viewport": {"width": 340, "height": 640}, "is_mobile": True, "has_touch": True}
 
 
 class Tab:
@@ -28,8 +23,19 @@ class Tab:
         self.answer = self.articles.last.locator("> .prose")
         self.sidebar = page.get_by_role("navigation", name="Conversations")
         self.titles = self.sidebar.get_by_role("link")
+        self.model = page.get_by_label("Model", exact=True)
         self.panel = page.get_by_role("complementary")
         page.goto(self.url)
+
+    def history_of(self, selector):
+        """Returns a function that gives each text that the element has had, from now on."""
+        texts = self.page.locator(selector).evaluate_handle("""(node) => {
+          const texts = [node.textContent];
+          const note = () => texts.push(node.textContent);
+          new MutationObserver(note).observe(node, { childList: true });
+          return texts;
+        }""")
+        return texts.json_value
 
     def _is_ours(self, url):
         return url.removeprefix("blob:").startswith((self.url, "data:"))
@@ -43,7 +49,15 @@ class Tab:
         self.errors[:] = [each for each in self.errors if not any(k in each for k in kinds)]
 
     def button(self, name):
-        return self.page.get_by_role("button", name=name)
+        """The last one, as each turn has its own Edit and Regenerate."""
+        return self.page.get_by_role("button", name=name).last
+
+    def until(self, condition):
+        give_up = time.monotonic() + 30
+        while not condition():
+            assert time.monotonic() < give_up
+            self.page.context.cookies()  # Playwright delivers its events only during a call
+            time.sleep(0.02)
 
     def shows(self, text):
         expect(self.page.get_by_text(text).first).to_be_visible()
@@ -84,6 +98,10 @@ class Tab:
         with self.page.expect_download() as downloading:
             self.button("Export").click()
         return downloading.value.path().read_bytes()
+
+    def on_row(self, title, button):
+        row = self.sidebar.get_by_role("listitem").filter(has_text=title)
+        return row.get_by_role("button", name=button)
 
     def held(self):
         lines = httpx.get(f"{self.url}metrics", trust_env=False).text.splitlines()

@@ -77,7 +77,7 @@ function check(fields, record, place) {
 function fromVersion1({ model, settings, turns }) {
   const messages = turns.flatMap((turn, index) => {
     // A turn's `forgotten` is the id of the later turn that it made room for.
-    const isLeftOut = (earlier) => earlier.forgotten && turns.findIndex(({ id }) => id === earlier.forgotten) <= index;
+    const isLeftOut = (earlier) => earlier?.forgotten && turns.findIndex((later) => later?.id === earlier.forgotten) <= index;
     const forgotten = 2 * (turns.slice(0, index).findLastIndex(isLeftOut) + 1);
     return [{ role: "user", text: turn?.text, images: turn?.images }, { text: "", ...turn?.reply, role: "assistant", forgotten }];
   });

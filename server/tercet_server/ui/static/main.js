@@ -157,7 +157,7 @@ function update() {
   if (status) drawPicker(status, name);
   if (isAnswering) {
     const shown = model ?? status.models[0];
-    panel.draw(shown, status.draining ? "shutting down" : (shown?.state ?? "no model"));
+    panel.draw(shown, trouble === "shutdown" ? "shutting down" : (shown?.state ?? "no model"));
   } else {
     const [state, why] = keys.isMissing ? ["needs a key", ""] : status || trouble ? ["offline", "The server is not answering."] : ["connecting", ""];
     panel.draw(undefined, state);

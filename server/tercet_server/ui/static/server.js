@@ -72,13 +72,13 @@ export class Server {
     if (key !== this.#key) return this.poll();
     if (answer.status === 401) {
       this.#timer = null;
-      this.#drop(this.trouble);
+      this.#goOffline(this.trouble);
       return this.#on.refused();
     }
     const status = answer.status === 200 && answer.body;
     this.#timer = setTimeout(() => this.poll(), document.hidden ? 10 * POLL_MS : status ? POLL_MS : RETRY_MS);
     this.#misses = status ? 0 : this.#misses + 1;
-    if (!status) return this.connected && this.#misses < MAX_MISSES ? this.#setAnswering(false) : this.#drop(this.trouble ?? "lost");
+    if (!status) return this.connected && this.#misses < MAX_MISSES ? this.#setAnswering(false) : this.#goOffline(this.trouble ?? "lost");
     if (troubles === this.#troubles) this.#accept(status); // else it is from before the trouble
   }
 
@@ -108,6 +108,7 @@ export class Server {
     const socket = new WebSocket(url, key ? ["tercet", `key.${encoded}`] : []);
     socket.onopen = () => {
       this.trouble = null;
+      this.post("ui/markdown", { text: "" }); // the renderer takes a second to start, so start it before the first reply
       this.#on.change();
     };
     socket.onmessage = (event) => {
@@ -125,11 +126,17 @@ export class Server {
     this.#troubles++;
   }
 
+  #goOffline(trouble) {
+    [this.status, this.isAnswering] = [null, false];
+    this.#drop(trouble);
+  }
+
+  /** The status stays, as a server that is finishing other clients' replies closes the socket but still answers. */
   #drop(trouble, tooLarge = false) {
     if (this.#socket) Object.assign(this.#socket, { onopen: null, onmessage: null, onclose: null }).close();
-    this.#socket = this.status = null;
+    this.#socket = null;
     this.#report(trouble);
     this.#on.lost(tooLarge);
-    this.#setAnswering(false);
+    this.#on.change();
   }
 }

@@ -1,0 +1,99 @@
+"""The page when the server fails, stops, comes back, or wants a key."""
+
+import json
+
+import httpx
+from playwright.sync_api import expect
+
+from tests.server.ui.tab import PHONE
+
+SHUTDOWN = "The server is shutting down. The page will reconnect when it is back."
+OUTAGE = "ERR_CONNECTION", "ERR_EMPTY_RESPONSE", "ERR_SOCKET_NOT_CONNECTED", "WebSocket connection"
+
+
+def test_a_reply_goes_on_exactly_where_it_stopped_after_a_kill(start, open_tab):
+    with start("--port", "0") as server:
+        tab = open_tab(server.port)
+        tab.configure({"Max tokens": "100", "Temperature": "1"})
+        tab.begin()
+    tab.shows("Reconnecting")
+    expect(tab.page.locator("#state")).to_have_text("offline")
+    assert set(tab.panel.locator("dd, .value").all_text_contents()) == {"\N{EN DASH}"}
+    expect(tab.button("Stop")).to_be_visible()
+
+    with start("--port", server.port):
+        expect(tab.articles.last).to_contain_text("100 tokens")
+        expect(tab.page.locator("#connection")).to_be_empty()
+        first, resumed = tab.sent
+        assert 0 < len(resumed["resume_token_ids"]) < 100
+        request = first | {"seed": resumed["seed"]}
+        whole = httpx.post(f"{tab.url}v1/chat/completions", json=request, trust_env=False).json()
+        [conversation] = json.loads(tab.export())["conversations"]
+        assert conversation["messages"][1]["text"] == whole["choices"][0]["message"]["content"]
+        tab.page.close()
+    tab.allow_errors(*OUTAGE)
+
+
+def test_a_shutdown_is_one_steady_notice_and_what_it_cut_off_goes_on(start, open_tab):
+    with start("--port", "0", "--drain-timeout", "2") as server:
+        busy, idle = tabs = open_tab(server.port), open_tab(server.port, "another")
+        busy.begin()
+        for tab in tabs:
+            expect(tab.page.locator("#state")).to_have_text("ready")
+        notices = [tab.history_of("#connection") for tab in tabs]
+        states = [tab.history_of("#state") for tab in tabs]
+        server.process.terminate()
+        idle.shows(SHUTDOWN)
+        idle.send("say queued")
+        assert server.process.wait(30) == 0
+    for tab, notice, state in zip(tabs, notices, states, strict=True):
+        expect(tab.page.locator("#state")).to_have_text("offline")
+        assert notice() == ["", SHUTDOWN]
+        assert state() == ["ready", "shutting down", "offline"]
+
+    key = "s3cret (é)"
+    with start("--port", server.port, "--api-key", key):
+        for tab in tabs:
+            tab.page.get_by_label("API key").fill(key)
+            tab.button("Connect").click()
+        expect(idle.answer).to_have_text("queued")
+        busy.until(lambda: len(busy.sent) == 2)
+        assert busy.sent[1]["resume_token_ids"]
+        drawn = busy.answer.text_content()
+        busy.until(lambda: len(busy.answer.text_content()) > len(drawn))
+        busy.button("Stop").click()
+        expect(busy.articles).to_have_count(2)
+        for tab in tabs:
+            tab.page.close()
+            tab.allow_errors(*OUTAGE, "401")
+
+
+def test_a_poll_that_fails_does_not_end_a_reply(tab):
+    tab.begin()
+    with tab.page.expect_response(lambda response: response.status == 502):
+        tab.page.route("**/ui/status", lambda route: route.fulfill(status=502), times=1)
+    tab.page.wait_for_event("response", lambda response: response.url.endswith("/status"))
+    tab.button("Stop").click()
+    expect(tab.box).to_be_focused()
+    assert len(tab.sent) == 1
+    tab.allow_errors("502")
+
+
+def test_the_admin_key_alone_opens_the_status_panel(start, open_tab):
+    with start("--port", "0", "--api-key", "key", "--admin-key", "admin") as server:
+        tab = open_tab(server.port, **PHONE)
+        expect(tab.page.get_by_label("API key")).to_be_focused()
+        for typed, then in ("wrong", "did not accept"), ("admin", "None right now"):
+            tab.page.get_by_label("API key").fill(typed)
+            tab.button("Connect").click()
+            tab.shows(then)
+        expect(tab.page.locator("#held")).to_have_text("0")
+
+        tab.send("say a")
+        tab.shows("Chatting needs an API key.")
+        tab.button("Enter a key").click()
+        tab.page.get_by_label("API key").fill("key")
+        tab.button("Connect").click()
+        expect(tab.answer).to_have_text("a")
+        tab.page.close()
+    tab.allow_errors("401")
