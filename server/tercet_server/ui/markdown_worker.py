@@ -1,4 +1,4 @@
-"""The process that renders Markdown. It answers each line of JSON with one, until its input ends."""
+"""The process that renders Markdown. It answers each line of JSON, until its input ends."""
 
 import json
 import resource

@@ -34,6 +34,33 @@ def test_a_reply_goes_on_exactly_where_it_stopped_after_a_kill(start, open_tab):
     tab.allow_errors(*OUTAGE)
 
 
+# Closes the first socket after its first tokens, and the second in place of its last message.
+DROP_TWICE = """{
+  const drops = [({ token_ids: ids }, seen) => ids && seen > 2, ({ type }) => type === "done"];
+  window.WebSocket = class extends WebSocket {
+    constructor(...given) {
+      super(...given);
+      let [drop, seen] = [drops.shift(), 0];
+      this.addEventListener("message", (event) => {
+        if (!drop?.(JSON.parse(event.data), seen++)) return;
+        event.stopImmediatePropagation();
+        this.close();
+      });
+    }
+  };
+}"""
+
+
+def test_a_connection_that_drops_in_a_thought_or_at_the_very_end_changes_nothing(open_tab, site):
+    tab = open_tab(site.port, script=DROP_TWICE)
+    thought, answer = "é🙂" * 40, "the answer"
+    tab.ask(f"say <think>{thought}</think>{answer}")
+    expect(tab.articles.last.locator(".prose")).to_have_text([thought, answer])
+    expect(tab.articles.last.locator(".problem")).to_be_empty()
+    first, second, third = (len(request["resume_token_ids"]) for request in tab.sent)
+    assert 0 == first < second < third
+
+
 def test_a_shutdown_is_one_steady_notice_and_what_it_cut_off_goes_on(start, open_tab):
     with start("--port", "0", "--drain-timeout", "2") as server:
         busy, idle = tabs = open_tab(server.port), open_tab(server.port, "another")

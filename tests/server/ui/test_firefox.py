@@ -1,6 +1,7 @@
 """A short visit in Firefox. Playwright drives only its own build, so this speaks WebDriver BiDi."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -60,7 +61,8 @@ def firefox(tmp_path):
     if not (program := shutil.which("firefox-esr") or shutil.which("firefox")):
         pytest.skip("Firefox is not installed")
     command = [program, "--headless", "--profile", tmp_path, "--remote-debugging-port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    variables = os.environ | {"HOME": str(tmp_path)}  # it writes there too
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=variables) as process:
         try:
             urls = (re.search(r"listening on (ws://\S+)", line) for line in process.stderr)
             with connect(f"{next(filter(None, urls))[1]}/session", proxy=None) as socket:

@@ -87,7 +87,7 @@ def test_formulas_are_found_and_one_with_a_mistake_is_shown_as_written(text, htm
 
 
 def test_a_formula_keeps_every_symbol():
-    assert re.sub("<.*?>", "", html_of(r"$(a+b)*c < 5% \cdot \alpha$")) == "(a+b)*c&lt;5%·α"
+    assert re.sub("<.*?>", "", html_of(r"$(a+b)*c < 5% \cdot \pi$")) == "(a+b)*c&lt;5%·π"
     assert html_of(r"$$\begin{aligned} a &= b \\ c &= d \end{aligned}$$").count("<mtd") == 4
 
 

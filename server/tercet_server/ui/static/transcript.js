@@ -56,7 +56,8 @@ export class Transcript {
       this.#views.push(view);
       byId("log").append(view.node);
     }
-    for (const [index, view] of this.#views.entries()) {
+    // The newest first, as those are in view, and the server renders them in this order.
+    for (const [index, view] of [...this.#views.entries()].reverse()) {
       const isForgotten = index < path.at(-1).forgotten;
       view.node.classList.toggle("forgotten", isForgotten);
       view.node.classList.toggle("edited", view.message === edited);
