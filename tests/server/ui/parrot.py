@@ -24,6 +24,8 @@ def scripted(request, output):
     draw = sampling_row(request, output)
     if wanted := script(request.prompt):
         draw.bias = {wanted[len(output)]: 1e5}
+    elif not output:  # so that it never opens a thought by chance
+        draw.bias = dict.fromkeys(tokenizer.encode("a", add_special_tokens=False), 1e5)
     else:
         draw.bias = dict.fromkeys(request.end_tokens, -1e5)
         time.sleep(0.02)  # a real model's pace

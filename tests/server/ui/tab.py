@@ -26,6 +26,7 @@ class Tab:
         self.model = page.get_by_label("Model", exact=True)
         self.panel = page.get_by_role("complementary")
         page.goto(self.url)
+        page.wait_for_function("() => location.hash")  # set once the storage has been read
 
     def history_of(self, selector):
         """Returns a function that gives each text that the element has had, from now on."""

@@ -14,7 +14,7 @@ OUTAGE = "ERR_CONNECTION", "ERR_EMPTY_RESPONSE", "ERR_SOCKET_NOT_CONNECTED", "We
 def test_a_reply_goes_on_exactly_where_it_stopped_after_a_kill(start, open_tab):
     with start("--port", "0") as server:
         tab = open_tab(server.port)
-        tab.configure({"Max tokens": "100", "Temperature": "1"})
+        tab.configure({"Max tokens": "150", "Temperature": "1"})
         tab.begin()
     tab.shows("Reconnecting")
     expect(tab.page.locator("#state")).to_have_text("offline")
@@ -22,10 +22,10 @@ def test_a_reply_goes_on_exactly_where_it_stopped_after_a_kill(start, open_tab):
     expect(tab.button("Stop")).to_be_visible()
 
     with start("--port", server.port):
-        expect(tab.articles.last).to_contain_text("100 tokens")
+        expect(tab.articles.last).to_contain_text("150 tokens")
         expect(tab.page.locator("#connection")).to_be_empty()
         first, resumed = tab.sent
-        assert 0 < len(resumed["resume_token_ids"]) < 100
+        assert 0 < len(resumed["resume_token_ids"]) < 150
         request = first | {"seed": resumed["seed"]}
         whole = httpx.post(f"{tab.url}v1/chat/completions", json=request, trust_env=False).json()
         [conversation] = json.loads(tab.export())["conversations"]
@@ -59,6 +59,13 @@ def test_a_connection_that_drops_in_a_thought_or_at_the_very_end_changes_nothing
     expect(tab.articles.last.locator(".problem")).to_be_empty()
     first, second, third = (len(request["resume_token_ids"]) for request in tab.sent)
     assert 0 == first < second < third
+
+
+def test_a_request_that_always_breaks_the_connection_is_given_up(open_tab, site):
+    tab = open_tab(site.port, script="WebSocket.prototype.send = function () { this.close(); }")
+    tab.ask("say a")
+    expect(tab.articles.last).to_contain_text("The connection was lost again and again.")
+    expect(tab.button("Try again")).to_be_visible()
 
 
 def test_a_shutdown_is_one_steady_notice_and_what_it_cut_off_goes_on(start, open_tab):

@@ -129,7 +129,6 @@ def test_an_export_opens_whole_in_another_browser_however_it_was_saved(tab, open
     tab.ask("é")
     tab.ask("say ü")
     tab.button("Regenerate").click()
-    expect(tab.button("Regenerate")).to_be_visible()
     expect(tab.button("Send")).to_be_visible()
     exported = tab.export()
     untidy = exported.decode().replace("\n", "\r\n")

@@ -75,6 +75,7 @@ def test_in_firefox_an_old_chat_opens_and_a_new_reply_is_formatted_and_kept(fire
     stored = Path(__file__).with_name("chat-version-1.json").read_text()
     articles = 2 * len(json.loads(stored)["turns"])
     firefox.open(f"http://127.0.0.1:{site.port}/")
+    firefox.until("location.hash")
     firefox.evaluate(f"localStorage.setItem('tercet.chat', {json.dumps(stored)})")
     firefox.reload()
     firefox.until(f"all('article').length === {articles} && all('article img')[0].naturalWidth")

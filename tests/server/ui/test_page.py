@@ -80,25 +80,31 @@ def test_a_reply_has_formulas_bold_and_highlighted_code(tab):
     assert colours[0] != colours[-1]
 
 
-def test_a_long_stream_sends_and_redraws_only_its_end(tab):
-    sections = [f"## Part {n}\n\n- a $x_{n % 9}$\n- b\n\n```py\nif {n}\n```" for n in range(50)]
-    text, rendered = "\n\n".join(sections), []
-    tab.ask("say *ready*")
-    expect(tab.answer.locator("em")).to_be_visible()
-    tab.page.on("request", lambda sent: sent.post_data and rendered.append(sent.post_data_json))
-    tab.send(f"say {text}")
-    first = tab.answer.locator("figure").first.element_handle()
-    expect(tab.button("Send")).to_be_visible()
-    expect(tab.answer.locator("figure .k")).to_have_count(50)
-    tab.until(lambda: rendered[-1]["text"] == text)
-    assert first.evaluate("node => node.isConnected")
-    assert not rendered[-2]["text"].startswith("## Part 0")
+STREAM = """async (prefixes) => {
+  const { MarkdownView } = await import("./ui/static/markdown.js");
+  const { request } = await import("./ui/static/server.js");
+  const sent = [];
+  const post = (path, json) => sent.push(json.text) && request(path, "", "POST", json);
+  const view = new MarkdownView({ connected: true, post });
+  let first;
+  for (const text of prefixes) {
+    view.draw(text, false);
+    while (view.node.querySelector(".unrendered")) await new Promise(requestAnimationFrame);
+    first ??= view.node.firstChild;
+  }
+  return { html: view.node.innerHTML, sent, keptFirst: first === view.node.firstChild };
+}"""
 
-    expect(tab.answer.locator(".unrendered")).to_have_count(0)
-    streamed = tab.answer.inner_html()
-    tab.page.reload()
-    expect(tab.answer.locator("figure")).to_have_count(50)
-    assert tab.answer.inner_html() == streamed
+
+def test_a_stream_sends_and_redraws_only_its_end_and_looks_as_it_would_whole(tab):
+    section = "# A\r\n\r\n1. $x$\n\n2. b\n\nc | d\n--|--\n1 | 2\n\n```py\nif e\n\nf\n```\ng\n===\n"
+    text = section * 3
+    expect(tab.page.locator("#state")).to_have_text("ready")
+    streamed = tab.page.evaluate(STREAM, [text[:end] for end in range(17, len(text) + 17, 17)])
+    assert streamed["html"] == tab.page.evaluate(STREAM, [text])["html"]
+    assert streamed["html"].count("<table") == 3
+    assert streamed["keptFirst"]
+    assert max(map(len, streamed["sent"])) < len(section)
 
 
 def test_a_reply_that_the_server_cannot_format_is_shown_as_it_is(tab):
