@@ -5,6 +5,7 @@ few kilobytes can keep one of Pygments' regular expressions busy for minutes.
 """
 
 import json
+import signal
 import sys
 from contextlib import suppress
 from subprocess import DEVNULL, PIPE
@@ -43,7 +44,7 @@ class MarkdownProcess:
             await process.wait()
 
     async def _exchange(self, line: bytes) -> bytes | None:
-        """None if the worker ends before it has answered."""
+        """None if the worker ends at one of its limits."""
         if self._process and self._process.poll() is not None:
             await self.aclose()
         # In its own session, so that a terminal's Ctrl+C leaves it running while the server drains.
@@ -59,5 +60,8 @@ class MarkdownProcess:
             answer += data
             if answer.endswith(b"\n"):
                 return bytes(answer)
+        status = await process.wait()
         await self.aclose()
+        if status in (-signal.SIGKILL, -signal.SIGTERM):  # not the text's fault: the page retries
+            raise ApiError(503, "formatter_stopped", "the process that formats text was stopped")
         return None

@@ -8,7 +8,11 @@ from playwright.sync_api import expect
 from tests.server.ui.tab import PHONE
 
 SHUTDOWN = "The server is shutting down. The page will reconnect when it is back."
-OUTAGE = "ERR_CONNECTION", "ERR_EMPTY_RESPONSE", "ERR_SOCKET_NOT_CONNECTED", "WebSocket connection"
+OUTAGE = (
+    *("ERR_CONNECTION", "ERR_EMPTY_RESPONSE", "ERR_SOCKET_NOT_CONNECTED", "WebSocket connection"),
+    "ERR_CONTENT_LENGTH_MISMATCH",  # the server died in the middle of a response
+    "status of 503",  # its Markdown process died before it did
+)
 
 
 def test_a_reply_goes_on_exactly_where_it_stopped_after_a_kill(start, open_tab):

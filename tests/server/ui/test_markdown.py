@@ -9,6 +9,7 @@ import trio
 
 from tercet_server.ui.markdown import MarkdownRenderer
 from tercet_server.ui.routes import MAX_MARKDOWN_CHARACTERS
+from tests.helpers import until
 from tests.server.harness import answer, bearer, chat, post, serving
 
 ROUTE = "/ui/markdown"
@@ -156,10 +157,20 @@ async def test_a_text_over_a_limit_is_refused_and_holds_up_no_reply(server):
     await answer(server.port, chat())
     async with trio.open_nursery() as nursery:
         nursery.start_soon(render, "\\[\n" * 60_000)  # takes quadratic time
-        while not workers():  # noqa: ASYNC110 (a process has no event to wait on)
-            await trio.sleep(0.01)
+        await until(workers)
         await answer(server.port, chat())
         assert refusals == []
     await render(f"{'[a] ' * 1000}\n\n[a]: https://x.test/{'b' * 10_000}")  # becomes 10 MB
     assert refusals == [(422, "too_complex")] * 2
     assert (await post(server.port, {"text": "a"}, ROUTE))[0] == 200
+
+
+async def test_a_text_is_not_blamed_when_its_process_is_killed(server):
+    async def render():
+        status, body = await post(server.port, {"text": "\\[\n" * 60_000}, ROUTE)
+        assert (status, body["error"]["code"]) == (503, "formatter_stopped")
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(render)
+        await until(workers)
+        workers()[0].kill()
