@@ -39,7 +39,10 @@ def test_it_generates_streams_and_batches_from_any_thread_and_inside_asyncio(tin
     assert "tercet" not in [thread.name for thread in threading.enumerate()]
 
 
-def test_ctrl_c_and_a_dropped_stream_each_free_the_only_place(tiny, steps):
+def test_ctrl_c_and_a_dropped_stream_each_free_the_only_place(tiny, steps, request):
+    # A shell starts a background job with this signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     with BlockingEngine(tiny, max_running=1) as engine:
         next(engine.stream("a", ENDLESS))
         assert engine.generate("a", SHORT).token_ids

@@ -46,6 +46,8 @@ def open_tab(browser):
     def open_tab(port, profile="usual", *, script=None, **device):
         if profile not in contexts:
             permissions = ["clipboard-read", "clipboard-write"]
+            # With no GPU, an animation keeps a core busy.
+            device = {"reduced_motion": "reduce", **device}
             contexts[profile] = browser.new_context(permissions=permissions, **device)
         page = contexts[profile].new_page()
         if script:
