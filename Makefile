@@ -16,9 +16,8 @@ serve: $(VENV)/.installed
 chat: $(VENV)/.installed
 	$(BIN)/tercet chat $(ARGS)
 
-# Many tests wait for another process, so three workers are needed to fill two cores.
 test: $(VENV)/.installed-dev build/llama.cpp build/oldest-triton
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -1,8 +1,14 @@
 import inspect
 
+import pytest
 import trio
 
 from tercet_engine import Piece, Sampling
+
+
+def extended(*values, **options):
+    """Parameters that only `-m extended` runs."""
+    return pytest.param(*values, marks=pytest.mark.extended, **options)
 
 
 async def until(condition, seconds=30):

@@ -80,6 +80,7 @@ async def test_the_hypercorn_config(tiny):
         await answer(server.port, chat())
 
 
+@pytest.mark.extended
 def test_the_benchmark_measures_tercet_and_a_peer(tiny, tmp_path, run_here):
     with forking.launch([*SERVE, tiny, "--max-context", "1500"]) as peer:
         run_here(
@@ -139,6 +140,7 @@ def test_the_schedulers_benchmark_runs(run_here):
     assert re.search(r"256 running, 1000 waiting: [\d.]+ us stepping", output)
 
 
+@pytest.mark.extended
 def test_the_comparison_with_the_libraries_runs(tiny, run_here):
     output = run_here("bench.library", "--model", tiny, "--rounds", "1")
     assert re.search(r"64 streams\W+[\d.]+\W+Python API", output)
@@ -178,6 +180,7 @@ def test_a_short_soak():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux only")
+@pytest.mark.extended
 def test_the_hosts_time_can_be_measured():
     output = python("-m", "bench.host_time", "--streams", "4", "--seconds", "0.5", "--rounds", "1")
     assert re.search(r"[\d.]+ ms a step", output)

@@ -9,6 +9,7 @@ import pytest
 
 from bench import gpu_check, wheels
 from tercet_kernels.gpu import tiles
+from tests.helpers import extended
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux only")
 
@@ -19,14 +20,21 @@ def check(*arguments):
 
 
 @pytest.mark.timeout(600)
-def test_every_stage_can_be_rehearsed(tmp_path):
+@pytest.mark.parametrize(
+    ("stages", "expected_targets"),
+    [
+        pytest.param(["engine", "serve", "tune"], {None, 0.8}, id="one of each kind"),
+        extended([], {None, 0.8, 0.9, 1.6, 2.2}, id="all"),
+    ],
+)
+def test_every_stage_can_be_rehearsed(tmp_path, stages, expected_targets):
     table = tiles.TABLE.read_text()
-    done = check("--rehearse", "--out", tmp_path)
+    done = check("--rehearse", "--out", tmp_path, *(["--stages", *stages] if stages else []))
     assert done.returncode == 0, done.stdout[-5000:]
-    assert [*json.loads((tmp_path / "stages.json").read_text())] == [*gpu_check.STAGES]
+    assert [*json.loads((tmp_path / "stages.json").read_text())] == (stages or [*gpu_check.STAGES])
     lines = [line for path in tmp_path.glob("*.jsonl") for line in path.read_text().splitlines()]
     targets = {figure["target"] for figure in map(json.loads, lines)}
-    assert targets == {None, 0.8, 0.9, 1.6, 2.2}
+    assert targets == expected_targets
     assert "int4 product, few rows" in tiles.read_tuned(80, tmp_path / "tiles.json")
     assert tiles.TABLE.read_text() == table
 

@@ -11,6 +11,7 @@ import pytest
 
 from bench.client import fetch
 from bench.launch import launch
+from tests.helpers import extended
 from tests.server.harness import answer, chat
 
 ROOT = Path(__file__).parent.parent
@@ -71,7 +72,7 @@ def install(folder, source, **variables):
     return [environment / "bin/tercet", "serve", "--port", "0"]
 
 
-@pytest.mark.parametrize("source", ["wheel", "git URL"])
+@pytest.mark.parametrize("source", ["wheel", extended("git URL")])
 async def test_an_install_serves_on_the_cpu_back_end(repository, tiny, tmp_path, source):
     target = f"git+{repository.as_uri()}"
     if source == "wheel":  # by way of the source distribution, so that it is complete too

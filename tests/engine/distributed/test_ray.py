@@ -18,7 +18,7 @@ import trio
 from bench.launch import kill_tree
 from tercet_engine import LoadError, open_engine
 from tests.engine.distributed.workers import groups, is_gone, reaches, replies, replies_across
-from tests.helpers import until
+from tests.helpers import extended, until
 from tests.server.harness import serving
 
 
@@ -61,7 +61,13 @@ def cluster(monkeypatch):
         yield Cluster(folder, cleanup)
 
 
-async def test_streams_carry_on_when_a_worker_or_its_node_is_lost(tiny, steps, cluster, caplog):
+@pytest.mark.parametrize(
+    "faults",
+    [pytest.param([], id="node"), extended([signal.SIGKILL, signal.SIGSTOP], id="workers too")],
+)
+async def test_streams_carry_on_when_a_worker_or_its_node_is_lost(
+    tiny, steps, cluster, caplog, faults
+):
     caplog.set_level(logging.INFO, "tercet_engine")
     node = cluster.add_node()
 
@@ -74,20 +80,20 @@ async def test_streams_carry_on_when_a_worker_or_its_node_is_lost(tiny, steps, c
         nursery.start_soon(trio.to_thread.run_sync, cluster.add_node)
 
     async with trio.open_nursery() as nursery:
-        nursery.start_soon(strike, signal.SIGKILL, 0)  # while they load
-        nursery.start_soon(strike, signal.SIGSTOP, 1)
+        for group, fault in enumerate(faults):
+            nursery.start_soon(strike, fault, group)  # while they load
         async with serving(tiny, tp=2, ray=cluster.address, step_timeout=2) as server:
             undisturbed = await replies(server)
             assert all(text for text, _ in undisturbed)
             assert {psutil.Process(pid).nice() for pid in groups(caplog.text)[-1]} == {os.nice(0)}
-            for fault in signal.SIGKILL, signal.SIGSTOP:
+            for fault in faults:
                 await strike(fault)  # while they are idle
                 assert await reaches(server, "recovering") == (503, 200, "recovering")
                 await reaches(server, "ready")
                 assert await replies_across(partial(strike, fault), server, steps) == undisturbed
             assert await replies_across(replace_node, server, steps) == undisturbed
     started = groups(caplog.text)
-    assert len(started) >= 8
+    assert len(started) >= 2 + 3 * len(faults)
     await until(lambda: all(is_gone(pid) for pids in started for pid in pids))
 
 

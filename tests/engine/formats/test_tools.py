@@ -108,7 +108,8 @@ async def test_each_format_is_found_written_read_and_enforced(marked, script, na
 
 async def test_the_start_of_a_forced_call_costs_no_steps(tiny):
     async with open_engine(tiny) as engine:
-        reply = await complete(engine, forced := chat(CLOCK, required=True, parallel=False))
+        forced = chat(CLOCK, required=True, parallel=False)
+        reply = await complete(engine, forced, seed=1)  # by chance, it could indent its JSON
         assert (reply.parts, reply.end) == ([NOW], ("tool_calls", None))
         assert reply.usage.completion_tokens < len("{}}]</tool_call>") + 3
         assert reply.usage.prompt_tokens == len(await engine.tokenize(forced))

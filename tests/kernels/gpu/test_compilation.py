@@ -13,6 +13,7 @@ from tercet_kernels import gpu
 from tercet_kernels.caches import KVSpec, LatentSpec
 from tercet_kernels.gpu import attention
 from tercet_kernels.gpu.tiles import Target
+from tests.helpers import extended
 
 ROOT = Path(__file__).parents[3]
 OLDEST = ROOT / "build" / "oldest-triton"
@@ -47,18 +48,12 @@ def launched_kernels():
 @pytest.mark.parametrize(
     ("architecture", "oldest", "cases"),
     [
-        ("90", True, []),
-        ("80", False, []),
-        ("90", False, SOME),
-        ("80", True, SOME[:2]),
-        ("89", False, SOME[1::2] + SOME[-1:]),
-    ],
-    ids=[
-        "sm_90, oldest Triton",
-        "sm_80",
-        "sm_90",
-        "sm_80, oldest Triton",
-        "sm_89, with little shared memory",
+        pytest.param("90", True, [], id="sm_90, oldest Triton"),
+        pytest.param("80", False, SOME, id="some for sm_80"),
+        extended("80", False, [], id="sm_80"),
+        extended("90", False, SOME, id="some for sm_90"),
+        extended("80", True, SOME[:2], id="some for sm_80, oldest Triton"),
+        extended("89", False, SOME[1::2] + SOME[-1:], id="some for sm_89's small shared memory"),
     ],
 )
 def test_every_kernel_compiles_and_fits(architecture, oldest, cases):
