@@ -25,6 +25,11 @@ def on_behalf_of(client: Client) -> Iterator[None]:
         _client.reset(token)
 
 
+def current_client() -> Client:
+    """That of the innermost `on_behalf_of`, also in the worker threads that its block starts."""
+    return _client.get()
+
+
 class FairLimiter:
     """A `trio.CapacityLimiter` at which nobody waits behind another client's backlog.
 

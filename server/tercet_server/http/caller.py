@@ -34,7 +34,7 @@ class Caller:
     def client(self, user: str = "", priority: int = 0, cache_salt: str = "") -> Client:
         """Clients are told apart by key, then by `user`, and without that by address."""
         return Client(
-            tenant=self.key.name,
+            tenant=self.key.tenant,
             user=f"user {user[:_MAX_LENGTH]}" if user else self.address,
             weight=self.key.settings.weight,
             max_running=self.key.settings.max_running,

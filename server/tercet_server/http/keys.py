@@ -33,6 +33,8 @@ class Key:
 
     def __init__(self, name: str, settings: KeySettings) -> None:
         self.name = name
+        self.tenant = _digest(f"{name}={settings.key.get_secret_value()}".encode()).hex()
+        """Who owns its cached prefixes and stored responses. A new secret is a new owner."""
         self.settings = settings
         self.is_revoked = False
         self._spent, self._spent_at = 0.0, -math.inf  # a leaky bucket of tokens
@@ -62,6 +64,7 @@ class Key:
 class KeyRing:
     def __init__(self, keys: Mapping[str, KeySettings], admin_key: SecretStr | None) -> None:
         self.anonymous = Key("", KeySettings(key=SecretStr("none")))
+        self.anonymous.tenant = ""
         self._by_digest: dict[bytes, Key] = {}
         self.replace(keys, admin_key)
 

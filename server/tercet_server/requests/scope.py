@@ -102,6 +102,11 @@ class RequestScope:
         self._size = size
         self._shared.bodies.claim(self, self.client, size)
 
+    def admit(self, prompt_tokens: int) -> None:
+        """Charge the key, between tokenizing and computing. Raises an `ApiError` if it is spent."""
+        self.stats.caller.key.check()  # again, as a burst has all passed the first time
+        self.stats.count_prompt(prompt_tokens)
+
     def stop(self, reason: Cause) -> None:
         """End the work where it stands. This is harmless before it begins, and after it ends."""
         if not self.cancel_scope.cancel_called:
@@ -146,9 +151,8 @@ class RequestScope:
         async with engine.generate_batch(
             prompts, parsed.sampling, adapter=self.adapter, client=self.client
         ) as stream:
-            self.stats.caller.key.check()  # again, as a burst has all passed the first time
+            self.admit(stream.usage.prompt_tokens)
             self.stats.stream = stream
-            self.stats.count_prompt(stream.usage.prompt_tokens)
             self._admitted_or_ended.set()
             await self._read_to_end.wait()
 
