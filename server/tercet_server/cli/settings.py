@@ -54,7 +54,7 @@ class Settings(ModelSettings, BaseSettings):
     allow_image_urls: Names = []
     """Hosts that images may be fetched from, or `public` for any public one."""
 
-    max_body_bytes: int = Field(8 * 2**20, gt=0)
+    max_body_bytes: int = Field(50 * 2**20, gt=0)
     """The largest request body or WebSocket message."""
     max_inflight_bytes: int = Field(256 * 2**20, gt=0)
     """The most bytes in all the large bodies that are held at once."""
