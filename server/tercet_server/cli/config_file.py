@@ -26,7 +26,13 @@ class ConfigFile:
     def __init__(self, path: Path, settings: Collection[str]) -> None:
         self._path, self._top_names = path, settings
         try:
-            top = tomllib.loads(path.expanduser().read_text("utf-8-sig"))
+            text = path.expanduser().read_text("utf-8-sig")
+            # As a failed write leaves it. With no keys, the server would be open to all.
+            if not text.replace("\0", "").strip():
+                raise self._error("it is empty; restore it, or leave --config out")
+            top = tomllib.loads(text)
+        except UnicodeDecodeError as error:
+            raise self._error(f"save it as UTF-8, which TOML requires ({error})") from None
         except (OSError, ValueError) as error:
             raise SettingsError(f"cannot read {path}: {error}") from None
         self.settings = self._known(top, [*settings, "keys", "models"], "")

@@ -24,6 +24,7 @@ from tercet_server.cli.garbage_collection import import_and_freeze
 from tercet_server.cli.process import exit_now, fail, fill_standard_streams
 from tercet_server.cli.settings import Settings, misspelt_variables, read_settings
 from tercet_server.http.access import AccessControl, is_loopback
+from tercet_server.http.body import BodyLimits
 from tercet_server.http.connection import install_connections
 from tercet_server.http.keys import KeyRing
 from tercet_server.models.manager import ModelManager
@@ -108,6 +109,7 @@ def create_application(
         images=ImageFetcher(settings.allow_image_urls, settings.max_body_bytes),
         bodies=BodyBudget(settings.max_inflight_bytes),
         timeout=settings.request_timeout,
+        body_limits=BodyLimits(settings.max_body_bytes, settings.stall_timeout),
     )
     server = ServerState(
         models=models,
@@ -154,9 +156,8 @@ class _Process:
         """Hold the models until a signal or a failure, then drain, and exit the process."""
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
             async with trio.open_nursery() as nursery:
+                await nursery.start(self._reread_keys)
                 await nursery.start(self._import_libraries)
-                if self._settings.config:
-                    await nursery.start(self._reread_keys)
                 nursery.start_soon(self._server.models.run)
                 nursery.start_soon(self._exit_when_given_up)
                 nursery.start_soon(self._return_memory_after_bursts)
@@ -177,9 +178,13 @@ class _Process:
             await import_and_freeze(self._settings)
 
     async def _reread_keys(self, task_status: trio.TaskStatus[None]) -> None:
+        """At each SIGHUP. It is caught without --config too, or it would kill the process."""
         with trio.open_signal_receiver(signal.SIGHUP) as signals:
             task_status.started()
             async for _ in signals:
+                if not self._settings.config:
+                    logger.warning("ignored SIGHUP, as there is no --config; SIGTERM shuts down")
+                    continue
                 try:
                     read = self._settings.read_again
                     settings = await trio.to_thread.run_sync(read, abandon_on_cancel=True)

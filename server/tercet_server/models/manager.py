@@ -74,12 +74,15 @@ class ModelManager:
     def resolve(
         self, name: str | None, *, task: Task = "chat", key: Key | None = None
     ) -> ServedName:
-        """What is served under this name. With none, the only model of its kind."""
-        found = self._named(name.strip()) if name else self._default(task, key)
-        if found and self._is_open(found, key):
+        """What is served under this name. With none, the only model of its kind.
+
+        The answer depends only on the models that the key may use, so it reveals no other.
+        """
+        served = self.served(key)
+        if found := _named(name.strip(), served) if name else _default(task, served):
             return found
-        ids = ", ".join(each.id for each in self.served(key) if not each.model.failure) or "none"
-        if found:
+        ids = ", ".join(each.id for each in served if not each.model.failure) or "none"
+        if name and key and "*" not in key.settings.models:
             problem = f"this key may not use {name!r:.200}; it may use: {ids}"
             raise ApiError(403, "model_not_allowed", problem, "model")
         missing = f"there is no model {name!r:.200}" if name else "there is no model"
@@ -181,32 +184,33 @@ class ModelManager:
         if key is None or key.allows([served.id, *served.aliases]):
             return True
         # A name that a request could use, such as one that only an alias's `*` covers.
-        return any(self._named(name) == served for name in key.settings.models if "*" not in name)
+        names = (name for name in key.settings.models if "*" not in name)
+        return any(_named(name, self.served()) == served for name in names)
 
-    def _named(self, name: str) -> ServedName | None:
-        """An id goes before an alias, and a longer alias before a shorter."""
-        served = self.served()
-        if by_id := [each for each in served if _is_same(name, each.id)]:
-            return by_id[0]
-        aliased = [(a, each) for each in served for a in each.aliases if fnmatchcase(name[:256], a)]
-        return max(aliased, key=lambda pair: len(pair[0].strip("*")))[1] if aliased else None
 
-    def _default(self, task: Task, key: Key | None) -> ServedName | None:
-        served = self.served(key)
-        served = [each for each in served if not each.adapter] or served
-        usable = [each for each in served if each.model.takes_requests]
-        candidates = (
-            # A model's first capability is what it is mainly for.
-            [each for each in usable if (each.model.capabilities or [])[:1] == [task]]
-            or [each for each in usable if task in (each.model.capabilities or [])]
-            or [each for each in usable if not each.model.has_loaded]
-            or [each for each in served if each not in usable][:1]
-            or served[:1]
-        )
-        if len(candidates) > 1:
-            ids = ", ".join(each.id for each in candidates)
-            raise invalid(f"model is needed, as there are several: {ids}", "model")
-        return next(iter(candidates), None)
+def _named(name: str, served: list[ServedName]) -> ServedName | None:
+    """An id goes before an alias, and a longer alias before a shorter."""
+    if by_id := [each for each in served if _is_same(name, each.id)]:
+        return by_id[0]
+    aliased = [(a, each) for each in served for a in each.aliases if fnmatchcase(name[:256], a)]
+    return max(aliased, key=lambda pair: len(pair[0].strip("*")))[1] if aliased else None
+
+
+def _default(task: Task, served: list[ServedName]) -> ServedName | None:
+    served = [each for each in served if not each.adapter] or served
+    usable = [each for each in served if each.model.takes_requests]
+    candidates = (
+        # A model's first capability is what it is mainly for.
+        [each for each in usable if (each.model.capabilities or [])[:1] == [task]]
+        or [each for each in usable if task in (each.model.capabilities or [])]
+        or [each for each in usable if not each.model.has_loaded]
+        or [each for each in served if each not in usable][:1]
+        or served[:1]
+    )
+    if len(candidates) > 1:
+        ids = ", ".join(each.id for each in candidates)
+        raise invalid(f"model is needed, as there are several: {ids}", "model")
+    return next(iter(candidates), None)
 
 
 def _is_same(name: str, other: str) -> bool:

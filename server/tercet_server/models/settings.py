@@ -79,6 +79,8 @@ class ModelSettings(CommonOptions):
             template = self.chat_template and self.chat_template.expanduser().read_text("utf-8-sig")
         except (OSError, UnicodeError) as error:
             raise SettingsError(f"cannot read the chat template: {error}") from error
+        if template is not None and not template.strip():
+            raise SettingsError(f"the chat template {self.chat_template} is empty")
         return self.model_dump(include=set(CommonOptions.model_fields)) | {
             "chat_template": template,
             "lora": _by_name(self.lora),
