@@ -2,19 +2,18 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from copy import copy
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import tokenizers
 
 from tercet_engine.inputs.escaping import BREAK
-from tercet_engine.models.checkpoint import read_json
 from tercet_engine.outputs.detokenizer import Detokenizer
 from tercet_engine.types.errors import as_load_error
 from tercet_engine.types.text import replace_surrogates
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_LLAMA_2_NORMALIZER = r"Sequence\(normalizers=\[Prepend\([^,]*\), Replace\([^,]*,[^,]*\)\]\)"
 
 
 class Tokenizer:
@@ -29,7 +28,9 @@ class Tokenizer:
             f"cannot load the tokenizer in {source if isinstance(source, Path) else 'the model'}"
         ):
             if isinstance(source, Path):
-                loaded = _from_folder(source)
+                from tercet_engine.models.tokenizer_files import load_tokenizer
+
+                loaded = load_tokenizer(source)
             else:
                 loaded = transformers.PreTrainedTokenizerFast(tokenizer_object=source, **settings)
             self.fast: tokenizers.Tokenizer = loaded.backend_tokenizer
@@ -55,8 +56,25 @@ class Tokenizer:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle of the library's tokenizer leaves out one setting."""
-        self.__dict__ = state
+        self.__dict__.update(state)
         self.fast.encode_special_tokens = self._loaded.split_special_tokens
+
+    def with_chat_settings(
+        self, templates: Mapping[str, str], special_tokens: Mapping[str, str], response: Any
+    ) -> Self:
+        """The same vocabulary, with these tokens in their roles, and with any of these templates.
+
+        `response` is the `response_template` that goes with them.
+        """
+        other = copy(self)
+        other.special_tokens = {**self.special_tokens, **special_tokens}
+        if "eos_token" in special_tokens:
+            other.eos_token_id = self.fast.token_to_id(special_tokens["eos_token"])
+        if templates:
+            other._loaded = copy(self._loaded)
+            other._loaded.chat_template, other.has_chat_template = dict(templates), True
+            other.response_template = response
+        return other
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # The batch form is the one that gives up the GIL.
@@ -115,7 +133,7 @@ class Tokenizer:
         with as_load_error("cannot choose a chat template"):
             tools: list[Any] | None = [] if with_tools else None
             source = self._loaded.chat_template and self._loaded.get_chat_template(None, tools)
-        # transformers reads the file as plain UTF-8, and so keeps a byte-order mark.
+        # A template that was copied into JSON or GGUF may have brought its file's byte-order mark.
         return str(source or "").removeprefix("\ufeff")
 
     def detokenizer(self, *, continues: bool, markup: str = "") -> Detokenizer:
@@ -146,56 +164,6 @@ class Tokenizer:
         if match := _BYTE_TOKEN.fullmatch(token):
             return bytes.fromhex(match[1])
         return token.replace("\u2581", " ").encode()
-
-
-def _from_folder(folder: Path) -> Any:
-    import transformers
-
-    from tercet_engine.models.configs import read_config
-
-    settings = read_json(folder / "tokenizer_config.json")
-    name = str(settings.get("tokenizer_class")).removesuffix("Fast")
-    if "auto_map" not in settings or hasattr(transformers, name):
-        # Unless it is given a config, AutoTokenizer asks to run an unknown model type's own code.
-        stated = read_json(folder / "config.json")
-        is_known = str(stated.get("model_type")) in transformers.CONFIG_MAPPING
-        config = read_config(stated) if is_known else transformers.PreTrainedConfig()
-        loaded = transformers.AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False, config=config
-        )
-        is_generic = type(loaded) is transformers.PreTrainedTokenizerFast
-        if is_generic or not (folder / "tokenizer.json").is_file():
-            return loaded
-        stored = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
-        return _prefer_stored(stored, loaded, settings)
-    if not (folder / "tokenizer.json").is_file():
-        raise ValueError("it needs code of its own, which is never run; add a tokenizer.json")
-    return transformers.PreTrainedTokenizerFast.from_pretrained(folder)
-
-
-def _prefer_stored(stored: Any, rebuilt: Any, settings: Mapping[str, Any]) -> Any:
-    """Choose between `tokenizer.json` as it is, and what the `tokenizer_class` made of it.
-
-    A class keeps only the file's vocabulary, and builds its own pipeline around that. Checkpoints
-    often name the wrong class: with Llama's, DeepSeek's byte-level tokenizers lose all whitespace.
-    So the class wins only for the stock pipelines that `tokenizer_config.json` is meant to adjust.
-    """
-    file, made = stored.backend_tokenizer, rebuilt.backend_tokenizer
-    if not isinstance(file.model, tokenizers.models.BPE):
-        is_stock = True  # BERT's `do_lower_case`, and the like
-    elif file.pre_tokenizer is None:  # Llama 2's `legacy`
-        is_stock = re.fullmatch(_LLAMA_2_NORMALIZER, repr(file.normalizer)) is not None
-    else:  # RoBERTa's
-        is_stock = settings.get("add_prefix_space", False) and all(
-            isinstance(x.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel) for x in (file, made)
-        )
-    same_bytes = ("ByteLevel" in repr(file.decoder)) == ("ByteLevel" in repr(made.decoder))
-    if is_stock and same_bytes and type(file.model) is type(made.model):
-        return rebuilt
-    for role, token in rebuilt.special_tokens_map.items():  # the class has defaults for these
-        if role not in stored.special_tokens_map and file.token_to_id(token) is not None:
-            stored.add_special_tokens({role: token})
-    return stored
 
 
 def _byte_alphabet() -> dict[str, bytes]:

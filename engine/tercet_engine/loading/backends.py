@@ -1,7 +1,9 @@
 """Chooses the backend that a model's weights go to, and the defaults that follow from it."""
 
+import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -18,6 +20,9 @@ if TYPE_CHECKING:
     from tercet_kernels.cpu.backend import CpuBackend
 
 _MIN_PINNED_THREADS = 4  # with fewer, a worker had better move out of the event loop's way
+# Their activations pass float16's range, whatever their weights are stored in.
+_OVERFLOWS_FLOAT16 = r"gemma[2-9].*|glm4.*|plamo2"
+_AMPERE = (8, 0)  # the first GPUs with bfloat16
 
 
 def choose_max_running(options: EngineOptions, backend: Backend) -> int:
@@ -45,11 +50,13 @@ def open_backend(checkpoint: AnyCheckpoint, options: EngineOptions, where: Place
     first = (device := options.device).partition(":")[2]
     if wants_gpu(options) and (first or "0").isdecimal():
         device = f"cuda:{int(first or 0) + where.gpu}"
-    stored_dtype = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
-    threads = choose_threads(options, where)
+    config, threads = checkpoint.config, choose_threads(options, where)
+    dtype, stored_dtype = options.dtype, config.get("dtype") or config.get("torch_dtype")
+    if dtype == "auto" and _overflows_float16(config):
+        dtype = _wide_dtype(device) or dtype
     try:
         backend = choose_backend(
-            *(options.backend, device, options.dtype, stored_dtype, threads),
+            *(options.backend, device, dtype, stored_dtype, threads),
             exact=options.exact,
             fp8_kv=options.kv_cache_dtype == "fp8",
         )
@@ -58,6 +65,18 @@ def open_backend(checkpoint: AnyCheckpoint, options: EngineOptions, where: Place
     if backend.name.startswith("cpu") and (cores := own_cores(threads, where)):
         cast("CpuBackend", backend).pin(cores)
     return backend
+
+
+def _overflows_float16(config: Mapping[str, Any]) -> bool:
+    kinds = config.get("model_type"), (config.get("text_config") or {}).get("model_type")
+    return any(re.fullmatch(_OVERFLOWS_FLOAT16, str(kind)) for kind in kinds)
+
+
+def _wide_dtype(device: str) -> str | None:
+    """One with float32's range. None unless it is a GPU, as no CPU defaults to float16."""
+    if device not in [f"cuda:{index}" for index in range(torch.cuda.device_count())]:
+        return None
+    return "bfloat16" if torch.cuda.get_device_capability(device) >= _AMPERE else "float32"
 
 
 def own_cores(threads: int, where: Placement, root: Path = Path("/")) -> list[Core]:

@@ -11,11 +11,9 @@ from dataclasses import replace
 from functools import partial
 
 from tercet_engine.embedding.reranking import find_judge
-from tercet_engine.grammar.compiler import GrammarCompiler
 from tercet_engine.grammar.matchers import GrammarMatchers
-from tercet_engine.grammar.vocabulary import GrammarVocabulary
-from tercet_engine.inputs.processor import InputProcessor
-from tercet_engine.inputs.renderer import PromptRenderer
+from tercet_engine.loading.chat_loader import read_input_processor
+from tercet_engine.loading.context import choose_context, log_cap
 from tercet_engine.loading.description_cache import read_description
 from tercet_engine.loading.draft_loader import DraftLoader
 from tercet_engine.loading.encoder_loader import EncoderLoader, is_encoder
@@ -26,7 +24,7 @@ from tercet_engine.loading.model_loader import (
     flags_for_our_decoder,
     unsupported_flag,
 )
-from tercet_engine.loading.spec import LoadSpec, MemoryProfile, ModelDescription
+from tercet_engine.loading.spec import LoadSpec, MemoryProfile
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.sources import AnyCheckpoint, absolute_name, open_checkpoint
@@ -42,13 +40,9 @@ from tercet_engine.scheduler.scheduler import Scheduler
 from tercet_engine.scheduler.speculation import Speculation
 from tercet_engine.types.errors import (
     CancelCheck,
-    InvalidRequestError,
-    LoadError,
-    one_line,
 )
 from tercet_engine.types.options import EngineOptions
 from tercet_engine.types.plan import Runner
-from tercet_engine.types.sampling import model_defaults
 from tercet_engine.vision.encoder import ImageEncoder
 from tercet_kernels.caches import BLOCK_SIZE
 
@@ -73,19 +67,16 @@ def read_model(model: str, options: EngineOptions, check_cancelled: CancelCheck)
 class _GeneratorLoader(ModelLoader):
     def __init__(self, checkpoint: AnyCheckpoint, spec: LoadSpec) -> None:
         options = spec.options
-        if isinstance(checkpoint, Checkpoint) and checkpoint.has_adapter:
-            logger.warning(
-                "the adapter beside the weights is not applied; unless it is merged into them, "
-                "serve it with --lora NAME=%s",
-                spec.model,
-            )
         arch, _, _, tower = description = read_description(spec.model, checkpoint, options)
         if not isinstance(arch, Architecture) and (flags := flags_for_our_decoder(options)):
             raise unsupported_flag(flags[0], f"this {arch.kind} model")
         if options.quantize and isinstance(arch, Architecture) and arch.quantization:
             logger.warning("--quantize applies only to this model's 16-bit and FP8 matrices")
-        limits = arch.max_positions, options.max_context, options.kv_cache_tokens
-        context = min(limit for limit in limits if limit)
+        limits = {
+            "the model's own context length": arch.max_positions,
+            "--kv-cache-tokens": options.kv_cache_tokens,
+        }
+        context = choose_context(options.max_context, limits)
         self.spec = spec._replace(
             architecture=arch,
             context=context,
@@ -112,7 +103,9 @@ class _GeneratorLoader(ModelLoader):
             text_only = self._description._replace(template=template, tower=(tower := None))
             inputs = read_input_processor(self._checkpoint, options, text_only, inputs.context)
         threads = min(options.threads or available_cores(), _MAX_GRAMMAR_THREADS)
-        matchers = GrammarMatchers(inputs.compiler.vocabulary, threads) if inputs.compiler else None
+        # The compilers' vocabularies differ only in their end tokens, which the masks do not need.
+        compilers = (each.compiler for each in (inputs, *inputs.by_adapter.values()))
+        matchers = next((GrammarMatchers(c.vocabulary, threads) for c in compilers if c), None)
         runner: Runner = ModelRunner(device, matchers)
         speculation = Speculation(profile.draft_rows)
         if self._draft:
@@ -135,8 +128,12 @@ class _GeneratorLoader(ModelLoader):
             profile.groups, profile.blocks, BLOCK_SIZE, profile.capacity.rows
         )
         context = min(inputs.context, fitting or inputs.context)
+        if context < inputs.context:
+            log_cap(options.max_context, context, "the KV cache, whose size --kv-cache-tokens sets")
         sparse = bool(profile.groups.state_blocks or any(profile.groups.windows))
-        inputs = replace(inputs, context=context, images=images, needs_turn_start=sparse)
+        fitted = partial(replace, context=context, images=images, needs_turn_start=sparse)
+        by_adapter = {name: fitted(each) for name, each in inputs.by_adapter.items()}
+        inputs = fitted(inputs, by_adapter=by_adapter)
         reranker = find_judge(inputs, self._checkpoint.config)
         if self._prefix_folder is None:
             return Assembled(bridge, inputs, reranker=reranker)
@@ -156,56 +153,3 @@ def _open_prefix_folder(options: EngineOptions) -> CacheFolder | None:
         return None
     folder = CacheFolder(options.cache_path / "kv-prefixes", options.kv_disk_bytes)
     return folder if folder.is_usable else None
-
-
-def read_input_processor(
-    checkpoint: AnyCheckpoint, options: EngineOptions, description: ModelDescription, context: int
-) -> InputProcessor:
-    arch, tokenizer, template, tower = description
-    vocabulary = arch.vocabulary
-    if tower and tower.token not in tokenizer.added_tokens:
-        raise LoadError(f"the tokenizer lacks {tower.token}, which stands for an image")
-    renderer = PromptRenderer(
-        tokenizer,
-        options.chat_template or template,
-        tower.markers if tower else (),
-        chat_format=options.chat_format,
-        special_tokens=options.special_tokens,
-    )
-    renderer.template.check_syntax()
-    logger.info("chat format: %s", renderer.format.name)
-    try:
-        defaults = model_defaults(checkpoint.generation_config)
-    except InvalidRequestError as error:
-        raise LoadError(f"generation_config.json is not valid: {error}") from error
-    # Fine-tunes often get one of these wrong, so any of them ends a reply.
-    sources = [
-        tokenizer.eos_token_id,
-        [tokenizer.added_tokens[tag] for tag in renderer.format.end_tags],
-        checkpoint.config.get("eos_token_id"),
-        (checkpoint.config.get("text_config") or {}).get("eos_token_id"),
-        checkpoint.generation_config.get("eos_token_id"),
-    ]
-    end_tokens = frozenset(
-        token
-        for source in sources
-        for token in (source if isinstance(source, list) else [source])
-        if isinstance(token, int) and 0 <= token < vocabulary
-    )
-    names = [f"{tokenizer.decode([token])} ({token})" for token in sorted(end_tokens)]
-    logger.info("end tokens: %s", ", ".join(names) or "none")
-    try:
-        compiler = GrammarCompiler(GrammarVocabulary(tokenizer.fast, vocabulary, end_tokens))
-    except ValueError as error:
-        logger.warning("replies cannot be constrained with this tokenizer: %s", one_line(error))
-        compiler = None
-    return InputProcessor(
-        tokenizer=tokenizer,
-        renderer=renderer,
-        vocabulary=vocabulary,
-        context=context,
-        end_tokens=end_tokens,
-        defaults=defaults,
-        default_max_tokens=options.default_max_tokens,
-        compiler=compiler,
-    )

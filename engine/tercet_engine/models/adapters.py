@@ -1,15 +1,17 @@
 """Reads a PEFT LoRA adapter, from a folder or from the Hub."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from tercet_engine.models.checkpoint import read_json
-from tercet_engine.models.hub import find_file
+from tercet_engine.models.hub import ADAPTER_CONFIG, Repository
 from tercet_engine.models.weights.safetensors import Weights, decoder_name
 from tercet_engine.types.errors import CancelCheck, LoadError
 
+_WEIGHTS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 # Any other setting that is on may change what an adapter computes, as DoRA and KaSA do.
 _KNOWN_SETTINGS = {
@@ -33,9 +35,8 @@ _PLAIN_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica"
 class Adapter:
     def __init__(self, name: str, source: str, check_cancelled: CancelCheck = lambda: None) -> None:
         self._name = name
-        if source.lower().endswith(".gguf"):
-            raise self._error("it is in GGUF, and only PEFT's folders are supported")
-        self.files = [find_file(source, "adapter_config.json", check_cancelled)]
+        folder = adapter_folder(name, source, check_cancelled)
+        self.files = [folder / ADAPTER_CONFIG, folder / _WEIGHTS]
         self._config = read_json(self.files[0])
         if (kind := self._config.get("peft_type")) != "LORA":
             raise self._error(f"it is of the type {kind}, and not LORA")
@@ -46,12 +47,11 @@ class Adapter:
             )
         if unknown := [k for k, on in self._config.items() if on and k not in _KNOWN_SETTINGS]:
             raise self._error(f"{unknown[0]} is not supported")
-        self.files.append(find_file(source, "adapter_model.safetensors", check_cancelled))
         stored = Weights(self.files[1:])
         self._weights = stored.renamed(lambda name: decoder_name(name.removeprefix(_PREFIX)))
         self._unread = set(self._weights)
         if not self._unread:
-            raise self._error("its adapter_model.safetensors holds no tensors")
+            raise self._error(f"its {_WEIGHTS} holds no tensors")
 
     def take(self, module: str, outputs: int, inputs: int) -> tuple[Tensor, Tensor] | None:
         """LoRA's A and scaled B for this module, if it has them. The weight's delta is `B @ A`."""
@@ -85,4 +85,24 @@ class Adapter:
         return self._config.get(default_key, 8)
 
     def _error(self, problem: str) -> LoadError:
-        return LoadError(f"cannot use the adapter {self._name}: {problem}")
+        return adapter_error(self._name, problem)
+
+
+def adapter_folder(name: str, source: str, check_cancelled: CancelCheck) -> Path:
+    """The folder with its config, its weights and any tokenizer, which it downloads if need be."""
+    if source.lower().endswith(".gguf"):
+        raise adapter_error(name, "it is in GGUF, and only PEFT's folders are supported")
+    files = ADAPTER_CONFIG, _WEIGHTS
+    if not (folder := Path(source).expanduser()).is_dir():
+        repository = Repository(source, None, check_cancelled, config_name=ADAPTER_CONFIG)
+        folder = repository.folder
+        for file in files:
+            if not (folder / file).is_file():
+                repository.fetch(file)
+    if missing := [file for file in files if not (folder / file).is_file()]:
+        raise LoadError(f"{source} has no {missing[0]}")
+    return folder
+
+
+def adapter_error(name: str, problem: str) -> LoadError:
+    return LoadError(f"cannot use the adapter {name}: {problem}")

@@ -1,13 +1,14 @@
 """Finds a model's files: in a folder, in the Hugging Face cache, or on the Hub."""
 
 import json
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from tercet_engine.models.gguf.selection import has_only_gguf
-from tercet_engine.models.hub import VOCABULARIES, Repository, files_in
+from tercet_engine.models.hub import ADAPTER_CONFIG, VOCABULARIES, Repository, files_in
 from tercet_engine.types.errors import CancelCheck, LoadError, one_line
 from tercet_engine.types.options import EngineOptions
 
@@ -21,6 +22,16 @@ _GENERATOR = re.compile(
     r"(CausalLM|LMHeadModel|ConditionalGeneration|ChatModel|GenerationDecoder)$"
 )
 _DRAFT_HEAD = re.compile(r"Eagle|EAGLE|Medusa|Draft|DFlash|Speculator|Assistant|MTP|NextN")
+_SHARD = r"-\d+-of-\d+"
+# Before generation_config.json, config.json had these. It often lists their defaults, as here.
+_LEGACY_GENERATION = {
+    **dict.fromkeys(["temperature", "top_p", "typical_p", "repetition_penalty", "num_beams"], 1),
+    **dict.fromkeys(["min_length", "no_repeat_ngram_size"], 0),
+    **dict.fromkeys(["suppress_tokens", "begin_suppress_tokens", "bad_words_ids"]),
+    **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "min_p"]),
+    "exponential_decay_length_penalty": None,
+    "top_k": 50,
+}
 
 
 class OnlyGgufError(LoadError):
@@ -53,6 +64,12 @@ class Checkpoint:
         self._files = self._repository.files if self._repository else files_in(self.folder)
         if has_only_gguf(self._files):
             raise OnlyGgufError(f"{model} has only GGUF files")
+        self.has_adapter = ADAPTER_CONFIG in self._files
+        if self.has_adapter and not any(map(self._has_weights, (_SAFETENSORS, _PICKLE))):
+            raise LoadError(
+                f"{model} is a PEFT adapter, with no weights of a model; "
+                f"serve its base model, with --lora NAME={model}"
+            )
         if not (self.folder / "config.json").is_file():
             raise LoadError(f"{model} has no config.json, so it is not a transformers checkpoint")
         self.has_tokenizer = any((self.folder / name).is_file() for name in VOCABULARIES)
@@ -61,20 +78,22 @@ class Checkpoint:
         self.config = self.read("config.json")
         if not config_only:
             self._restate_quantization()
-        self.generation_config = self.read("generation_config.json")
-        self.has_adapter = (self.folder / "adapter_config.json").is_file()
+        self.generation_config = self.read("generation_config.json") or self._legacy_generation()
         self.has_modules = (self.folder / _MODULES).is_file()
         """Whether it is a sentence-transformers checkpoint."""
 
     @classmethod
     def open(cls, model: str, options: EngineOptions, check_cancelled: CancelCheck) -> Self:
-        return cls(
+        checkpoint = cls(
             model,
             check_cancelled,
             config_only=options.random_weights,
             revision=options.revision,
             allow_pickle=options.allow_pickle,
         )
+        if checkpoint.has_adapter and not options.random_weights:
+            checkpoint._check_adapter_is_named(map(os.fspath, (options.lora or {}).values()))
+        return checkpoint
 
     def read(self, name: str, kind: type = dict) -> Any:
         """A JSON file. A missing one reads as empty, unless it is in a subfolder."""
@@ -91,19 +110,67 @@ class Checkpoint:
                 "--allow-pickle reads its tensors without running any code in it"
             )
         name = prefix + (_PICKLE if is_pickled else _SAFETENSORS)
-        if name in self._files or not self._has_weights(name):
-            return [self._fetch(name)]
-        shards = set(read_json(self._fetch(f"{name}.index.json")).get("weight_map", {}).values())
-        # Or an index could name a pickle, and have it read without the flag.
-        if not shards or any(Path(str(shard)).suffix != Path(name).suffix for shard in shards):
-            raise LoadError(f"{name}.index.json does not list {Path(name).suffix} files")
-        return [self._fetch(prefix + shard) for shard in sorted(shards)]
+        files = self._indexed(name, prefix) or [name]
+        if name in self._files and not any(file in self._files for file in files):
+            files = [name]  # transformers deletes old shards, and leaves their index
+        self._check_saved_once(name, files)
+        return [*map(self._fetch, files)]
 
     def weights(self, names: Mapping[str, str]) -> "Weights":
         """`names` is not needed, as the tensors have the family's own."""
         from tercet_engine.models.weights.safetensors import Weights  # it imports torch
 
         return Weights(self.weight_files(), self.check_cancelled)
+
+    def _indexed(self, name: str, prefix: str) -> list[str]:
+        """The shards that this file's index lists, if it has one."""
+        if (index := f"{name}.index.json") not in self._files:
+            return []
+        shards = {*map(str, read_json(self._fetch(index)).get("weight_map", {}).values())}
+        # Or an index could name a pickle, and have it read without the flag.
+        if not shards or any(Path(shard).suffix != Path(name).suffix for shard in shards):
+            raise LoadError(f"{index} does not list {Path(name).suffix} files")
+        return [prefix + shard for shard in sorted(shards)]
+
+    def _check_saved_once(self, name: str, chosen: list[str]) -> None:
+        """Nothing tells which is the newer, if one model was saved over another."""
+        stem, _, suffix = name.rpartition(".")
+        # The Hub keeps the shards of earlier uploads, and there a commit has the index to match.
+        shard = "" if self._repository and chosen != [name] else _SHARD
+        pattern = re.compile(rf"{re.escape(stem)}({shard})?\.{suffix}")
+        others = sorted({*filter(pattern.fullmatch, self._files)}.difference(chosen))
+        if others and any(file in self._files for file in chosen):
+            listed = "" if chosen == [name] else f" (in {name}.index.json)"
+            remedy = f"; {self._copy_without('OLD_FILES')}" if self._repository else ""
+            raise LoadError(
+                f"{self._name} has two sets of weights, {others[0]} and {chosen[0]}{listed}: "
+                f"delete the old one{remedy}"
+            )
+
+    def _check_adapter_is_named(self, sources: Iterable[str]) -> None:
+        """transformers would apply it, vLLM would not, and it may be merged in already."""
+        folder = self.folder.resolve()
+        if any(s == self._name or Path(s).expanduser().resolve() == folder for s in sources):
+            return
+        removal = f"move {ADAPTER_CONFIG} out of the folder"
+        raise LoadError(
+            f"{self._name} has a PEFT adapter beside its weights, which may already include it. "
+            f"To apply it, add --lora NAME={self._name} and ask for the model NAME, or, for a "
+            "model that takes no --lora, merge it with PEFT. To leave it out, "
+            + (self._copy_without(ADAPTER_CONFIG) if self._repository else removal)
+        )
+
+    def _copy_without(self, files: str) -> str:
+        return f"serve a copy: `hf download {self._name} --exclude {files} --local-dir FOLDER`"
+
+    def _legacy_generation(self) -> dict[str, Any]:
+        text = self.config.get("text_config")
+        return {
+            key: config[key]
+            for config in (text if isinstance(text, dict) else {}, self.config)
+            for key, default in _LEGACY_GENERATION.items()
+            if config.get(key) not in (None, default)
+        }
 
     def _restate_quantization(self) -> None:
         """Some formats state no `quant_method`, and so would pass for unquantized."""

@@ -69,6 +69,7 @@ _IGNORED_SETTINGS: Mapping[str, Mapping[str, list[Any]]] = {
         "logits_scaling": [1],
         "logit_scale": [1],
     },
+    "bert|roberta|xlm-roberta|camembert": {"position_embedding_type": ["absolute"]},
     "llama": {"layer_types": ["full_attention"]},
     "llama|mistral|qwen2|qwen3|smollm3": {"rope_interleaved": [False], "no_rope_layers": [1]},
     "deepseek_v2|mixtral|qwen.*": {"scoring_func": ["softmax"], "moe_layer_freq": [1]},
@@ -141,9 +142,9 @@ def check_own_code(config: Any, tokenizer_config: Mapping[str, Any], auto_class:
     logger.warning("the model's own code is not run; transformers' is, for its type")
 
 
-def check_settings(config: Any) -> None:
+def check_settings(config: Any, *, is_encoder: bool = False) -> None:
     """Refuse a text config with a key that changes the arithmetic, and that would be ignored."""
-    computed = dict(_CAUSAL)
+    computed = {} if is_encoder else dict(_CAUSAL)
     declared = set(dir(type(config))).union(config.attribute_map)
     for pattern, table in _IGNORED_SETTINGS.items():
         if re.fullmatch(pattern, config.model_type):

@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+ADAPTER_CONFIG = "adapter_config.json"
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 # Files that a model may lack, and that change its replies if it has them.
 _DECISIVE = (
@@ -37,8 +38,12 @@ _POLL_SECONDS = 0.1
 _LISTING_SECONDS = 10
 
 
+class UnreachableError(LoadError):
+    """The Hub cannot be asked for a repository's files."""
+
+
 class Repository:
-    """One commit of a model, with its configs and tokenizer on disk.
+    """One commit of a model or an adapter, with its configs and tokenizer on disk.
 
     Another program may have cached only some of them, and a missing template or generation config
     would change replies in silence. So the cache is held against the commit's list of files, which
@@ -46,17 +51,22 @@ class Repository:
     """
 
     def __init__(
-        self, name: str, revision: str | None, check_cancelled: CancelCheck, *, config_only: bool
+        self,
+        name: str,
+        revision: str | None,
+        check_cancelled: CancelCheck,
+        *,
+        config_only: bool = False,
+        config_name: str = "config.json",
     ) -> None:
         self._name = name
         self._check_cancelled = check_cancelled
         with _in_plain_words(name):
-            config = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
-            if isinstance(config, str) and _is_usable(cached := Path(config).parent, config_only):
-                self.folder, self.files = cached, self._files_of(cached)
+            config = huggingface_hub.try_to_load_from_cache(name, config_name, revision=revision)
+            if isinstance(config, str) and _is_usable(cached := Path(config), config_only):
+                self.folder, self.files = cached.parent, self._files_of(cached.parent)
             else:
-                listing = partial(huggingface_hub.list_repo_files, name, revision=revision)
-                self.files = _in_thread(listing, check_cancelled)
+                self.files = _list_files(name, revision, check_cancelled)
                 small = {"revision": revision, "allow_patterns": [*filter(_is_small, self.files)]}
                 download = partial(huggingface_hub.snapshot_download, name, **small)
                 self.folder = Path(_in_thread(download, check_cancelled))
@@ -98,6 +108,14 @@ def cached_listing(name: str, revision: str | None) -> list[str]:
     return []
 
 
+def cached_folder(name: str, revision: str | None) -> Path | None:
+    """The folder with those of a repository's files that are cached."""
+    with suppress(OSError, ValueError):
+        offline = {"revision": revision, "local_files_only": True, "allow_patterns": []}
+        return Path(huggingface_hub.snapshot_download(name, **offline))
+    return None
+
+
 def fetch_chosen(
     name: str,
     revision: str | None,
@@ -105,15 +123,14 @@ def fetch_chosen(
     check_cancelled: CancelCheck,
 ) -> list[Path]:
     """The files that `choose` picks from all of them. If they are cached, the Hub is not asked."""
-    snapshot = partial(huggingface_hub.snapshot_download, name, revision=revision)
-    with suppress(OSError, ValueError, LoadError):
-        folder = Path(snapshot(local_files_only=True, allow_patterns=[]))
-        chosen = choose(cached_listing(name, revision) or files_in(folder))
-        if all((folder / file).is_file() for file in chosen):
-            return [folder / file for file in chosen]
+    if folder := cached_folder(name, revision):
+        with suppress(LoadError):
+            chosen = choose(cached_listing(name, revision) or files_in(folder))
+            if all((folder / file).is_file() for file in chosen):
+                return [folder / file for file in chosen]
+    chosen = choose(_list_files(name, revision, check_cancelled))
     with _in_plain_words(name):
-        listing = partial(huggingface_hub.list_repo_files, name, revision=revision)
-        chosen = choose(_in_thread(listing, check_cancelled))
+        snapshot = partial(huggingface_hub.snapshot_download, name, revision=revision)
         download = partial(snapshot, allow_patterns=[*map(glob.escape, chosen)])
         folder = Path(_in_thread(download, check_cancelled))
     return [folder / file for file in chosen]
@@ -124,24 +141,18 @@ def files_in(folder: Path) -> list[str]:
     return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
 
 
-def find_file(source: str, name: str, check_cancelled: CancelCheck) -> Path:
-    """One file of a folder, or of a repository on the Hub."""
-    if (folder := Path(source).expanduser()).is_dir():
-        if not (folder / name).is_file():
-            raise LoadError(f"{source} has no {name}")
-        return folder / name
-    with _in_plain_words(source):
-        if isinstance(cached := huggingface_hub.try_to_load_from_cache(source, name), str):
-            return Path(cached)
-        download = partial(huggingface_hub.hf_hub_download, source, name)
-        return Path(_in_thread(download, check_cancelled))
+def _list_files(name: str, revision: str | None, check_cancelled: CancelCheck) -> list[str]:
+    with _in_plain_words(name, otherwise=UnreachableError):
+        listing = partial(huggingface_hub.list_repo_files, name, revision=revision)
+        return _in_thread(listing, check_cancelled)
 
 
-def _is_usable(cached: Path, config_only: bool) -> bool:
+def _is_usable(config: Path, config_only: bool) -> bool:
     """If not, the revision is looked up again, as the Hub may have a newer commit."""
-    files = files_in(cached)
+    files = files_in(config.parent)
     has_weights = any(file.endswith((".safetensors", ".bin")) for file in files)
-    return (has_weights or config_only) and any(name in files for name in VOCABULARIES)
+    has_tokens = config.name == ADAPTER_CONFIG or any(name in files for name in VOCABULARIES)
+    return (has_weights or config_only) and has_tokens
 
 
 def _is_small(file: str) -> bool:
@@ -166,7 +177,9 @@ def _in_thread(call: Callable[[], T], check_cancelled: CancelCheck, seconds: flo
 
 
 @contextmanager
-def _in_plain_words(model: str, file: str = "it") -> Iterator[None]:
+def _in_plain_words(
+    model: str, file: str = "it", otherwise: type[LoadError] = LoadError
+) -> Iterator[None]:
     try:
         yield
     except LoadError:
@@ -186,6 +199,6 @@ def _in_plain_words(model: str, file: str = "it") -> Iterator[None]:
             "check the spelling, or set HF_TOKEN if it is private"
         ) from error
     except Exception as error:  # the network, the disk, or a refusal
-        raise LoadError(
+        raise otherwise(
             f"{model} is not a folder, and downloading {file} failed: {one_line(error)}"
         ) from error

@@ -4,6 +4,7 @@ from itertools import chain
 from typing import Any
 
 from tercet_engine.models.checkpoint import Checkpoint
+from tercet_engine.models.text_files import in_plain_utf8
 from tercet_engine.models.weights.safetensors import Weights
 from tercet_engine.models.weights.unread import HEADS, PRETRAINING_HEADS, is_harmless
 from tercet_engine.types.errors import LoadError
@@ -29,16 +30,17 @@ def load_pretrained(
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # its load report would repeat our error
     try:
-        model, report = getattr(transformers, auto_class).from_pretrained(
-            checkpoint.folder,
-            dtype=backend.dtype,
-            trust_remote_code=False,
-            use_safetensors=files[0].suffix == ".safetensors",
-            weights_only=True,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-            **options,
-        )
+        with in_plain_utf8(checkpoint.folder) as folder:
+            model, report = getattr(transformers, auto_class).from_pretrained(
+                folder,
+                dtype=backend.dtype,
+                trust_remote_code=False,
+                use_safetensors=files[0].suffix == ".safetensors",
+                weights_only=True,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+                **options,
+            )
     finally:
         transformers.logging.set_tqdm_hook(hook)
         transformers.logging.set_verbosity(verbosity)

@@ -1,5 +1,6 @@
 """From a model's name to its checkpoint: a transformers one, or GGUF files."""
 
+import logging
 from functools import partial
 from hashlib import blake2b
 from pathlib import Path
@@ -14,6 +15,8 @@ from tercet_engine.types.options import EngineOptions
 if TYPE_CHECKING:
     from tercet_engine.models.gguf.checkpoint import GgufCheckpoint
 
+logger = logging.getLogger(__name__)
+
 AnyCheckpoint: TypeAlias = "Checkpoint | GgufCheckpoint"
 
 _DEFAULT_QUANTIZATION = "Q4_K_M"  # on the Hub, as in llama.cpp
@@ -21,6 +24,19 @@ _SAMPLES = 256
 
 
 def open_checkpoint(model: str, options: EngineOptions, check: CancelCheck) -> AnyCheckpoint:
+    try:
+        return _open(model, options, check)
+    except hub.UnreachableError:
+        # A name with a tag is no repository's, so it has no folder.
+        folder = hub.cached_folder(model, options.revision)
+        if not (folder and has_only_gguf(files := hub.files_in(folder))):
+            raise
+    first = choose(model, files, None, _DEFAULT_QUANTIZATION)[0]
+    logger.warning("the Hub cannot be reached, so %s is its cached file %s", model, first)
+    return _open(str(folder / first), options.model_copy(update={"revision": None}), check)
+
+
+def _open(model: str, options: EngineOptions, check: CancelCheck) -> AnyCheckpoint:
     source, tag = _split_tag(model)
     path = Path(source).expanduser()
     is_gguf = tag or path.is_file() or _is_known_as_gguf(source, options.revision)

@@ -2,8 +2,10 @@
 
 An entry is its payload's length, the payload, and a checksum of its name and payload. It is renamed
 into place, but not synced: if a crash leaves it damaged, it fails that check and is deleted.
+Until then it is a partial file, on which its writer holds a lock that ends with the process.
 """
 
+import fcntl
 import logging
 import os
 import shutil
@@ -31,7 +33,7 @@ _MAGIC = b"tercet-1"  # with the version of this layout
 _HEADER, _CHECKSUM = struct.Struct("<8sQ"), struct.Struct("<I")
 OVERHEAD = _HEADER.size + _CHECKSUM.size
 _ENTRY, _PARTIAL = ".entry", ".partial"
-_ABANDONED_SECONDS = 600  # after which a partial file's writer is taken for dead
+_LOCKING_SECONDS = 60  # within which a writer locks the empty file that it has made
 _SPARE_DISK_BYTES = 2**30
 _CHUNK_BYTES = 4 * 2**20  # each has a CRC of its own, so that threads can share the reading
 _READERS = 4
@@ -84,13 +86,16 @@ class CacheFolder:
         try:
             descriptor, partial = tempfile.mkstemp(_PARTIAL, dir=self._path)  # private to this user
             with os.fdopen(descriptor, "wb") as file:
+                with suppress(OSError):  # some network file systems have no locks
+                    fcntl.flock(file, fcntl.LOCK_EX)
                 file.write(_HEADER.pack(_MAGIC, sum(map(len, parts))))
                 for pieces in _chunks(parts):
                     check()
                     file.writelines(pieces)
                     checksums.append(reduce(lambda crc, piece: zlib.crc32(piece, crc), pieces, 0))
                 file.write(_seal(name, checksums))
-            Path(partial).replace(self._entry(name))
+                file.flush()
+                Path(partial).replace(self._entry(name))
         except OSError as error:
             self._warn(f"an entry cannot be written: {one_line(error)}")
             return False
@@ -132,13 +137,13 @@ class CacheFolder:
         """Listing a large folder is slow, so this frees a little more, for the next few entries."""
         files, slack = self._files(), self.limit // _LISTINGS_PER_LIMIT
         room = self.limit - sum(stat.st_size for stat, _ in files)
+        for stat, name in files:
+            if name.endswith(_PARTIAL) and _is_abandoned(self._path / name, stat):
+                (self._path / name).unlink(missing_ok=True)
+                room += stat.st_size
         wanted = size + slack if len(files) > _MANY_FILES and room < size else size
         for stat, name in sorted(files, key=lambda file: file[0].st_mtime_ns):
-            if name.endswith(_PARTIAL):
-                goes = time.time() - stat.st_mtime > _ABANDONED_SECONDS
-            else:
-                goes = room < wanted and name not in kept
-            if goes:
+            if room < wanted and name.endswith(_ENTRY) and name not in kept:
                 (self._path / name).unlink(missing_ok=True)
                 room += stat.st_size
         self._known_room = min(room, size + slack)  # other processes may be filling it too
@@ -172,6 +177,18 @@ class CacheFolder:
         if not self._has_warned:
             logger.warning("the cache in %s: %s", self._path, problem)
         self._has_warned = True
+
+
+def _is_abandoned(partial: Path, stat: os.stat_result) -> bool:
+    is_old = time.time() - stat.st_mtime > _LOCKING_SECONDS
+    try:
+        with partial.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:  # the file system has no locks, or it has just been renamed
+        return is_old
+    return is_old or stat.st_size > 0
 
 
 def _chunks(parts: Sequence[Bytes]) -> Iterator[list[memoryview]]:

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
@@ -12,9 +13,10 @@ from sentence_transformers.sentence_transformer import modules
 from bench.tiny_model import TEMPLATE
 from tercet_engine import Chat, open_engine
 from tercet_engine.models.checkpoint import Checkpoint
+from tercet_engine.vision.towers import find_tower
 from tests.engine.loading.test_loading import refusal
 from tests.engine.models.families import write_family
-from tests.helpers import complete
+from tests.helpers import complete, extended
 
 KINDS = pytest.mark.parametrize("kind", ["decoder", "fallback", "embedder"])
 
@@ -58,12 +60,44 @@ def pickled(model, change=lambda tensors: tensors):
 
 
 @KINDS
-async def test_a_byte_order_mark_changes_nothing(model):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", extended("utf-16")])
+async def test_a_byte_order_mark_changes_nothing(model, encoding):
     expected = await output(model)
-    (model / "chat_template.jinja").write_text(TEMPLATE, "utf-8-sig")
-    for path in *model.rglob("config.json"), *model.glob("generation_config.json"):
-        path.write_text(path.read_text(), "utf-8-sig")
+    (model / "chat_template.jinja").write_text(TEMPLATE)
+    for path in *model.rglob("*.json"), model / "chat_template.jinja":
+        path.write_text(path.read_text(), encoding)
     assert await output(model) == expected
+
+
+def test_nor_does_one_in_an_image_processors_files(seeing, tmp_path):
+    for path in shutil.copytree(seeing, marked := tmp_path / "model").glob("*.json"):
+        path.write_text(path.read_text(), "utf-8-sig")
+    image = Image.new("RGB", (40, 30), "red")
+    (clean, text), (tiles, same) = (
+        find_tower(Checkpoint(str(f))).tile(image) for f in (seeing, marked)
+    )
+    assert (text, [tile.x.tolist() for tile in clean]) == (same, [t.x.tolist() for t in tiles])
+
+
+@KINDS
+async def test_weights_that_are_ambiguous_or_cut_short_are_refused_on_a_warm_start(model):
+    await output(model)
+    (adapter := model / "adapter_config.json").write_text("{}")
+    assert "has a PEFT adapter beside its weights" in await refusal(model)
+    shard = adapter.rename(model / "model-00001-of-00001.safetensors")
+    assert "two sets of weights" in await refusal(model)
+    shard.unlink()
+    whole = (path := model / "model.safetensors").read_bytes()
+    path.write_bytes(whole[: len(whole) * 2 // 3].ljust(len(whole), b"\0"))
+    assert "zeros in place of the matrix" in await refusal(model)
+
+
+@pytest.mark.parametrize("setting", [{"partial_rotary_factor": 0.5}, {"rope_interleaved": True}])
+@pytest.mark.parametrize("kind", ["embedder"])
+async def test_a_setting_that_would_be_ignored_is_refused_for_an_embedder_too(model, setting):
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | setting))
+    assert f"sets {next(iter(setting))}" in await refusal(model, backend="reference")
 
 
 @pytest.mark.parametrize("name", ["chat_template", "additional_chat_templates/tool_use"])

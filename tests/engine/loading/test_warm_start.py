@@ -110,10 +110,10 @@ async def test_a_tokenizer_that_splits_special_tokens_still_does(model, start):
 
 
 async def test_a_warning_is_given_at_every_start(model, start, caplog):
-    rewrite(model, partial_rotary_factor=0.5)
+    rewrite(model, dual_chunk_attention_config={"chunk_size": 256, "local_size": 8})
     for was_started in False, True:
         assert (await start(model))[1] == was_started
-        assert caplog.text.count("partial_rotary_factor is not applied") == 1
+        assert caplog.text.count("dual_chunk_attention_config is not supported") == 1
 
 
 async def test_files_that_change_during_a_load_fail_it(model, monkeypatch):

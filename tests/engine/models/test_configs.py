@@ -44,12 +44,11 @@ def test_a_base_model_generates_if_its_head_is_its_embeddings(tmp_path):
     assert read(tmp_path, architectures=["LlamaModel"], tie_word_embeddings=True).context
 
 
-def test_what_transformers_would_not_apply_is_named(tmp_path, caplog):
-    (tmp_path / "adapter_config.json").write_text("{}")
-    mixer = read(tmp_path, partial_rotary_factor=0.5).architecture.layers[0].mixer
-    assert 2 * len(mixer.rope.frequencies) == mixer.rope.head_dim
-    assert "partial_rotary_factor is not applied" in caplog.text
-    assert f"--lora NAME={tmp_path}" in caplog.text
+def test_what_transformers_would_not_apply_is_refused(tmp_path):
+    with pytest.raises(LoadError, match="sets partial_rotary_factor"):
+        read(tmp_path, partial_rotary_factor=0.5)
+    with pytest.raises(LoadError, match="sets attn_logit_softcapping"):
+        read(tmp_path, model_type="gemma3_text", attn_logit_softcapping=50.0)
     kinds = ["full_attention", "sliding_attention"]
     with pytest.raises(LoadError, match="layer_types"):
         read(tmp_path, model_type="mixtral", sliding_window=8, layer_types=kinds)

@@ -10,12 +10,18 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
+from bench.tiny_model import TEMPLATE
 from tercet_engine import Chat, Tool, Tools, open_engine
 from tests.chat_formats import TEMPLATES
 from tests.engine.loading.test_loading import refusal
+from tests.engine.models.families import write_adapter
 from tests.engine.models.gguf.writing import write_gguf
 
 MODEL, COMMITS = "us/tiny", {"main": "a" * 40, "old": "b" * 40}
+
+
+def template(branch):
+    return branch + TEMPLATE
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -59,13 +65,13 @@ def hub(tiny, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.requests, server.is_down = [], False
         server.commits = {
-            commit: files | {"chat_template.jinja": branch.encode()}
+            commit: files | {"chat_template.jinja": template(branch).encode()}
             for branch, commit in COMMITS.items()
         }
         url = f"http://127.0.0.1:{server.server_port}"
-        template = url + "/{repo_id}/resolve/{revision}/{filename}"
+        url_template = url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url_template)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
         api = huggingface_hub.HfApi(url, token=False)
         monkeypatch.setattr(huggingface_hub, "list_repo_files", api.list_repo_files)
@@ -75,8 +81,9 @@ def hub(tiny, tmp_path, monkeypatch):
 
 
 async def template_of(**options):
+    """The branch that its template is from. It is empty for the tokenizer's own."""
     async with open_engine(MODEL, **options) as engine:
-        return engine.tokenizer_info()["chat_template"]
+        return engine.tokenizer_info()["chat_template"].removesuffix(TEMPLATE)
 
 
 def cache_all_but_the_template():
@@ -104,7 +111,7 @@ async def test_without_the_hub_a_cache_is_used_unless_it_is_known_to_lack_a_file
 ):
     cache_all_but_the_template()
     hub.is_down = True
-    assert "<|im_start|>" in await template_of()
+    assert await template_of() == ""
     assert "whether the cached copy of us/tiny is whole" in caplog.text
     hub.is_down = False
     await template_of()
@@ -172,3 +179,35 @@ async def test_the_template_for_tools_is_downloaded_too(hub):
         assert (await engine.detokenize(await engine.tokenize(chat))).startswith(
             "<|im_start|>tools"
         )
+
+
+@pytest.mark.parametrize("knows_its_files", [True, False])
+async def test_without_the_hub_a_name_with_no_tag_is_its_one_cached_gguf_file(
+    hub, tmp_path, knows_its_files
+):
+    whole = write_gguf(tmp_path / "tiny.gguf").read_bytes()
+    hub.commits[COMMITS["main"]] = {"tiny-Q8_0.gguf": whole, "tiny-Q4_K_M.gguf": whole}
+    if knows_its_files:
+        huggingface_hub.snapshot_download(MODEL, allow_patterns="*Q8_0*")
+    else:
+        huggingface_hub.hf_hub_download(MODEL, "tiny-Q8_0.gguf")
+    hub.is_down = True
+    assert await template_of() == ""
+    assert "failed" in await refusal(f"{MODEL}:Q4_K_M")
+
+
+async def test_an_adapter_in_the_repository_is_refused_or_served_by_name(hub, tiny, tmp_path):
+    adapter = write_adapter(tmp_path / "adapter", tiny, 0, target_modules=["v_proj"])
+    hub.commits[COMMITS["main"]] |= {p.name: p.read_bytes() for p in adapter.glob("adapter_*")}
+    assert f"--lora NAME={MODEL}" in await refusal(MODEL)
+    for hub.is_down in False, True:
+        async with open_engine(tiny, lora={"a": MODEL}) as engine:
+            assert engine.tokenizer_info("a")["chat_template"] == template("main")
+        assert await template_of(lora={"a": MODEL}) == "main"
+
+
+async def test_shards_beside_a_single_file_are_refused_before_they_are_downloaded(hub):
+    index = json.dumps({"weight_map": {"a": (shard := "model-00001-of-00001.safetensors")}})
+    hub.commits[COMMITS["main"]] |= {shard: b"x", "model.safetensors.index.json": index.encode()}
+    assert f"two sets of weights, model.safetensors and {shard}" in await refusal(MODEL)
+    assert not [path for path in hub.requests if path.endswith(".safetensors")]

@@ -1,6 +1,6 @@
+import errno
 import os
 import stat
-import time
 
 import numpy as np
 import pytest
@@ -57,10 +57,26 @@ def test_a_write_that_is_given_up_leaves_the_old_entry(tmp_path):
 def test_a_lowered_limit_holds_at_once_but_spares_a_write_in_progress(tmp_path):
     for name in "abc":
         CacheFolder(tmp_path, 2**30).write(name, [noise(100)])
-    (tmp_path / "live.partial").write_text("x")
-    os.utime(tmp_path / "live.partial", (time.time() - 60,) * 2)
-    CacheFolder(tmp_path, 200)
-    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".entry", ".partial"]
+    folder = CacheFolder(tmp_path, 2**30)
+    assert folder.write("d", [noise(2**23)], check=lambda: CacheFolder(tmp_path, 200))
+    assert [path.name for path in tmp_path.iterdir()] == ["d.entry"]
+
+
+def test_what_a_killed_writer_has_just_left_gives_way_before_any_entry(tmp_path):
+    folder = CacheFolder(tmp_path, 2 * (100 + OVERHEAD))
+    folder.write("a", [noise(100)])
+    (tmp_path / "killed.partial").write_bytes(bytes(150))
+    assert folder.make_room(100 + OVERHEAD)
+    assert [path.name for path in tmp_path.iterdir()] == ["a.entry"]
+
+
+def test_a_disk_that_fills_up_gives_one_line_and_leaves_nothing(tmp_path, caplog):
+    def fill_up():
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    folder = CacheFolder(tmp_path, 2**30)
+    assert not any(folder.write(name, [noise(100)], fill_up) for name in "ab")
+    assert (len(caplog.text.splitlines()), [*tmp_path.iterdir()]) == (1, [])
 
 
 def test_nothing_is_evicted_for_an_entry_that_the_disk_has_no_room_for(tmp_path):

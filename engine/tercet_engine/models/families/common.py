@@ -1,6 +1,5 @@
 """Reads the settings that most of transformers' configs spell alike."""
 
-import logging
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -16,8 +15,6 @@ from tercet_engine.models.layers.moe import Experts
 from tercet_engine.models.layers.residual import RMSNorm
 from tercet_engine.models.layers.rope import Rope
 from tercet_engine.types.errors import LoadError, one_line
-
-logger = logging.getLogger(__name__)
 
 ENCODER_ACTIVATIONS: Mapping[str, Literal["silu", "gelu", "gelu_erf"]] = {
     "gelu": "gelu_erf",
@@ -87,8 +84,7 @@ def rope(config: Any, head_dim: int, layer_type: str | None = None) -> Rope:
     if (kind := parameters["rope_type"]) == "default":
         rotated = int(head_dim * (parameters.get("partial_rotary_factor") or 1.0))
         if rotated != head_dim and not re.fullmatch(_PARTIAL_ROPE, config.model_type):
-            logger.warning("partial_rotary_factor is not applied, as in transformers")
-            rotated = head_dim
+            raise disputed("partial_rotary_factor", config)
         exponents = torch.arange(0, rotated, 2).float() / rotated
         frequencies, magnitude = 1.0 / parameters["rope_theta"] ** exponents, 1.0
     elif kind not in ROPE_INIT_FUNCTIONS:
@@ -101,6 +97,14 @@ def rope(config: Any, head_dim: int, layer_type: str | None = None) -> Rope:
     if divisors := getattr(config, "rope_divisors", None):  # how GGUF states Llama 3's scaling
         frequencies = frequencies / torch.tensor(divisors)
     return Rope(head_dim, tuple(frequencies.tolist()), magnitude)
+
+
+def disputed(key: str, config: Any) -> LoadError:
+    """For a setting that transformers ignores, and that other servers apply."""
+    return LoadError(
+        f"config.json sets {key}, which is not supported for the model type "
+        f"{config.model_type!r}; transformers ignores it, so remove it if it was trained there"
+    )
 
 
 def with_mrope(config: Any, mixer: Attention, default_sections: list[int]) -> Attention:

@@ -1,7 +1,6 @@
 """Finds the family of an embedder or a reranker, which may be a decoder's."""
 
 from collections.abc import Callable
-from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -13,18 +12,15 @@ from tercet_engine.models.families.registry import FAMILIES, has_its_familys_act
 from tercet_engine.models.heads import Head
 from tercet_engine.models.layers.residual import Layer
 from tercet_engine.models.layers.span_attention import SpanAttention
-from tercet_engine.types.errors import LoadError
 
 
 def find_encoder(config: Any, *, classifies: bool) -> EncoderArchitecture | None:
     """None if our layers lack the family, or one of its settings."""
+    check_settings(config.get_text_config(), is_encoder=True)  # transformers would ignore them too
     family = _FAMILIES.get(config.model_type)
     if not family or getattr(config, "quantization_config", None) or config.num_hidden_layers < 1:
         return None
-    try:
-        arch = family(config)
-    except LoadError:  # transformers' modules may yet compute it
-        return None
+    arch = family(config)
     if usable_positions(config) < config.max_position_embeddings:
         return None  # LongRoPE's frequencies change on the way
     if classifies and family is _decoder and not _is_causal(config):
@@ -33,12 +29,9 @@ def find_encoder(config: Any, *, classifies: bool) -> EncoderArchitecture | None
 
 
 def _decoder(config: Any) -> EncoderArchitecture | None:
-    causal, as_causal = _is_causal(config), copy(config)
-    as_causal.is_causal, as_causal.use_bidirectional_attention = True, False
-    check_settings(as_causal)
     if not has_its_familys_activation(config):
         return None
-    body, layers = FAMILIES[config.model_type](config), []
+    causal, body, layers = _is_causal(config), FAMILIES[config.model_type](config), []
     if body.logit_softcap:
         return None
     for layer in body.layers:

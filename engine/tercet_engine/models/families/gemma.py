@@ -1,20 +1,17 @@
 """Gemma 3 and 4: mostly sliding windows, a RoPE for each kind of layer, and norms on both sides."""
 
-import logging
 from dataclasses import replace
 from typing import Any
 
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.models.configs import windows_of
-from tercet_engine.models.families.common import architecture, attention, biases, experts
+from tercet_engine.models.families.common import architecture, attention, biases, disputed, experts
 from tercet_engine.models.layers.attention import Attention
 from tercet_engine.models.layers.mlp import MLP
 from tercet_engine.models.layers.moe import DenseAndExperts
 from tercet_engine.models.layers.per_layer_inputs import Gemma4Layer, PerLayerEmbeddings
 from tercet_engine.models.layers.residual import Layer, Norms
 from tercet_engine.types.errors import LoadError
-
-logger = logging.getLogger(__name__)
 
 _NORMS = Norms(
     after_mixer="post_attention_layernorm",
@@ -25,7 +22,7 @@ _NORMS = Norms(
 
 def gemma3(config: Any) -> Architecture:
     if config.attn_logit_softcapping:
-        logger.warning("attn_logit_softcapping is not applied: Gemma 3 in transformers has no cap")
+        raise disputed("attn_logit_softcapping", config)
     scale, mlp = config.query_pre_attn_scalar**-0.5, MLP(config.intermediate_size, "gelu")
     mixers = (
         _attention(config, kind, window=window, scale=scale, bidirectional_images=True)

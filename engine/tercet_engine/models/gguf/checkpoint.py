@@ -15,15 +15,18 @@ from tercet_engine.models.gguf.views import views_of
 from tercet_engine.models.gguf.weights import GgufWeights
 from tercet_engine.models.weights.safetensors import Weights
 from tercet_engine.types.errors import CancelCheck, LoadError, as_load_error
-from tercet_engine.types.sampling import model_defaults
+from tercet_engine.types.generation_config import model_defaults
 
+_SAMPLING_PREFIX = "general.sampling."
 _SAMPLING = {
-    "temperature": "temp",
+    "temp": "temperature",
     "top_k": "top_k",
     "top_p": "top_p",
     "min_p": "min_p",
-    "repetition_penalty": "penalty_repeat",
+    "penalty_repeat": "repetition_penalty",
 }
+# Settings of llama.cpp's samplers that count only beside another.
+_DEPENDENT = "xtc_threshold", "mirostat_tau", "mirostat_eta", "penalty_last_n"
 _REPACKING = 1.03  # the k-quants' 6-bit scales take a byte each in memory
 
 
@@ -65,7 +68,27 @@ class GgufCheckpoint:
         return {"quant_method": "gguf", "bits": 8 * _REPACKING * size / count}
 
     def _sampling(self) -> dict[str, Any]:
-        """They are stored as float32, in which 0.95 would become 0.949999988."""
+        """Under the names that `generation_config.json` has."""
         metadata = self._file.metadata
-        stated = {ours: metadata.get(f"general.sampling.{its}") for ours, its in _SAMPLING.items()}
-        return {name: round(value, 6) for name, value in stated.items() if value is not None}
+        stated = {
+            key.removeprefix(_SAMPLING_PREFIX): value
+            for key, value in metadata.items()
+            if key.startswith(_SAMPLING_PREFIX)
+        }
+        if (window := stated.get("penalty_last_n", -1)) == 0:  # -1 is the whole context
+            stated.pop("penalty_repeat", None)
+        unsupported = [k for k, on in stated.items() if on and k not in (*_SAMPLING, *_DEPENDENT)]
+        if window > 0 and stated.get("penalty_repeat", 1) != 1:
+            unsupported.append("penalty_last_n")
+        if unsupported:
+            key = _SAMPLING_PREFIX + unsupported[0]
+            raise LoadError(
+                f"{self._paths[0]} sets {key}, which is not supported; to sample without it, "
+                f"copy the file with `gguf-new-metadata --remove-metadata {key}`"
+            )
+        # They are stored as float32, in which 0.95 would become 0.949999988.
+        settings = {ours: round(stated[its], 6) for its, ours in _SAMPLING.items() if its in stated}
+        if suppressed := metadata.get("tokenizer.ggml.suppress_tokens"):
+            size = self.config["vocab_size"]  # llama.cpp skips the other ids too
+            settings["suppress_tokens"] = [token for token in suppressed if 0 <= token < size]
+        return settings

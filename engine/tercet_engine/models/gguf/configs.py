@@ -3,7 +3,6 @@
 Where llama.cpp's converter records nothing, the value here is the one that llama.cpp assumes.
 """
 
-import logging
 from collections.abc import Callable
 from itertools import cycle
 from typing import Any
@@ -12,8 +11,6 @@ from gguf import ExpertGatingFuncType
 
 from tercet_engine.models.gguf.metadata import Metadata
 from tercet_engine.types.errors import LoadError
-
-logger = logging.getLogger(__name__)
 
 Config = dict[str, Any]
 
@@ -25,20 +22,27 @@ _REDUNDANT = (
     *("rope.dimension_count_swa", "rope.dimension_sections", "n_deepstack_layers"),
     *("rope.scaling.finetuned", "rope.scaling.original_context_length", "tensor_data_layout"),
 )
+# The converter copies these from any config.json, also for a family that has no use for them.
+_LEFT_OVER = (
+    *("attention.layer_norm_epsilon", "expert_count", "expert_used_count"),
+    *("expert_group_count", "expert_group_used_count", "expert_gating_func"),
+)
 
 
 def restate_config(meta: Metadata) -> Config:
     _check_kind(meta)
     config = _FAMILIES[meta.architecture](meta)
-    for key in _REDUNDANT:
+    for key in *_REDUNDANT, *_LEFT_OVER:
         meta.get(key, None)
     for key in meta.unread():
         if key.startswith("prism."):
             raise LoadError(f"the GGUF metadata has {key}: transformed weights are not supported")
-        if ".rope." in key and meta.file.metadata[key] not in (0, 1):
-            raise LoadError(f"the GGUF metadata has {key}, which is not supported")
-    if unknown := [key for key in meta.unread() if meta.file.metadata[key]]:
-        logger.warning("these GGUF settings are not applied: %s", ", ".join(unknown))
+        value = meta.file.metadata[key]
+        if value and not (".rope." in key and value == 1):
+            raise LoadError(
+                f"the GGUF metadata has {key}, which is not supported; if the model does not "
+                f"need it, copy the file with `gguf-new-metadata --remove-metadata {key}`"
+            )
     return config
 
 

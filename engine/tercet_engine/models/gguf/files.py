@@ -12,6 +12,7 @@ import numpy as np
 from gguf import GGMLQuantizationType, GGUFValueType
 from numpy.typing import NDArray
 
+from tercet_engine.models.weights.zeros import Extent, check_no_zero_fill
 from tercet_engine.types.errors import LoadError, one_line
 
 _MAX_ENTRIES = 2**16  # keys or tensors in one file
@@ -31,6 +32,10 @@ class StoredTensor(NamedTuple):
     def rows(self) -> int:
         """All the dimensions but the last count as rows."""
         return math.prod(self.shape[:-1])
+
+    @property
+    def extent(self) -> Extent:
+        return Extent(self.offset, self.offset + self.rows * self.row_bytes, self.name, self.shape)
 
     def read(self, rows: NDArray[np.int64]) -> NDArray[np.uint8]:
         """The file is not mapped, as its pages would count as memory beside the packed copy."""
@@ -68,7 +73,9 @@ def _read_one(path: Path) -> GgufFile:
                 raise ValueError("it is not a GGUF file; for another format, name the folder")
         reader = _Reader(path)
         metadata = {key: reader.value(field) for key, field in reader.fields.items()}
-        return GgufFile(metadata, {each.name: _stored(each, path) for each in reader.tensors})
+        tensors = {each.name: _stored(each, path) for each in reader.tensors}
+        check_no_zero_fill(path, (each.extent for each in tensors.values()))
+        return GgufFile(metadata, tensors)
     except (OSError, ValueError, KeyError, IndexError, OverflowError, struct.error) as error:
         reason = re.sub(
             r"^(?:np.uint32\()?(\d+)\)? is not a valid GGMLQ.*",

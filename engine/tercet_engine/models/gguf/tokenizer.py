@@ -52,6 +52,7 @@ class _Pipeline(NamedTuple):
     adds_bos: bool = False
 
 
+TEKKEN_SPLIT = _by_case(_DIGIT)
 _CJK = "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+"
 _DEEPSEEK_V3 = (
     r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
@@ -68,7 +69,7 @@ _PIPELINES = {
     "dbrx": _Pipeline([_gpt4(_DIGITS)]),
     "qwen2 deepseek-r1-qwen megrez": _Pipeline([_gpt4(_DIGIT)], nfc=True),
     "qwen35": _Pipeline([_gpt4(_DIGIT, r"\p{L}\p{M}")], nfc=True),
-    "tekken pixtral": _Pipeline([_by_case(_DIGIT)], True, adds_bos=True),
+    "tekken pixtral": _Pipeline([TEKKEN_SPLIT], True, adds_bos=True),
     "gpt-4o llama4": _Pipeline([_by_case(_DIGITS, f"{_SUFFIX}?")], True),
     "seed-coder": _Pipeline([_SEED_CODER], nfc=True),
     "minicpm5": _Pipeline([_DIGITS, _gpt4(r"\p{N}+")], True),

@@ -1,5 +1,6 @@
 """Reads tensors by name from safetensors files, or from pickles."""
 
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
@@ -10,6 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from tercet_engine.models.weights.pickles import PickleFile
+from tercet_engine.models.weights.zeros import Extent, check_no_zero_fill
 from tercet_engine.types.errors import CancelCheck, LoadError, one_line
 from tercet_kernels.interface import Weight
 from tercet_kernels.quantized import rows_of
@@ -30,6 +32,7 @@ class _SafetensorsFile:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._map()
+        check_no_zero_fill(path, self._extents())
 
     def keys(self) -> list[str]:
         return [*self._file.keys()]
@@ -42,6 +45,15 @@ class _SafetensorsFile:
         if name not in self._sizes and sum(self._sizes.values()) > _MAPPED_BYTES:
             self._map()
         self._sizes[name] = self.get_tensor(name).nbytes
+
+    def _extents(self) -> Iterator[Extent]:
+        """The library has checked the header, but does not give its offsets."""
+        with self._path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            base = file.tell()
+        for name in self.keys():
+            start, end = header[name]["data_offsets"]
+            yield Extent(base + start, base + end, name, header[name]["shape"])
 
     def _map(self) -> None:
         self._file = safe_open(self._path, framework="pt")
@@ -57,12 +69,17 @@ class Weights:
         self._check_cancelled = check_cancelled
         self._file_of: dict[str, tuple[TensorFile, str]] = {}  # and the name that it has there
         self._used: set[str] = set()  # by stored name. Renamed views share it.
+        paths: dict[str, Path] = {}
         for path in files:
             try:
                 file = PickleFile(path) if path.suffix == ".bin" else _SafetensorsFile(path)
             except (OSError, SafetensorError) as error:
                 raise LoadError(f"cannot read {path}: {one_line(error)}") from error
-            self._file_of |= {name: (file, name) for name in file.keys()}  # noqa: SIM118
+            for name in file.keys():  # noqa: SIM118
+                earlier = self._peek(name)
+                if earlier is not None and not earlier.equal(file.get_tensor(name)):
+                    raise LoadError(f"{paths[name]} and {path} have different values for {name}")
+                self._file_of[name], paths[name] = (file, name), path
 
     def __contains__(self, name: str) -> bool:
         return name in self._file_of

@@ -20,12 +20,10 @@ def converted(tmp_path_factory, llama_cpp):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_it_matches_transformers_on_the_original(converted, name, caplog):
+def test_it_matches_transformers_on_the_original(converted, name):
     expected = ReferenceLogits(converted / name / "original", TOKENS)
-    caplog.clear()
     found = our_logits(converted / name / "gguf", *BACKENDS[0], TOKENS)
     assert expected.error(found) < expected.allowed["float32"]
-    assert "not applied" not in caplog.text
 
 
 @pytest.mark.usefixtures("forked_workers")

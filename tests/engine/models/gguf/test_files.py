@@ -18,6 +18,7 @@ from tests.engine.models.gguf.writing import VOCABULARY, write_gguf
 from tests.helpers import complete
 
 CHAT = Chat([{"role": "user", "content": "the"}])
+LAST_64 = {"general.sampling.penalty_last_n": 64, "general.sampling.penalty_repeat": 1.1}
 
 
 async def reply_of(model, **sampling):
@@ -49,10 +50,16 @@ async def test_the_end_tokens_and_the_default_sampling_come_from_the_file(tmp_pa
     assert (reply.token_ids, reply.end[0]) == (greedy[:1], "stop")
 
 
-async def test_padding_has_no_text_and_an_unknown_setting_is_named(tmp_path, caplog):
-    model = write_gguf(tmp_path / "a.gguf", metadata={"llama.attention.clamp_kqv": 8.0})
-    assert (await reply_of(model, logit_bias={300: 100})).text == ""
-    assert "not applied: llama.attention.clamp_kqv" in caplog.text
+async def test_padding_has_no_text(tmp_path):
+    assert (await reply_of(write_gguf(tmp_path / "a.gguf"), logit_bias={300: 100})).text == ""
+
+
+async def test_the_files_suppressed_tokens_are_never_sampled(tmp_path):
+    greedy = (await reply_of(write_gguf(tmp_path / "a.gguf"))).token_ids
+    metadata = {"tokenizer.ggml.suppress_tokens": [*greedy, 99999], "general.sampling.mirostat": 0}
+    reply = await reply_of(write_gguf(tmp_path / "b.gguf", metadata=metadata))
+    assert reply.token_ids
+    assert not {*reply.token_ids} & {*greedy}
 
 
 async def prompt_of(tmp_path, chat_template=TEMPLATE, **settings):
@@ -132,6 +139,10 @@ def test_a_tag_finds_its_file_among_the_names_that_people_use(tag, wanted, other
         ({"metadata": {"llama.rope.freq_base": 0.0}}, "freq_base = 0.0, which must be positive"),
         ({"metadata": {"llama.rope.new_base": 5.0}}, "llama.rope.new_base, which is not supported"),
         ({"metadata": {"general.sampling.top_p": 7.0}}, "model.gguf is not a valid model: top_p"),
+        ({"metadata": {"llama.attention.clamp_kqv": 8.0}}, "clamp_kqv, which is not supported"),
+        ({"metadata": {"general.sampling.mirostat": 2}}, "sets general.sampling.mirostat,"),
+        ({"metadata": {"general.sampling.xtc_probability": 0.5}}, "sampling.xtc_probability,"),
+        ({"metadata": LAST_64}, "sets general.sampling.penalty_last_n,"),
         ({"tensors": {"v.patch_embd.weight": [256]}}, "Ollama's own layout"),
         ({"metadata": {"tokenizer.ggml.model": "rwkv"}}, "model 'rwkv' is not supported"),
         ({"metadata": {"tokenizer.ggml.tokens": None}}, "has no tokenizer"),
