@@ -6,8 +6,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tercet_engine.embedding.inputs import EmbeddingInputs, Embeddings
-from tercet_engine.embedding.pairs import PairLimits
 from tercet_engine.embedding.reranking import Ranking, Reranker, encode_pairs
+from tercet_engine.embedding.windows import PairLimits
 from tercet_engine.fair_limiter import on_behalf_of
 from tercet_engine.inputs.processor import InputProcessor
 from tercet_engine.inputs.text import TextInputs
@@ -105,12 +105,12 @@ class Engine:
 
         Reply `j` to prompt `i` has the index `i * sampling.n + j`.
         """
-        if not isinstance(self._inputs, InputProcessor):
+        if not isinstance(inputs := self._inputs_for(adapter), InputProcessor):
             raise self._cannot("generate")
         index, sampling = self._adapter_index(adapter), sampling or Sampling()
         with self._admit(client, len(prompts) * sampling.n) as ticket:
             with ticket.preparing():
-                processors = await self._inputs.process(prompts, sampling, index, client)
+                processors = await inputs.process(prompts, sampling, index, client)
             requests = [each.request for each in processors if not each.has_ended]
             async with self._lease(requests) as lease:
                 ticket.attach(lease)
@@ -120,29 +120,36 @@ class Engine:
         self,
         inputs: Sequence[str | Sequence[int]],
         *,
+        prompt_name: str | None = None,
+        input_type: str | None = None,
         dimensions: int | None = None,
+        normalize: bool | None = None,
         truncate: int | None = None,
         client: Client = ANONYMOUS,
+        admit: Callable[[int], None] = lambda prompt_tokens: None,
     ) -> Embeddings:
         """A vector for each text, or list of token ids. If cancelled, it stops within a step.
 
-        `dimensions` truncates each vector. An input that is too long is refused, unless
-        `truncate` is given: then each is cut to that many tokens, or to `max_context`.
+        `prompt_name` chooses one of the model's saved prompts, in place of its default one. So does
+        `input_type`, which also takes other APIs' names for a query and a document.
+
+        `dimensions` truncates each vector, and `normalize` gives it a length of 1. An input that is
+        too long is refused, unless `truncate` is given: then each is cut to that many tokens, or to
+        `max_context`. `admit` gets the count of tokens before any is computed, and may raise.
 
         Raises:
             EngineError: as `generate` and its stream do.
         """
         if not isinstance(processor := self._inputs, EmbeddingInputs):
             raise self._cannot("make embeddings")
-        processor.check_dimensions(dimensions)
+        processor.check_output(dimensions, normalize)
+        tokenize = partial(processor.tokenize, inputs, truncate, prompt_name, input_type)
         with self._admit(client, 1) as ticket, ticket.preparing():
-            tokens = await processor.threads.run(
-                lambda: processor.tokenize(inputs, truncate), inputs
-            )
-            requests = processor.as_requests(tokens, client)
+            requests = processor.as_requests(await processor.threads.run(tokenize, inputs), client)
+            admit(tokens := sum(len(request.prompt) for request in requests))
             results = await self._run(processor.batches(requests))
-        vectors = [processor.shorten(results[each.id].embedding, dimensions) for each in requests]
-        return Embeddings(vectors, sum(len(request.prompt) for request in requests))
+        vectors = (results[request.id].embedding for request in requests)
+        return Embeddings([processor.output(v, dimensions, normalize) for v in vectors], tokens)
 
     async def rerank(
         self,
@@ -153,15 +160,20 @@ class Engine:
         max_tokens: int | None = None,
         max_query_tokens: int | None = None,
         max_document_tokens: int | None = None,
-        truncate: bool = True,
+        max_windows: int | None = None,
+        truncate: bool | None = None,
         adapter: str | None = None,
         client: Client = ANONYMOUS,
+        admit: Callable[[int], None] = lambda prompt_tokens: None,
     ) -> Ranking:
         """Score each document's relevance to the query. If cancelled, it stops within a step.
 
-        The texts are first cut to their own limits. A pair that is then over `max_tokens` or the
-        context is cut too, or refused if not `truncate`. `instruction` says what counts as
-        relevant, to a model whose prompt has a place for that.
+        The texts are first cut to their own limits. A document that then does not fit beside the
+        query is scored in overlapping windows, up to `max_windows`, and the best one counts. With
+        `truncate=True` or `max_tokens` the pair is cut instead, and with `truncate=False` refused.
+
+        `instruction` says what counts as relevant, to a model whose prompt has a place for that.
+        `admit` is as for `embed`.
 
         Raises:
             EngineError: as `generate` and its stream do.
@@ -170,12 +182,17 @@ class Engine:
             raise self._cannot("rerank")
         index, context = self._adapter_index(adapter), self.max_context - self.generates
         total = context if max_tokens is None else min(max_tokens, context)
-        limits = PairLimits(total, max_query_tokens, max_document_tokens, truncate)
+        if truncate is None and max_tokens is not None:
+            truncate = True
+        limits = PairLimits(total, max_query_tokens, max_document_tokens, max_windows, truncate)
         encode = partial(encode_pairs, reranker.pairs, query, documents, instruction, limits)
         with self._admit(client, 1) as ticket, ticket.preparing():
-            pairs = await self._inputs.threads.run(encode, [query, *documents])
+            indices, pairs = zip(
+                *await self._inputs.threads.run(encode, [query, *documents]), strict=True
+            )
+            admit(tokens := sum(len(pair.token_ids) for pair in pairs))
             logits = await reranker.logits(pairs, index, client, self._run)
-        return Ranking.from_logits(logits, sum(len(pair.token_ids) for pair in pairs))
+        return Ranking.from_windows(zip(indices, logits, strict=True), tokens)
 
     async def tokenize(
         self,
@@ -183,16 +200,19 @@ class Engine:
         *,
         add_special_tokens: bool = True,
         special_tokens: SpecialTokens = "parse",
+        adapter: str | None = None,
         client: Client = ANONYMOUS,
     ) -> list[int]:
         """The tokens that the model would get, even if they are too many for its context.
 
-        The keywords are for a text. A chat has its own setting, and its template adds the tokens.
+        The first two keywords are for a text. A chat has its own setting, and its template, which
+        may be an `adapter`'s own, adds the tokens.
         """
+        inputs = self._inputs_for(adapter)
         with on_behalf_of(client):
             if isinstance(prompt, Chat):
-                return await self._inputs.tokenize_chat(prompt)
-            return await self._inputs.tokenize_text(prompt, add_special_tokens, special_tokens)
+                return await inputs.tokenize_chat(prompt)
+            return await inputs.tokenize_text(prompt, add_special_tokens, special_tokens)
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         """The text of these tokens, special ones included."""
@@ -206,10 +226,14 @@ class Engine:
         if self._prefixes:
             await self._prefixes.flush()
 
-    def tokenizer_info(self) -> dict[str, Any]:
-        """The special tokens, under names such as `eos_token`, and the `chat_template`."""
-        tokenizer, renderer = self._inputs.tokenizer, self._inputs.renderer
-        return {**tokenizer.special_tokens, "chat_template": renderer.template.source or None}
+    def tokenizer_info(self, adapter: str | None = None) -> dict[str, Any]:
+        """The special tokens, under names such as `eos_token`; `chat_template`; `chat_format`."""
+        inputs = self._inputs_for(adapter)
+        return {
+            **inputs.tokenizer.special_tokens,
+            "chat_template": inputs.renderer.template.source or None,
+            "chat_format": inputs.renderer.format.name if self.generates else None,
+        }
 
     def token_bytes(self, token_id: int) -> bytes:
         """A token's UTF-8, which may be part of a character."""
@@ -249,6 +273,10 @@ class Engine:
         if adapter is not None and adapter not in self.adapters:
             raise InvalidRequestError(f"this model has no adapter {adapter!r:.100}", "adapter")
         return -1 if adapter is None else self.adapters.index(adapter)
+
+    def _inputs_for(self, adapter: str | None) -> TextInputs:
+        self._adapter_index(adapter)  # it refuses an unknown name
+        return self._inputs.for_adapter(adapter)
 
     def _cannot(self, task: str) -> InvalidRequestError:
         does = "generates" if self.generates else "makes embeddings" if self.embeds else "reranks"

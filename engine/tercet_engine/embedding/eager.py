@@ -45,14 +45,17 @@ class EagerEncoder:
         self._pooler = head and Pooler(head, self._forward([[0]], ()).shape[-1], in_float32, rows)
 
     @torch.inference_mode()
-    def __call__(self, inputs: Inputs, token_types: Inputs) -> Vectors:
+    def __call__(
+        self, inputs: Inputs, token_types: Inputs, pooling_starts: Sequence[int]
+    ) -> Vectors:
         results: dict[int, Vectors] = {}
         for group in _group_by_length(inputs) if self._batches else np.ndindex(len(inputs)):
             types = [token_types[index] for index in group] if token_types else ()
             output = self._forward([inputs[index] for index in group], types)
             if self._pooler:  # it is [inputs, longest, hidden]
                 states = [rows[: len(inputs[i])] for rows, i in zip(output, group, strict=True)]
-                results.update(zip(group, self._pooler(states), strict=True))
+                vectors = self._pooler(states, [pooling_starts[index] for index in group])
+                results.update(zip(group, vectors, strict=True))
             else:
                 results.update(zip(group, output.cpu().numpy(), strict=True))
         return np.array([results[index] for index in range(len(inputs))])

@@ -1,7 +1,7 @@
 """Computes the steps of an embedder or a reranker."""
 
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -36,7 +36,10 @@ class Encoder(Device):
     """`model` is a `PackedEncoder` or an `EagerEncoder`. Each result is cut to `dimensions`."""
 
     def __init__(
-        self, model: Callable[[Inputs, Inputs], Vectors], dimensions: int | None, backend: Backend
+        self,
+        model: Callable[[Inputs, Inputs, Sequence[int]], Vectors],
+        dimensions: int | None,
+        backend: Backend,
     ) -> None:
         self._model = model
         self._dimensions = dimensions
@@ -44,8 +47,9 @@ class Encoder(Device):
 
     def embed(self, plan: Plan) -> StepResult:
         inputs, types = [c.token_ids for c in plan], [c.request.token_types for c in plan]
+        starts = [chunk.request.pooling_start for chunk in plan]
         with translate_oom():
-            vectors = self.encode(inputs, types) if any(types) else self.encode(inputs)
+            vectors = self.encode(inputs, types if any(types) else (), starts)
         finite = np.all(np.isfinite(vectors), axis=1)
         return {
             chunk.request.id: ChunkResult(embedding=array("f", row.tobytes()))
@@ -57,6 +61,9 @@ class Encoder(Device):
     def synchronize(self) -> None:
         wait_for_device(self._backend)
 
-    def encode(self, inputs: Inputs, token_types: Inputs = ()) -> Vectors:
+    def encode(
+        self, inputs: Inputs, token_types: Inputs = (), pooling_starts: Sequence[int] = ()
+    ) -> Vectors:
+        vectors = self._model(inputs, token_types, pooling_starts or [0] * len(inputs))
         # sentence-transformers does not normalize again after the cut.
-        return self._model(inputs, token_types)[:, : self._dimensions]
+        return vectors[:, : self._dimensions]

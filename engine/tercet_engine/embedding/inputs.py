@@ -2,14 +2,11 @@
 
 import math
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from tercet_engine.embedding.pairs import (
-    MAX_CHARACTERS_PER_TOKEN,
-    TEXTS_AT_ONCE,
-    Tokens,
-)
+from tercet_engine.embedding.prompts import SavedPrompts
 from tercet_engine.inputs.limits import check_ids, too_long
 from tercet_engine.inputs.text import TextInputs
 from tercet_engine.types.client import Client
@@ -17,7 +14,18 @@ from tercet_engine.types.errors import InvalidRequestError
 from tercet_engine.types.plan import Request
 from tercet_engine.types.sampling import Sampling
 
+MAX_CHARACTERS_PER_TOKEN = 64  # far more than any text has
+
+_TEXTS_AT_ONCE, _CHARACTERS_AT_ONCE = 32, 2**18
 _NO_SAMPLING = Sampling()
+
+
+class Tokens(NamedTuple):
+    """One input of an encoder."""
+
+    token_ids: tuple[int, ...]
+    token_types: tuple[int, ...] = ()
+    pooling_start: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,8 +45,8 @@ class EncoderInputs(TextInputs):
     def as_requests(self, inputs: Sequence[Tokens], client: Client) -> list[Request]:
         unsampled = 0, frozenset[int](), _NO_SAMPLING, 0, next(self._request_ids)
         return [
-            Request(number, ids, *unsampled, token_types=types, client=client)
-            for (ids, types), number in zip(inputs, self._request_ids, strict=False)
+            Request(number, ids, *unsampled, token_types=types, pooling_start=start, client=client)
+            for (ids, types, start), number in zip(inputs, self._request_ids, strict=False)
         ]
 
     def batches(self, requests: Sequence[Request]) -> Iterator[list[Request]]:
@@ -58,17 +66,36 @@ class EncoderInputs(TextInputs):
 class EmbeddingInputs(EncoderInputs):
     dimensions: int
     normalized: bool
-    prefix: str
+    prompts: SavedPrompts
+    include_prompt: bool
+    """Whether the prompt's tokens are pooled with the text's."""
     lower_case: bool
 
-    def tokenize(self, inputs: Sequence[str | Sequence[int]], keep: int | None) -> list[Tokens]:
+    def tokenize(
+        self,
+        inputs: Sequence[str | Sequence[int]],
+        keep: int | None,
+        prompt_name: str | None,
+        input_type: str | None,
+    ) -> list[Tokens]:
         """This blocks. An input is truncated to `keep` tokens, if that is given."""
         if isinstance(inputs, str) or not inputs:
             raise InvalidRequestError("input must hold at least one text", "input")
+        prompt = self.prompts.choose(prompt_name, input_type)
+        texts = [text for text in inputs if isinstance(text, str)]
+        if prompt and (prompt_name or input_type) and len(texts) < len(inputs):
+            raise InvalidRequestError("input must be text, to have a prompt put before it", "input")
         before, after = self.tokenizer.bos_and_eos()
-        if keep is not None and keep <= len(before + after):
+        [empty] = self._encode([""], prompt)
+        if keep is not None and keep <= len(empty):
             raise InvalidRequestError(f"a cut to {keep} tokens leaves none of the text", "truncate")
-        encoded = self._encode([text for text in inputs if isinstance(text, str)])
+        unpooled = 0
+        if prompt and not self.include_prompt:
+            # As sentence-transformers counts them: all but a last special token.
+            unpooled = len(empty) - (
+                self.tokenizer.decode(empty[-1:]) in self.tokenizer.special_texts
+            )
+        encoded = self._encode(texts, prompt)
         checked = []
         for index, item in enumerate(inputs):
             ids = next(encoded) if isinstance(item, str) else self._check_ids(item, before, after)
@@ -81,18 +108,26 @@ class EmbeddingInputs(EncoderInputs):
             if keep is None and len(item) > self._max_characters:
                 problem = f"input[{index}] has over {self._max_characters} characters"
                 raise InvalidRequestError(problem, "input")
-            checked.append(Tokens(tuple(ids)))
+            # A prompt's last space may be part of the text's only token.
+            start = min(unpooled, len(ids) - 1) if isinstance(item, str) else 0
+            checked.append(Tokens(tuple(ids), pooling_start=start))
         return checked
 
-    def check_dimensions(self, dimensions: int | None) -> None:
+    def check_output(self, dimensions: int | None, normalize: bool | None) -> None:
         if dimensions is not None and not 0 < dimensions <= self.dimensions:
             raise InvalidRequestError(
                 f"dimensions must be from 1 to {self.dimensions}, not {dimensions}", "dimensions"
             )
+        if normalize is False and self.normalized:
+            problem = "normalize cannot be false: this model's last module normalizes"
+            raise InvalidRequestError(problem, "normalize")
 
-    def shorten(self, vector: Sequence[float], dimensions: int | None) -> "array[float]":
+    def output(
+        self, vector: Sequence[float], dimensions: int | None, normalize: bool | None
+    ) -> "array[float]":
         values = array("f", vector[:dimensions])
-        if self.normalized and len(values) < len(vector) and (norm := math.hypot(*values)):
+        lost_its_norm = self.normalized and len(values) < len(vector)
+        if (normalize or lost_its_norm) and (norm := math.hypot(*values)):
             return array("f", [value / norm for value in values])
         return values
 
@@ -100,14 +135,14 @@ class EmbeddingInputs(EncoderInputs):
     def _max_characters(self) -> int:
         return self.context * MAX_CHARACTERS_PER_TOKEN
 
-    def _encode(self, texts: Sequence[str]) -> Iterator[list[int]]:
-        """Only what could fit, a few texts at a time: tokenizing 1 MB takes about 200 MB."""
+    def _encode(self, texts: Sequence[str], prompt: str) -> Iterator[list[int]]:
+        """Only what could fit is tokenized."""
         most = self._max_characters
         kept = slice(-most, None) if self.tokenizer.truncates_left else slice(most)
-        for first in range(0, len(texts), TEXTS_AT_ONCE):
-            some = texts[first : first + TEXTS_AT_ONCE]
-            cut = [self.prefix + text[kept] for text in some]
-            yield from self.tokenizer.encode_all([t.lower() if self.lower_case else t for t in cut])
+        for some in in_batches(prompt + text[kept] for text in texts):
+            yield from self.tokenizer.encode_all(
+                [t.lower() if self.lower_case else t for t in some]
+            )
 
     def _check_ids(self, item: Sequence[int], before: list[int], after: list[int]) -> list[int]:
         """Token ids from another model's tokenizer would silently give a meaningless vector."""
@@ -128,3 +163,16 @@ class EmbeddingInputs(EncoderInputs):
             advice = " Split the text, or ask for it to be cut with truncate_prompt_tokens."
             problem = f"{name} has {tokens} tokens or more, which"
             raise too_long(problem, self.context, "input", advice)
+
+
+def in_batches(texts: Iterable[str]) -> Iterator[list[str]]:
+    """As many as to tokenize at once: 1 MB of text takes about 200 MB."""
+    batch, characters = [], 0
+    for text in texts:
+        batch.append(text)
+        characters += len(text)
+        if len(batch) == _TEXTS_AT_ONCE or characters >= _CHARACTERS_AT_ONCE:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import torch
 
 from tercet_engine.embedding.pooling import POOLINGS
+from tercet_engine.embedding.prompts import SavedPrompts
 from tercet_engine.models.checkpoint import Checkpoint, read_json
 from tercet_engine.models.heads import Dense, Head, HeadLayer, LayerNorm, Normalize
 from tercet_engine.models.weights.safetensors import Weights
@@ -79,8 +80,6 @@ class Modules:
         task, listed = transformer_task(checkpoint), checkpoint.read("modules.json", list)
         if listed and listed[0].get("path") not in (None, "", "."):
             raise LoadError(f"a Transformer in the subfolder {listed[0]['path']} is not supported")
-        if checkpoint.has_adapter:
-            raise LoadError("an embedder or reranker with an adapter_config.json is not supported")
         transformer_settings(checkpoint)
         model, scores = checkpoint.read(_MODEL_CONFIG), is_reranker(checkpoint)
         if scores:
@@ -97,6 +96,7 @@ class Modules:
         self.head = _head(checkpoint, listed, device) if task == "feature-extraction" else None
         """None if the transformer's own head gives the score."""
         self.normalized = bool(listed) and _kind(listed[-1]) == "Normalize"
+        self.include_prompt = include_prompt(checkpoint)
 
 
 def is_classifier(checkpoint: Checkpoint) -> bool:
@@ -164,10 +164,23 @@ def template_variables(settings: Mapping[str, Any]) -> Mapping[str, Any]:
     return (settings.get("processing_kwargs") or {}).get("chat_template") or {}
 
 
-def default_prompt(checkpoint: Checkpoint) -> str:
-    """The text that sentence-transformers puts before every input."""
+def saved_prompts(checkpoint: Checkpoint) -> SavedPrompts:
     config = checkpoint.read(_MODEL_CONFIG)
-    return (config.get("prompts") or {}).get(config.get("default_prompt_name")) or ""
+    saved = {"query": "", "document": "", **(config.get("prompts") or {})}
+    prompts = {name: "" if text is None else text for name, text in saved.items()}
+    if not all(isinstance(text, str) for text in prompts.values()):
+        raise LoadError(f"the prompts in {_MODEL_CONFIG} must be texts")
+    if (default := config.get("default_prompt_name")) and default not in prompts:
+        raise LoadError(f"default_prompt_name in {_MODEL_CONFIG} is {default!r}, which it lacks")
+    return SavedPrompts(prompts, prompts[default] if default else "")
+
+
+def include_prompt(checkpoint: Checkpoint) -> bool:
+    """Whether a prompt's tokens are pooled with the text's."""
+    if transformer_task(checkpoint) != "feature-extraction":
+        return True
+    pooling = checkpoint.read("modules.json", list)[1]
+    return bool(checkpoint.read(f"{pooling['path']}/config.json").get("include_prompt", True))
 
 
 def _check(file: str, value: Any, allowed: Any, key: str = "") -> None:
@@ -223,8 +236,12 @@ def _logit_tokens(checkpoint: Checkpoint, module: Mapping[str, Any]) -> list[int
 def _head(checkpoint: Checkpoint, listed: list[Any], device: torch.device) -> Head:
     pooling = checkpoint.read(name := f"{listed[1]['path']}/config.json")
     _check(name, pooling, _POOLING)
-    if default_prompt(checkpoint) and not pooling.get("include_prompt", True):
-        raise LoadError("a default prompt that is left out of the pooling is not supported")
+    if (
+        is_reranker(checkpoint)
+        and saved_prompts(checkpoint).default
+        and not include_prompt(checkpoint)
+    ):
+        raise LoadError("a reranker's prompt that is left out of the pooling is not supported")
     layers: list[HeadLayer] = []
     for module in listed[2:]:
         kind, folder = _kind(module), module.get("path")

@@ -38,7 +38,7 @@ class PackedEncoder:
         self._padding = arch.skipped_padding if modules.classifies else None
         # Where one token is pooled, only it needs what follows the last attention. The kernels
         # pick the last row of a span.
-        self._reverse = arch.reversible and [*head.poolings] == ["cls"]
+        self._reverse = arch.reversible and [*head.poolings] == ["cls"] and modules.include_prompt
         self._last_rows = self._reverse or [*head.poolings] == ["lasttoken"]
         model = EncoderModel(arch, root, last_rows=self._last_rows)
         leftovers = HEADS if modules.head else PRETRAINING_HEADS if modules.classifies else ()
@@ -50,14 +50,17 @@ class PackedEncoder:
         self._program = backend.record(model.forward, capacity)
         self._pooler = Pooler(head, root.hidden, backend, step_tokens)
 
-    def __call__(self, inputs: Inputs, token_types: Inputs) -> Vectors:
+    def __call__(
+        self, inputs: Inputs, token_types: Inputs, pooling_starts: Sequence[int]
+    ) -> Vectors:
         if self._padding is not None:
             inputs = [_without_padding(ids, self._padding) for ids in inputs]
         token_ids, embeddings = self._input_layer.pack(inputs, token_types, reverse=self._reverse)
         spans = [Span(0, len(ids), (), int(self._last_rows)) for ids in inputs]
         states = self._program(Batch(token_ids, spans, embeddings)).numpy()
         ends = accumulate(span.samples or span.length for span in spans)
-        return self._pooler([states[start:end] for start, end in pairwise([0, *ends])])
+        by_input = [states[start:end] for start, end in pairwise([0, *ends])]
+        return self._pooler(by_input, [0] * len(inputs) if self._last_rows else pooling_starts)
 
 
 def _without_padding(token_ids: Sequence[int], padding: int) -> Sequence[int]:

@@ -1,74 +1,60 @@
-"""How a reranker's query and document become one input."""
+"""How a reranker's query and document become one input, or one for each window."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol, TypeAlias
 
-from tercet_engine.inputs.limits import too_long
+from tercet_engine.embedding.inputs import MAX_CHARACTERS_PER_TOKEN, Tokens, in_batches
+from tercet_engine.embedding.windows import PairLimits
+from tercet_engine.inputs.escaping import BREAK, TokenEscaper
 from tercet_engine.inputs.template import ChatTemplate
 from tercet_engine.inputs.tokenizer import Tokenizer
 from tercet_engine.types.errors import InvalidRequestError
 
-TEXTS_AT_ONCE = 32
-MAX_CHARACTERS_PER_TOKEN = 64  # far more than any text has
-
 _CHATML = "<|im_start|>", "<|im_end|>"
 # The prompt that Qwen3-Reranker was trained on, which its first release has only in its model card.
-# A client that follows the card has already written it around the query and the document.
-_QWEN3_TEMPLATE = """\
-{% set query, document = messages[-2].content, messages[-1].content %}
-{% set usual = "Given a web search query, retrieve relevant passages that answer the query" %}
-{% if query.startswith("<|im_start|>system") %}
-{{ query }}{{ document }}{% else %}
-<|im_start|>system
-Judge whether the Document meets the requirements based on the Query and the Instruct provided. \
-Note that the answer can only be "yes" or "no".<|im_end|>
-<|im_start|>user
-<Instruct>: {{ messages[0].content if messages[0].role == "system" else usual }}
-<Query>: {{ query }}
-<Document>: {{ document }}<|im_end|>
-<|im_start|>assistant
-<think>
+_QWEN3_PREFIX = (
+    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and "
+    'the Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
+    "<|im_start|>user\n<Instruct>: "
+)
+_QWEN3_SUFFIX = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+_QWEN3_TEMPLATE = (
+    "{% set query, document = messages[-2].content, messages[-1].content %}"
+    "{% set usual = 'Given a web search query, retrieve relevant passages that answer the query' %}"
+    + _QWEN3_PREFIX
+    + "{{ messages[0].content if messages[0].role == 'system' else usual }}\n"
+    + "<Query>: {{ query }}\n<Document>: {{ document }}"
+    + _QWEN3_SUFFIX
+    + "\n"  # Jinja drops a template's last line break
+)
+_QWEN3_QUERY = re.compile(re.escape(_QWEN3_PREFIX) + r"(.*?)\n<Query>: (.*?)\n?", re.DOTALL)
 
-</think>
-
-{% endif %}"""
-
-
-class Tokens(NamedTuple):
-    """One input of an encoder."""
-
-    token_ids: tuple[int, ...]
-    token_types: tuple[int, ...] = ()
-
-
-class PairLimits(NamedTuple):
-    """In tokens. A pair that is over `total` is cut if `truncate`, and otherwise refused."""
-
-    total: int
-    query: int | None
-    document: int | None
-    truncate: bool
+Pair: TypeAlias = tuple[int, Tokens]
+"""A document's index, and the query with that document or with one of its windows."""
 
 
 class PairFormat(Protocol):
     def encode(
         self, query: str, documents: Sequence[str], instruction: str | None, limits: PairLimits
-    ) -> Iterator[Tokens]:
+    ) -> Iterator[Pair]:
         """This blocks. A pair does not depend on the other documents."""
 
 
 class TokenizerPairs:
     """A cross-encoder's: the two texts among the tokenizer's special tokens, such as `[SEP]`.
 
-    `prefix` goes before each query. The longer text is cut first, as in sentence-transformers.
+    `prefix` goes before each query. Truncation cuts the longer text first, as in
+    sentence-transformers. With `escapes`, a special token's text in either stays text.
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, prefix: str, *, lower_case: bool, has_types: bool
+        self, tokenizer: Tokenizer, prefix: str, *, lower_case: bool, has_types: bool, escapes: bool
     ) -> None:
         self._tokenizer, self._prefix, self._lower_case = tokenizer, prefix, lower_case
-        sample, size = tokenizer.fast.encode("a", "a"), len(self._encode(["a"], None)[0])
+        self._escape = TokenEscaper(tokenizer.special_texts if escapes else ()).escape
+        sample, size = tokenizer.fast.encode("a", "a"), len(next(self._encode(["a"], None)))
         self._ids: list[int] = sample.ids
         self.types: list[int] = sample.type_ids if has_types else []
         first = sample.special_tokens_mask.index(0)
@@ -78,27 +64,30 @@ class TokenizerPairs:
 
     def encode(
         self, query: str, documents: Sequence[str], instruction: str | None, limits: PairLimits
-    ) -> Iterator[Tokens]:
+    ) -> Iterator[Pair]:
         if instruction:
             raise _takes_no_instruction()
         if (room := limits.total - self._special) < 2:
-            raise _no_room(limits)
+            raise limits.no_room()
         left = self._tokenizer.truncates_left
-        query = _bounded(query, limits, limits.query, "query", left=left)
-        [query_ids] = self._encode([self._prefix + query], limits.query)
-        for first in range(0, len(documents), TEXTS_AT_ONCE):
-            texts = [
-                _bounded(text, limits, limits.document, f"documents[{index}]", left=left)
-                for index, text in enumerate(documents[first : first + TEXTS_AT_ONCE], first)
-            ]
-            for index, ids in enumerate(self._encode(texts, limits.document), first):
-                _check_fits(len(query_ids) + len(ids) + self._special, limits, index)
-                yield self._pair(*self._longest_first(query_ids, ids, room))
+        [query_ids] = self._encode(
+            [limits.query_text(query, left=left)], limits.query, self._prefix
+        )
+        texts = (limits.document_text(text, i, left=left) for i, text in enumerate(documents))
+        for index, ids in enumerate(self._encode(texts, limits.document)):
+            if len(query_ids) + len(ids) <= room or limits.truncate:
+                yield index, self._pair(*self._longest_first(query_ids, ids, room))
+            else:
+                for window in limits.split(ids, index, query=len(query_ids), room=room):
+                    yield index, self._pair(query_ids, window)
 
-    def _encode(self, texts: Sequence[str], limit: int | None) -> list[list[int]]:
-        texts = [text.lower() for text in texts] if self._lower_case else texts
-        encoded = self._tokenizer.encode_all(texts, add_special_tokens=False)
-        return [self._cut(ids, limit) for ids in encoded] if limit else encoded
+    def _encode(
+        self, texts: Iterable[str], limit: int | None, prefix: str = ""
+    ) -> Iterator[list[int]]:
+        if self._lower_case:
+            prefix, texts = prefix.lower(), map(str.lower, texts)
+        for ids in _tokenize(self._tokenizer, (prefix + self._escape(text) for text in texts)):
+            yield self._cut(ids, limit) if limit else ids
 
     def _cut(self, ids: list[int], limit: int) -> list[int]:
         return ids[max(len(ids) - limit, 0) :] if self._tokenizer.truncates_left else ids[:limit]
@@ -123,8 +112,8 @@ class TokenizerPairs:
 class TemplatePairs:
     """A decoder's: a chat template with the roles `query` and `document`.
 
-    An instruction is a `system` message. A pair that is too long loses the end of its document,
-    and never the tokens that follow, which ask for the verdict.
+    An instruction is a `system` message. Each window, and a truncated pair, keeps the tokens that
+    follow the document, which ask for the verdict. With `escapes`, no text can write those tags.
     """
 
     def __init__(
@@ -135,55 +124,72 @@ class TemplatePairs:
         variables: Mapping[str, Any],
         *,
         as_parts: bool,
+        escapes: bool,
     ) -> None:
         self._tokenizer, self._template, self._instruction = tokenizer, template, instruction
         self._variables, self._as_parts = {"add_generation_prompt": False, **variables}, as_parts
+        # Tags such as `<think>` are often added tokens that are not marked as special.
+        tags = (tag for tag in tokenizer.added_tokens if tag in template.source and tag.strip())
+        self._escape = TokenEscaper({*tokenizer.special_texts, *tags} if escapes else ()).escape
 
     def renders_both(self) -> bool:
         with suppress(InvalidRequestError):
-            text = self._render("Marker1", "Marker2", self._instruction)
+            text = self._render("Marker1", "Marker2", None)
             return "Marker1" in text and "Marker2" in text and "'type': 'text'" not in text
         return False
 
     def encode(
         self, query: str, documents: Sequence[str], instruction: str | None, limits: PairLimits
-    ) -> Iterator[Tokens]:
-        if instruction and "Marker" not in self._render(query[:100], "", "Marker"):
+    ) -> Iterator[Pair]:
+        if not instruction and (by_hand := _unwrap_qwen3(query, documents)):
+            instruction, query, documents = by_hand
+        if instruction and "Marker" not in self._render("", "", "Marker"):
             raise _takes_no_instruction()
-        instruction = _bounded(instruction or self._instruction, limits, None, "instruction")
-        room = limits.total - len(self._encode("", [""], instruction)[0])
-        if room < 2:
-            raise _no_room(limits, "instruction" if instruction != self._instruction else None)
-        query = self._cut(query, limits, limits.query, "query")
-        # Or a long query would leave every document the same nothing.
-        short_query = self._tokenizer.cut(query, room // 2)
-        tail = _common_tail(*self._encode(short_query, ["0", "1 2 3 4"], instruction))
-        for first in range(0, len(documents), TEXTS_AT_ONCE):
-            texts = [
-                self._cut(text, limits, limits.document, f"documents[{index}]")
-                for index, text in enumerate(documents[first : first + TEXTS_AT_ONCE], first)
-            ]
-            for index, ids in enumerate(self._encode(query, texts, instruction)):
-                _check_fits(len(ids), limits, first + index)
-                if len(ids) > limits.total and short_query != query:
-                    [ids] = self._encode(short_query, [texts[index]], instruction)
-                if len(ids) > limits.total:
-                    ids = ids[: limits.total - len(tail)] + tail
-                yield Tokens(tuple(ids))
+        if len(instruction or "") > limits.total * MAX_CHARACTERS_PER_TOKEN:
+            raise limits.no_room("instruction")
+        if (room := limits.total - len(*self._encode("", [""], instruction))) < 2:
+            raise limits.no_room("instruction" if instruction else "max_tokens")
+        query = self._cut(limits.query_text(query), limits.query)
+        short_query = query
+        if limits.truncate:  # or a long query would leave every document the same nothing
+            query, short_query = self._cut(query, limits.total), self._cut(query, room // 2)
+        head, tail = _common_ends(*self._encode(short_query, ["0", "1 2 3 4"], instruction))
 
-    def _cut(self, text: str, limits: PairLimits, limit: int | None, name: str) -> str:
-        text = _bounded(text, limits, limit, name)
+        def text(index: int) -> str:
+            return self._cut(limits.document_text(documents[index], index), limits.document)
+
+        texts = map(text, range(len(documents)))
+        for index, ids in enumerate(self._encode(query, texts, instruction)):
+            if len(ids) > limits.total and short_query != query:
+                [ids] = self._encode(short_query, [text(index)], instruction)
+            if len(ids) <= limits.total:
+                yield index, Tokens(tuple(ids))
+            elif limits.truncate:
+                yield index, Tokens((*ids[: limits.total - len(tail)], *tail))
+            else:
+                # The document's first and last tokens may have merged with the template's.
+                own_head, own_tail = _common_ends(ids, head + tail)
+                document = ids[len(own_head) : len(ids) - len(own_tail)]
+                query_tokens = len(own_head) + len(tail) - (limits.total - room)
+                for window in limits.split(document, index, query=query_tokens, room=room):
+                    yield index, Tokens((*own_head, *window, *tail))
+
+    def _cut(self, text: str, limit: int | None) -> str:
         return self._tokenizer.cut(text, limit) if limit else text
 
-    def _encode(self, query: str, documents: Sequence[str], instruction: str) -> list[list[int]]:
-        texts = [self._render(query, document, instruction) for document in documents]
-        return self._tokenizer.encode_all(texts, add_special_tokens=False)
+    def _encode(
+        self, query: str, documents: Iterable[str], instruction: str | None
+    ) -> Iterator[list[int]]:
+        texts = (self._render(query, document, instruction) for document in documents)
+        return _tokenize(self._tokenizer, texts)
 
-    def _render(self, query: str, document: str, instruction: str) -> str:
-        texts = {"system": instruction} if instruction else {}
+    def _render(self, query: str, document: str, instruction: str | None) -> str:
+        system = self._escape(instruction) if instruction else self._instruction
+        texts = {"system": system} if system else {}
+        texts |= {"query": self._escape(query), "document": self._escape(document)}
         messages = [
             {"role": role, "content": [{"type": "text", "text": text}] if self._as_parts else text}
-            for role, text in (texts | {"query": query, "document": document}).items()
+            for role, text in texts.items()
         ]
         return self._template.render(messages, self._variables)
 
@@ -193,6 +199,8 @@ def find_template(
     sources: Sequence[str | None],
     instruction: str = "",
     variables: Mapping[str, Any] = {},
+    *,
+    escapes: bool = True,
 ) -> TemplatePairs | None:
     """The first of these templates that writes out both roles."""
     for source in sources:
@@ -200,7 +208,7 @@ def find_template(
             template = ChatTemplate(tokenizer, source)
             for as_parts in False, True:
                 pairs = TemplatePairs(
-                    tokenizer, template, instruction, variables, as_parts=as_parts
+                    tokenizer, template, instruction, variables, as_parts=as_parts, escapes=escapes
                 )
                 if pairs.renders_both():
                     return pairs
@@ -213,32 +221,33 @@ def qwen3_template(tokenizer: Tokenizer, config: Mapping[str, Any]) -> str | Non
     return _QWEN3_TEMPLATE if is_qwen3 and set(_CHATML) <= set(tokenizer.added_tokens) else None
 
 
-def _bounded(text: str, limits: PairLimits, own: int | None, name: str, left: bool = False) -> str:
-    """Only what could fit is tokenized: 1 MB of text takes about 200 MB."""
-    most = limits.total * MAX_CHARACTERS_PER_TOKEN
-    if len(text) > most and not (limits.truncate or (own and own <= limits.total)):
-        problem = f"{name} has over {most} characters, which"
-        raise too_long(problem, limits.total, name.partition("[")[0])
-    return text[-most:] if left else text[:most]
+def _unwrap_qwen3(query: str, documents: Sequence[str]) -> tuple[str, str, list[str]] | None:
+    """The instruction and the texts, if a client has put the model card's prompt around them."""
+    start, end = "<Document>: ", _QWEN3_SUFFIX
+    found = _QWEN3_QUERY.fullmatch(query)
+    if found and all(text.startswith(start) and text.endswith(end) for text in documents):
+        return found[1], found[2], [text[len(start) : -len(end)] for text in documents]
+    return None
 
 
-def _check_fits(tokens: int, limits: PairLimits, index: int) -> None:
-    if tokens > limits.total and not limits.truncate:
-        problem = f"documents[{index}] has {tokens} tokens with the query, which"
-        raise too_long(problem, limits.total, "documents")
+def _tokenize(tokenizer: Tokenizer, texts: Iterable[str]) -> Iterator[list[int]]:
+    """Texts that may have been escaped. Those that were not go in batches, which is faster."""
+    for some in in_batches(texts):
+        plain = [text for text in some if BREAK not in text]
+        encoded = iter(tokenizer.encode_all(plain, add_special_tokens=False))
+        for text in some:
+            yield tokenizer.encode_escaped(text) if BREAK in text else next(encoded)
 
 
-def _common_tail(a: list[int], b: list[int]) -> list[int]:
-    count = 0
-    while count < min(len(a), len(b)) and a[-1 - count] == b[-1 - count]:
-        count += 1
-    return a[len(a) - count :]
+def _common_ends(a: list[int], b: list[int]) -> tuple[list[int], list[int]]:
+    """The tokens that both begin with, and those of the rest that both end with."""
+    head = tail = 0
+    while head < min(len(a), len(b)) and a[head] == b[head]:
+        head += 1
+    while head + tail < min(len(a), len(b)) and a[-1 - tail] == b[-1 - tail]:
+        tail += 1
+    return a[:head], a[len(a) - tail :]
 
 
 def _takes_no_instruction() -> InvalidRequestError:
     return InvalidRequestError("instruction has no place in this model's prompt", "instruction")
-
-
-def _no_room(limits: PairLimits, param: str | None = None) -> InvalidRequestError:
-    problem = f"leaves no room for a query and a document in {limits.total} tokens"
-    return InvalidRequestError(f"{param or 'max_tokens'} {problem}", param or "max_tokens")

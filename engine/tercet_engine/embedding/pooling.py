@@ -17,20 +17,24 @@ States: TypeAlias = Any
 Vectors: TypeAlias = NDArray[np.float32]
 
 
-def _weighted_mean(states: States) -> States:
-    """Token `i` of `n`, counting from 1, has the weight `i`, and is in `n + 1 - i` running sums."""
+def _weighted_mean(states: States, start: int) -> States:
+    """A token's weight is its position in the whole input, counting from 1.
+
+    Token `i` of these `n` has the weight `start + i`, and is in `n + 1 - i` running sums.
+    """
     sums, count = states.cumsum(0), len(states)
-    return (sums[-1] - sums.sum(0) / (count + 1)) * (2 / count)
+    weighted = sums[-1] - sums.sum(0) / (start + count + 1)
+    return weighted * (2 / count * (start + count + 1) / (2 * start + count + 1))
 
 
-# Legacy configs concatenate them in this order.
-POOLINGS: Mapping[str, Callable[[States], States]] = {
-    "cls": lambda states: states[0],
-    "max": lambda states: states.amax(0) if torch.is_tensor(states) else states.max(0),
-    "mean": lambda states: states.sum(0) / len(states),
-    "mean_sqrt_len_tokens": lambda states: states.sum(0) / len(states) ** 0.5,
+# Each takes the states from position `start` on. Legacy configs concatenate them in this order.
+POOLINGS: Mapping[str, Callable[[States, int], States]] = {
+    "cls": lambda states, _: states[0],
+    "max": lambda states, _: states.amax(0) if torch.is_tensor(states) else states.max(0),
+    "mean": lambda states, _: states.sum(0) / len(states),
+    "mean_sqrt_len_tokens": lambda states, _: states.sum(0) / len(states) ** 0.5,
     "weightedmean": _weighted_mean,
-    "lasttoken": lambda states: states[-1],
+    "lasttoken": lambda states, _: states[-1],
 }
 
 
@@ -51,9 +55,14 @@ class Pooler:
 
         self._program = backend.record(forward, Capacity(max_inputs, 1, max_inputs))
 
-    def __call__(self, inputs: Sequence[States]) -> Vectors:
-        """The result is valid until the next call."""
-        parts, count = [pool(states) for states in inputs for pool in self._poolings], len(inputs)
+    def __call__(self, inputs: Sequence[States], starts: Sequence[int]) -> Vectors:
+        """Each input is pooled from its start on. The result is valid until the next call."""
+        count = len(inputs)
+        parts = [
+            pool(states[start:], start)
+            for states, start in zip(inputs, starts, strict=True)
+            for pool in self._poolings
+        ]
         pooled = (
             torch.stack(parts) if torch.is_tensor(parts[0]) else torch.from_numpy(np.array(parts))
         )

@@ -2,24 +2,20 @@
 
 import math
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self, TypeAlias
 
-from tercet_engine.embedding.inputs import EncoderInputs
-from tercet_engine.embedding.pairs import (
-    PairFormat,
-    PairLimits,
-    Tokens,
-    find_template,
-    qwen3_template,
-)
+from tercet_engine.embedding.inputs import EncoderInputs, Tokens
+from tercet_engine.embedding.pairs import Pair, PairFormat, find_template, qwen3_template
+from tercet_engine.embedding.windows import PairLimits
 from tercet_engine.inputs.processor import InputProcessor
 from tercet_engine.types.client import Client
 from tercet_engine.types.errors import InvalidRequestError
+from tercet_engine.types.generation_config import ModelDefaults
 from tercet_engine.types.plan import ChunkResult, Request
 from tercet_engine.types.sampling import Sampling
 
-_MAX_TOKENS = 2**23  # in all the pairs, each of which holds the query again
+_MAX_TOKENS = 2**23  # in all the documents' windows, each of which holds the query again
 _DOCUMENTS_AT_ONCE = 8
 _FORCING_BIAS = 1e6
 
@@ -33,9 +29,15 @@ class Ranking:
     order: Sequence[int]
     """The documents' indices, best first. A tie goes to the earlier one."""
     prompt_tokens: int
+    """All that were computed: the query's count again in each document or window."""
 
     @classmethod
-    def from_logits(cls, logits: Sequence[float], prompt_tokens: int) -> Self:
+    def from_windows(cls, windows: Iterable[tuple[int, float]], prompt_tokens: int) -> Self:
+        """From each window's document index and logit. A document gets its best window's score."""
+        best: dict[int, float] = {}
+        for index, logit in windows:
+            best[index] = max(logit, best.get(index, logit))
+        logits = [best[index] for index in range(len(best))]
         order = sorted(range(len(logits)), key=lambda index: -logits[index])
         return cls([*map(_sigmoid, logits)], order, prompt_tokens)
 
@@ -74,9 +76,7 @@ class Judge:
         prompts, by_answer = [pair.token_ids for pair in pairs], []
         for token in self.answers:
             bias = {token: _FORCING_BIAS}
-            forced = Sampling(
-                max_tokens=1, temperature=0, repetition_penalty=1, logprobs=0, logit_bias=bias
-            )
+            forced = Sampling(max_tokens=1, temperature=0, logprobs=0, logit_bias=bias)
             replies = await self.inputs.process(prompts, forced, adapter, client)
             by_answer.append([reply.request for reply in replies])
         requests = [request for both in zip(*by_answer, strict=True) for request in both]
@@ -89,15 +89,18 @@ class Judge:
 Reranker: TypeAlias = CrossEncoder | Judge
 
 
-def find_judge(inputs: InputProcessor, config: Mapping[str, Any]) -> Judge | None:
+def find_judge(
+    inputs: InputProcessor, config: Mapping[str, Any], *, escapes: bool = True
+) -> Judge | None:
     """Nothing but its weights tells Qwen3-Reranker's first release from any other Qwen3."""
     tokenizer = inputs.tokenizer
     yes, no = map(tokenizer.fast.token_to_id, ("yes", "no"))
     if yes is None or no is None:
         return None
     sources = inputs.renderer.template.source, qwen3_template(tokenizer, config)
-    pairs = find_template(tokenizer, sources)
-    return Judge(inputs, pairs, (yes, no)) if pairs else None
+    pairs = find_template(tokenizer, sources, escapes=escapes)
+    # Or the checkpoint's generation settings could penalize an answer, or forbid it.
+    return Judge(replace(inputs, defaults=ModelDefaults()), pairs, (yes, no)) if pairs else None
 
 
 def encode_pairs(
@@ -106,7 +109,7 @@ def encode_pairs(
     documents: Sequence[str],
     instruction: str | None,
     limits: PairLimits,
-) -> list[Tokens]:
+) -> list[Pair]:
     """This blocks."""
     if not (isinstance(query, str) and query.strip()):
         raise InvalidRequestError("query must be a text that is not blank", "query")
@@ -114,18 +117,19 @@ def encode_pairs(
         raise InvalidRequestError("documents must be a list of texts", "documents")
     if not len(documents):
         raise InvalidRequestError("documents must hold at least one text", "documents")
-    names = "max_tokens", "max_query_tokens", "max_document_tokens"
-    for name, limit in zip(names, limits[:3], strict=True):
+    names = "max_tokens", "max_query_tokens", "max_document_tokens", "max_windows"
+    for name, limit in zip(names, limits[:4], strict=True):
         if limit is not None and limit < 1:
             raise InvalidRequestError(f"{name} must be at least 1, not {limit}", name)
     encoded, total = [], 0
-    for index, pair in enumerate(pairs.encode(query, documents, instruction, limits)):
+    for index, pair in pairs.encode(query, documents, instruction, limits):
         if not pair.token_ids:
             raise InvalidRequestError(f"documents[{index}] and the query have no tokens", "query")
         if (total := total + len(pair.token_ids)) > _MAX_TOKENS:
             problem = f"documents have over {_MAX_TOKENS} tokens, counting the query with each"
-            raise InvalidRequestError(problem, "documents")
-        encoded.append(pair)
+            advice = "window: send fewer at once, or set truncate to true"
+            raise InvalidRequestError(f"{problem} {advice}", "documents")
+        encoded.append((index, pair))
     return encoded
 
 

@@ -11,6 +11,7 @@ from tercet_engine.embedding.reranking import CrossEncoder
 from tercet_engine.embedding.scheduler import EmbeddingScheduler
 from tercet_engine.inputs.renderer import PromptRenderer
 from tercet_engine.inputs.tokenizer import Tokenizer
+from tercet_engine.loading.context import choose_context
 from tercet_engine.loading.model_loader import Assembled, ModelLoader
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile
 from tercet_engine.models.checkpoint import Checkpoint
@@ -34,7 +35,8 @@ class EncoderLoader(ModelLoader):
             self._reranks = modules.is_reranker(checkpoint)
             self._task = modules.transformer_task(checkpoint)
             self._settings = modules.transformer_settings(checkpoint)
-            self._prefix = modules.default_prompt(checkpoint)
+            self._prompts = modules.saved_prompts(checkpoint)
+            self._include_prompt = modules.include_prompt(checkpoint)
         kind = "a reranker" if self._reranks else "an embedding model"
         if options.lora or options.random_weights:
             flag = "--lora" if options.lora else "--random-weights"
@@ -53,18 +55,22 @@ class EncoderLoader(ModelLoader):
         self._checkpoint = checkpoint
         self._tokenizer = Tokenizer(checkpoint.folder)
         self._renderer = PromptRenderer(self._tokenizer)
+        self._escapes = options.special_tokens != "parse"
         self._template = self._find_template() if self._reranks else None
 
     def assemble(self, profile: MemoryProfile, device: Device) -> Assembled:
         shape, lower_case = profile.embedding, bool(self._settings.get("do_lower_case"))
         assert shape is not None
         stated = self._settings.get("max_seq_length") or self._tokenizer.max_length
-        limits = stated, shape.max_positions, self.spec.options.max_context
+        limits = {
+            "the model's max_seq_length": stated,
+            "the model's positions": shape.max_positions,
+        }
         common: dict[str, Any] = {
             "tokenizer": self._tokenizer,
             "renderer": self._renderer,
             "vocabulary": shape.vocabulary,
-            "context": min(limit for limit in limits if limit and limit > 0),
+            "context": choose_context(self.spec.options.max_context, limits),
             "batch_tokens": profile.capacity.rows,
             "batch_inputs": profile.max_running,
         }
@@ -78,7 +84,8 @@ class EncoderLoader(ModelLoader):
             inputs = EmbeddingInputs(
                 dimensions=shape.dimensions,
                 normalized=shape.normalized,
-                prefix=self._prefix,
+                prompts=self._prompts,
+                include_prompt=self._include_prompt,
                 lower_case=lower_case,
                 **common,
             )
@@ -97,7 +104,9 @@ class EncoderLoader(ModelLoader):
         if takes_messages or (self._task == "text-generation" and not modalities):
             sources.append(qwen3_template(tokenizer, self._checkpoint.config))
         variables = modules.template_variables(self._settings)
-        template = find_template(tokenizer, sources, self._prefix, variables)
+        template = find_template(
+            tokenizer, sources, self._prompts.default, variables, escapes=self._escapes
+        )
         if not template and takes_messages and (modalities or self._task == "text-generation"):
             raise LoadError(
                 "this reranker's chat template does not write out the roles query and document; "
@@ -111,7 +120,11 @@ class EncoderLoader(ModelLoader):
         has_types = bool(token_types) and self._tokenizer.gives_token_types
         with as_load_error("the tokenizer cannot join a query and a document"):
             pairs = TokenizerPairs(
-                self._tokenizer, self._prefix, lower_case=lower_case, has_types=has_types
+                self._tokenizer,
+                self._prompts.default,
+                lower_case=lower_case,
+                has_types=has_types,
+                escapes=self._escapes,
             )
         if has_types and max(pairs.types) >= token_types:
             raise LoadError(

@@ -7,10 +7,11 @@ from pydantic import AliasChoices, Field
 from quart import Blueprint, Response
 
 from tercet_server.api.common.fields import AlsoAccepts, Integer, Refusals
-from tercet_server.api.common.generation import ModelRequest, Texts
+from tercet_server.api.common.generation import Texts
 from tercet_server.api.common.parsing import parse_json, validated
 from tercet_server.api.common.rendering import Json, encode, encode_with_list, json_response
 from tercet_server.api.common.state import request_scope
+from tercet_server.api.common.truncation import TruncatingRequest
 from tercet_server.http.errors import invalid, unsupported
 
 MAX_DOCUMENTS = 10_000
@@ -22,6 +23,7 @@ _PARAMS = {
     "max_tokens": "truncate_prompt_tokens",
     "max_query_tokens": "max_tokens_per_query",
     "max_document_tokens": "max_tokens_per_doc",
+    "max_windows": "max_chunks_per_doc",
 }
 
 
@@ -39,32 +41,36 @@ Query = Annotated[
 Document = Annotated[Json, AlsoAccepts(_as_object)]
 
 
-class RerankRequest(ModelRequest):
+class RerankRequest(TruncatingRequest):
     refused: ClassVar[Refusals] = {
-        "max_chunks_per_doc": ("scoring a document in several chunks", (1,)),
+        **TruncatingRequest.refused,
         "relevant_spans": ("finding the relevant parts of a document", ()),
         "return_embeddings": ("returning the documents' embeddings", ()),
         "raw_scores": ("a score that is not from 0 to 1", ()),
-        "truncation_side": ("choosing where a text is cut", ("right",)),
-        "truncation_direction": ("choosing where a text is cut", ("right", "Right")),
+        "prompt": ("a prompt other than the field instruction", ()),
+        "prompt_name": ("a prompt other than the field instruction", ()),
+        "chat_template": ("a template other than the server's --chat-template", ()),
+        "overlap_tokens": ("choosing how much windows overlap", ()),
         "chat_template_kwargs": ("a template variable other than the field instruction", ()),
     }
 
     query: Query
     documents: list[Document] = Field(min_length=1, max_length=MAX_DOCUMENTS, fail_fast=True)
-    top_n: Integer | None = Field(None, ge=1, validation_alias=AliasChoices("top_n", "top_k"))
-    return_documents: bool | None = None
+    top_n: Integer | None = Field(None, ge=0, validation_alias=AliasChoices("top_n", "top_k"))
+    return_documents: bool | None = Field(
+        None, validation_alias=AliasChoices("return_documents", "return_text")
+    )
     rank_fields: Texts = Field(["text"], min_length=1, max_length=64)
     instruction: str | None = Field(None, validation_alias=AliasChoices("instruction", "instruct"))
     max_tokens_per_query: Integer | None = None
     max_tokens_per_doc: Integer | None = Field(
         None, validation_alias=AliasChoices("max_tokens_per_doc", "max_doc_length")
     )
-    truncate_prompt_tokens: Integer = -1
-    truncation: bool = Field(True, validation_alias=AliasChoices("truncation", "truncate"))
+    max_chunks_per_doc: Integer | None = None
     use_activation: Literal[True] = Field(
-        True, validation_alias=AliasChoices("use_activation", "activation")
+        True, validation_alias=AliasChoices("use_activation", "activation", "normalize")
     )
+    add_special_tokens: Literal[True] = True
 
     def text(self, index: int) -> str:
         """The values of a document's `rank_fields`, a line each."""
@@ -102,20 +108,21 @@ async def rerank_v2() -> Response:
 
 async def _answer(*, returns_documents: bool) -> Response:
     scope, (request, texts) = request_scope(), await parse_json(_parse)
-    limit = request.truncate_prompt_tokens
     async with scope.engine(request.common, _PARAMS, task="rerank") as engine:
         ranking = await engine.rerank(
             request.query,
             texts,
             instruction=request.instruction,
-            max_tokens=None if limit == -1 else limit,
+            max_tokens=request.token_limit,
             max_query_tokens=request.max_tokens_per_query,
             max_document_tokens=request.max_tokens_per_doc,
-            truncate=request.truncation,
+            max_windows=request.max_chunks_per_doc,
+            truncate=request.truncate,
             adapter=scope.adapter,
             client=scope.client,
+            admit=scope.admit,
         )
-    scope.stats.count_prompt(tokens := ranking.prompt_tokens)
+    tokens = ranking.prompt_tokens
     if request.return_documents is not None:
         returns_documents = request.return_documents
     envelope = {
@@ -128,7 +135,7 @@ async def _answer(*, returns_documents: bool) -> Response:
     results = (
         {"index": index, "relevance_score": ranking.scores[index]}
         | ({"document": request.documents[index]} if returns_documents else {})
-        for index in ranking.order[: request.top_n]
+        for index in ranking.order[: request.top_n or None]
     )
     body = await trio.to_thread.run_sync(encode_with_list, envelope, "results", results)
     return json_response(body)

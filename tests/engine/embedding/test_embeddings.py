@@ -68,12 +68,12 @@ def passes(monkeypatch):
     seen, gate, encode = [], threading.Event(), Encoder.encode
     gate.set()
 
-    def watched(encoder, inputs):
+    def watched(encoder, inputs, *more):
         seen.append(inputs)
         gate.wait()
         if any(666 in ids for ids in inputs):
             raise RuntimeError("a fault")
-        return encode(encoder, inputs)
+        return encode(encoder, inputs, *more)
 
     monkeypatch.setattr(Encoder, "encode", watched)
     return seen, gate

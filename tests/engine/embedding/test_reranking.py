@@ -18,7 +18,7 @@ from tests.helpers import complete
 from tests.hub import first_served
 
 CLASSIFIER, CAUSAL_LM = "AutoModelForSequenceClassification", "AutoModelForCausalLM"
-[QUERY], DOCUMENTS = texts(5), [*texts(9, 500, 2, 60), "", "犬 😀 </s>"]
+[QUERY], DOCUMENTS = texts(5), [*texts(9, 500, 2, 60), "", "犬 😀 </b>"]
 # From Qwen3-Reranker's model card.
 PREFIX = (
     "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and "
@@ -30,7 +30,7 @@ USUAL = "Given a web search query, retrieve relevant passages that answer the qu
 
 
 async def check_against(theirs, engine, query=QUERY, documents=DOCUMENTS, instruction=None):
-    ranking = await engine.rerank(query, documents, instruction=instruction)
+    ranking = await engine.rerank(query, documents, instruction=instruction, truncate=True)
     pairs = [(query, document) for document in documents]
     scores = theirs.predict(pairs, prompt=instruction, activation_fn=torch.nn.Sigmoid())
     np.testing.assert_allclose(ranking.scores, scores, rtol=2e-4, atol=1e-7)
@@ -48,6 +48,13 @@ async def test_a_real_cross_encoder_matches_sentence_transformers():
         ranking = await check_against(theirs, engine, query, documents)
         assert ranking.order[0] == 1
         assert (await engine.rerank(query, documents[1:2])).scores[0] == ranking.scores[1]
+        rates = "The central bank raised interest rates again, and bond yields followed. "
+        ferry, answer = "When does the ferry leave?", "The ferry to the island leaves at nine. "
+        long = [rates * n + answer + rates * (70 - n) for n in (70, 45, 20)]
+        *found, blue, none = (
+            await engine.rerank(ferry, [*long, "The ferry is blue", rates * 70])
+        ).scores
+        assert min(found) > blue > none
         with pytest.raises(InvalidRequestError, match="reranks, and cannot make embeddings"):
             await engine.embed(["a"])
         with pytest.raises(InvalidRequestError, match="reranks, and cannot generate"):
@@ -112,7 +119,9 @@ async def test_a_logit_score_reranker_follows_its_template(tmp_path, backend, ti
         assert not engine.generates
         await check_against(theirs, engine)
         await check_against(theirs, engine, instruction="seven wizards")
-        assert len(set((await engine.rerank(*texts(900), ["fox", "dog"])).scores)) == 2
+        assert (
+            len(set((await engine.rerank(*texts(900), ["fox", "dog"], truncate=True)).scores)) == 2
+        )
         cut = await engine.rerank(QUERY, ["the quick brown fox"], max_document_tokens=2)
         assert cut == await engine.rerank(QUERY, ["the quick"])
         with pytest.raises(InvalidRequestError, match="instruction leaves no room"):
@@ -135,7 +144,7 @@ async def test_a_qwen3_without_modules_gets_the_prompt_of_the_model_card(tmp_pat
 
     async with open_engine(tmp_path, dtype="float32", kv_cache_tokens=8192) as engine:
         assert (engine.reranks, engine.generates) == (True, auto_class == CAUSAL_LM)
-        ranking = await engine.rerank(QUERY, documents)
+        ranking = await engine.rerank(QUERY, documents, truncate=True)
         np.testing.assert_allclose(ranking.scores, [*map(score, documents)], rtol=2e-4)
         [ours] = (await engine.rerank(QUERY, ["fox"], instruction="brew")).scores
         assert ours == pytest.approx(score("fox", "brew"), rel=2e-4)

@@ -39,7 +39,8 @@ async def test_each_clients_fields_are_applied(reranker):
         assert (reply["results"], reply["model"]) == (full, "tiny")
         tokens = reply["usage"]["total_tokens"], reply["meta"]["tokens"]["input_tokens"]
         assert tokens == (ranking.prompt_tokens,) * 2
-        assert await results(port, "/rerank", top_n=99, max_chunks_per_doc=1) == full
+        for count in 99, 0:
+            assert await results(port, "/rerank", top_n=count) == full
         assert await results(port, "/v2/rerank", top_n=2, priority=1) == bare[:2]
         assert await results(port, return_documents=False, top_n=None) == bare
         as_objects = [{"text": text} for text in DOCUMENTS]
@@ -53,6 +54,13 @@ async def test_each_clients_fields_are_applied(reranker):
         for limit in {"max_tokens_per_doc": 2}, {"max_doc_length": 2}:
             assert await scores(port, documents=["the quick brown fox"], **limit) == short
         assert await scores(port, max_tokens_per_query=1) == await scores(port, query="the")
+        cut = dict(enumerate((await engine.rerank(BODY["query"], DOCUMENTS, truncate=True)).scores))
+        assert cut != await scores(port)
+        for asked in [
+            *({"truncation": True}, {"truncate": "END"}, {"parameters": {"truncate": "END"}}),
+            *({"truncate_prompt_tokens": -1}, {"max_chunks_per_doc": 1}),
+        ]:
+            assert await scores(port, **asked) == cut
         _, reply = await post(port, BODY | {"truncate_prompt_tokens": 8}, PATH)
         assert reply["usage"]["total_tokens"] == 8 * len(DOCUMENTS)
 
@@ -68,10 +76,14 @@ async def test_a_bad_field_is_refused_by_name(reranker):
             ("documents", [{"title": "a"}], "documents[0] has no text"),
             ("documents", ["a", {"image": "b"}], "not text"),
             ("documents", [None], "documents[0]"),
-            ("top_n", 0, "equal to 1"),
+            ("top_n", -1, "equal to 0"),
             ("max_tokens_per_doc", 0, "max_tokens_per_doc must be at least 1"),
             ("truncate_prompt_tokens", 5, "truncate_prompt_tokens leaves no room"),
-            ("max_chunks_per_doc", 4, "several chunks"),
+            ("max_chunks_per_doc", 0, "max_chunks_per_doc must be at least 1"),
+            ("query", texts(190)[0], "Shorten the query"),
+            ("documents", ["a" * 2**20 + "a"], "over 1048576 characters"),
+            ("truncate", "START", "start of a text"),
+            ("normalize", False, "True"),
             ("return_embeddings", True, "not supported"),
             ("use_activation", False, "True"),
             ("instruction", "be fair", "no place"),

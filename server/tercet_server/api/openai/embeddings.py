@@ -2,33 +2,82 @@
 
 import base64
 import struct
-import sys
 from collections.abc import Sequence
 from itertools import starmap
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 import trio
-from pydantic import Field
+from pydantic import AliasChoices, Field
 from pydantic_core import to_json
 from quart import Blueprint, Response
 
-from tercet_server.api.common.fields import AnyCase, Integer, Prompts
-from tercet_server.api.common.generation import ModelRequest
+from tercet_server.api.common.fields import AnyCase, Prompts, Refusals
 from tercet_server.api.common.parsing import parse_body
 from tercet_server.api.common.rendering import encode_with_list, json_response
 from tercet_server.api.common.state import request_scope
+from tercet_server.api.common.truncation import TruncatingRequest
 from tercet_server.http.errors import invalid
 
 MAX_INPUTS = 2048
 
 blueprint = Blueprint("embeddings", __name__)
 
+_PARAMS = {"truncate": "truncate_prompt_tokens"}
+_FLOATS = "float", "float32", ["float"]
 
-class EmbeddingRequest(ModelRequest):
+
+class EmbeddingRequest(TruncatingRequest):
+    refused: ClassVar[Refusals] = {
+        **TruncatingRequest.refused,
+        **dict.fromkeys(
+            [
+                "output_dtype",
+                "embed_dtype",
+                "embedding_type",
+                "embedding_types",
+                "encoding_type",
+                "precision",
+            ],
+            ("a type of vector other than those of encoding_format", _FLOATS),
+        ),
+        **dict.fromkeys(
+            ["instruction", "instruct", "prompt"],
+            ("a prompt that is neither in input nor chosen by prompt_name", ()),
+        ),
+        **dict.fromkeys(
+            ["max_tokens", "max_length", "truncate_input_tokens"],
+            ("a limit other than truncate_prompt_tokens", ()),
+        ),
+        **dict.fromkeys(
+            ["late_chunking", "return_multivector", "return_sparse", "return_colbert_vecs"],
+            ("anything but one dense vector for each input by itself", ()),
+        ),
+        "pooling": ("a pooling other than the model's", ()),
+        "endianness": ("big-endian base64", ("little", "native")),
+        "modality": ("an input that is not text", ("text",)),
+    }
+
     input: Prompts
+    prompt_name: str | None = None
+    input_type: str | None = Field(
+        None, validation_alias=AliasChoices("input_type", "task", "task_type", "text_type")
+    )
     encoding_format: Annotated[Literal["float", "base64"], AnyCase] = "float"
-    dimensions: int | None = None
-    truncate_prompt_tokens: Integer | None = Field(None, ge=-1)
+    dimensions: int | None = Field(
+        None,
+        validation_alias=AliasChoices(
+            "dimensions", "output_dimension", "output_dimensionality", "dimension", "truncate_dim"
+        ),
+    )
+    normalize: bool | None = Field(
+        None,
+        validation_alias=AliasChoices(
+            "normalize", "normalized", "normalize_embeddings", "use_activation"
+        ),
+    )
+    embd_normalize: Literal[2] | None = None
+    """llama.cpp's, in which 2 is the Euclidean norm."""
+    add_special_tokens: Literal[True] = True
 
     def encode_entry(self, index: int, vector: Sequence[float]) -> bytes:
         values: list[float] | str = list(vector)
@@ -44,13 +93,17 @@ async def embeddings() -> Response:
     scope, request = request_scope(), await parse_body(EmbeddingRequest)
     if not 0 < len(request.input) <= MAX_INPUTS or request.input == [[]]:
         raise invalid(f"input must hold from 1 to {MAX_INPUTS} texts", "input")
-    keep = sys.maxsize if request.truncate_prompt_tokens == -1 else request.truncate_prompt_tokens
-    params = {"truncate": "truncate_prompt_tokens"}
-    async with scope.engine(request.common, params, task="embeddings") as engine:
+    async with scope.engine(request.common, _PARAMS, task="embeddings") as engine:
         result = await engine.embed(
-            request.input, dimensions=request.dimensions, truncate=keep, client=scope.client
+            request.input,
+            prompt_name=request.prompt_name or None,
+            input_type=request.input_type or None,
+            dimensions=request.dimensions,
+            normalize=True if request.embd_normalize else request.normalize,
+            truncate=request.token_limit,
+            client=scope.client,
+            admit=scope.admit,
         )
-    scope.stats.count_prompt(result.prompt_tokens)
     usage = dict.fromkeys(["prompt_tokens", "total_tokens"], result.prompt_tokens)
     envelope = {"object": "list", "model": scope.stats.model, "usage": usage}
     data = starmap(request.encode_entry, enumerate(result.vectors))
