@@ -39,7 +39,9 @@ class Stream:
         self._unfinished = {each.request.id: each for each in processors if not each.has_ended}
         self._ending: Piece | None = None  # of a resumed reply whose caller lacks only that
         if (had := self.resumed) and had.finish_reason:
-            self._ending = Piece(0, "", (), (), had.finish_reason, had.stop_reason)
+            self._ending = Piece(
+                0, "", (), (), had.finish_reason, had.stop_reason, unenforced=had.unenforced
+            )
         self._unread: dict[int, list[Output]] = {}  # by request, in order of arrival
         self._failure: Failure | None = None
         self._cut_reason: str | None = None
@@ -69,6 +71,18 @@ class Stream:
         return self._processors[0].resumed
 
     @property
+    def unenforced(self) -> Sequence[str]:
+        """The keywords that were left out of schemas that are not strict, each with its place."""
+        firsts = self._processors[:: self._processors[0].request.sampling.n]
+        return [*dict.fromkeys(keyword for first in firsts for keyword in first.unenforced)]
+
+    def prompt_token_ids(self, index: int) -> Sequence[int]:
+        """The tokens of that reply's prompt, without any `resume_token_ids`."""
+        request = self._processors[index].request
+        forced = len(request.grammar.forced_prefix) if request.grammar else 0
+        return request.prompt[: len(request.prompt) - forced]
+
+    @property
     def queue_seconds(self) -> float | None:
         """How long the request waited for its first step, or None while it still does."""
         return self._lease.queue_seconds
@@ -81,7 +95,8 @@ class Stream:
     def cut(self, stop_reason: str) -> None:
         """End every reply where it stands. Further reading gives the unread pieces, then the last.
 
-        Call it after a timeout, inside the block or after it, so that no text is lost.
+        Call it after a timeout, inside the block or after it, so that no text is lost. If the
+        reply may be resumed, generate it with `Sampling(resumable=True)`.
         """
         self._enqueue(self._lease.take_arrived())
         self._lease.release_nowait(self._unfinished)
@@ -103,7 +118,7 @@ class Stream:
                 raise StopAsyncIteration
             if self._cut_reason is not None:
                 processor = self._unfinished.pop(next(iter(self._unfinished)))
-                return processor.finish("length", self._cut_reason)
+                return processor.cut(self._cut_reason)
             self._enqueue(await self._lease.receive())
         return self._read_one()
 

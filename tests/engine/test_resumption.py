@@ -56,7 +56,7 @@ async def test_a_reply_goes_on_from_beyond_its_first_credit_with_a_draft_model(t
 async def test_a_thinking_budget_counts_the_resumed_tokens(marked, script):
     script("<think>" + "hm " * 30)
     chat = Chat([{"role": "user", "content": "Hi"}])
-    sampling = {"max_thinking_tokens": 6, "max_tokens": 14}
+    sampling = {"max_thinking_tokens": 6, "max_tokens": 14, "seed": 1}
     async with open_engine(marked) as engine:
         _, whole = await read(engine, chat, **sampling)
         assert whole.reasoning

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 from tercet_engine.formats.parser import ParserConfig, ReplyFormat
 from tercet_engine.grammar.compiler import GrammarCompiler
@@ -14,13 +14,16 @@ from tercet_engine.inputs.infill import infill_tokens
 from tercet_engine.inputs.limits import check_ids, check_length
 from tercet_engine.inputs.text import TextInputs
 from tercet_engine.outputs.processor import OutputProcessor
-from tercet_engine.types.chat import IMAGE, Chat, Infill, Prompt
+from tercet_engine.outputs.special_stops import find_special_stops
+from tercet_engine.types.chat import IMAGE, Chat, Infill, Prompt, SpecialTokens
 from tercet_engine.types.client import Client
 from tercet_engine.types.errors import InvalidRequestError
+from tercet_engine.types.generation_config import ModelDefaults
 from tercet_engine.types.images import ImageSpan
 from tercet_engine.types.plan import Grammar, InputEmbeddings, Request
 from tercet_engine.types.reasoning import ThinkingBudget
-from tercet_engine.types.sampling import Sampling, keyed_bits, with_defaults
+from tercet_engine.types.sampling import Sampling, keyed_bits
+from tercet_engine.types.token_rules import TokenRules
 from tercet_engine.types.tools import Tools
 
 _MAX_BIAS = 1e6  # a smaller bias already decides the token, and this cannot overflow a float32
@@ -47,7 +50,7 @@ class ProcessedPrompt:
 @dataclass(frozen=True, kw_only=True)
 class InputProcessor(TextInputs):
     end_tokens: frozenset[int]
-    defaults: Sampling
+    defaults: ModelDefaults
     default_max_tokens: int
     compiler: GrammarCompiler | None = None
     needs_turn_start: bool = False
@@ -74,7 +77,28 @@ class InputProcessor(TextInputs):
             if self.images and prompt.images:
                 prompt.input_embeddings = await self.images.encode(prompt.images)
         replies = self._replies(processed, checked, adapter, client)
-        return await self.threads.run(lambda: list(replies), [checked.resume_token_ids])
+        processors = await self.threads.run(lambda: list(replies), [checked.resume_token_ids])
+        if checked.resume_token_ids and sampling.seed is None and not checked.is_greedy:
+            problem = (
+                "seed must be the first request's, or resuming would give another reply's rest"
+            )
+            raise InvalidRequestError(problem, "seed")
+        return processors
+
+    async def tokenize_text(
+        self, text: str, add_special_tokens: bool, special_tokens: SpecialTokens
+    ) -> list[int]:
+        token_ids = await super().tokenize_text(text, False, special_tokens)
+        return [*self._bos, *token_ids] if add_special_tokens else token_ids
+
+    @cached_property
+    def _bos(self) -> list[int]:
+        """Only what the tokenizer puts before a text: after its EOS, a model would start anew."""
+        return self.tokenizer.bos_and_eos()[0]
+
+    @cached_property
+    def _token_rules(self) -> TokenRules | None:
+        return self.defaults.token_rules and self.defaults.token_rules.within(self.vocabulary)
 
     def process_prompt(
         self, prompt: Prompt, images: Sequence[ImageSpan], sampling: Sampling
@@ -90,7 +114,8 @@ class InputProcessor(TextInputs):
         if isinstance(prompt, Infill):
             prompt, own_ends = self._infill(prompt, sampling)
             end_tokens |= own_ends
-        token_ids, images = self._tokenize(prompt, images, is_chat=chat is not None)
+        add_bos = sampling.add_special_tokens
+        token_ids, images = self._tokenize(prompt, images, is_chat=bool(chat), add_bos=add_bos)
         if not isinstance(prompt, str):
             needs_text = sampling.echo or sampling.max_thinking_tokens is not None
             prompt = self.tokenizer.decode(token_ids) if needs_text else ""
@@ -139,7 +164,7 @@ class InputProcessor(TextInputs):
             problem = f"{param} cannot be enforced with this model's tokenizer; the log says why"
             raise InvalidRequestError(problem, param)
         spec, tools = GrammarSpec(constraint, reply, self.compiler.vocabulary.special), reply.tools
-        # One tool's grammar is no reason to hold the others to the order of their properties.
+        # One tool's grammar is no reason to hold the others to their schemas.
         others = replace(tools, offered=[replace(tool, grammar=None) for tool in tools.offered])
         return spec if constraint or others.need_grammar else spec.loosest()
 
@@ -150,7 +175,8 @@ class InputProcessor(TextInputs):
         check_length(fewest, self.context, "prompt", at_least=True)
         # A file may well hold these tokens' text, and one more of them would spoil the layout.
         escaped = Infill(*self.renderer.escape([prompt.prefix, prompt.suffix]))
-        return infill_tokens(escaped, self.tokenizer)
+        token_ids, ends = infill_tokens(escaped, self.tokenizer)
+        return token_ids[len(self._bos) if sampling.add_special_tokens is False else 0 :], ends
 
     async def _open_images(self, prompt: Prompt) -> tuple[Prompt, list[ImageSpan]]:
         if not isinstance(prompt, Chat):
@@ -159,7 +185,12 @@ class InputProcessor(TextInputs):
         return await open_images(prompt, self.images, check)
 
     def _tokenize(
-        self, prompt: str | Sequence[int], images: Sequence[ImageSpan], *, is_chat: bool
+        self,
+        prompt: str | Sequence[int],
+        images: Sequence[ImageSpan],
+        *,
+        is_chat: bool,
+        add_bos: bool | None = None,
     ) -> tuple[tuple[int, ...], Sequence[ImageSpan]]:
         param = "messages" if is_chat else "prompt"
         if len(prompt) == 0:
@@ -170,7 +201,10 @@ class InputProcessor(TextInputs):
             if is_chat:
                 prompt, images = self._encode_rendered(prompt, images)
             else:
-                prompt = self.tokenizer.encode(prompt, add_special_tokens=True)
+                prompt = self.tokenizer.encode(prompt, add_special_tokens=False)
+            if add_bos or (add_bos is None and not is_chat):
+                prompt, shift = [*self._bos, *prompt], len(self._bos)
+                images = [replace(i, positions=[at + shift for at in i.positions]) for i in images]
             if not prompt:
                 raise InvalidRequestError(f"{param} has no tokens", param)
         check_length(len(prompt), self.context, param)
@@ -184,7 +218,7 @@ class InputProcessor(TextInputs):
         check_ids(sampling.resume_token_ids, self.vocabulary, "resume_token_ids")
         biases, seed = sampling.logit_bias.items(), sampling.seed
         return replace(
-            with_defaults(sampling, self.defaults),
+            self.defaults.fill(sampling),
             logit_bias={token: max(-_MAX_BIAS, min(bias, _MAX_BIAS)) for token, bias in biases},
             stop_token_ids=tuple(set(sampling.stop_token_ids)),
             resume_token_ids=tuple(sampling.resume_token_ids),
@@ -196,6 +230,7 @@ class InputProcessor(TextInputs):
         self, prompts: Sequence[ProcessedPrompt], sampling: Sampling, adapter: int, client: Client
     ) -> Iterator[OutputProcessor]:
         group = next(self._request_ids)
+        special_stops = find_special_stops(sampling.stop_strings, self.tokenizer.special_texts)
         for number, prompt in enumerate(prompts):
             token_ids = prompt.token_ids + (prompt.grammar.forced_prefix if prompt.grammar else ())
             check_length(len(token_ids), self.context, "messages")
@@ -214,6 +249,7 @@ class InputProcessor(TextInputs):
                     group=group,
                     grammar=prompt.grammar,
                     thinking_budget=prompt.thinking_budget,
+                    token_rules=self._token_rules,
                     input_embeddings=prompt.input_embeddings,
                     adapter=adapter,
                     turn_start=prompt.turn_start,
@@ -224,13 +260,17 @@ class InputProcessor(TextInputs):
                     continues=prompt.keeps_leading_space, markup=config.markup if config else ""
                 )
                 parser = config.parser() if config else None
-                yield OutputProcessor(index, request, detokenizer, parser, prompt.echo, reason)
+                yield OutputProcessor(
+                    index, request, detokenizer, parser, special_stops, prompt.echo, reason
+                )
 
     def _max_tokens(self, prompt_tokens: int, sampling: Sampling) -> tuple[int, str | None]:
         """The most tokens that a reply may have, and its `stop_reason` if it gets there."""
         cap, reason = sampling.max_tokens, None
         if cap is None:
-            cap, reason = max(self.default_max_tokens, sampling.min_tokens), "default_max_tokens"
+            own = self.defaults.max_tokens(prompt_tokens) or self.default_max_tokens
+            cap = max(min(own, self.default_max_tokens), sampling.min_tokens or 0)
+            reason = "default_max_tokens"
         room = self.context - prompt_tokens
         # A prompt that is only echoed samples one token all the same, which its reader never sees.
         return (room, "context") if room < cap else (max(cap, 1), reason)

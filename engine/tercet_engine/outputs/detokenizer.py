@@ -69,9 +69,10 @@ class Detokenizer:
 class StopMatcher:
     """Passes text on up to a stop string. It holds back only a tail that could begin one."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], include_stop: bool = False) -> None:
         self.matched: str | None = None
         self._stops = tuple(sorted(stops))
+        self._include_stop = include_stop
         self._held = ""
 
     def add(self, text: str) -> str:
@@ -83,7 +84,7 @@ class StopMatcher:
             if text.endswith(self._stops, 0, end):
                 self.matched = max((s for s in self._stops if text.endswith(s, 0, end)), key=len)
                 self._held = ""
-                return text[: end - len(self.matched)]
+                return text[: end if self._include_stop else end - len(self.matched)]
         safe = next(start for start in range(len(text) + 1) if self._begins_a_stop(text[start:]))
         self._held = text[safe:]
         return text[:safe]

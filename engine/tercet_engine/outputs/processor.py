@@ -2,23 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
-from tercet_engine.formats.parser import CutOffCall, Event, OutputParser
-from tercet_engine.outputs.detokenizer import Detokenizer, StopMatcher
+from tercet_engine.formats.parser import OutputParser
+from tercet_engine.outputs.detokenizer import Detokenizer
+from tercet_engine.outputs.parts import PartBuilder
 from tercet_engine.outputs.repetition import LoopDetector
+from tercet_engine.outputs.special_stops import SpecialStopMatcher, SpecialStops
 from tercet_engine.types.errors import InvalidRequestError
-from tercet_engine.types.pieces import (
-    Delta,
-    FinishReason,
-    Logprob,
-    Part,
-    Piece,
-    Reasoning,
-    Text,
-    ToolCall,
-    ToolCallDelta,
-    merged,
-)
+from tercet_engine.types.pieces import FinishReason, Logprob, Piece, Reasoning, Text
 from tercet_engine.types.plan import ChunkResult, Output, Request, Token
 
 
@@ -31,6 +23,7 @@ class OutputProcessor:
         request: Request,
         detokenizer: Detokenizer,
         parser: OutputParser | None,
+        special_stops: SpecialStops | None,
         echo: str,
         length_reason: str | None,
     ) -> None:
@@ -41,23 +34,26 @@ class OutputProcessor:
         self.cached_tokens: int | None = None
         self.completion_tokens = 0
         self.reasoning_tokens = 0
+        self.unenforced = request.grammar.unenforced if request.grammar else ()
         self._length = 0  # with the resumed tokens, which count as part of the prompt
         self._index = index
         self._detokenizer = detokenizer
+        self._special_stops = special_stops and SpecialStopMatcher(
+            special_stops, sampling.include_stop_str_in_output
+        )
         self._parser = parser
+        self._parts = PartBuilder(sampling, echo)
         self._length_reason = length_reason
-        self._stops = StopMatcher(sampling.stop_strings)
         # A caller who sets `max_tokens` or ignores the end tokens has chosen the length.
         uncapped = sampling.max_tokens is None and not sampling.ignore_eos
         self._loops = LoopDetector() if uncapped else None
-        self._called_tool = False
         self._tokens_in_reasoning = 0  # may include part of the closing tag, so not yet reported
+        self._rescored: list[Logprob] = []
         # Since the last piece:
-        self._events: list[Event] = [Text(echo)] if echo else []
-        self._prompt_logprobs = [Token(request.prompt[0], math.nan)] * sampling.scores_prompt
-        self._tokens: list[Token] = []
+        self._logprobs = [self._logprob(request.prompt[0], math.nan)] * sampling.scores_prompt
+        self._token_ids: list[int] = []
         for token_id in forced_prefix:
-            self._parse(detokenizer.add(token_id))
+            self._parse(self._decode(token_id))
         self.resumed = (
             self._replay(sampling.resume_token_ids) if sampling.resume_token_ids else None
         )
@@ -69,39 +65,62 @@ class OutputProcessor:
         return bool(self.resumed and self.resumed.finish_reason)
 
     def add(self, outputs: Sequence[Output]) -> Piece:
-        sampling = self.request.sampling
         self.cached_tokens = min(outputs[0].cached_tokens, self.prompt_tokens)
-        self._prompt_logprobs += [t for output in outputs for t in output.result.prompt_logprobs]
+        if scored := [token for output in outputs for token in output.result.prompt_logprobs]:
+            self._add_scored(scored)
         for token in (token for output in outputs for token in output.result.tokens):
-            if sampling.max_tokens == 0:
+            if self.request.sampling.max_tokens == 0:
                 break
-            self._tokens.append(token)
+            self._token_ids.append(token.id)
             self._length += 1
             self.completion_tokens += 1
+            if token.logprob is not None:
+                self._logprobs.append(self._logprob(token.id, token.logprob, token.top_logprobs))
             if token.id in self.request.end_tokens:
-                if token.id not in sampling.stop_token_ids:
-                    return self.finish("stop", None)
-                whole = token.completes_grammar and token.id in self._detokenizer.added_tokens
-                return self.finish("stop" if whole else self._reason_at_custom_stop, token.id)
-            self._parse(self._detokenizer.add(token.id))
+                return self._finish_at(token)
+            self._read(token)
             ended = token.completes_grammar or (self._parser and self._parser.done)
-            if ended or self._stops.matched is not None:
-                return self.finish("stop", None)
+            if ended or self._matched_stop is not None:
+                return self._finish("stop", None)
             if self._loops and self._loops.add(token.id) and self._has_min_tokens:
-                return self.finish("length", "repetition")
+                return self._finish("length", "repetition")
         if outputs[-1].end:
-            return self.finish("length", self._length_reason)
+            return self._finish("length", self._length_reason)
         return self._piece(None, None)
 
-    def finish(self, reason: FinishReason, stop_reason: str | int | None) -> Piece:
-        """The last piece, with all the text that was held back."""
-        self._parse(self._detokenizer.flush())
+    def cut(self, stop_reason: str) -> Piece:
+        """The last piece of a reply that is ended from outside. It has the held-back text."""
+        last = self._finish("length", stop_reason)
+        if not self.request.sampling.resumable:
+            return last
+        bare = Piece(self._index, "", (), (), "length", stop_reason)
+        return replace(bare, held_back=last if last.parts else None, unenforced=self.unenforced)
+
+    def _finish_at(self, end: Token) -> Piece:
+        sampling = self.request.sampling
+        shown = end if sampling.include_stop_str_in_output else None
+        if end.id not in sampling.stop_token_ids:
+            return self._finish("stop", None, shown)
+        whole = end.completes_grammar and end.id in self._detokenizer.added_tokens
+        return self._finish("stop" if whole else self._reason_at_custom_stop, end.id, shown)
+
+    def _finish(
+        self, reason: FinishReason, stop_reason: str | int | None, end: Token | None = None
+    ) -> Piece:
+        """`end` is an end token to show. The parser would take it for more of a call."""
+        text = self._flush_detokenizer()
+        if self._special_stops:
+            text = self._special_stops.add(b"", text) + self._special_stops.flush()
+        self._parse(text)
         if self._parser:
-            self._add_parts(self._parser.finish(cut_off=reason != "stop"))
-        self._add_text(self._stops.flush())
-        if self._stops.matched is not None:
-            reason, stop_reason = self._reason_at_custom_stop, self._stops.matched
-        if reason == "stop" and self._called_tool:
+            cut_off = reason != "stop"
+            self._parts.add(self._parser.finish(cut_off=cut_off), may_stop=self._has_min_tokens)
+        self._parts.end_text()
+        if end and (text := self._decode(end.id, end.logprob) + self._flush_detokenizer()):
+            self._parts.add([Text(text)], may_stop=False)
+        if self._matched_stop is not None:
+            reason, stop_reason = self._reason_at_custom_stop, self._matched_stop
+        if reason == "stop" and self._parts.called_tool:
             reason = "tool_calls"
         return self._piece(reason, stop_reason)
 
@@ -122,60 +141,78 @@ class OutputProcessor:
             raise _cannot_resume(f"is not this request's reply, which {fault} after {taken} tokens")
         self.prompt_tokens += count
         self.completion_tokens = self.reasoning_tokens = self._tokens_in_reasoning = 0
+        if self._parts.logprobs:  # the held-back text has yet to be sent with its logprobs
+            self.request = replace(request, rescored_tokens=self._parts.logprobs.pending)
         return piece
+
+    def _add_scored(self, tokens: Sequence[Token]) -> None:
+        """The logprobs of an echoed prompt, or else of the last resumed tokens."""
+        logprobs = [self._logprob(t.id, t.logprob or 0.0, t.top_logprobs) for t in tokens]
+        if not (self.request.rescored_tokens and self._parts.logprobs):
+            self._logprobs += logprobs
+            return
+        self._rescored += logprobs
+        if len(self._rescored) == self.request.rescored_tokens:
+            self._parts.logprobs.rescore(self._rescored)
 
     @property
     def _has_min_tokens(self) -> bool:
-        return self._length >= self.request.sampling.min_tokens
+        return self._length >= (self.request.sampling.min_tokens or 0)
+
+    @property
+    def _matched_stop(self) -> str | None:
+        return self._parts.stops.matched or (self._special_stops and self._special_stops.matched)
 
     @property
     def _reason_at_custom_stop(self) -> FinishReason:
         """`stop` promises that a constraint was met, but a caller's stop may have cut it short."""
         return "length" if self.request.grammar and self.request.grammar.covers_reply else "stop"
 
+    def _read(self, token: Token) -> None:
+        text = self._decode(token.id, token.logprob)
+        if self._special_stops and self._has_min_tokens:
+            text = self._special_stops.add(self._detokenizer.token_bytes(token.id), text)
+        self._parse(text)
+
+    def _decode(self, token_id: int, logprob: float | None = None) -> str:
+        text, skipped = self._detokenizer.add(token_id), False
+        if not text and (added := self._detokenizer.added_tokens.get(token_id)) and added.special:
+            skipped = self.request.sampling.skip_special_tokens
+            text = "" if skipped else added.content
+        if self._parts.logprobs:
+            if logprob is not None:
+                self._parts.logprobs.add(self._logprobs[-1], skipped=skipped)
+            self._parts.logprobs.decoded(text)
+        return text
+
+    def _flush_detokenizer(self) -> str:
+        text = self._detokenizer.flush()
+        if self._parts.logprobs:
+            self._parts.logprobs.decoded(text)
+        return text
+
     def _parse(self, text: str) -> None:
         if self._parser is None:
-            self._add_answer(text)
+            self._parts.add([Text(text)] if text else [], may_stop=self._has_min_tokens)
             return
         was_reasoning = self._parser.in_reasoning
-        self._add_parts(parts := self._parser.feed(text))
-        reasoned = any(isinstance(part, Reasoning) for part in parts)
+        self._parts.add(events := self._parser.feed(text), may_stop=self._has_min_tokens)
+        reasoned = any(isinstance(event, Reasoning) for event in events)
         self._tokens_in_reasoning += reasoned or was_reasoning
         if reasoned:
             self.reasoning_tokens = self._tokens_in_reasoning
 
-    def _add_parts(self, parts: Sequence[Event]) -> None:
-        """Stop strings apply only to the answer: one in the reasoning would leave no answer."""
-        for part in parts:
-            if self._stops.matched is not None:
-                return
-            if isinstance(part, Text):
-                self._add_answer(part.text)
-            else:
-                self._add_text(self._stops.flush())
-                self._events.append(part)
-                self._called_tool |= isinstance(part, ToolCall)
-
-    def _add_answer(self, text: str) -> None:
-        if self._stops.matched is None:
-            self._add_text(self._stops.add(text) if self._has_min_tokens else text)
-
-    def _add_text(self, text: str) -> None:
-        if text:
-            self._events.append(Text(text))
-
     def _piece(self, reason: FinishReason | None, stop_reason: str | int | None) -> Piece:
-        events, prompt_logprobs, tokens = self._events, self._prompt_logprobs, self._tokens
-        self._events, self._prompt_logprobs, self._tokens = [], [], []
-        parts, deltas = _parts_and_deltas(events)
+        token_ids, logprobs, self._token_ids, self._logprobs = (
+            self._token_ids,
+            self._logprobs,
+            [],
+            [],
+        )
+        parts, deltas = self._parts.take()
         text = "".join([part.text for part in parts if isinstance(part, Text)])
-        logprobs = [
-            self._logprob(token.id, token.logprob, token.top_logprobs)
-            for token in prompt_logprobs + tokens
-            if token.logprob is not None
-        ]
-        token_ids = [token.id for token in tokens]
-        return Piece(self._index, text, token_ids, logprobs, reason, stop_reason, parts, deltas)
+        piece = Piece(self._index, text, token_ids, logprobs, reason, stop_reason, parts, deltas)
+        return replace(piece, unenforced=self.unenforced) if reason else piece
 
     def _logprob(
         self, token_id: int, logprob: float, top: Sequence[tuple[int, float]] = ()
@@ -186,16 +223,3 @@ class OutputProcessor:
 
 def _cannot_resume(problem: str) -> InvalidRequestError:
     return InvalidRequestError(f"resume_token_ids {problem}", "resume_token_ids")
-
-
-def _parts_and_deltas(events: Sequence[Event]) -> tuple[list[Part], list[Delta]]:
-    parts: list[Part] = []
-    deltas: list[Delta] = []
-    for event in events:
-        if isinstance(event, CutOffCall):
-            parts.append(Text(event.text))
-            continue
-        deltas.append(event)
-        if not isinstance(event, ToolCallDelta):
-            parts.append(event)
-    return (merged(parts), merged(deltas)) if len(events) > 1 else (parts, deltas)

@@ -7,8 +7,7 @@ from tercet_engine.types.plan import Request, TokenView
 from tercet_engine.types.sampling import keyed_bits
 from tercet_kernels.interface import SamplingRow
 
-# Past these, a float32 would overflow, and sampling is already greedy or uniform.
-_MIN_TEMPERATURE, _MAX_TEMPERATURE = 1e-5, 1e6
+_MAX_TEMPERATURE = 1e6  # past it, a float32 would overflow, and sampling is already uniform
 _MAX_TOP_K = 2**31 - 1
 _FORCING_BIAS = 1e30
 
@@ -27,10 +26,9 @@ def sampling_row(request: Request, output: TokenView) -> SamplingRow:
         return forced_row(forced, sampling.logprobs)
 
     row = SamplingRow(logprobs=sampling.logprobs)
-    temperature = 1.0 if sampling.temperature is None else sampling.temperature
-    if temperature >= _MIN_TEMPERATURE and sampling.top_k != 1 and sampling.top_p != 0:
+    if not sampling.is_greedy:
         row.uniform = keyed_bits(request.seed, position) / 2**52
-        row.temperature = min(temperature, _MAX_TEMPERATURE)
+        row.temperature = min(sampling.temperature or 1.0, _MAX_TEMPERATURE)
         row.top_k = max(0, min(sampling.top_k or 0, _MAX_TOP_K))
         row.top_p = sampling.top_p or 1.0
         row.min_p = sampling.min_p or 0.0
@@ -38,12 +36,15 @@ def sampling_row(request: Request, output: TokenView) -> SamplingRow:
     if sampling.repetition_penalty not in (None, 1):
         row.repetition_penalty, row.prompt = sampling.repetition_penalty, request.prompt
     if row.prompt or sampling.presence_penalty or sampling.frequency_penalty:
-        row.presence_penalty = sampling.presence_penalty
-        row.frequency_penalty = sampling.frequency_penalty
+        row.presence_penalty = sampling.presence_penalty or 0.0
+        row.frequency_penalty = sampling.frequency_penalty or 0.0
         row.output = output.to_list()
 
     row.bias = sampling.logit_bias
-    if position < sampling.min_tokens:
+    if sampling.min_tokens and position < sampling.min_tokens:
         # Finite, as a grammar may allow nothing but an end token.
         row.bias = {**row.bias, **dict.fromkeys(request.end_tokens, -_FORCING_BIAS)}
+    if rules := request.token_rules:
+        history = [*request.prompt, *output.to_list()] if rules.read_history else ()
+        row.bias = rules.added_to(row.bias, history, is_first=not position)
     return row

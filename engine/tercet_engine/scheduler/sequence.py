@@ -89,10 +89,12 @@ class SequenceState:
 
     @property
     def _first_logits_position(self) -> int:
-        """The first position that needs logits: the last, unless prompt logprobs are wanted."""
+        """The first position that needs logits: the last, unless known tokens are scored."""
         last = len(self._tokens) - 1
         if self.request.sampling.scores_prompt and not self.output and not self.refusal:
             return min(self.max_committed, last)
+        if self.request.rescored_tokens and not self.has_sampled:
+            return min(max(self.max_committed, last - self.request.rescored_tokens), last)
         return last
 
     def longest_chunk(self, logit_rows: int) -> int:
@@ -141,9 +143,9 @@ class SequenceState:
         token_ids = [0] if placeholder else self._tokens[start : start + length]
         samples = length == self.uncomputed
         scored: Sequence[int] = ()
-        if not self.output:  # each row's logits predict the token after it
+        if len(self.output) == self._resumed:  # each row's logits predict the token after it
             first = max(start, self._first_logits_position)
-            scored = self.request.prompt[first + 1 : start + length + 1]
+            scored = self._tokens[first + 1 : start + length + 1]
         self.computed += length + len(drafts)
         state, saves = self.cache.allocate(start, start + length, len(drafts), spare_blocks)
         self.steps_in_flight += 1

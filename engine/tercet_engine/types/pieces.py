@@ -1,7 +1,7 @@
 """What a caller reads: a reply's text, reasoning, tool calls and logprobs."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, Literal, Self, TypeAlias, TypeVar
 
@@ -11,6 +11,11 @@ FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 @dataclass(frozen=True, slots=True)
 class Text:
     text: str
+    logprobs: Sequence["Logprob"] = field(default=(), compare=False, repr=False)
+    """If asked for, those of the tokens that spell the answer, trimmed where it has only a part.
+
+    A token whose end was held back comes with a later `Text`, which may have no text of its own.
+    """
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,10 +66,11 @@ class Piece:
     index: int
     """Which of the `n` replies this continues."""
     text: str
-    """Whole characters of the answer, without special tokens or stop string. It may be empty."""
+    """Whole characters of the answer, or none. By default it lacks special tokens and stops."""
     token_ids: Sequence[int]
     """Every token generated, the one that ended the reply included."""
     logprobs: Sequence[Logprob] = ()
+    """One for each of `token_ids`, after those of an echoed prompt."""
     finish_reason: FinishReason | None = None
     """Set on a reply's last piece."""
     stop_reason: str | int | None = None
@@ -76,6 +82,10 @@ class Piece:
 
     A call that is cut off is in `parts` as text, and here only as the deltas that it had.
     """
+    held_back: "Piece | None" = None
+    """If a `resumable` reply was cut: the text that resuming it would begin with."""
+    unenforced: Sequence[str] = ()
+    """On a reply's last piece: what was left out of its schemas, as in `not at properties.a`."""
 
     @property
     def reasoning(self) -> str:
@@ -97,10 +107,12 @@ class Piece:
             pieces[-1].stop_reason,
             merged(part for piece in pieces for part in piece.parts),
             merged(delta for piece in pieces for delta in piece.deltas),
+            pieces[-1].held_back,
+            pieces[-1].unenforced,
         )
 
 
-D = TypeVar("D", bound=Delta)
+D = TypeVar("D")
 
 
 def merged(parts: Iterable[D]) -> list[D]:
@@ -108,8 +120,11 @@ def merged(parts: Iterable[D]) -> list[D]:
     result: list[Any] = []
     for kind, group in groupby(parts, _kind):
         run: list[Any] = [*group]
-        if kind is Text or kind is Reasoning:
-            result.append(kind("".join(part.text for part in run)))
+        if kind is Text:
+            logprobs = [logprob for part in run for logprob in part.logprobs]
+            result.append(Text("".join(part.text for part in run), logprobs))
+        elif kind is Reasoning:
+            result.append(Reasoning("".join(part.text for part in run)))
         elif kind is ToolCallDelta:
             result.append(ToolCallDelta(None, "".join(delta.arguments for delta in run)))
         else:
@@ -127,5 +142,5 @@ def as_deltas(parts: Iterable[Part]) -> list[Delta]:
     return result
 
 
-def _kind(delta: Delta) -> Any:
+def _kind(delta: object) -> Any:
     return None if isinstance(delta, ToolCallDelta) and delta.name else type(delta)

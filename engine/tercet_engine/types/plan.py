@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeAlias
 from tercet_engine.types.client import ANONYMOUS, Client
 from tercet_engine.types.reasoning import ThinkingBudget
 from tercet_engine.types.sampling import Sampling
+from tercet_engine.types.token_rules import TokenRules
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -23,6 +24,8 @@ class Grammar(NamedTuple):
     """Tokens that the reply must begin with. They are added to the prompt, to save their steps."""
     covers_reply: bool
     """Whether it constrains the whole reply, rather than only its tool calls."""
+    unenforced: tuple[str, ...] = ()
+    """The keywords that were left out of its schemas, each with its place."""
 
     def follow(self, token_ids: Iterable[int]) -> list["Token"]:
         """The start of a reply, as far as the grammar allows it."""
@@ -64,6 +67,9 @@ class Request:
     """The same for all replies of one caller's request."""
     grammar: Grammar | None = None
     thinking_budget: ThinkingBudget | None = None
+    token_rules: TokenRules | None = None
+    rescored_tokens: int = 0
+    """How many of the last resumed tokens need their logprobs, as their text was held back."""
     input_embeddings: tuple[InputEmbeddings, ...] = ()
     adapter: int = -1
     """The index of its LoRA adapter, or -1 for none."""
@@ -74,6 +80,8 @@ class Request:
     """
     token_types: tuple[int, ...] = ()
     """For a cross-encoder that takes them: each prompt token's token type id."""
+    pooling_start: int = 0
+    """For an embedder that leaves its saved prompt out of the pooling: the first token pooled."""
     client: Client = ANONYMOUS
 
     def stops_at(self, token: "Token") -> bool:
@@ -124,7 +132,7 @@ class Chunk(NamedTuple):
     drafts: Sequence[int] = ()
     """Draft tokens to verify. They are computed after `token_ids`, and each row samples."""
     scored: Sequence[int] = ()
-    """Prompt tokens whose logprobs are wanted. Each comes from the preceding token's logits."""
+    """Known tokens whose logprobs are wanted. Each comes from the preceding token's logits."""
     state: tuple[int, ...] = ()
     """The slot (its blocks) with the recurrent state before the first row. At the start, none."""
     saves: tuple[tuple[int, tuple[int, ...]], ...] = ()

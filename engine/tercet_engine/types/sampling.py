@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from hashlib import blake2b
-from typing import Any
 
 from tercet_engine.types.constraints import Constraint, OneOf
 from tercet_engine.types.errors import InvalidRequestError
@@ -30,14 +29,14 @@ _RANGES: Mapping[str, tuple[type, float, float]] = {
     "n": (int, 1, MAX_CHOICES),
     "logprobs": (int, 0, MAX_LOGPROBS),
 }
-_MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_MIN_TEMPERATURE = 1e-5  # below it, a float32 would overflow, and sampling is already greedy
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Sampling:
     """How to choose a reply's tokens, and when to end it.
 
-    `temperature`, `top_k`, `top_p`, `min_p` and `repetition_penalty` default to the model's
+    `temperature`, `top_k`, `top_p`, `min_p`, the penalties and `min_tokens` default to the model's
     `generation_config.json`, or else to having no effect.
 
     Raises:
@@ -45,11 +44,12 @@ class Sampling:
     """
 
     max_tokens: int | None = None
-    """None means the engine's `default_max_tokens`, and ends a reply that is stuck in a loop.
+    """None means the engine's `default_max_tokens`, or the model's own limit if that is lower. It
+    also ends a reply that is stuck in a loop.
 
     A reply also ends at a full context.
     """
-    min_tokens: int = 0
+    min_tokens: int | None = None
     """End tokens and stop strings take effect only after this many tokens."""
     temperature: float | None = None
     """0 always picks the likeliest token."""
@@ -59,9 +59,9 @@ class Sampling:
     min_p: float | None = None
     repetition_penalty: float | None = None
     """Scales down the logits of tokens in the prompt or the reply."""
-    presence_penalty: float = 0.0
+    presence_penalty: float | None = None
     """Taken off the logit of each token in the reply."""
-    frequency_penalty: float = 0.0
+    frequency_penalty: float | None = None
     """Taken off the logit of a token each time that it is in the reply."""
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
@@ -70,8 +70,16 @@ class Sampling:
     logprobs: int | None = None
     """Report each token's logprob, and this many top logprobs at its position."""
     stop: str | Sequence[str] = ()
-    """The reply ends before the first of these texts."""
+    """The reply ends before the first of these texts, or of the model's `stop_strings`."""
     stop_token_ids: Sequence[int] = ()
+    include_stop_str_in_output: bool = False
+    """Keep the stop string, or the token that ends the reply, in its text."""
+    skip_special_tokens: bool = True
+    """False leaves special tokens in the text, except a chat's markup for reasoning and calls."""
+    include_reasoning: bool = True
+    """False leaves the reasoning out of the pieces. The model reasons all the same."""
+    add_special_tokens: bool | None = None
+    """Begin with the tokenizer's BOS token. By default a text does; a chat's template decides."""
     ignore_eos: bool = False
     """Continue past the model's own end tokens."""
     constraint: Constraint | None = None
@@ -86,9 +94,11 @@ class Sampling:
     resume_token_ids: Sequence[int] = ()
     """The first tokens of this same request's reply. The stream holds only what follows them.
 
-    With the first stream's `seed`, that is exactly what it would have held. `max_tokens` counts
-    these tokens too.
+    It needs the first stream's `seed`, unless sampling is greedy. `max_tokens` counts these tokens
+    too.
     """
+    resumable: bool = False
+    """If the reply is cut, its held-back text goes to `Piece.held_back`, as resuming sends it."""
 
     def __post_init__(self) -> None:
         if not self.echo and self.max_tokens is not None:
@@ -108,7 +118,7 @@ class Sampling:
                 raise InvalidRequestError(f"{name} may hold at most {limit} entries", name)
         for bias in self.logit_bias.values():
             _check_number("logit_bias", bias, float, -math.inf, math.inf)
-        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+        if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
             raise InvalidRequestError(
                 f"min_tokens is {self.min_tokens}, more than max_tokens ({self.max_tokens})",
                 "min_tokens",
@@ -119,6 +129,11 @@ class Sampling:
             raise InvalidRequestError(
                 f"a stop string may have at most {MAX_STOP_LENGTH} characters", "stop"
             )
+
+    @property
+    def is_greedy(self) -> bool:
+        is_cold = self.temperature is not None and self.temperature < _MIN_TEMPERATURE
+        return is_cold or self.top_k == 1 or self.top_p == 0
 
     @property
     def scores_prompt(self) -> bool:
@@ -140,19 +155,6 @@ def _check_number(name: str, value: object, kind: type, low: float, high: float)
     else:
         return
     raise InvalidRequestError(f"{name} must be {wanted}, not {value!r:.40}", name)
-
-
-def model_defaults(generation_config: Mapping[str, Any]) -> Sampling:
-    """The settings that a model's `generation_config.json` recommends."""
-    settings: dict[str, Any] = {name: generation_config.get(name) for name in _MODEL_DEFAULTS}
-    if generation_config.get("do_sample") is False:
-        settings["temperature"] = 0
-    return Sampling(**settings)
-
-
-def with_defaults(sampling: Sampling, defaults: Sampling) -> Sampling:
-    unset = [name for name in _MODEL_DEFAULTS if getattr(sampling, name) is None]
-    return replace(sampling, **{name: getattr(defaults, name) for name in unset})
 
 
 def keyed_bits(seed: int, key: int) -> int:

@@ -28,10 +28,10 @@ async def test_ids_reach_the_log_and_the_span_and_ignored_fields_are_named_once(
         collector.spans, url = [], f"http://127.0.0.1:{collector.server_port}"
         threading.Thread(target=collector.serve_forever, daemon=True).start()
         with forking.launch([*SERVE, tiny, "--otlp-traces-endpoint", url]) as server:
-            await answer(server.port, chat(mirostat=2, user="a", unset=None), CHAT, headers)
-            await answer(server.port, chat(mirostat=1), CHAT, {"traceparent": "nonsense"})
+            await answer(server.port, chat(mirostat=0, user="a", unset=None), CHAT, headers)
+            await answer(server.port, chat(mirostat=0), CHAT, {"traceparent": "nonsense"})
             async with open_socket(server.port) as socket:
-                await socket.send("a", chat(typical_p=0.5))
+                await socket.send("a", chat(typical_p=1))
                 await socket.ending()
             server.process.terminate()
             assert server.process.wait(30) == 0

@@ -1,21 +1,28 @@
 """Field types that accept the variations that real clients send."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from functools import cache
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import (
+    AliasChoices,
+    AliasPath,
     BaseModel,
     BeforeValidator,
     GetCoreSchemaHandler,
     GetJsonSchemaHandler,
+    ModelWrapValidatorHandler,
     PlainValidator,
+    PrivateAttr,
     model_validator,
 )
 from pydantic.json_schema import JsonSchemaValue
 
 from tercet_engine.types.text import normalize_keyword
 from tercet_server.http.errors import unsupported
+
+MAX_NAME_LENGTH = 64
 
 Refusals = Mapping[str, tuple[str, Sequence[Any]]]
 """For each unsupported field: the feature that it asks for, and the values that are harmless."""
@@ -77,19 +84,57 @@ Prompts = Annotated[
 ]
 
 
+class UnknownField(NamedTuple):
+    within: str
+    """The path to its object, such as `messages[0].`. It is empty at the top level."""
+    name: str
+    value: Any
+
+    @property
+    def param(self) -> str:
+        return self.within + self.name
+
+
 class NullsAsAbsent(BaseModel):
     """The base of request models: null means absent. Unknown fields pass, unless `refused`."""
 
     refused: ClassVar[Refusals] = {}
 
-    @model_validator(mode="before")
+    _unknown: Sequence[tuple[str, Any]] = PrivateAttr(())
+
+    @model_validator(mode="wrap")
     @classmethod
-    def _check(cls, value: Any) -> Any:
-        value = _without_nulls(value)
-        for name, (feature, harmless) in cls.refused.items() if isinstance(value, dict) else ():
+    def _check(cls, value: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        if not isinstance(value := _without_nulls(value), dict):
+            return validate(value)
+        for name, (feature, harmless) in cls.refused.items():
             if (asked := _without_nulls(value.get(name))) and asked not in harmless:
                 raise unsupported(feature, name)
-        return value
+        model, known = validate(value), known_fields(cls)
+        if not known.issuperset(value):
+            model._unknown = [(name, item) for name, item in value.items() if name not in known]
+        return model
+
+    def unknown_fields(self, within: str = "") -> Iterator[UnknownField]:
+        """Those that it was sent and does not read, at any depth."""
+        for name, value in self._unknown:
+            yield UnknownField(within, name[:MAX_NAME_LENGTH], value)
+        for name, value in vars(self).items():
+            if isinstance(value, NullsAsAbsent):
+                yield from value.unknown_fields(f"{within}{name}.")
+            elif isinstance(value, list) and value and isinstance(value[0], NullsAsAbsent):
+                for index, item in enumerate(value):
+                    yield from item.unknown_fields(f"{within}{name}[{index}].")
+
+
+@cache
+def known_fields(schema: type[NullsAsAbsent]) -> frozenset[str]:
+    names = {*schema.refused}
+    for name, field in schema.model_fields.items():
+        given = field.validation_alias or name
+        for alias in given.choices if isinstance(given, AliasChoices) else [given]:
+            names.add(str(alias.path[0]) if isinstance(alias, AliasPath) else alias)
+    return frozenset(names)
 
 
 def unwrapped(*wrappers: str) -> AlsoAccepts:
@@ -103,7 +148,7 @@ def unwrapped(*wrappers: str) -> AlsoAccepts:
             return {"type": value}
         for wrapper in wrappers:
             if isinstance(value, dict) and isinstance(inner := value.get(wrapper), dict):
-                return {"type": wrapper, **value, **_without_nulls(inner)}
+                return {"type": wrapper, **value, wrapper: None, **_without_nulls(inner)}
         return value
 
     def shapes(own: JsonSchemaValue) -> list[JsonSchemaValue]:

@@ -1,13 +1,13 @@
 """The request fields that every generating API shares: sampling and structured output."""
 
 import json
+import re
 import sys
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cache
 from itertools import islice
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, Self
 
 from pydantic import (
     AliasChoices,
@@ -27,15 +27,18 @@ from tercet_server.api.common.fields import (
     Integer,
     NullsAsAbsent,
     OneOrMany,
-    Refusals,
+    UnknownField,
+    known_fields,
     unwrapped,
 )
+from tercet_server.api.common.foreign import LIMITS, check_nested, translate
 from tercet_server.http.errors import invalid, unsupported
 from tercet_server.requests.scope import CommonFields, GenerationInput
 
 MAX_REPLIES = 1024
 _ENVELOPE = "type", "id", "stream_id"  # of a WebSocket's message
-_MAX_IGNORED, _MAX_NAME_LENGTH = 16, 64
+_MAX_IGNORED = 64
+_INDEX = re.compile(r"\[\d+\]")
 _ANY_OBJECT = JsonSchema({"type": "object"})
 
 
@@ -50,6 +53,8 @@ Texts = Annotated[list[str], Field(fail_fast=True)]
 
 
 class _Format(NullsAsAbsent):
+    refused = dict.fromkeys(("value", "properties"), ("a schema outside the field schema", ()))
+
     type: Annotated[str, AnyCase] = "text"
     name: str | None = None
     strict: bool | None = None
@@ -58,13 +63,13 @@ class _Format(NullsAsAbsent):
     def constraint(self, param: str) -> Constraint | None:
         if self.type not in ("text", "json_object", "json_schema"):
             raise unsupported(f"the format {self.type!r:.40}", param)
-        if self.type == "text":
+        if self.type == "text" and "type" in self.model_fields_set:
             return None
         if self.given_schema is not None:
             return JsonSchema(self.given_schema, strict=self.strict is not False)
         if self.type == "json_schema":
             raise invalid(f"{param}: the type json_schema needs a schema", param)
-        return _ANY_OBJECT
+        return _ANY_OBJECT if self.type == "json_object" else None
 
 
 Format = Annotated[_Format, unwrapped("json_schema")]
@@ -106,39 +111,21 @@ class ModelRequest(NullsAsAbsent):
     @model_validator(mode="wrap")
     @classmethod
     def _note_ignored(cls, body: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
-        request, known = validate(body), _known_fields(cls)
-        ignored = (n for n, value in body.items() if n not in known and value is not None)
-        request._ignored = [name[:_MAX_NAME_LENGTH] for name in islice(ignored, _MAX_IGNORED)]
+        request = validate(cls._translate(body))
+        paths = (_INDEX.sub("[]", field.param) for field in request._ignorable_fields())
+        names = dict.fromkeys(path for path in paths if path not in _ENVELOPE)
+        request._ignored = [*islice(names, _MAX_IGNORED)]
         return request
 
+    @classmethod
+    def _translate(cls, body: Any) -> Any:
+        return body
 
-@cache
-def _known_fields(schema: type[NullsAsAbsent]) -> frozenset[str]:
-    names = {*schema.model_fields, *schema.refused, *_ENVELOPE}
-    for field in schema.model_fields.values():
-        for alias in getattr(field.validation_alias, "choices", ()):
-            names.add(str(alias.path[0] if isinstance(alias, AliasPath) else alias))
-    return frozenset(names)
+    def _ignorable_fields(self) -> Iterator[UnknownField]:
+        return self.unknown_fields()
 
 
 class GenerationRequest(ModelRequest):
-    refused: ClassVar[Refusals] = {
-        "functions": ("the older form of tool calling", ()),
-        "function_call": ("the older form of tool calling", ("none", "auto")),
-        "guided_grammar": ("a grammar of your own", ()),
-        "grammar": ("a grammar of your own", ()),
-        "ebnf": ("a grammar of your own", ()),
-        "modalities": ("output other than text", (["text"],)),
-        "audio": ("output other than text", ()),
-        "web_search_options": ("web search", ()),
-        "moderation": ("moderation", ()),
-        "use_beam_search": ("beam search", ()),
-        "bad_words": ("banning words", ()),
-        "allowed_token_ids": ("a list of allowed tokens", ()),
-        "truncate_prompt_tokens": ("cutting the prompt", ()),
-        "suffix": ("filling in the middle, in this API,", ()),
-    }
-
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
@@ -146,14 +133,14 @@ class GenerationRequest(ModelRequest):
     max_tokens: Integer | None = None
     max_completion_tokens: Integer | None = None
     thinking_token_budget: Integer | None = Field(None, ge=-1)
-    min_tokens: int = 0
+    min_tokens: int | None = None
     temperature: float | None = None
     top_k: Integer | None = None
     top_p: float | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
-    presence_penalty: float = 0
-    frequency_penalty: float = 0
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     logit_bias: Annotated[dict[int, float], Field(fail_fast=True), DropNulls] = {}
     seed: Integer | None = None
     n: int = 1
@@ -162,6 +149,12 @@ class GenerationRequest(ModelRequest):
     stop: Annotated[list[str], Field(fail_fast=True), OneOrMany] = []
     stop_token_ids: Annotated[list[int], Field(fail_fast=True), OneOrMany] = []
     ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    # As with vLLM's fast tokenizers, neither value puts a space between them.
+    spaces_between_special_tokens: bool = True
+    include_reasoning: bool = True
+    add_special_tokens: bool | None = None
     resume_token_ids: Annotated[list[int], Field(fail_fast=True)] = []
 
     # Structured output, as OpenAI, vLLM and SGLang spell it.
@@ -172,6 +165,16 @@ class GenerationRequest(ModelRequest):
     guided_choice: Texts | None = None
     json_schema: Schema | None = None
     regex: str | None = None
+
+    @classmethod
+    def _translate(cls, body: Any) -> Any:
+        return translate(body, known_fields(cls)) if isinstance(body, dict) else body
+
+    def _ignorable_fields(self) -> Iterator[UnknownField]:
+        for field in self.unknown_fields():
+            if field.within:
+                check_nested(field, known_fields(type(self)))
+            yield field
 
     @abstractmethod
     def to_input(self) -> GenerationInput: ...
@@ -185,6 +188,7 @@ class GenerationRequest(ModelRequest):
             "max_tokens": self._max_tokens(least=0 if own.get("echo") else 1),
             "max_thinking_tokens": None if budget == -1 else budget,
             "constraint": constraint,
+            "resumable": self.return_token_ids,
         }
         sampling = Sampling(**settings | {k: v for k, v in own.items() if v is not None})
         if (self.best_of or 0) > self.n:
@@ -228,7 +232,7 @@ class GenerationRequest(ModelRequest):
         return param, asked[param]
 
     def _max_tokens(self, least: int) -> int | None:
-        for name in "max_output_tokens", "max_completion_tokens", "max_tokens":
+        for name in LIMITS:
             if (cap := getattr(self, name, None)) == -1:
                 return sys.maxsize
             if cap is not None and cap < least:

@@ -1,13 +1,15 @@
 """`POST /v1/chat/completions`: its request, its route and its response."""
 
+import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 from quart import Blueprint, Response
 
 from tercet_engine import Logprob, Piece, Reasoning, Text, ToolCall, ToolCallDelta
+from tercet_engine.types.pieces import Delta
 from tercet_engine.types.sampling import MAX_LOGPROBS
 from tercet_server.api.common.content import Content, newest_user_message, required, text_of
 from tercet_server.api.common.conversation import (
@@ -20,7 +22,7 @@ from tercet_server.api.common.fields import AnyCase, NullsAsAbsent, unwrapped
 from tercet_server.api.common.parsing import parse_request
 from tercet_server.api.common.rendering import Json, new_call_id, respond
 from tercet_server.api.common.state import request_scope
-from tercet_server.api.openai.choices import ChoicesRenderer
+from tercet_server.api.openai.choices import ChoicesRenderer, ChoicesRequest, id_as_name
 from tercet_server.http.errors import invalid
 from tercet_server.requests.scope import GenerationInput
 from tercet_server.requests.stats import RequestStats
@@ -44,18 +46,23 @@ class MessageToolCall(NullsAsAbsent):
 
 
 class Message(NullsAsAbsent):
+    refused = {"tools": ("offering tools in a message", ())}
+
     role: Annotated[
         Literal["system", "developer", "user", "assistant", "tool", "function"], AnyCase
     ]
     content: Content = []
-    name: str | None = None
+    name: str | None = Field(None, validation_alias=AliasChoices("name", "tool_name"))
     reasoning_content: str | None = None
     reasoning: str | None = None
+    thinking: Any = None  # Ollama's name for it
     tool_calls: list[Annotated[MessageToolCall, unwrapped("function", "custom")]] = Field(
         [], fail_fast=True
     )
     tool_call_id: str | None = None
     function_call: MessageToolCall | None = None  # the older form, whose result has its own role
+    prefix: bool = False
+    partial: bool = False  # Moonshot's name for it
 
     def for_template(self, param: str, *, is_new: bool) -> Json:
         role = {"developer": "system", "function": "tool"}.get(self.role, self.role)
@@ -64,9 +71,10 @@ class Message(NullsAsAbsent):
         calls = [c.for_template(f"{param}.tool_calls[{i}]") for i, c in enumerate(self.tool_calls)]
         if self.function_call and not calls:
             calls = [self.function_call.for_template(f"{param}.function_call")]
+        thinking = self.thinking if isinstance(self.thinking, str) else None
         optional = {
             "name": self.name,
-            "reasoning_content": self.reasoning_content or self.reasoning,
+            "reasoning_content": self.reasoning_content or self.reasoning or thinking,
             "tool_calls": calls,
             "tool_call_id": self.tool_call_id,
         }
@@ -77,7 +85,7 @@ class Message(NullsAsAbsent):
         }
 
 
-class ChatRequest(ConversationRequest):
+class ChatRequest(ConversationRequest, ChoicesRequest):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
@@ -90,7 +98,35 @@ class ChatRequest(ConversationRequest):
         ]
         newest = [] if new is None else self.messages[new].content
         logprobs = self.top_logprobs if self.logprobs or self.top_logprobs else None
-        return self._chat_input(messages, newest, {}, logprobs=logprobs)
+        variables = {}
+        if self._has_prefix(messages[-1]):
+            if messages[-1]["content"]:
+                variables["continue_final_message"] = True
+            else:
+                messages.pop()
+        if self.echo and self.messages[-1].role != "assistant":
+            raise invalid("echo repeats a last assistant message, and there is none", "echo")
+        return self._chat_input(messages, newest, variables, logprobs=logprobs)
+
+    @property
+    def echoed(self) -> str:
+        """What each reply's content begins with. A resumed reply's client has had it."""
+        is_due = self.echo and not self.resume_token_ids
+        return "".join(part.text or "" for part in self.messages[-1].content) if is_due else ""
+
+    def _has_prefix(self, last: Json) -> bool:
+        """Whether the last message is the start of the reply. An earlier one's flag is stale."""
+        if not (self.messages[-1].prefix or self.messages[-1].partial):
+            return False
+        flag = "prefix" if self.messages[-1].prefix else "partial"
+        param = f"messages[{len(self.messages) - 1}].{flag}"
+        only_reasons = "reasoning_content" in last and not last["content"]
+        if last["role"] != "assistant" or "tool_calls" in last or only_reasons:
+            raise invalid(f"{param}: only an assistant's content can be continued", param)
+        if self.continue_final_message is False or self.add_generation_prompt:
+            others = "continue_final_message or add_generation_prompt"
+            raise invalid(f"{param} contradicts {others}", param)
+        return True
 
 
 @blueprint.post("/v1/chat/completions")
@@ -109,37 +145,47 @@ class ChatRenderer(ChoicesRenderer):
 
     def __init__(self, request: ChatRequest, stats: RequestStats) -> None:
         super().__init__(request, stats)
+        self._echoed = request.echoed
+        self._has_logprobs = request.logprobs or bool(request.top_logprobs)
+        self._name = id_as_name if request.return_tokens_as_token_ids else _name
         self._begun: set[int] = set()
         self._calls: Counter[int] = Counter()  # of each reply so far
         self._whole_calls: Counter[int] = Counter()
 
     def choice(self, reply: Piece) -> Json:
-        message: Json = {"role": "assistant", "content": reply.text, "refusal": None}
+        content = self._echoed + reply.text
+        message: Json = {"role": "assistant", "content": content, "refusal": None}
         if reasoning := reply.reasoning:
             message |= _reasoning(reasoning)
         if calls := reply.tool_calls:
-            message |= {"content": reply.text or None, "tool_calls": [_call(c) for c in calls]}
+            message |= {"content": content or None, "tool_calls": [_call(c) for c in calls]}
         return {
             "index": reply.index,
             "message": message,
-            **self._tokens(reply),
+            "logprobs": self._logprobs(reply.parts) if self._has_logprobs else None,
+            **self._ids(reply),
             "finish_reason": reply.finish_reason,
             "stop_reason": reply.stop_reason,
+            **_held_back(reply),
         }
 
     def chunks(self, piece: Piece) -> Iterator[Json]:
         choice = {"index": piece.index, "delta": {}, "logprobs": None, "finish_reason": None}
-        if piece.index not in self._begun:
+        if is_first := piece.index not in self._begun:
             self._begun.add(piece.index)
             yield {**choice, "delta": {"role": "assistant", "content": ""}}
         if resumed := self._take_resumed():
             self._deltas(resumed)  # for the numbers of its calls
         deltas = self._deltas(piece)
-        if self._token_ids and len(deltas) > 1:
-            deltas = [_as_one(deltas)]  # so that a client never has a token without all its text
-        if deltas or piece.logprobs or (self._token_ids and piece.token_ids):
+        if is_first and self._echoed:
+            deltas.insert(0, {"content": self._echoed})
+        # As one, so that a client never has a token without all its text, or the reverse.
+        if len(deltas) > 1 and (self._token_ids or self._has_logprobs):
+            deltas = [_as_one(deltas)]
+        if deltas or (self._token_ids and piece.token_ids):
             first, *rest = deltas or [{"content": ""}]
-            yield {**choice, "delta": first, **self._tokens(piece)}
+            logprobs = self._logprobs(piece.deltas) if self._has_logprobs else None
+            yield {**choice, "delta": first, "logprobs": logprobs, **self._ids(piece)}
             yield from ({**choice, "delta": delta} for delta in rest)
         # In a chunk of its own, as some clients stop reading when they see it.
         if piece.finish_reason:
@@ -149,7 +195,7 @@ class ChatRenderer(ChoicesRenderer):
         """A chunk has no status, so only `length` can tell a client that a call broke off."""
         broke_off = self._calls[last.index] > self._whole_calls[last.index]
         reason = "length" if broke_off else last.finish_reason
-        return {"finish_reason": reason, "stop_reason": last.stop_reason}
+        return {"finish_reason": reason, "stop_reason": last.stop_reason, **_held_back(last)}
 
     def _deltas(self, piece: Piece) -> list[Json]:
         deltas: list[Json] = []
@@ -172,12 +218,27 @@ class ChatRenderer(ChoicesRenderer):
                     deltas.append({"tool_calls": [{"index": self._calls[piece.index] - 1, **call}]})
         return deltas
 
-    def _tokens(self, piece: Piece) -> Json:
-        content = logprobs_json(piece.logprobs)
-        return {
-            "logprobs": {"content": content, "refusal": None} if content else None,
-            **({"token_ids": piece.token_ids} if self._token_ids else {}),
-        }
+    def _once(self) -> Json:
+        return super()._once() | self._prompt_token_ids(0)
+
+    def _logprobs(self, parts: Sequence[Delta]) -> Json:
+        tokens = [token for part in parts if isinstance(part, Text) for token in part.logprobs]
+        return {"content": logprobs_json(tokens, self._name), "refusal": None}
+
+    def _ids(self, piece: Piece) -> Json:
+        """`token_logprobs` is for trainers, who need every token's, and not only the content's."""
+        if not self._token_ids:
+            return {}
+        every = {"token_logprobs": [token.logprob for token in piece.logprobs]}
+        return {"token_ids": piece.token_ids, **(every if self._has_logprobs else {})}
+
+
+def _held_back(last: Piece) -> Json:
+    if not (held := last.held_back):
+        return {}
+    reasoning = _reasoning(held.reasoning) if held.reasoning else {}
+    calls = {"tool_calls": [*map(_call, held.tool_calls)]} if held.tool_calls else {}
+    return {"held_back": {"content": held.text, **reasoning, **calls}}
 
 
 def _as_one(deltas: Sequence[Json]) -> Json:
@@ -196,16 +257,21 @@ def _call(call: ToolCall) -> Json:
     return {"id": new_call_id(), "type": "function", "function": function}
 
 
-def logprobs_json(tokens: Sequence[Logprob]) -> list[Json]:
+def _name(token: Logprob) -> str:
+    return token.token.decode(errors="replace")
+
+
+def logprobs_json(tokens: Sequence[Logprob], name: Callable[[Logprob], str] = _name) -> list[Json]:
     return [
-        {**_entry(token), "top_logprobs": [_entry(other) for other in token.likeliest]}
+        {**_entry(token, name), "top_logprobs": [_entry(other, name) for other in token.likeliest]}
         for token in tokens
     ]
 
 
-def _entry(token: Logprob) -> Json:
+def _entry(token: Logprob, name: Callable[[Logprob], str]) -> Json:
     return {
-        "token": token.token.decode(errors="replace"),
-        "logprob": token.logprob,
+        "token": name(token),
+        # Unknown only if a resumed reply is cancelled before its first step.
+        "logprob": None if math.isnan(token.logprob) else token.logprob,
         "bytes": list(token.token),
     }

@@ -7,8 +7,8 @@ from quart import Blueprint
 
 from tercet_engine import Piece
 from tercet_server.api.common.parsing import parse_generation, run_parser
-from tercet_server.api.common.rendering import Json, relay
-from tercet_server.api.common.websocket import ReplySocket, bad_id, is_id
+from tercet_server.api.common.rendering import Json, relay, unenforced
+from tercet_server.api.common.websocket import Reply, ReplySocket, bad_id, is_id
 from tercet_server.api.openai.chat import ChatRenderer, ChatRequest
 from tercet_server.api.openai.choices import usage_json
 from tercet_server.http.errors import ApiError, invalid
@@ -29,7 +29,7 @@ class _ChatSocket(ReplySocket):
         super().__init__()
         self._by_id: dict[ReplyId, RequestScope] = {}
 
-    async def handle(self, message: Json, size: int) -> None:
+    async def handle(self, message: Json, size: int) -> Reply | None:
         if not is_id(message.get("id")):
             raise bad_id("id")
         reply_id, kind = message["id"], message.get("type")
@@ -44,7 +44,8 @@ class _ChatSocket(ReplySocket):
         else:
             parse = partial(parse_generation, ChatRequest, message)
             request, parsed = await run_parser(size, parse)
-            await self.start(partial(self._reply, reply_id, request, parsed), size)
+            return partial(self._reply, reply_id, request, parsed)
+        return None
 
     def refusal(self, error: ApiError, message: Json) -> Json:
         # Under the id of a live reply, an error would seem to end that reply.
@@ -73,14 +74,21 @@ class _ChatSocket(ReplySocket):
                 if chunk["delta"]:
                     fields = {name: value for name, value in chunk.items() if value is not None}
                     yield {"type": "delta", "id": reply_id, **fields, **renderer.seed()}
-            ending = (piece.finish_reason, piece.stop_reason)
-            if piece.finish_reason and ending != ("length", "cancelled"):
-                endings[piece.index] = renderer.ending_of(piece)
+            if piece.finish_reason:
+                is_cancelled = (piece.finish_reason, piece.stop_reason) == ("length", "cancelled")
+                ending = renderer.ending_of(piece)
+                endings[piece.index] = ending | cancelled if is_cancelled else ending
 
         empty = {"type": "delta", "id": reply_id, "index": 0, "delta": {"content": ""}}
         await relay(scope, deltas, lambda: [empty], self.send)
         usage = usage_json(scope.stats.usage)
-        done = {"type": "done", "id": reply_id, **endings[0], "usage": usage}
+        done = {
+            "type": "done",
+            "id": reply_id,
+            **endings[0],
+            "usage": usage,
+            **unenforced(scope.stats),
+        }
         if len(endings) > 1:
             done["choices"] = [{"index": index, **ending} for index, ending in enumerate(endings)]
         return done

@@ -6,11 +6,16 @@ from typing import ClassVar
 
 import trio
 
-from tercet_engine import Piece, Usage
+from tercet_engine import Logprob, Piece, Usage
 from tercet_server.api.common.generation import GenerationRequest
-from tercet_server.api.common.rendering import Json, encode_with_list
+from tercet_server.api.common.rendering import Json, encode_with_list, unenforced
 from tercet_server.http.errors import ApiError
 from tercet_server.requests.stats import RequestStats
+
+
+class ChoicesRequest(GenerationRequest):
+    echo: bool = False
+    return_tokens_as_token_ids: bool = False
 
 
 class ChoicesRenderer(ABC):
@@ -19,10 +24,11 @@ class ChoicesRenderer(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, request: GenerationRequest, stats: RequestStats) -> None:
+    def __init__(self, request: ChoicesRequest, stats: RequestStats) -> None:
         self._options = request.stream_options
         self._token_ids = request.return_token_ids
         self._stats = stats
+        self._has_sent_chunk = False
         self._has_caught_up = not request.resume_token_ids
 
     @abstractmethod
@@ -33,14 +39,16 @@ class ChoicesRenderer(ABC):
         """The choices of the chunks that this piece makes, if it makes any."""
 
     async def whole(self, replies: Sequence[Piece]) -> bytes:
-        envelope = self._envelope(self.whole_object, usage=True)
+        envelope = self._envelope(self.whole_object, usage=True) | self._once()
         # With logprobs a reply can run to many megabytes.
         choices = map(self.choice, replies)
         return await trio.to_thread.run_sync(encode_with_list, envelope, "choices", choices)
 
     def events(self, piece: Piece) -> Iterator[Json]:
         envelope = self._envelope(self.chunk_object, usage=self._options.continuous_usage_stats)
-        return ({**envelope, "choices": [choice]} for choice in self.chunks(piece))
+        for choice in self.chunks(piece):
+            first, self._has_sent_chunk = {} if self._has_sent_chunk else self._once(), True
+            yield {**envelope, **first, "choices": [choice]}
 
     def seed(self) -> Json:
         """With the token ids, it is all that a client needs to resume its reply."""
@@ -57,6 +65,14 @@ class ChoicesRenderer(ABC):
 
     def failure(self, error: ApiError) -> list[Json]:
         return [error.body]
+
+    def _once(self) -> Json:
+        """The fields of a response that a stream has only in its first chunk."""
+        return unenforced(self._stats)
+
+    def _prompt_token_ids(self, index: int) -> Json:
+        stream = self._stats.stream if self._token_ids else None
+        return {"prompt_token_ids": stream.prompt_token_ids(index)} if stream else {}
 
     def _take_resumed(self) -> Piece | None:
         """Once: what the client of a resumed reply already has, to count on from there."""
@@ -75,6 +91,10 @@ class ChoicesRenderer(ABC):
             **self.seed(),
             **({"usage": usage_json(stats.usage)} if usage else {}),
         }
+
+
+def id_as_name(token: Logprob) -> str:
+    return f"token_id:{token.token_id}"
 
 
 def usage_json(usage: Usage) -> Json:

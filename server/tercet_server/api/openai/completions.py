@@ -12,11 +12,10 @@ from tercet_engine import Infill, Logprob, Piece
 from tercet_engine.types.chat import Prompt
 from tercet_engine.types.sampling import MAX_LOGPROBS
 from tercet_server.api.common.fields import Prompts
-from tercet_server.api.common.generation import GenerationRequest
 from tercet_server.api.common.parsing import parse_request
 from tercet_server.api.common.rendering import Json, respond
 from tercet_server.api.common.state import request_scope
-from tercet_server.api.openai.choices import ChoicesRenderer
+from tercet_server.api.openai.choices import ChoicesRenderer, ChoicesRequest, id_as_name
 from tercet_server.http.errors import unsupported
 from tercet_server.requests.scope import GenerationInput
 from tercet_server.requests.stats import RequestStats
@@ -28,16 +27,14 @@ def _false_as_none(value: Any) -> Any:
     return None if value is False else value  # some clients send the chat API's boolean
 
 
-class CompletionRequest(GenerationRequest):
+class CompletionRequest(ChoicesRequest):
     refused = {
-        **{name: its for name, its in GenerationRequest.refused.items() if name != "suffix"},
         "tools": ("tool calling in a text completion", ()),
         "tool_choice": ("tool calling in a text completion", ("none", "auto")),
     }
 
     prompt: Prompts
     suffix: str | None = None
-    echo: bool = False
     logprobs: Annotated[
         Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None, BeforeValidator(_false_as_none)
     ] = None
@@ -71,6 +68,8 @@ class CompletionRenderer(ChoicesRenderer):
     def __init__(self, request: CompletionRequest, stats: RequestStats) -> None:
         super().__init__(request, stats)
         self._echo = request.echo
+        self._name = id_as_name if request.return_tokens_as_token_ids else _name
+        self._begun: set[int] = set()
         self._openings: dict[int, bytes] = {}  # of each echoed prompt
         self._characters: Counter[int] = Counter()  # of each reply's tokens so far
 
@@ -78,11 +77,15 @@ class CompletionRenderer(ChoicesRenderer):
         if resumed := self._take_resumed():
             for token in resumed.logprobs:
                 self._offset(resumed, token.token)
+        prompt = {} if reply.index in self._begun else self._prompt_token_ids(reply.index)
+        self._begun.add(reply.index)
         return {
             "index": reply.index,
             "text": reply.text,
             "logprobs": self._logprobs(reply) if reply.logprobs else None,
             **({"token_ids": reply.token_ids} if self._token_ids else {}),
+            **prompt,
+            **({"held_back": {"text": reply.held_back.text}} if reply.held_back else {}),
             "finish_reason": reply.finish_reason,
             "stop_reason": reply.stop_reason,
         }
@@ -95,10 +98,10 @@ class CompletionRenderer(ChoicesRenderer):
         # Nothing predicts the first token of an echoed prompt.
         known = [None if math.isnan(token.logprob) else token for token in piece.logprobs]
         return {
-            "tokens": [_name(token) for token in piece.logprobs],
+            "tokens": [self._name(token) for token in piece.logprobs],
             "token_logprobs": [token and token.logprob for token in known],
             "top_logprobs": [
-                token and {_name(other): other.logprob for other in (*token.likeliest, token)}
+                token and {self._name(other): other.logprob for other in (*token.likeliest, token)}
                 for token in known
             ],
             "text_offset": [self._offset(piece, token.token) for token in piece.logprobs],

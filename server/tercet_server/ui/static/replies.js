@@ -75,6 +75,8 @@ export class Replies {
     if (!live) return;
     if (message.type === "delta") return this.#extend(live, message);
     if (message.type === "error") return message.error.code === "shutting_down" ? this.#retry(live) : this.#fail(live, message.error);
+    // A deadline or an operator ended it, and we will not resume it.
+    if (message.held_back) this.#extend(live, { delta: message.held_back });
     // A reply that this tab stopped is no longer live, so any cancel here is an operator's.
     const reason = message.finish_reason === "cancelled" ? "operator" : message.stop_reason;
     this.#end(live, { end: message.finish_reason, reason, ...speedOf(live, message.usage) });
