@@ -3,15 +3,17 @@
 import inspect
 import os
 from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, Protocol
 
 import trio
 from pydantic import ValidationError
 
 from tercet_engine.engine import Engine
+from tercet_engine.loading.budget import BUDGET, Claim
 from tercet_engine.runtime.commands import Stop
 from tercet_engine.types.errors import EngineStoppedError
+from tercet_engine.types.memory import Estimate
 from tercet_engine.types.options import CommonOptions, EngineOptions, first_problem
 
 if TYPE_CHECKING:
@@ -72,6 +74,7 @@ def open_engine(model: str | os.PathLike[str], **keywords: Any) -> _TrioOnly:
     The options are those of `tercet serve`, but `chat_template` is the template's text, and
     `lora` maps each adapter's name to its folder or id. Those that are None or "auto" are chosen
     for the machine and the model. If a load is cancelled, it has stopped by the time this exits.
+    A program's engines share one memory budget, and so load one at a time.
 
     Raises:
         ValueError: if an option is out of range.
@@ -79,13 +82,14 @@ def open_engine(model: str | os.PathLike[str], **keywords: Any) -> _TrioOnly:
         EngineStoppedError: if the engine fails, or its workers do time after time. The block is
             cancelled first. If it raises an error of its own, both come in an `ExceptionGroup`.
     """
-    return _TrioOnly(_open_engine(model, keywords))
+    return _TrioOnly(open_with_claim(model, keywords, Claim()))
 
 
 @asynccontextmanager
-async def _open_engine(
-    model: str | os.PathLike[str], keywords: dict[str, Any]
+async def open_with_claim(
+    model: str | os.PathLike[str], keywords: dict[str, Any], claim: Claim
 ) -> AsyncIterator[Engine]:
+    """`open_engine`, for a server that knows which other models it will load."""
     inspect.signature(open_engine).bind(model, **keywords)  # a TypeError for an unknown keyword
     try:
         options = EngineOptions(**keywords)
@@ -93,19 +97,31 @@ async def _open_engine(
         raise ValueError(" ".join(first_problem(error))) from None
 
     loader = await trio.to_thread.run_sync(_read_model, os.fspath(model), options)
-    async with _open_nursery() as nursery:
-        supervisor = None
-        if options.has_workers:
-            from tercet_engine.distributed.supervisor import Supervisor
+    async with AsyncExitStack() as stack:
+        nursery, supervisor = await stack.enter_async_context(_open_nursery()), None
 
-            supervisor = Supervisor(loader.spec)
-            profile = await nursery.start(supervisor.run)
-            bridge, inputs, prefixes, reranker = loader.assemble(profile, supervisor.device)
-            supervisor.attach(bridge)
-        else:
-            profile, device = await trio.to_thread.run_sync(loader.load_in_this_process)
-            await trio.lowlevel.checkpoint_if_cancelled()
-            bridge, inputs, prefixes, reranker = loader.assemble(profile, device)
+        def is_recovering() -> bool:
+            return supervisor is not None and supervisor.recovering
+
+        def blocks_written() -> int:
+            """At least these. New workers begin with an empty cache."""
+            statistics = bridge.statistics
+            return 0 if is_recovering() else statistics.blocks_held + statistics.blocks_cached
+
+        async with BUDGET.loading(claim) as reserved:
+            loader.spec = loader.spec._replace(reserved=reserved)
+            if options.has_workers:
+                from tercet_engine.distributed.supervisor import Supervisor
+
+                supervisor = Supervisor(loader.spec)
+                profile = await nursery.start(supervisor.run)
+                bridge, inputs, prefixes, reranker = loader.assemble(profile, supervisor.device)
+                supervisor.attach(bridge)
+            else:
+                profile, device = await trio.to_thread.run_sync(loader.load_in_this_process)
+                await trio.lowlevel.checkpoint_if_cancelled()
+                bridge, inputs, prefixes, reranker = loader.assemble(profile, device)
+            stack.enter_context(BUDGET.holding(claim, loader.spec, profile, blocks_written))
         nursery.start_soon(bridge.run)
         if prefixes:
             nursery.start_soon(prefixes.run)
@@ -118,7 +134,7 @@ async def _open_engine(
                 profile,
                 options.max_waiting,
                 list(options.lora or ()),
-                lambda: supervisor is not None and supervisor.recovering,
+                is_recovering,
                 prefixes,
                 reranker,
             )
@@ -128,6 +144,17 @@ async def _open_engine(
             if supervisor:
                 supervisor.scope.shield = False
             bridge.post(Stop())
+
+
+async def estimate_memory(model: str, keywords: dict[str, Any]) -> Estimate:
+    """What `open_engine` would need. It may download configs, but no weights."""
+
+    def run() -> Estimate:
+        from tercet_engine.loading.estimates import estimate
+
+        return estimate(model, EngineOptions(**keywords), trio.from_thread.check_cancelled)
+
+    return await trio.to_thread.run_sync(run, abandon_on_cancel=True)
 
 
 def import_libraries(models: Iterable[str], options: CommonOptions) -> None:

@@ -60,8 +60,9 @@ class WorkerGroup:
         if profile is None:
             profiles: list[MemoryProfile] = self.call_each("profile", [()] * len(workers))
             has_tower = any(each.has_vision_tower for each in profiles)
+            devices = tuple(device for each in profiles for device in each.devices)
             profile = min(profiles)._replace(
-                has_vision_tower=has_tower, block_salts=self.block_salts()
+                has_vision_tower=has_tower, block_salts=self.block_salts(), devices=devices
             )
         self.call_each("start", [(profile,)] * len(workers))
         return profile

@@ -17,6 +17,7 @@ from tercet_engine.loading.spec import LoadSpec, MemoryProfile
 from tercet_engine.runtime.bridge import Bridge
 from tercet_engine.runtime.commands import Resume
 from tercet_engine.types.errors import LoadError, WorkersLostError, leaves, one_line
+from tercet_engine.types.memory import Reserved
 
 logger = logging.getLogger(__name__)
 
@@ -115,6 +116,7 @@ class Supervisor:
         if earlier is None:
             [self._identity] = identities
             self._load_seconds = self._start_seconds + 3 * seconds
+            self._spec = self._spec._replace(reserved=Reserved())  # its room is kept for it
             # Or a cluster that has lost its GPUs would place the next group on CPUs.
             self._options = self._spec.options.model_copy(update={"device": self._identity[1]})
         elif earlier.block_salts != await _within(self._start_seconds, "start", group.block_salts):

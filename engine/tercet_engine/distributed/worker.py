@@ -80,7 +80,9 @@ def _serve_calls(calls: socket.socket) -> None:
 
 def _picklable(error: Exception) -> Exception:
     """Another library's error may not pickle."""
-    for kind in NotEnoughMemoryError, LoadError, MemoryError:
+    if isinstance(error, NotEnoughMemoryError):
+        return error
+    for kind in LoadError, MemoryError:
         if isinstance(error, kind):
             return kind(one_line(error))
     logger.error("a call failed", exc_info=error)

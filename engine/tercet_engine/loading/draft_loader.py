@@ -2,15 +2,17 @@
 
 from tercet_engine.loading.description_cache import read_description
 from tercet_engine.loading.encoder_loader import is_encoder
-from tercet_engine.loading.spec import LoadSpec, ModelDescription, Placement
+from tercet_engine.loading.estimates import estimate
+from tercet_engine.loading.sizing import MAX_DRAFT_CONTEXT
+from tercet_engine.loading.spec import DraftMemory, LoadSpec, ModelDescription, Placement
 from tercet_engine.loading.weights import load_weights
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.sources import absolute_name, open_checkpoint
 from tercet_engine.runtime.draft_model import MAX_LAG, DraftModel
-from tercet_engine.types.errors import CancelCheck, LoadError
+from tercet_engine.types.errors import CancelCheck, LoadError, NotEnoughMemoryError
+from tercet_engine.types.memory import gib
 
-_MAX_CONTEXT = 32768  # and the tokens in its KV cache, for all replies together
 _MAX_REPLIES = 32
 
 
@@ -39,16 +41,30 @@ class DraftLoader:
                 raise LoadError(f"its vocabulary is not that of {target.model}")
         except LoadError as error:
             raise LoadError(f"--draft-model {name}: {error}") from error
-        context = min(target.context, arch.max_positions, _MAX_CONTEXT)
+        context = min(target.context, arch.max_positions, MAX_DRAFT_CONTEXT)
         options = options.model_copy(update={"kv_cache_tokens": context})
         self._spec = LoadSpec(absolute_name(name), options, arch, context)
         self._vocabulary = min(arch.vocabulary, its.architecture.vocabulary)
 
     def load(self) -> DraftModel:
+        return self.load_for(self._spec)[0]
+
+    def load_for(self, target: LoadSpec) -> tuple[DraftModel, LoadSpec]:
+        """Also returns the target's spec, with the memory that the draft model has taken."""
+        spec = self._spec._replace(reserved=target.reserved)
         try:
-            weights = load_weights(self._spec, Placement(), self._checkpoint)
+            weights = load_weights(spec, Placement(), self._checkpoint)
             device = weights.start(profile := weights.profile())
+        except NotEnoughMemoryError as error:
+            # Or other models might be unloaded for a draft whose target could then not fit.
+            alone = target.options.model_copy(update={"draft_model": None})
+            least = estimate(target.model, alone, self._checkpoint.check_cancelled).least
+            its = least[error.device]
+            problem = f"--draft-model {spec.model}: {error}; its target then needs {gib(its)}"
+            raise NotEnoughMemoryError(problem, error.device, error.shortfall + its) from error
         except LoadError as error:
-            raise type(error)(f"--draft-model {self._spec.model}: {error}") from error
-        rows, context = profile.capacity.rows, self._spec.context
-        return DraftModel(device, profile.blocks, profile.groups, rows, context, self._vocabulary)
+            raise LoadError(f"--draft-model {spec.model}: {error}") from error
+        rows, groups = profile.capacity.rows, profile.groups
+        draft = DraftModel(device, profile.blocks, groups, rows, spec.context, self._vocabulary)
+        memory = DraftMemory(profile.weight_bytes, profile.blocks * profile.block_bytes)
+        return draft, target._replace(draft=memory)

@@ -1,6 +1,7 @@
 """Puts an embedder's or a reranker's weights on a device. This blocks, and may run in a worker."""
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,11 +14,13 @@ from tercet_engine.embedding.modules import Modules, transformer_settings
 from tercet_engine.embedding.packed import PackedEncoder
 from tercet_engine.embedding.shape import EmbeddingShape
 from tercet_engine.loading.backends import choose_max_running, for_transformers, open_backend
+from tercet_engine.loading.sizing import Room
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.weights.safetensors import Weights
 from tercet_engine.runtime.device import Device
 from tercet_engine.types.errors import LoadError
+from tercet_engine.types.memory import device_id
 from tercet_engine.types.options import EngineOptions
 from tercet_kernels.cpu.loading import cpu_backend, cpu_variants
 from tercet_kernels.interface import Backend, Capacity
@@ -55,11 +58,13 @@ class EncoderWeights:
                 stated = transformer_settings(checkpoint).get("max_seq_length")
                 limits = config.max_position_embeddings, arch.body.max_positions, stated
                 context = min(filter(None, [*limits, options.max_context]))
+                weight_bytes = _check_fit(weights, backend, spec)
                 model = PackedEncoder(arch, weights, modules, backend, rows, context)
             else:
                 if options.backend not in ("auto", "reference"):
                     problem = "--backend %s does not apply: this runs on transformers' modules"
                     logger.warning(problem, options.backend)
+                weight_bytes = _check_fit(checkpoint.weights({}), backend, spec)
                 model = EagerEncoder(checkpoint, config, modules, backend, rows)
         self.backend, self._encoder = backend, Encoder(model, modules.dimensions, backend)
         shape = EmbeddingShape(
@@ -77,8 +82,9 @@ class EncoderWeights:
             max_running,
             backend.name,
             embedding=shape,
-            weight_bytes=sum(file.stat().st_size for file in checkpoint.weight_files()),
+            weight_bytes=weight_bytes,
             dtype=str(backend.dtype).removeprefix("torch."),
+            devices=(device_id(backend.device),),
         )
 
     def profile(self) -> MemoryProfile:
@@ -88,17 +94,37 @@ class EncoderWeights:
         return self._encoder
 
 
+def encoder_bytes(checkpoint: Checkpoint, options: EngineOptions) -> int:
+    """Its weights in memory, before a backend has been chosen."""
+    weights = checkpoint.weights({})
+    is_narrow = options.dtype == "float16" or _in_bfloat16(options, weights)
+    return _parameters(weights) * (2 if is_narrow else 4)
+
+
+def _check_fit(weights: Weights, backend: Backend, spec: LoadSpec) -> int:
+    """Returns the weights' bytes in memory."""
+    size = _parameters(weights) * backend.dtype.itemsize
+    Room(spec, backend.device, size, local_ranks=1).check()
+    return size
+
+
+def _parameters(weights: Weights) -> int:
+    return sum(math.prod(weights.shape(name) or ()) for name in weights)
+
+
 def _allows_our_kernels(options: EngineOptions) -> bool:
     wanted = options.backend == "auto" or options.backend.startswith("cpu")
     return wanted and options.dtype != "float16" and bool(cpu_variants())
 
 
-def _cpu_backend(options: EngineOptions, weights: Weights) -> Backend:
+def _in_bfloat16(options: EngineOptions, weights: Weights) -> bool:
     """By default no weight is rounded: it is bfloat16 only if the matrices are stored so."""
     stored = {weights.dtype(name) for name in weights if name.endswith(".weight")}
-    in_bfloat16 = options.dtype == "bfloat16" or (
-        options.dtype == "auto" and stored == {torch.bfloat16}
-    )
+    return options.dtype == "bfloat16" or (options.dtype == "auto" and stored == {torch.bfloat16})
+
+
+def _cpu_backend(options: EngineOptions, weights: Weights) -> Backend:
+    in_bfloat16 = _in_bfloat16(options, weights)
     variant = options.backend if "-" in options.backend else None
     threads = torch.get_num_threads()  # `open_backend` has chosen them
     return cpu_backend(variant, threads, torch.bfloat16 if in_bfloat16 else torch.float32)

@@ -1,4 +1,4 @@
-"""How large the KV cache may be."""
+"""Whether a model fits, and how large its KV cache may be."""
 
 import gc
 from functools import partial
@@ -6,10 +6,12 @@ from functools import partial
 import torch
 
 from tercet_engine.loading.machine import available_memory
+from tercet_engine.loading.spec import LoadSpec
 from tercet_engine.models.decoder import CausalLM
 from tercet_engine.runtime.device import LocalDevice
 from tercet_engine.runtime.runner import ModelRunner
 from tercet_engine.types.errors import NotEnoughMemoryError
+from tercet_engine.types.memory import device_id, gib
 from tercet_engine.types.plan import Chunk, Request, TokenView
 from tercet_engine.types.sampling import MAX_LOGPROBS, Sampling
 from tercet_kernels.caches import BLOCK_SIZE, CacheLayout
@@ -17,7 +19,11 @@ from tercet_kernels.capture import empty_cache
 from tercet_kernels.cpu.memory import trim_heap
 from tercet_kernels.interface import Backend, Capacity
 
+MAX_DRAFT_CONTEXT = 32768
+"""Also the tokens in a draft model's KV cache, for all replies together."""
+
 _CPU_CACHE_BYTES = 4 * 2**30
+_MIN_DEFAULT_CACHE_TOKENS = 2048
 _MAX_DEFAULT_CACHE_TOKENS = 2**20  # a tiny model would get tens of millions
 _MAX_DEFAULT_STATES = 256
 _STATES_BESIDE_TOKENS = 4  # a sequence reads one state and writes another; the rest are snapshots
@@ -30,21 +36,76 @@ def free_memory(device: torch.device) -> int:
     return available_memory() if device.type == "cpu" else torch.cuda.mem_get_info(device)[0]
 
 
-def estimated_room(weight_bytes: int, backend: Backend, local_ranks: int) -> int:
-    """Bytes for the cache, worked out before the weights are loaded.
+def least_blocks(layout: CacheLayout, wanted_tokens: int | None, context: int) -> int:
+    """A pool in which every layer could keep that many tokens, or a useful few, beside a state."""
+    tokens = wanted_tokens or min(context, _MIN_DEFAULT_CACHE_TOKENS)
+    state_blocks = _STATES_BESIDE_TOKENS * layout.state_blocks
+    return -(-tokens // BLOCK_SIZE) * max(len(layout.windows), 1) + state_blocks
+
+
+class Room:
+    """One rank's part of its device's free memory, measured before its weights are loaded.
 
     On a CPU, the memory is shared among the `local_ranks`.
     """
-    if backend.device.type == "cuda":
-        release_unused_memory()  # an earlier engine may have left much in PyTorch's allocator
-    sharers = local_ranks if backend.device.type == "cpu" else 1
-    free, needed = free_memory(backend.device), (weight_bytes + _WORKING_BYTES) * sharers
-    if needed >= free:
-        raise NotEnoughMemoryError(
-            f"not enough memory: the model needs {_gib(needed)} and a KV cache, "
-            f"and {_gib(free)} is free"
-        )
-    return (free - needed) // sharers
+
+    def __init__(
+        self, spec: LoadSpec, device: torch.device, weight_bytes: int, local_ranks: int
+    ) -> None:
+        self._spec, self._device, self._on_cpu = spec, device_id(device), device.type == "cpu"
+        self._ranks = local_ranks if self._on_cpu else 1
+        if not self._on_cpu:
+            release_unused_memory()  # an earlier engine may have left much in PyTorch's allocator
+        self._unwritten = spec.reserved.unwritten.get(self._device, 0)
+        self._free = free_memory(device) - self._unwritten
+        self._model_bytes = (weight_bytes + _WORKING_BYTES) * self._ranks
+        self._model_bytes += spec.draft.cache_bytes if self._on_cpu else 0
+
+    def set_measured(self, cache_bytes: int) -> None:
+        """Replace the estimate with what `measured_room` has found."""
+        self._model_bytes = self._free - cache_bytes
+
+    def check(self, layout: CacheLayout | None = None) -> None:
+        """Raise a `NotEnoughMemoryError` unless the model fits, with its smallest cache if any."""
+        wanted = self._spec.options.kv_cache_tokens
+        blocks = least_blocks(layout, wanted, self._spec.context) if layout else 0
+        block_bytes = layout.block_bytes * self._ranks if layout else 0
+        if (needed := self._model_bytes + blocks * block_bytes) <= self._free:
+            return
+        problem = f"not enough memory: the model needs {gib(needed)}"
+        problem += f", with {gib(blocks * block_bytes)} of KV cache" if layout else ""
+        problem += f", and {gib(max(self._free, 0))} is free"
+        problem += " beside the other models' KV caches" if self._unwritten else ""
+        if layout:
+            paged = (self._free - self._model_bytes) // block_bytes
+            paged -= _STATES_BESIDE_TOKENS * layout.state_blocks
+            if (tokens := paged // max(len(layout.windows), 1) * BLOCK_SIZE) > 0:
+                problem += f"; set --kv-cache-tokens to at most {tokens}"
+        raise NotEnoughMemoryError(problem, self._device, needed - self._free)
+
+    def cache_blocks(self, layout: CacheLayout) -> int:
+        self.check(layout)
+        wanted, block_bytes = self._spec.options.kv_cache_tokens, layout.block_bytes * self._ranks
+        least = least_blocks(layout, wanted, self._spec.context)
+        if wanted:
+            return least
+        most = _MAX_DEFAULT_CACHE_TOKENS // BLOCK_SIZE * max(len(layout.windows), 1)
+        most += _MAX_DEFAULT_STATES * layout.state_blocks
+        return max(least, min(self._share(least * block_bytes) // block_bytes, most))
+
+    def _share(self, least_bytes: int) -> int:
+        """The default cache: an equal part of what this model and the later ones leave."""
+        room, models = self._free - self._model_bytes, 1
+        for later in self._spec.reserved.later_models:
+            if later.least[self._device] + least_bytes <= room:
+                room -= later.least[self._device]
+                models += self._device in later.sharing
+        if not self._on_cpu:
+            return room // models
+        # Once the loads are over, requests can have most of their working memory.
+        beside_requests = room + _WORKING_BYTES - self._spec.reserved.request_bytes
+        # One part stays free, for the rest of the machine and for a model that nobody announced.
+        return min(room // (models + 1), beside_requests // models, _CPU_CACHE_BYTES)
 
 
 def measured_room(model: CausalLM, backend: Backend, capacity: Capacity) -> int:
@@ -79,33 +140,3 @@ def release_unused_memory() -> None:
     gc.collect()
     empty_cache()
     trim_heap()
-
-
-def cache_blocks(
-    layout: CacheLayout, backend: Backend, room: int, wanted_tokens: int | None, local_ranks: int
-) -> int:
-    """`wanted_tokens` asks for a pool in which every layer could keep that many, beside a state."""
-    block_bytes, groups = layout.block_bytes, max(len(layout.windows), 1)
-    state_blocks = _STATES_BESIDE_TOKENS * layout.state_blocks
-    if wanted_tokens is None:
-        least = groups + state_blocks
-        if room // block_bytes < least:
-            raise NotEnoughMemoryError("not enough memory: the model leaves no room for a KV cache")
-        on_cpu = backend.device.type == "cpu"
-        share = min(room // 2, _CPU_CACHE_BYTES // local_ranks) if on_cpu else room
-        most = _MAX_DEFAULT_CACHE_TOKENS // BLOCK_SIZE * groups
-        most += _MAX_DEFAULT_STATES * layout.state_blocks
-        return max(least, min(share // block_bytes, most))
-    blocks = -(-wanted_tokens // BLOCK_SIZE) * groups + state_blocks
-    if blocks * block_bytes > room:
-        fitting = max(room // block_bytes - state_blocks, 0) // groups * BLOCK_SIZE
-        raise NotEnoughMemoryError(
-            f"not enough memory: a KV cache of {wanted_tokens} tokens needs "
-            f"{_gib(blocks * block_bytes)}, and {_gib(room)} is free beside the model; "
-            f"set --kv-cache-tokens to at most {fitting}"
-        )
-    return blocks
-
-
-def _gib(size: int) -> str:
-    return f"{size / 2**30:.2f} GiB"

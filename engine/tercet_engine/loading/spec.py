@@ -7,6 +7,7 @@ from tercet_engine.embedding.shape import EmbeddingShape
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.models.shard import UNSHARDED, Shard
 from tercet_engine.scheduler.cost_model import CostModel
+from tercet_engine.types.memory import Reserved
 from tercet_engine.types.options import EngineOptions
 from tercet_engine.types.plan import CacheGroups
 from tercet_kernels.interface import Capacity
@@ -27,6 +28,11 @@ class ModelDescription(NamedTuple):
     tower: "VisionTower | None" = None
 
 
+class DraftMemory(NamedTuple):
+    weight_bytes: int = 0
+    cache_bytes: int = 0
+
+
 class LoadSpec(NamedTuple):
     """What to load. For our own decoder, it spares a worker from importing transformers."""
 
@@ -38,6 +44,9 @@ class LoadSpec(NamedTuple):
     has_vision_tower: bool = False
     image_tokens: int = 0
     """The most tokens in an image that must be computed whole, for which steps have extra room."""
+    reserved: Reserved = Reserved()
+    draft: DraftMemory = DraftMemory()
+    """Of its draft model, which has been loaded."""
 
 
 @dataclass(frozen=True)
@@ -73,3 +82,5 @@ class MemoryProfile(NamedTuple):
     dtype: str = ""
     block_salts: tuple[str, ...] = ()
     """For prefixes on disk: a hash of all that blocks depend on, for each adapter and then none."""
+    devices: tuple[str, ...] = ()
+    """Each rank's `device_id`."""

@@ -19,21 +19,23 @@ from tercet_engine.loading.backends import (
 from tercet_engine.loading.cache_keys import WeightKeys, contents_stamp
 from tercet_engine.loading.description_cache import model_folder
 from tercet_engine.loading.encoder_weights import EncoderWeights
-from tercet_engine.loading.sizing import cache_blocks, estimated_room, measured_room
+from tercet_engine.loading.sizing import Room, measured_room
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
 from tercet_engine.loading.step_costs import cost_model
 from tercet_engine.models.adapters import Adapter
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.decoder import CausalLM, load_decoder
-from tercet_engine.models.footprint import Footprint
+from tercet_engine.models.footprint import footprint_of, has_weights_on_disk
 from tercet_engine.models.sources import AnyCheckpoint
 from tercet_engine.models.weights.dummy_weights import RandomWeights
 from tercet_engine.models.weights.safetensors import Weights
 from tercet_engine.runtime.device import Device, LocalDevice
+from tercet_engine.scheduler.cost_model import CostModel
 from tercet_engine.types.errors import LoadError, as_load_error
+from tercet_engine.types.memory import device_id
+from tercet_engine.types.options import EngineOptions
 from tercet_engine.types.plan import CacheGroups
-from tercet_kernels.caches import CacheLayout
 from tercet_kernels.interface import Backend, Capacity
 
 logger = logging.getLogger(__name__)
@@ -74,13 +76,7 @@ class _GeneratorWeights:
         self.backend = backend = open_backend(checkpoint, options, placement)
         self._failure = f"cannot set up the model on {backend.name}"
         self._tower = None
-        footprint = Footprint(arch, placement.shard) if isinstance(arch, Architecture) else arch
-        size = footprint.weight_bytes(backend.dtype, options.weight_bits)
-        self._cost_model = None
-        if isinstance(arch, Architecture) and isinstance(footprint, Footprint):
-            ranks, threads = placement.shard.size, choose_threads(options, placement)
-            sizes = footprint.parameters * ranks, size * ranks
-            self._cost_model = cost_model(arch, *sizes, backend.name, threads)
+        self._cost_model: CostModel | None = None
         if (
             spec.has_vision_tower
             and placement.shard.rank == 0
@@ -89,12 +85,11 @@ class _GeneratorWeights:
             from tercet_engine.vision.towers import find_tower
 
             self._tower = find_tower(checkpoint)
-            size += self._tower.weight_bytes(backend) if self._tower else 0
-        self._weight_bytes = size
-        self._room = estimated_room(size, backend, placement.local_ranks)
         with as_load_error(self._failure):
-            if isinstance(footprint, Footprint):
-                self._cache_blocks(backend.cache_layout(footprint.cache_specs), self._room)
+            self._check_fit(options)
+            if not (options.random_weights or has_weights_on_disk(checkpoint)):
+                checkpoint.weight_files()
+                self._check_fit(options)  # by the tensors' own sizes, and the memory that is left
             check, lora = checkpoint.check_cancelled, options.lora or {}
             adapters = [Adapter(name, str(source), check) for name, source in lora.items()]
             files = [] if options.random_weights else checkpoint.weight_files()
@@ -126,11 +121,12 @@ class _GeneratorWeights:
         draft_rows = min(8 if on_cpu else 32, step_tokens) if speculates else 0
         logit_rows = max(max_running, draft_rows, min(_PROMPT_LOGPROB_ROWS, step_tokens))
         capacity = Capacity(step_tokens + self._spec.image_tokens, logit_rows, self._spec.context)
-        with as_load_error(self._failure):
-            room = self._room if on_cpu else measured_room(self._model, backend, capacity)
+        if not on_cpu:
+            with as_load_error(self._failure):
+                self._room.set_measured(measured_room(self._model, backend, capacity))
         layout = backend.cache_layout(self._model.cache_specs)
         return MemoryProfile(
-            self._cache_blocks(layout, room),
+            self._room.cache_blocks(layout),
             capacity,
             max_running,
             backend.name,
@@ -143,6 +139,7 @@ class _GeneratorWeights:
             weight_bytes=self._weight_bytes,
             dtype=str(backend.dtype).removeprefix("torch."),
             block_salts=self.block_salts,
+            devices=(device_id(backend.device),),
         )
 
     def start(self, profile: MemoryProfile) -> Device:
@@ -150,9 +147,22 @@ class _GeneratorWeights:
         with as_load_error(self._failure):
             return LocalDevice(self._model, self.backend, profile.blocks, profile.capacity, stages)
 
-    def _cache_blocks(self, layout: CacheLayout, room: int) -> int:
-        tokens, ranks = self._spec.options.kv_cache_tokens, self._placement.local_ranks
-        return cache_blocks(layout, self.backend, room, tokens, ranks)
+    def _check_fit(self, options: EngineOptions) -> None:
+        arch, backend, placement = self._spec.architecture, self.backend, self._placement
+        assert arch is not None
+        layout = None
+        if isinstance(arch, Architecture):
+            footprint = footprint_of(arch, self._checkpoint, placement.shard)
+            size = footprint.weight_bytes(backend.dtype, options.weight_bits)
+            layout = backend.cache_layout(footprint.cache_specs)
+            ranks, threads = placement.shard.size, choose_threads(options, placement)
+            sizes = footprint.parameters * ranks, size * ranks
+            self._cost_model = cost_model(arch, *sizes, backend.name, threads)
+        else:
+            size = arch.weight_bytes(backend.dtype)
+        self._weight_bytes = size + (self._tower.weight_bytes(backend) if self._tower else 0)
+        self._room = Room(self._spec, backend.device, self._weight_bytes, placement.local_ranks)
+        self._room.check(layout)
 
     def _load_decoder(
         self, arch: Architecture, adapters: Sequence[Adapter], keys: WeightKeys | None

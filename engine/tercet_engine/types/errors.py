@@ -16,7 +16,11 @@ class LoadError(EngineError):
 
 
 class NotEnoughMemoryError(LoadError):
-    """The model, with its KV cache, does not fit in the memory that is free."""
+    """The model, with its KV cache, does not fit: it needs `shortfall` more bytes on `device`."""
+
+    def __init__(self, message: str, device: str = "", shortfall: int = 0) -> None:
+        super().__init__(message)
+        self.device, self.shortfall = device, shortfall
 
 
 class InvalidRequestError(EngineError, ValueError):

@@ -101,7 +101,11 @@ def create_application(
     """Its models load once `application.server.models` runs."""
     keys = KeyRing(settings.keys, settings.admin_key)
     models = ModelManager(
-        settings.served_models(), settings, settings.drain_timeout, keys.has_admin
+        settings.served_models(),
+        settings,
+        settings.drain_timeout,
+        can_reload=keys.has_admin,
+        request_bytes=settings.max_inflight_bytes + settings.store_bytes,
     )
     metrics = Metrics([model.id for model in models], models.statistics, dropped_logs)
     shared = Shared(

@@ -7,7 +7,9 @@ from typing import Literal, NamedTuple
 import structlog
 import trio
 
-from tercet_engine import Statistics
+from tercet_engine import NotEnoughMemoryError, Statistics
+from tercet_engine.loading.budget import Claim
+from tercet_engine.types.memory import gib
 from tercet_server.http.errors import ApiError, invalid
 from tercet_server.http.keys import Key
 from tercet_server.models.served import ServedModel, return_memory
@@ -38,7 +40,10 @@ class ServedName(NamedTuple):
 
 
 class ModelManager:
-    """`can_reload` says whether an operator can load a model again after it has failed."""
+    """`can_reload` says whether an operator can load a model again after its engine has failed.
+
+    `request_bytes` is the memory that requests may hold, which default KV caches leave free.
+    """
 
     def __init__(
         self,
@@ -46,17 +51,18 @@ class ModelManager:
         settings: ModelSettings,
         drain_timeout: float,
         can_reload: bool,
+        request_bytes: int = 0,
     ) -> None:
         self.settings = settings
         """The server's own, which a model that is loaded later starts from."""
         self.given_up = trio.Event()
         """Set when the process should drain and exit with an error."""
         self.load_lock = trio.Lock()
-        """One load at a time, as each sizes its KV cache by the memory that is still free."""
+        """One load at a time, in order, so that the room made for one is not taken by another."""
         self._drain_timeout = drain_timeout
         self._can_reload = can_reload
+        self._request_bytes = request_bytes
         self._models: list[ServedModel] = []
-        self._has_served = False
         for source, its_settings in models:
             self._add(ServedModel(source, its_settings))
 
@@ -98,22 +104,29 @@ class ModelManager:
     @property
     def needs_restart(self) -> bool:
         """Whether only a new process can serve again."""
-        all_failed = all(model.has_failed_for_good for model in self._models)
-        return self.given_up.is_set() or (all_failed and not self._can_reload)
+        all_failed = all(model.failure for model in self._models)
+        for_good = any(model.has_failed_for_good for model in self._models)
+        return self.given_up.is_set() or (all_failed and for_good and not self._can_reload)
 
     async def run(self) -> None:
         """Load the models that the server starts with, in order, and hold all until cancelled."""
         async with trio.open_nursery() as self._nursery:
             for model in self._models:
-                await self._nursery.start(self._hold, model, False)
+                await self._nursery.start(self._hold, model)
+            first = [*self._models]
+            for model in first:
+                await model.settled.wait()
+            if all(model.failure and not model.has_loaded for model in first + self._models):
+                self.given_up.set()  # whoever started the server is the one to try again
             await trio.sleep_forever()
 
     async def load(self, model: ServedModel) -> None:
         """Returns when it is ready. The load continues if this is cancelled."""
         self._add(model)
         with trio.CancelScope(shield=True):
-            await self._nursery.start(self._hold, model, True)
-        await model.settled.wait()
+            await self._nursery.start(self._hold, model)
+            self._nursery.start_soon(self._drop_if_it_fails_to_load, model, settled := trio.Event())
+        await settled.wait()
         if not (model.has_loaded or model.settings.on_demand):
             problem = model.failure or "it was unloaded before it was ready"
             raise ApiError(400, "load_failed", problem, "model")
@@ -133,6 +146,30 @@ class ModelManager:
                 if model.engine:
                     nursery.start_soon(model.engine.flush)
 
+    async def claim_for(self, model: ServedModel) -> Claim:
+        """It leaves room for the models that are not loaded: first for those that stay."""
+        later = [m for m in self._models if not (m is model or m.engine or m.has_failed_for_good)]
+        staying = [await each.estimate() for each in later if not each.on_demand]
+        passing = [await each.estimate() for each in later if each.on_demand]
+        # These can take turns, so room for the largest is room for any of them.
+        passing.sort(key=lambda estimate: estimate.least.total(), reverse=True)
+        return Claim(staying + passing, self._request_bytes)
+
+    def next_to_unload(self, error: NotEnoughMemoryError) -> ServedModel:
+        """The least recently used of those that load on demand, and hold memory on its device.
+
+        Raises:
+            NotEnoughMemoryError: if unloading all of them would not be enough.
+        """
+        loaded = [m for m in self._models if m.on_demand and m.holds_memory]
+        loaded = [m for m in loaded if m.claim.size[error.device]]
+        if not loaded:
+            raise error
+        if (held := sum(model.claim.size[error.device] for model in loaded)) < error.shortfall:
+            problem = f"{error}; unloading other models would free only {gib(held)} more"
+            raise NotEnoughMemoryError(problem)
+        return min(loaded, key=lambda model: (model.is_in_use, model.last_used))
+
     def _add(self, model: ServedModel) -> None:
         """It replaces a failed model with the same id."""
         staying = [m for m in self._models if not (m.failure and _is_same(m.id, model.id))]
@@ -148,37 +185,29 @@ class ModelManager:
         self._models = [*staying, model]
 
     def _remove(self, model: ServedModel) -> None:
-        self._has_served |= model.has_loaded
         self._models = [each for each in self._models if each is not model]
 
-    async def _hold(
-        self, model: ServedModel, by_admin: bool, task_status: trio.TaskStatus[None]
-    ) -> None:
+    async def _drop_if_it_fails_to_load(self, model: ServedModel, settled: trio.Event) -> None:
+        await model.settled.wait()
+        if model.failure and not model.has_loaded:
+            self._remove(model)
+            model.close_nowait()
+        settled.set()
+
+    async def _hold(self, model: ServedModel, task_status: trio.TaskStatus[None]) -> None:
         task_status.started()
-        await model.run(self.load_lock, self._make_room)
+        await model.run(self)
         if model.failure is None or model not in self._models:
             return
-        has_served = self._has_served or any(each.has_loaded for each in self._models)
-        if by_admin and not model.has_loaded:
-            self._remove(model)
-        elif model.has_loaded and not model.settings.has_workers:
+        if not model.settings.has_workers:
             self.given_up.set()  # its step thread has hung, or this process has lost the device
-        elif all(each.has_failed_for_good for each in self._models):
-            if not has_served:
+            return
+        await return_memory()
+        if self.needs_restart:
+            # Stay up for a while, so that health checks and clients can learn why.
+            await trio.sleep(self._drain_timeout)
+            if self.needs_restart:
                 self.given_up.set()
-            elif self.needs_restart:
-                # Stay up for a while, so that health checks and clients can learn why.
-                await trio.sleep(self._drain_timeout)
-                self.given_up.set()
-        if has_served and not self.given_up.is_set():
-            await return_memory()
-
-    async def _make_room(self) -> bool:
-        """Unload the model that was least recently used, of those that load on demand."""
-        loaded = [model for model in self._models if model.on_demand and model.holds_memory]
-        if loaded:
-            await min(loaded, key=lambda model: (model.is_in_use, model.last_used)).give_way()
-        return bool(loaded)
 
     def _is_open(self, served: ServedName, key: Key | None) -> bool:
         if key is None or key.allows([served.id, *served.aliases]):

@@ -2,33 +2,39 @@
 
 import math
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
-from typing import Literal
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Literal, Protocol
 
 import structlog
 import trio
 
-from tercet_engine import (
-    Client,
-    Engine,
-    EngineError,
-    NotEnoughMemoryError,
-    open_engine,
-    release_memory,
-)
+from tercet_engine import Client, Engine, EngineError, NotEnoughMemoryError, release_memory
+from tercet_engine.loading.budget import Claim
+from tercet_engine.opening import estimate_memory, open_with_claim
 from tercet_engine.runtime.admission import Admission
 from tercet_engine.types.errors import leaves
+from tercet_engine.types.memory import Estimate
 from tercet_server.http.errors import ApiError
 from tercet_server.models.settings import ModelSettings
 
 logger = structlog.get_logger(__name__)
 
 State = Literal["unloaded", "loading", "ready", "stuck", "recovering", "failed"]
-MakeRoom = Callable[[], Awaitable[bool]]
-"""Unloads another model, if there is one that may be."""
 
-_RETRY_SECONDS = 10  # after a load on demand has failed
+_RETRY_SECONDS = 10  # after a failed load, before a request may start another
+_FIRST_PAUSE, _LONGEST_PAUSE = 5, 300  # before a failed load is tried again unasked; it doubles
+_ESTIMATE_SECONDS = 15  # another model's load waits for it, and the Hub may not answer
+
+
+class Neighbours(Protocol):
+    """The other models, as one model's load sees them."""
+
+    load_lock: trio.Lock
+
+    async def claim_for(self, model: "ServedModel") -> Claim: ...
+
+    def next_to_unload(self, error: NotEnoughMemoryError) -> "ServedModel": ...
 
 
 class _Load:
@@ -52,8 +58,10 @@ class ServedModel:
         self.capabilities: list[str] | None = None
         """Known from its first load on."""
         self.failure: str | None = None
+        """Why its last load failed, or its engine."""
+        self.claim = Claim()
         self.settled = trio.Event()
-        """Set once it takes requests, or never will."""
+        """Set once it takes requests, or its first load has failed."""
         self.last_used = -math.inf
         self._closed = trio.Event()
         self._source = source
@@ -64,6 +72,8 @@ class ServedModel:
         self._changed = trio.lowlevel.ParkingLot()
         self._waiting = Admission(settings.max_waiting + (settings.max_running or 1))
         self._retry_at = -math.inf
+        self._is_too_large = False
+        self._estimate: Estimate | None = None
 
     @property
     def has_loaded(self) -> bool:
@@ -99,6 +109,8 @@ class ServedModel:
 
     def loaded_engine(self) -> Engine:
         if self.failure is not None:
+            if self._is_too_large:  # clients would retry a 503
+                raise ApiError(400, "model_too_large", f"{self.id}: {self.failure}", "model")
             raise ApiError(503, "model_failed", f"{self.id} has failed: {self.failure}")
         if self.engine is None:
             raise ApiError(503, "model_loading", f"{self.id} is still loading")
@@ -111,7 +123,8 @@ class ServedModel:
         self._users[on_close] = trio.Event()
         load.requests += 1
         try:
-            if may_load and not load.settled.is_set() and trio.current_time() >= self._retry_at:
+            is_due = self.failure is None or trio.current_time() >= self._retry_at
+            if may_load and is_due and not load.settled.is_set():
                 with self._waiting.admit(client, 1) as ticket, ticket.preparing():
                     self._changed.unpark_all()
                     await load.settled.wait()
@@ -121,6 +134,14 @@ class ServedModel:
             self.last_used = trio.current_time()
             self._users.pop(on_close).set()
             self._changed.unpark_all()
+
+    async def estimate(self) -> Estimate:
+        """Of its memory. It is empty if the model cannot be read, which its own load reports."""
+        if self._estimate is None:
+            with trio.move_on_after(_ESTIMATE_SECONDS), suppress(Exception):
+                self._estimate = await estimate_memory(self._source, self._options)
+            self._estimate = self._estimate or Estimate()
+        return self._estimate
 
     async def give_way(self) -> None:
         """Unload it once its live requests have ended. Later ones wait for the next load."""
@@ -139,53 +160,60 @@ class ServedModel:
         for ended in *self._users.values(), self._closed:
             await ended.wait()
 
-    async def run(self, load_lock: trio.Lock, make_room: MakeRoom) -> None:
-        """Load it, holding the lock, whenever it is wanted. Until `aclose` or a lasting failure."""
+    async def run(self, neighbours: Neighbours) -> None:
+        """Load it whenever it is wanted, until `aclose` or until its engine fails."""
         try:
             with self._scope:
-                if not self.settings.on_demand:
-                    await self._stay(load_lock, make_room)
-                goes_on = self.failure is None  # only a load for a request is tried again
+                goes_on = self.settings.on_demand or await self._stay(neighbours)
                 self.settled.set()
-                while goes_on and self.on_demand:
-                    while not self._joining.requests:
-                        await self._changed.park()
-                    goes_on = await self._stay(load_lock, make_room)
+                pause: float = _FIRST_PAUSE
+                while goes_on:
+                    # A model that looks failed may get no request, so it cannot wait for one.
+                    with trio.move_on_after(pause if self.failure else math.inf):
+                        while not (self.on_demand and self._joining.requests):
+                            await self._changed.park()
+                    goes_on = await self._stay(neighbours)
+                    pause = min(2 * pause, _LONGEST_PAUSE) if self.failure else _FIRST_PAUSE
         finally:
             for event in self.settled, self._joining.settled, self._closed:
                 event.set()
 
-    async def _stay(self, load_lock: trio.Lock, make_room: MakeRoom) -> bool:
+    async def _stay(self, neighbours: Neighbours) -> bool:
         """Load it, and keep it while it is wanted. Returns whether it may be loaded again."""
-        self._current, self.failure = (load := self._joining), None
+        self._current = load = self._joining
         try:
             try:
-                async with trio.open_nursery() as nursery, load_lock:
-                    await nursery.start(self._hold, load, make_room)
+                async with trio.open_nursery() as nursery, neighbours.load_lock:
+                    await nursery.start(self._hold, load, neighbours)
             except* Exception as group:
-                for error in leaves(group):
-                    unforeseen = not isinstance(error, EngineError)
-                    logger.error(str(error), model=self.id, exc_info=unforeseen and error)
-                self.failure = "; ".join(map(str, leaves(group)))
-                self._retry_at = trio.current_time() + _RETRY_SECONDS
+                self._fail(leaves(group))
             finally:
                 self.engine, has_run = None, load.settled.is_set()
                 load.settled.set()
                 self._end_joining(load)
-            if self.on_demand:
+            if self.on_demand or not has_run:
                 await return_memory()
         finally:
             self._current = None
             load.ended.set()
         return not (self.failure and has_run)
 
+    def _fail(self, errors: list[BaseException]) -> None:
+        for error in errors:
+            unforeseen = not isinstance(error, EngineError)
+            logger.error(str(error), model=self.id, exc_info=unforeseen and error)
+        self.failure = "; ".join(map(str, errors))
+        self._is_too_large = isinstance(errors[0], NotEnoughMemoryError)
+        self._retry_at = trio.current_time() + _RETRY_SECONDS
+
     async def _hold(
-        self, load: _Load, make_room: MakeRoom, task_status: trio.TaskStatus[None]
+        self, load: _Load, neighbours: Neighbours, task_status: trio.TaskStatus[None]
     ) -> None:
-        began = trio.current_time()
+        began, is_retry = trio.current_time(), self.failure is not None
         while True:
+            self.claim = await neighbours.claim_for(self)
             try:
-                async with open_engine(self._source, **self._options) as engine:
+                async with open_with_claim(self._source, self._options, self.claim) as engine:
                     self._announce(engine, trio.current_time() - began)
                     load.settled.set()
                     task_status.started()
@@ -193,9 +221,13 @@ class ServedModel:
                     self.engine = None
                 logger.info("unloaded", model=self.id)
                 return
-            except NotEnoughMemoryError:
-                if not await make_room():
-                    raise
+            except NotEnoughMemoryError as error:
+                other = neighbours.next_to_unload(error)
+            if is_retry and self.on_demand and not load.requests:
+                self.failure = None  # it can fit, but no request has asked another to give way
+                task_status.started()
+                return
+            await other.give_way()
 
     def _announce(self, engine: Engine, seconds: float) -> None:
         tasks = {
@@ -205,6 +237,7 @@ class ServedModel:
             "rerank": engine.reranks,
         }
         self.engine, self.capabilities = engine, [*filter(tasks.get, tasks)]
+        self.failure = self._estimate = None  # its weights may have been downloaded since
         self.last_used = trio.current_time()
         self.settled.set()
         logger.info(

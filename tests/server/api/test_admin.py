@@ -78,6 +78,7 @@ async def test_a_load_that_fails_leaves_the_others_untouched(tiny, tmp_path):
             ({"model": str(tiny), "served_name": "tiny"}, 409, "is taken"),
             ({"model": str(tiny), "quantise": "int8"}, 400, "quantise"),
             ({"model": str(tiny), "chat_template": str(tmp_path / "no")}, 400, "chat template"),
+            ({"model": str(tiny), "max_running": True}, 400, "max_running"),
             ({"model": " "}, 400, "model"),
         ]:
             actual, refusal = await admin(server.port, "models", body)

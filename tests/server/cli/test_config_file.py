@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tercet_engine import open_engine
 from tercet_server.cli.flags import GROUPS
 from tercet_server.cli.settings import Settings, misspelt_variables, read_settings
 from tercet_server.cli.spelling import FROM_VLLM
@@ -49,7 +50,7 @@ def test_the_models_are_those_given_and_then_the_files_tables(read):
         ("org/long", "short", None, [], ["sql=./sql"]),
     ]
     assert [name for name, _ in read(text).served_models()] == ["org/long", "./b"]
-    assert [name for name, _ in read("").served_models()] == Settings().model
+    assert [name for name, _ in read("# nothing").served_models()] == Settings().model
 
 
 @pytest.mark.parametrize(
@@ -72,6 +73,11 @@ def test_the_models_are_those_given_and_then_the_files_tables(read):
         ("keys = ['k']", 'each as [keys."NAME"]'),
         ("port = 'high'", "port in the config file is 'high'"),
         ("port = ", "cannot read"),
+        *((text, "it is empty") for text in ("", " \r\n\t", "\ufeff", "\0" * 99)),
+        ("max_running = true", "max_running in the config file is True: input should be a number"),
+        ("drain_timeout = false", "should be a number"),
+        ("[models.a]\nidle_timeout = true", "should be a number"),
+        ("[keys.a]\nkey = 'k'\nweight = true", "should be a number"),
         ("[server]\nport = 1", "server is not a setting; settings need no table"),
         ("[model.a]", "did you mean models?"),
         ("api_key = 12345", "api_key in the config file must be a string"),
@@ -89,6 +95,21 @@ def test_a_folder_gets_its_table_by_any_path(read, tmp_path, monkeypatch, name):
     (tmp_path / "link").symlink_to("m")
     settings = read(f'[models."{name}"]\nquantize = "int8"', model=[str(tmp_path / "m")])
     assert [own.quantize for _, own in settings.served_models()] == ["int8"]
+
+
+def test_a_file_in_another_encoding_or_an_empty_template_is_refused(tmp_path):
+    (path := tmp_path / "file").write_text("port = 1", "utf-16")
+    with pytest.raises(SettingsError, match="save it as UTF-8"):
+        read_settings(config=path)
+    path.write_text("")
+    with pytest.raises(SettingsError, match="is empty"):
+        read_settings(chat_template=path).engine_options()
+
+
+async def test_open_engine_refuses_a_boolean_for_a_number(tiny):
+    with pytest.raises(ValueError, match="max_running is True"):
+        async with open_engine(tiny, max_running=True):
+            pass
 
 
 def test_the_example_is_valid():

@@ -64,6 +64,8 @@ async def test_while_loading_health_says_so_and_a_signal_exits(tmp_path):
         assert (health.status, (await health.json())["status"]) == (503, "loading")
         assert (await fetch(server.port, "/health/live")).status == 200
         assert await ending(server.port, "stream", chat()) == ("", "model_loading")
+        server.process.send_signal(signal.SIGHUP)
+        server.wait_for("ignored SIGHUP")
         server.process.send_signal(signal.SIGINT)
         assert server.process.wait(30) == 0
 
@@ -113,6 +115,16 @@ async def test_a_drain_ends_as_soon_as_the_replies_have(tiny, steps):
                 await socket.send("late", chat())
                 assert (await socket.receive())["error"]["code"] == "shutting_down"
             assert (await socket.ending())[1]["finish_reason"] == "length"
+
+
+async def test_sighup_without_a_config_cuts_no_reply(tiny):
+    with forking.launch([*SERVE, tiny]) as server:
+        async with open_request(server.port, CHAT, chat(stream=True, max_tokens=2000)) as reply:
+            await anext(reply)
+            server.process.send_signal(signal.SIGHUP)
+            assert [chunk async for chunk in reply][-1]["choices"][0]["finish_reason"] == "length"
+        server.wait_for("ignored SIGHUP")
+        assert (await post(server.port, chat()))[0] == 200
 
 
 async def test_a_second_signal_exits_at_once(tiny):

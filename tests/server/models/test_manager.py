@@ -1,14 +1,19 @@
-"""Loading and unloading while other models load."""
+"""Finding models by name, and loading and unloading them beside others."""
 
 import threading
 
+import pytest
 import trio
 import trio.testing
 
 from bench.client import fetch
+from bench.tiny_model import write_tiny_model
 from tercet_engine.models.weights.safetensors import Weights
+from tercet_server.cli.serve import create_application
+from tercet_server.cli.settings import read_settings
+from tercet_server.models import served
 from tests.helpers import until
-from tests.server.harness import post, serving
+from tests.server.harness import bearer, chat, post, serving
 
 KEY = {"authorization": "Bearer admin"}
 
@@ -29,7 +34,7 @@ async def test_a_load_waits_until_the_thread_of_an_unloaded_one_has_stopped(tiny
         response = await fetch(server.port, f"DELETE /admin/models/{name}", None, KEY)
         statuses["unload"] = response.status
 
-    def served():
+    def served_ids():
         return [model.id for model in server.state.models]
 
     async with serving(tiny, admin_key="admin") as server, trio.open_nursery() as nursery:
@@ -39,10 +44,47 @@ async def test_a_load_waits_until_the_thread_of_an_unloaded_one_has_stopped(tiny
             await until(lambda: reading)
             nursery.start_soon(load, "second")
             nursery.start_soon(unload, "first")
-            await until(lambda: served() == ["tiny", "second"])
+            await until(lambda: served_ids() == ["tiny", "second"])
             await trio.testing.wait_all_tasks_blocked(0.05)
             waiting = server.manager.load_lock.statistics().tasks_waiting
             assert (len(reading), waiting, statuses) == (1, 1, {})
         finally:
             gate.set()
     assert statuses == {"first": 400, "unload": 200, "second": 200}
+
+
+@pytest.mark.parametrize("flags", [{}, {"idle_timeout": 300}])
+async def test_a_failed_load_at_the_start_is_tried_again(tiny, tmp_path, monkeypatch, flags):
+    monkeypatch.setattr(served, "_FIRST_PAUSE", 0.01)
+    settings = read_settings(model=[str(tmp_path / "late"), str(tiny)], **flags)
+    late, other = models = create_application(settings, exposed=False).server.models
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(models.run)
+        await other.settled.wait()
+        assert (late.state, other.state) == ("failed", "ready")
+        write_tiny_model(tmp_path / "copying").rename(tmp_path / "late")
+        await until(lambda: late.state == "ready")
+        assert not models.needs_restart
+        nursery.cancel_scope.cancel()
+
+
+@pytest.mark.parametrize(
+    ("allowed", "aliases"), [("open", []), ("open, se*", []), ("open", ["*"]), ("none", [])]
+)
+async def test_a_key_cannot_tell_a_hidden_model_from_a_missing_one(
+    tiny, tmp_path, allowed, aliases
+):
+    async def answers(more):
+        (config := tmp_path / "tercet.toml").write_text(
+            f'on_demand = true\n[keys.k]\nkey = "k"\nmodels = "{allowed}"\n'
+            f'[models.open]\nmodel = "{tiny}"\naliases = {aliases}\n{more}'
+        )
+        found = []
+        async with serving(config=config) as server:
+            for name in "hidden", "hidden-alias", "seen", None:
+                status, reply = await post(server.port, chat(model=name), headers=bearer("k"))
+                found.append((status, reply.get("error") or reply["model"]))
+        return found
+
+    hidden = f'[models.hidden]\nmodel = "{tiny}"\naliases = ["hidden-*"]'
+    assert await answers(hidden) == await answers("")

@@ -79,15 +79,13 @@ async def test_a_request_that_waits_for_a_load_can_be_cancelled(tiny, config, mo
 
 
 async def test_it_makes_room_for_another_but_never_under_a_request(tiny, config, monkeypatch):
-    def free_memory(device):
-        return 0 if any(model.holds_memory for model in server.manager) else 2**31
-
     async def ask(name):
         await answer(server.port, chat(model=name))
         order.append(name)
 
-    monkeypatch.setattr(sizing, "free_memory", free_memory)
-    async with serving(config=config(a=(tiny, ""), b=(tiny, ""))) as server:
+    monkeypatch.setattr(sizing, "available_memory", lambda: sizing._WORKING_BYTES + 12 * 2**20)
+    model = tiny, "kv_cache_tokens = 32768"  # 8 MiB
+    async with serving(config=config(a=model, b=model)) as server:
         (a, _), order = server.manager, []
         await ask("a")
         await ask("b")
@@ -142,7 +140,7 @@ async def test_an_idle_timeout_does_not_hide_that_no_model_could_load(tmp_path):
         nursery.start_soon(models.run)
         await until(models.given_up.is_set)
         nursery.cancel_scope.cancel()
-    assert [model.has_failed_for_good for model in models] == [True]
+    assert ([model.state for model in models], models.needs_restart) == (["failed"], True)
 
 
 async def test_a_refused_load_leaves_nothing_and_an_alias_unloads_nothing(tiny, config, tmp_path):

@@ -1,0 +1,87 @@
+"""The memory that a model will need, worked out with no device and no download of weights."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from tercet_engine.loading.backends import wants_gpu
+from tercet_engine.loading.budget import overhead
+from tercet_engine.loading.description_cache import read_description
+from tercet_engine.loading.encoder_loader import is_encoder
+from tercet_engine.loading.encoder_weights import encoder_bytes
+from tercet_engine.loading.sizing import MAX_DRAFT_CONTEXT, least_blocks
+from tercet_engine.models import hub
+from tercet_engine.models.architecture import Architecture
+from tercet_engine.models.checkpoint import Checkpoint, OnlyGgufError
+from tercet_engine.models.footprint import footprint_of, has_weights_on_disk
+from tercet_engine.models.shard import Shard
+from tercet_engine.models.sources import AnyCheckpoint, absolute_name, open_checkpoint
+from tercet_engine.types.errors import CancelCheck, LoadError
+from tercet_engine.types.memory import Estimate, device_id
+from tercet_engine.types.options import EngineOptions
+from tercet_kernels.reference.backend import ReferenceBackend
+
+
+def estimate(model: str, options: EngineOptions, check: CancelCheck) -> Estimate:
+    """Weights that only a download could measure are given a share, as a cache is."""
+    if options.ray:  # it has not been placed yet
+        return Estimate()
+    checkpoint, ranks = _open_without_download(model, options, check), options.tp
+    if checkpoint is None:
+        size, shares = 0, True
+    elif isinstance(checkpoint, Checkpoint) and is_encoder(checkpoint):
+        ranks, shares = 1, not has_weights_on_disk(checkpoint)
+        size = 0 if shares else encoder_bytes(checkpoint, options)
+    else:
+        size, shares = _generator_bytes(model, checkpoint, options), not options.kv_cache_tokens
+    first_gpu, on_gpu = int(options.device.partition(":")[2] or 0), wants_gpu(options)
+    devices = [device_id(f"cuda:{first_gpu + rank}" if on_gpu else "cpu") for rank in range(ranks)]
+    least = overhead(ranks if options.has_workers else 0)
+    for device in devices:
+        least[device] += size
+    return Estimate(least, devices if shares else ())
+
+
+def _generator_bytes(
+    model: str, checkpoint: AnyCheckpoint, options: EngineOptions, *, is_draft: bool = False
+) -> int:
+    """In each rank, with its smallest KV cache and its draft model."""
+    arch, _, _, tower = read_description(absolute_name(model), checkpoint, options)
+    dtype = options.dtype
+    if dtype == "auto" and not isinstance(arch, Architecture):
+        dtype = arch.default_dtype
+    stand_in = ReferenceBackend(
+        torch.device("cpu"), torch.float32 if dtype == "float32" else torch.bfloat16
+    )
+    if not isinstance(arch, Architecture):
+        return arch.weight_bytes(stand_in.dtype)
+    footprint = footprint_of(arch, checkpoint, Shard(0, options.tp))
+    size = footprint.weight_bytes(stand_in.dtype, options.weight_bits)
+    size += tower.weight_bytes(stand_in) if tower else 0
+    if draft := options.draft_model:
+        its = options.model_copy(update=dict.fromkeys(["draft_model", "revision", "lora"]))
+        if files := _open_without_download(draft, its, checkpoint.check_cancelled):
+            size += _generator_bytes(draft, files, its, is_draft=True)
+    tokens = options.kv_cache_tokens
+    context = min(filter(None, [arch.max_positions, options.max_context, tokens]))
+    tokens = min(context, MAX_DRAFT_CONTEXT) if is_draft else tokens
+    layout = stand_in.cache_layout(footprint.cache_specs)
+    return size + least_blocks(layout, tokens, context) * layout.block_bytes
+
+
+def _open_without_download(
+    model: str, options: EngineOptions, check: CancelCheck
+) -> "AnyCheckpoint | None":
+    """None for GGUF files that are not cached, as their config is in the same file."""
+    if Path(absolute_name(model)).is_absolute():
+        return open_checkpoint(model, options, check)
+    repository, colon, tag = model.partition(":")
+    if not tag:
+        with suppress(OnlyGgufError):
+            return Checkpoint.open(model, options, check)
+    if folder := hub.cached_folder(repository, options.revision):
+        with suppress(LoadError):
+            local = options.model_copy(update={"revision": None})
+            return open_checkpoint(f"{folder}{colon}{tag}", local, check)
+    return None
