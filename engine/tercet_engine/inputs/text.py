@@ -1,8 +1,9 @@
 """What every kind of model has for text: a tokenizer, a chat template, and their limits."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 from tercet_engine.inputs.images import ImageInputs, open_images
 from tercet_engine.inputs.limits import check_ids
@@ -25,6 +26,11 @@ class TextInputs:
     images: ImageInputs | None = None
     threads: TokenizerThreads = field(default_factory=TokenizerThreads)
     _request_ids: Iterator[int] = field(default_factory=itertools.count)
+    by_adapter: Mapping[str, Self] = field(default_factory=dict)
+    """For the LoRA adapters that have their own chat template or end tokens."""
+
+    def for_adapter(self, name: str | None) -> Self:
+        return self.by_adapter.get(name, self) if name else self
 
     async def tokenize_chat(self, chat: Chat) -> list[int]:
         chat, images = await open_images(chat, self.images, lambda tokens: None)
@@ -41,7 +47,7 @@ class TextInputs:
         _check_size(text, "prompt")
 
         def encode() -> list[int]:
-            if special_tokens == "parse":
+            if special_tokens != "text":  # a bare prompt has no template, so its tags are its own
                 return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
             before, after = self.tokenizer.bos_and_eos() if add_special_tokens else ([], [])
             return [*before, *self.tokenizer.encode_escaped(self.renderer.escape(text)), *after]

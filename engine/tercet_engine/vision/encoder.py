@@ -10,7 +10,7 @@ from weakref import WeakSet
 
 import trio
 
-from tercet_engine.fair_limiter import FairLimiter
+from tercet_engine.fair_limiter import FairLimiter, current_client
 from tercet_engine.inputs.images import ImageInputs
 from tercet_engine.inputs.tokenizer import Tokenizer
 from tercet_engine.runtime.bridge import Bridge
@@ -45,7 +45,8 @@ class ImageEncoder(ImageInputs):
         self._bridge = bridge
         self._token = tokenizer.added_tokens[tower.token]
         self._token_as_text = [t for letter in tower.token for t in tokenizer.encode_within(letter)]
-        self._cache: OrderedDict[bytes, ProcessedImage] = OrderedDict()  # by the file's hash
+        # By tenant and salt as well as the file's hash, since a hit shows in the timing.
+        self._cache: OrderedDict[tuple[str, str, bytes], ProcessedImage] = OrderedDict()
         self._kept_tiles: WeakSet[Tile] = WeakSet()  # their requests own them
         self._opening = FairLimiter(_MAX_CONCURRENT)
         self._encoding = FairLimiter(_MAX_CONCURRENT)
@@ -128,7 +129,8 @@ class ImageEncoder(ImageInputs):
             return ProcessedImage(placeholder, _digest(tiles)), tiles
 
         tiles: Sequence[Tile] = ()
-        key = (await trio.to_thread.run_sync(blake2b, data)).digest()
+        client, hashed = current_client(), await trio.to_thread.run_sync(blake2b, data)
+        key = client.tenant, client.cache_salt, hashed.digest()
         if (processed := self._cache.get(key)) is None:
             processed, tiles = await self._opening.run_sync(preprocess)
         image = ImageSpan(data, self._cache.setdefault(key, processed))

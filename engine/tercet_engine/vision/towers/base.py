@@ -10,7 +10,9 @@ import transformers
 from PIL import Image
 from torch import Tensor
 
+from tercet_engine.models import transformers_internals
 from tercet_engine.models.checkpoint import Checkpoint
+from tercet_engine.models.text_files import in_plain_utf8
 from tercet_engine.models.weights.safetensors import Weights
 from tercet_engine.models.weights.unread import is_unused, unread_error
 from tercet_engine.types.errors import LoadError
@@ -171,6 +173,12 @@ def fixed_tiles(pixels: Tensor) -> list[Tile]:
 def rotary_embeddings(module: Any) -> list[Any]:
     """Their attribute's name differs between versions of transformers."""
     return [inner for inner in module.modules() if hasattr(inner, "inv_freq")]
+
+
+def load_processor(name: str, checkpoint: Checkpoint, **settings: Any) -> Any:
+    """`name` is that of an image processor's class in transformers."""
+    with in_plain_utf8(checkpoint.folder) as folder:
+        return transformers_internals.find(name).from_pretrained(folder, **settings)
 
 
 def check_processor(processor: Any, **expected: int) -> None:

@@ -8,7 +8,6 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from tercet_engine.models import transformers_internals
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.configs import read_config
 from tercet_engine.models.weights.safetensors import Weights
@@ -18,6 +17,7 @@ from tercet_engine.vision.towers.base import (
     VisionTower,
     check_processor,
     fixed_tiles,
+    load_processor,
     plain_stages,
 )
 from tercet_engine.vision.towers.recorded import Packer, Recorded, Replacements
@@ -42,8 +42,7 @@ class Gemma3(VisionTower):
         config.vision_config.vision_use_head = False  # its output is never used
         self._build(config, ["vision_tower", "multi_modal_projector"])
         self.bidirectional_tokens = config.mm_tokens_per_image
-        processor = transformers_internals.find("Gemma3ImageProcessorPil")
-        self._processor = processor.from_pretrained(checkpoint.folder, do_resize=True)
+        self._processor = load_processor("Gemma3ImageProcessorPil", checkpoint, do_resize=True)
         side = config.vision_config.image_size
         check_processor(self._processor.size, height=side, width=side)
         self._max_patches = (side // config.vision_config.patch_size) ** 2

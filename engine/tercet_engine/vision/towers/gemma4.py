@@ -9,11 +9,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from tercet_engine.models import transformers_internals
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.configs import read_config
 from tercet_engine.types.images import Tile
-from tercet_engine.vision.towers.base import Stage, VisionTower, check_processor
+from tercet_engine.vision.towers.base import Stage, VisionTower, check_processor, load_processor
 
 
 class Gemma4(VisionTower):
@@ -26,8 +25,7 @@ class Gemma4(VisionTower):
         config.audio_config = None
         self._build(config, ["vision_tower", "embed_vision"])
         self._tower, self._projector = self._parts.values()
-        processor = transformers_internals.find("Gemma4ImageProcessorPil")
-        self._processor = processor.from_pretrained(checkpoint.folder, do_resize=True)
+        self._processor = load_processor("Gemma4ImageProcessorPil", checkpoint, do_resize=True)
         patch, pooling = config.vision_config.patch_size, config.vision_config.pooling_kernel_size
         check_processor(self._processor, patch_size=patch, pooling_kernel_size=pooling)
         self._patches_per_token = pooling**2

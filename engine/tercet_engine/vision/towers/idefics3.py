@@ -6,11 +6,16 @@ from functools import partial
 import torch
 from PIL import Image
 
-from tercet_engine.models import transformers_internals
 from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.configs import read_config
 from tercet_engine.types.images import Tile
-from tercet_engine.vision.towers.base import Stage, VisionTower, fixed_tiles, plain_stages
+from tercet_engine.vision.towers.base import (
+    Stage,
+    VisionTower,
+    fixed_tiles,
+    load_processor,
+    plain_stages,
+)
 from tercet_engine.vision.towers.recorded import Linear, Replacements
 from tercet_engine.vision.towers.siglip import siglip_replacements
 
@@ -26,8 +31,7 @@ class Idefics3(VisionTower):
         self._max_patches = self._side**2
         self._rows = self._side**2 // config.scale_factor**2
         name = "SmolVLM" if config.model_type == "smolvlm" else "Idefics3"
-        processor = transformers_internals.find(f"{name}ImageProcessorPil")
-        self._processor = processor.from_pretrained(checkpoint.folder)
+        self._processor = load_processor(f"{name}ImageProcessorPil", checkpoint)
 
     def tile(self, image: Image.Image) -> tuple[Sequence[Tile], str]:
         inputs = self._processor(images=[[image]], return_row_col_info=True, return_tensors="pt")

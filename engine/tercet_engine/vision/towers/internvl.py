@@ -14,7 +14,13 @@ from tercet_engine.models.configs import read_config
 from tercet_engine.models.weights.safetensors import Weights
 from tercet_engine.types.errors import LoadError
 from tercet_engine.types.images import Tile
-from tercet_engine.vision.towers.base import Stage, VisionTower, fixed_tiles, plain_stages
+from tercet_engine.vision.towers.base import (
+    Stage,
+    VisionTower,
+    fixed_tiles,
+    load_processor,
+    plain_stages,
+)
 
 
 class InternVL(VisionTower):
@@ -31,8 +37,7 @@ class InternVL(VisionTower):
 
     def _config(self, checkpoint: Checkpoint) -> Any:
         config = read_config(checkpoint.config)
-        processor = transformers_internals.find("GotOcr2ImageProcessorPil")
-        self._processor = processor.from_pretrained(checkpoint.folder)
+        self._processor = load_processor("GotOcr2ImageProcessorPil", checkpoint)
         return config
 
     def tile(self, image: Image.Image) -> tuple[Sequence[Tile], str]:

@@ -18,7 +18,13 @@ from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.configs import read_config
 from tercet_engine.types.errors import LoadError
 from tercet_engine.types.images import Tile
-from tercet_engine.vision.towers.base import Stage, VisionTower, check_processor, rotary_embeddings
+from tercet_engine.vision.towers.base import (
+    Stage,
+    VisionTower,
+    check_processor,
+    load_processor,
+    rotary_embeddings,
+)
 from tercet_engine.vision.towers.recorded import (
     ACTIVATIONS,
     Block,
@@ -57,8 +63,7 @@ class Qwen3VL(VisionTower):
         )
         self._position_ids = transformers_internals.find("get_vision_position_ids")
 
-        processor = transformers_internals.find("Qwen2VLImageProcessorPil")
-        self._processor = processor.from_pretrained(checkpoint.folder, do_resize=True)
+        self._processor = load_processor("Qwen2VLImageProcessorPil", checkpoint, do_resize=True)
         check_processor(
             self._processor,
             patch_size=vision.patch_size,
