@@ -53,15 +53,24 @@ class CallParser:
         while True:
             self._name, self._fragments = "", []
             yield from self._json_call() if call_format.name_is_in_json else self._call()
-            # The closing brace waits until now, so that an unfinished call is never valid JSON.
-            self._send("}")
-            self._emit(ToolCall(self._name, "".join(self._fragments)))
+            self._end_call()
             if not (yield from self._has_next()):
                 break
             if not parallel:
                 return
             self.start = reader.at
         yield from reader.skip("]" * in_list + call_format.closing)
+
+    def read_one(self, name: str | None) -> Reading[None]:
+        """Only a call's arguments, where its name and its markup have been read."""
+        self._set_name(name)
+        yield from self._arguments()
+        self._end_call()
+
+    def _end_call(self) -> None:
+        # The closing brace waits until now, so that an unfinished call is never valid JSON.
+        self._send("}")
+        self._emit(ToolCall(self._name, "".join(self._fragments)))
 
     def _has_next(self) -> Reading[bool]:
         reader, call_format = self._reader, self._format
@@ -118,11 +127,14 @@ class CallParser:
         self._set_name(word if word in self._tools else word.rpartition(":")[0])
         reader.at -= len(word) - len(self._name)
         yield from reader.expect(call_format.middle, *call_format.other_middles)
-        if isinstance(arguments := call_format.arguments, XmlArguments):
+        yield from self._arguments()
+
+    def _arguments(self) -> Reading[None]:
+        if isinstance(arguments := self._format.arguments, XmlArguments):
             yield from self._xml_arguments(arguments)
         else:
             opening, closing = tuple(arguments.brackets if arguments else "{}")
-            yield from reader.expect(opening)
+            yield from self._reader.expect(opening)
             yield from self._literals.members(self._send, closing)
 
     def _xml_arguments(self, xml: XmlArguments) -> Reading[None]:

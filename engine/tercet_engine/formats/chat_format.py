@@ -4,6 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tercet_engine.formats.delimiters import Delimiters
+from tercet_engine.formats.efforts import NO_EFFORTS
+from tercet_engine.formats.harmony import HarmonyReply
 from tercet_engine.formats.history import HistoryRules
 from tercet_engine.formats.known_formats import DESCRIBED
 from tercet_engine.formats.parser import ParserConfig, ReplyFormat
@@ -14,6 +17,7 @@ from tercet_engine.types.chat import Chat, Message
 from tercet_engine.types.constraints import Constraint, OneOf, Regex
 from tercet_engine.types.errors import InvalidRequestError
 from tercet_engine.types.reasoning import AnswerTags, ReasoningTags
+from tercet_engine.types.text import normalize_keyword
 from tercet_engine.types.tools import Tools
 
 
@@ -30,6 +34,9 @@ class ChatFormat:
     """Whether reasoning is a message of its own, whose closing tag also begins every turn."""
     thinking_switch: Mapping[bool, Mapping[str, Any]]
     """The template's variables for each value of `enable_thinking`."""
+    efforts: Mapping[str, str]
+    """For each reasoning effort, the nearest that the template takes."""
+    delimiters: Delimiters
     answers: Sequence[AnswerTags]
     end_tags: Sequence[str]
     """The added tokens that end a turn. A fine-tune stops with them, whatever its configs say."""
@@ -58,6 +65,14 @@ class ChatFormat:
         messages, variables = chat.messages, dict(chat.template_kwargs)
         if isinstance(thinks := variables.get("enable_thinking"), bool):
             variables = {**self.thinking_switch[thinks], **variables}
+        if (
+            thinks is False
+            and "reasoning_effort" in variables
+            and self.efforts.get("none") in NO_EFFORTS
+        ):
+            variables["reasoning_effort"] = "none"  # the switch outranks the effort
+        if effort := self.efforts.get(str(normalize_keyword(variables.get("reasoning_effort")))):
+            variables["reasoning_effort"] = effort
         if tools.offered and has_tools and not describes_tools:
             variables["tools"] = [tool.definition() for tool in tools.offered]
         elif tools.allowed:
@@ -92,12 +107,14 @@ class ChatFormat:
     ) -> ReplyFormat:
         if chat is None:
             return ReplyFormat(reasoning, self.calls, Tools(), constrained=constraint is not None)
-        tools, begun = chat.tools, bool(chat.continued_text)
+        tools, continued = chat.tools, chat.continued_text
         answers, endings = self.answers, () if constraint else self.endings
         if constraint:  # all that follows the opening is the constraint's, even if it spells a tag
             answers = [tags._replace(closing="") for tags in answers if tags.opening]
         constrained = constraint is not None or tools.need_grammar
-        return ReplyFormat(reasoning, self.calls, tools, answers, endings, constrained, begun)
+        # A constraint leaves no way to garble a header.
+        kind = HarmonyReply if self.name == "harmony" and not constraint else ReplyFormat
+        return kind(reasoning, self.calls, tools, answers, endings, constrained, continued)
 
     def parser_config(self, prompt: str, reply: ReplyFormat) -> ParserConfig | None:
         """None if the reply can only be plain text."""

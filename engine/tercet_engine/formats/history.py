@@ -5,6 +5,7 @@ that grows keeps its prefix.
 """
 
 import json
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -164,21 +165,25 @@ def _with_text_in_results(messages: Sequence[Message]) -> list[Message]:
 def _one_call_per_turn(messages: Sequence[Message]) -> list[Message]:
     """Give each call its own turn, just before its result. Results may come in any order."""
     result: list[Message] = []
-    waiting: list[Message] = []  # a turn for each call whose result has not yet come
+    waiting = OrderedDict[int, Message]()  # a turn for each call whose result has not yet come
+    places = defaultdict[Any, deque[int]](deque)  # of those turns, by their calls' ids
     for message in messages:
         if message.get("role") != "tool":
-            result += waiting
-            calls = message.get("tool_calls", ())
-            turns = [message, *[{"role": "assistant", "content": ""}] * len(calls)]
-            waiting = [{**t, "tool_calls": [call]} for t, call in zip(turns, calls, strict=False)]
-            result += [] if calls else [message]
+            result += waiting.values()
+            waiting.clear()
+            places.clear()
+            for place, call in enumerate(message.get("tool_calls", ())):
+                turn = {"role": "assistant", "content": ""} if place else message
+                waiting[place] = {**turn, "tool_calls": [call]}
+                places[call.get("id")].append(place)
+            result += [] if waiting else [message]
             continue
         if waiting:
-            ids = [turn["tool_calls"][0].get("id") for turn in waiting]
-            answered = message.get("tool_call_id")
-            result.append(waiting.pop(ids.index(answered) if answered in ids else 0))
+            first = next(iter(waiting.values()))["tool_calls"][0]
+            its = places[message.get("tool_call_id")] or places[first.get("id")]
+            result.append(waiting.pop(its.popleft()))
         result.append(message)
-    return result + waiting
+    return [*result, *waiting.values()]
 
 
 def _short_id(name: str, index: int) -> str:
@@ -237,14 +242,20 @@ def _result_as_text(message: Message) -> Message:
 
 def _joined(messages: Iterable[Message], first: str, second: str) -> list[Message]:
     """Each message of the role `second` joins one of the role `first` just before it."""
-    result: list[Message] = []
+    runs: list[list[Message]] = []
     for message in messages:
-        follows = result and result[-1].get("role") == first and "tool_calls" not in result[-1]
+        follows = runs and runs[-1][0].get("role") == first and "tool_calls" not in runs[-1][-1]
         if follows and message.get("role") == second:
-            result[-1] = _with_content({**message, **result[-1]}, result[-1], message)
+            runs[-1].append(message)
         else:
-            result.append(message)
-    return result
+            runs.append([message])
+    return [_as_one(run) if len(run) > 1 else run[0] for run in runs]
+
+
+def _as_one(messages: Sequence[Message]) -> Message:
+    """Of a field that several have, the earliest stays."""
+    fields = {key: value for message in reversed(messages) for key, value in message.items()}
+    return _with_content(fields, *messages)
 
 
 def _with_content(message: Message, *sources: Message) -> Message:

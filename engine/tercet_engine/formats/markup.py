@@ -43,6 +43,10 @@ class Splitter:
     def tags(self, text: str) -> list[str]:
         return [piece for piece in self.split(text) if self._tag.fullmatch(piece)]
 
+    def after_tags(self, text: str) -> str:
+        """The last text that is not blank, and has no tag in it."""
+        return next((part for part in reversed(self._tag.split(text)) if part.strip()), "")
+
     def common_prefix(self, first: str, second: str) -> str:
         return "".join(_while_equal(self.split(first), self.split(second)))
 

@@ -1,11 +1,12 @@
 """Splits a reply into text, reasoning and tool calls, as it comes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol, TypeAlias
 
 from tercet_engine.formats.call_parser import CallParser
+from tercet_engine.formats.markdown import CodeTracker
 from tercet_engine.formats.markup import words_of
 from tercet_engine.formats.reader import CUT, END, MismatchError, Reader, Reading
 from tercet_engine.formats.tool_calls import ToolCallFormat, XmlArguments
@@ -104,7 +105,8 @@ class ReplyFormat:
     answers: Sequence[AnswerTags] = ()
     endings: Sequence[str] = ()
     constrained: bool = False
-    answer_begun: bool = False
+    continued: str = ""
+    """The start of the reply, if the prompt has it."""
 
     @cached_property
     def markup(self) -> str:
@@ -134,11 +136,14 @@ class ReplyFormat:
         return openings
 
     def parser(self) -> OutputParser:
-        return _ReplyParser(self)
+        return ReplyParser(self)
 
 
-class _ReplyParser:
-    """Reasoning that is never closed is still reasoning. What is not a whole call is text."""
+class ReplyParser:
+    """Reasoning that is never closed is still reasoning. What is not a whole call is text.
+
+    So is a call in Markdown code.
+    """
 
     def __init__(self, reply: ReplyFormat) -> None:
         self.in_reasoning = self.done = False
@@ -146,8 +151,11 @@ class _ReplyParser:
         self._reader = Reader()
         self._events = EventBuffer()
         self._closings = [
-            tags.closing for tags in reply.answers if reply.answer_begun or not tags.opening
+            tags.closing for tags in reply.answers if reply.continued or not tags.opening
         ]
+        self._code = CodeTracker(reply.calls.trigger or reply.calls.reopening or END)
+        if not (reply.constrained or reply.reasoning):  # a grammar sees only what is generated
+            self._code.add(reply.continued)
         self._reading = self._read_reply()
         self.feed("")
 
@@ -168,7 +176,7 @@ class _ReplyParser:
             # Only its first tag, as the rest of a closing may depend on what follows.
             closings = {words_of(tag)[0]: tag for tag in self._closings if tag}
             stops = *reply.call_openings, *closings, *reply.endings
-            if (stop := (yield from reader.read_until(self._events.add_text, *stops))) is None:
+            if (stop := (yield from reader.read_until(self._add_text, *stops))) is None:
                 return
             goes_on = stop in closings and (yield from reader.peek(closings[stop]))
             if stop in reply.endings and not goes_on:
@@ -176,10 +184,20 @@ class _ReplyParser:
                 self.done = True
             elif stop in closings:
                 yield from reader.skip(closings[stop])
-                self._events.passed_markup()
+                self._pass_markup()
                 yield from self._read_openings()
-            elif (yield from self._read_calls(stop)) and not self.done:
+            elif self._code.in_code:
+                self._add_text((yield from reader.read_exactly(1)))
+            elif (yield from self._read_calls_after(stop)) and not self.done:
                 yield from self._read_openings()
+
+    def _add_text(self, text: str) -> None:
+        self._code.add(text)
+        self._events.add_text(text)
+
+    def _pass_markup(self) -> None:
+        self._code.reset()
+        self._events.passed_markup()
 
     def _read_openings(self) -> Reading[None]:
         """Read what may come only at the start, or after other markup."""
@@ -192,7 +210,7 @@ class _ReplyParser:
             elif tags and may_reason and (yield from reader.take(tags.closing)):
                 self._events.passed_markup()
             elif (yield from self._begins_bare_call()):
-                if not (yield from self._read_calls(reply.calls.opening)):
+                if not (yield from self._read_calls_after(reply.calls.opening)):
                     return
             else:
                 break
@@ -210,13 +228,17 @@ class _ReplyParser:
     def _begins_bare_call(self) -> Reading[bool]:
         """In a format with no tag for calls."""
         calls = self._reply.calls
-        if calls.trigger is not None or not self._reply.allowed:
+        if calls.trigger is not None or not self._reply.allowed or self._code.in_code:
             return False
         names = (calls.first + name + calls.middle for name in self._reply.allowed)
         starts = ["{", "[{"] if calls.name_is_in_json else names
         return (yield from self._reader.peek(*starts)) is not None
 
-    def _read_calls(self, opening: str) -> Reading[bool]:
+    def _read_calls_after(self, opening: str) -> Reading[bool]:
+        parallel = self._reply.tools.parallel
+        return self._read_calls(lambda calls: calls.read(opening, parallel=parallel))
+
+    def _read_calls(self, read: Callable[[CallParser], Reading[None]]) -> Reading[bool]:
         """False if they turned out to be text."""
         reader, reply, is_streaming = self._reader, self._reply, False
         held: list[ToolCall | ToolCallDelta] = []
@@ -232,13 +254,14 @@ class _ReplyParser:
 
         calls = CallParser(reader, reply.calls, reply.allowed, emit)
         try:
-            yield from calls.read(opening, parallel=reply.tools.parallel)
+            yield from read(calls)
         except MismatchError:
             if is_streaming and (yield from reader.take(CUT)):
                 self._events.add(CutOffCall(reader.since(calls.start)))
             else:
-                self._events.add_text(reader.since(calls.start))
+                self._add_text(reader.since(calls.start))
             return False
+        self._code.reset()
         self.done = not reply.tools.parallel
         return True
 

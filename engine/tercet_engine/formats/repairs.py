@@ -12,22 +12,26 @@ def with_results_in_order(messages: Sequence[Message]) -> list[Message]:
     """Many templates write no ids, so only its place says which call a result answers."""
     result = list(messages)
     for index, message in enumerate(messages):
-        if ids := [call.get("id") for call in message.get("tool_calls", ())]:
+        if calls := message.get("tool_calls"):
             run = _results_after(messages, index, also="system")
-            if any(each.get("role") == "tool" for each in run):
-                places = [_place(each, ids) for each in run]
-                order = sorted(range(len(run)), key=places.__getitem__)
-                result[index + 1 : index + 1 + len(run)] = [run[at] for at in order]
+            places = {call.get("id"): place for place, call in reversed([*enumerate(calls)])}
+            result[index + 1 : index + 1 + len(run)] = [
+                *sorted(
+                    (each for each in run if each.get("role") == "tool"),
+                    key=lambda each: places.get(each.get("tool_call_id"), len(calls)),
+                ),
+                *(each for each in run if each.get("role") == "system"),
+            ]
     return result
 
 
 def with_every_call_answered(messages: Sequence[Message]) -> list[Message]:
-    result = list(messages)
-    for index in reversed([i for i, message in enumerate(messages) if "tool_calls" in message]):
-        calls, run = messages[index]["tool_calls"], _results_after(messages, index)
-        if (end := index + 1 + len(run)) < len(messages) and len(run) < len(calls):
-            answered = [each.get("tool_call_id") for each in run]
-            result[end:end] = [
+    missing: dict[int, list[Message]] = {}  # by the index of the message that they go before
+    for index, message in enumerate(messages):
+        if calls := message.get("tool_calls"):
+            run = _results_after(messages, index)
+            answered = {each.get("tool_call_id") for each in run}
+            missing[index + 1 + len(run)] = [
                 {
                     "role": "tool",
                     "content": _NO_RESULT,
@@ -35,9 +39,9 @@ def with_every_call_answered(messages: Sequence[Message]) -> list[Message]:
                     "name": call["function"]["name"],
                 }
                 for call in calls
-                if call.get("id") not in answered
+                if call.get("id") not in answered and len(run) < len(calls)
             ]
-    return result
+    return [each for i, message in enumerate(messages) for each in (*missing.get(i, ()), message)]
 
 
 def with_orphans_as_text(messages: Sequence[Message]) -> list[Message]:
@@ -83,10 +87,3 @@ def _results_after(
     later = range(index + 1, len(messages))
     end = next((i for i in later if messages[i].get("role") not in ("tool", also)), len(messages))
     return messages[index + 1 : end]
-
-
-def _place(message: Message, ids: list[object]) -> int:
-    """A system message among the results goes after them."""
-    if message.get("role") != "tool":
-        return len(ids) + 1
-    return ids.index(answered) if (answered := message.get("tool_call_id")) in ids else len(ids)

@@ -10,7 +10,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from tercet_engine.formats.literals import to_json
+from tercet_engine.formats.markdown import CodeTracker
 from tercet_engine.formats.parser import Event, EventBuffer, OutputParser
+from tercet_engine.formats.reader import END
 from tercet_engine.models.transformers_internals import ResponseTemplate
 from tercet_engine.types.errors import one_line
 from tercet_engine.types.pieces import ToolCall
@@ -76,7 +78,7 @@ class _TemplateParser:
         self._parser = config.regions.streaming_parser(config.prefix)
         self._text = config.prefix
         self._at = self._start = 0  # in that text: the events so far, and the latest region
-        self._events = EventBuffer()
+        self._events, self._code = EventBuffer(), CodeTracker(END)
         # The prompt may leave a region open, but what it says is not part of the reply.
         self._handle(self._parser.initial_events, cut_off=False)
         self._events, self.done = EventBuffer(), False
@@ -101,7 +103,7 @@ class _TemplateParser:
             if event["type"] == "region_chunk":
                 self._at += len(event["text"])
                 if name != CALLS_FIELD:
-                    add = self._events.add_reasoning if self.in_reasoning else self._events.add_text
+                    add = self._events.add_reasoning if self.in_reasoning else self._add_text
                     add(event["text"])
             elif opens is None:
                 continue
@@ -115,6 +117,10 @@ class _TemplateParser:
                 if name == CALLS_FIELD:
                     self._end_calls(whole=bool(closing) or not cut_off)
 
+    def _add_text(self, text: str) -> None:
+        self._code.add(text)
+        self._events.add_text(text)
+
     def _set_in_reasoning(self, in_reasoning: bool) -> None:
         if in_reasoning != self.in_reasoning:
             self.in_reasoning = in_reasoning
@@ -122,9 +128,9 @@ class _TemplateParser:
 
     def _end_calls(self, *, whole: bool) -> None:
         region, parallel = self._text[self._start : self._at], self._config.tools.parallel
-        calls = self._config.parse_calls(region) if whole else []
+        calls = self._config.parse_calls(region) if whole and not self._code.in_code else []
         if not calls:
-            self._events.add_text(region)
+            self._add_text(region)
         for call in calls if parallel else calls[:1]:
             self._events.add_whole(call)
             self.done = not parallel

@@ -70,16 +70,21 @@ class Samples:
         self.thinking_switch = self._find_thinking_switch()
         self.prompt = self._try([ASKED], self.thinking_switch[True])
         """For the question alone, with the template's own instructions."""
+        self.prompt_with_tools = self._try([ASKED], self.thinking_switch[True] | self._with_tools)
         self._find_role_rules()
         self.writes_calls = self._find_call_rules()
         self._find_result_rules()
         self._find_repairs()
 
+    def render(self, messages: Sequence[Message], **variables: Any) -> str:
+        """It is empty if the template refuses them."""
+        return self._try(self.rules.apply(messages), variables)
+
     def after_question(self, *turns: Message, **variables: Any) -> str:
         """What follows the user's question. It is empty if the template refuses the turns."""
         uses_tools = any("tool_calls" in turn for turn in turns)
         variables |= self.thinking_switch[True] | (self._with_tools if uses_tools else {})
-        return self._try(self.rules.apply([ASKED, *turns]), variables).partition(QUESTION)[2]
+        return self.render([ASKED, *turns], **variables).partition(QUESTION)[2]
 
     def last_turn(self, turn: Message) -> str:
         return self.after_question(turn, add_generation_prompt=False)

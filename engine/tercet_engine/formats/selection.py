@@ -6,7 +6,9 @@ from typing import Any
 
 from tercet_engine.formats import known_formats as known
 from tercet_engine.formats.chat_format import ChatFormat
+from tercet_engine.formats.delimiters import find_delimiters
 from tercet_engine.formats.detection import Detector
+from tercet_engine.formats.efforts import nearest_efforts
 from tercet_engine.formats.history import HistoryRules
 from tercet_engine.formats.markup import WORD, Splitter, words_of
 from tercet_engine.formats.response_template import CALLS_FIELD, if_usable, reasoning_tags_in
@@ -55,6 +57,7 @@ def choose_chat_format(
     # The parser looks for an ending that is not a token, or that more of the turn may follow.
     inner = calls.first + (reasoning.closing if reasoning else "")
     end_tags = [tag for tag in found.end_tags if tag in added_tokens and tag not in inner]
+    markup = " ".join([calls.markup, *(tag for tags in answers for tag in tags)])
     return ChatFormat(
         name=name or "described",
         calls=calls,
@@ -63,6 +66,8 @@ def choose_chat_format(
         reasoning=reasoning,
         closing_is_header=is_header,
         thinking_switch=samples.thinking_switch,
+        efforts=nearest_efforts(samples, source),
+        delimiters=find_delimiters(samples, added_tokens, reasoning, markup, found.end_tags),
         answers=answers,
         end_tags=end_tags,
         endings=[tag for tag in found.end_tags if tag not in end_tags],

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from tercet_engine.formats.history import with_parsed_calls
 from tercet_engine.formats.selection import choose_chat_format
+from tercet_engine.inputs.chat_escaping import ChatEscaper
 from tercet_engine.inputs.escaping import TokenEscaper
 from tercet_engine.inputs.template import ChatTemplate
 from tercet_engine.inputs.tokenizer import Tokenizer
@@ -23,7 +23,7 @@ class PromptRenderer:
         image_markers: Sequence[str] = (),
         *,
         chat_format: str = "auto",
-        special_tokens: SpecialTokens = "parse",
+        special_tokens: SpecialTokens = "auto",
     ) -> None:
         self.template = template = ChatTemplate(tokenizer, override, image_markers)
         sources = template.source + template.tool_source
@@ -35,9 +35,12 @@ class PromptRenderer:
             chat_format,
         )
         # Tags such as `<tool_response>` are often added tokens that are not marked as special.
+        delimiters, special = self.format.delimiters, tokenizer.special_texts
         markup = sources + self.format.calls.markup + str(self.format.reasoning)
-        tags = (tag for tag in tokenizer.added_tokens if tag in markup)
-        self.escape = TokenEscaper({*tokenizer.special_texts, *tags}).escape
+        used = (tag for tag in tokenizer.added_tokens if tag in markup or tag in delimiters.turns)
+        tags = [tag for tag in used if not tag.strip().isalnum()]  # some have added whole words
+        self.escape = TokenEscaper({*special, *tags}).escape
+        self._escaper = ChatEscaper(delimiters, special, tags)
         self._special_tokens = special_tokens
 
     def render(self, chat: Chat, *, constrained: bool = False) -> str:
@@ -60,24 +63,16 @@ class PromptRenderer:
         return self._render(chat, constrained=constrained, describes_tools=True)
 
     def _render(self, chat: Chat, *, constrained: bool, describes_tools: bool) -> str:
-        try:
-            if (chat.special_tokens or self._special_tokens) == "text":
-                chat = self._escaped(chat)
-            prepared = self.format.prepare(
-                chat, constrained=constrained, describes_tools=describes_tools
+        def render(chat: Chat) -> str:
+            return self.template.render(
+                *self.format.prepare(chat, constrained=constrained, describes_tools=describes_tools)
             )
-        except (AttributeError, KeyError, TypeError) as error:
+
+        try:
+            if (mode := chat.special_tokens or self._special_tokens) == "parse":
+                return render(chat)
+            return self._escaper.render(chat, render, keeps_own_tags=mode == "auto")
+        except (AttributeError, KeyError, TypeError, RecursionError) as error:
             raise InvalidRequestError(
                 f"a message or a tool call is malformed: {one_line(error)}", "messages"
             ) from error
-        return self.template.render(*prepared)
-
-    def _escaped(self, chat: Chat) -> Chat:
-        """Arguments are parsed first, as JSON can spell `<` in another way."""
-        escape = self.escape
-        tools = [
-            replace(tool, description=escape(tool.description), parameters=escape(tool.parameters))
-            for tool in chat.tools.offered
-        ]
-        messages = escape([*map(with_parsed_calls, chat.messages)])
-        return replace(chat, messages=messages, tools=replace(chat.tools, offered=tools))

@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 import jinja2
@@ -16,6 +17,11 @@ from tercet_engine.types.errors import InvalidRequestError, LoadError, one_line
 
 # These are arguments of transformers' function. The first would run a client's own template.
 _RESERVED = ("chat_template", "conversations", "messages", "return_assistant_tokens_mask")
+_LFS_POINTER = "version https://git-lfs"
+_READS_MESSAGES = re.compile(r"\bmessages\b.*\bcontent\b", re.DOTALL)
+_SAMPLE = "1729"  # no filter changes digits
+# A reranker's template may know only the last two.
+_SAMPLE_ROLES = ("user",), ("system", "user"), ("query", "document")
 
 
 class ChatTemplate:
@@ -28,10 +34,11 @@ class ChatTemplate:
     def __init__(
         self, tokenizer: Tokenizer, override: str | None = None, image_markers: Sequence[str] = ()
     ) -> None:
-        self.source = self._template = override or tokenizer.chat_template(with_tools=False)
-        self.tool_source = self._tool_template = override or tokenizer.chat_template(
-            with_tools=True
-        )
+        self.source, self.tool_source = self._template, self._tool_template = [
+            tokenizer.chat_template(with_tools=with_tools) if override is None else override
+            for with_tools in (False, True)
+        ]
+        self._exists = bool(self.source) or override is not None
         self.takes_images = bool(image_markers)
         self._special_tokens = tokenizer.special_tokens
         self._render_jinja = transformers_internals.find("render_jinja_template")
@@ -64,29 +71,48 @@ class ChatTemplate:
                 f"the model's chat template refused the messages: {one_line(error)}", "messages"
             ) from error
 
-    def check_syntax(self) -> None:
-        """So that a template which does not parse fails the load, and not every request."""
-        for source in filter(None, {self.source, self.tool_source}):
-            try:
-                self._render_jinja([[{"role": "user", "content": "Hi"}]], chat_template=source)
-            except jinja2.TemplateSyntaxError as error:
-                raise LoadError(
-                    f"the chat template has an error on line {error.lineno}: {error.message}"
-                ) from error
-            except Exception:
-                pass  # it may need other messages or variables
+    def check(self) -> None:
+        """So that a broken template fails the load, and not every chat. Having none is no fault."""
+        if self._exists:
+            for source in {self._template, self._tool_template}:
+                self._check(source)
 
-    def _run(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+    def _check(self, source: str) -> None:
+        problem = "does not write the messages"
+        for roles, as_content in product(_SAMPLE_ROLES, (str, _as_parts)):
+            messages = [{"role": role, "content": as_content(_SAMPLE)} for role in roles]
+            try:
+                rendered = self._render_jinja(
+                    [messages], chat_template=source, **self._defaults({})
+                )
+            except jinja2.TemplateSyntaxError as error:
+                problem = f"has an error on line {error.lineno}: {error.message}"
+                break
+            except Exception:
+                # It may need tools or a variable. Until it gets them, each chat is told so.
+                if (roles, as_content) == (("user",), str) and _READS_MESSAGES.search(source):
+                    return
+            else:
+                if _SAMPLE in rendered[0][0]:
+                    return
+        if source.lstrip().startswith(_LFS_POINTER):
+            problem = "is a Git LFS pointer, which `git lfs pull` replaces with the file"
+        raise LoadError(f"the chat template {problem}; --chat-template can give another")
+
+    def _defaults(self, variables: Mapping[str, Any]) -> dict[str, Any]:
         defaults: dict[str, Any] = {**self._special_tokens}
         defaults["add_generation_prompt"] = not variables.get("continue_final_message")
         if self._needs_tools:  # the last two are FireFunction's
             functions = json.dumps(variables.get("tools", []), ensure_ascii=False)
             defaults |= {"tools": [], "functions": functions, "datetime": time.strftime("%b %d %Y")}
+        return defaults
+
+    def _run(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         conversation = [*messages]
         if self.takes_images or self._needs_parts:
             conversation = [*map(self._with_images, messages)]
         template = self._tool_template if variables.get("tools") else self._template
-        arguments = {**defaults, **variables}
+        arguments = {**self._defaults(variables), **variables}
         return str(self._render_jinja([conversation], chat_template=template, **arguments)[0][0])
 
     def _with_images(self, message: Message) -> Message:

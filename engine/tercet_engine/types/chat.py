@@ -10,7 +10,12 @@ IMAGE = "\ufdd1"
 """Marks an image's place in a message's content. Unicode keeps this code point out of real text."""
 
 Message: TypeAlias = Mapping[str, Any]
-SpecialTokens: TypeAlias = Literal["parse", "text"]
+SpecialTokens: TypeAlias = Literal["auto", "parse", "text"]
+"""What becomes of a special token's text in a chat.
+
+With "text" it stays text, and with "parse" it is that token. "auto" is like "text", but system and
+assistant messages may use tags that open and end no turn, such as `<think>`.
+"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +36,7 @@ class Chat:
     optional_images: int = 0
     """How many of the first images may give way to a short note, if the model cannot take them."""
     special_tokens: SpecialTokens | None = None
-    """With "text", a special token's text in a message stays text. None is as the engine's."""
+    """None leaves it to the engine's option."""
 
     @property
     def continued_text(self) -> str:

@@ -1,15 +1,14 @@
 """The engine's options, which are both the arguments of `open_engine` and the server's flags."""
 
-import math
 import os
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
 
 from tercet_engine.types.chat import SpecialTokens
+from tercet_engine.types.strict import StrictNumbers
 from tercet_engine.types.text import normalize_keyword
 
 Quantization = Literal["int8", "int4"]
@@ -19,7 +18,7 @@ def _path_as_text(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-class CommonOptions(BaseModel):
+class CommonOptions(StrictNumbers):
     """Those that have the same form as arguments and as flags."""
 
     model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
@@ -46,8 +45,8 @@ class CommonOptions(BaseModel):
     """Speculative decoding with a smaller model of the same vocabulary, for the first model."""
     chat_format: Annotated[str, BeforeValidator(normalize_keyword)] = "auto"
     """The first model's format of tool calls, such as `hermes`, in place of the detected one."""
-    special_tokens: Annotated[SpecialTokens, BeforeValidator(normalize_keyword)] = "parse"
-    """With `text`, a special token's text in a message stays text, unless a request asks."""
+    special_tokens: Annotated[SpecialTokens, BeforeValidator(normalize_keyword)] = "auto"
+    """`parse` lets a message's text become any special token, and `text` lets it become none."""
     threads: int | None = Field(default=None, gt=0, le=1024)
     """Threads for the kernels, in each worker. By default, one for each physical core."""
     overlap: bool | None = None
@@ -56,7 +55,7 @@ class CommonOptions(BaseModel):
     max_context: int | None = Field(default=None, gt=0)
     """The most tokens in a prompt and its reply together."""
     kv_cache_tokens: int | None = Field(default=None, gt=0)
-    """The KV cache's size. By default, it follows free memory."""
+    """The KV cache's size. By default, a share of the memory that the models leave."""
     step_tokens: int | None = Field(default=None, gt=0)
     """A step's token budget. By default 256, or 2,048 on a GPU; less for a slow fallback."""
     max_running: int | None = Field(default=None, gt=0)
@@ -99,12 +98,6 @@ class EngineOptions(CommonOptions):
     quantize: Quantization | None = None
     chat_template: str | None = None
     lora: Mapping[str, str | os.PathLike[str]] | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _accept_none_and_infinity(cls, given: dict[str, object]) -> dict[str, object]:
-        given = {k: v for k, v in given.items() if v or not (v is None or k in ("lora", "ray"))}
-        return {name: sys.maxsize if value == math.inf else value for name, value in given.items()}
 
     @property
     def weight_bits(self) -> int | None:

@@ -1,11 +1,21 @@
 """From a prompt to its tokens."""
 
+import shutil
 from types import SimpleNamespace
 
 import pytest
 from transformers import AutoTokenizer
 
-from tercet_engine import Chat, InvalidRequestError, Regex, Sampling, Tool, Tools
+from tercet_engine import (
+    Chat,
+    InvalidRequestError,
+    LoadError,
+    Regex,
+    Sampling,
+    Tool,
+    Tools,
+    open_engine,
+)
 from tercet_engine.inputs.renderer import PromptRenderer
 from tercet_engine.inputs.tokenizer import Tokenizer
 from tercet_engine.loading.loader import read_input_processor
@@ -64,3 +74,63 @@ def test_template_variables_are_passed_but_cannot_replace_the_template(tiny):
     assert renderer.render(Chat(messages, {"mood": "calm"})) == "calm"
     with pytest.raises(InvalidRequestError, match="may not set chat_template"):
         renderer.render(Chat(messages, {"chat_template": "{{ 1 }}"}))
+
+
+POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a21\nsize 4168\n"
+
+
+@pytest.mark.parametrize(
+    ("template", "problem"),
+    [
+        (POINTER, "Git LFS pointer"),
+        ("", "does not write the messages"),
+        ("<html>Sign in to see your messages</html>", "does not write the messages"),
+        ("{% for m in messages %}{{ m.role }}{% endfor %}", "does not write the messages"),
+        ("{% for m in messages %}{{ '>' + m.value }}{% endfor %}", "does not write the messages"),
+    ],
+)
+def test_a_template_that_writes_no_messages_fails_the_check(pieces, template, problem):
+    with pytest.raises(LoadError, match=problem):
+        PromptRenderer(pieces, template).template.check()
+
+
+async def test_a_checkpoint_whose_template_is_an_lfs_pointer_is_refused(tiny, tmp_path):
+    shutil.copytree(tiny, folder := tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(POINTER)
+    with pytest.raises(LoadError, match="git lfs pull"):
+        async with open_engine(folder):
+            pass
+
+
+def test_a_template_may_need_a_variable(pieces):
+    renderer = PromptRenderer(pieces, "{{ language + messages[0].content }}")
+    renderer.template.check()
+    assert renderer.render(Chat([{"role": "user", "content": "b"}], {"language": "a"})) == "ab"
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (
+            "{{ e if e in ('low', 'medium', 'xhigh') else raise_exception('no') }}",
+            "low low low medium xhigh xhigh xhigh",
+        ),
+        ("{{ e if e in ('none', 'high') else raise_exception('no') }}", "none" + " high" * 6),
+        (
+            "{{ e if e in ('no_think', 'low', 'high') else 'no_think' }}",
+            "no_think low low high high high high",
+        ),
+        ("{{ e if e in ('low', 'high') else 'usual' }}", "low low low usual high high high"),
+        ("{{ 'most' if e == 'max' else 'usual' }}", "usual usual usual usual usual most most"),
+        ("{{ e }}", "none minimal low medium high xhigh max"),
+    ],
+)
+def test_an_effort_becomes_the_nearest_that_the_template_takes(pieces, body, expected):
+    default = "high" if "'high'" in body else "medium"
+    start = f"{{% set e = reasoning_effort | default('{default}') %}}{{{{ messages[0].content }}}}"
+    render = PromptRenderer(pieces, start + body).render
+    asked = "none", "minimal", "low", "medium", "high", "xhigh", "max"
+    prompts = [
+        render(Chat([{"role": "user", "content": ""}], {"reasoning_effort": e})) for e in asked
+    ]
+    assert " ".join(prompts) == expected
