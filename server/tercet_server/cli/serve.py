@@ -122,12 +122,11 @@ def create_application(
         store=ResponseStore(settings.store_bytes, settings.store_seconds),
         # Parsing holds the GIL, so more threads would only starve the event loop.
         parser_threads=FairLimiter(2),
-        max_body_bytes=settings.max_body_bytes,
         keys=keys,
     )
     hosts = [settings.host, *settings.allow_host]
     access = AccessControl(keys, settings.allow_origin, hosts, exposed=exposed)
-    return Application(server, access, settings.stall_timeout)
+    return Application(server, access)
 
 
 class _Process:
@@ -146,7 +145,7 @@ class _Process:
         )
         self._server, self._drain_timeout = self.application.server, settings.drain_timeout
         install_connections(
-            settings.stall_timeout, settings.max_body_bytes, settings.max_connections
+            settings.stall_timeout, settings.drain_timeout, settings.max_connections
         )
         urls = [f"http://{f'[{host}]' if ':' in host else host}:{port}" for host, port in addresses]
         sources = ", ".join(source for source, _ in settings.served_models())
