@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import resource
 import socket
 import subprocess
@@ -13,9 +14,9 @@ from typing import Any
 
 import trio
 
-from bench.client import connect, fetch
+from bench.client import connect, fetch, request_bytes, reset_on_close
 from bench.launch import kill_tree, plain_environment
-from bench.transports import CHAT, TEXT
+from bench.transports import CHAT, TEXT, fragments, frame, open_raw_socket
 
 HOG = {"user": "hog", "max_tokens": 4}
 LOG_FAULTS = "unread", "reader gone", "closed"
@@ -66,6 +67,41 @@ async def refused_bodies(port: int, count: int = 200) -> Counter[int]:
     return await at_once(port, CHAT, itertools.islice(itertools.cycle(bodies), count))
 
 
+async def cut_uploads(port: int, count: int = 24, size: int = 6_000_000) -> Counter[int]:
+    """One after another, over HTTP and WebSocket. Each is closed, or reset, a byte short."""
+    uploads = request_bytes(CHAT, b" " * size)[:-1], frame(b" " * size)[:-1]
+    for number in range(count):
+        over_socket = number % 2
+        async with open_raw_socket(port) if over_socket else await connect(port) as stream:
+            with suppress(trio.BrokenResourceError):
+                await stream.send_all(uploads[over_socket])
+            if number % 4 > 1:
+                reset_on_close(stream)
+    return Counter({0: count})
+
+
+async def fragmented_messages(port: int, count: int = 2, size: int = 50_000) -> Counter[int]:
+    """Chats in WebSocket frames of one byte. One that is answered counts as a 200."""
+    chat = {"type": "chat", "id": "a", "messages": [{"role": "user", "content": "fox"}], **HOG}
+    frames, statuses = fragments(json.dumps(chat).encode().rjust(size), 1), Counter[int]()
+
+    async def send() -> None:
+        async with open_raw_socket(port) as stream:
+            await stream.send_all(frames)
+            received = b""
+            while not (end := re.search(rb'"type":"(done|error)"', received)):
+                await stream.send_all(frame(b"", opcode=10))  # a pong, to be taken for alive
+                received += (data := await stream.receive_some())
+                if not data:
+                    break
+            statuses[1006 if end is None else 200 if end[1] == b"done" else 429] += 1
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(count):
+            nursery.start_soon(send)
+    return statuses
+
+
 def new_schema() -> dict[str, Any]:
     return {"guided_json": {"enum": [f"value {next(_numbers)}"]}, "prompt": "fox"}
 
@@ -93,6 +129,8 @@ FLOODS = (
     idle_connections,
     long_prompts,
     refused_bodies,
+    cut_uploads,
+    fragmented_messages,
     new_schemas,
     many_replies,
     backlog,

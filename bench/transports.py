@@ -51,14 +51,32 @@ async def open_socket(port: int, path: str = SOCKET, **options: Any) -> AsyncIte
         nursery.cancel_scope.cancel()
 
 
-def frame(payload: bytes, opcode: int = 1) -> bytes:
+def frame(payload: bytes, opcode: int = 1, *, last: bool = True) -> bytes:
     """A client's WebSocket frame, with a mask of zeros."""
     size = len(payload)
     if size < 126:
         length = bytes([0x80 | size])
     else:
         length = b"\xfe" + size.to_bytes(2) if size < 2**16 else b"\xff" + size.to_bytes(8)
-    return bytes([0x80 | opcode]) + length + bytes(4) + payload
+    return bytes([0x80 * last | opcode]) + length + bytes(4) + payload
+
+
+def fragments(payload: bytes, size: int) -> bytes:
+    """One text message, in frames of this many bytes."""
+    starts = range(0, len(payload), size)
+    return b"".join(
+        frame(payload[at : at + size], 0 if at else 1, last=at == starts[-1]) for at in starts
+    )
+
+
+@asynccontextmanager
+async def open_raw_socket(
+    port: int, path: str = SOCKET, *, small_window: bool = False
+) -> AsyncIterator[trio.SocketStream]:
+    """A WebSocket after its handshake, for the caller's own frames."""
+    async with open_request(port, path, None, HANDSHAKE, small_window=small_window) as response:
+        assert (await response.stream.receive_some()).startswith(b"HTTP/1.1 101")
+        yield response.stream
 
 
 @asynccontextmanager
@@ -67,16 +85,13 @@ async def pending(
 ) -> AsyncIterator[trio.SocketStream]:
     """Send a chat request, read nothing, and disconnect when the block exits. Yields the socket."""
     if transport == "websocket":
-        opening = open_request(port, SOCKET, None, HANDSHAKE, small_window=small_window)
+        async with open_raw_socket(port, small_window=small_window) as stream:
+            await stream.send_all(frame(json.dumps({"type": "chat", "id": "a", **body}).encode()))
+            yield stream
     else:
         body = body | {"stream": transport == "stream"}
-        opening = open_request(port, CHAT, body, small_window=small_window)
-    async with opening as response:
-        if transport == "websocket":
-            assert (await response.stream.receive_some()).startswith(b"HTTP/1.1 101")
-            message = json.dumps({"type": "chat", "id": "a", **body})
-            await response.stream.send_all(frame(message.encode()))
-        yield response.stream
+        async with open_request(port, CHAT, body, small_window=small_window) as response:
+            yield response.stream
 
 
 async def ending(port: int, transport: str, body: Any) -> tuple[str, Any]:

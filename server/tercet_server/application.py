@@ -22,7 +22,6 @@ from tercet_server.api.openai import chat, chat_socket, completions, embeddings
 from tercet_server.api.openai.responses import routes as responses
 from tercet_server.api.openai.responses import socket as responses_socket
 from tercet_server.http.access import AccessControl
-from tercet_server.http.body import read_body
 from tercet_server.http.caller import Caller
 from tercet_server.http.connection_limit import keep_connection
 from tercet_server.http.errors import ApiError, api_error
@@ -30,10 +29,9 @@ from tercet_server.ui import routes as ui
 
 
 class Application:
-    def __init__(self, server: ServerState, access: AccessControl, stall_timeout: float) -> None:
+    def __init__(self, server: ServerState, access: AccessControl, _: float = 0) -> None:
         self.server = server
         self._access = access
-        self._stall_timeout = stall_timeout
         self._routes = create_routes()
 
     async def __call__(
@@ -50,14 +48,14 @@ class Application:
         async with self.server.requests.open(path, caller) as scope:
             # OpenAI's clients look for the first name, and Anthropic's for the second.
             ids = dict.fromkeys(["x-request-id", "request-id"], scope.stats.id)
-            exchange = _Exchange(asgi["type"], receive, send, ids | cors)
+            exchange = _Exchange(asgi["type"], send, ids | cors)
             if cors and asgi.get("method") == "OPTIONS":  # a CORS preflight carries no key
                 await exchange.answer(204, {}, b"")
                 return
             if asgi["type"] == "http" and not refusal:
                 try:
-                    limits = self.server.max_body_bytes, self._stall_timeout
-                    scope.body = await read_body(receive, headers, *limits, scope.claim_bytes)
+                    length = headers.get("content-length", 0, type=int)
+                    await scope.body.read(receive, length, headers.get("content-encoding", ""))
                 except ApiError as error:
                     refusal = error
                 except EOFError:
@@ -67,11 +65,11 @@ class Application:
                 await exchange.refuse(refusal, path)
                 return
             ours = {"path": path, "tercet.server": self.server, "tercet.scope": scope}
-            inner: Any = {**asgi, **ours}
+            inner: Any = {**asgi, **ours, "tercet.receive": receive}
             # A WebSocket is busy only while it carries a reply.
             busy = keep_connection() if asgi["type"] == "http" else nullcontext()
             with busy, on_behalf_of(scope.client):
-                await self._routes(inner, exchange.receive, exchange.send)
+                await self._routes(inner, _receive_nothing, exchange.send)
 
     def _identify(self, asgi: Any, path: str, headers: Headers) -> tuple[Caller, ApiError | None]:
         key, refusal = self.server.keys.anonymous, None
@@ -111,35 +109,25 @@ async def _answer_error(error: Exception) -> Response:
     return json_response(answer.body_for(stats.route), answer.status, answer.headers | headers)
 
 
-class _Exchange:
-    """Wraps ASGI's `receive` and `send`, and adds the headers that every response has."""
+async def _receive_nothing() -> Any:
+    """Quart would keep copies of bodies and messages, and at a disconnect cancel the last send.
 
-    def __init__(
-        self,
-        kind: str,
-        receive: ASGIReceiveCallable,
-        send: ASGISendCallable,
-        headers: dict[str, str],
-    ) -> None:
+    A `Body` has the bytes, and `http/connection.py` cancels the requests of a client that has left.
+    """
+    await trio.sleep_forever()
+
+
+class _Exchange:
+    """Wraps ASGI's `send`, and adds the headers that every response has."""
+
+    def __init__(self, kind: str, send: ASGISendCallable, headers: dict[str, str]) -> None:
         self._prefix = "http" if kind == "http" else "websocket.http"
-        self._receive = receive
         self._send = send
         self._headers = headers
-        self._answered = False
-
-    async def receive(self) -> Any:
-        message = await self._receive()
-        if self._answered:
-            # Hypercorn reports a disconnect during the last send. Quart would cancel that send
-            # before it had made the connection ready for its next request, or closed it.
-            await trio.sleep_forever()
-        return message
 
     async def send(self, message: Any) -> None:
         if message["type"] == f"{self._prefix}.response.start":
             message["headers"] = [*message["headers"], *_encode(self._headers)]
-        elif message["type"] == "http.response.body":
-            self._answered = not message.get("more_body")
         await self._send(message)
 
     async def answer(self, status: int, headers: dict[str, str], body: bytes) -> None:

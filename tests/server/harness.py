@@ -47,7 +47,7 @@ async def serving(*models, exposed=False, wrap=lambda app: app, **flags):
     settings = read_settings(**first, **flags)
     application = create_application(settings, exposed=exposed)
     state = application.server
-    install_connections(settings.stall_timeout, settings.max_body_bytes, settings.max_connections)
+    install_connections(settings.stall_timeout, 0, settings.max_connections)
     config = Config.from_mapping(bind="127.0.0.1:0", errorlog=None)
     stop = trio.Event()
     async with trio.open_nursery() as model_nursery:

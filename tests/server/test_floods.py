@@ -1,21 +1,36 @@
 """No client, and no fault of the host, stops the server or a bystander."""
 
 import gc
+import gzip
+import itertools
 import json
+import time
 import tracemalloc
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 
 import psutil
 import pytest
 import trio
 import trio.testing
+from hypercorn.protocol.ws_stream import WebsocketBuffer
 
 from bench import floods
-from bench.client import connect, fetch, open_request, read_metrics
+from bench.client import connect, fetch, open_request, read_metrics, request_bytes
 from bench.launch import SERVE, launch
-from bench.transports import CHAT, TRANSPORTS, ending, open_socket, pending
+from bench.transports import (
+    CHAT,
+    SOCKET,
+    TRANSPORTS,
+    ending,
+    fragments,
+    frame,
+    open_raw_socket,
+    open_socket,
+    pending,
+)
 from tercet_engine import Client
 from tercet_server.http import connection
+from tercet_server.http.connection_limit import ConnectionLimit
 from tercet_server.http.errors import ApiError
 from tercet_server.requests.body_budget import BodyBudget
 from tests.helpers import until
@@ -52,6 +67,41 @@ async def test_idle_websockets_and_slow_bodies_give_way_but_busy_ones_never(tiny
             assert await read_to_end(slow) == b""
             assert (await read_to_end(await enter(await connect(port)))).startswith(b"HTTP/1.1 503")
             assert len(server.live_requests) == 3
+
+
+async def test_connections_that_send_nothing_do_not_close_a_websocket_about_to_be_used(tiny):
+    async with serving(tiny, max_connections=4) as server, AsyncExitStack() as stack:
+        socket = await stack.enter_async_context(open_socket(server.port))
+        silent = [await stack.enter_async_context(await connect(server.port)) for _ in range(8)]
+        assert await read_to_end(silent[4]) == b""
+        await socket.send("a", chat())
+        assert (await socket.ending())[1]["type"] == "done"
+
+
+async def test_a_connection_whose_request_is_unread_does_not_give_way(autojump_clock):
+    async def hold(name, task_status):
+        assert await limit.admit()
+        with limit.hold(lambda: name == "unread"):
+            task_status.started()
+            await trio.sleep_forever()
+        closed.append(name)
+
+    limit, closed = ConnectionLimit(2), []
+    async with trio.open_nursery() as nursery:
+        for name in "unread", "silent", "newcomer":
+            await nursery.start(hold, name)
+            await trio.sleep(1)
+        assert closed == ["silent"]
+        nursery.cancel_scope.cancel()
+
+
+async def test_a_server_that_stood_still_does_not_take_a_websocket_for_dead(tiny, steps):
+    async with serving(tiny, stall_timeout=0.6) as server, open_socket(server.port) as socket:
+        with steps.held():
+            await socket.send("a", chat())
+            await steps.begun(1)
+            time.sleep(0.8)  # noqa: ASYNC251 (no ping can be sent, or answered)
+        assert (await socket.ending())[1]["type"] == "done"
 
 
 def head_of_upload(size):
@@ -129,6 +179,99 @@ async def test_bodies_beyond_the_limit_are_refused_and_small_ones_pass(tiny, ste
         await until(lambda: not server.live_requests)
         await until(lambda: not server.tracker.bodies._held)
         await answer(server.port, large)
+
+
+@pytest.mark.parametrize("path", [SOCKET, "/v1/responses"])
+async def test_a_websocket_message_counts_from_its_first_byte(tiny, path):
+    large = chat(input="a", max_output_tokens=1, padding="é" * 100_000)  # of 600 kB, as ASCII
+    kind, last = ("chat", "done") if path == SOCKET else ("response.create", "response.incomplete")
+
+    async def ask():
+        await socket.send("a", {"stream_id": "a"} | large, kind)
+        while (event := await socket.receive())["type"] not in ("error", last):
+            pass
+        return event
+
+    async with serving(tiny, max_inflight_bytes=1_200_000) as server:
+        async with open_socket(server.port, path) as socket:
+            async with open_raw_socket(server.port, path) as upload:
+                await upload.send_all(frame(b" " * 10**6)[:800_000])
+                await until(lambda: server.tracker.bodies._held[None] > 790_000)
+                refusal = await ask()
+                assert refusal["error"]["code"] == "overloaded"
+                assert refusal["id" if path == SOCKET else "stream_id"] == "a"
+            await until(lambda: not server.tracker.bodies._held)
+            assert (await ask())["type"] == last
+
+
+async def test_a_message_in_tiny_fragments_is_read_whole_while_others_run(
+    tiny, monkeypatch
+):
+    async def watch():
+        while True:
+            between_turns.append(0)
+            await trio.lowlevel.checkpoint()
+
+    def extend(buffer, event):
+        between_turns[-1] += 1
+        stock(buffer, event)
+
+    between_turns, stock = [], WebsocketBuffer.extend
+    monkeypatch.setattr(WebsocketBuffer, "extend", extend)
+    monkeypatch.setattr(connection, "_FRAMES_SECONDS", 0)  # as if each slice took its time
+    message = json.dumps(chat("漢字 é", type="chat", id="a"), ensure_ascii=False).encode()
+    async with serving(tiny) as server, trio.open_nursery() as nursery:
+        expected = await ending(server.port, "whole", chat("漢字 é"))
+        nursery.start_soon(watch)
+        async with open_socket(server.port) as socket:
+            await socket.connection._stream.send_all(fragments(message.rjust(20_000), 1))
+            assert (await socket.ending())[0] == expected[0]
+        nursery.cancel_scope.cancel()
+    assert sum(between_turns) == 20_000
+    assert max(between_turns) < 1000
+
+
+async def test_a_websocket_message_that_trickles_closes_its_socket(tiny):
+    async def trickle():
+        with suppress(trio.BrokenResourceError):
+            for opcode in itertools.chain([1], itertools.repeat(0)):
+                await stream.send_all(frame(b" ", opcode, last=False))
+                await trio.sleep(0.05)
+
+    async with serving(tiny, stall_timeout=0.5) as server, open_raw_socket(server.port) as stream:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(trickle)
+            assert (await read_to_end(stream)).endswith((1008).to_bytes(2))
+            nursery.cancel_scope.cancel()
+
+
+async def test_uploads_that_are_cut_off_are_freed_with_no_garbage_collection(tiny, request):
+    async with serving(tiny) as server:
+        await floods.cut_uploads(server.port, 4, 1000)
+        gc.disable()
+        tracemalloc.start()
+        request.addfinalizer(gc.enable)
+        request.addfinalizer(tracemalloc.stop)
+        await floods.cut_uploads(server.port, 12)
+        async with await connect(server.port) as stream:
+            zipped = gzip.compress(b" " * 6_000_000)
+            await stream.send_all(request_bytes(CHAT, zipped, {"content-encoding": "gzip"})[:-1])
+            await until(lambda: server.tracker.bodies._held[None] > 5_000_000)
+        async with open_socket(server.port) as socket:  # nor does an open one keep its last
+            await socket.send("a", chat(padding=" " * 6_000_000))
+            await socket.ending()
+            await until(lambda: len(server.tracker._live) == 1)
+            ours = [tracemalloc.Filter(False, "*/trio_websocket/*")]
+            traces = tracemalloc.take_snapshot().filter_traces(ours).traces
+        assert sum(trace.size for trace in traces) < 5_000_000  # of the 84 MB sent
+
+
+async def test_a_history_of_eight_screenshots_is_within_the_default_limit(server):
+    image = {"type": "image_url", "image_url": {"url": "data:;base64," + "A" * 1_400_000}}
+    turns = [{"role": "user", "content": [image]}, {"role": "assistant", "content": "Seen."}] * 8
+    for transport in "whole", "websocket":
+        body = chat(messages=[*turns, {"role": "user", "content": "And?"}])
+        assert (await ending(server.port, transport, body))[1] is None
 
 
 async def test_the_memory_of_a_burst_of_large_bodies_goes_back_to_the_system(tiny):

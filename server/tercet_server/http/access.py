@@ -11,7 +11,7 @@ from tercet_server.http.errors import ApiError
 from tercet_server.http.keys import Key, KeyRing
 
 _OPEN_PATHS = re.compile(r"/|/health(/live)?|/ui/static/[\w.]+")  # the page asks for the key
-_STATUS_PATH = "/ui/status"  # the page's panel also opens with the admin key
+_STATUS_PATHS = "/health", "/metrics", "/ui/status"  # these show the admin key everything
 _KEY_PROTOCOL = "key."
 
 
@@ -38,11 +38,14 @@ class AccessControl:
                 raise ApiError(404, "not_found", "/admin is off: start the server with --admin-key")
             if not keys.is_admin(offered):
                 raise _refusal("admin key", offered)
-        elif not keys.is_required:
+            return keys.admin
+        if not keys.is_required:
             self._check_browser(headers.get("origin"), headers.get("host", ""))
         elif key := keys.find(offered):
             return key
-        elif not (_OPEN_PATHS.fullmatch(path) or (path == _STATUS_PATH and keys.is_admin(offered))):
+        elif path in _STATUS_PATHS and keys.is_admin(offered):
+            return keys.admin
+        elif not _OPEN_PATHS.fullmatch(path):
             raise _refusal("API key", offered)
         return keys.anonymous
 

@@ -1,66 +1,88 @@
-"""Reads a request's body, with a maximum size and a minimum rate."""
+"""Reads an HTTP request's body or a WebSocket's message, with a maximum size and a minimum rate."""
 
 import zlib
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, NamedTuple
 
 import trio
-from hypercorn.typing import ASGIReceiveCallable
-from werkzeug.datastructures import Headers
 
 from tercet_server.http.errors import ApiError, invalid
 
+Part = Mapping[str, Any]
+"""An ASGI event with `body` and `more_body`. `connection.py` gives WebSockets these too."""
+Receive = Callable[[], Awaitable[Part]]
+
 _MIN_BYTES_PER_SECOND = 8192
+_INFLATED_SLICE = 2**20
 
 
-async def read_body(
-    receive: ASGIReceiveCallable,
-    headers: Headers,
-    limit: int,
-    stall_timeout: float,
-    claim: Callable[[int], None],
-) -> bytes:
-    """Raises `EOFError` if the client leaves first. `claim` is told the size, as that is known."""
-    _check_size(declared := headers.get("content-length", 0, type=int), limit)
-    claim(declared)
-    body = bytearray()
-    with trio.move_on_after(stall_timeout) as timeout:
-        while (message := await receive())["type"] == "http.request":
-            body += message["body"]
-            _check_size(len(body), limit)
-            if not message["more_body"]:
-                whole = _decompress(bytes(body), headers.get("content-encoding", ""), limit)
-                claim(len(whole))
-                return whole
-            if len(body) > declared:
-                claim(len(body))
-            # Each byte extends the deadline a little, so a trickle cannot hold a connection open.
-            earned = timeout.deadline + len(message["body"]) / _MIN_BYTES_PER_SECOND
-            timeout.deadline = min(earned, trio.current_time() + stall_timeout)
-        raise EOFError
-    raise ApiError(408, "request_timeout", "the request's body came too slowly")
+class BodyLimits(NamedTuple):
+    max_bytes: int
+    stall_timeout: float
 
 
-def _decompress(body: bytes, encoding: str, limit: int) -> bytes:
-    encoding = encoding.strip().lower()
+class Body:
+    """The one owner of a request's bytes, from the first until `close`.
+
+    `claim` is told each size before the body grows to it, and raises an `ApiError` to refuse.
+    """
+
+    def __init__(self, limits: BodyLimits, claim: Callable[[int], None]) -> None:
+        self.data = bytearray()
+        self._limit, self._stall_timeout = limits
+        self._claim = claim
+        self._claimed = 0
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    async def read(self, receive: Receive, length: int = 0, encoding: str = "") -> None:
+        """`length` and `encoding` are as declared. Raises `EOFError` if the client leaves first."""
+        inflater, received = _inflater(encoding.strip().lower()), 0
+        self._make_room(length)
+        with trio.move_on_after(self._stall_timeout) as timeout:
+            while "body" in (part := await receive()):
+                self._make_room(received := received + len(part["body"]))
+                if inflater:
+                    await self._inflate(inflater, part["body"], is_last=not part["more_body"])
+                else:
+                    self.data += part["body"]
+                if not part["more_body"]:
+                    return
+                # Each byte extends the deadline a little, so a trickle cannot hold its room.
+                earned = timeout.deadline + len(part["body"]) / _MIN_BYTES_PER_SECOND
+                timeout.deadline = min(earned, trio.current_time() + self._stall_timeout)
+            raise EOFError
+        raise ApiError(408, "request_timeout", "the request's body came too slowly")
+
+    def close(self) -> None:
+        """In place, as frames that refer to the bytes may wait for the garbage collector."""
+        self.data.clear()
+
+    async def _inflate(self, inflater: "zlib._Decompress", data: bytes, *, is_last: bool) -> None:
+        try:
+            while inflated := inflater.decompress(data, _INFLATED_SLICE):
+                self._make_room(len(self.data) + len(inflated))
+                self.data += inflated
+                data = inflater.unconsumed_tail
+                await trio.lowlevel.checkpoint()
+        except zlib.error:
+            raise invalid("the body is not valid gzip or deflate") from None
+        if inflater.unused_data or (is_last and not inflater.eof):
+            raise invalid("the body is not valid gzip or deflate: it must be one whole stream")
+
+    def _make_room(self, size: int) -> None:
+        if size > self._limit:
+            problem = f"the request's body is over the limit of {self._limit} bytes"
+            raise ApiError(413, "request_too_large", f"{problem} (--max-body-bytes)")
+        if size > self._claimed:
+            self._claim(size)
+            self._claimed = size
+
+
+def _inflater(encoding: str) -> "zlib._Decompress | None":
     if encoding in ("br", "zstd", "compress"):
         raise ApiError(415, "unsupported_encoding", f"{encoding} is not supported; use gzip")
-    if encoding not in ("gzip", "x-gzip", "deflate"):
-        return body  # some clients put a charset here
-    for header in zlib.MAX_WBITS | 32, -zlib.MAX_WBITS:  # gzip's or zlib's, or none
-        with suppress(zlib.error):
-            inflater = zlib.decompressobj(header)
-            inflated = inflater.decompress(body, limit + 1)
-            _check_size(len(inflated), limit)
-            if inflater.eof:
-                return inflated
-    raise invalid(f"the body is not valid {encoding}")
-
-
-def _check_size(size: int, limit: int) -> None:
-    if size > limit:
-        raise ApiError(
-            413,
-            "request_too_large",
-            f"the request's body is over the limit of {limit} bytes (--max-body-bytes)",
-        )
+    # With 32 added, zlib reads either format's header.
+    is_compressed = encoding in ("gzip", "x-gzip", "deflate")
+    return zlib.decompressobj(zlib.MAX_WBITS + 32) if is_compressed else None

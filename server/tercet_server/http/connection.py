@@ -8,6 +8,8 @@ import json
 import os
 import re
 import socket
+import sys
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 from types import SimpleNamespace
@@ -25,23 +27,26 @@ from hypercorn.trio.tcp_server import TCPServer
 from wsproto.events import Ping
 
 from tercet_engine.types.errors import leaves
-from tercet_server.http.connection_limit import ConnectionLimit, note_received
+from tercet_server.http.connection_limit import ConnectionLimit, note_progress, note_received
 from tercet_server.http.errors import ApiError
 
 logger = structlog.get_logger(__name__)
 
 _ACCEPT_BURST = 32
-_READ_AHEAD = 2**20
+_PART_BYTES = 2**16  # the most that is parsed at once, and so the most in one ASGI event
+_READ_AHEAD, _READ_AHEAD_OF_ALL = 2**20, 64 * 2**20
+# A WebSocket frame takes microseconds to parse, and may be only six bytes long.
+_FRAMES_SLICE, _FRAMES_SECONDS = 2048, 0.001
 _SEND_SLICE = 2**16  # each slice gets the whole stall timeout, so a slow link is not a stalled one
-_PING_SECONDS = 10
+_PING_SECONDS, _PINGS_PER_TIMEOUT = 10, 3
 _LINGER_SECONDS, _MAX_LINGER_SECONDS = 5, 30  # of silence, and in all
 
 
-def install_connections(stall_timeout: float, max_message_bytes: int, max_connections: int) -> None:
+def install_connections(stall_timeout: float, drain_timeout: float, max_connections: int) -> None:
     """Patch every Hypercorn server that this process starts from now on."""
     worker: Any = hypercorn.trio.run
     limit = ConnectionLimit(max_connections)
-    worker.TCPServer = partial(_Connection, limit, stall_timeout, max_message_bytes)
+    worker.TCPServer = partial(_Connection, limit, stall_timeout, drain_timeout)
     worker.trio = SimpleNamespace(**{**vars(trio), "SocketListener": partial(_Listener, limit)})
 
 
@@ -92,13 +97,16 @@ class _Connection(TCPServer):
     """One cancel scope owns the connection and every request on it. Any end cancels that scope."""
 
     def __init__(
-        self, limit: ConnectionLimit, stall_timeout: float, max_message_bytes: int, *stock: Any
+        self, limit: ConnectionLimit, stall_timeout: float, drain_timeout: float, *stock: Any
     ) -> None:
         super().__init__(*stock)
         self._limit = limit
+        # Hypercorn's master process takes the signals, and would cut its workers' replies at 3 s.
+        self.config.graceful_timeout = max(self.config.graceful_timeout, drain_timeout)
         self.config = config = copy.copy(self.config)
         config.keep_alive_timeout = min(config.keep_alive_timeout, stall_timeout)  # slow headers
-        config.websocket_max_message_size = max_message_bytes
+        config.max_app_queue_size = 2  # its bytes are counted only once a `Body` has them
+        config.websocket_max_message_size = sys.maxsize  # a `Body` has the limit
         config.websocket_ping_interval = None
         self._stall_timeout = stall_timeout
         self._scope = trio.CancelScope()
@@ -109,7 +117,7 @@ class _Connection(TCPServer):
         self._unparsed_changed = trio.lowlevel.ParkingLot()
 
     async def run(self) -> None:
-        with self._limit.hold():
+        with self._limit.hold(self._has_input):
             await self._serve()
 
     async def _serve(self) -> None:
@@ -120,7 +128,14 @@ class _Connection(TCPServer):
             names = ", ".join(type(each).__name__ for each in leaves(error))  # no client's text
             logger.warning("dropped a connection that broke protocol", error=names)
         finally:
+            self._unparsed.clear()  # Hypercorn's reference cycles keep this object for a while
             await self._linger()
+
+    def _has_input(self) -> bool:
+        """Whether the client is waiting for the server to read what it has sent."""
+        return not self._scope.cancel_called and (
+            bool(self._unparsed) or self._socket.socket.is_readable()
+        )
 
     async def protocol_send(self, event: Event) -> None:
         if isinstance(event, RawData):
@@ -149,35 +164,38 @@ class _Connection(TCPServer):
         """Keep reading while the parser waits for a reply to end, or a hang-up would go unseen."""
         stock = self.protocol
         protocol = stock.protocol = _Http1(
-            min(_PING_SECONDS, self._stall_timeout / 3),
+            self._stall_timeout,
             *(self.app, self.config, self.context, stock.task_group, stock.state),
             *(stock.ssl, stock.client, stock.server, self.protocol_send),
         )
         self._task_group.spawn(self._parse, protocol)
-        with suppress(trio.BrokenResourceError, trio.ClosedResourceError):
-            while await self._receive(protocol):
+        with suppress(trio.BrokenResourceError, trio.ClosedResourceError, trio.TooSlowError):
+            while data := await self.stream.receive_some():
+                note_received(len(data))
+                protocol.unanswered_pings = 0
+                self._unparsed += data
                 self._unparsed_changed.unpark_all()
+                if len(self._unparsed) > _PART_BYTES:
+                    await self._wait_for_parser()
         await self._close()
 
-    async def _receive(self, protocol: "_Http1") -> bool:
-        """Whether the peer is still there."""
-        with trio.move_on_after(self._stall_timeout):
-            while len(self._unparsed) >= _READ_AHEAD:
+    async def _wait_for_parser(self) -> None:
+        room = min(_READ_AHEAD, _READ_AHEAD_OF_ALL // self._limit.open)
+        with trio.fail_after(self._stall_timeout):
+            while len(self._unparsed) > max(room, _PART_BYTES):
                 await self._unparsed_changed.park()
-            data = await self.stream.receive_some()
-            self._unparsed += data
-            note_received(len(data))
-            return bool(data)
-        # An HTTP client waits in silence, but a live WebSocket peer answers pings.
-        return len(self._unparsed) < _READ_AHEAD and not isinstance(protocol.stream, WSStream)
 
     async def _parse(self, protocol: "_Http1") -> None:
         while True:
             while not self._unparsed:
                 await self._unparsed_changed.park()
-            data, self._unparsed = bytes(self._unparsed), bytearray()
-            self._unparsed_changed.unpark_all()
-            await protocol.handle(RawData(data))
+            await protocol.handle(RawData(self._take_part()))
+
+    def _take_part(self) -> bytes:
+        part = bytes(self._unparsed[:_PART_BYTES])
+        del self._unparsed[:_PART_BYTES]
+        self._unparsed_changed.unpark_all()
+        return part
 
     async def _close(self) -> None:
         self._scope.cancel()
@@ -199,19 +217,35 @@ class _Connection(TCPServer):
 
 
 class _Http1(H11Protocol):
-    def __init__(self, ping_seconds: float, *stock_arguments: Any) -> None:
+    def __init__(self, stall_timeout: float, *stock_arguments: Any) -> None:
         super().__init__(*stock_arguments)
-        self._ping_seconds = ping_seconds
+        self.unanswered_pings = 0
+        self._stall_timeout = stall_timeout
         self.connection = _Parser(h11.SERVER, self.config.h11_max_incomplete_size)
 
     async def handle(self, event: Event) -> None:
-        await super().handle(event)
-        # Hypercorn has refused a message as too large, but would go on reading it.
-        stream = self.stream
-        if isinstance(stream, WSStream) and stream.buffer.length > stream.buffer.max_length:
-            await self.send(Closed())
+        if isinstance(event, RawData) and isinstance(self.stream, WSStream):
+            await self._handle_frames(event.data, self.stream)
+        else:
+            await super().handle(event)
+
+    async def _handle_frames(self, data: bytes, stream: WSStream) -> None:
+        """Pass a message on in parts, as an HTTP body is, so that it counts from its first byte."""
+        since = trio.current_time()
+        for start in range(0, len(data), _FRAMES_SLICE):
+            await super().handle(RawData(data[start : start + _FRAMES_SLICE]))
+            if trio.current_time() > since + _FRAMES_SECONDS:
+                await trio.lowlevel.checkpoint()
+                since = trio.current_time()
+        if stream.buffer.length and stream.app_put:
+            unfinished = stream.buffer.to_message() | {"more_body": True}
+            stream.buffer.clear()
+            await stream.app_put(unfinished)
 
     async def stream_send(self, event: events.Event) -> None:
+        if isinstance(event, events.StreamClosed) and self.connection.their_state is not h11.DONE:
+            # Hypercorn would first wait for room in the queue of an application that reads no more.
+            await self.send(Closed())
         try:
             await super().stream_send(event)
         except h11.LocalProtocolError:  # Hypercorn has already answered this request with an error
@@ -223,6 +257,7 @@ class _Http1(H11Protocol):
         """Never switch to HTTP/2, where Hypercorn buffers without bound."""
 
     async def _create_stream(self, request: h11.Request) -> None:
+        note_progress()
         # No WebSocket compression: a frame is inflated whole, before its size is checked.
         headers = [header for header in request.headers if header[0] != b"sec-websocket-extensions"]
         if len(headers) < len(request.headers):
@@ -233,15 +268,27 @@ class _Http1(H11Protocol):
                 http_version=request.http_version,
             )
         await super()._create_stream(request)
-        if isinstance(self.stream, WSStream):
-            self.task_group.spawn(self._ping, self.stream)
+        if isinstance(stream := self.stream, WSStream) and stream.app_put:
+            stream.app_put = partial(_put_as_part, stream.app_put)
+            self.task_group.spawn(self._ping, stream)
 
     async def _ping(self, stream: WSStream) -> None:
-        # Hypercorn's first ping comes at once, and crashes a trio-websocket that closes at once.
-        while True:
-            await trio.sleep(self._ping_seconds)
+        """Drop a silent peer. It counts pings, so that a server which stood still blames nobody."""
+        seconds = min(_PING_SECONDS, self._stall_timeout / _PINGS_PER_TIMEOUT)
+        await trio.sleep(seconds)  # a ping at once crashes a trio-websocket that closes at once
+        while self.unanswered_pings * seconds < self._stall_timeout:
             if stream.handshake.accepted:
+                self.unanswered_pings += 1
                 await stream._send_wsproto_event(Ping())
+            await trio.sleep(seconds)
+        await self.send(Closed())
+
+
+async def _put_as_part(put: Callable[[Any], Awaitable[None]], event: Any) -> None:
+    if event["type"] == "websocket.receive":
+        data = event["bytes"] if event["text"] is None else event["text"].encode()
+        event = {"body": data, "more_body": event.get("more_body", False)}
+    await put(event)
 
 
 class _Parser(h11.Connection):

@@ -1,6 +1,6 @@
 """Keeps the number of open connections within a limit. Idle ones make room for new ones."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -15,62 +15,85 @@ class ConnectionLimit:
     """A connection is idle unless it is in `keep_connection`. So is one whose request dawdles."""
 
     def __init__(self, limit: int) -> None:
-        self.idle: dict[trio.CancelScope, float] = {}
-        """Since when, oldest first."""
+        self.open = 0
         self._limit = limit
-        self._open = self._closing = 0
+        self._starting = self._closing = 0
+        # The idle ones, oldest first. The longer queue gives way, or a flood of connections that
+        # send nothing would close a WebSocket between its handshake and its first message.
+        self._unused: dict[_Connection, float] = {}
+        self._used: dict[_Connection, float] = {}
 
     async def admit(self) -> bool:
         """Count one more connection, until its `hold` exits. False if all are busy."""
         arrived = trio.current_time()
-        while self._open - self._closing >= self._limit:
-            if not self.idle:
+        while self.open - self._closing >= self._limit:
+            unused = len(self._unused) + self._starting
+            if not (unused or self._used):
                 return False
-            scope, since = next(iter(self.idle.items()))
+            idle = self._unused if unused >= len(self._used) else self._used
+            connection, since = next(iter(idle.items()), (None, arrived))
             in_grace = trio.current_time() < min(since, arrived) + _GRACE_SECONDS
-            if in_grace or self._closing >= _MAX_CLOSING:
+            if connection is None or in_grace or self._closing >= _MAX_CLOSING:
                 await trio.sleep(0.005)
+            elif since < arrived and connection.has_input():  # it is the server that is behind
+                del idle[connection]
+                idle[connection] = trio.current_time()
             else:
                 self._closing += 1
-                del self.idle[scope]
-                scope.cancel()
-        self._open += 1
+                connection.scope.cancel()
+                self.update(connection)
+        self.open += 1
+        self._starting += 1
         return True
 
     @contextmanager
-    def hold(self) -> Iterator[None]:
+    def hold(self, has_input: Callable[[], bool]) -> Iterator[None]:
         """Around a connection's whole life. The block is cancelled if it must make room."""
-        scope = trio.CancelScope()
-        _current.set(connection := _Connection(self, scope))
-        connection.add_users(0)
+        _current.set(connection := _Connection(self, has_input))
+        self._starting -= 1
+        self._unused[connection] = trio.current_time()
         try:
-            with scope:
+            with connection.scope:
                 yield
         finally:
-            self.idle.pop(scope, None)
-            self._open -= 1
-            self._closing -= scope.cancel_called
+            self.open -= 1
+            self._closing -= connection.scope.cancel_called
+            connection.scope.cancel()
+            self.update(connection)
+
+    def update(self, connection: "_Connection") -> None:
+        """It has just been used, or closed."""
+        self._unused.pop(connection, None)
+        self._used.pop(connection, None)
+        if not (connection.users or connection.scope.cancel_called):
+            self._used[connection] = trio.current_time()
 
 
 class _Connection:
-    def __init__(self, limit: ConnectionLimit, scope: trio.CancelScope) -> None:
-        self._idle, self._scope, self._users = limit.idle, scope, 0
+    def __init__(self, limit: ConnectionLimit, has_input: Callable[[], bool]) -> None:
+        self.scope = trio.CancelScope()
+        self.has_input = has_input
+        self.users = 0
+        self._limit = limit
 
     def add_users(self, count: int) -> None:
-        self._users += count
-        self._idle.pop(self._scope, None)
-        if not (self._users or self._scope.cancel_called):
-            self._idle[self._scope] = trio.current_time()
+        self.users += count
+        self._limit.update(self)
 
 
 # ASGI does not give an application its connection, but a request's task inherits this from it.
 _current = ContextVar[_Connection | None]("connection", default=None)
 
 
-def note_received(size: int) -> None:
-    """A connection whose upload is under way is the last of the idle ones to be closed."""
-    if size >= _MIN_PROGRESS_BYTES and (connection := _current.get()):
+def note_progress() -> None:
+    """A connection whose request is arriving is the last of the idle ones to be closed."""
+    if connection := _current.get():
         connection.add_users(0)
+
+
+def note_received(size: int) -> None:
+    if size >= _MIN_PROGRESS_BYTES:
+        note_progress()
 
 
 @contextmanager

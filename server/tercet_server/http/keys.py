@@ -7,8 +7,9 @@ from fnmatch import fnmatchcase
 from typing import Annotated
 
 import trio
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
+from pydantic import BeforeValidator, ConfigDict, Field, SecretStr
 
+from tercet_engine.types.strict import StrictNumbers
 from tercet_server.http.errors import ApiError
 
 
@@ -16,7 +17,7 @@ def _as_list(value: object) -> object:
     return value.split(",") if isinstance(value, str) else value
 
 
-class KeySettings(BaseModel):
+class KeySettings(StrictNumbers):
     """A `[keys.NAME]` table."""
 
     model_config = ConfigDict(frozen=True, str_strip_whitespace=True)
@@ -25,7 +26,7 @@ class KeySettings(BaseModel):
     weight: float = Field(default=1, gt=0, allow_inf_nan=False)
     max_running: int | None = Field(default=None, gt=0)
     tokens_per_minute: int | None = Field(default=None, gt=0)
-    models: Annotated[list[str], BeforeValidator(_as_list)] = ["*"]
+    models: Annotated[list[str], BeforeValidator(_as_list)] = Field(default=["*"])
 
 
 class Key:
@@ -65,6 +66,8 @@ class KeyRing:
     def __init__(self, keys: Mapping[str, KeySettings], admin_key: SecretStr | None) -> None:
         self.anonymous = Key("", KeySettings(key=SecretStr("none")))
         self.anonymous.tenant = ""
+        self.admin = Key("", KeySettings(key=SecretStr("none")))
+        """Stands for the admin key, which may see everything and use no model."""
         self._by_digest: dict[bytes, Key] = {}
         self.replace(keys, admin_key)
 

@@ -2,7 +2,15 @@
 
 import math
 from collections import deque
-from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,6 +21,7 @@ import trio
 from tercet_engine import Chat, Engine, EngineError, Piece, Sampling
 from tercet_engine.types.chat import Prompt
 from tercet_engine.types.errors import leaves
+from tercet_server.http.body import Body, BodyLimits
 from tercet_server.http.errors import ApiError, api_error, drop_traceback, invalid, unsupported
 from tercet_server.models.manager import ModelManager, Task
 from tercet_server.requests.body_budget import BodyBudget
@@ -52,6 +61,7 @@ class Shared:
     models: ModelManager
     images: ImageFetcher
     bodies: BodyBudget
+    body_limits: BodyLimits
     timeout: float | None
     draining: trio.Event = field(default_factory=trio.Event)
     ignored_fields: IgnoredFields = field(default_factory=IgnoredFields)
@@ -68,6 +78,8 @@ class GenerationInput:
     """This API's names for the engine's arguments, for error messages."""
     image_urls: Sequence[str] = field(default=(), repr=False)
     """The images of its one chat, still to be fetched."""
+    revise: "Callable[[RequestScope, Engine], Awaitable[GenerationInput]] | None" = None
+    """Gives the input to use in its place, for an API whose prompt depends on counts of tokens."""
 
 
 class RequestScope:
@@ -79,7 +91,6 @@ class RequestScope:
 
     nursery: trio.Nursery
     """It is cancelled when the request ends, however it ends."""
-    body = b""
     adapter: str | None = None
     """In the block of `engine`: the LoRA adapter that the request named as its model."""
 
@@ -87,6 +98,7 @@ class RequestScope:
         self.stats = stats
         self.client = stats.caller.client()
         """Whom the work is for. Until it has found its model, this lacks what the body says."""
+        self.body = Body(shared.body_limits, self.claim_bytes)
         self.working = False
         """Whether it is using a model."""
         self.work_ended = trio.Event()
@@ -119,7 +131,7 @@ class RequestScope:
     def __exit__(self, kind: object, raised: BaseException | None, traceback: object) -> None:
         """Let go of all that is large, as reference cycles in Hypercorn outlast a request."""
         self._shared.bodies.release(self)
-        self.body = b""
+        self.body.close()
         if self.stats.error:
             drop_traceback(self.stats.error)
         for error in leaves(raised) if raised else ():
@@ -147,6 +159,8 @@ class RequestScope:
         self._admitted_or_ended.set()
 
     async def _generate(self, engine: Engine, parsed: GenerationInput) -> None:
+        if parsed.revise:
+            parsed = await parsed.revise(self, engine)
         prompts = await self.with_images(parsed, engine)
         async with engine.generate_batch(
             prompts, parsed.sampling, adapter=self.adapter, client=self.client

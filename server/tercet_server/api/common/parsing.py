@@ -1,14 +1,11 @@
 """Parses a request's JSON within limits, and validates it against a pydantic model."""
 
 import json
-import re
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
-from quart import request
 
 from tercet_engine.types.text import replace_surrogates
 from tercet_server.api.common.generation import GenerationRequest
@@ -18,6 +15,7 @@ from tercet_server.requests.scope import GenerationInput
 
 MAX_DEPTH = 64
 MAX_CONTAINERS = 500_000
+MAX_COMMAS = 2**22
 _SMALL_BYTES = 16 * 1024
 
 T = TypeVar("T")
@@ -35,8 +33,8 @@ async def parse_body(schema: type[Body]) -> Body:
 
 async def parse_json(read: Callable[[dict[str, Any]], T]) -> T:
     """The current HTTP request's body. It is parsed as JSON, whatever its content type."""
-    body, charset = request_scope().body, request.mimetype_params.get("charset")
-    return await run_parser(len(body), lambda: read(load_object(body, charset)))
+    data = request_scope().body.data
+    return await run_parser(len(data), lambda: read(load_object(data)))
 
 
 async def run_parser(size: int, parse: Callable[[], T]) -> T:
@@ -46,16 +44,21 @@ async def run_parser(size: int, parse: Callable[[], T]) -> T:
     return await server_state().parser_threads.run_sync(parse)
 
 
-def load_object(data: bytes | str, charset: str | None = None) -> dict[str, Any]:
-    text = (data if isinstance(data, str) else _decode(data, charset)).removeprefix("\ufeff")
-    # The JSON parser holds the GIL, and containers are what make it slow.
-    if text.count("[") + text.count("{") > MAX_CONTAINERS:
+def load_object(data: bytes | bytearray | str) -> dict[str, Any]:
+    """Bytes may be in any of JSON's encodings: UTF-8, UTF-16 or UTF-32."""
+    data = data.encode(errors="surrogatepass") if isinstance(data, str) else data
+    # The JSON parser holds the GIL, for a time that follows the number of values.
+    if data.count(b"[") + data.count(b"{") > MAX_CONTAINERS:
         raise invalid(f"the request has more than {MAX_CONTAINERS} opening brackets")
+    if data.count(b",") > MAX_COMMAS:
+        raise invalid(f"the request has more than {MAX_COMMAS} commas")
     try:
         # A shell lets raw tabs and line breaks into strings, and their meaning is plain.
-        value = json.loads(text, strict=False)
+        value = json.loads(data, strict=False)
     except RecursionError:
         raise _too_deep() from None
+    except UnicodeError:
+        raise invalid("the request is not UTF-8 or UTF-16; send its JSON as UTF-8") from None
     except ValueError as error:
         raise invalid(f"the request is not valid JSON: {error}") from None
     if not isinstance(value, dict):
@@ -83,18 +86,6 @@ def validated(schema: type[Body], value: dict[str, Any], within: str = "") -> Bo
         is_object = first["type"] == "model_type"
         problem = "Input should be an object" if is_object else first["msg"]
         raise invalid(f"{param}: {problem.removeprefix('Value error, ')}", param) from None
-
-
-def _decode(data: bytes, charset: str | None) -> str:
-    # What the bytes look like comes first: clients often declare a charset that they do not use.
-    with suppress(UnicodeError):
-        return data.decode(json.detect_encoding(data))
-    if charset and re.fullmatch(
-        r"(?i)(iso|windows|cp|latin|gb|big5|shift|euc|koi8)[\w-]*", charset
-    ):
-        with suppress(LookupError, UnicodeError):
-            return data.decode(charset)
-    raise invalid("the request is not UTF-8; send UTF-8, or give its charset in Content-Type")
 
 
 def _clean(value: Any, depth: int) -> Any:

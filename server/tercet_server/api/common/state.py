@@ -6,6 +6,7 @@ from typing import Any
 from quart import has_request_context, request, websocket
 
 from tercet_engine.fair_limiter import FairLimiter
+from tercet_server.http.body import Receive
 from tercet_server.http.keys import Key, KeyRing
 from tercet_server.models.manager import ModelManager
 from tercet_server.requests.scope import RequestScope
@@ -21,7 +22,7 @@ class ServerState:
     metrics: Metrics
     store: ResponseStore
     parser_threads: FairLimiter
-    max_body_bytes: int
+    max_body_bytes: int = 0
     keys: KeyRing
 
 
@@ -33,6 +34,12 @@ def server_state() -> ServerState:
 def request_scope() -> RequestScope:
     scope: RequestScope = _asgi_scope()["tercet.scope"]
     return scope
+
+
+def socket_receive() -> Receive:
+    """For the parts of the current WebSocket's messages."""
+    receive: Receive = _asgi_scope()["tercet.receive"]
+    return receive
 
 
 def request_key() -> Key:
