@@ -1,13 +1,18 @@
 """What the server says of itself: its models, its health and its metrics."""
 
+from contextlib import nullcontext, suppress
 from datetime import UTC, datetime
 
 from prometheus_client.exposition import choose_encoder
+from prometheus_client.registry import Collector
 from quart import Blueprint, Response, request
 
 from tercet_server.api.common.rendering import Json, json_response
 from tercet_server.api.common.state import request_key, server_state
+from tercet_server.http.errors import ApiError
+from tercet_server.http.keys import Key
 from tercet_server.models.manager import ServedName
+from tercet_server.models.served import ServedModel
 
 blueprint = Blueprint("status", __name__)
 
@@ -29,18 +34,29 @@ async def model(name: str) -> Response:
 
 @blueprint.get("/health")
 async def health() -> Response:
-    """Readiness, with each model's state, or with that of `?model=` alone."""
-    server = server_state()
-    draining, name = server.requests.draining.is_set(), request.args.get("model")
-    asked = [server.models.resolve(name).model] if name else [*server.models]
-    states = {m.id: "draining" if draining and m.state != "failed" else m.state for m in asked}
+    """Readiness, with the state of each model that the caller may use, or of `?model=` alone."""
+    server, key, name = server_state(), request_key(), request.args.get("model")
+    served = server.models.served(key)
+    # A probe needs no key. It learns no name, not even by guessing one.
+    is_probe = server.keys.is_required and key is server.keys.anonymous
+    if name:
+        with suppress(ApiError) if is_probe else nullcontext():
+            served = [server.models.resolve(name, key=key)]
+    asked: dict[ServedModel, str] = {}
+    for each in served:
+        asked.setdefault(each.model, each.model.id if _sees_base(each, key) else each.id)
+    draining = server.requests.draining.is_set()
+    states = {
+        shown: "draining" if draining and m.state != "failed" else m.state
+        for m, shown in asked.items()
+    }
     # One that loads on demand takes requests before it is loaded.
-    waking = any(m.on_demand and states[m.id] in ("unloaded", "loading") for m in asked)
+    waking = any(m.on_demand and states[asked[m]] in ("unloaded", "loading") for m in asked)
     ready = waking or "ready" in states.values()
     not_failed = [state for state in states.values() if state != "failed"]
     report = {
         "status": "ready" if ready else next(iter([*not_failed, *states.values()]), "empty"),
-        "models": {model_id: {"state": state} for model_id, state in states.items()},
+        "models": {} if is_probe else {each: {"state": state} for each, state in states.items()},
     }
     return json_response(report, 200 if ready else 503)
 
@@ -54,9 +70,19 @@ async def liveness() -> Response:
 
 @blueprint.get("/metrics")
 async def metrics() -> Response:
-    """Prometheus metrics."""
+    """Prometheus metrics: for an API key, those of its own use and of its models."""
+    server, key = server_state(), request_key()
+    shown: Collector = server.metrics.registry
+    if key not in (server.keys.admin, server.keys.anonymous):
+        names = {"", *(served.id for served in server.models.served(key))}
+        shown = server.metrics.visible(key.name, lambda name: name in names or key.allows([name]))
     encode, content_type = choose_encoder(request.headers.get("accept", ""))
-    return Response(encode(server_state().metrics.registry), content_type=content_type)
+    return Response(encode(shown), content_type=content_type)
+
+
+def _sees_base(served: ServedName, key: Key) -> bool:
+    """A key may be for an adapter alone."""
+    return not served.adapter or ServedName(served.model, None) in server_state().models.served(key)
 
 
 def _is_anthropic() -> bool:
@@ -86,8 +112,8 @@ def card(served: ServedName) -> Json:
         "max_model_len": engine and engine.max_context,
         "backend": engine and engine.backend,
         "capabilities": model.capabilities,
-        "chat_format": engine and engine.chat_format,
-        "parent": served.adapter and model.id,
+        "chat_format": engine and engine.tokenizer_info(served.adapter)["chat_format"],
+        "parent": served.adapter and _sees_base(served, request_key()) and model.id,
         "aliases": served.aliases,
     }
     return {

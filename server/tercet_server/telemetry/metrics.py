@@ -66,6 +66,14 @@ class Metrics:
                 histogram.labels(model)
             self.token_gap.observe(model, 0, count=0)
 
+    def visible(self, key: str, sees_model: Callable[[str], bool]) -> Collector:
+        """Without the series of other keys, or of the models that this one may not use."""
+
+        def is_visible(labels: Mapping[str, str]) -> bool:
+            return labels.get("key", key) == key and sees_model(labels.get("model", ""))
+
+        return _Filtered(self.registry, is_visible)
+
     def totals(self, histogram: Collector, models: Container[str]) -> dict[str, float]:
         """The `sum` and the `count` of all that it has seen of these models."""
         totals = {"sum": 0.0, "count": 0.0}
@@ -80,6 +88,16 @@ class Metrics:
         return Histogram(
             f"tercet_{name}_seconds", meaning, ["model"], registry=self.registry, buckets=_SECONDS
         )
+
+
+class _Filtered(Collector):
+    def __init__(self, source: Collector, keeps: Callable[[Mapping[str, str]], bool]) -> None:
+        self._source, self._keeps = source, keeps
+
+    def collect(self) -> Iterator[Metric]:
+        for family in self._source.collect():
+            family.samples = [sample for sample in family.samples if self._keeps(sample.labels)]
+            yield family
 
 
 class _TokenGaps(Collector):

@@ -75,7 +75,7 @@ async def status() -> Response:
         {
             "models": models,
             "admin": server.keys.has_admin,
-            "admin_only": server.keys.is_required and request_key() is server.keys.anonymous,
+            "admin_only": request_key() is server.keys.admin,
             "draining": server.requests.draining.is_set(),
         }
     )

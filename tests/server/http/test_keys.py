@@ -79,6 +79,55 @@ async def test_a_key_has_its_own_models_tokens_and_metrics(tiny, marked, config)
         assert sample("tercet_key_requests_total", {"key": "jobs", "outcome": "overloaded"}) == 1
 
 
+async def test_a_caller_is_shown_only_its_own_models_and_use(tiny, marked, config):
+    async def shown(path, key):
+        response = await fetch(server.port, path, None, bearer(key))
+        text = (await response.read()).decode()
+        return response.status, [name for name in names if f'"{name}"' in text]
+
+    names = "tiny", str(marked), "web", "jobs"
+    async with serving(tiny, marked, config=config) as server:
+        for key, model in ("w", str(marked)), ("j", "tiny"):
+            assert (await post(server.port, chat(model=model), CHAT, bearer(key)))[0] == 200
+        await until(lambda: not server.tracker._live)
+        for key, models, keys in [
+            ("j", ["tiny"], ["jobs"]),
+            ("w", ["tiny", str(marked)], ["web"]),
+            ("plain", ["tiny", str(marked)], []),
+            ("root", ["tiny", str(marked)], ["web", "jobs"]),
+        ]:
+            assert await shown("/health", key) == await shown("/ui/status", key) == (200, models)
+            assert await shown("/metrics", key) == (200, models + keys)
+        for query in "", "?model=tiny", "?model=guess":
+            for key in "", "wrong":
+                report = await post(server.port, None, f"/health{query}", bearer(key))
+                assert report == (200, {"status": "ready", "models": {}})
+        assert await shown("/metrics", "") == await shown("/ui/status", "") == (401, [])
+        _, refusal = await post(server.port, None, "/health?model=guess", bearer("j"))
+        assert str(marked) not in refusal["error"]["message"]
+
+
+async def test_a_new_secret_reaches_nothing_of_the_last_holder(tiny):
+    def give(name, secret):
+        server.state.keys.replace({name: KeySettings(key=SecretStr(secret))}, None)
+
+    async def reaches(secret):
+        _, reply = await post(server.port, chat("fox " * 20), CHAT, bearer(secret))
+        found = await fetch(server.port, f"/v1/responses/{stored['id']}", None, bearer(secret))
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 0, found.status == 200
+
+    async with serving(tiny) as server:
+        for name in "", "web":
+            give(name, "first")
+            body = {"input": "Hi", "max_output_tokens": 2}
+            _, stored = await post(server.port, body, "/v1/responses", bearer("first"))
+            assert [await reaches("first") for _ in "12"] == [(False, True), (True, True)]
+            give(name, "second")
+            assert await reaches("second") == (False, False)
+            give(name, "first")  # as after a restart, when prefixes come from the disk
+            assert await reaches("first") == (True, True)
+
+
 @pytest.mark.parametrize(
     ("models", "allowed"),
     [('["claude-haiku"]', "a"), ('"a, c"', "ac"), ('["c/"]', "c"), ('["c", "team-*"]', "c")],
@@ -129,7 +178,7 @@ async def test_a_user_is_a_client_of_its_own_and_gets_into_a_full_queue(tiny, st
                         await until(lambda taken=taken: engine._admission.taken == taken)
                     await ask("one too many", chat())
                     nursery.start_soon(ask, "newcomer", chat(**field), path)
-                    await until(lambda: len(engine._admission._by_user) == 2)
+                    await until(lambda: len(engine._admission._tenants[""].by_user) == 2)
         await metrics_reach(server.port, lambda m: not m["kv_blocks_held"])
     assert statuses == {"older": 200, "newer": 429, "one too many": 429, "newcomer": 200}
 
@@ -151,6 +200,7 @@ async def test_sighup_rereads_the_keys_and_a_bad_file_changes_nothing(tiny, conf
             assert await reread('[keys.web]\nkey = "new"', "reread the keys") == [401, 200]
             await socket.send("b", chat())
             assert (await socket.ending())[1]["error"]["code"] == "invalid_api_key"
-        assert await reread("", "reread the keys") == [401, 401]
+        assert await reread("", "the keys stay as they were") == [401, 200]
+        assert await reread("max_running = 1", "reread the keys") == [401, 401]
         assert (await post(server.port, chat()))[0] == 401
         assert server.events("request")[0]["key"] == "web"
