@@ -1,9 +1,8 @@
 """Limits the replies that are being prepared, waiting or running. It lives on Trio's thread."""
 
-from collections import Counter
+import heapq
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 import trio
 
@@ -11,8 +10,6 @@ from tercet_engine.fair_limiter import on_behalf_of
 from tercet_engine.runtime.lease import Lease
 from tercet_engine.types.client import Client
 from tercet_engine.types.errors import OverloadedError
-
-K = TypeVar("K")
 
 _DISPLACED = "too many requests: the queue is full, and this client had more than its share of it"
 
@@ -59,15 +56,48 @@ class Ticket:
             raise OverloadedError(_DISPLACED)
 
 
+class _Tenant:
+    """What one tenant has in the queue."""
+
+    def __init__(self) -> None:
+        self.weight = 1.0
+        self.replies = 0
+        self.by_user: dict[str, int] = {}
+        self.tickets: dict[str, dict[Ticket, None]] = {}  # by user, oldest first
+
+    def add(self, ticket: Ticket, change: int) -> None:
+        user, self.weight = ticket.client.user, ticket.client.weight
+        self.replies += change
+        self.by_user[user] = self.by_user.get(user, 0) + change
+        self.tickets.setdefault(user, {})[ticket] = None
+        if not ticket.replies:
+            del self.tickets[user][ticket]
+        if not self.by_user[user]:
+            del self.by_user[user], self.tickets[user]
+
+    def waiting(self, *, of_users_above: int) -> Iterator[Ticket]:
+        """In the order that they give way: always the newest of the user who then has most."""
+        left = {user: count for user, count in self.by_user.items() if count > of_users_above}
+        heap = [(-count, -age, user) for age, (user, count) in enumerate(left.items())]
+        heapq.heapify(heap)
+        newest_first: dict[str, Iterator[Ticket]] = {}
+        while heap:
+            _, age, user = heapq.heappop(heap)
+            tickets = newest_first.setdefault(user, reversed(self.tickets[user]))
+            if ticket := next((each for each in tickets if each.is_waiting), None):
+                yield ticket
+                left[user] -= ticket.replies
+                if left[user] > of_users_above:
+                    heapq.heappush(heap, (-left[user], age, user))
+
+
 class Admission:
     """When it is full, the client with the most in it is refused, whoever has just arrived."""
 
     def __init__(self, limit: int) -> None:
         self.taken = 0
         self._limit = limit
-        self._tickets: dict[Ticket, None] = {}  # oldest first
-        self._by_tenant = Counter[str]()
-        self._by_user = Counter[tuple[str, str]]()
+        self._tenants: dict[str, _Tenant] = {}
 
     @contextmanager
     def admit(self, client: Client, replies: int) -> Iterator[Ticket]:
@@ -84,45 +114,36 @@ class Admission:
 
     def resize(self, ticket: Ticket, replies: int) -> None:
         change, ticket.replies = replies - ticket.replies, replies
-        self.taken += change
-        _add(self._by_tenant, ticket.client.tenant, change)
-        _add(self._by_user, ticket.client.id, change)
-        if replies:
-            self._tickets.setdefault(ticket)
-        else:
-            self._tickets.pop(ticket, None)
+        if change:
+            self.taken += change
+            tenant = self._tenants.setdefault(ticket.client.tenant, _Tenant())
+            tenant.add(ticket, change)
+            if not tenant.replies:
+                del self._tenants[ticket.client.tenant]
 
     def _to_displace(self, client: Client, replies: int, excess: int) -> list[Ticket]:
-        """The newest waiting requests of those who have more than this client would."""
-        by_tenant, by_user = self._by_tenant.copy(), self._by_user.copy()
-        own_tenant = (by_tenant[client.tenant] + replies) / client.weight
-        own_user = by_user[client.id] + replies
-
-        def surplus(ticket: Ticket) -> tuple[float, int]:
-            other, of_user = ticket.client, by_user[ticket.client.id]
-            if other.tenant == client.tenant:
-                return 0, of_user - own_user
-            # With no more than this tenant, another one's users are safe however much they have.
-            of_tenant = by_tenant[other.tenant] / other.weight - own_tenant
-            return of_tenant, of_user if of_tenant > 0 else 0
-
-        is_alone = by_user[client.id] == self.taken  # spares a flood from the search
-        waiting = [] if is_alone else [each for each in reversed(self._tickets) if each.is_waiting]
-        chosen: list[Ticket] = []
-        while excess > 0:
-            ticket = max(waiting, key=surplus, default=None)
-            if ticket is None or surplus(ticket) <= (0, 0):
-                limit = f"the limit is {self._limit} replies, running and waiting"
-                raise OverloadedError(f"too many requests: {limit}")
-            waiting.remove(ticket)
+        chosen = []
+        for ticket in self._giving_way_to(client, replies):
             chosen.append(ticket)
-            excess -= ticket.replies
-            by_tenant[ticket.client.tenant] -= ticket.replies
-            by_user[ticket.client.id] -= ticket.replies
-        return chosen
+            if (excess := excess - ticket.replies) <= 0:
+                return chosen
+        limit = f"the limit is {self._limit} replies, running and waiting"
+        raise OverloadedError(f"too many requests: {limit}")
 
-
-def _add(counts: Counter[K], key: K, change: int) -> None:
-    counts[key] += change
-    if not counts[key]:
-        del counts[key]
+    def _giving_way_to(self, client: Client, replies: int) -> Iterator[Ticket]:
+        """The waiting requests of tenants with more than this client's would have, and then those
+        of its own tenant's users with more than it would. A burst runs this for every request."""
+        own = self._tenants.get(client.tenant, _Tenant())
+        own_share = (own.replies + replies) / client.weight
+        left = {tenant: tenant.replies for tenant in self._tenants.values() if tenant is not own}
+        waiting = {tenant: tenant.waiting(of_users_above=0) for tenant in left}
+        while left:
+            tenant = max(left, key=lambda each: left[each] / each.weight)
+            if left[tenant] / tenant.weight <= own_share:
+                break
+            if ticket := next(waiting[tenant], None):
+                yield ticket
+                left[tenant] -= ticket.replies
+            else:
+                del left[tenant]
+        yield from own.waiting(of_users_above=own.by_user.get(client.user, 0) + replies)
