@@ -78,13 +78,14 @@ def sample_texts(kind: str, total_words: float) -> list[str]:
 
 async def through_engine(engine: Engine, texts: list[str]) -> int:
     if engine.reranks:
-        return (await engine.rerank(QUERY, texts)).prompt_tokens
+        return (await engine.rerank(QUERY, texts, truncate=True)).prompt_tokens
     return (await engine.embed(texts, truncate=engine.max_context)).prompt_tokens
 
 
 async def over_http(port: int, reranks: bool, texts: list[str]) -> None:
     if reranks:
-        response = await fetch(port, "/v1/rerank", {"query": QUERY, "documents": texts})
+        body = {"query": QUERY, "documents": texts, "truncate": True}
+        response = await fetch(port, "/v1/rerank", body)
     else:
         body = {"input": texts, "truncate_prompt_tokens": -1}
         response = await fetch(port, "/v1/embeddings", body)

@@ -96,7 +96,7 @@ class EncoderLoader(ModelLoader):
     def _find_template(self) -> PairFormat | None:
         """None if the tokenizer is to join the query and the document."""
         tokenizer, modalities = self._tokenizer, self._settings.get("modality_config")
-        sources = [self.spec.options.chat_template]
+        given, sources = self.spec.options.chat_template, list[str | None]()
         # As in sentence-transformers, a checkpoint that lists no modalities has them inferred.
         takes_messages = "message" in modalities if modalities else tokenizer.has_chat_template
         if takes_messages:
@@ -105,9 +105,14 @@ class EncoderLoader(ModelLoader):
             sources.append(qwen3_template(tokenizer, self._checkpoint.config))
         variables = modules.template_variables(self._settings)
         template = find_template(
-            tokenizer, sources, self._prompts.default, variables, escapes=self._escapes
+            tokenizer,
+            [given] if given else sources,
+            self._prompts.default,
+            variables,
+            escapes=self._escapes,
         )
-        if not template and takes_messages and (modalities or self._task == "text-generation"):
+        needs_one = takes_messages and (modalities or self._task == "text-generation")
+        if not template and (given or needs_one):
             raise LoadError(
                 "this reranker's chat template does not write out the roles query and document; "
                 "give it one that does with --chat-template"

@@ -51,6 +51,8 @@ def read_requests(path: Path) -> Iterator[Line]:
                 continue
             custom_id = None
             try:
+                if text.startswith("["):
+                    raise invalid("a batch file has one JSON object on each line, not an array")
                 request = load_object(text)
                 given = request.get("custom_id")
                 if not isinstance(given, str | int) or isinstance(given, bool) or given == "":

@@ -37,10 +37,11 @@ def hash_model(source: str, settings: ModelSettings, check: CancelCheck) -> dict
         own = {name: _adapter(name, str(folder), check) for name, folder in adapters.items()}
     except (LoadError, OSError) as error:  # the load will report it
         base, own = [source, str(error)], {name: [] for name in adapters}
-    return {
-        name: hashlib.sha256(json.dumps([base, files], sort_keys=True).encode()).hexdigest()
-        for name, files in {None: [], **own}.items()
-    }
+
+    def digest(adapter: list[str]) -> str:
+        return hashlib.sha256(json.dumps([base, adapter], sort_keys=True).encode()).hexdigest()
+
+    return {name: digest(own[name] if name else []) for name in (None, *own)}
 
 
 def _checkpoint(source: str, options: EngineOptions, check: CancelCheck) -> list[str]:

@@ -153,6 +153,13 @@ async def test_a_qwen3_without_modules_gets_the_prompt_of_the_model_card(tmp_pat
         assert engine.statistics().blocks_held == 0
 
 
+async def test_a_given_template_that_lacks_the_two_roles_is_refused(tmp_path):
+    write_qwen3(tmp_path, CLASSIFIER)
+    with pytest.raises(LoadError, match="does not write out the roles query and document"):
+        async with open_engine(tmp_path, chat_template="{{ messages[0].content }}"):
+            pass
+
+
 async def test_an_ordinary_generator_does_not_rerank(tiny):
     async with open_engine(tiny) as engine:
         assert not engine.reranks

@@ -213,6 +213,12 @@ def test_a_line_in_another_encoding_fails_alone(tmp_path):
     assert (bad.custom_id, "not UTF-8" in str(bad.error), good.error) == ("a", True, None)
 
 
+def test_a_json_array_is_told_what_a_batch_file_is(tmp_path):
+    (path := tmp_path / "in.jsonl").write_text(f"[{line('a', chat())}]")
+    [found] = read_requests(path)
+    assert "one JSON object on each line" in str(found.error)
+
+
 def test_a_full_disk_is_one_line(tiny, tmp_path):
     (tmp_path / "in.jsonl").write_text("\n".join(line(n, chat()) for n in range(5)))
     (tmp_path / "out.jsonl").symlink_to("/dev/full")
