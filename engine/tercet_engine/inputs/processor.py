@@ -14,7 +14,7 @@ from tercet_engine.inputs.infill import infill_tokens
 from tercet_engine.inputs.limits import check_ids, check_length
 from tercet_engine.inputs.text import TextInputs
 from tercet_engine.outputs.processor import OutputProcessor
-from tercet_engine.outputs.special_stops import find_special_stops
+from tercet_engine.outputs.special_stops import SpecialStops, find_special_stops
 from tercet_engine.types.chat import IMAGE, Chat, Infill, Prompt, SpecialTokens
 from tercet_engine.types.client import Client
 from tercet_engine.types.errors import InvalidRequestError
@@ -230,7 +230,7 @@ class InputProcessor(TextInputs):
         self, prompts: Sequence[ProcessedPrompt], sampling: Sampling, adapter: int, client: Client
     ) -> Iterator[OutputProcessor]:
         group = next(self._request_ids)
-        special_stops = find_special_stops(sampling.stop_strings, self.tokenizer.special_texts)
+        special_stops = self._special_stops(sampling, prompts)
         for number, prompt in enumerate(prompts):
             token_ids = prompt.token_ids + (prompt.grammar.forced_prefix if prompt.grammar else ())
             check_length(len(token_ids), self.context, "messages")
@@ -263,6 +263,16 @@ class InputProcessor(TextInputs):
                 yield OutputProcessor(
                     index, request, detokenizer, parser, special_stops, prompt.echo, reason
                 )
+
+    def _special_stops(
+        self, sampling: Sampling, prompts: Sequence[ProcessedPrompt]
+    ) -> SpecialStops | None:
+        """Tags such as `</think>` may not be marked as special, but the parser hides them too."""
+        if not (stops := sampling.stop_strings):
+            return None
+        markup = " ".join({each.parser_config.markup for each in prompts if each.parser_config})
+        tags = [tag for tag in self.tokenizer.added_tokens if tag.strip() and tag in markup]
+        return find_special_stops(stops, {*self.tokenizer.special_texts, *tags})
 
     def _max_tokens(self, prompt_tokens: int, sampling: Sampling) -> tuple[int, str | None]:
         """The most tokens that a reply may have, and its `stop_reason` if it gets there."""

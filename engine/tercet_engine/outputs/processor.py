@@ -161,7 +161,8 @@ class OutputProcessor:
 
     @property
     def _matched_stop(self) -> str | None:
-        return self._parts.stops.matched or (self._special_stops and self._special_stops.matched)
+        special = self._special_stops.matched if self._special_stops else None
+        return self._parts.stops.matched or special
 
     @property
     def _reason_at_custom_stop(self) -> FinishReason:

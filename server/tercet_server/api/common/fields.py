@@ -14,7 +14,6 @@ from pydantic import (
     GetJsonSchemaHandler,
     ModelWrapValidatorHandler,
     PlainValidator,
-    PrivateAttr,
     model_validator,
 )
 from pydantic.json_schema import JsonSchemaValue
@@ -100,8 +99,6 @@ class NullsAsAbsent(BaseModel):
 
     refused: ClassVar[Refusals] = {}
 
-    _unknown: Sequence[tuple[str, Any]] = PrivateAttr(())
-
     @model_validator(mode="wrap")
     @classmethod
     def _check(cls, value: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
@@ -112,12 +109,13 @@ class NullsAsAbsent(BaseModel):
                 raise unsupported(feature, name)
         model, known = validate(value), known_fields(cls)
         if not known.issuperset(value):
-            model._unknown = [(name, item) for name, item in value.items() if name not in known]
+            # Not a private attribute, which would double the time to parse a long history.
+            vars(model)["_unknown"] = [pair for pair in value.items() if pair[0] not in known]
         return model
 
     def unknown_fields(self, within: str = "") -> Iterator[UnknownField]:
         """Those that it was sent and does not read, at any depth."""
-        for name, value in self._unknown:
+        for name, value in vars(self).get("_unknown", ()):
             yield UnknownField(within, name[:MAX_NAME_LENGTH], value)
         for name, value in vars(self).items():
             if isinstance(value, NullsAsAbsent):

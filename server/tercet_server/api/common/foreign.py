@@ -8,6 +8,7 @@ A field that only tunes one of these, as `mirostat_tau` does, has no effect by i
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
+from types import UnionType
 from typing import Any, NamedTuple
 
 from pydantic.alias_generators import to_snake
@@ -24,6 +25,8 @@ class _Renamed(NamedTuple):
     ours: str
     convert: Callable[[Any], Any] = lambda value: value
     """Gives our value, or None if theirs asks for nothing."""
+    shape: type | UnionType = object
+    """A value of another type is some other program's field of the same name."""
 
 
 class _Unsupported(NamedTuple):
@@ -31,8 +34,7 @@ class _Unsupported(NamedTuple):
     instead: str = ""
     neutral: tuple[Any, ...] = (0,)
     """The values that ask for nothing, besides empty ones. 0 is also false."""
-    shape: type = object
-    """A value of another type is some other program's field of the same name."""
+    shape: type | UnionType = object
 
 
 def _unless_default(value: Any) -> Any:
@@ -77,9 +79,9 @@ _ROWS: Mapping[str, _Renamed | _Unsupported] = {
     "bypass_eos": _Renamed("ignore_eos"),
     # Samplers
     "do_sample": _Renamed("temperature", lambda samples: None if samples else 0),
-    "temp": _Renamed("temperature"),
-    "k top_k_sampling": _Renamed("top_k"),
-    "p top_p_sampling": _Renamed("top_p"),
+    "temp": _Renamed("temperature", shape=int | float),
+    "k top_k_sampling": _Renamed("top_k", shape=int | float),
+    "p top_p_sampling": _Renamed("top_p", shape=int | float),
     "min_p_sampling": _Renamed("min_p"),
     "repeat_penalty rep_pen": _Renamed("repetition_penalty"),
     "random_seed sampler_seed": _Renamed("seed", _unless_default),
@@ -212,7 +214,7 @@ def translate(body: Mapping[str, Any], own: Collection[str]) -> dict[str, Any]:
     result = {name: value for name, value in body.items() if name in own and value is not None}
     others = [*_unwrapped({k: v for k, v in body.items() if k not in own}, own)]
     for param, name, value in others:
-        row = _Renamed(name) if name in own else _FIELDS.get(name)
+        row = _row(name, value, own)
         if not isinstance(row, _Renamed):
             result[param] = value
         elif (converted := row.convert(value)) is not None:
@@ -224,7 +226,7 @@ def translate(body: Mapping[str, Any], own: Collection[str]) -> dict[str, Any]:
             result[row.ours] = converted
     unpenalized = result.get("repetition_penalty") == 1
     for param, name, value in others:
-        row = None if name in own else _FIELDS.get(name)
+        row = _row(name, value, own)
         if isinstance(row, _Unsupported) and not (unpenalized and row.feature == _WINDOW):
             _check(param, row, value)
     return result
@@ -233,15 +235,20 @@ def translate(body: Mapping[str, Any], own: Collection[str]) -> dict[str, Any]:
 def check_nested(field: UnknownField, own: Collection[str]) -> None:
     """For an unknown field within one of the route's `own`, such as `reasoning.max_new_tokens`."""
     if "[" in field.within:
-        if row := _ITEM_FIELDS.get(to_snake(field.name)):
+        if (row := _ITEM_FIELDS.get(to_snake(field.name))) and isinstance(field.value, row.shape):
             _check(field.param, row, field.value)
         return
     for param, name, value in _unwrapped({field.name: field.value}, own, field.within):
-        found = _Renamed(name) if name in own else _FIELDS.get(name)
+        found = _row(name, value, own)
         if isinstance(found, _Renamed):
             raise invalid(f"{param} has no effect there; send {found.ours} at the top level", param)
         if found:
             _check(param, found, value)
+
+
+def _row(name: str, value: Any, own: Collection[str]) -> _Renamed | _Unsupported | None:
+    row = _Renamed(name) if name in own else _FIELDS.get(name)
+    return row if row and isinstance(value, row.shape) else None
 
 
 def _unwrapped(
@@ -257,7 +264,7 @@ def _unwrapped(
 
 
 def _check(param: str, row: _Unsupported, value: Any) -> None:
-    if isinstance(value, row.shape) and value not in (*_EMPTY, *row.neutral):
+    if value not in (*_EMPTY, *row.neutral):
         raise _refusal(param, row)
 
 

@@ -23,7 +23,7 @@ from tercet_server.api.common.parsing import parse_request
 from tercet_server.api.common.rendering import Json, new_call_id, respond
 from tercet_server.api.common.state import request_scope
 from tercet_server.api.openai.choices import ChoicesRenderer, ChoicesRequest, id_as_name
-from tercet_server.http.errors import invalid
+from tercet_server.http.errors import invalid, unsupported
 from tercet_server.requests.scope import GenerationInput
 from tercet_server.requests.stats import RequestStats
 
@@ -86,11 +86,16 @@ class Message(NullsAsAbsent):
 
 
 class ChatRequest(ConversationRequest, ChoicesRequest):
+    refused = {"verbosity": ("setting the verbosity", ("medium",))}
+
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    web_search_options: Any = None
 
     def to_input(self) -> GenerationInput:
+        if self.web_search_options is not None:  # even an empty object turns it on
+            raise unsupported("web search", "web_search_options")
         new = newest_user_message([message.role for message in self.messages])
         messages = [
             message.for_template(f"messages[{index}]", is_new=index == new)
