@@ -75,7 +75,9 @@ def _chat_fields(
     try:
         defaults = model_defaults(generation_config)
     except InvalidRequestError as error:
-        raise LoadError(f"generation_config.json: {error}") from error
+        is_legacy = generation_config.items() <= config.items()
+        file = "config.json" if is_legacy else "generation_config.json"
+        raise LoadError(f"{file}: {error}") from error
     # Fine-tunes often get one of these wrong, so any of them ends a reply.
     sources = [
         tokenizer.eos_token_id,

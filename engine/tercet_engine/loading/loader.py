@@ -92,8 +92,8 @@ class _GeneratorLoader(ModelLoader):
             self._draft_loader = DraftLoader(self.spec, description, checkpoint.check_cancelled)
 
     def load_in_this_process(self) -> tuple[MemoryProfile, Device]:
-        # First, as the model's KV cache takes the memory that is left.
-        self._draft = self._draft_loader.load() if self._draft_loader else None
+        if self._draft_loader:  # first, as the model's KV cache takes a share of what is left
+            self._draft, self.spec = self._draft_loader.load_for(self.spec)
         return super().load_in_this_process()
 
     def assemble(self, profile: MemoryProfile, device: Device) -> Assembled:
@@ -134,7 +134,8 @@ class _GeneratorLoader(ModelLoader):
         fitted = partial(replace, context=context, images=images, needs_turn_start=sparse)
         by_adapter = {name: fitted(each) for name, each in inputs.by_adapter.items()}
         inputs = fitted(inputs, by_adapter=by_adapter)
-        reranker = find_judge(inputs, self._checkpoint.config)
+        escapes = options.special_tokens != "parse"
+        reranker = find_judge(inputs, self._checkpoint.config, escapes=escapes)
         if self._prefix_folder is None:
             return Assembled(bridge, inputs, reranker=reranker)
         prefixes = DiskPrefixes(

@@ -92,7 +92,7 @@ class Checkpoint:
             allow_pickle=options.allow_pickle,
         )
         if checkpoint.has_adapter and not options.random_weights:
-            checkpoint._check_adapter_is_named(map(os.fspath, (options.lora or {}).values()))
+            checkpoint._check_adapter_is_named((options.lora or {}).values())
         return checkpoint
 
     def read(self, name: str, kind: type = dict) -> Any:
@@ -147,7 +147,7 @@ class Checkpoint:
                 f"delete the old one{remedy}"
             )
 
-    def _check_adapter_is_named(self, sources: Iterable[str]) -> None:
+    def _check_adapter_is_named(self, sources: Iterable[str | os.PathLike[str]]) -> None:
         """transformers would apply it, vLLM would not, and it may be merged in already."""
         folder = self.folder.resolve()
         if any(s == self._name or Path(s).expanduser().resolve() == folder for s in sources):
@@ -178,12 +178,14 @@ class Checkpoint:
         stated = stated if isinstance(stated, dict) else {}
         modelopt = stated or self.read("hf_quant_config.json")
         nested = modelopt.get("quantization")
-        algorithm = (nested if isinstance(nested, dict) else modelopt).get("quant_algo")
+        settings = nested if isinstance(nested, dict) else modelopt
+        algorithm = settings.get("quant_algo")
+        ignore = {"ignore": settings.get("exclude_modules") or settings.get("ignore") or []}
         if (kind := str(algorithm).upper()) in _MODELOPT_FP8:  # it is stored as others store it
             blocks = {"weight_block_size": _MODELOPT_FP8[kind]}
-            self.config["quantization_config"] = {"quant_method": "fp8", **blocks}
+            self.config["quantization_config"] = {"quant_method": "fp8", **blocks, **ignore}
         elif kind in ("NVFP4", "W4A16_NVFP4"):
-            self.config["quantization_config"] = {"quant_method": "modelopt"}
+            self.config["quantization_config"] = {"quant_method": "modelopt", **ignore}
         elif algorithm or str(stated.get("quant_method")).startswith("modelopt"):
             source = "config.json" if stated else "hf_quant_config.json"
             raise LoadError(

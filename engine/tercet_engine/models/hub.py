@@ -111,8 +111,8 @@ def cached_listing(name: str, revision: str | None) -> list[str]:
 def cached_folder(name: str, revision: str | None) -> Path | None:
     """The folder with those of a repository's files that are cached."""
     with suppress(OSError, ValueError):
-        offline = {"revision": revision, "local_files_only": True, "allow_patterns": []}
-        return Path(huggingface_hub.snapshot_download(name, **offline))
+        snapshot = partial(huggingface_hub.snapshot_download, name, revision=revision)
+        return Path(snapshot(local_files_only=True, allow_patterns=[]))
     return None
 
 

@@ -70,16 +70,15 @@ async def test_an_adapter_has_its_own_end_token_also_under_a_grammar(tiny, adapt
 
 async def test_every_route_counts_with_the_adapters_template(marked, tmp_path):
     write_adapter(tmp_path, marked, 0, target_modules=["v_proj"])
-    write(tmp_path, "chat_template.jinja", TEMPLATES["glm"])
+    write(tmp_path, "chat_template.jinja", template := "seven wizards" + TEMPLATES["glm"])
     async with (
         serving(marked, lora=[f"a={tmp_path}"]) as server,
-        open_engine(marked, chat_template=TEMPLATES["glm"]) as expected,
+        open_engine(marked, chat_template=template) as expected,
     ):
         tokens, body = await expected.tokenize(CHAT), {"model": "a", "messages": CHAT.messages}
         assert (await post(server.port, body, "/tokenize"))[1]["tokens"] == tokens
-        assert (await post(server.port, body | {"model": "tiny"}, "/tokenize"))[1][
-            "tokens"
-        ] != tokens
+        _, base = await post(server.port, body | {"model": "tiny"}, "/tokenize")
+        assert base["tokens"] != tokens
         _, counted = await post(server.port, body, "/v1/messages/count_tokens")
         _, reply = await post(server.port, chat("the fox", model="a"))
         assert counted["input_tokens"] == reply["usage"]["prompt_tokens"] == len(tokens)

@@ -8,7 +8,7 @@ import huggingface_hub
 import psutil
 import pytest
 
-from bench.tiny_model import write_tiny_model
+from bench.tiny_model import TEMPLATE, write_tiny_model
 from tercet_engine import Chat, LoadError, open_engine
 from tercet_engine.loading import sizing
 from tercet_engine.loading.machine import available_cores, available_memory
@@ -173,8 +173,8 @@ async def test_named_templates_with_no_default_need_one_to_be_given(copy):
     config["chat_template"] = [{"name": name, "template": "a"} for name in ("chat", "tool_use")]
     (copy / "tokenizer_config.json").write_text(json.dumps(config))
     assert "cannot choose a chat template" in await refusal(copy)
-    async with open_engine(copy, chat_template="b") as engine:
-        assert engine.tokenizer_info()["chat_template"] == "b"
+    async with open_engine(copy, chat_template=TEMPLATE) as engine:
+        assert engine.tokenizer_info()["chat_template"] == TEMPLATE
 
 
 async def test_random_weights_need_only_a_config(tiny, tmp_path):

@@ -137,7 +137,7 @@ class GgufVocabulary:
     def _as_jinja(self, template: str | None) -> str | None:
         if not template:
             return None
-        if "{" not in template:  # llama.cpp has some templates built in, by name
+        if re.fullmatch(r"[\w.-]+", template.strip()):  # llama.cpp has some built in, by name
             logger.warning(
                 "the chat template is only a name, %.50r; give --chat-template", template
             )

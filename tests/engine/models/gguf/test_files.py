@@ -148,6 +148,7 @@ def test_a_tag_finds_its_file_among_the_names_that_people_use(tag, wanted, other
         ({"metadata": {"tokenizer.ggml.tokens": None}}, "has no tokenizer"),
         ({"metadata": {"tokenizer.ggml.merges": ["no such"]}}, "the tokenizer in"),
         ({"metadata": {"tokenizer.chat_template": "{% if"}}, "chat template has an error"),
+        ({"metadata": {"tokenizer.chat_template": "version https://git-lfs"}}, "LFS pointer"),
         ({"tensors": {"blk.0.new.weight": [256]}}, "the tensor blk.0.new.weight, which"),
         ({"tensors": {"blk.1.ffn_up.weight": None}}, "lack the tensor model.layers.1.mlp.up"),
         ({"tensors": {"blk.1.ffn_up.weight": [64, 256]}}, "blk.1.ffn_up.weight is [64, 256]"),
