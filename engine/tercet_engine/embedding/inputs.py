@@ -2,13 +2,14 @@
 
 import math
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tercet_engine.embedding.prompts import SavedPrompts
 from tercet_engine.inputs.limits import check_ids, too_long
 from tercet_engine.inputs.text import TextInputs
+from tercet_engine.inputs.windows import in_batches
 from tercet_engine.types.client import Client
 from tercet_engine.types.errors import InvalidRequestError
 from tercet_engine.types.plan import Request
@@ -16,7 +17,6 @@ from tercet_engine.types.sampling import Sampling
 
 MAX_CHARACTERS_PER_TOKEN = 64  # far more than any text has
 
-_TEXTS_AT_ONCE, _CHARACTERS_AT_ONCE = 32, 2**18
 _NO_SAMPLING = Sampling()
 
 
@@ -163,16 +163,3 @@ class EmbeddingInputs(EncoderInputs):
             advice = " Split the text, or ask for it to be cut with truncate_prompt_tokens."
             problem = f"{name} has {tokens} tokens or more, which"
             raise too_long(problem, self.context, "input", advice)
-
-
-def in_batches(texts: Iterable[str]) -> Iterator[list[str]]:
-    """As many as to tokenize at once: 1 MB of text takes about 200 MB."""
-    batch, characters = [], 0
-    for text in texts:
-        batch.append(text)
-        characters += len(text)
-        if len(batch) == _TEXTS_AT_ONCE or characters >= _CHARACTERS_AT_ONCE:
-            yield batch
-            batch, characters = [], 0
-    if batch:
-        yield batch

@@ -14,7 +14,7 @@ _LARGE_CHARACTERS = 2**16
 class TokenizerThreads:
     """Large inputs have two threads of their own.
 
-    So a small one never waits behind them, and memory is bounded: tokenizing 1 MB takes 200 MB.
+    So a small one never waits behind them, and the memory that tokenizing takes is bounded.
     """
 
     def __init__(self) -> None:

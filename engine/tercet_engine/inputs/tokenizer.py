@@ -3,17 +3,22 @@
 import re
 from collections.abc import Mapping, Sequence
 from copy import copy
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
 import tokenizers
 
+from tercet_engine.inputs import windows
 from tercet_engine.inputs.escaping import BREAK
 from tercet_engine.outputs.detokenizer import Detokenizer
 from tercet_engine.types.errors import as_load_error
 from tercet_engine.types.text import replace_surrogates
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_COUNTED_ABOVE = (
+    2**21
+)  # characters; the tokens of fewer are quick to make, and small enough to keep
 
 
 class Tokenizer:
@@ -37,8 +42,7 @@ class Tokenizer:
         self.fast.no_truncation()
         self.fast.no_padding()
         self.eos_token_id: int | None = loaded.eos_token_id
-        self.longest_token = max(map(len, self.fast.get_vocab()))
-        """In characters. It gives a lower bound on a text's tokens without tokenizing it."""
+        self._longest_token = max(map(len, self.fast.get_vocab()))  # in characters
         self.max_length: int = loaded.model_max_length
         self.truncates_left: bool = loaded.truncation_side == "left"
         self.gives_token_types = "token_type_ids" in loaded.model_input_names
@@ -76,17 +80,34 @@ class Tokenizer:
             other.response_template = response
         return other
 
+    @property
+    def longest_token(self) -> int:
+        return self._longest_token
+
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        # The batch form is the one that gives up the GIL.
         return self.encode_all([text], add_special_tokens=add_special_tokens)[0]
 
     def encode_all(
         self, texts: Sequence[str], *, add_special_tokens: bool = True
     ) -> list[list[int]]:
-        encodings = self.fast.encode_batch_fast(
-            [*map(replace_surrogates, texts)], add_special_tokens=add_special_tokens
-        )
-        return [encoding.ids for encoding in encodings]
+        """Its memory follows the number of tokens, however many or long the texts are."""
+        encoded = []
+        for batch in windows.in_batches(map(replace_surrogates, texts)):
+            if len(batch[0]) > windows.WINDOW:
+                before, after = self.bos_and_eos() if add_special_tokens else ([], [])
+                encoded.append([*before, *windows.encode(self.fast, batch[0]), *after])
+            else:  # the batch form is the one that gives up the GIL
+                each = self.fast.encode_batch_fast(batch, add_special_tokens=add_special_tokens)
+                encoded += [encoding.ids for encoding in each]
+        return encoded
+
+    def fewest_tokens(self, text: str, enough: int) -> int:
+        """A lower bound, for refusing a huge text. It stops counting at `enough`."""
+        fewest = len(text) // self._longest_token
+        if fewest >= enough or len(text) <= _COUNTED_ABOVE:
+            return fewest
+        tokens = windows.encode(self.fast, replace_surrogates(text).replace(BREAK, ""))
+        return sum(1 for _ in islice(tokens, enough))
 
     def cut(self, text: str, tokens: int) -> str:
         """The start of the text that its first so many tokens spell, in whole characters."""

@@ -1,8 +1,8 @@
 """`POST /tokenize`, `POST /detokenize` and `GET /tokenizer_info`, which evaluation tools use."""
 
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
-import trio
 from pydantic import Field
 from quart import Blueprint, Response, request
 
@@ -12,12 +12,14 @@ from tercet_server.api.common.fields import AnyCase
 from tercet_server.api.common.generation import ModelRequest
 from tercet_server.api.common.parsing import parse_body, parse_json, validated
 from tercet_server.api.common.rendering import Json, encode, json_response
-from tercet_server.api.common.state import request_scope
+from tercet_server.api.common.state import request_scope, server_state
 from tercet_server.api.openai.chat import ChatRequest
 from tercet_server.http.errors import invalid
 from tercet_server.requests.scope import CommonFields, GenerationInput
 
 MAX_TOKENS = 2**20
+_BYTES_PER_TOKEN = {False: 24, True: 40}  # in a list and in JSON, without its text and with it
+_SLICE = 2**14
 
 blueprint = Blueprint("tokens", __name__)
 
@@ -54,16 +56,28 @@ async def tokenize() -> Response:
             prompt,
             add_special_tokens=asked.add_special_tokens,
             special_tokens=asked.special_tokens,
+            adapter=scope.adapter,
             client=scope.client,
         )
+    # The answer may be many times the size of the question, and a slow reader keeps it in memory.
+    scope.claim_bytes(len(scope.body) + len(tokens) * _BYTES_PER_TOKEN[asked.return_token_strs])
+
+    def name(token: int) -> str:
+        return engine.token_bytes(token).decode(errors="replace")
 
     def write() -> bytes:
-        names = (engine.token_bytes(token).decode(errors="replace") for token in tokens)
-        counts = {"count": len(tokens), "max_model_len": engine.max_context}
-        token_strs = list(names) if asked.return_token_strs else None
-        return encode({**counts, "tokens": tokens, "token_strs": token_strs})
+        ids = _encode_list(tokens, int)
+        names = _encode_list(tokens, name) if asked.return_token_strs else b"null"
+        answer = b'{"count":%d,"max_model_len":%d,"tokens":%s,"token_strs":%s}'
+        return answer % (len(tokens), engine.max_context, ids, names)
 
-    return json_response(await trio.to_thread.run_sync(write))
+    return json_response(await server_state().parser_threads.run_sync(write))
+
+
+def _encode_list(tokens: Sequence[int], entry: Callable[[int], object]) -> bytes:
+    """In slices, as the JSON encoder holds the GIL, and makes a string of every entry."""
+    slices = (tokens[start : start + _SLICE] for start in range(0, len(tokens), _SLICE))
+    return b"[%s]" % b",".join(encode([*map(entry, each)])[1:-1] for each in slices)
 
 
 @blueprint.post("/detokenize")
@@ -78,6 +92,7 @@ async def detokenize() -> Response:
 @blueprint.get("/tokenizer_info")
 async def tokenizer_info() -> Response:
     """The special tokens and the chat template."""
-    async with request_scope().engine(CommonFields(request.args.get("model"))) as engine:
-        info = engine.tokenizer_info()
+    scope = request_scope()
+    async with scope.engine(CommonFields(request.args.get("model"))) as engine:
+        info = engine.tokenizer_info(scope.adapter)
     return json_response(info)
