@@ -14,10 +14,14 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-_STACK_BYTES = 2**20  # smaller than the stack of any thread that will use the grammar
+_MAX_STACK_BYTES = 2**22
 _MEMORY_BYTES = 2**30
+# The usual limits would refuse a few thousand properties, or end a reply among 500 optional ones.
+LIMITS = LLParserLimits(
+    max_items_in_row=2**16, step_max_items=2**18, initial_lexer_fuel=2**23, verbose_errors=False
+)
 
 Path = list[Any]
 
@@ -25,20 +29,22 @@ Path = list[Any]
 def try_grammar(grammar: str) -> None:
     # The byte tokenizer loads instantly. Its special token 256 replaces all of the model's.
     grammar = re.sub(r"<\[\d+\]>", "<[256]>", grammar)
-    LLMatcher(LLTokenizer("byte"), grammar, log_level=0).compute_bitmask()
+    LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=LIMITS).compute_bitmask()
 
 
-def prune_schemas(text: str) -> None:
-    """Reads schemas, each with its keywords' paths. Writes each pruned, with the paths removed."""
-    print(json.dumps([_pruned(*each) for each in json.loads(text)]), flush=True)
+def find_faults(text: str) -> None:
+    """Reads schemas, each with its keywords' paths. Writes, for each, the paths to leave out."""
+    print(json.dumps([_faults(*each) for each in json.loads(text)]), flush=True)
 
 
-def _pruned(schema: dict[str, Any], paths: list[Path]) -> tuple[dict[str, Any], list[Path]]:
+def _faults(schema: dict[str, Any], paths: list[Path], first_only: bool) -> list[Path]:
     """Start with no keyword, and add back by bisection all those with which it still compiles."""
     removed: list[Path] = []
 
     def add_back(start: int, end: int) -> None:
-        if start == end or _compiles(_without(schema, removed + paths[end:])):
+        if start == end or (first_only and removed):
+            return
+        if _compiles(_without(schema, removed + paths[end:])):
             return
         if end - start == 1:
             removed.append(paths[start])
@@ -46,9 +52,9 @@ def _pruned(schema: dict[str, Any], paths: list[Path]) -> tuple[dict[str, Any], 
             add_back(start, middle := (start + end) // 2)
             add_back(middle, end)
 
-    paths.sort(key=lambda path: path[0] not in ("$defs", "definitions"))  # before their uses
+    paths.sort(key=lambda path: path[0] != "$defs")  # before their uses
     add_back(0, len(paths))
-    return _without(schema, removed), removed
+    return removed
 
 
 def _without(schema: dict[str, Any], paths: list[Path]) -> dict[str, Any]:
@@ -58,16 +64,14 @@ def _without(schema: dict[str, Any], paths: list[Path]) -> dict[str, Any]:
             node = schema
             for step in steps:
                 node = node[step]
-            value = node.pop(keyword)
-            if keyword == "oneOf" and "anyOf" not in node:  # which is nearly as strict
-                node["anyOf"] = value
+            del node[keyword]
             if keyword == "patternProperties":  # or their keys would be forbidden
                 node.pop("additionalProperties", None)
     return schema
 
 
 def _compiles(schema: dict[str, Any]) -> bool:
-    return not LLMatcher.validate_grammar(f"start: %json {json.dumps(schema)}")
+    return not LLMatcher.validate_grammar(f"start: %json {json.dumps(schema)}", limits=LIMITS)
 
 
 def main(task: str, seconds: int) -> None:
@@ -75,8 +79,12 @@ def main(task: str, seconds: int) -> None:
     for kind, limit in [("CPU", seconds), ("DATA", _MEMORY_BYTES), ("CORE", 0)]:
         with suppress(ValueError, OSError):
             resource.setrlimit(getattr(resource, f"RLIMIT_{kind}"), (limit, limit))
-    threading.stack_size(_STACK_BYTES)
-    target = {"try": try_grammar, "prune": prune_schemas}[task]
+    # Half of what the server's threads have: glibc gives each this limit, or else 2 MiB.
+    stack, _ = resource.getrlimit(resource.RLIMIT_STACK)
+    threading.stack_size(
+        2**20 if stack == resource.RLIM_INFINITY else min(stack // 2, _MAX_STACK_BYTES)
+    )
+    target = {"try": try_grammar, "find": find_faults}[task]
     thread = threading.Thread(target=target, args=[sys.stdin.read()])
     thread.start()
     thread.join()

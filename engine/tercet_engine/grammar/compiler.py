@@ -6,123 +6,166 @@ import math
 import subprocess
 import sys
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import trio
-from llguidance import LLMatcher, LLParserLimits
+from llguidance import LLMatcher
 
-from tercet_engine.fair_limiter import FairLimiter
-from tercet_engine.grammar.spec import GrammarSpec, Pruned, describe
+from tercet_engine.fair_limiter import FairLimiter, current_client
+from tercet_engine.grammar.compile_check import LIMITS
+from tercet_engine.grammar.document import SchemaDocument
+from tercet_engine.grammar.lark_grammar import Excerpts, write_grammar
+from tercet_engine.grammar.rules import TooLargeError
+from tercet_engine.grammar.spec import GrammarSpec
 from tercet_engine.grammar.vocabulary import GrammarVocabulary, explain
 from tercet_engine.types.errors import InvalidRequestError
 from tercet_engine.types.plan import Grammar
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 MAX_SECONDS = 5
-MAX_CHARACTERS = 2**19
 _CACHED = 128
-_CACHED_CHARACTERS = 2**21  # a compiled grammar takes a few hundred times its source's size
+_CACHED_CHARACTERS = 2**22  # a compiled grammar takes a few hundred times its source's size
 _MAX_CONCURRENT = 2
+_MAX_NAMED = 10  # keywords, in an error
 _CRASHED = "it is too large, or nested too deeply"
+
+_Key = tuple[str, str, bytes]  # the tenant, its cache salt, and the spec's digest
+
+
+class _Outcome(NamedTuple):
+    matcher: LLMatcher | None = None
+    problem: str = ""
+    """Why there is no matcher."""
+    unenforced: tuple[str, ...] = ()
+    characters: int = 0
+    """Of its grammar."""
+    refused_param: str = ""
+    """Set if the problem is a strict schema's keyword."""
+
+    @property
+    def size(self) -> int:
+        return self.characters + sum(map(len, self.unenforced))
 
 
 class _Attempt:
     def __init__(self) -> None:
         self.lock = trio.Lock()
-        self.outcome: Any = None
+        self.outcome: _Outcome | None = None
 
 
 class GrammarCompiler:
-    """In this class, an outcome that is a string says why the work failed."""
-
     def __init__(self, vocabulary: GrammarVocabulary) -> None:
         self.vocabulary = vocabulary
-        self._cache: OrderedDict[str, Any] = OrderedDict()
-        self._attempts: WeakValueDictionary[str, _Attempt] = WeakValueDictionary()
+        self._cache: OrderedDict[_Key, _Outcome] = OrderedDict()
+        self._attempts: WeakValueDictionary[_Key, _Attempt] = WeakValueDictionary()
         self._limiter, self._threads = FairLimiter(_MAX_CONCURRENT), FairLimiter(_MAX_CONCURRENT)
 
     async def compile(self, spec: GrammarSpec) -> Grammar:
-        if isinstance(outcome := await self._matcher(spec), str) and spec.owners:
-            outcome = await self._relaxed_matcher(spec, outcome)
-        if isinstance(outcome, str):
-            raise InvalidRequestError(f"{spec.param} cannot be enforced: {outcome}", spec.param)
-        matcher, required = outcome.deep_copy(), spec.reply.tools.required
+        outcome, unenforced = await self._cached(spec), list[str]()
+        if outcome.problem and not outcome.refused_param and spec.loose_tools:
+            # A tool that is not strict never fails a request.
+            unenforced += [f"parameters in the tool {tool.name}" for tool in spec.loose_tools]
+            outcome = await self._cached(spec.loosest())
+        if outcome.matcher is None:
+            param = outcome.refused_param or spec.param
+            raise InvalidRequestError(f"{param} cannot be enforced: {outcome.problem}", param)
+        matcher, required = outcome.matcher.deep_copy(), spec.reply.tools.required
         # The tokens that begin a required call are markup, which can go into the prompt.
         start = await self._threads.run_sync(_take_forced, matcher) if required else ()
-        return Grammar(matcher, start, required or spec.constraint is not None)
+        covers_reply = required or spec.constraint is not None
+        return Grammar(matcher, start, covers_reply, (*outcome.unenforced, *unenforced))
 
-    async def _relaxed_matcher(self, spec: GrammarSpec, problem: str) -> LLMatcher | str:
-        """Leave out the keywords at fault. A schema that is not strict never fails a request."""
-        task = await self._threads.run_sync(spec.pruning_task)
-        outcome: LLMatcher | str = problem
-        if not isinstance(pruned := await self._cached(task, self._prune), str):
-            left_out = [
-                (o, path) for o, p in zip(spec.owners, pruned, strict=True) for path in p.removed
-            ]
-            if refused := [describe(owner, path) for owner, path in left_out if owner.strict]:
-                return f"{refused[0]} is not supported in a strict schema ({problem})"
-            if left_out:
-                outcome = await self._matcher(
-                    spec.relaxed(pruned), *(describe(*e) for e in left_out)
-                )
-        if isinstance(outcome, str) and not all(tool.strict for tool in spec.reply.tools.allowed):
-            whole = f"the schemas of all the tools that are not strict, as {outcome}"
-            outcome = await self._matcher(spec.loosest(), whole)
-        return outcome
-
-    async def _matcher(self, spec: GrammarSpec, *left_out: str) -> LLMatcher | str:
-        written = await self._threads.run_sync(lambda: spec.written)
-
-        async def compile_and_log(text: str) -> LLMatcher | str:
-            if await _run_script("try", text) is None:
-                return _CRASHED
-            outcome = await trio.to_thread.run_sync(self._build, text, abandon_on_cancel=True)
-            if (left := [*left_out, *written.left_out]) and not isinstance(outcome, str):
-                logger.warning("a grammar does not enforce: %.2000s", "; ".join(left))
-            return outcome
-
-        # As a comment, so that two schemas which differ only in what is left out are both logged.
-        comment = f"\n// {json.dumps(left_out)}" if left_out else ""
-        return await self._cached(written.text + comment, compile_and_log)
-
-    async def _prune(self, task: str) -> list[Pruned] | str:
-        output = await _run_script("prune", task)
-        return [Pruned(*each) for each in json.loads(output)] if output else _CRASHED
-
-    async def _cached(self, text: str, work: Callable[[str], Awaitable[T | str]]) -> T | str:
-        if len(text) > MAX_CHARACTERS:
-            return f"its grammar has over {MAX_CHARACTERS} characters"
-        if text in self._cache:
-            self._cache.move_to_end(text)
-            return cast("T | str", self._cache[text])
+    async def _cached(self, spec: GrammarSpec) -> _Outcome:
+        client = current_client()  # a hit shows in the timing, so tenants share no entries
+        key = client.tenant, client.cache_salt, await self._threads.run_sync(spec.digest)
+        if key in self._cache:
+            self._cache.move_to_end(key)
+            return self._cache[key]
         # Requests that come together do the work once. If the first is cancelled, the next does.
-        attempt = self._attempts.setdefault(text, _Attempt())
+        attempt = self._attempts.setdefault(key, _Attempt())
         async with self._limiter, attempt.lock:
             if attempt.outcome is None:
-                with trio.move_on_after(MAX_SECONDS):
-                    attempt.outcome = await work(text)
-                    self._store(text, attempt.outcome)
-            if attempt.outcome is None:  # this is not cached, as the machine may only be busy
-                attempt.outcome = f"it took over {MAX_SECONDS} s to compile"
-            return cast("T | str", attempt.outcome)
+                try:
+                    attempt.outcome = await self._compile_what_can_be(spec)
+                    self._store(key, attempt.outcome)
+                except trio.TooSlowError:  # this is not cached, as the machine may only be busy
+                    attempt.outcome = _Outcome(problem=f"it took over {MAX_SECONDS} s to compile")
+            return attempt.outcome
 
-    def _build(self, text: str) -> LLMatcher | str:
-        # The usual limits would end a reply at an object with 500 optional properties.
-        limits = LLParserLimits(max_items_in_row=2**16, step_max_items=2**18, verbose_errors=False)
-        matcher = LLMatcher(self.vocabulary.tokens, text, log_level=0, limits=limits)
+    async def _compile_what_can_be(self, spec: GrammarSpec) -> _Outcome:
+        """Leave out the keywords that cannot be enforced, or refuse those of a strict schema."""
+        documents = await self._threads.run_sync(spec.documents)
+        strict = [document for document in documents.values() if document.strict]
+        outcome, excerpts = await self._try(spec, documents)
+        if strict and "Unsatisfiable" in outcome.problem:
+            # A part that no value fits may be only one option, which shows in the whole schema.
+            for document in strict:
+                document.needs_llguidance = True
+            outcome, excerpts = await self._try(spec, documents)
+        has_changed = outcome.problem and excerpts and await self._leave_out_faults(excerpts)
+        if refused := next((document for document in strict if document.unenforced), None):
+            named = "; ".join([*refused.unenforced][:_MAX_NAMED])
+            cause = f" ({outcome.problem})" if outcome.problem else ""
+            problem = f"{named} is not supported in a strict schema{cause}"
+            return _Outcome(
+                problem=problem, refused_param="tools" if refused.tool else "constraint"
+            )
+        if has_changed:
+            outcome, _ = await self._try(spec, documents)
+        unenforced = [keyword for each in documents.values() for keyword in each.unenforced]
+        if unenforced and outcome.matcher:
+            logger.warning("a grammar does not enforce: %.2000s", "; ".join(unenforced))
+        return outcome._replace(unenforced=tuple(unenforced))
+
+    async def _try(
+        self, spec: GrammarSpec, documents: Mapping[str, SchemaDocument]
+    ) -> tuple[_Outcome, Excerpts]:
+        try:
+            text, excerpts = await self._threads.run_sync(write_grammar, spec, documents)
+        except (TooLargeError, RecursionError) as error:
+            return _Outcome(
+                problem=str(error) if isinstance(error, TooLargeError) else _CRASHED
+            ), []
+        with trio.fail_after(MAX_SECONDS):
+            if await _run_script("try", text) is None:
+                return _Outcome(problem=_CRASHED), excerpts
+            outcome = await trio.to_thread.run_sync(self._build, text, abandon_on_cancel=True)
+        return outcome, excerpts
+
+    async def _leave_out_faults(self, excerpts: Excerpts) -> bool:
+        """Whether llguidance refuses any keyword. It tries each excerpt alone, to be linear."""
+
+        def tasks() -> list[str]:
+            return [json.dumps([e.schema, [*e.sources], its.strict]) for its, e in excerpts]
+
+        def leave_out(output: bytes) -> bool:
+            faults = dict(zip(distinct, json.loads(output), strict=True))
+            for (document, excerpt), text in zip(excerpts, texts, strict=True):
+                for path in faults[text]:
+                    document.leave_out(excerpt.sources[tuple(path)], path[-1])
+            return any(faults.values())
+
+        distinct = dict.fromkeys(texts := await self._threads.run_sync(tasks))
+        with trio.fail_after(MAX_SECONDS):
+            output = await _run_script("find", f"[{','.join(distinct)}]")
+        return bool(output) and await self._threads.run_sync(leave_out, output)
+
+    def _build(self, text: str) -> _Outcome:
+        matcher = LLMatcher(self.vocabulary.tokens, text, log_level=0, limits=LIMITS)
         matcher.compute_bitmask()  # some faults show only here
-        return explain(matcher) if matcher.is_error() else matcher
+        if matcher.is_error():
+            return _Outcome(problem=explain(matcher))
+        return _Outcome(matcher, characters=len(text))
 
-    def _store(self, text: str, outcome: object) -> None:
-        self._cache[text] = outcome
-        while len(self._cache) > _CACHED or sum(map(len, self._cache)) > _CACHED_CHARACTERS:
-            self._cache.popitem(last=False)
+    def _store(self, key: _Key, outcome: _Outcome) -> None:
+        cache = self._cache
+        cache[key] = outcome
+        while len(cache) > _CACHED or sum(e.size for e in cache.values()) > _CACHED_CHARACTERS:
+            cache.popitem(last=False)
 
 
 async def _run_script(task: str, text: str) -> bytes | None:

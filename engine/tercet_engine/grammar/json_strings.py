@@ -6,6 +6,11 @@ import warnings
 from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
 
+from llguidance import regex_to_lark
+
+# Those of a JSON string, with no needless escape, so that a key has one spelling.
+CHARACTERS = r'([^"\\\x00-\x1F\x7F]|\\(["\\bfnrt]|u00([01][0-9a-fA-F]|7[fF])))*'
+
 _ESCAPED = '"\\\n\r\t'
 _UNESCAPED = r'[^"\\\x00-\x1f]'
 _TERMINAL = re.compile(
@@ -40,6 +45,18 @@ def json_escaped(grammar: str) -> str:
     if found := re.search(r"%(json|regex|lark)\b", skeleton):
         raise ValueError(found[0])
     return _as_one_lexeme(grammar) if _is_regular(skeleton) else grammar
+
+
+def quoted_matches(pattern: str) -> str:
+    """A regex for the JSON strings, with their quotes, in which a schema's `pattern` is found."""
+
+    def rewrite(atom: re.Match[str]) -> str:
+        if atom[0] in ("^", "$"):
+            return '"'
+        return atom[1] or _atom(r"[^\n]" if atom[0] == "." else atom[0])
+
+    found = _ATOM.sub(rewrite, regex_to_lark(pattern, "dw"))
+    return f'/("{CHARACTERS})?(?:{found})({CHARACTERS}")?/'
 
 
 def _is_regular(skeleton: str) -> bool:

@@ -2,47 +2,58 @@
 
 import json
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from llguidance import regex_to_lark
 
 from tercet_engine.formats.markup import NAME
 from tercet_engine.formats.parser import ReplyFormat
 from tercet_engine.grammar.arguments import ArgumentWriter
+from tercet_engine.grammar.document import Excerpt, SchemaDocument
+from tercet_engine.grammar.json_values import JsonWriter
+from tercet_engine.grammar.quotes import write_triggers
 from tercet_engine.grammar.rules import Rules
+from tercet_engine.grammar.spec import GrammarSpec
 from tercet_engine.types.constraints import Constraint, JsonSchema, OneOf, Regex
 from tercet_engine.types.reasoning import ReasoningTags
+
+MAX_CHARACTERS = 2**19
+MAX_CHARACTERS_WITH_SCHEMAS = 2**21  # their rules are longer, and compile to less
+
+Excerpts: TypeAlias = list[tuple[SchemaDocument, Excerpt]]
 
 
 class WrittenGrammar(NamedTuple):
     text: str
-    left_out: list[str]
-    """What the format of calls keeps it from enforcing."""
+    excerpts: Excerpts
+    """The parts of its schemas that llguidance compiles, and may refuse."""
 
 
-def write_grammar(
-    constraint: Constraint | None, reply: ReplyFormat, special_tokens: Mapping[str, int]
-) -> WrittenGrammar:
-    rules = Rules(special_tokens)
-    writer = _CallWriter(rules, reply)
+def write_grammar(spec: GrammarSpec, documents: Mapping[str, SchemaDocument]) -> WrittenGrammar:
+    """`documents` are the spec's. This blocks, and may raise a `TooLargeError`."""
+    constraint, reply = spec.constraint, spec.reply
+    rules = Rules(spec.special_tokens, MAX_CHARACTERS_WITH_SCHEMAS if documents else MAX_CHARACTERS)
+    values = {name: JsonWriter(rules, document) for name, document in documents.items()}
+    writer = _CallWriter(rules, reply, values)
     if reply.tools.required:
         answer = writer.calls()
     elif constraint is None:
         answer = writer.text_or_calls()
     else:
-        answer = _constrained(rules, constraint)
+        answer = _constrained(rules, constraint, values)
         if openings := [tags.opening for tags in reply.answers]:
             answer = f"{rules.one_of(openings)}? {answer}"
         if reply.allowed:
             answer += f" | {writer.calls()}"
     before = "" if reply.reasoning is None else _reasoning(rules, reply.reasoning)
-    return WrittenGrammar(rules.grammar(f"{before} ({answer})"), writer.arguments.left_out)
+    excerpts = [(each.document, excerpt) for each in values.values() for excerpt in each.excerpts]
+    return WrittenGrammar(rules.grammar(f"{before} ({answer})"), excerpts)
 
 
-def _constrained(rules: Rules, constraint: Constraint) -> str:
+def _constrained(rules: Rules, constraint: Constraint, values: Mapping[str, JsonWriter]) -> str:
     match constraint:
-        case JsonSchema(schema):
-            return rules.json(schema)
+        case JsonSchema():
+            return values[""].whole()
         case Regex(pattern):
             return rules.lexeme(f"/{regex_to_lark(pattern, 'dw')}/")
         case OneOf(texts):
@@ -56,13 +67,13 @@ def _reasoning(rules: Rules, reasoning: ReasoningTags) -> str:
 
 
 class _CallWriter:
-    def __init__(self, rules: Rules, reply: ReplyFormat) -> None:
-        self.arguments = ArgumentWriter(rules, reply.calls)
+    def __init__(self, rules: Rules, reply: ReplyFormat, values: Mapping[str, JsonWriter]) -> None:
         self._rules = rules
         self._reply = reply
         self._format = reply.calls
         self._by_name = {
-            name: rules.rule(self.arguments.of(t)) for name, t in reply.allowed.items()
+            name: rules.rule(ArgumentWriter(rules, reply.calls, tool, values[name]).write())
+            for name, tool in reply.allowed.items()
         }
         self._call = self._one_call() if reply.allowed else ""
 
@@ -78,13 +89,19 @@ class _CallWriter:
         bare_call = "" if call_format.trigger else self._start_of_bare_call()
         text = rules.text_without(*filter(None, [trigger]), start=bare_call)
         markup = [prefix for tag in tags for prefix in rules.special_prefixes(tag)]
-        before = f"({text}? {rules.one_of(dict.fromkeys(markup))})*" if markup else ""
-        endings = [f"{text}?"]
+        triggers = None
+        if trigger and reply.allowed:
+            triggers = write_triggers(rules, trigger, call_format.markup)
+        run = f"({text} | {triggers.last_quote})?" if triggers else f"{text}?"
+        parts = [f"{run} {rules.one_of(dict.fromkeys(markup))}"] if markup else []
+        parts += [triggers.quote] if triggers else []
+        before = f"({' | '.join(parts)})*" if parts else ""
+        endings = [run]
         if reply.allowed and (trigger is None or call_format.reopening):
             endings.append(self.calls())
-        if reply.allowed and trigger:
+        if trigger and triggers:
             rest = call_format.first.lstrip().removeprefix(trigger)
-            endings.append(f"{rules.until(trigger)} {self._calls_after(rest)}")
+            endings.append(f"{triggers.call} {self._calls_after(rest)}")
         if reply.allowed and call_format.other_firsts:
             endings.append(self._calls_after(*call_format.other_firsts))
         return f"{before} ({' | '.join(endings)})"

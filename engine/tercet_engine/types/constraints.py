@@ -11,7 +11,7 @@ class JsonSchema:
 
     schema: Mapping[str, Any]
     strict: bool = True
-    """If not, a keyword that cannot be enforced is logged and left out, and not refused."""
+    """If not, a keyword that cannot be enforced is left out, and named in `Piece.unenforced`."""
 
 
 @dataclass(frozen=True, slots=True)

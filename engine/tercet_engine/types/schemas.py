@@ -46,18 +46,15 @@ def normalize_schema(schema: Any) -> Any:
     return result
 
 
-def keyword_paths(schema: Any, path: Path = ()) -> Iterator[Path]:
-    """Each keyword comes before those within it."""
-    for key, value in schema.items() if isinstance(schema, Mapping) else ():
-        yield (here := (*path, key))
+def subschemas(schema: Mapping[str, Any]) -> Iterator[tuple[Path, Any]]:
+    """Those directly within it, each with its path."""
+    for key, value in schema.items():
         if key in _ONE:
-            yield from keyword_paths(value, here)
+            yield (key,), value
         elif key in _LISTS and isinstance(value, list):
-            for index, inner in enumerate(value):
-                yield from keyword_paths(inner, (*here, index))
+            yield from (((key, index), inner) for index, inner in enumerate(value))
         elif key in _MAPS and isinstance(value, Mapping):
-            for name, inner in value.items():
-                yield from keyword_paths(inner, (*here, name))
+            yield from (((key, name), inner) for name, inner in value.items())
 
 
 def _is_unset(key: str, value: Any) -> bool:

@@ -12,6 +12,7 @@ from quart import Response
 from tercet_engine import Piece
 from tercet_server.http.errors import ApiError
 from tercet_server.requests.scope import RequestScope
+from tercet_server.requests.stats import RequestStats
 
 PING_SECONDS = 8  # so that no client waits 10 s, even on a busy machine
 
@@ -40,6 +41,12 @@ def new_call_id(prefix: str = "call") -> str:
     return f"{prefix}_{secrets.token_hex(12)}"
 
 
+def unenforced(stats: RequestStats) -> Json:
+    """A response's field for the keywords that its grammar left out. It is absent if none were."""
+    keywords = stats.stream.unenforced if stats.stream else ()
+    return {"unenforced": keywords} if keywords else {}
+
+
 def json_response(
     value: Json | bytes, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
@@ -64,14 +71,22 @@ def encode_event(value: Json) -> str:
 
 async def respond(scope: RequestScope, renderer: ResponseRenderer, *, stream: bool) -> Response:
     if not stream:
-        return json_response(await renderer.whole(await scope.collect()))
+        body = await renderer.whole(await scope.collect())
+        return json_response(body, headers=_unenforced_header(scope.stats))
 
     # The headers wait for the first piece or ping, so that an early error has its own status.
     first = await _next_piece(scope, trio.current_time())
     events = _stream(first, scope, renderer)
     # The second header keeps nginx from buffering the events.
     headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+    headers |= _unenforced_header(scope.stats)
     return Response(events, headers=headers, content_type="text/event-stream; charset=utf-8")
+
+
+def _unenforced_header(stats: RequestStats) -> dict[str, str]:
+    """Only the keywords: their places are the client's text, and may be long."""
+    keywords = {each.partition(" ")[0] for each in unenforced(stats).get("unenforced", ())}
+    return {"x-unenforced-keywords": ", ".join(sorted(keywords))} if keywords else {}
 
 
 async def _next_piece(scope: RequestScope, quiet_since: float) -> Piece | None:
