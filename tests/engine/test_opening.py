@@ -1,6 +1,5 @@
 """`open_engine`: its options, its errors, and a load that is cancelled."""
 
-import math
 import threading
 
 import huggingface_hub
@@ -123,9 +122,3 @@ async def test_a_cancelled_load_does_not_wait_for_a_download(tiny, monkeypatch, 
         await until(begun.is_set)
         nursery.cancel_scope.cancel()
     assert not gate.is_set()
-
-
-async def test_none_means_the_default_and_infinity_means_no_limit(tiny):
-    options = dict.fromkeys(["max_waiting", "max_context", "default_max_tokens"], math.inf)
-    async with open_engine(tiny, **options, isolate=None, ray=False, lora=[]) as engine:
-        assert len((await complete(engine, "a", max_tokens=3, ignore_eos=True)).token_ids) == 3

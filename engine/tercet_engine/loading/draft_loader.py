@@ -46,9 +46,6 @@ class DraftLoader:
         self._spec = LoadSpec(absolute_name(name), options, arch, context)
         self._vocabulary = min(arch.vocabulary, its.architecture.vocabulary)
 
-    def load(self) -> DraftModel:
-        return self.load_for(self._spec)[0]
-
     def load_for(self, target: LoadSpec) -> tuple[DraftModel, LoadSpec]:
         """Also returns the target's spec, with the memory that the draft model has taken."""
         spec = self._spec._replace(reserved=target.reserved)

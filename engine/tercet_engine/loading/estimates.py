@@ -1,7 +1,9 @@
 """The memory that a model will need, worked out with no device and no download of weights."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -20,6 +22,7 @@ from tercet_engine.models.sources import AnyCheckpoint, absolute_name, open_chec
 from tercet_engine.types.errors import CancelCheck, LoadError
 from tercet_engine.types.memory import Estimate, device_id
 from tercet_engine.types.options import EngineOptions
+from tercet_kernels.caches import CacheSpec, KVSpec
 from tercet_kernels.reference.backend import ReferenceBackend
 
 
@@ -54,10 +57,13 @@ def _generator_bytes(
     stand_in = ReferenceBackend(
         torch.device("cpu"), torch.float32 if dtype == "float32" else torch.bfloat16
     )
-    if not isinstance(arch, Architecture):
-        return arch.weight_bytes(stand_in.dtype)
-    footprint = footprint_of(arch, checkpoint, Shard(0, options.tp))
-    size = footprint.weight_bytes(stand_in.dtype, options.weight_bits)
+    specs: Sequence[CacheSpec]
+    if isinstance(arch, Architecture):
+        footprint = footprint_of(arch, checkpoint, Shard(0, options.tp))
+        size = footprint.weight_bytes(stand_in.dtype, options.weight_bits)
+        specs = footprint.cache_specs
+    else:
+        size, specs = arch.weight_bytes(stand_in.dtype), _usual_cache(arch.config.get_text_config())
     size += tower.weight_bytes(stand_in) if tower else 0
     if draft := options.draft_model:
         its = options.model_copy(update=dict.fromkeys(["draft_model", "revision", "lora"]))
@@ -66,8 +72,16 @@ def _generator_bytes(
     tokens = options.kv_cache_tokens
     context = min(filter(None, [arch.max_positions, options.max_context, tokens]))
     tokens = min(context, MAX_DRAFT_CONTEXT) if is_draft else tokens
-    layout = stand_in.cache_layout(footprint.cache_specs)
+    layout = stand_in.cache_layout(specs)
     return size + least_blocks(layout, tokens, context) * layout.block_bytes
+
+
+def _usual_cache(config: Any) -> list[KVSpec]:
+    """A model on transformers' modules shows its cache's true shape only once it runs."""
+    heads = config.num_attention_heads
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return [KVSpec(kv_heads, head_dim)] * int(config.num_hidden_layers)
 
 
 def _open_without_download(

@@ -12,9 +12,7 @@ from tercet_engine.runtime.bridge import Bridge
 from tercet_engine.runtime.device import Device
 from tercet_engine.runtime.disk_prefixes import DiskPrefixes
 from tercet_engine.scheduler.interface import SchedulerInterface
-from tercet_engine.types.errors import (
-    LoadError,
-)
+from tercet_engine.types.errors import LoadError
 from tercet_engine.types.options import EngineOptions
 from tercet_engine.types.plan import Runner
 

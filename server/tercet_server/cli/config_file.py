@@ -25,21 +25,27 @@ class ConfigFile:
 
     def __init__(self, path: Path, settings: Collection[str]) -> None:
         self._path, self._top_names = path, settings
-        try:
-            text = path.expanduser().read_text("utf-8-sig")
-            # As a failed write leaves it. With no keys, the server would be open to all.
-            if not text.replace("\0", "").strip():
-                raise self._error("it is empty; restore it, or leave --config out")
-            top = tomllib.loads(text)
-        except UnicodeDecodeError as error:
-            raise self._error(f"save it as UTF-8, which TOML requires ({error})") from None
-        except (OSError, ValueError) as error:
-            raise SettingsError(f"cannot read {path}: {error}") from None
-        self.settings = self._known(top, [*settings, "keys", "models"], "")
+        self.settings = self._known(self._read(), [*settings, "keys", "models"], "")
         if isinstance(self.settings.get("model"), dict):
             raise self._error("model is not a table; did you mean models?")
         self.keys = self._tables(KeySettings, "keys")
         self.models = self._tables(ModelTable, "models")
+
+    def _read(self) -> dict[str, Any]:
+        try:
+            text = self._path.expanduser().read_text("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise self._error(f"save it as UTF-8, which TOML requires ({error})") from None
+        except OSError as error:
+            raise SettingsError(f"cannot read {self._path}: {error}") from None
+        # A failed write leaves it so. With no keys, the server would be open to all.
+        if not text.replace("\0", "").strip():
+            raise self._error("it is empty; restore it, or leave --config out")
+        try:
+            return tomllib.loads(text)
+        except ValueError as error:
+            hint = "; it has a no-break space, which is no space to TOML" if "\xa0" in text else ""
+            raise SettingsError(f"cannot read {self._path}: {error}{hint}") from None
 
     def _tables(self, kind: type[Table], section: str) -> dict[str, Table]:
         tables, checked = self.settings.pop(section, {}), {}

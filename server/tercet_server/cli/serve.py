@@ -153,7 +153,10 @@ class _Process:
         if exposed and not settings.keys:
             logger.warning("anyone who can reach this address can use the server: set --api-key")
         for variable, meant in misspelt_variables():
-            logger.warning(f"{variable} is not a setting; did you mean {meant}?")
+            problem = f"{variable} is not a setting; did you mean {meant}?"
+            if meant in ("TERCET_API_KEY", "TERCET_CONFIG") and not settings.keys:
+                raise SettingsError(problem)  # or the slip would open the server to all
+            logger.warning(problem)
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
         """Hold the models until a signal or a failure, then drain, and exit the process."""

@@ -75,12 +75,13 @@ class ModelSettings(CommonOptions):
 
     def engine_options(self) -> dict[str, Any]:
         """The keyword arguments for `open_engine`."""
+        path = self.chat_template
         try:
-            template = self.chat_template and self.chat_template.expanduser().read_text("utf-8-sig")
+            template = path.expanduser().read_text("utf-8-sig") if path else None
         except (OSError, UnicodeError) as error:
             raise SettingsError(f"cannot read the chat template: {error}") from error
         if template is not None and not template.strip():
-            raise SettingsError(f"the chat template {self.chat_template} is empty")
+            raise SettingsError(f"the chat template {path} is empty")
         return self.model_dump(include=set(CommonOptions.model_fields)) | {
             "chat_template": template,
             "lora": _by_name(self.lora),

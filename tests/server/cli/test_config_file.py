@@ -73,6 +73,7 @@ def test_the_models_are_those_given_and_then_the_files_tables(read):
         ("keys = ['k']", 'each as [keys."NAME"]'),
         ("port = 'high'", "port in the config file is 'high'"),
         ("port = ", "cannot read"),
+        ("port =\xa01", "no-break space"),
         *((text, "it is empty") for text in ("", " \r\n\t", "\ufeff", "\0" * 99)),
         ("max_running = true", "max_running in the config file is True: input should be a number"),
         ("drain_timeout = false", "should be a number"),

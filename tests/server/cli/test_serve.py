@@ -46,6 +46,10 @@ def test_a_bad_setting_is_named_as_it_was_given():
     assert "TERCET_MAX_CONTEXT is 'big'" in failure(OWN_PROCESS, TERCET_MAX_CONTEXT="big")
 
 
+def test_a_misspelt_variable_does_not_start_a_server_with_no_key():
+    assert "did you mean TERCET_API_KEY?" in failure(SERVE, TERCET_APIKEY="secret")
+
+
 def test_the_asyncio_worker_is_told_to_use_trio():
     assert "use -k trio" in failure([*OWN_PROCESS, "-k", "asyncio"])
 
