@@ -108,6 +108,8 @@ class InputProcessor(TextInputs):
         tools, chat_format = chat.tools if chat else Tools(), self.renderer.format
         constrained = sampling.constraint is not None or tools.need_grammar
         if isinstance(prompt, Chat):
+            fewest = prompt.fewest_characters // self.tokenizer.longest_token
+            check_length(fewest, self.context, "messages", at_least=True)
             prompt = self.renderer.render(prompt, constrained=constrained)
         turn_start = self._turn_start(chat, images) if chat and self.needs_turn_start else 0
         end_tokens = self.end_tokens
