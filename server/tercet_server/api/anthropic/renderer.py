@@ -7,29 +7,29 @@ from typing import ClassVar
 from tercet_engine import Part, Piece, Reasoning, Text, ToolCall, ToolCallDelta
 from tercet_engine.types.pieces import Delta
 from tercet_server.api.anthropic.request import MessagesRequest
-from tercet_server.api.common.rendering import Json, encode, new_call_id
+from tercet_server.api.common.rendering import Json, encode, new_call_id, unenforced
+from tercet_server.api.common.signatures import signature_of
 from tercet_server.http.errors import ApiError
 from tercet_server.requests.stats import RequestStats
-
-_SIGNATURE = "unsigned"  # nothing checks it, but some clients drop a thinking block without one
 
 
 class MessagesRenderer:
     has_event_names: ClassVar = True
 
     def __init__(self, request: MessagesRequest, stats: RequestStats) -> None:
-        self._stats = stats
+        self._request, self._stats = request, stats
         self._shows_thinking = not (request.thinking and request.thinking.display == "omitted")
         self._reports_cache = request.asks_for_caching
         self._last: Piece | None = None
         self._index = -1
         self._open: type[Part] | None = None
+        self._reasoning: list[str] = []  # of the open block
         self._unfinished_calls = 0
 
     async def whole(self, replies: Sequence[Piece]) -> bytes:
         [reply] = replies
         content = [self._block(part) for part in reply.parts or [Text("")]]
-        return encode(self._message(content) | _stop(reply))
+        return encode(self._message(content) | _stop(reply) | self._edits())
 
     def events(self, piece: Piece) -> Iterator[Json]:
         if self._last is None:
@@ -50,7 +50,7 @@ class MessagesRenderer:
         # A block has no status, so only this can tell a client not to run a call that broke off.
         if self._unfinished_calls and self._last.finish_reason != "length":
             stop = {"stop_reason": "max_tokens", "stop_sequence": None}
-        yield {"type": "message_delta", "delta": stop, "usage": self._usage()}
+        yield {"type": "message_delta", "delta": stop, "usage": self._usage(), **self._edits()}
         yield {"type": "message_stop"}
 
     def failure(self, error: ApiError) -> list[Json]:
@@ -71,8 +71,10 @@ class MessagesRenderer:
                     yield from self._begin(type(delta)(""))
                 if isinstance(delta, Text):
                     yield self._delta("text_delta", text=text)
-                elif self._shows_thinking:
-                    yield self._delta("thinking_delta", thinking=text)
+                else:
+                    self._reasoning.append(text)
+                    if self._shows_thinking:
+                        yield self._delta("thinking_delta", thinking=text)
 
     def _begin(self, empty: Part) -> Iterator[Json]:
         yield from self._close()
@@ -82,7 +84,8 @@ class MessagesRenderer:
 
     def _close(self) -> Iterator[Json]:
         if self._open is Reasoning:
-            yield self._delta("signature_delta", signature=_SIGNATURE)
+            yield self._delta("signature_delta", signature=signature_of("".join(self._reasoning)))
+            self._reasoning.clear()
         if self._open is not None:
             yield {"type": "content_block_stop", "index": self._index}
         self._open = None
@@ -97,7 +100,7 @@ class MessagesRenderer:
                 return {"type": "text", "text": text}
             case Reasoning(text):
                 thinking = text if self._shows_thinking else ""
-                return {"type": "thinking", "thinking": thinking, "signature": _SIGNATURE}
+                return {"type": "thinking", "thinking": thinking, "signature": signature_of(text)}
         call = {"id": new_call_id("toolu"), "name": part.name, "input": json.loads(part.arguments)}
         return {"type": "tool_use", **call}
 
@@ -111,7 +114,12 @@ class MessagesRenderer:
             "stop_reason": None,
             "stop_sequence": None,
             "usage": self._usage(),
+            **unenforced(self._stats),
         }
+
+    def _edits(self) -> Json:
+        applied = self._request.applied_edits
+        return {"context_management": {"applied_edits": applied}} if applied else {}
 
     def _usage(self) -> Json:
         usage = self._stats.usage

@@ -1,73 +1,30 @@
 """A request in Anthropic's Messages API."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr
 
-from tercet_server.api.common.content import (
-    ContentPart,
-    StringOrParts,
-    newest_user_message,
-    required,
-    result_text,
-    text_of,
-)
+from tercet_engine import Chat, Engine, Tool
+from tercet_server.api.anthropic.blocks import Block, Blocks, History, Message, OutputConfig
+from tercet_server.api.anthropic.context_edits import ContextManagement
+from tercet_server.api.anthropic.tools import MessagesTool, ToolSet
+from tercet_server.api.common.content import text_of
 from tercet_server.api.common.conversation import (
     MAX_MESSAGES,
     ONE_REPLY,
     ConversationRequest,
-    Thinking,
-    ToolFields,
-    Transcript,
+    ToolReference,
 )
-from tercet_server.api.common.fields import AnyCase, NullsAsAbsent, OneOrMany
+from tercet_server.api.common.fields import OneOrMany
 from tercet_server.api.common.generation import Format
+from tercet_server.api.common.rendering import Json
+from tercet_server.api.common.state import server_state
+from tercet_server.api.common.transcript import Transcript
 from tercet_server.http.errors import unsupported
-from tercet_server.requests.scope import GenerationInput
-
-
-class Block(ContentPart):
-    cache_control: Any = None
-    thinking: str = ""
-    id: str | None = None
-    name: str | None = None
-    input: Any = None
-    tool_use_id: str | None = None
-    is_error: bool = False
-
-    def add_to(self, transcript: Transcript, role: str, param: str, *, is_new: bool) -> None:
-        match self.type:
-            case "thinking" | "redacted_thinking":
-                transcript.think(self.thinking)
-            case "tool_use":
-                transcript.call(self.id, required(self.name, f"{param}.name"), self.input)
-            case "tool_result":
-                text = result_text(self.content)
-                transcript.result(self.tool_use_id, f"Error: {text}" if self.is_error else text)
-            case _:
-                transcript.say(role, self.as_text(param, is_new=is_new), same_turn=True)
-
-
-Blocks = Annotated[list[Block], Field(fail_fast=True), StringOrParts]
-
-
-class Message(NullsAsAbsent):
-    role: Annotated[Literal["user", "assistant", "system"], AnyCase]
-    content: Blocks
-
-
-class OutputConfig(NullsAsAbsent):
-    format: Format | None = None
-    effort: Annotated[str, AnyCase] | None = None
-
-
-class Edit(NullsAsAbsent):
-    type: str
-
-
-class ContextManagement(NullsAsAbsent):
-    edits: list[Edit] = []
+from tercet_server.requests.scope import GenerationInput, RequestScope
 
 
 class MessagesRequest(ConversationRequest):
@@ -78,21 +35,28 @@ class MessagesRequest(ConversationRequest):
         "container": ("running code on the server", ()),
         "mcp_servers": ("calling MCP servers", ()),
         "compaction": ("compaction", ()),
-        "resumption": ("resuming a reply", ()),
+        "resumption": ("resuming a reply", ({"type": "disabled"},)),
     }
-    function_types = ("custom", "function")
 
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: Blocks = []
+    tools: Annotated[list[MessagesTool], Field(fail_fast=True)] = []  # type: ignore[assignment]
     stop_sequences: Annotated[list[str], Field(fail_fast=True), OneOrMany] = []
     output_config: OutputConfig = OutputConfig()
     output_format: Format | None = None
     context_management: ContextManagement = ContextManagement()
     cache_control: Any = None
 
+    _applied_edits: list[Json] = PrivateAttr([])
+
     @property
     def asks_for_caching(self) -> bool:
         return bool(self.cache_control) or any(block.cache_control for block in self._blocks())
+
+    @property
+    def applied_edits(self) -> list[Json]:
+        """What `context_management` has cleared. It is filled before the reply begins."""
+        return self._applied_edits
 
     def formats(self) -> dict[str, Format]:
         own = {
@@ -102,38 +66,61 @@ class MessagesRequest(ConversationRequest):
         return super().formats() | {param: given for param, given in own.items() if given}
 
     def to_input(self) -> GenerationInput:
-        for edit in self.context_management.edits:
-            # Clearing old blocks only saves context, so it can be ignored: an overflow is a 400.
-            if not edit.type.startswith("clear_"):
-                raise unsupported(f"the edit {edit.type!r:.40}", "context_management")
         transcript = Transcript()
         if system := text_of(self.system, "system"):
             transcript.say("system", system, same_turn=False)
-        new = newest_user_message([message.role for message in self.messages])
-        for i, message in enumerate(self.messages):
-            # An agent sends what a tool has read, such as a PDF, beside that tool's result.
-            is_new = i == new and all(block.type != "tool_result" for block in message.content)
-            for j, block in enumerate(message.content or [Block(text="")]):
-                block.add_to(transcript, message.role, f"messages[{i}].content[{j}]", is_new=is_new)
-        messages, variables = transcript.messages, {}
+        transcript.entries += self._history.transcript.entries
+        messages = transcript.messages()
+        parsed = self._input_of(messages)
+        if not self.context_management.may_clear:
+            return parsed
+        return replace(parsed, revise=partial(self._edited, messages))
+
+    async def _edited(
+        self, messages: list[Json], scope: RequestScope, engine: Engine
+    ) -> GenerationInput:
+        async def input_of(messages: list[Json]) -> GenerationInput:
+            return await server_state().parser_threads.run_sync(self._input_of, messages)
+
+        async def count(messages: list[Json]) -> int:
+            return await prompt_tokens(await input_of(messages), scope, engine)
+
+        messages, self._applied_edits = await self.context_management.apply(messages, count)
+        return await input_of(messages)
+
+    def _input_of(self, messages: list[Json]) -> GenerationInput:
+        # Unlike OpenAI's effort, this one does not turn reasoning on, and holds when that is off.
+        effort = self._history.effort or self.output_config.effort
+        variables: Json = {"reasoning_effort": effort} if effort else {}
         if messages and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
             if messages[-1]["content"].strip():  # it is the start of the reply
                 variables["continue_final_message"] = True
             else:
-                messages.pop()
-        newest = [] if new is None else self.messages[new].content
+                messages = messages[:-1]
         stop = [*self.stop_sequences, *self.stop]
-        return self._chat_input(messages, newest, variables, stop=stop)
+        return self._chat_input(messages, self._history.newest, variables, stop=stop)
 
-    def _is_hosted(self, tool: ToolFields) -> bool:
-        # The client runs these, but does not describe them, so it would be left without its tool.
-        undescribed = ("bash_", "text_editor_", "computer_", "memory_")
-        return tool.type not in self.function_types and not tool.type.startswith(undescribed)
+    @cached_property
+    def _history(self) -> History:
+        return History(self.messages, ToolSet(self.tools))
 
-    def _thinking(self) -> Thinking:
-        return super()._thinking()._replace(effort=self.output_config.effort)
+    def _offered(self) -> list[Tool]:
+        return [*self._history.tools.offered()]
+
+    def _chosen(self, chosen: ToolReference, param: str) -> str:
+        name = super()._chosen(chosen, param)
+        for tool in self.tools:
+            if tool.name == name and tool.is_hosted:
+                raise unsupported(f"the hosted tool {tool.type!r:.40}", "tool_choice")
+        return name
 
     def _blocks(self) -> Iterator[Block]:
         yield from self.system
         for message in self.messages:
             yield from message.content
+
+
+async def prompt_tokens(parsed: GenerationInput, scope: RequestScope, engine: Engine) -> int:
+    [chat] = await scope.with_images(parsed, engine)
+    assert isinstance(chat, Chat)
+    return len(await engine.tokenize(chat, adapter=scope.adapter, client=scope.client))

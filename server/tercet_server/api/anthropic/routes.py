@@ -2,9 +2,8 @@
 
 from quart import Blueprint, Response
 
-from tercet_engine import Chat
 from tercet_server.api.anthropic.renderer import MessagesRenderer
-from tercet_server.api.anthropic.request import MessagesRequest
+from tercet_server.api.anthropic.request import MessagesRequest, prompt_tokens
 from tercet_server.api.common.parsing import parse_request
 from tercet_server.api.common.rendering import json_response, respond
 from tercet_server.api.common.state import request_scope
@@ -27,7 +26,7 @@ async def count_tokens() -> Response:
     _, parsed = await parse_request(MessagesRequest)
     scope = request_scope()
     async with scope.engine(parsed.common) as engine:
-        [chat] = await scope.with_images(parsed, engine)
-        assert isinstance(chat, Chat)
-        tokens = await engine.tokenize(chat, client=scope.client)
-    return json_response({"input_tokens": len(tokens)})
+        if parsed.revise:
+            parsed = await parsed.revise(scope, engine)
+        tokens = await prompt_tokens(parsed, scope, engine)
+    return json_response({"input_tokens": tokens})

@@ -50,6 +50,8 @@ class ContentPart(NullsAsAbsent):
     source: Any = None
     content: Any = None
     title: Any = None
+    context: Any = None
+    tool_name: Any = None
 
     @property
     def is_image(self) -> bool:
@@ -64,7 +66,9 @@ class ContentPart(NullsAsAbsent):
         if self.is_image and (url := self._url(param)):
             return IMAGE + url.replace(IMAGE, "") + IMAGE
         if (document := self._document()) is not None:
-            return joined([result_text(self.title), result_text(document)])
+            return joined(map(result_text, [self.title, self.context, document]))
+        if self.type == "tool_reference":
+            return f"Now among your tools: {result_text(self.tool_name)}"
         if not is_new:
             return note(self.type)
         if self.is_image:
@@ -107,6 +111,8 @@ def text_of(parts: Sequence[ContentPart], param: str, *, is_new: bool = False) -
 
 def result_text(content: Any) -> str:
     """A tool may return any JSON. What is not text or parts is shown as it is."""
+    if isinstance(content, str):
+        return content.replace(IMAGE, "")
     try:
         return text_of(validated(_Result, {"content": content}).content, "content")
     except ApiError:
@@ -148,3 +154,9 @@ def without_images(messages: list[Json]) -> tuple[list[Json], list[str]]:
     if urls:
         messages = [{**m, "content": _IMAGE_URL.sub(IMAGE, m["content"])} for m in messages]
     return messages, urls
+
+
+def without_reasoning(messages: Sequence[Json], before: int) -> list[Json]:
+    """The messages, of which those before this index have lost their reasoning."""
+    cleared = [{k: v for k, v in m.items() if k != "reasoning_content"} for m in messages[:before]]
+    return [*cleared, *messages[before:]]

@@ -1,6 +1,6 @@
 """The request fields that the chat APIs share: the history, tools and reasoning."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
@@ -10,10 +10,10 @@ from tercet_engine import Chat, Tool, Tools
 from tercet_engine.types.chat import SpecialTokens
 from tercet_server.api.common.content import (
     ContentPart,
-    joined,
     required,
     without_billing_lines,
     without_images,
+    without_reasoning,
 )
 from tercet_server.api.common.fields import (
     AnyCase,
@@ -46,52 +46,31 @@ def call_for_template(call_id: str | None, name: str, arguments: Any) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-class Transcript:
-    """Builds a template's messages for an API that sends a turn as several items."""
-
-    def __init__(self, messages: Iterable[Json] = ()) -> None:
-        self.messages = list(messages)
-
-    def say(self, role: str, text: str, *, same_turn: bool) -> None:
-        turn = self._turn(role, same_turn=same_turn)
-        turn["content"] = joined([turn["content"], text])
-
-    def think(self, text: str) -> None:
-        if text:
-            turn = self._turn("assistant")
-            turn["reasoning_content"] = joined([turn.get("reasoning_content", ""), text])
-
-    def call(self, call_id: str | None, name: str, arguments: Any) -> None:
-        calls = self._turn("assistant").setdefault("tool_calls", [])
-        calls.append(call_for_template(call_id, name, arguments))
-
-    def result(self, call_id: str | None, text: str) -> None:
-        self.messages.append({"role": "tool", "content": text, "tool_call_id": call_id})
-
-    def _turn(self, role: str, *, same_turn: bool = True) -> Json:
-        if not (same_turn and self.messages and self.messages[-1]["role"] == role):
-            self.messages.append({"role": role, "content": ""})
-        return self.messages[-1]
-
-
-class ToolFields(NullsAsAbsent):
+class ToolReference(NullsAsAbsent):
     type: Annotated[str, AnyCase] = "function"
     name: str | None = None
-    namespace: str | None = Field(None, exclude=True)
+    namespace: str | None = Field(default=None, exclude=True)
+
+
+class ToolFields(ToolReference):
     description: str = ""
     parameters: Annotated[Schema, DropNulls] = Field(
         {}, validation_alias=AliasChoices("parameters", "input_schema")
     )
     strict: bool = False
+    defer_loading: bool | None = None
+    allowed_callers: list[str] | None = None
+
+    def check_callers(self, param: str) -> None:
+        if self.allowed_callers and "direct" not in self.allowed_callers:
+            raise unsupported("calling a tool only from code", f"{param}.allowed_callers")
 
 
 Function = Annotated[ToolFields, unwrapped("function")]
 
 
-class _ToolChoice(NullsAsAbsent):
+class _ToolChoice(ToolReference):
     type: Annotated[str, AnyCase] = "auto"
-    name: str | None = None
-    namespace: str | None = None
     mode: Annotated[str, AnyCase] = "auto"
     tools: list[Function] = []
     disable_parallel_tool_use: bool = False
@@ -100,10 +79,17 @@ class _ToolChoice(NullsAsAbsent):
 ToolChoice = Annotated[_ToolChoice, unwrapped("function", "custom", "allowed_tools")]
 
 
-class _Reasoning(NullsAsAbsent):
+class ReasoningOptions(NullsAsAbsent):
+    refused = {
+        "mode": ("a mode other than standard", ("standard",)),
+        "experimental": ("experimental reasoning", ()),
+    }
+
     effort: Annotated[str, AnyCase] | None = None
     max_tokens: Integer | None = Field(default=None, ge=0)
     enabled: bool | None = None
+    exclude: bool = False
+    context: Annotated[str, AnyCase] = "auto"
 
 
 class _ThinkingConfig(NullsAsAbsent):
@@ -121,13 +107,13 @@ class Thinking(NamedTuple):
 
 
 class ConversationRequest(GenerationRequest):
-    refused: ClassVar[Refusals] = {**GenerationRequest.refused, "echo": ("echoing a chat", ())}
-    function_types: ClassVar[Sequence[str]] = ("function",)
+    choosable: ClassVar[Sequence[str]] = ("function", "custom", "tool")
+    """The types with which `tool_choice` can refer to one tool."""
 
     tools: Annotated[list[Function], Field(fail_fast=True)] = []
     tool_choice: ToolChoice = _ToolChoice()
     parallel_tool_calls: bool = True
-    reasoning: _Reasoning = _Reasoning()
+    reasoning: ReasoningOptions = ReasoningOptions()
     reasoning_effort: Annotated[str, AnyCase] | None = None
     thinking: _ThinkingConfig | None = None
     enable_thinking: bool | None = None
@@ -151,10 +137,15 @@ class ConversationRequest(GenerationRequest):
         switches = self.model_dump(
             include={"add_generation_prompt", "continue_final_message"}, exclude_none=True
         )
+        if self.reasoning.context == "current_turn":
+            asked = max((i for i, m in enumerate(messages) if m["role"] == "user"), default=0)
+            messages = without_reasoning(messages, before=asked)
         messages, urls = without_images(without_billing_lines(messages))
         variables = hints | variables | switches | self.chat_template_kwargs
         old_images = len(urls) - sum(part.is_image for part in newest)
         chat = Chat(messages, variables, self._tools(), (), old_images, self.special_tokens)
+        if self.reasoning.exclude:
+            own["include_reasoning"] = False
         return replace(self._to_input([chat], max_thinking_tokens=budget, **own), image_urls=urls)
 
     def _thinking(self) -> Thinking:
@@ -173,35 +164,24 @@ class ConversationRequest(GenerationRequest):
                 return Tools(offered, only=[])
             case "auto" | "required" | "any":
                 return Tools(offered, choice.type != "auto", None, parallel)
-            case "function" | "tool" | "custom":
-                name = self._chosen(required(choice.name, "tool_choice.name"), choice.namespace)
-                return Tools(offered, True, [name], False)
+            case kind if kind in self.choosable:
+                return Tools(offered, True, [self._chosen(choice, "tool_choice")], False)
             case "allowed_tools" if choice.mode in ("auto", "required"):
-                listed = (tool for tool in choice.tools if tool.type in ("function", "custom"))
-                names = [
-                    self._chosen(required(t.name, "tool_choice.tools.name"), t.namespace)
-                    for t in listed
-                ]
+                listed = (tool for tool in choice.tools if tool.type in self.choosable)
+                names = [self._chosen(tool, "tool_choice.tools") for tool in listed]
                 return Tools(offered, choice.mode == "required", names, parallel)
         raise unsupported(f"the choice {choice.type!r:.40}", "tool_choice")
 
     def _offered(self) -> list[Tool]:
-        """Hosted tools are left out: agents offer them unasked, and work without them."""
         offered = []
         for index, tool in enumerate(self.tools):
-            if tool.type in self.function_types:
-                name = required(tool.name, f"tools[{index}].name")
-                offered.append(Tool(name, tool.description, tool.parameters, tool.strict))
-            elif not self._is_hosted(tool):
+            if tool.type != "function":
                 raise unsupported(f"a tool of the type {tool.type!r:.40}", f"tools[{index}]")
+            tool.check_callers(f"tools[{index}]")
+            name = required(tool.name, f"tools[{index}].name")
+            offered.append(Tool(name, tool.description, tool.parameters, tool.strict))
         return offered
 
-    def _is_hosted(self, tool: ToolFields) -> bool:
-        return False
-
-    def _chosen(self, name: str, namespace: str | None) -> str:
-        """The model's name for the tool that `tool_choice` demands."""
-        for tool in self.tools:
-            if tool.name == name and self._is_hosted(tool):
-                raise unsupported(f"the hosted tool {tool.type!r:.40}", "tool_choice")
-        return name
+    def _chosen(self, chosen: ToolReference, param: str) -> str:
+        """The model's name for a tool that `tool_choice` refers to."""
+        return required(chosen.name, f"{param}.name")

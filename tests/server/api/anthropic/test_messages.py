@@ -6,6 +6,7 @@ import pytest
 import trio
 from anthropic.types import Message, ModelInfo, RawMessageStreamEvent
 
+from tercet_server.api.common.signatures import signature_of
 from tests.chat_formats import CITY, hermes
 from tests.server.harness import post, serving
 
@@ -26,7 +27,7 @@ async def test_a_tool_loop_whole_and_streamed(agent, script):
     messages, ask = agent.anthropic.messages, ASK | {"tools": TOOLS, "system": "Be brief."}
     whole = Message.model_validate((await messages.create(**ask)).to_dict())
     assert gist(whole) == [
-        ["thinking", "Hm.", "unsigned"],
+        ["thinking", "Hm.", signature_of("Hm.")],
         ["text", "One moment."],
         ["tool_use", "weather", {"city": "Oslo"}],
         ["tool_use", "clock", {}],

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 from tercet_server.api.common.conversation import INPUT
 from tercet_server.api.common.rendering import Json, new_call_id
+from tercet_server.api.openai.responses.builtin_tools import BUILTIN_TOOLS
 from tercet_server.api.openai.responses.tools import ToolName
 
 _START_OF_INPUT = f'{{"{INPUT}": "'
@@ -16,13 +17,14 @@ class CallItem:
     """Its methods yield each event's type and fields."""
 
     def __init__(self, tool: ToolName, id_with_prefix: Callable[[str], str]) -> None:
-        self.id = id_with_prefix("ctc" if tool.is_custom else "fc")
+        is_custom = tool.type == "custom"
+        self.id = id_with_prefix("ctc" if is_custom else "fc")
         self._tool = tool
         self._call_id = new_call_id()
         self._type, self._field = (
-            ("custom_tool_call", "input") if tool.is_custom else ("function_call", "arguments")
+            ("custom_tool_call", "input") if is_custom else ("function_call", "arguments")
         )
-        self._decoder = _InputDecoder() if tool.is_custom else None
+        self._decoder = _InputDecoder() if is_custom else None
         self._sent: list[str] = []
 
     def item(self, status: str) -> Json:
@@ -44,6 +46,14 @@ class CallItem:
         if text:
             self._sent.append(text)
             yield f"{self._type}_{self._field}.delta", {"delta": text}
+
+
+def builtin_call(kind: str, arguments: str, item_id: str) -> Json:
+    """The item for a whole call of one of `BUILTIN_TOOLS`, but for its status."""
+    builtin = BUILTIN_TOOLS[kind]
+    item = {"type": f"{kind}_call", "id": item_id, "call_id": new_call_id()}
+    own = {"execution": "client"} if kind == "tool_search" else {}
+    return {**item, **own, builtin.field: builtin.to_field(json.loads(arguments))}
 
 
 class _InputDecoder:

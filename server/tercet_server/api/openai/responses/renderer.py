@@ -1,18 +1,19 @@
 """A reply in the Responses API. A response that is not streamed is built by the same events."""
 
-from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate, count
+from itertools import count
 from typing import ClassVar
 
 import trio
 
-from tercet_engine import Logprob, Piece, Reasoning, Text, ToolCall, ToolCallDelta, Usage
+from tercet_engine import Piece, Reasoning, Text, ToolCall, ToolCallDelta, Usage
 from tercet_engine.types.pieces import Delta, as_deltas
-from tercet_server.api.common.rendering import Json, encode
+from tercet_server.api.common.rendering import Json, encode, unenforced
+from tercet_server.api.common.signatures import signature_of
 from tercet_server.api.openai.chat import logprobs_json
-from tercet_server.api.openai.responses.calls import CallItem
+from tercet_server.api.openai.responses.builtin_tools import BUILTIN_TOOLS
+from tercet_server.api.openai.responses.calls import CallItem, builtin_call
 from tercet_server.api.openai.responses.request import ResponsesRequest, item_id
 from tercet_server.http.errors import ApiError
 from tercet_server.requests.stats import RequestStats
@@ -40,7 +41,6 @@ class ResponsesRenderer:
         self._open: type[Text | Reasoning] | None = None
         self._texts: list[str] = []
         self._logprobs: list[Json] = []
-        self._unsent: list[Logprob] = []  # of tokens whose text is still held back
 
     async def whole(self, replies: Sequence[Piece]) -> bytes:
         [reply] = replies
@@ -56,7 +56,6 @@ class ResponsesRenderer:
     def events(self, piece: Piece) -> Iterator[Json]:
         yield from self.opening()
         self._last = piece
-        self._unsent += piece.logprobs
         for delta in piece.deltas:
             yield from self._add(delta)
 
@@ -94,13 +93,20 @@ class ResponsesRenderer:
             case ToolCallDelta(str(name)):
                 yield from self._close("completed")
                 yield from self._close_call()
-                self._call = CallItem(self._names[name], self._id)
-                yield self._item_event("added", self._call.item("in_progress"))
+                # A built-in tool's item waits until it is whole: it cannot show a part of a call.
+                if self._names[name].type not in BUILTIN_TOOLS:
+                    self._call = CallItem(self._names[name], self._id)
+                    yield self._item_event("added", self._call.item("in_progress"))
             case ToolCallDelta(None, arguments) if self._call:
                 yield from self._call_events(self._call, self._call.add(arguments))
             case ToolCall(_, arguments) if self._call:
                 yield from self._call_events(self._call, self._call.finish(arguments))
                 yield from self._close_call("completed")
+            case ToolCall(name, arguments):
+                item = builtin_call(self._names[name].type, arguments, self._id("tc"))
+                yield self._item_event("added", item | {"status": "in_progress"})
+                yield self._item_event("done", item := item | {"status": "completed"})
+                self._output.append(item)
             case Text() | Reasoning():
                 yield from self._close_call()
                 yield from self._add_text(delta)
@@ -113,23 +119,11 @@ class ResponsesRenderer:
             yield self._item_event("added", self._text_item("in_progress", []))
             yield self._part_event("content_part.added", part=self._content())
         self._texts.append(part.text)
-        tokens = self._tokens_of(part.text)
         if isinstance(part, Text):
-            self._logprobs += (logprobs := logprobs_json(tokens))
+            self._logprobs += (logprobs := logprobs_json(part.logprobs))
             yield self._part_event("output_text.delta", delta=part.text, logprobs=logprobs)
         else:
             yield self._part_event("reasoning_text.delta", delta=part.text)
-
-    def _tokens_of(self, text: str) -> list[Logprob]:
-        """Take the tokens that spell this text, and drop those of any markup before it."""
-        spelled = text.encode()
-        start = b"".join(token.token for token in self._unsent).find(spelled)
-        ends = list(accumulate(len(token.token) for token in self._unsent))
-        first, last = 0, len(ends)  # if it began in a token that has been sent
-        if start >= 0:
-            first, last = bisect_right(ends, start), bisect_left(ends, start + len(spelled)) + 1
-        tokens, self._unsent = self._unsent[first:last], self._unsent[last:]
-        return tokens
 
     def _close(self, status: str) -> Iterator[Json]:
         if self._open is None:
@@ -162,7 +156,8 @@ class ResponsesRenderer:
     def _text_item(self, status: str, content: list[Json]) -> Json:
         item = {"id": self._open_id, "status": status, "content": content}
         if self._open is Reasoning:
-            return {"type": "reasoning", **item, "summary": []}
+            signature = signature_of(content[0]["text"]) if content else None
+            return {"type": "reasoning", **item, "summary": [], "encrypted_content": signature}
         return {"type": "message", **item, "role": "assistant"}
 
     @property
@@ -195,6 +190,7 @@ class ResponsesRenderer:
             "output": list(self._output),
             "usage": None if status == "in_progress" else _usage(self._stats.usage),
             **self._settings,
+            **unenforced(self._stats),
         }
 
 

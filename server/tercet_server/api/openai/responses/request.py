@@ -2,43 +2,33 @@
 
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import Field, PrivateAttr
 
 from tercet_engine import IMAGE, Tool
 from tercet_engine.types.sampling import MAX_LOGPROBS
-from tercet_server.api.common.content import (
-    Content,
-    newest_user_message,
-    note,
-    required,
-    result_text,
-    text_of,
-)
-from tercet_server.api.common.conversation import (
-    INPUT,
-    MAX_MESSAGES,
-    ONE_REPLY,
-    ConversationRequest,
-    Transcript,
-)
-from tercet_server.api.common.fields import AlsoAccepts, AnyCase, DropNulls, Integer, NullsAsAbsent
+from tercet_server.api.common.content import newest_user_message
+from tercet_server.api.common.conversation import ONE_REPLY, ConversationRequest, ToolReference
+from tercet_server.api.common.fields import DropNulls, Integer, NullsAsAbsent
 from tercet_server.api.common.generation import Format
+from tercet_server.api.common.parsing import validated
 from tercet_server.api.common.rendering import Json, encode
-from tercet_server.api.openai.responses.tools import FlatTools, ResponsesTool
-from tercet_server.http.errors import ApiError, invalid
+from tercet_server.api.common.transcript import Transcript
+from tercet_server.api.openai.responses.builtin_tools import BUILTIN_TOOLS
+from tercet_server.api.openai.responses.items import Item, Items
+from tercet_server.api.openai.responses.tools import FlatTools, ResponsesTool, name_of
+from tercet_server.api.openai.responses.updates import TextOptions, Update, tools_in_effect
+from tercet_server.http.errors import ApiError, invalid, unsupported
 from tercet_server.requests.scope import GenerationInput
-from tercet_server.requests.store import ResponseStore, StoredResponse
+from tercet_server.requests.store import Link, ResponseStore, StoredResponse
 
 # Logprobs in one response. Its last events repeat them all, and are encoded on the event loop.
 _LOGPROBS_LIMIT = 20_000
 
 _LOGPROBS = "message.output_text.logprobs"
-_ITEMS_WITH_TOOLS = ("additional_tools", "tool_search_output")
 _REPEATED = (
     "instructions",
     "max_output_tokens",
@@ -51,60 +41,12 @@ _REPEATED = (
 )
 
 
-class Item(NullsAsAbsent):
-    type: str | None = None
-    id: str | None = None
-    role: Annotated[Literal["system", "developer", "user", "assistant"], AnyCase] | None = None
-    content: Content = []
-    summary: Content = []
-    call_id: str | None = None
-    name: str | None = None
-    namespace: str | None = None
-    arguments: Any = None
-    input: Any = None
-    tools: Annotated[list[ResponsesTool], Field(fail_fast=True)] = []
-    output: Any = None  # its shape depends on the type
-
-    @property
-    def kind(self) -> str:
-        return self.type or ("item_reference" if self.id and not self.role else "message")
-
-    def add_to(
-        self, transcript: Transcript, tools: FlatTools, param: str, *, is_new: bool = False
-    ) -> None:
-        match self.kind:
-            case "message":
-                role = required(self.role, f"{param}.role").replace("developer", "system")
-                text = text_of(self.content, f"{param}.content", is_new=is_new)
-                transcript.say(role, text, same_turn=role == "assistant")
-            case "reasoning":
-                transcript.think(text_of(self.content or self.summary, f"{param}.content"))
-            case "function_call" | "custom_tool_call":
-                name = tools.name_for_model(required(self.name, f"{param}.name"), self.namespace)
-                is_custom = self.kind == "custom_tool_call"
-                arguments = {INPUT: self.input or ""} if is_custom else self.arguments
-                transcript.call(self.call_id, name, arguments)
-            case "function_call_output" | "custom_tool_call_output":
-                transcript.result(self.call_id, result_text(self.output))
-            case "additional_tools":
-                pass  # they are offered with the request's own
-            case kind:  # such as a hosted tool's call, from another server
-                transcript.say(
-                    "assistant" if kind.endswith("_call") else "user", note(kind), same_turn=True
-                )
+class _MultiAgent(NullsAsAbsent):
+    refused = {"enabled": ("running `multi_agent` on the server", ())}
 
 
-def _as_items(value: Any) -> Any:
-    return [{"role": "user", "content": value}] if isinstance(value, str) else value
-
-
-Items = Annotated[
-    list[Item], Field(max_length=MAX_MESSAGES, fail_fast=True), AlsoAccepts(_as_items)
-]
-
-
-class TextOptions(NullsAsAbsent):
-    format: Format | None = None
+class _PromptCacheOptions(NullsAsAbsent):
+    refused = {"prewarm": ("filling the cache without a reply", ())}
 
 
 class ResponsesRequest(ConversationRequest):
@@ -116,6 +58,7 @@ class ResponsesRequest(ConversationRequest):
         "prompt": ("a stored prompt", ()),
         "context_management": ("compaction", ()),
     }
+    choosable = (*ConversationRequest.choosable, "namespace", *BUILTIN_TOOLS)
 
     input: Items = []
     tools: Annotated[list[ResponsesTool], Field(fail_fast=True)] = []  # type: ignore[assignment]
@@ -128,48 +71,58 @@ class ResponsesRequest(ConversationRequest):
     include: list[str] = Field([], fail_fast=True)
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     metadata: Annotated[dict[str, Any], DropNulls] = {}
+    multi_agent: _MultiAgent = _MultiAgent()
+    prompt_cache_options: _PromptCacheOptions = _PromptCacheOptions()
 
-    _stored: Mapping[str, StoredResponse] = PrivateAttr({})
-    _conversation: bytes = PrivateAttr(b"[]")
+    _previous: Link | None = PrivateAttr(None)
+    _referred: Mapping[str, bytes] = PrivateAttr({})
+    _conversation: Link | None = PrivateAttr(None)
+    _flat_tools: FlatTools = PrivateAttr()
 
-    @cached_property
+    @property
     def flat_tools(self) -> FlatTools:
-        added = (item for item in self.input if item.kind in _ITEMS_WITH_TOOLS)
-        return FlatTools(self.tools, [tool for item in added for tool in item.tools])
+        """After `to_input`."""
+        return self._flat_tools
 
     def to_stored(self, response: Json) -> StoredResponse:
         """After `to_input`. Its instructions are left out, as they do not carry over."""
-        return StoredResponse(self._conversation, encode(response))
+        reply = Transcript()
+        for item in response["output"]:
+            Item(**item).add_to(reply, self.flat_tools, "output")
+        return StoredResponse(_link(self._conversation, reply, []), encode(response))
 
     def formats(self) -> dict[str, Format]:
         return super().formats() | ({"text.format": self.text.format} if self.text.format else {})
 
     def recall(self, store: ResponseStore, tenant: str, owner: object) -> int:
         """Fetch the stored responses that it refers to, and return their size."""
+        if key := self.previous_response_id:
+            if not (previous := store.get(tenant, key, owner)):
+                raise _not_found("previous_response", key, "previous_response_id")
+            self._previous = previous.conversation
         keys = {response_of(item.id or "") for item in self.input if item.kind == "item_reference"}
-        keys.add(self.previous_response_id or "")
-        self._stored = {key: stored for key in keys if (stored := store.get(tenant, key, owner))}
-        return sum(stored.size for stored in self._stored.values())
+        self._referred = {
+            key: stored.response for key in keys if (stored := store.get(tenant, key, owner))
+        }
+        return sum(map(len, self._referred.values())) + (
+            self._previous.size if self._previous else 0
+        )
 
     def to_input(self) -> GenerationInput:
-        transcript = self._history()
-        outputs = {
-            item["id"]: item
-            for stored in self._stored.values()
-            for item in json.loads(stored.response)["output"]
-        }
-        tools, new = self.flat_tools, newest_user_message([item.role for item in self.input])
-        for index, item in enumerate(self.input):
-            if item.kind != "item_reference":
-                item.add_to(transcript, tools, f"input[{index}]", is_new=index == new)
-            elif item.id in outputs:  # each only once, or a small request could make a huge prompt
-                Item(**outputs.pop(item.id)).add_to(transcript, tools, f"input[{index}]")
-            else:
-                raise _not_found("item", item.id, f"input[{index}].id")
-        if self.generate and not transcript.messages:
+        links = json.loads(b"[%s]" % b",".join(self._previous or ()))
+        own_updates = {f"input[{i}]": u for i, item in enumerate(self.input) if (u := item.update)}
+        self._configure(
+            [Update(**update) for link in links for update in link["updates"]]
+            + [validated(Update, update, param) for param, update in own_updates.items()]
+        )
+        own, new = Transcript(), newest_user_message([item.role for item in self.input])
+        for index, item in enumerate(self._items()):
+            item.add_to(own, self.flat_tools, f"input[{index}]", is_new=index == new)
+        self._conversation = _link(self._previous, own, [*own_updates.values()])
+        earlier = (entry for link in links for entry in link["entries"])
+        messages = Transcript([*earlier, *own.entries]).messages()
+        if self.generate and not messages:
             raise invalid("input must hold at least one item", "input")
-        self._conversation = encode(transcript.messages)
-        messages = transcript.messages
         if self.instructions:
             messages.insert(0, {"role": "system", "content": self.instructions.replace(IMAGE, "")})
         logprobs = self.top_logprobs if self.top_logprobs or _LOGPROBS in self.include else None
@@ -177,7 +130,9 @@ class ResponsesRequest(ConversationRequest):
         if logprobs is not None:
             cap = min(self._max_tokens(least=1) or sys.maxsize, _LOGPROBS_LIMIT // (1 + logprobs))
         newest = [] if new is None else self.input[new].content
-        parsed = self._chat_input(messages, newest, {}, logprobs=logprobs, max_tokens=cap)
+        is_begun = any(i.role == "assistant" and (i.prefix or i.partial) for i in self.input[-1:])
+        variables = {"continue_final_message": True} if is_begun else {}
+        parsed = self._chat_input(messages, newest, variables, logprobs=logprobs, max_tokens=cap)
         return replace(parsed, params={**parsed.params, "messages": "input"})
 
     def settings(self) -> Json:
@@ -186,13 +141,15 @@ class ResponsesRequest(ConversationRequest):
             by_alias=True, exclude_none=True
         )
         choice = self.tool_choice
-        named = {"type", "name"} if choice.type in ("function", "custom") else None
+        named = {"type", "name"} if choice.type in self.choosable else None
         fields = {"type", "mode", "tools"} if choice.type == "allowed_tools" else named
         return {
             **self.model_dump(include=set(_REPEATED)),
             "reasoning": {"effort": self.reasoning.effort, "summary": None},
             "text": {"format": given_format or {"type": "text"}},
-            "tool_choice": choice.model_dump(include=fields) if fields else choice.type,
+            "tool_choice": choice.model_dump(include=fields, exclude_none=True)
+            if fields
+            else choice.type,
             "tools": [tool.echo() for tool in self.tools],
             "truncation": "disabled",
         }
@@ -200,18 +157,39 @@ class ResponsesRequest(ConversationRequest):
     def _offered(self) -> list[Tool]:
         return self.flat_tools.offered
 
-    def _chosen(self, name: str, namespace: str | None) -> str:
+    def _chosen(self, chosen: ToolReference, param: str) -> str:
+        if chosen.type == "namespace":
+            raise unsupported("choosing a whole namespace", param)
+        namespace, name = name_of(chosen, param)
         return self.flat_tools.name_for_model(name, namespace)
 
-    def _history(self) -> Transcript:
-        if not self.previous_response_id:
-            return Transcript()
-        if (previous := self._stored.get(self.previous_response_id)) is None:
-            raise _not_found("previous_response", self.previous_response_id, "previous_response_id")
-        transcript = Transcript(json.loads(previous.conversation))
-        for item in json.loads(previous.response)["output"]:
-            Item(**item).add_to(transcript, self.flat_tools, "previous_response_id")
-        return transcript
+    def _configure(self, updates: list[Update]) -> None:
+        """Updates override the request's own fields, which clients leave as they first were."""
+        self._flat_tools = FlatTools(tools_in_effect(self.tools, updates))
+        for update in updates:
+            if effort := update.reasoning.effort:
+                self.reasoning = self.reasoning.model_copy(update={"effort": effort})
+            if update.text.format:
+                self.text = update.text
+
+    def _items(self) -> Iterator[Item]:
+        """The input, with each reference replaced by its item."""
+        outputs = {
+            item["id"]: item
+            for response in self._referred.values()
+            for item in json.loads(response)["output"]
+        }
+        for index, item in enumerate(self.input):
+            if item.kind != "item_reference":
+                yield item
+            elif item.id in outputs:  # each only once, or a small request could make a huge prompt
+                yield Item(**outputs.pop(item.id))
+            else:
+                raise _not_found("item", item.id, f"input[{index}].id")
+
+
+def _link(earlier: Link | None, transcript: Transcript, updates: list[Json]) -> Link:
+    return Link(earlier, encode({"entries": transcript.entries, "updates": updates}))
 
 
 def item_id(prefix: str, response_id: str, index: int) -> str:

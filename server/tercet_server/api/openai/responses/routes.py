@@ -3,6 +3,7 @@
 from functools import partial
 
 from quart import Blueprint, Response
+from quart import request as http_request
 
 from tercet_server.api.common.parsing import parse_body, run_parser
 from tercet_server.api.common.rendering import Json, json_response, respond
@@ -10,8 +11,7 @@ from tercet_server.api.common.state import request_key, request_scope, server_st
 from tercet_server.api.openai.responses.renderer import ResponsesRenderer
 from tercet_server.api.openai.responses.request import ResponsesRequest
 from tercet_server.http.errors import ApiError, unsupported
-from tercet_server.requests.scope import GenerationInput
-from tercet_server.requests.stats import RequestStats
+from tercet_server.requests.scope import GenerationInput, RequestScope
 from tercet_server.requests.store import ResponseStore, StoredResponse
 
 blueprint = Blueprint("responses", __name__)
@@ -23,7 +23,7 @@ async def create() -> Response:
     scope, request = request_scope(), await parse_body(ResponsesRequest)
     if not request.generate:
         raise unsupported("a response without a reply, outside a WebSocket,", "generate")
-    parsed, renderer = await prepare(request, len(scope.body), scope.stats)
+    parsed, renderer = await prepare(request, len(scope.body), scope)
     scope.generate(parsed)
     return await respond(scope, renderer, stream=request.stream)
 
@@ -31,30 +31,31 @@ async def create() -> Response:
 @blueprint.get("/v1/responses/<key>")
 async def retrieve(key: str) -> Response:
     """A stored response."""
-    return json_response(_find(key).response)
+    stored = _find(key)
+    if http_request.args.get("stream", "").lower() not in ("", "false", "0"):
+        raise unsupported("streaming a stored response", "stream")
+    return json_response(stored.response)
 
 
 @blueprint.delete("/v1/responses/<key>")
 async def delete(key: str) -> Response:
     """Forget a stored response."""
     _find(key)
-    server_state().store.remove(request_key().name, key)
+    server_state().store.remove(request_key().tenant, key)
     return json_response({"id": key, "object": "response.deleted", "deleted": True})
 
 
 async def prepare(
-    request: ResponsesRequest, size: int, stats: RequestStats, socket: object = None
+    request: ResponsesRequest, size: int, scope: RequestScope, socket: object = None
 ) -> tuple[GenerationInput, ResponsesRenderer]:
     """With `store: false`, a response is still kept for its own `socket`, while that is open."""
-    server, tenant = server_state(), stats.caller.key.name
+    server, tenant = server_state(), scope.stats.caller.key.tenant
     recalled = request.recall(server.store, tenant, socket)
-    if recalled > 2 * (limit := server.max_body_bytes):
-        problem = f"the stored conversation is over twice the limit of {limit} bytes"
-        raise ApiError(413, "request_too_large", f"{problem} (--max-body-bytes)")
+    scope.claim_bytes(size + recalled)  # a small request may continue a large conversation
 
     def build() -> tuple[GenerationInput, ResponsesRenderer]:
         keep = partial(_keep, server.store, tenant, request, socket)
-        return request.to_input(), ResponsesRenderer(request, stats, keep)
+        return request.to_input(), ResponsesRenderer(request, scope.stats, keep)
 
     return await run_parser(size + recalled, build)
 
@@ -68,6 +69,6 @@ def _keep(
 
 
 def _find(key: str) -> StoredResponse:
-    if stored := server_state().store.get(request_key().name, key):
+    if stored := server_state().store.get(request_key().tenant, key):
         return stored
     raise ApiError(404, "not_found", f"{key!r:.100} has expired, or was never stored")

@@ -9,7 +9,7 @@ from quart import Blueprint
 
 from tercet_server.api.common.parsing import run_parser, validated
 from tercet_server.api.common.rendering import Json, relay
-from tercet_server.api.common.websocket import ReplySocket, bad_id, is_id
+from tercet_server.api.common.websocket import Reply, ReplySocket, bad_id, is_id
 from tercet_server.api.openai.responses.request import ResponsesRequest
 from tercet_server.api.openai.responses.routes import prepare
 from tercet_server.http.errors import ApiError, api_error, unsupported
@@ -34,19 +34,20 @@ class _ResponsesSocket(ReplySocket):
         try:
             await super().serve()
         finally:
-            self._server.store.remove_owned(self)
+            self._server.store.remove_owned(self._caller.key.tenant, self)
 
-    async def handle(self, message: Json, size: int) -> None:
+    async def handle(self, message: Json, size: int) -> Reply | None:
         if (stream := message.get("stream_id")) is not None and not is_id(stream):
             raise bad_id("stream_id")
         match message.get("type"):
             case "response.create":
-                await self.start(partial(self._reply, stream, message, size), size)
+                return partial(self._reply, stream, message, size)
             case "response.cancel":
                 named = message.get("response_id")
                 for its_id, (_, [running, *_]) in self._streams.items():
                     if named == f"resp_{running.stats.id}" if named else its_id == stream:
                         running.stop("cancelled")
+                return None
             case kind:
                 raise unsupported(f"a message of the type {kind!r:.40}", "type")
 
@@ -74,7 +75,7 @@ class _ResponsesSocket(ReplySocket):
     ) -> Iterable[Json]:
         """Send the events, but return the last ones. By then the KV blocks are free."""
         request = await run_parser(size, partial(validated, ResponsesRequest, message))
-        parsed, renderer = await prepare(request, size, scope.stats, self)
+        parsed, renderer = await prepare(request, size, scope, self)
         if request.generate:
             scope.generate(parsed)
             if await scope.wait_for_admission():  # the client needs its id to cancel it

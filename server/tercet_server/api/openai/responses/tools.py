@@ -1,17 +1,32 @@
-"""The Responses API's namespaces and custom tools, as the plain functions that a model knows."""
+"""The Responses API's tools of every type, as the plain functions that a model knows."""
 
+import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
 from tercet_engine import Tool
 from tercet_server.api.common.content import required
-from tercet_server.api.common.conversation import INPUT, ToolFields
+from tercet_server.api.common.conversation import INPUT, ToolFields, ToolReference
 from tercet_server.api.common.fields import AnyCase, NullsAsAbsent, unwrapped
+from tercet_server.api.openai.responses.builtin_tools import BUILTIN_TOOLS
+from tercet_server.http.errors import unsupported
 
+BUILTIN = "builtin"
+"""The namespace of the tools that have a type and no name."""
+
+_HOSTED = (
+    "clock",
+    "code_interpreter",
+    "file_search",
+    "image_generation",
+    "mcp",
+    "programmatic_tool_calling",
+    "web_search",
+)
 _ONE_STRING = {"type": "object", "properties": {INPUT: {"type": "string"}}, "required": [INPUT]}
 
 
@@ -30,16 +45,46 @@ class _InputFormat(NullsAsAbsent):
         return "start: /{}/".format(slashes_escaped.replace("\n", r"\n"))
 
 
+class _Environment(NullsAsAbsent):
+    type: str = "local"
+    skills: list[Any] = []
+
+
 class _Member(ToolFields):
     format: _InputFormat | None = None
+    environment: Annotated[_Environment, unwrapped()] = _Environment()
+    execution: str | None = None
+
+    @property
+    def is_hosted(self) -> bool:
+        if self.type == "shell":
+            return self.environment.type != "local"
+        if self.type in ("tool_search", "video_read"):
+            return self.execution != "client"
+        return self.type.startswith(_HOSTED)
 
     def to_tool(self, name: str, param: str) -> Tool:
+        self.check_callers(param)
         if self.type == "function":
             return Tool(name, self.description, self.parameters, self.strict)
+        if self.type != "custom":
+            return self._as_builtin(name, param)
         description, given = self.description, self.format
         if grammar := given and given.as_lark(f"{param}.format"):
             description += f"\n\nIts {INPUT} must follow this Lark grammar:\n{grammar}"
         return Tool(name, description.lstrip(), _ONE_STRING, grammar=grammar or None)
+
+    def _as_builtin(self, name: str, param: str) -> Tool:
+        if not (builtin := BUILTIN_TOOLS.get(self.type)):
+            raise unsupported(f"a tool of the type {self.type!r:.40}", param)
+        description = self.description or builtin.description
+        if self.type == "tool_search":  # its arguments are the client's to define
+            return Tool(name, description, self.parameters or builtin.parameters)
+        if skills := self.environment.skills:
+            listed = json.dumps(skills, ensure_ascii=False)
+            description += f"\n\nTo use one of these skills, read SKILL.md in its path: {listed}"
+        # Strict, as other arguments could not be made into its item.
+        return Tool(name, description, builtin.parameters, strict=True)
 
 
 class _ResponsesTool(_Member):
@@ -47,11 +92,26 @@ class _ResponsesTool(_Member):
 
     def echo(self) -> dict[str, Any]:
         if self.type == "function":
-            return self.model_dump(exclude={"format", "tools"})
+            return self.model_dump(include={"type", "name", "description", "parameters", "strict"})
         return self.model_dump(exclude_unset=True, exclude_none=True)
 
 
 ResponsesTool = Annotated[_ResponsesTool, unwrapped("function")]
+
+
+Key = tuple[str | None, str | None]
+"""A namespace and a name. With no name it is all of that namespace, and with neither all tools."""
+
+
+class Defined(NamedTuple):
+    namespace: str | None
+    name: str
+    tool: _Member
+    param: str
+
+    @property
+    def key(self) -> Key:
+        return self.namespace, self.name
 
 
 class ToolName(NamedTuple):
@@ -59,40 +119,45 @@ class ToolName(NamedTuple):
 
     name: str
     namespace: str | None
-    is_custom: bool
+    type: str
 
 
 class FlatTools:
-    """A tool keeps its own name for the model, unless two have it. Hosted tools are left out."""
+    """A tool keeps its own name for the model, unless two have it.
 
-    def __init__(self, given: Sequence[_ResponsesTool], added: Sequence[_ResponsesTool]) -> None:
-        """`added` come from the history, which may define a tool again. The latest is used."""
-        latest = {(space, tool.name): (space, tool, "input") for space, tool, _ in _members(added)}
-        own_members = (m for m in _members(given) if (m[0], m[1].name) not in latest)
-        members = [
-            m for m in (*own_members, *latest.values()) if m[1].type in ("function", "custom")
-        ]
-        counts = Counter(tool.name for _, tool, _ in members)
+    Hosted tools are left out: agents offer them unasked, and work without them.
+    """
+
+    def __init__(self, tools: Iterable[Defined]) -> None:
+        kept = [each for each in tools if not each.tool.is_hosted]
+        counts = Counter(each.name for each in kept)
         self.offered: list[Tool] = []
         self.names: dict[str, ToolName] = {}
-        for namespace, tool, param in members:
-            own = required(tool.name, f"{param}.name")
+        for namespace, own, tool, param in kept:
             name = f"{namespace}.{own}" if namespace and counts[own] > 1 else own
             self.offered.append(tool.to_tool(name, param))
-            self.names[name] = ToolName(own, namespace, tool.type == "custom")
+            self.names[name] = ToolName(own, namespace, tool.type)
 
     def name_for_model(self, name: str, namespace: str | None) -> str:
         return qualified if (qualified := f"{namespace}.{name}") in self.names else name
 
 
-def _members(given: Sequence[_ResponsesTool]) -> Iterator[tuple[str | None, _Member, str]]:
-    for index, tool in enumerate(given):
-        if tool.type != "namespace":
-            yield None, tool, f"tools[{index}]"
-            continue
-        namespace = required(tool.name, f"tools[{index}].name")
-        for inner, member in enumerate(tool.tools):
-            if tool.description and not inner:  # once is enough, as its tools are listed together
-                description = f"{tool.description}\n\n{member.description}".rstrip()
-                member = member.model_copy(update={"description": description})
-            yield namespace, member, f"tools[{index}].tools[{inner}]"
+def name_of(tool: ToolReference, param: str) -> tuple[str | None, str]:
+    """Its namespace and its name."""
+    if tool.type in ("function", "custom", "tool"):
+        return tool.namespace, required(tool.name, f"{param}.name")
+    return BUILTIN, tool.type
+
+
+def members(tool: _ResponsesTool, param: str) -> Iterator[Defined]:
+    """The tools of a namespace, or else this one."""
+    if tool.type != "namespace":
+        yield Defined(*name_of(tool, param), tool, param)
+        return
+    namespace = required(tool.name, f"{param}.name")
+    for index, member in enumerate(tool.tools):
+        if tool.description and not index:  # once is enough, as its tools are listed together
+            description = f"{tool.description}\n\n{member.description}".rstrip()
+            member = member.model_copy(update={"description": description})
+        place = f"{param}.tools[{index}]"
+        yield Defined(namespace, name_of(member, place)[1], member, place)

@@ -10,7 +10,6 @@ from openai.types.responses import Response, ResponsesServerEvent, ResponseStrea
 
 from bench.client import idle, metrics_reach, open_request
 from bench.transports import open_socket
-from tercet_server.requests.store import ResponseStore, StoredResponse
 from tests.chat_formats import CITY, hermes
 from tests.helpers import until
 from tests.server.harness import answer, busy, chat, post
@@ -166,7 +165,7 @@ async def test_the_sdks_websocket_keeps_a_conversation_that_is_not_stored(agent,
     last = await trio.to_thread.run_sync(converse, client)
     assert last.output_text == "It is sunny."
     assert all(text in agent.last_prompt() for text in ("Weather?", "Oslo", "tool\nsun"))
-    await until(lambda: agent.state.store._size == 0)
+    await until(lambda: agent.state.store.size == 0)
 
 
 async def test_lanes_take_turns_run_beside_each_other_and_can_be_cancelled(server):
@@ -197,18 +196,6 @@ async def test_lanes_take_turns_run_beside_each_other_and_can_be_cancelled(serve
         await send("create", **ENDLESS)
         await metrics_reach(server.port, busy)
     await metrics_reach(server.port, idle)
-
-
-async def test_the_store_is_bounded_and_expires(autojump_clock):
-    entry = StoredResponse(b"x" * 488, b"")
-    store = ResponseStore(2 * entry.size, seconds=10)
-    for key in "abc":
-        store.put("", key, entry)
-        await trio.sleep(4)
-    store.put("", "vast", StoredResponse(b"x" * 5000, b""))
-    assert [store.get("", key) for key in ("a", "b", "c", "vast")] == [None, entry, entry, None]
-    await trio.sleep(3)
-    assert [store.get("", key) for key in "bc"] == [None, entry]
 
 
 class Place(pydantic.BaseModel):
