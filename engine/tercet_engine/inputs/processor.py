@@ -173,7 +173,7 @@ class InputProcessor(TextInputs):
     def _infill(self, prompt: Infill, sampling: Sampling) -> tuple[list[int], frozenset[int]]:
         if sampling.echo:
             raise InvalidRequestError("echo and suffix cannot be used together", "echo")
-        fewest = (len(prompt.prefix) + len(prompt.suffix)) // self.tokenizer.longest_token
+        fewest = self.tokenizer.fewest_tokens(prompt.prefix + prompt.suffix, self.context)
         check_length(fewest, self.context, "prompt", at_least=True)
         # A file may well hold these tokens' text, and one more of them would spoil the layout.
         escaped = Infill(*self.renderer.escape([prompt.prefix, prompt.suffix]))
@@ -198,7 +198,7 @@ class InputProcessor(TextInputs):
         if len(prompt) == 0:
             raise InvalidRequestError(f"{param} is empty", param)
         if isinstance(prompt, str):
-            fewest = len(prompt) // self.tokenizer.longest_token
+            fewest = self.tokenizer.fewest_tokens(prompt, self.context)
             check_length(fewest, self.context, param, at_least=True)
             if is_chat:
                 prompt, images = self._encode_rendered(prompt, images)
