@@ -42,7 +42,8 @@ def _from_operation(operation: Json) -> Json:
 
 BUILTIN_TOOLS = {
     "shell": BuiltinTool(
-        "Run shell commands on the user's machine, one after another, and get their output.",
+        "Run shell commands on the user's machine, one after another, and get their output. Each "
+        'of `commands` is a whole line, as in ["ls -l | head"].',
         _object({"commands": _TEXTS}, timeout_ms=_INTEGER, max_output_length=_INTEGER),
         "action",
         to_arguments=_without_blanks,
