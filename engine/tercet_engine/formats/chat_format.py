@@ -62,22 +62,23 @@ class ChatFormat:
             history, has_tools = self.own_history, True
         if history.calls_as_text is DESCRIBED and not tools.allowed:
             history = replace(history, calls_as_text=PROSE)
-        messages, variables = chat.messages, dict(chat.template_kwargs)
-        if isinstance(thinks := variables.get("enable_thinking"), bool):
-            variables = {**self.thinking_switch[thinks], **variables}
-        if (
-            thinks is False
-            and "reasoning_effort" in variables
-            and self.efforts.get("none") in NO_EFFORTS
-        ):
-            variables["reasoning_effort"] = "none"  # the switch outranks the effort
-        if effort := self.efforts.get(str(normalize_keyword(variables.get("reasoning_effort")))):
-            variables["reasoning_effort"] = effort
+        messages, variables = chat.messages, self._with_thinking(chat.template_kwargs)
         if tools.offered and has_tools and not describes_tools:
             variables["tools"] = [tool.definition() for tool in tools.offered]
         elif tools.allowed:
             messages = with_tool_prompt(messages, tools.offered, self.calls)
         return history.apply(messages), variables
+
+    def _with_thinking(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The variables, with the template's own words for whether to think, and how hard."""
+        thinks = given.get("enable_thinking")
+        variables = {**(self.thinking_switch[thinks] if isinstance(thinks, bool) else {}), **given}
+        effort = str(normalize_keyword(variables.get("reasoning_effort") or ""))
+        if effort and thinks is False and self.efforts.get("none") in NO_EFFORTS:
+            effort = "none"  # for this template, that is the switch
+        if effort in self.efforts:
+            variables["reasoning_effort"] = self.efforts[effort]
+        return variables
 
     def reasoning_after(
         self, prompt: str, chat: Chat | None, constraint: Constraint | None

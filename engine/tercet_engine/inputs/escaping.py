@@ -12,6 +12,7 @@ from typing import Any
 
 BREAK = "\ufdd2"
 """Unicode keeps this code point out of real text."""
+_SPELLED = ascii(BREAK).strip("'")
 
 
 class TokenEscaper:
@@ -23,7 +24,7 @@ class TokenEscaper:
         # The mark goes after the leading signs, where most tokenizers would split the text anyway.
         halves = [_halves(token) for token in tokens if len(token.strip()) > 1]
         self._tokens = re.compile(_heads(halves))
-        self._spelled_marks = re.compile(_heads(halves, then=re.escape(ascii(BREAK)[1:-1])))
+        self._spelled_marks = re.compile(_heads(halves, then=re.escape(_SPELLED)))
         plain = [_heads((tag[0], tag[1:]) for tag in plain_tags)] if plain_tags else []
         plain += (f"(?={label})" for label in labels)
         self._plain = re.compile("|".join(plain), re.MULTILINE) if plain else None
@@ -38,7 +39,9 @@ class TokenEscaper:
 
     def restore(self, rendered: str) -> str:
         """A template that prints a dict, or JSON in ASCII, spells the marks out."""
-        return self._spelled_marks.sub(lambda found: found[0].partition("\\")[0] + BREAK, rendered)
+        if _SPELLED not in rendered:
+            return rendered
+        return self._spelled_marks.sub(lambda found: found[0].replace(_SPELLED, BREAK), rendered)
 
     def _escape_text(self, text: str) -> str:
         text = text.replace(BREAK, "")  # or a client's own would hide a plain tag

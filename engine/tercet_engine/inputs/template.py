@@ -79,8 +79,8 @@ class ChatTemplate:
 
     def _check(self, source: str) -> None:
         problem = "does not write the messages"
-        for roles, as_content in product(_SAMPLE_ROLES, (str, _as_parts)):
-            messages = [{"role": role, "content": as_content(_SAMPLE)} for role in roles]
+        for roles, content in product(_SAMPLE_ROLES, (_SAMPLE, _as_parts(_SAMPLE))):
+            messages = [{"role": role, "content": content} for role in roles]
             try:
                 rendered = self._render_jinja(
                     [messages], chat_template=source, **self._defaults({})
@@ -90,7 +90,7 @@ class ChatTemplate:
                 break
             except Exception:
                 # It may need tools or a variable. Until it gets them, each chat is told so.
-                if (roles, as_content) == (("user",), str) and _READS_MESSAGES.search(source):
+                if (roles, content) == (("user",), _SAMPLE) and _READS_MESSAGES.search(source):
                     return
             else:
                 if _SAMPLE in rendered[0][0]:

@@ -36,7 +36,8 @@ class TextInputs:
         chat, images = await open_images(chat, self.images, lambda tokens: None)
 
         def encode() -> list[int]:
-            _check_size(text := self.renderer.render(chat), "messages")
+            _check_size(chat.fewest_characters, "messages")
+            _check_size(len(text := self.renderer.render(chat)), "messages")
             return self._encode_rendered(text, images)[0]
 
         return await self.threads.run(encode, [chat])
@@ -44,7 +45,7 @@ class TextInputs:
     async def tokenize_text(
         self, text: str, add_special_tokens: bool, special_tokens: SpecialTokens
     ) -> list[int]:
-        _check_size(text, "prompt")
+        _check_size(len(text), "prompt")
 
         def encode() -> list[int]:
             if special_tokens != "text":  # a bare prompt has no template, so its tags are its own
@@ -70,7 +71,7 @@ class TextInputs:
         return self.tokenizer.encode_escaped(text), images
 
 
-def _check_size(text: str, param: str) -> None:
-    if len(text) > MAX_TOKENIZED_CHARACTERS:
+def _check_size(characters: int, param: str) -> None:
+    if characters > MAX_TOKENIZED_CHARACTERS:
         limit = f"at most {MAX_TOKENIZED_CHARACTERS} characters are tokenized at once"
         raise InvalidRequestError(limit, param)

@@ -39,6 +39,14 @@ class Chat:
     """None leaves it to the engine's option."""
 
     @property
+    def fewest_characters(self) -> int:
+        """A lower bound on its prompt, without rendering it. A template may cut the other roles."""
+        kept = (
+            m for m in self.messages if isinstance(m, dict) and m.get("role") in ("user", "tool")
+        )
+        return sum(len(m["content"].strip()) for m in kept if isinstance(m.get("content"), str))
+
+    @property
     def continued_text(self) -> str:
         """The start of the reply, if `continue_final_message` has the model continue it."""
         continued = self.messages and self.template_kwargs.get("continue_final_message")

@@ -134,3 +134,12 @@ def test_an_effort_becomes_the_nearest_that_the_template_takes(pieces, body, exp
         render(Chat([{"role": "user", "content": ""}], {"reasoning_effort": e})) for e in asked
     ]
     assert " ".join(prompts) == expected
+
+
+def test_thinking_that_is_turned_off_outranks_an_effort(pieces):
+    body = "{{ e if e in ('no_think', 'low', 'high') else raise_exception('no') }}"
+    start = "{% set e = reasoning_effort | default('high') %}{{ messages[0].content }}"
+    chat = Chat(
+        [{"role": "user", "content": ""}], {"enable_thinking": False, "reasoning_effort": "low"}
+    )
+    assert PromptRenderer(pieces, start + body).render(chat) == "no_think"

@@ -20,6 +20,7 @@ from bench.tiny_model import TEMPLATE
 from tercet_engine import (
     IMAGE,
     Chat,
+    Client,
     InvalidRequestError,
     LoadError,
     OverloadedError,
@@ -266,6 +267,16 @@ async def test_an_image_is_preprocessed_once_if_there_is_room_for_its_pixels(
         async with engine.generate(chat(IMAGE * 2, *files[:2]), Sampling(**SHORT)):
             await complete(engine, chat(IMAGE * 2, *files[2:]), **SHORT)
     assert [decoded.count(file) for file in files] == decodes * 2
+
+
+async def test_tenants_and_salts_share_no_cached_image(seeing, monkeypatch):
+    decoded, counts = [], []
+    monkeypatch.setattr(image_encoder, "decode", lambda f: decoded.append(f) or decoding.decode(f))
+    async with open_engine(seeing) as engine:
+        for client in Client(), Client(user="b"), Client(tenant="b"), Client(cache_salt="b"):
+            await engine.tokenize(chat(IMAGE, picture(0)), client=client)
+            counts.append(len(decoded))
+    assert counts == [1, 1, 2, 3]
 
 
 async def test_an_adapter_of_a_vision_models_decoder_matches_peft(seeing, tmp_path):
