@@ -29,7 +29,7 @@ from tercet_server.ui import routes as ui
 
 
 class Application:
-    def __init__(self, server: ServerState, access: AccessControl, _: float = 0) -> None:
+    def __init__(self, server: ServerState, access: AccessControl) -> None:
         self.server = server
         self._access = access
         self._routes = create_routes()

@@ -42,7 +42,8 @@ class Tokenizer:
         self.fast.no_truncation()
         self.fast.no_padding()
         self.eos_token_id: int | None = loaded.eos_token_id
-        self._longest_token = max(map(len, self.fast.get_vocab()))  # in characters
+        self.longest_token = max(map(len, self.fast.get_vocab()))
+        """In characters."""
         self.max_length: int = loaded.model_max_length
         self.truncates_left: bool = loaded.truncation_side == "left"
         self.gives_token_types = "token_type_ids" in loaded.model_input_names
@@ -80,10 +81,6 @@ class Tokenizer:
             other.response_template = response
         return other
 
-    @property
-    def longest_token(self) -> int:
-        return self._longest_token
-
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return self.encode_all([text], add_special_tokens=add_special_tokens)[0]
 
@@ -103,7 +100,7 @@ class Tokenizer:
 
     def fewest_tokens(self, text: str, enough: int) -> int:
         """A lower bound, for refusing a huge text. It stops counting at `enough`."""
-        fewest = len(text) // self._longest_token
+        fewest = len(text) // self.longest_token
         if fewest >= enough or len(text) <= _COUNTED_ABOVE:
             return fewest
         tokens = windows.encode(self.fast, replace_surrogates(text).replace(BREAK, ""))
@@ -133,7 +130,9 @@ class Tokenizer:
         start, line, *others = self.encode_all(
             [first, "a\n", *(f"a\n{part}" for part in rest)], add_special_tokens=False
         )
-        return start + [token for tokens in others for token in tokens[len(line) :]]
+        for tokens in others:
+            start += islice(tokens, len(line), None)
+        return start
 
     def encode_after(self, tag: str, text: str) -> list[int]:
         """The text's tokens, when it follows this added token."""

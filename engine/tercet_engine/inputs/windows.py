@@ -4,10 +4,11 @@ The tokenizers library takes 100 to 500 bytes of memory for each character that 
 """
 
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 import tokenizers
 
-WINDOW = 2**17
+WINDOW = 2**16
 _MARGIN = 2**10  # characters at a window's end, whose tokens may depend on what follows
 _CUTS_TRIED = 8
 _LINE = "a\n"  # goes before a later window, as some tokenizers put a space before the first word
@@ -54,13 +55,15 @@ def _find_cut(
     tokenizer: tokenizers.Tokenizer, window: str, encoding: tokenizers.Encoding
 ) -> tuple[int, int] | None:
     """The tokens and the characters before a place from which the rest has the same tokens."""
-    ids, offsets = encoding.ids, encoding.offsets
     # How whitespace is split depends on where it ends.
-    last = len(window.rstrip()) - _MARGIN
-    before = (i for i in reversed(range(1, len(ids))) if len(_LINE) < offsets[i - 1][1] <= last)
-    for index, _ in zip(before, range(_CUTS_TRIED), strict=False):
-        end = offsets[index - 1][1]
+    last, ids = len(window.rstrip()) - _MARGIN, encoding.ids
+    ends = ((count, _end_of(encoding, count - 1)) for count in range(len(ids) - 1, 0, -1))
+    for count, end in islice((each for each in ends if len(_LINE) < each[1] <= last), _CUTS_TRIED):
         line, rest = tokenizer.encode_batch([_LINE, _LINE + window[end:]], add_special_tokens=False)
-        if rest.ids == line.ids + ids[index:]:
-            return index, end
+        if rest.ids == line.ids + ids[count:]:
+            return count, end
     return None
+
+
+def _end_of(encoding: tokenizers.Encoding, token: int) -> int:
+    return int((encoding.token_to_chars(token) or (0, 0))[1])

@@ -59,6 +59,8 @@ async def tokenize() -> Response:
             adapter=scope.adapter,
             client=scope.client,
         )
+        if parsed and parsed.sampling.add_special_tokens:  # as its generation would
+            tokens[:0] = await engine.tokenize("")
     # The answer may be many times the size of the question, and a slow reader keeps it in memory.
     scope.claim_bytes(len(scope.body) + len(tokens) * _BYTES_PER_TOKEN[asked.return_token_strs])
 

@@ -22,7 +22,6 @@ class ServerState:
     metrics: Metrics
     store: ResponseStore
     parser_threads: FairLimiter
-    max_body_bytes: int = 0
     keys: KeyRing
 
 

@@ -63,9 +63,6 @@ class ReplySocket(ABC):
             await self._replies.wait_until_empty()
             await self._close(_GOING_AWAY, "the server is shutting down")
 
-    async def start(self, reply: Reply, size: int) -> None:
-        self._started = reply
-
     async def send(self, message: Json) -> None:
         if self._is_closing:
             await trio.sleep_forever()
@@ -101,9 +98,7 @@ class ReplySocket(ABC):
             with keep_connection():
                 size = len(scope.body)
                 message = await run_parser(size, partial(load_object, scope.body.data))
-                self._started = None
-                reply = await self.handle(message, size) or self._started
-                self._started = None
+                reply = await self.handle(message, size)
             if reply and len(self._replies) >= MAX_REPLIES_PER_SOCKET:
                 limit = f"a socket may carry at most {MAX_REPLIES_PER_SOCKET} replies at once"
                 raise ApiError(429, "overloaded", limit)
