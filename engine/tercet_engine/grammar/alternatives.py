@@ -83,6 +83,11 @@ class Expander:
                     found[key].append(schema["additionalProperties"])
         return found
 
+    def requires_the_impossible(self, alternative: Alternative) -> bool:
+        """Whether it requires a property for which there is no value, such as two tags at once."""
+        listed = self.properties(alternative)
+        return not all(self.all_of(listed[key]) for key in alternative.required())
+
     def is_exclusive(self, schema: dict[str, Any]) -> bool:
         """Whether it is certain that no value fits two options of its `oneOf`."""
         try:

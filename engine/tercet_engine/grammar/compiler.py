@@ -108,12 +108,7 @@ class GrammarCompiler:
             outcome, excerpts = await self._try(spec, documents)
         has_changed = outcome.problem and excerpts and await self._leave_out_faults(excerpts)
         if refused := next((document for document in strict if document.unenforced), None):
-            named = "; ".join([*refused.unenforced][:_MAX_NAMED])
-            cause = f" ({outcome.problem})" if outcome.problem else ""
-            problem = f"{named} is not supported in a strict schema{cause}"
-            return _Outcome(
-                problem=problem, refused_param="tools" if refused.tool else "constraint"
-            )
+            return _refusal(refused, outcome.problem)
         if has_changed:
             outcome, _ = await self._try(spec, documents)
         unenforced = [keyword for each in documents.values() for keyword in each.unenforced]
@@ -126,10 +121,12 @@ class GrammarCompiler:
     ) -> tuple[_Outcome, Excerpts]:
         try:
             text, excerpts = await self._threads.run_sync(write_grammar, spec, documents)
-        except (TooLargeError, RecursionError) as error:
-            return _Outcome(
-                problem=str(error) if isinstance(error, TooLargeError) else _CRASHED
-            ), []
+        except TooLargeError as error:
+            return _Outcome(problem=str(error)), []
+        except UnicodeError:
+            return _Outcome(problem="a pattern holds half a surrogate pair"), []
+        except RecursionError:
+            return _Outcome(problem=_CRASHED), []
         with trio.fail_after(MAX_SECONDS):
             if await _run_script("try", text) is None:
                 return _Outcome(problem=_CRASHED), excerpts
@@ -166,6 +163,12 @@ class GrammarCompiler:
         cache[key] = outcome
         while len(cache) > _CACHED or sum(e.size for e in cache.values()) > _CACHED_CHARACTERS:
             cache.popitem(last=False)
+
+
+def _refusal(document: SchemaDocument, cause: str) -> _Outcome:
+    named = "; ".join([*document.unenforced][:_MAX_NAMED])
+    problem = f"{named} is not supported in a strict schema" + (f" ({cause})" if cause else "")
+    return _Outcome(problem=problem, refused_param="tools" if document.tool else "constraint")
 
 
 async def _run_script(task: str, text: str) -> bytes | None:

@@ -40,7 +40,9 @@ class JsonWriter:
         """The parts of the document that llguidance is given, and may refuse."""
         self._rules = rules
         self._leaves_all_to_llguidance = document.needs_llguidance
-        self._names: dict[tuple[int, ...], str] = {}  # by the ids of an alternative's schemas
+        self._names: dict[
+            tuple[int, ...], str | None
+        ] = {}  # by the ids of an alternative's schemas
         self._unwritten: list[tuple[str, Alternative]] = []
         self._comma = rules.lexeme(f'/{JSON_SPACE}/? "," /{JSON_SPACE}/?')
         self._colon = rules.lexeme(f'/{JSON_SPACE}/? ":" /{JSON_SPACE}/?')
@@ -65,21 +67,24 @@ class JsonWriter:
 
     def _value(self, schemas: Sequence[Schema]) -> str | None:
         """None if it is plain that no value satisfies them all."""
-        names = {self._name(each): None for each in self.document.expander.all_of(schemas)}
+        names = dict.fromkeys(filter(None, map(self._name, self.document.expander.all_of(schemas))))
         return self._rules.rule(" | ".join(names)) if len(names) > 1 else next(iter(names), None)
 
-    def _name(self, alternative: Alternative) -> str:
+    def _name(self, alternative: Alternative) -> str | None:
         if (key := tuple(map(id, alternative.schemas))) not in self._names:
-            if alternative.values is not None:
-                self._names[key] = self._by_llguidance(
-                    alternative.schemas, OWN_KEYWORDS, alternative.types
-                )
-            elif alternative.types.isdisjoint(_CONTAINERS):
-                self._names[key] = self._scalar(alternative)
-            else:
-                self._names[key] = self._rules.declare()
-                self._unwritten.append((self._names[key], alternative))
+            self._names[key] = self._new_name(alternative)
         return self._names[key]
+
+    def _new_name(self, alternative: Alternative) -> str | None:
+        schemas, types, values = alternative
+        if values is not None:
+            return self._by_llguidance(schemas, OWN_KEYWORDS, types)
+        if types.isdisjoint(_CONTAINERS):
+            return self._scalar(alternative)
+        if types == {"object"} and self.document.expander.requires_the_impossible(alternative):
+            return None
+        self._unwritten.append((name := self._rules.declare(), alternative))
+        return name
 
     def _body(self, alternative: Alternative) -> str:
         types = alternative.types
@@ -112,9 +117,8 @@ class JsonWriter:
             return empty[0]
         rest = _repeated(f"{self._comma} {items[-1]}", least - len(items), most - len(items))
         for index in reversed(range(1, len(items))):
-            rest = self._rules.rule(
-                f"({self._comma} {items[index]} {rest}){'?' * (index >= least)}"
-            )
+            optional = "?" if index >= least else ""
+            rest = self._rules.rule(f"({self._comma} {items[index]} {rest}){optional}")
         return " | ".join([*empty, f"{opening} {items[0]} {rest} {closing}"])
 
     def _object(self, alternative: Alternative) -> str | None:
@@ -154,11 +158,9 @@ class JsonWriter:
     ) -> str | None:
         """`key` is a terminal for the listed `name`, or if that is None, for all that are not."""
         if pattern is None:
-            value = self._value(schemas)
-            return (
-                value
-                and f"{self._rules.lexeme(key) if name is None else key} {self._colon} {value}"
-            )
+            if not (value := self._value(schemas)):
+                return None
+            return f"{key if name is not None else self._rules.lexeme(key)} {self._colon} {value}"
         # The lexer decides whether a key matches, as a client's regex could hang Python's.
         is_listed = name in pattern.owner.get("properties", {})
         otherwise = is_listed or pattern.owner.get("additionalProperties", True)
@@ -185,7 +187,7 @@ class JsonWriter:
         types: Collection[str] = (),
     ) -> str:
         self.excerpts.append(excerpt := self.document.excerpt(schemas, keywords, types))
-        # Or where several may begin, llguidance would allow whitespace before them.
+        # With whitespace on, llguidance allows some before a value that several excerpts may match.
         is_scalar = bool(types) and _CONTAINERS.isdisjoint(types)
         return self._rules.json(excerpt.schema, whitespace=not is_scalar)
 

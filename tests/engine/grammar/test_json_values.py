@@ -86,6 +86,10 @@ PLACES = {  # a schema that holds READ, and how to put a value there
     "beside a pattern": (READ | {"patternProperties": {"^x": NULL}}, lambda value: value),
     "allOf": ({"allOf": [{"properties": {"end": INTEGER}}, REF]}, lambda value: value),
     "oneOf": ({"oneOf": [REF, {"type": "array"}]}, lambda value: value),
+    "an impossible option": (
+        {"anyOf": [REF, REF | {"properties": {"path": INTEGER}}]},
+        lambda value: value,
+    ),
     "anchor": ({"$ref": "#here"}, lambda value: value),
     "recursive": ({"anyOf": [{"$ref": "#"}, REF]}, lambda value: {"in": {"in": value}}),
 }
