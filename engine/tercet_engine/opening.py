@@ -72,7 +72,7 @@ def open_engine(model: str | os.PathLike[str], **keywords: Any) -> _TrioOnly:
     """Load a model from a Hugging Face id or a folder, and run it until the block exits.
 
     The options are those of `tercet serve`, but `chat_template` is the template's text, and
-    `lora` maps each adapter's name to its folder or id. Those that are None or "auto" are chosen
+    `lora` maps each adapter's name to its folder or id. Defaults of None or "auto" are chosen
     for the machine and the model. If a load is cancelled, it has stopped by the time this exits.
     A program's engines share one memory budget, and so load one at a time.
 

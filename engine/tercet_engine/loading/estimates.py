@@ -12,7 +12,7 @@ from tercet_engine.loading.budget import overhead
 from tercet_engine.loading.description_cache import read_description
 from tercet_engine.loading.encoder_loader import is_encoder
 from tercet_engine.loading.encoder_weights import encoder_bytes
-from tercet_engine.loading.sizing import MAX_DRAFT_CONTEXT, least_blocks
+from tercet_engine.loading.sizing import MAX_DRAFT_CONTEXT, blocks_for, least_tokens
 from tercet_engine.models import hub
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.models.checkpoint import Checkpoint, OnlyGgufError
@@ -73,7 +73,7 @@ def _generator_bytes(
     context = min(filter(None, [arch.max_positions, options.max_context, tokens]))
     tokens = min(context, MAX_DRAFT_CONTEXT) if is_draft else tokens
     layout = stand_in.cache_layout(specs)
-    return size + least_blocks(layout, tokens, context) * layout.block_bytes
+    return size + blocks_for(layout, least_tokens(tokens, context)) * layout.block_bytes
 
 
 def _usual_cache(config: Any) -> list[KVSpec]:

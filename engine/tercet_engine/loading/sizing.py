@@ -36,9 +36,13 @@ def free_memory(device: torch.device) -> int:
     return available_memory() if device.type == "cpu" else torch.cuda.mem_get_info(device)[0]
 
 
-def least_blocks(layout: CacheLayout, wanted_tokens: int | None, context: int) -> int:
-    """A pool in which every layer could keep that many tokens, or a useful few, beside a state."""
-    tokens = wanted_tokens or min(context, _MIN_DEFAULT_CACHE_TOKENS)
+def least_tokens(wanted: int | None, context: int) -> int:
+    """In the smallest KV cache that a model is loaded with."""
+    return wanted or min(context, _MIN_DEFAULT_CACHE_TOKENS)
+
+
+def blocks_for(layout: CacheLayout, tokens: int) -> int:
+    """A pool in which every layer could keep that many, beside a state."""
     state_blocks = _STATES_BESIDE_TOKENS * layout.state_blocks
     return -(-tokens // BLOCK_SIZE) * max(len(layout.windows), 1) + state_blocks
 
@@ -67,31 +71,32 @@ class Room:
 
     def check(self, layout: CacheLayout | None = None) -> None:
         """Raise a `NotEnoughMemoryError` unless the model fits, with its smallest cache if any."""
-        wanted = self._spec.options.kv_cache_tokens
-        blocks = least_blocks(layout, wanted, self._spec.context) if layout else 0
-        block_bytes = layout.block_bytes * self._ranks if layout else 0
-        if (needed := self._model_bytes + blocks * block_bytes) <= self._free:
+        tokens = least_tokens(self._spec.options.kv_cache_tokens, self._spec.context)
+        cache_bytes = blocks_for(layout, tokens) * layout.block_bytes * self._ranks if layout else 0
+        if (needed := self._model_bytes + cache_bytes) <= self._free:
             return
-        problem = f"not enough memory: the model needs {gib(needed)}"
-        problem += f", with {gib(blocks * block_bytes)} of KV cache" if layout else ""
-        problem += f", and {gib(max(self._free, 0))} is free"
-        problem += " beside the other models' KV caches" if self._unwritten else ""
-        if layout:
-            paged = (self._free - self._model_bytes) // block_bytes
-            paged -= _STATES_BESIDE_TOKENS * layout.state_blocks
-            if (tokens := paged // max(len(layout.windows), 1) * BLOCK_SIZE) > 0:
-                problem += f"; set --kv-cache-tokens to at most {tokens}"
+        subject, hint = "the model needs", ""
+        if layout and (fitting := self._fitting_tokens(layout)) > 0:
+            subject = f"a KV cache of {tokens} tokens and the model need"
+            hint = f"; set --kv-cache-tokens to at most {fitting}"
+        free = f"{gib(max(self._free, 0))} is free"
+        free += " beside the other models' KV caches" if self._unwritten else ""
+        problem = f"not enough memory: {subject} {gib(needed)}, and {free}{hint}"
         raise NotEnoughMemoryError(problem, self._device, needed - self._free)
 
     def cache_blocks(self, layout: CacheLayout) -> int:
         self.check(layout)
         wanted, block_bytes = self._spec.options.kv_cache_tokens, layout.block_bytes * self._ranks
-        least = least_blocks(layout, wanted, self._spec.context)
+        least = blocks_for(layout, least_tokens(wanted, self._spec.context))
         if wanted:
             return least
         most = _MAX_DEFAULT_CACHE_TOKENS // BLOCK_SIZE * max(len(layout.windows), 1)
         most += _MAX_DEFAULT_STATES * layout.state_blocks
         return max(least, min(self._share(least * block_bytes) // block_bytes, most))
+
+    def _fitting_tokens(self, layout: CacheLayout) -> int:
+        blocks = (self._free - self._model_bytes) // (layout.block_bytes * self._ranks)
+        return (blocks - blocks_for(layout, 0)) // max(len(layout.windows), 1) * BLOCK_SIZE
 
     def _share(self, least_bytes: int) -> int:
         """The default cache: an equal part of what this model and the later ones leave."""

@@ -63,7 +63,7 @@ async def test_one_that_can_never_fit_is_refused_and_unloads_nothing(tiny, confi
         for _ in range(2):
             status, reply = await post(server.port, chat(model="big"))
             assert (status, reply["error"]["code"]) == (400, "model_too_large")
-        sizes = "needs 1.06 GiB" if more else "needs 1.25 GiB", "and 0.25 GiB is free"
+        sizes = "needs 1.06 GiB" if more else "need 1.25 GiB", "and 0.25 GiB is free"
         assert all(size in reply["error"]["message"] for size in sizes), reply
         assert server.manager.resolve("a").model.engine is engine
         status, health = await post(server.port, None, "/health?model=big")
