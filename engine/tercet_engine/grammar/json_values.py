@@ -177,8 +177,9 @@ class JsonWriter:
         return self._rules.lexeme(quoted_matches(pattern))
 
     def _brackets(self, pair: str) -> tuple[str, str]:
-        lexeme = self._rules.lexeme
-        return lexeme(f'"{pair[0]}" /{JSON_SPACE}/?'), lexeme(f'/{JSON_SPACE}/? "{pair[1]}"')
+        # The lexer is greedy: with its whitespace, a bracket would rule out an excerpt's own.
+        opening = self._rules.rule(f'"{pair[0]}" /{JSON_SPACE}/?')
+        return opening, self._rules.lexeme(f'/{JSON_SPACE}/? "{pair[1]}"')
 
     def _by_llguidance(
         self,

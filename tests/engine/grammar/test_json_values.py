@@ -133,6 +133,12 @@ def test_an_object_with_more_properties_than_llguidance_has_bits(strict):
         assert not admits(dict.fromkeys(["k9", "k199", "k150", "k199*"]))
 
 
+def test_indentation_rules_out_no_option():
+    start = compiled(spec_of({"anyOf": [READ, {"const": {"a": 1}}]}))
+    for value in VALUES, {"a": 1}:
+        assert start.deep_copy().consume_tokens([*json.dumps(value, indent=2).encode()])
+
+
 def random_schema(chance, depth, optional):
     def inner():
         return random_schema(chance, depth - 1, optional)
