@@ -13,6 +13,7 @@ from tercet_server.http.keys import Key, KeyRing
 _OPEN_PATHS = re.compile(r"/|/health(/live)?|/ui/static/[\w.]+")  # the page asks for the key
 _STATUS_PATHS = "/health", "/metrics", "/ui/status"  # these show the admin key everything
 _KEY_PROTOCOL = "key."
+_EXPOSED_HEADERS = "retry-after, x-request-id, x-should-retry, x-unenforced-keywords"
 
 
 class AccessControl:
@@ -58,7 +59,7 @@ class AccessControl:
             "access-control-allow-origin": origin,
             "access-control-allow-methods": "GET, POST, DELETE",
             "access-control-allow-headers": headers.get("access-control-request-headers", "*"),
-            "access-control-expose-headers": "retry-after, x-request-id, x-should-retry",
+            "access-control-expose-headers": _EXPOSED_HEADERS,
             "access-control-max-age": "600",
             "vary": "origin",
         }
