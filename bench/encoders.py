@@ -23,8 +23,8 @@ from sentence_transformers.sentence_transformer import modules
 from bench.client import fetch
 from bench.launch import SERVE, launch
 from tercet_engine import Engine, open_engine
+from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.loading.machine import available_cores
-from tercet_engine.models.checkpoint import Checkpoint
 
 REAL = {
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",

@@ -27,8 +27,8 @@ from rich.table import Table
 from bench.shapes import SHAPES
 from bench.tiny_model import write_tiny_tokenizer
 from tercet_engine import IMAGE, Chat, Engine, Sampling, open_engine
-from tercet_engine.models import transformers_internals
-from tercet_engine.models.checkpoint import Checkpoint
+from tercet_engine.checkpoints import transformers_internals
+from tercet_engine.checkpoints.checkpoint import Checkpoint
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QWEN_SHAPE = "qwen3.5-0.8b"

@@ -31,7 +31,7 @@ from bench.workloads import (
     random_words,
 )
 from tercet_engine import Engine, Sampling, open_engine
-from tercet_engine.models.checkpoint import Checkpoint
+from tercet_engine.checkpoints.checkpoint import Checkpoint
 
 # Short prompts, so that nearly all the time is decode, where the event loop must send every token.
 STREAMS = Workload("64 streams", 64, 1, 8, 64)

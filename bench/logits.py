@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bench.quality import CHUNK_TOKENS, scorer
-from tercet_engine.models.checkpoint import Checkpoint
+from tercet_engine.checkpoints.checkpoint import Checkpoint
 
 
 @torch.inference_mode()

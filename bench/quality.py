@@ -16,11 +16,11 @@ import torch
 from transformers import AutoTokenizer
 
 from bench.launch import DEFAULT_MODEL
+from tercet_engine.checkpoints.checkpoint import Checkpoint
+from tercet_engine.checkpoints.sources import open_checkpoint
 from tercet_engine.loading.machine import available_cores
-from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.decoder import load_decoder
 from tercet_engine.models.families.registry import read_architecture
-from tercet_engine.models.sources import open_checkpoint
 from tercet_engine.types.options import EngineOptions
 from tercet_kernels.caches import BLOCK_SIZE
 from tercet_kernels.interface import Batch, Capacity, Span

@@ -30,9 +30,9 @@ from bench.launch import DEFAULT_MODEL, SERVE
 from bench.limit import Gauge, Limit, ModelCost
 from bench.workloads import COPY, STANDARD, WARM_UP, Run, Workload, Writer
 from tercet_engine import LoadError
+from tercet_engine.checkpoints.checkpoint import Checkpoint
+from tercet_engine.checkpoints.sources import open_checkpoint
 from tercet_engine.loading.machine import available_cores
-from tercet_engine.models.checkpoint import Checkpoint
-from tercet_engine.models.sources import open_checkpoint
 from tercet_engine.types.options import EngineOptions
 
 WORKLOADS = {workload.name: workload for workload in [*STANDARD, COPY]}

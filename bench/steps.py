@@ -4,9 +4,9 @@ import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from tercet_engine.checkpoints.weights.dummy_weights import RandomWeights
 from tercet_engine.models.decoder import load_decoder
 from tercet_engine.models.families.registry import read_architecture
-from tercet_engine.models.weights.dummy_weights import RandomWeights
 from tercet_engine.runtime.device import LocalDevice
 from tercet_kernels.caches import BLOCK_SIZE
 from tercet_kernels.cpu.backend import CpuBackend

@@ -11,9 +11,9 @@ import trio
 
 from bench.launch import SERVE
 from bench.tiny_model import write_tiny_model
+from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.distributed import children
 from tercet_engine.inputs.tokenizer import Tokenizer
-from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.runtime import runner
 from tercet_engine.runtime.runner import ModelRunner
 from tercet_kernels.reference.backend import ReferenceBackend

@@ -4,7 +4,7 @@ import pytest
 from huggingface_hub.errors import HfHubHTTPError
 
 from tercet_engine import LoadError
-from tercet_engine.models.checkpoint import Checkpoint
+from tercet_engine.checkpoints.checkpoint import Checkpoint
 
 
 def first_served(*models):

@@ -8,7 +8,7 @@ import trio
 import trio.testing
 
 from tercet_engine import EngineStoppedError, open_engine
-from tercet_engine.models.weights.safetensors import Weights
+from tercet_engine.checkpoints.weights.safetensors import Weights
 from tercet_engine.types.errors import DeviceLostError
 from tests.helpers import complete, until
 

@@ -3,6 +3,13 @@
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
+from tercet_engine.checkpoints.weights.safetensors import Weights
+from tercet_engine.checkpoints.weights.unread import (
+    HEADS,
+    PRETRAINING_HEADS,
+    is_harmless,
+    unread_error,
+)
 from tercet_engine.embedding.modules import Modules
 from tercet_engine.embedding.pooling import Pooler, Vectors
 from tercet_engine.models.encoder import (
@@ -12,8 +19,6 @@ from tercet_engine.models.encoder import (
     encoder_builder,
     logit_head,
 )
-from tercet_engine.models.weights.safetensors import Weights
-from tercet_engine.models.weights.unread import HEADS, PRETRAINING_HEADS, is_harmless, unread_error
 from tercet_kernels.interface import Backend, Batch, Capacity, Span
 
 

@@ -9,11 +9,11 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from tercet_engine.checkpoints.transformers_internals import ResponseTemplate
 from tercet_engine.formats.literals import to_json
 from tercet_engine.formats.markdown import CodeTracker
 from tercet_engine.formats.parser import Event, EventBuffer, OutputParser
 from tercet_engine.formats.reader import END
-from tercet_engine.models.transformers_internals import ResponseTemplate
 from tercet_engine.types.errors import one_line
 from tercet_engine.types.pieces import ToolCall
 from tercet_engine.types.reasoning import ReasoningTags

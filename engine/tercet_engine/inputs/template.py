@@ -10,8 +10,8 @@ from typing import Any
 
 import jinja2
 
+from tercet_engine.checkpoints import transformers_internals
 from tercet_engine.inputs.tokenizer import Tokenizer
-from tercet_engine.models import transformers_internals
 from tercet_engine.types.chat import IMAGE, Message
 from tercet_engine.types.errors import InvalidRequestError, LoadError, one_line
 

@@ -33,7 +33,7 @@ class Tokenizer:
             f"cannot load the tokenizer in {source if isinstance(source, Path) else 'the model'}"
         ):
             if isinstance(source, Path):
-                from tercet_engine.models.tokenizer_files import load_tokenizer
+                from tercet_engine.checkpoints.tokenizer_files import load_tokenizer
 
                 loaded = load_tokenizer(source)
             else:

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
+from tercet_engine.checkpoints.sources import AnyCheckpoint
 from tercet_engine.loading.machine import available_cores, physical_cores
 from tercet_engine.loading.spec import Placement
-from tercet_engine.models.sources import AnyCheckpoint
 from tercet_engine.types.errors import LoadError
 from tercet_engine.types.options import EngineOptions
 from tercet_kernels.cpu.topology import Core

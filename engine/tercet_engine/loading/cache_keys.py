@@ -10,12 +10,12 @@ from pathlib import Path
 
 import torch
 
+from tercet_engine.checkpoints.adapters import Adapter
+from tercet_engine.checkpoints.checkpoint import Checkpoint
+from tercet_engine.checkpoints.sources import AnyCheckpoint, fingerprint
 from tercet_engine.loading.spec import LoadSpec
-from tercet_engine.models.adapters import Adapter
 from tercet_engine.models.architecture import Architecture
-from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.shard import Shard
-from tercet_engine.models.sources import AnyCheckpoint, fingerprint
 from tercet_kernels import interface
 from tercet_kernels.interface import Backend
 

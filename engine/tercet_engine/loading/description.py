@@ -3,16 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tercet_engine.checkpoints.checkpoint import Checkpoint
+from tercet_engine.checkpoints.configs import check_generator
+from tercet_engine.checkpoints.sources import AnyCheckpoint
+from tercet_engine.checkpoints.weights.dummy_weights import DUMMY_TEMPLATE, dummy_tokenizer
 from tercet_engine.inputs.tokenizer import Tokenizer
+from tercet_engine.loading.footprint import check_tp_size
 from tercet_engine.loading.spec import ModelDescription
 from tercet_engine.models.architecture import Architecture
-from tercet_engine.models.checkpoint import Checkpoint
-from tercet_engine.models.configs import check_generator
 from tercet_engine.models.fallback import FallbackArchitecture
 from tercet_engine.models.families.registry import find_architecture, read_architecture
-from tercet_engine.models.footprint import check_tp_size
-from tercet_engine.models.sources import AnyCheckpoint
-from tercet_engine.models.weights.dummy_weights import DUMMY_TEMPLATE, dummy_tokenizer
 from tercet_engine.types.errors import LoadError, as_load_error
 from tercet_engine.vision.towers import find_tower
 

@@ -13,11 +13,11 @@ from typing import cast
 
 import numpy as np
 
+from tercet_engine.checkpoints.checkpoint import Checkpoint
+from tercet_engine.checkpoints.sources import AnyCheckpoint, absolute_name
 from tercet_engine.loading import cache_keys
 from tercet_engine.loading.spec import ModelDescription
 from tercet_engine.models.architecture import Architecture
-from tercet_engine.models.checkpoint import Checkpoint
-from tercet_engine.models.sources import AnyCheckpoint, absolute_name
 from tercet_engine.runtime.cache_folder import OVERHEAD, CacheFolder
 from tercet_engine.types.options import CommonOptions, EngineOptions
 

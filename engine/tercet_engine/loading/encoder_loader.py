@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.embedding import modules
 from tercet_engine.embedding.encoder import EncoderRunner
 from tercet_engine.embedding.inputs import EmbeddingInputs, EncoderInputs
@@ -14,7 +15,6 @@ from tercet_engine.inputs.tokenizer import Tokenizer
 from tercet_engine.loading.context import choose_context
 from tercet_engine.loading.model_loader import Assembled, ModelLoader
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile
-from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.runtime.device import Device
 from tercet_engine.types.errors import LoadError, as_load_error
 
@@ -140,7 +140,7 @@ class EncoderLoader(ModelLoader):
 
 
 def _check_one_label(settings: dict[str, Any]) -> None:
-    from tercet_engine.models.configs import read_config
+    from tercet_engine.checkpoints.configs import read_config
 
     if (labels := read_config(settings).num_labels) != 1:
         raise LoadError(

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from tercet_engine.checkpoints.checkpoint import Checkpoint
+from tercet_engine.checkpoints.weights.safetensors import Weights
 from tercet_engine.embedding.eager import EagerEncoder
 from tercet_engine.embedding.encoder import Encoder
 from tercet_engine.embedding.modules import Modules, transformer_settings
@@ -16,8 +18,6 @@ from tercet_engine.embedding.shape import EmbeddingShape
 from tercet_engine.loading.backends import choose_max_running, for_transformers, open_backend
 from tercet_engine.loading.sizing import Room
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
-from tercet_engine.models.checkpoint import Checkpoint
-from tercet_engine.models.weights.safetensors import Weights
 from tercet_engine.runtime.device import Device
 from tercet_engine.types.errors import LoadError
 from tercet_engine.types.memory import device_id
@@ -36,7 +36,7 @@ class EncoderWeights:
     block_salts: tuple[str, ...] = ()
 
     def __init__(self, checkpoint: Checkpoint, spec: LoadSpec, placement: Placement) -> None:
-        from tercet_engine.models.configs import check_own_code, read_config
+        from tercet_engine.checkpoints.configs import check_own_code, read_config
         from tercet_engine.models.families.encoders import find_encoder
 
         # These two may be meant for another served model.

@@ -10,6 +10,8 @@ import os
 from dataclasses import replace
 from functools import partial
 
+from tercet_engine.checkpoints.checkpoint import Checkpoint
+from tercet_engine.checkpoints.sources import AnyCheckpoint, absolute_name, open_checkpoint
 from tercet_engine.embedding.reranking import find_judge
 from tercet_engine.grammar.matchers import GrammarMatchers
 from tercet_engine.loading.chat_loader import read_input_processor
@@ -26,8 +28,6 @@ from tercet_engine.loading.model_loader import (
 )
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile
 from tercet_engine.models.architecture import Architecture
-from tercet_engine.models.checkpoint import Checkpoint
-from tercet_engine.models.sources import AnyCheckpoint, absolute_name, open_checkpoint
 from tercet_engine.runtime.block_transfer import BlockTransfer
 from tercet_engine.runtime.cache_folder import CacheFolder
 from tercet_engine.runtime.device import Device

@@ -3,11 +3,11 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
+from tercet_engine.checkpoints.sources import AnyCheckpoint
 from tercet_engine.embedding.reranking import Reranker
 from tercet_engine.inputs.text import TextInputs
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
 from tercet_engine.loading.weights import load_weights
-from tercet_engine.models.sources import AnyCheckpoint
 from tercet_engine.runtime.bridge import Bridge
 from tercet_engine.runtime.device import Device
 from tercet_engine.runtime.disk_prefixes import DiskPrefixes

@@ -10,6 +10,11 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Protocol
 
+from tercet_engine.checkpoints.adapters import Adapter
+from tercet_engine.checkpoints.checkpoint import Checkpoint
+from tercet_engine.checkpoints.sources import AnyCheckpoint
+from tercet_engine.checkpoints.weights.dummy_weights import RandomWeights
+from tercet_engine.checkpoints.weights.safetensors import Weights
 from tercet_engine.loading.backends import (
     choose_max_running,
     choose_threads,
@@ -19,17 +24,12 @@ from tercet_engine.loading.backends import (
 from tercet_engine.loading.cache_keys import WeightKeys, contents_stamp
 from tercet_engine.loading.description_cache import model_folder
 from tercet_engine.loading.encoder_weights import EncoderWeights
+from tercet_engine.loading.footprint import footprint_of, has_weights_on_disk
 from tercet_engine.loading.sizing import Room, measured_room
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
 from tercet_engine.loading.step_costs import cost_model
-from tercet_engine.models.adapters import Adapter
 from tercet_engine.models.architecture import Architecture
-from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.decoder import CausalLM, load_decoder
-from tercet_engine.models.footprint import footprint_of, has_weights_on_disk
-from tercet_engine.models.sources import AnyCheckpoint
-from tercet_engine.models.weights.dummy_weights import RandomWeights
-from tercet_engine.models.weights.safetensors import Weights
 from tercet_engine.runtime.device import Device, LocalDevice
 from tercet_engine.scheduler.cost_model import CostModel
 from tercet_engine.types.errors import LoadError, as_load_error

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
+from tercet_engine.checkpoints.weights.quantization import QuantizationConfig
 from tercet_engine.models.step import Forward, Rows, Step
-from tercet_engine.models.weights.quantization import QuantizationConfig
 
 if TYPE_CHECKING:
     from tercet_engine.models.builder import Builder

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
-from tercet_engine.models.adapters import Adapter
+from tercet_engine.checkpoints.adapters import Adapter
+from tercet_engine.checkpoints.weights.safetensors import Weights, decoder_name
+from tercet_engine.checkpoints.weights.unread import check_all_read
 from tercet_engine.models.architecture import Architecture, Hidden
 from tercet_engine.models.builder import Builder
 from tercet_engine.models.layers.embedding import Embedding
 from tercet_engine.models.projections import CheckpointLoader, MatrixCache
 from tercet_engine.models.shard import UNSHARDED, Shard
 from tercet_engine.models.step import Rows, Step
-from tercet_engine.models.weights.safetensors import Weights, decoder_name
-from tercet_engine.models.weights.unread import check_all_read
 from tercet_engine.types.errors import LoadError
 from tercet_kernels.caches import CacheSpec
 from tercet_kernels.interface import Backend, Cache, Operations

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 import torch
 
+from tercet_engine.checkpoints.weights.safetensors import Weights
 from tercet_engine.models.architecture import Architecture, Hidden
 from tercet_engine.models.builder import Builder
 from tercet_engine.models.heads import Dense, Head
@@ -15,7 +16,6 @@ from tercet_engine.models.layers.embedding import Embedding
 from tercet_engine.models.projections import CheckpointLoader, MatrixCache
 from tercet_engine.models.shard import UNSHARDED
 from tercet_engine.models.step import Rows, Step
-from tercet_engine.models.weights.safetensors import Weights
 from tercet_kernels.interface import Backend, EncoderOperations
 
 Inputs: TypeAlias = Sequence[Sequence[int]]

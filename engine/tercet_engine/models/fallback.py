@@ -15,10 +15,15 @@ import transformers
 from torch import Tensor
 from torch.nn import functional
 
-from tercet_engine.models.checkpoint import Checkpoint
-from tercet_engine.models.configs import check_settings, read_config, usable_positions, windows_of
+from tercet_engine.checkpoints.checkpoint import Checkpoint
+from tercet_engine.checkpoints.configs import (
+    check_settings,
+    read_config,
+    usable_positions,
+    windows_of,
+)
+from tercet_engine.checkpoints.transformers_internals import build_model, can_replace_attention
 from tercet_engine.models.pretrained import load_pretrained
-from tercet_engine.models.transformers_internals import build_model, can_replace_attention
 from tercet_engine.types.errors import LoadError, as_load_error
 from tercet_kernels.caches import KVSpec
 from tercet_kernels.interface import Backend, Batch, Span

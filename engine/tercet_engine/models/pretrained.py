@@ -3,10 +3,10 @@
 from itertools import chain
 from typing import Any
 
-from tercet_engine.models.checkpoint import Checkpoint
-from tercet_engine.models.text_files import in_plain_utf8
-from tercet_engine.models.weights.safetensors import Weights
-from tercet_engine.models.weights.unread import HEADS, PRETRAINING_HEADS, is_harmless
+from tercet_engine.checkpoints.checkpoint import Checkpoint
+from tercet_engine.checkpoints.text_files import in_plain_utf8
+from tercet_engine.checkpoints.weights.safetensors import Weights
+from tercet_engine.checkpoints.weights.unread import HEADS, PRETRAINING_HEADS, is_harmless
 from tercet_engine.types.errors import LoadError
 from tercet_kernels.interface import Backend
 

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tercet_engine.models.adapters import Adapter
+from tercet_engine.checkpoints.adapters import Adapter
+from tercet_engine.checkpoints.weights.fused_experts import FusedExpert
+from tercet_engine.checkpoints.weights.matrices import read_matrix
+from tercet_engine.checkpoints.weights.quantization import QuantizationConfig
+from tercet_engine.checkpoints.weights.safetensors import Weights
 from tercet_engine.models.shard import Shard
 from tercet_engine.models.step import Forward, Rows, Step
-from tercet_engine.models.weights.fused_experts import FusedExpert
-from tercet_engine.models.weights.matrices import read_matrix
-from tercet_engine.models.weights.quantization import QuantizationConfig
-from tercet_engine.models.weights.safetensors import Weights
 from tercet_engine.types.errors import LoadError
 from tercet_kernels.interface import CHUNK_ROWS, Backend, Matrix, Stack, Weight
 from tercet_kernels.quantized import Quantized, joined, layout_of, rows_of

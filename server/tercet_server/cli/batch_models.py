@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tercet_engine import LoadError
-from tercet_engine.models.checkpoint import Checkpoint
-from tercet_engine.models.sources import open_checkpoint
+from tercet_engine.checkpoints.checkpoint import Checkpoint
+from tercet_engine.checkpoints.sources import open_checkpoint
 from tercet_engine.types.errors import CancelCheck
 from tercet_engine.types.options import EngineOptions
 from tercet_server.models.settings import ModelSettings
@@ -55,7 +55,7 @@ def _checkpoint(source: str, options: EngineOptions, check: CancelCheck) -> list
 
 
 def _adapter(name: str, source: str, check: CancelCheck) -> list[str]:
-    from tercet_engine.models.adapters import adapter_folder  # it imports torch
+    from tercet_engine.checkpoints.adapters import adapter_folder  # it imports torch
 
     folder = adapter_folder(name, source, check)
     if not Path(source).expanduser().exists():

@@ -18,9 +18,9 @@ from tercet_engine import (
     LoadError,
     open_engine,
 )
+from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.embedding.encoder import Encoder
 from tercet_engine.embedding.modules import Modules
-from tercet_engine.models.checkpoint import Checkpoint
 from tests.helpers import complete, together, until
 
 TEXTS = ["a cat", "", "  Ein Hund läuft. 犬 😀\n", "The sea was calm that night. " * 30, "[SEP] a"]

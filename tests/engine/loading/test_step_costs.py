@@ -4,9 +4,9 @@ import pytest
 
 from bench.shapes import SHAPES
 from tercet_engine import Sampling, open_engine
+from tercet_engine.loading.footprint import Footprint
 from tercet_engine.loading.step_costs import cost_model
 from tercet_engine.models.families.registry import read_architecture
-from tercet_engine.models.footprint import Footprint
 from tests.helpers import complete
 
 

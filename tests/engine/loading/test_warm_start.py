@@ -11,13 +11,13 @@ import pytest
 import torch
 
 from tercet_engine import Chat, open_engine
+from tercet_engine.checkpoints.weights.safetensors import Weights
 from tercet_engine.models import projections
-from tercet_engine.models.weights.safetensors import Weights
+from tests.engine.checkpoints.gguf.test_blocks import mixed
+from tests.engine.checkpoints.gguf.writing import write_gguf
+from tests.engine.checkpoints.weights.test_quantization import write_quantized
 from tests.engine.loading.test_loading import refusal
 from tests.engine.models.families import filled, rewrite, write_adapter, write_family
-from tests.engine.models.gguf.test_blocks import mixed
-from tests.engine.models.gguf.writing import write_gguf
-from tests.engine.models.weights.test_quantization import write_quantized
 from tests.helpers import complete
 
 CHAT = Chat([{"role": "user", "content": "the quick brown fox"}])

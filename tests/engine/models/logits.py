@@ -6,10 +6,10 @@ from itertools import cycle, pairwise
 import torch
 from transformers import AutoModelForCausalLM
 
+from tercet_engine.checkpoints.sources import open_checkpoint
 from tercet_engine.models.decoder import load_decoder
 from tercet_engine.models.families.registry import read_architecture
 from tercet_engine.models.shard import UNSHARDED
-from tercet_engine.models.sources import open_checkpoint
 from tercet_engine.types.options import EngineOptions
 from tercet_kernels.cpu.loading import cpu_variants
 from tercet_kernels.interface import Batch, Capacity, Span

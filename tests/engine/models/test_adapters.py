@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from bench.client import fetch
 from tercet_engine import InvalidRequestError, LoadError, Sampling, open_engine
-from tercet_engine.models.adapters import Adapter
+from tercet_engine.checkpoints.adapters import Adapter
 from tests.engine.models.families import BEYOND_LLAMA, write_adapter, write_family
 from tests.engine.models.logits import BACKENDS, TOKENS, ReferenceLogits, our_logits
 from tests.helpers import together, until

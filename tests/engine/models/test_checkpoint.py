@@ -7,7 +7,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from tercet_engine import LoadError
-from tercet_engine.models.checkpoint import Checkpoint
+from tercet_engine.checkpoints.checkpoint import Checkpoint
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 

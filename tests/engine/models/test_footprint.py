@@ -5,15 +5,15 @@ import pytest
 import torch
 
 from bench.tiny_model import write_tiny_model
-from tercet_engine.models.checkpoint import Checkpoint
+from tercet_engine.checkpoints.checkpoint import Checkpoint
+from tercet_engine.loading.footprint import footprint_of
 from tercet_engine.models.decoder import load_decoder
 from tercet_engine.models.families.registry import read_architecture
-from tercet_engine.models.footprint import footprint_of
 from tercet_engine.models.shard import UNSHARDED
 from tercet_kernels.cpu.loading import cpu_backend
 from tercet_kernels.cpu.memory import Arena
+from tests.engine.checkpoints.weights.test_quantization import FORMATS
 from tests.engine.models.families import rewrite
-from tests.engine.models.weights.test_quantization import FORMATS
 
 EIGHT_BITS = {r"+:.*(up|o)_proj": {"bits": 8, "group_size": 32}}
 MLP_ONLY = {"group_0": {"targets": ["re:.*mlp"], "weights": {"type": "int", "num_bits": 4}}}

@@ -7,8 +7,8 @@ import pytest
 
 from bench.tiny_model import write_tiny_model
 from tercet_engine import LoadError, open_engine
+from tercet_engine.checkpoints.adapters import Adapter
 from tercet_engine.models import collectives
-from tercet_engine.models.adapters import Adapter
 from tercet_engine.models.shard import Shard
 from tests.engine.models.families import BEYOND_LLAMA, write_adapter, write_family
 from tests.engine.models.logits import BACKENDS, TOKENS, ReferenceLogits, our_logits

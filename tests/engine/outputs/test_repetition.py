@@ -5,8 +5,8 @@ import random
 import pytest
 
 from tercet_engine import open_engine
+from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.inputs.tokenizer import Tokenizer
-from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.outputs.repetition import LoopDetector
 from tercet_engine.scheduler import scheduler
 from tests.helpers import complete

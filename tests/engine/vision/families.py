@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from tercet_engine import IMAGE, Chat
-from tercet_engine.models import transformers_internals
+from tercet_engine.checkpoints import transformers_internals
 from tests.engine.models.families import rewrite
 from tests.vision import saved, write_tokenizer
 

@@ -11,10 +11,10 @@ import transformers
 from PIL import Image
 
 from tercet_engine import IMAGE, LoadError, open_engine
-from tercet_engine.models import transformers_internals
-from tercet_engine.models.checkpoint import Checkpoint
-from tercet_engine.models.weights.dummy_weights import RandomWeights
-from tercet_engine.models.weights.safetensors import Weights
+from tercet_engine.checkpoints import transformers_internals
+from tercet_engine.checkpoints.checkpoint import Checkpoint
+from tercet_engine.checkpoints.weights.dummy_weights import RandomWeights
+from tercet_engine.checkpoints.weights.safetensors import Weights
 from tercet_engine.vision.towers import find_tower, recorded
 from tercet_kernels.cpu.loading import cpu_backend
 from tercet_kernels.cpu.recorder import Recorder

@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 
 from tercet_engine import IMAGE
-from tercet_engine.models.checkpoint import Checkpoint
-from tercet_engine.models.weights.safetensors import Weights
+from tercet_engine.checkpoints.checkpoint import Checkpoint
+from tercet_engine.checkpoints.weights.safetensors import Weights
 from tercet_engine.vision.towers import base, find_tower, qwen3_vl
 from tercet_kernels.reference.backend import ReferenceBackend
 from tests.engine.models.families import rewrite

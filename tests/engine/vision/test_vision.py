@@ -27,7 +27,7 @@ from tercet_engine import (
     Sampling,
     open_engine,
 )
-from tercet_engine.models.checkpoint import Checkpoint
+from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.vision import decoding, towers
 from tercet_engine.vision import encoder as image_encoder
 from tests.engine.models.families import rewrite

@@ -8,18 +8,18 @@ import torch
 from bench.launch import SERVE, launch
 from bench.tiny_model import write_tiny_model
 from tercet_engine import Chat, Sampling, open_engine
+from tercet_engine.checkpoints.checkpoint import Checkpoint
+from tercet_engine.checkpoints.weights.safetensors import Weights
 from tercet_engine.loading import sizing
-from tercet_engine.models.checkpoint import Checkpoint
 from tercet_engine.models.decoder import load_decoder
 from tercet_engine.models.families.registry import read_architecture
-from tercet_engine.models.weights.safetensors import Weights
 from tercet_kernels.interface import Capacity
+from tests.engine.checkpoints.gguf.test_blocks import mixed
+from tests.engine.checkpoints.gguf.writing import write_gguf
+from tests.engine.checkpoints.weights.test_quantization import write_quantized
 from tests.engine.models.families import write_family
-from tests.engine.models.gguf.test_blocks import mixed
-from tests.engine.models.gguf.writing import write_gguf
 from tests.engine.models.logits import SHAPES, TOKENS, ReferenceLogits, our_logits
 from tests.engine.models.packing import SCHEMES, pack_beside
-from tests.engine.models.weights.test_quantization import write_quantized
 from tests.helpers import complete, together
 from tests.server.harness import answer, chat
 

@@ -7,9 +7,9 @@ import torch
 import triton
 
 from tercet_engine import IMAGE, open_engine
+from tercet_engine.checkpoints.sources import open_checkpoint
 from tercet_engine.models.decoder import load_decoder
 from tercet_engine.models.families.registry import read_architecture
-from tercet_engine.models.sources import open_checkpoint
 from tercet_engine.types.options import EngineOptions
 from tercet_kernels.gpu import programs
 from tercet_kernels.gpu.backend import TritonBackend

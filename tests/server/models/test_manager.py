@@ -8,7 +8,7 @@ import trio.testing
 
 from bench.client import fetch
 from bench.tiny_model import write_tiny_model
-from tercet_engine.models.weights.safetensors import Weights
+from tercet_engine.checkpoints.weights.safetensors import Weights
 from tercet_server.cli.serve import create_application
 from tercet_server.cli.settings import read_settings
 from tercet_server.models import served

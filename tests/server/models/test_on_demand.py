@@ -8,8 +8,8 @@ import trio
 from bench.client import fetch, open_request
 from bench.tiny_model import write_tiny_model
 from bench.transports import CHAT, open_socket
+from tercet_engine.checkpoints.weights.safetensors import Weights
 from tercet_engine.loading import sizing
-from tercet_engine.models.weights.safetensors import Weights
 from tercet_server.cli.serve import create_application
 from tercet_server.cli.settings import read_settings
 from tercet_server.models import served

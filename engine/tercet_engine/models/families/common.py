@@ -8,8 +8,8 @@ from typing import Any, Literal
 import torch
 from transformers import ROPE_INIT_FUNCTIONS
 
+from tercet_engine.checkpoints.configs import usable_positions, windows_of
 from tercet_engine.models.architecture import Architecture, DecoderLayer
-from tercet_engine.models.configs import usable_positions, windows_of
 from tercet_engine.models.layers.attention import Attention
 from tercet_engine.models.layers.moe import Experts
 from tercet_engine.models.layers.residual import RMSNorm

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from tercet_engine.checkpoints.configs import check_settings, usable_positions
 from tercet_engine.models.builder import Builder
-from tercet_engine.models.configs import check_settings, usable_positions
 from tercet_engine.models.encoder import EncoderArchitecture, TokenEmbeddings, read_dense
 from tercet_engine.models.families import bert, modernbert
 from tercet_engine.models.families.registry import FAMILIES, has_its_familys_activation

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+from tercet_engine.checkpoints.configs import windows_of
 from tercet_engine.models.architecture import Architecture
-from tercet_engine.models.configs import windows_of
 from tercet_engine.models.families.common import architecture, attention, biases, disputed, experts
 from tercet_engine.models.layers.attention import Attention
 from tercet_engine.models.layers.mlp import MLP

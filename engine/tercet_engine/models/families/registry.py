@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from tercet_engine.checkpoints.configs import check_settings, read_config
+from tercet_engine.checkpoints.weights.quantization import read_quantization_config
 from tercet_engine.models.architecture import Architecture
-from tercet_engine.models.configs import check_settings, read_config
 from tercet_engine.models.families import (
     deepseek,
     gemma,
@@ -19,7 +20,6 @@ from tercet_engine.models.families import (
     qwen3_5,
     qwen4,
 )
-from tercet_engine.models.weights.quantization import read_quantization_config
 from tercet_engine.types.errors import LoadError
 
 Family = Callable[[Any], Architecture]

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import torch
 
+from tercet_engine.checkpoints.weights.fused_experts import FusedExpert
 from tercet_engine.models.builder import Builder
 from tercet_engine.models.layers.mlp import MLP
 from tercet_engine.models.projections import WeightSource
 from tercet_engine.models.step import Forward, Rows, Step
-from tercet_engine.models.weights.fused_experts import FusedExpert
 from tercet_kernels.interface import Activation, Routing
 
 

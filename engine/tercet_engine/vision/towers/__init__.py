@@ -5,7 +5,7 @@ They are transformers' own, run eagerly, but for the modules that `recorded.py` 
 
 from collections.abc import Mapping
 
-from tercet_engine.models.checkpoint import Checkpoint
+from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.types.errors import LoadError, as_load_error
 from tercet_engine.vision.towers.base import VisionTower
 from tercet_engine.vision.towers.gemma3 import Gemma3

@@ -10,11 +10,11 @@ import transformers
 from PIL import Image
 from torch import Tensor
 
-from tercet_engine.models import transformers_internals
-from tercet_engine.models.checkpoint import Checkpoint
-from tercet_engine.models.text_files import in_plain_utf8
-from tercet_engine.models.weights.safetensors import Weights
-from tercet_engine.models.weights.unread import is_unused, unread_error
+from tercet_engine.checkpoints import transformers_internals
+from tercet_engine.checkpoints.checkpoint import Checkpoint
+from tercet_engine.checkpoints.text_files import in_plain_utf8
+from tercet_engine.checkpoints.weights.safetensors import Weights
+from tercet_engine.checkpoints.weights.unread import is_unused, unread_error
 from tercet_engine.types.errors import LoadError
 from tercet_engine.types.images import Tile
 from tercet_engine.vision.towers.recorded import Packer, Replacements

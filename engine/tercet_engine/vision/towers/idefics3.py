@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from PIL import Image
 
-from tercet_engine.models.checkpoint import Checkpoint
-from tercet_engine.models.configs import read_config
+from tercet_engine.checkpoints.checkpoint import Checkpoint
+from tercet_engine.checkpoints.configs import read_config
 from tercet_engine.types.images import Tile
 from tercet_engine.vision.towers.base import (
     Stage,

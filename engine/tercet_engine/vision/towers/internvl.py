@@ -8,10 +8,10 @@ import transformers
 from PIL import Image
 from torch import Tensor
 
-from tercet_engine.models import transformers_internals
-from tercet_engine.models.checkpoint import Checkpoint
-from tercet_engine.models.configs import read_config
-from tercet_engine.models.weights.safetensors import Weights
+from tercet_engine.checkpoints import transformers_internals
+from tercet_engine.checkpoints.checkpoint import Checkpoint
+from tercet_engine.checkpoints.configs import read_config
+from tercet_engine.checkpoints.weights.safetensors import Weights
 from tercet_engine.types.errors import LoadError
 from tercet_engine.types.images import Tile
 from tercet_engine.vision.towers.base import (

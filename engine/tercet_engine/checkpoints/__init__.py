@@ -1,0 +1,1 @@
+"""Reads files: the Hub, configs, safetensors, GGUF, quantized formats and adapters."""

@@ -1,0 +1,166 @@
+"""Turns GGUF's blocks into `Quantized`, with the same codes and scales.
+
+Each function takes a view of the bytes, `[rows, blocks, bytes in a block]`. A `d` is a float16
+scale. A group's 16 bytes of nibbles are laid out as ours, except in the k-quants.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+import gguf
+from gguf import GGMLQuantizationType as Type
+from tercet_engine.checkpoints.gguf.files import StoredTensor
+from tercet_kernels.quantized import GROUP, Format, Quantized
+from tercet_kernels.quantizer import bits_per_weight, quantize
+
+FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
+
+
+def to_quantized(kind: Type, rows: NDArray[np.uint8]) -> Quantized:
+    """A type that is not in `EXACT` is dequantized, and rounded to int8."""
+    if kind not in EXACT:
+        return quantize(to_floats(kind, rows), 8, torch.device("cpu"))
+    return EXACT[kind](torch.from_numpy(rows).unflatten(1, (-1, gguf.GGML_QUANT_SIZES[kind][1])))
+
+
+def to_floats(kind: Type, rows: NDArray[np.uint8]) -> Tensor:
+    if kind in FLOATS:
+        return torch.from_numpy(rows).view(FLOATS[kind])
+    return torch.from_numpy(gguf.dequantize(rows, kind))
+
+
+def can_read(kind: Type) -> bool:
+    try:
+        to_floats(kind, np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8))
+    except NotImplementedError:
+        return False
+    return True
+
+
+def bytes_in_memory(tensor: StoredTensor) -> float:
+    if tensor.type in EXACT:
+        return tensor.rows * tensor.row_bytes
+    bits = 16 if tensor.type in FLOATS else bits_per_weight(8)
+    return tensor.rows * tensor.shape[-1] * bits / 8
+
+
+def _q8_0(blocks: Tensor) -> Quantized:
+    d, signed = _fields(blocks, 2, 32)
+    return _in_our_layout("int8", signed ^ 0x80, _half(d))
+
+
+def _q4_0(blocks: Tensor, format: Format = "int4") -> Quantized:
+    d, nibbles = _fields(blocks, 2, 16)
+    return _in_our_layout(format, nibbles, _half(d))
+
+
+def _q4_1(blocks: Tensor) -> Quantized:
+    d, offset, nibbles = _fields(blocks, 2, 2, 16)
+    return _in_our_layout("int4", nibbles, _half(d), mins=-_half(offset))
+
+
+def _q5_0(blocks: Tensor) -> Quantized:
+    d, high, nibbles = _fields(blocks, 2, 4, 16)
+    return _in_our_layout("int5", _with_fifth_bits(nibbles, high), _half(d))
+
+
+def _q5_1(blocks: Tensor) -> Quantized:
+    d, offset, high, nibbles = _fields(blocks, 2, 2, 4, 16)
+    return _in_our_layout("int5", _with_fifth_bits(nibbles, high), _half(d), mins=-_half(offset))
+
+
+def _mxfp4(blocks: Tensor) -> Quantized:
+    exponent, nibbles = _fields(blocks, 1, 16)
+    return _in_our_layout("fp4", nibbles, exponent[..., 0].view(torch.float8_e8m0fnu))
+
+
+def _q4_k(blocks: Tensor) -> Quantized:
+    head, nibbles = _fields(blocks, 16, 128)
+    return _with_six_bit_scales("int4", _split_bytes(nibbles, 4, run=32), head)
+
+
+def _q5_k(blocks: Tensor) -> Quantized:
+    head, high, nibbles = _fields(blocks, 16, 32, 128)
+    codes = _split_bytes(nibbles, 4, run=32) | _split_bytes(high, 1, run=32) << 4
+    return _with_six_bit_scales("int5", codes, head)
+
+
+def _q6_k(blocks: Tensor) -> Quantized:
+    nibbles, high, scales, d = _fields(blocks, 128, 64, 16, 2)
+    codes = _split_bytes(nibbles, 4, run=64) | _split_bytes(high, 2, run=32) << 4
+    scales = scales.flatten(1).view(torch.int8)
+    return Quantized.from_codes("int6", codes, scales, super_scales=_half(d))
+
+
+def _iq4_xs(blocks: Tensor) -> Quantized:
+    d, high, low, nibbles = _fields(blocks, 2, 2, 4, 128)
+    scales = (_split_bytes(low, 4, run=1) | _split_bytes(high, 2, run=1) << 4).view(torch.int8) - 32
+    return _in_our_layout(
+        "iq4", nibbles.reshape(len(blocks), -1, 16), scales, super_scales=_half(d)
+    )
+
+
+EXACT: dict[Type, Callable[[Tensor], Quantized]] = {
+    Type.Q8_0: _q8_0,
+    Type.Q4_0: _q4_0,
+    Type.Q4_1: _q4_1,
+    Type.Q5_0: _q5_0,
+    Type.Q5_1: _q5_1,
+    Type.Q4_K: _q4_k,
+    Type.Q5_K: _q5_k,
+    Type.Q6_K: _q6_k,
+    Type.IQ4_NL: lambda blocks: _q4_0(blocks, "iq4"),
+    Type.IQ4_XS: _iq4_xs,
+    Type.MXFP4: _mxfp4,
+}
+
+
+def _fields(blocks: Tensor, *sizes: int) -> tuple[Tensor, ...]:
+    return blocks.split_with_sizes(sizes, dim=-1)
+
+
+def _half(field: Tensor) -> Tensor:
+    return field.view(torch.float16)[..., 0]
+
+
+def _in_our_layout(format: Format, codes: Tensor, scales: Tensor, **others: Tensor) -> Quantized:
+    return Quantized(format, codes.shape[1] * GROUP, codes, scales, **others)
+
+
+def _split_bytes(packed: Tensor, bits: int, run: int) -> Tensor:
+    """Each run of bytes gives a run of codes from its lowest bits, then one from the next, ..."""
+    runs = packed.reshape(len(packed), -1, run)
+    return torch.stack([(runs >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], 2).flatten(
+        1
+    )
+
+
+def _with_fifth_bits(nibbles: Tensor, high: Tensor) -> Tensor:
+    """The file has input `i`'s at bit `i` of a word. We have it at bit `i // 4` of byte `i % 4`."""
+    bits = torch.arange(8)
+    spread = ((torch.arange(256)[:, None] >> bits) & 1) << (bits % 4 * 8 + bits // 4)  # one byte
+    moved = spread.sum(1).int()[high.int()] << torch.arange(0, 8, 2, dtype=torch.int32)
+    words = moved.sum(-1, keepdim=True, dtype=torch.int32)
+    return torch.cat([nibbles, words.view(torch.uint8)], -1)
+
+
+def _with_six_bit_scales(format: Format, codes: Tensor, head: Tensor) -> Quantized:
+    """The first four groups' scales and mins have a byte each. Its top two bits go with a nibble
+    of the last four bytes, to make those of the other four groups."""
+    d, d_min, scales, mins, rest = _fields(head, 2, 2, 4, 4, 4)
+
+    def all_eight(first: Tensor, low: Tensor) -> Tensor:
+        return torch.cat([first & 63, low | (first >> 6 << 4)], -1).flatten(1)
+
+    return Quantized.from_codes(
+        format,
+        codes,
+        all_eight(scales, rest & 15),
+        mins=all_eight(mins, rest >> 4),
+        super_scales=_half(d),
+        super_mins=_half(d_min),
+    )

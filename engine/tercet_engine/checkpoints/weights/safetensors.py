@@ -1,0 +1,161 @@
+"""Reads tensors by name from safetensors files, or from pickles."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import copy
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from tercet_engine.checkpoints.weights.pickles import PickleFile
+from tercet_engine.checkpoints.weights.zeros import Extent, check_no_zero_fill
+from tercet_engine.types.errors import CancelCheck, LoadError, one_line
+from tercet_kernels.interface import Weight
+from tercet_kernels.quantized import rows_of
+
+_MAPPED_BYTES = 8 * 2**20
+
+
+class TensorFile(Protocol):
+    def get_tensor(self, name: str) -> torch.Tensor: ...
+
+
+class _SafetensorsFile:
+    """Pages that have been read count as this process's memory for as long as they are mapped.
+
+    So the file is mapped anew now and then, and the old mapping ends with its last tensor.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._map()
+        check_no_zero_fill(path, self._extents())
+
+    def keys(self) -> list[str]:
+        return [*self._file.keys()]
+
+    def get_tensor(self, name: str) -> torch.Tensor:
+        tensor: torch.Tensor = self._file.get_tensor(name)
+        return tensor
+
+    def will_read(self, name: str) -> None:
+        if name not in self._sizes and sum(self._sizes.values()) > _MAPPED_BYTES:
+            self._map()
+        self._sizes[name] = self.get_tensor(name).nbytes
+
+    def _extents(self) -> Iterator[Extent]:
+        """The library has checked the header, but does not give its offsets."""
+        with self._path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            base = file.tell()
+        for name in self.keys():
+            start, end = header[name]["data_offsets"]
+            yield Extent(base + start, base + end, name, header[name]["shape"])
+
+    def _map(self) -> None:
+        self._file = safe_open(self._path, framework="pt")
+        self._sizes: dict[str, int] = {}
+
+
+class Weights:
+    config_name = "config.json"
+    reads_by_row = False
+    """Whether reading some of a matrix's rows costs only those rows."""
+
+    def __init__(self, files: Iterable[Path], check_cancelled: CancelCheck = lambda: None) -> None:
+        self._check_cancelled = check_cancelled
+        self._file_of: dict[str, tuple[TensorFile, str]] = {}  # and the name that it has there
+        self._used: set[str] = set()  # by stored name. Renamed views share it.
+        paths: dict[str, Path] = {}
+        for path in files:
+            try:
+                file = PickleFile(path) if path.suffix == ".bin" else _SafetensorsFile(path)
+            except (OSError, SafetensorError) as error:
+                raise LoadError(f"cannot read {path}: {one_line(error)}") from error
+            for name in file.keys():  # noqa: SIM118
+                earlier = self._peek(name)
+                if earlier is not None and not earlier.equal(file.get_tensor(name)):
+                    raise LoadError(f"{paths[name]} and {path} have different values for {name}")
+                self._file_of[name], paths[name] = (file, name), path
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._file_of
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._file_of)
+
+    def stored_name(self, name: str) -> str:
+        return self._file_of[name][1]
+
+    def label(self, name: str) -> str:
+        """What an error should call it."""
+        return self.stored_name(name)
+
+    def renamed(self, rename: Callable[[str], str]) -> "Weights":
+        view = copy(self)
+        view._file_of = {rename(name): place for name, place in self._file_of.items()}
+        return view
+
+    def unread(self) -> list[str]:
+        return [name for name in self if self.stored_name(name) not in self._used]
+
+    def ignore(self, prefix: str) -> None:
+        """Count the tensors under this prefix as read."""
+        self._used.update(self.stored_name(name) for name in self if name.startswith(prefix))
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        return None if (tensor := self._peek(name)) is None else tuple(tensor.shape)
+
+    def dtype(self, name: str) -> torch.dtype | None:
+        return None if (tensor := self._peek(name)) is None else tensor.dtype
+
+    def _peek(self, name: str) -> torch.Tensor | None:
+        """It does not count as read."""
+        file, name = self._file_of.get(name, (None, name))
+        return None if file is None else file.get_tensor(name)
+
+    def get(self, name: str) -> torch.Tensor:
+        """A view of the mapped file, whatever its shape and type."""
+        self._use(name)
+        file, name = self._file_of[name]
+        if isinstance(file, _SafetensorsFile):
+            file.will_read(name)
+        return file.get_tensor(name)
+
+    def _use(self, name: str) -> None:
+        self._check_cancelled()
+        if name not in self:
+            raise LoadError(f"the weights lack the tensor {name}")
+        self._used.add(self.stored_name(name))
+
+    def _check_shape(self, name: str, stored: Sequence[int], shape: Sequence[int]) -> None:
+        sizes = zip(shape, stored, strict=False)
+        if len(stored) != len(shape) or any(wanted not in (-1, size) for wanted, size in sizes):
+            raise LoadError(
+                f"the tensor {self.label(name)} is {list(stored)}, "
+                f"but {self.config_name} implies {list(shape)}"
+            )
+
+    def read(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """It must have this shape, in which -1 is any size, and `dtype` or else a float type."""
+        self._check_shape(name, (tensor := self.get(name)).shape, shape)
+        name = self.label(name)
+        floats = tensor.is_floating_point() and tensor.itemsize >= 2
+        if tensor.dtype != dtype if dtype else not floats:
+            raise LoadError(f"the tensor {name} is {tensor.dtype}, and not {dtype or 'floats'}")
+        return tensor
+
+    def matrix(
+        self, name: str, shape: tuple[int, int], rows: torch.Tensor | None
+    ) -> tuple[Weight, torch.Tensor | None]:
+        """These rows and, if the file has the inputs in another order, each column's input."""
+        return rows_of(self.read(name, *shape), rows), None
+
+
+def decoder_name(name: str) -> str:
+    """The name that a vision model's tensor would have with no tower beside its decoder."""
+    rest = re.sub(r"^(model\.)?(text_model|language_model)\.(model\.)?", "", name)
+    return rest if rest == name or rest.startswith(("lm_head.", "output.")) else f"model.{rest}"
