@@ -22,8 +22,8 @@ from tercet_engine.types.sampling import Sampling
 from tercet_engine.types.statistics import Statistics
 
 if TYPE_CHECKING:
+    from tercet_engine.disk_cache.prefixes import DiskPrefixes
     from tercet_engine.loading.spec import MemoryProfile
-    from tercet_engine.runtime.disk_prefixes import DiskPrefixes
 
 
 class Engine:

@@ -162,7 +162,7 @@ def import_libraries(models: Iterable[str], options: CommonOptions) -> None:
     from transformers import PreTrainedTokenizerFast  # noqa: F401
 
     import tercet_engine.loading.loader
-    from tercet_engine.loading.description_cache import has_description
+    from tercet_engine.disk_cache.description_cache import has_description
 
     if not all(has_description(model, options) for model in models):
         # transformers is lazy. Any of its config classes brings in sympy and torch.distributed.

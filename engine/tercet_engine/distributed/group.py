@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from tercet_engine.disk_cache.cache_folder import Bytes
+from tercet_engine.disk_cache.cache_keys import digest
 from tercet_engine.distributed import wire
-from tercet_engine.loading.cache_keys import digest
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
 from tercet_engine.models.shard import Shard
-from tercet_engine.runtime.cache_folder import Bytes
 from tercet_engine.runtime.device import Device
 from tercet_engine.types.errors import WorkersLostError
 from tercet_engine.types.images import Tile

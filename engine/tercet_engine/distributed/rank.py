@@ -12,11 +12,11 @@ from torch import distributed
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from tercet_engine.checkpoints.sources import fingerprint, open_checkpoint
+from tercet_engine.disk_cache.cache_folder import Bytes
 from tercet_engine.distributed import wire
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
 from tercet_engine.loading.weights import load_weights
 from tercet_engine.models import collectives
-from tercet_engine.runtime.cache_folder import Bytes
 from tercet_engine.runtime.device import translate_oom
 from tercet_engine.types.errors import DeviceLostError, one_line
 from tercet_engine.types.images import Tile

@@ -10,9 +10,9 @@ import torch
 from tercet_engine.checkpoints import hub
 from tercet_engine.checkpoints.checkpoint import Checkpoint, OnlyGgufError
 from tercet_engine.checkpoints.sources import AnyCheckpoint, absolute_name, open_checkpoint
+from tercet_engine.disk_cache.description_cache import read_description
 from tercet_engine.loading.backends import wants_gpu
 from tercet_engine.loading.budget import overhead
-from tercet_engine.loading.description_cache import read_description
 from tercet_engine.loading.encoder_loader import is_encoder
 from tercet_engine.loading.encoder_weights import encoder_bytes
 from tercet_engine.loading.footprint import footprint_of, has_weights_on_disk

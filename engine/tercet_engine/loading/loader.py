@@ -12,12 +12,14 @@ from functools import partial
 
 from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.sources import AnyCheckpoint, absolute_name, open_checkpoint
+from tercet_engine.disk_cache.block_transfer import BlockTransfer
+from tercet_engine.disk_cache.cache_folder import CacheFolder
+from tercet_engine.disk_cache.description_cache import read_description
+from tercet_engine.disk_cache.prefixes import DiskPrefixes
 from tercet_engine.embedding.reranking import find_judge
 from tercet_engine.grammar.matchers import GrammarMatchers
 from tercet_engine.loading.chat_loader import read_input_processor
 from tercet_engine.loading.context import choose_context, log_cap
-from tercet_engine.loading.description_cache import read_description
-from tercet_engine.loading.draft_loader import DraftLoader
 from tercet_engine.loading.encoder_loader import EncoderLoader, is_encoder
 from tercet_engine.loading.machine import available_cores
 from tercet_engine.loading.model_loader import (
@@ -28,16 +30,14 @@ from tercet_engine.loading.model_loader import (
 )
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile
 from tercet_engine.models.architecture import Architecture
-from tercet_engine.runtime.block_transfer import BlockTransfer
-from tercet_engine.runtime.cache_folder import CacheFolder
 from tercet_engine.runtime.device import Device
-from tercet_engine.runtime.disk_prefixes import DiskPrefixes
-from tercet_engine.runtime.draft_model import DraftingRunner, DraftModel
 from tercet_engine.runtime.runner import ModelRunner
 from tercet_engine.scheduler.capacity import max_sequence_length
 from tercet_engine.scheduler.prefix_entries import PrefixEntries
 from tercet_engine.scheduler.scheduler import Scheduler
 from tercet_engine.scheduler.speculation import Speculation
+from tercet_engine.speculation.draft_loader import DraftLoader
+from tercet_engine.speculation.draft_model import DraftingRunner, DraftModel
 from tercet_engine.types.errors import (
     CancelCheck,
 )

@@ -15,14 +15,14 @@ from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.sources import AnyCheckpoint
 from tercet_engine.checkpoints.weights.dummy_weights import RandomWeights
 from tercet_engine.checkpoints.weights.safetensors import Weights
+from tercet_engine.disk_cache.cache_keys import WeightKeys, contents_stamp
+from tercet_engine.disk_cache.description_cache import model_folder
 from tercet_engine.loading.backends import (
     choose_max_running,
     choose_threads,
     for_transformers,
     open_backend,
 )
-from tercet_engine.loading.cache_keys import WeightKeys, contents_stamp
-from tercet_engine.loading.description_cache import model_folder
 from tercet_engine.loading.encoder_weights import EncoderWeights
 from tercet_engine.loading.footprint import footprint_of, has_weights_on_disk
 from tercet_engine.loading.sizing import Room, measured_room
@@ -185,7 +185,7 @@ class _GeneratorWeights:
         )
         if not (keys and (folder := model_folder(options))):
             return load()
-        from tercet_engine.loading.packed_weights import PackedWeights  # it needs the extension
+        from tercet_engine.disk_cache.packed_weights import PackedWeights  # it needs the extension
 
         decoder = load(packed := PackedWeights(folder, keys.matrices))
         if not packed.is_warm and keys.is_current():

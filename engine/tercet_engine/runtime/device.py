@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 import torch
 
+from tercet_engine.disk_cache.cache_folder import Bytes
 from tercet_engine.models.decoder import CausalLM
-from tercet_engine.runtime.cache_folder import Bytes
 from tercet_engine.types.errors import DeviceLostError, one_line
 from tercet_engine.types.images import Tile
 from tercet_engine.types.plan import Plan, StepResult

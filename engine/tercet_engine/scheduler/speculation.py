@@ -7,8 +7,8 @@ change how many steps a reply takes, and never its tokens, at any temperature.
 from collections.abc import Callable, Collection, Sequence
 from typing import Protocol
 
-from tercet_engine.scheduler.ngram import NgramDrafter
 from tercet_engine.scheduler.sequence import SequenceState
+from tercet_engine.speculation.ngram import NgramDrafter
 from tercet_engine.types.plan import Chunk, Request, Token
 
 

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from tercet_engine import Chat, open_engine
-from tercet_engine.scheduler.ngram import NgramDrafter
+from tercet_engine.speculation.ngram import NgramDrafter
 from tests.engine.scheduler.fake_runner import make_request
 from tests.helpers import complete, together
 

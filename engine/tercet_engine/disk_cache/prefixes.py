@@ -15,9 +15,9 @@ from typing import TypeVar
 
 import trio
 
-from tercet_engine.runtime.block_transfer import BlockTransfer
+from tercet_engine.disk_cache.block_transfer import BlockTransfer
+from tercet_engine.disk_cache.cache_folder import OVERHEAD, Bytes, CacheFolder
 from tercet_engine.runtime.bridge import Bridge
-from tercet_engine.runtime.cache_folder import OVERHEAD, Bytes, CacheFolder
 from tercet_engine.runtime.lease import Lease
 from tercet_engine.scheduler.prefix_entries import PrefixEntries
 from tercet_engine.types.errors import EngineError

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tercet_engine.disk_cache.cache_folder import OVERHEAD, Bytes, CacheFolder
 from tercet_engine.models.projections import Matmul, MatrixCache
-from tercet_engine.runtime.cache_folder import OVERHEAD, Bytes, CacheFolder
 from tercet_engine.types.errors import CancelCheck
 from tercet_kernels.cpu.memory import reserve
 from tercet_kernels.cpu.packing import PackedMatrix

@@ -2,14 +2,14 @@
 
 from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.sources import absolute_name, open_checkpoint
-from tercet_engine.loading.description_cache import read_description
+from tercet_engine.disk_cache.description_cache import read_description
 from tercet_engine.loading.encoder_loader import is_encoder
 from tercet_engine.loading.estimates import estimate
 from tercet_engine.loading.sizing import MAX_DRAFT_CONTEXT
 from tercet_engine.loading.spec import DraftMemory, LoadSpec, ModelDescription, Placement
 from tercet_engine.loading.weights import load_weights
 from tercet_engine.models.architecture import Architecture
-from tercet_engine.runtime.draft_model import MAX_LAG, DraftModel
+from tercet_engine.speculation.draft_model import MAX_LAG, DraftModel
 from tercet_engine.types.errors import CancelCheck, LoadError, NotEnoughMemoryError
 from tercet_engine.types.memory import gib
 

@@ -5,7 +5,7 @@ import stat
 import numpy as np
 import pytest
 
-from tercet_engine.runtime.cache_folder import OVERHEAD, CacheFolder
+from tercet_engine.disk_cache.cache_folder import OVERHEAD, CacheFolder
 
 
 def noise(size, seed=0):

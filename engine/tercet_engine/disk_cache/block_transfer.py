@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from tercet_engine.runtime.cache_folder import Bytes
+from tercet_engine.disk_cache.cache_folder import Bytes
 from tercet_engine.scheduler.blocks import BlockPool
 
 if TYPE_CHECKING:

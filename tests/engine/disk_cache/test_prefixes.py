@@ -13,10 +13,10 @@ import pytest
 import trio
 
 from tercet_engine import open_engine
-from tercet_engine.runtime import disk_prefixes
-from tercet_engine.runtime.cache_folder import CacheFolder
+from tercet_engine.disk_cache import prefixes as disk_prefixes
+from tercet_engine.disk_cache.cache_folder import CacheFolder
+from tercet_engine.disk_cache.prefixes import DiskPrefixes
 from tercet_engine.runtime.device import LocalDevice
-from tercet_engine.runtime.disk_prefixes import DiskPrefixes
 from tercet_kernels.cpu.loading import cpu_variants
 from tests.engine.distributed.workers import groups
 from tests.engine.models.families import filled, rewrite, write_adapter, write_family

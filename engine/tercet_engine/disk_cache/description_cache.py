@@ -15,10 +15,10 @@ import numpy as np
 
 from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.sources import AnyCheckpoint, absolute_name
-from tercet_engine.loading import cache_keys
+from tercet_engine.disk_cache import cache_keys
+from tercet_engine.disk_cache.cache_folder import OVERHEAD, CacheFolder
 from tercet_engine.loading.spec import ModelDescription
 from tercet_engine.models.architecture import Architecture
-from tercet_engine.runtime.cache_folder import OVERHEAD, CacheFolder
 from tercet_engine.types.options import CommonOptions, EngineOptions
 
 _SMALL_FILES = "*.json", "*.jinja", "*.txt", "*.model", "additional_chat_templates/*"

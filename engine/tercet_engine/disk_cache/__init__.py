@@ -1,0 +1,1 @@
+"""The disposable caches on disk: prepared weights, and prefixes."""
