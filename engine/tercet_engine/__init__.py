@@ -4,11 +4,11 @@ A script or a notebook can use `BlockingEngine` instead.
 """
 
 from tercet_engine.blocking import BlockingEngine
-from tercet_engine.embedding.inputs import Embeddings
-from tercet_engine.embedding.reranking import Ranking
 from tercet_engine.engine import Engine
 from tercet_engine.opening import open_engine, release_memory
 from tercet_engine.stream import Stream, Usage
+from tercet_engine.tasks.embedding import Embeddings
+from tercet_engine.tasks.reranking import Ranking
 from tercet_engine.types.chat import IMAGE, Chat, Infill
 from tercet_engine.types.client import Client
 from tercet_engine.types.constraints import Constraint, JsonSchema, OneOf, Regex

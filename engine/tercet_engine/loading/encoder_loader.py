@@ -4,18 +4,18 @@ import logging
 from typing import Any
 
 from tercet_engine.checkpoints.checkpoint import Checkpoint
-from tercet_engine.embedding import modules
-from tercet_engine.embedding.encoder import EncoderRunner
-from tercet_engine.embedding.inputs import EmbeddingInputs, EncoderInputs
-from tercet_engine.embedding.pairs import PairFormat, TokenizerPairs, find_template, qwen3_template
-from tercet_engine.embedding.reranking import CrossEncoder
-from tercet_engine.embedding.scheduler import EmbeddingScheduler
 from tercet_engine.inputs.renderer import PromptRenderer
 from tercet_engine.inputs.tokenizer import Tokenizer
 from tercet_engine.loading.context import choose_context
 from tercet_engine.loading.model_loader import Assembled, ModelLoader
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile
+from tercet_engine.models.embedders import modules
 from tercet_engine.runtime.device import Device
+from tercet_engine.runtime.encoder_runner import EncoderRunner
+from tercet_engine.scheduler.encoder_scheduler import EmbeddingScheduler
+from tercet_engine.tasks.embedding import EmbeddingInputs, EncoderInputs
+from tercet_engine.tasks.pairs import PairFormat, TokenizerPairs, find_template, qwen3_template
+from tercet_engine.tasks.reranking import CrossEncoder
 from tercet_engine.types.errors import LoadError, as_load_error
 
 logger = logging.getLogger(__name__)

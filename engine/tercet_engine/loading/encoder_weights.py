@@ -10,15 +10,15 @@ import torch
 
 from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.weights.safetensors import Weights
-from tercet_engine.embedding.eager import EagerEncoder
-from tercet_engine.embedding.encoder import Encoder
-from tercet_engine.embedding.modules import Modules, transformer_settings
-from tercet_engine.embedding.packed import PackedEncoder
-from tercet_engine.embedding.shape import EmbeddingShape
 from tercet_engine.loading.backends import choose_max_running, for_transformers, open_backend
 from tercet_engine.loading.sizing import Room
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
+from tercet_engine.models.embedders.eager import EagerEncoder
+from tercet_engine.models.embedders.modules import Modules, transformer_settings
+from tercet_engine.models.embedders.packed import PackedEncoder
+from tercet_engine.models.embedders.shape import EmbeddingShape
 from tercet_engine.runtime.device import Device
+from tercet_engine.runtime.encoder_runner import Encoder
 from tercet_engine.types.errors import LoadError
 from tercet_engine.types.memory import device_id
 from tercet_engine.types.options import EngineOptions

@@ -16,7 +16,6 @@ from tercet_engine.disk_cache.block_transfer import BlockTransfer
 from tercet_engine.disk_cache.cache_folder import CacheFolder
 from tercet_engine.disk_cache.description_cache import read_description
 from tercet_engine.disk_cache.prefixes import DiskPrefixes
-from tercet_engine.embedding.reranking import find_judge
 from tercet_engine.grammar.matchers import GrammarMatchers
 from tercet_engine.loading.chat_loader import read_input_processor
 from tercet_engine.loading.context import choose_context, log_cap
@@ -38,6 +37,7 @@ from tercet_engine.scheduler.scheduler import Scheduler
 from tercet_engine.scheduler.speculation import Speculation
 from tercet_engine.speculation.draft_loader import DraftLoader
 from tercet_engine.speculation.draft_model import DraftingRunner, DraftModel
+from tercet_engine.tasks.reranking import find_judge
 from tercet_engine.types.errors import (
     CancelCheck,
 )

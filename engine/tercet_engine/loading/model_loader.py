@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from tercet_engine.checkpoints.sources import AnyCheckpoint
 from tercet_engine.disk_cache.prefixes import DiskPrefixes
-from tercet_engine.embedding.reranking import Reranker
 from tercet_engine.inputs.text import TextInputs
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
 from tercet_engine.loading.weights import load_weights
 from tercet_engine.runtime.bridge import Bridge
 from tercet_engine.runtime.device import Device
 from tercet_engine.scheduler.interface import SchedulerInterface
+from tercet_engine.tasks.reranking import Reranker
 from tercet_engine.types.errors import LoadError
 from tercet_engine.types.options import EngineOptions
 from tercet_engine.types.plan import Runner

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from tercet_engine.embedding.shape import EmbeddingShape
 from tercet_engine.models.architecture import Architecture
+from tercet_engine.models.embedders.shape import EmbeddingShape
 from tercet_engine.models.shard import UNSHARDED, Shard
 from tercet_engine.scheduler.cost_model import CostModel
 from tercet_engine.types.memory import Reserved

@@ -7,7 +7,7 @@ from itertools import count
 import pytest
 
 from tercet_engine import Client
-from tercet_engine.embedding.scheduler import EmbeddingScheduler
+from tercet_engine.scheduler.encoder_scheduler import EmbeddingScheduler
 from tercet_engine.types.plan import ChunkResult
 from tests.engine.scheduler.fake_runner import make_request
 from tests.engine.scheduler.test_scheduler import Bench

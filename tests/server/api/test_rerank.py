@@ -3,8 +3,8 @@ import threading
 import pytest
 
 from bench.client import fetch, idle, metrics_reach, open_request
-from tercet_engine.embedding.encoder import Encoder
-from tests.engine.embedding.models import FAMILIES, texts, write_qwen3, write_transformer
+from tercet_engine.runtime.encoder_runner import Encoder
+from tests.engine.tasks.models import FAMILIES, texts, write_qwen3, write_transformer
 from tests.server.harness import chat, post, serving
 
 PATH = "/v1/rerank"

@@ -7,8 +7,8 @@ import openai
 import pytest
 
 from bench.client import idle, metrics_reach, open_request
-from tercet_engine.embedding.encoder import Encoder
-from tests.engine.embedding.models import FAMILIES, texts, write_embedder, write_transformer
+from tercet_engine.runtime.encoder_runner import Encoder
+from tests.engine.tasks.models import FAMILIES, texts, write_embedder, write_transformer
 from tests.helpers import together, until
 from tests.server.harness import chat, post, serving
 

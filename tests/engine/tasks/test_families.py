@@ -4,7 +4,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tercet_engine import ContextLengthError, LoadError, open_engine
-from tests.engine.embedding.models import FAMILIES, texts, update, write_embedder
+from tests.engine.tasks.models import FAMILIES, texts, update, write_embedder
 
 TEXTS = [*texts(3, 40, 1, 150, 17), "a <pad> fox"]
 POOLINGS = {"mean": lambda x: x.mean(0), "cls": lambda x: x[0], "lasttoken": lambda x: x[-1]}

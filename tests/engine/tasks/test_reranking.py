@@ -6,7 +6,7 @@ from sentence_transformers.sentence_transformer import modules
 from transformers import AutoTokenizer
 
 from tercet_engine import ContextLengthError, InvalidRequestError, LoadError, open_engine
-from tests.engine.embedding.models import (
+from tests.engine.tasks.models import (
     FAMILIES,
     PAIR_TEMPLATE,
     texts,

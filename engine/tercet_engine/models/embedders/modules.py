@@ -6,9 +6,9 @@ from typing import Any, Literal
 import torch
 
 from tercet_engine.checkpoints.checkpoint import Checkpoint, read_json
+from tercet_engine.checkpoints.saved_prompts import SavedPrompts
 from tercet_engine.checkpoints.weights.safetensors import Weights
-from tercet_engine.embedding.pooling import POOLINGS
-from tercet_engine.embedding.prompts import SavedPrompts
+from tercet_engine.models.embedders.pooling import POOLINGS
 from tercet_engine.models.heads import Dense, Head, HeadLayer, LayerNorm, Normalize
 from tercet_engine.types.errors import LoadError
 from tercet_kernels.interface import Function

@@ -6,10 +6,10 @@ import pytest
 from transformers import AutoTokenizer
 
 from tercet_engine import ContextLengthError, InvalidRequestError, open_engine
-from tercet_engine.embedding import reranking
-from tercet_engine.embedding.windows import windows
-from tests.engine.embedding.models import FAMILIES, texts, write_qwen3, write_transformer
-from tests.engine.embedding.test_reranking import CAUSAL_LM, CLASSIFIER, PREFIX, QUERY, SUFFIX
+from tercet_engine.tasks import reranking
+from tercet_engine.tasks.document_windows import windows
+from tests.engine.tasks.models import FAMILIES, texts, write_qwen3, write_transformer
+from tests.engine.tasks.test_reranking import CAUSAL_LM, CLASSIFIER, PREFIX, QUERY, SUFFIX
 
 
 @pytest.fixture(scope="module", params=["cross-encoder", "judge"])

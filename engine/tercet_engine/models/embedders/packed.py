@@ -10,8 +10,8 @@ from tercet_engine.checkpoints.weights.unread import (
     is_harmless,
     unread_error,
 )
-from tercet_engine.embedding.modules import Modules
-from tercet_engine.embedding.pooling import Pooler, Vectors
+from tercet_engine.models.embedders.modules import Modules
+from tercet_engine.models.embedders.pooling import Pooler, Vectors
 from tercet_engine.models.encoder import (
     EncoderArchitecture,
     EncoderModel,

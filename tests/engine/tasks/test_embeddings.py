@@ -19,8 +19,8 @@ from tercet_engine import (
     open_engine,
 )
 from tercet_engine.checkpoints.checkpoint import Checkpoint
-from tercet_engine.embedding.encoder import Encoder
-from tercet_engine.embedding.modules import Modules
+from tercet_engine.models.embedders.modules import Modules
+from tercet_engine.runtime.encoder_runner import Encoder
 from tests.helpers import complete, together, until
 
 TEXTS = ["a cat", "", "  Ein Hund läuft. 犬 😀\n", "The sea was calm that night. " * 30, "[SEP] a"]

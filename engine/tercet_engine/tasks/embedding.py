@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tercet_engine.embedding.prompts import SavedPrompts
+from tercet_engine.checkpoints.saved_prompts import SavedPrompts
 from tercet_engine.inputs.limits import check_ids, too_long
 from tercet_engine.inputs.text import TextInputs
 from tercet_engine.inputs.windows import in_batches

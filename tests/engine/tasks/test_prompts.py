@@ -7,9 +7,9 @@ import pytest
 from sentence_transformers import SentenceTransformer
 
 from tercet_engine import InvalidRequestError, open_engine
-from tercet_engine.embedding.pooling import POOLINGS
-from tercet_engine.embedding.prompts import SavedPrompts
-from tests.engine.embedding.models import FAMILIES, texts, update, write_embedder
+from tercet_engine.checkpoints.saved_prompts import SavedPrompts
+from tercet_engine.models.embedders.pooling import POOLINGS
+from tests.engine.tasks.models import FAMILIES, texts, update, write_embedder
 
 PROMPTS = {"query": "the quick fox: ", "passage": "a lazy dog ", "Clustering": "tea"}
 

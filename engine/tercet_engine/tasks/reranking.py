@@ -5,10 +5,10 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeAlias
 
-from tercet_engine.embedding.inputs import EncoderInputs, Tokens
-from tercet_engine.embedding.pairs import Pair, PairFormat, find_template, qwen3_template
-from tercet_engine.embedding.windows import PairLimits
 from tercet_engine.inputs.processor import InputProcessor
+from tercet_engine.tasks.document_windows import PairLimits
+from tercet_engine.tasks.embedding import EncoderInputs, Tokens
+from tercet_engine.tasks.pairs import Pair, PairFormat, find_template, qwen3_template
 from tercet_engine.types.client import Client
 from tercet_engine.types.errors import InvalidRequestError
 from tercet_engine.types.generation_config import ModelDefaults

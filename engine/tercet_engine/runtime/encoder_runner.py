@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from tercet_engine.embedding.pooling import Vectors
+from tercet_engine.models.embedders.pooling import Vectors
 from tercet_engine.models.encoder import Inputs
 from tercet_engine.runtime.device import Device, translate_oom, wait_for_device
 from tercet_engine.types.plan import ChunkResult, Failure, Plan, StepResult

@@ -1,0 +1,1 @@
+"""Embedders and rerankers: an encoder, and the modules that follow it."""

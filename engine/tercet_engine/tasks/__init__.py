@@ -1,0 +1,1 @@
+"""What a model does with a request: generation, embedding and reranking."""
