@@ -21,7 +21,6 @@ import tokenizers
 import trio
 from transformers import PreTrainedTokenizerFast
 
-from bench.scripted import saying, write_model_for
 from tercet_engine import (
     Chat,
     Engine,
@@ -34,6 +33,7 @@ from tercet_engine import (
     open_engine,
 )
 from tercet_engine.formats.known_formats import CALL_FORMATS
+from tests.support.scripted import saying, write_model_for
 
 QUESTION = {"role": "user", "content": "What is the weather in Oslo?"}
 THOUGHT, ANSWER = "The user wants the weather.", 'It is 3 °C, and "fair".\n\nTake a coat.'

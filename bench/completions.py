@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 import h11
 import trio
 
-from bench.client import Response, fetch, open_request
 from bench.workloads import Reply
+from tests.support.client import Response, fetch, open_request
 
 
 class RefusedError(ConnectionError):

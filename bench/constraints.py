@@ -8,8 +8,8 @@ import trio
 from transformers import AutoTokenizer
 
 from bench.completions import Endpoint
-from bench.launch import DEFAULT_MODEL, SERVE, launch
 from bench.workloads import BATCH, SAMPLING, WARM_UP, random_words
+from tests.support.launch import DEFAULT_MODEL, SERVE, launch
 
 _PERSON = {
     "type": "object",

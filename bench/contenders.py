@@ -16,7 +16,7 @@ import psutil
 import trio
 
 from bench.completions import Endpoint, RefusedError
-from bench.launch import kill_tree, plain_environment
+from tests.support.launch import kill_tree, plain_environment
 
 _START_SECONDS = 900
 _ANSWER_SECONDS = 30

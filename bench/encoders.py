@@ -20,11 +20,11 @@ import trio
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
-from bench.client import fetch
-from bench.launch import SERVE, launch
 from tercet_engine import Engine, open_engine
 from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.loading.machine import available_cores
+from tests.support.client import fetch
+from tests.support.launch import SERVE, launch
 
 REAL = {
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",

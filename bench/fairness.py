@@ -9,9 +9,9 @@ from typing import Any
 
 import trio
 
-from bench.client import fetch, idle, metrics_reach, open_request
-from bench.launch import SERVE, launch
-from bench.transports import TEXT
+from tests.support.client import fetch, idle, metrics_reach, open_request
+from tests.support.launch import SERVE, launch
+from tests.support.transports import TEXT
 
 
 def request(chance: random.Random, user: str) -> dict[str, Any]:

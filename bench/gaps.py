@@ -9,8 +9,8 @@ import trio
 from transformers import AutoTokenizer
 
 from bench.contenders import open_contender
-from bench.launch import DEFAULT_MODEL, SERVE
 from bench.workloads import SAMPLING, Reply, random_words
+from tests.support.launch import DEFAULT_MODEL, SERVE
 
 _STREAM_TOKENS = 160
 _SECONDS_BEFORE_PROMPT = 1

@@ -18,11 +18,11 @@ from safetensors.torch import save_file
 
 from bench.completions import Endpoint
 from bench.gpu_figures import Stage, run_stage
-from bench.launch import SERVE, launch
 from bench.workloads import Workload
 from tercet_engine.checkpoints.weights.dummy_weights import dummy_tokenizer
 from tercet_engine.loading.footprint import Footprint
 from tercet_engine.models.families.registry import read_architecture
+from tests.support.launch import SERVE, launch
 
 LLAMA_8B = {
     "model_type": "llama",

@@ -18,10 +18,10 @@ from typing import Any
 import psutil
 import trio
 
-from bench.client import fetch, open_request
 from bench.gpu_serving import REHEARSAL
-from bench.launch import SERVE, Server, launch
 from bench.workloads import SAMPLING
+from tests.support.client import fetch, open_request
+from tests.support.launch import SERVE, Server, launch
 
 _PROMPT_TOKENS, _CONTEXT = 1000, 8192
 

@@ -25,10 +25,10 @@ from rich.console import Console
 from rich.table import Table
 
 from bench.shapes import SHAPES
-from bench.tiny_model import write_tiny_tokenizer
 from tercet_engine import IMAGE, Chat, Engine, Sampling, open_engine
 from tercet_engine.checkpoints import transformers_internals
 from tercet_engine.checkpoints.checkpoint import Checkpoint
+from tests.support.tiny_model import write_tiny_tokenizer
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QWEN_SHAPE = "qwen3.5-0.8b"

@@ -19,7 +19,6 @@ from rich.table import Table
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bench.completions import Endpoint
-from bench.launch import DEFAULT_MODEL, SERVE, launch
 from bench.workloads import (
     BATCH,
     SAMPLING,
@@ -32,6 +31,7 @@ from bench.workloads import (
 )
 from tercet_engine import Engine, Sampling, open_engine
 from tercet_engine.checkpoints.checkpoint import Checkpoint
+from tests.support.launch import DEFAULT_MODEL, SERVE, launch
 
 # Short prompts, so that nearly all the time is decode, where the event loop must send every token.
 STREAMS = Workload("64 streams", 64, 1, 8, 64)

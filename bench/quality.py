@@ -15,7 +15,6 @@ from pydoc_data.topics import topics
 import torch
 from transformers import AutoTokenizer
 
-from bench.launch import DEFAULT_MODEL
 from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.sources import open_checkpoint
 from tercet_engine.loading.machine import available_cores
@@ -25,6 +24,7 @@ from tercet_engine.types.options import EngineOptions
 from tercet_kernels.caches import BLOCK_SIZE
 from tercet_kernels.interface import Batch, Capacity, Span
 from tercet_kernels.selection import choose_backend
+from tests.support.launch import DEFAULT_MODEL
 
 CHUNK_TOKENS = 512
 

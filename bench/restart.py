@@ -11,7 +11,7 @@ import time
 import trio
 
 from bench.completions import Endpoint
-from bench.launch import DEFAULT_MODEL, SERVE, launch
+from tests.support.launch import DEFAULT_MODEL, SERVE, launch
 
 PREFIX_TOKENS = 1200
 

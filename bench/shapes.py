@@ -15,8 +15,8 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from bench.launch import DEFAULT_MODEL
-from bench.tiny_model import write_tiny_tokenizer
+from tests.support.launch import DEFAULT_MODEL
+from tests.support.tiny_model import write_tiny_tokenizer
 
 _QWEN3_5 = {
     "vocab_size": 248_320,

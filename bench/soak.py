@@ -21,8 +21,9 @@ from typing import Any
 import psutil
 import trio
 
-from bench import floods
-from bench.client import (
+from bench.shapes import write_shape
+from tests.support import floods
+from tests.support.client import (
     connect,
     fetch,
     idle,
@@ -31,10 +32,9 @@ from bench.client import (
     read_metrics,
     reset_on_close,
 )
-from bench.launch import SERVE, Server, launch
-from bench.shapes import write_shape
-from bench.tiny_model import write_tiny_model
-from bench.transports import CHAT, SOCKET, TRANSPORTS, ending, pending
+from tests.support.launch import SERVE, Server, launch
+from tests.support.tiny_model import write_tiny_model
+from tests.support.transports import CHAT, SOCKET, TRANSPORTS, ending, pending
 
 KINDS = {
     "patient": 40,

@@ -26,7 +26,6 @@ from bench.contenders import (
     open_contender,
     wait_until_quiet,
 )
-from bench.launch import DEFAULT_MODEL, SERVE
 from bench.limit import Gauge, Limit, ModelCost
 from bench.workloads import COPY, STANDARD, WARM_UP, Run, Workload, Writer
 from tercet_engine import LoadError
@@ -34,6 +33,7 @@ from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.sources import open_checkpoint
 from tercet_engine.loading.machine import available_cores
 from tercet_engine.types.options import EngineOptions
+from tests.support.launch import DEFAULT_MODEL, SERVE
 
 WORKLOADS = {workload.name: workload for workload in [*STANDARD, COPY]}
 

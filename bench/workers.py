@@ -9,8 +9,8 @@ from functools import partial
 import psutil
 import trio
 
-from bench.launch import DEFAULT_MODEL
 from tercet_engine import Engine, Sampling, open_engine
+from tests.support.launch import DEFAULT_MODEL
 
 _SAMPLING = Sampling(max_tokens=128, ignore_eos=True)
 

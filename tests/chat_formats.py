@@ -4,8 +4,8 @@ import json
 
 import tokenizers
 
-from bench.tiny_model import write_tiny_model
 from tercet_engine import Tool
+from tests.support.tiny_model import write_tiny_model
 
 # As in real vocabularies: some are special, some only added, and the rest are spelled out.
 _SPECIAL = ["[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", "<|thought|>", "<|/thought|>"]

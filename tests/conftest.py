@@ -9,8 +9,6 @@ import pytest
 import torch
 import trio
 
-from bench.launch import SERVE
-from bench.tiny_model import write_tiny_model
 from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.distributed import children
 from tercet_engine.inputs.tokenizer import Tokenizer
@@ -21,6 +19,8 @@ from tests import forking
 from tests.chat_formats import write_marked_model
 from tests.hub import first_served
 from tests.loops import LOOPS, use_loop
+from tests.support.launch import SERVE
+from tests.support.tiny_model import write_tiny_model
 from tests.vision import write_idefics3
 
 # Most tests compare replies exactly, which holds only on the CPU. So a GPU is hidden, and Triton

@@ -25,7 +25,7 @@ from types import SimpleNamespace
 
 import pytest
 
-import bench.launch
+import tests.support.launch
 from tests.triton_interpreter import speed_up_interpreter
 
 # Nothing of Tercet's, so each program still imports that in its own order.
@@ -104,10 +104,10 @@ def forks_in(*modules):
 
 @contextmanager
 def launch(*arguments, **options):
-    """As `bench.launch.launch`, with a forked server."""
+    """As `tests.support.launch.launch`, with a forked server."""
     with ExitStack() as stack:
-        with forks_in(bench.launch):
-            server = stack.enter_context(bench.launch.launch(*arguments, **options))
+        with forks_in(tests.support.launch):
+            server = stack.enter_context(tests.support.launch.launch(*arguments, **options))
         yield server
 
 
@@ -122,7 +122,7 @@ def _fork_server():
             pass_fds=[theirs.fileno()],
             cwd=Path(__file__).parent.parent,
         )
-    atexit.register(bench.launch.kill_tree, server)
+    atexit.register(tests.support.launch.kill_tree, server)
     assert ours.recv() == "ready"
     return ours
 

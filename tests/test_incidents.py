@@ -7,13 +7,13 @@ import psutil
 import pytest
 import trio
 
-from bench.client import idle, metrics_reach, open_request
-from bench.launch import SERVE
-from bench.tiny_model import write_tiny_model
-from bench.transports import CHAT
 from tests.forking import launch
 from tests.helpers import together, until
 from tests.server.harness import answer, chat, endless
+from tests.support.client import idle, metrics_reach, open_request
+from tests.support.launch import SERVE
+from tests.support.tiny_model import write_tiny_model
+from tests.support.transports import CHAT
 
 
 @pytest.fixture(scope="module")

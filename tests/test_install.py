@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from bench.client import fetch
-from bench.launch import launch
 from tests.helpers import extended
 from tests.server.harness import answer, chat
+from tests.support.client import fetch
+from tests.support.launch import launch
 
 ROOT = Path(__file__).parent.parent
 

@@ -10,7 +10,7 @@ import torch
 import transformers
 from PIL import Image
 
-from bench.tiny_model import write_tiny_model
+from tests.support.tiny_model import write_tiny_model
 
 _TEXT = {
     "vocab_size": 350,

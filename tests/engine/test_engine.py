@@ -9,7 +9,6 @@ from functools import partial
 import pytest
 import trio
 
-from bench.tiny_model import write_tiny_model
 from tercet_engine import (
     Chat,
     ContextLengthError,
@@ -21,6 +20,7 @@ from tercet_engine import (
 )
 from tercet_engine.runtime.lease import CREDIT
 from tests.helpers import complete, together, until
+from tests.support.tiny_model import write_tiny_model
 
 GREEDY = {"temperature": 0, "max_tokens": 30, "ignore_eos": True}
 ENDLESS = Sampling(max_tokens=30000, ignore_eos=True)

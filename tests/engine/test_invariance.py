@@ -5,11 +5,11 @@ from functools import partial
 
 import pytest
 
-from bench.tiny_model import write_tiny_model
 from tercet_engine import open_engine
 from tercet_kernels.cpu.loading import cpu_variants
 from tests.helpers import complete, together
 from tests.loops import LOOPS, use_loop
+from tests.support.tiny_model import write_tiny_model
 
 
 def make_requests(count, max_tokens, preamble=40):

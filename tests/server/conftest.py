@@ -2,9 +2,9 @@ import anthropic
 import openai
 import pytest
 
-from bench.launch import SERVE, launch
 from tests import forking
 from tests.server.harness import HYPERCORN, serving
+from tests.support.launch import SERVE, launch
 
 # One reply at a time and small steps, so that a request stays queued or in prefill long enough.
 SETTINGS = {

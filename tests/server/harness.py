@@ -8,11 +8,11 @@ import hypercorn.trio
 import trio
 from hypercorn.config import Config
 
-from bench.client import fetch, open_request
-from bench.transports import CHAT
 from tercet_server.cli.serve import create_application
 from tercet_server.cli.settings import read_settings
 from tercet_server.http.connection import install_connections
+from tests.support.client import fetch, open_request
+from tests.support.transports import CHAT
 
 HYPERCORN = (sys.executable, "-m", "hypercorn", "-k", "trio", "tercet_server:app")
 

@@ -14,10 +14,17 @@ import trio
 import trio.testing
 from hypercorn.protocol.ws_stream import WebsocketBuffer
 
-from bench import floods
-from bench.client import connect, fetch, open_request, read_metrics, request_bytes
-from bench.launch import SERVE, launch
-from bench.transports import (
+from tercet_engine import Client
+from tercet_server.http import connection
+from tercet_server.http.connection_limit import ConnectionLimit
+from tercet_server.http.errors import ApiError
+from tercet_server.requests.body_budget import BodyBudget
+from tests.helpers import until
+from tests.server.harness import answer, chat, endless, post, read_to_end, serving
+from tests.support import floods
+from tests.support.client import connect, fetch, open_request, read_metrics, request_bytes
+from tests.support.launch import SERVE, launch
+from tests.support.transports import (
     CHAT,
     SOCKET,
     TRANSPORTS,
@@ -28,13 +35,6 @@ from bench.transports import (
     open_socket,
     pending,
 )
-from tercet_engine import Client
-from tercet_server.http import connection
-from tercet_server.http.connection_limit import ConnectionLimit
-from tercet_server.http.errors import ApiError
-from tercet_server.requests.body_budget import BodyBudget
-from tests.helpers import until
-from tests.server.harness import answer, chat, endless, post, read_to_end, serving
 
 
 async def test_idle_connections_past_the_descriptor_limit_give_way(tiny):
@@ -204,9 +204,7 @@ async def test_a_websocket_message_counts_from_its_first_byte(tiny, path):
             assert (await ask())["type"] == last
 
 
-async def test_a_message_in_tiny_fragments_is_read_whole_while_others_run(
-    tiny, monkeypatch
-):
+async def test_a_message_in_tiny_fragments_is_read_whole_while_others_run(tiny, monkeypatch):
     async def watch():
         while True:
             between_turns.append(0)

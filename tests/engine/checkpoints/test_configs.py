@@ -5,12 +5,12 @@ import math
 
 import pytest
 
-from bench.tiny_model import write_tiny_model
 from tercet_engine import LoadError
 from tercet_engine.checkpoints.checkpoint import read_json
 from tercet_engine.checkpoints.configs import check_settings, read_config, usable_positions
 from tercet_engine.loading.loader import read_model
 from tercet_engine.types.options import EngineOptions
+from tests.support.tiny_model import write_tiny_model
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
 DUAL_CHUNK = {"chunk_size": 4096, "local_size": 512, "original_max_position_embeddings": 8192}

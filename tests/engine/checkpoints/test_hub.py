@@ -10,12 +10,12 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
-from bench.tiny_model import TEMPLATE
 from tercet_engine import Chat, Tool, Tools, open_engine
 from tests.chat_formats import TEMPLATES
 from tests.engine.checkpoints.gguf.writing import write_gguf
 from tests.engine.loading.test_loading import refusal
 from tests.engine.models.families import write_adapter
+from tests.support.tiny_model import TEMPLATE
 
 MODEL, COMMITS = "us/tiny", {"main": "a" * 40, "old": "b" * 40}
 

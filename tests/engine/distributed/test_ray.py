@@ -15,11 +15,11 @@ import psutil
 import pytest
 import trio
 
-from bench.launch import kill_tree
 from tercet_engine import LoadError, open_engine
 from tests.engine.distributed.workers import groups, is_gone, reaches, replies, replies_across
 from tests.helpers import extended, until
 from tests.server.harness import serving
+from tests.support.launch import kill_tree
 
 
 class Cluster:

@@ -10,9 +10,6 @@ import psutil
 import pytest
 import trio
 
-from bench.launch import SERVE
-from bench.tiny_model import write_tiny_model
-from bench.transports import ending
 from tercet_engine import IMAGE, Chat, EngineStoppedError, GenerationError, Sampling, open_engine
 from tercet_engine.distributed import supervisor
 from tercet_engine.distributed.group import RemoteDevice, WorkerGroup
@@ -28,6 +25,9 @@ from tests.engine.distributed.workers import (
 from tests.forking import launch
 from tests.helpers import complete, together, until
 from tests.server.harness import chat, endless, post, serving
+from tests.support.launch import SERVE
+from tests.support.tiny_model import write_tiny_model
+from tests.support.transports import ending
 from tests.vision import picture, saved
 
 pytestmark = pytest.mark.usefixtures("forked_workers")

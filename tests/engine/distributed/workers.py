@@ -8,11 +8,11 @@ from functools import partial
 import psutil
 import pytest
 
-from bench.client import fetch
-from bench.transports import TRANSPORTS, ending
 from tercet_engine.distributed.group import WorkerGroup
 from tests.helpers import together, until
 from tests.server.harness import chat
+from tests.support.client import fetch
+from tests.support.transports import TRANSPORTS, ending
 
 ASKED = [chat(f"the fox {t}", max_tokens=40, seed=n) for n, t in enumerate(TRANSPORTS)]
 ASKED[1] |= {"structured_outputs": {"regex": "[a-z ]{60}"}, "repetition_penalty": 1.3}

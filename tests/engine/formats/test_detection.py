@@ -8,8 +8,6 @@ from functools import partial
 import pytest
 
 from bench.chat_formats import check
-from bench.scripted import saying, write_model_for
-from bench.tiny_model import TEMPLATE
 from tercet_engine import (
     Chat,
     JsonSchema,
@@ -23,6 +21,8 @@ from tercet_engine import (
 )
 from tests.chat_formats import CITY, TEMPLATES, UNLISTED, WEATHER
 from tests.helpers import complete
+from tests.support.scripted import saying, write_model_for
+from tests.support.tiny_model import TEMPLATE
 
 ASK = [{"role": "user", "content": "Weather?"}]
 OSLO = ToolCall("weather", '{"city": "Oslo"}')

@@ -4,7 +4,6 @@ import re
 
 import pytest
 
-from bench.scripted import saying, write_model_for
 from tercet_engine import Chat, Reasoning, Text, ToolCallDelta, open_engine
 from tercet_engine.formats.harmony import HarmonyReply
 from tercet_engine.formats.known_formats import CALL_FORMATS, HARMONY_ANSWERS, HARMONY_REASONING
@@ -12,6 +11,7 @@ from tercet_engine.types.pieces import merged
 from tests.chat_formats import UNLISTED
 from tests.engine.formats.test_parser import OSLO, TOOLS
 from tests.helpers import complete
+from tests.support.scripted import saying, write_model_for
 
 NEXT = "<|end|><|start|>assistant"
 THINKS, SAYS = "<|channel|>analysis<|message|>Hm.", "<|channel|>final<|message|>Yes."

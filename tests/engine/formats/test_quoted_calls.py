@@ -6,7 +6,6 @@ from dataclasses import replace
 import pytest
 from llguidance import LLMatcher
 
-from bench.scripted import EOS, write_model_for
 from tercet_engine import Text, Tools
 from tercet_engine.formats.known_formats import CALL_FORMATS
 from tercet_engine.formats.parser import ReplyFormat
@@ -15,6 +14,7 @@ from tercet_engine.grammar.spec import GrammarSpec
 from tercet_engine.grammar.vocabulary import GrammarVocabulary
 from tests.chat_formats import WEATHER
 from tests.engine.formats.test_parser import OSLO, TOOLS, read
+from tests.support.scripted import EOS, write_model_for
 
 QUOTES = [
     "```\n{}\n```",

@@ -7,7 +7,6 @@ from functools import partial
 import jsonschema
 import pytest
 
-from bench.tiny_model import TEMPLATE
 from tercet_engine import Chat, JsonSchema, Reasoning, Text, Tool, ToolCall, Tools, open_engine
 from tercet_engine.formats.history import HistoryRules
 from tercet_engine.formats.known_formats import CALL_FORMATS
@@ -23,6 +22,7 @@ from tests.chat_formats import (
     write_marked_model,
 )
 from tests.helpers import complete, together
+from tests.support.tiny_model import TEMPLATE
 
 NAMES = ["hermes", "qwen-xml", "glm", "glm", "mistral-list", "mistral", "llama3"]
 FORMATS = dict(zip(TEMPLATES, NAMES, strict=True)) | {"none": "described"}

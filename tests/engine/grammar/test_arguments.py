@@ -8,12 +8,12 @@ from functools import partial
 import jsonschema
 import pytest
 
-from bench.scripted import saying, write_model_for
 from tercet_engine import Chat, InvalidRequestError, JsonSchema, Tool, Tools, open_engine
 from tercet_engine.inputs.renderer import PromptRenderer
 from tercet_engine.inputs.tokenizer import Tokenizer
 from tests.chat_formats import TEMPLATES, UNLISTED
 from tests.helpers import complete, together
+from tests.support.scripted import saying, write_model_for
 
 SYNTAXES = {"JSON": TEMPLATES["hermes"], "XML": TEMPLATES["qwen xml"]}
 SYNTAXES |= {name: UNLISTED[name] for name in ("Python", "bare keys")}

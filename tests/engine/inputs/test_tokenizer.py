@@ -9,9 +9,9 @@ import transformers
 from tokenizers import normalizers, pre_tokenizers
 from transformers.models.auto import tokenization_auto
 
-from bench.tiny_model import write_tiny_model
 from tercet_engine.inputs.tokenizer import Tokenizer
 from tests.helpers import extended
+from tests.support.tiny_model import write_tiny_model
 
 TEXT = "the quick  fox\n\tb a 12 e\u0301 <s>a"
 CASES = "'The\n123"

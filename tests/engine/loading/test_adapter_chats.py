@@ -5,13 +5,13 @@ import shutil
 
 import pytest
 
-from bench.tiny_model import TEMPLATE
 from tercet_engine import Chat, Regex, open_engine
 from tests.chat_formats import TEMPLATES
 from tests.engine.loading.test_loading import refusal
 from tests.engine.models.families import write_adapter
 from tests.helpers import complete, together
 from tests.server.harness import chat, post, serving
+from tests.support.tiny_model import TEMPLATE
 
 CHAT = Chat([{"role": "user", "content": "the fox"}])
 OWN = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}assistant:"

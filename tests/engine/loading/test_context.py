@@ -1,8 +1,8 @@
 import pytest
 
-from bench.tiny_model import write_tiny_model
 from tercet_engine import open_engine
 from tercet_engine.loading import loader
+from tests.support.tiny_model import write_tiny_model
 
 
 @pytest.mark.parametrize(

@@ -10,13 +10,13 @@ from safetensors.torch import load_file
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
-from bench.tiny_model import TEMPLATE
 from tercet_engine import Chat, open_engine
 from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.vision.towers import find_tower
 from tests.engine.loading.test_loading import refusal
 from tests.engine.models.families import write_family
 from tests.helpers import complete, extended
+from tests.support.tiny_model import TEMPLATE
 
 KINDS = pytest.mark.parametrize("kind", ["decoder", "fallback", "embedder"])
 

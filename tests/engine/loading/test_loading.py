@@ -8,11 +8,11 @@ import huggingface_hub
 import psutil
 import pytest
 
-from bench.tiny_model import TEMPLATE, write_tiny_model
 from tercet_engine import Chat, LoadError, open_engine
 from tercet_engine.loading import sizing
 from tercet_engine.loading.machine import available_cores, available_memory
 from tests.helpers import complete
+from tests.support.tiny_model import TEMPLATE, write_tiny_model
 
 
 async def refusal(model, **options):

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from bench.tiny_model import write_tiny_model
+from tests.support.tiny_model import write_tiny_model
 
 _SIZES = {
     "vocab_size": 320,

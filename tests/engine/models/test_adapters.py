@@ -8,13 +8,13 @@ from peft.utils import transformers_weight_conversion
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
-from bench.client import fetch
 from tercet_engine import InvalidRequestError, LoadError, Sampling, open_engine
 from tercet_engine.checkpoints.adapters import Adapter
 from tests.engine.models.families import BEYOND_LLAMA, write_adapter, write_family
 from tests.engine.models.logits import BACKENDS, TOKENS, ReferenceLogits, our_logits
 from tests.helpers import together, until
 from tests.server.harness import answer, chat, post, serving
+from tests.support.client import fetch
 
 WIDE = {"target_modules": "all-linear", "r": 5, "rank_pattern": {"o_proj": 9}, "use_rslora": True}
 NARROW = {"target_modules": ["v_proj", "down_proj"], "r": 3, "alpha_pattern": {r"1\.mlp.*": 40}}

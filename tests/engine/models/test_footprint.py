@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 
-from bench.tiny_model import write_tiny_model
 from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.loading.footprint import footprint_of
 from tercet_engine.models.decoder import load_decoder
@@ -14,6 +13,7 @@ from tercet_kernels.cpu.loading import cpu_backend
 from tercet_kernels.cpu.memory import Arena
 from tests.engine.checkpoints.weights.test_quantization import FORMATS
 from tests.engine.models.families import rewrite
+from tests.support.tiny_model import write_tiny_model
 
 EIGHT_BITS = {r"+:.*(up|o)_proj": {"bits": 8, "group_size": 32}}
 MLP_ONLY = {"group_0": {"targets": ["re:.*mlp"], "weights": {"type": "int", "num_bits": 4}}}

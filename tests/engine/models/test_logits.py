@@ -8,9 +8,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bench.quality import divergence, scorer
-from bench.tiny_model import write_tiny_model
 from tests.engine.models.families import filled, rewrite
 from tests.engine.models.logits import BACKENDS, ENDS, SHAPES, TOKENS, ReferenceLogits, our_logits
+from tests.support.tiny_model import write_tiny_model
 
 
 @pytest.mark.parametrize("shape", SHAPES)

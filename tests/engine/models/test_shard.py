@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from bench.tiny_model import write_tiny_model
 from tercet_engine import LoadError, open_engine
 from tercet_engine.checkpoints.adapters import Adapter
 from tercet_engine.models import collectives
@@ -13,6 +12,7 @@ from tercet_engine.models.shard import Shard
 from tests.engine.models.families import BEYOND_LLAMA, write_adapter, write_family
 from tests.engine.models.logits import BACKENDS, TOKENS, ReferenceLogits, our_logits
 from tests.engine.models.packing import SCHEMES, pack_beside
+from tests.support.tiny_model import write_tiny_model
 
 EXACT, ROUNDED = BACKENDS[0], BACKENDS[2]
 

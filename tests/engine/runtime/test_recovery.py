@@ -8,11 +8,11 @@ import torch
 import trio
 from safetensors.torch import load_file, save_file
 
-from bench.tiny_model import write_tiny_model
 from tercet_engine import EngineStoppedError, GenerationError, Sampling, open_engine
 from tercet_engine.types.errors import DeviceLostError
 from tercet_kernels.cpu.backend import CpuBackend
 from tests.helpers import complete, together, until
+from tests.support.tiny_model import write_tiny_model
 
 pytestmark = pytest.mark.usefixtures("loop")
 

@@ -9,12 +9,12 @@ import pytest
 import torch
 import trio
 
-from bench.tiny_model import write_tiny_model
 from tercet_engine import Chat, LoadError, Sampling, open_engine
 from tercet_engine.speculation.draft_model import DraftingRunner
 from tercet_engine.types.constraints import Regex
 from tests.engine.models.families import rewrite, write_family
 from tests.helpers import complete, together
+from tests.support.tiny_model import write_tiny_model
 
 LONG = {"ignore_eos": True, "max_tokens": 90}
 REQUESTS = [

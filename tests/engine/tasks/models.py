@@ -6,7 +6,7 @@ import tokenizers
 import torch
 import transformers
 
-from bench.tiny_model import TEMPLATE
+from tests.support.tiny_model import TEMPLATE
 
 WORDS = (
     "the quick brown fox jumps over a lazy dog while seven wizards brew tea for every user yes no"

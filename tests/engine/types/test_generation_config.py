@@ -8,10 +8,10 @@ import tokenizers
 import torch
 import transformers
 
-from bench.tiny_model import write_tiny_model
 from tercet_engine import InvalidRequestError, LoadError, Regex, Sampling, open_engine
 from tercet_engine.types.generation_config import _UNSUPPORTED, _Settings, model_defaults
 from tests.helpers import complete
+from tests.support.tiny_model import write_tiny_model
 
 RULES = {
     "suppress_tokens": [1, 99],

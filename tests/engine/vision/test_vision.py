@@ -16,7 +16,6 @@ from PIL import Image
 from sklearn.datasets import load_sample_image
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
-from bench.tiny_model import TEMPLATE
 from tercet_engine import (
     IMAGE,
     Chat,
@@ -34,6 +33,7 @@ from tests.engine.models.families import rewrite
 from tests.engine.models.packing import SCHEMES, pack_beside
 from tests.helpers import complete, together, until
 from tests.hub import first_served
+from tests.support.tiny_model import TEMPLATE
 from tests.vision import IMAGENET, VISION, picture, saved, write_idefics3, write_internvl
 
 PICTURES = [picture(0), picture(1, 30, 30)]

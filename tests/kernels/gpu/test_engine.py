@@ -5,8 +5,6 @@ from functools import partial
 import pytest
 import torch
 
-from bench.launch import SERVE, launch
-from bench.tiny_model import write_tiny_model
 from tercet_engine import Chat, Sampling, open_engine
 from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.weights.safetensors import Weights
@@ -22,6 +20,8 @@ from tests.engine.models.logits import SHAPES, TOKENS, ReferenceLogits, our_logi
 from tests.engine.models.packing import SCHEMES, pack_beside
 from tests.helpers import complete, together
 from tests.server.harness import answer, chat
+from tests.support.launch import SERVE, launch
+from tests.support.tiny_model import write_tiny_model
 
 SMALL = {"max_running": 4, "step_tokens": 32, "kv_cache_tokens": 4096}
 

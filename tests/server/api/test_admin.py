@@ -7,13 +7,13 @@ import psutil
 import pytest
 import trio
 
-from bench.client import fetch, open_request, read_metrics
-from bench.launch import SERVE
-from bench.tiny_model import write_tiny_model
-from bench.transports import CHAT, TRANSPORTS, ending
 from tests.forking import launch
 from tests.helpers import together, until
 from tests.server.harness import answer, chat, endless, post, serving
+from tests.support.client import fetch, open_request, read_metrics
+from tests.support.launch import SERVE
+from tests.support.tiny_model import write_tiny_model
+from tests.support.transports import CHAT, TRANSPORTS, ending
 
 KEY = {"authorization": "Bearer admin"}
 

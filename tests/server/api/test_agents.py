@@ -7,11 +7,11 @@ import pydantic
 import pytest
 from openai.types.responses import ResponseStreamEvent
 
-from bench.client import fetch, open_request
-from bench.transports import open_socket
 from tercet_server.api.common import rendering
 from tests.chat_formats import CITY, TEMPLATES, hermes
 from tests.server.harness import events, post, serving
+from tests.support.client import fetch, open_request
+from tests.support.transports import open_socket
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 ASK = [{"role": "user", "content": "Go"}]

@@ -1,8 +1,8 @@
 import jsonschema
 import pytest
 
-from bench.client import fetch
 from tests.server.harness import chat
+from tests.support.client import fetch
 
 
 async def test_every_route_is_described_and_each_body_has_its_schema(server):

@@ -2,10 +2,10 @@ import threading
 
 import pytest
 
-from bench.client import fetch, idle, metrics_reach, open_request
 from tercet_engine.runtime.encoder_runner import Encoder
 from tests.engine.tasks.models import FAMILIES, texts, write_qwen3, write_transformer
 from tests.server.harness import chat, post, serving
+from tests.support.client import fetch, idle, metrics_reach, open_request
 
 PATH = "/v1/rerank"
 DOCUMENTS = texts(4, 9, 400, 2)

@@ -4,9 +4,9 @@ import json
 
 from trio_websocket import open_websocket_url
 
-from bench.client import fetch
 from tercet_engine import BlockingEngine, JsonSchema, Sampling
 from tests.server.harness import chat, events
+from tests.support.client import fetch
 
 SCHEMA = {"type": "object", "properties": {"a": {"const": [1, 1], "uniqueItems": True}}}
 SCHEMA |= {"required": ["a"], "additionalProperties": False}

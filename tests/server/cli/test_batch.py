@@ -12,13 +12,13 @@ from pathlib import Path
 
 import pytest
 
-from bench.tiny_model import write_tiny_model
-from bench.transports import CHAT, TEXT
 from tercet_server.cli.batch_files import Line, Results, read_requests
 from tercet_server.cli.batch_models import hash_model
 from tercet_server.models.settings import ModelSettings, SettingsError
 from tests import forking
 from tests.server.harness import answer, chat
+from tests.support.tiny_model import write_tiny_model
+from tests.support.transports import CHAT, TEXT
 
 BATCH = [sys.executable, "-m", "tercet_server", "batch"]
 

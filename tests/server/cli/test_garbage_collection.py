@@ -1,9 +1,9 @@
 import sys
 
-from bench.client import fetch, open_request
-from bench.launch import launch
-from bench.transports import CHAT
 from tests.server.harness import HYPERCORN, endless, post
+from tests.support.client import fetch, open_request
+from tests.support.launch import launch
+from tests.support.transports import CHAT
 
 # Frozen objects are those that `gc.get_objects` leaves out.
 REPORTS_FROZEN_REQUESTS = """

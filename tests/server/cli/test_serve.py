@@ -10,13 +10,13 @@ import pytest
 import trio
 import trio_websocket
 
-from bench.client import fetch, metrics_reach, open_request
-from bench.launch import SERVE, launch
-from bench.tiny_model import write_tiny_model
-from bench.transports import CHAT, TRANSPORTS, ending, open_socket, pending
 from tests import forking
 from tests.helpers import together
 from tests.server.harness import HYPERCORN, chat, endless, post, serving
+from tests.support.client import fetch, metrics_reach, open_request
+from tests.support.launch import SERVE, launch
+from tests.support.tiny_model import write_tiny_model
+from tests.support.transports import CHAT, TRANSPORTS, ending, open_socket, pending
 
 OWN_PROCESS = (*HYPERCORN, "--bind", "127.0.0.1:0", "--workers", "0")
 BOTH = pytest.mark.parametrize("command", [SERVE, OWN_PROCESS], ids=["tercet serve", "hypercorn"])

@@ -1,9 +1,9 @@
 import pytest
 
-from bench.client import Response, connect, fetch, request_bytes
-from bench.transports import CHAT, HANDSHAKE, SOCKET, TEXT, open_socket
 from tests.helpers import until
 from tests.server.harness import chat, endless, serving
+from tests.support.client import Response, connect, fetch, request_bytes
+from tests.support.transports import CHAT, HANDSHAKE, SOCKET, TEXT, open_socket
 
 KEY = "s3cret/+="
 

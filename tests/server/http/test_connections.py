@@ -9,10 +9,10 @@ import pytest
 import trio
 import trustme
 
-from bench.client import Response, connect, fetch, idle, metrics_reach, request_bytes
-from bench.launch import launch
-from bench.transports import CHAT, HANDSHAKE, SOCKET, frame, open_socket, pending
 from tests.server.harness import HYPERCORN, answer, busy, chat, endless, read_to_end, serving
+from tests.support.client import Response, connect, fetch, idle, metrics_reach, request_bytes
+from tests.support.launch import launch
+from tests.support.transports import CHAT, HANDSHAKE, SOCKET, frame, open_socket, pending
 
 HTTP2 = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes.fromhex("000000040000000000")
 H2C = {"connection": "upgrade, http2-settings", "upgrade": "h2c", "http2-settings": "!\xff"}

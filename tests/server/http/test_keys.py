@@ -6,14 +6,14 @@ import pytest
 import trio
 from pydantic import SecretStr
 
-from bench.client import fetch, metrics_reach
-from bench.launch import SERVE
-from bench.transports import CHAT, open_socket, pending
 from tercet_server.http.errors import ApiError
 from tercet_server.http.keys import Key, KeySettings
 from tests import forking
 from tests.helpers import until
 from tests.server.harness import bearer, chat, endless, post, serving
+from tests.support.client import fetch, metrics_reach
+from tests.support.launch import SERVE
+from tests.support.transports import CHAT, open_socket, pending
 
 KEYS = """
 admin_key = "root"

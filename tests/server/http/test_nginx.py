@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from bench.client import open_request
-from bench.transports import CHAT, TRANSPORTS, ending, pending
 from tests.helpers import until
 from tests.server.harness import chat, endless
+from tests.support.client import open_request
+from tests.support.transports import CHAT, TRANSPORTS, ending, pending
 
 NGINX = shutil.which("nginx") or shutil.which("/usr/sbin/nginx")
 pytestmark = pytest.mark.skipif(not NGINX, reason="nginx is not installed")

@@ -6,14 +6,14 @@ import pytest
 import trio
 import trio.testing
 
-from bench.client import fetch
-from bench.tiny_model import write_tiny_model
 from tercet_engine.checkpoints.weights.safetensors import Weights
 from tercet_server.cli.serve import create_application
 from tercet_server.cli.settings import read_settings
 from tercet_server.models import served
 from tests.helpers import until
 from tests.server.harness import bearer, chat, post, serving
+from tests.support.client import fetch
+from tests.support.tiny_model import write_tiny_model
 
 KEY = {"authorization": "Bearer admin"}
 

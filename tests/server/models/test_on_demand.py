@@ -5,9 +5,6 @@ import threading
 import pytest
 import trio
 
-from bench.client import fetch, open_request
-from bench.tiny_model import write_tiny_model
-from bench.transports import CHAT, open_socket
 from tercet_engine.checkpoints.weights.safetensors import Weights
 from tercet_engine.loading import sizing
 from tercet_server.cli.serve import create_application
@@ -15,6 +12,9 @@ from tercet_server.cli.settings import read_settings
 from tercet_server.models import served
 from tests.helpers import together, until
 from tests.server.harness import answer, bearer, chat, endless, post, serving
+from tests.support.client import fetch, open_request
+from tests.support.tiny_model import write_tiny_model
+from tests.support.transports import CHAT, open_socket
 
 
 @pytest.fixture

@@ -8,12 +8,12 @@ import secrets
 import pytest
 import trio
 
-from bench.client import idle, metrics_reach, reset_on_close
-from bench.transports import TRANSPORTS, pending
 from tercet_engine.runtime.bridge import Lease
 from tercet_server.requests.scope import RequestScope
 from tests.helpers import until
 from tests.server.harness import answer, busy, chat, endless, serving
+from tests.support.client import idle, metrics_reach, reset_on_close
+from tests.support.transports import TRANSPORTS, pending
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)

@@ -8,11 +8,11 @@ from functools import partial
 import pytest
 import trio
 
-from bench.client import idle, metrics_reach, open_request
-from bench.transports import CHAT
 from tercet_server.requests import images
 from tests.helpers import together, until
 from tests.server.harness import answer, chat, endless, post, serving
+from tests.support.client import idle, metrics_reach, open_request
+from tests.support.transports import CHAT
 from tests.vision import data_url, picture, saved
 
 PNG = saved(picture(0))

@@ -6,8 +6,6 @@ import pytest
 import trio
 import trio.testing
 
-from bench.client import fetch, open_request
-from bench.transports import CHAT, TRANSPORTS, ending, pending
 from tercet_server.api.common import rendering
 from tercet_server.api.openai.chat import ChatRequest
 from tercet_server.http.caller import Caller
@@ -15,6 +13,8 @@ from tercet_server.http.errors import ApiError
 from tercet_server.requests import scope as request_scope
 from tests.helpers import until
 from tests.server.harness import answer, chat, endless, post, serving
+from tests.support.client import fetch, open_request
+from tests.support.transports import CHAT, TRANSPORTS, ending, pending
 
 
 @pytest.mark.parametrize("by_flag", [False, True])

@@ -8,10 +8,10 @@ import sys
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from bench.client import fetch
-from bench.transports import CHAT, ending, pending
 from tests.helpers import until
 from tests.server.harness import answer, chat, endless, post
+from tests.support.client import fetch
+from tests.support.transports import CHAT, ending, pending
 
 
 async def test_a_request_has_one_log_line_and_it_holds_no_prompt(process):

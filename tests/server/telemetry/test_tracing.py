@@ -5,10 +5,10 @@ import threading
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from bench.launch import SERVE
-from bench.transports import CHAT, open_socket
 from tests import forking
 from tests.server.harness import answer, chat
+from tests.support.launch import SERVE
+from tests.support.transports import CHAT, open_socket
 
 TRACE, PARENT = "4b" * 16, "0f" * 8
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from websockets.sync.client import connect
 
-from bench.launch import kill_tree
+from tests.support.launch import kill_tree
 
 ENTER = "\ue007"
 WAIT = """new Promise((resolve) => {

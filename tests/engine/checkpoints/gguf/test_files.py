@@ -6,7 +6,6 @@ import struct
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from bench.tiny_model import TEMPLATE
 from tercet_engine import Chat, InvalidRequestError, LoadError, open_engine
 from tercet_engine.checkpoints.configs import read_config
 from tercet_engine.checkpoints.gguf.checkpoint import GgufCheckpoint
@@ -16,6 +15,7 @@ from tercet_engine.types.options import EngineOptions
 from tests.engine.checkpoints.gguf.writing import VOCABULARY, write_gguf
 from tests.engine.loading.test_loading import refusal
 from tests.helpers import complete
+from tests.support.tiny_model import TEMPLATE
 
 CHAT = Chat([{"role": "user", "content": "the"}])
 LAST_64 = {"general.sampling.penalty_last_n": 64, "general.sampling.penalty_repeat": 1.1}

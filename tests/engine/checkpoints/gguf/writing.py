@@ -5,7 +5,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from tokenizers.pre_tokenizers import ByteLevel
 
-from bench.tiny_model import SPECIAL_TOKENS, TEMPLATE
+from tests.support.tiny_model import SPECIAL_TOKENS, TEMPLATE
 
 VOCABULARY = 320
 # Where each block has its float16 scales, if not in its first two bytes.

@@ -2,7 +2,6 @@
 
 import pytest
 
-from bench.transports import CHAT, TEXT, open_socket
 from tercet_server.api.anthropic.request import MessagesRequest
 from tercet_server.api.common.parsing import parse_generation
 from tercet_server.api.openai.chat import ChatRequest
@@ -10,6 +9,7 @@ from tercet_server.api.openai.completions import CompletionRequest
 from tercet_server.api.openai.responses.request import ResponsesRequest
 from tercet_server.http.errors import ApiError
 from tests.server.harness import post
+from tests.support.transports import CHAT, TEXT, open_socket
 
 HI = {"role": "user", "content": "Hi"}
 BODIES = {

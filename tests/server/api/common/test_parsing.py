@@ -10,13 +10,13 @@ import trio
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bench.client import fetch
-from bench.launch import SERVE
-from bench.transports import CHAT, TEXT, open_socket
 from tercet_server.api.openai.chat import ChatRequest
 from tercet_server.api.openai.completions import CompletionRequest
 from tests.forking import launch
 from tests.server.harness import answer, chat, events, post, serving
+from tests.support.client import fetch
+from tests.support.launch import SERVE
+from tests.support.transports import CHAT, TEXT, open_socket
 
 FIELDS = sorted({*ChatRequest.model_fields, *CompletionRequest.model_fields})
 

@@ -6,11 +6,11 @@ import numpy as np
 import openai
 import pytest
 
-from bench.client import idle, metrics_reach, open_request
 from tercet_engine.runtime.encoder_runner import Encoder
 from tests.engine.tasks.models import FAMILIES, texts, write_embedder, write_transformer
 from tests.helpers import together, until
 from tests.server.harness import chat, post, serving
+from tests.support.client import idle, metrics_reach, open_request
 
 PATH = "/v1/embeddings"
 

@@ -1,9 +1,9 @@
 """What evaluation and load tools use."""
 
-from bench.client import fetch
-from bench.transports import TEXT
 from tercet_server.requests import scope as request_scope
 from tests.server.harness import answer, chat, events, post
+from tests.support.client import fetch
+from tests.support.transports import TEXT
 
 
 async def test_a_batch_of_prompts_is_scored(server, monkeypatch):

@@ -1,9 +1,9 @@
 """vLLM's output switches, prefixes, and logprobs that line up with the content."""
 
-from bench.transports import TEXT, open_socket
 from tests.chat_formats import hermes
 from tests.server.api.openai.test_tools import TOOLS
 from tests.server.harness import answer, chat, events, post
+from tests.support.transports import TEXT, open_socket
 
 TAG = "<|python_tag|>"
 

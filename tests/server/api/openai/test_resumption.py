@@ -2,10 +2,10 @@
 
 import pytest
 
-from bench.transports import CHAT, TEXT, open_socket
 from tests.chat_formats import hermes
 from tests.server.api.openai.test_tools import TOOLS
 from tests.server.harness import chat, events, post
+from tests.support.transports import CHAT, TEXT, open_socket
 
 LONG_CALL = hermes("weather", city="Llanfairpwllgwyngyll, on Anglesey, in Wales")
 CALLS = f"<think>Hm é.</think>One moment.\n{hermes('clock')}\n{LONG_CALL}\n{hermes('clock')}"

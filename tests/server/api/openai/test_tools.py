@@ -4,9 +4,9 @@ import pydantic
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from bench.transports import open_socket
 from tests.chat_formats import CITY, hermes
 from tests.server.harness import answer, chat
+from tests.support.transports import open_socket
 
 ASK = [{"role": "user", "content": "Weather in Oslo?"}]
 TOOLS = [

@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 import trio
 import trio_websocket
 
-from bench.transports import SOCKET, open_socket
 from tercet_server.api.common.websocket import MAX_REPLIES_PER_SOCKET
 from tests.server.harness import answer, chat, endless, serving
+from tests.support.transports import SOCKET, open_socket
 
 
 async def test_one_socket_carries_many_replies_at_once_and_many_turns(server):

@@ -8,11 +8,11 @@ import pytest
 import trio
 from openai.types.responses import Response, ResponsesServerEvent, ResponseStreamEvent
 
-from bench.client import idle, metrics_reach, open_request
-from bench.transports import open_socket
 from tests.chat_formats import CITY, hermes
 from tests.helpers import until
 from tests.server.harness import answer, busy, chat, post
+from tests.support.client import idle, metrics_reach, open_request
+from tests.support.transports import open_socket
 
 PATH = "/v1/responses"
 TOOLS = [{"type": "function", "name": "weather", "parameters": CITY}]

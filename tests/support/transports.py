@@ -8,7 +8,7 @@ from typing import Any
 import trio
 import trio_websocket
 
-from bench.client import connect, open_request
+from tests.support.client import connect, open_request
 
 CHAT = "/v1/chat/completions"
 TEXT = "/v1/completions"

@@ -14,9 +14,9 @@ from typing import Any
 
 import trio
 
-from bench.client import connect, fetch, request_bytes, reset_on_close
-from bench.launch import kill_tree, plain_environment
-from bench.transports import CHAT, TEXT, fragments, frame, open_raw_socket
+from tests.support.client import connect, fetch, request_bytes, reset_on_close
+from tests.support.launch import kill_tree, plain_environment
+from tests.support.transports import CHAT, TEXT, fragments, frame, open_raw_socket
 
 HOG = {"user": "hog", "max_tokens": 4}
 LOG_FAULTS = "unread", "reader gone", "closed"

@@ -10,8 +10,8 @@ from unittest import mock
 
 import tokenizers
 
-from bench.tiny_model import write_tiny_model
 from tercet_engine.runtime import runner
+from tests.support.tiny_model import write_tiny_model
 
 BOS, EOS = "<s>", "</s>"
 # A template does not say which of its tags are tokens, so these follow real vocabularies' habits.
