@@ -6,13 +6,13 @@ scale. A group's 16 bytes of nibbles are laid out as ours, except in the k-quant
 
 from collections.abc import Callable
 
+import gguf
 import numpy as np
 import torch
+from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 from torch import Tensor
 
-import gguf
-from gguf import GGMLQuantizationType as Type
 from tercet_engine.checkpoints.gguf.files import StoredTensor
 from tercet_kernels.quantized import GROUP, Format, Quantized
 from tercet_kernels.quantizer import bits_per_weight, quantize

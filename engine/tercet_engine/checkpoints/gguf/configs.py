@@ -8,6 +8,7 @@ from itertools import cycle
 from typing import Any
 
 from gguf import ExpertGatingFuncType
+
 from tercet_engine.checkpoints.gguf.metadata import Metadata
 from tercet_engine.types.errors import LoadError
 

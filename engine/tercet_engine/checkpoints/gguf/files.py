@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import gguf
 import numpy as np
+from gguf import GGMLQuantizationType, GGUFValueType
 from numpy.typing import NDArray
 
-import gguf
-from gguf import GGMLQuantizationType, GGUFValueType
 from tercet_engine.checkpoints.weights.zeros import Extent, check_no_zero_fill
 from tercet_engine.types.errors import LoadError, one_line
 
