@@ -7,8 +7,8 @@ from dataclasses import replace
 import trio
 from transformers import AutoTokenizer
 
-from bench.completions import Endpoint
-from bench.workloads import BATCH, SAMPLING, WARM_UP, random_words
+from bench.common.completions import Endpoint
+from bench.common.workloads import BATCH, SAMPLING, WARM_UP, random_words
 from tests.support.launch import DEFAULT_MODEL, SERVE, launch
 
 _PERSON = {

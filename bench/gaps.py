@@ -8,8 +8,8 @@ from itertools import pairwise
 import trio
 from transformers import AutoTokenizer
 
-from bench.contenders import open_contender
-from bench.workloads import SAMPLING, Reply, random_words
+from bench.common.contenders import open_contender
+from bench.common.workloads import SAMPLING, Reply, random_words
 from tests.support.launch import DEFAULT_MODEL, SERVE
 
 _STREAM_TOKENS = 160

@@ -15,7 +15,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from bench import wheels
+from bench.gpu import wheels
 
 ROOT = Path(__file__).resolve().parents[1]
 STAGE_SECONDS = 470
@@ -29,11 +29,11 @@ _TESTS = "tests/kernels/gpu/test_"
 # The most telling first. A stage is a module, or some tests and those that a rehearsal runs.
 STAGES: dict[str, str | tuple[list[str], str]] = {
     "engine": (["engine"], "test_blocks_are_back"),
-    "serve": "bench.gpu_serving",
+    "serve": "bench.gpu.serving",
     "kernels": (["kernels", "mixing", "sampling"], "test_sampled_rows_are"),
-    "speed": "bench.gpu_kernels",
-    "tune": "bench.gpu_kernels",
-    "formats": "bench.gpu_serving",
+    "speed": "bench.gpu.kernels",
+    "tune": "bench.gpu.kernels",
+    "formats": "bench.gpu.serving",
     "families": (["families"], "test_each_family and glm4"),
     "sharing": (["sharing", "parallel"], "test_a_model_replies"),
 }

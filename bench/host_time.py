@@ -18,8 +18,8 @@ from typing import Any
 import psutil
 import trio
 
-from bench.gpu_serving import REHEARSAL
-from bench.workloads import SAMPLING
+from bench.common.workloads import SAMPLING
+from bench.gpu.serving import REHEARSAL
 from tests.support.client import fetch, open_request
 from tests.support.launch import SERVE, Server, launch
 

@@ -24,10 +24,10 @@ from PIL import Image
 from rich.console import Console
 from rich.table import Table
 
-from bench.shapes import SHAPES
 from tercet_engine import IMAGE, Chat, Engine, Sampling, open_engine
 from tercet_engine.checkpoints import transformers_internals
 from tercet_engine.checkpoints.checkpoint import Checkpoint
+from tests.support.shapes import SHAPES
 from tests.support.tiny_model import write_tiny_tokenizer
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import trio
 
-from bench.shapes import SHAPES, write_shape
 from tercet_engine import Sampling, open_engine
+from tests.support.shapes import SHAPES, write_shape
 
 # The cache depends on none of these, and at full width the prompt takes many minutes on a CPU.
 _THIN = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 1}

@@ -18,8 +18,8 @@ from rich.console import Console
 from rich.table import Table
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from bench.completions import Endpoint
-from bench.workloads import (
+from bench.common.completions import Endpoint
+from bench.common.workloads import (
     BATCH,
     SAMPLING,
     SINGLE,

@@ -10,8 +10,8 @@ from pydoc_data.topics import topics
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from bench.quality import CHUNK_TOKENS, scorer
 from tercet_engine.checkpoints.checkpoint import Checkpoint
+from tests.support.scoring import CHUNK_TOKENS, scorer
 
 
 @torch.inference_mode()

@@ -10,7 +10,7 @@ import heapq
 import statistics
 from typing import Any
 
-from bench.steps import Step, Stepper
+from bench.common.steps import Step, Stepper
 from tercet_kernels.cpu.backend import CpuBackend
 from tercet_kernels.cpu.loading import cpu_variants
 

@@ -11,11 +11,11 @@ from pydoc_data.topics import topics
 
 import torch
 
-from bench.quality import CHUNK_TOKENS, scorer
 from tercet_engine.checkpoints.sources import open_checkpoint
 from tercet_engine.loading.description import describe
 from tercet_engine.loading.sizing import release_unused_memory
 from tercet_engine.types.options import EngineOptions
+from tests.support.scoring import CHUNK_TOKENS, scorer
 
 
 def memory(field: str) -> int:

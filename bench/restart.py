@@ -10,7 +10,7 @@ import time
 
 import trio
 
-from bench.completions import Endpoint
+from bench.common.completions import Endpoint
 from tests.support.launch import DEFAULT_MODEL, SERVE, launch
 
 PREFIX_TOKENS = 1200

@@ -21,7 +21,6 @@ from typing import Any
 import psutil
 import trio
 
-from bench.shapes import write_shape
 from tests.support import floods
 from tests.support.client import (
     connect,
@@ -33,6 +32,7 @@ from tests.support.client import (
     reset_on_close,
 )
 from tests.support.launch import SERVE, Server, launch
+from tests.support.shapes import write_shape
 from tests.support.tiny_model import write_tiny_model
 from tests.support.transports import CHAT, SOCKET, TRANSPORTS, ending, pending
 

@@ -18,16 +18,17 @@ from typing import Any
 import trio
 from transformers import AutoTokenizer
 
-from bench import report, variants
-from bench.contenders import (
+from bench import variants
+from bench.common import report
+from bench.common.contenders import (
     Contender,
     ContenderError,
     installed_peers,
     open_contender,
     wait_until_quiet,
 )
-from bench.limit import Gauge, Limit, ModelCost
-from bench.workloads import COPY, STANDARD, WARM_UP, Run, Workload, Writer
+from bench.common.limit import Gauge, Limit, ModelCost
+from bench.common.workloads import COPY, STANDARD, WARM_UP, Run, Workload, Writer
 from tercet_engine import LoadError
 from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.sources import open_checkpoint

@@ -4,7 +4,7 @@ from collections import defaultdict
 from operator import truediv
 from statistics import median
 
-from bench.steps import Step, Stepper
+from bench.common.steps import Step, Stepper
 from tercet_engine.loading.machine import available_cores
 from tercet_kernels.cpu.backend import CpuBackend
 from tercet_kernels.cpu.loading import cpu_variants

@@ -9,17 +9,17 @@ from pathlib import Path
 import pytest
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-import bench.contenders
+import bench.common.contenders
 import tests.support.launch
 from bench import variants
-from bench.contenders import ContenderError, open_contender
-from bench.limit import Limit, ModelCost
-from bench.shapes import SHAPES, write_shape
-from bench.workloads import Workload
+from bench.common.contenders import ContenderError, open_contender
+from bench.common.limit import Limit, ModelCost
+from bench.common.workloads import Workload
 from tercet_kernels.cpu.loading import cpu_variants
 from tests import forking
 from tests.server.harness import answer, chat
 from tests.support.launch import SERVE, launch
+from tests.support.shapes import SHAPES, write_shape
 
 ROOT = Path(__file__).parent.parent
 ANSWER = "The capital of France is Paris."
@@ -40,7 +40,7 @@ def run_here(monkeypatch, capsys):
         runpy.run_module(module, run_name="__main__")
         return capsys.readouterr().out
 
-    with forking.forks_in(tests.support.launch, bench.contenders):
+    with forking.forks_in(tests.support.launch, bench.common.contenders):
         yield run_here
 
 

@@ -7,7 +7,8 @@ import zipfile
 
 import pytest
 
-from bench import gpu_check, wheels
+from bench import gpu_check
+from bench.gpu import wheels
 from tercet_kernels.gpu import tiles
 from tests.helpers import extended
 

@@ -7,7 +7,6 @@ from functools import partial
 
 import pytest
 
-from bench.chat_formats import check
 from tercet_engine import (
     Chat,
     JsonSchema,
@@ -22,6 +21,7 @@ from tercet_engine import (
 from tests.chat_formats import CITY, TEMPLATES, UNLISTED, WEATHER
 from tests.helpers import complete
 from tests.support.scripted import saying, write_model_for
+from tests.support.template_checks import check
 from tests.support.tiny_model import TEMPLATE
 
 ASK = [{"role": "user", "content": "Weather?"}]

@@ -2,12 +2,12 @@
 
 import pytest
 
-from bench.shapes import SHAPES
 from tercet_engine import Sampling, open_engine
 from tercet_engine.loading.footprint import Footprint
 from tercet_engine.loading.step_costs import cost_model
 from tercet_engine.models.families.registry import read_architecture
 from tests.helpers import complete
+from tests.support.shapes import SHAPES
 
 
 def cost_of(shape, bytes_each=2):

@@ -7,9 +7,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from bench.quality import divergence, scorer
 from tests.engine.models.families import filled, rewrite
 from tests.engine.models.logits import BACKENDS, ENDS, SHAPES, TOKENS, ReferenceLogits, our_logits
+from tests.support.scoring import divergence, scorer
 from tests.support.tiny_model import write_tiny_model
 
 

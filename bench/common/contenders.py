@@ -15,7 +15,7 @@ from typing import IO
 import psutil
 import trio
 
-from bench.completions import Endpoint, RefusedError
+from bench.common.completions import Endpoint, RefusedError
 from tests.support.launch import kill_tree, plain_environment
 
 _START_SECONDS = 900

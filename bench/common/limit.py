@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from transformers import AutoConfig, AutoModel
 
-from bench.workloads import Workload
+from bench.common.workloads import Workload
 from tercet_engine.loading.machine import available_cores
 from tercet_kernels.cpu.memory import reserve
 

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import h11
 import trio
 
-from bench.workloads import Reply
+from bench.common.workloads import Reply
 from tests.support.client import Response, fetch, open_request
 
 

@@ -11,7 +11,7 @@ import triton
 from torch import Tensor
 from torch.nn import functional
 
-from bench.gpu_figures import Stage, run_stage
+from bench.gpu.figures import Stage, run_stage
 from tercet_kernels.caches import BLOCK_SIZE, KVSpec
 from tercet_kernels.capture import run_at_once
 from tercet_kernels.gpu import attention, matmul, tiles

@@ -7,7 +7,7 @@ import tomllib
 import zipfile
 from pathlib import Path
 
-_PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+_PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
 # The host must have these, which are large, and all that they need.
 ON_THE_HOST = (
     "torch",

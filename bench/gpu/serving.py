@@ -16,9 +16,9 @@ import torch
 import trio
 from safetensors.torch import save_file
 
-from bench.completions import Endpoint
-from bench.gpu_figures import Stage, run_stage
-from bench.workloads import Workload
+from bench.common.completions import Endpoint
+from bench.common.workloads import Workload
+from bench.gpu.figures import Stage, run_stage
 from tercet_engine.checkpoints.weights.dummy_weights import dummy_tokenizer
 from tercet_engine.loading.footprint import Footprint
 from tercet_engine.models.families.registry import read_architecture

@@ -49,7 +49,7 @@ def random_words(tokenizer: Any) -> Writer:
 
 def copying_task(tokenizer: Any) -> Writer:
     """Prompts that ask the model to copy a passage of real text, with one word changed."""
-    licence = " ".join((Path(__file__).parent.parent / "LICENSE").read_text().split())
+    licence = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split())
     token_ids = tokenizer.encode(licence[licence.index("2. Grant") :][:4000])
 
     def write(tokens: int) -> str:

@@ -12,7 +12,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from bench.workloads import Run
+from bench.common.workloads import Run
 
 Figures = dict[str, Any]
 

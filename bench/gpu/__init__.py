@@ -1,0 +1,1 @@
+"""The stages of `python -m bench.gpu_check` that measure, and the packages that it carries."""
