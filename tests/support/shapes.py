@@ -4,7 +4,6 @@ Unlike `--random-weights`, the result can be converted for another server. It ha
 tokenizer, and keeps the published vocabulary size so that the LM head costs what it should.
 """
 
-import argparse
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -15,7 +14,6 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from tests.support.launch import DEFAULT_MODEL
 from tests.support.tiny_model import write_tiny_tokenizer
 
 _QWEN3_5 = {
@@ -139,17 +137,3 @@ def _distribution(name: str, shape: torch.Size) -> tuple[float, float]:
         return -4, 1  # a slow decay, so that a wrong recurrent state changes the reply
     # These families store a norm's scale less 1, except in the delta rule's gated norm.
     return float(name.endswith("linear_attn.norm.weight")), 0.1
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shape", choices=SHAPES)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--tokenizer", default=DEFAULT_MODEL, help="the model to take it from")
-    parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
-    write_shape(options.folder, SHAPES[options.shape], options.tokenizer, options.seed)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,13 +1,11 @@
-"""Reports how well each chat template in a folder is spoken, through a running engine.
+"""Checks that a running engine writes and reads back the format of a chat template.
 
 A scripted model says what the template itself writes for a turn. That text comes from transformers,
 and not from Tercet's reading of the template. Only if a template writes no calls does the script
-use the format that Tercet chose, which the report marks with `*`.
+use the format that Tercet chose, whose name is then marked with `*`.
 """
 
-import argparse
 import json
-import logging
 import re
 import tempfile
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -18,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-import trio
 from transformers import PreTrainedTokenizerFast
 
 from tercet_engine import (
@@ -232,23 +229,3 @@ async def check(template: str) -> tuple[str, dict[str, str]]:
                     problems[method.__name__] = str(error)
             chat_format = f"{engine.chat_format}{'' if checks.own_calls else '*'}"
     return chat_format, {name: problem for name, problem in problems.items() if problem}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="it holds the templates, as *.jinja")
-    if not (paths := sorted(parser.parse_args().folder.glob("*.jinja"))):
-        parser.error("that folder has no .jinja file")
-    logging.disable(logging.WARNING)
-    passed = wrong_answers = 0
-    for path in paths:
-        chat_format, problems = trio.run(check, path.read_text(encoding="utf-8-sig"))
-        print(f"{'FAIL' if problems else 'ok':4} {path.stem:58} {chat_format}", flush=True)
-        for name, problem in problems.items():
-            print(f"       {name}: {problem:.400}")
-        passed, wrong_answers = passed + (not problems), wrong_answers + ("answer" in problems)
-    print(f"{passed} of {len(paths)} pass every check; {wrong_answers} fail the answer's")
-
-
-if __name__ == "__main__":
-    main()
