@@ -13,11 +13,11 @@ import trio
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from tercet_engine.checkpoints.hashing import hash_model
 from tercet_engine.types.errors import leaves
 from tercet_server.api.common.rendering import Json
 from tercet_server.application import Application
 from tercet_server.cli.batch_files import Line, Results, read_requests
-from tercet_server.cli.batch_models import hash_model
 from tercet_server.cli.garbage_collection import import_and_freeze
 from tercet_server.cli.process import exit_now, fail
 from tercet_server.cli.serve import create_application

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from tercet_engine.checkpoints.hashing import hash_model
 from tercet_server.cli.batch_files import Line, Results, read_requests
-from tercet_server.cli.batch_models import hash_model
 from tercet_server.models.settings import ModelSettings, SettingsError
 from tests import forking
 from tests.server.harness import answer, chat
