@@ -1,17 +1,16 @@
-"""Hashes what a batch's results depend on besides its requests: the models and their settings."""
+"""Hashes what a reply depends on besides its request: the model's files and its options."""
 
 import hashlib
 import json
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
-from tercet_engine import LoadError
 from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.sources import open_checkpoint
-from tercet_engine.types.errors import CancelCheck
+from tercet_engine.types.errors import CancelCheck, LoadError
 from tercet_engine.types.options import EngineOptions
-from tercet_server.models.settings import ModelSettings
 
 # These change speed and memory, or at most the rounding, so a stopped batch may go on with others.
 # Any other option counts, and so a new one does too.
@@ -24,16 +23,19 @@ _SAME_REPLIES = {
 _CONFIGS = "*.json", "*.jinja", "*_templates/*.jinja", "*.model", "vocab.txt", "merges.txt"
 
 
-def hash_model(source: str, settings: ModelSettings, check: CancelCheck) -> dict[str | None, str]:
+def hash_model(
+    source: str, served_name: str | None, keywords: dict[str, Any], check: CancelCheck
+) -> dict[str | None, str]:
     """A hash for each adapter by its name, and for the model itself under None. This blocks.
 
-    It is of the files' contents, so it is the same for a copy on another machine.
+    It is of the files' contents, so it is the same for a copy on another machine. `keywords` are
+    those of `open_engine`.
     """
-    options = EngineOptions(**settings.engine_options())
+    options = EngineOptions(**keywords)
     adapters = options.lora or {}
     try:
         changed = options.model_dump(mode="json", exclude=_SAME_REPLIES, exclude_defaults=True)
-        base = [settings.served_name, changed, _checkpoint(source, options, check)]
+        base = [served_name, changed, _checkpoint(source, options, check)]
         own = {name: _adapter(name, str(folder), check) for name, folder in adapters.items()}
     except (LoadError, OSError) as error:  # the load will report it
         base, own = [source, str(error)], {name: [] for name in adapters}

@@ -105,11 +105,11 @@ class _Batch:
 
     def _result_ids(self, lines: list[Line]) -> dict[int, str]:
         """By line number, for the lines that can be sent. This blocks."""
-        sources = dict(zip(self._models, self._settings.served_models(), strict=True))
 
         @cache
         def hashes(model: ServedModel) -> dict[str | None, str]:
-            return hash_model(*sources[model], trio.from_thread.check_cancelled)
+            name, check = model.settings.served_name, trio.from_thread.check_cancelled
+            return hash_model(model.source, name, model.options, check)
 
         @cache
         def hash_for(name: str | None) -> str:

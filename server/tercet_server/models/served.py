@@ -49,8 +49,8 @@ class ServedModel:
     def __init__(self, source: str, settings: ModelSettings) -> None:
         self.id = settings.served_name or source
         self.created = int(time.time())
-        self._options = settings.engine_options()
-        self.adapters = list(self._options["lora"])
+        self.options = settings.engine_options()
+        self.adapters = list(self.options["lora"])
         self.settings = settings
         self.on_demand = settings.on_demand or settings.idle_timeout is not None
         """Whether it may be unloaded, to be loaded again by the next request."""
@@ -64,7 +64,7 @@ class ServedModel:
         """Set once it takes requests, or its first load has failed."""
         self.last_used = -math.inf
         self._closed = trio.Event()
-        self._source = source
+        self.source = source
         self._users: dict[Callable[[], None], trio.Event] = {}
         self._scope = trio.CancelScope()
         self._joining = _Load()  # the one that a new request joins
@@ -139,7 +139,7 @@ class ServedModel:
         """Of its memory. It is empty if the model cannot be read, which its own load reports."""
         if self._estimate is None:
             with trio.move_on_after(_ESTIMATE_SECONDS), suppress(Exception):
-                self._estimate = await estimate_memory(self._source, self._options)
+                self._estimate = await estimate_memory(self.source, self.options)
             self._estimate = self._estimate or Estimate()
         return self._estimate
 
@@ -213,7 +213,7 @@ class ServedModel:
         while True:
             self.claim = await neighbours.claim_for(self)
             try:
-                async with open_with_claim(self._source, self._options, self.claim) as engine:
+                async with open_with_claim(self.source, self.options, self.claim) as engine:
                     self._announce(engine, trio.current_time() - began)
                     load.settled.set()
                     task_status.started()
@@ -245,7 +245,7 @@ class ServedModel:
             model=self.id,
             backend=engine.backend,
             dtype=engine.dtype,
-            quantize=self._options["quantize"],
+            quantize=self.options["quantize"],
             weights_mib=round(engine.weight_bytes / 2**20, 1),
             kv_cache_mib=round(engine.kv_cache_bytes / 2**20, 1),
             kv_blocks=engine.statistics().blocks_total,

@@ -178,7 +178,8 @@ def test_a_models_hash_follows_what_changes_its_replies(tmp_path):
     (template := tmp_path / "template.jinja").write_text("{{ messages }}")
 
     def hashed(folder=model, name=None, **settings):
-        return hash_model(str(folder), ModelSettings(**settings), lambda: None)[name]
+        options = ModelSettings(**settings).engine_options()
+        return hash_model(str(folder), None, options, lambda: None)[name]
 
     lora = {"lora": [f"mine={adapter}"]}
     copy = shutil.copytree(model, tmp_path / "copy")
