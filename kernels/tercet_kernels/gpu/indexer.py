@@ -1,4 +1,7 @@
-"""A sparse attention's indexer: it scores the groups of tokens before a row, and keeps the best."""
+"""A sparse attention's indexer: it scores the groups of tokens before a row, and keeps the best.
+
+Attention masks the other tokens, and does not skip them.
+"""
 
 import torch
 import triton

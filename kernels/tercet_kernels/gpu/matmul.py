@@ -2,6 +2,7 @@
 
 The kernel computes `weight @ x.T`. Tensor cores take their left operand from registers, where the
 weight is dequantized, and their right operand may be as narrow as a small batch.
+`--exact` assumes that their result for one output does not depend on the tile around it.
 """
 
 from typing import NamedTuple
