@@ -20,7 +20,7 @@ from bench.common.completions import Endpoint
 from bench.common.workloads import Workload
 from bench.gpu.figures import Stage, run_stage
 from tercet_engine.checkpoints.weights.dummy_weights import dummy_tokenizer
-from tercet_engine.loading.footprint import Footprint
+from tercet_engine.loading.memory.footprint import Footprint
 from tercet_engine.models.families.registry import read_architecture
 from tests.support.launch import SERVE, launch
 

@@ -5,11 +5,12 @@ A script or a notebook can use `BlockingEngine` instead.
 
 from tercet_engine.blocking import BlockingEngine
 from tercet_engine.engine import Engine
+from tercet_engine.formats.chat import IMAGE, Chat, Infill
+from tercet_engine.formats.tools import Tool, Tools
 from tercet_engine.opening import open_engine, release_memory
 from tercet_engine.stream import Stream, Usage
 from tercet_engine.tasks.embedding import Embeddings
 from tercet_engine.tasks.reranking import Ranking
-from tercet_engine.types.chat import IMAGE, Chat, Infill
 from tercet_engine.types.client import Client
 from tercet_engine.types.constraints import Constraint, JsonSchema, OneOf, Regex
 from tercet_engine.types.errors import (
@@ -33,7 +34,6 @@ from tercet_engine.types.pieces import (
 )
 from tercet_engine.types.sampling import Sampling
 from tercet_engine.types.statistics import Statistics
-from tercet_engine.types.tools import Tool, Tools
 
 __all__ = [
     "IMAGE",

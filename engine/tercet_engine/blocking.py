@@ -13,10 +13,10 @@ from typing import Any, Self, TypeVar
 import trio
 
 from tercet_engine.engine import Engine
+from tercet_engine.formats.chat import Prompt
 from tercet_engine.opening import open_engine
 from tercet_engine.tasks.embedding import Embeddings
 from tercet_engine.tasks.reranking import Ranking
-from tercet_engine.types.chat import Prompt
 from tercet_engine.types.errors import EngineStoppedError, leaves
 from tercet_engine.types.pieces import Piece
 from tercet_engine.types.sampling import Sampling

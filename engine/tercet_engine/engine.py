@@ -6,6 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tercet_engine.fair_limiter import on_behalf_of
+from tercet_engine.formats.chat import Chat, Prompt, SpecialTokens
 from tercet_engine.inputs.processor import InputProcessor
 from tercet_engine.inputs.text import TextInputs
 from tercet_engine.runtime.admission import Admission, Ticket
@@ -14,7 +15,6 @@ from tercet_engine.stream import Stream
 from tercet_engine.tasks.document_windows import PairLimits
 from tercet_engine.tasks.embedding import EmbeddingInputs, Embeddings
 from tercet_engine.tasks.reranking import Ranking, Reranker, encode_pairs
-from tercet_engine.types.chat import Chat, Prompt, SpecialTokens
 from tercet_engine.types.client import ANONYMOUS, Client
 from tercet_engine.types.errors import GenerationError, InvalidRequestError
 from tercet_engine.types.plan import ChunkResult, Failure, Request

@@ -10,10 +10,10 @@ import trio
 from pydantic import ValidationError
 
 from tercet_engine.engine import Engine
-from tercet_engine.loading.budget import BUDGET, Claim
+from tercet_engine.loading.memory.amounts import Estimate
+from tercet_engine.loading.memory.budget import BUDGET, Claim
 from tercet_engine.runtime.commands import Stop
 from tercet_engine.types.errors import EngineStoppedError
-from tercet_engine.types.memory import Estimate
 from tercet_engine.types.options import CommonOptions, EngineOptions, first_problem
 
 if TYPE_CHECKING:
@@ -150,7 +150,7 @@ async def estimate_memory(model: str, keywords: dict[str, Any]) -> Estimate:
     """What `open_engine` would need. It may download configs, but no weights."""
 
     def run() -> Estimate:
-        from tercet_engine.loading.estimates import estimate
+        from tercet_engine.loading.memory.estimates import estimate
 
         return estimate(model, EngineOptions(**keywords), trio.from_thread.check_cancelled)
 
@@ -176,7 +176,7 @@ def release_memory() -> None:
 
     It collects garbage, which holds up every thread for a moment.
     """
-    from tercet_engine.loading.sizing import release_unused_memory
+    from tercet_engine.loading.memory.sizing import release_unused_memory
 
     release_unused_memory()
 

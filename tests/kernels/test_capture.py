@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from tercet_engine.loading.sizing import release_unused_memory
+from tercet_engine.loading.memory.sizing import release_unused_memory
 from tercet_kernels.capture import Capture
 from tercet_kernels.gpu.transfers import Transfers
 from tercet_kernels.interface import BackendError

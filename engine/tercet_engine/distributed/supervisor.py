@@ -13,11 +13,11 @@ import trio
 
 from tercet_engine.distributed.group import RemoteDevice, Worker, WorkerGroup
 from tercet_engine.distributed.launching import local_workers, ray_workers
+from tercet_engine.loading.memory.amounts import Reserved
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile
 from tercet_engine.runtime.bridge import Bridge
 from tercet_engine.runtime.commands import Resume
 from tercet_engine.types.errors import LoadError, WorkersLostError, leaves, one_line
-from tercet_engine.types.memory import Reserved
 
 logger = logging.getLogger(__name__)
 

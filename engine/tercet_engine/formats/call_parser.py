@@ -16,9 +16,9 @@ from tercet_engine.formats.reader import (
     Reading,
 )
 from tercet_engine.formats.tool_calls import ToolCallFormat, XmlArguments
+from tercet_engine.formats.tools import Tool
 from tercet_engine.formats.xml_arguments import ArgumentType, argument_type_in, read_value
 from tercet_engine.types.pieces import ToolCall, ToolCallDelta
-from tercet_engine.types.tools import Tool
 
 _NAME_KEYS = ("name", "tool_name")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")

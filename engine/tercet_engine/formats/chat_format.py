@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tercet_engine.formats.chat import Chat, Message
 from tercet_engine.formats.delimiters import Delimiters
 from tercet_engine.formats.efforts import NO_EFFORTS
 from tercet_engine.formats.harmony import HarmonyReply
@@ -13,12 +14,11 @@ from tercet_engine.formats.parser import ParserConfig, ReplyFormat
 from tercet_engine.formats.response_template import CALLS_FIELD, REASONING_FIELDS, TemplateConfig
 from tercet_engine.formats.tool_calls import ToolCallFormat
 from tercet_engine.formats.tool_prompt import PROSE, with_tool_prompt
-from tercet_engine.types.chat import Chat, Message
+from tercet_engine.formats.tools import Tools
 from tercet_engine.types.constraints import Constraint, OneOf, Regex
 from tercet_engine.types.errors import InvalidRequestError
 from tercet_engine.types.reasoning import AnswerTags, ReasoningTags
 from tercet_engine.types.text import normalize_keyword
-from tercet_engine.types.tools import Tools
 
 
 @dataclass(frozen=True, kw_only=True)

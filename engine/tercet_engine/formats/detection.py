@@ -24,9 +24,9 @@ from tercet_engine.formats.samples import (
     say,
 )
 from tercet_engine.formats.tool_calls import ToolCallFormat
+from tercet_engine.formats.tools import Tools
 from tercet_engine.types.pieces import Text, ToolCall
 from tercet_engine.types.reasoning import AnswerTags, ReasoningTags
-from tercet_engine.types.tools import Tools
 
 _SIDES = {"begin", "start", "open", "prefix", "end", "close", "suffix"}
 *_, _LAST_VALUE = map(str, ARGUMENTS.values())

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from hashlib import blake2b
 from typing import Any, Literal, TypeAlias
 
+from tercet_engine.formats.chat import Message
 from tercet_engine.formats.repairs import with_results_in_order
 from tercet_engine.formats.tool_calls import ToolCallFormat
-from tercet_engine.types.chat import Message
 
 Repair: TypeAlias = Callable[[Sequence[Message]], list[Message]]
 

@@ -10,9 +10,9 @@ from tercet_engine.formats.markdown import CodeTracker
 from tercet_engine.formats.markup import words_of
 from tercet_engine.formats.reader import CUT, END, MismatchError, Reader, Reading
 from tercet_engine.formats.tool_calls import ToolCallFormat, XmlArguments
+from tercet_engine.formats.tools import Tool, Tools
 from tercet_engine.types.pieces import Delta, Reasoning, Text, ToolCall, ToolCallDelta, as_deltas
 from tercet_engine.types.reasoning import AnswerTags, ReasoningTags
-from tercet_engine.types.tools import Tool, Tools
 
 # Of a call's arguments. A short call that turns out to be malformed is then only ever text.
 _HELD_CHARACTERS = 32

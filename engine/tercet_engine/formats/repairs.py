@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tercet_engine.types.chat import Message
+from tercet_engine.formats.chat import Message
 
 _NO_RESULT = "[The call was not run.]"
 _NO_QUESTION = "[The conversation begins.]"

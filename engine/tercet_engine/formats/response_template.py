@@ -14,10 +14,10 @@ from tercet_engine.formats.literals import to_json
 from tercet_engine.formats.markdown import CodeTracker
 from tercet_engine.formats.parser import Event, EventBuffer, OutputParser
 from tercet_engine.formats.reader import END
+from tercet_engine.formats.tools import Tools
 from tercet_engine.types.errors import one_line
 from tercet_engine.types.pieces import ToolCall
 from tercet_engine.types.reasoning import ReasoningTags
-from tercet_engine.types.tools import Tools
 
 logger = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from tercet_engine.formats import repairs
+from tercet_engine.formats.chat import Message
 from tercet_engine.formats.history import HistoryRules, Repair
-from tercet_engine.types.chat import Message
+from tercet_engine.formats.tools import Tool
 from tercet_engine.types.errors import InvalidRequestError
-from tercet_engine.types.tools import Tool
 
 Render: TypeAlias = Callable[[Sequence[Message], Mapping[str, Any]], str]
 """Runs a chat template on messages, with more variables."""

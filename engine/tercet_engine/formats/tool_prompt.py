@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
 
+from tercet_engine.formats.chat import Message
 from tercet_engine.formats.known_formats import DESCRIBED
 from tercet_engine.formats.tool_calls import ToolCallFormat
-from tercet_engine.types.chat import Message
-from tercet_engine.types.tools import Tool
+from tercet_engine.formats.tools import Tool
 
 _INSTRUCTIONS = """\
 You can call functions to get what you need for the user's question.

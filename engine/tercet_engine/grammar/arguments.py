@@ -9,6 +9,7 @@ from typing import Any
 from tercet_engine.formats.literals import to_json
 from tercet_engine.formats.markup import KEY, WORD
 from tercet_engine.formats.tool_calls import KeywordArguments, ToolCallFormat, XmlArguments
+from tercet_engine.formats.tools import Tool
 from tercet_engine.formats.xml_arguments import ArgumentType, argument_type
 from tercet_engine.grammar.alternatives import TooComplexError
 from tercet_engine.grammar.json_strings import json_escaped
@@ -16,7 +17,6 @@ from tercet_engine.grammar.json_values import JsonWriter
 from tercet_engine.grammar.members import in_any_order
 from tercet_engine.grammar.rules import ANYTHING, Rules
 from tercet_engine.types.errors import InvalidRequestError
-from tercet_engine.types.tools import Tool
 
 _OBJECT_KEYWORDS = frozenset(  # keywords that cannot be enforced one argument at a time
     "$ref allOf anyOf const dependencies dependentRequired dependentSchemas enum if "  # noqa: SIM905

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urljoin
 
+from tercet_engine.formats.schemas import Path, normalize_schema, subschemas
 from tercet_engine.grammar.alternatives import (
     OWN_KEYWORDS,
     TYPES,
@@ -14,7 +15,6 @@ from tercet_engine.grammar.alternatives import (
     TooComplexError,
     type_names,
 )
-from tercet_engine.types.schemas import Path, normalize_schema, subschemas
 
 _KEYWORDS = OWN_KEYWORDS | {"$ref", "allOf", "anyOf", "oneOf"}
 _UNSUPPORTED = frozenset(

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from tercet_engine.formats.parser import ReplyFormat
+from tercet_engine.formats.schemas import normalize_schema
+from tercet_engine.formats.tools import Tool, Tools
 from tercet_engine.grammar.document import SchemaDocument
 from tercet_engine.types.constraints import Constraint, JsonSchema, OneOf
-from tercet_engine.types.schemas import normalize_schema
-from tercet_engine.types.tools import Tool, Tools
 
 _ANY_ARGUMENTS = {"type": "object", "additionalProperties": True}
 

@@ -7,12 +7,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
+from tercet_engine.formats.chat import Chat, Message
 from tercet_engine.formats.delimiters import Delimiters
 from tercet_engine.formats.history import with_parsed_calls
+from tercet_engine.formats.tools import Tool
 from tercet_engine.inputs.escaping import BREAK, TokenEscaper, map_strings
-from tercet_engine.types.chat import Chat, Message
 from tercet_engine.types.errors import InvalidRequestError
-from tercet_engine.types.tools import Tool
 
 _Change: TypeAlias = Callable[[Any], Any]
 

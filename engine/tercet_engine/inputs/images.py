@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from tercet_engine.types.chat import IMAGE, Chat
+from tercet_engine.formats.chat import IMAGE, Chat
 from tercet_engine.types.images import ImageSpan
 from tercet_engine.types.plan import InputEmbeddings
 

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from tercet_engine.formats.chat import Infill
 from tercet_engine.inputs.tokenizer import Tokenizer
-from tercet_engine.types.chat import Infill
 from tercet_engine.types.errors import InvalidRequestError
 
 

@@ -6,7 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
+from tercet_engine.checkpoints.generation_config import ModelDefaults
+from tercet_engine.formats.chat import IMAGE, Chat, Infill, Prompt, SpecialTokens
 from tercet_engine.formats.parser import ParserConfig, ReplyFormat
+from tercet_engine.formats.tools import Tools
 from tercet_engine.grammar.compiler import GrammarCompiler
 from tercet_engine.grammar.spec import GrammarSpec
 from tercet_engine.inputs.images import open_images
@@ -15,16 +18,13 @@ from tercet_engine.inputs.limits import check_ids, check_length
 from tercet_engine.inputs.text import TextInputs
 from tercet_engine.outputs.processor import OutputProcessor
 from tercet_engine.outputs.special_stops import SpecialStops, find_special_stops
-from tercet_engine.types.chat import IMAGE, Chat, Infill, Prompt, SpecialTokens
 from tercet_engine.types.client import Client
 from tercet_engine.types.errors import InvalidRequestError
-from tercet_engine.types.generation_config import ModelDefaults
 from tercet_engine.types.images import ImageSpan
 from tercet_engine.types.plan import Grammar, InputEmbeddings, Request
 from tercet_engine.types.reasoning import ThinkingBudget
 from tercet_engine.types.sampling import Sampling, keyed_bits
 from tercet_engine.types.token_rules import TokenRules
-from tercet_engine.types.tools import Tools
 
 _MAX_BIAS = 1e6  # a smaller bias already decides the token, and this cannot overflow a float32
 

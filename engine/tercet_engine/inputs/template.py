@@ -11,8 +11,8 @@ from typing import Any
 import jinja2
 
 from tercet_engine.checkpoints import transformers_internals
+from tercet_engine.formats.chat import IMAGE, Message
 from tercet_engine.inputs.tokenizer import Tokenizer
-from tercet_engine.types.chat import IMAGE, Message
 from tercet_engine.types.errors import InvalidRequestError, LoadError, one_line
 
 # These are arguments of transformers' function. The first would run a client's own template.

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
+from tercet_engine.formats.chat import Chat, SpecialTokens
 from tercet_engine.inputs.images import ImageInputs, open_images
 from tercet_engine.inputs.limits import check_ids
 from tercet_engine.inputs.renderer import PromptRenderer
 from tercet_engine.inputs.threads import TokenizerThreads
 from tercet_engine.inputs.tokenizer import Tokenizer
-from tercet_engine.types.chat import Chat, SpecialTokens
 from tercet_engine.types.errors import InvalidRequestError
 from tercet_engine.types.images import ImageSpan
 

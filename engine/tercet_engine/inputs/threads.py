@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from tercet_engine.fair_limiter import FairLimiter
-from tercet_engine.types.chat import Chat, Infill
+from tercet_engine.formats.chat import Chat, Infill
 
 T = TypeVar("T")
 

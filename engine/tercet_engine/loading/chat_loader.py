@@ -8,6 +8,7 @@ from functools import cache, partial
 from typing import Any
 
 from tercet_engine.checkpoints.adapters import adapter_error, adapter_folder
+from tercet_engine.checkpoints.generation_config import model_defaults
 from tercet_engine.checkpoints.sources import AnyCheckpoint
 from tercet_engine.grammar.compiler import GrammarCompiler
 from tercet_engine.grammar.vocabulary import GrammarVocabulary
@@ -16,7 +17,6 @@ from tercet_engine.inputs.renderer import PromptRenderer
 from tercet_engine.loading.adapter_chats import read_adapter_chat
 from tercet_engine.loading.spec import ModelDescription
 from tercet_engine.types.errors import InvalidRequestError, LoadError, as_load_error, one_line
-from tercet_engine.types.generation_config import model_defaults
 from tercet_engine.types.options import EngineOptions
 
 logger = logging.getLogger(__name__)

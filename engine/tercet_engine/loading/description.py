@@ -8,7 +8,7 @@ from tercet_engine.checkpoints.configs import check_generator
 from tercet_engine.checkpoints.sources import AnyCheckpoint
 from tercet_engine.checkpoints.weights.dummy_weights import DUMMY_TEMPLATE, dummy_tokenizer
 from tercet_engine.inputs.tokenizer import Tokenizer
-from tercet_engine.loading.footprint import check_tp_size
+from tercet_engine.loading.memory.footprint import check_tp_size
 from tercet_engine.loading.spec import ModelDescription
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.models.fallback import FallbackArchitecture

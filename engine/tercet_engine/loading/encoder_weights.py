@@ -9,18 +9,18 @@ from typing import Any
 import torch
 
 from tercet_engine.checkpoints.checkpoint import Checkpoint
+from tercet_engine.checkpoints.sentence_modules import Modules, transformer_settings
 from tercet_engine.checkpoints.weights.safetensors import Weights
 from tercet_engine.loading.backends import choose_max_running, for_transformers, open_backend
-from tercet_engine.loading.sizing import Room
+from tercet_engine.loading.memory.amounts import device_id
+from tercet_engine.loading.memory.sizing import Room
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
 from tercet_engine.models.embedders.eager import EagerEncoder
-from tercet_engine.models.embedders.modules import Modules, transformer_settings
 from tercet_engine.models.embedders.packed import PackedEncoder
 from tercet_engine.models.embedders.shape import EmbeddingShape
 from tercet_engine.runtime.device import Device
 from tercet_engine.runtime.encoder_runner import Encoder
 from tercet_engine.types.errors import LoadError
-from tercet_engine.types.memory import device_id
 from tercet_engine.types.options import EngineOptions
 from tercet_kernels.cpu.loading import cpu_backend, cpu_variants
 from tercet_kernels.interface import Backend, Capacity

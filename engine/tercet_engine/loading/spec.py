@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+from tercet_engine.loading.memory.amounts import Reserved
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.models.embedders.shape import EmbeddingShape
 from tercet_engine.models.shard import UNSHARDED, Shard
 from tercet_engine.scheduler.cost_model import CostModel
-from tercet_engine.types.memory import Reserved
 from tercet_engine.types.options import EngineOptions
 from tercet_engine.types.plan import CacheGroups
 from tercet_kernels.interface import Capacity

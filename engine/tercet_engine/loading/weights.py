@@ -24,8 +24,9 @@ from tercet_engine.loading.backends import (
     open_backend,
 )
 from tercet_engine.loading.encoder_weights import EncoderWeights
-from tercet_engine.loading.footprint import footprint_of, has_weights_on_disk
-from tercet_engine.loading.sizing import Room, measured_room
+from tercet_engine.loading.memory.amounts import device_id
+from tercet_engine.loading.memory.footprint import footprint_of, has_weights_on_disk
+from tercet_engine.loading.memory.sizing import Room, measured_room
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
 from tercet_engine.loading.step_costs import cost_model
 from tercet_engine.models.architecture import Architecture
@@ -33,7 +34,6 @@ from tercet_engine.models.decoder import CausalLM, load_decoder
 from tercet_engine.runtime.device import Device, LocalDevice
 from tercet_engine.scheduler.cost_model import CostModel
 from tercet_engine.types.errors import LoadError, as_load_error
-from tercet_engine.types.memory import device_id
 from tercet_engine.types.options import EngineOptions
 from tercet_engine.types.plan import CacheGroups
 from tercet_kernels.interface import Backend, Capacity

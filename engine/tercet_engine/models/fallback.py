@@ -22,8 +22,8 @@ from tercet_engine.checkpoints.configs import (
     usable_positions,
     windows_of,
 )
+from tercet_engine.checkpoints.pretrained import load_pretrained
 from tercet_engine.checkpoints.transformers_internals import build_model, can_replace_attention
-from tercet_engine.models.pretrained import load_pretrained
 from tercet_engine.types.errors import LoadError, as_load_error
 from tercet_kernels.caches import KVSpec
 from tercet_kernels.interface import Backend, Batch, Span

@@ -5,13 +5,13 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeAlias
 
+from tercet_engine.checkpoints.generation_config import ModelDefaults
 from tercet_engine.inputs.processor import InputProcessor
 from tercet_engine.tasks.document_windows import PairLimits
 from tercet_engine.tasks.embedding import EncoderInputs, Tokens
 from tercet_engine.tasks.pairs import Pair, PairFormat, find_template, qwen3_template
 from tercet_engine.types.client import Client
 from tercet_engine.types.errors import InvalidRequestError
-from tercet_engine.types.generation_config import ModelDefaults
 from tercet_engine.types.plan import ChunkResult, Request
 from tercet_engine.types.sampling import Sampling
 

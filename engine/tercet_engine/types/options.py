@@ -7,11 +7,16 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
 
-from tercet_engine.types.chat import SpecialTokens
 from tercet_engine.types.strict import StrictNumbers
 from tercet_engine.types.text import normalize_keyword
 
 Quantization = Literal["int8", "int4"]
+SpecialTokens = Literal["auto", "parse", "text"]
+"""What becomes of a special token's text in a chat.
+
+With "text" it stays text, and with "parse" it is that token. "auto" is like "text", but system and
+assistant messages may use tags that open and end no turn, such as `<think>`.
+"""
 
 
 def _path_as_text(value: object) -> object:

@@ -11,11 +11,11 @@ from weakref import WeakSet
 import trio
 
 from tercet_engine.fair_limiter import FairLimiter, current_client
+from tercet_engine.formats.chat import IMAGE
 from tercet_engine.inputs.images import ImageInputs
 from tercet_engine.inputs.tokenizer import Tokenizer
 from tercet_engine.runtime.bridge import Bridge
 from tercet_engine.runtime.device import Device
-from tercet_engine.types.chat import IMAGE
 from tercet_engine.types.errors import InvalidRequestError
 from tercet_engine.types.images import ImageSpan, ProcessedImage, Tile
 from tercet_engine.types.plan import InputEmbeddings

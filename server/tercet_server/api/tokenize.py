@@ -7,7 +7,7 @@ from pydantic import Field
 from quart import Blueprint, Response, request
 
 from tercet_engine import Chat
-from tercet_engine.types.chat import SpecialTokens
+from tercet_engine.formats.chat import SpecialTokens
 from tercet_server.api.common.fields import AnyCase
 from tercet_server.api.common.generation import ModelRequest
 from tercet_server.api.common.parsing import parse_body, parse_json, validated

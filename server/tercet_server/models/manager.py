@@ -8,8 +8,8 @@ import structlog
 import trio
 
 from tercet_engine import NotEnoughMemoryError, Statistics
-from tercet_engine.loading.budget import Claim
-from tercet_engine.types.memory import gib
+from tercet_engine.loading.memory.amounts import gib
+from tercet_engine.loading.memory.budget import Claim
 from tercet_server.http.errors import ApiError, invalid
 from tercet_server.http.keys import Key
 from tercet_server.models.served import ServedModel, return_memory

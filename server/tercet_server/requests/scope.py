@@ -19,7 +19,7 @@ from typing import Literal, NamedTuple, Self
 import trio
 
 from tercet_engine import Chat, Engine, EngineError, Piece, Sampling
-from tercet_engine.types.chat import Prompt
+from tercet_engine.formats.chat import Prompt
 from tercet_engine.types.errors import leaves
 from tercet_server.http.body import Body, BodyLimits
 from tercet_server.http.errors import ApiError, api_error, drop_traceback, invalid, unsupported

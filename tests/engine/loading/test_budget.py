@@ -6,10 +6,10 @@ import pytest
 import trio
 
 from tercet_engine import BlockingEngine, NotEnoughMemoryError, open_engine
-from tercet_engine.loading import sizing
-from tercet_engine.loading.budget import BUDGET, Claim
+from tercet_engine.loading.memory import sizing
+from tercet_engine.loading.memory.amounts import device_id
+from tercet_engine.loading.memory.budget import BUDGET, Claim
 from tercet_engine.opening import estimate_memory
-from tercet_engine.types.memory import device_id
 from tests.helpers import complete, until
 
 MIB = 2**20

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tercet_engine.checkpoints.checkpoint import Checkpoint
-from tercet_engine.loading.footprint import footprint_of
+from tercet_engine.loading.memory.footprint import footprint_of
 from tercet_engine.models.decoder import load_decoder
 from tercet_engine.models.families.registry import read_architecture
 from tercet_engine.models.shard import UNSHARDED

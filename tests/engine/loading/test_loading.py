@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from tercet_engine import Chat, LoadError, open_engine
-from tercet_engine.loading import sizing
 from tercet_engine.loading.machine import available_cores, available_memory
+from tercet_engine.loading.memory import sizing
 from tests.helpers import complete
 from tests.support.tiny_model import TEMPLATE, write_tiny_model
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tercet_engine import Sampling, open_engine
-from tercet_engine.loading.footprint import Footprint
+from tercet_engine.loading.memory.footprint import Footprint
 from tercet_engine.loading.step_costs import cost_model
 from tercet_engine.models.families.registry import read_architecture
 from tests.helpers import complete

@@ -19,7 +19,7 @@ from tercet_engine import (
     open_engine,
 )
 from tercet_engine.checkpoints.checkpoint import Checkpoint
-from tercet_engine.models.embedders.modules import Modules
+from tercet_engine.checkpoints.sentence_modules import Modules
 from tercet_engine.runtime.encoder_runner import Encoder
 from tests.helpers import complete, together, until
 

@@ -8,7 +8,7 @@ import torch
 from tercet_engine import Chat, Sampling, open_engine
 from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.weights.safetensors import Weights
-from tercet_engine.loading import sizing
+from tercet_engine.loading.memory import sizing
 from tercet_engine.models.decoder import load_decoder
 from tercet_engine.models.families.registry import read_architecture
 from tercet_kernels.interface import Capacity

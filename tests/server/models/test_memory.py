@@ -2,7 +2,7 @@
 
 import pytest
 
-from tercet_engine.loading import sizing
+from tercet_engine.loading.memory import sizing
 from tests.server.harness import answer, bearer, chat, post, serving
 
 MIB = 2**20

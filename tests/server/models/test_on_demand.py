@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from tercet_engine.checkpoints.weights.safetensors import Weights
-from tercet_engine.loading import sizing
+from tercet_engine.loading.memory import sizing
 from tercet_server.cli.serve import create_application
 from tercet_server.cli.settings import read_settings
 from tercet_server.models import served

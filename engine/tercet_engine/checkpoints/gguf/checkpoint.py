@@ -6,6 +6,7 @@ from typing import Any
 
 import tokenizers
 
+from tercet_engine.checkpoints.generation_config import model_defaults
 from tercet_engine.checkpoints.gguf import blocks
 from tercet_engine.checkpoints.gguf.configs import restate_config
 from tercet_engine.checkpoints.gguf.files import read_gguf
@@ -15,7 +16,6 @@ from tercet_engine.checkpoints.gguf.views import views_of
 from tercet_engine.checkpoints.gguf.weights import GgufWeights
 from tercet_engine.checkpoints.weights.safetensors import Weights
 from tercet_engine.types.errors import CancelCheck, LoadError, as_load_error
-from tercet_engine.types.generation_config import model_defaults
 
 _SAMPLING_PREFIX = "general.sampling."
 _SAMPLING = {

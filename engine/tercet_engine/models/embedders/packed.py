@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
+from tercet_engine.checkpoints.sentence_modules import Modules
 from tercet_engine.checkpoints.weights.safetensors import Weights
 from tercet_engine.checkpoints.weights.unread import (
     HEADS,
@@ -10,7 +11,6 @@ from tercet_engine.checkpoints.weights.unread import (
     is_harmless,
     unread_error,
 )
-from tercet_engine.models.embedders.modules import Modules
 from tercet_engine.models.embedders.pooling import Pooler, Vectors
 from tercet_engine.models.encoder import (
     EncoderArchitecture,

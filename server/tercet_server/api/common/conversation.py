@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 from pydantic import AliasChoices, Field
 
 from tercet_engine import Chat, Tool, Tools
-from tercet_engine.types.chat import SpecialTokens
+from tercet_engine.formats.chat import SpecialTokens
 from tercet_server.api.common.content import (
     ContentPart,
     required,

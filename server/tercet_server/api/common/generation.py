@@ -19,7 +19,7 @@ from pydantic import (
 )
 
 from tercet_engine import Constraint, JsonSchema, OneOf, Regex, Sampling
-from tercet_engine.types.chat import Prompt
+from tercet_engine.formats.chat import Prompt
 from tercet_server.api.common.fields import (
     AlsoAccepts,
     AnyCase,

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 from quart import Blueprint, Response
 
 from tercet_engine import Infill, Logprob, Piece
-from tercet_engine.types.chat import Prompt
+from tercet_engine.formats.chat import Prompt
 from tercet_engine.types.sampling import MAX_LOGPROBS
 from tercet_server.api.common.fields import Prompts
 from tercet_server.api.common.parsing import parse_request

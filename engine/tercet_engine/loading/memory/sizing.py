@@ -6,12 +6,12 @@ from functools import partial
 import torch
 
 from tercet_engine.loading.machine import available_memory
+from tercet_engine.loading.memory.amounts import device_id, gib
 from tercet_engine.loading.spec import LoadSpec
 from tercet_engine.models.decoder import CausalLM
 from tercet_engine.runtime.device import LocalDevice
 from tercet_engine.runtime.runner import ModelRunner
 from tercet_engine.types.errors import NotEnoughMemoryError
-from tercet_engine.types.memory import device_id, gib
 from tercet_engine.types.plan import Chunk, Request, TokenView
 from tercet_engine.types.sampling import MAX_LOGPROBS, Sampling
 from tercet_kernels.caches import BLOCK_SIZE, CacheLayout

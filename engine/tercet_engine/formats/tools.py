@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tercet_engine.formats.schemas import normalize_schema
 from tercet_engine.types.errors import InvalidRequestError
-from tercet_engine.types.schemas import normalize_schema
 
 MAX_TOOLS = 1024
 

@@ -2,20 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 
-from tercet_engine.types.tools import Tools
+from tercet_engine.formats.tools import Tools
+from tercet_engine.types.options import SpecialTokens
 
 IMAGE = "\ufdd1"
 """Marks an image's place in a message's content. Unicode keeps this code point out of real text."""
 
 Message: TypeAlias = Mapping[str, Any]
-SpecialTokens: TypeAlias = Literal["auto", "parse", "text"]
-"""What becomes of a special token's text in a chat.
-
-With "text" it stays text, and with "parse" it is that token. "auto" is like "text", but system and
-assistant messages may use tags that open and end no turn, such as `<think>`.
-"""
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from tercet_engine import InvalidRequestError, LoadError, Regex, Sampling, open_engine
-from tercet_engine.types.generation_config import _UNSUPPORTED, _Settings, model_defaults
+from tercet_engine.checkpoints.generation_config import _UNSUPPORTED, _Settings, model_defaults
 from tests.helpers import complete
 from tests.support.tiny_model import write_tiny_model
 

@@ -1,7 +1,7 @@
 import pytest
 
 from tercet_engine import Tool
-from tercet_engine.types.schemas import normalize_schema
+from tercet_engine.formats.schemas import normalize_schema
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.sources import AnyCheckpoint
-from tercet_engine.loading.stored_bits import StoredBits, bits_in_config, bits_in_headers
+from tercet_engine.loading.memory.stored_bits import StoredBits, bits_in_config, bits_in_headers
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.models.builder import Builder
 from tercet_engine.models.decoder import Decoder

@@ -12,15 +12,15 @@ from tercet_engine.checkpoints.checkpoint import Checkpoint, OnlyGgufError
 from tercet_engine.checkpoints.sources import AnyCheckpoint, absolute_name, open_checkpoint
 from tercet_engine.disk_cache.description_cache import read_description
 from tercet_engine.loading.backends import wants_gpu
-from tercet_engine.loading.budget import overhead
 from tercet_engine.loading.encoder_loader import is_encoder
 from tercet_engine.loading.encoder_weights import encoder_bytes
-from tercet_engine.loading.footprint import footprint_of, has_weights_on_disk
-from tercet_engine.loading.sizing import MAX_DRAFT_CONTEXT, blocks_for, least_tokens
+from tercet_engine.loading.memory.amounts import Estimate, device_id
+from tercet_engine.loading.memory.budget import overhead
+from tercet_engine.loading.memory.footprint import footprint_of, has_weights_on_disk
+from tercet_engine.loading.memory.sizing import MAX_DRAFT_CONTEXT, blocks_for, least_tokens
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.models.shard import Shard
 from tercet_engine.types.errors import CancelCheck, LoadError
-from tercet_engine.types.memory import Estimate, device_id
 from tercet_engine.types.options import EngineOptions
 from tercet_kernels.caches import CacheSpec, KVSpec
 from tercet_kernels.reference.backend import ReferenceBackend

@@ -5,7 +5,7 @@ import torch
 
 from tercet_engine import LoadError
 from tercet_engine.checkpoints.checkpoint import Checkpoint
-from tercet_engine.models.pretrained import load_pretrained
+from tercet_engine.checkpoints.pretrained import load_pretrained
 from tests.engine.models.families import rewrite, write_random
 
 

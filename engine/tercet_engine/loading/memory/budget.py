@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from tercet_engine.types.memory import Estimate, Reserved, device_id
+from tercet_engine.loading.memory.amounts import Estimate, Reserved, device_id
 
 if TYPE_CHECKING:
     from tercet_engine.loading.spec import LoadSpec, MemoryProfile
