@@ -1,1 +1,1 @@
-"""Benchmarks and the soak test, plus the HTTP client and server launcher that the tests share."""
+"""Each file here is one benchmark, which `python -m bench NAME` runs."""

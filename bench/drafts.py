@@ -1,10 +1,12 @@
-"""The speedup from `--draft-model`, on code and on prose. The tokens must be the same."""
+"""Measures the speedup from `--draft-model` on code and prose, whose tokens must not change."""
 
-import argparse
 import time
+from typing import Annotated
 
 import trio
+from typer import Option
 
+from bench.common import cli
 from tercet_engine import Chat, Engine, Sampling, open_engine
 
 TASKS = {
@@ -15,6 +17,7 @@ TASKS = {
     ],
     "prose": ["Why do the seasons change?", "Tell a short story about a lighthouse keeper."],
 }
+Task = cli.one_of(TASKS)
 
 
 async def reply(engine: Engine, task: str, sampling: Sampling) -> tuple[list[int], float]:
@@ -24,13 +27,12 @@ async def reply(engine: Engine, task: str, sampling: Sampling) -> tuple[list[int
     return tokens, time.perf_counter() - began
 
 
-async def measure(options: argparse.Namespace) -> None:
-    sampling = Sampling(temperature=options.temperature, seed=0, max_tokens=options.tokens)
+async def measure(model: str, draft_model: str, kinds: list[str], sampling: Sampling) -> None:
     async with (
-        open_engine(options.model) as plain,
-        open_engine(options.model, draft_model=options.draft_model) as drafted,
+        open_engine(model) as plain,
+        open_engine(model, draft_model=draft_model) as drafted,
     ):
-        for kind in options.tasks:
+        for kind in kinds:
             before, count, without, with_drafts = drafted.statistics(), 0, 0.0, 0.0
             for task in TASKS[kind]:
                 expected, plain_seconds = await reply(plain, task, sampling)
@@ -48,15 +50,16 @@ async def measure(options: argparse.Namespace) -> None:
             )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--draft-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--temperature", type=float, default=0)
-    parser.add_argument("--tokens", type=int, default=128, help="the most in a reply")
-    trio.run(measure, parser.parse_args())
+def main(
+    model: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    draft_model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    tasks: list[Task] = tuple(Task),
+    temperature: float = 0,
+    tokens: Annotated[int, Option(min=1, help="The most in a reply.")] = 128,
+) -> None:
+    sampling = Sampling(temperature=temperature, seed=0, max_tokens=tokens)
+    trio.run(measure, model, draft_model, tasks, sampling)
 
 
 if __name__ == "__main__":
-    main()
+    cli.run(main)

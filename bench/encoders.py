@@ -4,7 +4,6 @@ Both get the same texts, in the same dtype and on the same cores, in alternating
 is the best round's. Over HTTP, vectors come as JSON floats, and the client's time counts.
 """
 
-import argparse
 import random
 import tempfile
 import time
@@ -12,14 +11,16 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 import transformers
 import trio
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
+from typer import Option
 
+from bench.common import cli
 from tercet_engine import Engine, open_engine
 from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.loading.machine import available_cores
@@ -48,6 +49,7 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
         },
     ),
 }
+Model = cli.one_of([*REAL, *SHAPES])
 WORDS = {"short": (4, 20), "long": (100, 170)}  # the long ones just fit MiniLM's 256 tokens
 QUERY = "how does a loop end early"
 _WEIGHTS_TIMES_WORDS = 5e10  # in a round, which then takes about a second on two cores
@@ -124,23 +126,22 @@ async def compare(name: str, folder: Path, dtype: str, port: int, rounds: int) -
             print(f"| {row} |", flush=True)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=[*REAL, *SHAPES], default=[*REAL, *SHAPES])
-    parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--folder", type=Path, default=Path("build/encoders"), help="for models")
-    arguments = parser.parse_args()
+def main(
+    models: list[Model] = tuple(Model),
+    dtypes: list[str] = ("float32", "bfloat16"),
+    rounds: cli.Rounds = 3,
+    folder: Annotated[Path, Option(help="Keeps the random models.")] = Path("build/encoders"),
+) -> None:
     torch.set_num_threads(available_cores())
     transformers.logging.disable_progress_bar()
     print("| Tokens/s | dtype | Backend | Inputs | sentence-transformers | Engine | HTTP |")
     print("| --- " * 7 + "|")
-    for name in arguments.models:
-        folder = model_folder(name, arguments.folder)
-        for dtype in arguments.dtypes:
-            with launch([*SERVE, folder, "--dtype", dtype, "--device", "cpu"]) as server:
-                trio.run(compare, name, folder, dtype, server.port, arguments.rounds)
+    for name in models:
+        model = model_folder(name, folder)
+        for dtype in dtypes:
+            with launch([*SERVE, model, "--dtype", dtype, "--device", "cpu"]) as server:
+                trio.run(compare, name, model, dtype, server.port, rounds)
 
 
 if __name__ == "__main__":
-    main()
+    cli.run(main)

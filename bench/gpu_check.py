@@ -1,6 +1,6 @@
-"""Checks and measures the triton backend on a GPU, in stages. It needs no network and no install.
+"""Tests and measures the `triton` backend on a GPU, with no network and no install.
 
-This module imports only the standard library, so that it starts before its packages are there.
+It uses only the standard library, even for its flags, as it starts before its wheels are unpacked.
 """
 
 import argparse
@@ -41,7 +41,7 @@ STAGES: dict[str, str | tuple[list[str], str]] = {
 
 def command_of(name: str, out: Path, *, rehearse: bool) -> list[str]:
     if isinstance(stage := STAGES[name], str):
-        return [sys.executable, "-m", stage, name, "--out", str(out), *["--rehearse"] * rehearse]
+        return [sys.executable, "-m", stage, name, str(out)]
     files, few = stage
     # Compiling takes most of the time. Each worker also takes about a GB of the GPU.
     workers = 0 if rehearse or name == "sharing" else min(os.cpu_count() or 1, 12)
@@ -115,7 +115,7 @@ def check(options: argparse.Namespace, variables: dict[str, str]) -> bool:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser("python -m bench.gpu_check", description=__doc__)
     add = parser.add_argument
     add("--stages", nargs="+", choices=STAGES, default=[*STAGES])
     add("--rehearse", action="store_true", help="at toy sizes, in Triton's interpreter")

@@ -1,26 +1,26 @@
-"""The processor time that a server on `triton` takes for a step, with kernels that do nothing.
+"""Measures the processor time of a server's step on `triton`, with kernels that do nothing.
 
 It counts the whole process: scheduling, packing, sampling's inputs, detokenizing and HTTP. If that
 is longer than the GPU's own step, the GPU waits.
 """
 
-import argparse
 import json
 import random
-import re
 import statistics
 import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import psutil
 import trio
+from typer import Option
 
+from bench.common import cli
 from bench.common.workloads import SAMPLING
 from bench.gpu.serving import REHEARSAL
-from tests.support.client import fetch, open_request
+from tests.support.client import open_request, read_metrics
 from tests.support.launch import SERVE, Server, launch
 
 _PROMPT_TOKENS, _CONTEXT = 1000, 8192
@@ -43,11 +43,6 @@ def serve_with_no_kernels(step_seconds: float) -> None:
     main()
 
 
-async def generated_tokens(server: Server) -> float:
-    metrics = (await (await fetch(server.port, "/metrics")).read()).decode()
-    return sum(map(float, re.findall(r"^\S*generat\w*_tokens_total\S* (\S+)", metrics, re.M)))
-
-
 async def seconds_a_step(server: Server, streams: int, seconds: float) -> float:
     process, started = psutil.Process(server.process.pid), set()
 
@@ -61,7 +56,8 @@ async def seconds_a_step(server: Server, streams: int, seconds: float) -> float:
                     started.add(index)
 
     async def counters() -> tuple[float, float]:
-        return await generated_tokens(server), sum(process.cpu_times()[:2])
+        metrics = await read_metrics(server.port)
+        return metrics["generated_tokens_total"], sum(process.cpu_times()[:2])
 
     async with trio.open_nursery() as nursery:
         for index in range(streams):
@@ -75,34 +71,23 @@ async def seconds_a_step(server: Server, streams: int, seconds: float) -> float:
     return (after[1] - before[1]) / ((after[0] - before[0]) / streams)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--streams", type=int, default=256)
-    parser.add_argument("--step-ms", type=float, default=0, help="how long the GPU seems to take")
-    parser.add_argument("--seconds", type=float, default=4)
-    parser.add_argument("--rounds", type=int, default=3, help="the median is reported")
-    options = parser.parse_args()
-    start = f"from bench.host_time import *; serve_with_no_kernels({options.step_ms / 1000})"
+def main(
+    streams: Annotated[int, Option(min=1)] = 256,
+    step_ms: Annotated[float, Option(help="How long the GPU seems to take.")] = 0,
+    seconds: Annotated[float, Option(help="The length of a round.")] = 4,
+    rounds: cli.Rounds = 3,
+) -> None:
+    start = f"from bench.host_time import *; serve_with_no_kernels({step_ms / 1000})"
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(REHEARSAL))
         command = [sys.executable, "-c", start, *SERVE[3:], folder, "--random-weights"]
-        command += [
-            "--backend",
-            "triton",
-            "--device",
-            "cpu",
-            "--dtype",
-            "float16",
-            "--threads",
-            "1",
-        ]
-        command += ["--max-running", options.streams, "--step-tokens", 2048]
-        command += ["--kv-cache-tokens", options.streams * _CONTEXT]
+        command += ["--backend", "triton", "--device", "cpu", "--dtype", "float16"]
+        command += ["--threads", 1, "--max-running", streams, "--step-tokens", 2048]
+        command += ["--kv-cache-tokens", streams * _CONTEXT]
         with launch(command, {"TRITON_INTERPRET": "1"}) as server:
-            arguments = server, options.streams, options.seconds
-            rounds = [trio.run(seconds_a_step, *arguments) for _ in range(options.rounds)]
-    print(f"{options.streams} streams: {statistics.median(rounds) * 1000:.2f} ms a step")
+            times = [trio.run(seconds_a_step, server, streams, seconds) for _ in range(rounds)]
+    print(f"{streams} streams: {statistics.median(times) * 1000:.2f} ms a step")
 
 
 if __name__ == "__main__":
-    main()
+    cli.run(main)

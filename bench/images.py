@@ -3,7 +3,6 @@
 Run it with nothing else running. Only ratios from one run mean anything.
 """
 
-import argparse
 import io
 import json
 import statistics
@@ -11,9 +10,10 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import tokenizers
@@ -23,7 +23,9 @@ import trio
 from PIL import Image
 from rich.console import Console
 from rich.table import Table
+from typer import Option
 
+from bench.common import cli
 from tercet_engine import IMAGE, Chat, Engine, Sampling, open_engine
 from tercet_engine.checkpoints import transformers_internals
 from tercet_engine.checkpoints.checkpoint import Checkpoint
@@ -131,24 +133,24 @@ class Transformers:
         return Timing(time.perf_counter() - began, self._decoder_began - began)
 
 
-async def measure(folder: Path, options: argparse.Namespace) -> dict[str, Any]:
-    images = (photograph(seed, options.size) for seed in count())
+async def measure(
+    folder: Path, size: tuple[int, int], dtypes: Sequence[str], rounds: int, **options: Any
+) -> dict[str, Any]:
+    images = (photograph(seed, size) for seed in count())
     runs: dict[str, list[Timing]] = defaultdict(list)
     # The engine also sets PyTorch's threads.
-    async with open_engine(folder, backend=options.backend, threads=options.threads) as engine:
+    async with open_engine(folder, **options) as engine:
         token_ids = await engine.tokenize(_chat(next(images)))
         peers = {
-            f"transformers {dtype}": Transformers(folder, dtype, token_ids)
-            for dtype in options.transformers
+            f"transformers {dtype}": Transformers(folder, dtype, token_ids) for dtype in dtypes
         }
-        for _ in range(1 + options.rounds):  # interleaved, so that noise affects all equally
+        for _ in range(1 + rounds):  # interleaved, so that noise affects all equally
             image = next(images)
             for name in "Tercet", *peers:
                 ran = peers[name].time(image) if name in peers else await with_tercet(engine, image)
                 runs[name].append(ran)
                 print(f"{name}: {ran.first_token:.2f} s, of which {ran.image:.2f} s", flush=True)
         return {
-            "model": options.model,
             "backend": engine.backend,
             "threads": torch.get_num_threads(),
             "prompt_tokens": len(token_ids),
@@ -172,33 +174,30 @@ def show(report: dict[str, Any]) -> None:
     Console().print(table)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--model",
-        default=DEFAULT_MODEL,
-        help=f"a SmolVLM, Gemma 3 or Qwen vision model, or {QWEN_SHAPE} for random weights",
-    )
-    parser.add_argument("--size", type=int, nargs=2, default=[1024, 768], help="in pixels")
-    parser.add_argument("--backend", default="auto")
-    parser.add_argument("--threads", type=int)
-    parser.add_argument("--rounds", type=int, default=3, help="the median is reported")
-    dtypes = ["bfloat16", "float32"]
-    parser.add_argument("--transformers", nargs="*", default=dtypes, choices=dtypes)
-    parser.add_argument("--json", type=Path, help="also write the results here")
-    options = parser.parse_args()
-
+def main(
+    model: Annotated[
+        str, Option(help=f"A SmolVLM, Gemma 3 or Qwen model, or {QWEN_SHAPE} for random weights.")
+    ] = DEFAULT_MODEL,
+    size: Annotated[tuple[int, int], Option(help="In pixels.")] = (1024, 768),
+    backend: str = "auto",
+    threads: int | None = None,
+    rounds: cli.Rounds = 3,
+    dtypes: Annotated[
+        list[str], Option("--transformers", help="The dtypes that transformers runs in.")
+    ] = ("bfloat16", "float32"),
+    out: Annotated[Path | None, Option("--json", help="Also write the results here.")] = None,
+) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        if options.model == QWEN_SHAPE:
+        if model == QWEN_SHAPE:
             write_qwen(folder := Path(scratch))
         else:
-            (checkpoint := Checkpoint(options.model)).weight_files()
-            folder = checkpoint.folder
-        report = trio.run(measure, folder, options)
-    show(report)
-    if options.json:
-        options.json.write_text(json.dumps(report, indent=2))
+            folder = Checkpoint(model).weight_files()[0].parent
+        measuring = partial(measure, backend=backend, threads=threads)
+        report = trio.run(measuring, folder, size, [*filter(None, dtypes)], rounds)
+    show(report := {"model": model, **report})
+    if out:
+        out.write_text(json.dumps(report, indent=2))
 
 
 if __name__ == "__main__":
-    main()
+    cli.run(main)

@@ -3,13 +3,15 @@
 The error is relative to transformers in float32, which needs four bytes of memory for each weight.
 """
 
-import argparse
 import gc
 from pydoc_data.topics import topics
+from typing import Annotated
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from typer import Option
 
+from bench.common import cli
 from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tests.support.scoring import CHUNK_TOKENS, scorer
 
@@ -22,16 +24,10 @@ def transformers_logits(model: str, dtype: str, tokens: list[int]) -> torch.Tens
     return logits[0, -(len(tokens) // 2) : -1].float()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
-    parser.add_argument("--tokens", type=int, default=128, help=f"at most {CHUNK_TOKENS}")
-    options = parser.parse_args()
-    if not 4 <= options.tokens <= CHUNK_TOKENS:
-        parser.error(f"--tokens must be from 4 to {CHUNK_TOKENS}")
-    model, text = options.model, topics["with"] + topics["try"]
-    tokens = AutoTokenizer.from_pretrained(Checkpoint(model).folder).encode(text)[: options.tokens]
-    exact = transformers_logits(model, "float32", tokens)
+def main(model: str, tokens: Annotated[int, Option(min=4, max=CHUNK_TOKENS)] = 128) -> None:
+    tokenizer = AutoTokenizer.from_pretrained(Checkpoint(model).folder)
+    token_ids = tokenizer.encode(topics["with"] + topics["try"])[:tokens]
+    exact = transformers_logits(model, "float32", token_ids)
 
     def report(name: str, logits: torch.Tensor) -> float:
         error = float((logits - exact).norm() / exact.norm())
@@ -39,15 +35,15 @@ def main() -> None:
         gc.collect()  # so that only one model is in memory at a time
         return error
 
-    rounding = report("transformers in bfloat16", transformers_logits(model, "bfloat16", tokens))
+    rounding = report("transformers in bfloat16", transformers_logits(model, "bfloat16", token_ids))
     for backend, dtype, allowed in (
         ("reference", "float32", 1e-4),
         ("cpu", "bfloat16", 2 * rounding),
     ):
-        logits = scorer(model, backend, None, dtype)(tokens)
+        logits = scorer(model, backend, None, dtype)(token_ids)
         if not report(f"{backend} in {dtype}", logits) < allowed:
             raise SystemExit(f"that is more than the {allowed:.2g} allowed")
 
 
 if __name__ == "__main__":
-    main()
+    cli.run(main)

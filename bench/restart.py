@@ -1,6 +1,5 @@
 """Times what `--cache-dir` saves a restart: loading the model, and computing a long prefix."""
 
-import argparse
 import random
 import statistics
 import subprocess
@@ -10,6 +9,7 @@ import time
 
 import trio
 
+from bench.common import cli
 from bench.common.completions import Endpoint
 from tests.support.launch import DEFAULT_MODEL, SERVE, launch
 
@@ -23,7 +23,7 @@ def import_seconds() -> float:
 
 
 async def first_token_seconds(port: int, prompt: list[int]) -> float:
-    endpoint = await Endpoint.find(f"http://127.0.0.1:{port}")
+    endpoint = Endpoint(port)
     await endpoint.complete({"prompt": "Hello", "max_tokens": 1, "stream": False})
     began = time.perf_counter()
     await endpoint.complete({"prompt": prompt, "max_tokens": 1, "stream": False})
@@ -41,18 +41,14 @@ def start(command: list[str], prompt: list[int]) -> tuple[float, float]:
     return ready, first_token
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the server.")
-    parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--rounds", type=int, default=3)
-    options, flags = parser.parse_known_args()
-    prompt, rounds = random.Random(0).choices(range(100, 300), k=PREFIX_TOKENS), []
-    for _ in range(options.rounds):
+def main(flags: cli.ServerFlags = None, model: str = DEFAULT_MODEL, rounds: cli.Rounds = 3) -> None:
+    prompt, times = random.Random(0).choices(range(100, 300), k=PREFIX_TOKENS), []
+    for _ in range(rounds):
         with tempfile.TemporaryDirectory() as folder:
             caches = ["--cache-dir", folder, "--kv-disk-bytes", str(2**30)]
-            command = [*SERVE, options.model, "--port", "0", *caches, *flags]
-            rounds.append((*start(command, prompt), *start(command, prompt), import_seconds()))
-    cold, computed, warm, restored, imported = map(statistics.median, zip(*rounds, strict=True))
+            command = [*SERVE, model, *caches, *(flags or ())]
+            times.append((*start(command, prompt), *start(command, prompt), import_seconds()))
+    cold, computed, warm, restored, imported = map(statistics.median, zip(*times, strict=True))
     print(f"import torch: {imported:.2f} s")
     for name, seconds in ("first", cold), ("second", warm):
         print(f"{name} start: {seconds:.2f} s, {seconds / imported:.1f} times that")
@@ -61,4 +57,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    cli.run(main, server_flags=True)

@@ -1,10 +1,10 @@
-"""A bounded chaos run against a real server on loopback. It exits with 1 if a guarantee fails.
+"""Sends a real server a bounded mix of good and bad requests, and fails if a guarantee does.
 
 Normal ("patient") clients share the server with clients that disconnect, reset the connection, stop
-reading, or send invalid input. Meanwhile one more client sends each of the floods in `floods.py`.
+reading, or send invalid input. Meanwhile one more client sends each of the floods in
+`tests/support/floods.py`.
 """
 
-import argparse
 import json
 import random
 import statistics
@@ -16,11 +16,13 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import psutil
 import trio
+from typer import Option
 
+from bench.common import cli
 from tests.support import floods
 from tests.support.client import (
     connect,
@@ -96,6 +98,7 @@ MODELS: dict[str, Callable[[Path], Path]] = {
         },
     ),
 }
+Cache = cli.one_of(MODELS)
 
 
 class Soak:
@@ -279,35 +282,33 @@ async def outlasts_its_log(fault: str, model: Path, requests: int) -> bool:
     return False
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cache", choices=MODELS, default="full", help="the tiny model's kind")
-    parser.add_argument("--requests", type=int, default=20_000)
-    parser.add_argument("--clients", type=int, default=32)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--hang-ups", type=int, default=40, help="timed in steps, on a real model")
-    parser.add_argument("--log-requests", type=int, default=500, help="under each fault of the log")
-    parser.add_argument("--real-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    options = parser.parse_args()
-
+def main(
+    cache: Annotated[Cache, Option(help="The kind of KV cache in the tiny model.")] = Cache.full,
+    requests: int = 20_000,
+    clients: int = 32,
+    seed: int = 0,
+    hang_ups: Annotated[int, Option(help="Disconnects to time in steps, on the real model.")] = 40,
+    log_requests: Annotated[int, Option(help="Requests to send under each log fault.")] = 500,
+    real_model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+) -> None:
     # Tight limits, so that requests also queue, get preempted and get dropped.
     flags = ["--stall-timeout", "3", "--kv-cache-tokens", "1280", "--max-running", "12"]
     flags += ["--max-waiting", "256"]
     # By default glibc retains large freed buffers. That varies by tens of MiB, and hides a leak.
     variables = {"MALLOC_MMAP_THRESHOLD_": str(2**17), "MALLOC_TRIM_THRESHOLD_": str(2**17)}
     with tempfile.TemporaryDirectory() as folder:
-        model = MODELS[options.cache](Path(folder))
+        model = MODELS[cache](Path(folder))
         with launch(floods.with_descriptors(1024, [*SERVE, model, *flags]), variables) as server:
-            soak = Soak(server, options.seed)
-            report = trio.run(soak.run, options.requests, options.clients)
-        for fault in floods.LOG_FAULTS if options.log_requests else ():
-            if not trio.run(outlasts_its_log, fault, model, options.log_requests):
+            soak = Soak(server, seed)
+            report = trio.run(soak.run, requests, clients)
+        for fault in floods.LOG_FAULTS if log_requests else ():
+            if not trio.run(outlasts_its_log, fault, model, log_requests):
                 soak.broken.append(f"it did not outlast its log: {fault}")
-    if options.hang_ups:
-        with launch([*SERVE, options.real_model]) as server:
+    if hang_ups:
+        with launch([*SERVE, real_model]) as server:
             steps = Counter(
                 trio.run(steps_after_hang_up, server.port, index % 2 == 0)
-                for index in range(options.hang_ups)
+                for index in range(hang_ups)
             )
         report["hang-ups, by steps until the blocks were free"] = steps
         if max(steps) > 2:
@@ -317,4 +318,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    cli.run(main)

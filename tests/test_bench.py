@@ -1,7 +1,10 @@
+"""`python -m bench`. The figures of these runs mean nothing."""
+
 import itertools
 import json
+import logging
 import re
-import runpy
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -9,16 +12,20 @@ from pathlib import Path
 import pytest
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+import bench.__main__
 import bench.common.contenders
 import tests.support.launch
 from bench import variants
+from bench.common import cli
 from bench.common.contenders import ContenderError, open_contender
 from bench.common.limit import Limit, ModelCost
 from bench.common.workloads import Workload
+from tercet_kernels.cpu.backend import CpuBackend
 from tercet_kernels.cpu.loading import cpu_variants
 from tests import forking
 from tests.support.launch import SERVE
-from tests.support.shapes import SHAPES, write_shape
+from tests.support.shapes import SHAPES
+from tests.support.tiny_model import TEMPLATE
 
 ROOT = Path(__file__).parent.parent
 
@@ -33,20 +40,54 @@ def python(*arguments):
 def run_here(monkeypatch, capsys):
     """Runs a benchmark in this process, which has done its imports, and returns its output."""
 
-    def run_here(module, *arguments):
-        monkeypatch.setattr(sys, "argv", [module, *map(str, arguments)])
-        runpy.run_module(module, run_name="__main__")
-        return capsys.readouterr().out
+    def run_here(*arguments):
+        monkeypatch.setattr(sys, "argv", ["bench", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            bench.__main__.main()
+        output = capsys.readouterr()
+        assert not ended.value.code, output.out + output.err
+        return output.out
 
     with forking.forks_in(tests.support.launch, bench.common.contenders):
         yield run_here
+
+
+def test_the_benchmarks_are_listed_with_no_package_installed():
+    listed = re.findall(r"^  (\w+) +[A-Z].*\.$", python("-S", "-m", "bench"), re.MULTILINE)
+    assert listed == [*bench.__main__.BENCHMARKS]
+    assert {"speed", "soak", "gpu_check"} <= {*listed}
+
+
+# `encoders` is left to its extended test, as sentence-transformers takes seconds to import.
+@pytest.mark.parametrize("name", sorted(bench.__main__.BENCHMARKS.keys() - {"encoders"}))
+@pytest.mark.filterwarnings("ignore:.* found in sys.modules")  # as other tests import them
+def test_each_benchmark_has_help(name, run_here):
+    assert re.match(rf"usage: python -m bench.{name}", run_here(name, "--help"), re.IGNORECASE)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("--peer a b --rounds 2 --peer c", (["a", "b", "c"], None)),
+        ("--tercet= --tercet='--quantize int8'", (None, ["", "--quantize int8"])),
+        ("--peer --tercet '--quantize int8'", ([""], ["--quantize int8"])),
+        ("--rounds 2 --peer", ([""], None)),
+    ],
+)
+def test_a_flag_takes_a_list(line, expected, monkeypatch):
+    def main(peer: list[str] | None = None, tercet: list[str] | None = None, rounds: int = 1):
+        assert (peer, tercet) == expected
+
+    monkeypatch.setattr(sys, "argv", ["bench", *shlex.split(line)])
+    with pytest.raises(SystemExit, match="0"):
+        cli.run(main)
 
 
 @pytest.mark.extended
 def test_the_benchmark_measures_tercet_and_a_peer(tiny, tmp_path, run_here):
     with forking.launch([*SERVE, tiny, "--max-context", "1500"]) as peer:
         run_here(
-            *("bench.speed", "--model", tiny, "--rounds", "1", "--settle", "0", "--no-variants"),
+            *("speed", "--model", tiny, "--rounds", "1", "--settle", "0", "--no-variants"),
             *("--tercet=--quantize int8 --speculate ngram", "--out", tmp_path),
             *("--peer", f"other=http://127.0.0.1:{peer.port}/v1/"),
         )
@@ -81,6 +122,11 @@ def test_the_benchmark_names_a_variant_that_is_faster_than_the_default(monkeypat
         assert advice in variants.advice()
 
 
+def test_a_variants_step_can_be_timed():
+    config, step = variants._CONFIG | {"hidden_size": 64}, variants.Step(2, 20, 3)
+    assert variants.Stepper(config, CpuBackend(cpu_variants()[0], 1), step).seconds(step) > 0
+
+
 @pytest.mark.parametrize(
     ("source", "complaint"),
     [
@@ -97,25 +143,37 @@ async def test_a_peer_that_cannot_take_part_is_told_why(source, complaint):
             pass
 
 
-def test_the_schedulers_benchmark_runs(run_here):
-    output = run_here("bench.scheduling", "--steps", "3", "--rounds", "1")
-    assert re.search(r"256 running, 1000 waiting: [\d.]+ us stepping", output)
-
-
 @pytest.mark.extended
-def test_the_comparison_with_the_libraries_runs(tiny, run_here):
-    output = run_here("bench.library", "--model", tiny, "--rounds", "1")
-    assert re.search(r"64 streams\W+[\d.]+\W+Python API", output)
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("drafts --model {tiny} --draft-model {tiny} --tasks prose --tokens 16", r"prose: .* of"),
+        ("encoders --models minilm --dtypes float32 --rounds 1", r"minilm \| float32 .*x\)"),
+        ("gaps --model {tiny} --prompt 99 --rounds 1 --quantize int8", r"usual gap \d+ ms"),
+        ("images --model {seeing} --size 64 48 --rounds 1", r"transformers float32\W+[\d.]+"),
+        ("logits {tiny} --tokens 16", r"cpu in bfloat16: relative error"),
+        ("quality --model {tiny} --pieces 1", r"int4: 0\.\d+"),
+        ("restart --rounds 1 --quantize int8 --model {tiny}", r"second start: [\d.]+ s"),
+    ],
+    ids=lambda text: text.split()[0],
+)
+def test_a_benchmark_runs_at_a_toy_size(line, expected, tiny, seeing, run_here):
+    arguments = [word.format(tiny=tiny, seeing=seeing) for word in line.split()]
+    assert re.search(expected, run_here(*arguments))
 
 
-def test_the_benchmark_of_constraints_runs(tiny, run_here):
-    output = run_here("bench.constraints", "--model", tiny, "--rounds", "1")
-    assert re.search(r"constrained / free, median: [\d.]+", output)
+def test_a_folder_of_templates_is_checked(tmp_path, run_here, monkeypatch):
+    monkeypatch.setattr(logging, "disable", lambda level: None)
+    (tmp_path / "forgetful.jinja").write_text(TEMPLATE.replace("in messages", "in messages[-1:]"))
+    assert re.match(r"FAIL forgetful .*\n +history: no 'Rule0'", run_here("chat_formats", tmp_path))
 
 
-def test_a_random_shape_replies_in_words_that_tokenize_as_they_were_sampled(tmp_path):
+def test_a_random_shape_replies_in_words_that_tokenize_as_they_were_sampled(
+    tiny, tmp_path, run_here, monkeypatch
+):
     thin = {"num_hidden_layers": 4, "hidden_size": 64, "vocab_size": 1024}
-    write_shape(tmp_path, SHAPES["qwen3.5-0.8b"] | thin)
+    monkeypatch.setitem(SHAPES, "qwen3.5-0.8b", SHAPES["qwen3.5-0.8b"] | thin)
+    run_here("shapes", "qwen3.5-0.8b", tmp_path, "--tokenizer", tiny)
     tokenizer = AutoTokenizer.from_pretrained(tmp_path)
     model = AutoModelForCausalLM.from_pretrained(tmp_path)
     prompt = tokenizer("the lazy fox", return_tensors="pt")["input_ids"]
@@ -138,11 +196,13 @@ def test_the_limit_counts_only_the_chosen_experts_and_the_window(tmp_path):
 def test_a_short_soak():
     # Its server is not forked, as malloc reads the soak's settings only when a process starts.
     few = "--requests", "1000", "--hang-ups", "0", "--log-requests", "0"
-    assert '"broken": []' in python("-m", "bench.soak", *few)
+    assert '"broken": []' in python("-m", "bench", "soak", *few)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux only")
 @pytest.mark.extended
 def test_the_hosts_time_can_be_measured():
-    output = python("-m", "bench.host_time", "--streams", "4", "--seconds", "0.5", "--rounds", "1")
+    output = python(
+        "-m", "bench", "host_time", "--streams", "4", "--seconds", "0.5", "--rounds", "1"
+    )
     assert re.search(r"[\d.]+ ms a step", output)

@@ -48,6 +48,11 @@ def test_a_stage_that_overruns_is_stopped_and_the_next_still_runs(tmp_path):
     assert done.stdout.count("timed out") == 2
 
 
+def test_it_starts_with_no_package_installed():
+    command = [sys.executable, "-S", "-m", "bench.gpu_check", "--help"]
+    assert "--prepare-wheels" in subprocess.check_output(command, cwd=gpu_check.ROOT, text=True)
+
+
 def test_the_wheels_that_suit_this_python_are_unpacked(tmp_path):
     for name, tags in ("suited", "py3-none-any"), ("other", "cp27-cp27m-win32"):
         with zipfile.ZipFile(tmp_path / f"{name}-1.0-{tags}.whl", "w") as archive:

@@ -1,5 +1,9 @@
 """A roofline estimate: a workload's bfloat16 speed at this machine's peak bandwidth and FLOP/s.
 
+A step takes the longer of reading its weights and KV cache once, and doing its matmuls. A shared
+prefix counts once. Only the chosen experts count, and the keys within a sliding window. It ignores
+AMX.
+
 Prefill and decode are counted as separate steps. A server could do somewhat better by mixing them.
 """
 

@@ -122,11 +122,9 @@ class Workload:
 
 
 WARM_UP = Workload("warm-up", 4, 1, 64, 8)
-SINGLE = Workload("single", 1, 1, 64, 128)
-BATCH = Workload("batch", 16, 2, 256, 128)
 STANDARD = [
-    SINGLE,
-    BATCH,
+    Workload("single", 1, 1, 64, 128),
+    Workload("batch", 16, 2, 256, 128),
     Workload("prefill", 1, 1, 2000, 1),
     Workload("turns", 8, 4, 32, 32, preamble=1000),
     Workload("churn", 8, 2, 64, 128, leavers=24),

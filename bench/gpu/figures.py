@@ -1,7 +1,7 @@
-"""What the GPU check's measuring stages share: their arguments, their clock and their results."""
+"""What the GPU check's measuring stages share: their sizes, their clock and their results."""
 
-import argparse
 import json
+import os
 import statistics
 import sys
 import time
@@ -58,14 +58,10 @@ class Stage:
 
 
 def run_stage(stages: Mapping[str, Iterable[Callable[[Stage], None]]]) -> None:
-    """A measurement that fails does not skip the rest."""
-    parser = argparse.ArgumentParser(description="One stage of `python -m bench.gpu_check`.")
-    parser.add_argument("stage", choices=stages)
-    parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--rehearse", action="store_true")
-    options, has_failed = parser.parse_args(), False
-    stage = Stage(options.stage, options.out, on_gpu=not options.rehearse)
-    for measure in stages[options.stage]:
+    """Run the stage that `gpu_check` asks for. A measurement that fails does not skip the rest."""
+    (name, out), has_failed = sys.argv[1:], False
+    stage = Stage(name, Path(out), on_gpu=os.environ["TEST_DEVICE"] == "cuda")
+    for measure in stages[name]:
         try:
             measure(stage)
         except Exception:

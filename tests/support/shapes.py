@@ -1,7 +1,8 @@
 """Writes a checkpoint with a published model's shape and seeded random bfloat16 weights.
 
-Unlike `--random-weights`, the result can be converted for another server. It has another model's
-tokenizer, and keeps the published vocabulary size so that the LM head costs what it should.
+It has another model's tokenizer, and keeps the published vocabulary size so that the LM head costs
+what it should. Its LM head favours whole words, so that a reply tokenizes as it was sampled, and
+every server can cache it.
 """
 
 import json
