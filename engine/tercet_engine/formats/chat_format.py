@@ -11,6 +11,7 @@ from tercet_engine.formats.harmony import HarmonyReply
 from tercet_engine.formats.history import HistoryRules
 from tercet_engine.formats.known_formats import DESCRIBED
 from tercet_engine.formats.parser import ParserConfig, ReplyFormat
+from tercet_engine.formats.reasoning import is_reasoning_after
 from tercet_engine.formats.response_template import CALLS_FIELD, REASONING_FIELDS, TemplateConfig
 from tercet_engine.formats.tool_calls import ToolCallFormat
 from tercet_engine.formats.tool_prompt import PROSE, with_tool_prompt
@@ -86,7 +87,7 @@ class ChatFormat:
         """The tags of the reasoning that a reply to this prompt may begin with, if any."""
         tags = self.reasoning
         if chat and chat.continued_text:
-            if tags and tags.is_open_after(chat.continued_text):
+            if tags and is_reasoning_after(chat.continued_text, tags):
                 return tags._replace(begun=True)
             if constraint or chat.tools.required:
                 problem = "messages: a reply that has begun cannot be constrained, or made a call"

@@ -4,7 +4,13 @@ from collections.abc import Iterator
 
 import torch
 
+from tercet_engine.types.images import Tile
 from tercet_engine.types.plan import Chunk, InputEmbeddings, Plan
+
+
+def move_tile(tile: Tile, device: torch.device | str, dtype: torch.dtype | None = None) -> Tile:
+    x, *deepstack = (tensor.to(device, dtype) for tensor in (tile.x, *tile.deepstack))
+    return Tile(x, tile.patches, tuple(deepstack))
 
 
 def merge_input_embeddings(plan: Plan, token_ids: list[int]) -> torch.Tensor | None:
@@ -42,9 +48,14 @@ def _image_rows(plan: Plan) -> Iterator[tuple[InputEmbeddings, range, int]]:
     first = 0
     for chunk in plan:
         for image in chunk.request.input_embeddings:
-            if rows := image.within(chunk.start, chunk.start + chunk.rows):
+            if rows := _rows_within(image, chunk.start, chunk.start + chunk.rows):
                 yield image, rows, first + image.start + rows.start - chunk.start
         first += chunk.rows
+
+
+def _rows_within(image: InputEmbeddings, start: int, end: int) -> range:
+    """Which of its rows lie between these positions of the prompt."""
+    return range(max(start - image.start, 0), min(end - image.start, len(image.rows)))
 
 
 def _chunk_positions(chunk: Chunk) -> Iterator[tuple[int, int, int]]:
@@ -56,7 +67,7 @@ def _chunk_positions(chunk: Chunk) -> Iterator[tuple[int, int, int]]:
         height, width = image.grid
         yield from ((p, p, p) for p in range(index - shift, image.start - shift))
         corner = image.start - shift
-        for row in image.within(index, end):
+        for row in _rows_within(image, index, end):
             yield corner, corner + row // width, corner + row % width
         index = max(index, image.start + height * width)
         shift += height * width - max(height, width)

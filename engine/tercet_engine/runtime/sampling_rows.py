@@ -3,13 +3,20 @@
 So there is no sampler state to undo after a failed step, or to restore after preemption.
 """
 
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+
+from tercet_engine.formats.reasoning import is_reasoning_after
+from tercet_engine.inputs.sampling import keyed_bits
 from tercet_engine.types.plan import Request, TokenView
-from tercet_engine.types.sampling import keyed_bits
+from tercet_engine.types.reasoning import ThinkingBudget
+from tercet_engine.types.token_rules import BANNED, TokenRules
 from tercet_kernels.interface import SamplingRow
 
 _MAX_TEMPERATURE = 1e6  # past it, a float32 would overflow, and sampling is already uniform
 _MAX_TOP_K = 2**31 - 1
 _FORCING_BIAS = 1e30
+_GRACE_TOKENS = 16  # past a thinking budget and the opening tag, to complete a character
 
 
 def forced_row(token_id: int, logprobs: int | None) -> SamplingRow:
@@ -19,10 +26,7 @@ def forced_row(token_id: int, logprobs: int | None) -> SamplingRow:
 
 def sampling_row(request: Request, output: TokenView) -> SamplingRow:
     sampling, budget, position = request.sampling, request.thinking_budget, len(output)
-    forced = (
-        budget.forced_token(output.to_list()) if budget and budget.may_force(position) else None
-    )
-    if forced is not None:
+    if budget and (forced := _closing_token(budget, output)) is not None:
         return forced_row(forced, sampling.logprobs)
 
     row = SamplingRow(logprobs=sampling.logprobs)
@@ -45,6 +49,53 @@ def sampling_row(request: Request, output: TokenView) -> SamplingRow:
         # Finite, as a grammar may allow nothing but an end token.
         row.bias = {**row.bias, **dict.fromkeys(request.end_tokens, -_FORCING_BIAS)}
     if rules := request.token_rules:
-        history = [*request.prompt, *output.to_list()] if rules.read_history else ()
-        row.bias = rules.added_to(row.bias, history, is_first=not position)
+        needs_history = rules.sequence_biases or rules.no_repeat_ngram_size
+        history = [*request.prompt, *output.to_list()] if needs_history else ()
+        row.bias = biases_after(history, rules, row.bias, is_first=not position)
     return row
+
+
+def biases_after(
+    history: Sequence[int], rules: TokenRules, logit_bias: Mapping[int, float], *, is_first: bool
+) -> dict[int, float]:
+    """The biases for the token after `history`, which is the prompt and the reply so far."""
+    biases, added = dict(rules.biases), [*logit_bias.items()]
+    for sequence, bias in rules.sequence_biases.items():
+        if tuple(history[1 - len(sequence) :]) == sequence[:-1]:
+            added.append((sequence[-1], bias))
+    for token, bias in added:
+        biases[token] = max(biases.get(token, 0.0) + bias, BANNED)
+    if is_first:
+        biases |= dict.fromkeys(rules.begin_suppress_tokens, BANNED)
+    if rules.no_repeat_ngram_size:
+        biases |= dict.fromkeys(_repeating(history, rules.no_repeat_ngram_size - 1), BANNED)
+    return biases
+
+
+def _repeating(history: Sequence[int], length: int) -> Iterator[int]:
+    """The tokens that followed the last `length` tokens, wherever those came before."""
+    if not length:
+        yield from history
+        return
+    last, end = history[-length:], length - 1
+    with suppress(ValueError):  # `index` is much quicker than a loop, and raises at the end
+        while True:
+            end = history.index(last[-1], end, len(history) - 1) + 1
+            if history[end - length : end] == last:
+                yield history[end]
+
+
+def _closing_token(thinking: ThinkingBudget, output: TokenView) -> int | None:
+    """The next token of the closing tag, if the budget has ended the reasoning."""
+    last_start = thinking.budget + len(thinking.tags.opening) + _GRACE_TOKENS
+    if not thinking.budget <= len(output) < last_start + len(thinking.closing_ids):
+        return None
+    tokens = output.to_list()
+    reply = b"".join(map(thinking.token_bytes, tokens[: thinking.budget]))
+    for start in range(thinking.budget, min(len(tokens), last_start) + 1):
+        text = reply.decode(errors="replace")
+        whole = start == last_start or not text.endswith("\ufffd")
+        if whole and is_reasoning_after(text, thinking.tags):
+            return next(iter(thinking.closing_ids[len(tokens) - start :]), None)
+        reply += b"".join(map(thinking.token_bytes, tokens[start : start + 1]))
+    return None

@@ -6,7 +6,7 @@ step spends one token budget on them. That gives chunked prefill and preemption 
 
 import math
 from collections import ChainMap, Counter, deque
-from collections.abc import Container
+from collections.abc import Container, Mapping, Sequence
 from itertools import count
 from typing import Literal
 
@@ -22,6 +22,7 @@ from tercet_engine.types.plan import (
     CacheGroups,
     Chunk,
     ChunkResult,
+    Decode,
     Failure,
     Output,
     Plan,
@@ -47,6 +48,7 @@ class Scheduler(SchedulerInterface):
         max_running: int,
         groups: CacheGroups = _FULL_ATTENTION,
         logit_rows: int = 0,
+        draft_rows: int = 0,
         speculation: Speculation | None = None,
         cost_model: CostModel | None = None,
     ) -> None:
@@ -57,6 +59,8 @@ class Scheduler(SchedulerInterface):
         self._max_running = max_running
         self._logit_rows = max(logit_rows, max_running)
         self._speculation = speculation or Speculation(0)
+        self._draft_rows = draft_rows
+        self._spare_rows = 0  # that the newest plan leaves for drafts
         self._cost_model = cost_model
         self._arrivals, self._turns = count(), count()
         self._waiting = FairQueue[SequenceState]()
@@ -73,6 +77,11 @@ class Scheduler(SchedulerInterface):
     def pool(self) -> BlockPool:
         """Between steps, others may add to its prefix cache, if they then hold no block."""
         return self._pool
+
+    @property
+    def max_scored_span(self) -> int:
+        """The longest atomic span of a prompt that is scored: all its rows need logits at once."""
+        return self._logit_rows - self._max_running + 1
 
     def add(self, request: Request, credit: int) -> None:
         sequence = SequenceState(
@@ -127,6 +136,7 @@ class Scheduler(SchedulerInterface):
         uncomputed = [(sequence, sequence.uncomputed) for sequence in ready]
         decodes = [sequence for sequence, tokens in uncomputed if tokens == 1]
         filling: dict[bytes, int] = {}
+        self._spare_rows = 0
         # Decodes come first, and only a step of decodes alone has drafts.
         if prefills := [sequence for sequence, tokens in uncomputed if tokens > 1]:
             for sequence in prefills:
@@ -138,6 +148,10 @@ class Scheduler(SchedulerInterface):
             logit_rows = self._logit_rows - len(ready)
             plan += self._plan_prefills(prefills, rows, logit_rows, spare, filling)
         else:
+            # A small batch is memory-bound, so rows for drafts cost it little.
+            if (rows := min(self._draft_rows, budget) - len(decodes)) > 0:
+                affordable = affordable_drafts(self._groups, self._pool, self._spare_blocks())
+                self._spare_rows = min(rows, affordable)
             drafts = self._speculation.propose(ready, budget, self._affordable_drafts)
             if drafts and self._in_flight:
                 return []  # a draft must follow the token that the step in flight is sampling
@@ -145,6 +159,22 @@ class Scheduler(SchedulerInterface):
         if plan:
             self._in_flight.append(filling)
         return plan
+
+    def room_for_drafts(self, plan: Plan) -> tuple[int, list[Decode]]:
+        """How many draft tokens the newest plan could take, and which replies may have some."""
+        decodes = []
+        for chunk in plan if self._spare_rows else ():
+            request, sequence = chunk.request, self._running[chunk.request.id]
+            if most := min(request.max_tokens, sequence.credit) - len(sequence.output) - 1:
+                decodes.append(Decode(request, sequence.output, most))
+        return self._spare_rows, decodes
+
+    def with_drafts(self, plan: Plan, drafts: Mapping[int, Sequence[int]]) -> Plan:
+        """Plan the only step in flight again, with drafts that fit its `room_for_drafts`."""
+        self.rollback(plan)
+        self._in_flight.append({})
+        request_ids = [chunk.request.id for chunk in plan]
+        return [self._running[each].schedule(1, drafts.get(each, ())) for each in request_ids]
 
     def commit(self, plan: Plan, result: StepResult) -> list[Output]:
         self._steps += 1

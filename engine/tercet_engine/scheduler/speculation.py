@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Protocol
 
 from tercet_engine.scheduler.sequence import SequenceState
-from tercet_engine.speculation.ngram import NgramDrafter
+from tercet_engine.speculation.ngram import _Lookup
 from tercet_engine.types.plan import Chunk, Request, Token
 
 
@@ -19,10 +19,19 @@ class Drafter(Protocol):
         """Up to `limit` tokens to follow the reply so far. A runner may yet replace them."""
 
 
+class _Old:
+    def __init__(self, request: Request) -> None:
+        self._lookup = _Lookup(request.prompt)
+
+    def propose(self, output: Sequence[int], limit: int) -> list[int]:
+        self._lookup.follow(output)
+        return self._lookup.drafts(limit)
+
+
 class Speculation:
     """A small batch is memory-bound, so drafts fill it up to `max_rows` tokens. 0 turns it off."""
 
-    def __init__(self, max_rows: int, drafter: Callable[[Request], Drafter] = NgramDrafter) -> None:
+    def __init__(self, max_rows: int, drafter: Callable[[Request], Drafter] = _Old) -> None:
         self.drafted_tokens = self.accepted_tokens = 0
         self._max_rows = max_rows
         self._make_drafter = drafter

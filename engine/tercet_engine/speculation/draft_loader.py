@@ -4,16 +4,17 @@ from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.sources import absolute_name, open_checkpoint
 from tercet_engine.disk_cache.description_cache import read_description
 from tercet_engine.loading.encoder_loader import is_encoder
-from tercet_engine.loading.estimates import estimate
-from tercet_engine.loading.sizing import MAX_DRAFT_CONTEXT
+from tercet_engine.loading.memory.amounts import gib
+from tercet_engine.loading.memory.estimates import estimate
+from tercet_engine.loading.memory.sizing import MAX_DRAFT_CONTEXT
 from tercet_engine.loading.spec import DraftMemory, LoadSpec, ModelDescription, Placement
 from tercet_engine.loading.weights import load_weights
 from tercet_engine.models.architecture import Architecture
-from tercet_engine.speculation.draft_model import MAX_LAG, DraftModel
+from tercet_engine.speculation.draft_model import DraftModel
 from tercet_engine.types.errors import CancelCheck, LoadError, NotEnoughMemoryError
-from tercet_engine.types.memory import gib
 
 _MAX_REPLIES = 32
+_STEP_TOKENS = 512  # how far the draft model may catch up before each step of the model
 
 
 class DraftLoader:
@@ -26,7 +27,7 @@ class DraftLoader:
         if given.speculate != "off":
             raise LoadError("--draft-model and --speculate are alternatives: give only one")
         unset = dict.fromkeys(["draft_model", "revision", "lora"]) | {"kv_disk_bytes": 0}
-        sizes = {"max_running": _MAX_REPLIES, "step_tokens": _MAX_REPLIES * MAX_LAG}
+        sizes = {"max_running": _MAX_REPLIES, "step_tokens": _STEP_TOKENS}
         options = given.model_copy(update=unset | sizes)
         try:
             self._checkpoint = checkpoint = open_checkpoint(name, options, check)

@@ -71,6 +71,10 @@ class Request:
     rescored_tokens: int = 0
     """How many of the last resumed tokens need their logprobs, as their text was held back."""
     input_embeddings: tuple[InputEmbeddings, ...] = ()
+    extra_keys: tuple[tuple[range, bytes], ...] = ()
+    """Spans of the prompt that its token ids do not identify, each with a key for block hashes."""
+    atomic_spans: tuple[range, ...] = ()
+    """Spans of the prompt that must be computed in one step, so that no chunk may end in one."""
     adapter: int = -1
     """The index of its LoRA adapter, or -1 for none."""
     turn_start: int = 0
@@ -155,6 +159,14 @@ class Chunk(NamedTuple):
 
 
 Plan: TypeAlias = Sequence[Chunk]
+
+
+class Decode(NamedTuple):
+    """A reply that has room for draft tokens in the next step."""
+
+    request: Request
+    output: Sequence[int]
+    max_drafts: int
 
 
 class Token(NamedTuple):
