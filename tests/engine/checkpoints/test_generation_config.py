@@ -10,6 +10,8 @@ import transformers
 
 from tercet_engine import InvalidRequestError, LoadError, Regex, Sampling, open_engine
 from tercet_engine.checkpoints.generation_config import _UNSUPPORTED, _Settings, model_defaults
+from tercet_engine.inputs.sampling import rules_within
+from tercet_engine.runtime.sampling_rows import biases_after
 from tests.helpers import complete
 from tests.support.tiny_model import write_tiny_model
 
@@ -31,7 +33,7 @@ def write_model(folder, **settings):
 @pytest.mark.parametrize("ngram", [0, 1, 2, 3])
 def test_bans_and_biases_are_those_of_transformers(ngram):
     defaults = model_defaults(RULES | {"no_repeat_ngram_size": ngram})
-    rules, pick = defaults.token_rules.within(8), random.Random(0)
+    rules, pick = rules_within(defaults.token_rules, 8), random.Random(0)
     theirs = transformers.LogitsProcessorList(
         [
             transformers.SequenceBiasLogitsProcessor(RULES["sequence_bias"]),
@@ -43,7 +45,7 @@ def test_bans_and_biases_are_those_of_transformers(ngram):
     )
     for _ in range(150):
         history = pick.choices([0, 2, 3, 6, 6, 7], k=pick.randint(3, 12))
-        biases = rules.added_to({}, history, is_first=len(history) == 3)
+        biases = biases_after(history, rules, {}, is_first=len(history) == 3)
         ours = torch.tensor([biases.get(token, 0.0) for token in range(8)])
         expected = theirs(torch.tensor([history]), torch.zeros(1, 8))[0]
         assert ours.clamp(-1e9).tolist() == expected.clamp(-1e9).tolist(), history

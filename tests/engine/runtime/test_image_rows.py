@@ -23,7 +23,8 @@ def image(start, tokens, **kind):
 def test_positions_are_those_of_transformers_however_a_prompt_is_chunked(size):
     grids = {2: (2, 3), 9: (4, 2), 20: (1, 1)}
     images = [image(start, h * w, grid=(h, w)) for start, (h, w) in grids.items()]
-    is_image = torch.tensor([[any(i.within(at, at + 1) for i in images) for at in range(30)]]).int()
+    inside = {i.start + row for i in images for row in range(len(i.rows))}
+    is_image = torch.tensor([[at in inside for at in range(30)]]).int()
     with torch.device("meta"):
         config = transformers.Qwen3VLConfig(
             text_config={"num_hidden_layers": 0}, vision_config={"depth": 0}
