@@ -17,7 +17,7 @@ from tercet_engine.types.errors import EngineStoppedError
 from tercet_engine.types.options import CommonOptions, EngineOptions, first_problem
 
 if TYPE_CHECKING:
-    from tercet_engine.loading.model_loader import ModelLoader
+    from tercet_engine.assembly.assembler import ModelLoader
 
 P = ParamSpec("P")
 
@@ -161,7 +161,7 @@ def import_libraries(models: Iterable[str], options: CommonOptions) -> None:
     """Import the libraries that `open_engine` would import for these models. It takes seconds."""
     from transformers import PreTrainedTokenizerFast  # noqa: F401
 
-    import tercet_engine.loading.loader
+    import tercet_engine.assembly.decoder
     from tercet_engine.disk_cache.description_cache import has_description
 
     if not all(has_description(model, options) for model in models):
@@ -183,7 +183,7 @@ def release_memory() -> None:
 
 def _read_model(model: str, options: EngineOptions) -> "ModelLoader":
     # Importing torch takes seconds, in which a server should already answer health checks.
-    from tercet_engine.loading.loader import read_model
+    from tercet_engine.assembly.decoder import read_model
 
     return read_model(model, options, trio.from_thread.check_cancelled)
 

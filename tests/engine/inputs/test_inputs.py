@@ -16,10 +16,10 @@ from tercet_engine import (
     Tools,
     open_engine,
 )
+from tercet_engine.assembly.decoder import read_input_processor
 from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.inputs.renderer import PromptRenderer
 from tercet_engine.inputs.tokenizer import Tokenizer
-from tercet_engine.loading.loader import read_input_processor
 from tercet_engine.loading.spec import ModelDescription
 from tercet_engine.types.options import EngineOptions
 

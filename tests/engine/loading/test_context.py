@@ -1,7 +1,7 @@
 import pytest
 
 from tercet_engine import open_engine
-from tercet_engine.loading import loader
+from tercet_engine.assembly import decoder as loader
 from tests.support.tiny_model import write_tiny_model
 
 

@@ -10,6 +10,15 @@ import os
 from dataclasses import replace
 from functools import partial
 
+from tercet_engine.assembly.assembler import (
+    Assembled,
+    ModelLoader,
+    flags_for_our_decoder,
+    unsupported_flag,
+)
+from tercet_engine.assembly.chats import read_input_processor
+from tercet_engine.assembly.context import choose_context, log_cap
+from tercet_engine.assembly.encoder import EncoderLoader, is_encoder
 from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.sources import AnyCheckpoint, absolute_name, open_checkpoint
 from tercet_engine.disk_cache.block_transfer import BlockTransfer
@@ -17,16 +26,7 @@ from tercet_engine.disk_cache.cache_folder import CacheFolder
 from tercet_engine.disk_cache.description_cache import read_description
 from tercet_engine.disk_cache.prefixes import DiskPrefixes
 from tercet_engine.grammar.matchers import GrammarMatchers
-from tercet_engine.loading.chat_loader import read_input_processor
-from tercet_engine.loading.context import choose_context, log_cap
-from tercet_engine.loading.encoder_loader import EncoderLoader, is_encoder
 from tercet_engine.loading.machine import available_cores
-from tercet_engine.loading.model_loader import (
-    Assembled,
-    ModelLoader,
-    flags_for_our_decoder,
-    unsupported_flag,
-)
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.runtime.device import Device

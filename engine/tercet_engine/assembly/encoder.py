@@ -3,12 +3,12 @@
 import logging
 from typing import Any
 
+from tercet_engine.assembly.assembler import Assembled, ModelLoader
+from tercet_engine.assembly.context import choose_context
 from tercet_engine.checkpoints import sentence_modules as modules
 from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.inputs.renderer import PromptRenderer
 from tercet_engine.inputs.tokenizer import Tokenizer
-from tercet_engine.loading.context import choose_context
-from tercet_engine.loading.model_loader import Assembled, ModelLoader
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile
 from tercet_engine.runtime.device import Device
 from tercet_engine.runtime.encoder_runner import EncoderRunner

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
+from tercet_engine.assembly.adapter_chats import read_adapter_chat
 from tercet_engine.checkpoints.adapters import adapter_error, adapter_folder
 from tercet_engine.checkpoints.generation_config import model_defaults
 from tercet_engine.checkpoints.sources import AnyCheckpoint
@@ -14,7 +15,6 @@ from tercet_engine.grammar.compiler import GrammarCompiler
 from tercet_engine.grammar.vocabulary import GrammarVocabulary
 from tercet_engine.inputs.processor import InputProcessor
 from tercet_engine.inputs.renderer import PromptRenderer
-from tercet_engine.loading.adapter_chats import read_adapter_chat
 from tercet_engine.loading.spec import ModelDescription
 from tercet_engine.types.errors import InvalidRequestError, LoadError, as_load_error, one_line
 from tercet_engine.types.options import EngineOptions
