@@ -35,6 +35,31 @@ from tercet_engine.types.pieces import (
 from tercet_engine.types.sampling import Sampling
 from tercet_engine.types.statistics import Statistics
 
+# isort: split
+# The server needs these too. They are not in `__all__`, and may change in any release.
+from tercet_engine.checkpoints.hashing import hash_model as hash_model
+from tercet_engine.fair_limiter import FairLimiter as FairLimiter
+from tercet_engine.fair_limiter import on_behalf_of as on_behalf_of
+from tercet_engine.formats.chat import Prompt as Prompt
+from tercet_engine.inputs.surrogates import replace_surrogates as replace_surrogates
+from tercet_engine.loading.memory.amounts import Estimate as Estimate
+from tercet_engine.loading.memory.budget import Claim as Claim
+from tercet_engine.opening import estimate_memory as estimate_memory
+from tercet_engine.opening import import_libraries as import_libraries
+from tercet_engine.opening import open_with_claim as open_with_claim
+from tercet_engine.runtime.admission import Admission as Admission
+from tercet_engine.runtime.admission import Ticket as Ticket
+from tercet_engine.types.errors import leaves as leaves
+from tercet_engine.types.options import CommonOptions as CommonOptions
+from tercet_engine.types.options import Quantization as Quantization
+from tercet_engine.types.options import SpecialTokens as SpecialTokens
+from tercet_engine.types.options import first_problem as first_problem
+from tercet_engine.types.pieces import Delta as Delta
+from tercet_engine.types.pieces import as_deltas as as_deltas
+from tercet_engine.types.sampling import MAX_LOGPROBS as MAX_LOGPROBS
+from tercet_engine.types.strict import StrictNumbers as StrictNumbers
+from tercet_engine.types.text import normalize_keyword as normalize_keyword
+
 __all__ = [
     "IMAGE",
     "BlockingEngine",

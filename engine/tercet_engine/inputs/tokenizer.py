@@ -5,52 +5,53 @@ from collections.abc import Mapping, Sequence
 from copy import copy
 from itertools import islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import tokenizers
 
 from tercet_engine.inputs import windows
 from tercet_engine.inputs.escaping import BREAK
+from tercet_engine.inputs.surrogates import replace_surrogates
 from tercet_engine.outputs.detokenizer import Detokenizer
-from tercet_engine.types.errors import as_load_error
-from tercet_engine.types.text import replace_surrogates
+from tercet_engine.types.errors import LoadError, as_load_error
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_COUNTED_ABOVE = (
-    2**21
-)  # characters; the tokens of fewer are quick to make, and small enough to keep
+_COUNTED_ABOVE = 2**21  # characters; the tokens of a shorter text are quick to make and to keep
+_SETTINGS = (
+    *("eos_token_id", "special_tokens_map", "split_special_tokens"),
+    *("model_max_length", "truncation_side", "model_input_names"),
+    *("chat_template", "response_template"),
+)
+
+
+class TokenizerData(NamedTuple):
+    """All that is needed of transformers' tokenizer, which is slow to import."""
+
+    fast: tokenizers.Tokenizer
+    settings: Mapping[str, Any]
 
 
 class Tokenizer:
     def __init__(
-        self, source: Path | tokenizers.Tokenizer, settings: Mapping[str, Any] = {}
+        self, source: Path | tokenizers.Tokenizer | TokenizerData, config: Mapping[str, Any] = {}
     ) -> None:
-        """`source` is a checkpoint's folder, or a tokenizer that is already made. `settings` is
-        then what `tokenizer_config.json` would have."""
-        import transformers  # this takes seconds, so it waits for the loading thread
-
-        with as_load_error(
-            f"cannot load the tokenizer in {source if isinstance(source, Path) else 'the model'}"
-        ):
-            if isinstance(source, Path):
-                from tercet_engine.checkpoints.tokenizer_files import load_tokenizer
-
-                loaded = load_tokenizer(source)
-            else:
-                loaded = transformers.PreTrainedTokenizerFast(tokenizer_object=source, **settings)
-            self.fast: tokenizers.Tokenizer = loaded.backend_tokenizer
+        """`source` may be a checkpoint's folder, or the library's tokenizer. `config` is then what
+        `tokenizer_config.json` would have."""
+        fast, settings = source if isinstance(source, TokenizerData) else _load(source, config)
+        self.fast, self.settings = fast, settings
         self.fast.no_truncation()
         self.fast.no_padding()
-        self.eos_token_id: int | None = loaded.eos_token_id
+        self.fast.encode_special_tokens = settings["split_special_tokens"]  # its JSON lacks this
+        self.eos_token_id: int | None = settings["eos_token_id"]
         self.longest_token = max(map(len, self.fast.get_vocab()))
         """In characters."""
-        self.max_length: int = loaded.model_max_length
-        self.truncates_left: bool = loaded.truncation_side == "left"
-        self.gives_token_types = "token_type_ids" in loaded.model_input_names
-        self.special_tokens: Mapping[str, Any] = loaded.special_tokens_map
-        self._loaded = loaded
-        self.has_chat_template = bool(loaded.chat_template)
-        self.response_template = getattr(loaded, "response_template", None)
+        self.max_length: int = settings["model_max_length"]
+        self.truncates_left: bool = settings["truncation_side"] == "left"
+        self.gives_token_types = "token_type_ids" in settings["model_input_names"]
+        self.special_tokens: Mapping[str, Any] = settings["special_tokens_map"]
+        self._templates: str | Mapping[str, str] | None = settings["chat_template"]
+        self.has_chat_template = bool(self._templates)
+        self.response_template = settings["response_template"]
         self._added = self.fast.get_added_tokens_decoder()
         self.added_tokens = {str(added.content): token for token, added in self._added.items()}
         self.special_texts = [str(added.content) for added in self._added.values() if added.special]
@@ -58,11 +59,6 @@ class Tokenizer:
         self._spellings: dict[int, bytes] = {}
         self._anchor = self.encode("a", add_special_tokens=False)
         self._byte_of = _byte_alphabet() if "ByteLevel" in repr(self.fast.decoder) else None
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle of the library's tokenizer leaves out one setting."""
-        self.__dict__.update(state)
-        self.fast.encode_special_tokens = self._loaded.split_special_tokens
 
     def with_chat_settings(
         self, templates: Mapping[str, str], special_tokens: Mapping[str, str], response: Any
@@ -76,8 +72,7 @@ class Tokenizer:
         if "eos_token" in special_tokens:
             other.eos_token_id = self.fast.token_to_id(special_tokens["eos_token"])
         if templates:
-            other._loaded = copy(self._loaded)
-            other._loaded.chat_template, other.has_chat_template = dict(templates), True
+            other._templates, other.has_chat_template = templates, True
             other.response_template = response
         return other
 
@@ -150,9 +145,15 @@ class Tokenizer:
 
     def chat_template(self, *, with_tools: bool) -> str:
         """Empty if there is none. Some checkpoints have a second one, for chats with tools."""
-        with as_load_error("cannot choose a chat template"):
-            tools: list[Any] | None = [] if with_tools else None
-            source = self._loaded.chat_template and self._loaded.get_chat_template(None, tools)
+        source = self._templates
+        if source and isinstance(source, Mapping):
+            name = "tool_use" if with_tools and "tool_use" in source else "default"
+            if name not in source:
+                raise LoadError(
+                    f"cannot choose a chat template: none of {', '.join(sorted(source))} is named "
+                    "default; give one with --chat-template"
+                )
+            source = source[name]
         # A template that was copied into JSON or GGUF may have brought its file's byte-order mark.
         return str(source or "").removeprefix("\ufeff")
 
@@ -184,6 +185,21 @@ class Tokenizer:
         if match := _BYTE_TOKEN.fullmatch(token):
             return bytes.fromhex(match[1])
         return token.replace("\u2581", " ").encode()
+
+
+def _load(source: Path | tokenizers.Tokenizer, config: Mapping[str, Any]) -> TokenizerData:
+    import transformers  # this takes seconds, so it waits for the loading thread
+
+    place = source if isinstance(source, Path) else "the model"
+    with as_load_error(f"cannot load the tokenizer in {place}"):
+        if isinstance(source, Path):
+            from tercet_engine.checkpoints.tokenizer_files import load_tokenizer
+
+            loaded = load_tokenizer(source)
+        else:
+            loaded = transformers.PreTrainedTokenizerFast(tokenizer_object=source, **config)
+        settings = {name: getattr(loaded, name, None) for name in _SETTINGS}
+        return TokenizerData(loaded.backend_tokenizer, settings)
 
 
 def _byte_alphabet() -> dict[str, bytes]:
