@@ -24,6 +24,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tercet_engine.types.errors import one_line
+from tercet_engine.types.options import CommonOptions
 
 logger = logging.getLogger(__name__)
 
@@ -177,6 +178,14 @@ class CacheFolder:
         if not self._has_warned:
             logger.warning("the cache in %s: %s", self._path, problem)
         self._has_warned = True
+
+
+def model_folder(options: CommonOptions) -> CacheFolder | None:
+    """Where descriptions and packed weights are kept."""
+    if not options.cache_bytes:
+        return None
+    folder = CacheFolder(options.cache_path / "prepared-models", options.cache_bytes)
+    return folder if folder.is_usable else None
 
 
 def _is_abandoned(partial: Path, stat: os.stat_result) -> bool:

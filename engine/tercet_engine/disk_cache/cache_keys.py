@@ -1,6 +1,6 @@
 """Hashes of all that a cached result depends on, so that a stale one is never found."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from hashlib import blake2b
@@ -8,16 +8,8 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
-import torch
-
-from tercet_engine.checkpoints.adapters import Adapter
-from tercet_engine.checkpoints.checkpoint import Checkpoint
-from tercet_engine.checkpoints.sources import AnyCheckpoint, fingerprint
-from tercet_engine.loading.spec import LoadSpec
-from tercet_engine.models.architecture import Architecture
-from tercet_engine.models.shard import Shard
+from tercet_engine.checkpoints.sources import fingerprint
 from tercet_kernels import interface
-from tercet_kernels.interface import Backend
 
 _LIBRARIES = "torch", "transformers", "tokenizers", "gguf", "pillow", "triton"
 
@@ -35,11 +27,6 @@ def of_files(files: Iterable[Path]) -> str:
     return digest(times, fingerprint([*stats]))
 
 
-def contents_stamp(files: Iterable[Path]) -> list[tuple[int, ...]]:
-    """It changes when they are written or replaced, but not with their owner or their links."""
-    return [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files)]
-
-
 @cache
 def of_code() -> str:
     """A version number would miss a checkout that has been edited or rebuilt."""
@@ -54,33 +41,3 @@ def of_code() -> str:
         with suppress(ModuleNotFoundError):
             versions.append(version(library))
     return digest(code.digest(), versions)
-
-
-class WeightKeys:
-    """The keys of what one load caches: its packed matrices, and its KV blocks."""
-
-    def __init__(self, checkpoint: AnyCheckpoint, spec: LoadSpec, shard: Shard) -> None:
-        self._checkpoint, self._spec, self._shard = checkpoint, spec, shard
-        self.matrices = self._hash()
-
-    def is_current(self) -> bool:
-        """False if the files have changed since it was made."""
-        return self._hash() == self.matrices
-
-    def block_salts(self, backend: Backend, adapters: Sequence[Adapter]) -> tuple[str, ...]:
-        """For each adapter, and then for none. An image's blocks depend on its processor too."""
-        checkpoint, on_gpu = self._checkpoint, backend.device.type == "cuda"
-        hardware = torch.cuda.get_device_name(backend.device) if on_gpu else backend.name
-        kernels = [backend.name, backend.dtype, hardware, torch.backends.cpu.get_cpu_capability()]
-        options = self._spec.options
-        kernels += options.exact, options.kv_cache_dtype
-        names = "preprocessor_config.json", "processor_config.json"
-        images = isinstance(checkpoint, Checkpoint) and [*map(checkpoint.read, names)]
-        files = (*(of_files(adapter.files) for adapter in adapters), None)
-        return tuple(digest(self.matrices, kernels, images, each) for each in files)
-
-    def _hash(self) -> str:
-        options, arch = self._spec.options, self._spec.architecture
-        files = [] if options.random_weights else self._checkpoint.weight_files()
-        settings = self._checkpoint.config, isinstance(arch, Architecture) and arch
-        return digest(of_code(), of_files(files), settings, options.weight_bits, self._shard)

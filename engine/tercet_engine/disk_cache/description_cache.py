@@ -16,20 +16,12 @@ import numpy as np
 from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.sources import AnyCheckpoint, absolute_name
 from tercet_engine.disk_cache import cache_keys
-from tercet_engine.disk_cache.cache_folder import OVERHEAD, CacheFolder
+from tercet_engine.disk_cache.cache_folder import OVERHEAD, model_folder
 from tercet_engine.loading.spec import ModelDescription
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.types.options import CommonOptions, EngineOptions
 
 _SMALL_FILES = "*.json", "*.jinja", "*.txt", "*.model", "additional_chat_templates/*"
-
-
-def model_folder(options: CommonOptions) -> CacheFolder | None:
-    """Where descriptions and packed weights are kept."""
-    if not options.cache_bytes:
-        return None
-    folder = CacheFolder(options.cache_path / "prepared-models", options.cache_bytes)
-    return folder if folder.is_usable else None
 
 
 def has_description(model: str, options: CommonOptions) -> bool:

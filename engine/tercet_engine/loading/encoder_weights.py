@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from tercet_engine.checkpoints.checkpoint import Checkpoint
-from tercet_engine.checkpoints.sentence_modules import Modules, transformer_settings
+from tercet_engine.checkpoints.sentence_modules import transformer_settings
 from tercet_engine.checkpoints.weights.safetensors import Weights
 from tercet_engine.loading.backends import choose_max_running, for_transformers, open_backend
+from tercet_engine.loading.encoder_modules import load_modules
 from tercet_engine.loading.memory.amounts import device_id
 from tercet_engine.loading.memory.sizing import Room
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
@@ -42,7 +43,7 @@ class EncoderWeights:
         # These two may be meant for another served model.
         options = spec.options.model_copy(update={"exact": False, "kv_cache_dtype": "auto"})
         backend = open_backend(checkpoint, for_transformers(options, "float32"), placement)
-        modules = Modules(checkpoint, backend.device)
+        modules = load_modules(checkpoint, backend.device)
         if checkpoint.config.get("is_encoder_decoder") and not modules.classifies:
             raise LoadError("a model with an encoder and a decoder is not supported")
         config = read_config(checkpoint.config)

@@ -4,10 +4,10 @@ It runs in each worker too. For our own decoder it imports nothing of transforme
 time that a worker takes to start.
 """
 
-import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
+from pathlib import Path
 from typing import Protocol
 
 from tercet_engine.checkpoints.adapters import Adapter
@@ -15,8 +15,6 @@ from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.sources import AnyCheckpoint
 from tercet_engine.checkpoints.weights.dummy_weights import RandomWeights
 from tercet_engine.checkpoints.weights.safetensors import Weights
-from tercet_engine.disk_cache.cache_keys import WeightKeys, contents_stamp
-from tercet_engine.disk_cache.description_cache import model_folder
 from tercet_engine.loading.backends import (
     choose_max_running,
     choose_threads,
@@ -31,14 +29,13 @@ from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
 from tercet_engine.loading.step_costs import cost_model
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.models.decoder import CausalLM, load_decoder
+from tercet_engine.models.projections import MatrixCache
 from tercet_engine.runtime.device import Device, LocalDevice
 from tercet_engine.scheduler.cost_model import CostModel
 from tercet_engine.types.errors import LoadError, as_load_error
 from tercet_engine.types.options import EngineOptions
 from tercet_engine.types.plan import CacheGroups
 from tercet_kernels.interface import Backend, Capacity
-
-logger = logging.getLogger(__name__)
 
 _PROMPT_LOGPROB_ROWS = 64  # with fewer in a step, scoring a prompt would mostly wait for memory
 
@@ -56,9 +53,27 @@ class LoadedWeights(Protocol):
         """Allocate the KV cache, and record the forward pass. The profile may be another rank's."""
 
 
-def load_weights(spec: LoadSpec, placement: Placement, checkpoint: AnyCheckpoint) -> LoadedWeights:
+class WeightCache(Protocol):
+    """What a load needs of the caches on disk."""
+
+    def block_salts(self, backend: Backend, adapters: Sequence[Adapter]) -> tuple[str, ...]: ...
+
+    def load(self, backend: Backend, load: Callable[[MatrixCache | None], CausalLM]) -> CausalLM:
+        """Call `load` with an earlier load's matrices, or else keep those that it makes."""
+
+
+def load_weights(
+    spec: LoadSpec,
+    placement: Placement,
+    checkpoint: AnyCheckpoint,
+    cache: WeightCache | None = None,
+) -> LoadedWeights:
+    if cache is None:  # TRANSITION
+        from tercet_engine.disk_cache.weight_cache import load_with_cache
+
+        return load_with_cache(spec, placement, checkpoint)
     if spec.architecture is not None:
-        return _GeneratorWeights(checkpoint, spec, placement)
+        return _GeneratorWeights(checkpoint, spec, placement, cache)
     assert isinstance(checkpoint, Checkpoint)
     with as_load_error("cannot set up the embedding model"):
         return EncoderWeights(checkpoint, spec, placement)
@@ -67,7 +82,9 @@ def load_weights(spec: LoadSpec, placement: Placement, checkpoint: AnyCheckpoint
 class _GeneratorWeights:
     """A model that will not fit in memory is refused before its weights are downloaded."""
 
-    def __init__(self, checkpoint: AnyCheckpoint, spec: LoadSpec, placement: Placement) -> None:
+    def __init__(
+        self, checkpoint: AnyCheckpoint, spec: LoadSpec, placement: Placement, cache: WeightCache
+    ) -> None:
         self._checkpoint, self._spec, self._placement = checkpoint, spec, placement
         arch, options = spec.architecture, spec.options
         assert arch is not None
@@ -93,21 +110,16 @@ class _GeneratorWeights:
             check, lora = checkpoint.check_cancelled, options.lora or {}
             adapters = [Adapter(name, str(source), check) for name, source in lora.items()]
             files = [] if options.random_weights else checkpoint.weight_files()
-            stamp = contents_stamp(files)
-            is_packed = backend.name.startswith("cpu") and not options.random_weights
-            keys = cache(partial(WeightKeys, checkpoint, spec, placement.shard))
-            self.block_salts = (
-                keys().block_salts(backend, adapters) if options.kv_disk_bytes else ()
-            )
+            stamp = _stamp(files)
+            self.block_salts = cache.block_salts(backend, adapters)
             if isinstance(arch, Architecture):
-                caches_weights = is_packed and options.cache_bytes > 0
-                self._model = self._load_decoder(arch, adapters, keys() if caches_weights else None)
+                self._model = cache.load(backend, partial(self._load_decoder, arch, adapters))
             else:
                 from tercet_engine.models.fallback import FallbackModel
 
                 assert isinstance(checkpoint, Checkpoint)
                 self._model = FallbackModel(arch, checkpoint, backend)
-            if contents_stamp(files) != stamp:
+            if _stamp(files) != stamp:
                 raise LoadError("the model's files changed while they were being read")
 
     def profile(self) -> MemoryProfile:
@@ -165,13 +177,12 @@ class _GeneratorWeights:
         self._room.check(layout)
 
     def _load_decoder(
-        self, arch: Architecture, adapters: Sequence[Adapter], keys: WeightKeys | None
+        self, arch: Architecture, adapters: Sequence[Adapter], matrices: MatrixCache | None
     ) -> CausalLM:
         spec, checkpoint, backend = self._spec, self._checkpoint, self.backend
         options, shard = spec.options, replace(self._placement.shard, exact=spec.options.exact)
-        check = checkpoint.check_cancelled
         if options.random_weights:
-            weights: Weights = RandomWeights(backend.device, check)
+            weights: Weights = RandomWeights(backend.device, checkpoint.check_cancelled)
         else:
             weights = checkpoint.weights(arch.names)
         if self._tower:
@@ -180,14 +191,10 @@ class _GeneratorWeights:
             except LoadError as error:
                 self._tower.leave_out(error)
                 self._tower = None
-        load = partial(
-            load_decoder, arch, weights, backend, spec.context, options.weight_bits, adapters, shard
-        )
-        if not (keys and (folder := model_folder(options))):
-            return load()
-        from tercet_engine.disk_cache.packed_weights import PackedWeights  # it needs the extension
+        bits = options.weight_bits
+        return load_decoder(arch, weights, backend, spec.context, bits, adapters, shard, matrices)
 
-        decoder = load(packed := PackedWeights(folder, keys.matrices))
-        if not packed.is_warm and keys.is_current():
-            packed.save(check)
-        return decoder
+
+def _stamp(files: Iterable[Path]) -> list[tuple[int, ...]]:
+    """It changes when they are written or replaced, but not with their owner or their links."""
+    return [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files)]

@@ -64,6 +64,20 @@ class Head(NamedTuple):
     layers: Sequence[HeadLayer]
 
 
+class Modules(NamedTuple):
+    """What a sentence-transformers checkpoint does with its transformer's output."""
+
+    auto_class: str
+    classifies: bool
+    logits: Sequence[int]
+    """The tokens whose logits give the score: for "yes", and perhaps for "no"."""
+    head: Head | None
+    """None if the transformer's own head gives the score."""
+    dimensions: int | None
+    normalized: bool
+    include_prompt: bool
+
+
 def _check_width(module: str, inputs: int, width: int) -> None:
     if inputs != width:
         raise LoadError(f"a {module} module takes {inputs} features, but is given {width}")

@@ -19,7 +19,7 @@ from tercet_engine import (
     open_engine,
 )
 from tercet_engine.checkpoints.checkpoint import Checkpoint
-from tercet_engine.checkpoints.sentence_modules import Modules
+from tercet_engine.loading.encoder_modules import load_modules
 from tercet_engine.runtime.encoder_runner import Encoder
 from tests.helpers import complete, together, until
 
@@ -184,4 +184,4 @@ def test_a_saved_setting_that_we_do_not_apply_is_refused(layered, tmp_path, file
     modules.Normalize().save(str(tmp_path / "3_Normalize"))
     update(tmp_path / file, **{key: value})
     with pytest.raises(LoadError, match=key):
-        Modules(Checkpoint(str(tmp_path)), torch.device("cpu"))
+        load_modules(Checkpoint(str(tmp_path)), torch.device("cpu"))

@@ -1,6 +1,6 @@
 """The memory that a model will need, worked out with no device and no download of weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,15 +9,16 @@ import torch
 
 from tercet_engine.checkpoints import hub
 from tercet_engine.checkpoints.checkpoint import Checkpoint, OnlyGgufError
+from tercet_engine.checkpoints.sentence_modules import is_encoder
 from tercet_engine.checkpoints.sources import AnyCheckpoint, absolute_name, open_checkpoint
 from tercet_engine.disk_cache.description_cache import read_description
 from tercet_engine.loading.backends import wants_gpu
-from tercet_engine.loading.encoder_loader import is_encoder
 from tercet_engine.loading.encoder_weights import encoder_bytes
 from tercet_engine.loading.memory.amounts import Estimate, device_id
 from tercet_engine.loading.memory.budget import overhead
 from tercet_engine.loading.memory.footprint import footprint_of, has_weights_on_disk
 from tercet_engine.loading.memory.sizing import MAX_DRAFT_CONTEXT, blocks_for, least_tokens
+from tercet_engine.loading.spec import ModelDescription
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.models.shard import Shard
 from tercet_engine.types.errors import CancelCheck, LoadError
@@ -25,19 +26,24 @@ from tercet_engine.types.options import EngineOptions
 from tercet_kernels.caches import CacheSpec, KVSpec
 from tercet_kernels.reference.backend import ReferenceBackend
 
+Describe = Callable[[str, AnyCheckpoint, EngineOptions], ModelDescription]
 
-def estimate(model: str, options: EngineOptions, check: CancelCheck) -> Estimate:
+
+def estimate(
+    model: str, options: EngineOptions, check: CancelCheck, describe: Describe = read_description
+) -> Estimate:
     """Weights that only a download could measure are given a share, as a cache is."""
     if options.ray:  # it has not been placed yet
         return Estimate()
     checkpoint, ranks = _open_without_download(model, options, check), options.tp
     if checkpoint is None:
         size, shares = 0, True
-    elif isinstance(checkpoint, Checkpoint) and is_encoder(checkpoint):
+    elif is_encoder(checkpoint):
         ranks, shares = 1, not has_weights_on_disk(checkpoint)
         size = 0 if shares else encoder_bytes(checkpoint, options)
     else:
-        size, shares = _generator_bytes(model, checkpoint, options), not options.kv_cache_tokens
+        size = _generator_bytes(model, checkpoint, options, describe)
+        shares = not options.kv_cache_tokens
     first_gpu, on_gpu = int(options.device.partition(":")[2] or 0), wants_gpu(options)
     devices = [device_id(f"cuda:{first_gpu + rank}" if on_gpu else "cpu") for rank in range(ranks)]
     least = overhead(ranks if options.has_workers else 0)
@@ -47,10 +53,15 @@ def estimate(model: str, options: EngineOptions, check: CancelCheck) -> Estimate
 
 
 def _generator_bytes(
-    model: str, checkpoint: AnyCheckpoint, options: EngineOptions, *, is_draft: bool = False
+    model: str,
+    checkpoint: AnyCheckpoint,
+    options: EngineOptions,
+    describe: Describe,
+    *,
+    is_draft: bool = False,
 ) -> int:
     """In each rank, with its smallest KV cache and its draft model."""
-    arch, _, _, tower = read_description(absolute_name(model), checkpoint, options)
+    arch, _, _, tower = describe(absolute_name(model), checkpoint, options)
     dtype = options.dtype
     if dtype == "auto" and not isinstance(arch, Architecture):
         dtype = arch.default_dtype
@@ -68,7 +79,7 @@ def _generator_bytes(
     if draft := options.draft_model:
         its = options.model_copy(update=dict.fromkeys(["draft_model", "revision", "lora"]))
         if files := _open_without_download(draft, its, checkpoint.check_cancelled):
-            size += _generator_bytes(draft, files, its, is_draft=True)
+            size += _generator_bytes(draft, files, its, describe, is_draft=True)
     tokens = options.kv_cache_tokens
     context = min(filter(None, [arch.max_positions, options.max_context, tokens]))
     tokens = min(context, MAX_DRAFT_CONTEXT) if is_draft else tokens

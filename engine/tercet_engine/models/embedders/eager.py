@@ -9,10 +9,9 @@ import torch
 
 from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.pretrained import load_pretrained
-from tercet_engine.checkpoints.sentence_modules import Modules
 from tercet_engine.models.embedders.pooling import Pooler, Vectors
 from tercet_engine.models.encoder import Inputs
-from tercet_engine.models.heads import Dense, Head
+from tercet_engine.models.heads import Dense, Head, Modules
 from tercet_kernels.interface import Backend
 from tercet_kernels.reference.backend import ReferenceBackend
 

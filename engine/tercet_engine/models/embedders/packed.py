@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
-from tercet_engine.checkpoints.sentence_modules import Modules
 from tercet_engine.checkpoints.weights.safetensors import Weights
 from tercet_engine.checkpoints.weights.unread import (
     HEADS,
@@ -19,6 +18,7 @@ from tercet_engine.models.encoder import (
     encoder_builder,
     logit_head,
 )
+from tercet_engine.models.heads import Modules
 from tercet_kernels.interface import Backend, Batch, Capacity, Span
 
 
