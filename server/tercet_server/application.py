@@ -3,24 +3,22 @@
 import json
 import re
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import trio
 from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, Scope
-from quart import Response, current_app
+from quart import Response
 from quart_trio import QuartTrio
 from werkzeug.datastructures import Headers
 from werkzeug.exceptions import MethodNotAllowed, NotFound
 from werkzeug.routing import WebsocketMismatch
 
 from tercet_engine.fair_limiter import on_behalf_of
-from tercet_server.api import admin, openapi, rerank, status, tokenize
-from tercet_server.api.anthropic import routes as anthropic
+from tercet_server.api.common.dialect import Dialect
 from tercet_server.api.common.rendering import json_response
 from tercet_server.api.common.state import ServerState, request_scope
-from tercet_server.api.openai import chat, chat_socket, completions, embeddings
-from tercet_server.api.openai.responses import routes as responses
-from tercet_server.api.openai.responses import socket as responses_socket
+from tercet_server.api.dialects import DIALECTS, TERCET, all_routes
 from tercet_server.http.access import AccessControl
 from tercet_server.http.caller import Caller
 from tercet_server.http.connection_limit import keep_connection
@@ -32,16 +30,18 @@ class Application:
     def __init__(self, server: ServerState, access: AccessControl) -> None:
         self.server = server
         self._access = access
-        self._routes = create_routes()
+        self._routers = {dialect: _router(dialect) for dialect in DIALECTS}
+        self._routers[TERCET].register_blueprint(ui.blueprint)
 
     async def __call__(
         self, asgi: Scope, receive: ASGIReceiveCallable, send: ASGISendCallable
     ) -> None:
         if asgi["type"] == "lifespan":
-            await self._routes(asgi, receive, send)
+            await self._routers[TERCET](asgi, receive, send)
             return
         path = _normalize_path(asgi["path"])
         headers = Headers([(k.decode("latin-1"), v.decode("latin-1")) for k, v in asgi["headers"]])
+        dialect = next(each for each in self._routers if each.claims(path, headers))
         cors = self._access.cors_headers(headers)
         caller, refusal = self._identify(asgi, path, headers)
         # The request's scope is opened here, as a route returns before its response has been sent.
@@ -62,14 +62,14 @@ class Application:
                     return
             if refusal:
                 scope.stats.fail(refusal)
-                await exchange.refuse(refusal, path)
+                await exchange.refuse(refusal, dialect)
                 return
             ours = {"path": path, "tercet.server": self.server, "tercet.scope": scope}
             inner: Any = {**asgi, **ours, "tercet.receive": receive}
             # A WebSocket is busy only while it carries a reply.
             busy = keep_connection() if asgi["type"] == "http" else nullcontext()
             with busy, on_behalf_of(scope.client):
-                await self._routes(inner, _receive_nothing, exchange.send)
+                await self._routers[dialect](inner, _receive_nothing, exchange.send)
 
     def _identify(self, asgi: Any, path: str, headers: Headers) -> tuple[Caller, ApiError | None]:
         key, refusal = self.server.keys.anonymous, None
@@ -80,33 +80,33 @@ class Application:
         return Caller.from_headers(key, (asgi.get("client") or [""])[0], headers), refusal
 
 
-def create_routes() -> QuartTrio:
-    routes = QuartTrio(__name__, static_folder=None)
-    routes.config["RESPONSE_TIMEOUT"] = None  # it would silently cut a long stream
-    generating = chat, chat_socket, completions, responses, responses_socket, anthropic
-    for module in *generating, embeddings, rerank, tokenize, status, admin, openapi, ui:
-        routes.register_blueprint(module.blueprint)
-    routes.register_error_handler(Exception, _answer_error)
-    return routes
+def _router(dialect: Dialect) -> QuartTrio:
+    """Each dialect has its own, as two may have the same path."""
+    router = QuartTrio(__name__, static_folder=None)
+    router.config["RESPONSE_TIMEOUT"] = None  # it would silently cut a long stream
+    for route in dialect.routes:
+        name, view = f"{route.method} {route.path}", partial(dialect.answer, route)
+        if route.method == "WS":
+            router.add_websocket(route.path, name, view)
+        else:
+            router.add_url_rule(route.path, name, view, methods=[route.method])
+    router.register_error_handler(Exception, partial(_answer_error, dialect))
+    return router
 
 
-async def _answer_error(error: Exception) -> Response:
+async def _answer_error(dialect: Dialect, error: Exception) -> Response:
     headers = {}
     if isinstance(error, NotFound):
-        paths = (rule.rule for rule in current_app.url_map.iter_rules() if "<" not in rule.rule)
-        served = ", ".join(path for path in dict.fromkeys(paths) if not path.startswith("/ui/"))
-        error.description = f"this route is not supported; the routes are {served}"
+        paths = sorted({"/", *(route.path for route in all_routes() if "<" not in route.path)})
+        error.description = f"this route is not supported; the routes are {', '.join(paths)}"
     elif isinstance(error, WebsocketMismatch):
-        error.description = (
-            "/v1/chat/ws takes a WebSocket, /v1/responses also a POST, and the rest plain HTTP"
-        )
+        sockets = ", ".join(route.path for route in all_routes() if route.method == "WS")
+        error.description = f"each of {sockets} takes a WebSocket, and no other route does"
     elif isinstance(error, MethodNotAllowed):
         headers["allow"] = ", ".join(sorted(error.valid_methods or ()))
         error.description = f"this route takes {headers['allow']}"
-    answer = api_error(error)
-    stats = request_scope().stats
-    stats.fail(answer)
-    return json_response(answer.body_for(stats.route), answer.status, answer.headers | headers)
+    request_scope().stats.fail(answer := api_error(error))
+    return json_response(dialect.error_body(answer), answer.status, answer.headers | headers)
 
 
 async def _receive_nothing() -> Any:
@@ -135,8 +135,8 @@ class _Exchange:
         await self.send({"type": f"{self._prefix}.response.start", **start})
         await self.send({"type": f"{self._prefix}.response.body", "body": body})
 
-    async def refuse(self, error: ApiError, path: str) -> None:
-        body = json.dumps(error.body_for(path)).encode()
+    async def refuse(self, error: ApiError, dialect: Dialect) -> None:
+        body = json.dumps(dialect.error_body(error)).encode()
         headers = {
             "content-type": "application/json",
             "content-length": str(len(body)),

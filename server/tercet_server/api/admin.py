@@ -4,19 +4,17 @@ from typing import Any
 
 import trio
 from pydantic import ConfigDict, Field, model_validator
-from quart import Blueprint, Response
 
-from tercet_server.api.common.parsing import parse_body
-from tercet_server.api.common.rendering import Json, json_response
+from tercet_server.api.common.dialect import Route
+from tercet_server.api.common.rendering import Json
 from tercet_server.api.common.state import server_state
-from tercet_server.api.status import card
+from tercet_server.api.openai.models import card
 from tercet_server.http.errors import ApiError, invalid
 from tercet_server.models.manager import NameTakenError, ServedName
 from tercet_server.models.served import ServedModel
 from tercet_server.models.settings import ModelSettings, SettingsError
+from tercet_server.requests.scope import RequestScope
 from tercet_server.requests.stats import RequestStats
-
-blueprint = Blueprint("admin", __name__, url_prefix="/admin")
 
 
 class LoadRequest(ModelSettings):
@@ -34,21 +32,18 @@ class LoadRequest(ModelSettings):
         return {name: defaults.get(name) if v is None else v for name, v in body.items()}
 
 
-@blueprint.get("/models")
-async def models() -> Response:
+async def models() -> Json:
     """Every model, with its state."""
     data = [
         {"id": model.id, "state": model.state, "error": model.failure}
         for model in server_state().models
     ]
-    return json_response({"object": "list", "data": data})
+    return {"object": "list", "data": data}
 
 
-@blueprint.post("/models")
-async def load() -> Response:
-    """Load a model, and answer when it is ready."""
+async def load(asked: LoadRequest, scope: RequestScope) -> Json:
+    """Load a model, in place of a failed one with its id. A disconnect does not stop the load."""
     server = server_state()
-    asked = await parse_body(LoadRequest)
     if server.requests.draining.is_set():
         raise ApiError(503, "shutting_down", "the server is shutting down")
     own = asked.model_dump(exclude={"model"}, exclude_unset=True)
@@ -59,29 +54,26 @@ async def load() -> Response:
         raise ApiError(409, "model_exists", str(error), "model") from None
     except SettingsError as error:
         raise invalid(str(error), "chat_template") from None
-    return json_response(card(ServedName(model, None)))
+    return card(ServedName(model, None))
 
 
-@blueprint.delete("/models/<path:name>")
-async def unload(name: str) -> Response:
+async def unload(name: str) -> Json:
     """Unload a model, and answer when it is gone. Its requests end with an error."""
     server = server_state()
     model, adapter = server.models.resolve_id(name)
     if adapter:
         raise invalid(f"{adapter} is an adapter, which goes only with {model.id}", "model")
     await server.models.unload(model)
-    return json_response({"id": model.id, "object": "model", "deleted": True})
+    return {"id": model.id, "object": "model", "deleted": True}
 
 
-@blueprint.get("/requests")
-async def requests() -> Response:
+async def requests() -> Json:
     """The live requests, oldest first."""
     data = [_summary(scope.stats) for scope in server_state().requests.working()]
-    return json_response({"object": "list", "data": data})
+    return {"object": "list", "data": data}
 
 
-@blueprint.delete("/requests/<name>")
-async def cancel(name: str) -> Response:
+async def cancel(name: str) -> Json:
     """Cancel a request, and answer when its blocks are free."""
     # A reply's id is the request's, behind a prefix such as `chatcmpl-`.
     request_id = name.replace("_", "-").rpartition("-")[2]
@@ -89,7 +81,7 @@ async def cancel(name: str) -> Response:
         if scope.stats.id == request_id:
             scope.stop("operator")
             await scope.work_ended.wait()
-            return json_response({"id": request_id, "object": "request", "cancelled": True})
+            return {"id": request_id, "object": "request", "cancelled": True}
     raise ApiError(404, "request_not_found", f"there is no live request {name!r:.100}")
 
 
@@ -110,3 +102,12 @@ def _summary(stats: RequestStats) -> Json:
         summary["completion_tokens"] = usage.completion_tokens
         summary["blocks"] = blocks or 0
     return summary
+
+
+ROUTES = [
+    Route("GET", "/admin/models", models),
+    Route("POST", "/admin/models", load, LoadRequest),
+    Route("DELETE", "/admin/models/<path:name>", unload),
+    Route("GET", "/admin/requests", requests),
+    Route("DELETE", "/admin/requests/<name>", cancel),
+]

@@ -1,22 +1,22 @@
 """`POST /v1/rerank`, in the shape that Cohere's, Jina's and vLLM's clients share."""
 
+from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
 import trio
 from pydantic import AliasChoices, Field
-from quart import Blueprint, Response
 
+from tercet_server.api.common.dialect import Route
 from tercet_server.api.common.fields import AlsoAccepts, Integer, Refusals
 from tercet_server.api.common.generation import Texts
-from tercet_server.api.common.parsing import parse_json, validated
-from tercet_server.api.common.rendering import Json, encode, encode_with_list, json_response
-from tercet_server.api.common.state import request_scope
+from tercet_server.api.common.parsing import validated
+from tercet_server.api.common.rendering import Json, encode, encode_with_list
 from tercet_server.api.common.truncation import TruncatingRequest
 from tercet_server.http.errors import invalid, unsupported
+from tercet_server.requests.scope import RequestScope
 
 MAX_DOCUMENTS = 10_000
 
-blueprint = Blueprint("rerank", __name__)
 
 _MEDIA = "image", "video", "audio"
 _PARAMS = {
@@ -83,31 +83,16 @@ class RerankRequest(TruncatingRequest):
         return "\n".join(v if isinstance(v, str) else encode(v).decode() for v in values)
 
 
-def _parse(body: Json) -> tuple[RerankRequest, list[str]]:
+def _parse(body: Json, *, returns_documents: bool) -> tuple[RerankRequest, list[str]]:
     request = validated(RerankRequest, body)
+    if request.return_documents is None:
+        request.return_documents = returns_documents
     return request, [*map(request.text, range(len(request.documents)))]
 
 
-@blueprint.post("/v1/rerank")
-async def rerank() -> Response:
-    """Jina's rerank, and the first version of Cohere's."""
-    return await _answer(returns_documents=True)
-
-
-@blueprint.post("/rerank")
-async def rerank_unversioned() -> Response:
-    """The same, where vLLM also has it."""
-    return await _answer(returns_documents=True)
-
-
-@blueprint.post("/v2/rerank")
-async def rerank_v2() -> Response:
-    """Cohere's rerank. It returns the documents only if asked to."""
-    return await _answer(returns_documents=False)
-
-
-async def _answer(*, returns_documents: bool) -> Response:
-    scope, (request, texts) = request_scope(), await parse_json(_parse)
+async def rerank(asked: tuple[RerankRequest, list[str]], scope: RequestScope) -> bytes:
+    """Jina's, vLLM's and Cohere's rerank. `/v2` returns the documents only if asked to."""
+    request, texts = asked
     async with scope.engine(request.common, _PARAMS, task="rerank") as engine:
         ranking = await engine.rerank(
             request.query,
@@ -123,8 +108,6 @@ async def _answer(*, returns_documents: bool) -> Response:
             admit=scope.admit,
         )
     tokens = ranking.prompt_tokens
-    if request.return_documents is not None:
-        returns_documents = request.return_documents
     envelope = {
         "id": f"rerank-{scope.stats.id}",
         "object": "list",
@@ -134,8 +117,16 @@ async def _answer(*, returns_documents: bool) -> Response:
     }
     results = (
         {"index": index, "relevance_score": ranking.scores[index]}
-        | ({"document": request.documents[index]} if returns_documents else {})
+        | ({"document": request.documents[index]} if request.return_documents else {})
         for index in ranking.order[: request.top_n or None]
     )
-    body = await trio.to_thread.run_sync(encode_with_list, envelope, "results", results)
-    return json_response(body)
+    return await trio.to_thread.run_sync(encode_with_list, envelope, "results", results)
+
+
+_V1, _V2 = partial(_parse, returns_documents=True), partial(_parse, returns_documents=False)
+
+ROUTES = [
+    Route("POST", "/v1/rerank", rerank, RerankRequest, _V1, in_batches=True),
+    Route("POST", "/v2/rerank", rerank, RerankRequest, _V2),
+    Route("POST", "/rerank", rerank, RerankRequest, _V1),
+]

@@ -4,24 +4,23 @@ from collections.abc import Callable, Sequence
 from typing import Annotated
 
 from pydantic import Field
-from quart import Blueprint, Response, request
+from quart import request
 
 from tercet_engine import Chat
 from tercet_engine.formats.chat import SpecialTokens
+from tercet_server.api.common.dialect import Route
 from tercet_server.api.common.fields import AnyCase
 from tercet_server.api.common.generation import ModelRequest
-from tercet_server.api.common.parsing import parse_body, parse_json, validated
-from tercet_server.api.common.rendering import Json, encode, json_response
+from tercet_server.api.common.parsing import validated
+from tercet_server.api.common.rendering import Json, encode
 from tercet_server.api.common.state import request_scope, server_state
 from tercet_server.api.openai.chat import ChatRequest
 from tercet_server.http.errors import invalid
-from tercet_server.requests.scope import CommonFields, GenerationInput
+from tercet_server.requests.scope import CommonFields, GenerationInput, RequestScope
 
 MAX_TOKENS = 2**20
 _BYTES_PER_TOKEN = {False: 24, True: 40}  # in a list and in JSON, without its text and with it
 _SLICE = 2**14
-
-blueprint = Blueprint("tokens", __name__)
 
 
 class TokenizeRequest(ModelRequest):
@@ -42,10 +41,11 @@ def _read_tokenize(body: Json) -> tuple[TokenizeRequest, GenerationInput | None]
     return asked, validated(ChatRequest, body).to_input() if asked.prompt is None else None
 
 
-@blueprint.post("/tokenize")
-async def tokenize() -> Response:
+async def tokenize(
+    body: tuple[TokenizeRequest, GenerationInput | None], scope: RequestScope
+) -> bytes:
     """The tokens of a prompt, or of a chat request."""
-    scope, (asked, parsed) = request_scope(), await parse_json(_read_tokenize)
+    asked, parsed = body
     common = asked.common
     if parsed:
         common = common._replace(ignored={*common.ignored}.intersection(parsed.common.ignored))
@@ -73,7 +73,7 @@ async def tokenize() -> Response:
         answer = b'{"count":%d,"max_model_len":%d,"tokens":%s,"token_strs":%s}'
         return answer % (len(tokens), engine.max_context, ids, names)
 
-    return json_response(await server_state().parser_threads.run_sync(write))
+    return await server_state().parser_threads.run_sync(write)
 
 
 def _encode_list(tokens: Sequence[int], entry: Callable[[int], object]) -> bytes:
@@ -82,19 +82,22 @@ def _encode_list(tokens: Sequence[int], entry: Callable[[int], object]) -> bytes
     return b"[%s]" % b",".join(encode([*map(entry, each)])[1:-1] for each in slices)
 
 
-@blueprint.post("/detokenize")
-async def detokenize() -> Response:
+async def detokenize(asked: DetokenizeRequest, scope: RequestScope) -> Json:
     """The text of some tokens."""
-    asked = await parse_body(DetokenizeRequest)
-    async with request_scope().engine(asked.common) as engine:
+    async with scope.engine(asked.common) as engine:
         text = await engine.detokenize(asked.tokens)
-    return json_response({"prompt": text})
+    return {"prompt": text}
 
 
-@blueprint.get("/tokenizer_info")
-async def tokenizer_info() -> Response:
+async def tokenizer_info() -> Json:
     """The special tokens and the chat template."""
     scope = request_scope()
     async with scope.engine(CommonFields(request.args.get("model"))) as engine:
-        info = engine.tokenizer_info(scope.adapter)
-    return json_response(info)
+        return engine.tokenizer_info(scope.adapter)
+
+
+ROUTES = [
+    Route("POST", "/tokenize", tokenize, TokenizeRequest, _read_tokenize),
+    Route("POST", "/detokenize", detokenize, DetokenizeRequest),
+    Route("GET", "/tokenizer_info", tokenizer_info),
+]

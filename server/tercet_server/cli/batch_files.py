@@ -16,12 +16,14 @@ from typing import BinaryIO, NamedTuple
 from urllib.parse import urlsplit
 
 from tercet_engine.types.text import replace_surrogates
+from tercet_server.api.common.framing import encode_event
 from tercet_server.api.common.parsing import load_object
-from tercet_server.api.common.rendering import Json, encode_event
+from tercet_server.api.common.rendering import Json
+from tercet_server.api.dialects import all_routes
 from tercet_server.http.errors import ApiError, invalid
 from tercet_server.models.settings import SettingsError
 
-_ROUTES = "chat/completions", "completions", "responses", "messages", "embeddings", "rerank"
+_PATHS = sorted(route.path for route in all_routes() if route.in_batches)
 _ID_PREFIX = "batch_req_"
 _RESULT_FIELDS = itemgetter("id", "custom_id", "response", "error")
 
@@ -74,14 +76,14 @@ def _read_request(request: Json) -> tuple[str, bytes, str | None]:
         route = urlsplit(str(request.get("url")).strip()).path.strip("/").removeprefix("v1/")
     except ValueError:
         route = ""
-    if route not in _ROUTES:
-        raise invalid(f"url must be one of {', '.join(f'/v1/{r}' for r in _ROUTES)}", "url")
+    if (path := f"/v1/{route}") not in _PATHS:
+        raise invalid(f"url must be one of {', '.join(_PATHS)}", "url")
     if not isinstance(body := request.get("body"), dict):
         raise invalid("body must be an object", "body")
     body.pop("stream", None)
     # Only the top level is sorted: the order of a schema's properties changes the reply.
     text, model = json.dumps(dict(sorted(body.items())), ensure_ascii=False), body.get("model")
-    return f"/v1/{route}", text.encode(), model if isinstance(model, str) else None
+    return path, text.encode(), model if isinstance(model, str) else None
 
 
 class Results:

@@ -12,13 +12,6 @@ import tercet_engine as engine
 logger = structlog.get_logger(__name__)
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_ANTHROPIC_TYPES = {
-    **_TYPES,
-    404: "not_found_error",
-    413: "request_too_large",
-    503: "overloaded_error",
-    504: "timeout_error",
-}
 
 
 class ApiError(Exception):
@@ -34,24 +27,15 @@ class ApiError(Exception):
         self.param = param
 
     @property
-    def body(self) -> dict[str, Any]:
-        """In OpenAI's shape."""
+    def type(self) -> str:
         usual = "server_error" if self.status >= 500 else "invalid_request_error"
-        kind = _TYPES.get(self.status, usual)
-        fields = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        return {"error": fields}
+        return _TYPES.get(self.status, usual)
 
     @property
-    def anthropic_body(self) -> dict[str, Any]:
-        usual = "api_error" if self.status >= 500 else "invalid_request_error"
-        kind = _ANTHROPIC_TYPES.get(self.status, usual)
-        error: dict[str, Any] = {"type": kind, "message": str(self)}
-        if self.param == "thread":  # this has the SDK send the whole conversation instead
-            error["details"] = {"error_code": "thread_unsupported_request"}
-        return {"type": "error", "error": error}
-
-    def body_for(self, path: str) -> dict[str, Any]:
-        return self.anthropic_body if path.startswith("/v1/messages") else self.body
+    def body(self) -> dict[str, Any]:
+        """In the server's own shape, which is OpenAI's. A dialect may give it another."""
+        fields = {"message": str(self), "type": self.type, "param": self.param, "code": self.code}
+        return {"error": fields}
 
     @property
     def headers(self) -> dict[str, str]:

@@ -74,6 +74,15 @@ class ModelManager:
         names = (ServedName(m, adapter) for m in self._models for adapter in (None, *m.adapters))
         return [name for name in names if self._is_open(name, key)]
 
+    def listed(self, key: Key) -> list[ServedName]:
+        """Those that take requests. If none does, all: describing one then says what is wrong."""
+        served = self.served(key)
+        return [each for each in served if each.model.takes_requests] or served
+
+    def shows_base(self, served: ServedName, key: Key) -> bool:
+        """A key may be for an adapter alone."""
+        return not served.adapter or self._is_open(ServedName(served.model, None), key)
+
     def statistics(self) -> dict[str, Statistics]:
         return {model.id: model.engine.statistics() for model in self._models if model.engine}
 

@@ -116,6 +116,10 @@ class ServedModel:
             raise ApiError(503, "model_loading", f"{self.id} is still loading")
         return self.engine
 
+    def engine_to_describe(self) -> Engine | None:
+        """None if it waits to be loaded on demand. If it takes no requests, this raises why."""
+        return self.engine if self.takes_requests else self.loaded_engine()
+
     @asynccontextmanager
     async def use(self, client: Client, on_close: Callable[[], None]) -> AsyncIterator[Engine]:
         """For a request's work. `aclose` calls `on_close`, and waits for the block to exit."""

@@ -1,15 +1,17 @@
 """`GET /`, the files that it loads, `GET /ui/status` and `POST /ui/markdown`."""
 
 from dataclasses import asdict
+from functools import partial
 from importlib import resources
 
 from pydantic import BaseModel, Field
 from quart import Blueprint, Response, current_app
 from werkzeug.exceptions import NotFound
 
-from tercet_server.api.common.parsing import parse_body
+from tercet_server.api.common.parsing import validated
 from tercet_server.api.common.rendering import Json, json_response
 from tercet_server.api.common.state import request_key, server_state
+from tercet_server.api.dialects import TERCET
 from tercet_server.models.served import ServedModel
 from tercet_server.telemetry.metrics import Metrics
 from tercet_server.ui.markdown_process import MarkdownProcess
@@ -83,7 +85,7 @@ async def status() -> Response:
 
 @blueprint.post("/ui/markdown")
 async def markdown() -> Response:
-    asked = await parse_body(MarkdownRequest)
+    asked = await TERCET.parse_body(partial(validated, MarkdownRequest))
     return json_response(await current_app.extensions["markdown"].render(asked.text))
 
 

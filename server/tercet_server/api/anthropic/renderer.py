@@ -2,20 +2,22 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from typing import ClassVar
 
 from tercet_engine import Part, Piece, Reasoning, Text, ToolCall, ToolCallDelta
 from tercet_engine.types.pieces import Delta
 from tercet_server.api.anthropic.request import MessagesRequest
-from tercet_server.api.common.rendering import Json, encode, new_call_id, unenforced
+from tercet_server.api.common.rendering import (
+    Json,
+    ResponseRenderer,
+    encode,
+    new_call_id,
+    unenforced,
+)
 from tercet_server.api.common.signatures import signature_of
-from tercet_server.http.errors import ApiError
 from tercet_server.requests.stats import RequestStats
 
 
-class MessagesRenderer:
-    has_event_names: ClassVar = True
-
+class MessagesRenderer(ResponseRenderer):
     def __init__(self, request: MessagesRequest, stats: RequestStats) -> None:
         self._request, self._stats = request, stats
         self._shows_thinking = not (request.thinking and request.thinking.display == "omitted")
@@ -52,9 +54,6 @@ class MessagesRenderer:
             stop = {"stop_reason": "max_tokens", "stop_sequence": None}
         yield {"type": "message_delta", "delta": stop, "usage": self._usage(), **self._edits()}
         yield {"type": "message_stop"}
-
-    def failure(self, error: ApiError) -> list[Json]:
-        return [error.anthropic_body]
 
     def _add(self, delta: Delta) -> Iterator[Json]:
         match delta:

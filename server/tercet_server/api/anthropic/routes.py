@@ -1,32 +1,86 @@
-"""`POST /v1/messages` and `POST /v1/messages/count_tokens`."""
+"""Anthropic's dialect: its routes, its model cards and its errors."""
 
-from quart import Blueprint, Response
+from datetime import UTC, datetime
+from functools import partial
+
+from werkzeug.datastructures import Headers
 
 from tercet_server.api.anthropic.renderer import MessagesRenderer
 from tercet_server.api.anthropic.request import MessagesRequest, prompt_tokens
-from tercet_server.api.common.parsing import parse_request
-from tercet_server.api.common.rendering import json_response, respond
-from tercet_server.api.common.state import request_scope
+from tercet_server.api.common.dialect import Dialect, Route, generating
+from tercet_server.api.common.framing import NAMED_SERVER_SENT_EVENTS
+from tercet_server.api.common.parsing import parse_generation
+from tercet_server.api.common.rendering import Json
+from tercet_server.api.common.state import request_key, server_state
+from tercet_server.http.errors import ApiError
+from tercet_server.models.manager import ServedName
+from tercet_server.requests.scope import GenerationInput, RequestScope
 
-blueprint = Blueprint("anthropic", __name__)
+_ERROR_TYPES = {
+    404: "not_found_error",
+    413: "request_too_large",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
 
 
-@blueprint.post("/v1/messages")
-async def messages() -> Response:
-    """Anthropic's Messages."""
-    request, parsed = await parse_request(MessagesRequest)
-    scope = request_scope()
-    scope.generate(parsed)
-    return await respond(scope, MessagesRenderer(request, scope.stats), stream=request.stream)
-
-
-@blueprint.post("/v1/messages/count_tokens")
-async def count_tokens() -> Response:
+async def count_tokens(asked: tuple[MessagesRequest, GenerationInput], scope: RequestScope) -> Json:
     """Count the tokens of a Messages request."""
-    _, parsed = await parse_request(MessagesRequest)
-    scope = request_scope()
+    _, parsed = asked
     async with scope.engine(parsed.common) as engine:
         if parsed.revise:
             parsed = await parsed.revise(scope, engine)
         tokens = await prompt_tokens(parsed, scope, engine)
-    return json_response({"input_tokens": tokens})
+    return {"input_tokens": tokens}
+
+
+async def list_models() -> Json:
+    cards = [*map(_card, server_state().models.listed(request_key()))]
+    ids = [card["id"] for card in cards] or [None]
+    page = {"has_more": False, "first_id": ids[0], "last_id": ids[-1]}
+    return {"object": "list", "data": cards, **page}
+
+
+async def get_model(name: str) -> Json:
+    return _card(server_state().models.resolve(name, key=request_key()))
+
+
+def _card(served: ServedName) -> Json:
+    engine = served.model.engine_to_describe()
+    return {
+        "id": served.id,
+        "type": "model",
+        "display_name": served.id,
+        "created_at": datetime.fromtimestamp(served.model.created, UTC).isoformat(),
+        "lifecycle": "active",
+        "max_input_tokens": engine and engine.max_context,
+    }
+
+
+def _claims(path: str, headers: Headers) -> bool:
+    """OpenAI's API has `/v1/models` too, so there only a header tells the two apart."""
+    asks_for_cards = path.startswith("/v1/models") and "anthropic-version" in headers
+    return asks_for_cards or path.startswith("/v1/messages")
+
+
+def _error_body(error: ApiError) -> Json:
+    usual = "api_error" if error.status >= 500 else error.type
+    fields: Json = {"type": _ERROR_TYPES.get(error.status, usual), "message": str(error)}
+    if error.param == "thread":  # this has the SDK send the whole conversation instead
+        fields["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": fields}
+
+
+_parse = partial(parse_generation, MessagesRequest)
+
+ANTHROPIC = Dialect(
+    claims=_claims,
+    framing=NAMED_SERVER_SENT_EVENTS,
+    error_body=_error_body,
+    routes=[
+        generating("/v1/messages", MessagesRequest, MessagesRenderer, "Anthropic's Messages."),
+        Route("POST", "/v1/messages/count_tokens", count_tokens, MessagesRequest, _parse),
+        Route("GET", "/v1/models", list_models),
+        Route("GET", "/v1/models/<path:name>", get_model),
+    ],
+)

@@ -2,14 +2,13 @@
 
 import json
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from tercet_engine.types.text import replace_surrogates
 from tercet_server.api.common.generation import GenerationRequest
-from tercet_server.api.common.state import request_scope, server_state
+from tercet_server.api.common.state import server_state
 from tercet_server.http.errors import invalid
 from tercet_server.requests.scope import GenerationInput
 
@@ -21,20 +20,6 @@ _SMALL_BYTES = 16 * 1024
 T = TypeVar("T")
 Body = TypeVar("Body", bound=BaseModel)
 Generating = TypeVar("Generating", bound=GenerationRequest)
-
-
-async def parse_request(schema: type[Generating]) -> tuple[Generating, GenerationInput]:
-    return await parse_json(partial(parse_generation, schema))
-
-
-async def parse_body(schema: type[Body]) -> Body:
-    return await parse_json(partial(validated, schema))
-
-
-async def parse_json(read: Callable[[dict[str, Any]], T]) -> T:
-    """The current HTTP request's body. It is parsed as JSON, whatever its content type."""
-    data = request_scope().body.data
-    return await run_parser(len(data), lambda: read(load_object(data)))
 
 
 async def run_parser(size: int, parse: Callable[[], T]) -> T:

@@ -1,15 +1,17 @@
-"""Sends a request's replies over HTTP: as one JSON body, or as server-sent events."""
+"""Sends a request's replies to its client: as one JSON body, or as a stream of events."""
 
 import json
 import secrets
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, ClassVar, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import trio
 from quart import Response
 
 from tercet_engine import Piece
+from tercet_server.api.common.framing import Framing
 from tercet_server.http.errors import ApiError
 from tercet_server.requests.scope import RequestScope
 from tercet_server.requests.stats import RequestStats
@@ -19,22 +21,25 @@ PING_SECONDS = 8  # so that no client waits 10 s, even on a busy machine
 Json: TypeAlias = dict[str, Any]
 
 
-class ResponseRenderer(Protocol):
+class ResponseRenderer(ABC):
     """How one API writes the replies to one request."""
 
-    has_event_names: ClassVar[bool]
-    """Whether each event has an `event:` line with its type. If not, `[DONE]` ends the stream."""
-
+    @abstractmethod
     async def whole(self, replies: Sequence[Piece]) -> bytes: ...
 
+    @abstractmethod
     def events(self, piece: Piece) -> Iterable[Json]: ...
 
     def keep_alive(self) -> Iterable[Json]:
-        """Events that say nothing new, for clients whose idle timeout ignores comments."""
+        """Events that say nothing new, for clients whose idle timeout ignores a ping."""
+        return ()
 
-    def ending(self) -> Iterable[Json]: ...
+    def ending(self) -> Iterable[Json]:
+        return ()
 
-    def failure(self, error: ApiError) -> Iterable[Json]: ...
+    def failure(self, error: ApiError, body: Json) -> Iterable[Json]:
+        """The last events of a stream that fails. `body` is the error in its dialect's shape."""
+        return [body]
 
 
 def new_call_id(prefix: str = "call") -> str:
@@ -64,23 +69,46 @@ def encode_with_list(envelope: Json, name: str, entries: Iterable[Json | bytes])
     return b"%s,%s:[%s]}" % (encode(envelope).removesuffix(b"}"), encode(name), listed)
 
 
-def encode_event(value: Json) -> str:
-    # In ASCII, as some clients also end a line at U+2028.
-    return json.dumps(value, separators=(",", ":"))
+async def whole_response(scope: RequestScope, renderer: ResponseRenderer) -> Response:
+    body = await renderer.whole(await scope.collect())
+    return json_response(body, headers=_unenforced_header(scope.stats))
 
 
-async def respond(scope: RequestScope, renderer: ResponseRenderer, *, stream: bool) -> Response:
-    if not stream:
-        body = await renderer.whole(await scope.collect())
-        return json_response(body, headers=_unenforced_header(scope.stats))
+async def streamed_response(
+    scope: RequestScope,
+    renderer: ResponseRenderer,
+    framing: Framing,
+    error_body: Callable[[ApiError], Json],
+) -> Response:
+    def framed(events: Iterable[Json]) -> str:
+        return "".join(map(framing.frame, events))
+
+    # An async generator may never be started or closed, so this only reads, and owns nothing.
+    async def texts(piece: Piece | None) -> AsyncIterator[str]:
+        quiet_since = trio.current_time()
+        try:
+            while True:
+                if piece is None:
+                    text = framing.ping + framed(renderer.keep_alive())
+                else:
+                    text = framed(renderer.events(piece))
+                if text:
+                    yield text
+                if text or piece is None:
+                    quiet_since = trio.current_time()
+                piece = await _next_piece(scope, quiet_since)
+        except ApiError as error:  # several clients take a stream that just stops for a success
+            last = renderer.failure(error, error_body(error))
+        except StopAsyncIteration:
+            last = renderer.ending()
+        yield framed(last) + framing.end
 
     # The headers wait for the first piece or ping, so that an early error has its own status.
     first = await _next_piece(scope, trio.current_time())
-    events = _stream(first, scope, renderer)
     # The second header keeps nginx from buffering the events.
     headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
     headers |= _unenforced_header(scope.stats)
-    return Response(events, headers=headers, content_type="text/event-stream; charset=utf-8")
+    return Response(texts(first), headers=headers, content_type=framing.content_type)
 
 
 def _unenforced_header(stats: RequestStats) -> dict[str, str]:
@@ -110,31 +138,3 @@ async def relay(
             for event in keep_alive() if piece is None else events(piece):
                 await send(event)
                 quiet_since = trio.current_time()
-
-
-async def _stream(
-    piece: Piece | None, scope: RequestScope, renderer: ResponseRenderer
-) -> AsyncIterator[str]:
-    """An async generator may never be started or closed, so this only reads, and owns nothing."""
-    quiet_since = trio.current_time()
-    try:
-        while True:
-            if piece is None:
-                text = ": ping\n\n" + _framed(renderer.keep_alive(), renderer)
-            else:
-                text = _framed(renderer.events(piece), renderer)
-            if text:
-                yield text
-                quiet_since = trio.current_time()
-            piece = await _next_piece(scope, quiet_since)
-    except ApiError as error:  # several clients take a stream that just stops for a success
-        last = renderer.failure(error)
-    except StopAsyncIteration:
-        last = renderer.ending()
-    yield _framed(last, renderer) + ("" if renderer.has_event_names else "data: [DONE]\n\n")
-
-
-def _framed(events: Iterable[Json], renderer: ResponseRenderer) -> str:
-    if renderer.has_event_names:
-        return "".join(f"event: {e['type']}\ndata: {encode_event(e)}\n\n" for e in events)
-    return "".join(f"data: {encode_event(event)}\n\n" for event in events)

@@ -10,8 +10,10 @@ from pydantic_core import from_json
 from quart import websocket
 
 from tercet_engine.types.errors import leaves
-from tercet_server.api.common.parsing import load_object, run_parser
-from tercet_server.api.common.rendering import Json, encode_event
+from tercet_server.api.common.dialect import Dialect
+from tercet_server.api.common.framing import encode_event
+from tercet_server.api.common.parsing import run_parser
+from tercet_server.api.common.rendering import Json
 from tercet_server.api.common.state import request_scope, server_state, socket_receive
 from tercet_server.http.body import Part
 from tercet_server.http.connection_limit import keep_connection
@@ -32,7 +34,8 @@ Reply = Callable[[RequestScope], Awaitable[None]]
 class ReplySocket(ABC):
     """Each message has a scope, as an HTTP request has, from its first byte to its reply's end."""
 
-    def __init__(self) -> None:
+    def __init__(self, dialect: Dialect) -> None:
+        self._dialect = dialect
         self._server = server_state()
         self._caller = request_scope().stats.caller
         self._replies = LiveScopes()
@@ -97,7 +100,7 @@ class ReplySocket(ABC):
             await scope.body.read(self._next_part)
             with keep_connection():
                 size = len(scope.body)
-                message = await run_parser(size, partial(load_object, scope.body.data))
+                message = await run_parser(size, partial(self._dialect.read, scope.body.data))
                 reply = await self.handle(message, size)
             if reply and len(self._replies) >= MAX_REPLIES_PER_SOCKET:
                 limit = f"a socket may carry at most {MAX_REPLIES_PER_SOCKET} replies at once"

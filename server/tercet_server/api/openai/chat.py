@@ -1,4 +1,4 @@
-"""`POST /v1/chat/completions`: its request, its route and its response."""
+"""`POST /v1/chat/completions`: its request and its response."""
 
 import math
 from collections import Counter
@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, Field
-from quart import Blueprint, Response
 
 from tercet_engine import Logprob, Piece, Reasoning, Text, ToolCall, ToolCallDelta
 from tercet_engine.types.pieces import Delta
@@ -19,15 +18,11 @@ from tercet_server.api.common.conversation import (
     call_for_template,
 )
 from tercet_server.api.common.fields import AnyCase, NullsAsAbsent, unwrapped
-from tercet_server.api.common.parsing import parse_request
-from tercet_server.api.common.rendering import Json, new_call_id, respond
-from tercet_server.api.common.state import request_scope
+from tercet_server.api.common.rendering import Json, new_call_id
 from tercet_server.api.openai.choices import ChoicesRenderer, ChoicesRequest, id_as_name
 from tercet_server.http.errors import invalid, unsupported
 from tercet_server.requests.scope import GenerationInput
 from tercet_server.requests.stats import RequestStats
-
-blueprint = Blueprint("chat", __name__)
 
 
 class MessageToolCall(NullsAsAbsent):
@@ -132,15 +127,6 @@ class ChatRequest(ConversationRequest, ChoicesRequest):
             others = "continue_final_message or add_generation_prompt"
             raise invalid(f"{param} contradicts {others}", param)
         return True
-
-
-@blueprint.post("/v1/chat/completions")
-async def chat_completions() -> Response:
-    """OpenAI's chat completions."""
-    request, parsed = await parse_request(ChatRequest)
-    scope = request_scope()
-    scope.generate(parsed)
-    return await respond(scope, ChatRenderer(request, scope.stats), stream=request.stream)
 
 
 class ChatRenderer(ChoicesRenderer):

@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from functools import partial
 
-from quart import Blueprint
-
 from tercet_engine import Piece
+from tercet_server.api.common.dialect import Dialect
 from tercet_server.api.common.parsing import parse_generation, run_parser
 from tercet_server.api.common.rendering import Json, relay, unenforced
 from tercet_server.api.common.websocket import Reply, ReplySocket, bad_id, is_id
@@ -14,19 +13,12 @@ from tercet_server.api.openai.choices import usage_json
 from tercet_server.http.errors import ApiError, invalid
 from tercet_server.requests.scope import GenerationInput, RequestScope
 
-blueprint = Blueprint("chat_socket", __name__)
-
 ReplyId = str | int
 
 
-@blueprint.websocket("/v1/chat/ws")
-async def chat_socket() -> None:
-    await _ChatSocket().serve()
-
-
-class _ChatSocket(ReplySocket):
-    def __init__(self) -> None:
-        super().__init__()
+class ChatSocket(ReplySocket):
+    def __init__(self, dialect: Dialect) -> None:
+        super().__init__(dialect)
         self._by_id: dict[ReplyId, RequestScope] = {}
 
     async def handle(self, message: Json, size: int) -> Reply | None:
@@ -49,8 +41,10 @@ class _ChatSocket(ReplySocket):
 
     def refusal(self, error: ApiError, message: Json) -> Json:
         # Under the id of a live reply, an error would seem to end that reply.
-        reply_id = None if error.param == "id" else message.get("id")
-        return {"type": "error", "id": reply_id, **error.body}
+        return self._error(None if error.param == "id" else message.get("id"), error)
+
+    def _error(self, reply_id: ReplyId | None, error: ApiError) -> Json:
+        return {"type": "error", "id": reply_id, **self._dialect.error_body(error)}
 
     async def _reply(
         self, reply_id: ReplyId, request: ChatRequest, parsed: GenerationInput, scope: RequestScope
@@ -60,7 +54,7 @@ class _ChatSocket(ReplySocket):
         try:
             ending = await self._relay(reply_id, scope, ChatRenderer(request, scope.stats))
         except ApiError as error:
-            ending = {"type": "error", "id": reply_id, **error.body}
+            ending = self._error(reply_id, error)
         del self._by_id[reply_id]
         await self.send(ending)
 
@@ -81,14 +75,13 @@ class _ChatSocket(ReplySocket):
 
         empty = {"type": "delta", "id": reply_id, "index": 0, "delta": {"content": ""}}
         await relay(scope, deltas, lambda: [empty], self.send)
-        usage = usage_json(scope.stats.usage)
         done = {
             "type": "done",
             "id": reply_id,
             **endings[0],
-            "usage": usage,
-            **unenforced(scope.stats),
+            "usage": usage_json(scope.stats.usage),
         }
+        done |= unenforced(scope.stats)
         if len(endings) > 1:
             done["choices"] = [{"index": index, **ending} for index, ending in enumerate(endings)]
         return done

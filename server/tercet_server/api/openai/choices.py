@@ -1,6 +1,6 @@
 """What chat and text completions share: an envelope of choices, and usage."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import ClassVar
 
@@ -8,8 +8,7 @@ import trio
 
 from tercet_engine import Logprob, Piece, Usage
 from tercet_server.api.common.generation import GenerationRequest
-from tercet_server.api.common.rendering import Json, encode_with_list, unenforced
-from tercet_server.http.errors import ApiError
+from tercet_server.api.common.rendering import Json, ResponseRenderer, encode_with_list, unenforced
 from tercet_server.requests.stats import RequestStats
 
 
@@ -18,8 +17,7 @@ class ChoicesRequest(GenerationRequest):
     return_tokens_as_token_ids: bool = False
 
 
-class ChoicesRenderer(ABC):
-    has_event_names: ClassVar = False
+class ChoicesRenderer(ResponseRenderer):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -56,15 +54,9 @@ class ChoicesRenderer(ABC):
         seed = stream.seed if stream and self._token_ids else None
         return {} if seed is None else {"seed": seed}
 
-    def keep_alive(self) -> list[Json]:
-        return []
-
     def ending(self) -> Iterator[Json]:
         if self._options.include_usage:
             yield {**self._envelope(self.chunk_object, usage=True), "choices": []}
-
-    def failure(self, error: ApiError) -> list[Json]:
-        return [error.body]
 
     def _once(self) -> Json:
         """The fields of a response that a stream has only in its first chunk."""

@@ -6,21 +6,16 @@ from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
-from quart import Blueprint, Response
 
 from tercet_engine import Infill, Logprob, Piece
 from tercet_engine.formats.chat import Prompt
 from tercet_engine.types.sampling import MAX_LOGPROBS
 from tercet_server.api.common.fields import Prompts
-from tercet_server.api.common.parsing import parse_request
-from tercet_server.api.common.rendering import Json, respond
-from tercet_server.api.common.state import request_scope
+from tercet_server.api.common.rendering import Json
 from tercet_server.api.openai.choices import ChoicesRenderer, ChoicesRequest, id_as_name
 from tercet_server.http.errors import unsupported
 from tercet_server.requests.scope import GenerationInput
 from tercet_server.requests.stats import RequestStats
-
-blueprint = Blueprint("completions", __name__)
 
 
 def _false_as_none(value: Any) -> Any:
@@ -49,15 +44,6 @@ class CompletionRequest(ChoicesRequest):
         if not isinstance(prompt, str):
             raise unsupported("a suffix after a prompt of token ids", "suffix")
         return Infill(prompt, self.suffix)
-
-
-@blueprint.post("/v1/completions")
-async def completions() -> Response:
-    """OpenAI's text completions."""
-    request, parsed = await parse_request(CompletionRequest)
-    scope = request_scope()
-    scope.generate(parsed)
-    return await respond(scope, CompletionRenderer(request, scope.stats), stream=request.stream)
 
 
 class CompletionRenderer(ChoicesRenderer):

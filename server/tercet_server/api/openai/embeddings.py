@@ -9,18 +9,14 @@ from typing import Annotated, ClassVar, Literal
 import trio
 from pydantic import AliasChoices, Field
 from pydantic_core import to_json
-from quart import Blueprint, Response
 
 from tercet_server.api.common.fields import AnyCase, Prompts, Refusals
-from tercet_server.api.common.parsing import parse_body
-from tercet_server.api.common.rendering import encode_with_list, json_response
-from tercet_server.api.common.state import request_scope
+from tercet_server.api.common.rendering import encode_with_list
 from tercet_server.api.common.truncation import TruncatingRequest
 from tercet_server.http.errors import invalid
+from tercet_server.requests.scope import RequestScope
 
 MAX_INPUTS = 2048
-
-blueprint = Blueprint("embeddings", __name__)
 
 _PARAMS = {"truncate": "truncate_prompt_tokens"}
 _FLOATS = "float", "float32", ["float"]
@@ -87,10 +83,8 @@ class EmbeddingRequest(TruncatingRequest):
         return to_json({"object": "embedding", "index": index, "embedding": values})
 
 
-@blueprint.post("/v1/embeddings")
-async def embeddings() -> Response:
+async def embeddings(request: EmbeddingRequest, scope: RequestScope) -> bytes:
     """OpenAI's embeddings."""
-    scope, request = request_scope(), await parse_body(EmbeddingRequest)
     if not 0 < len(request.input) <= MAX_INPUTS or request.input == [[]]:
         raise invalid(f"input must hold from 1 to {MAX_INPUTS} texts", "input")
     async with scope.engine(request.common, _PARAMS, task="embeddings") as engine:
@@ -107,4 +101,4 @@ async def embeddings() -> Response:
     usage = dict.fromkeys(["prompt_tokens", "total_tokens"], result.prompt_tokens)
     envelope = {"object": "list", "model": scope.stats.model, "usage": usage}
     data = starmap(request.encode_entry, enumerate(result.vectors))
-    return json_response(await trio.to_thread.run_sync(encode_with_list, envelope, "data", data))
+    return await trio.to_thread.run_sync(encode_with_list, envelope, "data", data)

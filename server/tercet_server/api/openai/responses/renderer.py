@@ -3,26 +3,26 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count
-from typing import ClassVar
 
 import trio
 
 from tercet_engine import Piece, Reasoning, Text, ToolCall, ToolCallDelta, Usage
 from tercet_engine.types.pieces import Delta, as_deltas
-from tercet_server.api.common.rendering import Json, encode, unenforced
+from tercet_server.api.common.parsing import run_parser
+from tercet_server.api.common.rendering import Json, ResponseRenderer, encode, unenforced
 from tercet_server.api.common.signatures import signature_of
+from tercet_server.api.common.state import server_state
 from tercet_server.api.openai.chat import logprobs_json
 from tercet_server.api.openai.responses.builtin_tools import BUILTIN_TOOLS
 from tercet_server.api.openai.responses.calls import CallItem, builtin_call
 from tercet_server.api.openai.responses.request import ResponsesRequest, item_id
 from tercet_server.http.errors import ApiError
+from tercet_server.requests.scope import GenerationInput, RequestScope
 from tercet_server.requests.stats import RequestStats
 
 
-class ResponsesRenderer:
+class ResponsesRenderer(ResponseRenderer):
     """`keep` stores the finished response, before the client is told that it is finished."""
-
-    has_event_names: ClassVar = True
 
     def __init__(
         self, request: ResponsesRequest, stats: RequestStats, keep: Callable[[Json], None]
@@ -80,10 +80,10 @@ class ResponsesRenderer:
         self._keep(response)
         yield self._event(kind, response=response)
 
-    def failure(self, error: ApiError) -> Iterator[Json]:
+    def failure(self, error: ApiError, body: Json) -> Iterator[Json]:
         yield from self.opening()
         # Some clients look for the fields of the error here, and some in an object of their own.
-        yield {**error.body["error"], **self._event("failed"), "type": "error", **error.body}
+        yield {**body["error"], **self._event("failed"), "type": "error", **body}
         failure = {"code": "server_error" if error.status >= 500 else "invalid_prompt"}
         response = self._response("failed") | {"error": failure | {"message": str(error)}}
         yield self._event("failed", response=response)
@@ -192,6 +192,25 @@ class ResponsesRenderer:
             **self._settings,
             **unenforced(self._stats),
         }
+
+
+async def prepare(
+    request: ResponsesRequest, size: int, scope: RequestScope, socket: object = None
+) -> tuple[GenerationInput, ResponsesRenderer]:
+    """With `store: false`, a response is still kept for its own `socket`, while that is open."""
+    store, tenant = server_state().store, scope.stats.caller.key.tenant
+    size += request.recall(store, tenant, socket)
+    scope.claim_bytes(size)  # a small request may continue a large conversation
+
+    def keep(response: Json) -> None:
+        if request.store or socket:
+            owner = None if request.store else socket
+            store.put(tenant, response["id"], request.to_stored(response), owner)
+
+    def build() -> tuple[GenerationInput, ResponsesRenderer]:
+        return request.to_input(), ResponsesRenderer(request, scope.stats, keep)
+
+    return await run_parser(size, build)
 
 
 def _usage(usage: Usage) -> Json:

@@ -5,29 +5,22 @@ from collections.abc import Iterable
 from functools import partial
 
 import trio
-from quart import Blueprint
 
+from tercet_server.api.common.dialect import Dialect
 from tercet_server.api.common.parsing import run_parser, validated
 from tercet_server.api.common.rendering import Json, relay
 from tercet_server.api.common.websocket import Reply, ReplySocket, bad_id, is_id
+from tercet_server.api.openai.responses.renderer import prepare
 from tercet_server.api.openai.responses.request import ResponsesRequest
-from tercet_server.api.openai.responses.routes import prepare
 from tercet_server.http.errors import ApiError, api_error, unsupported
 from tercet_server.requests.scope import RequestScope
-
-blueprint = Blueprint("responses_socket", __name__)
 
 StreamId = str | int | None
 
 
-@blueprint.websocket("/v1/responses")
-async def responses_socket() -> None:
-    await _ResponsesSocket().serve()
-
-
-class _ResponsesSocket(ReplySocket):
-    def __init__(self) -> None:
-        super().__init__()
+class ResponsesSocket(ReplySocket):
+    def __init__(self, dialect: Dialect) -> None:
+        super().__init__(dialect)
         self._streams: dict[StreamId, tuple[trio.Lock, deque[RequestScope]]] = {}
 
     async def serve(self) -> None:
@@ -53,7 +46,7 @@ class _ResponsesSocket(ReplySocket):
 
     def refusal(self, error: ApiError, message: Json) -> Json:
         stream = message.get("stream_id")
-        return _with_stream_id(stream if is_id(stream) else None, _error(error))
+        return _with_stream_id(stream if is_id(stream) else None, self._error(error))
 
     async def _reply(self, stream: StreamId, message: Json, size: int, scope: RequestScope) -> None:
         lock, queue = self._streams.setdefault(stream, (trio.Lock(), deque()))
@@ -64,7 +57,7 @@ class _ResponsesSocket(ReplySocket):
                 last = await self._generate(stream, message, size, scope)
             except Exception as error:
                 scope.stats.fail(refusal := api_error(error))
-                last = [_error(refusal)]
+                last = [self._error(refusal)]
             await self._send_all(stream, last)
         queue.popleft()
         if not queue:
@@ -94,9 +87,8 @@ class _ResponsesSocket(ReplySocket):
     async def _send(self, stream: StreamId, event: Json) -> None:
         await self.send(_with_stream_id(stream, event))
 
-
-def _error(error: ApiError) -> Json:
-    return {"type": "error", "status": error.status, **error.body}
+    def _error(self, error: ApiError) -> Json:
+        return {"type": "error", "status": error.status, **self._dialect.error_body(error)}
 
 
 def _with_stream_id(stream: StreamId, event: Json) -> Json:
