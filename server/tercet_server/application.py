@@ -14,7 +14,7 @@ from werkzeug.datastructures import Headers
 from werkzeug.exceptions import MethodNotAllowed, NotFound
 from werkzeug.routing import WebsocketMismatch
 
-from tercet_engine.fair_limiter import on_behalf_of
+from tercet_engine import on_behalf_of
 from tercet_server.api.common.dialect import Dialect
 from tercet_server.api.common.rendering import json_response
 from tercet_server.api.common.state import ServerState, request_scope

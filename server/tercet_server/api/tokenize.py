@@ -6,8 +6,7 @@ from typing import Annotated
 from pydantic import Field
 from quart import request
 
-from tercet_engine import Chat
-from tercet_engine.formats.chat import SpecialTokens
+from tercet_engine import Chat, SpecialTokens
 from tercet_server.api.common.dialect import Route
 from tercet_server.api.common.fields import AnyCase
 from tercet_server.api.common.generation import ModelRequest

@@ -13,8 +13,7 @@ import trio
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from tercet_engine.checkpoints.hashing import hash_model
-from tercet_engine.types.errors import leaves
+from tercet_engine import hash_model, leaves
 from tercet_server.api.common.rendering import Json
 from tercet_server.application import Application
 from tercet_server.cli.batch_files import Line, Results, read_requests
@@ -27,7 +26,7 @@ from tercet_server.models.served import ServedModel
 from tercet_server.models.settings import SettingsError
 from tercet_server.telemetry.logs import configure_logging
 
-_LINES_PER_PLACE = 3  # so that a prepared request is always waiting when a place comes free
+_SENT_PER_RUNNING = 3  # so that a prepared request is always waiting when a running one ends
 _RETRY_SECONDS = 0.1
 
 
@@ -81,7 +80,7 @@ class _Batch:
         left = [line for line in lines if ids.get(line.number) not in self._results.earlier]
         self.ended = len(lines) - len(left)
         self._progress.update(self._bar, total=len(lines), completed=self.ended)
-        places = 1
+        max_running = 1
         if not all(line.error for line in left):
             await import_and_freeze(self._settings)
             self._nursery.start_soon(self._models.run)
@@ -89,7 +88,7 @@ class _Batch:
                 await model.settled.wait()
                 if model.failure:
                     return self._stop(f"{model.id} did not load: {model.failure}")
-            places = sum(m.engine.max_running if m.engine else 64 for m in self._models)
+            max_running = sum(m.engine.max_running if m.engine else 64 for m in self._models)
         # Only now, so that a mistyped model leaves the output as it is.
         if backup := self._results.start({*ids.values()}):
             self._progress.console.print(
@@ -99,7 +98,7 @@ class _Batch:
         self._progress.update(self._bar, description="running")
         shared = iter(left)
         async with trio.open_nursery() as senders:
-            for _ in range(min(_LINES_PER_PLACE * places, len(left))):
+            for _ in range(min(_SENT_PER_RUNNING * max_running, len(left))):
                 senders.start_soon(self._send_each, shared, ids)
         return None
 

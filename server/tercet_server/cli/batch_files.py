@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 from urllib.parse import urlsplit
 
-from tercet_engine.types.text import replace_surrogates
+from tercet_engine import replace_surrogates
 from tercet_server.api.common.framing import encode_event
 from tercet_server.api.common.parsing import load_object
 from tercet_server.api.common.rendering import Json

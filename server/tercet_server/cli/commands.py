@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import trio
 import typer
 
-from tercet_engine.types.errors import leaves
+from tercet_engine import leaves
 from tercet_server.cli import serve as server
 from tercet_server.cli.batch import run_batch
 from tercet_server.cli.chat import ChatError, TerminalChat

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
-from tercet_engine.types.options import first_problem
+from tercet_engine import first_problem
 from tercet_server.cli.spelling import nearest
 from tercet_server.http.keys import KeySettings
 from tercet_server.models.settings import ModelSettings, SettingsError

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import trio
 
-from tercet_engine.opening import import_libraries
+from tercet_engine import import_libraries
 from tercet_server.cli.settings import Settings
 
 _IMPORT_THRESHOLD = 200_000  # at the usual one, collections take a fifth of importing torch

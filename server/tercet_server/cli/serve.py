@@ -17,7 +17,7 @@ import trio
 from hypercorn.config import Config
 from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, Scope
 
-from tercet_engine.fair_limiter import FairLimiter
+from tercet_engine import FairLimiter
 from tercet_server.api.common.state import ServerState
 from tercet_server.application import Application
 from tercet_server.cli.garbage_collection import import_and_freeze

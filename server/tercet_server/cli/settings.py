@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, PrivateAttr, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from tercet_engine.types.options import first_problem
+from tercet_engine import first_problem
 from tercet_server.cli.config_file import ConfigFile, ModelTable
 from tercet_server.cli.spelling import nearest
 from tercet_server.http.keys import KeySettings

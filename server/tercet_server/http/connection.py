@@ -26,7 +26,7 @@ from hypercorn.protocol.ws_stream import WSStream
 from hypercorn.trio.tcp_server import TCPServer
 from wsproto.events import Ping
 
-from tercet_engine.types.errors import leaves
+from tercet_engine import leaves
 from tercet_server.http.connection_limit import ConnectionLimit, note_progress, note_received
 from tercet_server.http.errors import ApiError
 

@@ -53,8 +53,9 @@ def invalid(message: str, param: str | None = None) -> ApiError:
     return ApiError(400, "invalid_request", message, param)
 
 
-def unsupported(feature: str, param: str) -> ApiError:
-    return ApiError(400, "unsupported_feature", f"{param}: {feature} is not supported", param)
+def unsupported(feature: str, param: str, instead: str = "") -> ApiError:
+    message = f"{param}: {feature} is not supported" + (f"; use {instead}" if instead else "")
+    return ApiError(400, "unsupported_feature", message, param)
 
 
 def api_error(error: BaseException, params: Mapping[str, str] | None = None) -> ApiError:

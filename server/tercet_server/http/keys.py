@@ -9,7 +9,7 @@ from typing import Annotated
 import trio
 from pydantic import BeforeValidator, ConfigDict, Field, SecretStr
 
-from tercet_engine.types.strict import StrictNumbers
+from tercet_engine import StrictNumbers
 from tercet_server.http.errors import ApiError
 
 

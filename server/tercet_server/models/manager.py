@@ -2,22 +2,18 @@
 
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import structlog
 import trio
 
-from tercet_engine import NotEnoughMemoryError, Statistics
-from tercet_engine.loading.memory.amounts import gib
-from tercet_engine.loading.memory.budget import Claim
+from tercet_engine import Claim, NotEnoughMemoryError, Statistics
 from tercet_server.http.errors import ApiError, invalid
 from tercet_server.http.keys import Key
 from tercet_server.models.served import ServedModel, return_memory
 from tercet_server.models.settings import ModelSettings, SettingsError
 
 logger = structlog.get_logger(__name__)
-
-Task = Literal["chat", "embeddings", "rerank"]
 
 
 class NameTakenError(SettingsError):
@@ -87,7 +83,7 @@ class ModelManager:
         return {model.id: model.engine.statistics() for model in self._models if model.engine}
 
     def resolve(
-        self, name: str | None, *, task: Task = "chat", key: Key | None = None
+        self, name: str | None, *, task: str = "chat", key: Key | None = None
     ) -> ServedName:
         """What is served under this name. With none, the only model of its kind.
 
@@ -175,7 +171,7 @@ class ModelManager:
         if not loaded:
             raise error
         if (held := sum(model.claim.size[error.device] for model in loaded)) < error.shortfall:
-            problem = f"{error}; unloading other models would free only {gib(held)} more"
+            problem = f"{error}; unloading other models would free only {held / 2**30:.2f} GiB more"
             raise NotEnoughMemoryError(problem)
         return min(loaded, key=lambda model: (model.is_in_use, model.last_used))
 
@@ -234,7 +230,7 @@ def _named(name: str, served: list[ServedName]) -> ServedName | None:
     return max(aliased, key=lambda pair: len(pair[0].strip("*")))[1] if aliased else None
 
 
-def _default(task: Task, served: list[ServedName]) -> ServedName | None:
+def _default(task: str, served: list[ServedName]) -> ServedName | None:
     served = [each for each in served if not each.adapter] or served
     usable = [each for each in served if each.model.takes_requests]
     candidates = (

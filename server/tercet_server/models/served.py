@@ -9,12 +9,19 @@ from typing import Literal, Protocol
 import structlog
 import trio
 
-from tercet_engine import Client, Engine, EngineError, NotEnoughMemoryError, release_memory
-from tercet_engine.loading.memory.amounts import Estimate
-from tercet_engine.loading.memory.budget import Claim
-from tercet_engine.opening import estimate_memory, open_with_claim
-from tercet_engine.runtime.admission import Admission
-from tercet_engine.types.errors import leaves
+from tercet_engine import (
+    Admission,
+    Claim,
+    Client,
+    Engine,
+    EngineError,
+    Estimate,
+    NotEnoughMemoryError,
+    estimate_memory,
+    leaves,
+    open_with_claim,
+    release_memory,
+)
 from tercet_server.http.errors import ApiError
 from tercet_server.models.settings import ModelSettings
 

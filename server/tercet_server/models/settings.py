@@ -6,8 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator
 from pydantic_settings import NoDecode
 
-from tercet_engine.types.options import CommonOptions, Quantization
-from tercet_engine.types.text import normalize_keyword
+from tercet_engine import CommonOptions, Quantization, normalize_keyword
 
 
 class SettingsError(Exception):

@@ -18,12 +18,10 @@ from typing import Literal, NamedTuple, Self
 
 import trio
 
-from tercet_engine import Chat, Engine, EngineError, Piece, Sampling
-from tercet_engine.formats.chat import Prompt
-from tercet_engine.types.errors import leaves
+from tercet_engine import Chat, Engine, EngineError, Piece, Prompt, Sampling, leaves
 from tercet_server.http.body import Body, BodyLimits
 from tercet_server.http.errors import ApiError, api_error, drop_traceback, invalid, unsupported
-from tercet_server.models.manager import ModelManager, Task
+from tercet_server.models.manager import ModelManager
 from tercet_server.requests.body_budget import BodyBudget
 from tercet_server.requests.images import ImageFetcher
 from tercet_server.requests.stats import Outcome, RequestStats
@@ -217,7 +215,7 @@ class RequestScope:
 
     @asynccontextmanager
     async def engine(
-        self, common: CommonFields, params: Mapping[str, str] | None = None, *, task: Task = "chat"
+        self, common: CommonFields, params: Mapping[str, str] | None = None, *, task: str = "chat"
     ) -> AsyncIterator[Engine]:
         """Borrow an engine for work with no stream. If stopped, the block raises `ApiError`."""
         try:
@@ -263,7 +261,7 @@ class RequestScope:
         if not (self.cancel_scope.cancelled_caught or self.stats.error):
             self.stats.outcome = "completed"
 
-    def _use_model(self, common: CommonFields, task: Task) -> AbstractAsyncContextManager[Engine]:
+    def _use_model(self, common: CommonFields, task: str) -> AbstractAsyncContextManager[Engine]:
         caller = self.stats.caller
         served = self._shared.models.resolve(common.model, task=task, key=caller.key)
         self.stats.model, self.adapter = served.id, served.adapter

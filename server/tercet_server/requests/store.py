@@ -58,29 +58,24 @@ class _TenantStore:
 
     def add(self, key: str, entry: _Entry) -> None:
         self.entries[key] = entry
-        self.size += _size_of(entry.stored.response)
-        link: Link | None = entry.stored.conversation
-        while link:
-            link.holders += 1
-            if link.holders > 1:
-                break
-            self.size += _size_of(link.data)
-            link = link.earlier
+        self._count(entry.stored, +1)
 
     def remove(self, key: str) -> None:
-        stored = self.entries.pop(key).stored
-        self.size -= _size_of(stored.response)
-        link: Link | None = stored.conversation
-        while link:
-            link.holders -= 1
-            if link.holders:
-                break
-            self.size -= _size_of(link.data)
-            link = link.earlier
+        self._count(self.entries.pop(key).stored, -1)
 
     def expire(self, now: float) -> None:
         while self.entries and self.entries[oldest := next(iter(self.entries))].expires <= now:
             self.remove(oldest)
+
+    def _count(self, stored: StoredResponse, change: int) -> None:
+        self.size += change * _size_of(stored.response)
+        link: Link | None = stored.conversation
+        while link:
+            was_held, link.holders = bool(link.holders), link.holders + change
+            if was_held and link.holders:  # it and all earlier links stay counted
+                break
+            self.size += change * _size_of(link.data)
+            link = link.earlier
 
 
 class ResponseStore:

@@ -12,7 +12,7 @@ from subprocess import DEVNULL, PIPE
 
 import trio
 
-from tercet_engine.fair_limiter import FairLimiter
+from tercet_engine import FairLimiter
 from tercet_server.http.errors import ApiError
 
 _COMMAND = sys.executable, "-P", "-m", "tercet_server.ui.markdown_worker"

@@ -3,8 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 
-from tercet_engine import Part, Piece, Reasoning, Text, ToolCall, ToolCallDelta
-from tercet_engine.types.pieces import Delta
+from tercet_engine import Delta, Part, Piece, Reasoning, Text, ToolCall, ToolCallDelta
 from tercet_server.api.anthropic.request import MessagesRequest
 from tercet_server.api.common.rendering import (
     Json,

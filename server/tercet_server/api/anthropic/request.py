@@ -29,7 +29,6 @@ from tercet_server.requests.scope import GenerationInput, RequestScope
 
 class MessagesRequest(ConversationRequest):
     refused = {
-        **ConversationRequest.refused,
         **ONE_REPLY,
         "thread": ("keeping a thread on the server", ()),
         "container": ("running code on the server", ()),

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, Field
 
-from tercet_engine import Chat, Tool, Tools
-from tercet_engine.formats.chat import SpecialTokens
+from tercet_engine import Chat, SpecialTokens, Tool, Tools
 from tercet_server.api.common.content import (
     ContentPart,
     required,
@@ -98,14 +97,6 @@ class _ThinkingConfig(NullsAsAbsent):
     display: str | None = None
 
 
-class Thinking(NamedTuple):
-    """What a request says of reasoning. None leaves it to the model."""
-
-    enabled: bool | None
-    effort: str | None
-    budget: int | None
-
-
 class ConversationRequest(GenerationRequest):
     choosable: ClassVar[Sequence[str]] = ("function", "custom", "tool")
     """The types with which `tool_choice` can refer to one tool."""
@@ -148,13 +139,14 @@ class ConversationRequest(GenerationRequest):
             own["include_reasoning"] = False
         return replace(self._to_input([chat], max_thinking_tokens=budget, **own), image_urls=urls)
 
-    def _thinking(self) -> Thinking:
+    def _thinking(self) -> tuple[bool | None, str | None, int | None]:
+        """Whether to reason, the effort and the budget. None leaves it to the model."""
         effort = self.reasoning.effort or self.reasoning_effort
         if self.thinking:
-            return Thinking(self.thinking.type != "disabled", effort, self.thinking.budget_tokens)
+            return self.thinking.type != "disabled", effort, self.thinking.budget_tokens
         switches = self.enable_thinking, self.reasoning.enabled, effort and effort != "none"
         enabled = next((switch for switch in switches if isinstance(switch, bool)), None)
-        return Thinking(enabled, effort, self.reasoning.max_tokens)
+        return enabled, effort, self.reasoning.max_tokens
 
     def _tools(self) -> Tools:
         offered, choice = self._offered(), self.tool_choice

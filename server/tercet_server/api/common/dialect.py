@@ -65,7 +65,7 @@ class Dialect:
     """For streams over HTTP. On a WebSocket, each event is a message."""
     error_body: Callable[[ApiError], Json] = lambda error: error.body
 
-    async def answer(self, route: Route, /, **variables: str) -> Response | None:
+    async def answer(self, route: Route, /, **variables: str) -> Any:
         """Serve the current request, which has matched this route."""
         if route.method == "WS":
             await route.handler(self).serve()

@@ -18,7 +18,7 @@ from pydantic import (
 )
 from pydantic.json_schema import JsonSchemaValue
 
-from tercet_engine.types.text import normalize_keyword
+from tercet_engine import normalize_keyword
 from tercet_server.http.errors import unsupported
 
 MAX_NAME_LENGTH = 64

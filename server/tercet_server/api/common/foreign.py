@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from pydantic.alias_generators import to_snake
 
 from tercet_server.api.common.fields import MAX_NAME_LENGTH, UnknownField
-from tercet_server.http.errors import ApiError, invalid
+from tercet_server.http.errors import invalid, unsupported
 
 LIMITS = "max_output_tokens", "max_completion_tokens", "max_tokens"
 _WINDOW = "a window for repetition_penalty"
@@ -219,7 +219,7 @@ def translate(body: Mapping[str, Any], own: Collection[str]) -> dict[str, Any]:
             result[param] = value
         elif (converted := row.convert(value)) is not None:
             if row.ours not in own:
-                raise _refusal(param, _Unsupported(f"{row.ours}, in this API,"))
+                raise unsupported(f"{row.ours}, in this API,", param)
             for ours in LIMITS if row.ours in LIMITS else [row.ours]:
                 if result.get(ours) not in (*_EMPTY, converted):
                     raise invalid(f"{param} contradicts {ours}; send only {ours}", param)
@@ -265,10 +265,4 @@ def _unwrapped(
 
 def _check(param: str, row: _Unsupported, value: Any) -> None:
     if value not in (*_EMPTY, *row.neutral):
-        raise _refusal(param, row)
-
-
-def _refusal(param: str, row: _Unsupported) -> ApiError:
-    advice = f"; use {row.instead}" if row.instead else ""
-    message = f"{param}: {row.feature} is not supported{advice}"
-    return ApiError(400, "unsupported_feature", message, param)
+        raise unsupported(row.feature, param, row.instead)

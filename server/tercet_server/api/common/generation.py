@@ -18,8 +18,7 @@ from pydantic import (
     model_validator,
 )
 
-from tercet_engine import Constraint, JsonSchema, OneOf, Regex, Sampling
-from tercet_engine.formats.chat import Prompt
+from tercet_engine import Constraint, JsonSchema, OneOf, Prompt, Regex, Sampling
 from tercet_server.api.common.fields import (
     AlsoAccepts,
     AnyCase,

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from tercet_engine.types.text import replace_surrogates
+from tercet_engine import replace_surrogates
 from tercet_server.api.common.generation import GenerationRequest
 from tercet_server.api.common.state import server_state
 from tercet_server.http.errors import invalid

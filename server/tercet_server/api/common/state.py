@@ -5,7 +5,7 @@ from typing import Any
 
 from quart import has_request_context, request, websocket
 
-from tercet_engine.fair_limiter import FairLimiter
+from tercet_engine import FairLimiter
 from tercet_server.http.body import Receive
 from tercet_server.http.keys import Key, KeyRing
 from tercet_server.models.manager import ModelManager

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import AliasChoices, AliasPath, Field
 
-from tercet_engine.types.text import normalize_keyword
+from tercet_engine import normalize_keyword
 from tercet_server.api.common.fields import AlsoAccepts, Integer, Refusals
 from tercet_server.api.common.generation import ModelRequest
 

@@ -9,7 +9,7 @@ import trio
 from pydantic_core import from_json
 from quart import websocket
 
-from tercet_engine.types.errors import leaves
+from tercet_engine import leaves
 from tercet_server.api.common.dialect import Dialect
 from tercet_server.api.common.framing import encode_event
 from tercet_server.api.common.parsing import run_parser

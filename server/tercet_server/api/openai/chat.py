@@ -7,9 +7,16 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, Field
 
-from tercet_engine import Logprob, Piece, Reasoning, Text, ToolCall, ToolCallDelta
-from tercet_engine.types.pieces import Delta
-from tercet_engine.types.sampling import MAX_LOGPROBS
+from tercet_engine import (
+    MAX_LOGPROBS,
+    Delta,
+    Logprob,
+    Piece,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolCallDelta,
+)
 from tercet_server.api.common.content import Content, newest_user_message, required, text_of
 from tercet_server.api.common.conversation import (
     INPUT,

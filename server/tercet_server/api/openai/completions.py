@@ -7,9 +7,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
 
-from tercet_engine import Infill, Logprob, Piece
-from tercet_engine.formats.chat import Prompt
-from tercet_engine.types.sampling import MAX_LOGPROBS
+from tercet_engine import MAX_LOGPROBS, Infill, Logprob, Piece, Prompt
 from tercet_server.api.common.fields import Prompts
 from tercet_server.api.common.rendering import Json
 from tercet_server.api.openai.choices import ChoicesRenderer, ChoicesRequest, id_as_name

@@ -6,8 +6,7 @@ from itertools import count
 
 import trio
 
-from tercet_engine import Piece, Reasoning, Text, ToolCall, ToolCallDelta, Usage
-from tercet_engine.types.pieces import Delta, as_deltas
+from tercet_engine import Delta, Piece, Reasoning, Text, ToolCall, ToolCallDelta, Usage, as_deltas
 from tercet_server.api.common.parsing import run_parser
 from tercet_server.api.common.rendering import Json, ResponseRenderer, encode, unenforced
 from tercet_server.api.common.signatures import signature_of

@@ -8,8 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, PrivateAttr
 
-from tercet_engine import IMAGE, Tool
-from tercet_engine.types.sampling import MAX_LOGPROBS
+from tercet_engine import IMAGE, MAX_LOGPROBS, Tool
 from tercet_server.api.common.content import newest_user_message
 from tercet_server.api.common.conversation import ONE_REPLY, ConversationRequest, ToolReference
 from tercet_server.api.common.fields import DropNulls, Integer, NullsAsAbsent
@@ -51,7 +50,6 @@ class _PromptCacheOptions(NullsAsAbsent):
 
 class ResponsesRequest(ConversationRequest):
     refused = {
-        **ConversationRequest.refused,
         **ONE_REPLY,
         "background": ("running in the background", ()),
         "conversation": ("a conversation object", ()),
