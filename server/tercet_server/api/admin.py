@@ -86,22 +86,18 @@ async def cancel(name: str) -> Json:
 
 
 def _summary(stats: RequestStats) -> Json:
-    summary: Json = {
+    ticket = stats.ticket
+    return {
         "id": stats.id,
         "model": stats.model,
         "route": stats.route,
         "key": stats.caller.key.name or None,
-        "state": "running" if stats.route.endswith(("/embeddings", "/rerank")) else "preparing",
-        **dict.fromkeys(["prompt_tokens", "completion_tokens", "blocks"], 0),
+        "state": ticket.state if ticket else "preparing",
+        "prompt_tokens": ticket.prompt_tokens if ticket else 0,
+        "completion_tokens": stats.usage.completion_tokens,
+        "blocks": ticket.blocks_held if ticket else 0,
         "age_seconds": round(trio.current_time() - stats.arrived, 3),
     }
-    if stream := stats.stream:
-        usage, blocks = stream.usage, stream.blocks_held
-        summary["state"] = "waiting" if blocks is None else "running"
-        summary["prompt_tokens"] = usage.prompt_tokens
-        summary["completion_tokens"] = usage.completion_tokens
-        summary["blocks"] = blocks or 0
-    return summary
 
 
 ROUTES = [

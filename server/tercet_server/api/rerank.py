@@ -90,9 +90,8 @@ def _parse(body: Json, *, returns_documents: bool) -> tuple[RerankRequest, list[
     return request, [*map(request.text, range(len(request.documents)))]
 
 
-async def rerank(asked: tuple[RerankRequest, list[str]], scope: RequestScope) -> bytes:
+async def rerank(request: RerankRequest, texts: list[str], scope: RequestScope) -> bytes:
     """Jina's, vLLM's and Cohere's rerank. `/v2` returns the documents only if asked to."""
-    request, texts = asked
     async with scope.engine(request.common, _PARAMS, task="rerank") as engine:
         ranking = await engine.rerank(
             request.query,
@@ -103,9 +102,6 @@ async def rerank(asked: tuple[RerankRequest, list[str]], scope: RequestScope) ->
             max_document_tokens=request.max_tokens_per_doc,
             max_windows=request.max_chunks_per_doc,
             truncate=request.truncate,
-            adapter=scope.adapter,
-            client=scope.client,
-            admit=scope.admit,
         )
     tokens = ranking.prompt_tokens
     envelope = {

@@ -41,22 +41,17 @@ def _read_tokenize(body: Json) -> tuple[TokenizeRequest, GenerationInput | None]
 
 
 async def tokenize(
-    body: tuple[TokenizeRequest, GenerationInput | None], scope: RequestScope
+    asked: TokenizeRequest, parsed: GenerationInput | None, scope: RequestScope
 ) -> bytes:
     """The tokens of a prompt, or of a chat request."""
-    asked, parsed = body
     common = asked.common
     if parsed:
         common = common._replace(ignored={*common.ignored}.intersection(parsed.common.ignored))
     async with scope.engine(common) as engine:
-        [prompt] = await scope.with_images(parsed, engine) if parsed else [asked.prompt]
+        [prompt] = await scope.prompts(parsed, engine) if parsed else [asked.prompt]
         assert isinstance(prompt, str | Chat)
         tokens = await engine.tokenize(
-            prompt,
-            add_special_tokens=asked.add_special_tokens,
-            special_tokens=asked.special_tokens,
-            adapter=scope.adapter,
-            client=scope.client,
+            prompt, add_special_tokens=asked.add_special_tokens, special_tokens=asked.special_tokens
         )
         if parsed and parsed.sampling.add_special_tokens:  # as its generation would
             tokens[:0] = await engine.tokenize("")
@@ -90,9 +85,8 @@ async def detokenize(asked: DetokenizeRequest, scope: RequestScope) -> Json:
 
 async def tokenizer_info() -> Json:
     """The special tokens and the chat template."""
-    scope = request_scope()
-    async with scope.engine(CommonFields(request.args.get("model"))) as engine:
-        return engine.tokenizer_info(scope.adapter)
+    async with request_scope().engine(CommonFields(request.args.get("model"))) as engine:
+        return engine.tokenizer_info()
 
 
 ROUTES = [

@@ -32,7 +32,6 @@ from tercet_server.models.served import return_memory
 from tercet_server.models.settings import SettingsError
 from tercet_server.requests.body_budget import BodyBudget
 from tercet_server.requests.images import ImageFetcher
-from tercet_server.requests.scope import Shared
 from tercet_server.requests.stats import RecordSpan
 from tercet_server.requests.store import ResponseStore
 from tercet_server.requests.tracker import RequestTracker
@@ -108,16 +107,18 @@ def create_application(
         request_bytes=settings.max_inflight_bytes + settings.store_bytes,
     )
     metrics = Metrics([model.id for model in models], models.statistics, dropped_logs)
-    shared = Shared(
+    requests = RequestTracker(
         models=models,
         images=ImageFetcher(settings.allow_image_urls, settings.max_body_bytes),
         bodies=BodyBudget(settings.max_inflight_bytes),
         timeout=settings.request_timeout,
         body_limits=BodyLimits(settings.max_body_bytes, settings.stall_timeout),
+        metrics=metrics,
+        record_span=record_span,
     )
     server = ServerState(
         models=models,
-        requests=RequestTracker(shared, metrics, record_span),
+        requests=requests,
         metrics=metrics,
         store=ResponseStore(settings.store_bytes, settings.store_seconds),
         # Parsing holds the GIL, so more threads would only starve the event loop.

@@ -241,13 +241,7 @@ class ServedModel:
             await other.give_way()
 
     def _announce(self, engine: Engine, seconds: float) -> None:
-        tasks = {
-            "chat": engine.generates,
-            "images": engine.sees,
-            "embeddings": engine.embeds,
-            "rerank": engine.reranks,
-        }
-        self.engine, self.capabilities = engine, [*filter(tasks.get, tasks)]
+        self.engine, self.capabilities = engine, [*engine.capabilities]
         self.failure = self._estimate = None  # its weights may have been downloaded since
         self.last_used = trio.current_time()
         self.settled.set()

@@ -1,27 +1,22 @@
-"""One request's scope: it owns the work on a model, and every way of ending that work early."""
+"""One request's scope. It admits and charges the request, whatever its task.
+
+It also owns the work on a model, and every way of ending that work early.
+"""
 
 import math
 from collections import deque
-from collections.abc import (
-    AsyncIterator,
-    Awaitable,
-    Callable,
-    Collection,
-    Iterator,
-    Mapping,
-    Sequence,
-)
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal, NamedTuple, Self
 
 import trio
 
-from tercet_engine import Chat, Engine, EngineError, Piece, Prompt, Sampling, leaves
+from tercet_engine import Chat, Engine, EngineError, Piece, Prompt, Sampling, Ticket, leaves
 from tercet_server.http.body import Body, BodyLimits
 from tercet_server.http.errors import ApiError, api_error, drop_traceback, invalid, unsupported
-from tercet_server.models.manager import ModelManager
+from tercet_server.models.manager import ModelManager, ServedName
 from tercet_server.requests.body_budget import BodyBudget
 from tercet_server.requests.images import ImageFetcher
 from tercet_server.requests.stats import Outcome, RequestStats
@@ -89,8 +84,6 @@ class RequestScope:
 
     nursery: trio.Nursery
     """It is cancelled when the request ends, however it ends."""
-    adapter: str | None = None
-    """In the block of `engine`: the LoRA adapter that the request named as its model."""
 
     def __init__(self, stats: RequestStats, shared: Shared) -> None:
         self.stats = stats
@@ -112,10 +105,16 @@ class RequestScope:
         self._size = size
         self._shared.bodies.claim(self, self.client, size)
 
-    def admit(self, prompt_tokens: int) -> None:
-        """Charge the key, between tokenizing and computing. Raises an `ApiError` if it is spent."""
-        self.stats.caller.key.check()  # again, as a burst has all passed the first time
-        self.stats.count_prompt(prompt_tokens)
+    def accept(self, common: CommonFields, task: str = "chat") -> ServedName:
+        """Find its model, check its key, and count its bytes as its user's. Raises `ApiError`."""
+        caller = self.stats.caller
+        served = self._shared.models.resolve(common.model, task=task, key=caller.key)
+        self.stats.model = served.id
+        caller.key.check()
+        self.client = caller.client(common.user, common.priority, common.cache_salt)
+        self.claim_bytes(self._size)
+        self._shared.ignored_fields.note(common.ignored, self.stats.route)
+        return served
 
     def stop(self, reason: Cause) -> None:
         """End the work where it stands. This is harmless before it begins, and after it ends."""
@@ -149,24 +148,15 @@ class RequestScope:
         # The reader cannot hold the engine's block itself: it may be stuck in a send when the
         # deadline comes, and a response body is an async generator, which may never be closed.
         try:
-            with self._working(parsed.common):
-                async with self._use_model(parsed.common, "chat") as engine:
-                    await self._generate(engine, parsed)
+            async with self.engine(parsed.common, parsed.params) as engine:
+                prompts = await self.prompts(parsed, engine)
+                async with engine.generate_batch(prompts, parsed.sampling) as self.stats.stream:
+                    self._admitted_or_ended.set()
+                    await self._read_to_end.wait()
         except Exception as error:
-            self._fail(error)
+            if not self.cancel_scope.cancelled_caught:  # the reader decides how a stop ends
+                self._fail(error)
         self._admitted_or_ended.set()
-
-    async def _generate(self, engine: Engine, parsed: GenerationInput) -> None:
-        if parsed.revise:
-            parsed = await parsed.revise(self, engine)
-        prompts = await self.with_images(parsed, engine)
-        async with engine.generate_batch(
-            prompts, parsed.sampling, adapter=self.adapter, client=self.client
-        ) as stream:
-            self.admit(stream.usage.prompt_tokens)
-            self.stats.stream = stream
-            self._admitted_or_ended.set()
-            await self._read_to_end.wait()
 
     async def wait_for_admission(self) -> bool:
         """False if the request was refused, or stopped, before the engine took it."""
@@ -182,7 +172,11 @@ class RequestScope:
         stream = self.stats.stream
         if stream and not (self._read_to_end.is_set() or self.cancel_scope.cancel_called):
             try:
-                return self._count(await anext(stream))
+                piece = await anext(stream)
+                self._unfinished -= piece.finish_reason is not None
+                if not self._unfinished:
+                    self._read_to_end.set()
+                return self._charge(piece)
             except Exception as error:
                 if not self.cancel_scope.cancel_called:  # a stop closes the stream under its reader
                     self._fail(error)
@@ -217,33 +211,10 @@ class RequestScope:
     async def engine(
         self, common: CommonFields, params: Mapping[str, str] | None = None, *, task: str = "chat"
     ) -> AsyncIterator[Engine]:
-        """Borrow an engine for work with no stream. If stopped, the block raises `ApiError`."""
-        try:
-            with self._working(common):
-                async with self._use_model(common, task) as engine:
-                    yield engine
-        except EngineError as error:
-            raise api_error(error, params) from None
-        if self.cancel_scope.cancelled_caught:
-            raise self._stopped_before("the answer")
+        """The one way to an engine. All that it does is admitted and charged as this request's.
 
-    async def with_images(self, parsed: GenerationInput, engine: Engine) -> Sequence[Prompt]:
-        """The prompts, with their images decoded from data URLs or fetched."""
-        if not parsed.image_urls:
-            return parsed.prompts
-        [chat], urls = parsed.prompts, parsed.image_urls
-        assert isinstance(chat, Chat)
-        if engine.sees:
-            return [
-                replace(chat, images=await self._shared.images.read(urls, chat.optional_images))
-            ]
-        if chat.optional_images < len(urls):
-            raise unsupported("an image for this model", parsed.params.get("messages", "messages"))
-        return [replace(chat, images=[b""] * len(urls))]  # each becomes a note
-
-    @contextmanager
-    def _working(self, common: CommonFields) -> Iterator[None]:
-        """Enter the cancel scope, and record how the work ended."""
+        If the request is stopped, or passes its deadline, the block raises `ApiError`.
+        """
         self._timeout = min(self._timeout, common.deadline_seconds or math.inf)
         self.cancel_scope.deadline = self.stats.arrived + self._timeout
         if self._shared.draining.is_set():
@@ -251,31 +222,48 @@ class RequestScope:
         self.working = True
         try:
             with self.cancel_scope:
-                yield
+                model, adapter = self.accept(common, task)
+                async with model.use(self.client, partial(self.stop, "unloaded")) as engine:
+                    yield engine.bind(client=self.client, adapter=adapter, admit=self._admit)
+        except EngineError as error:
+            raise api_error(error, params) from None
         finally:
             # Keep the stop's outcome, even if the client hangs up while the blocks are being freed.
             if self.cancel_scope.cancel_called and not self.stats.error:
                 self.stats.outcome = _OUTCOMES[self._cause]
             self.working = False
             self.work_ended.set()
-        if not (self.cancel_scope.cancelled_caught or self.stats.error):
+        if self.cancel_scope.cancelled_caught:
+            raise self._stopped_before("the answer")
+        if not self.stats.error:
             self.stats.outcome = "completed"
 
-    def _use_model(self, common: CommonFields, task: str) -> AbstractAsyncContextManager[Engine]:
-        caller = self.stats.caller
-        served = self._shared.models.resolve(common.model, task=task, key=caller.key)
-        self.stats.model, self.adapter = served.id, served.adapter
-        caller.key.check()
-        self.client = caller.client(common.user, common.priority, common.cache_salt)
-        self.claim_bytes(self._size)
-        self._shared.ignored_fields.note(common.ignored, self.stats.route)
-        return served.model.use(self.client, partial(self.stop, "unloaded"))
+    async def prompts(self, parsed: GenerationInput, engine: Engine) -> Sequence[Prompt]:
+        """Revised if need be, and with their images decoded from data URLs or fetched."""
+        if parsed.revise:
+            parsed = await parsed.revise(self, engine)
+        if not parsed.image_urls:
+            return parsed.prompts
+        [chat], urls = parsed.prompts, parsed.image_urls
+        assert isinstance(chat, Chat)
+        if engine.sees:
+            images = await self._shared.images.read(urls, chat.optional_images)
+            return [replace(chat, images=images)]
+        if chat.optional_images < len(urls):
+            raise unsupported("an image for this model", parsed.params.get("messages", "messages"))
+        return [replace(chat, images=[b""] * len(urls))]  # each becomes a note
 
-    def _count(self, piece: Piece) -> Piece:
-        self._unfinished -= piece.finish_reason is not None
-        if not self._unfinished:
-            self._read_to_end.set()
-        return self.stats.observe(piece)
+    def _admit(self, ticket: Ticket) -> None:
+        """The engine calls this for every task, between tokenizing and computing."""
+        key = self.stats.caller.key
+        key.check()  # again, as a burst has all passed the first time
+        key.charge(ticket.prompt_tokens)
+        self.stats.ticket = ticket
+
+    def _charge(self, piece: Piece) -> Piece:
+        self.stats.caller.key.charge(len(piece.token_ids))
+        self.stats.observe(piece)
+        return piece
 
     def _fail(self, error: Exception) -> None:
         self._error = api_error(error, self._params)
@@ -293,7 +281,7 @@ class RequestScope:
                 pieces = [piece async for piece in stream]
         if reason in ("deadline", "operator") and not self.stats.usage.completion_tokens:
             raise self._stopped_before("the first token")
-        self._last_pieces.extend(map(self.stats.observe, pieces))
+        self._last_pieces.extend(map(self._charge, pieces))
 
     def _stopped_before(self, what: str) -> ApiError:
         match self._cause:

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 import structlog
 import trio
 
-from tercet_engine import Piece, Stream, Usage
+from tercet_engine import Piece, Stream, Ticket, Usage
 from tercet_server.http.caller import Caller
 from tercet_server.http.errors import ApiError
 from tercet_server.telemetry.metrics import Metrics
@@ -18,6 +18,7 @@ logger = structlog.get_logger(__name__)
 Outcome = Literal[
     "completed", "cancelled", "deadline", "disconnected", "rejected", "overloaded", "failed"
 ]
+"""A deadline or a cancel outranks a disconnect in the same step."""
 RecordSpan = Callable[[Mapping[str, Any], str | None], None]
 
 
@@ -36,7 +37,8 @@ class RequestStats:
         self.created = int(time.time())
         self.model: str | None = None
         self.stream: Stream | None = None
-        self.prompt_tokens: int | None = None
+        self.ticket: Ticket | None = None
+        """The engine's live account of it, once it has been admitted."""
         self.outcome: Outcome = "disconnected"  # unless something else ends it first
         self._metrics = metrics
         self._record_span = record_span
@@ -49,11 +51,10 @@ class RequestStats:
     def usage(self) -> Usage:
         return self.stream.usage if self.stream else Usage()
 
-    def observe(self, piece: Piece) -> Piece:
-        """Charge its tokens, record their latency, and pass it on."""
+    def observe(self, piece: Piece) -> None:
+        """Record the latency of its tokens."""
         if not piece.token_ids:
-            return piece
-        self.caller.key.charge(len(piece.token_ids))
+            return
         now = trio.current_time()
         if self._first_token_seconds is None:
             self._first_token_seconds = now - self.arrived
@@ -64,11 +65,6 @@ class RequestStats:
         if gaps:
             self._metrics.token_gap.observe(str(self.model), (now - (last or now)) / gaps, gaps)
         self._last_token_at[piece.index] = now
-        return piece
-
-    def count_prompt(self, tokens: int) -> None:
-        self.prompt_tokens = tokens
-        self.caller.key.charge(tokens)
 
     def fail(self, error: ApiError) -> None:
         self.error = error
@@ -93,15 +89,15 @@ class RequestStats:
         }
         if self.error is not None:
             fields |= {"status": self.error.status, "code": self.error.code}
-        fields["prompt_tokens"] = self.prompt_tokens
+        if ticket := self.ticket:
+            fields |= {"prompt_tokens": ticket.prompt_tokens, "queue_seconds": ticket.queue_seconds}
+            if ticket.queue_seconds is not None:
+                self._metrics.queue.labels(self.model).observe(ticket.queue_seconds)
         if self.stream is not None:
-            usage, queued = self.stream.usage, self.stream.queue_seconds
-            if queued is not None:
-                self._metrics.queue.labels(self.model).observe(queued)
+            usage = self.stream.usage
             fields |= {
                 "cached_tokens": usage.cached_tokens,
                 "completion_tokens": usage.completion_tokens,
-                "queue_seconds": queued,
                 "first_token_seconds": self._first_token_seconds,
             }
         fields["seconds"] = trio.current_time() - self.arrived

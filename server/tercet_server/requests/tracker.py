@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
 
 import trio
 
@@ -34,20 +35,17 @@ class LiveScopes(set[RequestScope]):
             await self._waiters.park()
 
 
-class RequestTracker:
-    def __init__(self, shared: Shared, metrics: Metrics, record_span: RecordSpan | None) -> None:
-        self.draining = shared.draining
-        self.bodies = shared.bodies
-        self._shared = shared
-        self._metrics = metrics
-        self._record_span = record_span
-        self._live = LiveScopes()
+@dataclass(frozen=True, kw_only=True)
+class RequestTracker(Shared):
+    metrics: Metrics
+    record_span: RecordSpan | None
+    _live: LiveScopes = field(default_factory=LiveScopes)
 
     @asynccontextmanager
     async def open(self, route: str, caller: Caller) -> AsyncIterator[RequestScope]:
         """When the block exits, the request's work has been cancelled, has ended, and is logged."""
-        stats = RequestStats(self._metrics, route, caller, self._record_span)
-        with self._live.holding(scope := RequestScope(stats, self._shared)), stats, scope:
+        stats = RequestStats(self.metrics, route, caller, self.record_span)
+        with self._live.holding(scope := RequestScope(stats, self)), stats, scope:
             async with trio.open_nursery() as scope.nursery:
                 yield scope
                 scope.nursery.cancel_scope.cancel()

@@ -41,8 +41,7 @@ class Metrics:
         self, models: Iterable[str], statistics: _ReadStatistics, dropped_logs: Callable[[], int]
     ) -> None:
         self.registry = CollectorRegistry()
-        self.registry.register(_EngineCollector(statistics))
-        self.registry.register(_DroppedLogs(dropped_logs))
+        self.registry.register(_ReadAtScrape(statistics, dropped_logs))
         ProcessCollector(registry=self.registry)
         self.requests = Counter(
             "tercet_requests", "Requests ended.", ["model", "outcome"], registry=self.registry
@@ -120,20 +119,11 @@ class _TokenGaps(Collector):
         yield family
 
 
-class _DroppedLogs(Collector):
-    def __init__(self, count: Callable[[], int]) -> None:
-        self._count = count
-
-    def collect(self) -> Iterator[Metric]:
-        meaning = "Log lines that standard error did not take."
-        yield CounterMetricFamily("tercet_log_lines_dropped_total", meaning, self._count())
-
-
-class _EngineCollector(Collector):
+class _ReadAtScrape(Collector):
     """Reads the engines' statistics at each scrape, so that metrics cost a step nothing."""
 
-    def __init__(self, statistics: _ReadStatistics) -> None:
-        self._statistics = statistics
+    def __init__(self, statistics: _ReadStatistics, dropped_logs: Callable[[], int]) -> None:
+        self._statistics, self._dropped_logs = statistics, dropped_logs
 
     def collect(self) -> Iterator[Metric]:
         loaded = self._statistics()
@@ -143,3 +133,5 @@ class _EngineCollector(Collector):
             for model_id, statistics in loaded.items():
                 family.add_metric([model_id], getattr(statistics, field))
             yield family
+        meaning = "Log lines that standard error did not take."
+        yield CounterMetricFamily("tercet_log_lines_dropped_total", meaning, self._dropped_logs())

@@ -120,6 +120,6 @@ class MessagesRequest(ConversationRequest):
 
 
 async def prompt_tokens(parsed: GenerationInput, scope: RequestScope, engine: Engine) -> int:
-    [chat] = await scope.with_images(parsed, engine)
+    [chat] = await scope.prompts(parsed, engine)
     assert isinstance(chat, Chat)
-    return len(await engine.tokenize(chat, adapter=scope.adapter, client=scope.client))
+    return len(await engine.tokenize(chat))

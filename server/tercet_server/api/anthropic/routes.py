@@ -24,14 +24,10 @@ _ERROR_TYPES = {
 }
 
 
-async def count_tokens(asked: tuple[MessagesRequest, GenerationInput], scope: RequestScope) -> Json:
+async def count_tokens(_: MessagesRequest, parsed: GenerationInput, scope: RequestScope) -> Json:
     """Count the tokens of a Messages request."""
-    _, parsed = asked
     async with scope.engine(parsed.common) as engine:
-        if parsed.revise:
-            parsed = await parsed.revise(scope, engine)
-        tokens = await prompt_tokens(parsed, scope, engine)
-    return {"input_tokens": tokens}
+        return {"input_tokens": await prompt_tokens(parsed, scope, engine)}
 
 
 async def list_models() -> Json:

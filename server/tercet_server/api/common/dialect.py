@@ -1,6 +1,6 @@
 """An API dialect: its routes, and how it reads a body, frames a stream and shapes an error."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -21,8 +21,8 @@ from tercet_server.api.common.rendering import (
     Json,
     ResponseRenderer,
     json_response,
-    streamed_response,
-    whole_response,
+    next_events,
+    unenforced_header,
 )
 from tercet_server.api.common.state import request_scope
 from tercet_server.http.errors import ApiError
@@ -45,11 +45,11 @@ class Route(NamedTuple):
     """An HTTP method, or `WS`, whose handler is a `ReplySocket` class."""
     path: str
     handler: Callable[..., Any]
-    """It gets the parsed body and the request's scope if there is a `body`, and the path's
-    variables. It returns JSON, a `Response` or a `Generation`. Its docstring goes in OpenAPI."""
+    """It gets the path's variables, or else the validated `body` and the request's scope.
+    It returns JSON, a `Response` or a `Generation`. Its docstring goes in OpenAPI."""
     body: type[BaseModel] | None = None
-    parse: Callable[[Json], object] | None = None
-    """In place of validating `body`, for other work that a large one would be slow to do."""
+    parse: Callable[[Json], tuple[Any, ...]] | None = None
+    """Gives the handler its arguments in place of that. For a large body, it runs in a thread."""
     in_batches: bool = False
     """Whether a line of `tercet batch` may name it."""
 
@@ -71,17 +71,16 @@ class Dialect:
             await route.handler(self).serve()
             return None
         scope, arguments = request_scope(), []
-        if route.body:
-            arguments = [
-                await self.parse_body(route.parse or partial(validated, route.body)),
-                scope,
-            ]
+        if body := route.body:
+            parse = route.parse or (lambda value: (validated(body, value),))
+            arguments = [*await self.parse_body(parse), scope]
         match await route.handler(*arguments, **variables):
             case Generation(parsed, renderer, stream):
                 scope.generate(parsed)
                 if stream:
-                    return await streamed_response(scope, renderer, self.framing, self.error_body)
-                return await whole_response(scope, renderer)
+                    return await self._stream(scope, renderer)
+                whole = await renderer.whole(await scope.collect())
+                return json_response(whole, headers=unenforced_header(scope.stats))
             case Response() as response:
                 return response
             case value:
@@ -92,6 +91,28 @@ class Dialect:
         data = request_scope().body.data
         return await run_parser(len(data), lambda: parse(self.read(data)))
 
+    async def _stream(self, scope: RequestScope, renderer: ResponseRenderer) -> Response:
+        content_type, frame, ping, end = self.framing
+
+        # An async generator may never be started or closed, so this only reads, and owns nothing.
+        async def texts(events: list[Json] | None) -> AsyncIterator[str]:
+            try:
+                while events is not None:
+                    text = "".join(map(frame, events or renderer.keep_alive()))
+                    yield text if events else ping + text
+                    events = await next_events(scope, renderer.events)
+                last = renderer.ending()
+            except ApiError as error:  # several clients take a stream that just stops for a success
+                last = renderer.failure(error, self.error_body(error))
+            yield "".join(map(frame, last)) + end
+
+        # The headers wait for the first event or ping, so that an early error has its own status.
+        first = await next_events(scope, renderer.events)
+        # The second header keeps nginx from buffering the events.
+        headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+        headers |= unenforced_header(scope.stats)
+        return Response(texts(first), headers=headers, content_type=content_type)
+
 
 def generating(
     path: str,
@@ -101,8 +122,9 @@ def generating(
 ) -> Route:
     """A route that only generates."""
 
-    async def handler(asked: tuple[Generating, GenerationInput], scope: RequestScope) -> Generation:
-        request, parsed = asked
+    async def handler(
+        request: Generating, parsed: GenerationInput, scope: RequestScope
+    ) -> Generation:
         return Generation(parsed, renderer(request, scope.stats), request.stream)
 
     handler.__doc__ = summary

@@ -1,7 +1,7 @@
 """What a route gets besides Quart's request: the server's state, and the request's scope."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 from quart import has_request_context, request, websocket
 
@@ -26,24 +26,21 @@ class ServerState:
 
 
 def server_state() -> ServerState:
-    state: ServerState = _asgi_scope()["tercet.server"]
-    return state
+    return cast(ServerState, _from_asgi("tercet.server"))
 
 
 def request_scope() -> RequestScope:
-    scope: RequestScope = _asgi_scope()["tercet.scope"]
-    return scope
+    return cast(RequestScope, _from_asgi("tercet.scope"))
 
 
 def socket_receive() -> Receive:
     """For the parts of the current WebSocket's messages."""
-    receive: Receive = _asgi_scope()["tercet.receive"]
-    return receive
+    return cast(Receive, _from_asgi("tercet.receive"))
 
 
 def request_key() -> Key:
     return request_scope().stats.caller.key
 
 
-def _asgi_scope() -> Any:
-    return request.scope if has_request_context() else websocket.scope
+def _from_asgi(name: str) -> object:
+    return (request.scope if has_request_context() else websocket.scope).get(name)

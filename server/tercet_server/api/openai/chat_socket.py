@@ -6,7 +6,7 @@ from functools import partial
 from tercet_engine import Piece
 from tercet_server.api.common.dialect import Dialect
 from tercet_server.api.common.parsing import parse_generation, run_parser
-from tercet_server.api.common.rendering import Json, relay, unenforced
+from tercet_server.api.common.rendering import Json, next_events, unenforced
 from tercet_server.api.common.websocket import Reply, ReplySocket, bad_id, is_id
 from tercet_server.api.openai.chat import ChatRenderer, ChatRequest
 from tercet_server.api.openai.choices import usage_json
@@ -74,7 +74,9 @@ class ChatSocket(ReplySocket):
                 endings[piece.index] = ending | cancelled if is_cancelled else ending
 
         empty = {"type": "delta", "id": reply_id, "index": 0, "delta": {"content": ""}}
-        await relay(scope, deltas, lambda: [empty], self.send)
+        while (events := await next_events(scope, deltas)) is not None:
+            for event in events or [empty]:
+                await self.send(event)
         done = {
             "type": "done",
             "id": reply_id,

@@ -95,8 +95,6 @@ async def embeddings(request: EmbeddingRequest, scope: RequestScope) -> bytes:
             dimensions=request.dimensions,
             normalize=True if request.embd_normalize else request.normalize,
             truncate=request.token_limit,
-            client=scope.client,
-            admit=scope.admit,
         )
     usage = dict.fromkeys(["prompt_tokens", "total_tokens"], result.prompt_tokens)
     envelope = {"object": "list", "model": scope.stats.model, "usage": usage}

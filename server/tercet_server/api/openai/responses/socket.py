@@ -8,7 +8,7 @@ import trio
 
 from tercet_server.api.common.dialect import Dialect
 from tercet_server.api.common.parsing import run_parser, validated
-from tercet_server.api.common.rendering import Json, relay
+from tercet_server.api.common.rendering import Json, next_events
 from tercet_server.api.common.websocket import Reply, ReplySocket, bad_id, is_id
 from tercet_server.api.openai.responses.renderer import prepare
 from tercet_server.api.openai.responses.request import ResponsesRequest
@@ -73,19 +73,16 @@ class ResponsesSocket(ReplySocket):
             scope.generate(parsed)
             if await scope.wait_for_admission():  # the client needs its id to cancel it
                 await self._send_all(stream, renderer.opening())
-            await relay(scope, renderer.events, renderer.keep_alive, partial(self._send, stream))
+            while (events := await next_events(scope, renderer.events)) is not None:
+                await self._send_all(stream, events or renderer.keep_alive())
         else:  # it only stores a conversation, for the next request to continue
-            (key := self._caller.key).check()
-            scope.stats.model = self._server.models.resolve(request.model, key=key).id
+            scope.accept(request.common)
             scope.stats.outcome = "completed"
         return renderer.ending()
 
     async def _send_all(self, stream: StreamId, events: Iterable[Json]) -> None:
         for event in events:
-            await self._send(stream, event)
-
-    async def _send(self, stream: StreamId, event: Json) -> None:
-        await self.send(_with_stream_id(stream, event))
+            await self.send(_with_stream_id(stream, event))
 
     def _error(self, error: ApiError) -> Json:
         return {"type": "error", "status": error.status, **self._dialect.error_body(error)}
