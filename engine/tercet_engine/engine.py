@@ -1,23 +1,25 @@
-"""What a caller can ask of a loaded model, and the scope that holds a request."""
+"""What a caller can ask of a loaded model, and the one scope that admits and holds a request."""
 
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager
-from functools import partial
-from typing import TYPE_CHECKING, Any
+import copy
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import TYPE_CHECKING, Any, Self
 
 from tercet_engine.fair_limiter import on_behalf_of
-from tercet_engine.formats.chat import Chat, Prompt, SpecialTokens
-from tercet_engine.inputs.processor import InputProcessor
+from tercet_engine.formats.chat import Chat, Prompt
 from tercet_engine.inputs.text import TextInputs
 from tercet_engine.runtime.admission import Admission, Ticket
 from tercet_engine.runtime.bridge import Bridge
+from tercet_engine.runtime.lease import Lease
 from tercet_engine.stream import Stream
 from tercet_engine.tasks.document_windows import PairLimits
-from tercet_engine.tasks.embedding import EmbeddingInputs, Embeddings
-from tercet_engine.tasks.reranking import Ranking, Reranker, encode_pairs
+from tercet_engine.tasks.embedding import EmbedCall, Embedding, Embeddings
+from tercet_engine.tasks.generation import GenerateCall, Generation
+from tercet_engine.tasks.reranking import Ranking, RerankCall, Reranking
+from tercet_engine.tasks.task import Call, Result, Task
 from tercet_engine.types.client import ANONYMOUS, Client
-from tercet_engine.types.errors import GenerationError, InvalidRequestError
-from tercet_engine.types.plan import ChunkResult, Failure, Request
+from tercet_engine.types.errors import InvalidRequestError
+from tercet_engine.types.options import EngineOptions, SpecialTokens
 from tercet_engine.types.sampling import Sampling
 from tercet_engine.types.statistics import Statistics
 
@@ -33,13 +35,13 @@ class Engine:
         self,
         bridge: Bridge,
         inputs: TextInputs,
+        tasks: Sequence[Task[Any, Any]],
+        prefixes: "DiskPrefixes | None",
         profile: "MemoryProfile",
-        max_waiting: int,
-        adapters: Sequence[str],
+        options: EngineOptions,
         recovering: Callable[[], bool],
-        prefixes: "DiskPrefixes | None" = None,
-        reranker: Reranker | None = None,
     ) -> None:
+        self._tasks = {task.capability: task for task in tasks}
         self.backend = profile.backend
         """The backend in use, such as `cpu-avx2` or `reference`."""
         self.dtype = profile.dtype
@@ -52,25 +54,41 @@ class Engine:
         """The most replies that are generated at once."""
         self.max_context = inputs.context
         """The most tokens that a prompt and its reply may have together."""
-        self.generates = isinstance(inputs, InputProcessor)
+        self.generates = Generation.capability in self._tasks
         """Whether it is a language model, for `generate`."""
-        self.embeds = isinstance(inputs, EmbeddingInputs)
+        self.embeds = Embedding.capability in self._tasks
         """Whether the model makes embeddings."""
-        self.reranks = reranker is not None
+        self.reranks = Reranking.capability in self._tasks
         """Whether it can `rerank`: a reranker, or a language model of Qwen3-Reranker's kind."""
         self.sees = inputs.images is not None
         """Whether a `Chat` may have images."""
+        main, *others = self._tasks
+        self.capabilities = (main, *["images"] * self.sees, *others)
+        """Of "chat", "images", "embeddings" and "rerank". The first is what it is mainly for."""
         self.chat_format = inputs.renderer.format.name if self.generates else None
         """The name of the format that its tool calls are read in."""
-        self.adapters = tuple(adapters)
+        self.adapters = tuple(options.lora or ())
         """The names of its LoRA adapters."""
         self._bridge = bridge
         self._prefixes = prefixes
-        self._lease = (prefixes or bridge).lease
         self._inputs = inputs
-        self._reranker = reranker
         self._recovering = recovering
-        self._admission = Admission(profile.max_running + max_waiting)
+        self._admission = Admission(profile.max_running + options.max_waiting)
+        self._client = ANONYMOUS
+        self._adapter: str | None = None
+        self._admit: Callable[[Ticket], None] = lambda ticket: None
+
+    def bind(
+        self, *, client: Client, adapter: str | None = None, admit: Callable[[Ticket], None]
+    ) -> Self:
+        """A view of this engine, whose calls have this client and adapter by default.
+
+        `admit` gets the `Ticket` of each request, whatever its task, between tokenizing and
+        computing. It may raise, to refuse the request.
+        """
+        view = copy.copy(self)
+        view._client, view._adapter, view._admit = client, adapter, admit
+        return view
 
     def generate(
         self,
@@ -78,7 +96,7 @@ class Engine:
         sampling: Sampling | None = None,
         *,
         adapter: str | None = None,
-        client: Client = ANONYMOUS,
+        client: Client | None = None,
     ) -> AbstractAsyncContextManager[Stream]:
         """Generate until the block exits. By then its KV blocks are free, however it exited.
 
@@ -92,29 +110,20 @@ class Engine:
         """
         return self.generate_batch([prompt], sampling, adapter=adapter, client=client)
 
-    @asynccontextmanager
-    async def generate_batch(
+    def generate_batch(
         self,
         prompts: Sequence[Prompt],
         sampling: Sampling | None = None,
         *,
         adapter: str | None = None,
-        client: Client = ANONYMOUS,
-    ) -> AsyncIterator[Stream]:
+        client: Client | None = None,
+    ) -> AbstractAsyncContextManager[Stream]:
         """`generate` for several prompts, which are admitted or refused as one.
 
         Reply `j` to prompt `i` has the index `i * sampling.n + j`.
         """
-        if not isinstance(inputs := self._inputs_for(adapter), InputProcessor):
-            raise self._cannot("generate")
-        index, sampling = self._adapter_index(adapter), sampling or Sampling()
-        with self._admit(client, len(prompts) * sampling.n) as ticket:
-            with ticket.preparing():
-                processors = await inputs.process(prompts, sampling, index, client)
-            requests = [each.request for each in processors if not each.has_ended]
-            async with self._lease(requests) as lease:
-                ticket.attach(lease)
-                yield Stream(lease, processors)
+        call = GenerateCall(prompts, sampling or Sampling())
+        return self._run(Generation, call, adapter, client, len(prompts) * call.sampling.n)
 
     async def embed(
         self,
@@ -125,8 +134,7 @@ class Engine:
         dimensions: int | None = None,
         normalize: bool | None = None,
         truncate: int | None = None,
-        client: Client = ANONYMOUS,
-        admit: Callable[[int], None] = lambda prompt_tokens: None,
+        client: Client | None = None,
     ) -> Embeddings:
         """A vector for each text, or list of token ids. If cancelled, it stops within a step.
 
@@ -135,21 +143,14 @@ class Engine:
 
         `dimensions` truncates each vector, and `normalize` gives it a length of 1. An input that is
         too long is refused, unless `truncate` is given: then each is cut to that many tokens, or to
-        `max_context`. `admit` gets the count of tokens before any is computed, and may raise.
+        `max_context`.
 
         Raises:
             EngineError: as `generate` and its stream do.
         """
-        if not isinstance(processor := self._inputs, EmbeddingInputs):
-            raise self._cannot("make embeddings")
-        processor.check_output(dimensions, normalize)
-        tokenize = partial(processor.tokenize, inputs, truncate, prompt_name, input_type)
-        with self._admit(client, 1) as ticket, ticket.preparing():
-            requests = processor.as_requests(await processor.threads.run(tokenize, inputs), client)
-            admit(tokens := sum(len(request.prompt) for request in requests))
-            results = await self._run(processor.batches(requests))
-        vectors = (results[request.id].embedding for request in requests)
-        return Embeddings([processor.output(v, dimensions, normalize) for v in vectors], tokens)
+        call = EmbedCall(inputs, prompt_name, input_type, dimensions, normalize, truncate)
+        async with self._run(Embedding, call, None, client) as embeddings:
+            return embeddings
 
     async def rerank(
         self,
@@ -163,8 +164,7 @@ class Engine:
         max_windows: int | None = None,
         truncate: bool | None = None,
         adapter: str | None = None,
-        client: Client = ANONYMOUS,
-        admit: Callable[[int], None] = lambda prompt_tokens: None,
+        client: Client | None = None,
     ) -> Ranking:
         """Score each document's relevance to the query. If cancelled, it stops within a step.
 
@@ -173,26 +173,17 @@ class Engine:
         `truncate=True` or `max_tokens` the pair is cut instead, and with `truncate=False` refused.
 
         `instruction` says what counts as relevant, to a model whose prompt has a place for that.
-        `admit` is as for `embed`.
 
         Raises:
             EngineError: as `generate` and its stream do.
         """
-        if (reranker := self._reranker) is None:
-            raise self._cannot("rerank")
-        index, context = self._adapter_index(adapter), self.max_context - self.generates
-        total = context if max_tokens is None else min(max_tokens, context)
+        total = self.max_context if max_tokens is None else max_tokens
         if truncate is None and max_tokens is not None:
             truncate = True
         limits = PairLimits(total, max_query_tokens, max_document_tokens, max_windows, truncate)
-        encode = partial(encode_pairs, reranker.pairs, query, documents, instruction, limits)
-        with self._admit(client, 1) as ticket, ticket.preparing():
-            indices, pairs = zip(
-                *await self._inputs.threads.run(encode, [query, *documents]), strict=True
-            )
-            admit(tokens := sum(len(pair.token_ids) for pair in pairs))
-            logits = await reranker.logits(pairs, index, client, self._run)
-        return Ranking.from_windows(zip(indices, logits, strict=True), tokens)
+        call = RerankCall(query, documents, instruction, limits)
+        async with self._run(Reranking, call, adapter, client) as ranking:  # type: ignore[type-abstract]
+            return ranking
 
     async def tokenize(
         self,
@@ -201,15 +192,15 @@ class Engine:
         add_special_tokens: bool = True,
         special_tokens: SpecialTokens = "parse",
         adapter: str | None = None,
-        client: Client = ANONYMOUS,
+        client: Client | None = None,
     ) -> list[int]:
         """The tokens that the model would get, even if they are too many for its context.
 
         The first two keywords are for a text. A chat has its own setting, and its template, which
         may be an `adapter`'s own, adds the tokens.
         """
-        inputs = self._inputs_for(adapter)
-        with on_behalf_of(client):
+        inputs = self._inputs.for_adapter(self._adapter_index(adapter))
+        with on_behalf_of(client or self._client):
             if isinstance(prompt, Chat):
                 return await inputs.tokenize_chat(prompt)
             return await inputs.tokenize_text(prompt, add_special_tokens, special_tokens)
@@ -228,7 +219,7 @@ class Engine:
 
     def tokenizer_info(self, adapter: str | None = None) -> dict[str, Any]:
         """The special tokens, under names such as `eos_token`; `chat_template`; `chat_format`."""
-        inputs = self._inputs_for(adapter)
+        inputs = self._inputs.for_adapter(self._adapter_index(adapter))
         return {
             **inputs.tokenizer.special_tokens,
             "chat_template": inputs.renderer.template.source or None,
@@ -253,31 +244,44 @@ class Engine:
         """Whether its workers are being replaced. Requests wait meanwhile."""
         return self._recovering()
 
-    async def _run(self, batches: Iterable[Sequence[Request]]) -> dict[int, ChunkResult]:
-        """Requests that have one output each, by id."""
-        results: dict[int, ChunkResult] = {}
-        for batch in batches:
-            async with self._bridge.lease(batch) as lease:
-                while any(request.id not in results for request in batch):
-                    for request_id, result, end, _ in await lease.receive():
-                        if isinstance(end, Failure):
-                            raise GenerationError(end.message)
-                        results[request_id] = result
-        return results
+    @asynccontextmanager
+    async def _run(
+        self,
+        kind: type[Task[Call, Result]],
+        call: Call,
+        adapter: str | None,
+        client: Client | None,
+        replies: int | None = None,
+    ) -> AsyncIterator[Result]:
+        """Every request's way, whatever its task: admit it, prepare it, charge it, and run it.
 
-    def _admit(self, client: Client, replies: int) -> AbstractContextManager[Ticket]:
+        Each of a stream's `replies` gives its room in the queue back when it ends. Any other
+        request counts as one reply, until its block exits.
+        """
+        if (task := self._tasks.get(kind.capability)) is None:
+            does = self._tasks[self.capabilities[0]].does
+            raise InvalidRequestError(f"this model {does}, and cannot {kind.do}", "model")
+        index, client = self._adapter_index(adapter), client or self._client
         self._bridge.check_running()
-        return self._admission.admit(client, replies)
+
+        @asynccontextmanager
+        async def open_lease(requests: Sequence[Any]) -> AsyncIterator[Lease]:
+            async with task.open_lease(requests) as lease:
+                ticket.attach(lease)
+                if replies:
+                    lease.on_reply_freed = ticket.end_reply
+                yield lease
+
+        with self._admission.admit(client, 1 if replies is None else replies) as ticket:
+            with ticket.preparing():
+                job = await task.prepare(call, index, client)
+            ticket.prompt_tokens = job.prompt_tokens
+            self._admit(ticket)
+            async with job.run(open_lease) as result:
+                yield result
 
     def _adapter_index(self, adapter: str | None) -> int:
+        adapter = self._adapter if adapter is None else adapter
         if adapter is not None and adapter not in self.adapters:
             raise InvalidRequestError(f"this model has no adapter {adapter!r:.100}", "adapter")
         return -1 if adapter is None else self.adapters.index(adapter)
-
-    def _inputs_for(self, adapter: str | None) -> TextInputs:
-        self._adapter_index(adapter)  # it refuses an unknown name
-        return self._inputs.for_adapter(adapter)
-
-    def _cannot(self, task: str) -> InvalidRequestError:
-        does = "generates" if self.generates else "makes embeddings" if self.embeds else "reranks"
-        return InvalidRequestError(f"this model {does}, and cannot {task}", "model")

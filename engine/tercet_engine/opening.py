@@ -17,7 +17,7 @@ from tercet_engine.types.errors import EngineStoppedError
 from tercet_engine.types.options import CommonOptions, EngineOptions, first_problem
 
 if TYPE_CHECKING:
-    from tercet_engine.assembly.assembler import ModelLoader
+    from tercet_engine.assembly.assembler import Assembler
 
 P = ParamSpec("P")
 
@@ -96,7 +96,7 @@ async def open_with_claim(
     except ValidationError as error:
         raise ValueError(" ".join(first_problem(error))) from None
 
-    loader = await trio.to_thread.run_sync(_read_model, os.fspath(model), options)
+    assembler = await trio.to_thread.run_sync(_read_model, os.fspath(model), options)
     async with AsyncExitStack() as stack:
         nursery, supervisor = await stack.enter_async_context(_open_nursery()), None
 
@@ -109,35 +109,26 @@ async def open_with_claim(
             return 0 if is_recovering() else statistics.blocks_held + statistics.blocks_cached
 
         async with BUDGET.loading(claim) as reserved:
-            loader.spec = loader.spec._replace(reserved=reserved)
+            assembler.spec = assembler.spec._replace(reserved=reserved)
             if options.has_workers:
                 from tercet_engine.distributed.supervisor import Supervisor
 
-                supervisor = Supervisor(loader.spec)
+                supervisor = Supervisor(assembler.spec, device := assembler.remote_device())
                 profile = await nursery.start(supervisor.run)
-                bridge, inputs, prefixes, reranker = loader.assemble(profile, supervisor.device)
-                supervisor.attach(bridge)
             else:
-                profile, device = await trio.to_thread.run_sync(loader.load_in_this_process)
+                profile, device = await trio.to_thread.run_sync(assembler.load_in_this_process)
                 await trio.lowlevel.checkpoint_if_cancelled()
-                bridge, inputs, prefixes, reranker = loader.assemble(profile, device)
-            stack.enter_context(BUDGET.holding(claim, loader.spec, profile, blocks_written))
+            bridge, inputs, tasks, prefixes = assembler.assemble(profile, device)
+            if supervisor:
+                supervisor.attach(bridge)
+            stack.enter_context(BUDGET.holding(claim, assembler.spec, profile, blocks_written))
         nursery.start_soon(bridge.run)
         if prefixes:
             nursery.start_soon(prefixes.run)
             if supervisor:  # its workers have the blocks that are still to be saved
                 supervisor.scope.shield, supervisor.on_changed_files = True, prefixes.disable
         try:
-            yield Engine(
-                bridge,
-                inputs,
-                profile,
-                options.max_waiting,
-                list(options.lora or ()),
-                is_recovering,
-                prefixes,
-                reranker,
-            )
+            yield Engine(bridge, inputs, tasks, prefixes, profile, options, is_recovering)
         finally:
             if prefixes:
                 await prefixes.aclose()
@@ -150,9 +141,11 @@ async def estimate_memory(model: str, keywords: dict[str, Any]) -> Estimate:
     """What `open_engine` would need. It may download configs, but no weights."""
 
     def run() -> Estimate:
+        from tercet_engine.disk_cache.description_cache import read_description
         from tercet_engine.loading.memory.estimates import estimate
 
-        return estimate(model, EngineOptions(**keywords), trio.from_thread.check_cancelled)
+        check_cancelled = trio.from_thread.check_cancelled
+        return estimate(model, EngineOptions(**keywords), check_cancelled, read_description)
 
     return await trio.to_thread.run_sync(run, abandon_on_cancel=True)
 
@@ -161,7 +154,7 @@ def import_libraries(models: Iterable[str], options: CommonOptions) -> None:
     """Import the libraries that `open_engine` would import for these models. It takes seconds."""
     from transformers import PreTrainedTokenizerFast  # noqa: F401
 
-    import tercet_engine.assembly.decoder
+    import tercet_engine.assembly
     from tercet_engine.disk_cache.description_cache import has_description
 
     if not all(has_description(model, options) for model in models):
@@ -181,9 +174,9 @@ def release_memory() -> None:
     release_unused_memory()
 
 
-def _read_model(model: str, options: EngineOptions) -> "ModelLoader":
+def _read_model(model: str, options: EngineOptions) -> "Assembler":
     # Importing torch takes seconds, in which a server should already answer health checks.
-    from tercet_engine.assembly.decoder import read_model
+    from tercet_engine.assembly import read_model
 
     return read_model(model, options, trio.from_thread.check_cancelled)
 

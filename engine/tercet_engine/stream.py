@@ -10,7 +10,7 @@ from tercet_engine.outputs.processor import OutputProcessor
 from tercet_engine.runtime.lease import Lease
 from tercet_engine.types.errors import GenerationError
 from tercet_engine.types.pieces import Piece
-from tercet_engine.types.plan import Failure, Output
+from tercet_engine.types.plan import ChunkResult, Failure, Output
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +22,19 @@ class Usage:
     completion_tokens: int = 0
     reasoning_tokens: int = 0
     """The part of `completion_tokens` that was reasoning."""
+
+
+def usage_of(processors: Sequence[OutputProcessor]) -> Usage:
+    n = processors[0].request.sampling.n
+    prompt_tokens = cached_tokens = 0
+    for first in range(0, len(processors), n):
+        siblings = processors[first : first + n]
+        cached = [each.cached_tokens for each in siblings if each.cached_tokens is not None]
+        prompt_tokens += siblings[0].prompt_tokens
+        cached_tokens += min(cached, default=0)
+    completion_tokens = sum(each.completion_tokens for each in processors)
+    reasoning_tokens = sum(each.reasoning_tokens for each in processors)
+    return Usage(prompt_tokens, cached_tokens, completion_tokens, reasoning_tokens)
 
 
 class Stream:
@@ -42,23 +55,14 @@ class Stream:
             self._ending = Piece(
                 0, "", (), (), had.finish_reason, had.stop_reason, unenforced=had.unenforced
             )
-        self._unread: dict[int, list[Output]] = {}  # by request, in order of arrival
+        self._unread: dict[int, list[Output[ChunkResult]]] = {}  # by request, in order of arrival
         self._failure: Failure | None = None
         self._cut_reason: str | None = None
 
     @property
     def usage(self) -> Usage:
         """The tokens so far. A prompt counts once, whatever `n` is."""
-        n = self._processors[0].request.sampling.n
-        prompt_tokens = cached_tokens = 0
-        for first in range(0, len(self._processors), n):
-            siblings = self._processors[first : first + n]
-            cached = [each.cached_tokens for each in siblings if each.cached_tokens is not None]
-            prompt_tokens += siblings[0].prompt_tokens
-            cached_tokens += min(cached, default=0)
-        completion_tokens = sum(each.completion_tokens for each in self._processors)
-        reasoning_tokens = sum(each.reasoning_tokens for each in self._processors)
-        return Usage(prompt_tokens, cached_tokens, completion_tokens, reasoning_tokens)
+        return usage_of(self._processors)
 
     @property
     def seed(self) -> int | None:
@@ -119,10 +123,11 @@ class Stream:
             if self._cut_reason is not None:
                 processor = self._unfinished.pop(next(iter(self._unfinished)))
                 return processor.cut(self._cut_reason)
-            self._enqueue(await self._lease.receive())
+            self._lease.grant_credit(outputs := await self._lease.receive())
+            self._enqueue(outputs)
         return self._read_one()
 
-    def _enqueue(self, outputs: Sequence[Output]) -> None:
+    def _enqueue(self, outputs: Sequence[Output[ChunkResult]]) -> None:
         for output in outputs:
             if output.request_id not in self._unfinished:
                 continue  # it ran past a stop string before the step thread got its release

@@ -1,57 +1,58 @@
-"""What the loaders of generating models and of encoders have in common."""
+"""What the assembly of decoders and that of encoders have in common."""
 
+import logging
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 from tercet_engine.checkpoints.sources import AnyCheckpoint
 from tercet_engine.disk_cache.prefixes import DiskPrefixes
+from tercet_engine.disk_cache.weight_cache import load_with_cache
+from tercet_engine.distributed.group import RemoteDevice
 from tercet_engine.inputs.text import TextInputs
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
-from tercet_engine.loading.weights import load_weights
 from tercet_engine.runtime.bridge import Bridge
-from tercet_engine.runtime.device import Device
-from tercet_engine.scheduler.interface import SchedulerInterface
-from tercet_engine.tasks.reranking import Reranker
-from tercet_engine.types.errors import LoadError
-from tercet_engine.types.options import EngineOptions
-from tercet_engine.types.plan import Runner
+from tercet_engine.tasks.task import Task
+
+logger = logging.getLogger(__name__)
 
 
 class Assembled(NamedTuple):
     bridge: Bridge
     inputs: TextInputs
+    tasks: Sequence[Task[Any, Any]]
+    """The first is what the model is mainly for."""
     prefixes: DiskPrefixes | None = None
-    reranker: Reranker | None = None
 
 
-class ModelLoader(ABC):
+class Assembler(ABC):
+    """It has read a model's configs and tokenizer, and waits for its weights."""
+
+    remote_device: ClassVar[type[RemoteDevice]]
+    """Its device, if the weights are in workers."""
     spec: LoadSpec
     _checkpoint: AnyCheckpoint
 
-    def load_in_this_process(self) -> tuple[MemoryProfile, Device]:
-        weights = load_weights(self.spec, Placement(), self._checkpoint)
+    def load_in_this_process(self) -> tuple[MemoryProfile, Any]:
+        weights = load_with_cache(self.spec, Placement(), self._checkpoint)
         profile = weights.profile()
         return profile, weights.start(profile)
 
     @abstractmethod
-    def assemble(self, profile: MemoryProfile, device: Device) -> Assembled: ...
-
-    def _bridge(self, scheduler: SchedulerInterface, runner: Runner, overlap: bool) -> Bridge:
-        timeout = self.spec.options.step_timeout
-        return Bridge(scheduler, runner, step_timeout=timeout, overlap=overlap)
+    def assemble(self, profile: MemoryProfile, device: Any) -> Assembled: ...
 
 
-def flags_for_our_decoder(options: EngineOptions) -> list[str]:
-    """The flags that were given, and that a model on transformers' modules cannot follow."""
-    flags = {
-        "--lora": options.lora,
-        "--random-weights": options.random_weights,
-        "--quantize": options.quantize,
-        f"--backend {options.backend}": options.backend not in ("auto", "reference"),
-        "--tp": options.tp > 1,
-    }
-    return list(filter(flags.get, flags))
+def choose_context(max_context: int | None, limits: Mapping[str, int | None]) -> int:
+    """The least of `--max-context` and the limits. Each of those is under the name of its cause."""
+    stated = {cause: limit for cause, limit in limits.items() if limit and limit > 0}
+    cause = min(stated, key=stated.__getitem__)
+    if max_context and max_context > stated[cause]:
+        log_cap(max_context, stated[cause], cause)
+    return min(max_context or stated[cause], stated[cause])
 
 
-def unsupported_flag(flag: str, kind: str) -> LoadError:
-    return LoadError(f"{flag} is not supported for {kind}, which runs on transformers' modules")
+def log_cap(max_context: int | None, context: int, cause: str) -> None:
+    """It is a warning only if more was asked for."""
+    asked = f"--max-context {max_context}" if max_context else "the context"
+    level = logging.WARNING if max_context else logging.INFO
+    logger.log(level, "%s is capped at %d tokens by %s", asked, context, cause)

@@ -39,7 +39,7 @@ def read_input_processor(
     if options.chat_template is not None:
         return base
     by_adapter = {}
-    for name, source in (options.lora or {}).items():
+    for index, (name, source) in enumerate((options.lora or {}).items()):
         folder = adapter_folder(name, os.fspath(source), checkpoint.check_cancelled)
         try:
             with as_load_error("its tokenizer's files are not valid"):
@@ -48,7 +48,7 @@ def read_input_processor(
                 logger.info("the adapter %s has its own chat template or end tokens", name)
                 generation_config = checkpoint.generation_config | own.generation_config
                 # As a copy, it shares the base model's threads and request ids.
-                by_adapter[name] = replace(base, **chat_fields(own.description, generation_config))
+                by_adapter[index] = replace(base, **chat_fields(own.description, generation_config))
         except LoadError as error:
             raise adapter_error(name, str(error)) from error
     return replace(base, by_adapter=by_adapter)

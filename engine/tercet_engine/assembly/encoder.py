@@ -1,19 +1,21 @@
-"""The part of an embedder's or a reranker's load that runs in the server's process."""
+"""Wires an encoder, which is an embedder or a reranker."""
 
 import logging
 from typing import Any
 
-from tercet_engine.assembly.assembler import Assembled, ModelLoader
-from tercet_engine.assembly.context import choose_context
+from tercet_engine.assembly.assembler import Assembled, Assembler, choose_context
 from tercet_engine.checkpoints import sentence_modules as modules
 from tercet_engine.checkpoints.checkpoint import Checkpoint
+from tercet_engine.distributed.group import RemoteEncoder
 from tercet_engine.inputs.renderer import PromptRenderer
+from tercet_engine.inputs.text import TextInputs
 from tercet_engine.inputs.tokenizer import Tokenizer
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile
-from tercet_engine.runtime.device import Device
-from tercet_engine.runtime.encoder_runner import EncoderRunner
-from tercet_engine.scheduler.encoder_scheduler import EmbeddingScheduler
-from tercet_engine.tasks.embedding import EmbeddingInputs, EncoderInputs
+from tercet_engine.runtime.bridge import Bridge
+from tercet_engine.runtime.encoder_runner import EncoderDevice, EncoderRunner
+from tercet_engine.scheduler.encoder_scheduler import EncoderScheduler
+from tercet_engine.tasks.batching import EncoderBatcher
+from tercet_engine.tasks.embedding import Embedding
 from tercet_engine.tasks.pairs import PairFormat, TokenizerPairs, find_template, qwen3_template
 from tercet_engine.tasks.reranking import CrossEncoder
 from tercet_engine.types.errors import LoadError, as_load_error
@@ -21,12 +23,8 @@ from tercet_engine.types.errors import LoadError, as_load_error
 logger = logging.getLogger(__name__)
 
 
-def is_encoder(checkpoint: Checkpoint) -> bool:
-    """Whether it computes each input in one pass, and generates nothing."""
-    return checkpoint.has_modules or modules.is_classifier(checkpoint)
-
-
-class EncoderLoader(ModelLoader):
+class EncoderAssembler(Assembler):
+    remote_device = RemoteEncoder
     _checkpoint: Checkpoint
 
     def __init__(self, checkpoint: Checkpoint, spec: LoadSpec) -> None:
@@ -58,7 +56,7 @@ class EncoderLoader(ModelLoader):
         self._escapes = options.special_tokens != "parse"
         self._template = self._find_template() if self._reranks else None
 
-    def assemble(self, profile: MemoryProfile, device: Device) -> Assembled:
+    def assemble(self, profile: MemoryProfile, device: EncoderDevice) -> Assembled:
         shape, lower_case = profile.embedding, bool(self._settings.get("do_lower_case"))
         assert shape is not None
         stated = self._settings.get("max_seq_length") or self._tokenizer.max_length
@@ -66,32 +64,37 @@ class EncoderLoader(ModelLoader):
             "the model's max_seq_length": stated,
             "the model's positions": shape.max_positions,
         }
+        options, rows = self.spec.options, profile.capacity.rows
+        inputs = TextInputs(
+            tokenizer=self._tokenizer,
+            renderer=self._renderer,
+            vocabulary=shape.vocabulary,
+            context=choose_context(options.max_context, limits),
+        )
+        runner = EncoderRunner(device)
+        bridge = Bridge(EncoderScheduler(rows), runner, step_timeout=options.step_timeout)
         common: dict[str, Any] = {
-            "tokenizer": self._tokenizer,
-            "renderer": self._renderer,
-            "vocabulary": shape.vocabulary,
-            "context": choose_context(self.spec.options.max_context, limits),
-            "batch_tokens": profile.capacity.rows,
-            "batch_inputs": profile.max_running,
+            "open_lease": bridge.lease,
+            "threads": inputs.threads,
+            "context": inputs.context,
+            "batcher": EncoderBatcher(rows, profile.max_running),
         }
-        reranker = None
         if self._reranks:
             if shape.dimensions != 1:
                 raise LoadError(f"a reranker must give one score, and this has {shape.dimensions}")
             pairs = self._template or self._tokenizer_pairs(shape.token_types, lower_case)
-            reranker = CrossEncoder(inputs := EncoderInputs(**common), pairs)
-        else:
-            inputs = EmbeddingInputs(
-                dimensions=shape.dimensions,
-                normalized=shape.normalized,
-                prompts=self._prompts,
-                include_prompt=self._include_prompt,
-                lower_case=lower_case,
-                **common,
-            )
-        scheduler = EmbeddingScheduler(profile.capacity.rows)
-        bridge = self._bridge(scheduler, EncoderRunner(device), overlap=False)
-        return Assembled(bridge, inputs, reranker=reranker)
+            return Assembled(bridge, inputs, [CrossEncoder(pairs=pairs, **common)])
+        embedding = Embedding(
+            tokenizer=self._tokenizer,
+            vocabulary=shape.vocabulary,
+            dimensions=shape.dimensions,
+            normalized=shape.normalized,
+            prompts=self._prompts,
+            include_prompt=self._include_prompt,
+            lower_case=lower_case,
+            **common,
+        )
+        return Assembled(bridge, inputs, [embedding])
 
     def _find_template(self) -> PairFormat | None:
         """None if the tokenizer is to join the query and the document."""

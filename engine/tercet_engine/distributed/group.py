@@ -16,11 +16,13 @@ from tercet_engine.disk_cache.cache_folder import Bytes
 from tercet_engine.disk_cache.cache_keys import digest
 from tercet_engine.distributed import wire
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
+from tercet_engine.models.embedders.pooling import Vectors
 from tercet_engine.models.shard import Shard
 from tercet_engine.runtime.device import Device
+from tercet_engine.runtime.encoder_runner import EncoderDevice
+from tercet_engine.types.encoding import Tokens
 from tercet_engine.types.errors import WorkersLostError
 from tercet_engine.types.images import Tile
-from tercet_engine.types.plan import Plan, StepResult
 from tercet_kernels.interface import Batch, ReadySamples, Sample, Samples, SamplingRow
 
 
@@ -34,7 +36,7 @@ class Worker(NamedTuple):
 
 
 class WorkerGroup:
-    """Calls the methods of each worker's `Rank`. The calls block."""
+    """Calls the methods of each worker's `Rank`, or of its `device`. The calls block."""
 
     def __init__(self, workers: Sequence[Worker]) -> None:
         self.size = len(workers)
@@ -128,47 +130,54 @@ def _cut(worker: Worker) -> None:
             connection.shutdown(socket.SHUT_RDWR)
 
 
-class RemoteDevice(Device):
-    """A `Device` in worker processes. After they are replaced, `attach` gives it the new group."""
+class RemoteDevice:
+    """A model in worker processes. After they are replaced, `attach` gives it the new group."""
 
     group: WorkerGroup
 
     def attach(self, group: WorkerGroup) -> None:
         self.group = group
+
+    def synchronize(self) -> None:
+        self.group.call("device.synchronize")
+
+
+class RemoteEncoder(RemoteDevice, EncoderDevice):
+    def encode(self, inputs: Sequence[Tokens]) -> Vectors:
+        vectors: Vectors = self.group.call("device.encode", inputs)
+        return vectors
+
+
+class RemoteDecoder(RemoteDevice, Device):
+    def attach(self, group: WorkerGroup) -> None:
+        super().attach(group)
         self._sent: dict[int, Sequence[int]] = {}  # by id(), which holding the prompt keeps unique
 
     def forward(self, batch: Batch) -> None:
         rows = batch.pending.rows if batch.pending else {}  # the worker has their samples
-        self.group.send("forward", replace(batch, pending=None), rows, everyone=True)
+        self.group.send("device.forward", replace(batch, pending=None), rows, everyone=True)
 
     def sample(self, rows: Sequence[SamplingRow]) -> Samples:
         # A repetition penalty needs the whole prompt in every step, but it is sent only once.
         prompts = {id(row.prompt): row.prompt for row in rows}
         new = {key: prompt for key, prompt in prompts.items() if key not in self._sent}
         bare = [replace(row, prompt=()) if row.prompt else row for row in rows]
-        self.group.send("sample", bare, [id(row.prompt) for row in rows], new)
+        self.group.send("device.sample", bare, [id(row.prompt) for row in rows], new)
         self._sent = prompts
         return _RemoteSamples(self.group)
 
     def run_vision_stage(self, stage: int, tile: Tile) -> Tile:
-        result: Tile = self.group.call("run_vision_stage", stage, tile)
+        result: Tile = self.group.call("device.run_vision_stage", stage, tile)
         return result
-
-    def embed(self, plan: Plan) -> StepResult:
-        vectors: StepResult = self.group.call("embed", plan)
-        return vectors
 
     def read_blocks(self, blocks: Sequence[int]) -> Bytes:
         """A block is each rank's part of it in turn."""
-        parts = dict(self.group.call_each("read_blocks", [(blocks,)] * self.group.size))
+        parts = dict(self.group.call_each("device.read_blocks", [(blocks,)] * self.group.size))
         return np.concatenate([parts[rank] for rank in sorted(parts)], 1)
 
     def write_blocks(self, blocks: Sequence[int], data: Bytes) -> None:
         parts = np.split(data, self.group.size, 1)
-        self.group.call_each("write_blocks", [(blocks, part.copy()) for part in parts])
-
-    def synchronize(self) -> None:
-        self.group.call("synchronize")
+        self.group.call_each("device.write_blocks", [(blocks, part.copy()) for part in parts])
 
 
 @dataclass(frozen=True)
@@ -180,5 +189,5 @@ class _RemoteSamples:
         return ReadySamples(self.wait()).token_ids
 
     def wait(self) -> list[Sample | None]:
-        samples: list[Sample | None] = self.group.call("collect")
+        samples: list[Sample | None] = self.group.call("device.collect")
         return samples

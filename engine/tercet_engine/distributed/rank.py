@@ -13,14 +13,15 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from tercet_engine.checkpoints.sources import fingerprint, open_checkpoint
 from tercet_engine.disk_cache.cache_folder import Bytes
+from tercet_engine.disk_cache.weight_cache import load_with_cache
 from tercet_engine.distributed import wire
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
-from tercet_engine.loading.weights import load_weights
 from tercet_engine.models import collectives
-from tercet_engine.runtime.device import translate_oom
+from tercet_engine.models.shard import Shard
+from tercet_engine.runtime.device import Device, translate_oom
+from tercet_engine.runtime.image_rows import move_tile
 from tercet_engine.types.errors import DeviceLostError, one_line
 from tercet_engine.types.images import Tile
-from tercet_engine.types.plan import Plan, StepResult
 from tercet_kernels.interface import Batch, PendingTokens, Sample, Samples, SamplingRow
 
 _NEVER = timedelta(days=1)  # it is for the supervisor to say that a group has hung
@@ -28,17 +29,12 @@ _RENDEZVOUS_TIMEOUT = timedelta(minutes=5)
 
 
 class Rank:
-    """Every rank computes a forward pass. Only rank 0 samples, encodes images and embeds."""
-
-    def __init__(self) -> None:
-        self._samples: Samples | None = None
-        self._prompts: dict[int, Sequence[int]] = {}
-        self._error: Exception | None = None  # of a call with no answer; `collect` raises it
+    """One worker. After `start`, its `device` takes the calls of a `RemoteDevice`."""
 
     def load(self, spec: LoadSpec, placement: Placement) -> tuple[bytes, str]:
-        self._shard = placement.shard
+        self._spec, self._shard = spec, placement.shard
         checkpoint = open_checkpoint(spec.model, spec.options, lambda: None)
-        self._weights = load_weights(spec, placement, checkpoint)
+        self._weights = load_with_cache(spec, placement, checkpoint)
         files = [] if spec.options.random_weights else checkpoint.weight_files()
         return fingerprint(files), self._weights.backend.device.type
 
@@ -76,7 +72,19 @@ class Rank:
         return self._weights.block_salts
 
     def start(self, profile: MemoryProfile) -> None:
-        self._device = self._weights.start(profile)
+        self.device = self._weights.start(profile)
+        if self._spec.architecture:
+            self.device = _DecoderShard(self.device, self._shard, self._weights.backend.device)
+
+
+class _DecoderShard:
+    """Every rank computes a forward pass. Only rank 0 samples, and encodes images."""
+
+    def __init__(self, device: Device, shard: Shard, torch_device: torch.device) -> None:
+        self._device, self._shard, self._torch_device = device, shard, torch_device
+        self._samples: Samples | None = None
+        self._prompts: dict[int, Sequence[int]] = {}
+        self._error: Exception | None = None  # of a call with no answer; `collect` raises it
 
     def forward(self, batch: Batch, pending_rows: Mapping[int, int]) -> None:
         with self._stepping():
@@ -106,10 +114,7 @@ class Rank:
             return self._samples.wait()
 
     def run_vision_stage(self, stage: int, tile: Tile) -> Tile:
-        return self._device.run_vision_stage(stage, tile).to("cpu")
-
-    def embed(self, plan: Plan) -> StepResult:
-        return self._device.embed(plan)
+        return move_tile(self._device.run_vision_stage(stage, tile), "cpu")
 
     def read_blocks(self, blocks: Sequence[int]) -> tuple[int, Bytes]:
         return self._shard.rank, self._device.read_blocks(blocks)
@@ -125,8 +130,8 @@ class Rank:
         if self._shard.size == 1:
             assert self._samples is not None
             return PendingTokens(self._samples, rows)
-        device, count = self._weights.backend.device, max(rows.values()) + 1
-        token_ids = torch.zeros(count, dtype=torch.int32, device=device)
+        count = max(rows.values()) + 1
+        token_ids = torch.zeros(count, dtype=torch.int32, device=self._torch_device)
         if self._samples is not None:
             token_ids.copy_(self._samples.token_ids[:count])
         return PendingTokens(_BroadcastSamples(collectives.broadcast(token_ids)), rows)

@@ -34,8 +34,8 @@ T = TypeVar("T")
 
 
 class Supervisor:
-    def __init__(self, spec: LoadSpec) -> None:
-        self.device = RemoteDevice()
+    def __init__(self, spec: LoadSpec, device: RemoteDevice) -> None:
+        self.device = device
         self.recovering = True
         self.scope = trio.CancelScope()
         """It holds the workers, so that they can be shielded while they are still needed."""

@@ -11,6 +11,7 @@ import socket
 import threading
 import time
 from contextlib import suppress
+from operator import attrgetter
 from typing import NoReturn
 
 from tercet_engine.distributed import wire
@@ -69,7 +70,7 @@ def _serve_calls(calls: socket.socket) -> None:
     while True:
         method, arguments, answered = wire.receive(calls)
         try:
-            result = getattr(rank, method)(*arguments)
+            result = attrgetter(method)(rank)(*arguments)
         except Exception as error:
             if isinstance(error, DeviceLostError) or not answered:
                 raise

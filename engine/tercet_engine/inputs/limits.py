@@ -4,6 +4,8 @@ from collections.abc import Collection
 
 from tercet_engine.types.errors import ContextLengthError, InvalidRequestError
 
+MAX_CHARACTERS_PER_TOKEN = 64  # far more than any text has
+
 
 def too_long(problem: str, context: int, param: str, advice: str = "") -> ContextLengthError:
     # Client libraries recognise an overflow by these very phrases.

@@ -1,13 +1,15 @@
 """Turns a caller's prompts into requests for the scheduler, each with its output processor."""
 
+import itertools
+import math
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 from tercet_engine.checkpoints.generation_config import ModelDefaults
-from tercet_engine.formats.chat import IMAGE, Chat, Infill, Prompt, SpecialTokens
+from tercet_engine.formats.chat import IMAGE, Chat, Infill, Prompt
 from tercet_engine.formats.parser import ParserConfig, ReplyFormat
 from tercet_engine.formats.tools import Tools
 from tercet_engine.grammar.compiler import GrammarCompiler
@@ -15,15 +17,17 @@ from tercet_engine.grammar.spec import GrammarSpec
 from tercet_engine.inputs.images import open_images
 from tercet_engine.inputs.infill import infill_tokens
 from tercet_engine.inputs.limits import check_ids, check_length
+from tercet_engine.inputs.sampling import keyed_bits, rules_within
 from tercet_engine.inputs.text import TextInputs
 from tercet_engine.outputs.processor import OutputProcessor
 from tercet_engine.outputs.special_stops import SpecialStops, find_special_stops
 from tercet_engine.types.client import Client
 from tercet_engine.types.errors import InvalidRequestError
 from tercet_engine.types.images import ImageSpan
+from tercet_engine.types.options import SpecialTokens
 from tercet_engine.types.plan import Grammar, InputEmbeddings, Request
 from tercet_engine.types.reasoning import ThinkingBudget
-from tercet_engine.types.sampling import Sampling, keyed_bits
+from tercet_engine.types.sampling import Sampling
 from tercet_engine.types.token_rules import TokenRules
 
 _MAX_BIAS = 1e6  # a smaller bias already decides the token, and this cannot overflow a float32
@@ -55,6 +59,9 @@ class InputProcessor(TextInputs):
     compiler: GrammarCompiler | None = None
     needs_turn_start: bool = False
     """Whether the model has a cache that cannot be cut back to any position."""
+    max_scored_span: float = math.inf
+    """See `Scheduler.max_scored_span`."""
+    _request_ids: Iterator[int] = field(default_factory=itertools.count)
 
     async def process(
         self, prompts: Sequence[Prompt], sampling: Sampling, adapter: int, client: Client
@@ -66,18 +73,23 @@ class InputProcessor(TextInputs):
             raise InvalidRequestError("resume_token_ids needs a single prompt", "resume_token_ids")
         with_images = [await self._open_images(prompt) for prompt in prompts]
 
-        def tokenize() -> tuple[Sampling, list[ProcessedPrompt]]:
+        def tokenize() -> tuple[Sampling, list[ProcessedPrompt], list[OutputProcessor]]:
             checked = self._check_sampling(sampling, len(prompts))
-            return checked, [self.process_prompt(*each, checked) for each in with_images]
+            processed = [self.process_prompt(*each, checked) for each in with_images]
+            if any(prompt.grammar_spec or prompt.images for prompt in processed):
+                return checked, processed, []  # its replies must wait for those
+            return checked, processed, [*self._replies(processed, checked, adapter, client)]
 
-        checked, processed = await self.threads.run(tokenize, prompts)
-        for prompt in processed:
-            if self.compiler and prompt.grammar_spec:
-                prompt.grammar = await self.compiler.compile(prompt.grammar_spec)
-            if self.images and prompt.images:
-                prompt.input_embeddings = await self.images.encode(prompt.images)
-        replies = self._replies(processed, checked, adapter, client)
-        processors = await self.threads.run(lambda: list(replies), [checked.resume_token_ids])
+        inputs = [*prompts, sampling.resume_token_ids]
+        checked, processed, processors = await self.threads.run(tokenize, inputs)
+        if not processors:
+            for prompt in processed:
+                if self.compiler and prompt.grammar_spec:
+                    prompt.grammar = await self.compiler.compile(prompt.grammar_spec)
+                if self.images and prompt.images:
+                    prompt.input_embeddings = await self.images.encode(prompt.images)
+            replies = self._replies(processed, checked, adapter, client)
+            processors = await self.threads.run(lambda: list(replies), [checked.resume_token_ids])
         if checked.resume_token_ids and sampling.seed is None and not checked.is_greedy:
             problem = (
                 "seed must be the first request's, or resuming would give another reply's rest"
@@ -98,7 +110,9 @@ class InputProcessor(TextInputs):
 
     @cached_property
     def _token_rules(self) -> TokenRules | None:
-        return self.defaults.token_rules and self.defaults.token_rules.within(self.vocabulary)
+        return self.defaults.token_rules and rules_within(
+            self.defaults.token_rules, self.vocabulary
+        )
 
     def process_prompt(
         self, prompt: Prompt, images: Sequence[ImageSpan], sampling: Sampling
@@ -240,6 +254,11 @@ class InputProcessor(TextInputs):
             end_tokens = frozenset(() if sampling.ignore_eos else prompt.end_tokens)
             end_tokens = end_tokens.union(sampling.stop_token_ids)
             seed = _new_seed() if sampling.seed is None else sampling.seed
+            images = [(range(i.start, i.start + len(i.rows)), i) for i in prompt.input_embeddings]
+            atomic_spans = tuple(span for span, image in images if image.bidirectional)
+            if sampling.scores_prompt and any(len(s) > self.max_scored_span for s in atomic_spans):
+                problem = "the prompt's logprobs are not available with this image"
+                raise InvalidRequestError(problem, "logprobs")
             for reply in range(sampling.n):
                 request = Request(
                     id=next(self._request_ids),
@@ -253,6 +272,8 @@ class InputProcessor(TextInputs):
                     thinking_budget=prompt.thinking_budget,
                     token_rules=self._token_rules,
                     input_embeddings=prompt.input_embeddings,
+                    extra_keys=tuple((span, image.digest) for span, image in images),
+                    atomic_spans=atomic_spans,
                     adapter=adapter,
                     turn_start=prompt.turn_start,
                     client=client,

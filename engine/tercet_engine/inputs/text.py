@@ -1,11 +1,10 @@
 """What every kind of model has for text: a tokenizer, a chat template, and their limits."""
 
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
-from tercet_engine.formats.chat import Chat, SpecialTokens
+from tercet_engine.formats.chat import Chat
 from tercet_engine.inputs.images import ImageInputs, open_images
 from tercet_engine.inputs.limits import check_ids
 from tercet_engine.inputs.renderer import PromptRenderer
@@ -13,6 +12,7 @@ from tercet_engine.inputs.threads import TokenizerThreads
 from tercet_engine.inputs.tokenizer import Tokenizer
 from tercet_engine.types.errors import InvalidRequestError
 from tercet_engine.types.images import ImageSpan
+from tercet_engine.types.options import SpecialTokens
 
 MAX_TOKENIZED_CHARACTERS = 2**21
 
@@ -25,12 +25,11 @@ class TextInputs:
     context: int
     images: ImageInputs | None = None
     threads: TokenizerThreads = field(default_factory=TokenizerThreads)
-    _request_ids: Iterator[int] = field(default_factory=itertools.count)
-    by_adapter: Mapping[str, Self] = field(default_factory=dict)
-    """For the LoRA adapters that have their own chat template or end tokens."""
+    by_adapter: Mapping[int, Self] = field(default_factory=dict)
+    """By index, for the LoRA adapters that have their own chat template or end tokens."""
 
-    def for_adapter(self, name: str | None) -> Self:
-        return self.by_adapter.get(name, self) if name else self
+    def for_adapter(self, adapter: int) -> Self:
+        return self.by_adapter.get(adapter, self)
 
     async def tokenize_chat(self, chat: Chat) -> list[int]:
         chat, images = await open_images(chat, self.images, lambda tokens: None)

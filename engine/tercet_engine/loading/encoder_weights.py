@@ -19,8 +19,8 @@ from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
 from tercet_engine.models.embedders.eager import EagerEncoder
 from tercet_engine.models.embedders.packed import PackedEncoder
 from tercet_engine.models.embedders.shape import EmbeddingShape
-from tercet_engine.runtime.device import Device
 from tercet_engine.runtime.encoder_runner import Encoder
+from tercet_engine.types.encoding import Tokens
 from tercet_engine.types.errors import LoadError
 from tercet_engine.types.options import EngineOptions
 from tercet_kernels.cpu.loading import cpu_backend, cpu_variants
@@ -71,7 +71,7 @@ class EncoderWeights:
         shape = EmbeddingShape(
             vocabulary=model.vocabulary,
             max_positions=model.max_positions,
-            dimensions=self._encoder.encode([[0]]).shape[1],
+            dimensions=self._encoder.encode([Tokens((0,))]).shape[1],
             normalized=modules.normalized,
             token_types=model.token_types,
         )
@@ -91,7 +91,7 @@ class EncoderWeights:
     def profile(self) -> MemoryProfile:
         return self._profile
 
-    def start(self, profile: MemoryProfile) -> Device:
+    def start(self, profile: MemoryProfile) -> Encoder:
         return self._encoder
 
 

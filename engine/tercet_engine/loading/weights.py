@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from tercet_engine.checkpoints.adapters import Adapter
 from tercet_engine.checkpoints.checkpoint import Checkpoint
@@ -49,8 +49,8 @@ class LoadedWeights(Protocol):
 
     def profile(self) -> MemoryProfile: ...
 
-    def start(self, profile: MemoryProfile) -> Device:
-        """Allocate the KV cache, and record the forward pass. The profile may be another rank's."""
+    def start(self, profile: MemoryProfile) -> Any:
+        """A `Device` with its KV cache, or an `EncoderDevice`. `profile` may be another rank's."""
 
 
 class WeightCache(Protocol):

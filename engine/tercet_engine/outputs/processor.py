@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 from tercet_engine.formats.parser import OutputParser
 from tercet_engine.outputs.detokenizer import Detokenizer
@@ -11,7 +12,7 @@ from tercet_engine.outputs.repetition import LoopDetector
 from tercet_engine.outputs.special_stops import SpecialStopMatcher, SpecialStops
 from tercet_engine.types.errors import InvalidRequestError
 from tercet_engine.types.pieces import FinishReason, Logprob, Piece, Reasoning, Text
-from tercet_engine.types.plan import ChunkResult, Output, Request, Token
+from tercet_engine.types.plan import ChunkResult, Grammar, Output, Request, Token
 
 
 class OutputProcessor:
@@ -64,7 +65,7 @@ class OutputProcessor:
         """Whether the resumed tokens were the whole reply, so that nothing need be computed."""
         return bool(self.resumed and self.resumed.finish_reason)
 
-    def add(self, outputs: Sequence[Output]) -> Piece:
+    def add(self, outputs: Sequence[Output[ChunkResult]]) -> Piece:
         self.cached_tokens = min(outputs[0].cached_tokens, self.prompt_tokens)
         if scored := [token for output in outputs for token in output.result.prompt_logprobs]:
             self._add_scored(scored)
@@ -130,7 +131,7 @@ class OutputProcessor:
         if count > request.max_tokens:
             raise _cannot_resume(f"has {count} tokens, and the reply may have {request.max_tokens}")
         grammar, end = request.grammar, count == request.max_tokens
-        tokens = grammar.follow(token_ids) if grammar else [*map(Token, token_ids)]
+        tokens = _follow(grammar, token_ids) if grammar else [*map(Token, token_ids)]
         if request.sampling.logprobs is not None:  # unknown, but a caller counts offsets by them
             tokens = [token._replace(logprob=math.nan) for token in tokens]
         scored = request.prompt[1:] if request.sampling.scores_prompt else ()
@@ -220,6 +221,13 @@ class OutputProcessor:
     ) -> Logprob:
         others = tuple(self._logprob(*other) for other in top)
         return Logprob(token_id, self._detokenizer.token_bytes(token_id), logprob, others)
+
+
+def _follow(grammar: Grammar, token_ids: Sequence[int]) -> list[Token]:
+    """The start of a reply, as far as the grammar allows it."""
+    matcher = grammar.matcher.deep_copy()
+    allowed = takewhile(matcher.consume_token, token_ids)
+    return [Token(each, completes_grammar=matcher.is_stopped()) for each in allowed]
 
 
 def _cannot_resume(problem: str) -> InvalidRequestError:

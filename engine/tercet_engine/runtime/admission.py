@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Literal
 
 import trio
 
@@ -15,18 +16,36 @@ _DISPLACED = "too many requests: the queue is full, and this client had more tha
 
 
 class Ticket:
-    """One request's room in the queue. Until its first step, another client may take it."""
+    """One request's room in the queue, and its account. It can still be read after the request.
+
+    Until the request's first step, another client may take the room.
+    """
 
     def __init__(self, admission: "Admission", client: Client) -> None:
         self.client = client
         self.replies = 0
+        self.prompt_tokens = 0
+        """Known once its inputs are prepared."""
         self._admission = admission
         self._preparation = trio.CancelScope()
         self._lease: Lease | None = None
+        self._queue_seconds: float | None = None  # of an earlier lease
 
     @property
-    def is_waiting(self) -> bool:
-        return self._lease is None or self._lease.queue_seconds is None
+    def queue_seconds(self) -> float | None:
+        """How long it waited for its first step, or None while it still does."""
+        if self._queue_seconds is None and self._lease:
+            return self._lease.queue_seconds
+        return self._queue_seconds
+
+    @property
+    def state(self) -> Literal["waiting", "running"]:
+        is_preempted = self._lease and self._lease.is_preempted
+        return "waiting" if self.queue_seconds is None or is_preempted else "running"
+
+    @property
+    def blocks_held(self) -> int:
+        return (self._lease and self._lease.blocks) or 0
 
     @contextmanager
     def preparing(self) -> Iterator[None]:
@@ -36,10 +55,12 @@ class Ticket:
         self._check()
 
     def attach(self, lease: Lease) -> None:
-        """From now on, each reply gives its room back when it ends."""
+        """An embedding or a rerank takes one lease after another, each for a step's worth."""
         self._check()
-        self._lease = lease
-        lease.on_reply_freed = lambda: self._admission.resize(self, max(self.replies - 1, 0))
+        self._queue_seconds, self._lease = self.queue_seconds, lease
+
+    def end_reply(self) -> None:
+        self._admission.resize(self, max(self.replies - 1, 0))
 
     def displace(self) -> None:
         self._admission.resize(self, 0)
@@ -49,7 +70,7 @@ class Ticket:
 
     def close(self) -> None:
         self._admission.resize(self, 0)
-        self._lease = None  # it refers back to this
+        self._queue_seconds, self._lease = self.queue_seconds, None  # the lease refers back to this
 
     def _check(self) -> None:
         if self._preparation.cancel_called:
@@ -84,7 +105,7 @@ class _Tenant:
         while heap:
             _, age, user = heapq.heappop(heap)
             tickets = newest_first.setdefault(user, reversed(self.tickets[user]))
-            if ticket := next((each for each in tickets if each.is_waiting), None):
+            if ticket := next((each for each in tickets if each.queue_seconds is None), None):
                 yield ticket
                 left[user] -= ticket.replies
                 if left[user] > of_users_above:

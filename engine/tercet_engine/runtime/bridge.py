@@ -1,26 +1,25 @@
 """The one place where Trio and the step thread meet.
 
-The thread never touches Trio's channels, which are not thread-safe. A task moves commands from a
-channel to the thread's inbox, and a `run_sync_soon` puts each report into the leases' channels.
+The thread never touches Trio's channels, which are not thread-safe. Commands go into its inbox,
+and a `run_sync_soon` puts each report into the leases' channels.
 """
 
-import math
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from queue import SimpleQueue
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import trio
 
 from tercet_engine.runtime.commands import Add, Command, DeviceTask, Report, Stop
 from tercet_engine.runtime.lease import CREDIT, Lease
 from tercet_engine.runtime.loop import StepLoop
-from tercet_engine.scheduler.interface import SchedulerInterface
+from tercet_engine.runtime.speculation import Speculation
+from tercet_engine.scheduler.interface import Runner, SchedulerInterface
 from tercet_engine.types.errors import EngineStoppedError, one_line
-from tercet_engine.types.plan import Request, Runner
 
 # Summed over all replies. Above this rate readers get several tokens at a time, or a fast model's
 # readers would saturate the event loop and take the GIL from the step thread.
@@ -40,7 +39,8 @@ class Bridge:
         runner: Runner,
         *,
         step_timeout: float,
-        overlap: bool,
+        overlap: bool = False,
+        speculation: Speculation | None = None,
     ) -> None:
         self.statistics = scheduler.statistics()
         self.replies_ended = 0
@@ -48,16 +48,17 @@ class Bridge:
         self._block_counts: Mapping[int, int] = {}
         self._step_timeout = step_timeout
         self._token = trio.lowlevel.current_trio_token()
-        self._send_command, self._commands = trio.open_memory_channel[Command](math.inf)
         self._inbox: SimpleQueue[Command] = SimpleQueue()
         self._leases: dict[int, Lease] = {}  # by the id of each live request
         self._device_tasks: set[trio.Event] = set()
         self._step_began: float | None = None  # written by the step thread
         self._stop_message: str | None = None
         self._failure: BaseException | None = None
-        # Shielded, because leases that are being cancelled still have to send their releases.
+        # Shielded, because leases that are being cancelled still wait for their blocks.
         self._running = trio.CancelScope(shield=True)
-        self._loop = StepLoop(scheduler, runner, self._inbox, self._report, overlap=overlap)
+        self._loop = StepLoop(
+            scheduler, runner, self._inbox, self._report, overlap=overlap, speculation=speculation
+        )
 
     @property
     def step_seconds(self) -> float:
@@ -65,7 +66,7 @@ class Bridge:
         return 0.0 if began is None else time.perf_counter() - began
 
     @asynccontextmanager
-    async def lease(self, requests: Sequence[Request]) -> AsyncIterator[Lease]:
+    async def lease(self, requests: Sequence[Any]) -> AsyncIterator[Lease]:
         """Run requests until the block exits. By then their blocks are free, however it exited."""
         await trio.lowlevel.checkpoint()
         self.check_running()
@@ -100,7 +101,7 @@ class Bridge:
     def post(self, command: Command) -> None:
         """Send a command to the step thread, without waiting."""
         if self._stop_message is None:
-            self._send_command.send_nowait(command)
+            self._inbox.put(command)
 
     async def run(self) -> None:
         """Run the step thread until it is sent `Stop`. Cancellation does not end it.
@@ -114,8 +115,6 @@ class Bridge:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._watch_steps)
                 nursery.start_soon(self._watch_readers)
-                async for command in self._commands:
-                    self._inbox.put(command)
         self._inbox.put(Stop())  # for a hung thread that comes back
         if self._failure is None:
             self._end_leases("the engine has closed")

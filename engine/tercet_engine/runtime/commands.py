@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from tercet_engine.types.plan import Output, Request
+from tercet_engine.types.plan import Output
 from tercet_engine.types.statistics import Statistics
 
 
 class Add(NamedTuple):
-    requests: Sequence[Request]
+    requests: Sequence[Any]
     credit: int
 
 
@@ -54,7 +54,7 @@ Command: TypeAlias = Add | Grant | MarkStalled | Release | DeviceTask | Resume |
 class Report(NamedTuple):
     """Sent once in each iteration of the step loop, after planning and before computing."""
 
-    outputs: Sequence[Output]
+    outputs: Sequence[Output[Any]]
     freed: Sequence[int]
     """Requests that have ended or been released, and whose blocks are now free."""
     scheduled: Sequence[int]

@@ -1,47 +1,38 @@
-"""A model on a device, as a runner sees it. It may be in this process, or in workers."""
+"""A decoder on a device, as a runner sees it. It may be in this process, or in workers."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from tercet_engine.disk_cache.cache_folder import Bytes
 from tercet_engine.models.decoder import CausalLM
 from tercet_engine.types.errors import DeviceLostError, one_line
 from tercet_engine.types.images import Tile
-from tercet_engine.types.plan import Plan, StepResult
 from tercet_kernels.interface import Backend, Batch, Capacity, Samples, SamplingRow
 
 # Only PyTorch's GPU allocator has an error type of its own.
 _OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
 
 
-class Device(ABC):
-    """A model that generates has `forward` and `sample`, and an embedding model has `embed`."""
+class Device(Protocol):
+    """What generation needs. An encoder has an `EncoderDevice` instead."""
 
     def forward(self, batch: Batch) -> None:
         """Start a forward pass."""
-        raise NotImplementedError
 
     def sample(self, rows: Sequence[SamplingRow]) -> Samples:
         """Start sampling from the logits of the last pass."""
-        raise NotImplementedError
 
-    def run_vision_stage(self, stage: int, tile: Tile) -> Tile:
-        raise NotImplementedError
+    def run_vision_stage(self, stage: int, tile: Tile) -> Tile: ...
 
-    def embed(self, plan: Plan) -> StepResult:
-        raise NotImplementedError
-
-    def read_blocks(self, blocks: Sequence[int]) -> Bytes:
+    def read_blocks(self, blocks: Sequence[int]) -> NDArray[np.uint8]:
         """A copy of these blocks of the cache: `[blocks, bytes]`."""
-        raise NotImplementedError
 
-    def write_blocks(self, blocks: Sequence[int], data: Bytes) -> None:
-        raise NotImplementedError
+    def write_blocks(self, blocks: Sequence[int], data: NDArray[np.uint8]) -> None: ...
 
-    @abstractmethod
     def synchronize(self) -> None:
         """Wait for all that was started. It raises `DeviceLostError` if no more can be done."""
 
@@ -72,11 +63,11 @@ class LocalDevice(Device):
         assert self._vision_stages is not None
         return self._vision_stages(stage, tile)
 
-    def read_blocks(self, blocks: Sequence[int]) -> Bytes:
+    def read_blocks(self, blocks: Sequence[int]) -> NDArray[np.uint8]:
         pages = [plane[block] for block in blocks for plane in self._planes]
         return torch.cat(pages).cpu().numpy().reshape(len(blocks), -1)
 
-    def write_blocks(self, blocks: Sequence[int], data: Bytes) -> None:
+    def write_blocks(self, blocks: Sequence[int], data: NDArray[np.uint8]) -> None:
         pages = [plane[block] for block in blocks for plane in self._planes]
         sources = torch.from_numpy(data).flatten().to(self._backend.device)
         for page, source in zip(pages, sources.split_with_sizes([*map(len, pages)]), strict=True):

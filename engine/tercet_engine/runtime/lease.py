@@ -1,13 +1,15 @@
 """A caller's hold on its running requests. It lives on Trio's thread, and the bridge feeds it."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any, TypeAlias
 
 import trio
 
 from tercet_engine.runtime.commands import Command, Grant, MarkStalled, Release
 from tercet_engine.types.errors import EngineError, EngineStoppedError, OverloadedError
-from tercet_engine.types.plan import Output
+from tercet_engine.types.plan import ChunkResult, Output
 
 CREDIT = 256
 """The flow control: a reply is paused once it is this many tokens ahead of its reader."""
@@ -34,7 +36,7 @@ class Lease:
         self._read = dict.fromkeys(self._live, 0)
         self._all_free = trio.Event()
         # It needs no size limit, as the scheduler pauses a reply that is `CREDIT` tokens ahead.
-        self._send, self._receive = trio.open_memory_channel[Output](math.inf)
+        self._send, self._receive = trio.open_memory_channel[Output[Any]](math.inf)
         self._stop_message = "the request's scope has exited"
         self._stop_error: type[EngineError] = EngineStoppedError
 
@@ -45,8 +47,13 @@ class Lease:
         held = [block_counts[request_id] for request_id in self._live if request_id in block_counts]
         return sum(held) if held else None
 
-    async def receive(self) -> list[Output]:
-        """Wait for output, take all that has arrived, and grant credit for it."""
+    @property
+    def is_preempted(self) -> bool:
+        """Whether it has run, and waits to run again."""
+        return self.queue_seconds is not None and bool(self._live) and self.blocks is None
+
+    async def receive(self) -> list[Output[Any]]:
+        """Wait for output, and take all that has arrived."""
         if trio.current_time() < self._next_receive_at:
             await trio.sleep_until(self._next_receive_at)
         try:
@@ -55,15 +62,18 @@ class Lease:
             raise self._stop_error(self._stop_message) from None
         self._next_receive_at = trio.current_time() + self._interval
         self._unread_at_last_check = False
+        return outputs
+
+    def grant_credit(self, outputs: Iterable[Output[ChunkResult]]) -> None:
+        """Let replies run further ahead, as these tokens have been read."""
         for output in outputs:
             before = self._read[output.request_id]
             self._read[output.request_id] = read = before + len(output.result.tokens)
             if read // (CREDIT // 2) > before // (CREDIT // 2):
                 self._post(Grant(output.request_id, read + CREDIT))
-        return outputs
 
-    def take_arrived(self) -> list[Output]:
-        """What has arrived, with no wait and no new credit."""
+    def take_arrived(self) -> list[Output[Any]]:
+        """What has arrived, with no wait."""
         arrived = self._receive.statistics().current_buffer_used
         return [self._receive.receive_nowait() for _ in range(arrived)]
 
@@ -97,7 +107,7 @@ class Lease:
         if self.queue_seconds is None:
             self.queue_seconds = trio.current_time() - self._opened_at
 
-    def on_output(self, output: Output, interval: float) -> None:
+    def on_output(self, output: Output[Any], interval: float) -> None:
         self._interval = interval
         try:  # noqa: SIM105 (`suppress` would double the cost of each token)
             self._send.send_nowait(output)
@@ -115,3 +125,7 @@ class Lease:
         self._send.close()
         self._live.clear()
         self._all_free.set()
+
+
+OpenLease: TypeAlias = Callable[[Sequence[Any]], AbstractAsyncContextManager[Lease]]
+"""`Bridge.lease`, or a wrapper of it. The requests are of its scheduler's own type."""

@@ -3,12 +3,14 @@
 from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
+from typing import Any
 
 from tercet_engine.runtime import commands
 from tercet_engine.runtime.commands import Command, DeviceTask, Report
 from tercet_engine.runtime.recovery import Recovery
-from tercet_engine.scheduler.interface import SchedulerInterface
-from tercet_engine.types.plan import Output, Plan, Runner
+from tercet_engine.runtime.speculation import Speculation
+from tercet_engine.scheduler.interface import AnyPlan, Runner, SchedulerInterface
+from tercet_engine.types.plan import Output
 
 
 class StepLoop:
@@ -22,28 +24,32 @@ class StepLoop:
         report: Callable[[Report], None],
         *,
         overlap: bool,
+        speculation: Speculation | None,
     ) -> None:
         self._scheduler = scheduler
         self._runner = runner
         self._inbox = inbox
         self._report = report
         self._overlap = overlap
-        self._in_flight: list[Plan] = []  # oldest first
+        self._speculation = speculation
+        self._in_flight: list[AnyPlan] = []  # oldest first
         self._device_tasks: deque[DeviceTask] = deque()
         self._recovery = Recovery(scheduler, runner, self._in_flight)
 
     def run(self) -> None:
         """Step until told to stop. An exception from here is the end of the engine."""
         scheduler, recovery, busy = self._scheduler, self._recovery, False
-        outputs: list[Output] = []
+        outputs: list[Output[Any]] = []
         while self._handle_commands(wait=not busy):
             freed = scheduler.take_freed()
             self._runner.forget(freed)
+            if self._speculation:
+                self._speculation.forget(freed)
             if recovery.active:
                 recovery.note_progress(outputs, freed)
             plan, isolated = recovery.plan() if recovery.active else (scheduler.plan(), False)
             busy = bool(plan or self._in_flight or self._device_tasks) and not recovery.suspended
-            scheduled = [chunk.request.id for chunk in plan]
+            scheduled = [each.request.id for each in plan]
             state = scheduler.statistics(), scheduler.block_counts()
             self._report(Report(outputs, freed, scheduled, busy, *state))
             self._in_flight += [plan] if plan else []
@@ -52,8 +58,10 @@ class StepLoop:
             outputs = self._step(plan, self._overlap and not isolated) if self._in_flight else []
         recovery.discard_steps()
 
-    def _step(self, plan: Plan, overlap: bool) -> list[Output]:
+    def _step(self, plan: AnyPlan, overlap: bool) -> list[Output[Any]]:
         try:
+            if plan and self._speculation:  # after the report, so that no token waits for a drafter
+                plan = self._speculation.add_drafts(self._in_flight)
             if plan:
                 self._runner.launch(plan)
                 if overlap and len(self._in_flight) == 1:

@@ -8,11 +8,12 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
+from typing import Any
 
 from tercet_engine.runtime.commands import DeviceTask
-from tercet_engine.scheduler.interface import SchedulerInterface
+from tercet_engine.scheduler.interface import AnyPlan, Runner, SchedulerInterface
 from tercet_engine.types.errors import DeviceLostError, GenerationError, WorkersLostError, one_line
-from tercet_engine.types.plan import ChunkResult, Failure, Output, Plan, Runner
+from tercet_engine.types.plan import Failure, Output
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ class CrashTracker:
 class Recovery:
     """While it is `active`, it makes the plans. It shares `plans`, the steps in flight."""
 
-    def __init__(self, scheduler: SchedulerInterface, runner: Runner, plans: list[Plan]) -> None:
+    def __init__(self, scheduler: SchedulerInterface, runner: Runner, plans: list[AnyPlan]) -> None:
         self.suspended = False
         """Whether the workers are gone. Nothing is computed, but requests can come and go."""
         self._scheduler = scheduler
@@ -55,7 +56,7 @@ class Recovery:
     def active(self) -> bool:
         return bool(self.suspended or self._halves or self._tracker.crashes or self._budget)
 
-    def plan(self) -> tuple[Plan, bool]:
+    def plan(self) -> tuple[AnyPlan, bool]:
         """The next step, and whether it must not overlap, so that a failure is clearly its own."""
         if self.suspended:
             return [], True
@@ -73,14 +74,14 @@ class Recovery:
             self._set_budget(2 * self._budget)
         return plan, False
 
-    def note_progress(self, outputs: Iterable[Output], freed: Collection[int]) -> None:
+    def note_progress(self, outputs: Iterable[Output[Any]], freed: Collection[int]) -> None:
         for request_id in *freed, *(output.request_id for output in outputs):
             self._tracker.crashes.pop(request_id, None)
         self._out_of_memory.difference_update(freed)
         if not self._out_of_memory:
             self._budget = None
 
-    def on_failed_step(self, error: Exception) -> list[Output]:
+    def on_failed_step(self, error: Exception) -> list[Output[Any]]:
         """Returns the failure of the request that is to blame, once that is clear."""
         request_ids = list({c.request.id: None for plan in self._in_flight for c in plan})
         try:
@@ -91,7 +92,7 @@ class Recovery:
             self._suspend()
             message = f"the workers failed {_MAX_CRASHES} times in a step of this request"
             return self._fail(request_ids[0], message) if self._tracker.record(request_ids) else []
-        tokens = max(sum(chunk.rows for chunk in plan) for plan in self._in_flight)
+        tokens = max(sum(each.rows for each in plan) for plan in self._in_flight)
         self._roll_back()
         # A step that was over the budget is one long embedding input, which cannot be halved.
         if isinstance(error, MemoryError) and 1 < tokens <= (self._budget or tokens):
@@ -145,6 +146,6 @@ class Recovery:
     def _set_budget(self, tokens: int) -> None:
         self._budget, self._steps_left = tokens, _STEPS_BEFORE_DOUBLING
 
-    def _fail(self, request_id: int, message: str) -> list[Output]:
+    def _fail(self, request_id: int, message: str) -> list[Output[Any]]:
         live = self._scheduler.release(request_id)
-        return [Output(request_id, ChunkResult(), Failure(message))] if live else []
+        return [Output(request_id, None, Failure(message))] if live else []

@@ -5,12 +5,15 @@ from collections.abc import Container, Mapping
 from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
+from tercet_engine.types.encoding import EncoderRequest
 from tercet_engine.types.plan import Request
 
 
 class Queued(Protocol):
-    request: Request
-    arrival: int
+    @property
+    def request(self) -> Request | EncoderRequest: ...
+    @property
+    def arrival(self) -> int: ...
 
 
 Entry = TypeVar("Entry", bound=Queued)

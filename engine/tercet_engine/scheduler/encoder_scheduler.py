@@ -1,44 +1,29 @@
-"""The scheduler of an embedding model. An input takes one step, and needs no KV cache."""
+"""The scheduler of an encoder. An input takes one step, and needs no KV cache."""
 
-from collections.abc import Container
-from dataclasses import dataclass
+from collections.abc import Container, Sequence
 from itertools import count
 
 from tercet_engine.scheduler.fair_queue import FairQueue
 from tercet_engine.scheduler.interface import SchedulerInterface
-from tercet_engine.types.plan import (
-    Chunk,
-    ChunkResult,
-    Failure,
-    Output,
-    Plan,
-    Request,
-    StepResult,
-    TokenView,
-)
+from tercet_engine.types.encoding import EncoderRequest, QueuedInput
+from tercet_engine.types.plan import Failure, Output
 from tercet_engine.types.statistics import Statistics
 
 
-@dataclass
-class _Input:
-    request: Request
-    arrival: int
-
-
-class EmbeddingScheduler(SchedulerInterface):
+class EncoderScheduler(SchedulerInterface):
     """Its steps do not overlap."""
 
     def __init__(self, step_tokens: int) -> None:
         self._step_tokens = step_tokens
-        self._live: dict[int, _Input] = {}  # in order of arrival
-        self._waiting = FairQueue[_Input]()
+        self._live: dict[int, QueuedInput] = {}  # in order of arrival
+        self._waiting = FairQueue[QueuedInput]()
         self._arrivals = count()
-        self._in_flight: list[Chunk] = []
+        self._in_flight: list[QueuedInput] = []
         self._freed: list[int] = []
         self._steps = self._prompt_tokens = 0
 
-    def add(self, request: Request, credit: int) -> None:
-        self._live[request.id] = entry = _Input(request, next(self._arrivals))
+    def add(self, request: EncoderRequest, credit: int) -> None:
+        self._live[request.id] = entry = QueuedInput(request, next(self._arrivals))
         self._waiting.add(entry)
 
     def grant(self, request_id: int, credit: int) -> None:
@@ -58,43 +43,47 @@ class EmbeddingScheduler(SchedulerInterface):
         freed, self._freed = self._freed, []
         return freed
 
-    def plan(self, token_budget: int | None = None, only: Container[int] | None = None) -> Plan:
-        budget, plan = min(self._step_tokens, token_budget or self._step_tokens), list[Chunk]()
+    def plan(
+        self, token_budget: int | None = None, only: Container[int] | None = None
+    ) -> list[QueuedInput]:
+        budget, plan = (
+            min(self._step_tokens, token_budget or self._step_tokens),
+            list[QueuedInput](),
+        )
         in_turn = iter(lambda: self._waiting.first({}, ()), None)
         for entry in in_turn if only is None else [e for i, e in self._live.items() if i in only]:
-            request = entry.request
-            budget -= len(request.prompt)
+            budget -= entry.rows
             if plan and budget < 0:  # an input cannot be chunked, so the first always goes
                 break
-            self._waiting.charge(request.client, len(request.prompt))
-            del self._waiting[request.id]
-            plan.append(Chunk(request, TokenView([], 0), 0, request.prompt, (), samples=False))
+            self._waiting.charge(entry.request.client, entry.rows)
+            del self._waiting[entry.request.id]
+            plan.append(entry)
         self._in_flight = plan
         return plan
 
-    def commit(self, plan: Plan, result: StepResult) -> list[Output]:
+    def commit(
+        self, plan: Sequence[QueuedInput], result: Sequence[Sequence[float] | Failure]
+    ) -> list[Output[object]]:
         self._in_flight = []
         self._steps += 1
-        self._prompt_tokens += sum(chunk.rows for chunk in plan)
+        self._prompt_tokens += sum(entry.rows for entry in plan)
         return [
-            Output(key, ChunkResult(), each)
-            if isinstance(each, Failure)
-            else Output(key, each, "stop")
-            for key, each in result.items()
-            if self.release(key)
+            Output(entry.request.id, each, each if isinstance(each, Failure) else "stop")
+            for entry, each in zip(plan, result, strict=True)
+            if self.release(entry.request.id)
         ]
 
-    def rollback(self, plan: Plan) -> None:
+    def rollback(self, plan: Sequence[QueuedInput]) -> None:
         self._in_flight = []
-        for chunk in plan:
-            if entry := self._live.get(chunk.request.id):
+        for entry in plan:
+            if entry.request.id in self._live:
                 self._waiting.add(entry)
 
     def reset_cache(self) -> None:
         """There is no cache to lose."""
 
     def block_counts(self) -> dict[int, int]:
-        return {chunk.request.id: 0 for chunk in self._in_flight}
+        return {entry.request.id: 0 for entry in self._in_flight}
 
     def statistics(self) -> Statistics:
         running, waiting = len(self._in_flight), len(self._live) - len(self._in_flight)

@@ -1,10 +1,16 @@
-"""What the step loop needs of a scheduler. Generation has one, and embedding another."""
+"""What the step loop needs of a scheduler and a runner. Decoders have one pair, encoders another.
 
-from collections.abc import Container
-from typing import Protocol
+Each pair has its own types of request, plan and result, which the loop only passes on. Of an entry
+in a plan, it reads `request.id` and `rows`.
+"""
 
-from tercet_engine.types.plan import Output, Plan, Request, StepResult
+from collections.abc import Container, Iterable, Sequence
+from typing import Any, Protocol, TypeAlias
+
+from tercet_engine.types.plan import Output
 from tercet_engine.types.statistics import Statistics
+
+AnyPlan: TypeAlias = Sequence[Any]
 
 
 class SchedulerInterface(Protocol):
@@ -14,7 +20,7 @@ class SchedulerInterface(Protocol):
     roll back both, the newer first.
     """
 
-    def add(self, request: Request, credit: int) -> None:
+    def add(self, request: Any, credit: int) -> None:
         """Queue a request. It is paused once it has generated `credit` tokens."""
 
     def grant(self, request_id: int, credit: int) -> None:
@@ -29,13 +35,13 @@ class SchedulerInterface(Protocol):
     def take_freed(self) -> list[int]:
         """The requests that have ended, and given their blocks back, since the last call."""
 
-    def plan(self, token_budget: int | None = None, only: Container[int] | None = None) -> Plan:
+    def plan(self, token_budget: int | None = None, only: Container[int] | None = None) -> AnyPlan:
         """Choose the next step's work, if there is any. The arguments narrow it, for a retry."""
 
-    def commit(self, plan: Plan, result: StepResult) -> list[Output]:
+    def commit(self, plan: AnyPlan, result: Any) -> list[Output[Any]]:
         """Apply a step. Requests that have ended meanwhile get no output."""
 
-    def rollback(self, plan: Plan) -> None:
+    def rollback(self, plan: AnyPlan) -> None:
         """Undo a step that failed. Whatever it wrote is computed again before it is read."""
 
     def reset_cache(self) -> None:
@@ -45,3 +51,19 @@ class SchedulerInterface(Protocol):
         """How many blocks each running request holds."""
 
     def statistics(self) -> Statistics: ...
+
+
+class Runner(Protocol):
+    """Computes plans. If `launch` or `collect` raises, every step in flight is rolled back."""
+
+    def launch(self, plan: AnyPlan) -> None:
+        """Start a step. One earlier step may still be in flight."""
+
+    def collect(self) -> Any:
+        """Wait for the oldest step in flight."""
+
+    def discard(self) -> None:
+        """Forget the steps in flight. On return, the device has stopped writing their blocks."""
+
+    def forget(self, request_ids: Iterable[int]) -> None:
+        """Drop what is kept for these requests. They have ended, and are in no step."""

@@ -176,7 +176,7 @@ class Scheduler(SchedulerInterface):
         request_ids = [chunk.request.id for chunk in plan]
         return [self._running[each].schedule(1, drafts.get(each, ())) for each in request_ids]
 
-    def commit(self, plan: Plan, result: StepResult) -> list[Output]:
+    def commit(self, plan: Plan, result: StepResult) -> list[Output[ChunkResult]]:
         self._steps += 1
         self._in_flight.popleft()
         outputs = []
@@ -323,7 +323,9 @@ class Scheduler(SchedulerInterface):
             spare_blocks -= chunk.snapshot_blocks
         return plan
 
-    def _apply(self, sequence: SequenceState, chunk: Chunk, step: StepResult) -> Output | None:
+    def _apply(
+        self, sequence: SequenceState, chunk: Chunk, step: StepResult
+    ) -> Output[ChunkResult] | None:
         request = chunk.request
         self._waiting.charge(request.client, chunk.rows)
         if sequence.refusal:

@@ -1,7 +1,7 @@
 """Loads `--draft-model`, in this process and on the model's device."""
 
-from tercet_engine.assembly.encoder import is_encoder
 from tercet_engine.checkpoints.checkpoint import Checkpoint
+from tercet_engine.checkpoints.sentence_modules import is_encoder
 from tercet_engine.checkpoints.sources import absolute_name, open_checkpoint
 from tercet_engine.disk_cache.description_cache import read_description
 from tercet_engine.loading.memory.amounts import gib

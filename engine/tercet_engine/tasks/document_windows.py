@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from tercet_engine.inputs.limits import too_long
-from tercet_engine.tasks.embedding import MAX_CHARACTERS_PER_TOKEN
+from tercet_engine.inputs.limits import MAX_CHARACTERS_PER_TOKEN, too_long
 from tercet_engine.types.errors import InvalidRequestError
 
 MAX_DOCUMENT_CHARACTERS = 2**20  # tokenizing them takes about 200 MB

@@ -1,31 +1,34 @@
-"""Tokenizes and checks the inputs of an embedder, and splits an encoder's into batches."""
+"""The task of an embedder: it tokenizes and checks texts, and gives a vector for each."""
 
 import math
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tercet_engine.checkpoints.saved_prompts import SavedPrompts
-from tercet_engine.inputs.limits import check_ids, too_long
-from tercet_engine.inputs.text import TextInputs
+from tercet_engine.inputs.limits import MAX_CHARACTERS_PER_TOKEN, check_ids, too_long
+from tercet_engine.inputs.threads import TokenizerThreads
+from tercet_engine.inputs.tokenizer import Tokenizer
 from tercet_engine.inputs.windows import in_batches
+from tercet_engine.runtime.lease import OpenLease
+from tercet_engine.tasks.batching import EncoderBatcher
+from tercet_engine.tasks.task import Job, Task
 from tercet_engine.types.client import Client
+from tercet_engine.types.encoding import Tokens
 from tercet_engine.types.errors import InvalidRequestError
-from tercet_engine.types.plan import Request
-from tercet_engine.types.sampling import Sampling
-
-MAX_CHARACTERS_PER_TOKEN = 64  # far more than any text has
-
-_NO_SAMPLING = Sampling()
 
 
-class Tokens(NamedTuple):
-    """One input of an encoder."""
+class EmbedCall(NamedTuple):
+    """See `Engine.embed`."""
 
-    token_ids: tuple[int, ...]
-    token_types: tuple[int, ...] = ()
-    pooling_start: int = 0
+    inputs: Sequence[str | Sequence[int]]
+    prompt_name: str | None
+    input_type: str | None
+    dimensions: int | None
+    normalize: bool | None
+    truncate: int | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,34 +39,14 @@ class Embeddings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EncoderInputs(TextInputs):
-    """The counterpart of `InputProcessor`, for a model that computes each input in one step."""
+class Embedding(Task[EmbedCall, Embeddings]):
+    capability, does, do = "embeddings", "makes embeddings", "make embeddings"
 
-    batch_tokens: int
-    batch_inputs: int
-
-    def as_requests(self, inputs: Sequence[Tokens], client: Client) -> list[Request]:
-        unsampled = 0, frozenset[int](), _NO_SAMPLING, 0, next(self._request_ids)
-        return [
-            Request(number, ids, *unsampled, token_types=types, pooling_start=start, client=client)
-            for (ids, types, start), number in zip(inputs, self._request_ids, strict=False)
-        ]
-
-    def batches(self, requests: Sequence[Request]) -> Iterator[list[Request]]:
-        """A step's worth at a time, so that a large request lets others in between."""
-        batch: list[Request] = []
-        tokens = 0
-        for request in sorted(requests, key=lambda request: len(request.prompt)):
-            tokens += len(request.prompt)
-            if batch and (tokens > self.batch_tokens or len(batch) == self.batch_inputs):
-                yield batch
-                batch, tokens = [], len(request.prompt)
-            batch.append(request)
-        yield batch
-
-
-@dataclass(frozen=True, kw_only=True)
-class EmbeddingInputs(EncoderInputs):
+    tokenizer: Tokenizer
+    threads: TokenizerThreads
+    batcher: EncoderBatcher
+    vocabulary: int
+    context: int
     dimensions: int
     normalized: bool
     prompts: SavedPrompts
@@ -71,14 +54,21 @@ class EmbeddingInputs(EncoderInputs):
     """Whether the prompt's tokens are pooled with the text's."""
     lower_case: bool
 
-    def tokenize(
-        self,
-        inputs: Sequence[str | Sequence[int]],
-        keep: int | None,
-        prompt_name: str | None,
-        input_type: str | None,
-    ) -> list[Tokens]:
-        """This blocks. An input is truncated to `keep` tokens, if that is given."""
+    async def prepare(self, call: EmbedCall, adapter: int, client: Client) -> Job[Embeddings]:
+        self._check_output(call.dimensions, call.normalize)
+        inputs = await self.threads.run(lambda: self._tokenize(call), call.inputs)
+        tokens = sum(len(each.token_ids) for each in inputs)
+
+        @asynccontextmanager
+        async def run(open_lease: OpenLease) -> AsyncIterator[Embeddings]:
+            vectors = await self.batcher.encode(inputs, client, open_lease)
+            yield Embeddings([self._output(vector, call) for vector in vectors], tokens)
+
+        return Job(tokens, run)
+
+    def _tokenize(self, call: EmbedCall) -> list[Tokens]:
+        """This blocks."""
+        inputs, prompt_name, input_type, _, _, keep = call
         if isinstance(inputs, str) or not inputs:
             raise InvalidRequestError("input must hold at least one text", "input")
         prompt = self.prompts.choose(prompt_name, input_type)
@@ -113,7 +103,7 @@ class EmbeddingInputs(EncoderInputs):
             checked.append(Tokens(tuple(ids), pooling_start=start))
         return checked
 
-    def check_output(self, dimensions: int | None, normalize: bool | None) -> None:
+    def _check_output(self, dimensions: int | None, normalize: bool | None) -> None:
         if dimensions is not None and not 0 < dimensions <= self.dimensions:
             raise InvalidRequestError(
                 f"dimensions must be from 1 to {self.dimensions}, not {dimensions}", "dimensions"
@@ -122,12 +112,10 @@ class EmbeddingInputs(EncoderInputs):
             problem = "normalize cannot be false: this model's last module normalizes"
             raise InvalidRequestError(problem, "normalize")
 
-    def output(
-        self, vector: Sequence[float], dimensions: int | None, normalize: bool | None
-    ) -> "array[float]":
-        values = array("f", vector[:dimensions])
+    def _output(self, vector: Sequence[float], call: EmbedCall) -> "array[float]":
+        values = array("f", vector[: call.dimensions])
         lost_its_norm = self.normalized and len(values) < len(vector)
-        if (normalize or lost_its_norm) and (norm := math.hypot(*values)):
+        if (call.normalize or lost_its_norm) and (norm := math.hypot(*values)):
             return array("f", [value / norm for value in values])
         return values
 

@@ -6,11 +6,12 @@ from contextlib import suppress
 from typing import Any, Protocol, TypeAlias
 
 from tercet_engine.inputs.escaping import BREAK, TokenEscaper
+from tercet_engine.inputs.limits import MAX_CHARACTERS_PER_TOKEN
 from tercet_engine.inputs.template import ChatTemplate
 from tercet_engine.inputs.tokenizer import Tokenizer
 from tercet_engine.inputs.windows import in_batches
 from tercet_engine.tasks.document_windows import PairLimits
-from tercet_engine.tasks.embedding import MAX_CHARACTERS_PER_TOKEN, Tokens
+from tercet_engine.types.encoding import Tokens
 from tercet_engine.types.errors import InvalidRequestError
 
 _CHATML = "<|im_start|>", "<|im_end|>"

@@ -1,25 +1,36 @@
-"""A rerank request and its result, and the two kinds of model that answer one."""
+"""The task of a reranker, and the two kinds of model that do it."""
 
 import math
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self
 
 from tercet_engine.checkpoints.generation_config import ModelDefaults
+from tercet_engine.fair_limiter import on_behalf_of
 from tercet_engine.inputs.processor import InputProcessor
+from tercet_engine.inputs.threads import TokenizerThreads
+from tercet_engine.runtime.lease import OpenLease
+from tercet_engine.tasks.batching import EncoderBatcher
 from tercet_engine.tasks.document_windows import PairLimits
-from tercet_engine.tasks.embedding import EncoderInputs, Tokens
 from tercet_engine.tasks.pairs import Pair, PairFormat, find_template, qwen3_template
+from tercet_engine.tasks.task import Job, Task, run_batches
 from tercet_engine.types.client import Client
+from tercet_engine.types.encoding import Tokens
 from tercet_engine.types.errors import InvalidRequestError
-from tercet_engine.types.plan import ChunkResult, Request
 from tercet_engine.types.sampling import Sampling
 
 _MAX_TOKENS = 2**23  # in all the documents' windows, each of which holds the query again
 _DOCUMENTS_AT_ONCE = 8
 _FORCING_BIAS = 1e6
 
-Run: TypeAlias = Callable[[Iterable[Sequence[Request]]], Awaitable[Mapping[int, ChunkResult]]]
+
+class RerankCall(NamedTuple):
+    query: str
+    documents: Sequence[str]
+    instruction: str | None
+    limits: PairLimits
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,23 +53,51 @@ class Ranking:
         return cls([*map(_sigmoid, logits)], order, prompt_tokens)
 
 
-@dataclass(frozen=True)
-class CrossEncoder:
+@dataclass(frozen=True, kw_only=True)
+class Reranking(Task[RerankCall, Ranking]):
+    capability, does, do = "rerank", "reranks", "rerank"
+
+    pairs: PairFormat
+    threads: TokenizerThreads
+    context: int
+    """The most tokens in a pair."""
+
+    async def prepare(self, call: RerankCall, adapter: int, client: Client) -> Job[Ranking]:
+        call = call._replace(
+            limits=call.limits._replace(total=min(call.limits.total, self.context))
+        )
+        texts = [call.query, *call.documents]
+        encoded = await self.threads.run(lambda: _encode_pairs(self.pairs, call), texts)
+        indices, pairs = zip(*encoded, strict=True)
+        tokens = sum(len(pair.token_ids) for pair in pairs)
+
+        @asynccontextmanager
+        async def run(open_lease: OpenLease) -> AsyncIterator[Ranking]:
+            logits = await self.logits(pairs, adapter, client, open_lease)
+            yield Ranking.from_windows(zip(indices, logits, strict=True), tokens)
+
+        return Job(tokens, run)
+
+    @abstractmethod
+    async def logits(
+        self, pairs: Sequence[Tokens], adapter: int, client: Client, open_lease: OpenLease
+    ) -> list[float]: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class CrossEncoder(Reranking):
     """An encoder whose one output is the logit of relevance."""
 
-    inputs: EncoderInputs
-    pairs: PairFormat
+    batcher: EncoderBatcher
 
     async def logits(
-        self, pairs: Sequence[Tokens], adapter: int, client: Client, run: Run
+        self, pairs: Sequence[Tokens], adapter: int, client: Client, open_lease: OpenLease
     ) -> list[float]:
-        requests = self.inputs.as_requests(pairs, client)
-        results = await run(self.inputs.batches(requests))
-        return [results[request.id].embedding[0] for request in requests]
+        return [vector[0] for vector in await self.batcher.encode(pairs, client, open_lease)]
 
 
-@dataclass(frozen=True)
-class Judge:
+@dataclass(frozen=True, kw_only=True)
+class Judge(Reranking):
     """A language model that is asked whether a document is relevant.
 
     The sampler reports the logprob of the token that it picks, so each answer is forced in a
@@ -66,31 +105,29 @@ class Judge:
     """
 
     inputs: InputProcessor
-    pairs: PairFormat
     answers: Sequence[int]
     """The tokens for "yes" and "no"."""
 
     async def logits(
-        self, pairs: Sequence[Tokens], adapter: int, client: Client, run: Run
+        self, pairs: Sequence[Tokens], adapter: int, client: Client, open_lease: OpenLease
     ) -> list[float]:
         prompts, by_answer = [pair.token_ids for pair in pairs], []
         for token in self.answers:
             bias = {token: _FORCING_BIAS}
             forced = Sampling(max_tokens=1, temperature=0, logprobs=0, logit_bias=bias)
-            replies = await self.inputs.process(prompts, forced, adapter, client)
+            with on_behalf_of(client):
+                replies = await self.inputs.process(prompts, forced, adapter, client)
             by_answer.append([reply.request for reply in replies])
         requests = [request for both in zip(*by_answer, strict=True) for request in both]
         size = 2 * _DOCUMENTS_AT_ONCE
-        results = await run(requests[i : i + size] for i in range(0, len(requests), size))
+        batches = (requests[i : i + size] for i in range(0, len(requests), size))
+        results = await run_batches(open_lease, batches)
         logprobs = [results[request.id].tokens[0].logprob or 0.0 for request in requests]
         return [yes - no for yes, no in zip(logprobs[::2], logprobs[1::2], strict=True)]
 
 
-Reranker: TypeAlias = CrossEncoder | Judge
-
-
 def find_judge(
-    inputs: InputProcessor, config: Mapping[str, Any], *, escapes: bool = True
+    inputs: InputProcessor, config: Mapping[str, Any], open_lease: OpenLease, *, escapes: bool
 ) -> Judge | None:
     """Nothing but its weights tells Qwen3-Reranker's first release from any other Qwen3."""
     tokenizer = inputs.tokenizer
@@ -98,19 +135,22 @@ def find_judge(
     if yes is None or no is None:
         return None
     sources = inputs.renderer.template.source, qwen3_template(tokenizer, config)
-    pairs = find_template(tokenizer, sources, escapes=escapes)
-    # Or the checkpoint's generation settings could penalize an answer, or forbid it.
-    return Judge(replace(inputs, defaults=ModelDefaults()), pairs, (yes, no)) if pairs else None
+    if not (pairs := find_template(tokenizer, sources, escapes=escapes)):
+        return None
+    return Judge(
+        open_lease=open_lease,
+        pairs=pairs,
+        threads=inputs.threads,
+        context=inputs.context - 1,  # the answer takes a token
+        # Or the checkpoint's generation settings could penalize an answer, or forbid it.
+        inputs=replace(inputs, defaults=ModelDefaults()),
+        answers=(yes, no),
+    )
 
 
-def encode_pairs(
-    pairs: PairFormat,
-    query: str,
-    documents: Sequence[str],
-    instruction: str | None,
-    limits: PairLimits,
-) -> list[Pair]:
+def _encode_pairs(pairs: PairFormat, call: RerankCall) -> list[Pair]:
     """This blocks."""
+    query, documents, instruction, limits = call
     if not (isinstance(query, str) and query.strip()):
         raise InvalidRequestError("query must be a text that is not blank", "query")
     if isinstance(documents, str) or not all(isinstance(text, str) for text in documents):

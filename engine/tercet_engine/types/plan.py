@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Generic, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from tercet_engine.types.client import ANONYMOUS, Client
 from tercet_engine.types.reasoning import ThinkingBudget
@@ -82,10 +82,6 @@ class Request:
 
     Templates drop the thoughts after that point at the next user message, so the hit will be there.
     """
-    token_types: tuple[int, ...] = ()
-    """For a cross-encoder that takes them: each prompt token's token type id."""
-    pooling_start: int = 0
-    """For an embedder that leaves its saved prompt out of the pooling: the first token pooled."""
     client: Client = ANONYMOUS
 
     def stops_at(self, token: "Token") -> bool:
@@ -184,20 +180,21 @@ class ChunkResult(NamedTuple):
     tokens: Sequence[Token] = ()
     """The new token, then one after each draft token, as if that draft were accepted."""
     prompt_logprobs: Sequence[Token] = ()
-    embedding: Sequence[float] = ()
-    """An encoder's result. A reranker's has one value, the logit of its score."""
 
 
 StepResult: TypeAlias = Mapping[int, ChunkResult | Failure]
 """By request id. A chunk that only fills the KV cache has no entry."""
 
 
-class Output(NamedTuple):
+Result = TypeVar("Result")
+
+
+class Output(NamedTuple, Generic[Result]):
     """What a committed step gave one request. An output with an `end` is its last."""
 
     request_id: int
-    result: ChunkResult
-    """With only the tokens that were accepted."""
+    result: Result
+    """For a reply, a `ChunkResult` of the accepted tokens. After a `Failure` it means nothing."""
     end: Literal["stop", "length"] | Failure | None
     cached_tokens: int = 0
 

@@ -1,14 +1,15 @@
 """Puts a chat's images into its tokens, and has their embeddings computed between steps."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from hashlib import blake2b
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 from weakref import WeakSet
 
 import trio
+from cachetools import LRUCache
 
 from tercet_engine.fair_limiter import FairLimiter, current_client
 from tercet_engine.formats.chat import IMAGE
@@ -32,6 +33,8 @@ _MAX_CONCURRENT = 2
 # Of all the images that wait for the tower. The others are preprocessed again in their turn.
 _KEPT_PIXEL_BYTES = 128 * 2**20
 
+_Key: TypeAlias = tuple[str, str, bytes]
+
 
 class ImageEncoder(ImageInputs):
     """The tower preprocesses images here, and runs on the device, which may be in a worker."""
@@ -45,8 +48,7 @@ class ImageEncoder(ImageInputs):
         self._bridge = bridge
         self._token = tokenizer.added_tokens[tower.token]
         self._token_as_text = [t for letter in tower.token for t in tokenizer.encode_within(letter)]
-        # By tenant and salt as well as the file's hash, since a hit shows in the timing.
-        self._cache: OrderedDict[tuple[str, str, bytes], ProcessedImage] = OrderedDict()
+        self._cache = LRUCache[_Key, ProcessedImage](_CACHED_BYTES, _bytes_of)
         self._kept_tiles: WeakSet[Tile] = WeakSet()  # their requests own them
         self._opening = FairLimiter(_MAX_CONCURRENT)
         self._encoding = FairLimiter(_MAX_CONCURRENT)
@@ -108,12 +110,15 @@ class ImageEncoder(ImageInputs):
         async with self._encoding:
             if image.processed.embeddings:  # another request has computed them meanwhile
                 return image.processed.embeddings
+            key = await _key_of(image.data)
             tiles: Sequence[Tile] = image.tiles
             if not tiles:
                 tiles, _ = await trio.to_thread.run_sync(self._tile, image.data)
             embeddings = [await self._run_stages(tile, image.processed.digest) for tile in tiles]
         image.processed.embeddings = embeddings
-        self._evict()
+        self._cache.pop(key, None)  # an entry is sized when it is stored
+        with suppress(ValueError):  # it is larger than the whole cache
+            self._cache[key] = image.processed
         return embeddings
 
     async def _run_stages(self, tile: Tile, digest: bytes) -> InputEmbeddings:
@@ -129,29 +134,27 @@ class ImageEncoder(ImageInputs):
             return ProcessedImage(placeholder, _digest(tiles)), tiles
 
         tiles: Sequence[Tile] = ()
-        client, hashed = current_client(), await trio.to_thread.run_sync(blake2b, data)
-        key = client.tenant, client.cache_salt, hashed.digest()
+        key = await _key_of(data)
         if (processed := self._cache.get(key)) is None:
             processed, tiles = await self._opening.run_sync(preprocess)
         image = ImageSpan(data, self._cache.setdefault(key, processed))
         if sum(tile.x.nbytes for tile in (*self._kept_tiles, *tiles)) <= _KEPT_PIXEL_BYTES:
             self._kept_tiles.update(tiles)
             image.tiles.extend(tiles)
-        self._cache.move_to_end(key)
-        self._evict()
         return image
 
     def _tile(self, data: bytes) -> tuple[Sequence[Tile], str]:
         return self._tower.tile(decode(data))
 
-    def _evict(self) -> None:
-        size = sum(map(_bytes_of, self._cache.values()))
-        while len(self._cache) > _CACHED_IMAGES or (size > _CACHED_BYTES and self._cache):
-            size -= _bytes_of(self._cache.popitem(last=False)[1])
+
+async def _key_of(data: bytes) -> _Key:
+    """By tenant and salt as well as the file's hash, since a hit shows in the timing."""
+    client, hashed = current_client(), await trio.to_thread.run_sync(blake2b, data)
+    return client.tenant, client.cache_salt, hashed.digest()
 
 
 def _bytes_of(image: ProcessedImage) -> int:
-    return sum(tile.rows.nbytes for tile in image.embeddings)
+    return max(sum(tile.rows.nbytes for tile in image.embeddings), _CACHED_BYTES // _CACHED_IMAGES)
 
 
 def _digest(tiles: Sequence[Tile]) -> bytes:

@@ -6,7 +6,7 @@ import math
 import pytest
 
 from tercet_engine import LoadError
-from tercet_engine.assembly.decoder import read_model
+from tercet_engine.assembly import read_model
 from tercet_engine.checkpoints.checkpoint import read_json
 from tercet_engine.checkpoints.configs import check_settings, read_config, usable_positions
 from tercet_engine.types.options import EngineOptions

@@ -12,7 +12,7 @@ import trio
 
 from tercet_engine import IMAGE, Chat, EngineStoppedError, GenerationError, Sampling, open_engine
 from tercet_engine.distributed import supervisor
-from tercet_engine.distributed.group import RemoteDevice, WorkerGroup
+from tercet_engine.distributed.group import RemoteDecoder, WorkerGroup
 from tests.engine.distributed.workers import (
     groups,
     health,
@@ -97,14 +97,14 @@ async def test_a_request_that_brings_the_worker_down_fails_alone(tiny, steps, st
 async def test_an_image_that_brings_the_worker_down_fails_alone(seeing, started, monkeypatch):
     def poison(device, stage, x):
         os.kill(started()[-1][0], signal.SIGKILL)
-        return device.group.call("run_vision_stage", stage, x)
+        return device.group.call("device.run_vision_stage", stage, x)
 
     async def poisoned():
         asked = Chat([{"role": "user", "content": IMAGE}], images=[saved(picture(0))])
         with pytest.raises(GenerationError, match="the workers failed 3 times"):
             await complete(engine, asked)
 
-    monkeypatch.setattr(RemoteDevice, "run_vision_stage", poison)
+    monkeypatch.setattr(RemoteDecoder, "run_vision_stage", poison)
     async with open_engine(seeing, isolate=True) as engine:
         beside = partial(complete, engine, "a", max_tokens=300, ignore_eos=True)
         assert len((await together(poisoned, beside))[1].token_ids) == 300

@@ -16,7 +16,7 @@ from tercet_engine import (
     Tools,
     open_engine,
 )
-from tercet_engine.assembly.decoder import read_input_processor
+from tercet_engine.assembly.chats import read_input_processor
 from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.inputs.renderer import PromptRenderer
 from tercet_engine.inputs.tokenizer import Tokenizer

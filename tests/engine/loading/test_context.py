@@ -1,7 +1,7 @@
 import pytest
 
 from tercet_engine import open_engine
-from tercet_engine.assembly import decoder as loader
+from tercet_engine.assembly import decoder
 from tests.support.tiny_model import write_tiny_model
 
 
@@ -28,7 +28,7 @@ async def test_a_cap_on_max_context_is_logged_with_its_cause_at_every_start(
 
 
 async def test_so_is_a_cap_by_the_memory_for_the_kv_cache(tiny, caplog, monkeypatch):
-    monkeypatch.setattr(loader, "max_sequence_length", lambda *sizes: 100)
+    monkeypatch.setattr(decoder, "max_sequence_length", lambda *sizes: 100)
     async with open_engine(tiny, max_context=4096) as engine:
         assert engine.max_context == 100
     assert "--max-context 4096 is capped at 100 tokens by the KV cache" in caplog.text

@@ -97,6 +97,19 @@ async def test_prompts_count_before_they_are_tokenized_and_hold_up_no_short_one(
     assert outcomes == ["refused"] * 197 + ["admitted"] * 3
 
 
+async def test_a_bound_engine_hears_the_cost_before_any_step_and_may_refuse(tiny):
+    def admit(ticket):
+        raise RuntimeError(ticket.client.tenant, ticket.prompt_tokens, ticket.state)
+
+    async with open_engine(tiny) as engine:
+        bound = engine.bind(client=Client(tenant="a"), admit=admit)
+        with pytest.raises(RuntimeError, match="'a', 5, 'waiting'"):
+            async with bound.generate_batch([[5, 6, 7], [8, 9]], Sampling(n=2)):
+                pass
+        assert (engine._admission.taken, engine.statistics().steps) == (0, 0)
+        await complete(engine, "a", max_tokens=1)  # the engine itself is not bound
+
+
 async def test_the_limit_holds_for_images_with_many_replies(seeing):
     async def ask(seed):
         try:

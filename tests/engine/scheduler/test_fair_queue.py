@@ -7,8 +7,8 @@ from itertools import count
 import pytest
 
 from tercet_engine import Client
-from tercet_engine.scheduler.encoder_scheduler import EmbeddingScheduler
-from tercet_engine.types.plan import ChunkResult
+from tercet_engine.scheduler.encoder_scheduler import EncoderScheduler
+from tercet_engine.types.encoding import EncoderRequest, Tokens
 from tests.engine.scheduler.fake_runner import make_request
 from tests.engine.scheduler.test_scheduler import Bench
 
@@ -137,13 +137,12 @@ def test_a_request_that_needs_the_whole_pool_is_not_starved_by_an_earlier_backlo
 
 
 def test_embedding_inputs_take_turns_too():
-    scheduler = EmbeddingScheduler(step_tokens=8)
+    scheduler = EncoderScheduler(step_tokens=8)
     for number, name in enumerate(["hog"] * 500 + ["new"]):
-        request = make_request((name, number), [1] * 4, 0)
-        scheduler.add(replace(request, client=Client(user=name)), 0)
+        scheduler.add(EncoderRequest((name, number), Tokens((1,) * 4), 0, Client(user=name)), 0)
     plan = scheduler.plan()
     assert [chunk.request.id for chunk in plan] == [("hog", 0), ("new", 500)]
     scheduler.rollback(plan)
     plan = scheduler.plan(only={("new", 500)})
-    [output] = scheduler.commit(plan, {("new", 500): ChunkResult()})
+    [output] = scheduler.commit(plan, [[0.5]])
     assert (output.request_id, scheduler.statistics().waiting) == (("new", 500), 500)

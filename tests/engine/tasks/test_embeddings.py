@@ -12,10 +12,12 @@ from sentence_transformers.sentence_transformer import modules
 from transformers import AutoTokenizer, BertConfig, BertModel
 
 from tercet_engine import (
+    Client,
     ContextLengthError,
     GenerationError,
     InvalidRequestError,
     LoadError,
+    OverloadedError,
     open_engine,
 )
 from tercet_engine.checkpoints.checkpoint import Checkpoint
@@ -68,12 +70,12 @@ def passes(monkeypatch):
     seen, gate, encode = [], threading.Event(), Encoder.encode
     gate.set()
 
-    def watched(encoder, inputs, *more):
+    def watched(encoder, inputs):
         seen.append(inputs)
         gate.wait()
-        if any(666 in ids for ids in inputs):
+        if any(666 in each.token_ids for each in inputs):
             raise RuntimeError("a fault")
-        return encode(encoder, inputs, *more)
+        return encode(encoder, inputs)
 
     monkeypatch.setattr(Encoder, "encode", watched)
     return seen, gate
@@ -112,6 +114,37 @@ async def test_a_large_request_lets_others_in_and_stops_when_cancelled(layered, 
         statistics = engine.statistics()
         assert (statistics.running, statistics.waiting) == (0, 0)
         assert sum(map(len, seen)) < 1000
+
+
+async def test_only_an_embedding_that_waits_gives_way_in_a_full_queue(layered, passes):
+    (seen, gate), tickets, outcomes = passes, [], {}
+
+    async def embed(name, user):
+        try:
+            await engine.bind(client=Client(user=user), admit=tickets.append).embed(["cat"] * 9)
+            outcomes[name] = "done"
+        except OverloadedError:
+            outcomes[name] = "displaced"
+
+    async with (
+        open_engine(layered, max_running=1, max_waiting=1) as engine,
+        trio.open_nursery() as nursery,
+    ):
+        try:
+            seen.clear()
+            gate.clear()
+            nursery.start_soon(embed, "running", "hog")
+            await until(lambda: seen and tickets[0].state == "running")
+            nursery.start_soon(embed, "waiting", "hog")
+            await until(lambda: len(tickets) == 2)
+            assert [ticket.state for ticket in tickets] == ["running", "waiting"]
+            nursery.start_soon(embed, "new", "other")
+            await until(lambda: len(tickets) == 3)
+        finally:
+            gate.set()
+        await until(lambda: len(outcomes) == 3)
+    assert outcomes == {"running": "done", "waiting": "displaced", "new": "done"}
+    assert [ticket.queue_seconds is None for ticket in tickets[::2]] == [False, False]
 
 
 async def test_what_cannot_be_computed_is_refused_by_name(layered, tmp_path):

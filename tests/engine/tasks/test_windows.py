@@ -5,7 +5,7 @@ import math
 import pytest
 from transformers import AutoTokenizer
 
-from tercet_engine import ContextLengthError, InvalidRequestError, open_engine
+from tercet_engine import Client, ContextLengthError, InvalidRequestError, open_engine
 from tercet_engine.tasks import reranking
 from tercet_engine.tasks.document_windows import windows
 from tests.engine.tasks.models import FAMILIES, texts, write_qwen3, write_transformer
@@ -56,7 +56,8 @@ async def test_a_long_document_gets_the_score_of_its_best_window(model, computed
         short = await engine.rerank(QUERY, ["fox"], truncate=False)
         [(short_ids, _)] = computed
         before, after = tokenizer.decode(short_ids).rsplit("fox", 1)
-        ranking = await engine.rerank(QUERY, [document, "fox"], admit=admitted.append)
+        bound = engine.bind(client=Client(), admit=lambda t: admitted.append(t.prompt_tokens))
+        ranking = await bound.rerank(QUERY, [document, "fox"])
         *ids, _ = (ids for ids, _ in computed)
         *logits, _ = (logit for _, logit in computed)
         best = 1 / (1 + math.exp(-max(logits)))

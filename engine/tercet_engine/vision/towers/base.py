@@ -15,6 +15,7 @@ from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.text_files import in_plain_utf8
 from tercet_engine.checkpoints.weights.safetensors import Weights
 from tercet_engine.checkpoints.weights.unread import is_unused, unread_error
+from tercet_engine.runtime.image_rows import move_tile
 from tercet_engine.types.errors import LoadError
 from tercet_engine.types.images import Tile
 from tercet_engine.vision.towers.recorded import Packer, Replacements
@@ -114,7 +115,7 @@ class VisionTower(ABC):
     def run_stage(self, stage: int, tile: Tile) -> Tile:
         """A stage is about one layer. In turn they take a tile's `x` to `[1, tokens, width]`."""
         with torch.inference_mode():
-            return self._stages()[stage](tile.to(self._device, self._dtype))
+            return self._stages()[stage](move_tile(tile, self._device, self._dtype))
 
     @abstractmethod
     def _stages(self) -> Sequence[Stage]: ...

@@ -7,7 +7,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from tercet_engine import Chat, InvalidRequestError, LoadError, open_engine
-from tercet_engine.assembly.decoder import read_model
+from tercet_engine.assembly import read_model
 from tercet_engine.checkpoints.configs import read_config
 from tercet_engine.checkpoints.gguf.checkpoint import GgufCheckpoint
 from tercet_engine.checkpoints.gguf.selection import choose

@@ -1,0 +1,36 @@
+"""The task of a language model: prompts go in, and a stream of replies comes out."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tercet_engine.formats.chat import Prompt
+from tercet_engine.inputs.processor import InputProcessor
+from tercet_engine.runtime.lease import OpenLease
+from tercet_engine.stream import Stream, usage_of
+from tercet_engine.tasks.task import Job, Task
+from tercet_engine.types.client import Client
+from tercet_engine.types.sampling import Sampling
+
+
+class GenerateCall(NamedTuple):
+    prompts: Sequence[Prompt]
+    sampling: Sampling
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generation(Task[GenerateCall, Stream]):
+    capability, does, do = "chat", "generates", "generate"
+
+    inputs: InputProcessor
+
+    async def prepare(self, call: GenerateCall, adapter: int, client: Client) -> Job[Stream]:
+        replies = await self.inputs.for_adapter(adapter).process(*call, adapter, client)
+
+        @asynccontextmanager
+        async def run(open_lease: OpenLease) -> AsyncIterator[Stream]:
+            async with open_lease([r.request for r in replies if not r.has_ended]) as lease:
+                yield Stream(lease, replies)
+
+        return Job(usage_of(replies).prompt_tokens, run)
