@@ -1,27 +1,31 @@
 """Keeps what transformers makes of a model's config and tokenizer, for the next start.
 
-Importing its config classes takes longer than all the rest of a warm load.
+Importing any of its config classes brings in sympy and torch.distributed, which would be a third
+of a warm start. An entry is a key, and then JSON: reading one runs no code that it names.
 """
 
+import json
 import logging
-import pickle
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import cast
 
 import numpy as np
+import tokenizers
 
 from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.sources import AnyCheckpoint, absolute_name
-from tercet_engine.disk_cache import cache_keys
+from tercet_engine.disk_cache import architectures, cache_keys
 from tercet_engine.disk_cache.cache_folder import OVERHEAD, model_folder
+from tercet_engine.inputs.tokenizer import Tokenizer, TokenizerData
 from tercet_engine.loading.spec import ModelDescription
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.types.options import CommonOptions, EngineOptions
 
 _SMALL_FILES = "*.json", "*.jinja", "*.txt", "*.model", "additional_chat_templates/*"
+
+_Log = list[tuple[str, int, str]]  # the logger, level and text of each line
 
 
 def has_description(model: str, options: CommonOptions) -> bool:
@@ -38,20 +42,33 @@ def read_description(
         return _describe(checkpoint, options)
     name = _name(model)
     if (entry := folder.read(name)) is not None and entry[: len(key)].tobytes() == key:
-        with suppress(Exception):  # a library that it names may have changed
-            description, log = pickle.loads(entry[len(key) :].data)
-            for source, level, message in log:
-                logging.getLogger(source).log(level, message)
+        with suppress(Exception):  # the entry is then made again
+            description = _decode(entry[len(key) :].tobytes())
             folder.touch([name])
-            return cast(ModelDescription, description)
+            return description
     with _recorded_log() as log:
         description = _describe(checkpoint, options)
     # The other kinds need transformers' modules anyway.
     is_ours = isinstance(description.architecture, Architecture) and description.tower is None
     if is_ours and key == _key(checkpoint, options):
-        entry = np.frombuffer(key + pickle.dumps((description, log)), np.uint8)
+        entry = np.frombuffer(key + _encode(description, log), np.uint8)
         if folder.make_room(len(entry) + OVERHEAD):
             folder.write(name, [entry])
+    return description
+
+
+def _encode(description: ModelDescription, log: _Log) -> bytes:
+    arch, tokenizer, template, _ = description
+    fast, settings = tokenizer.fast.to_str(), tokenizer.settings
+    return json.dumps([architectures.to_json(arch), fast, settings, template, log]).encode()
+
+
+def _decode(entry: bytes) -> ModelDescription:
+    arch, fast, settings, template, log = json.loads(entry)
+    tokenizer = Tokenizer(TokenizerData(tokenizers.Tokenizer.from_str(fast), settings))
+    description = ModelDescription(architectures.from_json(arch), tokenizer, template)
+    for source, level, message in log:
+        logging.getLogger(source).log(level, message)
     return description
 
 
@@ -78,7 +95,7 @@ def _key(checkpoint: AnyCheckpoint, options: EngineOptions) -> bytes | None:
 
 
 @contextmanager
-def _recorded_log() -> Iterator[list[tuple[str, int, str]]]:
+def _recorded_log() -> Iterator[_Log]:
     """This thread's lines, as a warning must be given at every start."""
     log, thread, logger = [], threading.get_ident(), logging.getLogger("tercet_engine")
     # Python prints warnings only while there is no handler at all.

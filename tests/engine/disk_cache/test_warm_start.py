@@ -11,13 +11,16 @@ import pytest
 import torch
 
 from tercet_engine import Chat, open_engine
+from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.weights.safetensors import Weights
+from tercet_engine.disk_cache import architectures
 from tercet_engine.models import projections
+from tercet_engine.models.families.registry import read_architecture
 from tests.engine.checkpoints.gguf.test_blocks import mixed
 from tests.engine.checkpoints.gguf.writing import write_gguf
 from tests.engine.checkpoints.weights.test_quantization import write_quantized
 from tests.engine.loading.test_loading import refusal
-from tests.engine.models.families import filled, rewrite, write_adapter, write_family
+from tests.engine.models.families import FAMILIES, filled, rewrite, write_adapter, write_family
 from tests.helpers import complete
 
 CHAT = Chat([{"role": "user", "content": "the quick brown fox"}])
@@ -56,6 +59,18 @@ async def test_a_second_start_packs_nothing_and_replies_alike(tmp_path, start, m
     assert not is_warm
     monkeypatch.delattr(projections.CheckpointLoader, "_read_modules")
     assert await start(model) == (reply, True)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_architecture_comes_back_from_json_as_it_was(tmp_path, family):
+    arch = read_architecture(Checkpoint(str(write_family(tmp_path, family))).config)
+    stored = json.loads(json.dumps(architectures.to_json(arch)))
+    assert repr(architectures.from_json(stored)) == repr(arch)  # the weights' key hashes this
+
+
+def test_an_entry_can_name_only_a_models_parts():
+    with pytest.raises(KeyError):
+        architectures.from_json(["Popen", {"args": "true"}])
 
 
 async def test_whatever_changes_the_model_misses_the_cache(model, start, tmp_path):
