@@ -27,11 +27,10 @@ def call_format_of(turn: str, splitter: Splitter) -> ToolCallFormat:
     one, has_two, two = rest.replace(NAMES[0], NAME).partition(NAMES[1])
     middle, arguments, after = _split_call(one, splitter)
     last = _split_call(two.replace(NAMES[1], NAME), splitter)[2] if has_two else after
-    between = after if has_two else None
     return ToolCallFormat(
         first=first,
         middle=middle,
-        between=between,
+        between=after if has_two else None,
         last=last,
         arguments=arguments,
         optional_id=optional_id,

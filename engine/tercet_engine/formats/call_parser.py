@@ -7,14 +7,7 @@ from contextlib import suppress
 
 from tercet_engine.formats.literals import LiteralReader, to_json
 from tercet_engine.formats.markup import words_of
-from tercet_engine.formats.reader import (
-    CUT,
-    END,
-    NAME_CHARACTERS,
-    MismatchError,
-    Reader,
-    Reading,
-)
+from tercet_engine.formats.reader import CUT, END, NAME_CHARACTERS, MismatchError, Reader, Reading
 from tercet_engine.formats.tool_calls import ToolCallFormat, XmlArguments
 from tercet_engine.formats.tools import Tool
 from tercet_engine.formats.xml_arguments import ArgumentType, argument_type_in, read_value

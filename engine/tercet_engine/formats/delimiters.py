@@ -5,7 +5,15 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from tercet_engine.formats.markup import Splitter
-from tercet_engine.formats.samples import ANSWER, ASKED, Samples, calling, result, say
+from tercet_engine.formats.samples import (
+    ANSWERED,
+    ASKED,
+    ASKED_AGAIN,
+    SYSTEM,
+    Samples,
+    calling,
+    result,
+)
 from tercet_engine.types.reasoning import ReasoningTags
 
 
@@ -39,11 +47,10 @@ def find_delimiters(
     def tags(*texts: str) -> frozenset[str]:
         return frozenset(tag for text in texts for tag in splitter.tags(text))
 
-    answer, again = say("assistant", ANSWER), say("user", "sample_again")
-    gaps = _gaps(samples.after_question(answer, again))
+    gaps = _gaps(samples.after_question(ANSWERED, ASKED_AGAIN))
     to_answer, to_user, *_ = *gaps, ""
-    around_system = _gaps(samples.render([say("system", "sample_system"), ASKED]))[:-1]
-    turn = calling({}) if samples.writes_calls else answer
+    around_system = _gaps(samples.render([SYSTEM, ASKED]))[:-1]
+    turn = calling({}) if samples.writes_calls else ANSWERED
     before, _, after = samples.after_question(turn, result()).partition(result()["content"])
     to_result, from_result = _gaps(before)[-1], _gaps(after)[0]
 

@@ -2,10 +2,9 @@
 
 import json
 import re
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from itertools import product
 
 from tercet_engine.formats.call_detection import call_format_of
 from tercet_engine.formats.known_formats import REASONING_TAGS
@@ -14,6 +13,7 @@ from tercet_engine.formats.parser import ReplyFormat
 from tercet_engine.formats.response_template import REASONING_FIELDS
 from tercet_engine.formats.samples import (
     ANSWER,
+    ANSWERED,
     ARGUMENTS,
     NAMES,
     THOUGHT,
@@ -44,11 +44,11 @@ class Detector:
         self.reasoning_key = REASONING_FIELDS[0]
         self.end_tags: list[str] = []
         """Those with which the model ends its turn."""
-        earlier = samples.after_question(say("assistant", ANSWER), say("user", "Hi"))
+        earlier = samples.after_question(ANSWERED, say("user", "Hi"))
         before, _, after = earlier.partition(ANSWER)
         self._find_reasoning(self._own_part(before))
         opening = self._without_reasoning(self._own_part(before)).lstrip("\n") if after else ""
-        last = samples.last_turn(say("assistant", ANSWER)).partition(ANSWER)[2]
+        last = samples.last_turn(ANSWERED).partition(ANSWER)[2]
         self.answer = self._find_ending(opening if opening.strip() else "", last, after)
         self.calls = self._find_calls() if samples.writes_calls else None
         """None unless the parser, given this format, reads back what the template wrote."""
@@ -69,11 +69,9 @@ class Detector:
         return own.replace(opening, "", 1)
 
     def _find_reasoning(self, before_answer: str) -> None:
-        turns = say("assistant", ANSWER), calling(ARGUMENTS)
-        for turn, key in ((turn, key) for turn in turns for key in REASONING_FIELDS):
-            before, found, after = self._samples.last_turn({**turn, key: THOUGHT}).partition(
-                THOUGHT
-            )
+        for turn, key in product([ANSWERED, calling(ARGUMENTS)], REASONING_FIELDS):
+            written = self._samples.last_turn({**turn, key: THOUGHT})
+            before, found, after = written.partition(THOUGHT)
             if found and (marker := ANSWER if turn["content"] else NAMES[0]) in after:
                 self.reasoning_key, after = key, after.partition(marker)[0]
                 known = self.reasoning
@@ -91,9 +89,8 @@ class Detector:
             closing = after.removesuffix(answer_opening).strip()
         else:
             closing = self._first_tag(after[after.index(tags[0]) :])
-        if not (
-            opening := self._own_part(before).lstrip("\n").rstrip()
-        ):  # the generation prompt has it
+        opening = self._own_part(before).lstrip("\n").rstrip()
+        if not opening:  # the generation prompt has it
             pieces, its = self._splitter.split(before.rstrip()), self._splitter.split(closing)
             opening = "".join(pieces[-3 if len(its) == 3 and pieces[-2:-1] == its[1:2] else -1 :])
         return ReasoningTags(opening, closing) if self._splitter.tags(opening) else None
@@ -161,8 +158,7 @@ class Detector:
         return rest.removeprefix(next((end for end in ends if end and rest.startswith(end)), ""))
 
     def _sorts_arguments(self) -> bool:
-        backwards: Mapping[str, Any] = dict(reversed(ARGUMENTS.items()))
-        text = self._samples.last_turn(calling(backwards))
+        text = self._samples.last_turn(calling(dict(reversed(ARGUMENTS.items()))))
         return text.find(min(ARGUMENTS)) < text.find(max(ARGUMENTS))
 
 

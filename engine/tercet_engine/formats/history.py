@@ -20,6 +20,10 @@ Repair: TypeAlias = Callable[[Sequence[Message]], list[Message]]
 
 # No tags here: a small model confuses any other tag with the one that it should write.
 _RESULT = "The function {name} returned: {content}"
+_IDS: dict[str, Callable[[str, int], str]] = {  # from a call's tool and its index
+    "nine characters": lambda _, index: blake2b(b"%d" % index).hexdigest()[:9],
+    "name and index": lambda name, index: f"functions.{name}:{index}",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,14 +56,7 @@ class HistoryRules:
         if self.alternating_roles:  # first, as it may put text beside calls
             result = _joined(result, "assistant", "assistant")
         if self.system != "anywhere":
-            last = next(
-                (m.get("role") for m in reversed(result) if m.get("role") != "system"), None
-            )
-            keeps_first = self.system == "first" or (self.system, last) == (
-                "with the user's",
-                "user",
-            )
-            result = _with_system_moved(result, keeps_first=keeps_first)
+            result = _with_system_moved(result, keeps_first=self._keeps_first_system(result))
         if self.text_beside_calls == "own turn":
             result = _with_text_apart(result)
         elif self.text_beside_calls == "in result":
@@ -67,17 +64,13 @@ class HistoryRules:
         if self.one_call_per_turn:
             result = _one_call_per_turn(result)
         if self.call_ids != "any":
-            result = _with_ids(
-                result, _short_id if self.call_ids == "nine characters" else _named_id
-            )
+            result = _with_ids(result, _IDS[self.call_ids])
         if self.calls_as_text:
             result = [_with_calls_as_text(message, self.calls_as_text) for message in result]
         elif self.arguments_as_text:
             result = [*map(_with_arguments_as_text, result)]
         if self.results_as_text:
-            result = [
-                *map(_result_as_text, _joined(map(_described_result, result), "tool", "tool"))
-            ]
+            result = _with_results_as_text(result)
         if not self.user_after_result:
             result = _joined(result, "tool", "user")
         if self.needs_reasoning:
@@ -86,6 +79,10 @@ class HistoryRules:
         if self.alternating_roles:
             result = _joined(_joined(result, "user", "user"), "assistant", "assistant")
         return result
+
+    def _keeps_first_system(self, messages: Sequence[Message]) -> bool:
+        last = next((m.get("role") for m in reversed(messages) if m.get("role") != "system"), None)
+        return self.system == "first" or (self.system == "with the user's" and last == "user")
 
 
 def _normalized(messages: Sequence[Message], reasoning_key: str) -> list[Message]:
@@ -186,14 +183,6 @@ def _one_call_per_turn(messages: Sequence[Message]) -> list[Message]:
     return [*result, *waiting.values()]
 
 
-def _short_id(name: str, index: int) -> str:
-    return blake2b(b"%d" % index).hexdigest()[:9]
-
-
-def _named_id(name: str, index: int) -> str:
-    return f"functions.{name}:{index}"
-
-
 def _with_ids(messages: Sequence[Message], make: Callable[[str, int], str]) -> list[Message]:
     result, ids, count = list[Message](), dict[Any, str](), 0
     for message in messages:
@@ -229,15 +218,16 @@ def _with_arguments_as_text(message: Message) -> Message:
     return {**message, "tool_calls": calls} if calls else message
 
 
-def _described_result(message: Message) -> Message:
-    if message.get("role") != "tool":
-        return message
-    content = _RESULT.format(name=message.get("name", "call"), content=message.get("content") or "")
-    return {"role": "tool", "content": content}
+def _with_results_as_text(messages: Sequence[Message]) -> list[Message]:
+    """Each run of results becomes one message of the user's."""
 
+    def described(result: Message) -> Message:
+        name, content = result.get("name", "call"), result.get("content") or ""
+        return {"role": "tool", "content": _RESULT.format(name=name, content=content)}
 
-def _result_as_text(message: Message) -> Message:
-    return {**message, "role": "user"} if message.get("role") == "tool" else message
+    each = (described(m) if m.get("role") == "tool" else m for m in messages)
+    runs = _joined(each, "tool", "tool")
+    return [{**m, "role": "user"} if m.get("role") == "tool" else m for m in runs]
 
 
 def _joined(messages: Iterable[Message], first: str, second: str) -> list[Message]:

@@ -1,4 +1,7 @@
-"""Reads a value in JSON, in Python's syntax or in Gemma's, and writes it as JSON while it comes."""
+"""Reads a value in JSON, in Python's syntax or in Gemma's, and writes it as JSON while it comes.
+
+A key without quotes, as in `key=value`, cannot have a space, a colon or a bracket in it.
+"""
 
 import json
 import math

@@ -11,7 +11,7 @@ from tercet_engine.formats.markup import words_of
 from tercet_engine.formats.reader import CUT, END, MismatchError, Reader, Reading
 from tercet_engine.formats.tool_calls import ToolCallFormat, XmlArguments
 from tercet_engine.formats.tools import Tool, Tools
-from tercet_engine.types.pieces import Delta, Reasoning, Text, ToolCall, ToolCallDelta, as_deltas
+from tercet_engine.types.pieces import Delta, Reasoning, Text, ToolCall, ToolCallDelta
 from tercet_engine.types.reasoning import AnswerTags, ReasoningTags
 
 # Of a call's arguments. A short call that turns out to be malformed is then only ever text.
@@ -73,7 +73,7 @@ class EventBuffer:
         self._events.append(event)
 
     def add_whole(self, call: ToolCall) -> None:
-        self._events += as_deltas([call])[:-1]
+        self._events += ToolCallDelta(call.name, ""), ToolCallDelta(None, call.arguments)
         self.add(call)
 
     def passed_markup(self) -> None:
@@ -111,9 +111,8 @@ class ReplyFormat:
     @cached_property
     def markup(self) -> str:
         tags = [*(self.reasoning or ())[:2], *(tag for pair in self.answers for tag in pair)]
-        return " ".join(
-            [*map(str, tags), *self.endings, self.calls.markup if self.tools.offered else ""]
-        )
+        calls = self.calls.markup if self.tools.offered else ""
+        return " ".join([*map(str, tags), *self.endings, calls])
 
     @cached_property
     def allowed(self) -> dict[str, Tool]:

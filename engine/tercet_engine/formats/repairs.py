@@ -51,10 +51,8 @@ def with_orphans_as_text(messages: Sequence[Message]) -> list[Message]:
         if message.get("role") != "tool":
             follows_calls = "tool_calls" in message
         elif not follows_calls:
-            message = {
-                "role": "user",
-                "content": f"A tool returned: {message.get('content') or ''}",
-            }
+            content = message.get("content") or ""
+            message = {"role": "user", "content": f"A tool returned: {content}"}
         result.append(message)
     return result
 

@@ -44,7 +44,9 @@ def result(index: int = 0) -> Message:
     return {"role": "tool", "content": f"sample_result{index}", "tool_call_id": IDS[index]}
 
 
-ASKED = say("user", QUESTION)
+ASKED, ANSWERED = say("user", QUESTION), say("assistant", ANSWER)
+SYSTEM, ASKED_AGAIN = say("system", "sample_system"), say("user", "sample_again")
+_ASKED_LAST = say("user", "sample_end")
 
 # The variables with which templates turn thinking on, and off.
 _THINKING_SWITCHES: Sequence[tuple[dict[str, Any], dict[str, Any]]] = (
@@ -93,42 +95,25 @@ class Samples:
         for on, off in _THINKING_SWITCHES:
             thinking, quiet = self._try([ASKED], on), self._try([ASKED], off)
             # A template that only prints its reasoning effort has no way to turn thinking off.
-            is_printed = (
-                off.get("reasoning_effort") and quiet.replace("no_think", "high") == thinking
-            )
+            is_printed = "reasoning_effort" in off and quiet.replace("no_think", "high") == thinking
             if thinking and quiet and thinking != quiet and not is_printed:
                 return {True: on, False: off}
         return {True: {}, False: {}}
 
     def _find_role_rules(self) -> None:
-        system, answer = say("system", "sample_system"), say("assistant", ANSWER)
-        again = say("user", "sample_again")
-        self._adopt([ASKED, answer, again], {}, {"needs_reasoning": True})
-        if not self._adopt([system, ASKED], {}):
+        self._adopt([ASKED, ANSWERED, ASKED_AGAIN], {}, {"needs_reasoning": True})
+        more, late = say("system", "sample_more"), say("system", "sample_late")
+        if not self._adopt([SYSTEM, ASKED], {}):
             self.rules = replace(self.rules, system="never")
-        else:
-            late = [
-                system,
-                say("system", "sample_more"),
-                ASKED,
-                answer,
-                say("system", "sample_late"),
-            ]
-            if not self._adopt([*late, again], {}):
-                is_kept = self._holds([system, ASKED, answer], self.rules)
-                self.rules = replace(self.rules, system="first" if is_kept else "with the user's")
-        in_a_row = [
-            ASKED,
-            again,
-            answer,
-            say("assistant", "sample_more"),
-            say("user", "sample_end"),
-        ]
+        elif not self._adopt([SYSTEM, more, ASKED, ANSWERED, late, ASKED_AGAIN], {}):
+            is_kept = self._holds([SYSTEM, ASKED, ANSWERED], self.rules)
+            self.rules = replace(self.rules, system="first" if is_kept else "with the user's")
+        in_a_row = [ASKED, ASKED_AGAIN, ANSWERED, say("assistant", "sample_more"), _ASKED_LAST]
         self._adopt(in_a_row, {}, {"alternating_roles": True})
 
     def _find_call_rules(self) -> bool:
         """False if no rule makes it write a call."""
-        one, later = [ASKED, calling({"key_a": "sample_value"})], say("assistant", ANSWER)
+        one = [ASKED, calling({"key_a": "sample_value"})]
         ids = ({"call_ids": "nine characters"}, {"call_ids": "name and index"})
         changes: Sequence[Mapping[str, Any]] = {}, *ids, {"arguments_as_text": True}
         if not self._adopt([*one, result()], *changes):
@@ -138,33 +123,25 @@ class Samples:
         two = calling({"key_a": "sample_value"}, {"key_a": "sample_last"})
         if not self._holds([ASKED, two, result(0), result(1)], self.rules):
             self.rules = replace(self.rules, one_call_per_turn=True)
-        with_text = [
-            ASKED,
-            calling({}, text="sample_text"),
-            result(),
-            later,
-            say("user", "sample_end"),
-        ]
+        with_text = [ASKED, calling({}, text="sample_text"), result(), ANSWERED, _ASKED_LAST]
         places = ({"text_beside_calls": place} for place in ("own turn", "in result"))
         self._adopt(with_text, {}, *places)
         return True
 
     def _find_result_rules(self) -> None:
-        turn = calling({}) if self.writes_calls else say("assistant", ANSWER)
+        turn = calling({}) if self.writes_calls else ANSWERED
         if not self.writes_calls:
             self._adopt([ASKED, turn, result()], {}, {"results_as_text": True})
-        followed = [ASKED, turn, result(), say("user", "sample_again")]
-        self._adopt(followed, {}, {"user_after_result": False})
+        self._adopt([ASKED, turn, result(), ASKED_AGAIN], {}, {"user_after_result": False})
 
     def _find_repairs(self) -> None:
-        answer, again = say("assistant", ANSWER), say("user", "sample_again")
         untidy: list[tuple[Repair, list[Message]]] = [
-            (repairs.with_orphans_as_text, [ASKED, answer, result(), again]),
-            (repairs.without_empty_turns, [ASKED, say("assistant", ""), again]),
-            (repairs.with_user_first, [answer, again]),
+            (repairs.with_orphans_as_text, [ASKED, ANSWERED, result(), ASKED_AGAIN]),
+            (repairs.without_empty_turns, [ASKED, say("assistant", ""), ASKED_AGAIN]),
+            (repairs.with_user_first, [ANSWERED, ASKED_AGAIN]),
         ]
         if self.writes_calls:
-            untidy.append((repairs.with_every_call_answered, [ASKED, calling({}), again]))
+            untidy.append((repairs.with_every_call_answered, [ASKED, calling({}), ASKED_AGAIN]))
             untidy.append((repairs.with_any_user, [calling(ARGUMENTS), result()]))
         for repair, messages in untidy:
             self._adopt(messages, {}, {"repairs": (*self.rules.repairs, repair)})

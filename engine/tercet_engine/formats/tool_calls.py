@@ -71,17 +71,12 @@ class ToolCallFormat:
     """What the model writes, where that differs from what its template does."""
 
     def write(self, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
-        def markup(text: str, index: int, name: str) -> str:
-            return text.replace(INDEX, str(index)).replace(WORD, f"id{index}").replace(NAME, name)
-
         write_arguments = self.arguments.write if self.arguments else _json
-        written = [
-            markup(
-                ((self.between or "") if index else self.first) + name + self.middle, index, name
-            )
-            + write_arguments(arguments)
-            for index, (name, arguments) in enumerate(calls)
-        ]
+        written: list[str] = []
+        for index, (name, arguments) in enumerate(calls):
+            head = ((self.between or "") if index else self.first) + name + self.middle
+            head = head.replace(INDEX, str(index)).replace(WORD, f"id{index}").replace(NAME, name)
+            written += head, write_arguments(arguments)
         return "".join(written) + self.last
 
     @cached_property
@@ -92,7 +87,7 @@ class ToolCallFormat:
     @cached_property
     def opening(self) -> str:
         """The markup before the calls. It is blank if they begin the reply with none."""
-        return self._outside_json(self.first).rstrip("[ \n") if self.name_is_in_json else self.first
+        return self.first.rpartition("{")[0].rstrip("[ \n") if self.name_is_in_json else self.first
 
     @cached_property
     def closing(self) -> str:
@@ -103,7 +98,7 @@ class ToolCallFormat:
         """The markup between two calls. It is blank if each is opened and closed by itself."""
         between = self.between or ""
         if self.name_is_in_json:
-            between = self._outside_json(between.partition("}")[2])
+            between = between.partition("}")[2].rpartition("{")[0]
         is_reopened = words_of(between) == words_of(self.closing) + words_of(self.opening)
         return "" if is_reopened else between
 
@@ -125,10 +120,6 @@ class ToolCallFormat:
         arguments = [part or "" for part in self.arguments or ()]
         own = self.first, self.middle, self.between or "", self.last
         return " ".join([*own, *arguments, *self.other_firsts, *self.other_middles])
-
-    @staticmethod
-    def _outside_json(text: str) -> str:
-        return text.rpartition("{")[0]
 
 
 def _json(value: Any) -> str:

@@ -11,12 +11,8 @@ from tercet_engine.formats.literals import parse_literal
 from tercet_engine.formats.reader import MismatchError
 
 _RESTRICTIONS = ("pattern", "format", "enum", "const", "allOf", "not")
-_JSON_TYPES: dict[type, set[str]] = {
-    bool: {"boolean"},
-    int: {"integer", "number"},
-    float: {"number"},
-}
-_JSON_TYPES |= {list: {"array"}, dict: {"object"}, type(None): {"null"}}
+_JSON_TYPES: dict[type, set[str]] = {bool: {"boolean"}, int: {"integer", "number"}}
+_JSON_TYPES |= {float: {"number"}, list: {"array"}, dict: {"object"}, type(None): {"null"}}
 
 
 class ArgumentType(NamedTuple):

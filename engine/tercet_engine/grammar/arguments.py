@@ -1,4 +1,9 @@
-"""Writes the grammar of a tool's arguments: as JSON, as XML or as keywords."""
+"""Writes the grammar of a tool's arguments: as JSON, as XML or as keywords.
+
+An XML string cannot hold its closing tag with the format's own whitespace, and holds any tag only
+spelled out. One with a `pattern` or a `format` is written in JSON's quotes. Keywords about all the
+arguments together, such as a top-level `anyOf`, can be enforced only in JSON.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -14,7 +19,7 @@ from tercet_engine.formats.xml_arguments import ArgumentType, argument_type
 from tercet_engine.grammar.alternatives import TooComplexError
 from tercet_engine.grammar.json_strings import json_escaped
 from tercet_engine.grammar.json_values import JsonWriter
-from tercet_engine.grammar.members import in_any_order
+from tercet_engine.grammar.members import in_any_order, is_wide
 from tercet_engine.grammar.rules import ANYTHING, Rules
 from tercet_engine.types.errors import InvalidRequestError
 
@@ -58,12 +63,10 @@ class ArgumentWriter:
             return f'{opening} " "? {self._json_string()} "}}"'
         # Forbid unlisted arguments by default, or the model invents some.
         listed = "properties" in root or not stated
-        is_closed = (
-            listed and _OBJECT_KEYWORDS.isdisjoint(stated) and not _unlisted_but_required(root)
-        )
-        self._values.document.set_defaults(
-            {"type": "object"} | ({"additionalProperties": False} if is_closed else {})
-        )
+        defaults: dict[str, Any] = {"type": "object"}
+        if listed and _OBJECT_KEYWORDS.isdisjoint(stated) and not _unlisted_but_required(root):
+            defaults["additionalProperties"] = False
+        self._values.document.set_defaults(defaults)
         return self._values.whole()
 
     def _xml(self, xml: XmlArguments) -> str:
@@ -142,9 +145,8 @@ class ArgumentWriter:
         own += [_PYTHON_WORDS["null"]] * ("null" in kind.types)
         # JSON's strings begin as Python's do, and the lexer cannot follow both.
         is_whole = own and own[0] and (kind.any_string or kind.choices or not kind.types)
-        return self._rules.rule(
-            " | ".join(filter(None, own if is_whole else [*own, self._values.of(schema)]))
-        )
+        options = own if is_whole else [*own, self._values.of(schema)]
+        return self._rules.rule(" | ".join(filter(None, options)))
 
     def _is_merged(self, schema: Any) -> bool:
         """Whether a keyword is both beside and behind a `$ref`, as `ArgumentType` shows one."""
@@ -162,9 +164,8 @@ class ArgumentWriter:
         if kind.choices and syntax.quote:
             return rules.one_of(syntax.quote + choice + syntax.quote for choice in kind.choices)
         if kind.choices:
-            return " | ".join(
-                map(json.dumps, [*map(to_json, kind.choices), *map(repr, kind.choices)])
-            )
+            spellings = [*map(to_json, kind.choices), *map(repr, kind.choices)]
+            return " | ".join(map(json.dumps, spellings))
         if len(kind.branches) != 1:
             return None
         keywords = (schema := kind.branches[0]).keys() - _ANNOTATIONS
@@ -188,15 +189,13 @@ class ArgumentWriter:
         rules, comma = self._rules, '"," " "?'
         text = rules.until(syntax.quote, syntax.quote) if syntax.quote else _PYTHON_STRING
         key = f'({text} | {_BARE_KEY}) ":" " "?' if syntax.quote else f'{text} ":" " "?'
-        return rules.recursive(
-            lambda it: " | ".join(
-                [
-                    *(text, _NUMBER, *_PYTHON_WORDS.values()),
-                    f'"[" ({it} ({comma} {it})*)? "]"',
-                    f'"{{" ({key} {it} ({comma} {key} {it})*)? "}}"',
-                ]
-            )
-        )
+
+        def body(value: str) -> str:
+            array = f'"[" ({value} ({comma} {value})*)? "]"'
+            members = f'"{{" ({key} {value} ({comma} {key} {value})*)? "}}"'
+            return " | ".join([text, _NUMBER, *_PYTHON_WORDS.values(), array, members])
+
+        return rules.recursive(body)
 
     def _python_or_json(self, schema: Any) -> str:
         """Many templates print a value with `str`, so that is what their models write."""
@@ -228,7 +227,8 @@ class ArgumentWriter:
         required = set(schema.get("required", ()))
         if self._format.sorts_arguments:
             listed = dict(sorted(listed.items()))
-        strict = self._tool.strict
+        if not (strict := self._tool.strict) and is_wide(listed, required):
+            self._values.document.report(schema, "distinct keys")
         some = in_any_order(self._rules, listed, required, other, separator, strict=strict)
         return self._rules.rule(" | ".join(filter(None, [some, None if required else '""'])))
 

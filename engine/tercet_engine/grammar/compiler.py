@@ -5,13 +5,14 @@ import logging
 import math
 import subprocess
 import sys
-from collections import OrderedDict
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import trio
+from cachetools import LRUCache
 from llguidance import LLMatcher
 
 from tercet_engine.fair_limiter import FairLimiter, current_client
@@ -46,9 +47,10 @@ class _Outcome(NamedTuple):
     refused_param: str = ""
     """Set if the problem is a strict schema's keyword."""
 
-    @property
     def size(self) -> int:
-        return self.characters + sum(map(len, self.unenforced))
+        """Its room in the cache. A minimum limits the number of entries too."""
+        characters = self.characters + sum(map(len, self.unenforced))
+        return max(characters, _CACHED_CHARACTERS // _CACHED)
 
 
 class _Attempt:
@@ -60,7 +62,7 @@ class _Attempt:
 class GrammarCompiler:
     def __init__(self, vocabulary: GrammarVocabulary) -> None:
         self.vocabulary = vocabulary
-        self._cache: OrderedDict[_Key, _Outcome] = OrderedDict()
+        self._cache = LRUCache[_Key, _Outcome](_CACHED_CHARACTERS, _Outcome.size)
         self._attempts: WeakValueDictionary[_Key, _Attempt] = WeakValueDictionary()
         self._limiter, self._threads = FairLimiter(_MAX_CONCURRENT), FairLimiter(_MAX_CONCURRENT)
 
@@ -83,7 +85,6 @@ class GrammarCompiler:
         client = current_client()  # a hit shows in the timing, so tenants share no entries
         key = client.tenant, client.cache_salt, await self._threads.run_sync(spec.digest)
         if key in self._cache:
-            self._cache.move_to_end(key)
             return self._cache[key]
         # Requests that come together do the work once. If the first is cancelled, the next does.
         attempt = self._attempts.setdefault(key, _Attempt())
@@ -91,7 +92,8 @@ class GrammarCompiler:
             if attempt.outcome is None:
                 try:
                     attempt.outcome = await self._compile_what_can_be(spec)
-                    self._store(key, attempt.outcome)
+                    with suppress(ValueError):  # it is larger than the whole cache
+                        self._cache[key] = attempt.outcome
                 except trio.TooSlowError:  # this is not cached, as the machine may only be busy
                     attempt.outcome = _Outcome(problem=f"it took over {MAX_SECONDS} s to compile")
             return attempt.outcome
@@ -157,12 +159,6 @@ class GrammarCompiler:
         if matcher.is_error():
             return _Outcome(problem=explain(matcher))
         return _Outcome(matcher, characters=len(text))
-
-    def _store(self, key: _Key, outcome: _Outcome) -> None:
-        cache = self._cache
-        cache[key] = outcome
-        while len(cache) > _CACHED or sum(e.size for e in cache.values()) > _CACHED_CHARACTERS:
-            cache.popitem(last=False)
 
 
 def _refusal(document: SchemaDocument, cause: str) -> _Outcome:

@@ -1,4 +1,8 @@
-"""Rewrites a Lark grammar so that it matches its texts as they are written within a JSON string."""
+"""Rewrites a Lark grammar so that it matches its texts as they are written within a JSON string.
+
+A recursive grammar, or one with `%ignore`, cannot have a newline after a terminal that can match a
+quote.
+"""
 
 import json
 import re
@@ -80,19 +84,16 @@ def _as_one_lexeme(grammar: str) -> str:
     """The lexer never backs up: `/.*/` would take the backslash of the newline after it."""
 
     def as_terminal(found: re.Match[str]) -> str:
-        return (
-            f"RULE_{found['rule'].upper()}" if found["rule"] else "" if found["alias"] else found[0]
-        )
+        if found["rule"]:
+            return f"RULE_{found['rule'].upper()}"
+        return "" if found["alias"] else found[0]
 
     return f"start: RULE_START\n{_RULE.sub(as_terminal, grammar)}"
 
 
 def _import(found: re.Match[str]) -> str:
-    pairs = (
-        [(found[1], found[2] or found[1])]
-        if found[1]
-        else [(n, n) for n in re.findall(r"\w+", found[3])]
-    )
+    one, renamed, several = found.groups()
+    pairs = [(one, renamed or one)] if one else [(n, n) for n in re.findall(r"\w+", several)]
     return "\n".join(
         f"{alias}: {_COMMON[name]}" if name in _COMMON else f"%import common.{name} -> {alias}"
         for name, alias in pairs

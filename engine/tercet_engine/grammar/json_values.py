@@ -2,6 +2,7 @@
 
 llguidance holds properties to the schema's order, so a model that skips one can never write it.
 Objects and arrays are therefore written here. Strings, numbers and rare keywords are left to it.
+So is a strict schema whose `oneOf` is exclusive only through an `allOf` around it.
 """
 
 import json
@@ -17,7 +18,7 @@ from tercet_engine.grammar.alternatives import (
 )
 from tercet_engine.grammar.document import Excerpt, SchemaDocument
 from tercet_engine.grammar.json_strings import CHARACTERS, quoted_matches
-from tercet_engine.grammar.members import in_any_order
+from tercet_engine.grammar.members import in_any_order, is_wide
 from tercet_engine.grammar.rules import JSON_SPACE, Rules
 
 _KEY = f'/"{CHARACTERS}"/'
@@ -40,9 +41,7 @@ class JsonWriter:
         """The parts of the document that llguidance is given, and may refuse."""
         self._rules = rules
         self._leaves_all_to_llguidance = document.needs_llguidance
-        self._names: dict[
-            tuple[int, ...], str | None
-        ] = {}  # by the ids of an alternative's schemas
+        self._names: dict[tuple[int, ...], str | None] = {}  # by the ids of their schemas
         self._unwritten: list[tuple[str, Alternative]] = []
         self._comma = rules.lexeme(f'/{JSON_SPACE}/? "," /{JSON_SPACE}/?')
         self._colon = rules.lexeme(f'/{JSON_SPACE}/? ":" /{JSON_SPACE}/?')
@@ -140,6 +139,8 @@ class JsonWriter:
                 members[key] = member
             elif key in required:
                 return None
+        if not self.document.strict and is_wide(members, required):
+            self.document.report(alternative.schemas[-1], "distinct keys")
         unlisted = f"{_KEY} & ~({' | '.join(map(_quoted, properties))})" if properties else _KEY
         other = self._member(unlisted, alternative.additional_properties(), pattern, None)
         opening, closing = self._brackets("{}")

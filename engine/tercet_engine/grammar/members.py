@@ -4,12 +4,18 @@ llguidance's rules take a parameter of 64 bits. Its low bits count the required 
 written, and each of the others marks an optional one. No grammar can track many more than that.
 """
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from itertools import count
 
 from tercet_engine.grammar.rules import Rules
 
 _BITS = 64
+
+
+def is_wide(members: Collection[str], required: Container[str]) -> bool:
+    """Whether the bits are too few. Unless the schema is strict, a key may then be repeated."""
+    ordered = sum(key in required for key in members)
+    return ordered.bit_length() + len(members) - ordered > _BITS
 
 
 def in_any_order(
@@ -35,8 +41,8 @@ def in_any_order(
         return first and f"{first} {more} {closing}"
 
     member, rest, low = rules.declare(), rules.declare(), len(ordered).bit_length()
-    is_wide = low + len(optional) > _BITS
-    track = _marked if not is_wide else _in_groups if strict else _marked_or_counted
+    if_wide = _in_groups if strict else _marked_or_counted
+    track = if_wide if is_wide(members, required) else _marked
     options, all_written = track(rules, optional, rest, low)
     options += [
         f"{text} {rest}::incr([0:{low}]) %if eq([0:{low}], {index})"

@@ -51,13 +51,10 @@ def write_triggers(rules: Rules, trigger: str, markup: str) -> Triggers:
     span = quoted(f"{lines} /{OPEN_SPAN}/", "/[^`]*/")
     quotes, last_quotes = [f"{span} /[^`]*`+/"], [f"{span} /[^`]*/"]
     for fence, closing in closings.items():
-        code = rules.lexeme(
-            f"{_LINE} ({_NEWLINE} {other_line(f'{closing} ({spelled} {_LINE})?')})*"
-        )
-        start, end = (
-            quoted(f"{lines} {begun[fence]} {inside[fence]}", code),
-            f"{_NEWLINE} {closing}",
-        )
+        later_line = other_line(f"{closing} ({spelled} {_LINE})?")
+        code = rules.lexeme(f"{_LINE} ({_NEWLINE} {later_line})*")
+        start = quoted(f"{lines} {begun[fence]} {inside[fence]}", code)
+        end = f"{_NEWLINE} {closing}"
         quotes.append(f"{start} {rules.lexeme(f'{code} {end} {_NEWLINE}')}")
         last_quotes.append(f"{start} {rules.lexeme(f'{code} ({end})?')}")
     call = to_trigger(f"{lines} ({other_line(f'/{OPEN_SPAN}/')} | {block})")

@@ -16,14 +16,17 @@ class JsonSchema:
 
 @dataclass(frozen=True, slots=True)
 class Regex:
-    """The whole reply matches this pattern. It may not have lookarounds or backreferences."""
+    """The whole reply matches this pattern. It may not have lookarounds or backreferences.
+
+    If it has `<think>` in it, it also constrains the reasoning, which then stays in the text.
+    """
 
     pattern: str
 
 
 @dataclass(frozen=True, slots=True)
 class OneOf:
-    """The reply is one of these texts."""
+    """The reply is one of these texts. As in `Regex`, `<think>` takes in the reasoning."""
 
     texts: Sequence[str]
 

@@ -57,7 +57,7 @@ async def test_ten_times_the_schema_is_ten_times_the_work(compile_spec, tried, n
     work = []
     for count in 12, 120:
         grammar = await compile_spec(spec_of(large(count), name))
-        assert len(grammar.unenforced) == 3 * count
+        assert len(grammar.unenforced) == 3 * count + (count > 64)  # and the root's distinct keys
         work.append(sum(map(len, tried)))
         tried.clear()
     assert work[1] < 12 * work[0]

@@ -133,6 +133,18 @@ def test_an_object_with_more_properties_than_llguidance_has_bits(strict):
         assert not admits(dict.fromkeys(["k9", "k199", "k150", "k199*"]))
 
 
+@EITHER
+@EACH_FORMAT
+@pytest.mark.parametrize("count", [64, 65])
+def test_the_client_is_told_if_a_key_may_be_repeated(name, strict, count):
+    properties = {f"k{index}": NULL for index in range(count)}
+    spec = spec_of({"type": "object", "properties": properties}, name, strict)
+    write_grammar(spec, documents := spec.documents())
+    [document] = documents.values()
+    told = [each.removesuffix(" in the tool f") for each in document.unenforced]
+    assert told == ["distinct keys"] * (count > 64 and not strict)
+
+
 def test_indentation_rules_out_no_option():
     start = compiled(spec_of({"anyOf": [READ, {"const": {"a": 1}}]}))
     for value in VALUES, {"a": 1}:

@@ -79,5 +79,6 @@ def _attention(config: Any, layer_type: str, **others: Any) -> Attention:
 
 
 def _gemma(config: Any, layers: list[Any], **others: Any) -> Architecture:
+    # transformers skips the cap under Gemma 3's vision tower, but no published checkpoint sets one.
     scale, cap = config.hidden_size**0.5, config.final_logit_softcapping
     return architecture(config, layers, embedding_scale=scale, logit_softcap=cap, **others)
