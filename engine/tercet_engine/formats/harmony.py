@@ -14,7 +14,12 @@ from tercet_engine.types.pieces import Text
 _START, _CHANNEL, _MESSAGE, _END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
 _HEADER_TAGS = _START, _CHANNEL, "<|constrain|>", _MESSAGE
 _WORDS = "analysis", "commentary", "final", "assistant"
-_HEADER_STARTS = *_HEADER_TAGS, "to=", *map("".join, product(_WORDS, _HEADER_TAGS))
+_HEADER_STARTS = [  # up to two of a header's words may have lost their tags
+    " ".join([*words, tag])
+    for count in range(3)
+    for words in product(_WORDS, repeat=count)
+    for tag in (*_HEADER_TAGS, "to=")
+]
 _OTHER_TURNS = [_START + role for role in ("user", "system", "developer", "functions")]
 
 _ANY_TAG = re.compile("|".join(map(re.escape, _HEADER_TAGS)))
@@ -42,7 +47,8 @@ class _HarmonyParser(ReplyParser):
             elif has_ended and Text in self._events.begun:
                 self.done = True
             else:
-                reader.skip_if_cut_off("to=")
+                for start in _HEADER_STARTS:
+                    reader.skip_if_cut_off(start)
                 yield from self._read_body(is_reasoning=False)
 
     def _read_message(self) -> Reading[None]:

@@ -18,18 +18,21 @@ def opening_line(fence: str) -> str:
     indent, run = r"[-+*>0-9.) \t]*", fence + f"{fence[0]}*" * (len(fence) == len(FENCES[-1]))
     if fence[0] == "~":
         return rf"{indent}{run}(?:[^~\n][^\n]*)?"
-    return rf"(?:{indent}{run}[^`\n]*|{_CLOSED_SPANS}{run}[A-Za-z0-9]*[ \t\r]*)"
+    return rf"(?:{indent}{run}[^`\n]*|{_CLOSED_SPANS}{run}(?:[A-Za-z0-9][^`\n]*|[ \t\r]*))"
 
 
 def closing_line(fence: str) -> str:
-    return rf"[> \t]*{fence}+[ \t\r]*"
+    """Models also put backticks at the end of the last line of code, or go on after them."""
+    if fence[0] == "~":
+        return rf"[> \t]*{fence}+[ \t\r]*"
+    return rf"(?:[> \t]*{fence}+(?: [^`\n]*|[\t\r]*)|[^`\n]*[^` \t\n]{fence}+[ \t\r]*)"
 
 
 class CodeTracker:
     """Follows a reply's text. Inline code ends with its line, unless it quotes the `trigger`."""
 
     def __init__(self, trigger: str) -> None:
-        quote = f"{OPEN_SPAN}{re.escape(trigger)}[^`]*+"
+        quote = f"(?>{OPEN_SPAN}{re.escape(trigger)})[^`]*+"
         self._closed_quotes = re.compile(rf"\A(?:{quote}`++)*")
         self._open_quote = re.compile(quote)
         self._fence = self._line = ""

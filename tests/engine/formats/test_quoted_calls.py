@@ -26,10 +26,13 @@ QUOTES = [
     "````md\n```\n{}\n```\n````",
     "~~~\n```\n{}\n~~~",
     "So: ```xml\n{}\n```",
+    "Example: ```tool_call\n{}\n```",
     "Write `{}` for it.",
     "Write `x = {0}` or ``{0}``.",
 ]
 NO_QUOTES = ["", "```\nls\n```", "```\nls\n```\n", "Run `ls`", "The ` key.", "it`s\n", "Yes~~~\n"]
+NO_QUOTES += ["Code: ```c++\nint x;\n```\n", "Run: ```ls -l\n```\n", "```python\nprint(1)```\n"]
+NO_QUOTES += ["```sh\nls\n``` Now I run it.\n"]
 
 
 def formats_but(*names):
