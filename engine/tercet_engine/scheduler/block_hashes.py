@@ -20,9 +20,11 @@ class BlockHashes:
         # because a collision would show one client's context to another.
         while len(self._hashes) <= index:
             start = len(self._hashes) * self._block_size
-            tokens = array("q", self._tokens[start : start + self._block_size]).tobytes()
-            for image in self._request.input_embeddings:
-                tokens += image.digest * bool(image.within(start, start + self._block_size))
+            end = start + self._block_size
+            tokens = array("q", self._tokens[start:end]).tobytes()
+            for span, key in self._request.extra_keys:
+                if span.start < end and start < span.stop:
+                    tokens += key
             parent = self._hashes[-1] if self._hashes else self._root()
             self._hashes.append(blake2b(parent + tokens, digest_size=16).digest())
         return self._hashes[index]

@@ -8,7 +8,7 @@ from tercet_engine.types.plan import CacheGroups
 def min_blocks(groups: CacheGroups, tokens: int, block_size: int, max_chunk: int) -> int:
     """The smallest pool in which a sequence of this length, reply included, is sure to finish.
 
-    `max_chunk` is the step's token budget plus the longest bidirectional image.
+    `max_chunk` is the step's token budget plus the longest atomic span.
     """
     full = -(-tokens // block_size)
     tables = sum(

@@ -17,7 +17,6 @@ from tercet_engine.scheduler.fair_queue import FairQueue
 from tercet_engine.scheduler.interface import SchedulerInterface
 from tercet_engine.scheduler.preemption import PreemptionOrder
 from tercet_engine.scheduler.sequence import SequenceState
-from tercet_engine.scheduler.speculation import Speculation
 from tercet_engine.types.plan import (
     CacheGroups,
     Chunk,
@@ -28,6 +27,7 @@ from tercet_engine.types.plan import (
     Plan,
     Request,
     StepResult,
+    Token,
 )
 from tercet_engine.types.statistics import Statistics
 
@@ -37,7 +37,10 @@ _FULL_ATTENTION = CacheGroups()
 
 
 class Scheduler(SchedulerInterface):
-    """A request's prompt and `max_tokens` together must fit in the pool: see `capacity.py`."""
+    """It refuses nothing, so a request must be able to finish.
+
+    Its prompt and `max_tokens` must fit in the pool (`capacity.py`); see also `max_scored_span`.
+    """
 
     def __init__(
         self,
@@ -49,7 +52,6 @@ class Scheduler(SchedulerInterface):
         groups: CacheGroups = _FULL_ATTENTION,
         logit_rows: int = 0,
         draft_rows: int = 0,
-        speculation: Speculation | None = None,
         cost_model: CostModel | None = None,
     ) -> None:
         self._pool = BlockPool(blocks)
@@ -58,7 +60,6 @@ class Scheduler(SchedulerInterface):
         self._step_tokens = step_tokens
         self._max_running = max_running
         self._logit_rows = max(logit_rows, max_running)
-        self._speculation = speculation or Speculation(0)
         self._draft_rows = draft_rows
         self._spare_rows = 0  # that the newest plan leaves for drafts
         self._cost_model = cost_model
@@ -72,6 +73,7 @@ class Scheduler(SchedulerInterface):
         self._in_flight: deque[dict[bytes, int]] = deque()
         self._steps = self._preemptions = 0
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
+        self._drafted_tokens = self._accepted_tokens = 0
 
     @property
     def pool(self) -> BlockPool:
@@ -87,10 +89,6 @@ class Scheduler(SchedulerInterface):
         sequence = SequenceState(
             request, credit, self._pool, self._groups, self._block_size, self._step_tokens
         )
-        # A bidirectional image is one chunk, and scoring it takes logits for all of its rows.
-        logit_rows = self._logit_rows - self._max_running + 1
-        if request.sampling.scores_prompt and sequence.longest_image > logit_rows:
-            sequence.refusal = Failure("the prompt's logprobs are not available with this image")
         self._join_queue(sequence)
 
     def grant(self, request_id: int, credit: int) -> None:
@@ -152,10 +150,7 @@ class Scheduler(SchedulerInterface):
             if (rows := min(self._draft_rows, budget) - len(decodes)) > 0:
                 affordable = affordable_drafts(self._groups, self._pool, self._spare_blocks())
                 self._spare_rows = min(rows, affordable)
-            drafts = self._speculation.propose(ready, budget, self._affordable_drafts)
-            if drafts and self._in_flight:
-                return []  # a draft must follow the token that the step in flight is sampling
-            plan = [s.schedule(1, drafts.get(s.request.id, ())) for s in decodes]
+            plan = [sequence.schedule(1) for sequence in decodes]
         if plan:
             self._in_flight.append(filling)
         return plan
@@ -214,8 +209,8 @@ class Scheduler(SchedulerInterface):
             cached_tokens=self._cached_tokens,
             generated_tokens=self._generated_tokens,
             preemptions=self._preemptions,
-            drafted_tokens=self._speculation.drafted_tokens,
-            accepted_tokens=self._speculation.accepted_tokens,
+            drafted_tokens=self._drafted_tokens,
+            accepted_tokens=self._accepted_tokens,
         )
 
     def _admit(self, max_running: int) -> bool:
@@ -292,13 +287,13 @@ class Scheduler(SchedulerInterface):
         """The client that has had least goes first, and then the shortest of its prompts.
 
         Half of the budget is reserved for the oldest, so it cannot starve. It also has the first
-        claim on computing a shared prefix, and on exceeding the budget to finish an image.
+        claim on computing a shared prefix, and on exceeding the budget to finish an atomic span.
         """
         plan = []
         oldest = prefills[0]
         reserved = min(oldest.uncomputed, (budget + 1) // 2)
         budget -= reserved
-        may_exceed = [oldest] if oldest.image_split_by(1) else prefills
+        may_exceed = [oldest] if oldest.span_split_by(1) else prefills
         filled_by = ChainMap(filling, *self._in_flight)
         # It must not wait for a later one, which may be preempted again and again.
         if not oldest.awaits_prefix(filled_by):
@@ -309,9 +304,9 @@ class Scheduler(SchedulerInterface):
                 budget += reserved
             longest = sequence.longest_chunk(1 + spare_logit_rows)
             length = min(longest, budget)
-            if length > 0 and (image := sequence.image_split_by(length)):
-                extends = image.stop <= longest and sequence in may_exceed
-                length = image.stop if extends else image.start
+            if length > 0 and (span := sequence.span_split_by(length)):
+                extends = span.stop <= longest and sequence in may_exceed
+                length = span.stop if extends else span.start
             if length <= 0 or sequence.awaits_prefix(filled_by):
                 continue
             filling.update(dict.fromkeys(sequence.shareable_hashes(length), sequence.request.id))
@@ -328,8 +323,6 @@ class Scheduler(SchedulerInterface):
     ) -> Output[ChunkResult] | None:
         request = chunk.request
         self._waiting.charge(request.client, chunk.rows)
-        if sequence.refusal:
-            return Output(request.id, _NOTHING, sequence.refusal)
         result = step.get(request.id, _NOTHING)
         if isinstance(result, Failure):
             sequence.evict()  # its blocks may hold the NaNs that made it fail
@@ -341,7 +334,7 @@ class Scheduler(SchedulerInterface):
             computed = chunk.start + len(chunk.token_ids)
             self._prompt_tokens += max(0, computed - sequence.max_committed)
         if chunk.drafts:
-            result = result._replace(tokens=self._speculation.verify(chunk, result.tokens))
+            result = result._replace(tokens=self._verify(chunk, result.tokens))
         end: Literal["stop", "length"] | None = None
         for token in result.tokens:
             sequence.append(token.id)
@@ -355,13 +348,21 @@ class Scheduler(SchedulerInterface):
             return None
         return Output(request.id, result, end, sequence.cached_tokens)
 
+    def _verify(self, chunk: Chunk, sampled: Sequence[Token]) -> Sequence[Token]:
+        """The sampled tokens, up to the first that differs from its draft or ends the reply."""
+        accepted = 0
+        for token, draft in zip(sampled[:-1], chunk.drafts, strict=False):
+            if token.id != draft or chunk.request.stops_at(token):
+                break
+            accepted += 1
+        self._drafted_tokens += len(chunk.drafts)
+        self._accepted_tokens += accepted
+        return sampled[: accepted + 1]
+
     def _spare_blocks(self) -> int:
         """What would be left if every running sequence computed all its known tokens."""
         needed = sum(sequence.blocks_needed for sequence in self._running.values())
         return self._pool.available - needed
-
-    def _affordable_drafts(self) -> int:
-        return affordable_drafts(self._groups, self._pool, self._spare_blocks())
 
     def _end_step(self, chunk: Chunk) -> SequenceState | None:
         """Returns the chunk's sequence, unless its request has ended meanwhile."""
@@ -378,7 +379,6 @@ class Scheduler(SchedulerInterface):
             sequence.free()
             del self._ended[sequence.request.id]
             self._freed.append(sequence.request.id)
-            self._speculation.forget(sequence.request.id)
 
     def _preempt(self, sequence: SequenceState) -> None:
         self._preemptions += 1

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from tercet_engine.scheduler.block_hashes import BlockHashes
 from tercet_engine.scheduler.blocks import BlockPool
 from tercet_engine.scheduler.coordinator import CacheCoordinator
-from tercet_engine.types.plan import CacheGroups, Chunk, Failure, Request, TokenView
+from tercet_engine.types.plan import CacheGroups, Chunk, Request, TokenView
 
 
 class SequenceState:
@@ -37,19 +37,10 @@ class SequenceState:
         """The furthest that a committed step has come. Unlike `computed`, preemption keeps it."""
         self.steps_in_flight = 0
         self.cached_tokens = 0
-        self.refusal: Failure | None = None
-        """Why its prompt cannot be scored. Only a step has outputs, so its first reports this."""
         self._tokens = [*request.prompt, *self.output]
         self._placeholders = 0  # tokens that steps in flight are sampling
         self._hashes = BlockHashes(request, self._tokens, block_size)
         self._block_size = block_size
-        self._bidirectional = [
-            range(image.start, image.start + image.rows.shape[0])
-            for image in request.input_embeddings
-            if image.bidirectional
-        ]
-        self.longest_image = max(map(len, self._bidirectional), default=0)
-        """Of those that no chunk may end in."""
         self.cache = CacheCoordinator(
             pool,
             groups,
@@ -57,7 +48,7 @@ class SequenceState:
             block_size=block_size,
             prompt_length=len(request.prompt),
             turn_start=request.turn_start,
-            max_chunk=step_tokens + self.longest_image,
+            max_chunk=step_tokens + max(map(len, request.atomic_spans), default=0),
         )
 
     @property
@@ -91,7 +82,7 @@ class SequenceState:
     def _first_logits_position(self) -> int:
         """The first position that needs logits: the last, unless known tokens are scored."""
         last = len(self._tokens) - 1
-        if self.request.sampling.scores_prompt and not self.output and not self.refusal:
+        if self.request.sampling.scores_prompt and not self.output:
             return min(self.max_committed, last)
         if self.request.rescored_tokens and not self.has_sampled:
             return min(max(self.max_committed, last - self.request.rescored_tokens), last)
@@ -102,11 +93,11 @@ class SequenceState:
         without_logits = max(self._first_logits_position - self.computed, 0)
         return min(self.uncomputed, without_logits + logit_rows)
 
-    def image_split_by(self, length: int) -> range | None:
-        """The bidirectional image that a chunk of this length would end in, from `computed`."""
-        for image in self._bidirectional:
-            if image.start < self.computed + length < image.stop:
-                return range(image.start - self.computed, image.stop - self.computed)
+    def span_split_by(self, length: int) -> range | None:
+        """The atomic span that a chunk of this length would end in, from `computed`."""
+        for span in self.request.atomic_spans:
+            if span.start < self.computed + length < span.stop:
+                return range(span.start - self.computed, span.stop - self.computed)
         return None
 
     def grant(self, credit: int) -> None:

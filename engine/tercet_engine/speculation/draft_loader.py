@@ -1,14 +1,13 @@
 """Loads `--draft-model`, in this process and on the model's device."""
 
-from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.sentence_modules import is_encoder
 from tercet_engine.checkpoints.sources import absolute_name, open_checkpoint
 from tercet_engine.disk_cache.description_cache import read_description
+from tercet_engine.disk_cache.weight_cache import load_with_cache
 from tercet_engine.loading.memory.amounts import gib
 from tercet_engine.loading.memory.estimates import estimate
 from tercet_engine.loading.memory.sizing import MAX_DRAFT_CONTEXT
 from tercet_engine.loading.spec import DraftMemory, LoadSpec, ModelDescription, Placement
-from tercet_engine.loading.weights import load_weights
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.speculation.draft_model import DraftModel
 from tercet_engine.types.errors import CancelCheck, LoadError, NotEnoughMemoryError
@@ -31,7 +30,7 @@ class DraftLoader:
         options = given.model_copy(update=unset | sizes)
         try:
             self._checkpoint = checkpoint = open_checkpoint(name, options, check)
-            if isinstance(checkpoint, Checkpoint) and is_encoder(checkpoint):
+            if is_encoder(checkpoint):
                 raise LoadError("it does not generate text")
             arch, tokenizer, _, _ = read_description(absolute_name(name), checkpoint, options)
             if not isinstance(arch, Architecture):
@@ -51,13 +50,13 @@ class DraftLoader:
         """Also returns the target's spec, with the memory that the draft model has taken."""
         spec = self._spec._replace(reserved=target.reserved)
         try:
-            weights = load_weights(spec, Placement(), self._checkpoint)
+            weights = load_with_cache(spec, Placement(), self._checkpoint)
             device = weights.start(profile := weights.profile())
         except NotEnoughMemoryError as error:
             # Or other models might be unloaded for a draft whose target could then not fit.
             alone = target.options.model_copy(update={"draft_model": None})
-            least = estimate(target.model, alone, self._checkpoint.check_cancelled).least
-            its = least[error.device]
+            check = self._checkpoint.check_cancelled
+            its = estimate(target.model, alone, check, read_description).least[error.device]
             problem = f"--draft-model {spec.model}: {error}; its target then needs {gib(its)}"
             raise NotEnoughMemoryError(problem, error.device, error.shortfall + its) from error
         except LoadError as error:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    import torch
     from torch import Tensor
 
     from tercet_engine.types.plan import InputEmbeddings
@@ -21,10 +20,6 @@ class Tile:
     """Its height and width in patches, if the tower takes tiles of any size."""
     deepstack: tuple["Tensor", ...] = ()
     """The features that earlier stages have set aside for the decoder's first layers."""
-
-    def to(self, device: "torch.device | str", dtype: "torch.dtype | None" = None) -> "Tile":
-        x, *deepstack = (tensor.to(device, dtype) for tensor in (self.x, *self.deepstack))
-        return Tile(x, self.patches, tuple(deepstack))
 
 
 @dataclass

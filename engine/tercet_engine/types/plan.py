@@ -1,9 +1,8 @@
 """The plain data of a step: requests for the scheduler, a plan for the runner, and its results."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
-from typing import TYPE_CHECKING, Generic, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 from tercet_engine.types.client import ANONYMOUS, Client
 from tercet_engine.types.reasoning import ThinkingBudget
@@ -27,12 +26,6 @@ class Grammar(NamedTuple):
     unenforced: tuple[str, ...] = ()
     """The keywords that were left out of its schemas, each with its place."""
 
-    def follow(self, token_ids: Iterable[int]) -> list["Token"]:
-        """The start of a reply, as far as the grammar allows it."""
-        matcher = self.matcher.deep_copy()
-        allowed = takewhile(matcher.consume_token, token_ids)
-        return [Token(each, completes_grammar=matcher.is_stopped()) for each in allowed]
-
 
 class InputEmbeddings(NamedTuple):
     """The embeddings of part of an image. They replace those of consecutive prompt tokens."""
@@ -45,11 +38,7 @@ class InputEmbeddings(NamedTuple):
     grid: tuple[int, int] | None = None
     """Its height and width in tokens, if the model gives them positions in 2D (M-RoPE)."""
     bidirectional: bool = False
-    """Whether its tokens attend to its later tokens too, so that no chunk may end among them."""
-
-    def within(self, start: int, end: int) -> range:
-        """Which of its rows lie between these positions of the prompt."""
-        return range(max(start - self.start, 0), min(end - self.start, self.rows.shape[0]))
+    """Whether its tokens attend to its later tokens too, which makes them an atomic span."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -197,19 +186,3 @@ class Output(NamedTuple, Generic[Result]):
     """For a reply, a `ChunkResult` of the accepted tokens. After a `Failure` it means nothing."""
     end: Literal["stop", "length"] | Failure | None
     cached_tokens: int = 0
-
-
-class Runner(Protocol):
-    """Computes plans. If `launch` or `collect` raises, every step in flight is rolled back."""
-
-    def launch(self, plan: Plan) -> None:
-        """Start a step. One earlier step may still be in flight."""
-
-    def collect(self) -> StepResult:
-        """Wait for the oldest step in flight."""
-
-    def discard(self) -> None:
-        """Forget the steps in flight. On return, the device has stopped writing their blocks."""
-
-    def forget(self, request_ids: Iterable[int]) -> None:
-        """Drop what is kept for these requests. They have ended, and are in no step."""

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from hashlib import blake2b
 
 from tercet_engine.types.constraints import Constraint, OneOf
 from tercet_engine.types.errors import InvalidRequestError
@@ -155,9 +154,3 @@ def _check_number(name: str, value: object, kind: type, low: float, high: float)
     else:
         return
     raise InvalidRequestError(f"{name} must be {wanted}, not {value!r:.40}", name)
-
-
-def keyed_bits(seed: int, key: int) -> int:
-    """52 random bits that depend only on the two numbers."""
-    digest = blake2b((seed % 2**64).to_bytes(8) + key.to_bytes(8), digest_size=8).digest()
-    return int.from_bytes(digest) >> 12

@@ -1,22 +1,12 @@
 """A runner with no model, whose tokens depend on everything that its caches really hold."""
 
-from typing import NamedTuple
-
 from tercet_engine import Sampling
-from tercet_engine.types.plan import CacheGroups, ChunkResult, InputEmbeddings, Request, Token
+from tercet_engine.types.plan import CacheGroups, ChunkResult, Request, Token
 
 END = 0
 FULL = CacheGroups()
 _VOCABULARY = 23
 _SPOILED = -2
-
-
-class _Rows(NamedTuple):
-    shape: tuple[int]
-
-
-def make_image(start, length, digest=b"image"):
-    return InputEmbeddings(start, _Rows((length,)), digest, bidirectional=True)
 
 
 def make_request(
@@ -26,7 +16,7 @@ def make_request(
     group = request_id if group is None else group
     sampling = Sampling(echo=scores, logprobs=0)
     request = request_id, tuple(prompt), max_tokens, end_tokens, sampling, 0, group
-    return Request(*request, input_embeddings=tuple(images))
+    return Request(*request, extra_keys=tuple(images), atomic_spans=tuple(s for s, _ in images))
 
 
 class _Model:
@@ -39,12 +29,12 @@ class _Model:
         self.entries = [[] for _ in groups.windows]
         self.state = (0,) * groups.state_blocks
         self.position = 0
-        self._images, self._windows = request.input_embeddings, groups.windows
+        self._images, self._windows = request.extra_keys, groups.windows
 
     def feed(self, token):
         """Returns the row's hidden state."""
         at = self.position
-        pixels = [int.from_bytes(i.digest) for i in self._images if i.within(at, at + 1)]
+        pixels = [int.from_bytes(digest) for span, digest in self._images if at in span]
         read = [
             tuple(entries[max(at - window + 1, 0) if window else 0 :])
             for entries, window in zip(self.entries, self._windows, strict=True)
@@ -76,13 +66,21 @@ def expected_reply(request, groups=FULL):
 class Oracle:
     """A drafter that knows the reply, but is wrong or silent at some positions."""
 
-    def __init__(self, request, groups=FULL):
-        reply = expected_reply(request, groups)
-        self._reply = [token + (place % 5 == 4) for place, token in enumerate(reply)] + [1] * 9
+    def __init__(self, groups=FULL):
+        self._groups = groups
+        self._replies = {}
 
-    def propose(self, output, limit):
-        rest = self._reply[len(output) :]
-        return rest[: max(0, limit)] if len(rest) % 4 else []
+    def can_draft(self, decode):
+        return len(self._rest(decode)) % 4 > 0
+
+    def propose(self, decodes):
+        return {each.request.id: self._rest(each)[: each.max_drafts] for each in decodes}
+
+    def _rest(self, decode):
+        if (key := decode.request.id) not in self._replies:
+            reply = enumerate(expected_reply(decode.request, self._groups))
+            self._replies[key] = [token + (place % 5 == 4) for place, token in reply] + [1] * 9
+        return self._replies[key][len(decode.output) :]
 
 
 def blocks_written(chunk, block_size):
@@ -137,8 +135,8 @@ class FakeRunner:
 
     def _forward(self, chunk):
         model, end = _Model(chunk.request, self._groups), chunk.start + chunk.rows
-        for image in chunk.request.input_embeddings:
-            assert not image.start < end < image.start + image.rows.shape[0]
+        for span in chunk.request.atomic_spans:
+            assert not span.start < end < span.stop
         model.position = chunk.start
         tables = zip(model.entries, chunk.tables, self._groups.windows, strict=True)
         for entries, table, window in tables:

@@ -2,18 +2,21 @@
 
 import tracemalloc
 
+import pytest
+
+from tercet_engine.runtime.speculation import Speculation
 from tercet_engine.scheduler.cost_model import AttentionCost, CostModel
 from tercet_engine.scheduler.scheduler import Scheduler
-from tercet_engine.scheduler.speculation import Speculation
 from tercet_engine.types.plan import ChunkResult, Token
 from tests.engine.scheduler.fake_runner import FakeRunner, Oracle, make_request
 
 
 class Bench:
-    def __init__(self, blocks=2000, step_tokens=32, max_running=8, **options):
+    def __init__(self, blocks=2000, step_tokens=32, max_running=8, drafters=(), **options):
         self.scheduler = Scheduler(
             blocks=blocks, block_size=4, step_tokens=step_tokens, max_running=max_running, **options
         )
+        self.speculation = Speculation(self.scheduler, drafters)
         self.runner = FakeRunner(4)
         self.computed = 0
         self.ended = []
@@ -25,6 +28,7 @@ class Bench:
         """How many tokens each request had computed."""
         if not (plan := self.scheduler.plan()):
             return {}
+        plan = self.speculation.add_drafts([plan])
         outputs = self.scheduler.commit(plan, self.runner.compute(plan))
         self.ended += [output.request_id for output in outputs if output.end]
         self.computed += sum(len(chunk.token_ids) for chunk in plan)
@@ -172,7 +176,7 @@ def test_a_chunk_keeps_the_output_that_it_was_planned_with():
 
 
 def test_drafts_take_only_the_rows_that_a_small_batch_of_decodes_leaves():
-    bench = Bench(speculation=Speculation(6, Oracle))
+    bench = Bench(draft_rows=6, drafters=[Oracle()])
 
     def add(request_id, length=1):
         bench.add(request_id, [request_id] * length, max_tokens=900)
@@ -189,6 +193,40 @@ def test_drafts_take_only_the_rows_that_a_small_batch_of_decodes_leaves():
     for request_id in range(3, 7):
         add(request_id)
     assert most_rows() == 1
+
+
+class Constant:
+    def __init__(self, token, replies):
+        self._token, self._replies = token, replies
+
+    def can_draft(self, decode):
+        return decode.request.id in self._replies
+
+    def propose(self, decodes):
+        return {each.request.id: [self._token] * each.max_drafts for each in decodes}
+
+
+def test_each_reply_gets_its_share_of_drafts_from_the_first_drafter_that_has_any():
+    bench = Bench(draft_rows=9, drafters=[Constant(5, {0}), Constant(6, {0, 1})])
+    for request_id in range(3):
+        bench.add(request_id, [request_id], max_tokens=99)
+    plan = bench.speculation.add_drafts([bench.scheduler.plan()])
+    assert [list(chunk.drafts) for chunk in plan] == [[5, 5, 5], [6, 6, 6], []]
+
+
+@pytest.mark.parametrize("earlier_has_drafts", [False, True])
+def test_a_step_does_not_run_ahead_where_that_would_cost_a_reply_its_drafts(earlier_has_drafts):
+    bench = Bench(draft_rows=9, drafters=[Constant(5, {0})])
+    for request_id in range(2):
+        bench.add(request_id, [request_id], max_tokens=99)
+    in_flight = [bench.scheduler.plan()]
+    if earlier_has_drafts:
+        bench.speculation.add_drafts(in_flight)
+    in_flight.append(bench.scheduler.plan())
+    assert bench.speculation.add_drafts(in_flight) == []
+    [earlier] = in_flight
+    bench.scheduler.commit(earlier, bench.runner.compute(earlier))
+    assert bench.step() == {0: 8, 1: 1}
 
 
 def chunks_of_a_long_prompt(cost_model, replies):

@@ -3,7 +3,6 @@
 import pickle
 from collections import Counter, defaultdict
 from dataclasses import replace
-from functools import partial
 
 import pytest
 from hypothesis import settings
@@ -17,9 +16,9 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from tercet_engine.runtime.speculation import Speculation
 from tercet_engine.scheduler.capacity import max_sequence_length, min_blocks
 from tercet_engine.scheduler.scheduler import Scheduler
-from tercet_engine.scheduler.speculation import Speculation
 from tercet_engine.types.client import ANONYMOUS, Client
 from tercet_engine.types.plan import CacheGroups, Failure
 from tests.engine.scheduler.fake_runner import (
@@ -29,7 +28,6 @@ from tests.engine.scheduler.fake_runner import (
     blocks_written,
     expected_reply,
     expected_scores,
-    make_image,
     make_request,
 )
 
@@ -90,9 +88,8 @@ class Machine(RuleBasedStateMachine):
         blocks = min_blocks(groups, full_blocks * block_size, block_size, max_chunk)
         self.room = max_sequence_length(groups, blocks, block_size, max_chunk) or 999
         blocks += extra_blocks * (groups != CacheGroups())  # for snapshots and drafts
-        speculation = Speculation(sizes["draft_rows"], partial(Oracle, groups=groups))
-        options = {name: size for name, size in sizes.items() if name != "draft_rows"}
-        self.scheduler = Scheduler(**options, blocks=blocks, groups=groups, speculation=speculation)
+        self.scheduler = Scheduler(**sizes, blocks=blocks, groups=groups)
+        self.speculation = Speculation(self.scheduler, [Oracle(groups)])
         self.runner = FakeRunner(block_size, groups)
 
     @rule(
@@ -108,7 +105,7 @@ class Machine(RuleBasedStateMachine):
         client=st.sampled_from(CLIENTS),
     )
     def add(self, shared, rest, max_tokens, ends, credit, copies, scores, images, follows, client):
-        room, start, embeddings = self.room, list(range(shared)), []
+        room, start, spans = self.room, list(range(shared)), []
         if follows and self.requests:  # a next turn, which may drop the last few tokens
             earlier = self.requests[follows[0] % len(self.requests)]
             start = [*earlier.prompt, *expected_reply(earlier, self.groups)][: -1 - follows[1]][:60]
@@ -117,13 +114,15 @@ class Machine(RuleBasedStateMachine):
             # As with real pixels, the digest also settles the image's length and its place.
             length = self.longest_image // (1 + (digest == b"b"))
             if (end := end + gap + length) <= len(prompt):
-                embeddings.append(make_image(end - length, length, digest + bytes([end])))
+                spans.append((range(end - length, end), digest + bytes([end])))
+        if any(len(span) > self.scheduler.max_scored_span for span, _ in spans):
+            scores = False  # it would have been refused
         group = len(self.requests)
         for _ in range(copies):
             request_id = len(self.requests)
             cap = min(max_tokens, room - len(prompt))
             request = make_request(
-                request_id, prompt, cap, ends=ends, group=group, scores=scores, images=embeddings
+                request_id, prompt, cap, ends=ends, group=group, scores=scores, images=spans
             )
             request = replace(request, client=client)
             self.requests.append(request)
@@ -160,14 +159,16 @@ class Machine(RuleBasedStateMachine):
             for request_id in self.live:
                 self.scheduler.mark_stalled(request_id)
             plan = self.scheduler.plan(self.max_tokens)
+        if plan:
+            self.plans.append(plan)
+            plan = self.speculation.add_drafts(self.plans)
         assert pickle.loads(pickle.dumps(plan)) == plan
         excess = sum(chunk.rows for chunk in plan) - (self.max_tokens or self.sizes["step_tokens"])
         if excess > 0:  # to finish an image
             assert any(
-                image.start + image.rows.shape[0] == chunk.start + chunk.rows
-                and excess < image.rows.shape[0]
+                span.stop == chunk.start + chunk.rows and excess < len(span)
                 for chunk in plan
-                for image in chunk.request.input_embeddings
+                for span in chunk.request.atomic_spans
             )
             self.seen["finished an image"] += 1
         assert len(plan) <= self.sizes["max_running"]
@@ -175,9 +176,7 @@ class Machine(RuleBasedStateMachine):
             self.sizes[name] for name in ("max_running", "draft_rows", "logit_rows")
         )
         assert sum(chunk.logit_rows for chunk in plan) <= most_logit_rows
-        if plan:
-            self.plans.append(plan)
-        elif not self.plans:
+        if not self.plans:
             assert all(len(reply) >= self.credit[i] for i, reply in self.live.items())
         for chunk in plan:
             ahead = chunk.has_placeholder + len(chunk.drafts)
@@ -213,10 +212,8 @@ class Machine(RuleBasedStateMachine):
                 assert self.scores[output.request_id] == expected_scores(request, self.groups)
             if not isinstance(output.end, Failure):
                 assert bool(output.end) == (reply == expected)
-            elif output.end.message != "not finite":
-                request = self.requests[output.request_id]
-                assert request.sampling.scores_prompt
-                assert request.input_embeddings
+            else:
+                assert output.end.message == "not finite"
             if output.end:
                 del self.live[output.request_id]
 

@@ -7,6 +7,7 @@ import pytest
 
 from tercet_engine import Chat, open_engine
 from tercet_engine.speculation.ngram import NgramDrafter
+from tercet_engine.types.plan import Decode
 from tests.engine.scheduler.fake_runner import make_request
 from tests.helpers import complete, together
 
@@ -17,14 +18,20 @@ PASSAGE = (
 
 
 def drafter_for(prompt):
-    return NgramDrafter(make_request(0, prompt, 1))
+    drafter, request = NgramDrafter(), make_request(0, prompt, 1)
+
+    def propose(output, most):
+        decode = Decode(request, output, most)
+        return drafter.propose([decode])[0] if drafter.can_draft(decode) else []
+
+    return propose
 
 
 def follow(drafter, output, tokens, most=7):
     """Add these tokens to the output. Returns how many were drafted on the way, and accepted."""
     made = right = at = 0
     while at < len(tokens):
-        drafts = drafter.propose(output, most)
+        drafts = drafter(output, most)
         taken = next((i for i, d in enumerate(drafts) if tokens[at + i : at + i + 1] != [d]), None)
         taken = len(drafts) if taken is None else taken
         output += tokens[at : at + taken + 1]
@@ -53,7 +60,7 @@ def test_drafting_backs_off_where_matches_mislead_and_comes_back():
 
 def test_drafting_resumes_after_a_time_in_a_full_batch():
     drafter = drafter_for(range(1000))
-    assert drafter.propose([*range(2000, 2100), *range(500, 510)], 7) == [510, 511]
+    assert drafter([*range(2000, 2100), *range(500, 510)], 7) == [510, 511]
 
 
 def outcomes(replies):

@@ -10,7 +10,7 @@ import torch
 import trio
 
 from tercet_engine import Chat, LoadError, Sampling, open_engine
-from tercet_engine.speculation.draft_model import DraftingRunner
+from tercet_engine.speculation.draft_model import ModelDrafter
 from tercet_engine.types.constraints import Regex
 from tests.engine.models.families import rewrite, write_family
 from tests.helpers import complete, together
@@ -47,9 +47,9 @@ def similar(tiny, tmp_path_factory):
 
 
 @pytest.fixture
-def runners(monkeypatch):
-    """Each `DraftingRunner` that is made. Its `steps` are the draft model's plans."""
-    made, original = [], DraftingRunner.__init__
+def drafters(monkeypatch):
+    """Each `ModelDrafter` that is made. Its `steps` are the draft model's plans."""
+    made, original = [], ModelDrafter.__init__
 
     def watched(self, *args):
         original(self, *args)
@@ -57,7 +57,7 @@ def runners(monkeypatch):
         self.steps, launch = [], self._runner.launch
         self._runner.launch = lambda plan: self.steps.append(plan) or launch(plan)
 
-    monkeypatch.setattr(DraftingRunner, "__init__", watched)
+    monkeypatch.setattr(ModelDrafter, "__init__", watched)
     return made
 
 
@@ -69,15 +69,15 @@ async def replies(model, requests=REQUESTS, **options):
 
 
 @pytest.mark.parametrize("options", [{}, {"kv_cache_tokens": 208, "step_tokens": 7}], ids=str)
-async def test_replies_are_the_same_with_and_without(tiny, similar, loop, options, runners):
+async def test_replies_are_the_same_with_and_without(tiny, similar, loop, options, drafters):
     ours, statistics = await replies(tiny, draft_model=similar, **options)
     assert ours == (await replies(tiny, **options))[0]
     assert statistics.drafted_tokens > statistics.accepted_tokens > 100
-    assert runners[0].pool.available == runners[0].pool.size
+    assert drafters[0].pool.available == drafters[0].pool.size
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gemma4_text", "deepseek_v3"])
-async def test_every_kind_of_cache_can_draft(tmp_path, family, runners, caplog):
+async def test_every_kind_of_cache_can_draft(tmp_path, family, drafters, caplog):
     model = write_family(tmp_path / "model", family, max_position_embeddings=4096)
     expected, _ = await replies(model)
     # A model agrees with itself only if its cache is right, whatever was rejected before.
@@ -87,7 +87,7 @@ async def test_every_kind_of_cache_can_draft(tmp_path, family, runners, caplog):
     ours, statistics = await replies(model, draft_model=perturbed(model, tmp_path / "draft"))
     assert ours == expected
     assert statistics.drafted_tokens > statistics.accepted_tokens > 20
-    assert all(runner.pool.available == runner.pool.size for runner in runners)
+    assert all(each.pool.available == each.pool.size for each in drafters)
     assert "failed" not in caplog.text
 
 
@@ -103,11 +103,11 @@ async def test_drafts_that_a_grammar_rejects_leave_the_draft_cache_right(tiny):
     assert statistics.drafted_tokens > statistics.accepted_tokens > 10
 
 
-async def test_it_does_nothing_in_a_crowd_and_catches_up_after_it(tiny, runners):
+async def test_it_does_nothing_in_a_crowd_and_catches_up_after_it(tiny, drafters):
     async with open_engine(tiny, draft_model=tiny) as engine:
         async with engine.generate([7, 8], Sampling(n=9, seed=0, **LONG)) as stream:
             [piece async for piece in stream]
-        assert runners[0].steps == []
+        assert drafters[0].steps == []
         short = partial(complete, engine, [7], max_tokens=60, ignore_eos=True)
         await together(
             *[short] * 8, partial(complete, engine, [8], max_tokens=200, ignore_eos=True)
@@ -115,15 +115,15 @@ async def test_it_does_nothing_in_a_crowd_and_catches_up_after_it(tiny, runners)
         assert engine.statistics().accepted_tokens > 40
 
 
-async def test_it_backs_off_if_its_drafts_are_wrong(tiny, tmp_path, runners):
+async def test_it_backs_off_if_its_drafts_are_wrong(tiny, tmp_path, drafters):
     async with open_engine(tiny, draft_model=write_tiny_model(tmp_path, seed=5)) as engine:
         await complete(engine, [7, 8], seed=0, ignore_eos=True, max_tokens=400)
-    assert 0 < len(runners[0].steps) < 60
+    assert 0 < len(drafters[0].steps) < 60
 
 
-async def test_a_cancelled_request_has_freed_its_draft_blocks(tiny, runners):
+async def test_a_cancelled_request_has_freed_its_draft_blocks(tiny, drafters):
     async with open_engine(tiny, draft_model=tiny) as engine:
-        pool = runners[0].pool
+        pool = drafters[0].pool
         with trio.CancelScope() as scope:
             async with engine.generate([7, 8], Sampling(max_tokens=400, ignore_eos=True)) as stream:
                 async for _ in stream:
@@ -133,12 +133,12 @@ async def test_a_cancelled_request_has_freed_its_draft_blocks(tiny, runners):
         assert pool.available == pool.size
 
 
-async def test_a_failure_of_either_model_changes_no_reply(tiny, similar, runners, steps, caplog):
+async def test_a_failure_of_either_model_changes_no_reply(tiny, similar, drafters, steps, caplog):
     expected, _ = await replies(tiny)
     seen = Counter()
 
     def fail_once_each(plan):
-        if any(plan is own for own in runners[0].steps[-1:]):
+        if any(plan is own for own in drafters[0].steps[-1:]):
             seen["draft"] += 1
             if seen["draft"] == 9:
                 raise RuntimeError("a fault")
@@ -153,7 +153,7 @@ async def test_a_failure_of_either_model_changes_no_reply(tiny, similar, runners
     assert statistics.accepted_tokens > 0
     assert "the draft model failed" in caplog.text
     assert "ran out of memory" in caplog.text
-    assert runners[0].pool.available == runners[0].pool.size
+    assert drafters[0].pool.available == drafters[0].pool.size
 
 
 async def test_a_shorter_context_and_padded_embeddings_only_limit_the_drafts(
