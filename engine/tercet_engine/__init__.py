@@ -53,12 +53,12 @@ from tercet_engine.types.errors import leaves as leaves
 from tercet_engine.types.options import CommonOptions as CommonOptions
 from tercet_engine.types.options import Quantization as Quantization
 from tercet_engine.types.options import SpecialTokens as SpecialTokens
+from tercet_engine.types.options import StrictNumbers as StrictNumbers
 from tercet_engine.types.options import first_problem as first_problem
+from tercet_engine.types.options import normalize_keyword as normalize_keyword
 from tercet_engine.types.pieces import Delta as Delta
 from tercet_engine.types.pieces import as_deltas as as_deltas
 from tercet_engine.types.sampling import MAX_LOGPROBS as MAX_LOGPROBS
-from tercet_engine.types.strict import StrictNumbers as StrictNumbers
-from tercet_engine.types.text import normalize_keyword as normalize_keyword
 
 __all__ = [
     "IMAGE",

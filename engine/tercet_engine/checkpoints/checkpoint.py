@@ -116,6 +116,10 @@ class Checkpoint:
         self._check_saved_once(name, files)
         return [*map(self._fetch, files)]
 
+    def has_weights_on_disk(self) -> bool:
+        files = [*self.folder.glob("model*.safetensors")]
+        return len(files) >= max(len(_shards_in(self.folder / f"{_SAFETENSORS}.index.json")), 1)
+
     def weights(self, names: Mapping[str, str]) -> "Weights":
         """`names` is not needed, as the tensors have the family's own."""
         from tercet_engine.checkpoints.weights.safetensors import Weights  # it imports torch
@@ -126,7 +130,7 @@ class Checkpoint:
         """The shards that this file's index lists, if it has one."""
         if (index := f"{name}.index.json") not in self._files:
             return []
-        shards = {*map(str, read_json(self._fetch(index)).get("weight_map", {}).values())}
+        shards = _shards_in(self._fetch(index))
         # Or an index could name a pickle, and have it read without the flag.
         if not shards or any(Path(shard).suffix != Path(name).suffix for shard in shards):
             raise LoadError(f"{index} does not list {Path(name).suffix} files")
@@ -225,6 +229,11 @@ def read_json(path: Path, kind: type = dict) -> Any:
         wanted = "object" if kind is dict else "list"
         raise LoadError(f"cannot read {path}: it does not hold a JSON {wanted}")
     return content
+
+
+def _shards_in(index: Path) -> set[str]:
+    weight_map = read_json(index).get("weight_map")
+    return {*map(str, weight_map.values())} if isinstance(weight_map, dict) else set()
 
 
 def _decode_float(content: dict[str, Any]) -> Any:

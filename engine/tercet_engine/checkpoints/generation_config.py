@@ -40,6 +40,7 @@ _UNSUPPORTED: Mapping[str, tuple[str, tuple[Any, ...]]] = {
     "token_healing": ("token healing", (False,)),
     "watermarking_config": ("watermarking", ()),
 }
+_ONLY_WHEN_SAMPLING = "typical_p", "top_h", "epsilon_cutoff", "eta_cutoff"
 _UNSET_MAX_LENGTH = 20  # transformers' own default, which old versions wrote into every file
 
 _TokenIds = Annotated[list[NonNegativeInt], Field(min_length=1)]
@@ -100,8 +101,10 @@ class ModelDefaults:
 def model_defaults(generation_config: Mapping[str, Any]) -> ModelDefaults:
     """Raises an `InvalidRequestError` that names a setting which is wrong, or not supported."""
     given = {name: value for name, value in generation_config.items() if value is not None}
+    is_greedy = given.get("do_sample") is False
     for name, (feature, neutral) in _UNSUPPORTED.items():
-        if name in given and given[name] not in neutral:
+        is_used = name in given and not (is_greedy and name in _ONLY_WHEN_SAMPLING)
+        if is_used and given[name] not in neutral:
             problem = f"{name} is {given[name]!r:.40}, but {feature} is not supported"
             raise InvalidRequestError(f"{problem}; remove it from a copy of the model", name)
     try:
@@ -110,7 +113,7 @@ def model_defaults(generation_config: Mapping[str, Any]) -> ModelDefaults:
         name, problem = first_problem(error)
         raise InvalidRequestError(f"{name} {problem}", name) from None
     samplers: dict[str, Any] = {name: given.get(name) for name in _SAMPLERS}
-    if given.get("do_sample") is False:
+    if is_greedy:
         samplers["temperature"] = 0
     ends = given.get("eos_token_id")
     return ModelDefaults(

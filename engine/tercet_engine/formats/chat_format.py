@@ -18,8 +18,8 @@ from tercet_engine.formats.tool_prompt import PROSE, with_tool_prompt
 from tercet_engine.formats.tools import Tools
 from tercet_engine.types.constraints import Constraint, OneOf, Regex
 from tercet_engine.types.errors import InvalidRequestError
+from tercet_engine.types.options import normalize_keyword
 from tercet_engine.types.reasoning import AnswerTags, ReasoningTags
-from tercet_engine.types.text import normalize_keyword
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,7 +23,7 @@ from tercet_engine.loading.backends import (
 )
 from tercet_engine.loading.encoder_weights import EncoderWeights
 from tercet_engine.loading.memory.amounts import device_id
-from tercet_engine.loading.memory.footprint import footprint_of, has_weights_on_disk
+from tercet_engine.loading.memory.footprint import footprint_of
 from tercet_engine.loading.memory.sizing import Room, measured_room
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
 from tercet_engine.loading.step_costs import cost_model
@@ -104,7 +104,7 @@ class _GeneratorWeights:
             self._tower = find_tower(checkpoint)
         with as_load_error(self._failure):
             self._check_fit(options)
-            if not (options.random_weights or has_weights_on_disk(checkpoint)):
+            if not (options.random_weights or checkpoint.has_weights_on_disk()):
                 checkpoint.weight_files()
                 self._check_fit(options)  # by the tensors' own sizes, and the memory that is left
             check, lora = checkpoint.check_cancelled, options.lora or {}

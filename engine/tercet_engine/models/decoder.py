@@ -18,6 +18,7 @@ from tercet_kernels.caches import CacheSpec
 from tercet_kernels.interface import Backend, Cache, Operations
 
 _EMBEDDINGS, _HEAD = "model.embed_tokens", "lm_head"
+_FINAL_NORM = "model.norm.weight"
 
 
 class CausalLM(Protocol):
@@ -97,6 +98,9 @@ def load_decoder(
         loader.ignore(f"model.layers.{index}")
     if name := next((n for n in weights.unread() if n.startswith(f"model.layers.{layers}.")), None):
         raise LoadError(f"the weights have {name}, but {weights.config_name} has {layers} layers")
+    if not arch.norm_offset and weights.shape(_FINAL_NORM) and not weights.get(_FINAL_NORM).any():
+        problem = "is all zeros, as after a download that was cut short; download it again"
+        raise LoadError(f"the tensor {weights.label(_FINAL_NORM)} {problem}")
     if arch.tied_embeddings and _has_own_head(loader):
         arch = replace(arch, tied_embeddings=False)
     decoder = Decoder(Builder(arch, loader, shard, context), has_adapters=bool(adapters))

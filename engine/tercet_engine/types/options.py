@@ -3,12 +3,17 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
-from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
-
-from tercet_engine.types.strict import StrictNumbers
-from tercet_engine.types.text import normalize_keyword
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 Quantization = Literal["int8", "int4"]
 SpecialTokens = Literal["auto", "parse", "text"]
@@ -19,8 +24,28 @@ assistant messages may use tags that open and end no turn, such as `<think>`.
 """
 
 
+def normalize_keyword(value: object) -> object:
+    """For a field that takes one of a few words, which people also type as " Auto"."""
+    return value.strip().lower() if isinstance(value, str) else value
+
+
 def _path_as_text(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+class StrictNumbers(BaseModel):
+    """Refuses a boolean for a number, which pydantic would read as 0 or 1.
+
+    Its own strict mode would also refuse the strings that flags and variables give.
+    """
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_booleans(cls, value: object, info: ValidationInfo) -> object:
+        kind = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and {int, float} & {kind, *get_args(kind)}:
+            raise ValueError("Input should be a number, not a boolean")
+        return value
 
 
 class CommonOptions(StrictNumbers):

@@ -127,6 +127,12 @@ def test_a_setting_that_cannot_be_applied_is_refused_by_name(setting):
         model_defaults(setting)
 
 
+def test_a_greedy_model_may_name_a_sampler_that_it_never_uses():
+    assert model_defaults({"do_sample": False, "typical_p": 0.9}).sampling.temperature == 0
+    with pytest.raises(InvalidRequestError, match="beam search"):
+        model_defaults({"do_sample": False, "num_beams": 4})
+
+
 async def test_such_a_setting_fails_the_load(tmp_path):
     with pytest.raises(LoadError, match=r"generation_config\.json.*num_beams is 4"):
         async with open_engine(write_model(tmp_path, num_beams=4)):

@@ -1,5 +1,6 @@
 """Several engines in one program share its memory."""
 
+from collections import Counter
 from contextlib import AsyncExitStack
 
 import pytest
@@ -7,9 +8,9 @@ import trio
 
 from tercet_engine import BlockingEngine, NotEnoughMemoryError, open_engine
 from tercet_engine.loading.memory import sizing
-from tercet_engine.loading.memory.amounts import device_id
+from tercet_engine.loading.memory.amounts import Estimate, device_id
 from tercet_engine.loading.memory.budget import BUDGET, Claim
-from tercet_engine.opening import estimate_memory
+from tercet_engine.opening import estimate_memory, open_with_claim
 from tests.helpers import complete, until
 
 MIB = 2**20
@@ -52,6 +53,12 @@ async def test_a_cache_that_is_asked_for_must_fit_beside_the_others(tiny):
     assert (refusal.value.device, refusal.value.shortfall // MIB) == (CPU, 20)
     async with open_engine(tiny, **size) as engine:
         assert engine.kv_cache_bytes == 60 * MIB
+
+
+async def test_room_is_left_for_only_the_largest_on_demand_model_that_fits(tiny):
+    idle = [Estimate(Counter({CPU: mib * MIB})) for mib in (20, 500, 40, 30)]
+    async with open_with_claim(tiny, {}, Claim(on_demand=idle)) as engine:
+        assert round(engine.kv_cache_bytes / MIB) == (100 - 40) / 2
 
 
 async def test_what_has_been_written_is_not_counted_twice(tiny):

@@ -165,3 +165,9 @@ def with_own_code(model):
     config = json.loads((model / "config.json").read_text())
     (model / "config.json").write_text(json.dumps(config | {"auto_map": {"AutoModel": "x.Y"}}))
     return model
+
+
+async def test_an_index_whose_weight_map_is_a_list_is_refused_in_one_line(tiny, tmp_path):
+    model = shutil.copytree(tiny, tmp_path / "model")
+    (model / "model.safetensors.index.json").write_text('{"weight_map": []}')
+    assert (await refusal(model)).endswith("index.json does not list .safetensors files")

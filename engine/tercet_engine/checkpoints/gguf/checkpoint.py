@@ -51,6 +51,9 @@ class GgufCheckpoint:
     def weight_files(self) -> list[Path]:
         return [*self._paths]
 
+    def has_weights_on_disk(self) -> bool:
+        return True  # its config is in the same files
+
     def weights(self, names: Mapping[str, str]) -> Weights:
         """`names` is the family's, for the parts of Llama's tensor names."""
         with as_load_error(self._invalid):

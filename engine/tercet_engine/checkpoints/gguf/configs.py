@@ -34,16 +34,20 @@ def restate_config(meta: Metadata) -> Config:
     config = _FAMILIES[meta.architecture](meta)
     for key in *_REDUNDANT, *_LEFT_OVER:
         meta.get(key, None)
-    for key in meta.unread():
-        if key.startswith("prism."):
-            raise LoadError(f"the GGUF metadata has {key}: transformed weights are not supported")
-        value = meta.file.metadata[key]
-        if value and not (".rope." in key and value == 1):
-            raise LoadError(
-                f"the GGUF metadata has {key}, which is not supported; if the model does not "
-                f"need it, copy the file with `gguf-new-metadata --remove-metadata {key}`"
-            )
+    if unsupported := [key for key in meta.unread() if not _has_no_effect(meta, key, config)]:
+        flags = " ".join(f"--remove-metadata {key}" for key in unsupported)
+        raise LoadError(
+            f"the GGUF metadata has {', '.join(unsupported)}, which is not supported; if the model "
+            f"does not need it, copy the file with `gguf-new-metadata {flags}`"
+        )
     return config
+
+
+def _has_no_effect(meta: Metadata, key: str, config: Config) -> bool:
+    value = meta.file.metadata[key]
+    if key.endswith(".attention.sliding_window") and isinstance(value, int):
+        return not 0 < value < config["max_position_embeddings"]
+    return not value or (".rope." in key and value == 1)
 
 
 def _check_kind(meta: Metadata) -> None:
@@ -54,6 +58,8 @@ def _check_kind(meta: Metadata) -> None:
             f"the GGUF architecture {meta.architecture!r} is not supported; "
             f"these are: {', '.join(sorted(_FAMILIES))}"
         )
+    if key := next((key for key in meta.file.metadata if key.startswith("prism.")), None):
+        raise LoadError(f"the GGUF metadata has {key}: transformed weights are not supported")
     has_tower = any(name.startswith(("v.", "mm.")) for name in meta.file.tensors)
     if has_tower or meta.get("rope.global.freq_base", None):
         raise LoadError("this GGUF file has Ollama's own layout; use one that llama.cpp converted")
@@ -154,10 +160,8 @@ def _expert_width(meta: Metadata) -> int:
 def _llama(meta: Metadata) -> Config:
     """Mistral, Mixtral, InternLM2 and some Qwens are stored as Llamas."""
     if not meta.get("expert_count", 0):
-        has_qwens_biases = meta.has_tensor("attn_q.bias") and not meta.has_tensor(
-            "attn_output.bias"
-        )
-        return _decoder(meta, "qwen2" if has_qwens_biases else "llama")
+        is_qwen = meta.has_tensor("attn_q.bias") and not meta.has_tensor("attn_output.bias")
+        return _decoder(meta, "qwen2" if is_qwen else "llama")
     experts = _experts(meta, "num_local_experts") | {"intermediate_size": _expert_width(meta)}
     return _decoder(meta, "mixtral") | experts
 

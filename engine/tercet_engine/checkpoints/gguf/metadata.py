@@ -9,7 +9,7 @@ from tercet_engine.checkpoints.gguf.files import GgufFile
 from tercet_engine.types.errors import LoadError
 
 _REQUIRED = object()
-_ABOUT_THE_FILE = ("GGUF.", "general.", "split.", "quantize.", "tokenizer.")
+_OTHER_MODALITIES = "vision", "mm", "audio"
 
 
 class Metadata:
@@ -55,5 +55,8 @@ class Metadata:
         return to_floats(tensor.type, tensor.read(np.arange(1)))[0].tolist()
 
     def unread(self) -> list[str]:
+        """Of the text model's own keys. Publishers add others under names of their own."""
+        own = f"{self.architecture}."
+        others = tuple(f"{own}{name}." for name in _OTHER_MODALITIES)
         keys = self.file.metadata.keys() - self._read
-        return sorted(key for key in keys if not key.startswith(_ABOUT_THE_FILE))
+        return sorted(key for key in keys if key.startswith(own) and not key.startswith(others))

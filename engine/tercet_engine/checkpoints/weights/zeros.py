@@ -59,8 +59,12 @@ def _first_lost(file: BinaryIO, tensors: Sequence[Extent]) -> Extent | None:
         names = (each.name for each in tail if _NEVER_ZERO.fullmatch(each.name))
         if any(ends_file or _in_any_layer(name) in trained for name in names):
             return tail[0]
-    if last_trained and last_trained.is_matrix and _stops_inside_a_row(file, last_trained):
-        return tail[0] if tail else last_trained
+    if last_trained is None:
+        return None
+    if tail and _ends_in_zeros(file, last_trained):
+        return tail[0]
+    if last_trained.is_matrix and _stops_inside_a_row(file, last_trained):
+        return last_trained
     return None
 
 
@@ -76,6 +80,11 @@ def _is_empty(file: BinaryIO, tensor: Extent) -> bool:
             return False
         size = _CHUNK_BYTES
     return True
+
+
+def _ends_in_zeros(file: BinaryIO, tensor: Extent) -> bool:
+    file.seek(start := max(tensor.end - _RUN_BYTES, tensor.start))
+    return not any(file.read(tensor.end - start))
 
 
 def _stops_inside_a_row(file: BinaryIO, matrix: Extent) -> bool:

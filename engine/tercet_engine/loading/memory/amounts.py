@@ -33,5 +33,7 @@ class Reserved:
     """The rest of the loaded models' caches, by `device_id`."""
     later_models: Sequence[Estimate] = ()
     """A default cache leaves room for those of them that can fit, in this order."""
+    on_demand_models: Sequence[Estimate] = ()
+    """These can take turns, so it then leaves room only for the largest that can fit."""
     request_bytes: int = 0
     """What a server may hold of its requests. A default cache leaves room for it."""

@@ -8,6 +8,7 @@ import threading
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import trio
@@ -30,8 +31,13 @@ def overhead(workers: int) -> Counter[str]:
 class Claim:
     """One engine's part of the budget."""
 
-    def __init__(self, later_models: Sequence[Estimate] = (), request_bytes: int = 0) -> None:
-        self.later_models, self.request_bytes = later_models, request_bytes
+    def __init__(
+        self,
+        later_models: Sequence[Estimate] = (),
+        request_bytes: int = 0,
+        on_demand: Sequence[Estimate] = (),
+    ) -> None:
+        self.others = Reserved({}, later_models, on_demand, request_bytes)
         self.size = Counter[str]()
         """Once it has loaded, about the bytes that it holds with a full cache, by `device_id`."""
 
@@ -52,7 +58,7 @@ class MemoryBudget:
             unwritten = Counter[str]()
             for measure in self._unwritten.copy().values():
                 unwritten.update(measure())
-            yield Reserved(unwritten, claim.later_models, claim.request_bytes)
+            yield replace(claim.others, unwritten=unwritten)
         finally:
             self._loading.release()
 

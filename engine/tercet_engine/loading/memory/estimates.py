@@ -16,7 +16,7 @@ from tercet_engine.loading.backends import wants_gpu
 from tercet_engine.loading.encoder_weights import encoder_bytes
 from tercet_engine.loading.memory.amounts import Estimate, device_id
 from tercet_engine.loading.memory.budget import overhead
-from tercet_engine.loading.memory.footprint import footprint_of, has_weights_on_disk
+from tercet_engine.loading.memory.footprint import footprint_of
 from tercet_engine.loading.memory.sizing import MAX_DRAFT_CONTEXT, blocks_for, least_tokens
 from tercet_engine.loading.spec import ModelDescription
 from tercet_engine.models.architecture import Architecture
@@ -39,7 +39,7 @@ def estimate(
     if checkpoint is None:
         size, shares = 0, True
     elif is_encoder(checkpoint):
-        ranks, shares = 1, not has_weights_on_disk(checkpoint)
+        ranks, shares = 1, not checkpoint.has_weights_on_disk()
         size = 0 if shares else encoder_bytes(checkpoint, options)
     else:
         size = _generator_bytes(model, checkpoint, options, describe)

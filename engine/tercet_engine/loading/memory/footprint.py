@@ -99,18 +99,10 @@ def footprint_of(arch: Architecture, checkpoint: AnyCheckpoint, shard: Shard) ->
     if not (arch.quantization and isinstance(checkpoint, Checkpoint)):
         return Footprint(arch, shard)
     bits_of = bits_in_config(arch, checkpoint.config)
-    if has_weights_on_disk(checkpoint):
+    if checkpoint.has_weights_on_disk():
         with suppress(LoadError):  # the load reports it
             bits_of = bits_in_headers(arch, checkpoint.weights(arch.names))
     return Footprint(arch, shard, bits_of)
-
-
-def has_weights_on_disk(checkpoint: AnyCheckpoint) -> bool:
-    if not isinstance(checkpoint, Checkpoint):
-        return True
-    files = [*checkpoint.folder.glob("model*.safetensors")]
-    shards = {*checkpoint.read("model.safetensors.index.json").get("weight_map", {}).values()}
-    return len(files) >= max(len(shards), 1)
 
 
 def check_tp_size(arch: Architecture, size: int) -> None:

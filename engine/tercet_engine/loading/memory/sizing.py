@@ -100,15 +100,16 @@ class Room:
 
     def _share(self, least_bytes: int) -> int:
         """The default cache: an equal part of what this model and the later ones leave."""
-        room, models = self._free - self._model_bytes, 1
-        for later in self._spec.reserved.later_models:
-            if later.least[self._device] + least_bytes <= room:
-                room -= later.least[self._device]
-                models += self._device in later.sharing
+        room, models, reserved = self._free - self._model_bytes, 1, self._spec.reserved
+        for candidates in *([each] for each in reserved.later_models), reserved.on_demand_models:
+            sizes = ((it.least[self._device], self._device in it.sharing) for it in candidates)
+            fitting = [(size, shares) for size, shares in sizes if size + least_bytes <= room]
+            size, shares = max(fitting, default=(0, False))
+            room, models = room - size, models + shares
         if not self._on_cpu:
             return room // models
         # Once the loads are over, requests can have most of their working memory.
-        beside_requests = room + _WORKING_BYTES - self._spec.reserved.request_bytes
+        beside_requests = room + _WORKING_BYTES - reserved.request_bytes
         # One part stays free, for the rest of the machine and for a model that nobody announced.
         return min(room // (models + 1), beside_requests // models, _CPU_CACHE_BYTES)
 

@@ -158,6 +158,15 @@ async def test_what_cannot_be_served_is_refused_by_name(tmp_path, change, compla
     assert complaint in await refusal(write_gguf(tmp_path / "model.gguf", **change))
 
 
+async def test_keys_of_publishers_and_of_other_modalities_are_passed_over(tmp_path):
+    harmless = {"mradermacher.quantize_version": "2", "llama.mm.tokens_per_image": 256}
+    harmless |= {"llama.vision.block_count": 27, "llama.attention.sliding_window": 2**20}
+    assert (await reply_of(write_gguf(tmp_path / "a.gguf", metadata=harmless))).token_ids
+    others = {"llama.attention.sliding_window": 8, "llama.new": 1}
+    problem = await refusal(write_gguf(tmp_path / "b.gguf", metadata=harmless | others))
+    assert "has llama.attention.sliding_window, llama.new, which" in problem
+
+
 async def test_a_damaged_file_is_refused_with_its_cause(tmp_path):
     whole = (path := write_gguf(tmp_path / "model.gguf", hidden=64)).read_bytes()
     count = whole.index(b"tokenizer.ggml.token_type") + len("tokenizer.ggml.token_type") + 8

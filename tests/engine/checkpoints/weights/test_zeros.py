@@ -5,11 +5,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tercet_engine import LoadError
+from tercet_engine import LoadError, open_engine
 from tercet_engine.checkpoints.gguf.files import read_gguf
 from tercet_engine.checkpoints.weights.safetensors import Weights
 from tests.engine.checkpoints.gguf.writing import write_gguf
 from tests.engine.loading.test_loading import refusal
+from tests.engine.models.families import filled, rewrite, write_family
 
 
 def zero(path, start, end=None):
@@ -23,6 +24,23 @@ async def test_a_gguf_file_whose_last_third_is_zeros_names_its_first_empty_matri
     first = next(each.name for each in gguf.GGUFReader(path).tensors if each.data_offset >= start)
     zero(path, start)
     assert f"zeros in place of the matrix {first}," in await refusal(path)
+
+
+@pytest.mark.parametrize("lost", [16, 100, 250, 272, 280])
+def test_a_cut_near_the_edge_of_a_row_is_found_by_the_empty_matrices_after_it(tmp_path, lost):
+    path = write_gguf(tmp_path / "a.gguf", lambda _: gguf.GGMLQuantizationType.Q8_0)
+    *_, cut, last = sorted(each.extent for each in read_gguf([path]).tensors.values())
+    zero(path, cut.end - lost)
+    with pytest.raises(LoadError, match=f"the matrix {last.name},"):
+        read_gguf([path])
+
+
+async def test_a_final_norm_of_zeros_is_refused_unless_it_is_stored_around_zero(tmp_path):
+    zeroed = filled(r"model\.norm\.", 0)
+    llama = rewrite(write_family(tmp_path / "llama", "llama"), zeroed)
+    assert "model.norm.weight is all zeros" in await refusal(llama)
+    async with open_engine(rewrite(write_family(tmp_path / "gemma", "gemma3_text"), zeroed)):
+        pass
 
 
 def test_a_hole_and_a_cut_inside_the_last_matrix_are_found_in_any_split(tmp_path):
