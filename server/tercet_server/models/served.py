@@ -234,8 +234,10 @@ class ServedModel:
                 return
             except NotEnoughMemoryError as error:
                 other = neighbours.next_to_unload(error)
-            if is_retry and self.on_demand and not load.requests:
-                self.failure = None  # it can fit, but no request has asked another to give way
+            # A broken model would otherwise unload a healthy one at each retry.
+            if is_retry and not load.requests and (self.on_demand or not self._is_too_large):
+                if self.on_demand:
+                    self.failure = None  # it can fit, but no request has asked another to give way
                 task_status.started()
                 return
             await other.give_way()

@@ -1,8 +1,17 @@
 """The served models share one memory budget."""
 
-import pytest
+import shutil
 
+import pytest
+import trio
+from safetensors.torch import load_file, save_file
+
+from tercet_engine import Client
 from tercet_engine.loading.memory import sizing
+from tercet_server.cli.serve import create_application
+from tercet_server.cli.settings import read_settings
+from tercet_server.models import served
+from tests.helpers import until
 from tests.server.harness import answer, bearer, chat, post, serving
 
 MIB = 2**20
@@ -73,3 +82,23 @@ async def test_one_that_can_never_fit_is_refused_and_unloads_nothing(tiny, confi
 async def test_one_that_can_never_fit_takes_nothing_from_the_first(config):
     async with serving(config=config(a="", big=cache_of(1024, on_demand=True))) as server:
         assert caches(server) == [150, None]
+
+
+async def test_retrying_a_broken_model_unloads_no_other(tiny, config, tmp_path, monkeypatch):
+    weights = shutil.copytree(tiny, tmp_path / "broken") / "model.safetensors"
+    save_file({k: v for k, v in load_file(weights).items() if "norm" not in k}, weights)
+    path = config(good=cache_of(200, on_demand=True))
+    path.write_text(f'{path.read_text()}[models."{weights.parent}"]\n{cache_of(200)}')
+    monkeypatch.setattr(served, "_FIRST_PAUSE", 0.01)
+    monkeypatch.setattr(served, "_LONGEST_PAUSE", 0.01)
+    models = create_application(read_settings(config=path), exposed=False).server.models
+    (good, broken), choose, retries = models, models.next_to_unload, []
+    models.next_to_unload = lambda error: retries.append(error) or choose(error)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(models.run)
+        await broken.settled.wait()
+        async with good.use(Client(), lambda: None) as engine:
+            pass
+        await until(lambda: len(retries) >= 3 or good.engine is not engine)
+        assert (good.engine is engine, broken.state) == (True, "failed")
+        nursery.cancel_scope.cancel()

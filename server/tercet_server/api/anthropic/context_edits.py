@@ -1,6 +1,7 @@
 """Anthropic's `context_management`: clears old reasoning and tool results from the prompt."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
@@ -70,21 +71,30 @@ class Edit(NullsAsAbsent):
         calls = [call for message in messages for call in message.get("tool_calls", ())]
         if self.trigger.type == "tool_uses" and len(calls) <= self.trigger.value:
             return messages, 0
-        old = calls[: max(len(calls) - keep, 0)]
-        ids = {call["id"] for call in old if call["function"]["name"] not in self.exclude_tools}
-        return [self._cleared(message, ids) for message in messages], len(ids)
+        clears = [
+            index < len(calls) - keep and call["function"]["name"] not in self.exclude_tools
+            for index, call in enumerate(calls)
+        ]
+        return [*self._cleared(messages, iter(clears))], sum(clears)
 
-    def _cleared(self, message: Json, ids: set[str]) -> Json:
-        if message["role"] == "tool" and message["tool_call_id"] in ids:
-            return {**message, "content": _CLEARED}
-        if "tool_calls" not in message:
-            return message
-        calls, inputs = [], self.clear_tool_inputs
-        for call in message["tool_calls"]:
-            name = call["function"]["name"]
-            clears = call["id"] in ids and (inputs if isinstance(inputs, bool) else name in inputs)
-            calls.append(call_for_template(call["id"], name, {}) if clears else call)
-        return {**message, "tool_calls": calls}
+    def _cleared(self, messages: list[Json], clears: Iterator[bool]) -> Iterator[Json]:
+        """Ids may repeat, so a result belongs to the latest message that has a call with its id."""
+        unanswered: dict[str, deque[bool]] = {}
+        for message in messages:
+            if calls := [(call, next(clears)) for call in message.get("tool_calls", ())]:
+                unanswered |= {call["id"]: deque() for call, _ in calls}
+                for call, is_cleared in calls:
+                    unanswered[call["id"]].append(is_cleared)
+                edited = [self._without_input(c) if is_cleared else c for c, is_cleared in calls]
+                yield {**message, "tool_calls": edited}
+            else:
+                waiting = message["role"] == "tool" and unanswered.get(message["tool_call_id"])
+                yield {**message, "content": _CLEARED} if waiting and waiting.popleft() else message
+
+    def _without_input(self, call: Json) -> Json:
+        name, inputs = call["function"]["name"], self.clear_tool_inputs
+        clears = inputs if isinstance(inputs, bool) else name in inputs
+        return call_for_template(call["id"], name, {}) if clears else call
 
 
 class ContextManagement(NullsAsAbsent):

@@ -101,7 +101,10 @@ class MessagesRequest(ConversationRequest):
 
     @cached_property
     def _history(self) -> History:
-        return History(self.messages, ToolSet(self.tools))
+        tools = ToolSet(self.tools)
+        if self.tool_choice.name:
+            tools.load(self.tool_choice.name)
+        return History(self.messages, tools)
 
     def _offered(self) -> list[Tool]:
         return [*self._history.tools.offered()]

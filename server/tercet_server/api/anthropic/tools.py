@@ -120,7 +120,7 @@ class ToolSet:
         self._is_on[name] = is_addition
 
     def load(self, name: str) -> None:
-        """A search has found this tool. That does not bring back one that was removed."""
+        """A search has found it, or it is chosen. That does not bring back one that was removed."""
         self._is_on.setdefault(name, True)
 
     def offered(self) -> Iterator[Tool]:

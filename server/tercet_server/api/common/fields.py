@@ -1,6 +1,6 @@
 """Field types that accept the variations that real clients send."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
@@ -88,6 +88,8 @@ class UnknownField(NamedTuple):
     """The path to its object, such as `messages[0].`. It is empty at the top level."""
     name: str
     value: Any
+    beside: Collection[str]
+    """The known fields that its object was given."""
 
     @property
     def param(self) -> str:
@@ -116,7 +118,7 @@ class NullsAsAbsent(BaseModel):
     def unknown_fields(self, within: str = "") -> Iterator[UnknownField]:
         """Those that it was sent and does not read, at any depth."""
         for name, value in vars(self).get("_unknown", ()):
-            yield UnknownField(within, name[:MAX_NAME_LENGTH], value)
+            yield UnknownField(within, name[:MAX_NAME_LENGTH], value, self.model_fields_set)
         for name, value in vars(self).items():
             if isinstance(value, NullsAsAbsent):
                 yield from value.unknown_fields(f"{within}{name}.")

@@ -7,7 +7,8 @@ A route's own fields come first, and names in camelCase count as in snake_case.
 A field that only tunes one of these, as `mirostat_tau` does, has no effect by itself, and passes.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping, Sized
+from functools import lru_cache
 from types import UnionType
 from typing import Any, NamedTuple
 
@@ -17,8 +18,10 @@ from tercet_server.api.common.fields import MAX_NAME_LENGTH, UnknownField
 from tercet_server.http.errors import invalid, unsupported
 
 LIMITS = "max_output_tokens", "max_completion_tokens", "max_tokens"
+MAX_UNKNOWN_FIELDS = 1000  # each costs microseconds, with the GIL held
 _WINDOW = "a window for repetition_penalty"
 _EMPTY: tuple[Any, ...] = (None, "", [], {})
+_to_snake = lru_cache(MAX_UNKNOWN_FIELDS)(to_snake)  # a long history repeats its names
 
 
 class _Renamed(NamedTuple):
@@ -101,7 +104,7 @@ _ROWS: Mapping[str, _Renamed | _Unsupported] = {
     "repeat_last_n": _Unsupported(_WINDOW, neutral=(-1,)),
     "rep_pen_range repetition_penalty_range penalty_range": _Unsupported(_WINDOW, neutral=(0, -1)),
     "use_beam_search diversity_penalty force_words_ids": _Unsupported("beam search"),
-    "num_beams num_beam_groups beam_width length_penalty": _Unsupported("beam search", "", (0, 1)),
+    "num_beams num_beam_groups beam_width": _Unsupported("beam search", "", (0, 1)),
     "guidance_scale cfg_scale negative_prompt": _Unsupported("guidance", neutral=(1,)),
     "watermark watermarking watermarking_config": _Unsupported("watermarking"),
     "logits_processors custom_logit_processor vllm_xargs token_healing dola_layers": _Unsupported(
@@ -212,7 +215,8 @@ _ITEM_FIELDS = {name: row for names, row in _ITEM_ROWS.items() for name in names
 def translate(body: Mapping[str, Any], own: Collection[str]) -> dict[str, Any]:
     """The request under a route's `own` names. Unknown fields stay, named by their paths."""
     result = {name: value for name, value in body.items() if name in own and value is not None}
-    others = [*_unwrapped({k: v for k, v in body.items() if k not in own}, own)]
+    others = _flattened({k: v for k, v in body.items() if k not in own}, own)
+    others.sort(key=lambda field: field[1] == "do_sample")  # last, as it overrides a temperature
     for param, name, value in others:
         row = _row(name, value, own)
         if not isinstance(row, _Renamed):
@@ -221,10 +225,10 @@ def translate(body: Mapping[str, Any], own: Collection[str]) -> dict[str, Any]:
             if row.ours not in own:
                 raise unsupported(f"{row.ours}, in this API,", param)
             for ours in LIMITS if row.ours in LIMITS else [row.ours]:
-                if result.get(ours) not in (*_EMPTY, converted):
+                if name != "do_sample" and _contradicts(result.get(ours), converted):
                     raise invalid(f"{param} contradicts {ours}; send only {ours}", param)
             result[row.ours] = converted
-    unpenalized = result.get("repetition_penalty") == 1
+    unpenalized = result.get("repetition_penalty", 1) == 1
     for param, name, value in others:
         row = _row(name, value, own)
         if isinstance(row, _Unsupported) and not (unpenalized and row.feature == _WINDOW):
@@ -235,10 +239,12 @@ def translate(body: Mapping[str, Any], own: Collection[str]) -> dict[str, Any]:
 def check_nested(field: UnknownField, own: Collection[str]) -> None:
     """For an unknown field within one of the route's `own`, such as `reasoning.max_new_tokens`."""
     if "[" in field.within:
-        if (row := _ITEM_FIELDS.get(to_snake(field.name))) and isinstance(field.value, row.shape):
+        row = _ITEM_FIELDS.get(_to_snake(field.name))
+        is_repeat = field.name == "parts" and "content" in field.beside  # as Vercel's useChat sends
+        if row and isinstance(field.value, row.shape) and not is_repeat:
             _check(field.param, row, field.value)
         return
-    for param, name, value in _unwrapped({field.name: field.value}, own, field.within):
+    for param, name, value in _flattened({field.name: field.value}, own, field.within):
         found = _row(name, value, own)
         if isinstance(found, _Renamed):
             raise invalid(f"{param} has no effect there; send {found.ours} at the top level", param)
@@ -246,21 +252,35 @@ def check_nested(field: UnknownField, own: Collection[str]) -> None:
             _check(param, found, value)
 
 
+def check_count(unknown_fields: Sized) -> None:
+    if len(unknown_fields) > MAX_UNKNOWN_FIELDS:
+        raise invalid(f"the request has more than {MAX_UNKNOWN_FIELDS} unknown fields")
+
+
+def _contradicts(ours: Any, theirs: Any) -> bool:
+    """One stop may be sent alone, or in a list."""
+    return ours not in (*_EMPTY, theirs, [theirs]) and [ours] != theirs
+
+
 def _row(name: str, value: Any, own: Collection[str]) -> _Renamed | _Unsupported | None:
+    if name == "think" and value in ("minimal", "low", "medium", "high", "max"):  # Ollama's levels
+        name = "effort"
     row = _Renamed(name) if name in own else _FIELDS.get(name)
     return row if row and isinstance(value, row.shape) else None
 
 
-def _unwrapped(
+def _flattened(
     fields: Mapping[str, Any], own: Collection[str], within: str = ""
-) -> Iterator[tuple[str, str, Any]]:
+) -> list[tuple[str, str, Any]]:
     """Each field that is not empty: its path, its name in snake_case, and its value."""
+    found = []
     for key, value in fields.items():
-        param, name = within + key[:MAX_NAME_LENGTH], to_snake(key[:MAX_NAME_LENGTH])
-        if name in _WRAPPERS and name not in own and isinstance(value, dict):
-            yield from _unwrapped(value, own, f"{param}.")
-        elif value not in _EMPTY:
-            yield param, name, value
+        if value not in _EMPTY:
+            param, name = within + key[:MAX_NAME_LENGTH], _to_snake(key[:MAX_NAME_LENGTH])
+            is_wrapper = name in _WRAPPERS and name not in own and isinstance(value, dict)
+            found += _flattened(value, own, f"{param}.") if is_wrapper else [(param, name, value)]
+            check_count(found)
+    return found
 
 
 def _check(param: str, row: _Unsupported, value: Any) -> None:

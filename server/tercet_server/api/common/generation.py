@@ -6,7 +6,6 @@ import sys
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -30,7 +29,7 @@ from tercet_server.api.common.fields import (
     known_fields,
     unwrapped,
 )
-from tercet_server.api.common.foreign import LIMITS, check_nested, translate
+from tercet_server.api.common.foreign import LIMITS, check_count, check_nested, translate
 from tercet_server.http.errors import invalid, unsupported
 from tercet_server.requests.scope import CommonFields, GenerationInput
 
@@ -111,9 +110,11 @@ class ModelRequest(NullsAsAbsent):
     @classmethod
     def _note_ignored(cls, body: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
         request = validate(cls._translate(body))
-        paths = (_INDEX.sub("[]", field.param) for field in request._ignorable_fields())
-        names = dict.fromkeys(path for path in paths if path not in _ENVELOPE)
-        request._ignored = [*islice(names, _MAX_IGNORED)]
+        paths: dict[str, None] = {}  # a field that every message has counts once
+        for field in request._ignorable_fields():
+            paths[_INDEX.sub("[]", field.param)] = None
+            check_count(paths)
+        request._ignored = [path for path in paths if path not in _ENVELOPE][:_MAX_IGNORED]
         return request
 
     @classmethod

@@ -33,7 +33,11 @@ class Transcript:
         for entry in self.entries:
             if entry.get("begins_turn") or not turns or turns[-1][0]["role"] != entry["role"]:
                 turns.append([])
-            turns[-1].append(entry)
+            if entry.get("continues") and turns[-1]:  # the rest of a prefix, even within a word
+                text = turns[-1][-1].get("content", "") + entry["content"]
+                turns[-1][-1] = {**turns[-1][-1], "content": text}
+            else:
+                turns[-1].append(entry)
         return [*map(_message, turns)]
 
 

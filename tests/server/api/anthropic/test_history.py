@@ -182,6 +182,18 @@ async def test_old_tool_results_are_cleared_once_the_prompt_is_past_the_trigger(
     assert count["input_tokens"] == left
 
 
+async def test_old_results_are_cleared_by_position_when_their_ids_repeat(agent):
+    history = [user("Go"), *(message for n in range(4) for message in use("call_0", f"r{n}" * 20))]
+    edit = {"type": "clear_tool_uses_20250919", "trigger": {"type": "tool_uses", "value": 1}}
+    prompt = await prompt_of(agent, *history, context_management={"edits": [edit]})
+    assert {*re.findall(r"r(\d)", prompt)} == {*"123"}
+
+
+async def test_choosing_a_deferred_tool_loads_it(agent):
+    tools, choice = [tool("later", defer_loading=True)], {"type": "tool", "name": "later"}
+    assert "later" in await prompt_of(agent, user("Go"), tools=tools, tool_choice=choice)
+
+
 async def test_a_result_may_fail_by_its_status(agent):
     assert "Error: no" in await prompt_of(agent, user("Go"), *use("1", "no", status="failed"))
 

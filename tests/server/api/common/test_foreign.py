@@ -40,7 +40,11 @@ def test_other_names_mean_what_ours_do(route):
         ({"options": {"num_predict": 3, "stop": ["a"]}}, three | {"stop": "a"}),
         ({"generationConfig": {"maxOutputTokens": 3, "topK": 4}}, three | {"top_k": 4}),
         ({"parameters": {"do_sample": False}}, {"temperature": 0}),
+        ({"do_sample": False, "temperature": 0.7}, {"temperature": 0}),
+        ({"do_sample": False, "options": {"temperature": 0.7}}, {"temperature": 0}),
         ({"stop_sequences": ["a"]}, {"stop": "a"}),
+        ({"stop": "a", "stop_strings": ["a"]}, {"stop": "a"}),
+        ({"stop": ["a"], "stop_sequence": "a"}, {"stop": "a"}),
         ({"repeat_penalty": 1.2, "random_seed": 5}, {"repetition_penalty": 1.2, "seed": 5}),
         ({"no_stop_trim": True}, {"include_stop_str_in_output": True}),
         ({"format": "json"}, {"response_format": {"type": "json_object"}}),
@@ -62,7 +66,7 @@ def test_what_cannot_be_honoured_gets_a_400_with_our_name(route):
         ({"max_length": 9}, "max_length", "max_tokens"),
         ({"max_new_tokens": 0}, "max_tokens", "at least 1"),
         ({"max_new_tokens": 3, "max_completion_tokens": 9}, "max_new_tokens", "max_completion"),
-        ({"do_sample": False, "temperature": 0.7}, "do_sample", "temperature"),
+        ({"stop": "a", "stop_strings": ["b"]}, "stop_strings", "contradicts stop"),
         ({"repeat_penalty": 1.1, "repeat_last_n": 64}, "repeat_last_n", "repetition_penalty"),
         ({"generation_config": {"response_schema": SCHEMA}}, "generation_config.", "response_f"),
         ({"structured_outputs": {"whitespace_pattern": " "}}, "structured_outputs.white", "JSON"),
@@ -85,6 +89,7 @@ def test_what_cannot_be_honoured_gets_a_400_with_our_name(route):
         (ChatRequest, {"previous_response_id": "resp_1"}, "previous_response_id"),
         (ChatRequest, {"reasoning": {"budget_tokens": 5}}, "reasoning.budget_tokens"),
         (ChatRequest, {"messages": [HI | {"images": ["aGk="]}]}, "messages[0].images"),
+        (ChatRequest, {"messages": [{"role": "user", "parts": ["a"]}, HI]}, "messages[0].parts"),
         (ChatRequest, {"tools": [{"name": "f", "inputSchema": SCHEMA}]}, "tools[0].inputSchema"),
         (CompletionRequest, {"think": False}, "think"),
         (CompletionRequest, {"top_logprobs": 2}, "top_logprobs"),
@@ -107,6 +112,8 @@ def test_neutral_and_unknown_fields_pass_and_are_noted(route):
         "mirostat_tau": 5,
         "k": "v",
         "num_beams": 1,
+        "length_penalty": 1.2,
+        "repeat_last_n": 64,
         "context": {"a": 1},
     }
     nested = {
@@ -131,6 +138,22 @@ def test_unknown_fields_in_messages_and_tools_are_noted_once_each():
     parsed = parse(ChatRequest, {"messages": [message] * 100, "tools": tools})
     expected = ["messages[].content[].format", "messages[].id", "tools[].mine"]
     assert sorted(parsed.common.ignored) == expected
+
+
+def test_a_level_of_think_is_an_effort_and_parts_may_repeat_the_content():
+    for theirs, ours in [
+        ({"think": "high"}, {"reasoning_effort": "high"}),
+        ({"messages": [HI | {"parts": [{"type": "text", "text": "Hi"}]}]}, {}),
+    ]:
+        assert parse(ChatRequest, theirs).prompts == parse(ChatRequest, ours).prompts
+
+
+def test_a_flood_of_unknown_fields_is_refused_but_not_a_long_history_with_a_few():
+    flood = {f"field{number}": 1 for number in range(1001)}
+    for fields in flood, {"options": flood}, {"reasoning": flood}, {"messages": [HI | flood]}:
+        with pytest.raises(ApiError, match="more than 1000 unknown fields"):
+            parse(ChatRequest, fields)
+    assert parse(ChatRequest, {"messages": [HI | {"id": 1, "createdAt": 2}] * 2000})
 
 
 async def test_a_server_applies_the_table_on_every_transport(server):

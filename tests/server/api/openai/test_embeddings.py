@@ -9,7 +9,7 @@ import pytest
 from tercet_engine.runtime.encoder_runner import Encoder
 from tests.engine.tasks.models import FAMILIES, texts, write_embedder, write_transformer
 from tests.helpers import together, until
-from tests.server.harness import chat, post, serving
+from tests.server.harness import bearer, chat, post, serving
 from tests.support.client import idle, metrics_reach, open_request
 
 PATH = "/v1/embeddings"
@@ -113,13 +113,15 @@ async def test_a_key_is_charged_before_anything_is_computed(tmp_path, monkeypatc
         body = {"query": "fox", "documents": texts(150, 150)}
     (config := tmp_path / "tercet.toml").write_text('[keys.a]\nkey = "a"\ntokens_per_minute = 60')
     gate, encode, key = threading.Event(), Encoder.encode, {"Authorization": "Bearer a"}
-    async with serving(tmp_path, config=config) as server:
+    async with serving(tmp_path, config=config, admin_key="root") as server:
         monkeypatch.setattr(Encoder, "encode", lambda *a: gate.wait() and encode(*a))
         ask = partial(post, server.port, body | {"deadline_seconds": 5}, path, key)
         try:
             async with open_request(server.port, path, body, key):
                 await until(lambda: server.statistics.running)
                 assert [status for status, _ in await together(*[ask] * 4)] == [429] * 4
+                _, live = await post(server.port, None, "/admin/requests", bearer("root"))
+                assert [each["prompt_tokens"] >= 300 for each in live["data"]] == [True]
         finally:
             gate.set()
         await until(lambda: not server.statistics.running)

@@ -87,6 +87,8 @@ class ResponsesRequest(ConversationRequest):
         reply = Transcript()
         for item in response["output"]:
             Item(**item).add_to(reply, self.flat_tools, "output")
+        if self.continue_final_message and reply.entries and "content" in reply.entries[0]:
+            reply.entries[0]["continues"] = True
         return StoredResponse(_link(self._conversation, reply, []), encode(response))
 
     def formats(self) -> dict[str, Format]:
@@ -129,8 +131,9 @@ class ResponsesRequest(ConversationRequest):
             cap = min(self._max_tokens(least=1) or sys.maxsize, _LOGPROBS_LIMIT // (1 + logprobs))
         newest = [] if new is None else self.input[new].content
         is_begun = any(i.role == "assistant" and (i.prefix or i.partial) for i in self.input[-1:])
-        variables = {"continue_final_message": True} if is_begun else {}
-        parsed = self._chat_input(messages, newest, variables, logprobs=logprobs, max_tokens=cap)
+        if is_begun and self.continue_final_message is None:
+            self.continue_final_message = True
+        parsed = self._chat_input(messages, newest, {}, logprobs=logprobs, max_tokens=cap)
         return replace(parsed, params={**parsed.params, "messages": "input"})
 
     def settings(self) -> Json:

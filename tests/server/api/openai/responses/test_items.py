@@ -160,9 +160,12 @@ async def test_reasoning_comes_back_in_its_encrypted_content(agent, script):
         assert f"assistant\n{reasoning}Yes." in agent.last_prompt()
 
 
-async def test_a_last_assistant_message_can_be_continued(agent):
-    await create(agent, GO, {"role": "assistant", "content": "The sky", "prefix": True})
+async def test_a_last_assistant_message_can_be_continued(agent, script):
+    script("l")
+    first = await create(agent, GO, {"role": "assistant", "content": "The sky", "prefix": True})
     assert agent.last_prompt().endswith("assistant\nThe sky")
+    await create(agent, GO, previous_response_id=first["id"])
+    assert "The skyl<" in agent.last_prompt()
 
 
 async def test_each_response_of_a_chain_adds_as_many_bytes(agent, script):
