@@ -57,7 +57,6 @@ from tercet_engine.types.options import StrictNumbers as StrictNumbers
 from tercet_engine.types.options import first_problem as first_problem
 from tercet_engine.types.options import normalize_keyword as normalize_keyword
 from tercet_engine.types.pieces import Delta as Delta
-from tercet_engine.types.pieces import as_deltas as as_deltas
 from tercet_engine.types.sampling import MAX_LOGPROBS as MAX_LOGPROBS
 
 __all__ = [

@@ -132,15 +132,5 @@ def merged(parts: Iterable[D]) -> list[D]:
     return result
 
 
-def as_deltas(parts: Iterable[Part]) -> list[Delta]:
-    """The deltas of parts that are already whole."""
-    result: list[Delta] = []
-    for part in parts:
-        if isinstance(part, ToolCall):
-            result += ToolCallDelta(part.name, ""), ToolCallDelta(None, part.arguments)
-        result.append(part)
-    return result
-
-
 def _kind(delta: object) -> Any:
     return None if isinstance(delta, ToolCallDelta) and delta.name else type(delta)

@@ -7,7 +7,7 @@ import trio
 from pydantic import AliasChoices, Field
 
 from tercet_server.api.common.dialect import Route
-from tercet_server.api.common.fields import AlsoAccepts, Integer, Refusals
+from tercet_server.api.common.fields import AlsoAccepts, Integer, Refusals, string_as
 from tercet_server.api.common.generation import Texts
 from tercet_server.api.common.parsing import validated
 from tercet_server.api.common.rendering import Json, encode, encode_with_list
@@ -31,14 +31,10 @@ def _text_of(value: Any) -> Any:
     return value["text"] if isinstance(value, dict) and set(value) == {"text"} else value
 
 
-def _as_object(value: Any) -> Any:
-    return {"text": value} if isinstance(value, str) else value
-
-
 Query = Annotated[
     str, AlsoAccepts(_text_of, lambda own: [{"type": "object", "required": ["text"]}])
 ]
-Document = Annotated[Json, AlsoAccepts(_as_object)]
+Document = Annotated[Json, string_as(lambda text: {"text": text})]
 
 
 class RerankRequest(TruncatingRequest):

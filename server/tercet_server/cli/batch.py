@@ -7,15 +7,14 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
+import httpx
 import trio
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from tercet_engine import hash_model, leaves
-from tercet_server.api.common.rendering import Json
-from tercet_server.application import Application
 from tercet_server.cli.batch_files import Line, Results, read_requests
 from tercet_server.cli.garbage_collection import import_and_freeze
 from tercet_server.cli.process import exit_now, fail
@@ -62,8 +61,9 @@ class _Batch:
         self.failure: str | None = None
         self._settings, self._results, self._progress = settings, results, progress
         self._bar = progress.add_task("loading", total=None)
-        self._application = create_application(settings.for_batch(), exposed=False)
-        self._models = self._application.server.models
+        application = create_application(settings.for_batch(), exposed=False)
+        self._transport = httpx.ASGITransport(cast(Any, application))
+        self._models = application.server.models
 
     async def run(self, lines: list[Line]) -> None:
         try:
@@ -128,14 +128,21 @@ class _Batch:
             if line.error:
                 self._results.refuse(line, line.error)
             else:
-                while (answer := await _call(self._application, line))[0] == 429:  # noqa: ASYNC110
+                while (answer := await self._call(line)).status_code == 429:  # noqa: ASYNC110
                     await trio.sleep(_RETRY_SECONDS)
-                if answer[0] == 503 and not any(model.takes_requests for model in self._models):
-                    return self._stop(answer[2]["error"]["message"])
-                self._results.add(line, ids[line.number], *answer)
+                status, body = answer.status_code, json.loads(await answer.aread())
+                if status == 503 and not any(model.takes_requests for model in self._models):
+                    return self._stop(body["error"]["message"])
+                self._results.add(
+                    line, ids[line.number], status, answer.headers["x-request-id"], body
+                )
             self.ended += 1
             self._progress.advance(self._bar)
         return None
+
+    async def _call(self, line: Line) -> httpx.Response:
+        request = httpx.Request("POST", f"http://localhost{line.path}", content=line.body)
+        return await self._transport.handle_async_request(request)
 
     async def _stop_at_signal(self, task_status: trio.TaskStatus[None]) -> None:
         with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
@@ -146,29 +153,3 @@ class _Batch:
     def _stop(self, failure: str | None) -> None:
         self.failure = self.failure or failure
         self._nursery.cancel_scope.cancel()
-
-
-async def _call(application: Application, line: Line) -> tuple[int, str, Json]:
-    """One ASGI request. Returns its status, its id and its body."""
-    unread = [{"type": "http.request", "body": line.body, "more_body": False}]
-    sent: list[Any] = []
-
-    async def receive() -> Any:
-        return unread.pop() if unread else await trio.sleep_forever()
-
-    async def send(message: Any) -> None:
-        sent.append(message)
-
-    request: Any = {
-        "type": "http",
-        "http_version": "1.1",
-        "method": "POST",
-        "scheme": "http",
-        "path": line.path,
-        "query_string": b"",
-        "headers": [(b"host", b"localhost")],
-    }
-    await application(request, receive, send)
-    start, *parts = sent
-    body = json.loads(b"".join(part["body"] for part in parts))
-    return start["status"], dict(start["headers"])[b"x-request-id"].decode(), body

@@ -156,9 +156,7 @@ class ModelManager:
         later = [m for m in self._models if not (m is model or m.engine or m.has_failed_for_good)]
         staying = [await each.estimate() for each in later if not each.on_demand]
         passing = [await each.estimate() for each in later if each.on_demand]
-        # These can take turns, so room for the largest is room for any of them.
-        passing.sort(key=lambda estimate: estimate.least.total(), reverse=True)
-        return Claim(staying + passing, self._request_bytes)
+        return Claim(staying, self._request_bytes, passing)
 
     def next_to_unload(self, error: NotEnoughMemoryError) -> ServedModel:
         """The least recently used of those that load on demand, and hold memory on its device.

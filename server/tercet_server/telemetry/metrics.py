@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -43,18 +44,10 @@ class Metrics:
         self.registry = CollectorRegistry()
         self.registry.register(_ReadAtScrape(statistics, dropped_logs))
         ProcessCollector(registry=self.registry)
-        self.requests = Counter(
-            "tercet_requests", "Requests ended.", ["model", "outcome"], registry=self.registry
-        )
-        self.key_requests = Counter(
-            "tercet_key_requests", "Requests ended.", ["key", "outcome"], registry=self.registry
-        )
-        self.key_tokens = Counter(
-            "tercet_key_tokens",
-            "Tokens of ended requests.",
-            ["key", "kind"],
-            registry=self.registry,
-        )
+        counter = partial(Counter, registry=self.registry)
+        self.requests = counter("tercet_requests", "Requests ended.", ["model", "outcome"])
+        self.key_requests = counter("tercet_key_requests", "Requests ended.", ["key", "outcome"])
+        self.key_tokens = counter("tercet_key_tokens", "Tokens of ended requests.", ["key", "kind"])
         self.queue = self._seconds("queue", "From admission to the first step.")
         self.first_token = self._seconds("first_token", "From arrival to the first token.")
         self.token_gap = _TokenGaps()

@@ -115,10 +115,8 @@ class History:
             case "tool_result":
                 if block.status == "running":
                     raise unsupported("a call that is still running", f"{param}.status")
-                text, failed = (
-                    result_text(block.content),
-                    block.is_error or block.status == "failed",
-                )
+                text = result_text(block.content)
+                failed = block.is_error or block.status == "failed"
                 transcript.result(block.tool_use_id, f"Error: {text}" if failed else text)
                 for name in block.found_tools():
                     self.tools.load(name)

@@ -1,14 +1,14 @@
 """A request in Anthropic's Messages API."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import chain
 from typing import Annotated, Any
 
 from pydantic import Field, PrivateAttr
 
 from tercet_engine import Chat, Engine, Tool
-from tercet_server.api.anthropic.blocks import Block, Blocks, History, Message, OutputConfig
+from tercet_server.api.anthropic.blocks import Blocks, History, Message, OutputConfig
 from tercet_server.api.anthropic.context_edits import ContextManagement
 from tercet_server.api.anthropic.tools import MessagesTool, ToolSet
 from tercet_server.api.common.content import text_of
@@ -50,7 +50,8 @@ class MessagesRequest(ConversationRequest):
 
     @property
     def asks_for_caching(self) -> bool:
-        return bool(self.cache_control) or any(block.cache_control for block in self._blocks())
+        blocks = chain(self.system, *(message.content for message in self.messages))
+        return bool(self.cache_control) or any(block.cache_control for block in blocks)
 
     @property
     def applied_edits(self) -> list[Json]:
@@ -115,11 +116,6 @@ class MessagesRequest(ConversationRequest):
             if tool.name == name and tool.is_hosted:
                 raise unsupported(f"the hosted tool {tool.type!r:.40}", "tool_choice")
         return name
-
-    def _blocks(self) -> Iterator[Block]:
-        yield from self.system
-        for message in self.messages:
-            yield from message.content
 
 
 async def prompt_tokens(parsed: GenerationInput, scope: RequestScope, engine: Engine) -> int:

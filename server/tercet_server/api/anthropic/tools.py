@@ -125,10 +125,8 @@ class ToolSet:
 
     def offered(self) -> Iterator[Tool]:
         """Hosted tools are left out: agents offer them unasked, and work without them."""
-        defined = [
-            *(d for d in self._given if d.tool.name not in self._added),
-            *self._added.values(),
-        ]
+        kept = (each for each in self._given if each.tool.name not in self._added)
+        defined = [*kept, *self._added.values()]
         # A hosted search is left out too, so nothing would ever load the deferred tools.
         loads_all = any(tool.type.startswith("tool_search_tool") for tool, _ in defined)
         for tool, param in defined:

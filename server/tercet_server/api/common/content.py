@@ -12,7 +12,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from tercet_engine import IMAGE
-from tercet_server.api.common.fields import AlsoAccepts, NullsAsAbsent
+from tercet_server.api.common.fields import AlsoAccepts, NullsAsAbsent, string_as
 from tercet_server.api.common.parsing import validated
 from tercet_server.api.common.rendering import Json
 from tercet_server.http.errors import ApiError, invalid, unsupported
@@ -37,15 +37,11 @@ class _ImageSource(NullsAsAbsent):
     data: str | None = None
 
 
-def _url_as_source(value: Any) -> Any:
-    return {"url": value} if isinstance(value, str) else value
-
-
 class ContentPart(NullsAsAbsent):
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
-    image_url: Annotated[_ImageSource | None, AlsoAccepts(_url_as_source)] = None
+    image_url: Annotated[_ImageSource | None, string_as(lambda url: {"url": url})] = None
     # The shapes of these depend on the type.
     source: Any = None
     content: Any = None

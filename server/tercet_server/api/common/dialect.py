@@ -49,7 +49,7 @@ class Route(NamedTuple):
     It returns JSON, a `Response` or a `Generation`. Its docstring goes in OpenAPI."""
     body: type[BaseModel] | None = None
     parse: Callable[[Json], tuple[Any, ...]] | None = None
-    """Gives the handler its arguments in place of that. For a large body, it runs in a thread."""
+    """Turns the JSON into the handler's first arguments, if validating `body` is not enough."""
     in_batches: bool = False
     """Whether a line of `tercet batch` may name it."""
 

@@ -43,6 +43,11 @@ class AlsoAccepts:
         return {"anyOf": [own, *self.shapes(own)]}
 
 
+def string_as(expand: Callable[[str], Any]) -> AlsoAccepts:
+    """For an object or a list that a string may stand for."""
+    return AlsoAccepts(lambda value: expand(value) if isinstance(value, str) else value)
+
+
 def _as_list(value: Any) -> Any:
     return [item for item in value if item is not None] if isinstance(value, list) else [value]
 

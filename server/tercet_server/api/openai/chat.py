@@ -146,7 +146,6 @@ class ChatRenderer(ChoicesRenderer):
         self._echoed = request.echoed
         self._has_logprobs = request.logprobs or bool(request.top_logprobs)
         self._name = id_as_name if request.return_tokens_as_token_ids else _name
-        self._begun: set[int] = set()
         self._calls: Counter[int] = Counter()  # of each reply so far
         self._whole_calls: Counter[int] = Counter()
 

@@ -26,6 +26,7 @@ class ChoicesRenderer(ResponseRenderer):
         self._options = request.stream_options
         self._token_ids = request.return_token_ids
         self._stats = stats
+        self._begun: set[int] = set()  # the replies that have had a piece
         self._has_sent_chunk = False
         self._has_caught_up = not request.resume_token_ids
 

@@ -53,7 +53,6 @@ class CompletionRenderer(ChoicesRenderer):
         super().__init__(request, stats)
         self._echo = request.echo
         self._name = id_as_name if request.return_tokens_as_token_ids else _name
-        self._begun: set[int] = set()
         self._openings: dict[int, bytes] = {}  # of each echoed prompt
         self._characters: Counter[int] = Counter()  # of each reply's tokens so far
 

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from tercet_server.api.common.content import Content, joined, note, required, result_text, text_of
 from tercet_server.api.common.conversation import INPUT, MAX_MESSAGES
-from tercet_server.api.common.fields import AlsoAccepts, AnyCase, NullsAsAbsent
+from tercet_server.api.common.fields import AnyCase, NullsAsAbsent, string_as
 from tercet_server.api.common.rendering import Json
 from tercet_server.api.common.signatures import reasoning_in
 from tercet_server.api.common.transcript import Transcript
@@ -114,10 +114,5 @@ class Item(NullsAsAbsent):
         transcript.say(role, note(self.kind), same_turn=True)
 
 
-def _as_items(value: Any) -> Any:
-    return [{"role": "user", "content": value}] if isinstance(value, str) else value
-
-
-Items = Annotated[
-    list[Item], Field(max_length=MAX_MESSAGES, fail_fast=True), AlsoAccepts(_as_items)
-]
+_OrOneMessage = string_as(lambda text: [{"role": "user", "content": text}])
+Items = Annotated[list[Item], Field(max_length=MAX_MESSAGES, fail_fast=True), _OrOneMessage]

@@ -6,7 +6,7 @@ from itertools import count
 
 import trio
 
-from tercet_engine import Delta, Piece, Reasoning, Text, ToolCall, ToolCallDelta, Usage, as_deltas
+from tercet_engine import Delta, Piece, Reasoning, Text, ToolCall, ToolCallDelta, Usage
 from tercet_server.api.common.parsing import run_parser
 from tercet_server.api.common.rendering import Json, ResponseRenderer, encode, unenforced
 from tercet_server.api.common.signatures import signature_of
@@ -43,7 +43,12 @@ class ResponsesRenderer(ResponseRenderer):
 
     async def whole(self, replies: Sequence[Piece]) -> bytes:
         [reply] = replies
-        events = [*self.events(replace(reply, deltas=as_deltas(reply.parts))), *self.ending()]
+        deltas: list[Delta] = []  # from its parts, in which a call that was cut off is text
+        for part in reply.parts:
+            if isinstance(part, ToolCall):
+                deltas += ToolCallDelta(part.name, ""), ToolCallDelta(None, part.arguments)
+            deltas.append(part)
+        events = [*self.events(replace(reply, deltas=deltas)), *self.ending()]
         return await trio.to_thread.run_sync(encode, events[-1]["response"])
 
     def opening(self) -> Iterator[Json]:

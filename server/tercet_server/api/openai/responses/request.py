@@ -104,9 +104,8 @@ class ResponsesRequest(ConversationRequest):
         self._referred = {
             key: stored.response for key in keys if (stored := store.get(tenant, key, owner))
         }
-        return sum(map(len, self._referred.values())) + (
-            self._previous.size if self._previous else 0
-        )
+        chain_size = self._previous.size if self._previous else 0
+        return chain_size + sum(map(len, self._referred.values()))
 
     def to_input(self) -> GenerationInput:
         links = json.loads(b"[%s]" % b",".join(self._previous or ()))
