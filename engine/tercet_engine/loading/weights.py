@@ -63,15 +63,8 @@ class WeightCache(Protocol):
 
 
 def load_weights(
-    spec: LoadSpec,
-    placement: Placement,
-    checkpoint: AnyCheckpoint,
-    cache: WeightCache | None = None,
+    spec: LoadSpec, placement: Placement, checkpoint: AnyCheckpoint, cache: WeightCache
 ) -> LoadedWeights:
-    if cache is None:  # TRANSITION
-        from tercet_engine.disk_cache.weight_cache import load_with_cache
-
-        return load_with_cache(spec, placement, checkpoint)
     if spec.architecture is not None:
         return _GeneratorWeights(checkpoint, spec, placement, cache)
     assert isinstance(checkpoint, Checkpoint)

@@ -11,7 +11,6 @@ from tercet_engine.checkpoints import hub
 from tercet_engine.checkpoints.checkpoint import Checkpoint, OnlyGgufError
 from tercet_engine.checkpoints.sentence_modules import is_encoder
 from tercet_engine.checkpoints.sources import AnyCheckpoint, absolute_name, open_checkpoint
-from tercet_engine.disk_cache.description_cache import read_description
 from tercet_engine.loading.backends import wants_gpu
 from tercet_engine.loading.encoder_weights import encoder_bytes
 from tercet_engine.loading.memory.amounts import Estimate, device_id
@@ -30,7 +29,7 @@ Describe = Callable[[str, AnyCheckpoint, EngineOptions], ModelDescription]
 
 
 def estimate(
-    model: str, options: EngineOptions, check: CancelCheck, describe: Describe = read_description
+    model: str, options: EngineOptions, check: CancelCheck, describe: Describe
 ) -> Estimate:
     """Weights that only a download could measure are given a share, as a cache is."""
     if options.ray:  # it has not been placed yet
