@@ -27,7 +27,8 @@ def site(start, seeing, tmp_path_factory):
 # For one module only: Playwright keeps an asyncio loop running, which other tests must not see.
 @pytest.fixture(scope="module")
 def browser():
-    names = "chromium", "chromium-browser", "google-chrome"
+    # The shell has the same engine, and does not draw a browser's own window for every test.
+    names = "chromium-headless-shell", "chromium", "chromium-browser", "google-chrome"
     if not (program := next(filter(None, map(shutil.which, names)), None)):
         pytest.skip("Chromium is not installed")
     expect.set_options(timeout=30_000)
