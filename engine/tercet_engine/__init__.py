@@ -41,7 +41,7 @@ from tercet_engine.checkpoints.hashing import hash_model as hash_model
 from tercet_engine.fair_limiter import FairLimiter as FairLimiter
 from tercet_engine.fair_limiter import on_behalf_of as on_behalf_of
 from tercet_engine.formats.chat import Prompt as Prompt
-from tercet_engine.inputs.surrogates import replace_surrogates as replace_surrogates
+from tercet_engine.inputs.tokenizer import replace_surrogates as replace_surrogates
 from tercet_engine.loading.memory.amounts import Estimate as Estimate
 from tercet_engine.loading.memory.budget import Claim as Claim
 from tercet_engine.opening import estimate_memory as estimate_memory

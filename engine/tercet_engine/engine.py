@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, Self
 
 from tercet_engine.fair_limiter import on_behalf_of
 from tercet_engine.formats.chat import Chat, Prompt
-from tercet_engine.inputs.text import TextInputs
 from tercet_engine.runtime.admission import Admission, Ticket
 from tercet_engine.runtime.bridge import Bridge
 from tercet_engine.runtime.lease import Lease
@@ -34,7 +33,6 @@ class Engine:
     def __init__(
         self,
         bridge: Bridge,
-        inputs: TextInputs,
         tasks: Sequence[Task[Any, Any]],
         prefixes: "DiskPrefixes | None",
         profile: "MemoryProfile",
@@ -42,6 +40,7 @@ class Engine:
         recovering: Callable[[], bool],
     ) -> None:
         self._tasks = {task.capability: task for task in tasks}
+        self._inputs = inputs = tasks[0].inputs
         self.backend = profile.backend
         """The backend in use, such as `cpu-avx2` or `reference`."""
         self.dtype = profile.dtype
@@ -71,7 +70,6 @@ class Engine:
         """The names of its LoRA adapters."""
         self._bridge = bridge
         self._prefixes = prefixes
-        self._inputs = inputs
         self._recovering = recovering
         self._admission = Admission(profile.max_running + options.max_waiting)
         self._client = ANONYMOUS

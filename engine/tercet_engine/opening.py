@@ -118,7 +118,7 @@ async def open_with_claim(
             else:
                 profile, device = await trio.to_thread.run_sync(assembler.load_in_this_process)
                 await trio.lowlevel.checkpoint_if_cancelled()
-            bridge, inputs, tasks, prefixes = assembler.assemble(profile, device)
+            bridge, tasks, prefixes = assembler.assemble(profile, device)
             if supervisor:
                 supervisor.attach(bridge)
             stack.enter_context(BUDGET.holding(claim, assembler.spec, profile, blocks_written))
@@ -128,7 +128,7 @@ async def open_with_claim(
             if supervisor:  # its workers have the blocks that are still to be saved
                 supervisor.scope.shield, supervisor.on_changed_files = True, prefixes.disable
         try:
-            yield Engine(bridge, inputs, tasks, prefixes, profile, options, is_recovering)
+            yield Engine(bridge, tasks, prefixes, profile, options, is_recovering)
         finally:
             if prefixes:
                 await prefixes.aclose()

@@ -9,7 +9,6 @@ from tercet_engine.checkpoints.sources import AnyCheckpoint
 from tercet_engine.disk_cache.prefixes import DiskPrefixes
 from tercet_engine.disk_cache.weight_cache import load_with_cache
 from tercet_engine.distributed.group import RemoteDevice
-from tercet_engine.inputs.text import TextInputs
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
 from tercet_engine.runtime.bridge import Bridge
 from tercet_engine.tasks.task import Task
@@ -19,7 +18,6 @@ logger = logging.getLogger(__name__)
 
 class Assembled(NamedTuple):
     bridge: Bridge
-    inputs: TextInputs
     tasks: Sequence[Task[Any, Any]]
     """The first is what the model is mainly for."""
     prefixes: DiskPrefixes | None = None

@@ -119,7 +119,7 @@ class DecoderAssembler(Assembler):
         generation = Generation(open_lease=(prefixes or bridge).lease, inputs=inputs)
         escapes = options.special_tokens != "parse"
         judge = find_judge(inputs, self._checkpoint.config, bridge.lease, escapes=escapes)
-        return Assembled(bridge, inputs, [generation, judge] if judge else [generation], prefixes)
+        return Assembled(bridge, [generation, judge] if judge else [generation], prefixes)
 
     def _fitting_context(self, profile: MemoryProfile) -> int:
         rows, context = profile.capacity.rows, self.spec.context

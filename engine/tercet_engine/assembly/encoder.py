@@ -73,20 +73,14 @@ class EncoderAssembler(Assembler):
         )
         runner = EncoderRunner(device)
         bridge = Bridge(EncoderScheduler(rows), runner, step_timeout=options.step_timeout)
-        common: dict[str, Any] = {
-            "open_lease": bridge.lease,
-            "threads": inputs.threads,
-            "context": inputs.context,
-            "batcher": EncoderBatcher(rows, profile.max_running),
-        }
+        batcher = EncoderBatcher(rows, profile.max_running)
+        common: dict[str, Any] = {"inputs": inputs, "open_lease": bridge.lease, "batcher": batcher}
         if self._reranks:
             if shape.dimensions != 1:
                 raise LoadError(f"a reranker must give one score, and this has {shape.dimensions}")
             pairs = self._template or self._tokenizer_pairs(shape.token_types, lower_case)
-            return Assembled(bridge, inputs, [CrossEncoder(pairs=pairs, **common)])
+            return Assembled(bridge, [CrossEncoder(pairs=pairs, **common)])
         embedding = Embedding(
-            tokenizer=self._tokenizer,
-            vocabulary=shape.vocabulary,
             dimensions=shape.dimensions,
             normalized=shape.normalized,
             prompts=self._prompts,
@@ -94,7 +88,7 @@ class EncoderAssembler(Assembler):
             lower_case=lower_case,
             **common,
         )
-        return Assembled(bridge, inputs, [embedding])
+        return Assembled(bridge, [embedding])
 
     def _find_template(self) -> PairFormat | None:
         """None if the tokenizer is to join the query and the document."""

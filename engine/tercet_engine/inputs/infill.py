@@ -38,10 +38,8 @@ def infill_tokens(prompt: Infill, tokenizer: Tokenizer) -> tuple[list[int], froz
     if layout is None:
         problem = "suffix is not supported by this model, which has no fill-in-the-middle tokens"
         raise InvalidRequestError(problem, "suffix")
-    parts = [
-        [ids[layout.before_prefix], *tokenizer.encode_after(layout.before_prefix, prompt.prefix)],
-        [ids[layout.before_suffix], *tokenizer.encode_after(layout.before_suffix, prompt.suffix)],
-    ]
+    tagged = (layout.before_prefix, prompt.prefix), (layout.before_suffix, prompt.suffix)
+    parts = [[ids[tag], *tokenizer.encode_escaped(tag + text)[1:]] for tag, text in tagged]
     first, second = reversed(parts) if layout.suffix_first else parts
     middle = [ids[layout.before_middle]] if layout.before_middle else []
     ends = frozenset(ids[tag] for tag in (*_ENDS, *layout[:3]) if tag in ids)

@@ -195,7 +195,7 @@ class InputProcessor(TextInputs):
         return token_ids[len(self._bos) if sampling.add_special_tokens is False else 0 :], ends
 
     async def _open_images(self, prompt: Prompt) -> tuple[Prompt, list[ImageSpan]]:
-        if not isinstance(prompt, Chat):
+        if not (isinstance(prompt, Chat) and prompt.images):
             return prompt, []
         check = partial(check_length, context=self.context, param="messages", at_least=True)
         return await open_images(prompt, self.images, check)

@@ -11,11 +11,11 @@ import tokenizers
 
 from tercet_engine.inputs import windows
 from tercet_engine.inputs.escaping import BREAK
-from tercet_engine.inputs.surrogates import replace_surrogates
 from tercet_engine.outputs.detokenizer import Detokenizer
 from tercet_engine.types.errors import LoadError, as_load_error
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _COUNTED_ABOVE = 2**21  # characters; the tokens of a shorter text are quick to make and to keep
 _SETTINGS = (
     *("eos_token_id", "special_tokens_map", "split_special_tokens"),
@@ -129,10 +129,6 @@ class Tokenizer:
             start += islice(tokens, len(line), None)
         return start
 
-    def encode_after(self, tag: str, text: str) -> list[int]:
-        """The text's tokens, when it follows this added token."""
-        return self.encode_escaped(tag + text)[1:]
-
     def decode(self, token_ids: Sequence[int]) -> str:
         """Special tokens are kept."""
         return str(self.fast.decode_batch([list(token_ids)], skip_special_tokens=False)[0])
@@ -185,6 +181,11 @@ class Tokenizer:
         if match := _BYTE_TOKEN.fullmatch(token):
             return bytes.fromhex(match[1])
         return token.replace("\u2581", " ").encode()
+
+
+def replace_surrogates(text: str) -> str:
+    """JavaScript leaves half an emoji when it cuts a string. That becomes U+FFFD."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
 def _load(source: Path | tokenizers.Tokenizer, config: Mapping[str, Any]) -> TokenizerData:

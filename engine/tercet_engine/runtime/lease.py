@@ -67,6 +67,8 @@ class Lease:
     def grant_credit(self, outputs: Iterable[Output[ChunkResult]]) -> None:
         """Let replies run further ahead, as these tokens have been read."""
         for output in outputs:
+            if output.end:  # it needs no more, and a failure has no tokens
+                continue
             before = self._read[output.request_id]
             self._read[output.request_id] = read = before + len(output.result.tokens)
             if read // (CREDIT // 2) > before // (CREDIT // 2):

@@ -21,22 +21,6 @@ _MAX_CRASHES = 3
 _STEPS_BEFORE_DOUBLING = 256  # of the token budget, after running out of memory
 
 
-class CrashTracker:
-    """Counts the worker crashes that each request has been in since its last output."""
-
-    def __init__(self) -> None:
-        self.crashes = Counter[int]()
-
-    def suspects(self) -> list[int]:
-        """One more crash would fail these, so each must run in a step of its own."""
-        return [each for each, count in self.crashes.items() if count >= _MAX_CRASHES - 1]
-
-    def record(self, request_ids: Collection[int]) -> bool:
-        """Whether this step was a single request, which has now crashed the workers too often."""
-        self.crashes.update(request_ids)
-        return len(request_ids) == 1 and self.crashes[min(request_ids)] >= _MAX_CRASHES
-
-
 class Recovery:
     """While it is `active`, it makes the plans. It shares `plans`, the steps in flight."""
 
@@ -47,14 +31,14 @@ class Recovery:
         self._runner = runner
         self._in_flight = plans
         self._halves: list[set[int]] = []  # of a failed step's requests, still to be retried
-        self._tracker = CrashTracker()
+        self._crashes = Counter[int]()  # of the workers, in a request's steps since its last output
         self._budget: int | None = None
         self._out_of_memory: set[int] = set()  # the requests of the step that lowered it
         self._steps_left = 0  # until `_budget` doubles
 
     @property
     def active(self) -> bool:
-        return bool(self.suspended or self._halves or self._tracker.crashes or self._budget)
+        return bool(self.suspended or self._halves or self._crashes or self._budget)
 
     def plan(self) -> tuple[AnyPlan, bool]:
         """The next step, and whether it must not overlap, so that a failure is clearly its own."""
@@ -63,7 +47,8 @@ class Recovery:
         while self._halves:
             if plan := self._scheduler.plan(self._budget, self._halves.pop()):
                 return plan, True
-        for request_id in self._tracker.suspects():
+        # One more crash would fail these, so each must run in a step of its own.
+        for request_id in [each for each, n in self._crashes.items() if n >= _MAX_CRASHES - 1]:
             if self._in_flight:
                 return [], True
             if plan := self._scheduler.plan(self._budget, {request_id}):
@@ -76,7 +61,7 @@ class Recovery:
 
     def note_progress(self, outputs: Iterable[Output[Any]], freed: Collection[int]) -> None:
         for request_id in *freed, *(output.request_id for output in outputs):
-            self._tracker.crashes.pop(request_id, None)
+            self._crashes.pop(request_id, None)
         self._out_of_memory.difference_update(freed)
         if not self._out_of_memory:
             self._budget = None
@@ -90,8 +75,10 @@ class Recovery:
             self._runner.discard()
         except WorkersLostError:
             self._suspend()
+            self._crashes.update(request_ids)
+            is_to_blame = len(request_ids) == 1 and self._crashes[request_ids[0]] >= _MAX_CRASHES
             message = f"the workers failed {_MAX_CRASHES} times in a step of this request"
-            return self._fail(request_ids[0], message) if self._tracker.record(request_ids) else []
+            return self._fail(request_ids[0], message) if is_to_blame else []
         tokens = max(sum(each.rows for each in plan) for plan in self._in_flight)
         self._roll_back()
         # A step that was over the budget is one long embedding input, which cannot be halved.

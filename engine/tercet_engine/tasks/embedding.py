@@ -9,8 +9,6 @@ from typing import NamedTuple
 
 from tercet_engine.checkpoints.saved_prompts import SavedPrompts
 from tercet_engine.inputs.limits import MAX_CHARACTERS_PER_TOKEN, check_ids, too_long
-from tercet_engine.inputs.threads import TokenizerThreads
-from tercet_engine.inputs.tokenizer import Tokenizer
 from tercet_engine.inputs.windows import in_batches
 from tercet_engine.runtime.lease import OpenLease
 from tercet_engine.tasks.batching import EncoderBatcher
@@ -42,11 +40,7 @@ class Embeddings:
 class Embedding(Task[EmbedCall, Embeddings]):
     capability, does, do = "embeddings", "makes embeddings", "make embeddings"
 
-    tokenizer: Tokenizer
-    threads: TokenizerThreads
     batcher: EncoderBatcher
-    vocabulary: int
-    context: int
     dimensions: int
     normalized: bool
     prompts: SavedPrompts
@@ -56,7 +50,7 @@ class Embedding(Task[EmbedCall, Embeddings]):
 
     async def prepare(self, call: EmbedCall, adapter: int, client: Client) -> Job[Embeddings]:
         self._check_output(call.dimensions, call.normalize)
-        inputs = await self.threads.run(lambda: self._tokenize(call), call.inputs)
+        inputs = await self.inputs.threads.run(lambda: self._tokenize(call), call.inputs)
         tokens = sum(len(each.token_ids) for each in inputs)
 
         @asynccontextmanager
@@ -69,28 +63,27 @@ class Embedding(Task[EmbedCall, Embeddings]):
     def _tokenize(self, call: EmbedCall) -> list[Tokens]:
         """This blocks."""
         inputs, prompt_name, input_type, _, _, keep = call
+        tokenizer = self.inputs.tokenizer
         if isinstance(inputs, str) or not inputs:
             raise InvalidRequestError("input must hold at least one text", "input")
         prompt = self.prompts.choose(prompt_name, input_type)
         texts = [text for text in inputs if isinstance(text, str)]
         if prompt and (prompt_name or input_type) and len(texts) < len(inputs):
             raise InvalidRequestError("input must be text, to have a prompt put before it", "input")
-        before, after = self.tokenizer.bos_and_eos()
+        before, after = tokenizer.bos_and_eos()
         [empty] = self._encode([""], prompt)
         if keep is not None and keep <= len(empty):
             raise InvalidRequestError(f"a cut to {keep} tokens leaves none of the text", "truncate")
         unpooled = 0
         if prompt and not self.include_prompt:
             # As sentence-transformers counts them: all but a last special token.
-            unpooled = len(empty) - (
-                self.tokenizer.decode(empty[-1:]) in self.tokenizer.special_texts
-            )
+            unpooled = len(empty) - (tokenizer.decode(empty[-1:]) in tokenizer.special_texts)
         encoded = self._encode(texts, prompt)
         checked = []
         for index, item in enumerate(inputs):
             ids = next(encoded) if isinstance(item, str) else self._check_ids(item, before, after)
-            if keep is not None and len(ids) > (limit := min(keep, self.context)):
-                if self.tokenizer.truncates_left:
+            if keep is not None and len(ids) > (limit := min(keep, self.inputs.context)):
+                if tokenizer.truncates_left:
                     ids = before + ids[len(ids) - limit + len(before) :]
                 else:
                     ids = ids[: limit - len(after)] + after
@@ -121,16 +114,14 @@ class Embedding(Task[EmbedCall, Embeddings]):
 
     @property
     def _max_characters(self) -> int:
-        return self.context * MAX_CHARACTERS_PER_TOKEN
+        return self.inputs.context * MAX_CHARACTERS_PER_TOKEN
 
     def _encode(self, texts: Sequence[str], prompt: str) -> Iterator[list[int]]:
         """Only what could fit is tokenized."""
-        most = self._max_characters
-        kept = slice(-most, None) if self.tokenizer.truncates_left else slice(most)
+        tokenizer, most = self.inputs.tokenizer, self._max_characters
+        kept = slice(-most, None) if tokenizer.truncates_left else slice(most)
         for some in in_batches(prompt + text[kept] for text in texts):
-            yield from self.tokenizer.encode_all(
-                [t.lower() if self.lower_case else t for t in some]
-            )
+            yield from tokenizer.encode_all([t.lower() if self.lower_case else t for t in some])
 
     def _check_ids(self, item: Sequence[int], before: list[int], after: list[int]) -> list[int]:
         """Token ids from another model's tokenizer would silently give a meaningless vector."""
@@ -141,13 +132,13 @@ class Embedding(Task[EmbedCall, Embeddings]):
                 "Send text; in LangChain, set check_embedding_ctx_length=False",
                 "input",
             )
-        check_ids(ids, self.vocabulary, "input")
+        check_ids(ids, self.inputs.vocabulary, "input")
         return ids
 
     def _check_length(self, tokens: int, name: str) -> None:
         if not tokens:
             raise InvalidRequestError(f"{name} has no tokens", "input")
-        if tokens > self.context:
+        if tokens > self.inputs.context:
             advice = " Split the text, or ask for it to be cut with truncate_prompt_tokens."
             problem = f"{name} has {tokens} tokens or more, which"
-            raise too_long(problem, self.context, "input", advice)
+            raise too_long(problem, self.inputs.context, "input", advice)

@@ -5,12 +5,11 @@ from abc import abstractmethod
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from tercet_engine.checkpoints.generation_config import ModelDefaults
 from tercet_engine.fair_limiter import on_behalf_of
 from tercet_engine.inputs.processor import InputProcessor
-from tercet_engine.inputs.threads import TokenizerThreads
 from tercet_engine.runtime.lease import OpenLease
 from tercet_engine.tasks.batching import EncoderBatcher
 from tercet_engine.tasks.document_windows import PairLimits
@@ -56,18 +55,16 @@ class Ranking:
 @dataclass(frozen=True, kw_only=True)
 class Reranking(Task[RerankCall, Ranking]):
     capability, does, do = "rerank", "reranks", "rerank"
+    answer_tokens: ClassVar[int] = 0
+    """The room that a pair must leave in the context."""
 
     pairs: PairFormat
-    threads: TokenizerThreads
-    context: int
-    """The most tokens in a pair."""
 
     async def prepare(self, call: RerankCall, adapter: int, client: Client) -> Job[Ranking]:
-        call = call._replace(
-            limits=call.limits._replace(total=min(call.limits.total, self.context))
-        )
+        total = min(call.limits.total, self.inputs.context - self.answer_tokens)
+        call = call._replace(limits=call.limits._replace(total=total))
         texts = [call.query, *call.documents]
-        encoded = await self.threads.run(lambda: _encode_pairs(self.pairs, call), texts)
+        encoded = await self.inputs.threads.run(lambda: _encode_pairs(self.pairs, call), texts)
         indices, pairs = zip(*encoded, strict=True)
         tokens = sum(len(pair.token_ids) for pair in pairs)
 
@@ -104,6 +101,8 @@ class Judge(Reranking):
     request of its own. The prefix cache shares the prompt between them, and the query among all.
     """
 
+    answer_tokens = 1
+
     inputs: InputProcessor
     answers: Sequence[int]
     """The tokens for "yes" and "no"."""
@@ -137,15 +136,9 @@ def find_judge(
     sources = inputs.renderer.template.source, qwen3_template(tokenizer, config)
     if not (pairs := find_template(tokenizer, sources, escapes=escapes)):
         return None
-    return Judge(
-        open_lease=open_lease,
-        pairs=pairs,
-        threads=inputs.threads,
-        context=inputs.context - 1,  # the answer takes a token
-        # Or the checkpoint's generation settings could penalize an answer, or forbid it.
-        inputs=replace(inputs, defaults=ModelDefaults()),
-        answers=(yes, no),
-    )
+    # Or the checkpoint's generation settings could penalize an answer, or forbid it.
+    inputs = replace(inputs, defaults=ModelDefaults())
+    return Judge(inputs=inputs, open_lease=open_lease, pairs=pairs, answers=(yes, no))
 
 
 def _encode_pairs(pairs: PairFormat, call: RerankCall) -> list[Pair]:

@@ -6,6 +6,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
+from tercet_engine.inputs.text import TextInputs
 from tercet_engine.runtime.lease import OpenLease
 from tercet_engine.types.client import Client
 from tercet_engine.types.errors import GenerationError
@@ -32,6 +33,7 @@ class Task(ABC, Generic[Call, Result]):
     do: ClassVar[str]
     """For the error "this model {does}, and cannot {do}"."""
 
+    inputs: TextInputs
     open_lease: OpenLease
     """Only `Engine` calls it, so that every lease is counted."""
 
