@@ -183,7 +183,7 @@ async def test_bodies_beyond_the_limit_are_refused_and_small_ones_pass(tiny, ste
 
 @pytest.mark.parametrize("path", [SOCKET, "/v1/responses"])
 async def test_a_websocket_message_counts_from_its_first_byte(tiny, path):
-    large = chat(input="a", max_output_tokens=1, padding="é" * 100_000)  # of 600 kB, as ASCII
+    large = chat(input="a", max_tokens=1, padding="é" * 100_000)  # of 600 kB, as ASCII
     kind, last = ("chat", "done") if path == SOCKET else ("response.create", "response.incomplete")
 
     async def ask():

@@ -1,18 +1,20 @@
 """Reads an HTTP request's body or a WebSocket's message, with a maximum size and a minimum rate."""
 
 import zlib
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
 import trio
 
+from tercet_server.http.connection_limit import has_unread_input
 from tercet_server.http.errors import ApiError, invalid
 
-Part = Mapping[str, Any]
+Part = dict[str, Any]
 """An ASGI event with `body` and `more_body`. `connection.py` gives WebSockets these too."""
 Receive = Callable[[], Awaitable[Part]]
 
 _MIN_BYTES_PER_SECOND = 8192
+_CATCH_UP_SECONDS = 1  # for a server that is behind with reading
 _INFLATED_SLICE = 2**20
 
 
@@ -40,20 +42,19 @@ class Body:
         """`length` and `encoding` are as declared. Raises `EOFError` if the client leaves first."""
         inflater, received = _inflater(encoding.strip().lower()), 0
         self._make_room(length)
-        with trio.move_on_after(self._stall_timeout) as timeout:
-            while "body" in (part := await receive()):
-                self._make_room(received := received + len(part["body"]))
-                if inflater:
-                    await self._inflate(inflater, part["body"], is_last=not part["more_body"])
-                else:
-                    self.data += part["body"]
-                if not part["more_body"]:
-                    return
-                # Each byte extends the deadline a little, so a trickle cannot hold its room.
-                earned = timeout.deadline + len(part["body"]) / _MIN_BYTES_PER_SECOND
-                timeout.deadline = min(earned, trio.current_time() + self._stall_timeout)
-            raise EOFError
-        raise ApiError(408, "request_timeout", "the request's body came too slowly")
+        deadline = trio.current_time() + self._stall_timeout
+        while "body" in (part := await _receive_by(deadline, receive)):
+            self._make_room(received := received + len(part["body"]))
+            if inflater:
+                await self._inflate(inflater, part["body"], is_last=not part["more_body"])
+            else:
+                self.data += part["body"]
+            # Each byte extends the deadline a little, so a trickle cannot hold its room.
+            now, earned = trio.current_time(), len(part.pop("body")) / _MIN_BYTES_PER_SECOND
+            deadline = min(max(deadline, now) + earned, now + self._stall_timeout)
+            if not part["more_body"]:
+                return
+        raise EOFError
 
     def close(self) -> None:
         """In place, as frames that refer to the bytes may wait for the garbage collector."""
@@ -78,6 +79,15 @@ class Body:
         if size > self._claimed:
             self._claim(size)
             self._claimed = size
+
+
+async def _receive_by(deadline: float, receive: Receive) -> Part:
+    while True:
+        with trio.move_on_at(deadline):
+            return await receive()
+        if not has_unread_input():
+            raise ApiError(408, "request_timeout", "the request's body came too slowly")
+        deadline = trio.current_time() + _CATCH_UP_SECONDS
 
 
 def _inflater(encoding: str) -> "zlib._Decompress | None":

@@ -5,10 +5,12 @@ All use of Hypercorn's private classes is here, and it is why the minor version 
 
 import copy
 import json
+import math
 import os
 import re
 import socket
 import sys
+from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -27,13 +29,19 @@ from hypercorn.trio.tcp_server import TCPServer
 from wsproto.events import Ping
 
 from tercet_engine import leaves
-from tercet_server.http.connection_limit import ConnectionLimit, note_progress, note_received
+from tercet_server.http.connection_limit import (
+    ConnectionLimit,
+    has_unread_input,
+    note_progress,
+    note_received,
+)
 from tercet_server.http.errors import ApiError
 
 logger = structlog.get_logger(__name__)
 
 _ACCEPT_BURST = 32
 _PART_BYTES = 2**16  # the most that is parsed at once, and so the most in one ASGI event
+_QUEUED_PARTS = 2  # their bytes are counted only once a `Body` has them
 _READ_AHEAD, _READ_AHEAD_OF_ALL = 2**20, 64 * 2**20
 # A WebSocket frame takes microseconds to parse, and may be only six bytes long.
 _FRAMES_SLICE, _FRAMES_SECONDS = 2048, 0.001
@@ -105,7 +113,7 @@ class _Connection(TCPServer):
         self.config.graceful_timeout = max(self.config.graceful_timeout, drain_timeout)
         self.config = config = copy.copy(self.config)
         config.keep_alive_timeout = min(config.keep_alive_timeout, stall_timeout)  # slow headers
-        config.max_app_queue_size = 2  # its bytes are counted only once a `Body` has them
+        config.max_app_queue_size = _QUEUED_PARTS
         config.websocket_max_message_size = sys.maxsize  # a `Body` has the limit
         config.websocket_ping_interval = None
         self._stall_timeout = stall_timeout
@@ -114,6 +122,7 @@ class _Connection(TCPServer):
         if isinstance(self.stream, trio.SSLStream):
             self.stream.context.set_alpn_protocols(["http/1.1"])
         self._unparsed = bytearray()
+        self._last_parts = deque[dict[str, Any]](maxlen=_QUEUED_PARTS + 2)  # and one at each end
         self._unparsed_changed = trio.lowlevel.ParkingLot()
 
     async def run(self) -> None:
@@ -128,7 +137,9 @@ class _Connection(TCPServer):
             names = ", ".join(type(each).__name__ for each in leaves(error))  # no client's text
             logger.warning("dropped a connection that broke protocol", error=names)
         finally:
-            self._unparsed.clear()  # Hypercorn's reference cycles keep this object for a while
+            # Reference cycles in Hypercorn would keep these for the garbage collector.
+            for held in self._unparsed, *self._last_parts:
+                held.clear()
             await self._linger()
 
     def _has_input(self) -> bool:
@@ -165,6 +176,7 @@ class _Connection(TCPServer):
         stock = self.protocol
         protocol = stock.protocol = _Http1(
             self._stall_timeout,
+            self._last_parts.append,
             *(self.app, self.config, self.context, stock.task_group, stock.state),
             *(stock.ssl, stock.client, stock.server, self.protocol_send),
         )
@@ -176,12 +188,14 @@ class _Connection(TCPServer):
                 self._unparsed += data
                 self._unparsed_changed.unpark_all()
                 if len(self._unparsed) > _PART_BYTES:
-                    await self._wait_for_parser()
+                    await self._wait_for_parser(protocol)
         await self._close()
 
-    async def _wait_for_parser(self) -> None:
+    async def _wait_for_parser(self, protocol: "_Http1") -> None:
         room = min(_READ_AHEAD, _READ_AHEAD_OF_ALL // self._limit.open)
-        with trio.fail_after(self._stall_timeout):
+        # Input behind a whole request waits for its reply, and could hide a hang-up until then.
+        is_pipelined = protocol.connection.their_state in (h11.DONE, h11.MUST_CLOSE)
+        with trio.fail_after(self._stall_timeout if is_pipelined else math.inf):
             while len(self._unparsed) > max(room, _PART_BYTES):
                 await self._unparsed_changed.park()
 
@@ -217,8 +231,9 @@ class _Connection(TCPServer):
 
 
 class _Http1(H11Protocol):
-    def __init__(self, stall_timeout: float, *stock_arguments: Any) -> None:
-        super().__init__(*stock_arguments)
+    def __init__(self, stall_timeout: float, on_part: Callable[[Any], None], *stock: Any) -> None:
+        super().__init__(*stock)
+        self._on_part = on_part
         self.unanswered_pings = 0
         self._stall_timeout = stall_timeout
         self.connection = _Parser(h11.SERVER, self.config.h11_max_incomplete_size)
@@ -268,9 +283,18 @@ class _Http1(H11Protocol):
                 http_version=request.http_version,
             )
         await super()._create_stream(request)
-        if isinstance(stream := self.stream, WSStream) and stream.app_put:
-            stream.app_put = partial(_put_as_part, stream.app_put)
-            self.task_group.spawn(self._ping, stream)
+        if put := getattr(stream := self.stream, "app_put", None):
+            vars(stream)["app_put"] = partial(self._put, put)
+            if isinstance(stream, WSStream):
+                self.task_group.spawn(self._ping, stream)
+
+    async def _put(self, put: Callable[[Any], Awaitable[None]], event: dict[str, Any]) -> None:
+        """A WebSocket's message gets the fields of an HTTP body's part."""
+        if "text" in event:
+            event["body"] = event.pop("bytes") or (event.pop("text") or "").encode()
+            event.setdefault("more_body", False)
+        self._on_part(event)
+        await put(event)
 
     async def _ping(self, stream: WSStream) -> None:
         """Drop a silent peer. It counts pings, so that a server which stood still blames nobody."""
@@ -278,17 +302,10 @@ class _Http1(H11Protocol):
         await trio.sleep(seconds)  # a ping at once crashes a trio-websocket that closes at once
         while self.unanswered_pings * seconds < self._stall_timeout:
             if stream.handshake.accepted:
-                self.unanswered_pings += 1
+                self.unanswered_pings += not has_unread_input()  # its pong may be among that
                 await stream._send_wsproto_event(Ping())
             await trio.sleep(seconds)
         await self.send(Closed())
-
-
-async def _put_as_part(put: Callable[[Any], Awaitable[None]], event: Any) -> None:
-    if event["type"] == "websocket.receive":
-        data = event["bytes"] if event["text"] is None else event["text"].encode()
-        event = {"body": data, "more_body": event.get("more_body", False)}
-    await put(event)
 
 
 class _Parser(h11.Connection):

@@ -85,6 +85,11 @@ class _Connection:
 _current = ContextVar[_Connection | None]("connection", default=None)
 
 
+def has_unread_input() -> bool:
+    """If so, it is the server that is slow, and not this task's client."""
+    return bool((connection := _current.get()) and connection.has_input())
+
+
 def note_progress() -> None:
     """A connection whose request is arriving is the last of the idle ones to be closed."""
     if connection := _current.get():
