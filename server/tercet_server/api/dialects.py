@@ -20,7 +20,7 @@ async def _openapi() -> bytes:
 
 
 TERCET = Dialect(
-    claims=lambda path, headers: True,
+    paths=("/",),
     routes=[
         *(route for module in (rerank, tokenize, status, admin) for route in module.ROUTES),
         Route("GET", "/openapi.json", _openapi),

@@ -36,7 +36,7 @@ class ToyRenderer(rendering.ResponseRenderer):
 
 
 TOY = Dialect(
-    claims=lambda path, headers: path.startswith("/toy/"),
+    paths=("/toy/",),
     read=lambda data: dict(parse_qsl(data.decode())),
     framing=Framing("application/x-ndjson", lambda event: json.dumps(event) + "\n"),
     error_body=lambda error: {"oops": error.code},

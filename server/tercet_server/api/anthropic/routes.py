@@ -3,8 +3,6 @@
 from datetime import UTC, datetime
 from functools import partial
 
-from werkzeug.datastructures import Headers
-
 from tercet_server.api.anthropic.renderer import MessagesRenderer
 from tercet_server.api.anthropic.request import MessagesRequest, prompt_tokens
 from tercet_server.api.common.dialect import Dialect, Route, generating
@@ -53,12 +51,6 @@ def _card(served: ServedName) -> Json:
     }
 
 
-def _claims(path: str, headers: Headers) -> bool:
-    """OpenAI's API has `/v1/models` too, so there only a header tells the two apart."""
-    asks_for_cards = path.startswith("/v1/models") and "anthropic-version" in headers
-    return asks_for_cards or path.startswith("/v1/messages")
-
-
 def _error_body(error: ApiError) -> Json:
     usual = "api_error" if error.status >= 500 else error.type
     fields: Json = {"type": _ERROR_TYPES.get(error.status, usual), "message": str(error)}
@@ -70,7 +62,8 @@ def _error_body(error: ApiError) -> Json:
 _parse = partial(parse_generation, MessagesRequest)
 
 ANTHROPIC = Dialect(
-    claims=_claims,
+    paths=("/v1/messages",),
+    shared_paths={"/v1/models": "anthropic-version"},
     framing=NAMED_SERVER_SENT_EVENTS,
     error_body=_error_body,
     routes=[

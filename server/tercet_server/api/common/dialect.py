@@ -1,7 +1,7 @@
 """An API dialect: its routes, and how it reads a body, frames a stream and shapes an error."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -57,13 +57,19 @@ class Route(NamedTuple):
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Dialect:
     routes: Sequence[Route]
-    claims: Callable[[str, Headers], bool]
-    """Whether a request with this path is its to answer, even with a 401 or a 404."""
+    paths: tuple[str, ...]
+    """It answers every request whose path begins with one of these, even with a 401 or a 404."""
+    shared_paths: Mapping[str, str] = field(default_factory=dict)
+    """Paths that another API has too, each with the header that only this one's clients send."""
     read: Callable[[bytearray], Json] = load_object
     """Decodes an HTTP body or a WebSocket's message."""
     framing: Framing = SERVER_SENT_EVENTS
     """For streams over HTTP. On a WebSocket, each event is a message."""
     error_body: Callable[[ApiError], Json] = lambda error: error.body
+
+    def claims(self, path: str, headers: Headers) -> bool:
+        shared = (start for start, header in self.shared_paths.items() if header in headers)
+        return path.startswith((*self.paths, *shared))
 
     async def answer(self, route: Route, /, **variables: str) -> Any:
         """Serve the current request, which has matched this route."""

@@ -9,9 +9,7 @@ from tercet_server.api.openai.embeddings import EmbeddingRequest, embeddings
 from tercet_server.api.openai.models import get_model, list_models
 
 OPENAI = Dialect(
-    claims=lambda path, _: path.startswith(
-        ("/v1/chat", "/v1/completions", "/v1/embeddings", "/v1/models")
-    ),
+    paths=("/v1/chat", "/v1/completions", "/v1/embeddings", "/v1/models"),
     framing=SERVER_SENT_EVENTS._replace(end="data: [DONE]\n\n"),
     routes=[
         generating("/v1/chat/completions", ChatRequest, ChatRenderer, "OpenAI's chat completions."),

@@ -44,7 +44,7 @@ def _find(key: str) -> StoredResponse:
 
 
 RESPONSES = Dialect(
-    claims=lambda path, _: path.startswith("/v1/responses"),
+    paths=("/v1/responses",),
     framing=NAMED_SERVER_SENT_EVENTS,
     routes=[
         Route("POST", "/v1/responses", create, ResponsesRequest, in_batches=True),
