@@ -20,7 +20,7 @@ from tercet_kernels.caches import BLOCK_SIZE
 logger = logging.getLogger(__name__)
 
 _MIN_CONFIDENCE = math.log(0.35)  # in all the drafts so far; below it, another does not pay
-_TOLERATED_MISSES = 3  # rounds in a row with no draft accepted
+_TOLERATED_MISSES = 4  # rounds in a row with no draft accepted
 _MAX_PAUSE = 64
 
 

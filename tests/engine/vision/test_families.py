@@ -49,6 +49,13 @@ async def test_a_reply_to_images_is_the_same_alone_cached_and_in_a_crowd(folder_
     assert alone[0] != alone[1]
 
 
+async def test_a_prompt_is_not_scored_if_a_step_has_no_logits_for_a_whole_image(folder_of):
+    async with open_engine(folder_of("gemma3"), step_tokens=7) as engine:
+        with pytest.raises(InvalidRequestError, match="logprobs are not available"):
+            await complete(engine, chat(TEXT, *PICTURES), echo=True, **REPLY)
+        assert engine.statistics().steps == 0
+
+
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma4"])
 async def test_two_workers_see_an_image_as_one_process_does(folder_of, family, forked_workers):
     found = []
