@@ -47,7 +47,7 @@ class Speculation:
             if drafter := next((each for each in self._drafters if each.can_draft(decode)), None):
                 chosen.setdefault(drafter, []).append(decode)
         share = rows // sum(map(len, chosen.values())) if chosen else 0
-        # A reply with drafts in flight is not in this plan, and the others must not leave it out.
+        # A reply with drafts in flight is not in this plan, and would miss every other step.
         if earlier and (share or (rows and any(chunk.drafts for chunk in earlier[0]))):
             self._scheduler.rollback(in_flight.pop())
             return []

@@ -1,7 +1,7 @@
 """The waiting requests, and whose turn is next.
 
 Each client has a virtual token counter (Sheng et al., 2024): the tokens computed for it, over its
-weight. The next place goes to the tenant with the lowest, and then to its user with the lowest.
+weight. The next request to start is of the tenant with the lowest, and of its user with the lowest.
 """
 
 import math
@@ -11,9 +11,9 @@ from typing import Generic
 from tercet_engine.scheduler.client_queue import ClientQueue, Entry
 from tercet_engine.types.client import Client
 
-# A running reply counts as this many more tokens, so that places which come free together are
-# divided, and a client that has none goes first.
-_TOKENS_PER_PLACE = 64
+# A running reply counts as this many more tokens. So a client with none running goes first, and
+# when several replies end together, one client does not replace them all.
+_TOKENS_PER_REPLY = 64
 
 
 class _Share(Generic[Entry]):
@@ -73,7 +73,7 @@ class _Share(Generic[Entry]):
         yield from sorted(others, key=self._cost)
 
     def _cost(self, child: "_Share[Entry]") -> float:
-        return max(child.tokens, self.floor) + child.running * _TOKENS_PER_PLACE / child.weight
+        return max(child.tokens, self.floor) + child.running * _TOKENS_PER_REPLY / child.weight
 
 
 class FairQueue(Generic[Entry]):
@@ -101,7 +101,7 @@ class FairQueue(Generic[Entry]):
         self._change(entry.request.client, waiting=-1).queue.remove(entry)
 
     def start(self, entry: Entry) -> None:
-        """It leaves the queue, and holds a place until `stop`."""
+        """It leaves the queue, and counts as running until `stop`."""
         self._change(entry.request.client, running=1)
         del self[entry.request.id]
 

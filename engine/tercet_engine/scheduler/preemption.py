@@ -1,4 +1,4 @@
-"""Which running sequences give way, when blocks or places run out."""
+"""Which running sequences give way, when blocks run out or the batch is full."""
 
 from collections.abc import Iterable
 from operator import attrgetter
@@ -30,14 +30,14 @@ class PreemptionOrder:
         """Those that a waiting sequence may preempt, in order."""
         its_key, client = self._key_if_admitted(candidate), candidate.request.client
         keys = sorted((key for key in self._by_key if key > its_key), reverse=True)
-        has_place = keys and any(s.request.client.id == client.id for s in self._by_key.values())
+        is_served = keys and any(s.request.client.id == client.id for s in self._by_key.values())
 
         def gives_way(key: SortKey) -> bool:
             (stalled, _, turn), other = key, self._by_key[key].request.client
             if other.id == client.id:
                 return stalled or other.priority >= client.priority
-            # Another client's places are its fair share, even if one request has several of them.
-            return stalled or turn > candidate.turn or not has_place
+            # Another client's running replies are its fair share, even if they are one request's.
+            return stalled or turn > candidate.turn or not is_served
 
         return [self._by_key[key] for key in keys if gives_way(key)]
 

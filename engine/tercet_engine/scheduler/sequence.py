@@ -28,9 +28,9 @@ class SequenceState:
         self.stalled = False
         """Whether its reader has stopped, rather than fallen behind for a moment."""
         self.arrival = 0
-        """Its place in the order of joining the queue."""
+        """Lower for a sequence that joined the queue earlier."""
         self.turn = math.inf
-        """Its place in the order of first being offered a place in the batch."""
+        """Lower for a sequence that was first considered for admission earlier."""
         self.computed = 0
         """Tokens that are in its caches, or will be after the steps in flight."""
         self.max_committed = 0

@@ -24,7 +24,7 @@ class Grammar(NamedTuple):
     covers_reply: bool
     """Whether it constrains the whole reply, rather than only its tool calls."""
     unenforced: tuple[str, ...] = ()
-    """The keywords that were left out of its schemas, each with its place."""
+    """The keywords that were left out of its schemas, each with its path."""
 
 
 class InputEmbeddings(NamedTuple):
