@@ -20,7 +20,6 @@ from tercet_server.api.common.rendering import json_response
 from tercet_server.api.common.state import ServerState, request_scope
 from tercet_server.api.dialects import DIALECTS, TERCET, all_routes
 from tercet_server.http.access import AccessControl
-from tercet_server.http.caller import Caller
 from tercet_server.http.connection_limit import keep_connection
 from tercet_server.http.errors import ApiError, api_error
 from tercet_server.ui import routes as ui
@@ -43,7 +42,8 @@ class Application:
         headers = Headers([(k.decode("latin-1"), v.decode("latin-1")) for k, v in asgi["headers"]])
         dialect = next(each for each in self._routers if each.claims(path, headers))
         cors = self._access.cors_headers(headers)
-        caller, refusal = self._identify(asgi, path, headers)
+        address = (asgi.get("client") or ("", 0))[0]
+        caller, refusal = self._access.identify(path, headers, address)
         # The request's scope is opened here, as a route returns before its response has been sent.
         async with self.server.requests.open(path, caller) as scope:
             # OpenAI's clients look for the first name, and Anthropic's for the second.
@@ -70,14 +70,6 @@ class Application:
             busy = keep_connection() if asgi["type"] == "http" else nullcontext()
             with busy, on_behalf_of(scope.client):
                 await self._routers[dialect](inner, _receive_nothing, exchange.send)
-
-    def _identify(self, asgi: Any, path: str, headers: Headers) -> tuple[Caller, ApiError | None]:
-        key, refusal = self.server.keys.anonymous, None
-        try:
-            key = self._access.check(path, headers)
-        except ApiError as error:
-            refusal = error
-        return Caller.from_headers(key, (asgi.get("client") or [""])[0], headers), refusal
 
 
 def _router(dialect: Dialect) -> QuartTrio:

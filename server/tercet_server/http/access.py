@@ -1,12 +1,14 @@
-"""Access control: which key a route needs, CORS, and without a key, Host and Origin checks."""
+"""Who has sent a request, and whether it may pass: by its key, or else its Host and Origin."""
 
 import ipaddress
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 from urllib.parse import unquote, urlsplit
 
 from werkzeug.datastructures import Headers
 
+from tercet_engine import Client
 from tercet_server.http.errors import ApiError
 from tercet_server.http.keys import Key, KeyRing
 
@@ -14,6 +16,32 @@ _OPEN_PATHS = re.compile(r"/|/health(/live)?|/ui/static/[\w.]+")  # the page ask
 _STATUS_PATHS = "/health", "/metrics", "/ui/status"  # these show the admin key everything
 _KEY_PROTOCOL = "key."
 _EXPOSED_HEADERS = "retry-after, x-request-id, x-should-retry, x-unenforced-keywords"
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
+_MAX_LENGTH = 256
+
+
+@dataclass(frozen=True)
+class Caller:
+    key: Key
+    address: str = ""
+    request_id: str | None = None
+    """Its own, from `X-Request-Id`."""
+    traceparent: str | None = None
+
+    @property
+    def trace_id(self) -> str | None:
+        return self.traceparent and self.traceparent.split("-")[1]
+
+    def client(self, user: str = "", priority: int = 0, cache_salt: str = "") -> Client:
+        """Clients are told apart by key, then by `user`, and without that by address."""
+        return Client(
+            tenant=self.key.tenant,
+            user=f"user {user[:_MAX_LENGTH]}" if user else self.address,
+            weight=self.key.settings.weight,
+            max_running=self.key.settings.max_running,
+            priority=priority,
+            cache_salt=cache_salt,
+        )
 
 
 class AccessControl:
@@ -31,7 +59,18 @@ class AccessControl:
         self._hosts = set(map(_host_name, hosts))
         self._exposed = exposed
 
-    def check(self, path: str, headers: Headers) -> Key:
+    def identify(self, path: str, headers: Headers, address: str) -> tuple[Caller, ApiError | None]:
+        """One that may not pass is anonymous, and comes with its refusal."""
+        key, refusal = self._keys.anonymous, None
+        try:
+            key = self._check(path, headers)
+        except ApiError as error:
+            refusal = error
+        parent = _TRACEPARENT.match(headers.get("traceparent", "").lower())
+        request_id = headers.get("x-request-id", "")[:_MAX_LENGTH]
+        return Caller(key, address, request_id or None, parent[0] if parent else None), refusal
+
+    def _check(self, path: str, headers: Headers) -> Key:
         """The request's API key. Raises an `ApiError` if it may not pass."""
         keys, offered = self._keys, _offered_keys(headers)
         if path == "/admin" or path.startswith("/admin/"):

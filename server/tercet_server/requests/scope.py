@@ -19,8 +19,7 @@ from tercet_server.http.errors import ApiError, api_error, drop_traceback, inval
 from tercet_server.models.manager import ModelManager, ServedName
 from tercet_server.requests.body_budget import BodyBudget
 from tercet_server.requests.images import ImageFetcher
-from tercet_server.requests.stats import Outcome, RequestStats
-from tercet_server.telemetry.logs import IgnoredFields
+from tercet_server.requests.stats import IgnoredFields, Outcome, RequestStats
 
 MAX_COLLECTED_LOGPROBS = 250_000
 

@@ -2,18 +2,20 @@
 
 import secrets
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, Self
 
 import structlog
 import trio
 
 from tercet_engine import Piece, Stream, Ticket, Usage
-from tercet_server.http.caller import Caller
+from tercet_server.http.access import Caller
 from tercet_server.http.errors import ApiError
 from tercet_server.telemetry.metrics import Metrics
 
 logger = structlog.get_logger(__name__)
+
+_MAX_IGNORED_FIELDS = 256
 
 Outcome = Literal[
     "completed", "cancelled", "deadline", "disconnected", "rejected", "overloaded", "failed"
@@ -113,3 +115,16 @@ class RequestStats:
                 self._metrics.key_tokens.labels(key, kind).inc(known.get(f"{kind}_tokens", 0))
         if self._record_span:
             self._record_span(known, self.caller.traceparent)
+
+
+class IgnoredFields:
+    """Logs each request field that has no effect here, the first time that it comes."""
+
+    def __init__(self) -> None:
+        self._seen: set[str] = set()
+
+    def note(self, names: Iterable[str], route: str) -> None:
+        for name in names:
+            if name not in self._seen and len(self._seen) < _MAX_IGNORED_FIELDS:
+                self._seen.add(name)
+                logger.warning("ignoring a request field", field=name, route=route)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import trio
 
-from tercet_server.http.caller import Caller
+from tercet_server.http.access import Caller
 from tercet_server.requests.scope import RequestScope, Shared
 from tercet_server.requests.stats import RecordSpan, RequestStats
 from tercet_server.telemetry.metrics import Metrics

@@ -2,14 +2,9 @@
 
 import logging
 import sys
-from collections.abc import Iterable
 
 import structlog
 from structlog.typing import Processor
-
-logger = structlog.get_logger(__name__)
-
-_MAX_IGNORED_FIELDS = 256
 
 
 def configure_logging(level: int = logging.INFO) -> None:
@@ -46,16 +41,3 @@ def configure_logging(level: int = logging.INFO) -> None:
         logger_factory=structlog.stdlib.LoggerFactory(),
         cache_logger_on_first_use=True,
     )
-
-
-class IgnoredFields:
-    """Logs each request field that has no effect here, the first time that it comes."""
-
-    def __init__(self) -> None:
-        self._seen: set[str] = set()
-
-    def note(self, names: Iterable[str], route: str) -> None:
-        for name in names:
-            if name not in self._seen and len(self._seen) < _MAX_IGNORED_FIELDS:
-                self._seen.add(name)
-                logger.warning("ignoring a request field", field=name, route=route)

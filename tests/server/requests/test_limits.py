@@ -8,7 +8,7 @@ import trio.testing
 
 from tercet_server.api.common import rendering
 from tercet_server.api.openai.chat import ChatRequest
-from tercet_server.http.caller import Caller
+from tercet_server.http.access import Caller
 from tercet_server.http.errors import ApiError
 from tercet_server.requests import scope as request_scope
 from tests.helpers import until
