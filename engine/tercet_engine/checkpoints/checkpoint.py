@@ -101,9 +101,8 @@ class Checkpoint:
 
     def weight_files(self, subfolder: str = "") -> list[Path]:
         prefix = f"{subfolder}/" if subfolder else ""
-        is_pickled = self._has_weights(prefix + _PICKLE) and not self._has_weights(
-            prefix + _SAFETENSORS
-        )
+        has_safetensors = self._has_weights(prefix + _SAFETENSORS)
+        is_pickled = self._has_weights(prefix + _PICKLE) and not has_safetensors
         if is_pickled and not self._allow_pickle:
             raise LoadError(
                 f"{self._name} has no {prefix}{_SAFETENSORS}, only {_PICKLE}, which is a pickle; "

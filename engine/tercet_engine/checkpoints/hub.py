@@ -71,10 +71,8 @@ class Repository:
                 download = partial(huggingface_hub.snapshot_download, name, **small)
                 self.folder = Path(_in_thread(download, check_cancelled))
         for file in filter(_is_small, self.files):
-            if (
-                any(fnmatch(file, each) for each in _DECISIVE)
-                and not (self.folder / file).is_file()
-            ):
+            is_decisive = any(fnmatch(file, each) for each in _DECISIVE)
+            if is_decisive and not (self.folder / file).is_file():
                 self.fetch(file)
 
     def fetch(self, file: str) -> None:

@@ -5,13 +5,11 @@ None of them holds a block after it returns, so the scheduler's counts stay as t
 
 import weakref
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from tercet_engine.disk_cache.cache_folder import Bytes
+from tercet_engine.runtime.device import Device
 from tercet_engine.scheduler.blocks import BlockPool
-
-if TYPE_CHECKING:
-    from tercet_engine.runtime.device import Device
 
 
 class InMemory(NamedTuple):
@@ -21,7 +19,7 @@ class InMemory(NamedTuple):
 
 
 class BlockTransfer:
-    def __init__(self, pool: BlockPool, device: "Device") -> None:
+    def __init__(self, pool: BlockPool, device: Device) -> None:
         self.is_enabled = True
         self._pool = pool
         self._device: Device = weakref.proxy(device)  # a closed engine must not keep its model

@@ -15,10 +15,9 @@ from tercet_engine.loading.backends import choose_max_running, for_transformers,
 from tercet_engine.loading.encoder_modules import load_modules
 from tercet_engine.loading.memory.amounts import device_id
 from tercet_engine.loading.memory.sizing import Room
-from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
+from tercet_engine.loading.spec import EmbeddingShape, LoadSpec, MemoryProfile, Placement
 from tercet_engine.models.embedders.eager import EagerEncoder
 from tercet_engine.models.embedders.packed import PackedEncoder
-from tercet_engine.models.embedders.shape import EmbeddingShape
 from tercet_engine.runtime.encoder_runner import Encoder
 from tercet_engine.types.encoding import Tokens
 from tercet_engine.types.errors import LoadError
@@ -138,7 +137,6 @@ def _blaming_own_code(config: Any) -> Iterator[None]:
         yield
     except LoadError as error:
         if getattr(config, "auto_map", None) and "the weights" in str(error):
-            raise LoadError(
-                f"this model needs code of its own, which is never run: {error}"
-            ) from error
+            problem = "this model needs code of its own, which is never run"
+            raise LoadError(f"{problem}: {error}") from error
         raise

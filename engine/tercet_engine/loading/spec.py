@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tercet_engine.loading.memory.amounts import Reserved
 from tercet_engine.models.architecture import Architecture
-from tercet_engine.models.embedders.shape import EmbeddingShape
 from tercet_engine.models.shard import UNSHARDED, Shard
 from tercet_engine.scheduler.cost_model import CostModel
 from tercet_engine.types.options import EngineOptions
@@ -59,6 +58,15 @@ class Placement:
     gpu: int = 0
     """Its GPU, as an offset from the one that `--device` names."""
     local_rank: int = 0
+
+
+class EmbeddingShape(NamedTuple):
+    vocabulary: int
+    max_positions: int | None
+    dimensions: int
+    normalized: bool
+    token_types: int
+    """How many token type ids it tells apart, or 0 if it takes none."""
 
 
 class MemoryProfile(NamedTuple):

@@ -87,11 +87,8 @@ class _GeneratorWeights:
         self._failure = f"cannot set up the model on {backend.name}"
         self._tower = None
         self._cost_model: CostModel | None = None
-        if (
-            spec.has_vision_tower
-            and placement.shard.rank == 0
-            and isinstance(checkpoint, Checkpoint)
-        ):
+        has_tower = spec.has_vision_tower and placement.shard.rank == 0
+        if has_tower and isinstance(checkpoint, Checkpoint):
             from tercet_engine.vision.towers import find_tower
 
             self._tower = find_tower(checkpoint)

@@ -13,7 +13,7 @@ from tercet_engine.models.architecture import Architecture, Hidden
 from tercet_engine.models.builder import Builder
 from tercet_engine.models.heads import Dense, Head
 from tercet_engine.models.layers.embedding import Embedding
-from tercet_engine.models.projections import CheckpointLoader, MatrixCache
+from tercet_engine.models.projections import CheckpointLoader
 from tercet_engine.models.shard import UNSHARDED
 from tercet_engine.models.step import Rows, Step
 from tercet_kernels.interface import Backend, EncoderOperations
@@ -95,16 +95,8 @@ def encoder_builder(arch: EncoderArchitecture, weights: Weights, backend: Backen
         name = re.sub(r"LayerNorm\.gamma$", "LayerNorm.weight", name)  # as TensorFlow had them
         return re.sub(r"LayerNorm\.beta$", "LayerNorm.bias", name).removeprefix(f"{arch.prefix}.")
 
-    loader = CheckpointLoader(
-        weights=weights.renamed(rename),
-        names=arch.body.names,
-        quantization=None,
-        bits=None,
-        adapters=(),
-        backend=backend,
-        shard=UNSHARDED,
-        cache=MatrixCache(),
-    )
+    renamed = weights.renamed(rename)
+    loader = CheckpointLoader(weights=renamed, names=arch.body.names, backend=backend)
     return Builder(arch.body, loader, UNSHARDED, arch.body.max_positions)
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple, Protocol, cast
 
@@ -15,7 +15,7 @@ from tercet_engine.checkpoints.weights.fused_experts import FusedExpert
 from tercet_engine.checkpoints.weights.matrices import read_matrix
 from tercet_engine.checkpoints.weights.quantization import QuantizationConfig
 from tercet_engine.checkpoints.weights.safetensors import Weights
-from tercet_engine.models.shard import Shard
+from tercet_engine.models.shard import UNSHARDED, Shard
 from tercet_engine.models.step import Forward, Rows, Step
 from tercet_engine.types.errors import LoadError
 from tercet_kernels.interface import CHUNK_ROWS, Backend, Matrix, Stack, Weight
@@ -110,13 +110,13 @@ class CheckpointLoader:
     weights: Weights
     names: Mapping[str, str]
     """The checkpoint's names for parts of ours."""
-    quantization: QuantizationConfig | None
-    bits: int | None
-    """If it is given, floating-point weights are quantized as they load."""
-    adapters: Sequence[Adapter]
     backend: Backend
-    shard: Shard
-    cache: MatrixCache
+    quantization: QuantizationConfig | None = None
+    bits: int | None = None
+    """If it is given, floating-point weights are quantized as they load."""
+    adapters: Sequence[Adapter] = ()
+    shard: Shard = UNSHARDED
+    cache: MatrixCache = field(default_factory=MatrixCache)
 
     def stored_name(self, name: str) -> str:
         return ".".join(self.names.get(part, part) for part in name.split("."))
