@@ -43,7 +43,7 @@ class Tokenizer:
         self.fast.no_padding()
         self.fast.encode_special_tokens = settings["split_special_tokens"]  # its JSON lacks this
         self.eos_token_id: int | None = settings["eos_token_id"]
-        self.longest_token = max(map(len, self.fast.get_vocab()))
+        self.longest_token: int = settings["longest_token"]
         """In characters."""
         self.max_length: int = settings["model_max_length"]
         self.truncates_left: bool = settings["truncation_side"] == "left"
@@ -200,6 +200,7 @@ def _load(source: Path | tokenizers.Tokenizer, config: Mapping[str, Any]) -> Tok
         else:
             loaded = transformers.PreTrainedTokenizerFast(tokenizer_object=source, **config)
         settings = {name: getattr(loaded, name, None) for name in _SETTINGS}
+        settings["longest_token"] = max(map(len, loaded.backend_tokenizer.get_vocab()))
         return TokenizerData(loaded.backend_tokenizer, settings)
 
 
