@@ -18,6 +18,8 @@ def window_start(window: int, position: int, block_size: int) -> int:
 class FullAttentionManager:
     """Holds a block in each of `groups` tables for every `block_size` tokens."""
 
+    _low_priority = False
+
     def __init__(self, pool: BlockPool, hashes: BlockHashes, block_size: int, groups: int) -> None:
         self.held: list[Allocation] = []
         self._first = 0  # the index in the tables of `held[0]`
@@ -51,7 +53,7 @@ class FullAttentionManager:
 
     def truncate(self, length: int) -> None:
         kept = max(length - self._first, 0)
-        self._free(self.held[kept:])
+        self._pool.free(self.held[kept:], low_priority=self._low_priority)
         del self.held[kept:]
         self._first = min(self._first, length)
 
@@ -61,15 +63,14 @@ class FullAttentionManager:
     def _missing(self, end: int) -> int:
         return -(-end // self._block_size) - self._first - len(self.held)
 
-    def _free(self, allocations: list[Allocation]) -> None:
-        self._pool.free(allocations)
-
     def _key(self, index: int) -> bytes:
         return self._hashes[index]
 
 
 class SlidingWindowManager(FullAttentionManager):
     """Gives back the blocks behind the window. They are cached at low priority, unless retained."""
+
+    _low_priority = True
 
     def __init__(
         self,
@@ -113,7 +114,7 @@ class SlidingWindowManager(FullAttentionManager):
         """Whether there was any block that no row from `committed` on can read."""
         behind = self._window_start(committed) - self._first
         if behind:
-            self._free(self.held[:behind])
+            self._pool.free(self.held[:behind], low_priority=True)
             del self.held[:behind]
             self._first += behind
         return behind > 0
@@ -125,9 +126,6 @@ class SlidingWindowManager(FullAttentionManager):
 
     def _window_start(self, position: int) -> int:
         return window_start(self._window, position, self._block_size)
-
-    def _free(self, allocations: list[Allocation]) -> None:
-        self._pool.free(allocations, low_priority=True)
 
     def _key(self, index: int) -> bytes:
         return self._hashes.block_key(index, self._window)

@@ -20,7 +20,7 @@ class RecurrentStateManager:
         self, pool: BlockPool, hashes: BlockHashes, block_size: int, slot_blocks: int, prompt: int
     ) -> None:
         self._pool = pool
-        self._hashes = hashes
+        self._key = hashes.state_key
         self._block_size = block_size
         self._slot_blocks = slot_blocks
         self._prompt_length = prompt
@@ -149,6 +149,3 @@ class RecurrentStateManager:
         if self._slot:
             self._pool.free([self._slot], low_priority=True)
         self._slot = slot
-
-    def _key(self, boundary: int) -> bytes:
-        return self._hashes.state_key(boundary)
