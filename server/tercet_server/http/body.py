@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import trio
 
@@ -11,7 +11,8 @@ from tercet_server.http.errors import ApiError, invalid
 
 Part = dict[str, Any]
 """An ASGI event with `body` and `more_body`. `connection.py` gives WebSockets these too."""
-Receive = Callable[[], Awaitable[Part]]
+Receive = Callable[[], Awaitable[Any]]
+"""ASGI's, which gives a `Part`, or another event when the client has left."""
 
 _MIN_BYTES_PER_SECOND = 8192
 _CATCH_UP_SECONDS = 1  # for a server that is behind with reading
@@ -84,7 +85,7 @@ class Body:
 async def _receive_by(deadline: float, receive: Receive) -> Part:
     while True:
         with trio.move_on_at(deadline):
-            return await receive()
+            return cast(Part, await receive())
         if not has_unread_input():
             raise ApiError(408, "request_timeout", "the request's body came too slowly")
         deadline = trio.current_time() + _CATCH_UP_SECONDS

@@ -138,8 +138,9 @@ class _Connection(TCPServer):
             logger.warning("dropped a connection that broke protocol", error=names)
         finally:
             # Reference cycles in Hypercorn would keep these for the garbage collector.
-            for held in self._unparsed, *self._last_parts:
-                held.clear()
+            self._unparsed.clear()
+            for part in self._last_parts:
+                part.clear()
             await self._linger()
 
     def _has_input(self) -> bool:
