@@ -35,6 +35,13 @@ def test_every_link_leads_somewhere():
                 assert anchor in slugs, (page.name, path, anchor)
 
 
+def test_each_benchmark_that_a_page_cites_exists():
+    pages = "".join(page.read_text() for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")))
+    named = set(re.findall(r"python -m bench[ .]([a-z_]+)", pages))
+    assert named
+    assert named <= {path.stem for path in ROOT.glob("bench/*.py")}
+
+
 def test_each_file_and_name_that_the_architecture_page_cites_exists():
     sources = [
         path for top in ("server", "engine", "kernels") for path in (ROOT / top).rglob("*.py")
