@@ -1,32 +1,61 @@
-"""Makes Triton's interpreter about three times as fast, and changes none of its results.
+"""Makes Triton's interpreter several times as fast, and changes none of its results.
 
-It patches `triton.language` again at every call of a device function, although once for each module
-in a launch is enough. It also computes overflow checks that only a debug run reads.
+It patches `triton.language` again at every launch and every call of a device function, builds the
+same few types over and over, and computes overflow checks that only a debug run reads.
 """
 
 import sys
 from dataclasses import replace
+from operator import index
+from types import SimpleNamespace
 
 
 def speed_up_interpreter():
     if sys.platform != "linux":  # Triton is for Linux only
         return
+    from triton import language
     from triton.runtime import interpreter
 
     if not hasattr(interpreter, "_patch_lang"):  # a later Triton may differ, and is then only slow
         return
-    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
-
-    def patch_once(function):
-        if function.__module__ in patched:
-            return None
-        patched.add(function.__module__)
-        return patch(function)
-
-    def launch_afresh(executor, *arguments, **options):
-        patched.clear()
-        return launch(executor, *arguments, **options)
-
-    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+    # A process that interprets compiles nothing, so the patches may stay.
+    patch = _cached(interpreter._patch_lang, key=lambda function: function.__module__)
+    interpreter._patch_lang = lambda function: (patch(function), _KEEP_PATCHES)[1]
+    interpreter._get_np_dtype = _cached(interpreter._get_np_dtype, key=lambda type: type.name)
+    _reuse_types(language)
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
+
+
+_KEEP_PATCHES = SimpleNamespace(restore=lambda: None)
+
+
+def _cached(function, key):
+    results = {}
+
+    def cached(argument):
+        if (name := key(argument)) not in results:
+            results[name] = function(argument)
+        return results[name]
+
+    return cached
+
+
+def _reuse_types(language):
+    """A block type's attributes, and a tensor's shape, are copied from the first like it."""
+    init_type, init_tensor = language.block_type.__init__, language.tensor.__init__
+    types, tensors = {}, {}
+
+    def block_type(self, element_ty, shape):
+        if (key := (element_ty.name, *map(index, shape))) not in types:
+            init_type(self, element_ty, shape)
+            types[key] = vars(self)
+        self.__dict__ = types[key] | {"element_ty": element_ty}
+
+    def tensor(self, handle, type):
+        if type.name not in tensors:
+            init_tensor(self, handle, type)
+            tensors[type.name] = vars(self) | {"handle": None}
+        self.__dict__ = tensors[type.name] | {"handle": handle, "type": type, "dtype": type.scalar}
+
+    language.block_type.__init__, language.tensor.__init__ = block_type, tensor
