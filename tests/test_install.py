@@ -31,7 +31,11 @@ def quick_builds(monkeypatch, objects):
     skipped = (
         f"can_build_{name}=0" for name in ("neon", "avx2", "avx512", "avx512vnni", "avx512bf16")
     )
-    monkeypatch.setenv("SKBUILD_CMAKE_DEFINE", ";".join(skipped))
+    as_one_file = (
+        "CMAKE_UNITY_BUILD=ON",
+        "CMAKE_UNITY_BUILD_BATCH_SIZE=0",
+    )  # headers are parsed once
+    monkeypatch.setenv("SKBUILD_CMAKE_DEFINE", ";".join([*skipped, *as_one_file]))
     monkeypatch.setenv("SKBUILD_CMAKE_BUILD_TYPE", "None")
 
 
