@@ -1,4 +1,4 @@
-"""Starts Python programs by forking a process that has already imported torch and transformers.
+"""Starts Python programs by forking a process that has already imported Tercet and its libraries.
 
 Those imports take seconds, which is most of what a test's server or worker costs. A forked program
 is a real process with its own arguments, environment, descriptors and signals. A test of start-up
@@ -14,6 +14,7 @@ import runpy
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from contextlib import ExitStack, contextmanager
@@ -28,11 +29,15 @@ import pytest
 import tests.support.launch
 from tests.triton_interpreter import speed_up_interpreter
 
-# Nothing of Tercet's, so each program still imports that in its own order.
 _PRELOADED = [
+    # First, as in a real start: its settings take long to import once many modules are loaded.
+    "tercet_server",
+    "tercet_engine.assembly",
+    "tercet_engine.distributed.rank",
+    "tercet_engine.loading.description",
     "transformers.models.auto.tokenization_auto",
     "transformers.models.llama.modeling_llama",
-    *("hypercorn.trio", "llguidance", "pydantic_settings", "quart_trio", "structlog", "typer"),
+    "llguidance",
 ]
 _lock = threading.Lock()
 
@@ -109,6 +114,20 @@ def launch(*arguments, **options):
         with forks_in(tests.support.launch):
             server = stack.enter_context(tests.support.launch.launch(*arguments, **options))
         yield server
+
+
+def output_of(*arguments, **options):
+    """What `python ARGUMENTS` prints. It must succeed."""
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        process = Process([sys.executable, *arguments], stdout=output, stderr=errors, **options)
+        try:
+            status = process.wait()
+        finally:
+            tests.support.launch.kill_tree(process)
+        output.seek(0)
+        errors.seek(0)
+        assert status == 0, output.read() + errors.read()
+        return output.read()
 
 
 @cache

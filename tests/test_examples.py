@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests import forking
 from tests.server.harness import answer, chat
 from tests.support.launch import launch
 
@@ -34,7 +35,7 @@ def test_the_tool_agent(smol_server):
 
 
 def test_the_engine_as_a_library(smol):
-    output = python("examples/engine_library.py", smol)
+    output = forking.output_of("examples/engine_library.py", smol, cwd=ROOT)
     assert ANSWER in output
     assert re.search(r"Stopped after \d+ tokens", output)
     assert output.endswith("KV blocks still held: 0\n")

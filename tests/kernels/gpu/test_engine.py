@@ -12,6 +12,7 @@ from tercet_engine.loading.memory import sizing
 from tercet_engine.models.decoder import load_decoder
 from tercet_engine.models.families.registry import read_architecture
 from tercet_kernels.interface import Capacity
+from tests import forking
 from tests.engine.checkpoints.gguf.test_blocks import mixed
 from tests.engine.checkpoints.gguf.writing import write_gguf
 from tests.engine.checkpoints.weights.test_quantization import write_quantized
@@ -99,7 +100,8 @@ async def test_blocks_are_back_when_a_request_leaves_with_steps_in_flight(tiny, 
 async def test_the_server_serves(tiny, device):
     command = [*SERVE, tiny, "--backend", "triton", "--dtype", "float32", "--device", device]
     body = chat(max_tokens=5, return_token_ids=True)
-    with launch([*command, "--kv-cache-tokens", "4096"]) as server:
+    start = forking.launch if device == "cpu" else launch  # CUDA may not survive a fork
+    with start([*command, "--kv-cache-tokens", "4096"]) as server:
         assert server.wait_for("ready")["backend"] == "triton"
         [choice], _ = await answer(server.port, body)
     async with open_engine(tiny, device="cpu", dtype="float32") as engine:

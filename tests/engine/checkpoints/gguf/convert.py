@@ -10,6 +10,8 @@ from importlib import import_module
 
 source, tokenizers, jobs = sys.argv[1:]
 sys.path[:1] = [source, f"{source}/gguf-py"]
+for name in [name for name in sys.modules if name.partition(".")[0] == "gguf"]:
+    del sys.modules[name]  # a forked process may have imported the released one
 converter, conversion = map(import_module, ("convert_hf_to_gguf", "conversion"))
 find_class = conversion.get_model_class
 

@@ -1,10 +1,9 @@
 """Tiny checkpoints of every family, and the GGUF files that llama.cpp's converter makes of them."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
+from tests import forking
 from tests.engine.models.families import FAMILIES, GROUPED, write_family
 from tests.engine.models.logits import SHAPES
 
@@ -57,15 +56,7 @@ CASES = {
 
 def convert(llama_cpp, jobs, *, real=False):
     script = Path(__file__).with_name("convert.py")
-    command = [
-        sys.executable,
-        script,
-        llama_cpp,
-        "real" if real else "any",
-        json.dumps(jobs, default=str),
-    ]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr[-2000:]
+    forking.output_of(script, llama_cpp, "real" if real else "any", json.dumps(jobs, default=str))
 
 
 def write_converted(folder, llama_cpp):
