@@ -37,6 +37,39 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
+# `make test-quick` runs the tests whose paths begin so, but not those that are marked `slow`, or
+# that download a model or start a program, which shows in the fixtures and names that they use.
+_QUICK_PATHS = (
+    *("engine/formats/", "engine/grammar/", "engine/inputs/", "engine/outputs/", "engine/runtime/"),
+    *("engine/scheduler/", "engine/test_"),
+    *("kernels/cpu/", "kernels/test_", "server/api/", "test_docs"),
+)
+_SLOW_NAMES = {
+    *("smol", "minilm", "first_served", "llama_cpp", "driver", "emulator"),
+    *("process", "forked_workers", "subprocess", "SERVE", "HYPERCORN"),
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="only what `make test-quick` runs")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.option.quick and collection_path.match("test_*.py"):
+        path = collection_path.relative_to(config.rootpath / "tests").as_posix()
+        return None if path.startswith(_QUICK_PATHS) else True
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_slow(item):
+        names = {*item.fixturenames, *item.function.__code__.co_names}
+        return item.get_closest_marker("slow") or names & _SLOW_NAMES
+
+    if config.option.quick:
+        config.hook.pytest_deselected(items=[*filter(is_slow, items)])
+        items[:] = [item for item in items if not is_slow(item)]
+
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection(session):

@@ -14,6 +14,8 @@ from tests.engine.models.families import write_family
 from tests.engine.test_invariance import check_invariance, make_requests
 from tests.helpers import complete, together
 
+pytestmark = pytest.mark.slow
+
 STATE = ["qwen3_5_moe_text", "qwen4_moe_text", "lfm2"]
 KINDS = [*STATE, "gemma4_text", "gpt_oss", "deepseek_v3"]
 # Like Qwen's, it opens a thought for the reply, and drops the thoughts of earlier turns.

@@ -51,6 +51,7 @@ async def check_invariance(model, backend, requests, small_cache, **options):
         assert engine.statistics().preemptions > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", cpu_variants() or ["cpu"])
 async def test_a_reply_is_the_same_alone_in_a_crowd_preempted_and_from_the_cache(tiny, backend):
     await check_invariance(tiny, backend, make_requests(20, max_tokens=150), small_cache=640)
@@ -96,6 +97,7 @@ async def test_every_sequence_may_run_into_the_last_block_of_its_table(tiny, con
     assert {(len(ids), end) for ids, _, end in replies} == {(context - 30, ("length", "context"))}
 
 
+@pytest.mark.slow
 async def test_a_reply_reaches_the_end_of_a_64k_context(tmp_path):
     narrow = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
     model = write_tiny_model(tmp_path, max_position_embeddings=2**16, **narrow)

@@ -28,6 +28,7 @@ def sizes(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["smol_folder", "piece_folder", "minilm_folder"])
 def test_windows_give_the_tokens_of_the_whole_text(request, folder, sizes):
     tokenizer, pick = Tokenizer(request.getfixturevalue(folder)), random.Random(0)

@@ -59,6 +59,7 @@ class Machine(RuleBasedStateMachine):
         self.max_tokens = None  # after running out of memory
         self.freed = []
         self.requests = []
+        self.expected = []  # each request's whole reply, and its prompt's scores
         self.live = {}  # each request's reply so far
         self.credit = {}
         self.scores = defaultdict(list)
@@ -126,6 +127,9 @@ class Machine(RuleBasedStateMachine):
             )
             request = replace(request, client=client)
             self.requests.append(request)
+            self.expected.append(
+                (expected_reply(request, self.groups), expected_scores(request, self.groups))
+            )
             self.live[request_id], self.credit[request_id] = [], credit
             self.scheduler.add(request, credit)
 
@@ -203,13 +207,12 @@ class Machine(RuleBasedStateMachine):
         for output in self.scheduler.commit(plan, result):
             reply = self.live[output.request_id]  # so there is none after a request's end
             reply += [token.id for token in output.result.tokens]
-            expected = expected_reply(self.requests[output.request_id], self.groups)
+            expected, expected_prompt_scores = self.expected[output.request_id]
             assert reply == expected[: len(reply)]
             self.scores[output.request_id] += output.result.prompt_logprobs
             self.seen["scored"] += len(output.result.prompt_logprobs)
             if reply:
-                request = self.requests[output.request_id]
-                assert self.scores[output.request_id] == expected_scores(request, self.groups)
+                assert self.scores[output.request_id] == expected_prompt_scores
             if not isinstance(output.end, Failure):
                 assert bool(output.end) == (reply == expected)
             else:
@@ -295,6 +298,7 @@ class Machine(RuleBasedStateMachine):
         self.seen["wrong drafts"] += statistics.drafted_tokens - statistics.accepted_tokens
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("depth", [1, 2], ids=["plain", "overlapped"])
 @pytest.mark.parametrize("kind", MODELS)
 def test_no_history_loses_a_block_or_changes_a_reply(kind, depth):

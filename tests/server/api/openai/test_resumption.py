@@ -46,6 +46,7 @@ def token_by_token(monkeypatch):
         monkeypatch.setattr(f"tercet_engine.runtime.{module}.CREDIT", 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("choice", ["auto", "required"])
 async def test_reasoning_and_half_written_calls(token_by_token, agent, script, choice):
     script(CALLS if choice == "auto" else f"<think>Hm.</think>{LONG_CALL}")
