@@ -82,9 +82,7 @@ class Stream:
 
     def prompt_token_ids(self, index: int) -> Sequence[int]:
         """The tokens of that reply's prompt, without any `resume_token_ids`."""
-        request = self._processors[index].request
-        forced = len(request.grammar.forced_prefix) if request.grammar else 0
-        return request.prompt[: len(request.prompt) - forced]
+        return self._processors[index].prompt
 
     @property
     def queue_seconds(self) -> float | None:

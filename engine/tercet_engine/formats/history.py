@@ -50,7 +50,9 @@ class HistoryRules:
     repairs: tuple[Repair, ...] = ()
 
     def apply(self, messages: Sequence[Message]) -> list[Message]:
-        result = with_results_in_order(_normalized(messages, self.reasoning_key))
+        result = _normalized(messages, self.reasoning_key)
+        if any("tool_calls" in message for message in result):
+            result = with_results_in_order(result)
         for repair in self.repairs:
             result = repair(result)
         if self.alternating_roles:  # first, as it may put text beside calls

@@ -32,13 +32,6 @@ def _deepseek(before_name: str, before: str, after: str, separator: str) -> Tool
 DESCRIBED = _json_list("<tool_call>", "</tool_call>")
 """The last resort, which the system prompt describes. SmolLM2 was trained on it."""
 
-_GLM = ToolCallFormat(
-    first="<tool_call>",
-    middle="\n",
-    between="</tool_call>\n<tool_call>",
-    last="</tool_call>",
-    arguments=XmlArguments("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"),
-)
 CALL_FORMATS = {
     "described": DESCRIBED,
     "hermes": ToolCallFormat(
@@ -54,7 +47,13 @@ CALL_FORMATS = {
         last="</function>\n</tool_call>",
         arguments=XmlArguments("<parameter=", ">\n", "\n</parameter>\n"),
     ),
-    "glm": _GLM,
+    "glm": ToolCallFormat(
+        first="<tool_call>",
+        middle="\n",
+        between="</tool_call>\n<tool_call>",
+        last="</tool_call>",
+        arguments=XmlArguments("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"),
+    ),
     "mistral": ToolCallFormat(
         first="[TOOL_CALLS]",
         middle="[ARGS]",

@@ -50,15 +50,17 @@ class ParserConfig(Protocol):
 
 
 class EventBuffer:
-    """Collects events, and drops the whitespace around markup."""
+    """Collects events, and drops the whitespace around markup. `code` is given the text."""
 
-    def __init__(self) -> None:
+    def __init__(self, code: CodeTracker) -> None:
         self.begun: set[type] = set()
+        self._code = code
         self._events: list[Event] = []
         self._space = ""  # held back until it is known what follows
         self._after_markup = False
 
     def add_text(self, text: str) -> None:
+        self._code.add(text)
         self._add_words(Text, text)
 
     def add_reasoning(self, text: str) -> None:
@@ -148,11 +150,11 @@ class ReplyParser:
         self.in_reasoning = self.done = False
         self._reply = reply
         self._reader = Reader()
-        self._events = EventBuffer()
         self._closings = [
             tags.closing for tags in reply.answers if reply.continued or not tags.opening
         ]
         self._code = CodeTracker(reply.calls.trigger or reply.calls.reopening or END)
+        self._events = EventBuffer(self._code)
         if not (reply.constrained or reply.reasoning):  # a grammar sees only what is generated
             self._code.add(reply.continued)
         self._reading = self._read_reply()
@@ -175,7 +177,7 @@ class ReplyParser:
             # Only its first tag, as the rest of a closing may depend on what follows.
             closings = {words_of(tag)[0]: tag for tag in self._closings if tag}
             stops = *reply.call_openings, *closings, *reply.endings
-            if (stop := (yield from reader.read_until(self._add_text, *stops))) is None:
+            if (stop := (yield from reader.read_until(self._events.add_text, *stops))) is None:
                 return
             goes_on = stop in closings and (yield from reader.peek(closings[stop]))
             if stop in reply.endings and not goes_on:
@@ -186,13 +188,9 @@ class ReplyParser:
                 self._pass_markup()
                 yield from self._read_openings()
             elif self._code.in_code:
-                self._add_text((yield from reader.read_exactly(1)))
+                self._events.add_text((yield from reader.read_exactly(1)))
             elif (yield from self._read_calls_after(stop)) and not self.done:
                 yield from self._read_openings()
-
-    def _add_text(self, text: str) -> None:
-        self._code.add(text)
-        self._events.add_text(text)
 
     def _pass_markup(self) -> None:
         self._code.reset()
@@ -258,7 +256,7 @@ class ReplyParser:
             if is_streaming and (yield from reader.take(CUT)):
                 self._events.add(CutOffCall(reader.since(calls.start)))
             else:
-                self._add_text(reader.since(calls.start))
+                self._events.add_text(reader.since(calls.start))
             return False
         self._code.reset()
         self.done = not reply.tools.parallel

@@ -82,13 +82,10 @@ class Reader:
             rest = "".join(self.text[self.at : -1].split())
             self.at = len(self.text) - 1 if "".join(markup.split()).startswith(rest) else self.at
 
-    def skip_space(self) -> Reading[None]:
-        self.at = yield from self._end_of(_SPACE, self.at)
-
     def read(self, characters: re.Pattern[str]) -> Reading[str]:
         """The longest run of these characters, after any whitespace."""
-        yield from self.skip_space()
-        start, self.at = self.at, (yield from self._end_of(characters, self.at))
+        start = yield from self._end_of(_SPACE, self.at)
+        self.at = yield from self._end_of(characters, start)
         return self.since(start)
 
     def read_exactly(self, length: int) -> Reading[str]:

@@ -78,10 +78,11 @@ class _TemplateParser:
         self._parser = config.regions.streaming_parser(config.prefix)
         self._text = config.prefix
         self._at = self._start = 0  # in that text: the events so far, and the latest region
-        self._events, self._code = EventBuffer(), CodeTracker(END)
+        self._code = CodeTracker(END)
+        self._events = EventBuffer(self._code)
         # The prompt may leave a region open, but what it says is not part of the reply.
         self._handle(self._parser.initial_events, cut_off=False)
-        self._events, self.done = EventBuffer(), False
+        self._events, self.done = EventBuffer(self._code), False
         if self.in_reasoning:
             self._events.passed_markup()
 
@@ -102,9 +103,10 @@ class _TemplateParser:
             opens, closes = self._config.regions.delimiters[name]
             if event["type"] == "region_chunk":
                 self._at += len(event["text"])
-                if name != CALLS_FIELD:
-                    add = self._events.add_reasoning if self.in_reasoning else self._add_text
-                    add(event["text"])
+                if self.in_reasoning and name != CALLS_FIELD:
+                    self._events.add_reasoning(event["text"])
+                elif name != CALLS_FIELD:
+                    self._events.add_text(event["text"])
             elif opens is None:
                 continue
             elif event["type"] == "region_open":
@@ -117,10 +119,6 @@ class _TemplateParser:
                 if name == CALLS_FIELD:
                     self._end_calls(whole=bool(closing) or not cut_off)
 
-    def _add_text(self, text: str) -> None:
-        self._code.add(text)
-        self._events.add_text(text)
-
     def _set_in_reasoning(self, in_reasoning: bool) -> None:
         if in_reasoning != self.in_reasoning:
             self.in_reasoning = in_reasoning
@@ -130,7 +128,7 @@ class _TemplateParser:
         region, parallel = self._text[self._start : self._at], self._config.tools.parallel
         calls = self._config.parse_calls(region) if whole and not self._code.in_code else []
         if not calls:
-            self._add_text(region)
+            self._events.add_text(region)
         for call in calls if parallel else calls[:1]:
             self._events.add_whole(call)
             self.done = not parallel

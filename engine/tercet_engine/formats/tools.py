@@ -39,10 +39,10 @@ class Tool:
             raise InvalidRequestError(
                 f"{self.name} has a grammar, so it needs one argument", "tools"
             )
-        required = self.parameters.get("required", [])
+        required = parameters.get("required", [])
         if not (
-            self.parameters.get("type", "object") == "object"
-            and isinstance(self.parameters.get("properties", {}), dict)
+            parameters.get("type", "object") == "object"
+            and isinstance(parameters.get("properties", {}), dict)
             and isinstance(required, list)
             and all(isinstance(key, str) for key in required)
         ):

@@ -6,7 +6,7 @@ arguments together, such as a top-level `anyOf`, can be enforced only in JSON.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -91,7 +91,7 @@ class ArgumentWriter:
             if kind.any_string and not nulls:
                 return until(after, opening, _length_of(kind))
             if _takes_any_text(kind):
-                return f"{rules.one_of({opening: None, as_json: None})} {until(after)}"
+                return f"{rules.one_of([opening, as_json])} {until(after)}"
             if kind.any_string:
                 return f"{until(after, opening, _length_of(kind))} | {rules.one_of(nulls)}"
             value = self._python_or_json(its)
@@ -100,7 +100,7 @@ class ArgumentWriter:
         other = None
         if is_open:
             name = self._other_name(schema, r'/[^<>"\n]+/')
-            middles = rules.one_of({xml.middle: None, xml.json_middle or xml.middle: None})
+            middles = rules.one_of([xml.middle, xml.json_middle or xml.middle])
             value = until(xml.after.replace(KEY, WORD))
             other = f"{shared} {name} {middles} {value}"
         listed = {
@@ -274,6 +274,5 @@ def _properties(schema: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _unlisted_but_required(schema: Mapping[str, Any]) -> dict[str, Any]:
-    required: Sequence[str] = schema.get("required", ())
-    listed = schema.get("properties", {})
+    required, listed = schema.get("required", ()), schema.get("properties", {})
     return {key: schema.get("additionalProperties", True) for key in required if key not in listed}

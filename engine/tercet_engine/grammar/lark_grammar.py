@@ -87,13 +87,13 @@ class _CallWriter:
         if trigger and self._begins_other_markup(trigger):
             trigger = None
         bare_call = "" if call_format.trigger else self._start_of_bare_call()
-        text = rules.text_without(*filter(None, [trigger]), start=bare_call)
+        text = rules.text_without(trigger, bare_call)
         markup = [prefix for tag in tags for prefix in rules.special_prefixes(tag)]
         triggers = None
         if trigger and reply.allowed:
             triggers = write_triggers(rules, trigger, call_format.markup)
         run = f"({text} | {triggers.last_quote})?" if triggers else f"{text}?"
-        parts = [f"{run} {rules.one_of(dict.fromkeys(markup))}"] if markup else []
+        parts = [f"{run} {rules.one_of(markup)}"] if markup else []
         parts += [triggers.quote] if triggers else []
         before = f"({' | '.join(parts)})*" if parts else ""
         endings = [run]

@@ -77,7 +77,7 @@ class Rules:
         return " ".join(map(self._segment, self._split(text))) or '""'
 
     def one_of(self, markups: Iterable[str]) -> str:
-        return f"({' | '.join(map(self.literal, markups))})"
+        return f"({' | '.join(map(self.literal, dict.fromkeys(markups)))})"
 
     def until(
         self, closing: str, opening: str = "", value: str = ANYTHING, then: str = '""'
@@ -96,12 +96,12 @@ class Rules:
         lazy = self.rule(f"({value} & ~({early})) {json.dumps(first)}", "[lazy]")
         return f"{self.literal(opening)} {lazy} {self.literal(''.join(rest))}"
 
-    def text_without(self, *tags: str, start: str = "") -> str:
+    def text_without(self, tag: str | None, start: str) -> str:
         """The parser would see a tag even if ordinary tokens spelled it.
 
         `start` is an expression for what the text may not begin with.
         """
-        banned = [f"~({ANYTHING} {json.dumps(tag)} {ANYTHING})" for tag in tags]
+        banned = [f"~({ANYTHING} {json.dumps(tag)} {ANYTHING})"] if tag else []
         banned += [rf"~(/\s*/ ({start}) {ANYTHING})"] if start else []
         return self.lexeme(" & ".join(["/(?s:.+)/", *banned]))
 
@@ -112,7 +112,7 @@ class Rules:
         """Those of its prefixes that end in a special token, and so are not text, and all of it."""
         segments = self._split(markup)
         ends = [end for end, text in enumerate(segments, 1) if text in self._special_tokens]
-        return [*{"".join(segments[:end]): None for end in ends}, markup] if ends else []
+        return [*("".join(segments[:end]) for end in ends), markup] if ends else []
 
     def _count(self, characters: int) -> None:
         self._characters += characters

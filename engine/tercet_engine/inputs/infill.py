@@ -32,7 +32,7 @@ _ENDS = (
 
 
 def infill_tokens(prompt: Infill, tokenizer: Tokenizer) -> tuple[list[int], frozenset[int]]:
-    """The prompt's tokens, and those that end the middle."""
+    """The prompt's tokens, without a BOS, and those that end the middle."""
     ids = tokenizer.added_tokens
     layout = next((each for each in _LAYOUTS if all(t in ids for t in each[:3] if t)), None)
     if layout is None:
@@ -43,4 +43,4 @@ def infill_tokens(prompt: Infill, tokenizer: Tokenizer) -> tuple[list[int], froz
     first, second = reversed(parts) if layout.suffix_first else parts
     middle = [ids[layout.before_middle]] if layout.before_middle else []
     ends = frozenset(ids[tag] for tag in (*_ENDS, *layout[:3]) if tag in ids)
-    return [*tokenizer.bos_and_eos()[0], *first, *second, *middle], ends
+    return [*first, *second, *middle], ends

@@ -24,7 +24,6 @@ from tercet_engine.outputs.special_stops import SpecialStops, find_special_stops
 from tercet_engine.types.client import Client
 from tercet_engine.types.errors import InvalidRequestError
 from tercet_engine.types.images import ImageSpan
-from tercet_engine.types.options import SpecialTokens
 from tercet_engine.types.plan import Grammar, InputEmbeddings, Request
 from tercet_engine.types.reasoning import ThinkingBudget
 from tercet_engine.types.sampling import Sampling
@@ -81,7 +80,7 @@ class InputProcessor(TextInputs):
             return checked, processed, [*self._replies(processed, checked, adapter, client)]
 
         inputs = [*prompts, sampling.resume_token_ids]
-        checked, processed, processors = await self.threads.run(tokenize, inputs)
+        checked, processed, processors = await self.in_thread(tokenize, inputs)
         if not processors:
             for prompt in processed:
                 if self.compiler and prompt.grammar_spec:
@@ -89,7 +88,7 @@ class InputProcessor(TextInputs):
                 if self.images and prompt.images:
                     prompt.input_embeddings = await self.images.encode(prompt.images)
             replies = self._replies(processed, checked, adapter, client)
-            processors = await self.threads.run(lambda: list(replies), [checked.resume_token_ids])
+            processors = await self.in_thread(lambda: list(replies), [checked.resume_token_ids])
         if checked.resume_token_ids and sampling.seed is None and not checked.is_greedy:
             problem = (
                 "seed must be the first request's, or resuming would give another reply's rest"
@@ -97,22 +96,15 @@ class InputProcessor(TextInputs):
             raise InvalidRequestError(problem, "seed")
         return processors
 
-    async def tokenize_text(
-        self, text: str, add_special_tokens: bool, special_tokens: SpecialTokens
-    ) -> list[int]:
-        token_ids = await super().tokenize_text(text, False, special_tokens)
-        return [*self._bos, *token_ids] if add_special_tokens else token_ids
-
     @cached_property
-    def _bos(self) -> list[int]:
+    def _bos_and_eos(self) -> tuple[list[int], list[int]]:
         """Only what the tokenizer puts before a text: after its EOS, a model would start anew."""
-        return self.tokenizer.bos_and_eos()[0]
+        return self.tokenizer.bos_and_eos()[0], []
 
     @cached_property
     def _token_rules(self) -> TokenRules | None:
-        return self.defaults.token_rules and rules_within(
-            self.defaults.token_rules, self.vocabulary
-        )
+        rules = self.defaults.token_rules
+        return rules and rules_within(rules, self.vocabulary)
 
     def process_prompt(
         self, prompt: Prompt, images: Sequence[ImageSpan], sampling: Sampling
@@ -192,7 +184,8 @@ class InputProcessor(TextInputs):
         # A file may well hold these tokens' text, and one more of them would spoil the layout.
         escaped = Infill(*self.renderer.escape([prompt.prefix, prompt.suffix]))
         token_ids, ends = infill_tokens(escaped, self.tokenizer)
-        return token_ids[len(self._bos) if sampling.add_special_tokens is False else 0 :], ends
+        bos = [] if sampling.add_special_tokens is False else self._bos_and_eos[0]
+        return bos + token_ids, ends
 
     async def _open_images(self, prompt: Prompt) -> tuple[Prompt, list[ImageSpan]]:
         if not (isinstance(prompt, Chat) and prompt.images):
@@ -219,7 +212,8 @@ class InputProcessor(TextInputs):
             else:
                 prompt = self.tokenizer.encode(prompt, add_special_tokens=False)
             if add_bos or (add_bos is None and not is_chat):
-                prompt, shift = [*self._bos, *prompt], len(self._bos)
+                bos, _ = self._bos_and_eos
+                prompt, shift = [*bos, *prompt], len(bos)
                 images = [replace(i, positions=[at + shift for at in i.positions]) for i in images]
             if not prompt:
                 raise InvalidRequestError(f"{param} has no tokens", param)

@@ -6,8 +6,7 @@ from dataclasses import replace
 
 from tercet_engine.formats.chat import Chat
 from tercet_engine.formats.selection import choose_chat_format
-from tercet_engine.inputs.chat_escaping import ChatEscaper
-from tercet_engine.inputs.escaping import TokenEscaper
+from tercet_engine.inputs.escaping import ChatEscaper, TokenEscaper
 from tercet_engine.inputs.template import ChatTemplate
 from tercet_engine.inputs.tokenizer import Tokenizer
 from tercet_engine.types.errors import InvalidRequestError, one_line

@@ -64,8 +64,11 @@ class ChatTemplate:
         if reserved := [name for name in _RESERVED if name in variables]:
             problem = f"chat_template_kwargs may not set {reserved[0]}"
             raise InvalidRequestError(problem, "chat_template_kwargs")
+        source = self._tool_template if variables.get("tools") else self._template
         try:
-            return self._run(messages, variables)
+            if self.takes_images or self._needs_parts:
+                messages = [*map(self._with_images, messages)]
+            return self._run(source, messages, variables)
         except Exception as error:  # a template is a program, and can raise anything
             raise InvalidRequestError(
                 f"the model's chat template refused the messages: {one_line(error)}", "messages"
@@ -82,9 +85,8 @@ class ChatTemplate:
         for roles, content in product(_SAMPLE_ROLES, (_SAMPLE, _as_parts(_SAMPLE))):
             messages = [{"role": role, "content": content} for role in roles]
             try:
-                rendered = self._render_jinja(
-                    [messages], chat_template=source, **self._defaults({})
-                )
+                if _SAMPLE in self._run(source, messages, {}):
+                    return
             except jinja2.TemplateSyntaxError as error:
                 problem = f"has an error on line {error.lineno}: {error.message}"
                 break
@@ -92,28 +94,18 @@ class ChatTemplate:
                 # It may need tools or a variable. Until it gets them, each chat is told so.
                 if (roles, content) == (("user",), _SAMPLE) and _READS_MESSAGES.search(source):
                     return
-            else:
-                if _SAMPLE in rendered[0][0]:
-                    return
         if source.lstrip().startswith(_LFS_POINTER):
             problem = "is a Git LFS pointer, which `git lfs pull` replaces with the file"
         raise LoadError(f"the chat template {problem}; --chat-template can give another")
 
-    def _defaults(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+    def _run(self, source: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         defaults: dict[str, Any] = {**self._special_tokens}
         defaults["add_generation_prompt"] = not variables.get("continue_final_message")
         if self._needs_tools:  # the last two are FireFunction's
             functions = json.dumps(variables.get("tools", []), ensure_ascii=False)
             defaults |= {"tools": [], "functions": functions, "datetime": time.strftime("%b %d %Y")}
-        return defaults
-
-    def _run(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-        conversation = [*messages]
-        if self.takes_images or self._needs_parts:
-            conversation = [*map(self._with_images, messages)]
-        template = self._tool_template if variables.get("tools") else self._template
-        arguments = {**self._defaults(variables), **variables}
-        return str(self._render_jinja([conversation], chat_template=template, **arguments)[0][0])
+        arguments = {**defaults, **variables}
+        return str(self._render_jinja([[*messages]], chat_template=source, **arguments)[0][0])
 
     def _with_images(self, message: Message) -> Message:
         content = message.get("content") or ""

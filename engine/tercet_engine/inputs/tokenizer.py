@@ -1,7 +1,7 @@
 """A model's tokenizer. Safe to use from several threads."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from itertools import islice
 from pathlib import Path
@@ -84,7 +84,7 @@ class Tokenizer:
     ) -> list[list[int]]:
         """Its memory follows the number of tokens, however many or long the texts are."""
         encoded = []
-        for batch in windows.in_batches(map(replace_surrogates, texts)):
+        for batch in in_batches(map(replace_surrogates, texts)):
             if len(batch[0]) > windows.WINDOW:
                 before, after = self.bos_and_eos() if add_special_tokens else ([], [])
                 encoded.append([*before, *windows.encode(self.fast, batch[0]), *after])
@@ -181,6 +181,20 @@ class Tokenizer:
         if match := _BYTE_TOKEN.fullmatch(token):
             return bytes.fromhex(match[1])
         return token.replace("\u2581", " ").encode()
+
+
+def in_batches(texts: Iterable[str]) -> Iterator[list[str]]:
+    """As many as fit in a window. A longer text comes alone."""
+    batch: list[str] = []
+    room = windows.WINDOW
+    for text in texts:
+        if batch and len(text) >= room:
+            yield batch
+            batch, room = [], windows.WINDOW
+        batch.append(text)
+        room -= len(text) + 1
+    if batch:
+        yield batch
 
 
 def replace_surrogates(text: str) -> str:

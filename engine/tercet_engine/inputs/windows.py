@@ -3,7 +3,7 @@
 The tokenizers library takes 100 to 500 bytes of memory for each character that it is given.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 
 import tokenizers
@@ -12,20 +12,6 @@ WINDOW = 2**16
 _MARGIN = 2**10  # characters at a window's end, whose tokens may depend on what follows
 _CUTS_TRIED = 8
 _LINE = "a\n"  # goes before a later window, as some tokenizers put a space before the first word
-
-
-def in_batches(texts: Iterable[str]) -> Iterator[list[str]]:
-    """As many as fit in a window. A longer text comes alone."""
-    batch: list[str] = []
-    room = WINDOW
-    for text in texts:
-        if batch and len(text) >= room:
-            yield batch
-            batch, room = [], WINDOW
-        batch.append(text)
-        room -= len(text) + 1
-    if batch:
-        yield batch
 
 
 def encode(tokenizer: tokenizers.Tokenizer, text: str) -> Iterator[int]:

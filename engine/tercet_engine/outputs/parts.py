@@ -25,13 +25,23 @@ class PartBuilder:
         for event in merged(events) if self.logprobs else events:
             if self.stops.matched is not None:
                 return
-            if isinstance(event, Text):
-                if self.logprobs:
-                    self.logprobs.parsed(event.text, is_answer=True)
-                self._add_text(self.stops.add(event.text) if may_stop else event.text)
-            else:
+            if not isinstance(event, Text):
                 self.end_text()
-                self._add_other(event)
+            if self.logprobs and isinstance(event, Text | Reasoning | CutOffCall):
+                self.logprobs.parsed(event.text, is_answer=not isinstance(event, Reasoning))
+            match event:
+                case Text():
+                    self._add_text(self.stops.add(event.text) if may_stop else event.text)
+                case Reasoning() if self._include_reasoning:
+                    self._append(event)
+                case ToolCall():
+                    self.called_tool = True
+                    self._append(event)
+                case ToolCallDelta():
+                    self._deltas.append(event)
+                case CutOffCall(text):
+                    logprobs = self.logprobs.sent(text) if self.logprobs else ()
+                    self._parts.append(Text(text, logprobs))
 
     def end_text(self) -> None:
         """Release what was held back, as no more of this text follows."""
@@ -47,23 +57,6 @@ class PartBuilder:
         logprobs = self.logprobs.sent(text) if self.logprobs else ()
         if text or logprobs:
             self._append(Text(text, logprobs))
-
-    def _add_other(self, event: Reasoning | ToolCall | ToolCallDelta | CutOffCall) -> None:
-        match event:
-            case Reasoning(text):
-                if self.logprobs:
-                    self.logprobs.parsed(text, is_answer=False)
-                if self._include_reasoning:
-                    self._append(event)
-            case ToolCall():
-                self.called_tool = True
-                self._append(event)
-            case ToolCallDelta():
-                self._deltas.append(event)
-            case CutOffCall(text):
-                if self.logprobs:
-                    self.logprobs.parsed(text, is_answer=True)
-                self._parts.append(Text(text, self.logprobs.sent(text) if self.logprobs else ()))
 
     def _append(self, part: Part) -> None:
         self._parts.append(part)

@@ -31,7 +31,8 @@ class OutputProcessor:
         sampling = request.sampling
         forced_prefix = request.grammar.forced_prefix if request.grammar else ()
         self.request = request
-        self.prompt_tokens = len(request.prompt) - len(forced_prefix)
+        self.prompt = request.prompt[: len(request.prompt) - len(forced_prefix)]
+        self.prompt_tokens = len(self.prompt)
         self.cached_tokens: int | None = None
         self.completion_tokens = 0
         self.reasoning_tokens = 0
@@ -79,7 +80,10 @@ class OutputProcessor:
                 self._logprobs.append(self._logprob(token.id, token.logprob, token.top_logprobs))
             if token.id in self.request.end_tokens:
                 return self._finish_at(token)
-            self._read(token)
+            text = self._decode(token.id, token.logprob)
+            if self._special_stops and self._has_min_tokens:
+                text = self._special_stops.add(self._detokenizer.token_bytes(token.id), text)
+            self._parse(text)
             ended = token.completes_grammar or (self._parser and self._parser.done)
             if ended or self._matched_stop is not None:
                 return self._finish("stop", None)
@@ -170,12 +174,6 @@ class OutputProcessor:
         """`stop` promises that a constraint was met, but a caller's stop may have cut it short."""
         return "length" if self.request.grammar and self.request.grammar.covers_reply else "stop"
 
-    def _read(self, token: Token) -> None:
-        text = self._decode(token.id, token.logprob)
-        if self._special_stops and self._has_min_tokens:
-            text = self._special_stops.add(self._detokenizer.token_bytes(token.id), text)
-        self._parse(text)
-
     def _decode(self, token_id: int, logprob: float | None = None) -> str:
         text, skipped = self._detokenizer.add(token_id), False
         if not text and (added := self._detokenizer.added_tokens.get(token_id)) and added.special:
@@ -205,12 +203,8 @@ class OutputProcessor:
             self.reasoning_tokens = self._tokens_in_reasoning
 
     def _piece(self, reason: FinishReason | None, stop_reason: str | int | None) -> Piece:
-        token_ids, logprobs, self._token_ids, self._logprobs = (
-            self._token_ids,
-            self._logprobs,
-            [],
-            [],
-        )
+        token_ids, self._token_ids = self._token_ids, []
+        logprobs, self._logprobs = self._logprobs, []
         parts, deltas = self._parts.take()
         text = "".join([part.text for part in parts if isinstance(part, Text)])
         piece = Piece(self._index, text, token_ids, logprobs, reason, stop_reason, parts, deltas)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tercet_engine.checkpoints.saved_prompts import SavedPrompts
 from tercet_engine.inputs.limits import MAX_CHARACTERS_PER_TOKEN, check_ids, too_long
-from tercet_engine.inputs.windows import in_batches
+from tercet_engine.inputs.tokenizer import in_batches
 from tercet_engine.runtime.lease import OpenLease
 from tercet_engine.tasks.batching import EncoderBatcher
 from tercet_engine.tasks.task import Job, Task
@@ -49,8 +49,13 @@ class Embedding(Task[EmbedCall, Embeddings]):
     lower_case: bool
 
     async def prepare(self, call: EmbedCall, adapter: int, client: Client) -> Job[Embeddings]:
-        self._check_output(call.dimensions, call.normalize)
-        inputs = await self.inputs.threads.run(lambda: self._tokenize(call), call.inputs)
+        if call.dimensions is not None and not 0 < call.dimensions <= self.dimensions:
+            problem = f"dimensions must be from 1 to {self.dimensions}, not {call.dimensions}"
+            raise InvalidRequestError(problem, "dimensions")
+        if call.normalize is False and self.normalized:
+            problem = "normalize cannot be false: this model's last module normalizes"
+            raise InvalidRequestError(problem, "normalize")
+        inputs = await self.inputs.in_thread(lambda: self._tokenize(call), call.inputs)
         tokens = sum(len(each.token_ids) for each in inputs)
 
         @asynccontextmanager
@@ -95,15 +100,6 @@ class Embedding(Task[EmbedCall, Embeddings]):
             start = min(unpooled, len(ids) - 1) if isinstance(item, str) else 0
             checked.append(Tokens(tuple(ids), pooling_start=start))
         return checked
-
-    def _check_output(self, dimensions: int | None, normalize: bool | None) -> None:
-        if dimensions is not None and not 0 < dimensions <= self.dimensions:
-            raise InvalidRequestError(
-                f"dimensions must be from 1 to {self.dimensions}, not {dimensions}", "dimensions"
-            )
-        if normalize is False and self.normalized:
-            problem = "normalize cannot be false: this model's last module normalizes"
-            raise InvalidRequestError(problem, "normalize")
 
     def _output(self, vector: Sequence[float], call: EmbedCall) -> "array[float]":
         values = array("f", vector[: call.dimensions])

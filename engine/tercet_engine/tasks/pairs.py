@@ -3,13 +3,12 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 from tercet_engine.inputs.escaping import BREAK, TokenEscaper
 from tercet_engine.inputs.limits import MAX_CHARACTERS_PER_TOKEN
 from tercet_engine.inputs.template import ChatTemplate
-from tercet_engine.inputs.tokenizer import Tokenizer
-from tercet_engine.inputs.windows import in_batches
+from tercet_engine.inputs.tokenizer import Tokenizer, in_batches
 from tercet_engine.tasks.document_windows import PairLimits
 from tercet_engine.types.encoding import Tokens
 from tercet_engine.types.errors import InvalidRequestError
@@ -35,13 +34,6 @@ _QWEN3_QUERY = re.compile(re.escape(_QWEN3_PREFIX) + r"(.*?)\n<Query>: (.*?)\n?"
 
 Pair: TypeAlias = tuple[int, Tokens]
 """A document's index, and the query with that document or with one of its windows."""
-
-
-class PairFormat(Protocol):
-    def encode(
-        self, query: str, documents: Sequence[str], instruction: str | None, limits: PairLimits
-    ) -> Iterator[Pair]:
-        """This blocks. A pair does not depend on the other documents."""
 
 
 class TokenizerPairs:
@@ -194,6 +186,10 @@ class TemplatePairs:
             for role, text in texts.items()
         ]
         return self._template.render(messages, self._variables)
+
+
+PairFormat: TypeAlias = TokenizerPairs | TemplatePairs
+"""Its `encode` blocks. A pair does not depend on the other documents."""
 
 
 def find_template(

@@ -64,7 +64,7 @@ class Reranking(Task[RerankCall, Ranking]):
         total = min(call.limits.total, self.inputs.context - self.answer_tokens)
         call = call._replace(limits=call.limits._replace(total=total))
         texts = [call.query, *call.documents]
-        encoded = await self.inputs.threads.run(lambda: _encode_pairs(self.pairs, call), texts)
+        encoded = await self.inputs.in_thread(lambda: _encode_pairs(self.pairs, call), texts)
         indices, pairs = zip(*encoded, strict=True)
         tokens = sum(len(pair.token_ids) for pair in pairs)
 
