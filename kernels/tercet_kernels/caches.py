@@ -59,7 +59,10 @@ CacheSpec: TypeAlias = PagedSpec | StateSpec
 
 
 class Place(NamedTuple):
-    """Where in a block a paged cache is."""
+    """Where in a block a cache is. A state has only an offset, into its sequence's blocks.
+
+    That counts through all the pages of the first block, then of the second, and so on.
+    """
 
     group: int
     page: int
@@ -68,9 +71,7 @@ class Place(NamedTuple):
 
 class CacheLayout(NamedTuple):
     specs: Sequence[CacheSpec]
-    places: Sequence[Place | int]
-    """For each spec. A `StateSpec` has a byte offset into the pages of a state's blocks, which are
-    counted through all the pages of its first block, then of its second, and so on."""
+    places: Sequence[Place]
     pages: int
     page_bytes: int
     windows: tuple[int | None, ...]
@@ -96,7 +97,7 @@ def lay_out(specs: Sequence[CacheSpec], size_of: Callable[[PagedSpec], int]) -> 
 
     widest_first = sorted(by_window, key=lambda window: -(window or float("inf")))
     group_pages = _pages_per_group([len(by_window[window]) for window in widest_first])
-    places: dict[int, Place | int] = {}
+    places: dict[int, Place] = {}
     windows: list[int | None] = []
     for window in widest_first:
         for number, page in enumerate(by_window[window]):
@@ -109,7 +110,7 @@ def lay_out(specs: Sequence[CacheSpec], size_of: Callable[[PagedSpec], int]) -> 
     state_bytes = 0
     for index, spec in enumerate(specs):
         if isinstance(spec, StateSpec):
-            places[index] = state_bytes
+            places[index] = Place(0, 0, state_bytes)
             state_bytes += _aligned(4 * spec.size)
     state_blocks = -(-state_bytes // (group_pages * page_bytes))
     in_order = [places[index] for index in range(len(specs))]

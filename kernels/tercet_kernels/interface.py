@@ -207,10 +207,6 @@ class ReadySamples:
         return self.samples
 
 
-def constant_dtype(values: torch.Tensor) -> torch.dtype:
-    return torch.float32 if values.is_floating_point() else torch.int32
-
-
 def _token_id(sample: Sample | None) -> int:
     return sample.token_id if sample else 0
 
@@ -451,6 +447,8 @@ class Backend(Protocol):
 
     def constant(self, values: torch.Tensor) -> torch.Tensor:
         """Copy in a small tensor, such as a norm's weight, as float32 or int32."""
+        dtype = torch.float32 if values.is_floating_point() else torch.int32
+        return values.to(self.device, dtype, copy=True).contiguous()
 
     def cache_layout(self, specs: Sequence[CacheSpec]) -> CacheLayout:
         """How these caches would share a pool of blocks."""
@@ -466,3 +464,5 @@ class Backend(Protocol):
 
     def synchronize(self) -> None:
         """Wait for all queued work. This raises if the device has failed for good."""
+        if self.device.type == "cuda":  # to wait for the device would spoil another model's capture
+            torch.cuda.current_stream(self.device).synchronize()

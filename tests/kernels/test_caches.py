@@ -27,7 +27,7 @@ def test_no_two_caches_overlap_and_all_fit_their_blocks(specs):
     ranges = {}  # the bytes of each cache, by its page, or under "state"
     for spec, place in zip(specs, layout.places, strict=True):
         if isinstance(spec, StateSpec):
-            key, first, size = "state", place, 4 * spec.size
+            key, first, size = "state", place.offset, 4 * spec.size
             assert first + size <= layout.state_blocks * layout.block_bytes
         else:
             key, first, size = place[:2], place.offset, size_of(spec)

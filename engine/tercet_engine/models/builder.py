@@ -78,6 +78,12 @@ class Builder:
         weight = self.constant(self.norm_weight(module, width or self.hidden))
         return lambda step, x: step.ops.rms_norm(x, weight, eps or self.arch.norm_eps)
 
+    def layer_norm(self, module: str, *, biased: bool = True) -> Forward:
+        """What encoders have where decoders have RMSNorm."""
+        weight = self.constant(self.tensor(f"{module}.weight", self.hidden))
+        bias = self.constant(self.tensor(f"{module}.bias", self.hidden)) if biased else None
+        return lambda step, x: step.encoder_ops.layer_norm(x, weight, bias, self.arch.norm_eps)
+
     def head_norm(self, weights: Tensor) -> Forward:
         """`weights` is `[heads, head_dim]`."""
         constant = self.constant(weights)
@@ -99,9 +105,9 @@ class Builder:
         )
         return self._loader.projection(self._placed(source))
 
-    def output(self, module: str, widths: Sequence[int], *, biased: bool = False) -> Forward:
-        """A row-parallel projection to the hidden size, with its all-reduce."""
-        partial_sum = self.row_parallel(module, widths, biased=biased)
+    def output(self, module: str, width: int, *, biased: bool = False) -> Forward:
+        """A row-parallel projection from each rank's `width` inputs, with its all-reduce."""
+        partial_sum = self.row_parallel(module, [width] * self.shard.size, biased=biased)
         return lambda step, x: step.all_reduce(partial_sum(step, x), self.hidden)
 
     def row_parallel(self, module: str, widths: Sequence[int], *, biased: bool) -> Projection:
@@ -123,6 +129,6 @@ class Builder:
         return source._replace(modules=modules)
 
 
-def head_rows(heads: Tensor, head_dim: int, first: int = 0) -> Tensor:
-    """The outputs of these heads, `[heads, head_dim]`, if head 0 begins at output `first`."""
-    return first + heads[:, None] * head_dim + heads.new_tensor(range(head_dim))
+def head_rows(heads: Tensor, head_dim: int) -> Tensor:
+    """The outputs of these heads: `[heads, head_dim]`."""
+    return heads[:, None] * head_dim + heads.new_tensor(range(head_dim))

@@ -1,10 +1,10 @@
 """What the layers share during one forward pass."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from tercet_engine.models.shard import Shard
-from tercet_kernels.interface import Cache, Operations
+from tercet_kernels.interface import Cache, EncoderOperations, Operations
 
 Rows: TypeAlias = Any
 """Activations, `[rows, width]`, of whatever type the backend has."""
@@ -24,6 +24,11 @@ class Step:
         self.writes_last_cache = False
         """Whether the running layer is the last one that writes to a cache."""
         self._shard = shard
+
+    @property
+    def encoder_ops(self) -> EncoderOperations[Rows]:
+        """An encoder is loaded only on a backend that has them."""
+        return cast(EncoderOperations[Rows], self.ops)
 
     def all_reduce(self, x: Rows, width: int) -> Rows:
         return self._shard.all_reduce(self.ops, x, width)

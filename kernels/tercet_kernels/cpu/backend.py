@@ -14,6 +14,7 @@ from tercet_kernels.cpu.recorder import Recorder
 from tercet_kernels.cpu.topology import Core, has_several_nodes, page_nodes
 from tercet_kernels.interface import (
     CHUNK_ROWS,
+    Backend,
     Caches,
     Capacity,
     Forward,
@@ -23,13 +24,12 @@ from tercet_kernels.interface import (
     Samples,
     SamplingRow,
     Weight,
-    constant_dtype,
 )
 
 _TRIM_INTERVAL = 2**21  # weights packed between two calls of trim_heap
 
 
-class CpuBackend:
+class CpuBackend(Backend):
     """Operations take and return float32. Unquantized weights, keys and values are in `dtype`.
 
     That is bfloat16, or float32 for an encoder, which has no paged cache.
@@ -61,9 +61,7 @@ class CpuBackend:
             trim_heap()
             self._untrimmed = 0
         outputs, bias = weight.shape[0], None if bias is None else self.constant(bias)
-        chunks = (
-            weight[first : first + CHUNK_ROWS] for first in range(0, outputs or 1, CHUNK_ROWS)
-        )
+        chunks = (weight[at : at + CHUNK_ROWS] for at in range(0, outputs or 1, CHUNK_ROWS))
         return pack(chunks, outputs, bias, self._arena, self.dtype)
 
     def matrix_from_chunks(self, chunks: Iterable[Weight], outputs: int) -> _native.Matrix:
@@ -76,9 +74,6 @@ class CpuBackend:
             self.matrix(weight, None if biases is None else biases[index])
             for index, weight in enumerate(weights)
         ]
-
-    def constant(self, values: torch.Tensor) -> torch.Tensor:
-        return values.to(constant_dtype(values), copy=True).contiguous()
 
     def cache_layout(self, specs: Sequence[CacheSpec]) -> CacheLayout:
         return lay_out(specs, block_bytes)
@@ -101,6 +96,3 @@ class CpuBackend:
     def sample(self, logits: torch.Tensor, sampling_rows: Sequence[SamplingRow]) -> Samples:
         samples = self.processor.sample(logits.numpy()[: len(sampling_rows)], sampling_rows)
         return ReadySamples([sample and Sample(*sample) for sample in samples])
-
-    def synchronize(self) -> None:
-        """Nothing to wait for: every call is synchronous."""

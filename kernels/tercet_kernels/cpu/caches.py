@@ -2,15 +2,7 @@
 
 import torch
 
-from tercet_kernels.caches import (
-    CacheLayout,
-    IndexSpec,
-    KVSpec,
-    LatentSpec,
-    PagedSpec,
-    Place,
-    StateSpec,
-)
+from tercet_kernels.caches import CacheLayout, IndexSpec, KVSpec, LatentSpec, PagedSpec, StateSpec
 from tercet_kernels.cpu import _native
 from tercet_kernels.cpu.memory import reserve
 from tercet_kernels.interface import BackendError, Caches
@@ -27,21 +19,15 @@ def block_bytes(spec: PagedSpec) -> int:
 
 def reserve_caches(layout: CacheLayout, blocks: int) -> Caches:
     pool = reserve(blocks * layout.block_bytes).view(layout.pages, blocks, layout.page_bytes)
-    return Caches(views(pool, layout), pool)
-
-
-def views(pool: torch.Tensor, layout: CacheLayout) -> list[_native.Cache | _native.State]:
     caches: list[_native.Cache | _native.State] = []
     for spec, place in zip(layout.specs, layout.places, strict=True):
         if isinstance(spec, StateSpec):
-            assert isinstance(place, int)
             floats = pool.view(torch.float32).numpy()
-            caches.append(_native.State(floats, place // 4, spec.size, layout.state_blocks))
+            caches.append(_native.State(floats, place.offset // 4, spec.size, layout.state_blocks))
         else:
-            assert isinstance(place, Place)
             value_dim = spec.value_dim if isinstance(spec, LatentSpec) else spec.head_dim
             caches.append(_native.Cache(pool.numpy(), place, *_shape(spec), value_dim))
-    return caches
+    return Caches(caches, pool)
 
 
 def _shape(spec: PagedSpec) -> tuple[_native.CacheKind, int, int, int]:

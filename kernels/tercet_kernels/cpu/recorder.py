@@ -2,10 +2,11 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
+from typing import TypeVarTuple
 
 import torch
 
@@ -26,6 +27,7 @@ from tercet_kernels.interface import (
 _NO_WINDOW = 2**30
 
 Stack = list[_native.Matrix]
+_Inputs = TypeVarTuple("_Inputs")
 
 
 @dataclass(eq=False)
@@ -67,36 +69,24 @@ class Recorder:
         first_token: int | None = None,
         image_token: int | None = None,
     ) -> Buffer:
-        out = self._buffer(table.inputs, sampled=False)
         first, image = (-1 if token is None else token for token in (first_token, image_token))
-        self._program.embed(table, scale, first, image, out.rows)
-        return out
+        return self._append(self._program.embed, table, scale, first, image, width=table.inputs)
 
     def input_features(self, first: int, width: int) -> Buffer:
-        out = self._buffer(width, sampled=False)
-        self._program.input_features(first, out.rows)
-        return out
+        return self._append(self._program.input_features, first, width=width)
 
     def token_column(self, image_token: int) -> Buffer:
-        out = self._buffer(1, sampled=False)
-        self._program.token_column(image_token, out.rows)
-        return out
+        return self._append(self._program.token_column, image_token, width=1)
 
     def by_position(self, values: torch.Tensor) -> Buffer:
-        out = self._buffer(1, sampled=False)
-        self._program.by_position(_constant(values), out.rows)
-        return out
+        return self._append(self._program.by_position, _constant(values), width=1)
 
     def rotations(self, table: RopeTable) -> Buffer:
-        out = self._buffer(2 * len(table.frequencies), sampled=False)
-        frequencies, magnitudes = _constant(table.frequencies), _constant(table.magnitudes)
-        self._program.rotations(frequencies, magnitudes, table.axes.tolist(), out.rows)
-        return out
+        inputs = _constant(table.frequencies), _constant(table.magnitudes), table.axes.tolist()
+        return self._append(self._program.rotations, *inputs, width=2 * len(table.frequencies))
 
     def adapters(self) -> Buffer:
-        out = self._buffer(1, sampled=False)
-        self._program.adapters(out.rows)
-        return out
+        return self._append(self._program.adapters, width=1)
 
     def sampled_rows(self, x: Buffer) -> Buffer:
         out = self._buffer(x.width, sampled=True)
@@ -111,14 +101,11 @@ class Recorder:
         ]
 
     def concat(self, parts: Sequence[Buffer], heads: int = 1) -> Buffer:
-        out = self._buffer(sum(part.width for part in parts), parts[0].sampled)
-        self._program.concat([part.rows for part in parts], heads, out.rows)
-        return out
+        rows, width = [part.rows for part in parts], sum(part.width for part in parts)
+        return self._append(self._program.concat, rows, heads, like=parts[0], width=width)
 
     def columns(self, x: Buffer, order: torch.Tensor) -> Buffer:
-        out = self._buffer(len(order), x.sampled)
-        self._program.columns(x.rows, order.tolist(), out.rows)
-        return out
+        return self._append(self._program.columns, x.rows, order.tolist(), like=x, width=len(order))
 
     def host_call(
         self, x: Buffer, function: TensorFunction, width: int, *, reads_values: bool = False
@@ -133,39 +120,26 @@ class Recorder:
         return out
 
     def add(self, x: Buffer, y: Buffer) -> Buffer:
-        out = self._buffer(x.width, x.sampled)
-        self._program.add(x.rows, y.rows, out.rows)
-        return out
+        return self._append(self._program.add, x.rows, y.rows, like=x)
 
     def scale(self, x: Buffer, factor: float) -> Buffer:
-        out = self._buffer(x.width, x.sampled)
-        self._program.scale(x.rows, factor, out.rows)
-        return out
+        return self._append(self._program.scale, x.rows, factor, like=x)
 
     def multiply(self, x: Buffer, y: Buffer) -> Buffer:
-        out = self._buffer(x.width, x.sampled)
-        self._program.multiply(x.rows, y.rows, out.rows)
-        return out
+        return self._append(self._program.multiply, x.rows, y.rows, like=x)
 
     def head_sums(self, x: Buffer, heads: int) -> Buffer:
-        out = self._buffer(heads, x.sampled)
-        self._program.head_sums(x.rows, out.rows)
-        return out
+        return self._append(self._program.head_sums, x.rows, like=x, width=heads)
 
     def activate(self, x: Buffer, function: Function) -> Buffer:
-        out = self._buffer(x.width, x.sampled)
-        self._program.activate(x.rows, _native.Function[function], out.rows)
-        return out
+        return self._append(self._program.activate, x.rows, _native.Function[function], like=x)
 
     def gated(self, gate_up: Buffer, activation: Activation) -> Buffer:
-        out = self._buffer(gate_up.width // 2, gate_up.sampled)
-        self._program.gated(gate_up.rows, _activation(activation), out.rows)
-        return out
+        inputs = gate_up.rows, _activation(activation)
+        return self._append(self._program.gated, *inputs, like=gate_up, width=gate_up.width // 2)
 
     def rms_norm(self, x: Buffer, weight: torch.Tensor, eps: float) -> Buffer:
-        out = self._buffer(x.width, x.sampled)
-        self._program.rms_norm(x.rows, _constant(weight), eps, out.rows)
-        return out
+        return self._append(self._program.rms_norm, x.rows, _constant(weight), eps, like=x)
 
     def add_rms_norm(
         self, x: Buffer, residual: Buffer, weight: torch.Tensor, eps: float
@@ -176,30 +150,22 @@ class Recorder:
     def layer_norm(
         self, x: Buffer, weight: torch.Tensor, bias: torch.Tensor | None, eps: float
     ) -> Buffer:
-        out = self._buffer(x.width, x.sampled)
-        self._program.layer_norm(x.rows, _constant(weight), _constant(bias), eps, out.rows)
-        return out
+        inputs = x.rows, _constant(weight), _constant(bias), eps
+        return self._append(self._program.layer_norm, *inputs, like=x)
 
     def head_norm(self, x: Buffer, weights: torch.Tensor, eps: float) -> Buffer:
-        out = self._buffer(x.width, x.sampled)
-        self._program.head_norm(x.rows, _constant(weights), eps, out.rows)
-        return out
+        return self._append(self._program.head_norm, x.rows, _constant(weights), eps, like=x)
 
     def rope(self, x: Buffer, rotations: Buffer) -> Buffer:
-        out = self._buffer(x.width, x.sampled)
-        self._program.rope(x.rows, rotations.rows, out.rows)
-        return out
+        return self._append(self._program.rope, x.rows, rotations.rows, like=x)
 
     def linear(self, x: Buffer, matrix: _native.Matrix) -> Buffer:
-        out = self._buffer(matrix.outputs, x.sampled)
-        self._program.linear(x.rows, matrix, out.rows)
         self.matrices.append(matrix)
-        return out
+        return self._append(self._program.linear, x.rows, matrix, like=x, width=matrix.outputs)
 
     def head_linear(self, x: Buffer, matrices: Stack) -> Buffer:
-        out = self._buffer(sum(matrix.outputs for matrix in matrices), x.sampled)
-        self._program.head_linear(x.rows, matrices, out.rows)
-        return out
+        width = sum(matrix.outputs for matrix in matrices)
+        return self._append(self._program.head_linear, x.rows, matrices, like=x, width=width)
 
     def experts(
         self,
@@ -210,30 +176,27 @@ class Recorder:
         routing: Routing,
         activation: Activation = "silu",
     ) -> Buffer:
-        weights = self._buffer(routing.top_k, x.sampled)
-        out = self._buffer(x.width, x.sampled)
-        options = _routing(routing), _activation(activation)
-        self._program.experts(x.rows, logits.rows, gate_up, down, *options, weights.rows, out.rows)
         self.matrices += *gate_up, *down
-        return out
+        weights = self._buffer(routing.top_k, x.sampled)
+        inputs = x.rows, logits.rows, gate_up, down, _routing(routing), _activation(activation)
+        return self._append(self._program.experts, *inputs, weights.rows, like=x)
 
     def add_adapted(self, y: Buffer, x: Buffer, adapters: Buffer, down: Stack, up: Stack) -> Buffer:
-        out = self._buffer(y.width, y.sampled)
-        self._program.add_adapted(y.rows, x.rows, adapters.rows, down, up, out.rows)
-        return out
+        inputs = y.rows, x.rows, adapters.rows, down, up
+        return self._append(self._program.add_adapted, *inputs, like=y)
 
     def rope_and_store(self, qkv: Buffer, rotations: Buffer, cache: _native.Cache) -> Buffer:
-        out = self._buffer(qkv.width - 2 * cache.kv_heads * cache.head_dim, sampled=False)
-        self._program.rope_and_store(qkv.rows, rotations.rows, cache, out.rows)
-        return out
+        inputs = qkv.rows, rotations.rows, cache
+        width = qkv.width - 2 * cache.kv_heads * cache.head_dim
+        return self._append(self._program.rope_and_store, *inputs, width=width)
 
     def store(self, keys: Buffer, cache: _native.Cache) -> None:
         self._program.store(keys.rows, cache)
 
     def top_groups(self, queries: Buffer, cache: _native.Cache, count: int) -> Buffer:
-        out = self._buffer(count, queries.sampled)
-        self._program.top_groups(queries.rows, cache, out.rows)
-        return out
+        return self._append(
+            self._program.top_groups, queries.rows, cache, like=queries, width=count
+        )
 
     def attention(
         self,
@@ -267,11 +230,9 @@ class Recorder:
         causal: bool = False,
         window: int | None = None,
     ) -> Buffer:
-        out = self._buffer(queries.width, sampled=False)
         inputs = queries.rows, keys.rows, values.rows, head_dim, scale
-        window, in_float32 = min(window or _NO_WINDOW, _NO_WINDOW), self._dtype == torch.float32
-        self._program.span_attention(*inputs, causal, window, in_float32, out.rows)
-        return out
+        options = causal, min(window or _NO_WINDOW, _NO_WINDOW), self._dtype == torch.float32
+        return self._append(self._program.span_attention, *inputs, *options, width=queries.width)
 
     def causal_conv(
         self,
@@ -281,11 +242,8 @@ class Recorder:
         bias: torch.Tensor | None = None,
         dilation: int = 1,
     ) -> Buffer:
-        out = self._buffer(x.width, sampled=False)
-        self._program.causal_conv(
-            x.rows, _constant(weights), state, _constant(bias), dilation, out.rows
-        )
-        return out
+        inputs = x.rows, _constant(weights), state, _constant(bias), dilation
+        return self._append(self._program.causal_conv, *inputs, width=x.width)
 
     def gated_delta_rule(
         self,
@@ -298,10 +256,9 @@ class Recorder:
         key_heads: int,
     ) -> Buffer:
         prepared = self._buffer(queries.width + keys.width + ba.width, sampled=False)
-        out = self._buffer(values.width, sampled=False)
         inputs = queries.rows, keys.rows, values.rows, ba.rows, _constant(decay)
-        self._program.gated_delta_rule(*inputs, state, key_heads, prepared.rows, out.rows)
-        return out
+        others = state, key_heads, prepared.rows
+        return self._append(self._program.gated_delta_rule, *inputs, *others, width=values.width)
 
     def finish(self, output: Buffer) -> Program:
         """Later operations go into a new program, which reuses this one's buffers."""
@@ -324,6 +281,19 @@ class Recorder:
             return first_rows(sampled if only_sampled else len(batch.token_ids))
 
         return replay
+
+    def _append(
+        self,
+        operation: Callable[[*_Inputs, _native.Rows], None],
+        *inputs: *_Inputs,
+        like: Buffer | None = None,
+        width: int | None = None,
+    ) -> Buffer:
+        """Its output is a new buffer, with the rows of `like` or else with all the batch's."""
+        its_width, sampled = (like.width, like.sampled) if like else (0, False)
+        out = self._buffer(its_width if width is None else width, sampled)
+        operation(*inputs, out.rows)
+        return out
 
     def _buffer(self, width: int, sampled: bool) -> Buffer:
         unused = self._unused[sampled, width]
@@ -353,9 +323,8 @@ def _activation(activation: Activation) -> _native.Activation:
 
 
 def _routing(routing: Routing) -> _native.Routing:
-    bias, scales = (
-        [] if each is None else each.tolist() for each in (routing.bias, routing.scales)
-    )
+    bias = [] if routing.bias is None else routing.bias.tolist()
+    scales = [] if routing.scales is None else routing.scales.tolist()
     sigmoid = routing.scoring == "sigmoid"
     return _native.Routing(
         routing.top_k, routing.normalize, sigmoid, bias, routing.groups, routing.top_groups, scales

@@ -38,7 +38,6 @@ class Attention:
         window: int | None,
         sinks: Tensor | None,
         groups: tuple[Tensor, int] | None,
-        *,
         bidirectional: bool,
         sampled: bool,
     ) -> Tensor:

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tercet_kernels import caches
-from tercet_kernels.caches import CacheLayout, IndexSpec, KVSpec, PagedSpec, Place, StateSpec
+from tercet_kernels.caches import CacheLayout, IndexSpec, KVSpec, PagedSpec, StateSpec
 from tercet_kernels.gpu.floats import from_e4m3, to_e4m3
 from tercet_kernels.gpu.padding import Columns
 
@@ -62,11 +62,9 @@ def views(
     found: list[PagedCache | StateCache] = []
     for spec, place in zip(layout.specs, layout.places, strict=True):
         if isinstance(spec, StateSpec):
-            assert isinstance(place, int)
-            sizes = map(tl.constexpr, (layout.pages, layout.page_bytes // 4))
-            found.append(StateCache(pool.view(torch.float32), place // 4, pool.shape[1], *sizes))
+            sizes = pool.shape[1], *map(tl.constexpr, (layout.pages, layout.page_bytes // 4))
+            found.append(StateCache(pool.view(torch.float32), place.offset // 4, *sizes))
         else:
-            assert isinstance(place, Place)
             shape, page = block_shape(spec), pool[place.page, :, place.offset :]
             data = page.view(stored_dtype(spec, dtype, fp8=fp8))[:, : shape.numel()]
             found.append(PagedCache(spec, place.group, data.unflatten(1, shape)))

@@ -22,9 +22,8 @@ def top_groups(
     """For each row, int32 words with a bit for each group. Those after its position are unset."""
     spec, columns = cache.spec, inputs.columns
     assert isinstance(spec, IndexSpec)
-    most = (
-        inputs.buffers.capacity.positions // spec.group_size // _TILE_COUNTED + 1
-    ) * _TILE_COUNTED
+    groups = inputs.buffers.capacity.positions // spec.group_size
+    most = (groups // _TILE_COUNTED + 1) * _TILE_COUNTED
     heads, programs = queries.shape[1] // spec.head_dim, min(len(queries), 4 * target.sm_count + 1)
     chosen = queries.new_empty(len(queries), most // 32, dtype=torch.int32)
     _top_groups[(programs,)](

@@ -127,16 +127,7 @@ class TritonOperations(ElementwiseOperations):
         groups: tuple[Tensor, int] | None = None,
     ) -> Tensor:
         sampled = self._is_sampled(queries)
-        return self._attention(
-            queries,
-            cache,
-            scale,
-            window,
-            sinks,
-            groups,
-            bidirectional=bidirectional,
-            sampled=sampled,
-        )
+        return self._attention(queries, cache, scale, window, sinks, groups, bidirectional, sampled)
 
     def causal_conv(
         self,

@@ -120,13 +120,10 @@ class Buffers:
         rows, spans = bucket.rows, bucket.spans
         sizes = [*[rows] * _BY_ROW, *[spans] * _BY_SPAN, 3 * rows, *[spans] * self._groups, None]
         views = [self._words[at:][:size] for at, size in zip(self._offsets, sizes, strict=True)]
-        vectors, (rope, *table_starts, blocks) = (
-            views[: _BY_ROW + _BY_SPAN],
-            views[_BY_ROW + _BY_SPAN :],
-        )
-        return Inputs(
-            bucket, Columns._make([*vectors, rope.view(-1, 3), table_starts, blocks]), self
-        )
+        vectors = views[: _BY_ROW + _BY_SPAN]
+        rope, *table_starts, blocks = views[_BY_ROW + _BY_SPAN :]
+        columns = Columns._make([*vectors, rope.view(-1, 3), table_starts, blocks])
+        return Inputs(bucket, columns, self)
 
     def embeddings(self, width: int) -> Tensor:
         """The buffer for input embeddings. It widens in the model's first run, before a capture."""

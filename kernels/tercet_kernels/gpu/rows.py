@@ -20,17 +20,9 @@ def add_rms_norm(
 ) -> tuple[Tensor, Tensor]:
     (rows, width), out = x.shape, x.new_empty(x.shape)
     total, tile = x if residual is None else x.new_empty(x.shape), triton.next_power_of_2(width)
+    strides = x.stride(0), (x if residual is None else residual).stride(0)
     _add_rms_norm[(rows,)](
-        *(
-            x,
-            residual,
-            weight,
-            out,
-            total,
-            x.stride(0),
-            (x if residual is None else residual).stride(0),
-        ),
-        *(eps, width, tile),
+        *(x, residual, weight, out, total, *strides, eps, width, tile),
         num_warps=min(max(tile // 512, 1), 16),
     )
     return out, total

@@ -6,6 +6,7 @@ import torch
 
 from tercet_kernels.caches import CacheLayout, CacheSpec, lay_out
 from tercet_kernels.interface import (
+    Backend,
     Batch,
     Caches,
     Capacity,
@@ -15,7 +16,6 @@ from tercet_kernels.interface import (
     Samples,
     SamplingRow,
     Weight,
-    constant_dtype,
 )
 from tercet_kernels.quantized import Quantized, joined
 from tercet_kernels.reference.caches import block_shape, views
@@ -23,7 +23,7 @@ from tercet_kernels.reference.operations import EagerOperations, Linear, LinearS
 from tercet_kernels.reference.sampling import sample_row
 
 
-class TorchTensors:
+class TorchTensors(Backend):
     """Stores weights as ordinary PyTorch tensors, for the reference and triton backends."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -37,13 +37,6 @@ class TorchTensors:
 
     def copied_bias(self, bias: torch.Tensor | None) -> torch.Tensor | None:
         return None if bias is None else bias.to(self.device, self.dtype, copy=True)
-
-    def constant(self, values: torch.Tensor) -> torch.Tensor:
-        return values.to(self.device, constant_dtype(values), copy=True).contiguous()
-
-    def synchronize(self) -> None:
-        if self.device.type == "cuda":  # to wait for the device would spoil another model's capture
-            torch.cuda.current_stream(self.device).synchronize()
 
 
 class ReferenceBackend(TorchTensors):

@@ -6,15 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tercet_kernels.caches import (
-    BLOCK_SIZE,
-    CacheLayout,
-    IndexSpec,
-    KVSpec,
-    PagedSpec,
-    Place,
-    StateSpec,
-)
+from tercet_kernels.caches import BLOCK_SIZE, CacheLayout, IndexSpec, KVSpec, PagedSpec, StateSpec
 
 
 class PagedCache(NamedTuple):
@@ -56,10 +48,8 @@ def views(pool: Tensor, layout: CacheLayout, dtype: torch.dtype) -> list[PagedCa
     caches: list[PagedCache | StateCache] = []
     for spec, place in zip(layout.specs, layout.places, strict=True):
         if isinstance(spec, StateSpec):
-            assert isinstance(place, int)
-            caches.append(StateCache(pool.view(torch.float32), place // 4, spec.size))
+            caches.append(StateCache(pool.view(torch.float32), place.offset // 4, spec.size))
         else:
-            assert isinstance(place, Place)
             shape = block_shape(spec)
             data = pool[place.page, :, place.offset :].view(dtype)[:, : shape.numel()]
             caches.append(PagedCache(spec, place.group, data.unflatten(1, shape)))

@@ -60,9 +60,8 @@ class LinearStack(NamedTuple):
 
 def choose_experts(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     """The chosen experts' weights and indexes, each `[rows, top_k]`."""
-    scores = (
-        logits.float().softmax(-1) if routing.scoring == "softmax" else logits.float().sigmoid()
-    )
+    logits = logits.float()
+    scores = logits.softmax(-1) if routing.scoring == "softmax" else logits.sigmoid()
     ranking = scores if routing.bias is None else scores + routing.bias
     if routing.top_groups < routing.groups:
         groups = ranking.unflatten(-1, (routing.groups, -1))

@@ -13,10 +13,8 @@ from numpy.typing import NDArray
 from tercet_engine.models.architecture import Architecture, Hidden, LayerForward
 from tercet_engine.models.builder import Builder
 from tercet_engine.models.encoder import EncoderArchitecture, Inputs, PackedTokens, read_dense
-from tercet_engine.models.families.common import ENCODER_ACTIVATIONS
+from tercet_engine.models.families.common import ACTIVATIONS
 from tercet_engine.models.heads import Head
-from tercet_engine.models.layers.layer_norm import layer_norm
-from tercet_engine.models.layers.span_attention import encoder_operations
 from tercet_engine.models.step import Rows, Step
 from tercet_kernels.interface import Function
 
@@ -34,7 +32,7 @@ def roberta(config: Any) -> EncoderArchitecture | None:
 def _architecture(
     config: Any, prefix: str, padding: int | None, head: tuple[str, str]
 ) -> EncoderArchitecture | None:
-    activation = ENCODER_ACTIVATIONS.get(config.hidden_act)
+    activation = ACTIVATIONS.get(config.hidden_act)
     has_positions = getattr(config, "position_embedding_type", None) in (None, "absolute")
     is_causal = config.is_decoder or getattr(config, "is_causal", False)
     if not (activation and has_positions) or is_causal or config.add_cross_attention:
@@ -78,7 +76,7 @@ class _Embeddings:
 
         self._words = table("word", root.arch.vocabulary)
         self._positions, self._types = table("position", positions), table("token_type", types)
-        self._norm = layer_norm(here, "LayerNorm")
+        self._norm = here.layer_norm("LayerNorm")
 
     def pack(self, inputs: Inputs, token_types: Inputs, *, reverse: bool) -> PackedTokens:
         # In numpy, as PyTorch's threads would go on spinning while ours compute.
@@ -111,14 +109,14 @@ class _Layer:
         width, head_dim = layer.hidden, layer.hidden // self.heads
         parts = {f"attention.self.{part}": width for part in ("query", "key", "value")}
         qkv = layer.linear(parts, width, biased=True)
-        project = layer.output("attention.output.dense", [width], biased=True)
-        after_attention = layer_norm(layer, "attention.output.LayerNorm")
+        project = layer.output("attention.output.dense", width, biased=True)
+        after_attention = layer.layer_norm("attention.output.LayerNorm")
         up = layer.linear({"intermediate.dense": self.intermediate}, width, biased=True)
-        down = layer.output("output.dense", [self.intermediate], biased=True)
-        after_mlp = layer_norm(layer, "output.LayerNorm")
+        down = layer.output("output.dense", self.intermediate, biased=True)
+        after_mlp = layer.layer_norm("output.LayerNorm")
 
         def forward(step: Step, hidden: Hidden) -> Hidden:
-            ops, x = encoder_operations(step), hidden.residual
+            ops, x = step.encoder_ops, hidden.residual
             queries, keys, values = ops.split(qkv(step, x), width, width, width)
             y = ops.span_attention(queries, keys, values, head_dim, head_dim**-0.5)
             y, x = step.after_mixing(y, x)

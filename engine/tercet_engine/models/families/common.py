@@ -16,7 +16,7 @@ from tercet_engine.models.layers.residual import RMSNorm
 from tercet_engine.models.layers.rope import Rope
 from tercet_engine.types.errors import LoadError, one_line
 
-ENCODER_ACTIVATIONS: Mapping[str, Literal["silu", "gelu", "gelu_erf"]] = {
+ACTIVATIONS: Mapping[str, Literal["silu", "gelu", "gelu_erf"]] = {
     "gelu": "gelu_erf",
     "gelu_new": "gelu",
     "gelu_pytorch_tanh": "gelu",
@@ -52,17 +52,14 @@ def attention(config: Any, layer_type: str | None = None, **others: Any) -> Atte
     return Attention(heads=heads, kv_heads=kv_heads, **usual | others)
 
 
-def with_windows(config: Any, mixer: Attention) -> list[Attention]:
-    """It for each layer, with that layer's sliding window."""
+def attention_layers(config: Any, **others: Any) -> list[Attention]:
+    """`attention` for each layer, with that layer's sliding window."""
+    mixer = attention(config, **others)
     return [replace(mixer, window=window) for window in windows_of(config)]
 
 
 def biases(config: Any) -> dict[str, Any]:
     return {"qkv_bias": config.attention_bias, "output_bias": config.attention_bias}
-
-
-def interleaved(mixer: Attention) -> Attention:
-    return replace(mixer, rope=replace(mixer.rope, interleaved=True))
 
 
 def experts(total: int, top_k: int, intermediate: int, **others: Any) -> Experts:

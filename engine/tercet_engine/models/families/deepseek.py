@@ -16,18 +16,12 @@ from tercet_kernels.interface import Routing
 
 
 def deepseek_v3(config: Any) -> Architecture:
-    return with_experts(config, latent_attention(config), after_dense_layers(config))
-
-
-def after_dense_layers(config: Any) -> list[bool]:
-    return [index >= config.first_k_dense_replace for index in range(config.num_hidden_layers)]
+    return with_experts(config, latent_attention(config))
 
 
 def latent_attention(config: Any) -> LatentAttention:
-    scale, yarn = (
-        (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5,
-        config.rope_parameters,
-    )
+    scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
+    yarn = config.rope_parameters
     if yarn["rope_type"] != "default" and yarn.get("mscale_all_dim") and yarn["factor"] > 1:
         scale *= (1 + 0.1 * yarn["mscale_all_dim"] * math.log(yarn["factor"])) ** 2
     return LatentAttention(
@@ -42,8 +36,10 @@ def latent_attention(config: Any) -> LatentAttention:
     )
 
 
-def with_experts(config: Any, mixer: Mixer, sparse: Iterable[bool]) -> Architecture:
-    """`sparse` says of each layer whether it has experts."""
+def with_experts(config: Any, mixer: Mixer, sparse: Iterable[bool] | None = None) -> Architecture:
+    """`sparse` says of each layer whether it has experts. By default, all but the first few do."""
+    if sparse is None:
+        sparse = [at >= config.first_k_dense_replace for at in range(config.num_hidden_layers)]
     total, top_k, groups = config.n_routed_experts, config.num_experts_per_tok, config.n_group
     if total % groups or not top_k <= total // groups * config.topk_group <= total:
         raise LoadError("n_group and topk_group in config.json do not fit the experts")

@@ -57,7 +57,7 @@ def gemma4(config: Any) -> Architecture:
             routed = experts(config.num_experts, top_k, config.moe_intermediate_size)
             both = DenseAndExperts(mlp, replace(routed, activation="gelu"), top_k)
             layer = Layer(mixer, both, _NORMS._replace(before_mlp=None))
-        layers.append(Gemma4Layer(layer, index, embeddings, "gelu"))
+        layers.append(Gemma4Layer(layer, index, embeddings))
     return _gemma(config, layers)
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from tercet_engine.models.architecture import Architecture
-from tercet_engine.models.families.common import architecture, attention, biases, with_windows
+from tercet_engine.models.families.common import architecture, attention, attention_layers, biases
 from tercet_engine.models.layers.mlp import MLP
 from tercet_engine.models.layers.residual import Layer
 from tercet_engine.models.layers.rope import Rope
@@ -19,7 +19,7 @@ def llama(config: Any) -> Architecture:
 def smollm3(config: Any) -> Architecture:
     """Some layers have no RoPE. Despite its name, `no_rope_layers` has 1 for those that do."""
     mlp, layers = MLP(config.intermediate_size, biased=config.mlp_bias), []
-    for index, mixer in enumerate(with_windows(config, attention(config, **biases(config)))):
+    for index, mixer in enumerate(attention_layers(config, **biases(config))):
         rope = mixer.rope if config.no_rope_layers[index] else Rope(mixer.rope.head_dim, ())
         layers.append(Layer(replace(mixer, rope=rope), mlp))
     return architecture(config, layers)
@@ -38,7 +38,6 @@ def granite(config: Any) -> Architecture:
 
 
 def phi3(config: Any) -> Architecture:
-    mixers = with_windows(config, attention(config, stored_as="fused"))
-    return architecture(
-        config, (Layer(m, MLP(config.intermediate_size, fused=True)) for m in mixers)
-    )
+    mixers = attention_layers(config, stored_as="fused")
+    mlp = MLP(config.intermediate_size, fused=True)
+    return architecture(config, (Layer(mixer, mlp) for mixer in mixers))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tercet_engine.models.architecture import Architecture
-from tercet_engine.models.families.common import architecture, attention, experts, with_windows
+from tercet_engine.models.families.common import architecture, attention_layers, experts
 from tercet_engine.models.layers.mlp import MLP
 from tercet_engine.models.layers.moe import MoE
 from tercet_engine.models.layers.residual import Layer
@@ -14,7 +14,7 @@ _MIXTRAL_NAMES = {"mlp": "block_sparse_moe", "gate_proj": "w1", "down_proj": "w2
 
 
 def mistral(config: Any, query_scale: QueryScale | None = None) -> Architecture:
-    mixers = with_windows(config, attention(config, query_scale=query_scale))
+    mixers = attention_layers(config, query_scale=query_scale)
     return architecture(config, (Layer(mixer, MLP(config.intermediate_size)) for mixer in mixers))
 
 
@@ -30,5 +30,5 @@ def mixtral(config: Any) -> Architecture:
         experts=experts(config.num_local_experts, top_k, config.intermediate_size),
         routing=Routing(top_k, normalize=True),
     )
-    layers = (Layer(mixer, moe) for mixer in with_windows(config, attention(config)))
+    layers = (Layer(mixer, moe) for mixer in attention_layers(config))
     return architecture(config, layers, names=_MIXTRAL_NAMES)

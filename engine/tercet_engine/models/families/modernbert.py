@@ -8,9 +8,8 @@ from typing import Any
 from tercet_engine.models.architecture import Hidden, LayerForward
 from tercet_engine.models.builder import Builder
 from tercet_engine.models.encoder import EncoderArchitecture, TokenEmbeddings, read_dense
-from tercet_engine.models.families.common import ENCODER_ACTIVATIONS, architecture, rope
+from tercet_engine.models.families.common import ACTIVATIONS, architecture, rope
 from tercet_engine.models.heads import Head, LayerNorm
-from tercet_engine.models.layers.layer_norm import layer_norm
 from tercet_engine.models.layers.mlp import MLP
 from tercet_engine.models.layers.span_attention import SpanAttention
 from tercet_engine.models.step import Rows, Step
@@ -26,14 +25,11 @@ _NAMES = {
 
 def modernbert(config: Any) -> EncoderArchitecture | None:
     heads, biased = config.num_attention_heads, config.norm_bias
-    if not {config.hidden_activation, config.classifier_activation} <= set(ENCODER_ACTIVATIONS):
+    if not {config.hidden_activation, config.classifier_activation} <= set(ACTIVATIONS):
         return None
     if config.hidden_size % (2 * heads) or getattr(config, "is_causal", False):
         return None
-    head_dim, activation = (
-        config.hidden_size // heads,
-        ENCODER_ACTIVATIONS[config.hidden_activation],
-    )
+    head_dim, activation = config.hidden_size // heads, ACTIVATIONS[config.hidden_activation]
     mlp, layers = MLP(config.intermediate_size, activation, config.mlp_bias, fused=True), []
     for index in range(config.num_hidden_layers):
         kind = config.layer_types[index]
@@ -60,7 +56,7 @@ def modernbert(config: Any) -> EncoderArchitecture | None:
 class _Embeddings(TokenEmbeddings):
     def __init__(self, root: Builder, biased: bool) -> None:
         super().__init__(root, "embeddings.tok_embeddings")
-        self._norm = layer_norm(root, "embeddings.norm", biased=biased)
+        self._norm = root.layer_norm("embeddings.norm", biased=biased)
 
     def __call__(self, step: Step) -> Rows:
         return self._norm(step, super().__call__(step))
@@ -75,7 +71,7 @@ class _Layer:
     """Its input has just been through the embeddings' norm, so it has none of its own."""
 
     def load(self, layer: Builder) -> LayerForward:
-        norm = partial(layer_norm, layer, biased=self.norm_bias)
+        norm = partial(layer.layer_norm, biased=self.norm_bias)
         before_mixer, before_mlp = None if self.is_first else norm("attn_norm"), norm("mlp_norm")
         (mix, project), mlp = self.mixer.load(layer), self.mlp.load(layer)
 
@@ -93,7 +89,7 @@ class _FinalNorm:
     biased: bool
 
     def load(self, model: Builder) -> Callable[[Step, Hidden], Rows]:
-        norm = layer_norm(model, "final_norm", biased=self.biased)
+        norm = model.layer_norm("final_norm", biased=self.biased)
         return lambda step, hidden: norm(step, hidden.total(step))
 
 
@@ -101,7 +97,7 @@ def _classifier(root: Builder, config: Any) -> Head:
     dense = read_dense(root, "head.dense", root.hidden, biased=config.classifier_bias)
     bias = root.tensor("head.norm.bias", root.hidden) if config.norm_bias else None
     layers = (
-        dense._replace(activation=ENCODER_ACTIVATIONS[config.classifier_activation]),
+        dense._replace(activation=ACTIVATIONS[config.classifier_activation]),
         LayerNorm(root.tensor("head.norm.weight", root.hidden), bias, config.norm_eps),
         read_dense(root, "classifier", 1),
     )

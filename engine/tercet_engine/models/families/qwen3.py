@@ -6,10 +6,10 @@ from tercet_engine.models.architecture import Architecture, DecoderLayer, FeedFo
 from tercet_engine.models.families.common import (
     architecture,
     attention,
+    attention_layers,
     biases,
     experts,
     with_mrope,
-    with_windows,
 )
 from tercet_engine.models.layers.mlp import MLP
 from tercet_engine.models.layers.moe import MoE
@@ -19,12 +19,12 @@ from tercet_kernels.interface import Routing
 
 
 def qwen2(config: Any) -> Architecture:
-    mixers = with_windows(config, attention(config, qkv_bias=True))
+    mixers = attention_layers(config, qkv_bias=True)
     return architecture(config, (Layer(mixer, MLP(config.intermediate_size)) for mixer in mixers))
 
 
 def qwen3(config: Any) -> Architecture:
-    mixers = with_windows(config, attention(config, qk_norm=True, **biases(config)))
+    mixers = attention_layers(config, qk_norm=True, **biases(config))
     return architecture(config, map(Layer, mixers, feed_forwards(config)))
 
 

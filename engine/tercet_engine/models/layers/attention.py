@@ -66,7 +66,7 @@ class Attention:
             y = ops.attention(y, step.caches[cache], self.scale, self.window, **named)
             return ops.multiply(y, ops.activate(gate, "sigmoid")) if self.output_gate else y
 
-        return mix, here.output("o_proj", [width] * here.shard.size, biased=self.output_bias)
+        return mix, here.output("o_proj", width, biased=self.output_bias)
 
     def _projection(self, here: Builder, heads: Tensor, kv_heads: Tensor) -> Forward:
         """One matmul for this rank's gates, queries, keys and values, in that order."""

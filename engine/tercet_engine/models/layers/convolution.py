@@ -44,5 +44,4 @@ class GatedConvolution:
             b, c, x = step.ops.split(project(step, x), *[len(channels)] * 3)
             return step.ops.multiply(c, conv(step, step.ops.multiply(b, x)))
 
-        widths = [len(channels)] * here.shard.size
-        return mix, here.output("out_proj", widths, biased=self.biased)
+        return mix, here.output("out_proj", len(channels), biased=self.biased)

@@ -30,18 +30,14 @@ class GatedDeltaNet:
         keys, values = len(key_heads) * self.key_dim, len(heads) * self.value_dim
         all_keys = self.key_heads * self.key_dim
         qkv_width = 2 * all_keys + total * self.value_dim
-        channels = torch.cat(
-            [
-                head_rows(key_heads, self.key_dim).flatten(),
-                head_rows(key_heads, self.key_dim, all_keys).flatten(),
-                head_rows(heads, self.value_dim, 2 * all_keys).flatten(),
-            ]
-        )
-        rows = torch.cat([channels, head_rows(heads, self.value_dim, qkv_width).flatten()])
+        # The outputs are all the heads' queries, then their keys, their values, and their `z`.
+        key_rows = head_rows(key_heads, self.key_dim).flatten()
+        value_rows = head_rows(heads, self.value_dim).flatten()
+        channels = torch.cat([key_rows, all_keys + key_rows, 2 * all_keys + value_rows])
+        rows = torch.cat([channels, qkv_width + value_rows])
         qkvz, ba = self._projections(here, qkv_width, rows, torch.cat([heads, total + heads]))
-        conv = causal_conv(
-            here, conv_weights(here, "conv1d", qkv_width, self.conv_taps)[:, channels]
-        )
+        weights = conv_weights(here, "conv1d", qkv_width, self.conv_taps)
+        conv = causal_conv(here, weights[:, channels])
         rates, dt_bias = (here.tensor(name, total).float()[heads] for name in ("A_log", "dt_bias"))
         decay = here.constant(torch.stack([rates.exp(), dt_bias]))
         state = here.cache(StateSpec(values * self.key_dim))
@@ -56,7 +52,7 @@ class GatedDeltaNet:
             )
             return ops.multiply(norm(step, y), ops.activate(z, self.gate))
 
-        return mix, here.output("out_proj", [values] * here.shard.size)
+        return mix, here.output("out_proj", values)
 
     def _projections(
         self, here: Builder, qkv_width: int, qkvz_rows: Tensor, ba_rows: Tensor
@@ -68,10 +64,8 @@ class GatedDeltaNet:
         if self.by_key_head and not here.has("in_proj_qkv.weight"):  # GGUF has them apart
             qkvz, ba = {"in_proj_qkvz": sum(qkvz.values())}, {"in_proj_ba": 2 * total}
             widths = [self.key_dim] * 2 + [group * self.value_dim] * 2
-            qkvz_rows, ba_rows = (
-                self._ungrouped(widths)[qkvz_rows],
-                self._ungrouped([group] * 2)[ba_rows],
-            )
+            qkvz_rows = self._ungrouped(widths)[qkvz_rows]
+            ba_rows = self._ungrouped([group] * 2)[ba_rows]
         return (
             here.linear(qkvz, here.hidden, qkvz_rows),
             here.linear(ba, here.hidden, ba_rows, min_bits=16),

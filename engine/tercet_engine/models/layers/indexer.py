@@ -25,9 +25,8 @@ class Indexer:
         dim, order, size = self.rope.head_dim, self.rope.head_order(), self.group_size
         rows = head_rows(torch.arange(self.heads + 1), dim)[:, order].flatten()
         project = here.linear({"index_qk_proj": len(rows)}, here.hidden, rows, min_bits=8)
-        query_norm = here.head_norm(
-            here.norm_weight("q_layernorm", dim)[order].repeat(self.heads, 1)
-        )
+        query_weight = here.norm_weight("q_layernorm", dim)[order]
+        query_norm = here.head_norm(query_weight.repeat(self.heads, 1))
         key_norm = here.head_norm(here.norm_weight("k_layernorm", dim)[None, order])
         # A group's key is the mean of its tokens' keys, rotated as its first token is. Every row
         # computes that of the group that would end with it, and `store` keeps the right ones.

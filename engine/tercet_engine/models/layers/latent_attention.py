@@ -30,7 +30,7 @@ class LatentAttention:
     def load(self, layer: Builder) -> tuple[Forward, Forward]:
         here, rank, nope_dim = layer.at("self_attn"), self.kv_rank, self.nope_dim
         heads, rope_dim = here.shard.heads(self.heads), self.rope.head_dim
-        queries = self._queries(here, heads)
+        queries, count = self._queries(here, heads), len(heads)
         rows = torch.cat([torch.arange(rank), rank + self.rope.head_order()])
         compress = here.linear(
             {"kv_a_proj_with_mqa": len(rows)}, here.hidden, rows, biased=self.biased, min_bits=8
@@ -45,24 +45,20 @@ class LatentAttention:
             ops.store(
                 ops.concat([norm(step, latent), ops.rope(key, rotations)]), step.caches[cache]
             )
-            nope, rotated = ops.split(
-                queries(step, x), len(heads) * nope_dim, len(heads) * rope_dim
-            )
-            y = ops.concat([absorb(step, nope), ops.rope(rotated, rotations)], len(heads))
+            nope, rotated = ops.split(queries(step, x), count * nope_dim, count * rope_dim)
+            y = ops.concat([absorb(step, nope), ops.rope(rotated, rotations)], count)
             return expand(step, ops.attention(y, step.caches[cache], self.scale))
 
-        widths = [len(heads) * self.value_dim] * here.shard.size
-        return mix, here.output("o_proj", widths, biased=self.biased)
+        return mix, here.output("o_proj", count * self.value_dim, biased=self.biased)
 
     def _halves(self, here: Builder, heads: torch.Tensor) -> tuple[Forward, Forward]:
         """`kv_b_proj`'s key half, transposed, and its value half. GGUF stores them that way."""
         rank, nope_dim, value_dim = self.kv_rank, self.nope_dim, self.value_dim
         if here.has("k_b_proj.weight") and not here.has("kv_b_proj.weight"):
+            keys, values = head_rows(heads, rank), head_rows(heads, value_dim)
             return (
-                here.by_head("k_b_proj", (self.heads * rank, nope_dim), head_rows(heads, rank)),
-                here.by_head(
-                    "v_b_proj", (self.heads * value_dim, rank), head_rows(heads, value_dim)
-                ),
+                here.by_head("k_b_proj", (self.heads * rank, nope_dim), keys),
+                here.by_head("v_b_proj", (self.heads * value_dim, rank), values),
             )
         shape = self.heads * (nope_dim + value_dim), rank
         rows = head_rows(heads, nope_dim + value_dim)

@@ -35,11 +35,10 @@ class Experts:
             gate_up = {f"{prefix}gate_proj": size, f"{prefix}up_proj": size}
             gate_up = {"gate_up_proj": 2 * size} if fused else gate_up
             expert = FusedExpert(number, self.total, hidden) if fused else None
+            down = {f"{prefix}down_proj": hidden}
             return (
                 WeightSource(gate_up, hidden, rows, biased=odd, expert=expert),
-                WeightSource(
-                    {f"{prefix}down_proj": hidden}, size, None, widths, odd, expert=expert
-                ),
+                WeightSource(down, size, split=widths, biased=odd, expert=expert),
             )
 
         gate_up, down = map(here.stack, zip(*map(sources, range(self.total)), strict=True))
@@ -97,9 +96,8 @@ class DenseAndExperts:
 
     def load(self, layer: Builder) -> Forward:
         hidden, total = layer.hidden, self.experts.total
-        router_norm = layer.head_norm(
-            layer.tensor("router.scale", hidden).float()[None] / hidden**0.5
-        )
+        router_scale = layer.tensor("router.scale", hidden).float()
+        router_norm = layer.head_norm(router_scale[None] / hidden**0.5)
         router = layer.linear({"router.proj": total}, hidden, min_bits=16)
         scales = layer.constant(layer.tensor("router.per_expert_scale", total))
         experts = self.experts.load(layer.at("experts"), Routing(self.top_k, True, scales=scales))

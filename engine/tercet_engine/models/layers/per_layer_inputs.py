@@ -6,7 +6,6 @@ from tercet_engine.models.architecture import DecoderLayer, Hidden, LayerForward
 from tercet_engine.models.builder import Builder
 from tercet_engine.models.layers.embedding import Embedding
 from tercet_engine.models.step import Forward, Rows, Step
-from tercet_kernels.interface import Function
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +40,6 @@ class Gemma4Layer:
     inner: DecoderLayer
     number: int
     embeddings: PerLayerEmbeddings | None
-    activation: Function
 
     def load(self, layer: Builder) -> LayerForward:
         inner, scale = self.inner.load(layer), float(layer.tensor("layer_scalar", 1))
@@ -63,7 +61,7 @@ class Gemma4Layer:
         def forward(step: Step, x: Rows) -> Rows:
             ops = step.ops
             own = ops.split(step.inputs[embeddings], *[width] * embeddings.layers)[self.number]
-            gated = ops.multiply(ops.activate(gate(step, x), self.activation), own)
+            gated = ops.multiply(ops.activate(gate(step, x), "gelu"), own)
             return norm(step, project(step, gated))
 
         return forward

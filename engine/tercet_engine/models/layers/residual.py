@@ -52,10 +52,8 @@ class Layer:
 class RMSNorm:
     """The usual final norm."""
 
-    module: str = "norm"
-
     def load(self, model: Builder) -> Callable[[Step, Hidden], Rows]:
-        add_and_norm = _add_and_norm(model, self.module)
+        add_and_norm = _add_and_norm(model, "norm")
         return lambda step, hidden: add_and_norm(step, hidden)[0]
 
 

@@ -1,12 +1,10 @@
 """Attention for an input that is computed whole, in one step, and so needs no KV cache."""
 
 from dataclasses import dataclass
-from typing import cast
 
 from tercet_engine.models.builder import Builder
 from tercet_engine.models.layers.attention import Attention
 from tercet_engine.models.step import Forward, Rows, Step
-from tercet_kernels.interface import EncoderOperations
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +21,7 @@ class SpanAttention(Attention):
         rope = here.step_input(self.rope)
 
         def mix(step: Step, x: Rows) -> Rows:
-            ops = encoder_operations(step)
+            ops = step.encoder_ops
             y, values = ops.split(qkv(step, x), width + kv_width, kv_width)
             y = ops.rope(norm(step, y) if norm else y, step.inputs[rope])
             queries, keys = ops.split(y, width, kv_width)
@@ -31,9 +29,4 @@ class SpanAttention(Attention):
                 queries, keys, values, head_dim, self.scale, causal=self.causal, window=self.window
             )
 
-        return mix, here.output("o_proj", [width], biased=self.output_bias)
-
-
-def encoder_operations(step: Step) -> EncoderOperations[Rows]:
-    """An encoder is loaded only on a backend that has them."""
-    return cast(EncoderOperations[Rows], step.ops)
+        return mix, here.output("o_proj", width, biased=self.output_bias)

@@ -1,7 +1,6 @@
 """Gemma 3: SigLIP on the image squeezed into a square, pooled to a fixed number of tokens."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,16 +11,9 @@ from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.configs import read_config
 from tercet_engine.checkpoints.weights.safetensors import Weights
 from tercet_engine.types.images import Tile
-from tercet_engine.vision.towers.base import (
-    Stage,
-    VisionTower,
-    check_processor,
-    fixed_tiles,
-    load_processor,
-    plain_stages,
-)
+from tercet_engine.vision.towers.base import check_processor, fixed_tiles, load_processor
 from tercet_engine.vision.towers.recorded import Packer, Recorded, Replacements
-from tercet_engine.vision.towers.siglip import siglip_replacements
+from tercet_engine.vision.towers.siglip import SiglipTower
 from tercet_kernels.interface import Backend, EncoderOperations, Rows
 
 # Gemma3Processor's defaults. The published configs have null for each.
@@ -32,7 +24,7 @@ _PAN_AND_SCAN = {
 }
 
 
-class Gemma3(VisionTower):
+class Gemma3(SiglipTower):
     token = "<image_soft_token>"
     markers = ("<start_of_image>",)
     optional = True
@@ -65,17 +57,8 @@ class Gemma3(VisionTower):
         embeddings.position_ids = torch.arange(self._max_patches, device=backend.device)[None]
 
     def _replacements(self) -> Replacements:
-        tower, projector = self._parts.values()
-        siglip = siglip_replacements(tower)
-        return siglip and {**siglip, projector: _Projector}
-
-    def _stages(self) -> Sequence[Stage]:
-        tower, projector = self._parts.values()
-        return plain_stages(
-            tower.embeddings,
-            *(partial(layer, attention_mask=None) for layer in tower.encoder.layers),
-            lambda x: projector(tower.post_layernorm(x)),
-        )
+        siglip = super()._replacements()
+        return siglip and {**siglip, self._parts["multi_modal_projector"]: _Projector}
 
     def _read(self, weights: Weights, name: str, shape: Sequence[int]) -> Tensor:
         published = name.replace("vision_tower.", "vision_tower.vision_model.")

@@ -1,26 +1,21 @@
 """Idefics3 and SmolVLM: square tiles in rows and columns, then the whole image as one more."""
 
 from collections.abc import Sequence
-from functools import partial
+from typing import Any
 
 import torch
 from PIL import Image
+from torch import Tensor
 
 from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.configs import read_config
 from tercet_engine.types.images import Tile
-from tercet_engine.vision.towers.base import (
-    Stage,
-    VisionTower,
-    fixed_tiles,
-    load_processor,
-    plain_stages,
-)
+from tercet_engine.vision.towers.base import fixed_tiles, load_processor
 from tercet_engine.vision.towers.recorded import Linear, Replacements
-from tercet_engine.vision.towers.siglip import siglip_replacements
+from tercet_engine.vision.towers.siglip import SiglipTower
 
 
-class Idefics3(VisionTower):
+class Idefics3(SiglipTower):
     token = "<image>"
     markers = (token,)
 
@@ -43,15 +38,9 @@ class Idefics3(VisionTower):
         return fixed_tiles(inputs["pixel_values"][0]), text
 
     def _replacements(self) -> Replacements:
-        tower, connector = self._parts.values()
-        siglip = siglip_replacements(tower)
-        return siglip and {**siglip, connector.modality_projection.proj: Linear}
+        siglip = super()._replacements()
+        return siglip and {**siglip, self._parts["connector"].modality_projection.proj: Linear}
 
-    def _stages(self) -> Sequence[Stage]:
-        tower, connector = self._parts.values()
-        grid = 1, self._side, self._side
-        return plain_stages(
-            lambda x: tower.embeddings(x, patch_attention_mask=x.new_ones(grid, dtype=torch.bool)),
-            *(partial(layer, attention_mask=None) for layer in tower.encoder.layers),
-            lambda x: connector(tower.post_layernorm(x)),
-        )
+    def _embed(self, embeddings: Any, pixels: Tensor) -> Any:
+        mask = pixels.new_ones(1, self._side, self._side, dtype=torch.bool)
+        return embeddings(pixels, patch_attention_mask=mask)

@@ -25,15 +25,7 @@ from tercet_engine.vision.towers.base import (
     load_processor,
     rotary_embeddings,
 )
-from tercet_engine.vision.towers.recorded import (
-    ACTIVATIONS,
-    Block,
-    Linear,
-    Packer,
-    Recorded,
-    Replacements,
-    can_record,
-)
+from tercet_engine.vision.towers.recorded import Block, Linear, Packer, Recorded, Replacements
 from tercet_kernels.interface import EncoderOperations, RopeTable, Rows
 
 # Enough for 1920 x 1080 pixels unscaled. The published configs allow 16,384 tokens, but attention
@@ -97,7 +89,7 @@ class Qwen3VL(VisionTower):
 
     def _replacements(self) -> Replacements:
         tower, config = self._tower, self._tower.config
-        if not can_record(config.hidden_act, config.hidden_size // config.num_heads):
+        if not Block.supports(config.hidden_act, config.hidden_size // config.num_heads):
             return {}
         rotary = type(self._rotary)(self._rotary.config)  # ours is on the meta device
         # Half of a head's pairs turn with the patch's row, and half with its column.
@@ -154,7 +146,7 @@ def _block(packer: Packer, block: Any, rope: RopeTable) -> Block:
         qkv=[attention.qkv],
         linears=[attention.proj, mlp.linear_fc1, mlp.linear_fc2],
         head_dim=attention.head_dim,
-        activation=ACTIVATIONS[attention.config.hidden_act],
+        hidden_act=attention.config.hidden_act,
         rope=rope,
     )
 

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from tercet_engine.models.families.common import ACTIVATIONS
 from tercet_kernels.interface import (
     Backend,
     Batch,
     EncoderOperations,
-    Function,
     Matrix,
     Program,
     RopeTable,
@@ -23,20 +23,7 @@ from tercet_kernels.interface import (
     Span,
 )
 
-ACTIVATIONS: Mapping[str, Function] = {
-    "gelu": "gelu_erf",
-    "gelu_new": "gelu",
-    "gelu_pytorch_tanh": "gelu",
-    "silu": "silu",
-    "swish": "silu",
-}
-"""By `hidden_act`."""
 _MAX_HEAD_DIM = 256  # within the limit of the attention kernel
-
-
-def can_record(hidden_act: str, head_dim: int) -> bool:
-    """Whether a `Block` computes such a layer."""
-    return hidden_act in ACTIVATIONS and head_dim <= _MAX_HEAD_DIM
 
 
 class LayerNorm(NamedTuple):
@@ -114,7 +101,7 @@ class Block(Recorded):
         qkv: Sequence[Any],
         linears: Sequence[Any],
         head_dim: int,
-        activation: Function,
+        hidden_act: str,
         rope: RopeTable | None = None,
     ) -> None:
         """`linears` has attention's output projection, and then the two of the MLP."""
@@ -123,7 +110,11 @@ class Block(Recorded):
         self._attention_norm, self._mlp_norm = map(packer.layer_norm, norms)
         self._qkv = packer.matrix(*qkv)
         self._out, self._up, self._down = map(packer.matrix, linears)
-        self._head_dim, self._activation, self._rope = head_dim, activation, rope
+        self._head_dim, self._activation, self._rope = head_dim, ACTIVATIONS[hidden_act], rope
+
+    @staticmethod
+    def supports(hidden_act: str, head_dim: int) -> bool:
+        return hidden_act in ACTIVATIONS and head_dim <= _MAX_HEAD_DIM
 
     def compute(self, ops: EncoderOperations[Rows], x: Rows) -> Rows:
         x = ops.add(x, self._attend(ops, ops.layer_norm(x, *self._attention_norm)))

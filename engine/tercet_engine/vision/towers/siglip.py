@@ -1,18 +1,37 @@
-"""SigLIP on the `cpu` kernels. Idefics3 and SmolVLM have copies of its modules."""
+"""SigLIP, which is Gemma 3's tower. Idefics3 and SmolVLM have copies of its modules."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tercet_engine.vision.towers.recorded import (
-    ACTIVATIONS,
-    Block,
-    Linear,
-    Packer,
-    Replacements,
-    can_record,
-)
+from tercet_engine.vision.towers.base import Stage, VisionTower, plain_stages
+from tercet_engine.vision.towers.recorded import Block, Linear, Packer, Replacements
+
+
+class SiglipTower(VisionTower):
+    """Its two parts are SigLIP and a projector, which each family records in its own way."""
+
+    def _replacements(self) -> Replacements:
+        tower, _ = self._parts.values()
+        head_dim = tower.config.hidden_size // tower.config.num_attention_heads
+        if not Block.supports(tower.config.hidden_act, head_dim):
+            return {}
+        layers = dict.fromkeys(tower.encoder.layers, SiglipLayer)
+        return {tower.embeddings.patch_embedding: PatchConv, **layers}
+
+    def _stages(self) -> Sequence[Stage]:
+        tower, projector = self._parts.values()
+        return plain_stages(
+            partial(self._embed, tower.embeddings),
+            *(partial(layer, attention_mask=None) for layer in tower.encoder.layers),
+            lambda x: projector(tower.post_layernorm(x)),
+        )
+
+    def _embed(self, embeddings: Any, pixels: Tensor) -> Any:
+        return embeddings(pixels)
 
 
 class PatchConv(Linear):
@@ -39,16 +58,8 @@ class SiglipLayer(Block):
             qkv=[attention.q_proj, attention.k_proj, attention.v_proj],
             linears=[attention.out_proj, mlp.fc1, mlp.fc2],
             head_dim=attention.head_dim,
-            activation=ACTIVATIONS[mlp.config.hidden_act],
+            hidden_act=mlp.config.hidden_act,
         )
 
     def forward(self, x: Tensor, attention_mask: None = None) -> Tensor:
         return self.replay(x)
-
-
-def siglip_replacements(tower: Any) -> Replacements:
-    config = tower.config
-    if not can_record(config.hidden_act, config.hidden_size // config.num_attention_heads):
-        return {}
-    layers = dict.fromkeys(tower.encoder.layers, SiglipLayer)
-    return {tower.embeddings.patch_embedding: PatchConv, **layers}
