@@ -8,8 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tercet_engine.checkpoints.checkpoint import read_json
-from tercet_engine.checkpoints.text_files import read_text
+from tercet_engine.checkpoints.text_files import read_json, read_text
 from tercet_engine.inputs.tokenizer import Tokenizer
 from tercet_engine.loading.spec import ModelDescription
 from tercet_engine.types.errors import LoadError

@@ -8,7 +8,7 @@ from tercet_engine.assembly.assembler import Assembled, Assembler, choose_contex
 from tercet_engine.assembly.chats import read_input_processor
 from tercet_engine.checkpoints.sources import AnyCheckpoint
 from tercet_engine.disk_cache.block_transfer import BlockTransfer
-from tercet_engine.disk_cache.cache_folder import CacheFolder
+from tercet_engine.disk_cache.cache_folder import open_folder
 from tercet_engine.disk_cache.description_cache import read_description
 from tercet_engine.disk_cache.prefixes import DiskPrefixes
 from tercet_engine.distributed.group import RemoteDecoder
@@ -63,7 +63,7 @@ class DecoderAssembler(Assembler):
         )
         self._checkpoint, self._description = checkpoint, description
         self._inputs = read_input_processor(checkpoint, options, description, context)
-        self._prefix_folder = _open_prefix_folder(options)
+        self._prefix_folder = open_folder(options, "kv-prefixes", options.kv_disk_bytes)
         self._draft: DraftModel | None = None
         self._draft_loader = None
         if options.draft_model:
@@ -147,10 +147,3 @@ def _flag_for_our_decoder(options: EngineOptions) -> str | None:
         "--tp": options.tp > 1,
     }
     return next(filter(flags.get, flags), None)
-
-
-def _open_prefix_folder(options: EngineOptions) -> CacheFolder | None:
-    if not options.kv_disk_bytes:
-        return None
-    folder = CacheFolder(options.cache_path / "kv-prefixes", options.kv_disk_bytes)
-    return folder if folder.is_usable else None

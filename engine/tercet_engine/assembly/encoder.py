@@ -4,8 +4,8 @@ import logging
 from typing import Any
 
 from tercet_engine.assembly.assembler import Assembled, Assembler, choose_context
-from tercet_engine.checkpoints import sentence_modules as modules
 from tercet_engine.checkpoints.checkpoint import Checkpoint
+from tercet_engine.checkpoints.sentence_modules import SentenceConfig, template_variables
 from tercet_engine.distributed.group import RemoteEncoder
 from tercet_engine.inputs.renderer import PromptRenderer
 from tercet_engine.inputs.text import TextInputs
@@ -30,12 +30,8 @@ class EncoderAssembler(Assembler):
     def __init__(self, checkpoint: Checkpoint, spec: LoadSpec) -> None:
         options = spec.options
         with as_load_error("cannot read the sentence-transformers modules"):
-            self._reranks = modules.is_reranker(checkpoint)
-            self._task = modules.transformer_task(checkpoint)
-            self._settings = modules.transformer_settings(checkpoint)
-            self._prompts = modules.saved_prompts(checkpoint)
-            self._include_prompt = modules.include_prompt(checkpoint)
-        kind = "a reranker" if self._reranks else "an embedding model"
+            self._saved = saved = SentenceConfig(checkpoint)
+        kind = "a reranker" if saved.is_reranker else "an embedding model"
         if options.lora or options.random_weights:
             flag = "--lora" if options.lora else "--random-weights"
             raise LoadError(f"{flag} is not supported for {kind}")
@@ -47,19 +43,20 @@ class EncoderAssembler(Assembler):
         }
         for flag in filter(unused.get, unused):
             logger.warning("%s does not apply to %s", flag, kind)
-        if self._task == "sequence-classification":
+        if saved.task == "sequence-classification":
             _check_one_label(checkpoint.config)
         self.spec = spec._replace(options=options.model_copy(update={"tp": 1}))
         self._checkpoint = checkpoint
         self._tokenizer = Tokenizer(checkpoint.folder)
         self._renderer = PromptRenderer(self._tokenizer)
         self._escapes = options.special_tokens != "parse"
-        self._template = self._find_template() if self._reranks else None
+        self._template = self._find_template() if saved.is_reranker else None
 
     def assemble(self, profile: MemoryProfile, device: EncoderDevice) -> Assembled:
-        shape, lower_case = profile.embedding, bool(self._settings.get("do_lower_case"))
+        shape, saved = profile.embedding, self._saved
         assert shape is not None
-        stated = self._settings.get("max_seq_length") or self._tokenizer.max_length
+        lower_case = bool(saved.transformer.get("do_lower_case"))
+        stated = saved.transformer.get("max_seq_length") or self._tokenizer.max_length
         limits = {
             "the model's max_seq_length": stated,
             "the model's positions": shape.max_positions,
@@ -75,7 +72,7 @@ class EncoderAssembler(Assembler):
         bridge = Bridge(EncoderScheduler(rows), runner, step_timeout=options.step_timeout)
         batcher = EncoderBatcher(rows, profile.max_running)
         common: dict[str, Any] = {"inputs": inputs, "open_lease": bridge.lease, "batcher": batcher}
-        if self._reranks:
+        if saved.is_reranker:
             if shape.dimensions != 1:
                 raise LoadError(f"a reranker must give one score, and this has {shape.dimensions}")
             pairs = self._template or self._tokenizer_pairs(shape.token_types, lower_case)
@@ -83,8 +80,8 @@ class EncoderAssembler(Assembler):
         embedding = Embedding(
             dimensions=shape.dimensions,
             normalized=shape.normalized,
-            prompts=self._prompts,
-            include_prompt=self._include_prompt,
+            prompts=saved.prompts,
+            include_prompt=saved.include_prompt,
             lower_case=lower_case,
             **common,
         )
@@ -92,29 +89,29 @@ class EncoderAssembler(Assembler):
 
     def _find_template(self) -> PairFormat | None:
         """None if the tokenizer is to join the query and the document."""
-        tokenizer, modalities = self._tokenizer, self._settings.get("modality_config")
+        tokenizer, saved = self._tokenizer, self._saved
+        modalities = saved.transformer.get("modality_config")
         given, sources = self.spec.options.chat_template, list[str | None]()
         # As in sentence-transformers, a checkpoint that lists no modalities has them inferred.
         takes_messages = "message" in modalities if modalities else tokenizer.has_chat_template
         if takes_messages:
             sources.append(self._renderer.template.source)
-        if takes_messages or (self._task == "text-generation" and not modalities):
+        if takes_messages or (saved.task == "text-generation" and not modalities):
             sources.append(qwen3_template(tokenizer, self._checkpoint.config))
-        variables = modules.template_variables(self._settings)
         template = find_template(
             tokenizer,
             [given] if given else sources,
-            self._prompts.default,
-            variables,
+            saved.prompts.default,
+            template_variables(saved.transformer),
             escapes=self._escapes,
         )
-        needs_one = takes_messages and (modalities or self._task == "text-generation")
+        needs_one = takes_messages and (modalities or saved.task == "text-generation")
         if not template and (given or needs_one):
             raise LoadError(
                 "this reranker's chat template does not write out the roles query and document; "
                 "give it one that does with --chat-template"
             )
-        if template and self._settings.get("do_lower_case"):
+        if template and saved.transformer.get("do_lower_case"):
             raise LoadError("do_lower_case is not supported for a reranker with a chat template")
         return template
 
@@ -123,7 +120,7 @@ class EncoderAssembler(Assembler):
         with as_load_error("the tokenizer cannot join a query and a document"):
             pairs = TokenizerPairs(
                 self._tokenizer,
-                self._prompts.default,
+                self._saved.prompts.default,
                 lower_case=lower_case,
                 has_types=has_types,
                 escapes=self._escapes,

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from tercet_engine.checkpoints.checkpoint import read_json
 from tercet_engine.checkpoints.hub import ADAPTER_CONFIG, Repository
+from tercet_engine.checkpoints.text_files import read_json
 from tercet_engine.checkpoints.weights.safetensors import Weights, decoder_name
 from tercet_engine.types.errors import CancelCheck, LoadError
 
@@ -97,8 +97,7 @@ def adapter_folder(name: str, source: str, check_cancelled: CancelCheck) -> Path
         repository = Repository(source, None, check_cancelled, config_name=ADAPTER_CONFIG)
         folder = repository.folder
         for file in files:
-            if not (folder / file).is_file():
-                repository.fetch(file)
+            repository.fetch(file)
     if missing := [file for file in files if not (folder / file).is_file()]:
         raise LoadError(f"{source} has no {missing[0]}")
     return folder

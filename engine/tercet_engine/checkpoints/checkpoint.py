@@ -1,15 +1,15 @@
 """Finds a model's files: in a folder, in the Hugging Face cache, or on the Hub."""
 
-import json
 import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from tercet_engine.checkpoints.gguf.selection import has_only_gguf
 from tercet_engine.checkpoints.hub import ADAPTER_CONFIG, VOCABULARIES, Repository, files_in
-from tercet_engine.types.errors import CancelCheck, LoadError, one_line
+from tercet_engine.checkpoints.text_files import read_json
+from tercet_engine.types.errors import CancelCheck, LoadError
 from tercet_engine.types.options import EngineOptions
 
 if TYPE_CHECKING:
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
 _SAFETENSORS, _PICKLE = "model.safetensors", "pytorch_model.bin"
 _MODELOPT_FP8 = {"FP8": None, "FP8_PER_CHANNEL_PER_TOKEN": None, "FP8_PB_WO": [128, 128]}
-_MODULES = "modules.json"
 _GENERATOR = re.compile(
     r"(CausalLM|LMHeadModel|ConditionalGeneration|ChatModel|GenerationDecoder)$"
 )
@@ -44,28 +43,25 @@ class Checkpoint:
     def __init__(
         self,
         model: str,
+        options: EngineOptions | None = None,
         check_cancelled: CancelCheck = lambda: None,
-        *,
-        config_only: bool = False,
-        revision: str | None = None,
-        allow_pickle: bool = False,
     ) -> None:
+        options = options or EngineOptions.model_construct()
+        revision, config_only = options.revision, options.random_weights
         self.check_cancelled = check_cancelled
-        self._name, self._allow_pickle = model, allow_pickle
+        self._name, self._allow_pickle = model, options.allow_pickle
         self._repository: Repository | None = None
         self.folder = Path(model).expanduser()
         if not self.folder.exists():
             self._repository = Repository(model, revision, check_cancelled, config_only=config_only)
             self.folder = self._repository.folder
-        elif not self.folder.is_dir():
-            raise LoadError(f"{model} is a file; name the model's folder")
         elif revision:
             raise LoadError(f"--revision is for a model on the Hub, and {model} is a folder")
         self._files = self._repository.files if self._repository else files_in(self.folder)
         if has_only_gguf(self._files):
             raise OnlyGgufError(f"{model} has only GGUF files")
-        self.has_adapter = ADAPTER_CONFIG in self._files
-        if self.has_adapter and not any(map(self._has_weights, (_SAFETENSORS, _PICKLE))):
+        has_adapter = ADAPTER_CONFIG in self._files
+        if has_adapter and not any(map(self._has_weights, (_SAFETENSORS, _PICKLE))):
             raise LoadError(
                 f"{model} is a PEFT adapter, with no weights of a model; "
                 f"serve its base model, with --lora NAME={model}"
@@ -79,21 +75,10 @@ class Checkpoint:
         if not config_only:
             self._restate_quantization()
         self.generation_config = self.read("generation_config.json") or self._legacy_generation()
-        self.has_modules = (self.folder / _MODULES).is_file()
+        self.has_modules = (self.folder / "modules.json").is_file()
         """Whether it is a sentence-transformers checkpoint."""
-
-    @classmethod
-    def open(cls, model: str, options: EngineOptions, check_cancelled: CancelCheck) -> Self:
-        checkpoint = cls(
-            model,
-            check_cancelled,
-            config_only=options.random_weights,
-            revision=options.revision,
-            allow_pickle=options.allow_pickle,
-        )
-        if checkpoint.has_adapter and not options.random_weights:
-            checkpoint._check_adapter_is_named((options.lora or {}).values())
-        return checkpoint
+        if has_adapter and not config_only:
+            self._check_adapter_is_named((options.lora or {}).values())
 
     def read(self, name: str, kind: type = dict) -> Any:
         """A JSON file. A missing one reads as empty, unless it is in a subfolder."""
@@ -202,7 +187,7 @@ class Checkpoint:
         return name in self._files or f"{name}.index.json" in self._files
 
     def _fetch(self, name: str) -> Path:
-        if self._repository and not (self.folder / name).is_file():
+        if self._repository:
             self._repository.fetch(name)
         if not (self.folder / name).is_file():
             raise LoadError(f"{self._name} has no {name}")
@@ -216,26 +201,6 @@ def generates(settings: Mapping[str, Any]) -> bool:
     return not stated or any(_GENERATOR.search(n) and not _DRAFT_HEAD.search(n) for n in names)
 
 
-def read_json(path: Path, kind: type = dict) -> Any:
-    """The object or the list in a file, or an empty one if there is no such file."""
-    try:
-        content = json.loads(path.read_bytes(), object_hook=_decode_float)
-    except FileNotFoundError:
-        return kind()
-    except (OSError, ValueError) as error:
-        raise LoadError(f"cannot read {path}: {one_line(error)}") from error
-    if not isinstance(content, kind):
-        wanted = "object" if kind is dict else "list"
-        raise LoadError(f"cannot read {path}: it does not hold a JSON {wanted}")
-    return content
-
-
 def _shards_in(index: Path) -> set[str]:
     weight_map = read_json(index).get("weight_map")
     return {*map(str, weight_map.values())} if isinstance(weight_map, dict) else set()
-
-
-def _decode_float(content: dict[str, Any]) -> Any:
-    """JSON has no infinity or NaN, so transformers writes `{"__float__": "Infinity"}`."""
-    is_float = len(content) == 1 and content.get("__float__") in ("Infinity", "-Infinity", "NaN")
-    return float(content["__float__"]) if is_float else content

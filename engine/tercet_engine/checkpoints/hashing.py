@@ -9,6 +9,7 @@ from typing import Any
 
 from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.sources import open_checkpoint
+from tercet_engine.checkpoints.text_files import config_files
 from tercet_engine.types.errors import CancelCheck, LoadError
 from tercet_engine.types.options import EngineOptions
 
@@ -20,7 +21,6 @@ _SAME_REPLIES = {
     *("device", "tp", "isolate", "ray", "exact"),
     *("revision", "allow_pickle", "lora"),  # the files that these choose are hashed instead
 }
-_CONFIGS = "*.json", "*.jinja", "*_templates/*.jinja", "*.model", "vocab.txt", "merges.txt"
 
 
 def hash_model(
@@ -53,7 +53,7 @@ def _checkpoint(source: str, options: EngineOptions, check: CancelCheck) -> list
     if not Path(source).expanduser().exists():
         return [checkpoint.folder.name]  # its commit on the Hub
     weights = [] if options.random_weights else checkpoint.weight_files()
-    return _hash_files([*weights, *_configs(checkpoint.folder), *_module_files(checkpoint)])
+    return _hash_files([*weights, *config_files(checkpoint.folder), *_module_files(checkpoint)])
 
 
 def _adapter(name: str, source: str, check: CancelCheck) -> list[str]:
@@ -62,11 +62,7 @@ def _adapter(name: str, source: str, check: CancelCheck) -> list[str]:
     folder = adapter_folder(name, source, check)
     if not Path(source).expanduser().exists():
         return [folder.name]
-    return _hash_files([folder / "adapter_model.safetensors", *_configs(folder)])
-
-
-def _configs(folder: Path) -> list[Path]:
-    return sorted(path for pattern in _CONFIGS for path in folder.glob(pattern))
+    return _hash_files([folder / "adapter_model.safetensors", *config_files(folder)])
 
 
 def _module_files(checkpoint: Checkpoint) -> Iterator[Path]:

@@ -67,36 +67,30 @@ class Repository:
                 self.folder, self.files = cached.parent, self._files_of(cached.parent)
             else:
                 self.files = _list_files(name, revision, check_cancelled)
-                small = {"revision": revision, "allow_patterns": [*filter(_is_small, self.files)]}
-                download = partial(huggingface_hub.snapshot_download, name, **small)
-                self.folder = Path(_in_thread(download, check_cancelled))
+                small = [*filter(_is_small, self.files)]
+                self.folder = _download(name, revision, small, check_cancelled)
         for file in filter(_is_small, self.files):
-            is_decisive = any(fnmatch(file, each) for each in _DECISIVE)
-            if is_decisive and not (self.folder / file).is_file():
+            if any(fnmatch(file, each) for each in _DECISIVE):
                 self.fetch(file)
 
     def fetch(self, file: str) -> None:
         """With a progress bar. A file that the repository lacks is left missing."""
+        if (self.folder / file).is_file():
+            return
         call = partial(huggingface_hub.hf_hub_download, self._name, file, revision=self.folder.name)
         with _in_plain_words(self._name, file), suppress(hub_errors.RemoteEntryNotFoundError):
             _in_thread(call, self._check_cancelled)
 
     def _files_of(self, cached: Path) -> list[str]:
-        name, check = self._name, self._check_cancelled
-        cached_tree = partial(huggingface_hub.get_cached_repo_tree, name, revision=cached.name)
-        with suppress(hub_errors.CachedRepoTreeNotFoundError):
-            return [file.path for file in cached_tree()]
-        try:
-            # This downloads nothing, and caches the list.
-            only_config = {"revision": cached.name, "allow_patterns": "config.json"}
-            list_it = partial(huggingface_hub.snapshot_download, name, **only_config)
-            _in_thread(list_it, check, _LISTING_SECONDS)
-            return [file.path for file in cached_tree()]
-        except LoadError:
-            raise
-        except Exception:  # offline, refused, or a cache that cannot be written
+        name, commit = self._name, cached.name
+        if not (files := cached_listing(name, commit)):
+            with suppress(Exception):  # offline, refused, or a cache that cannot be written
+                # This downloads nothing, and caches the list.
+                _download(name, commit, ["config.json"], self._check_cancelled, _LISTING_SECONDS)
+                files = cached_listing(name, commit)
+        if not files:
             logger.warning("the Hub cannot be asked whether the cached copy of %s is whole", name)
-            return files_in(cached)
+        return files or files_in(cached)
 
 
 def cached_listing(name: str, revision: str | None) -> list[str]:
@@ -128,9 +122,7 @@ def fetch_chosen(
                 return [folder / file for file in chosen]
     chosen = choose(_list_files(name, revision, check_cancelled))
     with _in_plain_words(name):
-        snapshot = partial(huggingface_hub.snapshot_download, name, revision=revision)
-        download = partial(snapshot, allow_patterns=[*map(glob.escape, chosen)])
-        folder = Path(_in_thread(download, check_cancelled))
+        folder = _download(name, revision, [*map(glob.escape, chosen)], check_cancelled)
     return [folder / file for file in chosen]
 
 
@@ -143,6 +135,13 @@ def _list_files(name: str, revision: str | None, check_cancelled: CancelCheck) -
     with _in_plain_words(name, otherwise=UnreachableError):
         listing = partial(huggingface_hub.list_repo_files, name, revision=revision)
         return _in_thread(listing, check_cancelled)
+
+
+def _download(
+    name: str, revision: str | None, globs: list[str], check: CancelCheck, seconds: float = math.inf
+) -> Path:
+    call = partial(huggingface_hub.snapshot_download, name, revision=revision, allow_patterns=globs)
+    return Path(_in_thread(call, check, seconds))
 
 
 def _is_usable(config: Path, config_only: bool) -> bool:

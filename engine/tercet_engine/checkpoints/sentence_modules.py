@@ -42,28 +42,38 @@ _TRANSFORMER = {
 _TEMPLATE_LIMITS = "max_length", "truncation", "padding", "restore_suffix"
 
 
+class SentenceConfig:
+    """A classifier that has none of these files gets the defaults."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.model = checkpoint.read(MODEL_CONFIG)
+        self.modules = checkpoint.read("modules.json", list)
+        self.task = _transformer_task([*map(kind_of, self.modules)], checkpoint)
+        """What the transformer must give, for the modules that follow it."""
+        pools = self.task == "feature-extraction"
+        self.is_reranker = self.model.get("model_type") == "CrossEncoder" or not pools
+        self.transformer = _transformer_settings(checkpoint, self.task, scores=self.is_reranker)
+        self.prompts = _saved_prompts(self.model)
+        pooling = checkpoint.read(f"{self.modules[1]['path']}/config.json") if pools else {}
+        self.include_prompt = bool(pooling.get("include_prompt", True))
+        """Whether a prompt's tokens are pooled with the text's."""
+
+
 def is_encoder(checkpoint: AnyCheckpoint) -> TypeGuard[Checkpoint]:
     """Whether it computes each input in one pass, and generates nothing."""
     if not isinstance(checkpoint, Checkpoint):
         return False
-    return checkpoint.has_modules or is_classifier(checkpoint)
+    return checkpoint.has_modules or _is_classifier(checkpoint)
 
 
-def is_classifier(checkpoint: Checkpoint) -> bool:
+def _is_classifier(checkpoint: Checkpoint) -> bool:
     stated = checkpoint.config.get("architectures")
     names = stated if isinstance(stated, list) else [stated]
     return any(str(name).endswith("ForSequenceClassification") for name in names)
 
 
-def is_reranker(checkpoint: Checkpoint) -> bool:
-    is_cross_encoder = checkpoint.read(MODEL_CONFIG).get("model_type") == "CrossEncoder"
-    return is_cross_encoder or transformer_task(checkpoint) != "feature-extraction"
-
-
-def transformer_task(checkpoint: Checkpoint) -> str:
-    """What the transformer must give, for the modules that follow it."""
-    kinds = [*map(kind_of, checkpoint.read("modules.json", list))]
-    if kinds in ([], ["Transformer"]) and is_classifier(checkpoint):
+def _transformer_task(kinds: list[str], checkpoint: Checkpoint) -> str:
+    if kinds in ([], ["Transformer"]) and _is_classifier(checkpoint):
         return "sequence-classification"
     if kinds == ["Transformer", "LogitScore"]:
         return "text-generation"
@@ -76,12 +86,11 @@ def transformer_task(checkpoint: Checkpoint) -> str:
     )
 
 
-def transformer_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+def _transformer_settings(checkpoint: Checkpoint, task: str, *, scores: bool) -> dict[str, Any]:
     """The Transformer module's config, which older releases named after the model's family."""
     names = [f"sentence_{family}_config.json" for family in _TRANSFORMER_NAMES]
     name = next(filter(checkpoint.read, names), names[0])
     config: dict[str, Any] = checkpoint.read(name) if checkpoint.has_modules else {}
-    task, scores = transformer_task(checkpoint), is_reranker(checkpoint)
     if isinstance(modalities := config.get("modality_config"), dict):
         if not scores and ("text" not in modalities or "message" in modalities):
             raise LoadError(
@@ -114,8 +123,7 @@ def template_variables(settings: Mapping[str, Any]) -> Mapping[str, Any]:
     return (settings.get("processing_kwargs") or {}).get("chat_template") or {}
 
 
-def saved_prompts(checkpoint: Checkpoint) -> SavedPrompts:
-    config = checkpoint.read(MODEL_CONFIG)
+def _saved_prompts(config: Mapping[str, Any]) -> SavedPrompts:
     saved = {"query": "", "document": "", **(config.get("prompts") or {})}
     prompts = {name: "" if text is None else text for name, text in saved.items()}
     if not all(isinstance(text, str) for text in prompts.values()):
@@ -123,14 +131,6 @@ def saved_prompts(checkpoint: Checkpoint) -> SavedPrompts:
     if (default := config.get("default_prompt_name")) and default not in prompts:
         raise LoadError(f"default_prompt_name in {MODEL_CONFIG} is {default!r}, which it lacks")
     return SavedPrompts(prompts, prompts[default] if default else "")
-
-
-def include_prompt(checkpoint: Checkpoint) -> bool:
-    """Whether a prompt's tokens are pooled with the text's."""
-    if transformer_task(checkpoint) != "feature-extraction":
-        return True
-    pooling = checkpoint.read("modules.json", list)[1]
-    return bool(checkpoint.read(f"{pooling['path']}/config.json").get("include_prompt", True))
 
 
 def check_config(file: str, value: Any, allowed: Any, key: str = "") -> None:

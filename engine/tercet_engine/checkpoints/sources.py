@@ -39,13 +39,14 @@ def open_checkpoint(model: str, options: EngineOptions, check: CancelCheck) -> A
 def _open(model: str, options: EngineOptions, check: CancelCheck) -> AnyCheckpoint:
     source, tag = _split_tag(model)
     path = Path(source).expanduser()
-    is_gguf = tag or path.is_file() or _is_known_as_gguf(source, options.revision)
-    if not is_gguf:
+    # The cached list of a repository's files spares a call to the Hub.
+    known_files = [] if path.exists() else hub.cached_listing(source, options.revision)
+    if not (tag or path.is_file() or has_only_gguf(known_files)):
         may_be_hub_id = source.count("/") == 1
         if source.lower().endswith(".gguf") and not path.exists() and not may_be_hub_id:
             raise LoadError(f"there is no file {source}")
         try:
-            return Checkpoint.open(model, options, check)
+            return Checkpoint(model, options, check)
         except OnlyGgufError:
             pass
     from tercet_engine.checkpoints.gguf.checkpoint import GgufCheckpoint
@@ -76,13 +77,6 @@ def _split_tag(model: str) -> tuple[str, str | None]:
     source, _, tag = model.rpartition(":")
     is_tagged = source and tag and not tag.startswith("/") and not Path(model).expanduser().exists()
     return (source, tag) if is_tagged else (model, None)
-
-
-def _is_known_as_gguf(source: str, revision: str | None) -> bool:
-    """Without asking the Hub."""
-    if (path := Path(source).expanduser()).is_dir():
-        return has_only_gguf(hub.files_in(path))
-    return has_only_gguf(hub.cached_listing(source, revision))
 
 
 def _gguf_files(

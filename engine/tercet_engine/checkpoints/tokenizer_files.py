@@ -11,10 +11,9 @@ import tokenizers
 import transformers
 from tokenizers import pre_tokenizers
 
-from tercet_engine.checkpoints.checkpoint import read_json
 from tercet_engine.checkpoints.configs import read_config
 from tercet_engine.checkpoints.gguf.tokenizer import TEKKEN_SPLIT
-from tercet_engine.checkpoints.text_files import in_plain_utf8
+from tercet_engine.checkpoints.text_files import in_plain_utf8, read_json
 
 _LLAMA_2_NORMALIZER = r"Sequence\(normalizers=\[Prepend\([^,]*\), Replace\([^,]*,[^,]*\)\]\)"
 _MISTRAL_TYPES = "mistral", "mistral3", "ministral", "pixtral", "voxtral"

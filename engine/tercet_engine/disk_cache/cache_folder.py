@@ -180,12 +180,15 @@ class CacheFolder:
         self._has_warned = True
 
 
+def open_folder(options: CommonOptions, name: str, limit: int | None) -> CacheFolder | None:
+    """None if that cache is turned off, or cannot be used."""
+    folder = CacheFolder(options.cache_path / name, limit) if limit else None
+    return folder if folder and folder.is_usable else None
+
+
 def model_folder(options: CommonOptions) -> CacheFolder | None:
     """Where descriptions and packed weights are kept."""
-    if not options.cache_bytes:
-        return None
-    folder = CacheFolder(options.cache_path / "prepared-models", options.cache_bytes)
-    return folder if folder.is_usable else None
+    return open_folder(options, "prepared-models", options.cache_bytes)
 
 
 def _is_abandoned(partial: Path, stat: os.stat_result) -> bool:

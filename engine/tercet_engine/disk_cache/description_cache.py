@@ -9,21 +9,19 @@ import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import numpy as np
 import tokenizers
 
 from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.sources import AnyCheckpoint, absolute_name
+from tercet_engine.checkpoints.text_files import config_files
 from tercet_engine.disk_cache import architectures, cache_keys
 from tercet_engine.disk_cache.cache_folder import OVERHEAD, model_folder
 from tercet_engine.inputs.tokenizer import Tokenizer, TokenizerData
 from tercet_engine.loading.spec import ModelDescription
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.types.options import CommonOptions, EngineOptions
-
-_SMALL_FILES = "*.json", "*.jinja", "*.txt", "*.model", "additional_chat_templates/*"
 
 _Log = list[tuple[str, int, str]]  # the logger, level and text of each line
 
@@ -85,8 +83,7 @@ def _name(model: str) -> str:
 def _key(checkpoint: AnyCheckpoint, options: EngineOptions) -> bytes | None:
     """None if a file cannot be read. The model may not need it."""
     if isinstance(checkpoint, Checkpoint):
-        found = (path for pattern in _SMALL_FILES for path in checkpoint.folder.glob(pattern))
-        files = sorted(filter(Path.is_file, found))
+        files = config_files(checkpoint.folder)
     else:
         files = checkpoint.weight_files()
     with suppress(OSError):

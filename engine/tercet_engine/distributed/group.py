@@ -36,10 +36,12 @@ class Worker(NamedTuple):
 
 
 class WorkerGroup:
-    """Calls the methods of each worker's `Rank`, or of its `device`. The calls block."""
+    """Calls the methods of each worker's `Rank`, or of its attributes. The calls block."""
 
     def __init__(self, workers: Sequence[Worker]) -> None:
         self.size = len(workers)
+        self.block_salts: tuple[str, ...] = ()
+        """After `load`: for each adapter, one hash of all the ranks' salts."""
         self._workers = workers
         self._in_use = threading.Lock()
 
@@ -51,7 +53,10 @@ class WorkerGroup:
             local_rank = sum(earlier.host == worker.host for earlier in workers[:rank])
             shard = Shard(rank, len(workers))
             placements.append(Placement(shard, hosts[worker.host], worker.gpu, local_rank))
-        return set(self.call_each("load", [(spec, placement) for placement in placements]))
+        loaded = self.call_each("load", [(spec, placement) for placement in placements])
+        identities, salts_by_rank = zip(*loaded, strict=True)
+        self.block_salts = tuple(map(digest, zip(*salts_by_rank, strict=True)))
+        return set(identities)
 
     def start(self, profile: MemoryProfile | None) -> MemoryProfile:
         """Returns the profile, which is measured unless an earlier group's is given."""
@@ -60,19 +65,14 @@ class WorkerGroup:
             store = workers[0].host, self.call("open_store", workers[0].host)
             self.call_each("join", [(store, worker.host) for worker in workers])
         if profile is None:
-            profiles: list[MemoryProfile] = self.call_each("profile", [()] * len(workers))
+            profiles: list[MemoryProfile] = self.call_each("weights.profile", [()] * self.size)
             has_tower = any(each.has_vision_tower for each in profiles)
             devices = tuple(device for each in profiles for device in each.devices)
             profile = min(profiles)._replace(
-                has_vision_tower=has_tower, block_salts=self.block_salts(), devices=devices
+                has_vision_tower=has_tower, block_salts=self.block_salts, devices=devices
             )
         self.call_each("start", [(profile,)] * len(workers))
         return profile
-
-    def block_salts(self) -> tuple[str, ...]:
-        """For each adapter, one hash of all the ranks' salts."""
-        by_rank = self.call_each("block_salts", [()] * self.size)
-        return tuple(digest(sorted(salts)) for salts in zip(*by_rank, strict=True))
 
     def send(self, method: str, *arguments: object, everyone: bool = False) -> None:
         """Call a method of rank 0, or of `everyone`, without waiting for it."""
@@ -94,18 +94,17 @@ class WorkerGroup:
                 worker.calls.close()
 
     def call_each(self, method: str, arguments: Sequence[tuple[object, ...]]) -> list[Any]:
-        """The first error is raised at once, as the other ranks may be waiting for that one."""
-        waiting, answers = list(self._workers[: len(arguments)]), []
-        for worker, its_arguments in zip(waiting, arguments, strict=True):
+        """The answers, by rank. An error is raised at once, as others may wait for its rank."""
+        workers, answers = self._workers[: len(arguments)], dict[Worker, Any]()
+        for worker, its_arguments in zip(workers, arguments, strict=True):
             with self._calling(worker):
                 worker.calls.sendall(wire.frame((method, its_arguments, True)))
-        while waiting:
-            waiting.remove(worker := self._first_to_answer(waiting))
-            with self._calling(worker):
-                answers.append(wire.receive(worker.calls))
-            if isinstance(answers[-1], Exception):
-                raise answers[-1]
-        return answers
+        while waiting := [worker for worker in workers if worker not in answers]:
+            with self._calling(worker := self._first_to_answer(waiting)):
+                answers[worker] = wire.receive(worker.calls)
+            if isinstance(answers[worker], Exception):
+                raise answers[worker]
+        return [answers[worker] for worker in workers]
 
     def _first_to_answer(self, workers: Sequence[Worker]) -> Worker:
         if len(workers) == 1:
@@ -172,8 +171,8 @@ class RemoteDecoder(RemoteDevice, Device):
 
     def read_blocks(self, blocks: Sequence[int]) -> Bytes:
         """A block is each rank's part of it in turn."""
-        parts = dict(self.group.call_each("device.read_blocks", [(blocks,)] * self.group.size))
-        return np.concatenate([parts[rank] for rank in sorted(parts)], 1)
+        parts = self.group.call_each("device.read_blocks", [(blocks,)] * self.group.size)
+        return np.concatenate(parts, 1)
 
     def write_blocks(self, blocks: Sequence[int], data: Bytes) -> None:
         parts = np.split(data, self.group.size, 1)

@@ -12,7 +12,6 @@ from torch import distributed
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from tercet_engine.checkpoints.sources import fingerprint, open_checkpoint
-from tercet_engine.disk_cache.cache_folder import Bytes
 from tercet_engine.disk_cache.weight_cache import load_with_cache
 from tercet_engine.distributed import wire
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
@@ -31,12 +30,12 @@ _RENDEZVOUS_TIMEOUT = timedelta(minutes=5)
 class Rank:
     """One worker. After `start`, its `device` takes the calls of a `RemoteDevice`."""
 
-    def load(self, spec: LoadSpec, placement: Placement) -> tuple[bytes, str]:
+    def load(self, spec: LoadSpec, placement: Placement) -> tuple[tuple[bytes, str], Sequence[str]]:
         self._spec, self._shard = spec, placement.shard
         checkpoint = open_checkpoint(spec.model, spec.options, lambda: None)
-        self._weights = load_with_cache(spec, placement, checkpoint)
+        self.weights = load_with_cache(spec, placement, checkpoint)
         files = [] if spec.options.random_weights else checkpoint.weight_files()
-        return fingerprint(files), self._weights.backend.device.type
+        return (fingerprint(files), self.weights.backend.device.type), self.weights.block_salts
 
     def open_store(self, host: str) -> int:
         """Start the rendezvous store, on this address only, and return its port."""
@@ -49,7 +48,7 @@ class Rank:
 
     def join(self, store: tuple[str, int], host: str) -> None:
         """Join the process group. `host` is the address that the other ranks reach this one at."""
-        local, device = host.startswith("127."), self._weights.backend.device
+        local, device = host.startswith("127."), self.weights.backend.device
         for name, addresses in psutil.net_if_addrs().items():
             if any(each.address == ("127.0.0.1" if local else host) for each in addresses):
                 for variable in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
@@ -65,16 +64,10 @@ class Rank:
             timeout=_NEVER,
         )
 
-    def profile(self) -> MemoryProfile:
-        return self._weights.profile()
-
-    def block_salts(self) -> tuple[str, ...]:
-        return self._weights.block_salts
-
     def start(self, profile: MemoryProfile) -> None:
-        self.device = self._weights.start(profile)
+        self.device = self.weights.start(profile)
         if self._spec.architecture:
-            self.device = _DecoderShard(self.device, self._shard, self._weights.backend.device)
+            self.device = _DecoderShard(self.device, self._shard, self.weights.backend.device)
 
 
 class _DecoderShard:
@@ -82,6 +75,7 @@ class _DecoderShard:
 
     def __init__(self, device: Device, shard: Shard, torch_device: torch.device) -> None:
         self._device, self._shard, self._torch_device = device, shard, torch_device
+        self.read_blocks, self.write_blocks = device.read_blocks, device.write_blocks
         self._samples: Samples | None = None
         self._prompts: dict[int, Sequence[int]] = {}
         self._error: Exception | None = None  # of a call with no answer; `collect` raises it
@@ -115,12 +109,6 @@ class _DecoderShard:
 
     def run_vision_stage(self, stage: int, tile: Tile) -> Tile:
         return move_tile(self._device.run_vision_stage(stage, tile), "cpu")
-
-    def read_blocks(self, blocks: Sequence[int]) -> tuple[int, Bytes]:
-        return self._shard.rank, self._device.read_blocks(blocks)
-
-    def write_blocks(self, blocks: Sequence[int], data: Bytes) -> None:
-        self._device.write_blocks(blocks, data)
 
     def synchronize(self) -> None:
         self._error = None

@@ -5,7 +5,6 @@ import logging
 import math
 import socket
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import TypeVar
 
@@ -55,7 +54,7 @@ class Supervisor:
 
     def attach(self, bridge: Bridge) -> None:
         """From now on the step thread has the device, and a hung step is the workers' fault."""
-        self._bridge, bridge.on_hang = bridge, self._on_hang
+        self._bridge, bridge.on_hang = bridge, lambda _: self._hang.set()
 
     async def run(self, task_status: trio.TaskStatus[MemoryProfile]) -> None:
         """`nursery.start` returns the memory profile once the first group has loaded.
@@ -86,13 +85,11 @@ class Supervisor:
             raise LoadError(message) from faults[0]
         self._bridge.fail(WorkersLostError(message))
 
-    def _launch(self) -> AbstractAsyncContextManager[list[Worker]]:
-        options = self._options
-        return ray_workers(options.ray, options) if options.ray else local_workers(options.tp)
-
     async def _hold_group(self, task_status: trio.TaskStatus[MemoryProfile]) -> None:
         """This ends only by raising, and by then the workers are gone."""
-        async with self._launch() as workers:
+        options = self._options
+        launch = ray_workers(options.ray, options) if options.ray else local_workers(options.tp)
+        async with launch as workers:
             group = WorkerGroup(workers)
             logger.info("started %s", ", ".join(worker.name for worker in workers))
             try:
@@ -119,7 +116,7 @@ class Supervisor:
             self._spec = self._spec._replace(reserved=Reserved())  # its room is kept for it
             # Or a cluster that has lost its GPUs would place the next group on CPUs.
             self._options = self._spec.options.model_copy(update={"device": self._identity[1]})
-        elif earlier.block_salts != await _within(self._start_seconds, "start", group.block_salts):
+        elif earlier.block_salts != group.block_salts:
             self.on_changed_files()
         if self._bridge is None:
             self.device.attach(group)
@@ -148,9 +145,6 @@ class Supervisor:
         before = self._progress
         self._progress = self._bridge.statistics.steps, self._bridge.replies_ended
         return all(now > then for now, then in zip(self._progress, before, strict=True))
-
-    def _on_hang(self, error: Exception) -> None:
-        self._hang.set()
 
     async def _listen(self, worker: Worker, is_first: bool) -> None:
         """Forward its log, until it exits or its heartbeat stops."""

@@ -5,18 +5,15 @@ from typing import Any, Literal
 
 import torch
 
-from tercet_engine.checkpoints.checkpoint import Checkpoint, read_json
+from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.sentence_modules import (
     MODEL_CONFIG,
     TASKS,
+    SentenceConfig,
     check_config,
-    include_prompt,
-    is_reranker,
     kind_of,
-    saved_prompts,
-    transformer_settings,
-    transformer_task,
 )
+from tercet_engine.checkpoints.text_files import read_json
 from tercet_engine.checkpoints.weights.safetensors import Weights
 from tercet_engine.models.embedders.pooling import POOLINGS
 from tercet_engine.models.heads import Dense, Head, HeadLayer, LayerNorm, Modules, Normalize
@@ -55,13 +52,12 @@ _LAYER_NORM = {"dimension": ...}
 
 def load_modules(checkpoint: Checkpoint, device: torch.device) -> Modules:
     """Raises `LoadError` for an unsupported module, before the transformer is downloaded."""
-    task, listed = transformer_task(checkpoint), checkpoint.read("modules.json", list)
+    saved = SentenceConfig(checkpoint)
+    task, listed, model = saved.task, saved.modules, saved.model
     if listed and listed[0].get("path") not in (None, "", "."):
         raise LoadError(f"a Transformer in the subfolder {listed[0]['path']} is not supported")
-    transformer_settings(checkpoint)
-    model = checkpoint.read(MODEL_CONFIG)
-    if is_reranker(checkpoint):
-        _check_score_activation(checkpoint)
+    if saved.is_reranker:
+        _check_score_activation(model, checkpoint.config)
     else:
         check_config(MODEL_CONFIG, model.get("model_type"), ["SentenceTransformer"], "model_type")
     kept = model.get("truncate_dim")
@@ -71,10 +67,10 @@ def load_modules(checkpoint: Checkpoint, device: torch.device) -> Modules:
         auto_class=TASKS[task][0],
         classifies=task == "sequence-classification",
         logits=_logit_tokens(checkpoint, listed[1]) if task == "text-generation" else [],
-        head=_head(checkpoint, listed, device) if task == "feature-extraction" else None,
+        head=_head(checkpoint, saved, device) if task == "feature-extraction" else None,
         dimensions=kept,
         normalized=bool(listed) and kind_of(listed[-1]) == "Normalize",
-        include_prompt=include_prompt(checkpoint),
+        include_prompt=saved.include_prompt,
     )
 
 
@@ -87,11 +83,10 @@ def _modes(config: Mapping[str, Any]) -> list[str]:
     return modes
 
 
-def _check_score_activation(checkpoint: Checkpoint) -> None:
+def _check_score_activation(model: Mapping[str, Any], config: Mapping[str, Any]) -> None:
     """A score is always the sigmoid of the logit, whether or not the checkpoint asks for one."""
-    config = checkpoint.config
     stated = (
-        checkpoint.read(MODEL_CONFIG).get("activation_fn")
+        model.get("activation_fn")
         or (config.get("sentence_transformers") or {}).get("activation_fn")
         or config.get("sbert_ce_default_activation_function")
     )
@@ -110,20 +105,17 @@ def _logit_tokens(checkpoint: Checkpoint, module: Mapping[str, Any]) -> list[int
     return tokens
 
 
-def _head(checkpoint: Checkpoint, listed: list[Any], device: torch.device) -> Head:
+def _head(checkpoint: Checkpoint, saved: SentenceConfig, device: torch.device) -> Head:
+    listed = saved.modules
     pooling = checkpoint.read(name := f"{listed[1]['path']}/config.json")
     check_config(name, pooling, _POOLING)
-    if (
-        is_reranker(checkpoint)
-        and saved_prompts(checkpoint).default
-        and not include_prompt(checkpoint)
-    ):
+    if saved.is_reranker and saved.prompts.default and not saved.include_prompt:
         raise LoadError("a reranker's prompt that is left out of the pooling is not supported")
     layers: list[HeadLayer] = []
     for module in listed[2:]:
         kind, folder = kind_of(module), module.get("path")
         if kind == "Dense":
-            gives_score = module is listed[-1] and is_reranker(checkpoint)
+            gives_score = module is listed[-1] and saved.is_reranker
             layers.append(_dense(checkpoint, folder, device, gives_score=gives_score))
         elif kind == "LayerNorm":
             layers.append(_layer_norm(checkpoint, folder))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tercet_engine.checkpoints.checkpoint import Checkpoint
-from tercet_engine.checkpoints.sentence_modules import transformer_settings
+from tercet_engine.checkpoints.sentence_modules import SentenceConfig
 from tercet_engine.checkpoints.weights.safetensors import Weights
 from tercet_engine.loading.backends import choose_max_running, for_transformers, open_backend
 from tercet_engine.loading.encoder_modules import load_modules
@@ -55,7 +55,7 @@ class EncoderWeights:
             if arch and on_cpu and _allows_our_kernels(options):
                 weights = checkpoint.weights({})
                 backend = _cpu_backend(options, weights)
-                stated = transformer_settings(checkpoint).get("max_seq_length")
+                stated = SentenceConfig(checkpoint).transformer.get("max_seq_length")
                 limits = config.max_position_embeddings, arch.body.max_positions, stated
                 context = min(filter(None, [*limits, options.max_context]))
                 weight_bytes = _check_fit(weights, backend, spec)

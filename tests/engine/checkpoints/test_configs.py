@@ -7,8 +7,8 @@ import pytest
 
 from tercet_engine import LoadError
 from tercet_engine.assembly import read_model
-from tercet_engine.checkpoints.checkpoint import read_json
 from tercet_engine.checkpoints.configs import check_settings, read_config, usable_positions
+from tercet_engine.checkpoints.text_files import read_json
 from tercet_engine.types.options import EngineOptions
 from tests.support.tiny_model import write_tiny_model
 

@@ -24,8 +24,7 @@ class GgufWeights(Weights):
 
     def __init__(self, views: Mapping[str, View], check_cancelled: CancelCheck) -> None:
         super().__init__([], check_cancelled)
-        self._views = _Views(views)
-        self._file_of = {name: (self._views, name) for name in views}
+        self._views, self._stored_names = views, {name: name for name in views}
         kinds = {view.stored.type: view.stored.name for view in views.values()}
         inexact = sorted(kinds.keys() - blocks.EXACT - blocks.FLOATS.keys())
         if kind := next((kind for kind in inexact if not blocks.can_read(kind)), None):
@@ -43,6 +42,18 @@ class GgufWeights(Weights):
     def dtype(self, name: str) -> torch.dtype | None:
         return torch.float32 if name in self else None
 
+    def get(self, name: str) -> Tensor:
+        """The whole tensor, dequantized."""
+        self._use(name)
+        view = self._view(name)
+        stored, indexes = view.stored, view.indexes()
+        if len(view.shape) == 1:
+            whole = stored.read(torch.arange(stored.rows).numpy())
+            values = blocks.to_floats(stored.type, whole).flatten()[indexes]
+        else:
+            values = blocks.to_floats(stored.type, stored.read(indexes.numpy()))
+        return (view.restore(values) if view.restore else values).view(view.shape)
+
     def matrix(
         self, name: str, shape: tuple[int, int], rows: Tensor | None
     ) -> tuple[Weight, Tensor | None]:
@@ -59,21 +70,4 @@ class GgufWeights(Weights):
         return in_chunks(read, view.shape, _CHUNK_VALUES), view.order
 
     def _view(self, name: str) -> View:
-        return self._views.by_name[self.stored_name(name)]
-
-
-class _Views:
-    """It stands in for a safetensors file, and dequantizes whole tensors."""
-
-    def __init__(self, by_name: Mapping[str, View]) -> None:
-        self.by_name = by_name
-
-    def get_tensor(self, name: str) -> Tensor:
-        view = self.by_name[name]
-        stored, indexes = view.stored, view.indexes()
-        if len(view.shape) == 1:
-            whole = stored.read(torch.arange(stored.rows).numpy())
-            values = blocks.to_floats(stored.type, whole).flatten()[indexes]
-        else:
-            values = blocks.to_floats(stored.type, stored.read(indexes.numpy()))
-        return (view.restore(values) if view.restore else values).view(view.shape)
+        return self._views[self.stored_name(name)]

@@ -12,7 +12,7 @@ _COMPRESSED_FORMATS = (
     *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"),
     *("nvfp4-pack-quantized", "mxfp4-pack-quantized"),
 )
-_FP8_BITS, _FP4_BITS = 8 + 32 / FP8_GROUP, 4.625
+FP8_BITS, _FP4_BITS = 8 + 32 / FP8_GROUP, 4.625
 
 
 class QuantizationConfig(NamedTuple):
@@ -35,7 +35,7 @@ def read_quantization_config(settings: Mapping[str, Any] | None) -> Quantization
         return _awq_or_gptq(method, settings)
     if method in ("fp8", "fbgemm_fp8"):
         outputs, inputs = settings.get("weight_block_size") or (-1, -1)
-        return QuantizationConfig("fp8", _FP8_BITS, inputs, outputs)
+        return QuantizationConfig("fp8", FP8_BITS, inputs, outputs)
     if method == "compressed-tensors":
         return _compressed_tensors(settings)
     if method == "modelopt":  # `Checkpoint` has restated its FP8, and refused all but NVFP4
@@ -81,9 +81,7 @@ def _compressed_tensors(settings: Mapping[str, Any]) -> QuantizationConfig:
             raise _unsupported(f"compressed-tensors with {kind}{bits} weights")
         if kind == "int":
             _check_group("compressed-tensors", weights.get("group_size") or -1)
-        widths.append(
-            bits_per_weight(bits) if kind == "int" else {4: _FP4_BITS, 8: _FP8_BITS}[bits]
-        )
+        widths.append(bits_per_weight(bits) if kind == "int" else {4: _FP4_BITS, 8: FP8_BITS}[bits])
         blocks |= {tuple(weights["block_structure"])} if weights.get("block_structure") else set()
     outputs, inputs = blocks.pop() if len(blocks) == 1 else (-1, -1)
     return QuantizationConfig("compressed-tensors", max(widths, default=16), inputs, outputs)

@@ -1,26 +1,22 @@
 """Reads tensors by name from safetensors files, or from pickles."""
 
 import json
+import pickle
 import re
+import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from pathlib import Path
-from typing import Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
-from tercet_engine.checkpoints.weights.pickles import PickleFile
 from tercet_engine.checkpoints.weights.zeros import Extent, check_no_zero_fill
-from tercet_engine.types.errors import CancelCheck, LoadError, one_line
+from tercet_engine.types.errors import CancelCheck, LoadError, as_load_error
 from tercet_kernels.interface import Weight
 from tercet_kernels.quantized import rows_of
 
 _MAPPED_BYTES = 8 * 2**20
-
-
-class TensorFile(Protocol):
-    def get_tensor(self, name: str) -> torch.Tensor: ...
 
 
 class _SafetensorsFile:
@@ -34,30 +30,42 @@ class _SafetensorsFile:
         self._map()
         check_no_zero_fill(path, self._extents())
 
-    def keys(self) -> list[str]:
-        return [*self._file.keys()]
+    def __iter__(self) -> Iterator[str]:
+        yield from self._file.keys()
 
-    def get_tensor(self, name: str) -> torch.Tensor:
+    def __getitem__(self, name: str) -> torch.Tensor:
         tensor: torch.Tensor = self._file.get_tensor(name)
         return tensor
 
     def will_read(self, name: str) -> None:
         if name not in self._sizes and sum(self._sizes.values()) > _MAPPED_BYTES:
             self._map()
-        self._sizes[name] = self.get_tensor(name).nbytes
+        self._sizes[name] = self[name].nbytes
 
     def _extents(self) -> Iterator[Extent]:
         """The library has checked the header, but does not give its offsets."""
         with self._path.open("rb") as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             base = file.tell()
-        for name in self.keys():
+        for name in self:
             start, end = header[name]["data_offsets"]
             yield Extent(base + start, base + end, name, header[name]["shape"])
 
     def _map(self) -> None:
         self._file = safe_open(self._path, framework="pt")
         self._sizes: dict[str, int] = {}
+
+
+def _read_pickle(path: Path) -> dict[str, torch.Tensor]:
+    """One of PyTorch's `.bin` files, without running any code in it."""
+    try:
+        # The format from before PyTorch 1.6 is no zip file, and cannot be mapped.
+        stored = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError as error:  # its message advises running the code
+        raise ValueError("it is damaged, or holds more than tensors") from error
+    if not (isinstance(stored, dict) and all(map(torch.is_tensor, stored.values()))):
+        raise ValueError("it does not hold tensors by name")
+    return {name: tensor.detach() for name, tensor in stored.items()}
 
 
 class Weights:
@@ -67,28 +75,27 @@ class Weights:
 
     def __init__(self, files: Iterable[Path], check_cancelled: CancelCheck = lambda: None) -> None:
         self._check_cancelled = check_cancelled
-        self._file_of: dict[str, tuple[TensorFile, str]] = {}  # and the name that it has there
-        self._used: set[str] = set()  # by stored name. Renamed views share it.
+        # These two go by stored name, and renamed views share them.
+        self._file_of: dict[str, _SafetensorsFile | dict[str, torch.Tensor]] = {}
+        self._used: set[str] = set()
         paths: dict[str, Path] = {}
         for path in files:
-            try:
-                file = PickleFile(path) if path.suffix == ".bin" else _SafetensorsFile(path)
-            except (OSError, SafetensorError) as error:
-                raise LoadError(f"cannot read {path}: {one_line(error)}") from error
-            for name in file.keys():  # noqa: SIM118
-                earlier = self._peek(name)
-                if earlier is not None and not earlier.equal(file.get_tensor(name)):
+            with as_load_error(f"cannot read {path}"):
+                file = _read_pickle(path) if path.suffix == ".bin" else _SafetensorsFile(path)
+            for name in file:
+                if name in paths and not self._file_of[name][name].equal(file[name]):
                     raise LoadError(f"{paths[name]} and {path} have different values for {name}")
-                self._file_of[name], paths[name] = (file, name), path
+                self._file_of[name], paths[name] = file, path
+        self._stored_names = {name: name for name in paths}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._file_of
+        return name in self._stored_names
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._file_of)
+        return iter(self._stored_names)
 
     def stored_name(self, name: str) -> str:
-        return self._file_of[name][1]
+        return self._stored_names[name]
 
     def label(self, name: str) -> str:
         """What an error should call it."""
@@ -96,7 +103,7 @@ class Weights:
 
     def renamed(self, rename: Callable[[str], str]) -> "Weights":
         view = copy(self)
-        view._file_of = {rename(name): place for name, place in self._file_of.items()}
+        view._stored_names = {rename(name): self.stored_name(name) for name in self}
         return view
 
     def unread(self) -> list[str]:
@@ -114,16 +121,16 @@ class Weights:
 
     def _peek(self, name: str) -> torch.Tensor | None:
         """It does not count as read."""
-        file, name = self._file_of.get(name, (None, name))
-        return None if file is None else file.get_tensor(name)
+        stored = self._stored_names.get(name)
+        return None if stored is None else self._file_of[stored][stored]
 
     def get(self, name: str) -> torch.Tensor:
         """A view of the mapped file, whatever its shape and type."""
         self._use(name)
-        file, name = self._file_of[name]
+        file = self._file_of[stored := self.stored_name(name)]
         if isinstance(file, _SafetensorsFile):
-            file.will_read(name)
-        return file.get_tensor(name)
+            file.will_read(stored)
+        return file[stored]
 
     def _use(self, name: str) -> None:
         self._check_cancelled()

@@ -103,7 +103,7 @@ def _open_without_download(
     repository, colon, tag = model.partition(":")
     if not tag:
         with suppress(OnlyGgufError):
-            return Checkpoint.open(model, options, check)
+            return Checkpoint(model, options, check)
     if folder := hub.cached_folder(repository, options.revision):
         with suppress(LoadError):
             local = options.model_copy(update={"revision": None})

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.sources import AnyCheckpoint
+from tercet_engine.checkpoints.weights.quantization import FP8_BITS
 from tercet_engine.checkpoints.weights.safetensors import Weights, decoder_name
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.models.builder import Builder
@@ -24,7 +25,7 @@ from tercet_engine.models.decoder import Decoder
 from tercet_engine.models.projections import Projection, WeightSource
 from tercet_engine.models.shard import UNSHARDED, IndivisibleError, Shard
 from tercet_engine.types.errors import LoadError
-from tercet_kernels.quantized import FP8_GROUP, GROUP
+from tercet_kernels.quantized import GROUP
 from tercet_kernels.quantizer import bits_per_weight
 
 StoredBits = Callable[[str, int], int | None]
@@ -34,7 +35,6 @@ _CODES = (".qweight", ".weight_packed", ".weight", "_blocks", "")  # the last tw
 _UNQUANTIZED = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
 _DECODERS = ("model.", "model.language_model.", "language_model.model.")
 _MAX_SUGGESTED_RANKS = 128
-_FP8_BITS = 8 + 32 / FP8_GROUP
 
 
 class Footprint:
@@ -80,7 +80,7 @@ class Footprint:
             bits = self._quantized_bits(source, module)
             if bits and any(width % GROUP for width in (source.split or ())[:-1]):
                 raise IndivisibleError(f"{source.inputs} columns quantized in groups of {GROUP}")
-            if bits and bits != _FP8_BITS:
+            if bits and bits != FP8_BITS:
                 self._stored_bits += part * bits
             else:
                 self._floats[source.min_bits, bits] += part
