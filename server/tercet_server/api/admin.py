@@ -8,7 +8,7 @@ from pydantic import ConfigDict, Field, model_validator
 from tercet_server.api.common.dialect import Route
 from tercet_server.api.common.rendering import Json
 from tercet_server.api.common.state import server_state
-from tercet_server.api.openai.models import card
+from tercet_server.api.openai.routes import card
 from tercet_server.http.errors import ApiError, invalid
 from tercet_server.models.manager import NameTakenError, ServedName
 from tercet_server.models.served import ServedModel

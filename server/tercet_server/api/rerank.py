@@ -7,7 +7,7 @@ import trio
 from pydantic import AliasChoices, Field
 
 from tercet_server.api.common.dialect import Route
-from tercet_server.api.common.fields import AlsoAccepts, Integer, Refusals, string_as
+from tercet_server.api.common.fields import AlsoAccepts, Integer, Refusals, aliased, string_as
 from tercet_server.api.common.generation import Texts
 from tercet_server.api.common.parsing import validated
 from tercet_server.api.common.rendering import Json, encode, encode_with_list
@@ -16,7 +16,6 @@ from tercet_server.http.errors import invalid, unsupported
 from tercet_server.requests.scope import RequestScope
 
 MAX_DOCUMENTS = 10_000
-
 
 _MEDIA = "image", "video", "audio"
 _PARAMS = {
@@ -53,18 +52,14 @@ class RerankRequest(TruncatingRequest):
     query: Query
     documents: list[Document] = Field(min_length=1, max_length=MAX_DOCUMENTS, fail_fast=True)
     top_n: Integer | None = Field(None, ge=0, validation_alias=AliasChoices("top_n", "top_k"))
-    return_documents: bool | None = Field(
-        None, validation_alias=AliasChoices("return_documents", "return_text")
-    )
+    return_documents: bool | None = aliased("return_documents", "return_text")
     rank_fields: Texts = Field(["text"], min_length=1, max_length=64)
-    instruction: str | None = Field(None, validation_alias=AliasChoices("instruction", "instruct"))
+    instruction: str | None = aliased("instruction", "instruct")
     max_tokens_per_query: Integer | None = None
-    max_tokens_per_doc: Integer | None = Field(
-        None, validation_alias=AliasChoices("max_tokens_per_doc", "max_doc_length")
-    )
+    max_tokens_per_doc: Integer | None = aliased("max_tokens_per_doc", "max_doc_length")
     max_chunks_per_doc: Integer | None = None
-    use_activation: Literal[True] = Field(
-        True, validation_alias=AliasChoices("use_activation", "activation", "normalize")
+    use_activation: Literal[True] = aliased(
+        "use_activation", "activation", "normalize", default=True
     )
     add_special_tokens: Literal[True] = True
 

@@ -11,6 +11,7 @@ from tercet_server.api.common.rendering import json_response
 from tercet_server.api.common.state import request_key, server_state
 from tercet_server.http.errors import ApiError
 from tercet_server.models.served import ServedModel
+from tercet_server.telemetry.metrics import KeyView
 
 
 async def health() -> Response:
@@ -22,18 +23,14 @@ async def health() -> Response:
     if name:
         with suppress(ApiError) if is_probe else nullcontext():
             served = [server.models.resolve(name, key=key)]
-    asked: dict[ServedModel, str] = {}
-    for each in served:
-        asked.setdefault(
-            each.model, each.model.id if server.models.shows_base(each, key) else each.id
-        )
     draining = server.requests.draining.is_set()
-    states = {
-        shown: "draining" if draining and m.state != "failed" else m.state
-        for m, shown in asked.items()
-    }
+    names: dict[ServedModel, str] = {}
+    for each in served:
+        shown = each.model.id if server.models.shows_base(each, key) else each.id
+        names.setdefault(each.model, shown)
+    states = {names[m]: "draining" if draining and m.failure is None else m.state for m in names}
     # One that loads on demand takes requests before it is loaded.
-    waking = any(m.on_demand and states[asked[m]] in ("unloaded", "loading") for m in asked)
+    waking = any(m.on_demand and states[names[m]] in ("unloaded", "loading") for m in names)
     ready = waking or "ready" in states.values()
     not_failed = [state for state in states.values() if state != "failed"]
     report = {
@@ -55,7 +52,7 @@ async def metrics() -> Response:
     shown: Collector = server.metrics.registry
     if key not in (server.keys.admin, server.keys.anonymous):
         names = {"", *(served.id for served in server.models.served(key))}
-        shown = server.metrics.visible(key.name, lambda name: name in names or key.allows([name]))
+        shown = KeyView(shown, key.name, lambda name: name in names or key.allows([name]))
     encode, content_type = choose_encoder(request.headers.get("accept", ""))
     return Response(encode(shown), content_type=content_type)
 

@@ -47,7 +47,7 @@ class ModelManager:
         settings: ModelSettings,
         drain_timeout: float,
         can_reload: bool,
-        request_bytes: int = 0,
+        request_bytes: int,
     ) -> None:
         self.settings = settings
         """The server's own, which a model that is loaded later starts from."""
@@ -71,7 +71,7 @@ class ModelManager:
         return [name for name in names if self._is_open(name, key)]
 
     def listed(self, key: Key) -> list[ServedName]:
-        """Those that take requests. If none does, all: describing one then says what is wrong."""
+        """Those that take requests. If none does, all, so that a model's card raises its error."""
         served = self.served(key)
         return [each for each in served if each.model.takes_requests] or served
 
@@ -100,7 +100,7 @@ class ModelManager:
         raise ApiError(404, "model_not_found", f"{missing}; served: {ids}", "model")
 
     def resolve_id(self, name: str) -> ServedName:
-        """For unloading: with an alias of `*`, any slip of the finger would name a model."""
+        """For unloading: with an alias of `*`, any typo would name a model."""
         if not _is_same(name, (found := self.resolve(name)).id):
             problem = f"there is no model {name!r:.200}; that is only an alias of {found.id}"
             raise ApiError(404, "model_not_found", problem, "model")
@@ -152,7 +152,7 @@ class ModelManager:
                     nursery.start_soon(model.engine.flush)
 
     async def claim_for(self, model: ServedModel) -> Claim:
-        """It leaves room for the models that are not loaded: first for those that stay."""
+        """It leaves room for the models that are not loaded yet, and last for those on demand."""
         later = [m for m in self._models if not (m is model or m.engine or m.has_failed_for_good)]
         staying = [await each.estimate() for each in later if not each.on_demand]
         passing = [await each.estimate() for each in later if each.on_demand]

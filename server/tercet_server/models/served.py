@@ -45,11 +45,12 @@ class Neighbours(Protocol):
 
 
 class _Load:
-    """One stay in memory. The requests that have joined it keep it from ending."""
+    """From one load of the model to its unload, which waits for the requests that have joined."""
 
     def __init__(self) -> None:
         self.requests = 0
-        self.settled, self.ended = trio.Event(), trio.Event()
+        self.settled = trio.Event()  # it is ready, or has failed
+        self.ended = trio.Event()  # its memory is back
 
 
 class ServedModel:
@@ -175,21 +176,21 @@ class ServedModel:
         """Load it whenever it is wanted, until `aclose` or until its engine fails."""
         try:
             with self._scope:
-                goes_on = self.settings.on_demand or await self._stay(neighbours)
+                may_reload = self.settings.on_demand or await self._load_and_hold(neighbours)
                 self.settled.set()
                 pause: float = _FIRST_PAUSE
-                while goes_on:
+                while may_reload:
                     # A model that looks failed may get no request, so it cannot wait for one.
                     with trio.move_on_after(pause if self.failure else math.inf):
                         while not (self.on_demand and self._joining.requests):
                             await self._changed.park()
-                    goes_on = await self._stay(neighbours)
+                    may_reload = await self._load_and_hold(neighbours)
                     pause = min(2 * pause, _LONGEST_PAUSE) if self.failure else _FIRST_PAUSE
         finally:
             for event in self.settled, self._joining.settled, self._closed:
                 event.set()
 
-    async def _stay(self, neighbours: Neighbours) -> bool:
+    async def _load_and_hold(self, neighbours: Neighbours) -> bool:
         """Load it, and keep it while it is wanted. Returns whether it may be loaded again."""
         self._current = load = self._joining
         try:
@@ -262,13 +263,14 @@ class ServedModel:
         )
 
     async def _until_unwanted(self, load: _Load) -> None:
+        timeout = self.settings.idle_timeout or math.inf
         while load.requests or self._joining is load:
-            idle_at = self.last_used + (self.settings.idle_timeout or math.inf)
-            if not load.requests and trio.current_time() >= idle_at:
-                return self._end_joining(load)
-            with trio.move_on_at(math.inf if load.requests else idle_at):
+            idle_at = math.inf if load.requests else self.last_used + timeout
+            if trio.current_time() >= idle_at:
+                break
+            with trio.move_on_at(idle_at):
                 await self._changed.park()
-        return None
+        self._end_joining(load)
 
     def _end_joining(self, load: _Load) -> None:
         if self._joining is load:

@@ -37,7 +37,7 @@ def _by_name(entries: list[str]) -> dict[str, str]:
 
 
 Names = Annotated[list[str], NoDecode, BeforeValidator(split_commas)]
-
+_Adapters = Annotated[Names, BeforeValidator(_from_table), AfterValidator(_check_adapters)]
 
 OF_ONE_MODEL = frozenset(
     ["served_name", "aliases", "chat_template", "chat_format", "lora", "revision", "draft_model"]
@@ -58,9 +58,7 @@ class ModelSettings(CommonOptions):
     """Unload a model after this many seconds without a request, until the next one."""
     chat_template: Path | None = None
     """A Jinja file to use in place of the first model's template."""
-    lora: Annotated[Names, BeforeValidator(_from_table), AfterValidator(_check_adapters)] = Field(
-        []
-    )
+    lora: _Adapters = Field([])
     """The first model's LoRA adapters as `NAME=PATH`, each served by its name."""
     quantize: Annotated[Literal["none", Quantization], BeforeValidator(normalize_keyword)] = "none"
     """`int8` or `int4`: quantize the weights as they load."""

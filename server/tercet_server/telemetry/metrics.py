@@ -37,19 +37,21 @@ _FROM_STATISTICS = [  # the metric, its field in the engine's statistics, and it
 ]
 
 
-class Metrics:
+class Metrics(Collector):
     def __init__(
         self, models: Iterable[str], statistics: _ReadStatistics, dropped_logs: Callable[[], int]
     ) -> None:
+        self._statistics, self._dropped_logs = statistics, dropped_logs
         self.registry = CollectorRegistry()
-        self.registry.register(_ReadAtScrape(statistics, dropped_logs))
+        self.registry.register(self)
         ProcessCollector(registry=self.registry)
         counter = partial(Counter, registry=self.registry)
         self.requests = counter("tercet_requests", "Requests ended.", ["model", "outcome"])
         self.key_requests = counter("tercet_key_requests", "Requests ended.", ["key", "outcome"])
         self.key_tokens = counter("tercet_key_tokens", "Tokens of ended requests.", ["key", "kind"])
-        self.queue = self._seconds("queue", "From admission to the first step.")
-        self.first_token = self._seconds("first_token", "From arrival to the first token.")
+        seconds = partial(Histogram, labelnames=["model"], registry=self.registry, buckets=_SECONDS)
+        self.queue = seconds("tercet_queue_seconds", "From admission to the first step.")
+        self.first_token = seconds("tercet_first_token_seconds", "From arrival to the first token.")
         self.token_gap = _TokenGaps()
         self.registry.register(self.token_gap)
         for model in models:  # so that each series starts at zero
@@ -58,13 +60,17 @@ class Metrics:
                 histogram.labels(model)
             self.token_gap.observe(model, 0, count=0)
 
-    def visible(self, key: str, sees_model: Callable[[str], bool]) -> Collector:
-        """Without the series of other keys, or of the models that this one may not use."""
-
-        def is_visible(labels: Mapping[str, str]) -> bool:
-            return labels.get("key", key) == key and sees_model(labels.get("model", ""))
-
-        return _Filtered(self.registry, is_visible)
+    def collect(self) -> Iterator[Metric]:
+        """Read the engines' statistics at each scrape, so that metrics cost a step nothing."""
+        loaded = self._statistics()
+        for name, field, meaning in _FROM_STATISTICS:
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            family = kind(f"tercet_{name}", meaning, labels=["model"])
+            for model_id, statistics in loaded.items():
+                family.add_metric([model_id], getattr(statistics, field))
+            yield family
+        meaning = "Log lines that standard error did not take."
+        yield CounterMetricFamily("tercet_log_lines_dropped_total", meaning, self._dropped_logs())
 
     def totals(self, histogram: Collector, models: Container[str]) -> dict[str, float]:
         """The `sum` and the `count` of all that it has seen of these models."""
@@ -76,19 +82,17 @@ class Metrics:
                     totals[kind] += sample.value
         return totals
 
-    def _seconds(self, name: str, meaning: str) -> Histogram:
-        return Histogram(
-            f"tercet_{name}_seconds", meaning, ["model"], registry=self.registry, buckets=_SECONDS
-        )
 
+class KeyView(Collector):
+    """The metrics without the series of other keys, or of the models that this one may not use."""
 
-class _Filtered(Collector):
-    def __init__(self, source: Collector, keeps: Callable[[Mapping[str, str]], bool]) -> None:
-        self._source, self._keeps = source, keeps
+    def __init__(self, source: Collector, key: str, sees_model: Callable[[str], bool]) -> None:
+        self._source, self._key, self._sees_model = source, key, sees_model
 
     def collect(self) -> Iterator[Metric]:
         for family in self._source.collect():
-            family.samples = [sample for sample in family.samples if self._keeps(sample.labels)]
+            own = (s for s in family.samples if s.labels.get("key", self._key) == self._key)
+            family.samples = [s for s in own if self._sees_model(s.labels.get("model", ""))]
             yield family
 
 
@@ -110,21 +114,3 @@ class _TokenGaps(Collector):
             buckets = zip(map(str, bounds), accumulate(counts), strict=True)
             family.add_metric([model], [*buckets], self._sums[model])
         yield family
-
-
-class _ReadAtScrape(Collector):
-    """Reads the engines' statistics at each scrape, so that metrics cost a step nothing."""
-
-    def __init__(self, statistics: _ReadStatistics, dropped_logs: Callable[[], int]) -> None:
-        self._statistics, self._dropped_logs = statistics, dropped_logs
-
-    def collect(self) -> Iterator[Metric]:
-        loaded = self._statistics()
-        for name, field, meaning in _FROM_STATISTICS:
-            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-            family = kind(f"tercet_{name}", meaning, labels=["model"])
-            for model_id, statistics in loaded.items():
-                family.add_metric([model_id], getattr(statistics, field))
-            yield family
-        meaning = "Log lines that standard error did not take."
-        yield CounterMetricFamily("tercet_log_lines_dropped_total", meaning, self._dropped_logs())

@@ -58,12 +58,11 @@ class MessagesRequest(ConversationRequest):
         """What `context_management` has cleared. It is filled before the reply begins."""
         return self._applied_edits
 
-    def formats(self) -> dict[str, Format]:
-        own = {
+    def formats(self) -> dict[str, Format | None]:
+        return super().formats() | {
             "output_config.format": self.output_config.format,
             "output_format": self.output_format,
         }
-        return super().formats() | {param: given for param, given in own.items() if given}
 
     def to_input(self) -> GenerationInput:
         transcript = Transcript()

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 from tercet_engine import Tool
 from tercet_server.api.common.content import required
@@ -21,7 +21,7 @@ _EDITING = (
 )
 
 
-def _file_commands(*more: str, **arguments: Json) -> Json:
+def _file_commands(*more: str, needs: list[str], **arguments: Json) -> Json:
     properties = {
         "command": {"type": "string", "enum": ["view", "create", "str_replace", "insert", *more]},
         **dict.fromkeys(["path", "file_text", "old_str", "new_str"], _TEXT),
@@ -30,7 +30,7 @@ def _file_commands(*more: str, **arguments: Json) -> Json:
         "view_range": {"type": "array", "items": _INTEGER},
         **arguments,
     }
-    return {"type": "object", "properties": properties}
+    return {"type": "object", "properties": properties, "required": needs}
 
 
 _BASH = Tool(
@@ -45,14 +45,13 @@ _BUILT_IN = {
     "text_editor_20250728": Tool(
         "str_replace_based_edit_tool",
         f"View and edit the file at `path`. {_EDITING}",
-        _file_commands() | {"required": ["command", "path"]},
+        _file_commands(needs=["command", "path"]),
     ),
     "memory_20250818": Tool(
         "memory",
         f"Keep notes between conversations, in files whose `path` is under /memories. {_EDITING} "
         "`delete` removes `path`. `rename` moves `old_path` to `new_path`.",
-        _file_commands("delete", "rename", old_path=_TEXT, new_path=_TEXT)
-        | {"required": ["command"]},
+        _file_commands("delete", "rename", needs=["command"], old_path=_TEXT, new_path=_TEXT),
     ),
 }
 
@@ -92,25 +91,20 @@ class ChangedTool(NullsAsAbsent):
     definition: MessagesTool | None = None
 
 
-class _Defined(NamedTuple):
-    tool: _MessagesTool
-    param: str
-
-
 class ToolSet:
     """A request's tools, as the changes in its history leave them."""
 
     def __init__(self, given: Sequence[_MessagesTool]) -> None:
-        self._given = [_Defined(tool, f"tools[{index}]") for index, tool in enumerate(given)]
+        self._given = [(tool, f"tools[{index}]") for index, tool in enumerate(given)]
         self._given_names = {tool.name for tool in given}
-        self._added: dict[str | None, _Defined] = {}
+        self._added: dict[str | None, tuple[_MessagesTool, str]] = {}
         self._is_on: dict[str | None, bool] = {}
 
     def change(self, kind: str, changed: ChangedTool, param: str) -> None:
         is_addition = kind == "tool_addition"
         if is_addition and changed.definition:
             name = changed.definition.name
-            self._added[name] = _Defined(changed.definition, f"{param}.definition")
+            self._added[name] = changed.definition, f"{param}.definition"
         elif changed.type == "tool_reference":
             name = required(changed.name, f"{param}.name")
             if is_addition and name not in self._given_names and name not in self._added:
@@ -125,7 +119,7 @@ class ToolSet:
 
     def offered(self) -> Iterator[Tool]:
         """Hosted tools are left out: agents offer them unasked, and work without them."""
-        kept = (each for each in self._given if each.tool.name not in self._added)
+        kept = ((tool, param) for tool, param in self._given if tool.name not in self._added)
         defined = [*kept, *self._added.values()]
         # A hosted search is left out too, so nothing would ever load the deferred tools.
         loads_all = any(tool.type.startswith("tool_search_tool") for tool, _ in defined)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import Field
 
 from tercet_engine import Chat, SpecialTokens, Tool, Tools
 from tercet_server.api.common.content import (
@@ -20,6 +20,7 @@ from tercet_server.api.common.fields import (
     Integer,
     NullsAsAbsent,
     Refusals,
+    aliased,
     unwrapped,
 )
 from tercet_server.api.common.generation import GenerationRequest, Schema
@@ -53,9 +54,7 @@ class ToolReference(NullsAsAbsent):
 
 class ToolFields(ToolReference):
     description: str = ""
-    parameters: Annotated[Schema, DropNulls] = Field(
-        {}, validation_alias=AliasChoices("parameters", "input_schema")
-    )
+    parameters: Annotated[Schema, DropNulls] = aliased("parameters", "input_schema", default={})
     strict: bool = False
     defer_loading: bool | None = None
     allowed_callers: list[str] | None = None

@@ -10,6 +10,7 @@ from pydantic import (
     AliasPath,
     BaseModel,
     BeforeValidator,
+    Field,
     GetCoreSchemaHandler,
     GetJsonSchemaHandler,
     ModelWrapValidatorHandler,
@@ -41,6 +42,11 @@ class AlsoAccepts:
     def __get_pydantic_json_schema__(self, core: Any, handler: GetJsonSchemaHandler) -> Any:
         own = handler(core)
         return {"anyOf": [own, *self.shapes(own)]}
+
+
+def aliased(*names: str | AliasPath, default: Any = None) -> Any:
+    """A field that may be sent under any of these names."""
+    return Field(default, validation_alias=AliasChoices(*names))
 
 
 def string_as(expand: Callable[[str], Any]) -> AlsoAccepts:

@@ -8,14 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Annotated, Any, Self
 
-from pydantic import (
-    AliasChoices,
-    AliasPath,
-    Field,
-    ModelWrapValidatorHandler,
-    PrivateAttr,
-    model_validator,
-)
+from pydantic import AliasPath, Field, ModelWrapValidatorHandler, PrivateAttr, model_validator
 
 from tercet_engine import Constraint, JsonSchema, OneOf, Prompt, Regex, Sampling
 from tercet_server.api.common.fields import (
@@ -26,6 +19,7 @@ from tercet_server.api.common.fields import (
     NullsAsAbsent,
     OneOrMany,
     UnknownField,
+    aliased,
     known_fields,
     unwrapped,
 )
@@ -90,12 +84,7 @@ class StreamOptions(NullsAsAbsent):
 class ModelRequest(NullsAsAbsent):
     model: str | None = None
     deadline_seconds: float | None = Field(None, gt=0)
-    user: Any = Field(
-        "",
-        validation_alias=AliasChoices(
-            "user", "safety_identifier", AliasPath("metadata", "user_id")
-        ),
-    )
+    user: Any = aliased("user", "safety_identifier", AliasPath("metadata", "user_id"), default="")
     priority: Integer = 0
     cache_salt: str = Field("", max_length=1024)
 
@@ -109,20 +98,13 @@ class ModelRequest(NullsAsAbsent):
     @model_validator(mode="wrap")
     @classmethod
     def _note_ignored(cls, body: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
-        request = validate(cls._translate(body))
+        request = validate(body)
         paths: dict[str, None] = {}  # a field that every message has counts once
-        for field in request._ignorable_fields():
+        for field in request.unknown_fields():
             paths[_INDEX.sub("[]", field.param)] = None
             check_count(paths)
         request._ignored = [path for path in paths if path not in _ENVELOPE][:_MAX_IGNORED]
         return request
-
-    @classmethod
-    def _translate(cls, body: Any) -> Any:
-        return body
-
-    def _ignorable_fields(self) -> Iterator[UnknownField]:
-        return self.unknown_fields()
 
 
 class GenerationRequest(ModelRequest):
@@ -166,12 +148,14 @@ class GenerationRequest(ModelRequest):
     json_schema: Schema | None = None
     regex: str | None = None
 
+    @model_validator(mode="wrap")  # "before" would run after the bases have checked the names
     @classmethod
-    def _translate(cls, body: Any) -> Any:
-        return translate(body, known_fields(cls)) if isinstance(body, dict) else body
+    def _translate(cls, body: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        return validate(translate(body, known_fields(cls)) if isinstance(body, dict) else body)
 
-    def _ignorable_fields(self) -> Iterator[UnknownField]:
-        for field in self.unknown_fields():
+    def unknown_fields(self, within: str = "") -> Iterator[UnknownField]:
+        """Raises at a nested one that would change the reply on another server."""
+        for field in super().unknown_fields(within):
             if field.within:
                 check_nested(field, known_fields(type(self)))
             yield field
@@ -204,13 +188,13 @@ class GenerationRequest(ModelRequest):
             params={"constraint": constraint_param, "max_thinking_tokens": "thinking_token_budget"},
         )
 
-    def formats(self) -> dict[str, _Format]:
+    def formats(self) -> dict[str, _Format | None]:
         return {"response_format": self.response_format}
 
     def constraint(self) -> tuple[str, Constraint | None]:
         """The field that asks for structured output, and its constraint, if there is one."""
         outputs = self.structured_outputs
-        asked = {param: given.constraint(param) for param, given in self.formats().items()}
+        asked = {param: each.constraint(param) for param, each in self.formats().items() if each}
         asked["structured_outputs.json_object"] = _ANY_OBJECT if outputs.json_object else None
         fields: list[tuple[str, Any, Any]] = [
             ("structured_outputs.json", JsonSchema, outputs.given_schema),

@@ -3,7 +3,7 @@
 import json
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import trio
@@ -51,10 +51,10 @@ def unenforced(stats: RequestStats) -> Json:
 
 
 def json_response(
-    value: Json | bytes, status: int = 200, headers: Mapping[str, str] | None = None
+    value: Json | bytes, status: int = 200, headers: dict[str, str] | None = None
 ) -> Response:
     body = value if isinstance(value, bytes) else encode(value)
-    return Response(body, status, dict(headers or {}), content_type="application/json")
+    return Response(body, status, headers, content_type="application/json")
 
 
 def encode(value: object) -> bytes:

@@ -3,10 +3,10 @@
 import sys
 from typing import Annotated, Any, ClassVar
 
-from pydantic import AliasChoices, AliasPath, Field
+from pydantic import AliasPath, Field
 
 from tercet_engine import normalize_keyword
-from tercet_server.api.common.fields import AlsoAccepts, Integer, Refusals
+from tercet_server.api.common.fields import AlsoAccepts, Integer, Refusals, aliased
 from tercet_server.api.common.generation import ModelRequest
 
 
@@ -28,11 +28,8 @@ class TruncatingRequest(ModelRequest):
         ("choosing where a text is cut", ("right", "Right")),
     )
 
-    truncate: Annotated[bool, AlsoAccepts(_from_side)] | None = Field(
-        None,
-        validation_alias=AliasChoices(
-            "truncate", "truncation", AliasPath("parameters", "truncate")
-        ),
+    truncate: Annotated[bool, AlsoAccepts(_from_side)] | None = aliased(
+        "truncate", "truncation", AliasPath("parameters", "truncate")
     )
     truncate_prompt_tokens: Integer | None = Field(None, ge=-1)
 

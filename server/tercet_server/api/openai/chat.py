@@ -3,9 +3,9 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import Field
 
 from tercet_engine import (
     MAX_LOGPROBS,
@@ -24,7 +24,7 @@ from tercet_server.api.common.conversation import (
     ConversationRequest,
     call_for_template,
 )
-from tercet_server.api.common.fields import AnyCase, NullsAsAbsent, unwrapped
+from tercet_server.api.common.fields import AnyCase, NullsAsAbsent, aliased, unwrapped
 from tercet_server.api.common.rendering import Json, new_call_id
 from tercet_server.api.openai.choices import ChoicesRenderer, ChoicesRequest, id_as_name
 from tercet_server.http.errors import invalid, unsupported
@@ -54,7 +54,7 @@ class Message(NullsAsAbsent):
         Literal["system", "developer", "user", "assistant", "tool", "function"], AnyCase
     ]
     content: Content = []
-    name: str | None = Field(None, validation_alias=AliasChoices("name", "tool_name"))
+    name: str | None = aliased("name", "tool_name")
     reasoning_content: str | None = None
     reasoning: str | None = None
     thinking: Any = None  # Ollama's name for it
@@ -137,9 +137,9 @@ class ChatRequest(ConversationRequest, ChoicesRequest):
 
 
 class ChatRenderer(ChoicesRenderer):
-    id_prefix: ClassVar = "chatcmpl-"
-    whole_object: ClassVar = "chat.completion"
-    chunk_object: ClassVar = "chat.completion.chunk"
+    id_prefix = "chatcmpl-"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
     def __init__(self, request: ChatRequest, stats: RequestStats) -> None:
         super().__init__(request, stats)

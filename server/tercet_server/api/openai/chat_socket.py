@@ -77,12 +77,8 @@ class ChatSocket(ReplySocket):
         while (events := await next_events(scope, deltas)) is not None:
             for event in events or [empty]:
                 await self.send(event)
-        done = {
-            "type": "done",
-            "id": reply_id,
-            **endings[0],
-            "usage": usage_json(scope.stats.usage),
-        }
+        usage = usage_json(scope.stats.usage)
+        done = {"type": "done", "id": reply_id, **endings[0], "usage": usage}
         done |= unenforced(scope.stats)
         if len(endings) > 1:
             done["choices"] = [{"index": index, **ending} for index, ending in enumerate(endings)]

@@ -46,8 +46,9 @@ class ChoicesRenderer(ResponseRenderer):
     def events(self, piece: Piece) -> Iterator[Json]:
         envelope = self._envelope(self.chunk_object, usage=self._options.continuous_usage_stats)
         for choice in self.chunks(piece):
-            first, self._has_sent_chunk = {} if self._has_sent_chunk else self._once(), True
-            yield {**envelope, **first, "choices": [choice]}
+            once = {} if self._has_sent_chunk else self._once()
+            self._has_sent_chunk = True
+            yield {**envelope, **once, "choices": [choice]}
 
     def seed(self) -> Json:
         """With the token ids, it is all that a client needs to resume its reply."""

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
@@ -45,9 +45,9 @@ class CompletionRequest(ChoicesRequest):
 
 
 class CompletionRenderer(ChoicesRenderer):
-    id_prefix: ClassVar = "cmpl-"
-    whole_object: ClassVar = "text_completion"
-    chunk_object: ClassVar = "text_completion"
+    id_prefix = "cmpl-"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
 
     def __init__(self, request: CompletionRequest, stats: RequestStats) -> None:
         super().__init__(request, stats)

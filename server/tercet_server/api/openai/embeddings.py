@@ -7,10 +7,9 @@ from itertools import starmap
 from typing import Annotated, ClassVar, Literal
 
 import trio
-from pydantic import AliasChoices, Field
 from pydantic_core import to_json
 
-from tercet_server.api.common.fields import AnyCase, Prompts, Refusals
+from tercet_server.api.common.fields import AnyCase, Prompts, Refusals, aliased
 from tercet_server.api.common.rendering import encode_with_list
 from tercet_server.api.common.truncation import TruncatingRequest
 from tercet_server.http.errors import invalid
@@ -55,21 +54,13 @@ class EmbeddingRequest(TruncatingRequest):
 
     input: Prompts
     prompt_name: str | None = None
-    input_type: str | None = Field(
-        None, validation_alias=AliasChoices("input_type", "task", "task_type", "text_type")
-    )
+    input_type: str | None = aliased("input_type", "task", "task_type", "text_type")
     encoding_format: Annotated[Literal["float", "base64"], AnyCase] = "float"
-    dimensions: int | None = Field(
-        None,
-        validation_alias=AliasChoices(
-            "dimensions", "output_dimension", "output_dimensionality", "dimension", "truncate_dim"
-        ),
+    dimensions: int | None = aliased(
+        "dimensions", "output_dimension", "output_dimensionality", "dimension", "truncate_dim"
     )
-    normalize: bool | None = Field(
-        None,
-        validation_alias=AliasChoices(
-            "normalize", "normalized", "normalize_embeddings", "use_activation"
-        ),
+    normalize: bool | None = aliased(
+        "normalize", "normalized", "normalize_embeddings", "use_activation"
     )
     embd_normalize: Literal[2] | None = None
     """llama.cpp's, in which 2 is the Euclidean norm."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from tercet_server.api.common.conversation import INPUT
 from tercet_server.api.common.rendering import Json, new_call_id
 from tercet_server.api.openai.responses.builtin_tools import BUILTIN_TOOLS
-from tercet_server.api.openai.responses.tools import ToolName
+from tercet_server.api.openai.responses.tools import Defined
 
 _START_OF_INPUT = f'{{"{INPUT}": "'
 _WITHIN_STRING = re.compile(r'(?:[^"\\]|\\.)*')
@@ -16,10 +16,10 @@ _WITHIN_STRING = re.compile(r'(?:[^"\\]|\\.)*')
 class CallItem:
     """Its methods yield each event's type and fields."""
 
-    def __init__(self, tool: ToolName, id_with_prefix: Callable[[str], str]) -> None:
-        is_custom = tool.type == "custom"
+    def __init__(self, called: Defined, id_with_prefix: Callable[[str], str]) -> None:
+        is_custom = called.tool.type == "custom"
         self.id = id_with_prefix("ctc" if is_custom else "fc")
-        self._tool = tool
+        self._namespace, self._name = called.key
         self._call_id = new_call_id()
         self._type, self._field = (
             ("custom_tool_call", "input") if is_custom else ("function_call", "arguments")
@@ -28,9 +28,8 @@ class CallItem:
         self._sent: list[str] = []
 
     def item(self, status: str) -> Json:
-        name, namespace, _ = self._tool
-        item = {"type": self._type, "id": self.id, "call_id": self._call_id, "name": name}
-        item |= {"namespace": namespace} if namespace else {}
+        item = {"type": self._type, "id": self.id, "call_id": self._call_id, "name": self._name}
+        item |= {"namespace": self._namespace} if self._namespace else {}
         return item | {self._field: "".join(self._sent), "status": status}
 
     def add(self, fragment: str) -> Iterator[tuple[str, Json]]:
@@ -39,7 +38,7 @@ class CallItem:
     def finish(self, arguments: str) -> Iterator[tuple[str, Json]]:
         if self._decoder and not self._sent:
             yield from self._send(_input_of(arguments))
-        name = {} if self._decoder else {"name": self._tool.name}
+        name = {} if self._decoder else {"name": self._name}
         yield f"{self._type}_{self._field}.done", {**name, self._field: "".join(self._sent)}
 
     def _send(self, text: str) -> Iterator[tuple[str, Json]]:

@@ -28,7 +28,7 @@ class ResponsesRenderer(ResponseRenderer):
     ) -> None:
         self.id = f"resp_{stats.id}"
         self._settings = request.settings()
-        self._names = request.flat_tools.names
+        self._tools = request.flat_tools.by_name
         self._stats = stats
         self._keep = keep
         self._numbers = count()
@@ -79,7 +79,6 @@ class ResponsesRenderer(ResponseRenderer):
             yield from self._add_text(Text(""))
         kind = "completed" if status == "completed" else "incomplete"
         yield from self._close(kind)
-        yield from self._close_call()
         response = self._response(status)
         self._keep(response)
         yield self._event(kind, response=response)
@@ -95,11 +94,10 @@ class ResponsesRenderer(ResponseRenderer):
     def _add(self, delta: Delta) -> Iterator[Json]:
         match delta:
             case ToolCallDelta(str(name)):
-                yield from self._close("completed")
-                yield from self._close_call()
+                yield from self._close()
                 # A built-in tool's item waits until it is whole: it cannot show a part of a call.
-                if self._names[name].type not in BUILTIN_TOOLS:
-                    self._call = CallItem(self._names[name], self._id)
+                if self._tools[name].tool.type not in BUILTIN_TOOLS:
+                    self._call = CallItem(self._tools[name], self._id)
                     yield self._item_event("added", self._call.item("in_progress"))
             case ToolCallDelta(None, arguments) if self._call:
                 yield from self._call_events(self._call, self._call.add(arguments))
@@ -107,18 +105,16 @@ class ResponsesRenderer(ResponseRenderer):
                 yield from self._call_events(self._call, self._call.finish(arguments))
                 yield from self._close_call("completed")
             case ToolCall(name, arguments):
-                item = builtin_call(self._names[name].type, arguments, self._id("tc"))
+                item = builtin_call(self._tools[name].tool.type, arguments, self._id("tc"))
                 yield self._item_event("added", item | {"status": "in_progress"})
                 yield self._item_event("done", item := item | {"status": "completed"})
                 self._output.append(item)
             case Text() | Reasoning():
-                yield from self._close_call()
                 yield from self._add_text(delta)
 
     def _add_text(self, part: Text | Reasoning) -> Iterator[Json]:
         if type(part) is not self._open:
-            yield from self._close("completed")
-        if self._open is None:
+            yield from self._close()
             self._open = type(part)
             yield self._item_event("added", self._text_item("in_progress", []))
             yield self._part_event("content_part.added", part=self._content())
@@ -129,7 +125,9 @@ class ResponsesRenderer(ResponseRenderer):
         else:
             yield self._part_event("reasoning_text.delta", delta=part.text)
 
-    def _close(self, status: str) -> Iterator[Json]:
+    def _close(self, status: str = "completed") -> Iterator[Json]:
+        """End the open item. `status` is for text: a call that is still open has broken off."""
+        yield from self._close_call("incomplete")
         if self._open is None:
             return
         content = self._content()
@@ -144,7 +142,7 @@ class ResponsesRenderer(ResponseRenderer):
         for kind, fields in events:
             yield self._event(kind, item_id=call.id, output_index=len(self._output), **fields)
 
-    def _close_call(self, status: str = "incomplete") -> Iterator[Json]:
+    def _close_call(self, status: str) -> Iterator[Json]:
         if self._call:
             yield self._item_event("done", item := self._call.item(status))
             self._output.append(item)

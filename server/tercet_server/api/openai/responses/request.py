@@ -1,7 +1,6 @@
 """A request in the Responses API, with the stored responses that it refers to."""
 
 import json
-import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Annotated, Any
@@ -24,8 +23,8 @@ from tercet_server.http.errors import ApiError, invalid, unsupported
 from tercet_server.requests.scope import GenerationInput
 from tercet_server.requests.store import Link, ResponseStore, StoredResponse
 
-# Logprobs in one response. Its last events repeat them all, and are encoded on the event loop.
-_LOGPROBS_LIMIT = 20_000
+# A response's last events repeat them all, and are encoded on the event loop.
+_MAX_LOGPROBS_PER_RESPONSE = 20_000
 
 _LOGPROBS = "message.output_text.logprobs"
 _REPEATED = (
@@ -91,8 +90,8 @@ class ResponsesRequest(ConversationRequest):
             reply.entries[0]["continues"] = True
         return StoredResponse(_link(self._conversation, reply, []), encode(response))
 
-    def formats(self) -> dict[str, Format]:
-        return super().formats() | ({"text.format": self.text.format} if self.text.format else {})
+    def formats(self) -> dict[str, Format | None]:
+        return super().formats() | {"text.format": self.text.format}
 
     def recall(self, store: ResponseStore, tenant: str, owner: object) -> int:
         """Fetch the stored responses that it refers to, and return their size."""
@@ -127,7 +126,8 @@ class ResponsesRequest(ConversationRequest):
         logprobs = self.top_logprobs if self.top_logprobs or _LOGPROBS in self.include else None
         cap = None
         if logprobs is not None:
-            cap = min(self._max_tokens(least=1) or sys.maxsize, _LOGPROBS_LIMIT // (1 + logprobs))
+            most = _MAX_LOGPROBS_PER_RESPONSE // (1 + logprobs)
+            cap = min(self._max_tokens(least=1) or most, most)
         newest = [] if new is None else self.input[new].content
         is_begun = any(i.role == "assistant" and (i.prefix or i.partial) for i in self.input[-1:])
         if is_begun and self.continue_final_message is None:
@@ -140,16 +140,15 @@ class ResponsesRequest(ConversationRequest):
         given_format = self.text.format and self.text.format.model_dump(
             by_alias=True, exclude_none=True
         )
-        choice = self.tool_choice
-        named = {"type", "name"} if choice.type in self.choosable else None
-        fields = {"type", "mode", "tools"} if choice.type == "allowed_tools" else named
+        choice: Any = self.tool_choice.type
+        if choice == "allowed_tools" or choice in self.choosable:
+            fields = {"type", "mode", "tools"} if choice == "allowed_tools" else {"type", "name"}
+            choice = self.tool_choice.model_dump(include=fields, exclude_none=True)
         return {
             **self.model_dump(include=set(_REPEATED)),
             "reasoning": {"effort": self.reasoning.effort, "summary": None},
             "text": {"format": given_format or {"type": "text"}},
-            "tool_choice": choice.model_dump(include=fields, exclude_none=True)
-            if fields
-            else choice.type,
+            "tool_choice": choice,
             "tools": [tool.echo() for tool in self.tools],
             "truncation": "disabled",
         }

@@ -104,6 +104,8 @@ Key = tuple[str | None, str | None]
 
 
 class Defined(NamedTuple):
+    """A tool, with the client's name for it and its place in the request."""
+
     namespace: str | None
     name: str
     tool: _Member
@@ -112,14 +114,6 @@ class Defined(NamedTuple):
     @property
     def key(self) -> Key:
         return self.namespace, self.name
-
-
-class ToolName(NamedTuple):
-    """How the client knows a tool."""
-
-    name: str
-    namespace: str | None
-    type: str
 
 
 class FlatTools:
@@ -132,14 +126,15 @@ class FlatTools:
         kept = [each for each in tools if not each.tool.is_hosted]
         counts = Counter(each.name for each in kept)
         self.offered: list[Tool] = []
-        self.names: dict[str, ToolName] = {}
-        for namespace, own, tool, param in kept:
-            name = f"{namespace}.{own}" if namespace and counts[own] > 1 else own
-            self.offered.append(tool.to_tool(name, param))
-            self.names[name] = ToolName(own, namespace, tool.type)
+        self.by_name: dict[str, Defined] = {}
+        for each in kept:
+            is_qualified = each.namespace and counts[each.name] > 1
+            name = f"{each.namespace}.{each.name}" if is_qualified else each.name
+            self.offered.append(each.tool.to_tool(name, each.param))
+            self.by_name[name] = each
 
     def name_for_model(self, name: str, namespace: str | None) -> str:
-        return qualified if (qualified := f"{namespace}.{name}") in self.names else name
+        return qualified if (qualified := f"{namespace}.{name}") in self.by_name else name
 
 
 def name_of(tool: ToolReference, param: str) -> tuple[str | None, str]:
