@@ -300,7 +300,7 @@ async def test_a_large_request_is_freed_with_no_garbage_collection(tiny, request
         await until(lambda: not server.tracker._live)
 
     def held():
-        ours = [tracemalloc.Filter(False, f"*/{name}/*") for name in ("bench", "trio_websocket")]
+        ours = [tracemalloc.Filter(False, f"*/{name}/*") for name in ("support", "trio_websocket")]
         traces = tracemalloc.take_snapshot().filter_traces(ours).traces
         return [str(trace.traceback) for trace in traces if trace.size > 10**6]
 
