@@ -62,6 +62,7 @@ COSTLY_FIELDS = [  # the most expensive requests, within the limits or just past
 ]
 REQUESTS_PER_FLOOD = 20_000
 MEMORY_SLACK = 16 * 2**20
+TRIM_SECONDS = 3  # an idle server returns the pages that it has freed once a second
 MAX_RECOMPUTED = 128  # of the tokens that a conversation's last turn was given
 _TINY = {
     "max_position_embeddings": 32_768,
@@ -249,6 +250,7 @@ class Soak:
             while len(process.net_connections("tcp")) > 1:  # noqa: ASYNC110 (another process)
                 await trio.sleep(0.05)
         self._expect(not timeout.cancelled_caught, "blocks, requests or sockets are still held")
+        await trio.sleep(TRIM_SECONDS)
         return process.memory_info().rss, process.num_fds()
 
     def _expect(self, holds: bool, complaint: str) -> None:

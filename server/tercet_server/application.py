@@ -69,7 +69,9 @@ class Application:
             # A WebSocket is busy only while it carries a reply.
             busy = keep_connection() if asgi["type"] == "http" else nullcontext()
             with busy, on_behalf_of(scope.client):
-                await self._routers[dialect](inner, _receive_nothing, exchange.send)
+                # Quart receives nothing: it would keep copies of bodies, and at a disconnect cancel
+                # the last send. `http/connection.py` cancels the requests of a client that has left.
+                await self._routers[dialect](inner, trio.sleep_forever, exchange.send)
 
 
 def _router(dialect: Dialect) -> QuartTrio:
@@ -99,14 +101,6 @@ async def _answer_error(dialect: Dialect, error: Exception) -> Response:
         error.description = f"this route takes {headers['allow']}"
     request_scope().stats.fail(answer := api_error(error))
     return json_response(dialect.error_body(answer), answer.status, answer.headers | headers)
-
-
-async def _receive_nothing() -> Any:
-    """Quart would keep copies of bodies and messages, and at a disconnect cancel the last send.
-
-    A `Body` has the bytes, and `http/connection.py` cancels the requests of a client that has left.
-    """
-    await trio.sleep_forever()
 
 
 class _Exchange:

@@ -1,15 +1,19 @@
-"""Keeps Python's garbage collection short."""
+"""Keeps Python's garbage collection short, and gives freed memory back to the system."""
 
 import gc
 from contextlib import suppress
 
+import psutil
 import trio
 
 from tercet_engine import import_libraries
+from tercet_server.api.common.state import ServerState
 from tercet_server.cli.settings import Settings
+from tercet_server.models.served import return_memory
 
 _IMPORT_THRESHOLD = 200_000  # at the usual one, collections take a fifth of importing torch
 _SERVING_THRESHOLD = 20_000  # more than a step of 256 streams allocates, and then frees
+_IDLE_GROWTH, _BUSY_GROWTH = 4 * 2**20, 128 * 2**20  # of the process, before it is trimmed
 
 
 async def import_and_freeze(settings: Settings) -> None:
@@ -24,3 +28,16 @@ async def import_and_freeze(settings: Settings) -> None:
         await trio.to_thread.run_sync(import_libraries, sources, settings, abandon_on_cancel=True)
     gc.freeze()
     gc.set_threshold(_SERVING_THRESHOLD)
+
+
+async def return_memory_after_bursts(server: ServerState) -> None:
+    """glibc keeps freed pages. Returning them pauses replies, so a busy server does it seldom."""
+    process = psutil.Process()
+    trimmed = process.memory_info().rss
+    while True:
+        await trio.sleep(1)
+        growth = _BUSY_GROWTH if server.requests.working() else _IDLE_GROWTH
+        if process.memory_info().rss > trimmed + growth and not server.models.load_lock.locked():
+            await return_memory()
+            trimmed = process.memory_info().rss
+        trimmed = min(trimmed, process.memory_info().rss)

@@ -20,7 +20,7 @@ from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, Scope
 from tercet_engine import FairLimiter
 from tercet_server.api.common.state import ServerState
 from tercet_server.application import Application
-from tercet_server.cli.garbage_collection import import_and_freeze
+from tercet_server.cli.garbage_collection import import_and_freeze, return_memory_after_bursts
 from tercet_server.cli.process import exit_now, fail, fill_standard_streams
 from tercet_server.cli.settings import Settings, misspelt_variables, read_settings
 from tercet_server.http.access import AccessControl, is_loopback
@@ -28,7 +28,6 @@ from tercet_server.http.body import BodyLimits
 from tercet_server.http.connection import install_connections
 from tercet_server.http.keys import KeyRing
 from tercet_server.models.manager import ModelManager
-from tercet_server.models.served import return_memory
 from tercet_server.models.settings import SettingsError
 from tercet_server.requests.body_budget import BodyBudget
 from tercet_server.requests.images import ImageFetcher
@@ -167,7 +166,7 @@ class _Process:
                 await nursery.start(self._import_libraries)
                 nursery.start_soon(self._server.models.run)
                 nursery.start_soon(self._exit_when_given_up)
-                nursery.start_soon(self._return_memory_after_bursts)
+                nursery.start_soon(return_memory_after_bursts, self._server)
                 task_status.started()
                 await anext(signals)
                 nursery.start_soon(_exit_at_next, signals)
@@ -200,12 +199,6 @@ class _Process:
                     continue
                 self._server.keys.replace(settings.keys, settings.admin_key)
                 logger.info("reread the keys", names=[*filter(None, settings.keys)])
-
-    async def _return_memory_after_bursts(self) -> None:
-        """glibc would keep the freed bodies' pages."""
-        while True:
-            await self._server.requests.bodies.wait_for_burst_to_pass()
-            await return_memory()
 
     async def _exit_when_given_up(self) -> None:
         await self._server.models.given_up.wait()

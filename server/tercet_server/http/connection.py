@@ -29,12 +29,7 @@ from hypercorn.trio.tcp_server import TCPServer
 from wsproto.events import Ping
 
 from tercet_engine import leaves
-from tercet_server.http.connection_limit import (
-    ConnectionLimit,
-    has_unread_input,
-    note_progress,
-    note_received,
-)
+from tercet_server.http.connection_limit import ConnectionLimit, has_unread_input, note_progress
 from tercet_server.http.errors import ApiError
 
 logger = structlog.get_logger(__name__)
@@ -184,7 +179,7 @@ class _Connection(TCPServer):
         self._task_group.spawn(self._parse, protocol)
         with suppress(trio.BrokenResourceError, trio.ClosedResourceError, trio.TooSlowError):
             while data := await self.stream.receive_some():
-                note_received(len(data))
+                note_progress(len(data))
                 protocol.unanswered_pings = 0
                 self._unparsed += data
                 self._unparsed_changed.unpark_all()
@@ -216,7 +211,12 @@ class _Connection(TCPServer):
         self._scope.cancel()
         await trio.lowlevel.checkpoint()
 
-    async def _initiate_server_close(self) -> None:
+    async def _idle_timeout(self) -> None:
+        """Hypercorn cancels this when a request's headers have been read."""
+        with trio.move_on_after(self.config.keep_alive_timeout):
+            await self.context.terminated.wait()
+        while self._has_input():  # noqa: ASYNC110 (the server is behind, which is rare)
+            await trio.sleep(1)
         self._scope.cancel()
 
     async def _linger(self) -> None:
@@ -227,7 +227,7 @@ class _Connection(TCPServer):
                 await self._socket.send_eof()
                 # Most clients read a refusal only when they have sent the whole body.
                 while data := await self._socket.receive_some():
-                    note_received(len(data))
+                    note_progress(len(data))
                     timeout.deadline = min(trio.current_time() + _LINGER_SECONDS, latest)
 
 

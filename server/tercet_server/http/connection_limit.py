@@ -1,8 +1,10 @@
 """Keeps the number of open connections within a limit. Idle ones make room for new ones."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 
 import trio
 
@@ -61,24 +63,21 @@ class ConnectionLimit:
             connection.scope.cancel()
             self.update(connection)
 
-    def update(self, connection: "_Connection") -> None:
-        """It has just been used, or closed."""
+    def update(self, connection: "_Connection", users: int = 0) -> None:
+        """It has just been used or closed, or has gained or lost users."""
+        connection.users += users
         self._unused.pop(connection, None)
         self._used.pop(connection, None)
         if not (connection.users or connection.scope.cancel_called):
             self._used[connection] = trio.current_time()
 
 
+@dataclass(eq=False)
 class _Connection:
-    def __init__(self, limit: ConnectionLimit, has_input: Callable[[], bool]) -> None:
-        self.scope = trio.CancelScope()
-        self.has_input = has_input
-        self.users = 0
-        self._limit = limit
-
-    def add_users(self, count: int) -> None:
-        self.users += count
-        self._limit.update(self)
+    limit: ConnectionLimit
+    has_input: Callable[[], bool]
+    scope: trio.CancelScope = field(default_factory=trio.CancelScope)
+    users: int = 0
 
 
 # ASGI does not give an application its connection, but a request's task inherits this from it.
@@ -90,24 +89,19 @@ def has_unread_input() -> bool:
     return bool((connection := _current.get()) and connection.has_input())
 
 
-def note_progress() -> None:
+def note_progress(size: float = math.inf) -> None:
     """A connection whose request is arriving is the last of the idle ones to be closed."""
-    if connection := _current.get():
-        connection.add_users(0)
-
-
-def note_received(size: int) -> None:
-    if size >= _MIN_PROGRESS_BYTES:
-        note_progress()
+    if size >= _MIN_PROGRESS_BYTES and (connection := _current.get()):
+        connection.limit.update(connection)
 
 
 @contextmanager
 def keep_connection() -> Iterator[None]:
     """In the block, this task's connection is not closed to make room."""
     if connection := _current.get():
-        connection.add_users(1)
+        connection.limit.update(connection, +1)
     try:
         yield
     finally:
         if connection:
-            connection.add_users(-1)
+            connection.limit.update(connection, -1)

@@ -3,15 +3,12 @@
 from collections import Counter
 from collections.abc import Hashable
 
-import trio
-
 from tercet_engine import Client
 from tercet_server.http.errors import ApiError
 
 _SMALL_BYTES = 64 * 1024  # these always pass: the limit on connections bounds them
 # Each may hold so many times what is still free, so that some is always left for the others.
 _USER_FACTOR, _TENANT_FACTOR = 3, 7
-_BURST_BYTES = 16 * 2**20
 
 
 class BodyBudget:
@@ -19,8 +16,6 @@ class BodyBudget:
         self._limit = limit
         self._claims: dict[object, tuple[Client, int]] = {}
         self._held = Counter[Hashable]()  # by user, by tenant, and under None by all
-        self._peak = 0
-        self._emptied = trio.lowlevel.ParkingLot()
 
     def claim(self, owner: object, client: Client, size: int) -> None:
         """In place of the owner's last claim. Raises an `ApiError` if there is no room."""
@@ -35,17 +30,8 @@ class BodyBudget:
             raise ApiError(429, "overloaded", problem)
         self._claims[owner] = client, size
         self._held += dict.fromkeys([client.id, client.tenant, None], size)
-        self._peak = max(self._peak, self._held[None])
 
     def release(self, owner: object) -> None:
         if claim := self._claims.pop(owner, None):
             client, size = claim
             self._held -= dict.fromkeys([client.id, client.tenant, None], size)
-            if not self._held:
-                self._emptied.unpark_all()
-
-    async def wait_for_burst_to_pass(self) -> None:
-        """Until many bytes have been held at once since the last call, and none is held now."""
-        while self._held or self._peak < _BURST_BYTES:
-            await self._emptied.park()
-        self._peak = 0

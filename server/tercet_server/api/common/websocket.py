@@ -40,7 +40,7 @@ class ReplySocket(ABC):
         self._caller = request_scope().stats.caller
         self._replies = LiveScopes()
         self._receive = socket_receive()
-        self._begins_message: Part | None = None
+        self._first_part: Part | None = None
         self._in_message = self._is_closing = False
 
     @abstractmethod
@@ -76,13 +76,12 @@ class ReplySocket(ABC):
         while True:
             while self._in_message:  # the rest of one that was refused
                 await self._next_part()
-            while "body" not in (part := await self._receive()):
-                pass
-            self._begins_message, part = part, {}
-            await self._nursery.start(self._serve_message)
+            self._first_part = await self._receive()
+            if "body" in self._first_part:  # and not the event of the handshake
+                await self._nursery.start(self._serve_message)
 
     async def _next_part(self) -> Part:
-        part, self._begins_message = self._begins_message or await self._receive(), None
+        part, self._first_part = self._first_part or await self._receive(), None
         self._in_message = part["more_body"]
         return part
 
