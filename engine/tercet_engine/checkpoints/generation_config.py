@@ -8,8 +8,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationEr
 
 from tercet_engine.types.errors import InvalidRequestError
 from tercet_engine.types.options import first_problem
-from tercet_engine.types.sampling import Sampling
-from tercet_engine.types.token_rules import BANNED, TokenRules
+from tercet_engine.types.sampling import BANNED, Sampling, TokenRules
 
 _SAMPLERS = (
     *("temperature", "top_k", "top_p", "min_p"),

@@ -11,7 +11,6 @@ from tercet_engine.formats.harmony import HarmonyReply
 from tercet_engine.formats.history import HistoryRules
 from tercet_engine.formats.known_formats import DESCRIBED
 from tercet_engine.formats.parser import ParserConfig, ReplyFormat
-from tercet_engine.formats.reasoning import is_reasoning_after
 from tercet_engine.formats.response_template import CALLS_FIELD, REASONING_FIELDS, TemplateConfig
 from tercet_engine.formats.tool_calls import ToolCallFormat
 from tercet_engine.formats.tool_prompt import PROSE, with_tool_prompt
@@ -127,3 +126,9 @@ class ChatFormat:
             if parses_calls or not tools.offered:
                 return TemplateConfig(template, prompt, tools)
         return reply if reply.reasoning or reply.answers or reply.endings or tools.offered else None
+
+
+def is_reasoning_after(reply: str, tags: ReasoningTags) -> bool:
+    """Whether this start of a reply leaves the model inside its reasoning."""
+    opened = tags.begun or reply.lstrip().startswith(tags.opening.lstrip())
+    return opened and tags.closing not in reply

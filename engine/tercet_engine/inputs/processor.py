@@ -26,8 +26,7 @@ from tercet_engine.types.errors import InvalidRequestError
 from tercet_engine.types.images import ImageSpan
 from tercet_engine.types.plan import Grammar, InputEmbeddings, Request
 from tercet_engine.types.reasoning import ThinkingBudget
-from tercet_engine.types.sampling import Sampling
-from tercet_engine.types.token_rules import TokenRules
+from tercet_engine.types.sampling import Sampling, TokenRules
 
 _MAX_BIAS = 1e6  # a smaller bias already decides the token, and this cannot overflow a float32
 

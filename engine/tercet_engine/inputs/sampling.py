@@ -3,7 +3,7 @@
 from dataclasses import replace
 from hashlib import blake2b
 
-from tercet_engine.types.token_rules import TokenRules
+from tercet_engine.types.sampling import TokenRules
 
 
 def keyed_bits(seed: int, key: int) -> int:

@@ -43,13 +43,10 @@ def _find_cut(
     """The tokens and the characters before a place from which the rest has the same tokens."""
     # How whitespace is split depends on where it ends.
     last, ids = len(window.rstrip()) - _MARGIN, encoding.ids
-    ends = ((count, _end_of(encoding, count - 1)) for count in range(len(ids) - 1, 0, -1))
-    for count, end in islice((each for each in ends if len(_LINE) < each[1] <= last), _CUTS_TRIED):
+    spans = ((count, encoding.token_to_chars(count - 1)) for count in range(len(ids) - 1, 0, -1))
+    cuts = ((count, span[1]) for count, span in spans if span and len(_LINE) < span[1] <= last)
+    for count, end in islice(cuts, _CUTS_TRIED):
         line, rest = tokenizer.encode_batch([_LINE, _LINE + window[end:]], add_special_tokens=False)
         if rest.ids == line.ids + ids[count:]:
             return count, end
     return None
-
-
-def _end_of(encoding: tokenizers.Encoding, token: int) -> int:
-    return int((encoding.token_to_chars(token) or (0, 0))[1])

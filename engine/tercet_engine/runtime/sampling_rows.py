@@ -6,11 +6,11 @@ So there is no sampler state to undo after a failed step, or to restore after pr
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
-from tercet_engine.formats.reasoning import is_reasoning_after
+from tercet_engine.formats.chat_format import is_reasoning_after
 from tercet_engine.inputs.sampling import keyed_bits
 from tercet_engine.types.plan import Request, TokenView
 from tercet_engine.types.reasoning import ThinkingBudget
-from tercet_engine.types.token_rules import BANNED, TokenRules
+from tercet_engine.types.sampling import BANNED, TokenRules
 from tercet_kernels.interface import SamplingRow
 
 _MAX_TEMPERATURE = 1e6  # past it, a float32 would overflow, and sampling is already uniform

@@ -71,7 +71,7 @@ class CommonOptions(StrictNumbers):
     """On `triton`, make a reply independent of whatever else is running, as it is on `cpu`."""
     speculate: Annotated[Literal["off", "ngram"], BeforeValidator(normalize_keyword)] = "off"
     """Speculative decoding. `ngram` drafts by prompt lookup."""
-    draft_model: Annotated[str | None, BeforeValidator(_path_as_text)] = Field(None, min_length=1)
+    draft_model: Annotated[str | None, BeforeValidator(_path_as_text), Field(min_length=1)] = None
     """Speculative decoding with a smaller model of the same vocabulary, for the first model."""
     chat_format: Annotated[str, BeforeValidator(normalize_keyword)] = "auto"
     """The first model's format of tool calls, such as `hermes`, in place of the detected one."""

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Generic, Literal, NamedTuple, TypeAlias, TypeV
 
 from tercet_engine.types.client import ANONYMOUS, Client
 from tercet_engine.types.reasoning import ThinkingBudget
-from tercet_engine.types.sampling import Sampling
-from tercet_engine.types.token_rules import TokenRules
+from tercet_engine.types.sampling import Sampling, TokenRules
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher

@@ -12,6 +12,8 @@ MAX_LOGPROBS = 20
 MAX_BIASES = 4096
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
+BANNED = -2e30
+"""A bias that no other outweighs. It is finite, as a grammar may allow no other token."""
 
 _RANGES: Mapping[str, tuple[type, float, float]] = {
     "max_tokens": (int, 0, math.inf),
@@ -154,3 +156,14 @@ def _check_number(name: str, value: object, kind: type, low: float, high: float)
     else:
         return
     raise InvalidRequestError(f"{name} must be {wanted}, not {value!r:.40}", name)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class TokenRules:
+    """The tokens that a checkpoint bans or biases, as transformers' logits processors would."""
+
+    biases: Mapping[int, float] = field(default_factory=dict)
+    sequence_biases: Mapping[tuple[int, ...], float] = field(default_factory=dict)
+    """Each is for the last token of its sequence, where the others have just come."""
+    begin_suppress_tokens: Sequence[int] = ()
+    no_repeat_ngram_size: int = 0
