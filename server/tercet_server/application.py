@@ -70,7 +70,7 @@ class Application:
             busy = keep_connection() if asgi["type"] == "http" else nullcontext()
             with busy, on_behalf_of(scope.client):
                 # Quart receives nothing: it would keep copies of bodies, and at a disconnect cancel
-                # the last send. `http/connection.py` cancels the requests of a client that has left.
+                # the last send. `http/connection.py` cancels a departed client's requests.
                 await self._routers[dialect](inner, trio.sleep_forever, exchange.send)
 
 

@@ -97,7 +97,7 @@ class _Tenant:
             del self.by_user[user], self.tickets[user]
 
     def waiting(self, *, of_users_above: int) -> Iterator[Ticket]:
-        """In the order that they give way: always the newest of the user who then has most."""
+        """In the order that they are displaced: always the newest of the user who then has most."""
         left = {user: count for user, count in self.by_user.items() if count > of_users_above}
         heap = [(-count, -age, user) for age, (user, count) in enumerate(left.items())]
         heapq.heapify(heap)
@@ -144,14 +144,14 @@ class Admission:
 
     def _to_displace(self, client: Client, replies: int, excess: int) -> list[Ticket]:
         chosen = []
-        for ticket in self._giving_way_to(client, replies):
+        for ticket in self._displaceable_by(client, replies):
             chosen.append(ticket)
             if (excess := excess - ticket.replies) <= 0:
                 return chosen
         limit = f"the limit is {self._limit} replies, running and waiting"
         raise OverloadedError(f"too many requests: {limit}")
 
-    def _giving_way_to(self, client: Client, replies: int) -> Iterator[Ticket]:
+    def _displaceable_by(self, client: Client, replies: int) -> Iterator[Ticket]:
         """The waiting requests of tenants with more than this client's would have, and then those
         of its own tenant's users with more than it would. A burst runs this for every request."""
         own = self._tenants.get(client.tenant, _Tenant())

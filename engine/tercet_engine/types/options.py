@@ -33,6 +33,9 @@ def _path_as_text(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+_PathOrId = Annotated[str | None, BeforeValidator(_path_as_text)]
+
+
 class StrictNumbers(BaseModel):
     """Refuses a boolean for a number, which pydantic would read as 0 or 1.
 
@@ -71,7 +74,7 @@ class CommonOptions(StrictNumbers):
     """On `triton`, make a reply independent of whatever else is running, as it is on `cpu`."""
     speculate: Annotated[Literal["off", "ngram"], BeforeValidator(normalize_keyword)] = "off"
     """Speculative decoding. `ngram` drafts by prompt lookup."""
-    draft_model: Annotated[str | None, BeforeValidator(_path_as_text), Field(min_length=1)] = None
+    draft_model: _PathOrId = Field(default=None, min_length=1)
     """Speculative decoding with a smaller model of the same vocabulary, for the first model."""
     chat_format: Annotated[str, BeforeValidator(normalize_keyword)] = "auto"
     """The first model's format of tool calls, such as `hermes`, in place of the detected one."""
