@@ -10,7 +10,6 @@ from tercet_server.api.common.dialect import Route
 from tercet_server.api.common.rendering import json_response
 from tercet_server.api.common.state import request_key, server_state
 from tercet_server.http.errors import ApiError
-from tercet_server.models.served import ServedModel
 from tercet_server.telemetry.metrics import KeyView
 
 
@@ -24,13 +23,11 @@ async def health() -> Response:
         with suppress(ApiError) if is_probe else nullcontext():
             served = [server.models.resolve(name, key=key)]
     draining = server.requests.draining.is_set()
-    names: dict[ServedModel, str] = {}
-    for each in served:
-        shown = each.model.id if server.models.shows_base(each, key) else each.id
-        names.setdefault(each.model, shown)
-    states = {names[m]: "draining" if draining and m.failure is None else m.state for m in names}
+    # An adapter is listed only for a key that may not see its base model.
+    asked = {s.model.id if server.models.shows_base(s, key) else s.id: s.model for s in served}
+    states = {n: "draining" if draining and not m.failure else m.state for n, m in asked.items()}
     # One that loads on demand takes requests before it is loaded.
-    waking = any(m.on_demand and states[names[m]] in ("unloaded", "loading") for m in names)
+    waking = any(m.on_demand and states[n] in ("unloaded", "loading") for n, m in asked.items())
     ready = waking or "ready" in states.values()
     not_failed = [state for state in states.values() if state != "failed"]
     report = {
