@@ -11,7 +11,7 @@ from tercet_engine.types.statistics import Statistics
 
 
 class EncoderScheduler(SchedulerInterface):
-    """Its steps do not overlap. With one output and no cache, a request is never paused."""
+    """Its steps do not overlap."""
 
     def __init__(self, step_tokens: int) -> None:
         self._step_tokens = step_tokens
@@ -25,6 +25,12 @@ class EncoderScheduler(SchedulerInterface):
     def add(self, request: EncoderRequest, credit: int) -> None:
         self._live[request.id] = entry = QueuedInput(request, next(self._arrivals))
         self._waiting.add(entry)
+
+    def grant(self, request_id: int, credit: int) -> None:
+        """A request has one output, so it never waits for its reader."""
+
+    def mark_stalled(self, request_id: int) -> None:
+        """A request holds nothing between steps, so there is nothing to preempt."""
 
     def release(self, request_id: int) -> bool:
         if self._waiting.get(request_id):
@@ -40,8 +46,10 @@ class EncoderScheduler(SchedulerInterface):
     def plan(
         self, token_budget: int | None = None, only: Container[int] | None = None
     ) -> list[QueuedInput]:
-        budget = min(self._step_tokens, token_budget or self._step_tokens)
-        plan: list[QueuedInput] = []
+        budget, plan = (
+            min(self._step_tokens, token_budget or self._step_tokens),
+            list[QueuedInput](),
+        )
         in_turn = iter(lambda: self._waiting.first({}, ()), None)
         for entry in in_turn if only is None else [e for i, e in self._live.items() if i in only]:
             budget -= entry.rows
@@ -70,6 +78,9 @@ class EncoderScheduler(SchedulerInterface):
         for entry in plan:
             if entry.request.id in self._live:
                 self._waiting.add(entry)
+
+    def reset_cache(self) -> None:
+        """There is no cache to lose."""
 
     def block_counts(self) -> dict[int, int]:
         return {entry.request.id: 0 for entry in self._in_flight}
