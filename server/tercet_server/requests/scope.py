@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapp
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from traceback import clear_frames
 from typing import Literal, NamedTuple, Self
 
 import trio
@@ -132,6 +133,7 @@ class RequestScope:
             drop_traceback(self.stats.error)
         for error in leaves(raised) if raised else ():
             if isinstance(error, trio.Cancelled):
+                clear_frames(error.__traceback__)  # contextlib still refers to them
                 drop_traceback(error)
 
     def generate(self, parsed: GenerationInput) -> None:

@@ -90,7 +90,10 @@ class ReplySocket(ABC):
             if reply := await self._read(scope):
                 with self._replies.holding(scope), keep_connection():
                     task_status.started()
-                    return await reply(scope)
+                    try:
+                        return await reply(scope)
+                    finally:
+                        del reply  # it holds the request, and Quart's cycles keep this frame
         return task_status.started()
 
     async def _read(self, scope: RequestScope) -> Reply | None:
