@@ -1,8 +1,9 @@
 """An `Architecture` as JSON. Each container is written as its type's name and its contents."""
 
 import pkgutil
-from dataclasses import fields, is_dataclass
+from dataclasses import is_dataclass
 from importlib import import_module
+from inspect import signature
 from typing import Any
 
 from tercet_engine.models import architecture, layers
@@ -19,8 +20,10 @@ _RECORDS = {
 
 
 def to_json(value: Any) -> Any:
-    if (name := type(value).__name__) in _RECORDS or name == "dict":
-        return [name, {key: to_json(item) for key, item in _fields(value).items()}]
+    if (name := type(value).__name__) in _RECORDS:
+        value = {key: getattr(value, key) for key in signature(type(value)).parameters}
+    if isinstance(value, dict):
+        return [name, {key: to_json(item) for key, item in value.items()}]
     return [name, [*map(to_json, value)]] if isinstance(value, list | tuple) else value
 
 
@@ -32,9 +35,3 @@ def from_json(value: Any) -> Any:
         case [name, items]:
             return (tuple if name == "tuple" else list)(map(from_json, items))
     return value
-
-
-def _fields(value: Any) -> Any:
-    if is_dataclass(value):
-        return {each.name: getattr(value, each.name) for each in fields(value)}
-    return value if isinstance(value, dict) else value._asdict()

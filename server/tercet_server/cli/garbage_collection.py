@@ -32,12 +32,15 @@ async def import_and_freeze(settings: Settings) -> None:
 
 async def return_memory_after_bursts(server: ServerState) -> None:
     """glibc keeps freed pages. Returning them pauses replies, so a busy server does it seldom."""
-    process = psutil.Process()
-    trimmed = process.memory_info().rss
+    process, requests = psutil.Process(), server.requests
+    # Freeing does not shrink the process, so what a burst has left shows only against `at_rest`.
+    at_rest = trimmed = process.memory_info().rss
     while True:
         await trio.sleep(1)
-        growth = _BUSY_GROWTH if server.requests.working() else _IDLE_GROWTH
-        if process.memory_info().rss > trimmed + growth and not server.models.load_lock.locked():
+        limit = at_rest + _IDLE_GROWTH if requests.is_idle else trimmed + _BUSY_GROWTH
+        if process.memory_info().rss > limit and not server.models.load_lock.locked():
+            was_idle = requests.is_idle
             await return_memory()
             trimmed = process.memory_info().rss
-        trimmed = min(trimmed, process.memory_info().rss)
+            at_rest = trimmed if was_idle and requests.is_idle else at_rest
+        at_rest, trimmed = (min(each, process.memory_info().rss) for each in (at_rest, trimmed))

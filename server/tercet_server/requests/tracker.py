@@ -54,6 +54,10 @@ class RequestTracker(Shared):
         """The requests that are using a model, oldest first."""
         return sorted((s for s in self._live if s.working), key=lambda scope: scope.stats.arrived)
 
+    @property
+    def is_idle(self) -> bool:
+        return not any(scope.working or len(scope.body) for scope in self._live)
+
     async def drain(self, seconds: float) -> None:
         """Refuse new work, let the replies run for this long, and end the rest with an error."""
         self.draining.set()
