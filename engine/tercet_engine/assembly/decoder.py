@@ -77,7 +77,7 @@ class DecoderAssembler(Assembler):
     def assemble(self, profile: MemoryProfile, device: Device) -> Assembled:
         options, inputs, tower = self.spec.options, self._inputs, self._description.tower
         if tower and not profile.has_vision_tower:
-            template = None if inputs.tokenizer.has_chat_template else self._description.template
+            template = None if inputs.tokenizer.chat_templates else self._description.template
             text_only = self._description._replace(template=template, tower=(tower := None))
             inputs = read_input_processor(self._checkpoint, options, text_only, inputs.context)
         scheduler = Scheduler(

@@ -93,7 +93,7 @@ class EncoderAssembler(Assembler):
         modalities = saved.transformer.get("modality_config")
         given, sources = self.spec.options.chat_template, list[str | None]()
         # As in sentence-transformers, a checkpoint that lists no modalities has them inferred.
-        takes_messages = "message" in modalities if modalities else tokenizer.has_chat_template
+        takes_messages = "message" in modalities if modalities else tokenizer.chat_templates
         if takes_messages:
             sources.append(self._renderer.template.source)
         if takes_messages or (saved.task == "text-generation" and not modalities):

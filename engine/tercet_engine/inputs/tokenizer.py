@@ -49,8 +49,7 @@ class Tokenizer:
         self.truncates_left: bool = settings["truncation_side"] == "left"
         self.gives_token_types = "token_type_ids" in settings["model_input_names"]
         self.special_tokens: Mapping[str, Any] = settings["special_tokens_map"]
-        self._templates: str | Mapping[str, str] | None = settings["chat_template"]
-        self.has_chat_template = bool(self._templates)
+        self.chat_templates: str | Mapping[str, str] | None = settings["chat_template"]
         self.response_template = settings["response_template"]
         self._added = self.fast.get_added_tokens_decoder()
         self.added_tokens = {str(added.content): token for token, added in self._added.items()}
@@ -72,8 +71,7 @@ class Tokenizer:
         if "eos_token" in special_tokens:
             other.eos_token_id = self.fast.token_to_id(special_tokens["eos_token"])
         if templates:
-            other._templates, other.has_chat_template = templates, True
-            other.response_template = response
+            other.chat_templates, other.response_template = templates, response
         return other
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
@@ -141,7 +139,7 @@ class Tokenizer:
 
     def chat_template(self, *, with_tools: bool) -> str:
         """Empty if there is none. Some checkpoints have a second one, for chats with tools."""
-        source = self._templates
+        source = self.chat_templates
         if source and isinstance(source, Mapping):
             name = "tool_use" if with_tools and "tool_use" in source else "default"
             if name not in source:

@@ -31,7 +31,7 @@ def describe(checkpoint: AnyCheckpoint, tp: int) -> ModelDescription:
         return ModelDescription(arch, Tokenizer(dummy_tokenizer(arch.vocabulary)), DUMMY_TEMPLATE)
     tokenizer = Tokenizer(checkpoint.folder)
     # A vision model's template may be stored with its image processor, and sometimes only there.
-    looks_there = tower or not tokenizer.has_chat_template
+    looks_there = tower or not tokenizer.chat_templates
     template = checkpoint.read("chat_template.json").get("chat_template") if looks_there else None
     return ModelDescription(arch, tokenizer, template, tower)
 
