@@ -13,7 +13,8 @@ from tercet_server.models.served import return_memory
 
 _IMPORT_THRESHOLD = 200_000  # at the usual one, collections take a fifth of importing torch
 _SERVING_THRESHOLD = 20_000  # more than a step of 256 streams allocates, and then frees
-_IDLE_GROWTH, _BUSY_GROWTH = 4 * 2**20, 128 * 2**20  # of the process, before it is trimmed
+_IDLE_GROWTH = 4 * 2**20  # of the process, after which an idle server trims its heap
+_BURST_BYTES = 128 * 2**20  # of bodies, after which a busy one does too
 
 
 async def import_and_freeze(settings: Settings) -> None:
@@ -33,14 +34,13 @@ async def import_and_freeze(settings: Settings) -> None:
 async def return_memory_after_bursts(server: ServerState) -> None:
     """glibc keeps freed pages. Returning them pauses replies, so a busy server does it seldom."""
     process, requests = psutil.Process(), server.requests
-    # Freeing does not shrink the process, so what a burst has left shows only against `at_rest`.
-    at_rest = trimmed = process.memory_info().rss
+    at_rest = process.memory_info().rss
     while True:
         await trio.sleep(1)
-        limit = at_rest + _IDLE_GROWTH if requests.is_idle else trimmed + _BUSY_GROWTH
-        if process.memory_info().rss > limit and not server.models.load_lock.locked():
-            was_idle = requests.is_idle
+        was_idle, size = requests.is_idle, process.memory_info().rss
+        has_grown = was_idle and size > (at_rest := min(at_rest, size)) + _IDLE_GROWTH
+        is_due = has_grown or requests.bodies.freed_bytes > _BURST_BYTES
+        if is_due and not server.models.load_lock.locked():
+            requests.bodies.freed_bytes = 0
             await return_memory()
-            trimmed = process.memory_info().rss
-            at_rest = trimmed if was_idle and requests.is_idle else at_rest
-        at_rest, trimmed = (min(each, process.memory_info().rss) for each in (at_rest, trimmed))
+            at_rest = process.memory_info().rss if was_idle and requests.is_idle else at_rest

@@ -13,6 +13,7 @@ _USER_FACTOR, _TENANT_FACTOR = 3, 7
 
 class BodyBudget:
     def __init__(self, limit: int) -> None:
+        self.freed_bytes = 0
         self._limit = limit
         self._claims: dict[object, tuple[Client, int]] = {}
         self._held = Counter[Hashable]()  # by user, by tenant, and under None by all

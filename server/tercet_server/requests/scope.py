@@ -128,6 +128,7 @@ class RequestScope:
     def __exit__(self, kind: object, raised: BaseException | None, traceback: object) -> None:
         """Let go of all that is large, as reference cycles in Hypercorn outlast a request."""
         self._shared.bodies.release(self)
+        self._shared.bodies.freed_bytes += self._size
         self.body.close()
         if self.stats.error:
             drop_traceback(self.stats.error)
