@@ -34,7 +34,7 @@ from tercet_server.http.errors import ApiError
 
 logger = structlog.get_logger(__name__)
 
-_ACCEPT_BURST = 32
+_ACCEPT_BURST = 4  # each takes milliseconds to serve, and all replies wait for the whole burst
 _PART_BYTES = 2**16  # the most that is parsed at once, and so the most in one ASGI event
 _QUEUED_PARTS = 2  # their bytes are counted only once a `Body` has them
 _READ_AHEAD, _READ_AHEAD_OF_ALL = 2**20, 64 * 2**20
