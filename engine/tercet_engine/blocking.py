@@ -35,14 +35,14 @@ class BlockingEngine:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._failure = "the engine has closed"
-        running, loaded = threading.Event(), Future[None]()
-        main = partial(self._run, model, options, running, loaded)
+        self._running, self._loaded = threading.Event(), Future[None]()
+        main = partial(self._run, model, options)
         self._thread = threading.Thread(target=trio.run, args=[main], name="tercet", daemon=True)
         self._thread.start()
-        running.wait()
+        self._running.wait()
         atexit.register(self.close)
         try:
-            loaded.result()
+            self._loaded.result()
         except BaseException:
             self.close()
             raise
@@ -110,25 +110,19 @@ class BlockingEngine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    async def _run(
-        self,
-        model: str | os.PathLike[str],
-        options: dict[str, Any],
-        running: threading.Event,
-        loaded: Future[None],
-    ) -> None:
+    async def _run(self, model: str | os.PathLike[str], options: dict[str, Any]) -> None:
         self._token, self._scope = trio.lowlevel.current_trio_token(), trio.CancelScope()
-        running.set()
+        self._running.set()
         try:
             with self._scope:
                 opening = open_engine(model, **options)
                 async with opening as self._engine, trio.open_nursery() as self._calls:
-                    loaded.set_result(None)
+                    self._loaded.set_result(None)
                     await trio.sleep_forever()
         except Exception as error:
             self._failure = str(leaves(error)[0])
-            if not loaded.done():
-                loaded.set_exception(error)
+            if not self._loaded.done():
+                self._loaded.set_exception(error)
 
     def _call(self, work: Callable[[], Awaitable[T]]) -> T:
         with self._started(work) as ended:

@@ -1,6 +1,7 @@
 """Reads a PEFT LoRA adapter, from a folder or from the Hub."""
 
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,7 @@ _PLAIN_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica"
 
 class Adapter:
     def __init__(self, name: str, source: str, check_cancelled: CancelCheck = lambda: None) -> None:
-        self._name = name
+        self._error = partial(adapter_error, name)
         folder = adapter_folder(name, source, check_cancelled)
         self.files = [folder / ADAPTER_CONFIG, folder / _WEIGHTS]
         self._config = read_json(self.files[0])
@@ -83,9 +84,6 @@ class Adapter:
             if re.fullmatch(rf"(.*\.)?({pattern})", module):
                 return value
         return self._config.get(default_key, 8)
-
-    def _error(self, problem: str) -> LoadError:
-        return adapter_error(self._name, problem)
 
 
 def adapter_folder(name: str, source: str, check_cancelled: CancelCheck) -> Path:

@@ -6,7 +6,7 @@ from typing import Any
 from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.text_files import in_plain_utf8
 from tercet_engine.checkpoints.weights.safetensors import Weights
-from tercet_engine.checkpoints.weights.unread import HEADS, PRETRAINING_HEADS, is_harmless
+from tercet_engine.checkpoints.weights.unread import is_harmless, spare_heads
 from tercet_engine.types.errors import LoadError
 from tercet_kernels.interface import Backend
 
@@ -53,8 +53,8 @@ def load_pretrained(
     unused = "pooler." if headless else ()
     if missing := [name for name in report["missing_keys"] if not name.startswith(unused)]:
         raise LoadError(f"the weights lack the tensor {min(missing)}")
-    leftovers = PRETRAINING_HEADS if auto_class.endswith("Classification") else ()
-    others = [*_mtp_layers(model.config), *(HEADS if headless else leftovers)]
+    heads = spare_heads(headless=headless, classifies=auto_class.endswith("Classification"))
+    others = [*_mtp_layers(model.config), *heads]
     if unread := [name for name in report["unexpected_keys"] if not is_harmless(name, others)]:
         raise LoadError(
             f"the weights have {min(unread)}, which {type(model).__name__} does not read"

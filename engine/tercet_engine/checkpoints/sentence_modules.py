@@ -16,15 +16,7 @@ TASKS = {
     "text-generation": ("AutoModelForCausalLM", "logits", "causal_logits"),
 }
 MODEL_CONFIG = "config_sentence_transformers.json"
-_TRANSFORMER_NAMES = (
-    "bert",
-    "roberta",
-    "distilbert",
-    "camembert",
-    "albert",
-    "xlm-roberta",
-    "xlnet",
-)
+_FAMILIES = "bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet"
 
 # What each module's config may hold. A key has a list of the values that we compute, or a table of
 # its own, or `...` if any value is applied or harmless. Any other key that is set is refused.
@@ -88,7 +80,7 @@ def _transformer_task(kinds: list[str], checkpoint: Checkpoint) -> str:
 
 def _transformer_settings(checkpoint: Checkpoint, task: str, *, scores: bool) -> dict[str, Any]:
     """The Transformer module's config, which older releases named after the model's family."""
-    names = [f"sentence_{family}_config.json" for family in _TRANSFORMER_NAMES]
+    names = [f"sentence_{family}_config.json" for family in _FAMILIES]
     name = next(filter(checkpoint.read, names), names[0])
     config: dict[str, Any] = checkpoint.read(name) if checkpoint.has_modules else {}
     if isinstance(modalities := config.get("modality_config"), dict):

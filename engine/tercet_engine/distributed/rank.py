@@ -15,7 +15,6 @@ from tercet_engine.checkpoints.sources import fingerprint, open_checkpoint
 from tercet_engine.disk_cache.weight_cache import load_with_cache
 from tercet_engine.distributed import wire
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
-from tercet_engine.models import collectives
 from tercet_engine.models.shard import Shard
 from tercet_engine.runtime.device import Device, translate_oom
 from tercet_engine.runtime.image_rows import move_tile
@@ -122,7 +121,8 @@ class _DecoderShard:
         token_ids = torch.zeros(count, dtype=torch.int32, device=self._torch_device)
         if self._samples is not None:
             token_ids.copy_(self._samples.token_ids[:count])
-        return PendingTokens(_BroadcastSamples(collectives.broadcast(token_ids)), rows)
+        distributed.broadcast(token_ids, 0)
+        return PendingTokens(_BroadcastSamples(token_ids), rows)
 
     @contextmanager
     def _stepping(self) -> Iterator[None]:

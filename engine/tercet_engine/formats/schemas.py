@@ -34,7 +34,8 @@ def normalize_schema(schema: Any) -> Any:
         elif key in _LISTS and isinstance(value, list):
             result[key] = [*map(normalize_schema, value)]
         elif key in _MAPS and (isinstance(value, Mapping) or value == []):
-            result[key] = {name: _as_property(its) for name, its in dict(value).items()}
+            named = dict(value).items()
+            result[key] = {n: {} if its is None else normalize_schema(its) for n, its in named}
         elif key in _COUNTS and str(value).removesuffix(".0").isdecimal():  # as in protobuf
             result[key] = int(str(value).removesuffix(".0"))
     _normalize_required(result, schema.get("properties"))
@@ -62,10 +63,6 @@ def _is_unset(key: str, value: Any) -> bool:
         return key not in _ANY_VALUE
     is_list = key in _LISTS or key == "enum"
     return (is_list and value in ([], {})) or (key in ("type", "format", "$ref") and value == "")
-
-
-def _as_property(schema: Any) -> Any:
-    return {} if schema is None else normalize_schema(schema)
 
 
 def _normalize_required(result: dict[str, Any], stated_properties: Any) -> None:

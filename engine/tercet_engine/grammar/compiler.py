@@ -73,7 +73,7 @@ class GrammarCompiler:
             unenforced += [f"parameters in the tool {tool.name}" for tool in spec.loose_tools]
             outcome = await self._cached(spec.loosest())
         if outcome.matcher is None:
-            param = outcome.refused_param or spec.param
+            param = outcome.refused_param or ("constraint" if spec.constraint else "tools")
             raise InvalidRequestError(f"{param} cannot be enforced: {outcome.problem}", param)
         matcher, required = outcome.matcher.deep_copy(), spec.reply.tools.required
         # The tokens that begin a required call are markup, which can go into the prompt.

@@ -21,11 +21,6 @@ class GrammarSpec:
     special_tokens: Mapping[str, int]
 
     @property
-    def param(self) -> str:
-        """The field of the request that it comes from."""
-        return "constraint" if self.constraint else "tools"
-
-    @property
     def loose_tools(self) -> list[Tool]:
         return [tool for tool in self.reply.tools.allowed if not (tool.strict or tool.grammar)]
 

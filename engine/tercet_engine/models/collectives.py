@@ -23,12 +23,6 @@ def all_gather(widths: Sequence[int], x: Tensor) -> Tensor:
     return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
 
 
-def broadcast(x: Tensor) -> Tensor:
-    """The first rank's `x`."""
-    distributed.broadcast(x, 0)
-    return x
-
-
 def _of_every_rank(x: Tensor) -> list[Tensor]:
     parts = x.new_empty(distributed.get_world_size(), *x.shape)
     if x.is_cuda:

@@ -10,19 +10,19 @@ class BlockHashes:
     """The hash of each full block of a growing list of tokens, computed when first asked for."""
 
     def __init__(self, request: Request, tokens: list[int], block_size: int) -> None:
-        self._request = request
+        self.request = request
         self._tokens = tokens
-        self._block_size = block_size
+        self.block_size = block_size
         self._hashes: list[bytes] = []
 
     def __getitem__(self, index: int) -> bytes:
         # Each hash covers the one before, so it names a whole prefix. It is a cryptographic one
         # because a collision would show one client's context to another.
         while len(self._hashes) <= index:
-            start = len(self._hashes) * self._block_size
-            end = start + self._block_size
+            start = len(self._hashes) * self.block_size
+            end = start + self.block_size
             tokens = array("q", self._tokens[start:end]).tobytes()
-            for span, key in self._request.extra_keys:
+            for span, key in self.request.extra_keys:
                 if span.start < end and start < span.stop:
                     tokens += key
             parent = self._hashes[-1] if self._hashes else self._root()
@@ -39,6 +39,6 @@ class BlockHashes:
 
     def _root(self) -> bytes:
         """All that must agree, beside the tokens, for two requests to share a prefix."""
-        client = self._request.client
-        scope = self._request.adapter, client.tenant, client.cache_salt
+        client = self.request.client
+        scope = self.request.adapter, client.tenant, client.cache_salt
         return blake2b(ascii(scope).encode(), digest_size=16).digest()

@@ -3,6 +3,7 @@
 Groups with the same window have the same life cycle, so one manager has all their block tables.
 """
 
+from collections.abc import Callable
 from operator import itemgetter
 
 from tercet_engine.scheduler.block_hashes import BlockHashes
@@ -20,12 +21,12 @@ class FullAttentionManager:
 
     _low_priority = False
 
-    def __init__(self, pool: BlockPool, hashes: BlockHashes, block_size: int, groups: int) -> None:
+    def __init__(self, pool: BlockPool, hashes: BlockHashes, groups: int) -> None:
         self.held: list[Allocation] = []
         self._first = 0  # the index in the tables of `held[0]`
         self._pool = pool
-        self._hashes = hashes
-        self._block_size = block_size
+        self._key: Callable[[int], bytes] = hashes.__getitem__
+        self._block_size = hashes.block_size
         self._groups = groups
 
     def table(self, group: int) -> tuple[int, ...]:
@@ -63,9 +64,6 @@ class FullAttentionManager:
     def _missing(self, end: int) -> int:
         return -(-end // self._block_size) - self._first - len(self.held)
 
-    def _key(self, index: int) -> bytes:
-        return self._hashes[index]
-
 
 class SlidingWindowManager(FullAttentionManager):
     """Gives back the blocks behind the window. They are cached at low priority, unless retained."""
@@ -73,19 +71,13 @@ class SlidingWindowManager(FullAttentionManager):
     _low_priority = True
 
     def __init__(
-        self,
-        pool: BlockPool,
-        hashes: BlockHashes,
-        block_size: int,
-        groups: int,
-        *,
-        window: int,
-        max_chunk: int,
+        self, pool: BlockPool, hashes: BlockHashes, groups: int, window: int, max_chunk: int
     ) -> None:
-        super().__init__(pool, hashes, block_size, groups)
+        super().__init__(pool, hashes, groups)
+        self._key = lambda index: hashes.block_key(index, window)
         self._window = window
         self._max_chunk = max_chunk
-        self._max_held = max_window_blocks(window, block_size, max_chunk)
+        self._max_held = max_window_blocks(window, hashes.block_size, max_chunk)
 
     def blocks_needed(self, computed: int, end: int) -> int:
         # The next chunk needs more than `_max_held` only while an earlier one is in flight.
@@ -126,6 +118,3 @@ class SlidingWindowManager(FullAttentionManager):
 
     def _window_start(self, position: int) -> int:
         return window_start(self._window, position, self._block_size)
-
-    def _key(self, index: int) -> bytes:
-        return self._hashes.block_key(index, self._window)

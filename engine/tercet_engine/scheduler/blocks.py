@@ -73,7 +73,14 @@ class BlockPool:
     def share(self, key: bytes) -> Allocation:
         """Hold what the prefix cache has under this key."""
         allocation = self._by_key[key]
-        self._hold(allocation)
+        first = allocation[0]
+        if not self._ref_counts[first]:
+            self.cached -= len(allocation)
+            if first in self._low:
+                self._low_cached -= len(allocation)
+                self._low_held += len(allocation)
+            del (self._low_lru if first in self._low else self._lru)[first]
+        self._ref_counts[first] += 1
         return allocation
 
     def free(self, allocations: Sequence[Allocation], *, low_priority: bool = False) -> None:
@@ -139,16 +146,6 @@ class BlockPool:
 
     def evict_all(self) -> None:
         self.evict(list(self._by_key))
-
-    def _hold(self, allocation: Allocation) -> None:
-        first = allocation[0]
-        if not self._ref_counts[first]:
-            self.cached -= len(allocation)
-            if first in self._low:
-                self._low_cached -= len(allocation)
-                self._low_held += len(allocation)
-            del (self._low_lru if first in self._low else self._lru)[first]
-        self._ref_counts[first] += 1
 
     def _set_priority(self, held: Allocation, *, low: bool) -> None:
         if low != (held[0] in self._low):

@@ -26,26 +26,16 @@ def affordable_drafts(groups: CacheGroups, pool: BlockPool, spare_blocks: int) -
 
 class CacheCoordinator:
     def __init__(
-        self,
-        pool: BlockPool,
-        groups: CacheGroups,
-        hashes: BlockHashes,
-        *,
-        block_size: int,
-        prompt_length: int,
-        turn_start: int,
-        max_chunk: int,
+        self, pool: BlockPool, groups: CacheGroups, hashes: BlockHashes, max_chunk: int
     ) -> None:
         self.tables: tuple[tuple[int, ...], ...] = ((),) * len(groups.windows)
-        self._block_size = block_size
-        counts = Counter(groups.windows)
+        self._block_size = block_size = hashes.block_size
+        prompt_length, turn_start = len(hashes.request.prompt), hashes.request.turn_start
         managers = {
-            window: SlidingWindowManager(
-                pool, hashes, block_size, count, window=window, max_chunk=max_chunk
-            )
+            window: SlidingWindowManager(pool, hashes, count, window, max_chunk)
             if window
-            else FullAttentionManager(pool, hashes, block_size, count)
-            for window, count in counts.items()
+            else FullAttentionManager(pool, hashes, count)
+            for window, count in Counter(groups.windows).items()
         }
         # For each group: its manager, and which of that manager's tables it has.
         self._groups = [
@@ -59,7 +49,7 @@ class CacheCoordinator:
         self._sparse: list[SlidingWindowManager | RecurrentStateManager] = [*self._windows]
         """The kinds that cannot serve every boundary."""
         if size := groups.state_blocks:
-            self._state = RecurrentStateManager(pool, hashes, block_size, size, prompt_length)
+            self._state = RecurrentStateManager(pool, hashes, size)
             self._sparse.append(self._state)
         self._managers = [self._full, *self._sparse] if self._full else [*self._sparse]
         # A block early, as a chat template may rewrite the prompt's last tokens in the next turn.
@@ -125,8 +115,13 @@ class CacheCoordinator:
         self, start: int, end: int, drafts: int, spare_blocks: int
     ) -> tuple[Allocation, tuple[tuple[int, Allocation], ...]]:
         """Make room for a chunk and its drafts. Returns the chunk's `state` and `saves`."""
-        if self._unused_hit:  # only now, as a sequence that waits for another passes many hits
-            self._use_hit(self._unused_hit)
+        # Only now is a hit used, as a sequence that waits for another passes many.
+        if hit := self._unused_hit:
+            self._unused_hit = 0
+            for window in self._windows:
+                window.retain(hit)
+            if self._state:
+                self._state.use_hit(hit, self._checkpoints)
         if end + drafts > self._table_tokens:
             for manager in self._attention:
                 manager.allocate(end + drafts)
@@ -182,13 +177,6 @@ class CacheCoordinator:
         """Take all that serves its first `tokens` tokens out of the prefix cache."""
         for manager in self._managers:
             manager.evict(tokens // self._block_size)
-
-    def _use_hit(self, boundary: int) -> None:
-        self._unused_hit = 0
-        for window in self._windows:
-            window.retain(boundary)
-        if self._state:
-            self._state.use_hit(boundary, self._checkpoints)
 
     def _retain(self, boundary: int) -> None:
         for manager in self._sparse:

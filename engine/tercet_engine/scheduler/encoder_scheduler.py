@@ -46,10 +46,8 @@ class EncoderScheduler(SchedulerInterface):
     def plan(
         self, token_budget: int | None = None, only: Container[int] | None = None
     ) -> list[QueuedInput]:
-        budget, plan = (
-            min(self._step_tokens, token_budget or self._step_tokens),
-            list[QueuedInput](),
-        )
+        budget = min(self._step_tokens, token_budget or self._step_tokens)
+        plan: list[QueuedInput] = []
         in_turn = iter(lambda: self._waiting.first({}, ()), None)
         for entry in in_turn if only is None else [e for i, e in self._live.items() if i in only]:
             budget -= entry.rows

@@ -16,14 +16,12 @@ SNAPSHOT_INTERVAL = 8
 
 
 class RecurrentStateManager:
-    def __init__(
-        self, pool: BlockPool, hashes: BlockHashes, block_size: int, slot_blocks: int, prompt: int
-    ) -> None:
+    def __init__(self, pool: BlockPool, hashes: BlockHashes, slot_blocks: int) -> None:
         self._pool = pool
         self._key = hashes.state_key
-        self._block_size = block_size
+        self._block_size = hashes.block_size
         self._slot_blocks = slot_blocks
-        self._prompt_length = prompt
+        self._prompt_length = len(hashes.request.prompt)
         self._slot: Allocation = ()  # the state after the committed tokens
         self._in_flight: deque[dict[int, Allocation]] = deque()  # each step's slots, by position
         self._latest = 0  # the block boundary of its reply's latest snapshot

@@ -54,12 +54,15 @@ class Scheduler(SchedulerInterface):
         draft_rows: int = 0,
         cost_model: CostModel | None = None,
     ) -> None:
-        self._pool = BlockPool(blocks)
+        self.pool = BlockPool(blocks)
+        """Between steps, others may add to its prefix cache, if they then hold no block."""
         self._groups = groups
         self._block_size = block_size
         self._step_tokens = step_tokens
         self._max_running = max_running
         self._logit_rows = max(logit_rows, max_running)
+        self.max_scored_span = self._logit_rows - max_running + 1
+        """The longest atomic span of a prompt that is scored: all its rows need logits at once."""
         self._draft_rows = draft_rows
         self._spare_rows = 0  # that the newest plan leaves for drafts
         self._cost_model = cost_model
@@ -75,19 +78,9 @@ class Scheduler(SchedulerInterface):
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
         self._drafted_tokens = self._accepted_tokens = 0
 
-    @property
-    def pool(self) -> BlockPool:
-        """Between steps, others may add to its prefix cache, if they then hold no block."""
-        return self._pool
-
-    @property
-    def max_scored_span(self) -> int:
-        """The longest atomic span of a prompt that is scored: all its rows need logits at once."""
-        return self._logit_rows - self._max_running + 1
-
     def add(self, request: Request, credit: int) -> None:
         sequence = SequenceState(
-            request, credit, self._pool, self._groups, self._block_size, self._step_tokens
+            request, credit, self.pool, self._groups, self._block_size, self._step_tokens
         )
         self._join_queue(sequence)
 
@@ -148,7 +141,7 @@ class Scheduler(SchedulerInterface):
         else:
             # A small batch is memory-bound, so rows for drafts cost it little.
             if (rows := min(self._draft_rows, budget) - len(decodes)) > 0:
-                affordable = affordable_drafts(self._groups, self._pool, self._spare_blocks())
+                affordable = affordable_drafts(self._groups, self.pool, self._spare_blocks())
                 self._spare_rows = min(rows, affordable)
             plan = [sequence.schedule(1) for sequence in decodes]
         if plan:
@@ -192,7 +185,7 @@ class Scheduler(SchedulerInterface):
     def reset_cache(self) -> None:
         for sequence in list(self._running.values()):
             self._preempt(sequence)
-        self._pool.evict_all()
+        self.pool.evict_all()
 
     def block_counts(self) -> dict[int, int]:
         return {request_id: each.cache.blocks_held for request_id, each in self._running.items()}
@@ -201,9 +194,9 @@ class Scheduler(SchedulerInterface):
         return Statistics(
             running=len(self._running),
             waiting=len(self._waiting) + len(self._parked),
-            blocks_total=self._pool.size,
-            blocks_held=self._pool.size - self._pool.available,
-            blocks_cached=self._pool.cached,
+            blocks_total=self.pool.size,
+            blocks_held=self.pool.size - self.pool.available,
+            blocks_cached=self.pool.cached,
             steps=self._steps,
             prompt_tokens=self._prompt_tokens,
             cached_tokens=self._cached_tokens,
@@ -263,7 +256,7 @@ class Scheduler(SchedulerInterface):
                 return preemptible[:gone]
             for victim in preemptible[gone : gone + 1]:
                 released.update(held := victim.cache.held)
-                freed = sum(len(a) for a in held if released[a] == self._pool.ref_count(a))
+                freed = sum(len(a) for a in held if released[a] == self.pool.ref_count(a))
                 spare += freed + victim.blocks_needed - victim.transient_blocks
         return None
 
@@ -362,7 +355,7 @@ class Scheduler(SchedulerInterface):
     def _spare_blocks(self) -> int:
         """What would be left if every running sequence computed all its known tokens."""
         needed = sum(sequence.blocks_needed for sequence in self._running.values())
-        return self._pool.available - needed
+        return self.pool.available - needed
 
     def _end_step(self, chunk: Chunk) -> SequenceState | None:
         """Returns the chunk's sequence, unless its request has ended meanwhile."""

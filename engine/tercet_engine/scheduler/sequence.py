@@ -41,15 +41,8 @@ class SequenceState:
         self._placeholders = 0  # tokens that steps in flight are sampling
         self._hashes = BlockHashes(request, self._tokens, block_size)
         self._block_size = block_size
-        self.cache = CacheCoordinator(
-            pool,
-            groups,
-            self._hashes,
-            block_size=block_size,
-            prompt_length=len(request.prompt),
-            turn_start=request.turn_start,
-            max_chunk=step_tokens + max(map(len, request.atomic_spans), default=0),
-        )
+        max_chunk = step_tokens + max(map(len, request.atomic_spans), default=0)
+        self.cache = CacheCoordinator(pool, groups, self._hashes, max_chunk)
 
     @property
     def uncomputed(self) -> int:

@@ -255,7 +255,7 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def blocks_are_conserved(self):
-        scheduler, pool = self.scheduler, self.scheduler._pool
+        scheduler, pool = self.scheduler, self.scheduler.pool
         sequences = (scheduler._running | scheduler._ended).values()
         holders = Counter(each for sequence in sequences for each in sequence.cache.held)
         held = [block for each in holders for block in each]

@@ -99,9 +99,8 @@ def _q6_k(blocks: Tensor) -> Quantized:
 def _iq4_xs(blocks: Tensor) -> Quantized:
     d, high, low, nibbles = _fields(blocks, 2, 2, 4, 128)
     scales = (_split_bytes(low, 4, run=1) | _split_bytes(high, 2, run=1) << 4).view(torch.int8) - 32
-    return _in_our_layout(
-        "iq4", nibbles.reshape(len(blocks), -1, 16), scales, super_scales=_half(d)
-    )
+    codes = nibbles.reshape(len(blocks), -1, 16)
+    return _in_our_layout("iq4", codes, scales, super_scales=_half(d))
 
 
 EXACT: dict[Type, Callable[[Tensor], Quantized]] = {
@@ -134,9 +133,8 @@ def _in_our_layout(format: Format, codes: Tensor, scales: Tensor, **others: Tens
 def _split_bytes(packed: Tensor, bits: int, run: int) -> Tensor:
     """Each run of bytes gives a run of codes from its lowest bits, then one from the next, ..."""
     runs = packed.reshape(len(packed), -1, run)
-    return torch.stack([(runs >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], 2).flatten(
-        1
-    )
+    codes = [(runs >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
+    return torch.stack(codes, 2).flatten(1)
 
 
 def _with_fifth_bits(nibbles: Tensor, high: Tensor) -> Tensor:

@@ -48,9 +48,8 @@ def read_awq_gptq(
     else:
         words = weights.read(name, inputs // per_word, outputs, dtype=torch.int32)
         if (order := act_order(weights, f"{module}.g_idx", inputs, group)) is None:
-            codes = unpack(
-                words[columns.start // per_word : columns.stop // per_word, rows].T, bits
-            )
+            own = slice(columns.start // per_word, columns.stop // per_word)
+            codes = unpack(words[own, rows].T, bits)
         else:
             codes = unpack(words[:, rows].T, bits)[:, order := order[columns]]
         zeros = (unpack(zeros, bits).T + (quantization.format == "gptq")) & 2**bits - 1

@@ -17,18 +17,6 @@ _ACTIVATION_SCALES = (
 )
 
 
-def read_fp8(
-    weights: Weights,
-    quantization: QuantizationConfig,
-    module: str,
-    shape: tuple[int, int],
-    columns: slice,
-) -> Weight:
-    codes = weights.read(f"{module}.weight", *shape, dtype=FP8)
-    ignore_activation_scales(weights, module)
-    return with_scales(codes, *read_scales(weights, f"{module}.weight"), quantization, columns)
-
-
 def read_scales(weights: Weights, weight_name: str) -> tuple[Tensor, str]:
     """The scales and their name. Despite its name, `scale_inv` multiplies too."""
     name = f"{weight_name}_scale_inv"

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from tercet_engine.checkpoints.weights import fp8
 from tercet_engine.checkpoints.weights.awq_gptq import read_awq_gptq
 from tercet_engine.checkpoints.weights.compressed_tensors import read_compressed
 from tercet_engine.checkpoints.weights.fp4 import read_fp4
-from tercet_engine.checkpoints.weights.fp8 import FP8, read_fp8
 from tercet_engine.checkpoints.weights.quantization import QuantizationConfig
 from tercet_engine.checkpoints.weights.safetensors import Weights
 from tercet_kernels.interface import Weight
@@ -29,8 +29,10 @@ def read_matrix(
     """
     name, packed = f"{module}.weight", f"{module}.weight_packed"
     method = quantization.format if quantization else None
-    if quantization and weights.dtype(name) == FP8:
-        return rows_of(read_fp8(weights, quantization, module, shape, columns), rows), None
+    if quantization and weights.dtype(name) == fp8.FP8:
+        fp8.ignore_activation_scales(weights, module)
+        stored = weights.read(name, *shape, dtype=fp8.FP8), *fp8.read_scales(weights, name)
+        return rows_of(fp8.with_scales(*stored, quantization, columns), rows), None
     if method in ("modelopt", "compressed-tensors"):
         codes = packed if packed in weights else name
         if weights.dtype(codes) == torch.uint8:

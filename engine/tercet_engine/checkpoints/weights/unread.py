@@ -16,19 +16,22 @@ _UNUSED = (
     r"mtp\w*",  # multi-token prediction, which only drafts
 )
 _FOR_QUANTIZED_ATTENTION = (r"(q|prob)_scale|[qkv]_zero_point|[qkv]_proj\.output_scale",)
-PRETRAINING_HEADS = (
+_PRETRAINING_HEADS = (
     r"pooler|lm_head|embed_out|cls|\w*predictions",
     r"vocab_(transform|layer_norm|projector)",  # DistilBERT's
     r"^decoder\.(weight|bias)",  # ModernBERT's
 )
-"""A classifier may have been saved with these beside its own head."""
-HEADS = (*PRETRAINING_HEADS, r"\w*classifier|score|qa_outputs|^head")
-"""What follows the last hidden state, where an embedding model stops."""
+_HEADS = (*_PRETRAINING_HEADS, r"\w*classifier|score|qa_outputs|^head")
 # The towers and projectors beside a language model.
 _TOWER = re.compile(
     r"(model\.)?(\w*(vision|visual|image|video|audio|projector)\w*"
     r"|connector|aligner|mlp1|vqmodel|generation_\w+)(\.|$)"
 )
+
+
+def spare_heads(*, headless: bool, classifies: bool) -> Sequence[str]:
+    """An embedder stops before any head. A classifier may be saved with those of pretraining."""
+    return _HEADS if headless else _PRETRAINING_HEADS if classifies else ()
 
 
 def is_harmless(name: str, others: Sequence[str] = ()) -> bool:

@@ -4,12 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 from tercet_engine.checkpoints.weights.safetensors import Weights
-from tercet_engine.checkpoints.weights.unread import (
-    HEADS,
-    PRETRAINING_HEADS,
-    is_harmless,
-    unread_error,
-)
+from tercet_engine.checkpoints.weights.unread import is_harmless, spare_heads, unread_error
 from tercet_engine.models.embedders.pooling import Pooler, Vectors
 from tercet_engine.models.encoder import (
     EncoderArchitecture,
@@ -46,7 +41,7 @@ class PackedEncoder:
         self._reverse = arch.reversible and [*head.poolings] == ["cls"] and modules.include_prompt
         self._last_rows = self._reverse or [*head.poolings] == ["lasttoken"]
         model = EncoderModel(arch, root, last_rows=self._last_rows)
-        leftovers = HEADS if modules.head else PRETRAINING_HEADS if modules.classifies else ()
+        leftovers = spare_heads(headless=modules.head is not None, classifies=modules.classifies)
         for name in weights.unread():
             if not is_harmless(name, leftovers):
                 raise unread_error(weights, name)

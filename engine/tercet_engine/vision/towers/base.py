@@ -148,6 +148,11 @@ class VisionTower(ABC):
         self._parts = {name: getattr(self._model, name) for name in parts}
         self.parameters = sum(p.numel() for part in self._parts.values() for p in part.parameters())
 
+    def _load_processor(self, name: str, checkpoint: Checkpoint, **settings: Any) -> None:
+        """`name` is that of an image processor's class in transformers."""
+        with in_plain_utf8(checkpoint.folder) as folder:
+            self._processor = transformers_internals.find(name).from_pretrained(folder, **settings)
+
     def _read(self, weights: Weights, name: str, shape: Sequence[int]) -> Tensor:
         return weights.read(name, *shape)
 
@@ -174,12 +179,6 @@ def fixed_tiles(pixels: Tensor) -> list[Tile]:
 def rotary_embeddings(module: Any) -> list[Any]:
     """Their attribute's name differs between versions of transformers."""
     return [inner for inner in module.modules() if hasattr(inner, "inv_freq")]
-
-
-def load_processor(name: str, checkpoint: Checkpoint, **settings: Any) -> Any:
-    """`name` is that of an image processor's class in transformers."""
-    with in_plain_utf8(checkpoint.folder) as folder:
-        return transformers_internals.find(name).from_pretrained(folder, **settings)
 
 
 def check_processor(processor: Any, **expected: int) -> None:

@@ -11,7 +11,7 @@ from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.configs import read_config
 from tercet_engine.checkpoints.weights.safetensors import Weights
 from tercet_engine.types.images import Tile
-from tercet_engine.vision.towers.base import check_processor, fixed_tiles, load_processor
+from tercet_engine.vision.towers.base import check_processor, fixed_tiles
 from tercet_engine.vision.towers.recorded import Packer, Recorded, Replacements
 from tercet_engine.vision.towers.siglip import SiglipTower
 from tercet_kernels.interface import Backend, EncoderOperations, Rows
@@ -34,7 +34,7 @@ class Gemma3(SiglipTower):
         config.vision_config.vision_use_head = False  # its output is never used
         self._build(config, ["vision_tower", "multi_modal_projector"])
         self.bidirectional_tokens = config.mm_tokens_per_image
-        self._processor = load_processor("Gemma3ImageProcessorPil", checkpoint, do_resize=True)
+        self._load_processor("Gemma3ImageProcessorPil", checkpoint, do_resize=True)
         side = config.vision_config.image_size
         check_processor(self._processor.size, height=side, width=side)
         self._max_patches = (side // config.vision_config.patch_size) ** 2

@@ -12,7 +12,7 @@ from torch import Tensor
 from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.configs import read_config
 from tercet_engine.types.images import Tile
-from tercet_engine.vision.towers.base import Stage, VisionTower, check_processor, load_processor
+from tercet_engine.vision.towers.base import Stage, VisionTower, check_processor
 
 
 class Gemma4(VisionTower):
@@ -25,7 +25,7 @@ class Gemma4(VisionTower):
         config.audio_config = None
         self._build(config, ["vision_tower", "embed_vision"])
         self._tower, self._projector = self._parts.values()
-        self._processor = load_processor("Gemma4ImageProcessorPil", checkpoint, do_resize=True)
+        self._load_processor("Gemma4ImageProcessorPil", checkpoint, do_resize=True)
         patch, pooling = config.vision_config.patch_size, config.vision_config.pooling_kernel_size
         check_processor(self._processor, patch_size=patch, pooling_kernel_size=pooling)
         self._patches_per_token = pooling**2

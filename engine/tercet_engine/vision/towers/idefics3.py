@@ -10,7 +10,7 @@ from torch import Tensor
 from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.configs import read_config
 from tercet_engine.types.images import Tile
-from tercet_engine.vision.towers.base import fixed_tiles, load_processor
+from tercet_engine.vision.towers.base import fixed_tiles
 from tercet_engine.vision.towers.recorded import Linear, Replacements
 from tercet_engine.vision.towers.siglip import SiglipTower
 
@@ -26,7 +26,7 @@ class Idefics3(SiglipTower):
         self._max_patches = self._side**2
         self._rows = self._side**2 // config.scale_factor**2
         name = "SmolVLM" if config.model_type == "smolvlm" else "Idefics3"
-        self._processor = load_processor(f"{name}ImageProcessorPil", checkpoint)
+        self._load_processor(f"{name}ImageProcessorPil", checkpoint)
 
     def tile(self, image: Image.Image) -> tuple[Sequence[Tile], str]:
         inputs = self._processor(images=[[image]], return_row_col_info=True, return_tensors="pt")

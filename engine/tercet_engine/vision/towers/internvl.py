@@ -14,13 +14,7 @@ from tercet_engine.checkpoints.configs import read_config
 from tercet_engine.checkpoints.weights.safetensors import Weights
 from tercet_engine.types.errors import LoadError
 from tercet_engine.types.images import Tile
-from tercet_engine.vision.towers.base import (
-    Stage,
-    VisionTower,
-    fixed_tiles,
-    load_processor,
-    plain_stages,
-)
+from tercet_engine.vision.towers.base import Stage, VisionTower, fixed_tiles, plain_stages
 
 
 class InternVL(VisionTower):
@@ -37,7 +31,7 @@ class InternVL(VisionTower):
 
     def _config(self, checkpoint: Checkpoint) -> Any:
         config = read_config(checkpoint.config)
-        self._processor = load_processor("GotOcr2ImageProcessorPil", checkpoint)
+        self._load_processor("GotOcr2ImageProcessorPil", checkpoint)
         return config
 
     def tile(self, image: Image.Image) -> tuple[Sequence[Tile], str]:

@@ -18,13 +18,7 @@ from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.configs import read_config
 from tercet_engine.types.errors import LoadError
 from tercet_engine.types.images import Tile
-from tercet_engine.vision.towers.base import (
-    Stage,
-    VisionTower,
-    check_processor,
-    load_processor,
-    rotary_embeddings,
-)
+from tercet_engine.vision.towers.base import Stage, VisionTower, check_processor, rotary_embeddings
 from tercet_engine.vision.towers.recorded import Block, Linear, Packer, Recorded, Replacements
 from tercet_kernels.interface import EncoderOperations, RopeTable, Rows
 
@@ -55,7 +49,7 @@ class Qwen3VL(VisionTower):
         )
         self._position_ids = transformers_internals.find("get_vision_position_ids")
 
-        self._processor = load_processor("Qwen2VLImageProcessorPil", checkpoint, do_resize=True)
+        self._load_processor("Qwen2VLImageProcessorPil", checkpoint, do_resize=True)
         check_processor(
             self._processor,
             patch_size=vision.patch_size,

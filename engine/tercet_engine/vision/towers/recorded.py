@@ -6,12 +6,13 @@ Those that are one family's own are in its file.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from tercet_engine.models.families.common import ACTIVATIONS
+from tercet_engine.models.heads import LayerNorm
 from tercet_kernels.interface import (
     Backend,
     Batch,
@@ -24,12 +25,6 @@ from tercet_kernels.interface import (
 )
 
 _MAX_HEAD_DIM = 256  # within the limit of the attention kernel
-
-
-class LayerNorm(NamedTuple):
-    weight: Tensor
-    bias: Tensor
-    eps: float
 
 
 class Packer:
