@@ -1,13 +1,17 @@
 """Makes Triton's interpreter several times as fast, and changes none of its results.
 
 It patches `triton.language` again at every launch and every call of a device function, builds the
-same few types over and over, and computes overflow checks that only a debug run reads.
+same few types over and over, broadcasts in Python, and computes overflow checks that only a debug
+run reads.
 """
 
 import sys
 from dataclasses import replace
+from functools import cache
 from operator import index
 from types import SimpleNamespace
+
+import numpy as np
 
 
 def speed_up_interpreter():
@@ -23,6 +27,7 @@ def speed_up_interpreter():
     interpreter._patch_lang = lambda function: (patch(function), _KEEP_PATCHES)[1]
     interpreter._get_np_dtype = _cached(interpreter._get_np_dtype, key=lambda type: type.name)
     _reuse_types(language)
+    _broadcast_in_numpy(language, interpreter)
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
 
@@ -49,7 +54,7 @@ def _reuse_types(language):
     def block_type(self, element_ty, shape):
         if (key := (element_ty.name, *map(index, shape))) not in types:
             init_type(self, element_ty, shape)
-            types[key] = vars(self)
+            types[key] = vars(self) | {"sizes": key[1:]}
         self.__dict__ = types[key] | {"element_ty": element_ty}
 
     def tensor(self, handle, type):
@@ -59,3 +64,24 @@ def _reuse_types(language):
         self.__dict__ = tensors[type.name] | {"handle": handle, "type": type, "dtype": type.scalar}
 
     language.block_type.__init__, language.tensor.__init__ = block_type, tensor
+
+
+def _broadcast_in_numpy(language, interpreter):
+    common_sizes = cache(np.broadcast_shapes)
+
+    def stretched(value, sizes):
+        data, dtype = value.handle.data, value.handle.dtype.scalar
+        stored = data.dtype if value.type.is_block() else interpreter._get_np_dtype(dtype)
+        handle = interpreter.TensorHandle(np.empty(sizes, stored), dtype)
+        handle.data[...] = data
+        return language.tensor(handle, language.block_type(value.dtype, list(sizes)))
+
+    def broadcast(lhs, rhs):
+        left, right = getattr(lhs.type, "sizes", ()), getattr(rhs.type, "sizes", ())
+        sizes = common_sizes(left, right)
+        return (
+            lhs if left == sizes else stretched(lhs, sizes),
+            rhs if right == sizes else stretched(rhs, sizes),
+        )
+
+    interpreter.interpreter_semantic.broadcast_impl_value = broadcast

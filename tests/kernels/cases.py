@@ -29,7 +29,12 @@ def run(backend, build, inputs, spans=None, adapters=(), **batch):
         max(len(spans), sum(s.samples for s in spans)),
         16 * max(len(span.tables[0]) for span in spans),
     )
-    program = backend.record(lambda ops: forward(ops, ops.embed(table)), capacity)
+
+    def embedded(ops):
+        # Triton's interpreter takes longer over a look-up than over most of what is tested.
+        return ops.input_features(0, width) if backend.name == "triton" else ops.embed(table)
+
+    program = backend.record(lambda ops: forward(ops, embedded(ops)), capacity)
     token_ids = [-1 - row for row in range(rows)]
     output = program(Batch(token_ids, spans, inputs, adapters=adapters, **batch))
     return output[:rows].to("cpu", torch.float32, copy=True)

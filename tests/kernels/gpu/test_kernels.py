@@ -64,6 +64,13 @@ def test_quantized_weights_match(triton, reference, tolerance, bits, rows, input
     assert torch.equal(table_rows(triton, weight, range(outputs)), weight.values(triton.dtype))
 
 
+@pytest.mark.parametrize("width", [1, 128, 301, 2048])
+def test_given_embeddings_pass_through_a_look_up(triton, width):
+    table, given = triton.matrix(noise(2, width, seed=1)), noise(5, width)
+    found = run(triton, lambda _: lambda ops, x: ops.embed(table), given)
+    assert torch.equal(found, given.to(triton.dtype).float())
+
+
 def test_sampled_rows_are_the_last_of_each_span(triton):
     spans = [Span(0, 3, [[0]], 1), Span(0, 1, [[0]], 0), Span(0, 5, [[0]], 3)]
     rows = run(triton, lambda _: lambda ops, x: ops.sampled_rows(x), noise(9, 5), spans)
