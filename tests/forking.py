@@ -10,6 +10,7 @@ import fcntl
 import gc
 import importlib
 import os
+import resource
 import runpy
 import signal
 import subprocess
@@ -18,11 +19,11 @@ import tempfile
 import threading
 import time
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import recv_handle, send_handle
 from pathlib import Path
-from types import SimpleNamespace
+from types import GenericAlias, SimpleNamespace
 
 import pytest
 
@@ -45,6 +46,8 @@ _lock = threading.Lock()
 class Process:
     """Stands in for `subprocess.Popen`, to run `python [-P] {-m MODULE | SCRIPT} ARGUMENTS`."""
 
+    __class_getitem__ = classmethod(GenericAlias)
+
     def __init__(
         self,
         args,
@@ -56,17 +59,37 @@ class Process:
         env=None,
         cwd=None,
         start_new_session=False,
+        max_descriptors=None,
+        text=False,
+        errors=None,
     ):
-        assert (args[0], stdin) == (sys.executable, subprocess.DEVNULL)
+        """`max_descriptors` is a soft limit and a hard one. Only `stdout` may be a pipe."""
+        assert args[0] == sys.executable
         self.args, self.returncode = [*map(str, args)], None
-        files = {1: stdout, 2: stderr} | {number: number for number in pass_fds}
-        program = self.args[1:], dict(env or os.environ), cwd or Path.cwd(), start_new_session
-        with _lock:
+        program = self.args[1:], dict(env or os.environ), cwd or Path.cwd()
+        program += start_new_session, max_descriptors
+        with _lock, ExitStack() as theirs:
+            self.stdout, null = None, theirs.enter_context(Path(os.devnull).open("r+b"))
+            if stdout == subprocess.PIPE:
+                reader, stdout = os.pipe()
+                theirs.callback(os.close, stdout)
+                self.stdout = os.fdopen(reader, "r" if text else "rb", errors=errors)
+            special = {subprocess.DEVNULL: null, subprocess.STDOUT: stdout}
+            files = {n: special.get(file, file) for n, file in enumerate([stdin, stdout, stderr])}
+            files |= {number: number for number in pass_fds}
             server = _fork_server()
             server.send(("start", (list(files), program)))
             for file in files.values():
                 send_handle(server, file if isinstance(file, int) else file.fileno(), None)
             self.pid = server.recv()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        if self.stdout:
+            self.stdout.close()
+        self.wait()
 
     def poll(self):
         """As with `Popen`, a process that has ended is a zombie until this is called."""
@@ -96,38 +119,51 @@ class Process:
         self.send_signal(signal.SIGKILL)
 
 
-@contextmanager
-def forks_in(*modules):
-    """Inside the block, these modules get a `Process` when they call `subprocess.Popen`."""
+def stand_in(popen=Process):
+    """For the module `subprocess`."""
     _fork_server()  # now, as its imports would otherwise block an event loop
-    stand_in = SimpleNamespace(**vars(subprocess) | {"Popen": Process})
+    return SimpleNamespace(**vars(subprocess) | {"Popen": popen})
+
+
+@contextmanager
+def forks_in(*modules, **options):
+    """Inside the block, these modules get a `Process` when they call `subprocess.Popen`."""
     with pytest.MonkeyPatch.context() as monkeypatch:
         for module in modules:
-            monkeypatch.setattr(module, "subprocess", stand_in)
+            monkeypatch.setattr(module, "subprocess", stand_in(partial(Process, **options)))
         yield
 
 
 @contextmanager
-def launch(*arguments, **options):
+def launch(*arguments, max_descriptors=None, **options):
     """As `tests.support.launch.launch`, with a forked server."""
     with ExitStack() as stack:
-        with forks_in(tests.support.launch):
+        with forks_in(tests.support.launch, max_descriptors=max_descriptors):
             server = stack.enter_context(tests.support.launch.launch(*arguments, **options))
         yield server
 
 
-def output_of(*arguments, **options):
-    """What `python ARGUMENTS` prints. It must succeed."""
-    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
-        process = Process([sys.executable, *arguments], stdout=output, stderr=errors, **options)
+def run(command, input="", **options):
+    """As `subprocess.run`, with `capture_output` and `text`."""
+    file = partial(tempfile.TemporaryFile, "w+")
+    with file() as given, file() as output, file() as errors:
+        given.write(input)
+        given.seek(0)
+        process = Process(command, stdin=given, stdout=output, stderr=errors, **options)
         try:
             status = process.wait()
         finally:
             tests.support.launch.kill_tree(process)
         output.seek(0)
         errors.seek(0)
-        assert status == 0, output.read() + errors.read()
-        return output.read()
+        return subprocess.CompletedProcess(command, status, output.read(), errors.read())
+
+
+def output_of(*arguments, **options):
+    """What `python ARGUMENTS` prints. It must succeed."""
+    done = run([sys.executable, *arguments], **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
 @cache
@@ -185,7 +221,9 @@ def _renumber(descriptors, numbers):
         os.close(descriptor)
 
 
-def _execute(arguments, environment, folder, new_session):
+def _execute(arguments, environment, folder, new_session, max_descriptors):
+    if max_descriptors:
+        resource.setrlimit(resource.RLIMIT_NOFILE, max_descriptors)
     if new_session:
         os.setsid()
     os.chdir(folder)

@@ -24,11 +24,15 @@ LOG_FAULTS = "unread", "reader gone", "closed"
 _numbers = itertools.count()
 
 
-def with_descriptors(limit: int, command: Sequence[object]) -> list[object]:
-    """The command, under this hard limit. It also raises this process's own soft one."""
+def allow_many_descriptors() -> None:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2**16), hard))
+
+
+def with_descriptors(limit: int, command: Sequence[object]) -> list[object]:
+    """The command, under this hard limit. It also raises this process's own soft one."""
+    allow_many_descriptors()
     return ["sh", "-c", f'ulimit -n {limit} && exec "$@"', "sh", *command]
 
 
