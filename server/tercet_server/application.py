@@ -15,13 +15,13 @@ from werkzeug.exceptions import MethodNotAllowed, NotFound
 from werkzeug.routing import WebsocketMismatch
 
 from tercet_engine import on_behalf_of
-from tercet_server.api.common.dialect import Dialect
+from tercet_server.api.common.dialect import Dialect, request_scope
 from tercet_server.api.common.rendering import json_response
-from tercet_server.api.common.state import ServerState, request_scope
 from tercet_server.api.dialects import DIALECTS, TERCET, all_routes
 from tercet_server.http.access import AccessControl
 from tercet_server.http.connection_limit import keep_connection
 from tercet_server.http.errors import ApiError, api_error
+from tercet_server.requests.scope import ServerState
 from tercet_server.ui import routes as ui
 
 
@@ -45,7 +45,7 @@ class Application:
         address = (asgi.get("client") or ("", 0))[0]
         caller, refusal = self._access.identify(path, headers, address)
         # The request's scope is opened here, as a route returns before its response has been sent.
-        async with self.server.requests.open(path, caller) as scope:
+        async with self.server.open_request(path, caller) as scope:
             # OpenAI's clients look for the first name, and Anthropic's for the second.
             ids = dict.fromkeys(["x-request-id", "request-id"], scope.stats.id)
             exchange = _Exchange(asgi["type"], send, ids | cors)
@@ -64,8 +64,7 @@ class Application:
                 scope.stats.fail(refusal)
                 await exchange.refuse(refusal, dialect)
                 return
-            ours = {"path": path, "tercet.server": self.server, "tercet.scope": scope}
-            inner: Any = {**asgi, **ours, "tercet.receive": receive}
+            inner: Any = {**asgi, "path": path, "tercet.scope": scope, "tercet.receive": receive}
             # A WebSocket is busy only while it carries a reply.
             busy = keep_connection() if asgi["type"] == "http" else nullcontext()
             with busy, on_behalf_of(scope.client):

@@ -29,12 +29,12 @@ def endless(content="the fox", **fields):
 
 class Served:
     def __init__(self, state, port):
-        self.state, self.manager, self.tracker = state, state.models, state.requests
+        self.state, self.manager = state, state.models
         self.port = port
 
     @property
     def live_requests(self):
-        return self.tracker.working()
+        return self.state.working()
 
     @property
     def statistics(self):

@@ -6,7 +6,7 @@ import itertools
 import json
 import time
 import tracemalloc
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, nullcontext, suppress
 
 import psutil
 import pytest
@@ -16,14 +16,15 @@ from hypercorn.protocol.ws_stream import WebsocketBuffer
 
 from tercet_engine import Client
 from tercet_server.http import connection
+from tercet_server.http.body import BodyBudget
 from tercet_server.http.connection_limit import ConnectionLimit
 from tercet_server.http.errors import ApiError
-from tercet_server.requests.body_budget import BodyBudget
+from tests.forking import forks_in, launch
 from tests.helpers import until
 from tests.server.harness import answer, chat, endless, post, read_to_end, serving
 from tests.support import floods
 from tests.support.client import connect, fetch, open_request, read_metrics, request_bytes
-from tests.support.launch import SERVE, launch
+from tests.support.launch import SERVE
 from tests.support.transports import (
     CHAT,
     SOCKET,
@@ -38,7 +39,8 @@ from tests.support.transports import (
 
 
 async def test_idle_connections_past_the_descriptor_limit_give_way(tiny):
-    with launch(floods.with_descriptors(1024, [*SERVE, tiny])) as server:
+    floods.allow_many_descriptors()
+    with launch([*SERVE, tiny], max_descriptors=(1024, 1024)) as server:
         async with open_request(server.port, CHAT, endless(stream=True), small_window=True) as live:
             await anext(live)
             async with AsyncExitStack() as stack:
@@ -136,7 +138,9 @@ async def test_a_refusal_reaches_a_client_that_is_slow_to_send_its_body(tiny, mo
 
 @pytest.mark.parametrize("fault", floods.LOG_FAULTS)
 async def test_it_serves_and_stops_whatever_has_become_of_its_log(tiny, fault):
-    with floods.with_log_fault(fault, [*SERVE, tiny]) as (process, port):
+    # Python notes at its start that a stream is closed, which a fork would miss.
+    starting = nullcontext() if fault == "closed" else forks_in(floods)
+    with starting, floods.with_log_fault(fault, [*SERVE, tiny]) as (process, port):
         await floods.until_ready(port)
         async with open_socket(port) as socket:
             for _ in range(6000 if fault == "unread" else 1):  # each refusal is a line
@@ -177,7 +181,7 @@ async def test_bodies_beyond_the_limit_are_refused_and_small_ones_pass(tiny, ste
                 assert await ending(server.port, transport, large) == ("", "overloaded")
             assert (await post(server.port, {"prompt": "a"}, "/tokenize"))[0] == 200
         await until(lambda: not server.live_requests)
-        await until(lambda: not server.tracker.bodies._held)
+        await until(lambda: not server.state.bodies._held)
         await answer(server.port, large)
 
 
@@ -196,11 +200,11 @@ async def test_a_websocket_message_counts_from_its_first_byte(tiny, path):
         async with open_socket(server.port, path) as socket:
             async with open_raw_socket(server.port, path) as upload:
                 await upload.send_all(frame(b" " * 10**6)[:800_000])
-                await until(lambda: server.tracker.bodies._held[None] > 790_000)
+                await until(lambda: server.state.bodies._held[None] > 790_000)
                 refusal = await ask()
                 assert refusal["error"]["code"] == "overloaded"
                 assert refusal["id" if path == SOCKET else "stream_id"] == "a"
-            await until(lambda: not server.tracker.bodies._held)
+            await until(lambda: not server.state.bodies._held)
             assert (await ask())["type"] == last
 
 
@@ -254,11 +258,11 @@ async def test_uploads_that_are_cut_off_are_freed_with_no_garbage_collection(tin
         async with await connect(server.port) as stream:
             zipped = gzip.compress(b" " * 6_000_000)
             await stream.send_all(request_bytes(CHAT, zipped, {"content-encoding": "gzip"})[:-1])
-            await until(lambda: server.tracker.bodies._held[None] > 5_000_000)
+            await until(lambda: server.state.bodies._held[None] > 5_000_000)
         async with open_socket(server.port) as socket:  # nor does an open one keep its last
             await socket.send("a", chat(padding=" " * 6_000_000))
             await socket.ending()
-            await until(lambda: len(server.tracker._live) == 1)
+            await until(lambda: len(server.state._live) == 1)
             ours = [tracemalloc.Filter(False, "*/trio_websocket/*")]
             traces = tracemalloc.take_snapshot().filter_traces(ours).traces
         assert sum(trace.size for trace in traces) < 5_000_000  # of the 84 MB sent
@@ -297,7 +301,7 @@ async def test_a_large_request_is_freed_with_no_garbage_collection(tiny, request
         for path in "/v1/embeddings", "/v1/responses", "/v1/messages", "/tokenize", "/missing":
             await fetch(server.port, path, chat(text, input=text))
         await fetch(server.port, CHAT, f'{{"not json": "{text}'.encode())
-        await until(lambda: not server.tracker._live)
+        await until(lambda: not server.state._live)
 
     def held():
         ours = [tracemalloc.Filter(False, f"*/{name}/*") for name in ("support", "trio_websocket")]

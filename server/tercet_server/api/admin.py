@@ -7,7 +7,6 @@ from pydantic import ConfigDict, Field, model_validator
 
 from tercet_server.api.common.dialect import Route
 from tercet_server.api.common.rendering import Json
-from tercet_server.api.common.state import server_state
 from tercet_server.api.openai.routes import card
 from tercet_server.http.errors import ApiError, invalid
 from tercet_server.models.manager import NameTakenError, ServedName
@@ -32,19 +31,16 @@ class LoadRequest(ModelSettings):
         return {name: defaults.get(name) if v is None else v for name, v in body.items()}
 
 
-async def models() -> Json:
+async def models(scope: RequestScope) -> Json:
     """Every model, with its state."""
-    data = [
-        {"id": model.id, "state": model.state, "error": model.failure}
-        for model in server_state().models
-    ]
+    data = [{"id": m.id, "state": m.state, "error": m.failure} for m in scope.server.models]
     return {"object": "list", "data": data}
 
 
 async def load(asked: LoadRequest, scope: RequestScope) -> Json:
     """Load a model, in place of a failed one with its id. A disconnect does not stop the load."""
-    server = server_state()
-    if server.requests.draining.is_set():
+    server = scope.server
+    if server.draining.is_set():
         raise ApiError(503, "shutting_down", "the server is shutting down")
     own = asked.model_dump(exclude={"model"}, exclude_unset=True)
     try:
@@ -54,33 +50,32 @@ async def load(asked: LoadRequest, scope: RequestScope) -> Json:
         raise ApiError(409, "model_exists", str(error), "model") from None
     except SettingsError as error:
         raise invalid(str(error), "chat_template") from None
-    return card(ServedName(model, None))
+    return card(ServedName(model, None), scope)
 
 
-async def unload(name: str) -> Json:
+async def unload(scope: RequestScope, name: str) -> Json:
     """Unload a model, and answer when it is gone. Its requests end with an error."""
-    server = server_state()
-    model, adapter = server.models.resolve_id(name)
+    model, adapter = scope.server.models.resolve_id(name)
     if adapter:
         raise invalid(f"{adapter} is an adapter, which goes only with {model.id}", "model")
-    await server.models.unload(model)
+    await scope.server.models.unload(model)
     return {"id": model.id, "object": "model", "deleted": True}
 
 
-async def requests() -> Json:
+async def requests(scope: RequestScope) -> Json:
     """The live requests, oldest first."""
-    data = [_summary(scope.stats) for scope in server_state().requests.working()]
+    data = [_summary(live.stats) for live in scope.server.working()]
     return {"object": "list", "data": data}
 
 
-async def cancel(name: str) -> Json:
+async def cancel(scope: RequestScope, name: str) -> Json:
     """Cancel a request, and answer when its blocks are free."""
     # A reply's id is the request's, behind a prefix such as `chatcmpl-`.
     request_id = name.replace("_", "-").rpartition("-")[2]
-    for scope in server_state().requests.working():
-        if scope.stats.id == request_id:
-            scope.stop("operator")
-            await scope.work_ended.wait()
+    for live in scope.server.working():
+        if live.stats.id == request_id:
+            live.stop("operator")
+            await live.work_ended.wait()
             return {"id": request_id, "object": "request", "cancelled": True}
     raise ApiError(404, "request_not_found", f"there is no live request {name!r:.100}")
 

@@ -7,9 +7,15 @@ import trio
 from pydantic import AliasChoices, Field
 
 from tercet_server.api.common.dialect import Route
-from tercet_server.api.common.fields import AlsoAccepts, Integer, Refusals, aliased, string_as
-from tercet_server.api.common.generation import Texts
-from tercet_server.api.common.parsing import validated
+from tercet_server.api.common.fields import (
+    AlsoAccepts,
+    Integer,
+    Many,
+    Refusals,
+    aliased,
+    string_as,
+    validated,
+)
 from tercet_server.api.common.rendering import Json, encode, encode_with_list
 from tercet_server.api.common.truncation import TruncatingRequest
 from tercet_server.http.errors import invalid, unsupported
@@ -53,7 +59,7 @@ class RerankRequest(TruncatingRequest):
     documents: list[Document] = Field(min_length=1, max_length=MAX_DOCUMENTS, fail_fast=True)
     top_n: Integer | None = Field(None, ge=0, validation_alias=AliasChoices("top_n", "top_k"))
     return_documents: bool | None = aliased("return_documents", "return_text")
-    rank_fields: Texts = Field(["text"], min_length=1, max_length=64)
+    rank_fields: Many[str] = Field(["text"], min_length=1, max_length=64)
     instruction: str | None = aliased("instruction", "instruct")
     max_tokens_per_query: Integer | None = None
     max_tokens_per_doc: Integer | None = aliased("max_tokens_per_doc", "max_doc_length")

@@ -8,21 +8,21 @@ from quart import Response, request
 
 from tercet_server.api.common.dialect import Route
 from tercet_server.api.common.rendering import json_response
-from tercet_server.api.common.state import request_key, server_state
 from tercet_server.http.errors import ApiError
+from tercet_server.requests.scope import RequestScope
 from tercet_server.telemetry.metrics import KeyView
 
 
-async def health() -> Response:
+async def health(scope: RequestScope) -> Response:
     """Readiness, with the state of each model that the caller may use, or of `?model=` alone."""
-    server, key, name = server_state(), request_key(), request.args.get("model")
+    server, key, name = scope.server, scope.key, request.args.get("model")
     served = server.models.served(key)
     # A probe needs no key. It learns no name, not even by guessing one.
     is_probe = server.keys.is_required and key is server.keys.anonymous
     if name:
         with suppress(ApiError) if is_probe else nullcontext():
             served = [server.models.resolve(name, key=key)]
-    draining = server.requests.draining.is_set()
+    draining = server.draining.is_set()
     # An adapter is listed only for a key that may not see its base model.
     asked = {s.model.id if server.models.shows_base(s, key) else s.id: s.model for s in served}
     states = {n: "draining" if draining and not m.failure else m.state for n, m in asked.items()}
@@ -37,15 +37,15 @@ async def health() -> Response:
     return json_response(report, 200 if ready else 503)
 
 
-async def liveness() -> Response:
+async def liveness(scope: RequestScope) -> Response:
     """Whether this process can still serve, now or later."""
-    failed = server_state().models.needs_restart
+    failed = scope.server.models.needs_restart
     return json_response({"status": "failed" if failed else "alive"}, 503 if failed else 200)
 
 
-async def metrics() -> Response:
+async def metrics(scope: RequestScope) -> Response:
     """Prometheus metrics: for an API key, those of its own use and of its models."""
-    server, key = server_state(), request_key()
+    server, key = scope.server, scope.key
     shown: Collector = server.metrics.registry
     if key not in (server.keys.admin, server.keys.anonymous):
         names = {"", *(served.id for served in server.models.served(key))}

@@ -8,11 +8,9 @@ from quart import request
 
 from tercet_engine import Chat, SpecialTokens
 from tercet_server.api.common.dialect import Route
-from tercet_server.api.common.fields import AnyCase
+from tercet_server.api.common.fields import AnyCase, validated
 from tercet_server.api.common.generation import ModelRequest
-from tercet_server.api.common.parsing import validated
 from tercet_server.api.common.rendering import Json, encode
-from tercet_server.api.common.state import request_scope, server_state
 from tercet_server.api.openai.chat import ChatRequest
 from tercet_server.http.errors import invalid
 from tercet_server.requests.scope import CommonFields, GenerationInput, RequestScope
@@ -46,7 +44,7 @@ async def tokenize(
     """The tokens of a prompt, or of a chat request."""
     common = asked.common
     if parsed:
-        common = common._replace(ignored={*common.ignored}.intersection(parsed.common.ignored))
+        common = common._replace(ignored=[n for n in common.ignored if n in parsed.common.ignored])
     async with scope.engine(common) as engine:
         [prompt] = await scope.prompts(parsed, engine) if parsed else [asked.prompt]
         assert isinstance(prompt, str | Chat)
@@ -67,7 +65,7 @@ async def tokenize(
         answer = b'{"count":%d,"max_model_len":%d,"tokens":%s,"token_strs":%s}'
         return answer % (len(tokens), engine.max_context, ids, names)
 
-    return await server_state().parser_threads.run_sync(write)
+    return await scope.server.parser_threads.run_sync(write)
 
 
 def _encode_list(tokens: Sequence[int], entry: Callable[[int], object]) -> bytes:
@@ -83,9 +81,9 @@ async def detokenize(asked: DetokenizeRequest, scope: RequestScope) -> Json:
     return {"prompt": text}
 
 
-async def tokenizer_info() -> Json:
+async def tokenizer_info(scope: RequestScope) -> Json:
     """The special tokens and the chat template."""
-    async with request_scope().engine(CommonFields(request.args.get("model"))) as engine:
+    async with scope.engine(CommonFields(request.args.get("model"))) as engine:
         return engine.tokenizer_info()
 
 

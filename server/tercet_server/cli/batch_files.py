@@ -16,10 +16,9 @@ from typing import BinaryIO, NamedTuple
 from urllib.parse import urlsplit
 
 from tercet_engine import replace_surrogates
-from tercet_server.api.common.framing import encode_event
-from tercet_server.api.common.parsing import load_object
-from tercet_server.api.common.rendering import Json
+from tercet_server.api.common.rendering import Json, encode_event
 from tercet_server.api.dialects import all_routes
+from tercet_server.http.body import load_object
 from tercet_server.http.errors import ApiError, invalid
 from tercet_server.models.settings import SettingsError
 

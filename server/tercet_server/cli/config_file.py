@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from tercet_engine import first_problem
 from tercet_server.cli.spelling import nearest
-from tercet_server.http.keys import KeySettings
+from tercet_server.http.access import KeySettings
 from tercet_server.models.settings import ModelSettings, SettingsError
 
 Table = TypeVar("Table", bound=BaseModel)

@@ -7,9 +7,9 @@ import psutil
 import trio
 
 from tercet_engine import import_libraries
-from tercet_server.api.common.state import ServerState
 from tercet_server.cli.settings import Settings
 from tercet_server.models.served import return_memory
+from tercet_server.requests.scope import ServerState
 
 _IMPORT_THRESHOLD = 200_000  # at the usual one, collections take a fifth of importing torch
 _SERVING_THRESHOLD = 20_000  # more than a step of 256 streams allocates, and then frees
@@ -33,14 +33,14 @@ async def import_and_freeze(settings: Settings) -> None:
 
 async def return_memory_after_bursts(server: ServerState) -> None:
     """glibc keeps freed pages. Returning them pauses replies, so a busy server does it seldom."""
-    process, requests = psutil.Process(), server.requests
+    process = psutil.Process()
     at_rest = process.memory_info().rss
     while True:
         await trio.sleep(1)
-        was_idle, size = requests.is_idle, process.memory_info().rss
+        was_idle, size = server.is_idle, process.memory_info().rss
         has_grown = was_idle and size > (at_rest := min(at_rest, size)) + _IDLE_GROWTH
-        is_due = has_grown or requests.bodies.freed_bytes > _BURST_BYTES
+        is_due = has_grown or server.bodies.freed_bytes > _BURST_BYTES
         if is_due and not server.models.load_lock.locked():
-            requests.bodies.freed_bytes = 0
+            server.bodies.freed_bytes = 0
             await return_memory()
-            at_rest = process.memory_info().rss if was_idle and requests.is_idle else at_rest
+            at_rest = process.memory_info().rss if was_idle and server.is_idle else at_rest

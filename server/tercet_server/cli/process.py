@@ -5,7 +5,7 @@ import sys
 from contextlib import suppress
 from typing import NoReturn
 
-from tercet_server.telemetry.standard_error import QueuedStandardError
+from tercet_server.telemetry.logs import QueuedStandardError
 
 
 def fill_standard_streams() -> None:

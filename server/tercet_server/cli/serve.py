@@ -17,26 +17,22 @@ import trio
 from hypercorn.config import Config
 from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, Scope
 
-from tercet_engine import FairLimiter
-from tercet_server.api.common.state import ServerState
 from tercet_server.application import Application
 from tercet_server.cli.garbage_collection import import_and_freeze, return_memory_after_bursts
 from tercet_server.cli.process import exit_now, fail, fill_standard_streams
 from tercet_server.cli.settings import Settings, misspelt_variables, read_settings
-from tercet_server.http.access import AccessControl, is_loopback
-from tercet_server.http.body import BodyLimits
+from tercet_server.http.access import AccessControl, KeyRing, is_loopback
+from tercet_server.http.body import BodyBudget
 from tercet_server.http.connection import install_connections
-from tercet_server.http.keys import KeyRing
 from tercet_server.models.manager import ModelManager
+from tercet_server.models.served import ServedModel
 from tercet_server.models.settings import SettingsError
-from tercet_server.requests.body_budget import BodyBudget
 from tercet_server.requests.images import ImageFetcher
+from tercet_server.requests.scope import ServerState
 from tercet_server.requests.stats import RecordSpan
 from tercet_server.requests.store import ResponseStore
-from tercet_server.requests.tracker import RequestTracker
-from tercet_server.telemetry.logs import configure_logging
+from tercet_server.telemetry.logs import QueuedStandardError, configure_logging
 from tercet_server.telemetry.metrics import Metrics
-from tercet_server.telemetry.standard_error import QueuedStandardError
 
 if TYPE_CHECKING:
     from tercet_server.telemetry.tracing import Tracer
@@ -99,30 +95,24 @@ def create_application(
     """Its models load once `application.server.models` runs."""
     keys = KeyRing(settings.keys, settings.admin_key)
     models = ModelManager(
-        settings.served_models(),
-        settings,
-        settings.drain_timeout,
+        settings=settings,
+        drain_timeout=settings.drain_timeout,
         can_reload=keys.has_admin,
         request_bytes=settings.max_inflight_bytes + settings.store_bytes,
     )
-    metrics = Metrics([model.id for model in models], models.statistics, dropped_logs)
-    requests = RequestTracker(
-        models=models,
-        images=ImageFetcher(settings.allow_image_urls, settings.max_body_bytes),
-        bodies=BodyBudget(settings.max_inflight_bytes),
-        timeout=settings.request_timeout,
-        body_limits=BodyLimits(settings.max_body_bytes, settings.stall_timeout),
-        metrics=metrics,
-        record_span=record_span,
-    )
+    for source, its_settings in settings.served_models():
+        models.add(ServedModel(source, its_settings))
     server = ServerState(
         models=models,
-        requests=requests,
-        metrics=metrics,
-        store=ResponseStore(settings.store_bytes, settings.store_seconds),
-        # Parsing holds the GIL, so more threads would only starve the event loop.
-        parser_threads=FairLimiter(2),
         keys=keys,
+        metrics=Metrics([model.id for model in models], models.statistics, dropped_logs),
+        record_span=record_span,
+        store=ResponseStore(settings.store_bytes, settings.store_seconds),
+        images=ImageFetcher(settings.allow_image_urls, settings.max_body_bytes),
+        bodies=BodyBudget(settings.max_inflight_bytes),
+        max_body_bytes=settings.max_body_bytes,
+        stall_timeout=settings.stall_timeout,
+        request_timeout=settings.request_timeout,
     )
     hosts = [settings.host, *settings.allow_host]
     access = AccessControl(keys, settings.allow_origin, hosts, exposed=exposed)
@@ -171,7 +161,7 @@ class _Process:
                 await anext(signals)
                 nursery.start_soon(_exit_at_next, signals)
                 logger.info("draining; a second signal exits at once", seconds=self._drain_timeout)
-                await self._server.requests.drain(self._drain_timeout)
+                await self._server.drain(self._drain_timeout)
                 await self._server.models.flush()
                 if self._tracer:
                     with trio.move_on_after(_SPAN_FLUSH_SECONDS):
@@ -204,7 +194,7 @@ class _Process:
         await self._server.models.given_up.wait()
         # A failed model's requests have their errors, and need only a moment to send them.
         others = any(model.engine for model in self._server.models)
-        await self._server.requests.drain(self._drain_timeout if others else 1)
+        await self._server.drain(self._drain_timeout if others else 1)
         exit_now(1)
 
 

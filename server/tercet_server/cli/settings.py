@@ -11,7 +11,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from tercet_engine import first_problem
 from tercet_server.cli.config_file import ConfigFile, ModelTable
 from tercet_server.cli.spelling import nearest
-from tercet_server.http.keys import KeySettings
+from tercet_server.http.access import KeySettings
 from tercet_server.models.settings import (
     OF_ONE_MODEL,
     ModelSettings,

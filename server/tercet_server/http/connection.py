@@ -122,21 +122,18 @@ class _Connection(TCPServer):
 
     async def run(self) -> None:
         with self._limit.hold(self._has_input):
-            await self._serve()
-
-    async def _serve(self) -> None:
-        try:
-            with self._scope:
-                await super().run()
-        except Exception as error:  # Hypercorn would let this end the process
-            names = ", ".join(type(each).__name__ for each in leaves(error))  # no client's text
-            logger.warning("dropped a connection that broke protocol", error=names)
-        finally:
-            # Reference cycles in Hypercorn would keep these for the garbage collector.
-            self._unparsed.clear()
-            for part in self._last_parts:
-                part.clear()
-            await self._linger()
+            try:
+                with self._scope:
+                    await super().run()
+            except Exception as error:  # Hypercorn would let this end the process
+                names = ", ".join(type(e).__name__ for e in leaves(error))  # no client's text
+                logger.warning("dropped a connection that broke protocol", error=names)
+            finally:
+                # Reference cycles in Hypercorn would keep these for the garbage collector.
+                self._unparsed.clear()
+                for part in self._last_parts:
+                    part.clear()
+                await self._linger()
 
     def _has_input(self) -> bool:
         """Whether the client is waiting for the server to read what it has sent."""

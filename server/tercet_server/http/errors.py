@@ -63,10 +63,30 @@ def api_error(error: BaseException, params: Mapping[str, str] | None = None) -> 
 
     `params` has the client's names for the engine's arguments, where they differ.
     """
-    if not (answer := _foreseen(error, params)):
-        logger.error("unexpected error", exc_info=error)
-        message = "the server failed on this request; its log says why"
-        answer = ApiError(500, "internal_error", message)
+    match error:
+        case ApiError():
+            answer = error
+        case engine.InvalidRequestError():
+            message, param = str(error), error.param
+            if param and params and param in params:
+                message, param = re.sub(f"^{param}", params[param], message), params[param]
+            too_long = isinstance(error, engine.ContextLengthError)
+            code = "context_length_exceeded" if too_long else "invalid_request"
+            answer = ApiError(400, code, message, param)
+        case engine.OverloadedError():
+            answer = ApiError(429, "overloaded", str(error))
+        case engine.GenerationError():
+            answer = ApiError(500, "generation_failed", str(error))
+        case engine.EngineStoppedError():
+            answer = ApiError(503, "engine_stopped", str(error))
+        case HTTPException(code=400):
+            answer = invalid(str(error.description))
+        case HTTPException(code=int(status)) if status < 500:
+            answer = ApiError(status, error.name.lower().replace(" ", "_"), str(error.description))
+        case _:
+            logger.error("unexpected error", exc_info=error)
+            message = "the server failed on this request; its log says why"
+            answer = ApiError(500, "internal_error", message)
     drop_traceback(error)
     return answer
 
@@ -78,27 +98,3 @@ def drop_traceback(error: BaseException) -> None:
     keep a gigabyte for a long time.
     """
     error.__traceback__ = error.__context__ = error.__cause__ = None
-
-
-def _foreseen(error: BaseException, params: Mapping[str, str] | None) -> ApiError | None:
-    match error:
-        case ApiError():
-            return error
-        case engine.InvalidRequestError():
-            message, param = str(error), error.param
-            if param and params and param in params:
-                message, param = re.sub(f"^{param}", params[param], message), params[param]
-            too_long = isinstance(error, engine.ContextLengthError)
-            code = "context_length_exceeded" if too_long else "invalid_request"
-            return ApiError(400, code, message, param)
-        case engine.OverloadedError():
-            return ApiError(429, "overloaded", str(error))
-        case engine.GenerationError():
-            return ApiError(500, "generation_failed", str(error))
-        case engine.EngineStoppedError():
-            return ApiError(503, "engine_stopped", str(error))
-        case HTTPException(code=400):
-            return invalid(str(error.description))
-        case HTTPException(code=int(status)) if status < 500:
-            return ApiError(status, error.name.lower().replace(" ", "_"), str(error.description))
-    return None

@@ -1,6 +1,7 @@
 """The served models: finds them by name, loads and unloads them, and notices when none is left."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -8,8 +9,8 @@ import structlog
 import trio
 
 from tercet_engine import Claim, NotEnoughMemoryError, Statistics
+from tercet_server.http.access import Key
 from tercet_server.http.errors import ApiError, invalid
-from tercet_server.http.keys import Key
 from tercet_server.models.served import ServedModel, return_memory
 from tercet_server.models.settings import ModelSettings, SettingsError
 
@@ -35,32 +36,20 @@ class ServedName(NamedTuple):
         return [] if self.adapter else self.model.settings.aliases
 
 
+@dataclass(kw_only=True, eq=False)
 class ModelManager:
-    """`can_reload` says whether an operator can load a model again after its engine has failed.
-
-    `request_bytes` is the memory that requests may hold, which default KV caches leave free.
-    """
-
-    def __init__(
-        self,
-        models: Iterable[tuple[str, ModelSettings]],
-        settings: ModelSettings,
-        drain_timeout: float,
-        can_reload: bool,
-        request_bytes: int,
-    ) -> None:
-        self.settings = settings
-        """The server's own, which a model that is loaded later starts from."""
-        self.given_up = trio.Event()
-        """Set when the process should drain and exit with an error."""
-        self.load_lock = trio.Lock()
-        """One load at a time, in order, so that the room made for one is not taken by another."""
-        self._drain_timeout = drain_timeout
-        self._can_reload = can_reload
-        self._request_bytes = request_bytes
-        self._models: list[ServedModel] = []
-        for source, its_settings in models:
-            self._add(ServedModel(source, its_settings))
+    settings: ModelSettings
+    """The server's own, which a model that is loaded later starts from."""
+    drain_timeout: float
+    can_reload: bool
+    """Whether an operator can load a model again after its engine has failed."""
+    request_bytes: int
+    """The memory that requests may hold, which default KV caches leave free."""
+    given_up: trio.Event = field(default_factory=trio.Event)
+    """Set when the process should drain and exit with an error."""
+    load_lock: trio.Lock = field(default_factory=trio.Lock)
+    """One load at a time, in order, so that the room made for one is not taken by another."""
+    _models: list[ServedModel] = field(default_factory=list)
 
     def __iter__(self) -> Iterator[ServedModel]:
         return iter(self._models)
@@ -111,7 +100,21 @@ class ModelManager:
         """Whether only a new process can serve again."""
         all_failed = all(model.failure for model in self._models)
         for_good = any(model.has_failed_for_good for model in self._models)
-        return self.given_up.is_set() or (all_failed and for_good and not self._can_reload)
+        return self.given_up.is_set() or (all_failed and for_good and not self.can_reload)
+
+    def add(self, model: ServedModel) -> None:
+        """Without loading it. It replaces a failed model with the same id."""
+        staying = [m for m in self._models if not (m.failure and _is_same(m.id, model.id))]
+        names = [name for each in (*staying, model) for name in (each.id, *each.adapters)]
+        for index, name in enumerate(names):
+            if any(_is_same(name, earlier) for earlier in names[:index]):
+                raise NameTakenError(f"the name {name} is taken: each model and adapter needs one")
+        aliases = [alias for each in staying for alias in each.settings.aliases]
+        if twice := {*aliases} & {*model.settings.aliases}:
+            raise NameTakenError(f"the alias {min(twice)} is taken: two models have it")
+        for replaced in {*self._models} - {*staying}:
+            replaced.close_nowait()
+        self._models = [*staying, model]
 
     async def run(self) -> None:
         """Load the models that the server starts with, in order, and hold all until cancelled."""
@@ -127,7 +130,7 @@ class ModelManager:
 
     async def load(self, model: ServedModel) -> None:
         """Returns when it is ready. The load continues if this is cancelled."""
-        self._add(model)
+        self.add(model)
         with trio.CancelScope(shield=True):
             await self._nursery.start(self._hold, model)
             self._nursery.start_soon(self._drop_if_it_fails_to_load, model, settled := trio.Event())
@@ -156,7 +159,7 @@ class ModelManager:
         later = [m for m in self._models if not (m is model or m.engine or m.has_failed_for_good)]
         staying = [await each.estimate() for each in later if not each.on_demand]
         passing = [await each.estimate() for each in later if each.on_demand]
-        return Claim(staying, self._request_bytes, passing)
+        return Claim(staying, self.request_bytes, passing)
 
     def next_to_unload(self, error: NotEnoughMemoryError) -> ServedModel:
         """The least recently used of those that load on demand, and hold memory on its device.
@@ -172,20 +175,6 @@ class ModelManager:
             problem = f"{error}; unloading other models would free only {held / 2**30:.2f} GiB more"
             raise NotEnoughMemoryError(problem)
         return min(loaded, key=lambda model: (model.is_in_use, model.last_used))
-
-    def _add(self, model: ServedModel) -> None:
-        """It replaces a failed model with the same id."""
-        staying = [m for m in self._models if not (m.failure and _is_same(m.id, model.id))]
-        names = [name for each in (*staying, model) for name in (each.id, *each.adapters)]
-        for index, name in enumerate(names):
-            if any(_is_same(name, earlier) for earlier in names[:index]):
-                raise NameTakenError(f"the name {name} is taken: each model and adapter needs one")
-        aliases = [alias for each in staying for alias in each.settings.aliases]
-        if twice := {*aliases} & {*model.settings.aliases}:
-            raise NameTakenError(f"the alias {min(twice)} is taken: two models have it")
-        for replaced in {*self._models} - {*staying}:
-            replaced.close_nowait()
-        self._models = [*staying, model]
 
     def _remove(self, model: ServedModel) -> None:
         self._models = [each for each in self._models if each is not model]
@@ -208,7 +197,7 @@ class ModelManager:
         await return_memory()
         if self.needs_restart:
             # Stay up for a while, so that health checks and clients can learn why.
-            await trio.sleep(self._drain_timeout)
+            await trio.sleep(self.drain_timeout)
             if self.needs_restart:
                 self.given_up.set()
 

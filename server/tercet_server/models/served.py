@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal
 
 import structlog
 import trio
@@ -25,6 +25,9 @@ from tercet_engine import (
 from tercet_server.http.errors import ApiError
 from tercet_server.models.settings import ModelSettings
 
+if TYPE_CHECKING:
+    from tercet_server.models.manager import ModelManager
+
 logger = structlog.get_logger(__name__)
 
 State = Literal["unloaded", "loading", "ready", "stuck", "recovering", "failed"]
@@ -32,16 +35,6 @@ State = Literal["unloaded", "loading", "ready", "stuck", "recovering", "failed"]
 _RETRY_SECONDS = 10  # after a failed load, before a request may start another
 _FIRST_PAUSE, _LONGEST_PAUSE = 5, 300  # before a failed load is tried again unasked; it doubles
 _ESTIMATE_SECONDS = 15  # another model's load waits for it, and the Hub may not answer
-
-
-class Neighbours(Protocol):
-    """The other models, as one model's load sees them."""
-
-    load_lock: trio.Lock
-
-    async def claim_for(self, model: "ServedModel") -> Claim: ...
-
-    def next_to_unload(self, error: NotEnoughMemoryError) -> "ServedModel": ...
 
 
 class _Load:
@@ -172,11 +165,11 @@ class ServedModel:
         for ended in *self._users.values(), self._closed:
             await ended.wait()
 
-    async def run(self, neighbours: Neighbours) -> None:
+    async def run(self, manager: "ModelManager") -> None:
         """Load it whenever it is wanted, until `aclose` or until its engine fails."""
         try:
             with self._scope:
-                may_reload = self.settings.on_demand or await self._load_and_hold(neighbours)
+                may_reload = self.settings.on_demand or await self._load_and_hold(manager)
                 self.settled.set()
                 pause: float = _FIRST_PAUSE
                 while may_reload:
@@ -184,19 +177,19 @@ class ServedModel:
                     with trio.move_on_after(pause if self.failure else math.inf):
                         while not (self.on_demand and self._joining.requests):
                             await self._changed.park()
-                    may_reload = await self._load_and_hold(neighbours)
+                    may_reload = await self._load_and_hold(manager)
                     pause = min(2 * pause, _LONGEST_PAUSE) if self.failure else _FIRST_PAUSE
         finally:
             for event in self.settled, self._joining.settled, self._closed:
                 event.set()
 
-    async def _load_and_hold(self, neighbours: Neighbours) -> bool:
+    async def _load_and_hold(self, manager: "ModelManager") -> bool:
         """Load it, and keep it while it is wanted. Returns whether it may be loaded again."""
         self._current = load = self._joining
         try:
             try:
-                async with trio.open_nursery() as nursery, neighbours.load_lock:
-                    await nursery.start(self._hold, load, neighbours)
+                async with trio.open_nursery() as nursery, manager.load_lock:
+                    await nursery.start(self._hold, load, manager)
             except* Exception as group:
                 self._fail(leaves(group))
             finally:
@@ -219,11 +212,11 @@ class ServedModel:
         self._retry_at = trio.current_time() + _RETRY_SECONDS
 
     async def _hold(
-        self, load: _Load, neighbours: Neighbours, task_status: trio.TaskStatus[None]
+        self, load: _Load, manager: "ModelManager", task_status: trio.TaskStatus[None]
     ) -> None:
         began, is_retry = trio.current_time(), self.failure is not None
         while True:
-            self.claim = await neighbours.claim_for(self)
+            self.claim = await manager.claim_for(self)
             try:
                 async with open_with_claim(self.source, self.options, self.claim) as engine:
                     self._announce(engine, trio.current_time() - began)
@@ -234,7 +227,7 @@ class ServedModel:
                 logger.info("unloaded", model=self.id)
                 return
             except NotEnoughMemoryError as error:
-                other = neighbours.next_to_unload(error)
+                other = manager.next_to_unload(error)
             # A broken model would otherwise unload a healthy one at each retry.
             if is_retry and not load.requests and (self.on_demand or not self._is_too_large):
                 if self.on_demand:

@@ -1,12 +1,11 @@
 """Gets the bytes of a request's images: out of a data URL, or from a host that was allowed."""
 
 import base64
-import binascii
 import ipaddress
 import re
 import ssl
 from collections.abc import Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any
 from urllib.parse import unquote
 
@@ -113,9 +112,7 @@ def _from_data_url(url: str) -> bytes:
     """Its media type does not matter. Its base64 may be wrapped, unpadded or URL-safe."""
     kind, _, data = url.partition(",")
     data = re.sub(r"[\s=]", "", unquote(data))
-    try:
+    with suppress(ValueError):
         if kind.lower().endswith("base64"):
             return base64.b64decode(data + "=" * (-len(data) % 4), "-_", validate=True)
-    except (binascii.Error, ValueError):
-        pass
     raise ValueError("has a data URL that is not valid base64")

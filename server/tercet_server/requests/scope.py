@@ -1,28 +1,49 @@
-"""One request's scope. It admits and charges the request, whatever its task.
+"""One request's scope, and the server's state, which all scopes share.
 
-It also owns the work on a model, and every way of ending that work early.
+A scope admits and charges its request, whatever the task. It also owns the work on a model, and
+every way of ending that work early.
 """
 
 import math
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from traceback import clear_frames
-from typing import Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, Self, TypeVar
 
+import structlog
 import trio
 
-from tercet_engine import Chat, Engine, EngineError, Piece, Prompt, Sampling, Ticket, leaves
-from tercet_server.http.body import Body, BodyLimits
+from tercet_engine import (
+    Chat,
+    Engine,
+    EngineError,
+    FairLimiter,
+    Piece,
+    Prompt,
+    Sampling,
+    Ticket,
+    leaves,
+)
+from tercet_server.http.access import Caller, KeyRing
+from tercet_server.http.body import Body, BodyBudget
 from tercet_server.http.errors import ApiError, api_error, drop_traceback, invalid, unsupported
 from tercet_server.models.manager import ModelManager, ServedName
-from tercet_server.requests.body_budget import BodyBudget
 from tercet_server.requests.images import ImageFetcher
-from tercet_server.requests.stats import IgnoredFields, Outcome, RequestStats
+from tercet_server.requests.stats import Outcome, RecordSpan, RequestStats
+from tercet_server.requests.store import ResponseStore
+from tercet_server.telemetry.metrics import Metrics
+
+logger = structlog.get_logger(__name__)
+
+T = TypeVar("T")
 
 MAX_COLLECTED_LOGPROBS = 250_000
+_MAX_IGNORED_FIELDS = 256
+_INLINE_PARSE_BYTES = 16 * 1024
+_FLUSH_SECONDS = 2  # for the last events to reach the clients that are still reading
 
 Cause = Literal["deadline", "cancelled", "operator", "unloaded", "shutdown", "too_many_logprobs"]
 _OUTCOMES: dict[Cause, Outcome] = {
@@ -43,21 +64,8 @@ class CommonFields(NamedTuple):
     user: str = ""
     priority: int = 0
     cache_salt: str = ""
-    ignored: Collection[str] = ()
+    ignored: Sequence[str] = ()
     """The names of the fields that have no effect."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Shared:
-    """What the scopes of all requests have in common."""
-
-    models: ModelManager
-    images: ImageFetcher
-    bodies: BodyBudget
-    body_limits: BodyLimits
-    timeout: float | None
-    draining: trio.Event = field(default_factory=trio.Event)
-    ignored_fields: IgnoredFields = field(default_factory=IgnoredFields)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,8 +83,8 @@ class GenerationInput:
     """Gives the input to use in its place, for an API whose prompt depends on counts of tokens."""
 
 
-class RequestScope:
-    """An HTTP request, or one reply on a WebSocket. `RequestTracker.open` makes it.
+class RequestScope(AbstractContextManager["RequestScope"]):
+    """An HTTP request, or one reply on a WebSocket. `ServerState.open_request` makes it.
 
     After `generate`, it is an async iterator of pieces. By the time that it ends, or raises an
     `ApiError`, the request's KV blocks are free.
@@ -85,35 +93,36 @@ class RequestScope:
     nursery: trio.Nursery
     """It is cancelled when the request ends, however it ends."""
 
-    def __init__(self, stats: RequestStats, shared: Shared) -> None:
-        self.stats = stats
+    def __init__(self, stats: RequestStats, server: "ServerState") -> None:
+        self.stats, self.server, self.key = stats, server, stats.caller.key
         self.client = stats.caller.client()
         """Whom the work is for. Until it has found its model, this lacks what the body says."""
-        self.body = Body(shared.body_limits, self.claim_bytes)
+        self.body = Body(server.max_body_bytes, server.stall_timeout, self.claim_bytes)
         self.working = False
         """Whether it is using a model."""
         self.work_ended = trio.Event()
         self.cancel_scope = trio.CancelScope()
         """Around the work alone, so that a request that is stopped can still be answered."""
-        self._shared = shared
         self._size = 0
-        self._timeout = shared.timeout or math.inf
+        self._timeout = server.request_timeout or math.inf
         self._cause: Cause = "deadline"  # unless `stop` is called first
 
     def claim_bytes(self, size: int) -> None:
         """Count its body or message against the server's limit. Raises an `ApiError` if over."""
         self._size = size
-        self._shared.bodies.claim(self, self.client, size)
+        self.server.bodies.claim(self, self.client, size)
 
     def accept(self, common: CommonFields, task: str = "chat") -> ServedName:
         """Find its model, check its key, and count its bytes as its user's. Raises `ApiError`."""
-        caller = self.stats.caller
-        served = self._shared.models.resolve(common.model, task=task, key=caller.key)
+        served = self.server.models.resolve(common.model, task=task, key=self.key)
         self.stats.model = served.id
-        caller.key.check()
-        self.client = caller.client(common.user, common.priority, common.cache_salt)
+        self.key.check()
+        self.client = self.stats.caller.client(common.user, common.priority, common.cache_salt)
         self.claim_bytes(self._size)
-        self._shared.ignored_fields.note(common.ignored, self.stats.route)
+        for name in common.ignored:
+            if name not in (seen := self.server.ignored_fields) and len(seen) < _MAX_IGNORED_FIELDS:
+                seen.add(name)
+                logger.warning("ignoring a request field", field=name, route=self.stats.route)
         return served
 
     def stop(self, reason: Cause) -> None:
@@ -122,13 +131,10 @@ class RequestScope:
             self._cause = reason
             self.cancel_scope.cancel()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, kind: object, raised: BaseException | None, traceback: object) -> None:
         """Let go of all that is large, as reference cycles in Hypercorn outlast a request."""
-        self._shared.bodies.release(self)
-        self._shared.bodies.freed_bytes += self._size
+        self.server.bodies.release(self)
+        self.server.bodies.freed_bytes += self._size
         self.body.close()
         if self.stats.error:
             drop_traceback(self.stats.error)
@@ -219,7 +225,7 @@ class RequestScope:
         """
         self._timeout = min(self._timeout, common.deadline_seconds or math.inf)
         self.cancel_scope.deadline = self.stats.arrived + self._timeout
-        if self._shared.draining.is_set():
+        if self.server.draining.is_set():
             self.stop("shutdown")
         self.working = True
         try:
@@ -249,7 +255,7 @@ class RequestScope:
         [chat], urls = parsed.prompts, parsed.image_urls
         assert isinstance(chat, Chat)
         if engine.sees:
-            images = await self._shared.images.read(urls, chat.optional_images)
+            images = await self.server.images.read(urls, chat.optional_images)
             return [replace(chat, images=images)]
         if chat.optional_images < len(urls):
             raise unsupported("an image for this model", parsed.params.get("messages", "messages"))
@@ -257,13 +263,12 @@ class RequestScope:
 
     def _admit(self, ticket: Ticket) -> None:
         """The engine calls this for every task, between tokenizing and computing."""
-        key = self.stats.caller.key
-        key.check()  # again, as a burst has all passed the first time
-        key.charge(ticket.prompt_tokens)
+        self.key.check()  # again, as a burst has all passed the first time
+        self.key.charge(ticket.prompt_tokens)
         self.stats.ticket = ticket
 
     def _charge(self, piece: Piece) -> Piece:
-        self.stats.caller.key.charge(len(piece.token_ids))
+        self.key.charge(len(piece.token_ids))
         self.stats.observe(piece)
         return piece
 
@@ -295,3 +300,79 @@ class RequestScope:
                 return ApiError(499, "cancelled", f"an operator cancelled this before {what}")
         message = f"the deadline of {self._timeout:g} s passed before {what}"
         return ApiError(504, "deadline_exceeded", message)
+
+
+class LiveScopes(set[RequestScope]):
+    """A set that can be waited on."""
+
+    def __init__(self) -> None:
+        self._waiters = trio.lowlevel.ParkingLot()
+
+    @contextmanager
+    def holding(self, scope: RequestScope) -> Iterator[None]:
+        self.add(scope)
+        try:
+            yield
+        finally:
+            self.remove(scope)
+            if not self:
+                self._waiters.unpark_all()
+
+    async def wait_until_empty(self) -> None:
+        while self:
+            await self._waiters.park()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerState:
+    """What all requests share. It knows the live ones, so that a shutdown can wait for them."""
+
+    models: ModelManager
+    keys: KeyRing
+    metrics: Metrics
+    record_span: RecordSpan | None
+    store: ResponseStore
+    images: ImageFetcher
+    bodies: BodyBudget
+    max_body_bytes: int
+    stall_timeout: float
+    request_timeout: float | None
+    # Parsing holds the GIL, so more threads would only starve the event loop.
+    parser_threads: FairLimiter = field(default_factory=lambda: FairLimiter(2))
+    draining: trio.Event = field(default_factory=trio.Event)
+    ignored_fields: set[str] = field(default_factory=set)
+    """The request fields that have no effect here. Each is logged the first time that it comes."""
+    _live: LiveScopes = field(default_factory=LiveScopes)
+
+    @asynccontextmanager
+    async def open_request(self, route: str, caller: Caller) -> AsyncIterator[RequestScope]:
+        """When the block exits, the request's work has been cancelled, has ended, and is logged."""
+        stats = RequestStats(self.metrics, route, caller, self.record_span)
+        with self._live.holding(scope := RequestScope(stats, self)), stats, scope:
+            async with trio.open_nursery() as scope.nursery:
+                yield scope
+                scope.nursery.cancel_scope.cancel()
+
+    async def run_parser(self, size: int, parse: Callable[[], T]) -> T:
+        """Run `parse` in a worker thread, unless its data is so small that this would be slower."""
+        return parse() if size <= _INLINE_PARSE_BYTES else await self.parser_threads.run_sync(parse)
+
+    def working(self) -> list[RequestScope]:
+        """The requests that are using a model, oldest first."""
+        return sorted((s for s in self._live if s.working), key=lambda scope: scope.stats.arrived)
+
+    @property
+    def is_idle(self) -> bool:
+        return not any(scope.working or len(scope.body) for scope in self._live)
+
+    async def drain(self, seconds: float) -> None:
+        """Refuse new work, let the replies run for this long, and end the rest with an error."""
+        self.draining.set()
+        with trio.move_on_after(seconds):
+            await self._live.wait_until_empty()
+        for scope in self._live:
+            scope.stop("shutdown")
+        for scope in self.working():
+            await scope.work_ended.wait()
+        with trio.move_on_after(_FLUSH_SECONDS):
+            await self._live.wait_until_empty()

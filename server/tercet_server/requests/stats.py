@@ -2,8 +2,9 @@
 
 import secrets
 import time
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, Self
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, Literal
 
 import structlog
 import trio
@@ -15,8 +16,6 @@ from tercet_server.telemetry.metrics import Metrics
 
 logger = structlog.get_logger(__name__)
 
-_MAX_IGNORED_FIELDS = 256
-
 Outcome = Literal[
     "completed", "cancelled", "deadline", "disconnected", "rejected", "overloaded", "failed"
 ]
@@ -24,7 +23,7 @@ Outcome = Literal[
 RecordSpan = Callable[[Mapping[str, Any], str | None], None]
 
 
-class RequestStats:
+class RequestStats(AbstractContextManager["RequestStats"]):
     """It is logged when its block exits, if the request reached a model or was refused.
 
     The log line has no prompt, no reply, and no error message, which may quote them.
@@ -73,9 +72,6 @@ class RequestStats:
         special: dict[int, Outcome] = {429: "overloaded", 499: "cancelled", 504: "deadline"}
         self.outcome = special.get(error.status, "rejected" if error.status < 500 else "failed")
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *exception: object) -> None:
         if self.model is None and self.error is None:
             return
@@ -115,16 +111,3 @@ class RequestStats:
                 self._metrics.key_tokens.labels(key, kind).inc(known.get(f"{kind}_tokens", 0))
         if self._record_span:
             self._record_span(known, self.caller.traceparent)
-
-
-class IgnoredFields:
-    """Logs each request field that has no effect here, the first time that it comes."""
-
-    def __init__(self) -> None:
-        self._seen: set[str] = set()
-
-    def note(self, names: Iterable[str], route: str) -> None:
-        for name in names:
-            if name not in self._seen and len(self._seen) < _MAX_IGNORED_FIELDS:
-                self._seen.add(name)
-                logger.warning("ignoring a request field", field=name, route=route)

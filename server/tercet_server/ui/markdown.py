@@ -1,14 +1,21 @@
 """Renders Markdown as HTML that is safe to show: CommonMark, with tables, code and formulas."""
 
 import html
+import json
 import re
+import resource
+import signal
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import pairwise
 from typing import TypedDict
 
 import nh3
 from markdown_it import MarkdownIt
+from markdown_it.rules_block import StateBlock, table
+from markdown_it.rules_block.table import getLine
 from markdown_it.rules_core import StateCore
 from markdown_it.rules_inline import StateInline, emphasis
 from markdown_it.token import Token
@@ -19,7 +26,6 @@ from pygments.lexers import get_lexer_by_name
 from pygments.util import ClassNotFound
 
 from tercet_server.ui.formulas import formulas_plugin
-from tercet_server.ui.tables import tables_plugin
 
 _HTML_TAGS = """a blockquote br code em figcaption figure h3 h4 h5 h6 hr li ol p pre s span strong
     table tbody td th thead tr ul"""
@@ -29,6 +35,12 @@ _MATH_ATTRIBUTES = """accent alttext columnalign display displaystyle fence form
     linethickness lspace mathvariant maxsize minsize movablelimits notation rspace scriptlevel
     stretchy width"""
 _OPERATOR = re.compile(r"(?<=[\w)])\*+[\d(]|(?:(?<=\d)|(?<=\b[A-Za-z]))\*+[A-Za-z]", re.ASCII)
+_BAR = re.compile(r"\\.|(\|)")
+_BAR_OUTSIDE_SPANS = re.compile(r"\\.|`[^`]+`|\$[^$]+\$(?!\d)|(\|)")
+
+_CPU_SECONDS = 3  # for one text
+_MEMORY_BYTES = 2**29
+_MAX_ANSWER_BYTES = 2**23  # link references and LaTeX macros can multiply a text
 
 
 class Block(TypedDict):
@@ -41,7 +53,8 @@ class MarkdownRenderer:
     def __init__(self) -> None:
         self._parser = parser = _Parser("js-default", {"breaks": True, "linkify": True})
         parser.linkify.set({"fuzzy_link": False})  # type: ignore[union-attr]  # main.py is no link
-        parser.use(formulas_plugin).use(tables_plugin)
+        parser.use(formulas_plugin)
+        parser.block.ruler.at("table", _table, {"alt": ["paragraph", "reference"]})
         parser.inline.ruler.at("emphasis", _emphasis)
         parser.core.ruler.push("fit_page", _fit_page)
         for kind in "fence", "code_block":
@@ -88,6 +101,36 @@ def _emphasis(state: StateInline, silent: bool) -> bool:
     return found
 
 
+def _table(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    """Fits a table to what models write."""
+    first = len(state.tokens)
+    found = table(state, start, end, silent)
+    rows: dict[int, list[Token]] = {}
+    for token in state.tokens[first:]:
+        if token.type == "inline" and token.map:
+            rows.setdefault(token.map[0], []).append(token)
+        elif style := token.attrs.pop("style", None):  # the page allows no inline style
+            token.attrs["class"] = str(style).removeprefix("text-align:")
+    for number, cells in rows.items():
+        _keep_whole_row(getLine(state, number), cells)
+    return found
+
+
+def _keep_whole_row(line: str, cells: list[Token]) -> None:
+    """The parser drops the cells beyond the header's, as when `$P(A|B)$` counts as two."""
+    row = line.strip().removeprefix("|").removesuffix("|")
+    if len(_bars(_BAR, row)) < len(cells):
+        return
+    bars = _bars(_BAR_OUTSIDE_SPANS, row)[: len(cells) - 1]  # the last cell takes any surplus
+    texts = [row[a + 1 : b] for a, b in zip([-1, *bars], [*bars, len(row)], strict=True)]
+    for cell, text in zip(cells, texts + [""] * len(cells), strict=False):
+        cell.content = text.strip().replace(r"\|", "|")
+
+
+def _bars(pattern: re.Pattern[str], row: str) -> list[int]:
+    return [match.start() for match in pattern.finditer(row) if match[1]]
+
+
 def _fit_page(state: StateCore) -> None:
     for at, token in enumerate(state.tokens):
         if token.type in ("heading_open", "heading_close"):
@@ -119,3 +162,21 @@ def _image_as_link(_: object, tokens: Sequence[Token], index: int, *rest: object
     """Loading it would tell another host what the conversation holds."""
     url = str(tokens[index].attrs["src"])
     return f'<a href="{html.escape(url)}">{html.escape(tokens[index].content or url)}</a>'
+
+
+def main() -> None:
+    """The process of `MarkdownProcess`. It answers each line of JSON, until its input ends."""
+    with suppress(ValueError):  # macOS has no such limit
+        resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
+    renderer = MarkdownRenderer()
+    for line in sys.stdin:
+        # With no handler, the signal ends the process, even inside a regular expression.
+        signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)
+        answer = json.dumps({"blocks": renderer.render(json.loads(line))})
+        if len(answer) > _MAX_ANSWER_BYTES:
+            return
+        print(answer, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -15,7 +15,7 @@ import trio
 from tercet_engine import FairLimiter
 from tercet_server.http.errors import ApiError
 
-_COMMAND = sys.executable, "-P", "-m", "tercet_server.ui.markdown_worker"
+_COMMAND = sys.executable, "-P", "-m", "tercet_server.ui.markdown"
 
 
 class MarkdownProcess:

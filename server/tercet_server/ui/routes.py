@@ -8,9 +8,9 @@ from pydantic import BaseModel, Field
 from quart import Blueprint, Response, current_app
 from werkzeug.exceptions import NotFound
 
-from tercet_server.api.common.parsing import validated
+from tercet_server.api.common.dialect import request_scope
+from tercet_server.api.common.fields import validated
 from tercet_server.api.common.rendering import Json, json_response
-from tercet_server.api.common.state import request_key, server_state
 from tercet_server.api.dialects import TERCET
 from tercet_server.models.served import ServedModel
 from tercet_server.telemetry.metrics import Metrics
@@ -54,7 +54,7 @@ class MarkdownRequest(BaseModel):
 @blueprint.get("/")
 async def page() -> Response:
     """The chat page."""
-    keyed = server_state().keys.is_required
+    keyed = request_scope().server.keys.is_required
     html = _FILES["index.html"].replace(b"<body>", b"<body data-keyed>" if keyed else b"<body>")
     return _file(html, "html")
 
@@ -68,24 +68,25 @@ async def static(name: str) -> Response:
 
 @blueprint.get("/ui/status")
 async def status() -> Response:
-    server = server_state()
+    scope = request_scope()
+    server = scope.server
     names: dict[ServedModel, list[str]] = {}
-    for served in server.models.served(request_key()):
+    for served in server.models.served(scope.key):
         names.setdefault(served.model, []).append(served.id)
     models = [_summary(model, its, server.metrics) for model, its in names.items()]
     return json_response(
         {
             "models": models,
             "admin": server.keys.has_admin,
-            "admin_only": request_key() is server.keys.admin,
-            "draining": server.requests.draining.is_set(),
+            "admin_only": scope.key is server.keys.admin,
+            "draining": server.draining.is_set(),
         }
     )
 
 
 @blueprint.post("/ui/markdown")
 async def markdown() -> Response:
-    asked = await TERCET.parse_body(partial(validated, MarkdownRequest))
+    asked = await TERCET.parse_body(request_scope(), partial(validated, MarkdownRequest))
     return json_response(await current_app.extensions["markdown"].render(asked.text))
 
 

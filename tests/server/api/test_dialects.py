@@ -8,7 +8,6 @@ import trio
 
 from tercet_server.api.common import rendering
 from tercet_server.api.common.dialect import Dialect, generating
-from tercet_server.api.common.framing import Framing
 from tercet_server.api.common.generation import GenerationRequest
 from tercet_server.api.dialects import DIALECTS
 from tests.helpers import until
@@ -38,7 +37,7 @@ class ToyRenderer(rendering.ResponseRenderer):
 TOY = Dialect(
     paths=("/toy/",),
     read=lambda data: dict(parse_qsl(data.decode())),
-    framing=Framing("application/x-ndjson", lambda event: json.dumps(event) + "\n"),
+    framing=rendering.Framing("application/x-ndjson", lambda event: json.dumps(event) + "\n"),
     error_body=lambda error: {"oops": error.code},
     routes=[generating("/toy/say", ToyRequest, ToyRenderer, "Continue a text.")],
 )

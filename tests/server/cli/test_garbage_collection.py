@@ -11,14 +11,14 @@ import gc, json, os
 from tercet_server.cli import main
 from tercet_server.models.manager import ModelManager
 from tercet_server.requests.scope import RequestScope
-from tercet_server.api.common.state import server_state
+from tercet_server.api.common.dialect import request_scope
 
 def reporting(method):
     async def wrapped(manager, model):
         try:
             await method(manager, model)
         finally:
-            live = server_state().requests.working()
+            live = request_scope().server.working()
             visible = [thing for thing in gc.get_objects() if type(thing) is RequestScope]
             frozen = [scope for scope in live if scope not in visible]
             report = {"live": len(live), "frozen": len(frozen), "others": gc.get_freeze_count()}

@@ -1,9 +1,9 @@
 """Starting, draining and exiting."""
 
 import os
+import resource
 import signal
 import socket
-import subprocess
 import sys
 
 import pytest
@@ -24,7 +24,7 @@ BOTH = pytest.mark.parametrize("command", [SERVE, OWN_PROCESS], ids=["tercet ser
 
 def failure(command, **variables):
     """The last line of a command that must fail with no traceback."""
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
+    done = forking.run(command, env=os.environ | variables)
     assert done.returncode != 0
     assert "Traceback" not in done.stderr
     return done.stderr.splitlines()[-1]
@@ -114,8 +114,8 @@ async def test_a_drain_ends_as_soon_as_the_replies_have(tiny, steps):
             with steps.held():
                 await socket.send("a", chat())
                 await steps.begun(1)
-                nursery.start_soon(server.tracker.drain, 10**6)
-                await server.tracker.draining.wait()
+                nursery.start_soon(server.state.drain, 10**6)
+                await server.state.draining.wait()
                 await socket.send("late", chat())
                 assert (await socket.receive())["error"]["code"] == "shutting_down"
             assert (await socket.ending())[1]["finish_reason"] == "length"
@@ -175,8 +175,8 @@ async def test_a_hung_step_gives_every_request_an_error_and_a_failing_exit(comma
 
 async def test_a_thousand_streams_hold_under_a_low_descriptor_limit(tmp_path):
     model = write_tiny_model(tmp_path, max_position_embeddings=2**18)
-    command = ["sh", "-c", 'ulimit -S -n 256 && exec "$@"', "sh", *SERVE, model]
-    with launch([*command, "--max-running", "1"]) as server:
+    limits = 256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with forking.launch([*SERVE, model, "--max-running", "1"], max_descriptors=limits) as server:
         async with trio.open_nursery() as nursery:
             finished = []
 

@@ -6,8 +6,8 @@ import pytest
 import trio
 from pydantic import SecretStr
 
+from tercet_server.http.access import Key, KeySettings
 from tercet_server.http.errors import ApiError
-from tercet_server.http.keys import Key, KeySettings
 from tests import forking
 from tests.helpers import until
 from tests.server.harness import bearer, chat, endless, post, serving
@@ -73,7 +73,7 @@ async def test_a_key_has_its_own_models_tokens_and_metrics(tiny, marked, config)
         assert (refused.status, int(refused.headers["retry-after"]) > 30) == (429, True)
         assert (await post(port, chat(model="tiny"), CHAT, bearer("w")))[0] == 200
 
-        await until(lambda: not server.tracker._live)
+        await until(lambda: not server.state._live)
         sample = server.state.metrics.registry.get_sample_value
         assert sample("tercet_key_tokens_total", {"key": "jobs", "kind": "completion"}) == 100
         assert sample("tercet_key_requests_total", {"key": "jobs", "outcome": "overloaded"}) == 1
@@ -89,7 +89,7 @@ async def test_a_caller_is_shown_only_its_own_models_and_use(tiny, marked, confi
     async with serving(tiny, marked, config=config) as server:
         for key, model in ("w", str(marked)), ("j", "tiny"):
             assert (await post(server.port, chat(model=model), CHAT, bearer(key)))[0] == 200
-        await until(lambda: not server.tracker._live)
+        await until(lambda: not server.state._live)
         for key, models, keys in [
             ("j", ["tiny"], ["jobs"]),
             ("w", ["tiny", str(marked)], ["web"]),

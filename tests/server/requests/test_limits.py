@@ -65,7 +65,7 @@ async def test_a_hang_up_is_not_counted_for_a_request_that_was_ending(
             else:
                 scope.stop("operator")
         await trio.testing.wait_all_tasks_blocked(0.05)
-    await until(lambda: not server.tracker._live)
+    await until(lambda: not server.state._live)
     count = server.state.metrics.registry.get_sample_value
     assert count("tercet_requests_total", {"model": "tiny", "outcome": outcome}) == 1
 
@@ -149,7 +149,7 @@ async def test_a_short_request_gets_in_beside_one_that_fills_every_place(loop, s
 
 async def test_a_failure_that_was_unread_at_a_cancel_is_still_the_answer(server, steps):
     steps.before = lambda plan: 1 / (len(plan[0].output) < 3)
-    async with server.tracker.open(CHAT, Caller(server.state.keys.anonymous)) as scope:
+    async with server.state.open_request(CHAT, Caller(server.state.keys.anonymous)) as scope:
         scope.generate(ChatRequest(**endless()).to_input())
         await until(lambda: len(steps.plans) > 3 and not server.statistics.running)
         scope.stop("cancelled")

@@ -130,7 +130,7 @@ def test_no_text_becomes_a_script_an_image_or_a_handler(text):
 
 def workers():
     running = (each for each in psutil.Process().children() if each.status() != "zombie")
-    return [each for each in running if "markdown_worker" in each.cmdline()[-1]]
+    return [each for each in running if each.cmdline()[-1] == "tercet_server.ui.markdown"]
 
 
 async def test_the_route_needs_the_key_and_its_process_ends_with_the_server(tiny):

@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
-
 from tercet_server.api.anthropic.tools import ChangedTool, ToolSet
 from tercet_server.api.common.content import (
     ContentPart,
@@ -13,10 +11,9 @@ from tercet_server.api.common.content import (
     required,
     result_text,
 )
-from tercet_server.api.common.fields import AnyCase, NullsAsAbsent
+from tercet_server.api.common.fields import AnyCase, Many, NullsAsAbsent
 from tercet_server.api.common.generation import Format
-from tercet_server.api.common.signatures import reasoning_in
-from tercet_server.api.common.transcript import Transcript
+from tercet_server.api.common.transcript import Transcript, reasoning_in
 from tercet_server.http.errors import invalid, unsupported
 
 
@@ -37,7 +34,7 @@ class Block(ContentPart):
     is_error: bool = False
     status: str | None = None
     tool: ChangedTool = ChangedTool()
-    tool_changes: list[_ToolChange] = Field(default=[], fail_fast=True)
+    tool_changes: Many[_ToolChange] = []
 
     @property
     def is_summary(self) -> bool:
@@ -51,7 +48,7 @@ class Block(ContentPart):
                 yield str(part.get("tool_name"))
 
 
-Blocks = Annotated[list[Block], Field(fail_fast=True), StringOrParts]
+Blocks = Annotated[Many[Block], StringOrParts]
 
 
 class OutputConfig(NullsAsAbsent):

@@ -1,7 +1,7 @@
 """Anthropic's `context_management`: clears old reasoning and tool results from the prompt."""
 
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
@@ -10,7 +10,6 @@ from tercet_server.api.common.content import without_reasoning
 from tercet_server.api.common.conversation import call_for_template
 from tercet_server.api.common.fields import Integer, NullsAsAbsent, unwrapped
 from tercet_server.api.common.rendering import Json
-from tercet_server.api.common.state import server_state
 from tercet_server.http.errors import unsupported
 
 _MAX_EDITS = 8  # each may have the prompt tokenized twice
@@ -99,24 +98,6 @@ class Edit(NullsAsAbsent):
 
 class ContextManagement(NullsAsAbsent):
     edits: list[Edit] = Field(default=[], max_length=_MAX_EDITS, fail_fast=True)
-
-    @property
-    def may_clear(self) -> bool:
-        return not all(edit.keeps_all for edit in self.edits)
-
-    async def apply(
-        self, messages: list[Json], count_tokens: Callable[[list[Json]], Awaitable[int]]
-    ) -> tuple[list[Json], list[Json]]:
-        """The edited messages, and a report of each edit whose conditions were met."""
-        applied = []
-        for edit in self.edits:
-            edited, cleared = await server_state().parser_threads.run_sync(edit.apply, messages)
-            if cleared and (tokens := await count_tokens(messages)) > edit.token_trigger:
-                saved = max(tokens - await count_tokens(edited), 0)
-                if saved >= edit.clear_at_least.value:
-                    applied.append(edit.report(cleared, saved))
-                    messages = edited
-        return messages, applied
 
 
 def _without_old_thinking(messages: Sequence[Json], keep: int) -> tuple[list[Json], int]:

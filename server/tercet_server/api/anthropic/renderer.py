@@ -12,7 +12,7 @@ from tercet_server.api.common.rendering import (
     new_call_id,
     unenforced,
 )
-from tercet_server.api.common.signatures import signature_of
+from tercet_server.api.common.transcript import signature_of
 from tercet_server.requests.stats import RequestStats
 
 

@@ -18,10 +18,9 @@ from tercet_server.api.common.conversation import (
     ConversationRequest,
     ToolReference,
 )
-from tercet_server.api.common.fields import OneOrMany
+from tercet_server.api.common.fields import Many, OneOrMany
 from tercet_server.api.common.generation import Format
 from tercet_server.api.common.rendering import Json
-from tercet_server.api.common.state import server_state
 from tercet_server.api.common.transcript import Transcript
 from tercet_server.http.errors import unsupported
 from tercet_server.requests.scope import GenerationInput, RequestScope
@@ -39,8 +38,8 @@ class MessagesRequest(ConversationRequest):
 
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: Blocks = []
-    tools: Annotated[list[MessagesTool], Field(fail_fast=True)] = []  # type: ignore[assignment]
-    stop_sequences: Annotated[list[str], Field(fail_fast=True), OneOrMany] = []
+    tools: Many[MessagesTool] = []  # type: ignore[assignment]
+    stop_sequences: Annotated[Many[str], OneOrMany] = []
     output_config: OutputConfig = OutputConfig()
     output_format: Format | None = None
     context_management: ContextManagement = ContextManagement()
@@ -71,21 +70,27 @@ class MessagesRequest(ConversationRequest):
         transcript.entries += self._history.transcript.entries
         messages = transcript.messages()
         parsed = self._input_of(messages)
-        if not self.context_management.may_clear:
+        if all(edit.keeps_all for edit in self.context_management.edits):
             return parsed
         return replace(parsed, revise=partial(self._edited, messages))
 
     async def _edited(
         self, messages: list[Json], scope: RequestScope, engine: Engine
     ) -> GenerationInput:
-        async def input_of(messages: list[Json]) -> GenerationInput:
-            return await server_state().parser_threads.run_sync(self._input_of, messages)
+        """Apply each edit whose conditions are met."""
+        in_thread = scope.server.parser_threads.run_sync
 
         async def count(messages: list[Json]) -> int:
-            return await prompt_tokens(await input_of(messages), scope, engine)
+            return await prompt_tokens(await in_thread(self._input_of, messages), scope, engine)
 
-        messages, self._applied_edits = await self.context_management.apply(messages, count)
-        return await input_of(messages)
+        for edit in self.context_management.edits:
+            edited, cleared = await in_thread(edit.apply, messages)
+            if cleared and (tokens := await count(messages)) > edit.token_trigger:
+                saved = max(tokens - await count(edited), 0)
+                if saved >= edit.clear_at_least.value:
+                    self._applied_edits.append(edit.report(cleared, saved))
+                    messages = edited
+        return await in_thread(self._input_of, messages)
 
     def _input_of(self, messages: list[Json]) -> GenerationInput:
         # Unlike OpenAI's effort, this one does not turn reasoning on, and holds when that is off.

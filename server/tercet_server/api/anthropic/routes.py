@@ -1,19 +1,16 @@
 """Anthropic's dialect: its routes, its model cards and its errors."""
 
 from datetime import UTC, datetime
-from functools import partial
 
 from tercet_server.api.anthropic.renderer import MessagesRenderer
 from tercet_server.api.anthropic.request import MessagesRequest, prompt_tokens
 from tercet_server.api.common.dialect import Dialect, Route, generating
-from tercet_server.api.common.framing import NAMED_SERVER_SENT_EVENTS
-from tercet_server.api.common.parsing import parse_generation
-from tercet_server.api.common.rendering import Json
-from tercet_server.api.common.state import request_key, server_state
+from tercet_server.api.common.rendering import NAMED_SERVER_SENT_EVENTS, Json
 from tercet_server.http.errors import ApiError
 from tercet_server.models.manager import ServedName
 from tercet_server.requests.scope import GenerationInput, RequestScope
 
+_COUNT_PATH = "/v1/messages/count_tokens"
 _ERROR_TYPES = {
     404: "not_found_error",
     413: "request_too_large",
@@ -28,15 +25,15 @@ async def count_tokens(_: MessagesRequest, parsed: GenerationInput, scope: Reque
         return {"input_tokens": await prompt_tokens(parsed, scope, engine)}
 
 
-async def list_models() -> Json:
-    cards = [*map(_card, server_state().models.listed(request_key()))]
+async def list_models(scope: RequestScope) -> Json:
+    cards = [*map(_card, scope.server.models.listed(scope.key))]
     ids = [card["id"] for card in cards] or [None]
     page = {"has_more": False, "first_id": ids[0], "last_id": ids[-1]}
     return {"object": "list", "data": cards, **page}
 
 
-async def get_model(name: str) -> Json:
-    return _card(server_state().models.resolve(name, key=request_key()))
+async def get_model(scope: RequestScope, name: str) -> Json:
+    return _card(scope.server.models.resolve(name, key=scope.key))
 
 
 def _card(served: ServedName) -> Json:
@@ -59,8 +56,6 @@ def _error_body(error: ApiError) -> Json:
     return {"type": "error", "error": fields}
 
 
-_parse = partial(parse_generation, MessagesRequest)
-
 ANTHROPIC = Dialect(
     paths=("/v1/messages",),
     shared_paths={"/v1/models": "anthropic-version"},
@@ -68,7 +63,7 @@ ANTHROPIC = Dialect(
     error_body=_error_body,
     routes=[
         generating("/v1/messages", MessagesRequest, MessagesRenderer, "Anthropic's Messages."),
-        Route("POST", "/v1/messages/count_tokens", count_tokens, MessagesRequest, _parse),
+        Route("POST", _COUNT_PATH, count_tokens, MessagesRequest, MessagesRequest.parse),
         Route("GET", "/v1/models", list_models),
         Route("GET", "/v1/models/<path:name>", get_model),
     ],

@@ -9,11 +9,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
-from pydantic import Field
-
 from tercet_engine import IMAGE
-from tercet_server.api.common.fields import AlsoAccepts, NullsAsAbsent, string_as
-from tercet_server.api.common.parsing import validated
+from tercet_server.api.common.fields import AlsoAccepts, Many, NullsAsAbsent, string_as, validated
 from tercet_server.api.common.rendering import Json
 from tercet_server.http.errors import ApiError, invalid, unsupported
 
@@ -84,7 +81,7 @@ class ContentPart(NullsAsAbsent):
 
 
 StringOrParts = AlsoAccepts(_as_parts)
-Content = Annotated[list[ContentPart], Field(fail_fast=True), StringOrParts]
+Content = Annotated[Many[ContentPart], StringOrParts]
 
 
 class _Result(NullsAsAbsent):

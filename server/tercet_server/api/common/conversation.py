@@ -18,6 +18,7 @@ from tercet_server.api.common.fields import (
     AnyCase,
     DropNulls,
     Integer,
+    Many,
     NullsAsAbsent,
     Refusals,
     aliased,
@@ -100,7 +101,7 @@ class ConversationRequest(GenerationRequest):
     choosable: ClassVar[Sequence[str]] = ("function", "custom", "tool")
     """The types with which `tool_choice` can refer to one tool."""
 
-    tools: Annotated[list[Function], Field(fail_fast=True)] = []
+    tools: Many[Function] = []
     tool_choice: ToolChoice = _ToolChoice()
     parallel_tool_calls: bool = True
     reasoning: ReasoningOptions = ReasoningOptions()

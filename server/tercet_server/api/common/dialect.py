@@ -2,34 +2,36 @@
 
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from pydantic import BaseModel
-from quart import Response
+from quart import Response, has_request_context, request, websocket
 from werkzeug.datastructures import Headers
 
-from tercet_server.api.common.framing import SERVER_SENT_EVENTS, Framing
-from tercet_server.api.common.parsing import (
-    Generating,
-    load_object,
-    parse_generation,
-    run_parser,
-    validated,
-)
+from tercet_server.api.common.fields import validated
+from tercet_server.api.common.generation import GenerationRequest
 from tercet_server.api.common.rendering import (
+    SERVER_SENT_EVENTS,
+    Framing,
     Json,
     ResponseRenderer,
     json_response,
     next_events,
     unenforced_header,
 )
-from tercet_server.api.common.state import request_scope
+from tercet_server.http.body import load_object
 from tercet_server.http.errors import ApiError
 from tercet_server.requests.scope import GenerationInput, RequestScope
 from tercet_server.requests.stats import RequestStats
 
 T = TypeVar("T")
+Generating = TypeVar("Generating", bound=GenerationRequest)
+
+
+def request_scope() -> RequestScope:
+    """That of Quart's current request or WebSocket."""
+    asgi = request.scope if has_request_context() else websocket.scope
+    return cast(RequestScope, asgi.get("tercet.scope"))
 
 
 class Generation(NamedTuple):
@@ -45,7 +47,7 @@ class Route(NamedTuple):
     """An HTTP method, or `WS`, whose handler is a `ReplySocket` class."""
     path: str
     handler: Callable[..., Any]
-    """It gets the path's variables, or else the validated `body` and the request's scope.
+    """It gets the validated `body` if there is one, the request's scope and the path's variables.
     It returns JSON, a `Response` or a `Generation`. Its docstring goes in OpenAPI."""
     body: type[BaseModel] | None = None
     parse: Callable[[Json], tuple[Any, ...]] | None = None
@@ -76,11 +78,11 @@ class Dialect:
         if route.method == "WS":
             await route.handler(self).serve()
             return None
-        scope, arguments = request_scope(), []
+        scope, arguments = request_scope(), ()
         if body := route.body:
             parse = route.parse or (lambda value: (validated(body, value),))
-            arguments = [*await self.parse_body(parse), scope]
-        match await route.handler(*arguments, **variables):
+            arguments = await self.parse_body(scope, parse)
+        match await route.handler(*arguments, scope, **variables):
             case Generation(parsed, renderer, stream):
                 scope.generate(parsed)
                 if stream:
@@ -92,10 +94,10 @@ class Dialect:
             case value:
                 return json_response(value)
 
-    async def parse_body(self, parse: Callable[[Json], T]) -> T:
-        """The current HTTP request's, whatever its content type."""
-        data = request_scope().body.data
-        return await run_parser(len(data), lambda: parse(self.read(data)))
+    async def parse_body(self, scope: RequestScope, parse: Callable[[Json], T]) -> T:
+        """An HTTP request's, whatever its content type, or a WebSocket's message."""
+        data = scope.body.data
+        return await scope.server.run_parser(len(data), lambda: parse(self.read(data)))
 
     async def _stream(self, scope: RequestScope, renderer: ResponseRenderer) -> Response:
         content_type, frame, ping, end = self.framing
@@ -134,4 +136,4 @@ def generating(
         return Generation(parsed, renderer(request, scope.stats), request.stream)
 
     handler.__doc__ = summary
-    return Route("POST", path, handler, body, partial(parse_generation, body), in_batches=True)
+    return Route("POST", path, handler, body, body.parse, in_batches=True)

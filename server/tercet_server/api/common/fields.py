@@ -1,9 +1,9 @@
-"""Field types that accept the variations that real clients send."""
+"""Validates requests, with field types that accept the variations that real clients send."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Annotated, Any, ClassVar, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeVar
 
 from pydantic import (
     AliasChoices,
@@ -15,14 +15,18 @@ from pydantic import (
     GetJsonSchemaHandler,
     ModelWrapValidatorHandler,
     PlainValidator,
+    ValidationError,
     model_validator,
 )
 from pydantic.json_schema import JsonSchemaValue
 
 from tercet_engine import normalize_keyword
-from tercet_server.http.errors import unsupported
+from tercet_server.http.errors import invalid, unsupported
 
 MAX_NAME_LENGTH = 64
+
+T = TypeVar("T")
+Body = TypeVar("Body", bound=BaseModel)
 
 Refusals = Mapping[str, tuple[str, Sequence[Any]]]
 """For each unsupported field: the feature that it asks for, and the values that are harmless."""
@@ -42,6 +46,11 @@ class AlsoAccepts:
     def __get_pydantic_json_schema__(self, core: Any, handler: GetJsonSchemaHandler) -> Any:
         own = handler(core)
         return {"anyOf": [own, *self.shapes(own)]}
+
+
+def by_name(rows: Mapping[str, T]) -> dict[str, T]:
+    """For a table in which one key may be several names, with spaces between."""
+    return {name: row for names, row in rows.items() for name in names.split()}
 
 
 def aliased(*names: str | AliasPath, default: Any = None) -> Any:
@@ -87,6 +96,8 @@ def _as_prompts(value: Any) -> list[str | list[int]]:
 OneOrMany = AlsoAccepts(_as_list, lambda own: [own["items"]])
 DropNulls = BeforeValidator(_without_nulls)
 AnyCase = BeforeValidator(normalize_keyword)
+Many = Annotated[list[T], Field(fail_fast=True)]
+"""It stops at its first bad item, as an error for each could take long to make."""
 Integer = Annotated[int, BeforeValidator(_whole_float_as_int)]
 Prompts = Annotated[
     list[str | list[int]],
@@ -167,3 +178,17 @@ def unwrapped(*wrappers: str) -> AlsoAccepts:
         return [*nested, {"type": "string"}]
 
     return AlsoAccepts(unwrap, shapes)
+
+
+def validated(schema: type[Body], value: dict[str, Any], within: str = "") -> Body:
+    """`within` is the field that the value comes from, if it is not the whole request."""
+    try:
+        return schema.model_validate(value)
+    except ValidationError as error:
+        first = error.errors(include_url=False, include_input=False)[0]
+        steps = (f"[{step}]" if isinstance(step, int) else f".{step:.60}" for step in first["loc"])
+        param = (within + "".join(step for step in steps if step != ".[key]")).lstrip(".")
+        # Pydantic would name one of our classes.
+        is_object = first["type"] == "model_type"
+        problem = "Input should be an object" if is_object else first["msg"]
+        raise invalid(f"{param}: {problem.removeprefix('Value error, ')}", param) from None

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from pydantic.alias_generators import to_snake
 
-from tercet_server.api.common.fields import MAX_NAME_LENGTH, UnknownField
+from tercet_server.api.common.fields import MAX_NAME_LENGTH, UnknownField, by_name
 from tercet_server.http.errors import invalid, unsupported
 
 LIMITS = "max_output_tokens", "max_completion_tokens", "max_tokens"
@@ -208,8 +208,8 @@ _ITEM_ROWS = {
         "this name for a schema", "parameters"
     ),
 }
-_FIELDS = {name: row for names, row in _ROWS.items() for name in names.split()}
-_ITEM_FIELDS = {name: row for names, row in _ITEM_ROWS.items() for name in names.split()}
+_FIELDS = by_name(_ROWS)
+_ITEM_FIELDS = by_name(_ITEM_ROWS)
 
 
 def translate(body: Mapping[str, Any], own: Collection[str]) -> dict[str, Any]:

@@ -16,12 +16,14 @@ from tercet_server.api.common.fields import (
     AnyCase,
     DropNulls,
     Integer,
+    Many,
     NullsAsAbsent,
     OneOrMany,
     UnknownField,
     aliased,
     known_fields,
     unwrapped,
+    validated,
 )
 from tercet_server.api.common.foreign import LIMITS, check_count, check_nested, translate
 from tercet_server.http.errors import invalid, unsupported
@@ -41,7 +43,6 @@ def _parsed(value: Any) -> Any:
 
 
 Schema = Annotated[dict[str, Any], AlsoAccepts(_parsed)]
-Texts = Annotated[list[str], Field(fail_fast=True)]
 
 
 class _Format(NullsAsAbsent):
@@ -73,7 +74,7 @@ class _StructuredOutputs(NullsAsAbsent):
     given_schema: Schema | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
-    choice: Texts | None = None
+    choice: Many[str] | None = None
 
 
 class StreamOptions(NullsAsAbsent):
@@ -128,8 +129,8 @@ class GenerationRequest(ModelRequest):
     n: int = 1
     best_of: int | None = None
     prompt_logprobs: int | None = None
-    stop: Annotated[list[str], Field(fail_fast=True), OneOrMany] = []
-    stop_token_ids: Annotated[list[int], Field(fail_fast=True), OneOrMany] = []
+    stop: Annotated[Many[str], OneOrMany] = []
+    stop_token_ids: Annotated[Many[int], OneOrMany] = []
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -137,14 +138,14 @@ class GenerationRequest(ModelRequest):
     spaces_between_special_tokens: bool = True
     include_reasoning: bool = True
     add_special_tokens: bool | None = None
-    resume_token_ids: Annotated[list[int], Field(fail_fast=True)] = []
+    resume_token_ids: Many[int] = []
 
     # Structured output, as OpenAI, vLLM and SGLang spell it.
     response_format: Format = _Format()
     structured_outputs: _StructuredOutputs = _StructuredOutputs()
     guided_json: Schema | None = None
     guided_regex: str | None = None
-    guided_choice: Texts | None = None
+    guided_choice: Many[str] | None = None
     json_schema: Schema | None = None
     regex: str | None = None
 
@@ -159,6 +160,11 @@ class GenerationRequest(ModelRequest):
             if field.within:
                 check_nested(field, known_fields(type(self)))
             yield field
+
+    @classmethod
+    def parse(cls, body: dict[str, Any]) -> tuple[Self, GenerationInput]:
+        request = validated(cls, body)
+        return request, request.to_input()
 
     @abstractmethod
     def to_input(self) -> GenerationInput: ...

@@ -4,7 +4,7 @@ import json
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import trio
 from quart import Response
@@ -17,6 +17,32 @@ from tercet_server.requests.stats import RequestStats
 PING_SECONDS = 8  # so that no client waits 10 s, even on a busy machine
 
 Json: TypeAlias = dict[str, Any]
+
+
+class Framing(NamedTuple):
+    """How the events of a streamed reply are laid out in the body of an HTTP response."""
+
+    content_type: str
+    frame: Callable[[Json], str]
+    ping: str = ""
+    """Text that clients skip. It keeps a quiet stream open."""
+    end: str = ""
+    """It follows the last event, also after an error."""
+
+
+def encode_event(event: Json) -> str:
+    # In ASCII, as some clients also end a line at U+2028.
+    return json.dumps(event, separators=(",", ":"))
+
+
+SERVER_SENT_EVENTS = Framing(
+    "text/event-stream; charset=utf-8",
+    lambda event: f"data: {encode_event(event)}\n\n",
+    ": ping\n\n",
+)
+NAMED_SERVER_SENT_EVENTS = SERVER_SENT_EVENTS._replace(
+    frame=lambda event: f"event: {event['type']}\ndata: {encode_event(event)}\n\n"
+)
 
 
 class ResponseRenderer(ABC):

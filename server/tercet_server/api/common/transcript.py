@@ -1,6 +1,8 @@
-"""Builds a template's messages for an API that sends a turn as several items."""
+"""The history of an API that sends a turn as several items, and its reasoning as a signature."""
 
+from base64 import b64decode, b64encode
 from collections.abc import Iterable, Sequence
+from hashlib import blake2b
 from typing import Any
 
 from tercet_engine import IMAGE
@@ -8,8 +10,12 @@ from tercet_server.api.common.content import joined
 from tercet_server.api.common.conversation import call_for_template
 from tercet_server.api.common.rendering import Json
 
+_CHECKSUM_BYTES = 9
+
 
 class Transcript:
+    """Builds a template's messages."""
+
     def __init__(self, entries: Iterable[Json] = ()) -> None:
         self.entries = list(entries)
         """Each is a part of a message. They are JSON, so that they can be stored."""
@@ -52,3 +58,28 @@ def _message(turn: Sequence[Json]) -> Json:
         if calls := [entry["call"] for entry in turn if "call" in entry]:
             message["tool_calls"] = calls
     return message
+
+
+def signature_of(reasoning: str) -> str:
+    """Carries reasoning to the next turn inside the opaque string that a client sends back.
+
+    That is Anthropic's `signature` and OpenAI's `encrypted_content`. It needs no state or secret on
+    the server, so any replica can read it, also after a restart. It is encoded, not encrypted. Nor
+    is it compressed, so it never holds more text than its own length.
+    """
+    data = reasoning.encode(errors="replace")
+    return b64encode(_checksum(data) + data).decode()
+
+
+def reasoning_in(signature: str) -> str:
+    """Empty if it is damaged or another server's, which must not end a conversation."""
+    try:
+        decoded = b64decode(signature)
+    except ValueError:
+        return ""
+    checksum, data = decoded[:_CHECKSUM_BYTES], decoded[_CHECKSUM_BYTES:]
+    return data.decode(errors="replace") if checksum == _checksum(data) else ""
+
+
+def _checksum(data: bytes) -> bytes:
+    return blake2b(data, digest_size=_CHECKSUM_BYTES).digest()

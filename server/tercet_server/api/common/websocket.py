@@ -3,23 +3,19 @@
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import partial
+from typing import cast
 
 import trio
 from pydantic_core import from_json
 from quart import websocket
 
 from tercet_engine import leaves
-from tercet_server.api.common.dialect import Dialect
-from tercet_server.api.common.framing import encode_event
-from tercet_server.api.common.parsing import run_parser
-from tercet_server.api.common.rendering import Json
-from tercet_server.api.common.state import request_scope, server_state, socket_receive
-from tercet_server.http.body import Part
+from tercet_server.api.common.dialect import Dialect, request_scope
+from tercet_server.api.common.rendering import Json, encode_event
+from tercet_server.http.body import Part, Receive
 from tercet_server.http.connection_limit import keep_connection
 from tercet_server.http.errors import ApiError, api_error, invalid
-from tercet_server.requests.scope import RequestScope
-from tercet_server.requests.tracker import LiveScopes
+from tercet_server.requests.scope import LiveScopes, RequestScope
 
 MAX_REPLIES_PER_SOCKET = 256
 MAX_ID_LENGTH = 256
@@ -36,10 +32,9 @@ class ReplySocket(ABC):
 
     def __init__(self, dialect: Dialect) -> None:
         self._dialect = dialect
-        self._server = server_state()
-        self._caller = request_scope().stats.caller
+        self._server, self._caller = request_scope().server, request_scope().stats.caller
         self._replies = LiveScopes()
-        self._receive = socket_receive()
+        self._receive = cast(Receive, websocket.scope.get("tercet.receive"))
         self._first_part: Part | None = None
         self._in_message = self._is_closing = False
 
@@ -62,7 +57,7 @@ class ReplySocket(ABC):
             await websocket.accept(subprotocol=PROTOCOL if offered else None)
         async with trio.open_nursery() as self._nursery:
             self._nursery.start_soon(self._serve_messages)
-            await self._server.requests.draining.wait()
+            await self._server.draining.wait()
             await self._replies.wait_until_empty()
             await self._close(_GOING_AWAY, "the server is shutting down")
 
@@ -86,7 +81,7 @@ class ReplySocket(ABC):
         return part
 
     async def _serve_message(self, task_status: trio.TaskStatus[None]) -> None:
-        async with self._server.requests.open(websocket.path, self._caller) as scope:
+        async with self._server.open_request(websocket.path, self._caller) as scope:
             if reply := await self._read(scope):
                 with self._replies.holding(scope), keep_connection():
                     task_status.started()
@@ -101,9 +96,8 @@ class ReplySocket(ABC):
         try:
             await scope.body.read(self._next_part)
             with keep_connection():
-                size = len(scope.body)
-                message = await run_parser(size, partial(self._dialect.read, scope.body.data))
-                reply = await self.handle(message, size)
+                message = await self._dialect.parse_body(scope, lambda value: value)
+                reply = await self.handle(message, len(scope.body))
             if reply and len(self._replies) >= MAX_REPLIES_PER_SOCKET:
                 limit = f"a socket may carry at most {MAX_REPLIES_PER_SOCKET} replies at once"
                 raise ApiError(429, "overloaded", limit)

@@ -24,7 +24,7 @@ from tercet_server.api.common.conversation import (
     ConversationRequest,
     call_for_template,
 )
-from tercet_server.api.common.fields import AnyCase, NullsAsAbsent, aliased, unwrapped
+from tercet_server.api.common.fields import AnyCase, Many, NullsAsAbsent, aliased, unwrapped
 from tercet_server.api.common.rendering import Json, new_call_id
 from tercet_server.api.openai.choices import ChoicesRenderer, ChoicesRequest, id_as_name
 from tercet_server.http.errors import invalid, unsupported
@@ -58,9 +58,7 @@ class Message(NullsAsAbsent):
     reasoning_content: str | None = None
     reasoning: str | None = None
     thinking: Any = None  # Ollama's name for it
-    tool_calls: list[Annotated[MessageToolCall, unwrapped("function", "custom")]] = Field(
-        [], fail_fast=True
-    )
+    tool_calls: Many[Annotated[MessageToolCall, unwrapped("function", "custom")]] = []
     tool_call_id: str | None = None
     function_call: MessageToolCall | None = None  # the older form, whose result has its own role
     prefix: bool = False

@@ -5,7 +5,6 @@ from functools import partial
 
 from tercet_engine import Piece
 from tercet_server.api.common.dialect import Dialect
-from tercet_server.api.common.parsing import parse_generation, run_parser
 from tercet_server.api.common.rendering import Json, next_events, unenforced
 from tercet_server.api.common.websocket import Reply, ReplySocket, bad_id, is_id
 from tercet_server.api.openai.chat import ChatRenderer, ChatRequest
@@ -34,8 +33,8 @@ class ChatSocket(ReplySocket):
         elif kind != "chat":
             raise invalid("type: Input should be 'chat' or 'cancel'", "type")
         else:
-            parse = partial(parse_generation, ChatRequest, message)
-            request, parsed = await run_parser(size, parse)
+            parse = partial(ChatRequest.parse, message)
+            request, parsed = await self._server.run_parser(size, parse)
             return partial(self._reply, reply_id, request, parsed)
         return None
 

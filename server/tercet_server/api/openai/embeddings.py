@@ -4,12 +4,12 @@ import base64
 import struct
 from collections.abc import Sequence
 from itertools import starmap
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
 import trio
 from pydantic_core import to_json
 
-from tercet_server.api.common.fields import AnyCase, Prompts, Refusals, aliased
+from tercet_server.api.common.fields import AnyCase, Prompts, Refusals, aliased, by_name
 from tercet_server.api.common.rendering import encode_with_list
 from tercet_server.api.common.truncation import TruncatingRequest
 from tercet_server.http.errors import invalid
@@ -18,39 +18,31 @@ from tercet_server.requests.scope import RequestScope
 MAX_INPUTS = 2048
 
 _PARAMS = {"truncate": "truncate_prompt_tokens"}
-_FLOATS = "float", "float32", ["float"]
+_REFUSED: Refusals = {
+    "output_dtype embed_dtype embedding_type embedding_types encoding_type precision": (
+        "a type of vector other than those of encoding_format",
+        ("float", "float32", ["float"]),
+    ),
+    "instruction instruct prompt": (
+        "a prompt that is neither in input nor chosen by prompt_name",
+        (),
+    ),
+    "max_tokens max_length truncate_input_tokens": (
+        "a limit other than truncate_prompt_tokens",
+        (),
+    ),
+    "late_chunking return_multivector return_sparse return_colbert_vecs": (
+        "anything but one dense vector for each input by itself",
+        (),
+    ),
+    "pooling": ("a pooling other than the model's", ()),
+    "endianness": ("big-endian base64", ("little", "native")),
+    "modality": ("an input that is not text", ("text",)),
+}
 
 
 class EmbeddingRequest(TruncatingRequest):
-    refused: ClassVar[Refusals] = {
-        **TruncatingRequest.refused,
-        **dict.fromkeys(
-            [
-                "output_dtype",
-                "embed_dtype",
-                "embedding_type",
-                "embedding_types",
-                "encoding_type",
-                "precision",
-            ],
-            ("a type of vector other than those of encoding_format", _FLOATS),
-        ),
-        **dict.fromkeys(
-            ["instruction", "instruct", "prompt"],
-            ("a prompt that is neither in input nor chosen by prompt_name", ()),
-        ),
-        **dict.fromkeys(
-            ["max_tokens", "max_length", "truncate_input_tokens"],
-            ("a limit other than truncate_prompt_tokens", ()),
-        ),
-        **dict.fromkeys(
-            ["late_chunking", "return_multivector", "return_sparse", "return_colbert_vecs"],
-            ("anything but one dense vector for each input by itself", ()),
-        ),
-        "pooling": ("a pooling other than the model's", ()),
-        "endianness": ("big-endian base64", ("little", "native")),
-        "modality": ("an input that is not text", ("text",)),
-    }
+    refused = {**TruncatingRequest.refused, **by_name(_REFUSED)}
 
     input: Prompts
     prompt_name: str | None = None

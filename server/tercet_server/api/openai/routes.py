@@ -1,30 +1,30 @@
 """OpenAI's dialect: its routes and its model cards. Its errors have the server's own shape."""
 
 from tercet_server.api.common.dialect import Dialect, Route, generating
-from tercet_server.api.common.framing import SERVER_SENT_EVENTS
-from tercet_server.api.common.rendering import Json
-from tercet_server.api.common.state import request_key, server_state
+from tercet_server.api.common.rendering import SERVER_SENT_EVENTS, Json
 from tercet_server.api.openai.chat import ChatRenderer, ChatRequest
 from tercet_server.api.openai.chat_socket import ChatSocket
 from tercet_server.api.openai.completions import CompletionRenderer, CompletionRequest
 from tercet_server.api.openai.embeddings import EmbeddingRequest, embeddings
 from tercet_server.models.manager import ServedName
+from tercet_server.requests.scope import RequestScope
 
 
-async def list_models() -> Json:
+async def list_models(scope: RequestScope) -> Json:
     """The cards of the models that take requests, and of their adapters."""
-    return {"object": "list", "data": [*map(card, server_state().models.listed(request_key()))]}
+    cards = [card(served, scope) for served in scope.server.models.listed(scope.key)]
+    return {"object": "list", "data": cards}
 
 
-async def get_model(name: str) -> Json:
+async def get_model(scope: RequestScope, name: str) -> Json:
     """One model's card."""
-    return card(server_state().models.resolve(name, key=request_key()))
+    return card(scope.server.models.resolve(name, key=scope.key), scope)
 
 
-def card(served: ServedName) -> Json:
+def card(served: ServedName, scope: RequestScope) -> Json:
     """That of a model which is not loaded lacks what only its engine knows."""
     model, engine = served.model, served.model.engine_to_describe()
-    has_parent = served.adapter and server_state().models.shows_base(served, request_key())
+    has_parent = served.adapter and scope.server.models.shows_base(served, scope.key)
     known = {
         "max_model_len": engine and engine.max_context,
         "backend": engine and engine.backend,

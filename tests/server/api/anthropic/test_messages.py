@@ -6,7 +6,7 @@ import pytest
 import trio
 from anthropic.types import Message, ModelInfo, RawMessageStreamEvent
 
-from tercet_server.api.common.signatures import signature_of
+from tercet_server.api.common.transcript import signature_of
 from tests.chat_formats import CITY, hermes
 from tests.server.harness import post, serving
 

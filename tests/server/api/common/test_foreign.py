@@ -3,7 +3,6 @@
 import pytest
 
 from tercet_server.api.anthropic.request import MessagesRequest
-from tercet_server.api.common.parsing import parse_generation
 from tercet_server.api.openai.chat import ChatRequest
 from tercet_server.api.openai.completions import CompletionRequest
 from tercet_server.api.openai.responses.request import ResponsesRequest
@@ -24,7 +23,7 @@ every_route = pytest.mark.parametrize("route", BODIES)
 
 
 def parse(route, fields):
-    return parse_generation(route, BODIES[route] | fields)[1]
+    return route.parse(BODIES[route] | fields)[1]
 
 
 @every_route

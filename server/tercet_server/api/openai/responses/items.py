@@ -8,8 +8,7 @@ from tercet_server.api.common.content import Content, joined, note, required, re
 from tercet_server.api.common.conversation import INPUT, MAX_MESSAGES
 from tercet_server.api.common.fields import AnyCase, NullsAsAbsent, string_as
 from tercet_server.api.common.rendering import Json
-from tercet_server.api.common.signatures import reasoning_in
-from tercet_server.api.common.transcript import Transcript
+from tercet_server.api.common.transcript import Transcript, reasoning_in
 from tercet_server.api.openai.responses.builtin_tools import BUILTIN_TOOLS, shell_output_text
 from tercet_server.api.openai.responses.tools import BUILTIN, FlatTools
 from tercet_server.http.errors import unsupported

@@ -1,5 +1,7 @@
 """A reply in the Responses API. A response that is not streamed is built by the same events."""
 
+import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count
@@ -7,17 +9,24 @@ from itertools import count
 import trio
 
 from tercet_engine import Delta, Piece, Reasoning, Text, ToolCall, ToolCallDelta, Usage
-from tercet_server.api.common.parsing import run_parser
-from tercet_server.api.common.rendering import Json, ResponseRenderer, encode, unenforced
-from tercet_server.api.common.signatures import signature_of
-from tercet_server.api.common.state import server_state
+from tercet_server.api.common.conversation import INPUT
+from tercet_server.api.common.rendering import (
+    Json,
+    ResponseRenderer,
+    encode,
+    new_call_id,
+    unenforced,
+)
+from tercet_server.api.common.transcript import signature_of
 from tercet_server.api.openai.chat import logprobs_json
 from tercet_server.api.openai.responses.builtin_tools import BUILTIN_TOOLS
-from tercet_server.api.openai.responses.calls import CallItem, builtin_call
 from tercet_server.api.openai.responses.request import ResponsesRequest, item_id
+from tercet_server.api.openai.responses.tools import Defined
 from tercet_server.http.errors import ApiError
-from tercet_server.requests.scope import GenerationInput, RequestScope
 from tercet_server.requests.stats import RequestStats
+
+_START_OF_INPUT = f'{{"{INPUT}": "'
+_WITHIN_STRING = re.compile(r'(?:[^"\\]|\\.)*')
 
 
 class ResponsesRenderer(ResponseRenderer):
@@ -36,7 +45,7 @@ class ResponsesRenderer(ResponseRenderer):
         self._last: Piece | None = None
         self._output: list[Json] = []
         # The item that is being written:
-        self._call: CallItem | None = None
+        self._call: _CallItem | None = None
         self._open: type[Text | Reasoning] | None = None
         self._texts: list[str] = []
         self._logprobs: list[Json] = []
@@ -97,7 +106,7 @@ class ResponsesRenderer(ResponseRenderer):
                 yield from self._close()
                 # A built-in tool's item waits until it is whole: it cannot show a part of a call.
                 if self._tools[name].tool.type not in BUILTIN_TOOLS:
-                    self._call = CallItem(self._tools[name], self._id)
+                    self._call = _CallItem(self._tools[name], self._id)
                     yield self._item_event("added", self._call.item("in_progress"))
             case ToolCallDelta(None, arguments) if self._call:
                 yield from self._call_events(self._call, self._call.add(arguments))
@@ -105,7 +114,7 @@ class ResponsesRenderer(ResponseRenderer):
                 yield from self._call_events(self._call, self._call.finish(arguments))
                 yield from self._close_call("completed")
             case ToolCall(name, arguments):
-                item = builtin_call(self._tools[name].tool.type, arguments, self._id("tc"))
+                item = _builtin_call(self._tools[name].tool.type, arguments, self._id("tc"))
                 yield self._item_event("added", item | {"status": "in_progress"})
                 yield self._item_event("done", item := item | {"status": "completed"})
                 self._output.append(item)
@@ -138,7 +147,7 @@ class ResponsesRenderer(ResponseRenderer):
         self._output.append(item)
         self._open, self._texts, self._logprobs = None, [], []
 
-    def _call_events(self, call: CallItem, events: Iterator[tuple[str, Json]]) -> Iterator[Json]:
+    def _call_events(self, call: "_CallItem", events: Iterator[tuple[str, Json]]) -> Iterator[Json]:
         for kind, fields in events:
             yield self._event(kind, item_id=call.id, output_index=len(self._output), **fields)
 
@@ -196,25 +205,6 @@ class ResponsesRenderer(ResponseRenderer):
         }
 
 
-async def prepare(
-    request: ResponsesRequest, size: int, scope: RequestScope, socket: object = None
-) -> tuple[GenerationInput, ResponsesRenderer]:
-    """With `store: false`, a response is still kept for its own `socket`, while that is open."""
-    store, tenant = server_state().store, scope.stats.caller.key.tenant
-    size += request.recall(store, tenant, socket)
-    scope.claim_bytes(size)  # a small request may continue a large conversation
-
-    def keep(response: Json) -> None:
-        if request.store or socket:
-            owner = None if request.store else socket
-            store.put(tenant, response["id"], request.to_stored(response), owner)
-
-    def build() -> tuple[GenerationInput, ResponsesRenderer]:
-        return request.to_input(), ResponsesRenderer(request, scope.stats, keep)
-
-    return await run_parser(size, build)
-
-
 def _usage(usage: Usage) -> Json:
     return {
         "input_tokens": usage.prompt_tokens,
@@ -223,3 +213,68 @@ def _usage(usage: Usage) -> Json:
         "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
     }
+
+
+class _CallItem:
+    """A tool call while it is generated. Its methods yield each event's type and fields."""
+
+    def __init__(self, called: Defined, id_with_prefix: Callable[[str], str]) -> None:
+        is_custom = called.tool.type == "custom"
+        self.id = id_with_prefix("ctc" if is_custom else "fc")
+        self._namespace, self._name = called.key
+        self._call_id = new_call_id()
+        self._type, self._field = (
+            ("custom_tool_call", "input") if is_custom else ("function_call", "arguments")
+        )
+        self._decoder = _InputDecoder() if is_custom else None
+        self._sent: list[str] = []
+
+    def item(self, status: str) -> Json:
+        item = {"type": self._type, "id": self.id, "call_id": self._call_id, "name": self._name}
+        item |= {"namespace": self._namespace} if self._namespace else {}
+        return item | {self._field: "".join(self._sent), "status": status}
+
+    def add(self, fragment: str) -> Iterator[tuple[str, Json]]:
+        return self._send(self._decoder.add(fragment) if self._decoder else fragment)
+
+    def finish(self, arguments: str) -> Iterator[tuple[str, Json]]:
+        if self._decoder and not self._sent:
+            yield from self._send(_input_of(arguments))
+        name = {} if self._decoder else {"name": self._name}
+        yield f"{self._type}_{self._field}.done", {**name, self._field: "".join(self._sent)}
+
+    def _send(self, text: str) -> Iterator[tuple[str, Json]]:
+        if text:
+            self._sent.append(text)
+            yield f"{self._type}_{self._field}.delta", {"delta": text}
+
+
+def _builtin_call(kind: str, arguments: str, item_id: str) -> Json:
+    """The item for a whole call of one of `BUILTIN_TOOLS`, but for its status."""
+    builtin = BUILTIN_TOOLS[kind]
+    item = {"type": f"{kind}_call", "id": item_id, "call_id": new_call_id()}
+    own = {"execution": "client"} if kind == "tool_search" else {}
+    return {**item, **own, builtin.field: builtin.to_field(json.loads(arguments))}
+
+
+class _InputDecoder:
+    """Takes a custom tool's input out of the JSON of its arguments, while that comes."""
+
+    def __init__(self) -> None:
+        self._unread, self._has_begun = "", False
+
+    def add(self, fragment: str) -> str:
+        self._unread += fragment
+        if not self._has_begun and self._unread.startswith(_START_OF_INPUT):
+            self._unread, self._has_begun = self._unread.removeprefix(_START_OF_INPUT), True
+        if not (self._has_begun and (found := _WITHIN_STRING.match(self._unread))):
+            return ""
+        self._unread = self._unread[found.end() :]
+        return str(json.loads(f'"{found[0]}"'))
+
+
+def _input_of(arguments: str) -> str:
+    """With no grammar to hold it, a model may give the argument another name."""
+    values = json.loads(arguments)
+    value = values.get(INPUT, next(iter(values.values()), "") if len(values) < 2 else values)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -10,15 +10,20 @@ from pydantic import Field, PrivateAttr
 from tercet_engine import IMAGE, MAX_LOGPROBS, Tool
 from tercet_server.api.common.content import newest_user_message
 from tercet_server.api.common.conversation import ONE_REPLY, ConversationRequest, ToolReference
-from tercet_server.api.common.fields import DropNulls, Integer, NullsAsAbsent
+from tercet_server.api.common.fields import DropNulls, Integer, Many, NullsAsAbsent, validated
 from tercet_server.api.common.generation import Format
-from tercet_server.api.common.parsing import validated
 from tercet_server.api.common.rendering import Json, encode
 from tercet_server.api.common.transcript import Transcript
 from tercet_server.api.openai.responses.builtin_tools import BUILTIN_TOOLS
 from tercet_server.api.openai.responses.items import Item, Items
-from tercet_server.api.openai.responses.tools import FlatTools, ResponsesTool, name_of
-from tercet_server.api.openai.responses.updates import TextOptions, Update, tools_in_effect
+from tercet_server.api.openai.responses.tools import (
+    FlatTools,
+    ResponsesTool,
+    TextOptions,
+    Update,
+    name_of,
+    tools_in_effect,
+)
 from tercet_server.http.errors import ApiError, invalid, unsupported
 from tercet_server.requests.scope import GenerationInput
 from tercet_server.requests.store import Link, ResponseStore, StoredResponse
@@ -58,14 +63,14 @@ class ResponsesRequest(ConversationRequest):
     choosable = (*ConversationRequest.choosable, "namespace", *BUILTIN_TOOLS)
 
     input: Items = []
-    tools: Annotated[list[ResponsesTool], Field(fail_fast=True)] = []  # type: ignore[assignment]
+    tools: Many[ResponsesTool] = []  # type: ignore[assignment]
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
     generate: bool = True
     max_output_tokens: Integer | None = None
     text: TextOptions = TextOptions()
-    include: list[str] = Field([], fail_fast=True)
+    include: Many[str] = []
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     metadata: Annotated[dict[str, Any], DropNulls] = {}
     multi_agent: _MultiAgent = _MultiAgent()

@@ -1,19 +1,19 @@
-"""The Responses API's tools of every type, as the plain functions that a model knows."""
+"""The Responses API's tools, as the plain functions that a model knows, and updates to them."""
 
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import count
 from typing import Annotated, Any, Literal, NamedTuple
-
-from pydantic import Field
 
 from tercet_engine import Tool
 from tercet_server.api.common.content import required
-from tercet_server.api.common.conversation import INPUT, ToolFields, ToolReference
-from tercet_server.api.common.fields import AnyCase, NullsAsAbsent, unwrapped
+from tercet_server.api.common.conversation import INPUT, ReasoningOptions, ToolFields, ToolReference
+from tercet_server.api.common.fields import AlsoAccepts, AnyCase, Many, NullsAsAbsent, unwrapped
+from tercet_server.api.common.generation import Format
 from tercet_server.api.openai.responses.builtin_tools import BUILTIN_TOOLS
-from tercet_server.http.errors import unsupported
+from tercet_server.http.errors import invalid, unsupported
 
 BUILTIN = "builtin"
 """The namespace of the tools that have a type and no name."""
@@ -88,7 +88,7 @@ class _Member(ToolFields):
 
 
 class _ResponsesTool(_Member):
-    tools: Annotated[list[Annotated[_Member, unwrapped("function")]], Field(fail_fast=True)] = []
+    tools: Many[Annotated[_Member, unwrapped("function")]] = []
 
     def echo(self) -> dict[str, Any]:
         if self.type == "function":
@@ -144,7 +144,7 @@ def name_of(tool: ToolReference, param: str) -> tuple[str | None, str]:
     return BUILTIN, tool.type
 
 
-def members(tool: _ResponsesTool, param: str) -> Iterator[Defined]:
+def _members(tool: _ResponsesTool, param: str) -> Iterator[Defined]:
     """The tools of a namespace, or else this one."""
     if tool.type != "namespace":
         yield Defined(*name_of(tool, param), tool, param)
@@ -156,3 +156,74 @@ def members(tool: _ResponsesTool, param: str) -> Iterator[Defined]:
             member = member.model_copy(update={"description": description})
         place = f"{param}.tools[{index}]"
         yield Defined(namespace, name_of(member, place)[1], member, place)
+
+
+class TextOptions(NullsAsAbsent):
+    format: Format | None = None
+
+
+class _Entry(NullsAsAbsent):
+    definition: ResponsesTool | None = None
+    reference: ToolReference | None = None
+
+
+class _ToolChanges(NullsAsAbsent):
+    add: Many[_Entry] = []
+    remove: Many[ToolReference] = []
+    replace: Many[_Entry] | None = None
+
+
+def _list_as_additions(value: Any) -> Any:
+    return {"add": [{"definition": tool} for tool in value]} if isinstance(value, list) else value
+
+
+class Update(NullsAsAbsent):
+    """An item that changes a conversation's tools and settings, from its place in it onward."""
+
+    tools: Annotated[_ToolChanges, AlsoAccepts(_list_as_additions)] = _ToolChanges()
+    reasoning: ReasoningOptions = ReasoningOptions()
+    text: TextOptions = TextOptions()
+
+
+def tools_in_effect(given: Sequence[ResponsesTool], updates: Sequence[Update]) -> Iterator[Defined]:
+    """Of the changes to a tool, to its namespace and to all tools, the latest holds."""
+    added: dict[Key, Defined] = {}
+    changes: dict[Key, tuple[int, bool]] = {}  # when each was last turned on or off
+    restored: set[Key] = set()
+    time = count()
+    for update in (each.tools for each in updates):
+        if update.replace is not None:
+            changes[None, None] = next(time), False
+        for reference in update.remove:
+            changes[_key_of(reference)] = next(time), False
+        for entry in (*(update.replace or ()), *update.add):
+            if entry.definition:
+                for each in _members(entry.definition, "input"):
+                    added[each.key], changes[each.key] = each, (next(time), True)
+            elif entry.reference:
+                restored.add(key := _key_of(entry.reference))
+                changes[key] = next(time), True
+            else:
+                raise invalid("input: a tool to add needs a definition or a reference", "input")
+    own = (each for i, tool in enumerate(given) for each in _members(tool, f"tools[{i}]"))
+    defined = [*(each for each in own if each.key not in added), *added.values()]
+    for space, name in restored.difference(*map(_keys_of, defined)):
+        if space != BUILTIN:
+            raise invalid(f"input: {name or space!r:.60} is added, but is not a tool", "input")
+    # Unless the client runs a search, nothing would ever load the deferred tools.
+    defers = any(each.tool.type == "tool_search" and not each.tool.is_hosted for each in defined)
+    for each in defined:
+        at_first = -1, not (defers and each.tool.defer_loading)
+        _, is_on = max(changes.get(key, at_first) for key in _keys_of(each))
+        if is_on:
+            yield each
+
+
+def _key_of(reference: ToolReference) -> Key:
+    if reference.type == "namespace":
+        return required(reference.name, "input.tools.name"), None
+    return name_of(reference, "input.tools")
+
+
+def _keys_of(tool: Defined) -> Sequence[Key]:
+    return tool.key, (tool.namespace, None), (None, None)
