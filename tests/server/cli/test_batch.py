@@ -4,7 +4,6 @@ import json
 import resource
 import shutil
 import signal
-import subprocess
 import sys
 import time
 from contextlib import closing, contextmanager
@@ -102,7 +101,7 @@ def test_a_file_that_is_not_ours_is_left_alone_and_a_failed_load_is_an_error(tin
     (tmp_path / "in.jsonl").write_text(line("a", chat()))
     (tmp_path / "out.jsonl").write_text("my notes")
     files = "--input", tmp_path / "in.jsonl", "--output", tmp_path / "out.jsonl"
-    done = subprocess.run([*BATCH, tiny, *files], capture_output=True, text=True)
+    done = forking.run([*BATCH, tiny, *files])
     assert (done.returncode, "is not a batch's result" in done.stderr) == (1, True)
     assert (tmp_path / "out.jsonl").read_text() == "my notes"
     (tmp_path / "out.jsonl").unlink()

@@ -6,6 +6,8 @@ import socket
 import subprocess
 import sys
 
+from tests import forking
+
 CHAT = [sys.executable, "-m", "tercet_server", "chat", "--temperature", "0"]
 
 
@@ -13,8 +15,9 @@ def test_a_piped_conversation_keeps_its_history(smol_server):
     lines = "My name is Ada.\nWhat is my name?\n/new\nWhat is the capital of France?\n"
     url = f"http://127.0.0.1:{smol_server.port}/v1/"
     command = [*CHAT, "--url", url, "--max-tokens", "12"]
-    done = subprocess.run(command, input=lines, capture_output=True, text=True, check=True)
-    assert done.stdout.endswith("\nThe capital of France is Paris.\n")
+    assert forking.output_of(*command[1:], input=lines).endswith(
+        "\nThe capital of France is Paris.\n"
+    )
     first, second, third = smol_server.events("request")[-3:]
     assert second["prompt_tokens"] > first["prompt_tokens"] + first["completion_tokens"]
     assert third["prompt_tokens"] < second["prompt_tokens"]
@@ -38,7 +41,7 @@ def test_no_server_is_one_clear_line():
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         command = [*CHAT, "--port", str(closed.getsockname()[1])]
-        done = subprocess.run(command, input="", capture_output=True, text=True)
+        done = forking.run(command)
     assert done.returncode == 1
     assert done.stderr.endswith("is `tercet serve` running?\n")
     assert done.stderr.count("\n") == 1
@@ -47,7 +50,9 @@ def test_no_server_is_one_clear_line():
 def test_one_prompt_from_the_command_line_and_help(smol_server):
     def run(*words, piped):
         command = [*CHAT, "--port", str(smol_server.port), *words]
-        return subprocess.run(command, input=piped, capture_output=True, text=True, check=True)
+        done = forking.run(command, piped)
+        assert done.returncode == 0, done.stderr
+        return done
 
     assert run("What is the capital of France?", piped="/help").stdout.endswith("Paris.\n")
     assert "Rome" in run("What is the capital of", "-", piped="Italy?").stdout

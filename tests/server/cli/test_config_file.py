@@ -1,7 +1,6 @@
 """`--config`, and the flags' help."""
 
 import re
-import subprocess
 import sys
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from tercet_server.cli.flags import GROUPS
 from tercet_server.cli.settings import Settings, misspelt_variables, read_settings
 from tercet_server.cli.spelling import FROM_VLLM
 from tercet_server.models.settings import SettingsError
+from tests import forking
 
 
 @pytest.fixture
@@ -130,9 +130,9 @@ def test_help_groups_every_flag_and_vllms_names_get_a_hint():
     assert sorted(grouped) == sorted(Settings.model_fields)
     assert {*FROM_VLLM.values()} <= {*grouped}
     command = [sys.executable, "-m", "tercet_server", "serve"]
-    text = subprocess.check_output([*command, "--help"], text=True)
+    text = forking.output_of(*command[1:], "--help")
     assert re.search(r"\nSpeculative decoding:\n  --speculate METHOD", text)
-    done = subprocess.run([*command, "--max-model-len=9"], capture_output=True, text=True)
+    done = forking.run([*command, "--max-model-len=9"])
     assert (done.returncode, done.stderr.endswith("is --max-context\n")) == (1, True)
-    done = subprocess.run([*command, "-tp", "2"], capture_output=True, text=True)
+    done = forking.run([*command, "-tp", "2"])
     assert (done.returncode, done.stderr.endswith("is --tp\n")) == (1, True)

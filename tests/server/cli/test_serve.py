@@ -143,28 +143,36 @@ async def test_a_second_signal_exits_at_once(tiny):
             assert server.process.wait(30) == 128 + signal.SIGTERM
 
 
-HANG = """
-import runpy, sys, threading
+DELAYED = """
+import runpy, sys, time
 from tercet_engine.runtime.runner import ModelRunner
 
 launch = ModelRunner.launch
 
-def hang_once_all_decode(runner, plan):
-    if len(plan) == 3 and all(chunk.output for chunk in plan):
-        threading.Event().wait()
+def launch_late(runner, plan):
+    if {condition}:
+        time.sleep({seconds})
     launch(runner, plan)
 
-ModelRunner.launch = hang_once_all_decode
+ModelRunner.launch = launch_late
 del sys.argv[0]
 runpy.run_module(sys.argv[0], run_name="__main__")
 """
 
 
+def delayed(command, folder, seconds, condition):
+    """The command, with a wait before each step whose `plan` meets the condition."""
+    (script := folder / "delayed.py").write_text(
+        DELAYED.format(seconds=seconds, condition=condition)
+    )
+    return [sys.executable, script, *command[2:]]
+
+
 @BOTH
 async def test_a_hung_step_gives_every_request_an_error_and_a_failing_exit(command, tiny, tmp_path):
-    (script := tmp_path / "hang.py").write_text(HANG)
+    command = delayed(command, tmp_path, 999, "len(plan) == 3 and all(c.output for c in plan)")
     settings = {"TERCET_MODEL": str(tiny), "TERCET_STEP_TIMEOUT": "1"}
-    with forking.launch([sys.executable, script, *command[2:]], settings) as server:
+    with forking.launch(command, settings) as server:
         endings = await together(
             *(lambda t=t: ending(server.port, t, endless()) for t in TRANSPORTS)
         )
@@ -176,7 +184,9 @@ async def test_a_hung_step_gives_every_request_an_error_and_a_failing_exit(comma
 async def test_a_thousand_streams_hold_under_a_low_descriptor_limit(tmp_path):
     model = write_tiny_model(tmp_path, max_position_embeddings=2**18)
     limits = 256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    with forking.launch([*SERVE, model, "--max-running", "1"], max_descriptors=limits) as server:
+    # The long prompt is only to hold the one place, and need not keep the cores busy meanwhile.
+    command = delayed(SERVE, tmp_path, 0.2, "plan[0].request.max_tokens > 2")
+    with forking.launch([*command, model, "--max-running", "1"], max_descriptors=limits) as server:
         async with trio.open_nursery() as nursery:
             finished = []
 
