@@ -21,12 +21,15 @@ from tests.hub import first_served
 from tests.loops import LOOPS, use_loop
 from tests.support.launch import SERVE
 from tests.support.tiny_model import write_tiny_model
+from tests.threads import spare_threads
 from tests.vision import write_idefics3
 
 # Most tests compare replies exactly, which holds only on the CPU. So a GPU is hidden, and Triton
 # interprets its kernels, unless `make gpu-check` asks otherwise.
 if os.environ.setdefault("TEST_DEVICE", "cpu") == "cpu":
     os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+
+spare_threads()
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -80,6 +83,7 @@ def pytest_collection(session):
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(20_000)  # as a server does
         gc.enable()
 
 
@@ -87,8 +91,16 @@ def pytest_collection(session):
 def _cache_apart_from_the_users(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TERCET_CACHE_DIR", str(folder := tmp_path_factory.mktemp("cache")))
-        yield
+        yield folder
     shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _cache_without_tiny_models(_cache_apart_from_the_users):
+    """Every load lists the folder, so thousands of entries would slow each later test."""
+    for entry in _cache_apart_from_the_users.glob("prepared-models/*"):
+        if entry.stat().st_size < 2**20:
+            entry.unlink()
 
 
 @pytest.fixture(scope="session")

@@ -187,6 +187,7 @@ def _serve(tests):
     gc.disable()  # collections would only slow the imports
     for module in _PRELOADED:
         importlib.import_module(module)
+    importlib.import_module("tests.threads").spare_threads()  # only now, as it imports torch
     speed_up_interpreter()
     gc.freeze()
     gc.enable()

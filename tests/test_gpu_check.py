@@ -10,6 +10,7 @@ import pytest
 from bench import gpu_check
 from bench.gpu import wheels
 from tercet_kernels.gpu import tiles
+from tests import forking
 from tests.helpers import extended
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux only")
@@ -28,10 +29,17 @@ def check(*arguments):
         extended([], {None, 0.8, 0.9, 1.6, 2.2}, id="all"),
     ],
 )
-def test_every_stage_can_be_rehearsed(tmp_path, stages, expected_targets):
+def test_every_stage_can_be_rehearsed(tmp_path, monkeypatch, stages, expected_targets):
     table = tiles.TABLE.read_text()
-    done = check("--rehearse", "--out", tmp_path, *(["--stages", *stages] if stages else []))
-    assert done.returncode == 0, done.stdout[-5000:]
+    chosen = ["--stages", *stages] if stages else []
+    monkeypatch.setattr(sys, "argv", ["gpu_check", "--rehearse", "--out", str(tmp_path), *chosen])
+    # A fork has already imported pytest's plugins, and has hidden them from the garbage collector.
+    monkeypatch.setenv(
+        "PYTEST_ADDOPTS", "--assert=plain -W 'ignore:It looks like `register_random`'"
+    )
+    with forking.forks_in(gpu_check), pytest.raises(SystemExit) as ended:
+        gpu_check.main()
+    assert not ended.value.code
     assert [*json.loads((tmp_path / "stages.json").read_text())] == (stages or [*gpu_check.STAGES])
     lines = [line for path in tmp_path.glob("*.jsonl") for line in path.read_text().splitlines()]
     targets = {figure["target"] for figure in map(json.loads, lines)}
