@@ -7,6 +7,7 @@ import re
 import shlex
 import subprocess
 import sys
+from functools import partial, update_wrapper
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import bench.__main__
 import bench.common.contenders
 import tests.support.launch
-from bench import variants
+from bench import soak, variants
 from bench.common import cli
 from bench.common.contenders import ContenderError, open_contender
 from bench.common.limit import Limit, ModelCost
@@ -23,6 +24,7 @@ from bench.common.workloads import Workload
 from tercet_kernels.cpu.backend import CpuBackend
 from tercet_kernels.cpu.loading import cpu_variants
 from tests import forking
+from tests.support import floods
 from tests.support.launch import SERVE
 from tests.support.shapes import SHAPES
 from tests.support.tiny_model import TEMPLATE
@@ -193,10 +195,15 @@ def test_the_limit_counts_only_the_chosen_experts_and_the_window(tmp_path):
     assert speed("gemma3-1b", long) > 1.5 * speed("gemma3-1b", long, sliding_window=32_768)
 
 
-def test_a_short_soak():
+def test_a_short_soak(monkeypatch, capsys):
+    # Still more than the server has room for, or works on at once.
+    fewer = {floods.long_prompts: 40, floods.refused_bodies: 100, floods.new_schemas: 8}
+    fewer = {f: update_wrapper(partial(f, count=count), f) for f, count in fewer.items()}
+    monkeypatch.setattr(floods, "FLOODS", [fewer.get(flood, flood) for flood in floods.FLOODS])
     # Its server is not forked, as malloc reads the soak's settings only when a process starts.
-    few = "--requests", "1000", "--hang-ups", "0", "--log-requests", "0"
-    assert '"broken": []' in python("-m", "bench", "soak", *few)
+    with pytest.raises(SystemExit):
+        soak.main(requests=1000, hang_ups=0, log_requests=0)
+    assert json.loads(capsys.readouterr().out)["broken"] == []
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux only")

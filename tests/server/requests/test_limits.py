@@ -1,6 +1,8 @@
 """Deadlines, overload, and faults, as each transport's client sees them."""
 
 import time
+from contextlib import AsyncExitStack
+from functools import partial
 
 import pytest
 import trio
@@ -11,24 +13,28 @@ from tercet_server.api.openai.chat import ChatRequest
 from tercet_server.http.access import Caller
 from tercet_server.http.errors import ApiError
 from tercet_server.requests import scope as request_scope
-from tests.helpers import until
+from tests.helpers import together, until
 from tests.server.harness import answer, chat, endless, post, serving
 from tests.support.client import fetch, open_request
 from tests.support.transports import CHAT, TRANSPORTS, ending, pending
 
 
 @pytest.mark.parametrize("by_flag", [False, True])
-@pytest.mark.parametrize("transport", TRANSPORTS)
-async def test_a_deadline_returns_the_text_so_far(tiny, steps, transport, by_flag):
+async def test_a_deadline_returns_the_text_so_far(tiny, steps, by_flag):
     def dawdle(plan):
-        if len(steps.plans) == 6:
+        if len(plan[0].output) == 5:
             time.sleep(1.5)
 
-    steps.before = dawdle
-    async with serving(tiny, request_timeout=1.5 if by_flag else None) as server:
+    async def outcome(server, transport):
         body = endless(deadline_seconds=999 if by_flag else 1.5, logit_bias={"70": 100})
         text, reason = await ending(server.port, transport, body)
-        assert (len(text), reason, server.statistics.blocks_held) == (5, "deadline", 0)
+        return len(text), reason, server.statistics.blocks_held
+
+    steps.before = dawdle
+    async with AsyncExitStack() as stack:  # a server for each transport, so that they wait at once
+        start = partial(serving, tiny, request_timeout=1.5 if by_flag else None)
+        asks = [partial(outcome, await stack.enter_async_context(start()), t) for t in TRANSPORTS]
+        assert await together(*asks) == [(5, "deadline", 0)] * len(TRANSPORTS)
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
