@@ -29,7 +29,8 @@ class Cluster:
         with socket.create_server(("127.0.0.2", 0)) as free:
             port = free.getsockname()[1]
         self.address, self._cleanup = f"127.0.0.2:{port}", cleanup
-        self._start("--head", f"--port={port}", f"--temp-dir={folder}", "--include-dashboard=false")
+        head = "--head", "--no-monitor", "--include-dashboard=false"
+        self._start(*head, f"--port={port}", f"--temp-dir={folder}")
 
     def add_node(self):
         return self._start(f"--address={self.address}")
@@ -39,6 +40,7 @@ class Cluster:
         command += ["--num-cpus=1", "--num-gpus=0", "--object-store-memory=80000000"]
         command += [f"--node-ip-address={next(self._hosts)}", "--disable-usage-stats"]
         command += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
+        command += ["--include-log-monitor=false"]
         node = self._cleanup.enter_context(
             subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
         )

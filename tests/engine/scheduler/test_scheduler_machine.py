@@ -48,6 +48,10 @@ CLIENTS = [
 ]
 
 
+def survives_pickling(value):
+    return pickle.loads(pickle.dumps(value)) == value
+
+
 class Machine(RuleBasedStateMachine):
     def __init__(self, models, depth, seen):
         super().__init__()
@@ -126,6 +130,7 @@ class Machine(RuleBasedStateMachine):
                 request_id, prompt, cap, ends=ends, group=group, scores=scores, images=spans
             )
             request = replace(request, client=client)
+            assert survives_pickling(request)
             self.requests.append(request)
             self.expected.append(
                 (expected_reply(request, self.groups), expected_scores(request, self.groups))
@@ -166,7 +171,7 @@ class Machine(RuleBasedStateMachine):
         if plan:
             self.plans.append(plan)
             plan = self.speculation.add_drafts(self.plans)
-        assert pickle.loads(pickle.dumps(plan)) == plan
+        assert survives_pickling([chunk._replace(request=None) for chunk in plan])
         excess = sum(chunk.rows for chunk in plan) - (self.max_tokens or self.sizes["step_tokens"])
         if excess > 0:  # to finish an image
             assert any(
