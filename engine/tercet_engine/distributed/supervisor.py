@@ -1,25 +1,22 @@
-"""Starts a model's workers, here or through Ray. At any fault, the whole group is replaced."""
+"""Keeps a model's workers running. At any fault, the whole group is replaced."""
 
 import json
 import logging
 import math
 import socket
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
 import trio
 
-from tercet_engine.distributed import wire
-from tercet_engine.distributed.children import Children, open_children
 from tercet_engine.distributed.group import RemoteDevice, Worker, WorkerGroup
+from tercet_engine.distributed.launching import local_workers, ray_workers
 from tercet_engine.loading.memory.amounts import Reserved
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile
 from tercet_engine.runtime.bridge import Bridge
 from tercet_engine.runtime.commands import Resume
 from tercet_engine.types.errors import LoadError, WorkersLostError, leaves, one_line
-from tercet_engine.types.options import EngineOptions
 
 logger = logging.getLogger(__name__)
 
@@ -31,8 +28,6 @@ _MIN_HEARTBEAT_TIMEOUT = 4  # importing torch can hold up a worker's heartbeat f
 _STEPS_TO_START = 5  # in step timeouts: for the rendezvous, compiling and graph capture
 _LEAST_START_SECONDS = 30
 _CHECKS_PER_TIMEOUT = 4
-_MIN_PLACEMENT_SECONDS = 60  # a cluster may have to find another machine
-_CONNECTING_SECONDS = 10
 
 T = TypeVar("T")
 
@@ -68,29 +63,32 @@ class Supervisor:
             LoadError: if no group ever does.
         """
         with self.scope:
-            while True:
-                try:
-                    await self._hold_group(task_status)
-                except* Exception as group:
-                    faults = leaves(group)
-                load_errors = [fault for fault in faults if isinstance(fault, LoadError)]
-                if self._profile is None and load_errors:
-                    raise load_errors[0]
-                reasons = "; ".join(dict.fromkeys(map(one_line, faults)))
-                self._failures = 1 if self._has_served() else self._failures + 1
-                if self._failures > len(PAUSES):
-                    break
-                logger.warning("replacing the workers: %s", reasons)
-                await trio.sleep(PAUSES[self._failures - 1])
-            message = f"the workers failed {self._failures} times in a row; last, {reasons}"
-            if self._bridge is None:
-                raise LoadError(message) from faults[0]
-            self._bridge.fail(WorkersLostError(message))
+            await self._hold_groups(task_status)
+
+    async def _hold_groups(self, task_status: trio.TaskStatus[MemoryProfile]) -> None:
+        while True:
+            try:
+                await self._hold_group(task_status)
+            except* Exception as group:
+                faults = leaves(group)
+            load_errors = [fault for fault in faults if isinstance(fault, LoadError)]
+            if self._profile is None and load_errors:
+                raise load_errors[0]
+            reasons = "; ".join(dict.fromkeys(map(one_line, faults)))
+            self._failures = 1 if self._has_served() else self._failures + 1
+            if self._failures > len(PAUSES):
+                break
+            logger.warning("replacing the workers: %s", reasons)
+            await trio.sleep(PAUSES[self._failures - 1])
+        message = f"the workers failed {self._failures} times in a row; last, {reasons}"
+        if self._bridge is None:
+            raise LoadError(message) from faults[0]
+        self._bridge.fail(WorkersLostError(message))
 
     async def _hold_group(self, task_status: trio.TaskStatus[MemoryProfile]) -> None:
         """This ends only by raising, and by then the workers are gone."""
         options = self._options
-        launch = _ray_workers(options.ray, options) if options.ray else _local_workers(options.tp)
+        launch = ray_workers(options.ray, options) if options.ray else local_workers(options.tp)
         async with launch as workers:
             group = WorkerGroup(workers)
             logger.info("started %s", ", ".join(worker.name for worker in workers))
@@ -176,58 +174,3 @@ async def _within(seconds: float, what: str, work: Callable[[], T]) -> T:
     with trio.move_on_after(seconds):
         return await trio.to_thread.run_sync(work, abandon_on_cancel=True)
     raise WorkersLostError(f"they took over {seconds:.0f} s to {what}")
-
-
-@asynccontextmanager
-async def _local_workers(size: int) -> AsyncIterator[list[Worker]]:
-    async with open_children() as children:
-        started = [children.start("tercet_engine.distributed.worker", 2) for _ in range(size)]
-        yield [
-            Worker(f"worker {rank} (process {pid})", "127.0.0.1", rank, *connections)
-            for rank, (pid, connections) in enumerate(started)
-        ]
-
-
-@asynccontextmanager
-async def _ray_workers(address: str, options: EngineOptions) -> AsyncIterator[list[Worker]]:
-    """Ray's driver is a process of its own, as it would take over this one's signals and exit.
-
-    When that process ends, Ray takes back its actors and their placement group.
-    """
-    async with open_children() as children:
-        _, [driver] = children.start("tercet_engine.distributed.ray_driver", 1)
-        on_cpu = options.device == "cpu" or options.backend.startswith("cpu")
-        seconds = max(options.step_timeout, _MIN_PLACEMENT_SECONDS)
-        try:
-            device = "cpu" if on_cpu else options.device
-            driver.sendall(wire.frame((address, options.tp, device, options.threads, seconds)))
-            with trio.fail_after(2 * seconds):
-                await trio.lowlevel.wait_readable(driver)
-            addresses = wire.receive(driver)  # it comes in one write
-            if isinstance(addresses, LoadError):
-                raise addresses
-            workers = [await _connect(children, i, *each) for i, each in enumerate(addresses)]
-        except (OSError, trio.TooSlowError) as error:
-            raise WorkersLostError(f"Ray's workers did not start: {one_line(error)}") from error
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(_watch, driver)
-            yield workers
-            nursery.cancel_scope.cancel()
-
-
-async def _connect(
-    children: Children, rank: int, host: str, port: int, pid: int, key: bytes
-) -> Worker:
-    for _ in "calls", "heartbeat":
-        with trio.fail_after(_CONNECTING_SECONDS):
-            async with await trio.open_tcp_stream(host, port) as stream:
-                await stream.send_all(key)
-                children.sockets.append(socket.socket(fileno=socket.dup(stream.socket.fileno())))
-                children.sockets[-1].setblocking(True)
-    # Ray shows each worker only its own GPU.
-    return Worker(f"worker {rank} (process {pid} on {host})", host, 0, *children.sockets[-2:])
-
-
-async def _watch(driver: socket.socket) -> None:
-    await trio.lowlevel.wait_readable(driver)
-    raise WorkersLostError("Ray has lost a worker, or its cluster")

@@ -2,23 +2,20 @@
 
 import json
 import re
-from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import product
 
+from tercet_engine.formats.call_detection import call_format_of
 from tercet_engine.formats.known_formats import REASONING_TAGS
-from tercet_engine.formats.markup import INDEX, KEY, NAME, WORD, Splitter, words_of
+from tercet_engine.formats.markup import Splitter, words_of
 from tercet_engine.formats.parser import ReplyFormat
 from tercet_engine.formats.response_template import REASONING_FIELDS
 from tercet_engine.formats.samples import (
     ANSWER,
     ANSWERED,
     ARGUMENTS,
-    ASKED,
-    ASKED_AGAIN,
     NAMES,
-    SYSTEM,
     THOUGHT,
     TOOLS,
     Samples,
@@ -26,22 +23,13 @@ from tercet_engine.formats.samples import (
     result,
     say,
 )
-from tercet_engine.formats.tool_calls import KeywordArguments, ToolCallFormat, XmlArguments
+from tercet_engine.formats.tool_calls import ToolCallFormat
 from tercet_engine.formats.tools import Tools
 from tercet_engine.types.pieces import Text, ToolCall
 from tercet_engine.types.reasoning import AnswerTags, ReasoningTags
 
 _SIDES = {"begin", "start", "open", "prefix", "end", "close", "suffix"}
-_KEY_A, _KEY_B, _KEY_C, _ = ARGUMENTS
-_FIRST, _NUMBER, _, _LAST = map(str, ARGUMENTS.values())
-_ID = re.compile(r"call_sampleid(one|two)|\b(?=[0-9a-f]*\d)[0-9a-f]{9}\b")
-_ID_AFTER = f', "id": "{WORD}"'
-_JSON = re.compile(rf'\{{\s*"{_KEY_A}"\s*:.*"{_LAST}"\s*\}}', re.DOTALL)
-_KEYWORDS = re.compile(
-    rf"(?P<open>[({{])\s*{_KEY_A}(?P<assign>\s*[=:]\s*)(?P<quote>\S+?){_FIRST}(?P=quote)"
-    rf"(?P<separator>\s*,\s*){_KEY_B}.*{_LAST}(?P=quote)\s*(?P<close>[)}}])",
-    re.DOTALL,
-)
+*_, _LAST_VALUE = map(str, ARGUMENTS.values())
 
 
 class Detector:
@@ -134,7 +122,7 @@ class Detector:
         count = 1 if self._samples.rules.one_call_per_turn else 2
         turn, end = self._calls_turn(count)
         with suppress(ValueError):
-            found = _call_format_of(turn, self._splitter)
+            found = call_format_of(turn, self._splitter)
             parser = ReplyFormat(None, found, Tools(TOOLS)).parser()
             events = parser.feed(turn) + parser.finish(cut_off=False)
             expected = [ToolCall(name, json.dumps(ARGUMENTS)) for name in NAMES[:count]]
@@ -148,7 +136,7 @@ class Detector:
         turn = calling(*[ARGUMENTS] * count)
         before, name, after = self._samples.last_turn(turn).partition(NAMES[0])
         before = self._without_empty_answer(self._without_reasoning(self._own_part(before)))
-        calls, value, tail = (before.lstrip("\n") + name + after).rpartition(_LAST)
+        calls, value, tail = (before.lstrip("\n") + name + after).rpartition(_LAST_VALUE)
         # Some templates begin the next turn whatever comes before it.
         ends = {*self.end_tags, *self._splitter.tags(self.generation_prompt)}
         end = next((t for t in self._splitter.tags(tail) if t in ends and t not in calls), None)
@@ -156,7 +144,7 @@ class Detector:
         if end is None:
             # Some models end such a turn with the tag that opens the results.
             answered = self._samples.after_question(turn, *map(result, range(count)))
-            gap = answered.rpartition(_LAST)[2].partition(result()["content"])[0]
+            gap = answered.rpartition(_LAST_VALUE)[2].partition(result()["content"])[0]
             # An opening tag with an attribute, as in `<function=name>`, has another subject.
             end = self._first_foreign_tag(re.sub(r"</[^<>]*>", "", tail + gap), calls)
         return calls + value + (tail.partition(end)[0] if end else tail).rstrip(), end
@@ -178,129 +166,3 @@ def _subject(tag: str) -> tuple[str, ...]:
     """What an opening tag and its closing tag have in common."""
     words = tuple(word for word in re.findall(r"[^\W_]+", tag.lower()) if word not in _SIDES)
     return words or words_of(tag)
-
-
-def _call_format_of(turn: str, splitter: Splitter) -> ToolCallFormat:
-    """From one sample call or two. It raises `ValueError` if their syntax is not known."""
-    turn = _ID.sub(WORD, turn)
-    turn, optional_id = turn.replace(_ID_AFTER, ""), _ID_AFTER * (_ID_AFTER in turn)
-    turn = "".join(INDEX if piece in ("0", "1", "2") else piece for piece in splitter.split(turn))
-    first, rest = turn.split(NAMES[0], 1)
-    one, has_two, two = rest.replace(NAMES[0], NAME).partition(NAMES[1])
-    middle, arguments, after = _split_call(one, splitter)
-    last = _split_call(two.replace(NAMES[1], NAME), splitter)[2] if has_two else after
-    return ToolCallFormat(
-        first=first,
-        middle=middle,
-        between=after if has_two else None,
-        last=last,
-        arguments=arguments,
-        optional_id=optional_id,
-    )
-
-
-def _split_call(
-    text: str, splitter: Splitter
-) -> tuple[str, XmlArguments | KeywordArguments | None, str]:
-    """From after a tool's name: the markup before the arguments, their syntax, and the rest."""
-    if found := _JSON.search(text):
-        return text[: found.start()], None, text[found.end() :]
-    if found := _KEYWORDS.search(text):
-        quote = "" if found["quote"] in ('"', "'") else found["quote"]
-        brackets = found["open"] + found["close"]
-        keywords = KeywordArguments(brackets, found["assign"], found["separator"], quote)
-        return text[: found.start()], keywords, text[found.end() :]
-    return _split_xml(text, splitter)
-
-
-def _split_xml(text: str, splitter: Splitter) -> tuple[str, XmlArguments, str]:
-    marks = _KEY_A, _FIRST, _KEY_B, _NUMBER, _KEY_C, "(?:true|True)", _LAST
-    if not (found := re.fullmatch("(.*?)".join(["", *marks, ""]), text, re.DOTALL)):
-        raise ValueError
-    head, middle, gap, of_number, _, of_boolean, _, tail = (
-        re.sub("|".join(ARGUMENTS), KEY, part) for part in found.groups()
-    )
-    after = splitter.common_prefix(gap, tail)
-    before = splitter.common_suffix(head, gap.removeprefix(after))
-    if not (before.strip() and after.strip()):
-        raise ValueError
-    # Some formats name each value's type.
-    pairs = zip(splitter.split(of_number), splitter.split(of_boolean), strict=True)
-    json_middle = "".join(one if one == other else WORD for one, other in pairs)
-    separator = gap.removeprefix(after).removesuffix(before)
-    xml = XmlArguments(
-        before, middle, after, separator, None if json_middle == middle else json_middle
-    )
-    return head.removesuffix(before), xml, tail.removeprefix(after)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Delimiters:
-    """A template's tags, sorted by who may write them. Each may be a token, or plain text."""
-
-    turns: frozenset[str]
-    """The tags that open and end turns, and those around tool results."""
-    of_assistant: frozenset[str]
-    """Those of reasoning and of calls, which have a meaning within a turn."""
-    of_system: frozenset[str]
-    """Those too, and the ones that instructions about tools and thinking use."""
-    result_ends: frozenset[str]
-    plain_turns: frozenset[str]
-    """The tags of turns that are not tokens, such as Zephyr's `<|user|>`."""
-    labels: frozenset[str]
-    """If a turn needs no tag, a pattern for each text that opens one, such as `User:`."""
-
-
-def find_delimiters(
-    samples: Samples,
-    added_tokens: Collection[str],
-    reasoning: ReasoningTags | None,
-    reply_markup: str,
-    end_tags: Collection[str],
-) -> Delimiters:
-    """`reply_markup` is all that the model writes around its answer and its calls."""
-    splitter = Splitter(added_tokens)
-
-    def tags(*texts: str) -> frozenset[str]:
-        return frozenset(tag for text in texts for tag in splitter.tags(text))
-
-    gaps = _gaps(samples.after_question(ANSWERED, ASKED_AGAIN))
-    to_answer, to_user, *_ = *gaps, ""
-    around_system = _gaps(samples.render([SYSTEM, ASKED]))[:-1]
-    turn = calling({}) if samples.writes_calls else ANSWERED
-    before, _, after = samples.after_question(turn, result()).partition(result()["content"])
-    to_result, from_result = _gaps(before)[-1], _gaps(after)[0]
-
-    thought = reasoning[:2] if reasoning else ()
-    inner = tags(reply_markup, *thought)
-    # Templates write `<think>` in a turn's header. A closing of several tags is a header itself.
-    headers = tags(*gaps, *end_tags) - tags(*(text for text in thought if len(tags(text)) == 1))
-    results = tags(to_result, from_result) - inner - headers
-    system = tags(*around_system) - inner
-    # Where results are within a user's turn, their own tags open no turn.
-    within_turn = results if tags(to_user) & headers <= tags(to_result) else frozenset()
-    instructions = tags(samples.prompt_with_tools) - system
-    plain = (headers - inner).difference(added_tokens)
-    is_untagged = to_user and not (tags(to_answer) & headers and tags(to_user) & headers)
-    labelled = (to_answer, to_user, *around_system[:1]) if is_untagged else ()
-    labels = (_label(splitter.after_tags(gap), "\n" in to_answer) for gap in labelled)
-    return Delimiters(
-        turns=headers | results | system,
-        of_assistant=inner - headers,
-        of_system=(inner | within_turn | instructions) - headers,
-        result_ends=tags(from_result) & results,
-        # Beside tokens, a plain tag in a system prompt is only part of its prose.
-        plain_turns=(plain and plain | system | (results - within_turn)).difference(added_tokens),
-        labels=frozenset(filter(None, labels)),
-    )
-
-
-def _gaps(prompt: str) -> list[str]:
-    """What the template wrote around the samples' texts."""
-    return re.split(r"sample_\w+", prompt)
-
-
-def _label(gap: str, begins_line: bool) -> str | None:
-    label = gap.strip().rpartition("\n")[2]
-    is_distinct = re.search(r"\w", label) and re.search(r"[^\w\s]", label)  # not just a word
-    return "^" * begins_line + re.escape(label) if is_distinct else None

@@ -4,12 +4,10 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from tercet_engine.formats.markup import INDEX, KEY, NAME, WORD, words_of
-
-_json = partial(json.dumps, ensure_ascii=False)
 
 
 class XmlArguments(NamedTuple):
@@ -122,3 +120,7 @@ class ToolCallFormat:
         arguments = [part or "" for part in self.arguments or ()]
         own = self.first, self.middle, self.between or "", self.last
         return " ".join([*own, *arguments, *self.other_firsts, *self.other_middles])
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

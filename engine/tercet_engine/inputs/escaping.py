@@ -14,7 +14,7 @@ from itertools import groupby
 from typing import Any, TypeAlias
 
 from tercet_engine.formats.chat import Chat, Message
-from tercet_engine.formats.detection import Delimiters
+from tercet_engine.formats.delimiters import Delimiters
 from tercet_engine.formats.history import with_parsed_calls
 from tercet_engine.formats.tools import Tool
 from tercet_engine.types.errors import InvalidRequestError

@@ -218,6 +218,8 @@ def _load(source: Path | tokenizers.Tokenizer, config: Mapping[str, Any]) -> Tok
 
 def _byte_alphabet() -> dict[str, bytes]:
     """Byte-level vocabularies write a printable byte as itself, and the rest from U+0100 on."""
-    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    in_order = sorted(range(256), key=lambda byte: chr(byte) not in letters)
-    return {letter: bytes([byte]) for letter, byte in zip(letters, in_order, strict=True)}
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = [byte for byte in range(256) if byte not in printable]
+    letters = {chr(byte): byte for byte in printable}
+    letters |= {chr(256 + index): byte for index, byte in enumerate(others)}
+    return {letter: bytes([byte]) for letter, byte in letters.items()}

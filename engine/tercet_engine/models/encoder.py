@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import torch
 
@@ -20,8 +20,13 @@ from tercet_kernels.interface import Backend, EncoderOperations
 
 Inputs: TypeAlias = Sequence[Sequence[int]]
 """A value for each token of each input."""
-PackedTokens: TypeAlias = tuple[Sequence[int], torch.Tensor | None]
-"""The `token_ids` and the `embeddings` of a `Batch`."""
+
+
+class PackedTokens(NamedTuple):
+    """The fields of a `Batch` that say what its rows are."""
+
+    token_ids: Sequence[int]
+    embeddings: torch.Tensor | None = None
 
 
 class InputLayer(Protocol):
@@ -54,7 +59,7 @@ class TokenEmbeddings:
         self._table, self._scale = Embedding(root, module, root.hidden), root.arch.embedding_scale
 
     def pack(self, inputs: Inputs, token_types: Inputs, *, reverse: bool) -> PackedTokens:
-        return [*chain.from_iterable(inputs)], None
+        return PackedTokens([*chain.from_iterable(inputs)])
 
     def __call__(self, step: Step) -> Rows:
         return self._table(step, self._scale)

@@ -6,7 +6,8 @@ Groups with the same window have the same life cycle, so one manager has all the
 from collections.abc import Callable
 from operator import itemgetter
 
-from tercet_engine.scheduler.blocks import Allocation, BlockHashes, BlockPool
+from tercet_engine.scheduler.block_hashes import BlockHashes
+from tercet_engine.scheduler.blocks import Allocation, BlockPool
 from tercet_engine.scheduler.capacity import max_window_blocks
 
 

@@ -1,12 +1,8 @@
 """The pool of blocks that every kind of cache draws on, and the prefix cache over it."""
 
-from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-from hashlib import blake2b
 from typing import TypeAlias
-
-from tercet_engine.types.plan import Request
 
 Allocation: TypeAlias = tuple[int, ...]
 """Blocks that are allocated, shared and evicted together. The pool knows it by its first block."""
@@ -155,41 +151,3 @@ class BlockPool:
         if low != (held[0] in self._low):
             self._low ^= {held[0]}
             self._low_held += len(held) if low else -len(held)
-
-
-class BlockHashes:
-    """A sequence's keys in the prefix cache: the hash of each full block, computed on demand."""
-
-    def __init__(self, request: Request, tokens: list[int], block_size: int) -> None:
-        self.request = request
-        self._tokens = tokens
-        self.block_size = block_size
-        self._hashes: list[bytes] = []
-
-    def __getitem__(self, index: int) -> bytes:
-        # Each hash covers the one before, so it names a whole prefix. It is a cryptographic one
-        # because a collision would show one client's context to another.
-        while len(self._hashes) <= index:
-            start = len(self._hashes) * self.block_size
-            end = start + self.block_size
-            tokens = array("q", self._tokens[start:end]).tobytes()
-            for span, key in self.request.extra_keys:
-                if span.start < end and start < span.stop:
-                    tokens += key
-            parent = self._hashes[-1] if self._hashes else self._root()
-            self._hashes.append(blake2b(parent + tokens, digest_size=16).digest())
-        return self._hashes[index]
-
-    def block_key(self, index: int, window: int | None) -> bytes:
-        """The key of a block of keys and values, for the layers with this sliding window."""
-        return b"window %d:%b" % (window, self[index]) if window else self[index]
-
-    def state_key(self, boundary: int) -> bytes:
-        """The key of the recurrent state after this many blocks."""
-        return b"state:" + self[boundary - 1]
-
-    def _root(self) -> bytes:
-        """All that must agree, beside the tokens, for two requests to share a prefix."""
-        client = self.request.client
-        scope = self.request.adapter, client.tenant, client.cache_salt
-        return blake2b(ascii(scope).encode(), digest_size=16).digest()

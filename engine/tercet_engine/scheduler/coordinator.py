@@ -9,8 +9,9 @@ last, and those already hit.
 
 from collections import Counter
 
+from tercet_engine.scheduler.block_hashes import BlockHashes
 from tercet_engine.scheduler.block_tables import FullAttentionManager, SlidingWindowManager
-from tercet_engine.scheduler.blocks import Allocation, BlockHashes, BlockPool
+from tercet_engine.scheduler.blocks import Allocation, BlockPool
 from tercet_engine.scheduler.recurrent_state import SNAPSHOT_INTERVAL, RecurrentStateManager
 from tercet_engine.types.plan import CacheGroups
 

@@ -5,67 +5,15 @@ weight. The next request to start is of the tenant with the lowest, and of its u
 """
 
 import math
-from bisect import bisect_left, insort
 from collections.abc import Container, Iterator, Mapping
-from operator import attrgetter
-from typing import Generic, TypeVar
+from typing import Generic
 
-from tercet_engine.scheduler.sequence import SequenceState
+from tercet_engine.scheduler.client_queue import ClientQueue, Entry
 from tercet_engine.types.client import Client
-from tercet_engine.types.encoding import QueuedInput
-
-Entry = TypeVar("Entry", bound=SequenceState | QueuedInput)
-
-_order = attrgetter("request.client.priority", "arrival")
 
 # A running reply counts as this many more tokens. So a client with none running goes first, and
 # when several replies end together, one client does not replace them all.
 _TOKENS_PER_REPLY = 64
-
-
-class _ClientQueue(Generic[Entry]):
-    """One client's, by priority and then by arrival. Finding the first is quick among many.
-
-    A group is the `n` replies of one request. Each request runs one reply before any runs two.
-    """
-
-    def __init__(self) -> None:
-        self._by_group: dict[int, list[Entry]] = {}
-        self._heads: list[Entry] = []  # the first of each group
-
-    def add(self, entry: Entry) -> None:
-        group = self._by_group.setdefault(entry.request.group, [])
-        insort(group, entry, key=_order)
-        if group[0] is entry:
-            if len(group) > 1:
-                _remove(self._heads, group[1])
-            insort(self._heads, entry, key=_order)
-
-    def remove(self, entry: Entry) -> None:
-        group = self._by_group[entry.request.group]
-        if _remove(group, entry) == 0:
-            _remove(self._heads, entry)
-            if group:
-                insort(self._heads, group[0], key=_order)
-            else:
-                del self._by_group[entry.request.group]
-
-    def first(self, running: Mapping[int, int], skipped: Container[int]) -> Entry | None:
-        """Both arguments are by group."""
-        candidates = []
-        for head in self._heads:
-            if head.request.group in skipped:
-                continue
-            if head.request.group not in running:
-                return head
-            candidates.append(head)
-        return min(candidates, key=lambda head: running[head.request.group], default=None)
-
-
-def _remove(ordered: list[Entry], entry: Entry) -> int:
-    index = bisect_left(ordered, _order(entry), key=_order)
-    del ordered[index]
-    return index
 
 
 class _Share(Generic[Entry]):
@@ -76,7 +24,7 @@ class _Share(Generic[Entry]):
         self.max_running: float = math.inf
         self.tokens = 0.0
         self.running = self.waiting = 0
-        self.queue = _ClientQueue[Entry]()  # a user's
+        self.queue = ClientQueue[Entry]()  # a user's
         self.children: dict[str, _Share[Entry]] = {}
         self.backlogged: dict[_Share[Entry], None] = {}  # children, in the order for ties
         self.floor = 0.0

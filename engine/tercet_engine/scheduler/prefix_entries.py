@@ -4,8 +4,8 @@ from bisect import bisect
 from collections.abc import Iterable, Set
 from itertools import accumulate
 
+from tercet_engine.scheduler.block_hashes import BlockHashes
 from tercet_engine.scheduler.block_tables import window_start
-from tercet_engine.scheduler.blocks import BlockHashes
 from tercet_engine.scheduler.recurrent_state import SNAPSHOT_INTERVAL
 from tercet_engine.types.plan import CacheGroups, Request
 

@@ -8,7 +8,8 @@ as a snapshot without a copy.
 from collections import deque
 from collections.abc import Collection
 
-from tercet_engine.scheduler.blocks import Allocation, BlockHashes, BlockPool
+from tercet_engine.scheduler.block_hashes import BlockHashes
+from tercet_engine.scheduler.blocks import Allocation, BlockPool
 
 SNAPSHOT_INTERVAL = 8
 """In blocks. A prompt that diverges anywhere finds a snapshot this far back, if memory allows."""

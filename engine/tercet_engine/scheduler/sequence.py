@@ -3,7 +3,8 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from tercet_engine.scheduler.blocks import BlockHashes, BlockPool
+from tercet_engine.scheduler.block_hashes import BlockHashes
+from tercet_engine.scheduler.blocks import BlockPool
 from tercet_engine.scheduler.coordinator import CacheCoordinator
 from tercet_engine.types.plan import CacheGroups, Chunk, Request, TokenView
 

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tercet_engine.checkpoints.sentence_modules import SavedPrompts
+from tercet_engine.checkpoints.saved_prompts import SavedPrompts
 from tercet_engine.inputs.limits import MAX_CHARACTERS_PER_TOKEN, check_ids, too_long
 from tercet_engine.inputs.tokenizer import in_batches
 from tercet_engine.runtime.lease import OpenLease

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from tercet_engine.inputs.escaping import BREAK, TokenEscaper
 from tercet_engine.inputs.limits import MAX_CHARACTERS_PER_TOKEN
-from tercet_engine.inputs.renderer import ChatTemplate
+from tercet_engine.inputs.template import ChatTemplate
 from tercet_engine.inputs.tokenizer import Tokenizer, in_batches
 from tercet_engine.tasks.document_windows import PairLimits
 from tercet_engine.types.encoding import Tokens

@@ -7,7 +7,7 @@ import pytest
 from sentence_transformers import SentenceTransformer
 
 from tercet_engine import InvalidRequestError, open_engine
-from tercet_engine.checkpoints.sentence_modules import SavedPrompts
+from tercet_engine.checkpoints.saved_prompts import SavedPrompts
 from tercet_engine.models.embedders.pooling import POOLINGS
 from tests.engine.tasks.models import FAMILIES, texts, update, write_embedder
 

@@ -12,6 +12,7 @@ from tercet_engine.checkpoints.gguf.configs import restate_config
 from tercet_engine.checkpoints.gguf.files import read_gguf
 from tercet_engine.checkpoints.gguf.metadata import Metadata
 from tercet_engine.checkpoints.gguf.tokenizer import GgufVocabulary
+from tercet_engine.checkpoints.gguf.views import views_of
 from tercet_engine.checkpoints.gguf.weights import GgufWeights
 from tercet_engine.checkpoints.weights.safetensors import Weights
 from tercet_engine.types.errors import CancelCheck, LoadError, as_load_error
@@ -56,7 +57,7 @@ class GgufCheckpoint:
     def weights(self, names: Mapping[str, str]) -> Weights:
         """`names` is the family's, for the parts of Llama's tensor names."""
         with as_load_error(self._invalid):
-            weights = GgufWeights(self._file, self.config, self.check_cancelled)
+            weights = GgufWeights(views_of(self._file, self.config), self.check_cancelled)
         return weights.renamed(lambda name: ".".join(names.get(n, n) for n in name.split(".")))
 
     def _quantization(self) -> dict[str, Any] | None:

@@ -93,7 +93,7 @@ class _Embeddings:
         embeddings += self._types[types]
         embeddings += self._positions[positions]
         order = starts + lengths.repeat(lengths) - 1 - offsets if reverse else rows
-        return (-1 - order).tolist(), torch.from_numpy(embeddings)
+        return PackedTokens((-1 - order).tolist(), torch.from_numpy(embeddings))
 
     def __call__(self, step: Step) -> Rows:
         return self._norm(step, step.ops.input_features(0, self._width))

@@ -7,7 +7,19 @@ from typing import Any
 from tercet_engine.checkpoints.configs import check_settings, read_config
 from tercet_engine.checkpoints.weights.quantization import read_quantization_config
 from tercet_engine.models.architecture import Architecture
-from tercet_engine.models.families import deepseek, gemma, glm, gpt_oss, lfm2, llama, qwen3
+from tercet_engine.models.families import (
+    deepseek,
+    gemma,
+    glm,
+    gpt_oss,
+    internlm,
+    lfm2,
+    llama,
+    mistral,
+    qwen3,
+    qwen3_5,
+    qwen4,
+)
 from tercet_engine.types.errors import LoadError
 
 Family = Callable[[Any], Architecture]
@@ -16,7 +28,7 @@ Family = Callable[[Any], Architecture]
 FAMILIES: dict[str, Family] = {
     "llama": llama.llama,
     "phi3": llama.phi3,
-    "mistral": llama.mistral,
+    "mistral": mistral.mistral,
     "qwen2": qwen3.qwen2,
     "qwen2_vl_text": qwen3.qwen2,
     "qwen2_5_vl_text": qwen3.qwen2,
@@ -24,19 +36,19 @@ FAMILIES: dict[str, Family] = {
     "qwen3_moe": qwen3.qwen3,
     "glm": glm.glm,
     "glm4": glm.glm,
-    "internlm2": llama.internlm2,
+    "internlm2": internlm.internlm2,
     "smollm3": llama.smollm3,
     "granite": llama.granite,
-    "ministral3": llama.ministral3,
-    "mixtral": llama.mixtral,
+    "ministral3": mistral.ministral3,
+    "mixtral": mistral.mixtral,
     "qwen3_vl": qwen3.qwen3_vl,
     "qwen3_vl_moe": qwen3.qwen3_vl,
-    "qwen3_next": qwen3.qwen3_5,
-    "qwen3_5_text": qwen3.qwen3_5,
-    "qwen3_5_moe_text": qwen3.qwen3_5,
-    "qwen4_text": qwen3.qwen4,
-    "qwen4_moe_text": qwen3.qwen4,
-    "qwen4_moe": qwen3.qwen4,
+    "qwen3_next": qwen3_5.qwen3_5,
+    "qwen3_5_text": qwen3_5.qwen3_5,
+    "qwen3_5_moe_text": qwen3_5.qwen3_5,
+    "qwen4_text": qwen4.qwen4,
+    "qwen4_moe_text": qwen4.qwen4,
+    "qwen4_moe": qwen4.qwen4,
     "gemma3_text": gemma.gemma3,
     "gemma4_text": gemma.gemma4,
     "gpt_oss": gpt_oss.gpt_oss,

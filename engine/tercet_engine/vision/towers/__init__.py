@@ -8,10 +8,11 @@ from collections.abc import Mapping
 from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.types.errors import LoadError, as_load_error
 from tercet_engine.vision.towers.base import VisionTower
+from tercet_engine.vision.towers.gemma3 import Gemma3
 from tercet_engine.vision.towers.gemma4 import Gemma4
+from tercet_engine.vision.towers.idefics3 import Idefics3
 from tercet_engine.vision.towers.internvl import InternVL, InternVLChat
 from tercet_engine.vision.towers.qwen3_vl import Qwen3VL
-from tercet_engine.vision.towers.siglip import Gemma3, Idefics3
 
 __all__ = ["VisionTower", "find_tower"]
 
