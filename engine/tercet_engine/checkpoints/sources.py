@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 AnyCheckpoint: TypeAlias = "Checkpoint | GgufCheckpoint"
 
 _DEFAULT_QUANTIZATION = "Q4_K_M"  # on the Hub, as in llama.cpp
-_SAMPLES = 256
+_SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 
 def open_checkpoint(model: str, options: EngineOptions, check: CancelCheck) -> AnyCheckpoint:
@@ -67,9 +67,10 @@ def fingerprint(files: list[Path]) -> bytes:
     digest = blake2b()
     for path in files:
         with path.open("rb") as file:
-            for place in range(_SAMPLES):
-                file.seek(path.stat().st_size * place // _SAMPLES)
-                digest.update(file.read(4096))
+            size = path.stat().st_size
+            for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
+                file.seek(start)
+                digest.update(file.read(_SAMPLE_BYTES))
     return digest.digest()
 
 
