@@ -34,9 +34,11 @@ find_package(Threads REQUIRED)
 find_package(nanobind CONFIG REQUIRED)
 
 set(sources module hardware processor self_check pool batch program program_inputs program_rows
-  program_products program_attention program_mixing router routes sampling)
+  program_products program_attention program_mixing router routes sampling screen compress)
 list(TRANSFORM sources REPLACE ".+" "${src}/\\0.cpp")
 nanobind_add_module(_native NOMINSIZE ${sources})
+# As one file, they parse the standard headers only once.
+set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads)
 install(TARGETS _native LIBRARY DESTINATION ${package})

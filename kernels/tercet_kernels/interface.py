@@ -81,6 +81,8 @@ class Batch:
     visible_ends: Sequence[int] = ()
     """For each row, where the tokens end that it sees in bidirectional attention: after the row,
     or after its image, which ends in the same span. Empty if every row is causal."""
+    top_logits: int = 0
+    """If not 0, only this many of a row's highest logits must be exact. The rest may be lower."""
 
     def sampled_rows(self) -> list[int]:
         ends = zip(accumulate(span.length for span in self.spans), self.spans, strict=True)
@@ -435,6 +437,8 @@ class Backend(Protocol):
     dtype: torch.dtype
     asynchronous: bool
     """Whether a step and its sampling return before they have run, so that steps can overlap."""
+    compresses: bool = False
+    """Whether bfloat16 weights take 12 bits, and `lm_head` adds a screen."""
 
     def matrix(self, weight: Weight, bias: torch.Tensor | None = None) -> Matrix:
         """Copy in a `[outputs, inputs]` weight, for `linear` and `embed`."""
@@ -444,6 +448,13 @@ class Backend(Protocol):
 
     def stack(self, weights: Iterable[Weight], biases: torch.Tensor | None = None) -> Stack:
         """Copy in weights of one shape and format. `biases` is `[matrices, outputs]`."""
+
+    def lm_head(self, matrix: Matrix, cached: Callable[[Callable[[], Stack]], Stack]) -> Matrix:
+        """A matrix for `linear` that may gain from `Batch.top_logits`, at a cost in memory.
+
+        `cached(make)` gives what `make` returns, or what it did in an earlier load.
+        """
+        return matrix
 
     def constant(self, values: torch.Tensor) -> torch.Tensor:
         """Copy in a small tensor, such as a norm's weight, as float32 or int32."""

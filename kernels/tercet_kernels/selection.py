@@ -11,6 +11,7 @@ from tercet_kernels.reference.backend import ReferenceBackend
 logger = logging.getLogger(__name__)
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+_KV_DTYPES = {"int8": "cpu", "fp8": "triton"}  # the backend that has each
 _AMPERE = (8, 0)
 
 
@@ -22,7 +23,7 @@ def choose_backend(
     threads: int,
     *,
     exact: bool = False,
-    fp8_kv: bool = False,
+    kv_dtype: str = "auto",
 ) -> Backend:
     """Each of the three names may be "auto". `stored_dtype` is the checkpoint's dtype."""
     family = "cpu" if name.startswith("cpu-") else name
@@ -41,30 +42,37 @@ def choose_backend(
     if family == "cpu" and not fits_cpu:
         raise BackendError("the cpu backend computes in bfloat16 on the CPU; use reference instead")
     if family == "cpu" or (family == "auto" and fits_cpu and cpu_variants()):
-        _check_triton_options("cpu", exact=False, fp8_kv=fp8_kv)  # it is always exact
-        return cpu_backend(name if "-" in name else None, threads)
+        _check_kv_dtype("cpu", kv_dtype)  # it is always exact
+        return cpu_backend(name if "-" in name else None, threads, int8_kv=kv_dtype == "int8")
 
     reason = None
     if family == "triton" or (family == "auto" and device.type == "cuda"):
         if not (reason := _why_not_triton(device, dtype)):
             from tercet_kernels.gpu.backend import TritonBackend
 
-            return TritonBackend(device, dtype, exact=exact, fp8_kv=fp8_kv)
+            _check_kv_dtype("triton", kv_dtype)
+            return TritonBackend(device, dtype, exact=exact, fp8_kv=kv_dtype == "fp8")
         if family == "triton":
             raise BackendError(f"the triton backend is not available: {reason}")
     elif family == "auto" and fits_cpu:
         reason = why_missing()
-    _check_triton_options("reference", exact=exact, fp8_kv=fp8_kv)
+    _check_kv_dtype("reference", kv_dtype)
+    if exact:
+        raise BackendError(
+            "--exact is not supported on the reference backend, which this model gets"
+        )
     if reason:
         precision = str(dtype).removeprefix("torch.")
         logger.warning("running on the slow path, reference in %s: %s", precision, reason)
     return ReferenceBackend(device, dtype)
 
 
-def _check_triton_options(name: str, *, exact: bool, fp8_kv: bool) -> None:
-    if exact or fp8_kv:
-        flag = "--exact" if exact else "--kv-cache-dtype fp8"
-        raise BackendError(f"{flag} is not supported on the {name} backend, which this model gets")
+def _check_kv_dtype(name: str, kv_dtype: str) -> None:
+    if (needed := _KV_DTYPES.get(kv_dtype, name)) != name:
+        raise BackendError(
+            f"--kv-cache-dtype {kv_dtype} is not supported on the {name} backend, which this model "
+            f"gets; it is for {needed}"
+        )
 
 
 def _why_not_triton(device: torch.device, dtype: torch.dtype) -> str | None:

@@ -63,6 +63,11 @@ async def test_so_is_a_quantized_models_reply(tiny, quantize):
     await check_invariance(tiny, cpu_variants()[0], requests, small_cache=320, quantize=quantize)
 
 
+async def test_so_is_a_reply_from_an_int8_cache(tiny):
+    requests = make_requests(9, max_tokens=100)
+    await check_invariance(tiny, cpu_variants()[0], requests, 320, kv_cache_dtype="int8")
+
+
 async def test_so_is_a_real_models_reply(smol):
     await check_invariance(smol, cpu_variants()[0], make_requests(3, 48), small_cache=144)
 

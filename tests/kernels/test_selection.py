@@ -103,7 +103,11 @@ def test_triton_on_a_cpu_needs_the_interpreter_and_not_bfloat16(monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "options", "flag"),
-    [("cpu", {"fp8_kv": True}, "--kv-cache-dtype fp8"), ("reference", {"exact": True}, "--exact")],
+    [
+        ("cpu", {"kv_dtype": "fp8"}, "--kv-cache-dtype fp8"),
+        ("reference", {"kv_dtype": "int8"}, "--kv-cache-dtype int8"),
+        ("reference", {"exact": True}, "--exact"),
+    ],
 )
 def test_an_option_that_a_backend_cannot_follow_is_refused(name, options, flag):
     with pytest.raises(BackendError, match=f"{flag} is not supported on the {name} backend"):

@@ -17,14 +17,16 @@ CHUNK_TOKENS = 512
 
 
 def scorer(
-    model: str, backend_name: str, bits: int | None, dtype: str = "auto"
+    model: str, backend_name: str, bits: int | None, dtype: str = "auto", kv_dtype: str = "auto"
 ) -> Callable[[list[int]], torch.Tensor]:
     """Returns a function from tokens to next-token logits, over the second half of the tokens.
 
     The last position is left out, as in llama.cpp.
     """
     checkpoint = open_checkpoint(model, EngineOptions(), lambda: None)
-    backend = choose_backend(backend_name, "auto", dtype, "bfloat16", available_cores())
+    backend = choose_backend(
+        backend_name, "auto", dtype, "bfloat16", available_cores(), kv_dtype=kv_dtype
+    )
     shape = read_architecture(checkpoint.config)
     decoder = load_decoder(shape, checkpoint.weights(shape.names), backend, CHUNK_TOKENS, bits)
     layout, length = backend.cache_layout(decoder.cache_specs), CHUNK_TOKENS // BLOCK_SIZE

@@ -50,7 +50,7 @@ class _DiskCache:
             return load(None)
         from tercet_engine.disk_cache.packed_weights import PackedWeights  # it needs the extension
 
-        decoder = load(packed := PackedWeights(folder, self._key))
+        decoder = load(packed := PackedWeights(folder, digest(self._key, backend.compresses)))
         if not packed.is_warm and self._hash() == self._key:  # or the files have changed meanwhile
             packed.save(self._checkpoint.check_cancelled)
         return decoder

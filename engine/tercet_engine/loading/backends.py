@@ -12,7 +12,9 @@ from tercet_engine.loading.machine import available_cores, physical_cores
 from tercet_engine.loading.spec import Placement
 from tercet_engine.types.errors import LoadError
 from tercet_engine.types.options import EngineOptions
+from tercet_kernels.cpu.loading import cpu_variants
 from tercet_kernels.cpu.topology import Core
+from tercet_kernels.cpu.variants import compresses
 from tercet_kernels.interface import Backend, BackendError
 from tercet_kernels.selection import choose_backend
 
@@ -46,6 +48,14 @@ def wants_gpu(options: EngineOptions) -> bool:
     return options.device.partition(":")[0] == "cuda"
 
 
+def will_compress(options: EngineOptions) -> bool:
+    """`Backend.compresses`, for our own decoder, with no backend opened."""
+    if wants_gpu(options) or options.dtype not in ("auto", "bfloat16"):
+        return False
+    is_default = options.backend in ("auto", "cpu")
+    return any(map(compresses, cpu_variants()[:1] if is_default else [options.backend]))
+
+
 def open_backend(checkpoint: AnyCheckpoint, options: EngineOptions, where: Placement) -> Backend:
     first = (device := options.device).partition(":")[2]
     if wants_gpu(options) and (first or "0").isdecimal():
@@ -58,7 +68,7 @@ def open_backend(checkpoint: AnyCheckpoint, options: EngineOptions, where: Place
         backend = choose_backend(
             *(options.backend, device, dtype, stored_dtype, threads),
             exact=options.exact,
-            fp8_kv=options.kv_cache_dtype == "fp8",
+            kv_dtype=options.kv_cache_dtype,
         )
     except BackendError as error:
         raise LoadError(str(error)) from error

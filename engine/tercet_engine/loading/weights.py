@@ -155,7 +155,9 @@ class _GeneratorWeights:
         layout = None
         if isinstance(arch, Architecture):
             footprint = footprint_of(arch, self._checkpoint, placement.shard)
-            size = footprint.weight_bytes(backend.dtype, options.weight_bits)
+            size = footprint.weight_bytes(
+                backend.dtype, options.weight_bits, compresses=backend.compresses
+            )
             layout = backend.cache_layout(footprint.cache_specs)
             ranks, threads = placement.shard.size, choose_threads(options, placement)
             sizes = footprint.parameters * ranks, size * ranks

@@ -98,10 +98,17 @@ class Builder:
         biased: bool = False,
         min_bits: int = 4,
         is_table: bool = False,
+        screened: bool = False,
     ) -> Projection:
         """Modules fused into one matmul: replicated, or column-parallel if `rows` is a shard."""
         source = WeightSource(
-            modules, inputs, rows, biased=biased, min_bits=min_bits, is_table=is_table
+            modules,
+            inputs,
+            rows,
+            biased=biased,
+            min_bits=min_bits,
+            is_table=is_table,
+            screened=screened,
         )
         return self._loader.projection(self._placed(source))
 

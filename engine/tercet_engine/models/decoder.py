@@ -37,9 +37,11 @@ class Decoder:
         self._shard, self._has_adapters = root.shard, has_adapters
         # Tied embeddings may be stored under either name.
         stored_as_head = arch.tied_embeddings and not root.has(f"{_EMBEDDINGS}.weight")
-        self._embedding = Embedding(root, _HEAD if stored_as_head else _EMBEDDINGS, arch.hidden)
+        tied, screened = arch.tied_embeddings, _is_worth_screening(arch)
+        module = _HEAD if stored_as_head else _EMBEDDINGS
+        self._embedding = Embedding(root, module, arch.hidden, screened=tied and screened)
         # The largest matrices load first, while there is room for their temporaries.
-        head = self._embedding if arch.tied_embeddings else Embedding(root, _HEAD, arch.hidden)
+        head = self._embedding if tied else Embedding(root, _HEAD, arch.hidden, screened=screened)
         self._head = head.projection
         self._layers = []
         for index, layer in enumerate(arch.layers):
@@ -109,6 +111,15 @@ def load_decoder(
     for adapter in adapters:
         adapter.check_all_taken()
     return decoder
+
+
+def _is_worth_screening(arch: Architecture) -> bool:
+    """If the head is a tenth of a usual model, whose layers each have 12 * hidden**2 weights.
+
+    A soft cap can round distinct logits to the same value, so the highest would not be enough.
+    """
+    is_large = arch.vocabulary >= 1.5 * len(arch.layers) * arch.hidden
+    return is_large and arch.logit_scale > 0 and not arch.logit_softcap
 
 
 def _has_own_head(loader: CheckpointLoader) -> bool:

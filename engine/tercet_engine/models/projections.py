@@ -42,6 +42,8 @@ class WeightSource(NamedTuple):
     """Its place, if the module is one tensor for all the experts."""
     is_table: bool = False
     """Whether it has a row for each token."""
+    screened: bool = False
+    """Whether it is an LM head that is worth a screen."""
 
     def own_shape(self, shard: Shard) -> tuple[int, int]:
         outputs = sum(self.modules.values()) if self.rows is None else len(self.rows)
@@ -61,6 +63,8 @@ class Projection:
     lora: tuple[Stack, Stack] | None = None  # every adapter's A, and every adapter's B
     gather: tuple[Shard, Sequence[int]] | None = None
     """Each rank's input width, if an `order` spans the ranks and so needs an all-gather first."""
+    table: Matrix = None
+    """For `embed`, if it has a row for each token."""
 
     def __call__(self, step: Step, x: Rows) -> Rows:
         ops = step.ops
@@ -141,7 +145,12 @@ class CheckpointLoader:
         matmuls = self.cache.get(lambda: [*self._matmuls(source)])
         is_permuted = matmuls[0].order is not None
         gather = (self.shard, source.split) if source.split and is_permuted else None
-        return Projection(matmuls, self._stacked_lora(self._lora(source)), gather)
+        lora, table = self._stacked_lora(self._lora(source)), matmuls[0].matrix
+        if source.screened and not lora:
+            matmuls = [
+                matmuls[0]._replace(matrix=self.backend.lm_head(table, self.cache.get_stack))
+            ]
+        return Projection(matmuls, lora, gather, table)
 
     def stack(self, sources: Sequence[WeightSource]) -> Stack:
         layouts = set()

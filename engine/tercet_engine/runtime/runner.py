@@ -7,7 +7,7 @@ from itertools import accumulate, compress, pairwise
 from tercet_engine.grammar.matchers import GrammarMatchers
 from tercet_engine.runtime.device import Device, translate_oom
 from tercet_engine.runtime.image_rows import merge_input_embeddings, rope_positions, visible_ends
-from tercet_engine.runtime.sampling_rows import forced_row, sampling_row
+from tercet_engine.runtime.sampling_rows import forced_row, sampling_row, top_logits
 from tercet_engine.types.plan import Chunk, ChunkResult, Failure, Plan, StepResult, Token, TokenView
 from tercet_kernels.interface import Batch, PendingTokens, Sample, Samples, Span
 
@@ -36,7 +36,8 @@ class ModelRunner:
     def launch(self, plan: Plan) -> None:
         token_ids = [token_id for chunk in plan for token_id in (*chunk.token_ids, *chunk.drafts)]
         spans = [Span(c.start, c.rows, c.tables, c.logit_rows, c.state, c.saves) for c in plan]
-        batch = Batch(token_ids, spans, None, self._pending_tokens(plan, spans), _adapters(plan))
+        pending, top = self._pending_tokens(plan, spans), top_logits(plan)
+        batch = Batch(token_ids, spans, None, pending, _adapters(plan), top_logits=top)
         if any(chunk.request.input_embeddings for chunk in plan):
             batch = replace(
                 batch,

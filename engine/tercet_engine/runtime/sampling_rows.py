@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from tercet_engine.formats.chat_format import is_reasoning_after
 from tercet_engine.inputs.sampling import keyed_bits
-from tercet_engine.types.plan import Request, TokenView
+from tercet_engine.types.plan import Plan, Request, TokenView
 from tercet_engine.types.reasoning import ThinkingBudget
 from tercet_engine.types.sampling import BANNED, TokenRules
 from tercet_kernels.interface import SamplingRow
@@ -53,6 +53,21 @@ def sampling_row(request: Request, output: TokenView) -> SamplingRow:
         history = [*request.prompt, *output.to_list()] if needs_history else ()
         row.bias = biases_after(history, rules, row.bias, is_first=not position)
     return row
+
+
+def top_logits(plan: Plan) -> int:
+    """How many of a row's highest logits can decide a token of this step, or 0 if any can."""
+    most = 0
+    for request in (chunk.request for chunk in plan if chunk.logit_rows):
+        sampling = request.sampling
+        top = 1 if sampling.is_greedy else min(sampling.top_k or 0, _MAX_TOP_K)
+        penalized = sampling.presence_penalty or sampling.frequency_penalty
+        penalized = penalized or sampling.repetition_penalty not in (None, 1)
+        biased = sampling.logit_bias or sampling.min_tokens or request.token_rules
+        if top <= 0 or penalized or biased or request.grammar or sampling.logprobs is not None:
+            return 0
+        most = max(most, top)
+    return most
 
 
 def biases_after(

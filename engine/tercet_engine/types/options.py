@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 Quantization = Literal["int8", "int4"]
+KVCacheDtype = Literal["auto", "int8", "fp8"]
 SpecialTokens = Literal["auto", "parse", "text"]
 """What becomes of a special token's text in a chat.
 
@@ -68,8 +69,8 @@ class CommonOptions(StrictNumbers):
     """`cpu`, `cuda` or `cuda:N`."""
     dtype: str = "auto"
     """`bfloat16`, `float16` or `float32`."""
-    kv_cache_dtype: Annotated[Literal["auto", "fp8"], BeforeValidator(normalize_keyword)] = "auto"
-    """On `triton`, `fp8` halves the KV cache's size, with some loss of quality."""
+    kv_cache_dtype: Annotated[KVCacheDtype, BeforeValidator(normalize_keyword)] = "auto"
+    """`int8` on `cpu`, or `fp8` on `triton`, halves the KV cache, with some loss of quality."""
     exact: bool = False
     """On `triton`, make a reply independent of whatever else is running, as it is on `cpu`."""
     speculate: Annotated[Literal["off", "ngram"], BeforeValidator(normalize_keyword)] = "off"

@@ -45,7 +45,9 @@ def _usable_variants() -> list[str]:
     return variants
 
 
-def cpu_backend(name: str | None, threads: int, dtype: torch.dtype = torch.bfloat16) -> Backend:
+def cpu_backend(
+    name: str | None, threads: int, dtype: torch.dtype = torch.bfloat16, *, int8_kv: bool = False
+) -> Backend:
     """The named variant, or the preferred one."""
     if reason := why_missing():
         raise BackendError(f"the cpu backend is not available: {reason}")
@@ -54,4 +56,4 @@ def cpu_backend(name: str | None, threads: int, dtype: torch.dtype = torch.bfloa
         raise BackendError(f"this machine cannot run {name}; it can run {', '.join(variants)}")
     from tercet_kernels.cpu.backend import CpuBackend
 
-    return CpuBackend(name or variants[0], threads, dtype)
+    return CpuBackend(name or variants[0], threads, dtype, int8_kv=int8_kv)

@@ -1,7 +1,6 @@
 """Packs a weight into the panel layout of `Matrix` in `src/kernels.h`."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -10,25 +9,32 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from tercet_kernels.cpu._native import PANEL, STRIP, Format, Matrix, ScaleType
+from tercet_kernels.cpu._native import PANEL, STRIP, Format, Matrix, Processor, ScaleType
 from tercet_kernels.cpu.memory import Arena
 from tercet_kernels.interface import Weight
-from tercet_kernels.quantized import Quantized, scales_with_nans
+from tercet_kernels.quantized import Quantized
 
 
 class PackedMatrix(Matrix):
     """It keeps what it was made from, so that it can be saved."""
 
     def __init__(self, format: str, inputs: int, outputs: int, tensors: Sequence[Any]) -> None:
-        """`tensors` has the words, the bias, and those of `Quantized.scale_tensors`."""
+        """`tensors` has the words, the bias, the codebooks, and `Quantized.scale_tensors`."""
         self.format, self.tensors = format, tensors
-        words, bias = (None if each is None else each.numpy() for each in tensors[:2])
-        scales = [None if each is None else _typed(each) for each in tensors[2:]]
-        super().__init__(Format[format], inputs, outputs, cast(Any, words), bias, scales)
+        words, bias, codebooks = (None if each is None else each.numpy() for each in tensors[:3])
+        scales = [None if each is None else _typed(each) for each in tensors[3:]]
+        super().__init__(Format[format], inputs, outputs, cast(Any, words), bias, scales, codebooks)
 
 
 def pack(
-    chunks: Iterable[Weight], outputs: int, bias: Tensor | None, arena: Arena, dtype: torch.dtype
+    chunks: Iterable[Weight],
+    outputs: int,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    arena: Arena,
+    processor: Processor,
+    *,
+    compresses: bool,
 ) -> PackedMatrix:
     """Each chunk of rows but the last must be whole panels. They keep the temporaries small."""
     panels, done = -(-outputs // PANEL), 0
@@ -46,15 +52,19 @@ def pack(
             if whole is not None and each is not None:
                 whole[own] = each
     format = chunk.format if isinstance(chunk, Quantized) else _name_of(dtype)
-    return PackedMatrix(format, chunk.shape[1], outputs, [words, bias, *scales])
+    inputs, codebooks = chunk.shape[1], None
+    has_codebooks = format == "fp8" or (format == "bfloat16" and compresses)
+    if has_codebooks and (written := processor.compress(Format[format], inputs, words.numpy())):
+        codebooks = torch.frombuffer(written, dtype=torch.int32)
+        if format == "bfloat16":
+            format = "compressed"
+            words = arena.shrink(words, *words.shape[:2], words.shape[2] * 3 // 4, STRIP)
+    return PackedMatrix(format, inputs, outputs, [words, bias, codebooks, *scales])
 
 
 def _words(weight: Weight, dtype: torch.dtype) -> Tensor:
     if isinstance(weight, Quantized):
-        codes = weight.codes.flatten(1)
-        if weight.format == "fp8":  # the kernel takes a word's even bytes, and then its odd ones
-            codes = codes.unflatten(1, (-1, 2, 2)).mT.flatten(1)
-        return codes.contiguous().view(torch.int32)
+        return weight.codes.flatten(1).contiguous().view(torch.int32)
     weight = weight.to(dtype).clone(memory_format=torch.contiguous_format)
     has_half_word = weight.shape[1] * dtype.itemsize % 4
     return (functional.pad(weight, (0, 1)) if has_half_word else weight).view(torch.int32)
@@ -68,7 +78,6 @@ def _scales(weight: Weight) -> list[Tensor | None]:
 
     if not isinstance(weight, Quantized):
         return [None] * 5
-    weight = replace(weight, scales=scales_with_nans(weight)) if weight.format == "fp8" else weight
     return [None if each is None else by_panel(each) for each in weight.scale_tensors]
 
 

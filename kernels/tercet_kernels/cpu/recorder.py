@@ -12,6 +12,7 @@ import torch
 
 from tercet_kernels.cpu import _native
 from tercet_kernels.cpu.memory import Arena
+from tercet_kernels.cpu.screening import ScreenedHead
 from tercet_kernels.interface import (
     Activation,
     Batch,
@@ -159,7 +160,11 @@ class Recorder:
     def rope(self, x: Buffer, rotations: Buffer) -> Buffer:
         return self._append(self._program.rope, x.rows, rotations.rows, like=x)
 
-    def linear(self, x: Buffer, matrix: _native.Matrix) -> Buffer:
+    def linear(self, x: Buffer, matrix: _native.Matrix | ScreenedHead) -> Buffer:
+        if isinstance(matrix, ScreenedHead):
+            self.matrices += matrix
+            width = matrix.head.outputs
+            return self._append(self._program.screened_linear, x.rows, *matrix, like=x, width=width)
         self.matrices.append(matrix)
         return self._append(self._program.linear, x.rows, matrix, like=x, width=matrix.outputs)
 
@@ -277,6 +282,7 @@ class Recorder:
                 batch.adapters,
                 batch.rope_positions,
                 batch.visible_ends,
+                batch.top_logits,
             )
             return first_rows(sampled if only_sampled else len(batch.token_ids))
 

@@ -1,4 +1,4 @@
-"""Ranks the kernels' variants for a processor. Nothing is timed, so like machines reply alike."""
+"""Ranks the kernels' variants for a processor. Nothing is timed, so equal machines reply alike."""
 
 from collections.abc import Collection
 
@@ -24,3 +24,8 @@ def preferred_variants(vendor: str, features: Collection[str]) -> list[str]:
         variants.remove("avx512bf16")
         variants.insert(variants.index("avx512vnni") + 1, "avx512bf16")
     return variants
+
+
+def compresses(backend: str) -> bool:
+    """Whether it keeps bfloat16 in 12 bits. Without a byte shuffle, that would be much slower."""
+    return backend.startswith("cpu-") and backend != "cpu-portable"

@@ -10,7 +10,7 @@ from tercet_engine.models.decoder import load_decoder
 from tercet_engine.models.families.registry import read_architecture
 from tercet_engine.models.shard import UNSHARDED
 from tercet_kernels.cpu.loading import cpu_backend
-from tercet_kernels.cpu.memory import Arena
+from tercet_kernels.cpu.packing import pack
 from tests.engine.checkpoints.weights.test_quantization import FORMATS
 from tests.engine.models.families import rewrite
 from tests.support.tiny_model import write_tiny_model
@@ -37,7 +37,7 @@ def write(folder, format, settings):
 def estimate(folder, bits=None):
     checkpoint = Checkpoint(str(folder))
     footprint = footprint_of(read_architecture(checkpoint.config), checkpoint, UNSHARDED)
-    return footprint.weight_bytes(torch.bfloat16, bits)
+    return footprint.weight_bytes(torch.bfloat16, bits, compresses=cpu_backend(None, 1).compresses)
 
 
 @pytest.fixture
@@ -46,14 +46,15 @@ def allocated(monkeypatch):
         checkpoint, backend = Checkpoint(str(folder)), cpu_backend(None, 1, torch.bfloat16)
         tensors.clear()
         load_decoder(read_architecture(checkpoint.config), checkpoint.weights({}), backend, 8, bits)
-        return pytest.approx(sum(tensor.nbytes for tensor in tensors), rel=0.03)
+        return pytest.approx(sum(each.nbytes for each in tensors if each is not None), rel=0.03)
 
-    def zeros(*arguments, **options):
-        tensors.append(allocate(*arguments, **options))
-        return tensors[-1]
+    def packed(*arguments, **options):
+        matrix = pack(*arguments, **options)
+        tensors.extend(matrix.tensors)
+        return matrix
 
-    tensors, allocate = [], Arena.zeros
-    monkeypatch.setattr(Arena, "zeros", zeros)
+    tensors = []
+    monkeypatch.setattr("tercet_kernels.cpu.backend.pack", packed)
     return load
 
 
@@ -86,3 +87,11 @@ def test_the_config_tells_before_the_download(tmp_path, allocated, format, setti
     expected = allocated(folder := write(tmp_path, format, settings))
     (folder / "model.safetensors").unlink()
     assert estimate(folder) == expected
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_compression_and_the_heads_screen_are_counted(tmp_path, allocated, tied):
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "vocab_size": 4096}
+    folder = write_tiny_model(tmp_path, tie_word_embeddings=tied, **sizes)
+    assert estimate(folder) == allocated(folder)
+    assert estimate(folder, 8) == allocated(folder, 8)

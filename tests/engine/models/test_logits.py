@@ -60,3 +60,5 @@ def test_a_quantized_real_model_stays_close(smol, smol_folder):
     exact, int8, int4 = (scorer(smol, "cpu", bits)(tokens) for bits in (None, 8, 4))
     assert 0 < divergence(exact, int8) < 0.004
     assert 0.004 < divergence(exact, int4) < 0.25
+    int8_cache = scorer(smol, "cpu", None, kv_dtype="int8")(tokens)
+    assert 0 < divergence(exact, int8_cache) < divergence(exact, int8)

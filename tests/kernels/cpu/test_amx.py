@@ -75,7 +75,7 @@ def test_tiles_that_fail_the_self_check_are_not_offered(tiles, caplog, kind):
 
 @pytest.mark.parametrize("format", products.FORMATS)
 def test_products_are_exact_and_do_not_depend_on_their_task(amx, tiles, format):
-    kind = BFLOAT16 if format in ("bfloat16", "FP8") else INT8
+    kind = BFLOAT16 if format in ("bfloat16", "compressed", "FP8") else INT8
     tiles.take_product_count(kind)
     products.assert_products_are_exact(amx, format)
     assert tiles.take_product_count(kind) > 0

@@ -14,7 +14,15 @@ import torch
 from tercet_kernels.cpu.backend import CpuBackend
 from tercet_kernels.cpu.variants import preferred_variants
 from tests.kernels.cases import LAYOUTS, assert_picks_match
-from tests.kernels.cpu import test_attention, test_encoders, test_formats, test_recurrent
+from tests.kernels.cpu import (
+    test_attention,
+    test_compression,
+    test_encoders,
+    test_formats,
+    test_int8_cache,
+    test_recurrent,
+    test_screening,
+)
 from tests.kernels.cpu.emulation import products
 from tests.kernels.cpu.emulation.remote import SOURCES, build_driver, running_in
 from tests.kernels.cpu.test_attention import (  # noqa: F401
@@ -87,6 +95,20 @@ def test_attention_matches_whatever_the_chunks(cpu, alone, reference, name):
     test_attention.test_each_kind_matches_whatever_the_chunks_threads_and_old_bits(
         cpu, alone, reference, name
     )
+
+
+def test_compressed_weights_are_exact_with_their_exceptions(cpu):
+    test_compression.test_every_weight_comes_back_bit_for_bit(cpu)
+    test_compression.assert_products_are_those_of_16_bits(cpu.name, 1, [1, 2, 3, 4, 9])
+
+
+def test_an_int8_cache_matches_whatever_the_chunks(cpu, reference):
+    case = test_attention.CASES["window and sinks"]()
+    test_int8_cache.assert_matches_whatever_the_chunks(cpu.name, reference, case)
+
+
+def test_a_screened_head_has_the_whole_heads_highest_logits(cpu):
+    test_screening.test_the_highest_logits_are_the_whole_heads(cpu, "near ties")
 
 
 def test_span_attention_matches_whatever_the_batch(cpu, float32, reference):

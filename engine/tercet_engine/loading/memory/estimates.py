@@ -11,7 +11,7 @@ from tercet_engine.checkpoints import hub
 from tercet_engine.checkpoints.checkpoint import Checkpoint, OnlyGgufError
 from tercet_engine.checkpoints.sentence_modules import is_encoder
 from tercet_engine.checkpoints.sources import AnyCheckpoint, absolute_name, open_checkpoint
-from tercet_engine.loading.backends import wants_gpu
+from tercet_engine.loading.backends import wants_gpu, will_compress
 from tercet_engine.loading.encoder_weights import encoder_bytes
 from tercet_engine.loading.memory.amounts import Estimate, device_id
 from tercet_engine.loading.memory.budget import overhead
@@ -70,7 +70,9 @@ def _generator_bytes(
     specs: Sequence[CacheSpec]
     if isinstance(arch, Architecture):
         footprint = footprint_of(arch, checkpoint, Shard(0, options.tp))
-        size = footprint.weight_bytes(stand_in.dtype, options.weight_bits)
+        size = footprint.weight_bytes(
+            stand_in.dtype, options.weight_bits, compresses=will_compress(options)
+        )
         specs = footprint.cache_specs
     else:
         size, specs = arch.weight_bytes(stand_in.dtype), _usual_cache(arch.config.get_text_config())

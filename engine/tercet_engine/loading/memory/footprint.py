@@ -35,6 +35,8 @@ _CODES = (".qweight", ".weight_packed", ".weight", "_blocks", "")  # the last tw
 _UNQUANTIZED = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
 _DECODERS = ("model.", "model.language_model.", "language_model.model.")
 _MAX_SUGGESTED_RANKS = 128
+_COMPRESSED_BITS = 12
+_SCREEN_BITS = 9  # an int8 copy, with a scale and a bound for each group
 
 
 class Footprint:
@@ -48,16 +50,20 @@ class Footprint:
         self._stored_bits = 0.0  # of the matrices that stay as the checkpoint has quantized them
         # The others' parameters, which `--quantize` rounds, by `min_bits` and their FP8 bits if any
         self._floats = Counter[tuple[int, float | None]]()
-        self.parameters = 0
+        self.parameters = self._screened = 0
         self.cache_specs = Decoder(Builder(arch, self, shard, context=1)).cache_specs
 
-    def weight_bytes(self, dtype: torch.dtype, bits: int | None) -> int:
+    def weight_bytes(self, dtype: torch.dtype, bits: int | None, *, compresses: bool) -> int:
+        """`compresses` is the backend's. Nearly every matrix of a trained model allows that."""
+        float_bits = _COMPRESSED_BITS if compresses else 8 * dtype.itemsize
+
         def size(min_bits: int, fp8_bits: float | None) -> float:
             width = max(bits or 16, min_bits)
-            return bits_per_weight(width) if width < 16 else fp8_bits or 8 * dtype.itemsize
+            return bits_per_weight(width) if width < 16 else fp8_bits or float_bits
 
         floats = sum(count * size(*kind) for kind, count in self._floats.items())
-        return int(self._stored_bits + floats) // 8
+        screen = self._screened * _SCREEN_BITS if compresses and not bits else 0
+        return int(self._stored_bits + floats + screen) // 8
 
     def has(self, name: str) -> bool:
         return True
@@ -84,6 +90,7 @@ class Footprint:
                 self._stored_bits += part * bits
             else:
                 self._floats[source.min_bits, bits] += part
+                self._screened += part if source.screened and not bits else 0
         self.parameters += count
         return Projection([])
 

@@ -5,15 +5,24 @@ from tercet_engine.models.step import Rows, Step
 
 
 class Embedding:
-    def __init__(self, builder: Builder, module: str, width: int, stored_rows: int = 0) -> None:
+    def __init__(
+        self,
+        builder: Builder,
+        module: str,
+        width: int,
+        stored_rows: int = 0,
+        screened: bool = False,
+    ) -> None:
         """`stored_rows` is for a table that is longer than the vocabulary."""
         rows = builder.shard.own_rows(builder.arch.vocabulary)
         # The logits are sensitive to these weights, so they keep 8 bits.
         modules = {module: stored_rows or builder.arch.vocabulary}
-        self.projection = builder.linear(modules, width, rows, min_bits=8, is_table=True)
+        self.projection = builder.linear(
+            modules, width, rows, min_bits=8, is_table=True, screened=screened
+        )
         self._first_token = int(rows[0]) if builder.shard.size > 1 else None
         self._width = width
 
     def __call__(self, step: Step, scale: float, image_token: int | None = None) -> Rows:
-        x = step.ops.embed(self.projection.matmuls[0].matrix, scale, self._first_token, image_token)
+        x = step.ops.embed(self.projection.table, scale, self._first_token, image_token)
         return step.all_reduce(x, self._width)

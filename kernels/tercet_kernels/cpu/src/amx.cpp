@@ -130,24 +130,30 @@ struct Bfloat16Tiles : FloatWeights<TileMath> {
   }
 };
 
-// FP8 codes are stored in whole groups, so a widened slice is whole tiles.
-struct Fp8Tiles : Bfloat16Tiles {
-  static_assert(kGroup == 2 * kDepth);
-
+template <Format F>
+struct CompressedTiles : Bfloat16Tiles {
   static INLINE void add_matmul(int rows, const Input* first, const WeightSlice& slice,
                                 float (*sums)[kPanel]) {
+    constexpr int kSliceWords = word_count(kSlice, F);
     const LeftTiles<Input> left(first, rows);
-    Fp8Weights::Widened widened;
-    SliceScales scales;
-    Fp8Weights::widen(slice, left.count == 1, widened);
-    scales.read(slice, kSlice, 0);
-    Prefetcher prefetcher(slice.strips, left.count == 1 ? 0 : Fp8Weights::kWords,
+    // One tile of rows is so quick that the decoding does all the prefetching.
+    const bool is_short = left.count == 1;
+    DecodedSlice decoded;
+    const auto ahead = Lookahead::share(slice.strips, kSliceWords, 0, is_short, 1, 2 * kOctets);
+    decode_slice<F>(slice, ahead, decoded);
+    const int words = ceil_div(slice.inputs, kOctet) * kOctet / 2, missing = -words & (kDepth - 1);
+    for (int column = 0; missing && column < slice.columns; column += kStrip)
+      memset(decoded.at(column, words), 0, missing * kStrip * sizeof(Pair));
+    Prefetcher prefetcher(slice.strips, is_short ? 0 : kSliceWords,
                           steps_of(left.count, slice.columns));
     for (int tile = 0, row = 0; row < rows; tile += 2, row += 2 * left.height) {
-      alignas(64) float products[2 * kMaxTileHeight][kPanel];
-      multiply_pair(left, tile, widened.strips(), slice, *products, false, prefetcher);
-      Fp8Weights::add_scaled(lesser(2 * left.height, rows - row), slice.columns, products, scales,
-                             sums + row);
+      if constexpr (CompressedWeights<F>::kScaled) {
+        alignas(64) float products[2 * kMaxTileHeight][kPanel];
+        multiply_pair(left, tile, decoded.strips(), slice, *products, false, prefetcher);
+        add_scaled_products(lesser(2 * left.height, rows - row), slice, products, sums + row);
+      } else {
+        multiply_pair(left, tile, decoded.strips(), slice, sums[row], true, prefetcher);
+      }
     }
   }
 };
@@ -160,12 +166,11 @@ struct IntegerTiles {
   using Input = typename IntegerWeights<F>::Input;
   using PartDots = uint32_t[kMaxTileHeight][kPanel];
   static constexpr int kParts = Input::Group::kParts, kDepth = kQuads / kParts;
-  static_assert(Input::Group::kDigits == 1);
 
   // A part is the inputs that share a weight's scale.
   template <int Columns>
   static INLINE void multiply(const Input* left, Strips bytes, int part, PartDots dots) {
-    load_tile<kLeftTile>(*left->groups[part / kParts].digits + part % kParts * 4 * kDepth,
+    load_tile<kLeftTile>(left->groups[part / kParts].values + part % kParts * 4 * kDepth,
                          sizeof(Input));
     repeat<Columns / kStrip>([&](auto strip) {
       constexpr int kSums = decltype(strip)::value, kRight = kRightTile + kSums % 2;
@@ -190,7 +195,7 @@ struct IntegerTiles {
     }
     for (int row = 0; row < rows; ++row) {
       const auto& x = left[row].groups[part / kParts];
-      const Bits start = Bits{} + x.starting_sums[part % kParts][0];
+      const Bits start = Bits{} + x.starting_sums[part % kParts];
       const Floats x_scale = splat(x.scale), x_sum = splat(x.sum);
       UNROLL for (int v = 0; v < kVectors; ++v) {
         const Ints dot = (Ints)(load_bits(dots[row] + v * kLanes) + start);
@@ -254,8 +259,8 @@ void integer_linear(const Matrix& matrix, int first, int columns, const PackedIn
 
 template <class Weights>
 void use_float_tiles(LinearKernels& format) {
-  format = {sizeof(typename Weights::Input), convert_row<Weights>, tile_linear<Weights>,
-            format.read_row};
+  format = {sizeof(typename Weights::Input), Weights::kInputBits, convert_row<Weights>,
+            tile_linear<Weights>, format.read_row};
 }
 
 template <Format... Formats>
@@ -268,7 +273,8 @@ void use_integer_tiles(Kernels& kernels) {
 Kernels amx::kernels() {
   Kernels all = avx512vnni::kernels;
   use_float_tiles<Bfloat16Tiles>(all.formats[int(Format::bfloat16)]);
-  use_float_tiles<Fp8Tiles>(all.formats[int(Format::fp8)]);
+  use_float_tiles<CompressedTiles<Format::compressed>>(all.formats[int(Format::compressed)]);
+  use_float_tiles<CompressedTiles<Format::fp8>>(all.formats[int(Format::fp8)]);
   use_integer_tiles<Format::int4, Format::int5, Format::int6, Format::int8, Format::iq4,
                     Format::fp4, Format::nvfp4>(all);
   return all;

@@ -1,67 +1,14 @@
 // Paged attention with online softmax.
 #pragma once
 
+#include <type_traits>
+
+#include "int8_cache.h"
+#include "kv_tile.h"
 #include "softmax.h"
 
 namespace tercet {
 namespace {
-
-// Right-hand sides for `matmul`. Keys prefetch their KV tile's values, and values the next keys.
-struct Keys {
-  const Pair* const* blocks;
-  ptrdiff_t to_values;
-
-  static constexpr int kRunWords = kMaxHeadDim / 2, stride = kBlockSize;
-  INLINE const Pair* at(int, unsigned column) const {
-    return blocks[column / kBlockSize] + column % kBlockSize;
-  }
-  INLINE void prefetch(const Pair* start, ptrdiff_t pair) const {
-    prefetch_line(start + pair * stride + to_values);
-  }
-};
-
-struct Values {
-  const Pair* const* blocks;  // the values of this KV tile's blocks, then the keys of the next's
-  ptrdiff_t stride, to_next_keys = 0;
-
-  static constexpr int kRunWords = kBlockSize / 2;
-  INLINE const Pair* at(int block, int column) {
-    to_next_keys = blocks[kKvTileBlocks + block] - blocks[block];
-    return blocks[block] + column;
-  }
-  INLINE void prefetch(const Pair* start, ptrdiff_t pair) const {
-    prefetch_line(start + pair * stride + to_next_keys);
-  }
-};
-
-// Whether two tokens read the same cache blocks in the KV tile that starts at position `base`.
-INLINE bool share_kv_tile(const Token& a, const Token& b, int base) {
-  if (a.blocks == b.blocks) return true;
-  const int first = base / kBlockSize;
-  return lesser(a.position, b.position) >= base + kKvTile - 1 &&
-         memcmp(a.blocks + first, b.blocks + first, kKvTileBlocks * sizeof(int)) == 0;
-}
-
-// Turns a latent block's keys into the layout of values. What is not finite becomes 0, so that
-// masked and unwritten slots add exactly 0.
-void transpose_latent(const Pair* keys, int width, Pair* values) {
-  typedef int16_t Halves __attribute__((vector_size(16)));
-  auto load_finite = [](const Pair* pairs) {
-    Halves v;
-    memcpy(&v, pairs, sizeof v);
-    return v & ((v & 0x7f80) != 0x7f80);
-  };
-  for (int column = 0; column < width; column += 4, keys += 2 * kBlockSize) {
-    UNROLL for (int slot = 0; slot < kBlockSize; slot += 4) {
-      // Each has four tokens' values for two columns.
-      const Halves a = load_finite(keys + slot), b = load_finite(keys + kBlockSize + slot);
-      const Halves first = {a[0], a[2], a[1], a[3], b[0], b[2], b[1], b[3]};
-      const Halves second = {a[4], a[6], a[5], a[7], b[4], b[6], b[5], b[7]};
-      memcpy(values + slot / 2 * width + column, &first, sizeof first);
-      memcpy(values + (slot / 2 + 1) * width + column, &second, sizeof second);
-    }
-  }
-}
 
 // One query's result over some of its keys. See `partial_floats`.
 struct Partial {
@@ -118,17 +65,24 @@ INLINE void merge_rows(const Attention& op, int rows, float* partials, float* la
 }
 
 // Runs one AttentionTask.
+template <bool Int8>
 class AttentionKernel {
+  using Math = std::conditional_t<Int8, Int16Math, Bfloat16Math>;
+  using Left = typename Math::Left;
+
  public:
   struct Scratch {
-    Operand queries[kAttentionRows][kMaxHeadDim];
+    Left queries[kAttentionRows][kMaxHeadDim];
     float merged[kAttentionRows * partial_floats(kMaxHeadDim)];
     float partials[kAttentionRows * partial_floats(kMaxHeadDim)];
     Pair latent_values[kKvTileBlocks][key_block_pairs(kMaxHeadDim)];
   };
 
-  INLINE AttentionKernel(const Attention& op, const AttentionTask& task, Scratch& scratch)
-      : op_(op), task_(task), scratch_(scratch), width_(padded(op.cache.value_dim)) {
+  INLINE AttentionKernel(const Attention& op, const AttentionTask& task, void* scratch)
+      : op_(op),
+        task_(task),
+        scratch_(*static_cast<Scratch*>(scratch)),
+        width_(padded(op.cache.value_dim)) {
     for (int row = 0; row < task_.count; ++row) {
       start_row(row);
       begin_ = lesser(begin_, rows_[row].begin);
@@ -168,7 +122,8 @@ class AttentionKernel {
 
  private:
   struct Row {
-    OnlineSoftmax<Bfloat16Math> softmax;
+    OnlineSoftmax<Math> softmax;
+    Int16Row query;  // with an int8 cache
     Token token;
     int begin, end;  // the positions that it sees
     int next_group;  // in sparse attention, how many of its groups end before this KV tile
@@ -193,9 +148,19 @@ class AttentionKernel {
     row.next_group = 0;
     const float* query = op_.queries[row.token.row] + head_of(op_, task_, index) * dim;
     const float scale = op_.scale * kLog2E;
-    for_vectors(dim, [&](int i, int n) {
-      store_operands(scratch_.queries[index] + i, load(query + i, n) * scale);
-    });
+    if constexpr (Int8) {
+      float rotated[kMaxHeadDim];
+      for_vectors(dim, [&](int i, int n) { store(rotated + i, load(query + i, n)); });
+      const int gain = hadamard(rotated, dim), count = ceil_div(dim, kLanes) * kLanes;
+      // 13 bits, so that the widest head's sum fits in 32.
+      const float absmax = finite_absmax(rotated, count);
+      row.query.quantize(rotated, count, absmax, 8191, scratch_.queries[index]);
+      row.query.scale *= scale / gain;
+    } else {
+      for_vectors(dim, [&](int i, int n) {
+        store_operands(scratch_.queries[index] + i, load(query + i, n) * scale);
+      });
+    }
   }
 
   INLINE bool share_matmul(const Token& a, const Token& b, int base) const {
@@ -233,47 +198,113 @@ class AttentionKernel {
 
     const Cache& cache = op_.cache;
     const bool latent = cache.kind == CacheKind::latent;
-    const int to_values = latent ? 0 : key_block_pairs(cache.head_dim);
+    const int words = key_words(cache.head_dim, Int8);
     const int* table = earliest->token.blocks + base / kBlockSize;
-    const int last = (larger(end, earliest->end - base) - 1) / kBlockSize;
-    const Pair *keys[kKvTileBlocks], *values[2 * kKvTileBlocks];
+    const Pair *keys[kKvTileBlocks], *values[kKvTileBlocks], *next[kKvTileBlocks];
     for (int i = 0; i < blocks.count; ++i) {
-      const int index = blocks.indexes[i], next = lesser(index + kKvTileBlocks, last);
-      keys[i] = keys_of(cache, table[index], task_.kv_head);
-      values[i] = keys[i] + to_values;
-      values[kKvTileBlocks + i] = keys_of(cache, table[next], task_.kv_head);
+      keys[i] = keys_of(cache, table[blocks.indexes[i]], task_.kv_head);
+      values[i] = keys[i] + (latent ? 0 : words);
     }
+    // Sparse attention's next blocks are not known yet, so it prefetches these ones' values.
+    for (int i = 0; sparse && i < kKvTileBlocks; ++i) next[i] = values[i % blocks.count];
+    if (!sparse) find_next_tile(first + count, *earliest, base, next);
+    for (int i = 0; Int8 && i < kKvTileBlocks; ++i)  // the scales, which no matmul reads
+      prefetch_line(next[i] + 2 * words), prefetch_line(next[i] + 2 * words + kBlockSize);
 
     const int columns = blocks.count * kBlockSize, skipped = base + blocks.indexes[0] * kBlockSize;
-    matmul(count, columns,
-           Matmul<kMaxHeadDim>{scratch_.queries[first], cache.head_dim / 2, *scores_, kKvTile, false},
-           Keys{keys, to_values});
+    const Matmul<kMaxHeadDim, Math> args{scratch_.queries[first],
+                                         ceil_div(cache.head_dim, Math::kPerWord), *scores_, kKvTile,
+                                         false};
+    matmul(count, columns, args, Keys{{next, 0}, keys});
     float* sums = partial_of(op_, partials_, first).sums;
     for (int r = 0; r < count; ++r) {
+      if constexpr (Int8) scale_scores(rows[r].query, keys, blocks.count, scores_[r]);
       if (sparse) mask_scores(masks[r], blocks, scores_[r]);
-      rows[r].softmax.update(scores_[r], columns, sparse ? 0 : rows[r].begin - skipped,
-                             sparse ? columns : rows[r].end - skipped, weights_[r],
-                             sums + r * partial_floats(width_), width_);
+      rows[r].softmax.raise_shift(scores_[r], columns, sparse ? 0 : rows[r].begin - skipped,
+                                  sparse ? columns : rows[r].end - skipped,
+                                  sums + r * partial_floats(width_), width_);
     }
     for (int i = 0; latent && i < blocks.count; ++i)
       values[i] = latent_values(keys[i], blocks.indexes[i]);
-    add_values(count, blocks.keys, values, sums);
+    const size_t prefetched = latent || sparse ? 0 : blocks.count * words / kStrip;
+    const Values<Math> right{{next, prefetched}, values, width_};
+    if constexpr (Int8) add_int8_values(rows, count, blocks.count, right, sums);
+    else add_values(rows, count, blocks, right, sums);
   }
 
-  INLINE void add_values(int rows, int keys, const Pair** values, float* sums) {
-    const int pairs = keys / 2, stride = partial_floats(width_);
+  // The blocks that will be read after those of `row` at `base`: by the next row that has others,
+  // by the next KV tile, or by the next task.
+  INLINE void find_next_tile(int next_row, const Row& row, int base, const Pair** blocks) const {
+    const Token* token = &row.token;
+    int head = task_.kv_head;
+    if (next_row < task_.count && !share_kv_tile(*token, rows_[next_row].token, base)) {
+      token = &rows_[next_row].token;
+    } else if (base += kKvTile; base < end_) {
+      token = &rows_[0].token;
+    } else if (task_.next) {
+      token = &token_of(op_, *task_.next, 0), head = task_.next->kv_head, base = 0;
+    }
+    const int last = token->position / kBlockSize;
+    const int first = larger(base, token->position + 1 - op_.window) / kBlockSize;
+    for (int i = 0; i < kKvTileBlocks; ++i)
+      blocks[i] = keys_of(op_.cache, token->blocks[lesser(first + i, last)], head);
+  }
+
+  INLINE void add_values(Row* rows, int count, const Blocks& blocks, Values<Math> right,
+                         float* sums) {
+    for (int r = 0; r < count; ++r) {
+      rows[r].softmax.weigh(scores_[r], blocks.count * kBlockSize,
+                            [&](int i, Floats weight) { store_operands(weights_[r] + i, weight); });
+    }
+    const int pairs = blocks.keys / 2, stride = partial_floats(width_);
     if (pairs > 0)
-      matmul(rows, width_, Matmul<kKvTile>{*weights_, pairs, sums, stride, true},
-             Values{values, width_});
-    if (keys % 2 == 0) return;
+      matmul(count, width_, Matmul<kKvTile>{*weights_, pairs, sums, stride, true}, right);
+    if (blocks.keys % 2 == 0) return;
     // The last value is paired with a slot that may be unwritten, and 0 times NaN is not 0.
     alignas(64) Pair alone[kMaxHeadDim];
-    const Pair* last = values[keys / kBlockSize] + pairs % (kBlockSize / 2) * width_;
-    for (int i = 0; i < width_; i += kLanes)
-      store(reinterpret_cast<float*>(alone + i), (Floats)(load_bits(last + i) & 0xffff));
-    values[0] = values[kKvTileBlocks] = alone;
-    matmul(rows, width_, Matmul<kKvTile>{*weights_ + 2 * pairs, 1, sums, stride, true},
-           Values{values, width_});
+    const Pair* last = right.values[blocks.keys / kBlockSize] + pairs % (kBlockSize / 2) * width_;
+    for (int i = 0; i < width_; i += kLanes) store_bits(alone + i, load_bits(last + i) & 0xffff);
+    last = alone, right.values = &last;
+    matmul(count, width_, Matmul<kKvTile>{*weights_ + 2 * pairs, 1, sums, stride, true}, right);
+  }
+
+  INLINE void scale_scores(Int16Row query, const Pair* const* keys, int blocks, float* scores) const {
+    const int to_scales = 2 * key_words(op_.cache.head_dim, true);
+    for (int block = 0; block < blocks; ++block, scores += kBlockSize) {
+      UNROLL for (int i = 0; i < kBlockSize; i += kLanes) {
+        const auto scales = (Floats)load_bits(keys[block] + to_scales + i);
+        store(scores + i, query.product(load(scores + i)) * scales);
+      }
+    }
+  }
+
+  // Each weight takes its value's scale, and a row's weights are then rounded to int16.
+  INLINE void add_int8_values(Row* rows, int count, int blocks, const Values<Math>& right,
+                              float* sums) {
+    const int columns = blocks * kBlockSize, to_scales = key_words(width_, true) + kBlockSize;
+    Floats maxima[kTileRows];
+    for (int r = 0; r < count; ++r) {
+      Floats highest{};
+      rows[r].softmax.weigh(scores_[r], columns, [&](unsigned i, Floats weight) {
+        const uint32_t* block = right.values[i / kBlockSize];
+        const auto scale = (Floats)load_bits(block + to_scales + i % kBlockSize);
+        weight = select(weight > 0.f, weight * scale, Floats{});  // an unwritten scale may be NaN
+        highest = greater(highest, weight);
+        store(scores_[r] + i, weight);
+      });
+      maxima[r] = highest;
+    }
+    Int16Row weights[kTileRows];
+    for (int r = 0; r < count; ++r)
+      weights[r].quantize(scores_[r], columns, max_of(maxima[r]), 32767, weights_[r]);
+    alignas(64) float dots[kTileRows * kMaxHeadDim];
+    const Matmul<kKvTile, Math> args{*weights_, columns / 4, dots, width_, false};
+    matmul(count, width_, args, right);
+    for (int r = 0; r < count; ++r, sums += partial_floats(width_)) {
+      const Int16Row row = weights[r];
+      for (int i = 0; i < width_; i += kLanes)
+        store(sums + i, load(sums + i) + row.product(load(dots + r * width_ + i)));
+    }
   }
 
   // Transposed once for all of the task's rows that read this block.
@@ -317,23 +348,30 @@ class AttentionKernel {
   const Pair* transposed_[kKvTileBlocks] = {};  // the blocks that scratch_.latent_values holds
   Row rows_[kAttentionRows];
   alignas(64) float scores_[kTileRows][kKvTile];
-  alignas(64) Operand weights_[kTileRows][kKvTile];
+  alignas(64) Left weights_[kTileRows][kKvTile];
 };
 
-static_assert(sizeof(AttentionKernel::Scratch) <= kScratchBytes);
+template <class Body>
+INLINE void with_kernel(const Attention& op, const AttentionTask& task, void* scratch, Body body) {
+  static_assert(sizeof(AttentionKernel<false>::Scratch) <= kScratchBytes);
+  op.cache.int8 ? body(AttentionKernel<true>(op, task, scratch))
+                : body(AttentionKernel<false>(op, task, scratch));
+}
 
 void attention(const Attention& op, const AttentionTask& task, void* scratch) {
-  AttentionKernel(op, task, *static_cast<AttentionKernel::Scratch*>(scratch)).run();
+  with_kernel(op, task, scratch, [](auto&& kernel) { kernel.run(); });
 }
 
 INLINE float* partials_of(const Attention& op, const AttentionTask& task, int partition) {
   return task.partials + size_t(partition) * task.count * partial_floats(op.cache.value_dim);
 }
 
-void attend_partition(const Attention& op, const AttentionTask& task, int partition,
-                      void* scratch) {
-  AttentionKernel(op, task, *static_cast<AttentionKernel::Scratch*>(scratch))
-      .run_partition(task.first_partition + partition, partials_of(op, task, partition));
+void attend_partitions(const Attention& op, const AttentionTask& task, int first, int end,
+                       void* scratch) {
+  with_kernel(op, task, scratch, [&](auto&& kernel) {
+    for (int partition = first; partition < end; ++partition)
+      kernel.run_partition(task.first_partition + partition, partials_of(op, task, partition));
+  });
 }
 
 void merge_partitions(const Attention& op, const AttentionTask& task) {

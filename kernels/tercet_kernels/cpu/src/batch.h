@@ -29,6 +29,7 @@ struct Batch {
   std::vector<int> adapters;
   std::vector<std::array<int, 3>> rope_positions;
   std::vector<int> visible_ends;
+  int top_logits;
 };
 
 constexpr int kMaxPositions = 1 << 30;  // also the window of a layer that has none

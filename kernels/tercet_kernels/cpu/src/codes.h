@@ -45,8 +45,8 @@ struct Codes {
     if constexpr (kWords == 8) return ByteCodes::quad(words, index) ^ kFlip;
     const int half = index / 4, word = index % 4;
     const Bits low = load_bits(words + word * kStrip) >> 4 * half & 0x0f0f0f0f;
-    if constexpr (F == Format::iq4) return look_up(kIq4Levels, low) ^ kFlip;
-    if constexpr (kIsFp4) return look_up(kFp4Levels, low);
+    if constexpr (F == Format::iq4) return look_up(load_table(kIq4Levels), low) ^ kFlip;
+    if constexpr (kIsFp4) return look_up(load_table(kFp4Levels), low);
     if constexpr (kWords == 4) return low;
     const Bits high = load_bits(words + (kWords == 5 ? 4 : 4 + half) * kStrip);
     const int place = kWords == 5 ? index : 2 * word;

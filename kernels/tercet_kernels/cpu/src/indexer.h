@@ -1,7 +1,8 @@
 // The scores by which a sparse attention's indexer chooses groups of tokens.
 #pragma once
 
-#include "attention.h"
+#include "kv_tile.h"
+#include "product.h"
 
 namespace tercet {
 namespace {
@@ -47,7 +48,7 @@ void score_groups(const Rows& queries, const Cache& cache, const Token* tokens, 
       }
       matmul(rows, padded(keys),
              Matmul<kMaxHeadDim>{*scratch.queries, dim / 2, *products, kKvTile, false},
-             Keys{blocks, 0});
+             Keys{{blocks, 0}, blocks});
       for (int r = 0; r < rows; ++r) {
         float* total = scores + size_t((row + r) / heads) * stride + first;
         const bool first_head = (row + r) % heads == 0;

@@ -40,7 +40,7 @@ INLINE Dots dot_add(Bits weights, Bits operands, Dots sums) {
   return sums;
 }
 
-INLINE Ints dot_total(Dots sums, int16_t) { return sums; }
+INLINE Ints dot_total(Dots sums) { return sums; }
 
 #elif defined(VARIANT_neon)
 
@@ -59,12 +59,12 @@ INLINE Dots dot_add(Bits weights, Quad quad, Dots sums) {
   return sums;
 }
 
-INLINE Ints dot_total(Dots sums, int16_t) { return sums; }
+INLINE Ints dot_total(Dots sums) { return sums; }
 
 #else
 
 // Without VNNI, a lane is two 16-bit sums. They may wrap around on the way, but end in range if the
-// weights have 5 bits, or 6 in groups of 16. For wider ones, activations are split into two digits.
+// weights have 5 bits, or 6 in groups of 16. Wider ones are left to wide_integers.h.
 using Dots = ShortBits;
 constexpr bool kWideDots = false;
 
@@ -81,15 +81,7 @@ INLINE Dots dot_add(Bits weights, Bits operands, Dots sums) {
 #endif
 }
 
-INLINE Ints dot_total(Dots sums, int16_t factor) {
-#if defined(__AVX512BW__)
-  return (Ints)_mm512_madd_epi16((__m512i)sums, _mm512_set1_epi16(factor));
-#elif defined(VARIANT_avx2)
-  return (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(factor));
-#else
-  return (((Ints)((Bits)sums << 16) >> 16) + ((Ints)sums >> 16)) * factor;
-#endif
-}
+INLINE Ints dot_total(Dots sums) { return dot_add_shorts((Bits)sums, Bits{} + 0x00010001, Ints{}); }
 
 #endif
 
@@ -125,28 +117,23 @@ INLINE float absmax_of(const float* group) {
 }
 
 // A group of activations, quantized to int8. It has its own scale, so an outlier affects only 32.
-// With two digits, a value is digits[0] + 16 * digits[1], and each digit is in [-8, 8].
 // `Parts` is how many scales the weights have for the group.
-template <int Digits, int Parts>
+template <int Parts>
 struct QuantizedGroup {
-  static constexpr int kDigits = Digits, kParts = Parts;
-  int8_t digits[Digits][kGroup];
-  uint32_t starting_sums[Parts][Digits];
+  static constexpr int kParts = Parts;
+  int8_t values[kGroup];
+  uint32_t starting_sums[Parts];
   float scale, sum;
 
   // Replaces x with what the rounding has lost, and returns its largest magnitude before that.
   INLINE float quantize(float* x, int center, float unit) {
     const float absmax = absmax_of(x);
     const float inverse = absmax > 1e-30f ? 127 / absmax : 0;
-    Floats total{}, totals[Parts][2] = {};
+    Floats total{}, totals[Parts] = {};
     UNROLL for (int i = 0; i < kGroup; i += kLanes) {
       const Floats value = load(x + i) * inverse + kRounder - kRounder;
-      const Floats high = Digits == 2 ? value / 16 + kRounder - kRounder : Floats{};
-      const Floats its_digits[] = {Digits == 2 ? value - high * 16 : value, high};
-      UNROLL for (int digit = 0; digit < Digits; ++digit) {
-        store_bytes(digits[digit] + i, its_digits[digit] + kRounder);
-        totals[i * Parts / kGroup][digit] += its_digits[digit];
-      }
+      store_bytes(values + i, value + kRounder);
+      totals[i * Parts / kGroup] += value;
       total += value;
       store(x + i, load(x + i) - value * (absmax / 127));
     }
@@ -154,8 +141,7 @@ struct QuantizedGroup {
     sum = sum_of(total) * scale;
     if (!(absmax < kInfinity)) center = 0, memset(totals, 0, sizeof totals);  // NaN is no integer
     UNROLL for (int part = 0; part < Parts; ++part)
-      UNROLL for (int digit = 0; digit < Digits; ++digit)
-        starting_sums[part][digit] = starting_sum(totals[part][digit], center);
+      starting_sums[part] = starting_sum(totals[part], center);
     return absmax;
   }
 };
@@ -180,7 +166,7 @@ constexpr int dot_vectors(int rows, int columns) {
 template <class Reader, int Rows, int Vectors, bool Residual = false, class Input, class Hook>
 INLINE void add_tile(const Input* left, Strips strips, const SliceScales& scales, int group,
                      int column, float (*sums)[kPanel], Hook before_quad) {
-  constexpr int kDigits = Input::Group::kDigits, kParts = Input::Group::kParts;
+  constexpr int kParts = Input::Group::kParts;
   auto x = [&](int row) -> const auto& {
     return Residual ? left[row].residuals[group] : left[row].groups[group];
   };
@@ -190,23 +176,18 @@ INLINE void add_tile(const Input* left, Strips strips, const SliceScales& scales
                 group * Reader::kWords * kStrip;
 
   UNROLL for (int part = 0; part < kParts; ++part) {
-    Dots dots[Rows][Vectors][kDigits];
+    Dots dots[Rows][Vectors];
     UNROLL for (int r = 0; r < Rows; ++r)
-      UNROLL for (int digit = 0; digit < kDigits; ++digit)
-        UNROLL for (int v = 0; v < Vectors; ++v)
-          dots[r][v][digit] = (Dots)(Bits{} + x(r).starting_sums[part][digit]);
+      UNROLL for (int v = 0; v < Vectors; ++v) dots[r][v] = (Dots)(Bits{} + x(r).starting_sums[part]);
 
     UNROLL for (int index = part * kQuads / kParts; index < (part + 1) * kQuads / kParts; ++index) {
       before_quad(index);
-      if (index == kQuads / 2) forget_loads();
+      if (kLanes == 4 && index == kQuads / 2) forget_loads();  // ARM would spill
       Bits codes[Vectors];
       UNROLL for (int v = 0; v < Vectors; ++v) codes[v] = Reader::quad(starts[v], index);
       UNROLL for (int r = 0; r < Rows; ++r) {
-        UNROLL for (int digit = 0; digit < kDigits; ++digit) {
-          const auto quad = load_quad(x(r).digits[digit], index);
-          UNROLL for (int v = 0; v < Vectors; ++v)
-            dots[r][v][digit] = dot_add(codes[v], quad, dots[r][v][digit]);
-        }
+        const auto quad = load_quad(x(r).values, index);
+        UNROLL for (int v = 0; v < Vectors; ++v) dots[r][v] = dot_add(codes[v], quad, dots[r][v]);
       }
     }
 
@@ -219,8 +200,7 @@ INLINE void add_tile(const Input* left, Strips strips, const SliceScales& scales
         const Floats x_scale = splat(x(r).scale), x_sum = splat(x(r).sum);
         UNROLL for (int v = 0; v < Vectors; ++v) {
           const int at = column + v * kLanes;
-          Ints dot = dot_total(dots[r][v][0], 1);
-          if (kDigits == 2) dot += dot_total(dots[r][v][kDigits - 1], 16);
+          const Ints dot = dot_total(dots[r][v]);
           Floats sum = fma(to_floats(dot), scale[v] * x_scale, load(sums[r] + at));
           if (with_offsets) sum = fma(load(scales.offsets[group] + at), x_sum, sum);
           store(sums[r] + at, sum);
@@ -235,7 +215,7 @@ INLINE void add_tile(const Input* left, Strips strips, const SliceScales& scales
 template <class Reader, int Columns, int Rows, class Input>
 NOINLINE void add_few_rows(const Input* left, const WeightSlice& slice, const SliceScales& scales,
                            float (*sums)[kPanel]) {
-  constexpr int vectors = dot_vectors(Rows * Input::Group::kDigits, Columns);
+  constexpr int vectors = dot_vectors(Rows, Columns);
   constexpr int words = Reader::kWords, kWordsAhead = 32;
   const Strips strips = slice.strips;
   for (int group = 0; group * kGroup < slice.inputs; ++group) {
@@ -258,7 +238,7 @@ NOINLINE void add_rows(int rows, const Input* left, const WeightSlice& slice, St
     if (rows < Rows)
       return add_rows<Columns, Rows - 1>(rows, left, slice, bytes, scales, first_word, share, sums);
   }
-  constexpr int vectors = dot_vectors(Rows * Input::Group::kDigits, Columns);
+  constexpr int vectors = dot_vectors(Rows, Columns);
   for (int group = 0; group * kGroup < slice.inputs; ++group) {
     slice.strips.prefetch(first_word + group * share, share);
     for (int column = 0; column < Columns; column += vectors * kLanes)
@@ -270,7 +250,7 @@ NOINLINE void add_rows(int rows, const Input* left, const WeightSlice& slice, St
 template <class Reader, int Columns, class Input>
 NOINLINE void add_residuals(const Input& left, Strips strips, const SliceScales& scales,
                             float (*sums)[kPanel]) {
-  constexpr int vectors = dot_vectors(Input::Group::kDigits, Columns);
+  constexpr int vectors = dot_vectors(1, Columns);
   for (unsigned rest = left.outliers; rest; rest &= rest - 1)
     for (int column = 0; column < Columns; column += vectors * kLanes)
       add_tile<Reader, 1, vectors, true>(&left, strips, scales, __builtin_ctz(rest), column, sums,
@@ -280,12 +260,11 @@ NOINLINE void add_residuals(const Input& left, Strips strips, const SliceScales&
 template <Format F>
 struct IntegerWeights {
   using Stored = Codes<F>;
-  static constexpr int kGroups = kSlice / kGroup;
-  static constexpr int kDigits = Stored::kCenter == 128 && !kWideDots ? 2 : 1;
+  static constexpr int kGroups = kSlice / kGroup, kInputBits = 7;
   // With 32 registers, four rows are as fast as six, and divide a batch better.
-  static constexpr int kRows = kRegisters == 32 ? 4 : kTileRows / kDigits;
+  static constexpr int kRows = kRegisters == 32 ? 4 : kTileRows;
 
-  using Input = QuantizedSlice<QuantizedGroup<kDigits, kGroup / group_of(F)>>;
+  using Input = QuantizedSlice<QuantizedGroup<kGroup / group_of(F)>>;
 
   // A group counts as having an outlier if its squared error would be this many times the mean.
   static INLINE float outlier_bound(const float* x, int width) {

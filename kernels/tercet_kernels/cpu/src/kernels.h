@@ -14,6 +14,7 @@ using Pair = uint32_t;
 
 constexpr int kStrip = 16, kStrips = 4, kPanel = kStrips * kStrip;  // in outputs; see Matrix
 constexpr int kSlice = 128;  // inputs that a matmul handles at a time: its block size along K
+constexpr int kOctet = 8;    // inputs that are compressed together
 constexpr int kGroup = 32;   // inputs that share a quantization scale, in most formats
 constexpr int kSuperblock = 256;  // inputs whose groups' scales share a scale of their own
 constexpr int kBlockSize = 16;
@@ -29,13 +30,13 @@ constexpr int kAttentionRows = 48;
 static constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
 static constexpr int padded(int width) { return ceil_div(width, kPadding) * kPadding; }
 
-// A weight's format, which is `Format` in quantized.py. `nvfp4` is `fp4` with a scale for every 16
-// inputs, which `int6` has too.
-enum class Format { bfloat16, fp8, int4, int5, int6, int8, iq4, fp4, nvfp4, float32 };
-constexpr int kFormats = 10;
+// A weight's format. The quantized ones are `Format` in quantized.py. `nvfp4` is `fp4` with a scale
+// for every 16 inputs, which `int6` has too. `compressed` is bfloat16 in 12 bits: see compress.h.
+enum class Format { bfloat16, fp8, int4, int5, int6, int8, iq4, fp4, nvfp4, float32, compressed };
+constexpr int kFormats = 11;
 
 static constexpr int bits_of(Format format) {
-  constexpr int kBits[kFormats] = {16, 8, 4, 5, 6, 8, 4, 4, 4, 32};
+  constexpr int kBits[kFormats] = {16, 8, 4, 5, 6, 8, 4, 4, 4, 32, 12};
   return kBits[int(format)];
 }
 
@@ -62,11 +63,20 @@ struct Matrix {
   int inputs, outputs;
   Format format;
   Scales scales, zeros, mins, super_scales, super_mins;
+  const uint32_t* codebooks;  // if it is compressed or FP8
 };
+
+// A compressed panel's codebook is this many words. They are the 16 high bytes that its codes stand
+// for, and then the index of each slice's first exception, and the end. All exceptions follow the
+// last panel's codebook. Each is `offset << 8 | flips`: the bits to flip in a decoded high byte, and
+// its offset among the slice's, which are [kSlice / 4, kPanel, 4] in the order of the low bytes.
+constexpr int kTableWords = 4;
+static constexpr int codebook_words(int inputs) { return kTableWords + ceil_div(inputs, kSlice) + 1; }
 
 static constexpr int word_count(int inputs, Format format) {  // for one output
   if (format == Format::float32) return inputs;
   if (format == Format::bfloat16) return ceil_div(inputs, 2);
+  if (format == Format::compressed) return inputs / kOctet * 3;
   return ceil_div(inputs, kGroup) * bits_of(format);
 }
 
@@ -107,6 +117,8 @@ enum class CacheKind { kv, latent, index };
 //           and then values [kBlockSize / 2, padded(head_dim)]
 //   latent  only those keys
 //   index   [keys_per_block, padded(head_dim) / 2]
+// With `int8`, a kv cache has words of four bytes in place of pairs, each its value plus 128. The
+// keys are rotated first. After a head's values come its keys' scales, and then its values'.
 // A slot that its sequence has not written may hold any bits, as all caches share the blocks.
 struct Cache {
   Pair* data;
@@ -116,12 +128,19 @@ struct Cache {
   CacheKind kind;
   int kv_heads, head_dim, value_dim;
   int group_size;  // of an index: the tokens that one key stands for
+  bool int8;
 };
 
 static constexpr int key_block_pairs(int head_dim) { return kBlockSize * padded(head_dim) / 2; }
 
+// A KV head's keys in a block, and all that it has there.
+static constexpr int key_words(int head_dim, bool int8) { return key_block_pairs(head_dim) >> int8; }
+static constexpr int head_words(int head_dim, bool int8) {
+  return 2 * key_words(head_dim, int8) + (int8 ? 2 * kBlockSize : 0);
+}
+
 static inline Pair* keys_of(const Cache& cache, int block, int head) {
-  return cache.data + block * cache.block_stride + head * 2 * key_block_pairs(cache.head_dim);
+  return cache.data + block * cache.block_stride + head * head_words(cache.head_dim, cache.int8);
 }
 
 // One layer's recurrent state: a range of the floats in a sequence's state blocks. See caches.py.
@@ -184,6 +203,7 @@ struct AttentionTask {
   // If the keys are split among tasks: [partitions, count, partial_floats]. Otherwise null.
   float* partials = nullptr;
   int first_partition = 0, partitions = 0;
+  const AttentionTask* next = nullptr;  // the one that its thread will probably take after it
 };
 
 // Attention within each span, with no cache. Its keys and values are first packed into KV tiles.
@@ -240,6 +260,7 @@ struct Tally {
 
 struct LinearKernels {
   int slice_bytes;  // the size of one row's slice in a PackedInput
+  int input_bits;   // the significant bits that an input keeps; if an integer, its group's largest
   void (*convert_row)(const float* x, int width, const PackedInput& out, int row);
   // For the outputs from `first_output`. `columns` is kPanel or kStrip, and divides it.
   void (*linear)(const Matrix&, int first_output, int columns, const PackedInput&, int first_row,
@@ -269,8 +290,9 @@ struct Kernels {
                          int block, int slot, float* queries);
   void (*store_key)(const float* key, const Cache&, int block, int slot);
   void (*attention)(const Attention&, const AttentionTask&, void* scratch);
-  // For a task whose keys are split: each of its partitions, and then the merging of them all.
-  void (*attend_partition)(const Attention&, const AttentionTask&, int partition, void* scratch);
+  // For a task whose keys are split: a range of its partitions, and then the merging of them all.
+  void (*attend_partitions)(const Attention&, const AttentionTask&, int first, int end,
+                            void* scratch);
   void (*merge_partitions)(const Attention&, const AttentionTask&);
   // An indexer's scores, [count, stride], for the complete groups of one span's `count` tokens.
   void (*score_groups)(const Rows& queries, const Cache&, const Token* tokens, int count,

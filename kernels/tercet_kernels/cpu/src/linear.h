@@ -4,8 +4,8 @@
 // `convert` makes that, `add_matmul` multiplies by a slice, and `read` gives one output's weights.
 #pragma once
 
-#include "floats.h"
-#include "integers.h"
+#include "compressed.h"
+#include "wide_integers.h"
 
 namespace tercet {
 namespace {
@@ -50,11 +50,17 @@ void read_row(const Matrix& matrix, int output, float* out) {
 }
 
 template <class Weights>
-constexpr LinearKernels kLinear = {sizeof(typename Weights::Input), convert_row<Weights>,
-                                   linear<Weights>, read_row<Weights>};
+constexpr LinearKernels kLinear = {sizeof(typename Weights::Input), Weights::kInputBits,
+                                   convert_row<Weights>, linear<Weights>, read_row<Weights>};
 
 template <Format F>
-constexpr LinearKernels kIntegers = kLinear<IntegerWeights<F>>;
+constexpr LinearKernels integer_kernels() {
+  if constexpr (Codes<F>::kCenter == 128 && !kWideDots) return kLinear<WideIntegerWeights<F>>;
+  else return kLinear<IntegerWeights<F>>;
+}
+
+template <Format F>
+constexpr LinearKernels kIntegers = integer_kernels<F>();
 
 }  // namespace
 }  // namespace tercet

@@ -15,9 +15,11 @@
 #include <unistd.h>
 #endif
 
+#include "compress.h"
 #include "hardware.h"
 #include "program.h"
 #include "sampling.h"
+#include "screen.h"
 #include "self_check.h"
 
 namespace nb = nanobind;
@@ -59,13 +61,15 @@ Scales scales_of(const std::optional<TypedScales>& given, size_t count) {
   return {bytes.data(), type};
 }
 
-size_t block_bytes(CacheKind kind, int kv_heads, int head_dim, int group_size) {
+size_t block_bytes(CacheKind kind, int kv_heads, int head_dim, int group_size, bool int8) {
+  require(!int8 || kind == CacheKind::kv, "only keys and values can be int8");
   require(kv_heads > 0 && head_dim > 0 && head_dim <= kMaxHeadDim && head_dim % 2 == 0 &&
               0 < group_size && group_size <= kMaxGroupSize,
           "the cache's shape is out of range");
   const size_t key_bytes = padded(head_dim) / 2 * sizeof(Pair);
   if (kind == CacheKind::index) return ceil_div(kBlockSize, group_size) * key_bytes;
-  return (kind == CacheKind::kv ? 2 : 1) * size_t(kv_heads) * kBlockSize * key_bytes;
+  if (kind == CacheKind::latent) return kBlockSize * key_bytes;
+  return size_t(kv_heads) * head_words(head_dim, int8) * sizeof(uint32_t);
 }
 
 SamplingRow sampling_row_of(nb::handle source) {
@@ -122,8 +126,8 @@ void bind_tensors(nb::module_& module) {
 
   auto formats = nb::enum_<Format>(module, "Format");
   int index = 0;
-  for (auto name :
-       {"bfloat16", "fp8", "int4", "int5", "int6", "int8", "iq4", "fp4", "nvfp4", "float32"})
+  for (auto name : {"bfloat16", "fp8", "int4", "int5", "int6", "int8", "iq4", "fp4", "nvfp4",
+                    "float32", "compressed"})
     formats.value(name, Format(index++));
   auto types = nb::enum_<ScaleType>(module, "ScaleType");
   index = 0;
@@ -135,12 +139,17 @@ void bind_tensors(nb::module_& module) {
       .def(
           "__init__",
           [](Matrix* self, Format format, int inputs, int outputs, Array<int32_t, 4> words,
-             std::optional<Vector> bias, std::array<std::optional<TypedScales>, 5> scales) {
+             std::optional<Vector> bias, std::array<std::optional<TypedScales>, 5> scales,
+             std::optional<Array<int32_t, 1>> codebooks) {
             const size_t columns = size_t(ceil_div(outputs, kPanel)) * kPanel;
             require(words.size() == columns * word_count(inputs, format) &&
                         (!bias || bias->size() == size_t(outputs)),
                     "the words or the bias do not fit the matrix");
-            require(bits_of(format) >= 16 || scales[0], "the matrix has no scales");
+            require(bits_of(format) > 8 || scales[0], "the matrix has no scales");
+            const size_t headers = columns / kPanel * codebook_words(inputs);
+            require((format != Format::compressed && format != Format::fp8) ||
+                        (codebooks && codebooks->size() >= headers),
+                    "the codebooks do not fit the matrix");
             require(group_of(format) == kGroup || !(scales[1] || scales[2]),
                     "this format has no zero points or mins");
             const size_t groups = columns * scale_count(inputs, group_of(format));
@@ -149,10 +158,12 @@ void bind_tensors(nb::module_& module) {
                               bias ? bias->data() : nullptr, inputs, outputs, format,
                               scales_of(scales[0], groups), scales_of(scales[1], groups),
                               scales_of(scales[2], groups), scales_of(scales[3], superblocks),
-                              scales_of(scales[4], superblocks)};
+                              scales_of(scales[4], superblocks),
+                              codebooks ? reinterpret_cast<uint32_t*>(codebooks->data()) : nullptr};
           },
           "format"_a, "inputs"_a, "outputs"_a, "words"_a, "bias"_a.none(), "scales"_a,
-          nb::keep_alive<1, 5>(), nb::keep_alive<1, 6>(), nb::keep_alive<1, 7>())
+          "codebooks"_a.none(), nb::keep_alive<1, 5>(), nb::keep_alive<1, 6>(),
+          nb::keep_alive<1, 7>(), nb::keep_alive<1, 8>())
       .def_ro("inputs", &Matrix::inputs)
       .def_ro("outputs", &Matrix::outputs);
 }
@@ -168,18 +179,19 @@ void bind_caches(nb::module_& module) {
       .def(
           "__init__",
           [](Cache* self, Memory pool, std::tuple<int, size_t, size_t> place, CacheKind kind,
-             int kv_heads, int head_dim, int group_size, int value_dim) {
+             int kv_heads, int head_dim, int group_size, bool int8, int value_dim) {
             const auto [group, page, offset] = place;
             const size_t blocks = pool.shape(1), page_bytes = pool.shape(2);
+            const size_t size = block_bytes(kind, kv_heads, head_dim, group_size, int8);
             require(group >= 0 && page < pool.shape(0) && (offset | page_bytes) % 4 == 0 &&
-                        offset + block_bytes(kind, kv_heads, head_dim, group_size) <= page_bytes,
+                        offset + size <= page_bytes,
                     "the cache is outside the pool");
             require(kind == CacheKind::kv ? value_dim == head_dim
                                           : kv_heads == 1 && 0 < value_dim && value_dim <= head_dim,
                     "the cache's shape is out of range");
             auto* data = reinterpret_cast<Pair*>(pool.data() + page * blocks * page_bytes + offset);
             new (self) Cache{data, page_bytes / sizeof(Pair), int(blocks), group, kind,
-                             kv_heads, head_dim, value_dim, group_size};
+                             kv_heads, head_dim, value_dim, group_size, int8};
           },
           nb::keep_alive<1, 2>())
       .def_ro("kv_heads", &Cache::kv_heads)
@@ -237,6 +249,7 @@ void bind_program(nb::module_& module) {
   def_operation(type, "head_norm", &Program::head_norm);
   def_operation(type, "rope", &Program::rope);
   def_operation(type, "linear", &Program::linear);
+  def_operation(type, "screened_linear", &Program::screened_linear);
   def_operation(type, "head_linear", &Program::head_linear);
   def_operation(type, "experts", &Program::experts);
   def_operation(type, "add_adapted", &Program::add_adapted);
@@ -253,9 +266,11 @@ void bind_program(nb::module_& module) {
       "run",
       [](Program& self, std::vector<int> token_ids, std::vector<SpanTuple> spans,
          std::optional<Table> embeddings, std::vector<int> adapters,
-         std::vector<std::array<int, 3>> rope_positions, std::vector<int> visible_ends) {
+         std::vector<std::array<int, 3>> rope_positions, std::vector<int> visible_ends,
+         int top_logits) {
         Batch batch{std::move(token_ids), {}, embeddings ? rows_of(*embeddings) : Rows{},
-                    std::move(adapters), std::move(rope_positions), std::move(visible_ends)};
+                    std::move(adapters), std::move(rope_positions), std::move(visible_ends),
+                    top_logits};
         for (auto& [start, length, tables, samples, state, saves] : spans)
           batch.spans.push_back(
               {start, length, std::move(tables), samples, std::move(state), std::move(saves)});
@@ -263,7 +278,7 @@ void bind_program(nb::module_& module) {
         return self.run(std::move(batch));
       },
       "token_ids"_a, "spans"_a, "embeddings"_a.none(), "adapters"_a, "rope_positions"_a,
-      "visible_ends"_a);
+      "visible_ends"_a, "top_logits"_a);
 }
 
 }  // namespace
@@ -274,6 +289,7 @@ NB_MODULE(_native, module) {
   module.attr("PANEL") = kPanel;
   module.attr("STRIP") = kStrip;
   module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+  module.attr("SCREEN_RATIO") = kScreenRatio;
   module.def("move_pages", &move_pages);
   module.def("built_variants", &built_variants);
   module.def("processor_vendor", &processor_vendor);
@@ -287,6 +303,18 @@ NB_MODULE(_native, module) {
       })
       .def("start_trace", [](Processor& self) { self.pool.trace.emplace(); })
       .def("end_trace", [](Processor& self) { return std::exchange(self.pool.trace, {}).value(); })
+      .def("compress",
+           [](Processor& self, Format format, int inputs, Array<int32_t, 4> words) {
+             const int outputs = int(words.shape(1)) * kPanel;
+             require(words.size() == size_t(outputs) * word_count(inputs, format),
+                     "the words do not fit the matrix");
+             auto* data = reinterpret_cast<uint32_t*>(words.data());
+             const auto codebooks = [&] {
+               nb::gil_scoped_release release;
+               return compress(self.pool, format, data, inputs, outputs);
+             }();
+             return nb::bytearray(codebooks.data(), codebooks.size() * sizeof(uint32_t));
+           })
       .def("sample", [](Processor& self, Table logits, nb::sequence sources) {
         std::vector<SamplingRow> rows;
         for (nb::handle source : sources) rows.push_back(sampling_row_of(source));

@@ -44,6 +44,7 @@ class Program {
 
   // program_products.cpp
   void linear(Rows x, Matrix matrix, Rows out);
+  void screened_linear(Rows x, Matrix head, Matrix copy, Matrix errors, Rows out);
   void head_linear(Rows x, Stack matrices, Rows out);
   void experts(Rows x, Rows logits, Stack gate_up, Stack down, Routing routing,
                Activation activation, Rows weights, Rows out);
@@ -105,7 +106,7 @@ class Program {
   std::vector<int> sampled_;                                    // the rows that sample
   std::map<std::pair<int, bool>, PrefixGroups> prefix_groups_;  // by cache group and `sampled`
   std::vector<AttentionTask> attention_tasks_;
-  std::vector<std::pair<int, int>> partition_tasks_;  // an attention task, and which partition
+  std::vector<std::pair<int, int>> partition_tasks_;  // an attention task, and its first partition
   std::vector<float> group_scores_;
   std::vector<StateSpan> state_spans_;
   std::vector<StateSave> state_saves_;

@@ -77,33 +77,39 @@ void Program::list_attention_tasks(const Attention& op, const PrefixGroups& pref
             {&prefixes.tokens[range.first], kv_head, first, std::min(size, all - first)});
     }
   }
+  for (size_t i = 1; i < attention_tasks_.size(); ++i)
+    attention_tasks_[i - 1].next = &attention_tasks_[i];
 }
 
-// Flash-decoding: each partition of a task's keys is a task of its own.
+// Flash-decoding: a few partitions of a task's keys are a task of their own.
 void Program::attend_by_partition(const Attention& op) {
   const int gqa_group = op.heads / op.cache.kv_heads, floats = partial_floats(op.cache.value_dim);
   size_t rows = 0;
+  int all = 0;
   partition_tasks_.clear();
   for (AttentionTask& task : attention_tasks_) {
     const Token* last = task.tokens + (task.first + task.count - 1) / gqa_group;
     const auto [first, count] = partitions_of(op, task.tokens + task.first / gqa_group, last);
     task.first_partition = first, task.partitions = count;
-    for (int partition = 0; partition < count; ++partition)
-      partition_tasks_.emplace_back(int(&task - attention_tasks_.data()), partition);
-    rows += size_t(count) * task.count;
+    rows += size_t(count) * task.count, all += count;
   }
+  // Each task prepares its queries anew, so a long context takes several partitions at a time.
+  const int size = std::clamp(all / (4 * kTasksPerThread * pool_.threads()), 1, 8);
   auto* partials = static_cast<float*>(with_room(packed_, rows * floats * sizeof(float)));
   for (AttentionTask& task : attention_tasks_) {
+    for (int first = 0; first < task.partitions; first += size)
+      partition_tasks_.emplace_back(int(&task - attention_tasks_.data()), first);
     task.partials = partials;
     partials += size_t(task.partitions) * task.count * floats;
   }
   pool_.for_each(int(partition_tasks_.size()), [&](int index, int thread) {
-    const auto [number, partition] = partition_tasks_[index];
+    const auto [number, first] = partition_tasks_[index];
     const AttentionTask& task = attention_tasks_[number];
     if (task.partitions == 1) return kernels_.attention(op, task, scratch(thread));
-    kernels_.attend_partition(op, task, partition, scratch(thread));
+    const int end = std::min(first + size, task.partitions);
+    kernels_.attend_partitions(op, task, first, end, scratch(thread));
   });
-  if (partition_tasks_.size() == attention_tasks_.size()) return;
+  if (all == int(attention_tasks_.size())) return;
   pool_.for_each(int(attention_tasks_.size()), [&](int number, int) {
     const AttentionTask& task = attention_tasks_[number];
     if (task.partitions > 1) kernels_.merge_partitions(op, task);

@@ -2,10 +2,20 @@
 #include <algorithm>
 
 #include "program.h"
+#include "screen.h"
 
 namespace tercet {
 
 void Program::linear(Rows x, Matrix matrix, Rows out) { head_linear(x, {matrix}, out); }
+
+void Program::screened_linear(Rows x, Matrix head, Matrix copy, Matrix errors, Rows out) {
+  const auto screen = std::make_shared<Screen>(kernels_, pool_, head, copy, errors);
+  linear(x, head, out);
+  operations_.back() = [=, whole = operations_.back()] {
+    const int rows = count(out), top = batch_.top_logits;
+    rows > 0 && screen->pays(rows, top) ? screen->run(x, {packed_.data(), rows}, top, out) : whole();
+  };
+}
 
 void Program::head_linear(Rows x, Stack matrices, Rows out) {
   check_stack(matrices);
@@ -30,8 +40,9 @@ void Program::head_linear(Rows x, Stack matrices, Rows out) {
     pool_.for_each(heads * parts * groups, [&](int task, int) {
       const int group = task % groups, part = task / groups % parts, head = task / groups / parts;
       const int row = rows * group / groups, end = rows * (group + 1) / groups;
-      format.linear(matrices[head], part * columns, columns, packed_input(head, rows), row, end - row,
-                    out[row] + head * outputs, out.stride);
+      linear_kernels(kernels_, matrices[head])
+          .linear(matrices[head], part * columns, columns, packed_input(head, rows), row, end - row,
+                  out[row] + head * outputs, out.stride);
     });
   });
 }

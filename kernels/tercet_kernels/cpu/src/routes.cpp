@@ -15,9 +15,13 @@ void grow(std::vector<T>& values, size_t size) {
 
 void check_stack(const Stack& stack) {
   require(!stack.empty(), "a stack is empty");
+  // Compression depends on the values, and does not change what a product takes.
+  auto format_of = [](const Matrix& matrix) {
+    return matrix.format == Format::compressed ? Format::bfloat16 : matrix.format;
+  };
   for (const Matrix& matrix : stack)
     require(matrix.inputs == stack[0].inputs && matrix.outputs == stack[0].outputs &&
-                matrix.format == stack[0].format,
+                format_of(matrix) == format_of(stack[0]),
             "the matrices of a stack differ");
 }
 
@@ -78,8 +82,10 @@ void GroupedMatmul::matmul(const Stack& stack, const std::function<const float*(
   const int parts = ceil_div(outputs, columns);
   pool_.for_each(int(tiles_.size()) * parts, [&](int task, int) {
     const Tile& tile = tiles_[task / parts];
-    format.linear(stack[tile.matrix], task % parts * columns, columns, packed_input(tile), 0,
-                  tile.count, out + size_t(tile.first) * outputs, outputs);
+    const Matrix& matrix = stack[tile.matrix];
+    linear_kernels(kernels_, matrix)
+        .linear(matrix, task % parts * columns, columns, packed_input(tile), 0, tile.count,
+                out + size_t(tile.first) * outputs, outputs);
   });
 }
 

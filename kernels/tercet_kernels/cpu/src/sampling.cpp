@@ -12,7 +12,15 @@ namespace {
 
 constexpr int kSection = 128;  // tokens; a section whose largest logit is too low is skipped whole
 
-float from_bits(uint32_t bits) {
+// Floats as integers of the same order, and back.
+uint32_t to_rank(float value) {
+  uint32_t bits;
+  std::memcpy(&bits, &value, sizeof bits);
+  return bits >> 31 ? ~bits : bits | 1u << 31;
+}
+
+float from_rank(uint32_t rank) {
+  const uint32_t bits = rank >> 31 ? rank ^ 1u << 31 : ~rank;
   float value;
   std::memcpy(&value, &bits, sizeof value);
   return value;
@@ -95,14 +103,14 @@ class Sampler {
   }
 
   int sample_candidate(float highest, const SamplingRow& params) {
+    // By logits, as distinct ones may have the same weight.
+    if (0 < params.top_k && params.top_k < size_)
+      keep_fewest(-FLT_MAX, highest, [&](Tally kept) { return kept.count >= params.top_k; });
     // The largest weight is exactly 1.
-    float total = kernels_.exponentiate(weights_.get(), size_, highest, 1 / params.temperature,
-                                        weights_.get());
-    if (0 < params.top_k && params.top_k < size_) {
-      keep_fewest([&](Tally kept) { return kept.count >= params.top_k; });
-      total = tally(0).sum;
-    }
-    if (params.top_p < 1) keep_fewest([&](Tally kept) { return kept.sum >= params.top_p * total; });
+    const float total = kernels_.exponentiate(weights_.get(), size_, highest,
+                                              1 / params.temperature, weights_.get());
+    if (params.top_p < 1)
+      keep_fewest(0, 1, [&](Tally kept) { return kept.sum >= params.top_p * total; });
     if (params.min_p > 0) keep_at_least(params.min_p);
 
     double rest = params.uniform * std::accumulate(weights_.get(), weights_.get() + size_, 0.0);
@@ -117,15 +125,15 @@ class Sampler {
   // Keeps the candidates at or above the highest threshold that satisfies `enough`, found by
   // bisecting the float's bits. Dropping candidates on the way makes the later rounds cheap.
   template <class Enough>
-  void keep_fewest(Enough enough) {
-    uint32_t low = 0, high = 0x3f800001;  // 0, and the float after 1
+  void keep_fewest(float lowest, float highest, Enough enough) {
+    uint32_t low = to_rank(lowest), high = to_rank(highest) + 1;
     while (high - low > 1) {
       const uint32_t middle = low + (high - low) / 2;
-      const Tally kept = tally(from_bits(middle));
+      const Tally kept = tally(from_rank(middle));
       (enough(kept) ? low : high) = middle;
-      if (low == middle && kept.count < size_ / 8) keep_at_least(from_bits(low));
+      if (low == middle && kept.count < size_ / 8) keep_at_least(from_rank(low));
     }
-    keep_at_least(from_bits(low));
+    keep_at_least(from_rank(low));
   }
 
   Tally tally(float threshold) const {

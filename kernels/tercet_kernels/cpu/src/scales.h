@@ -6,8 +6,6 @@
 namespace tercet {
 namespace {
 
-typedef uint16_t Halves __attribute__((vector_size(kLanes * 2)));
-
 INLINE Floats from_halves(Halves halves) {
 #if defined(__AVX512BW__)
   return _mm512_maskz_cvtph_ps(0xffff, (__m256i)halves);

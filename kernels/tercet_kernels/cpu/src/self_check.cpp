@@ -4,6 +4,7 @@
 #include <numeric>
 #include <random>
 
+#include "compress.h"
 #include "processor.h"
 
 namespace tercet {
@@ -27,8 +28,10 @@ class Panel {
       if (format == Format::bfloat16) word = (word & 0x80f080f0) | 0x40004000;  // from 2 to 7.5
       if (format == Format::fp8) word = (word & 0x8f8f8f8f) | 0x40404040;
     }
+    Pool pool(1);
+    if (format == Format::fp8) codebooks_ = compress(pool, format, words_.data(), kInputs, kPanel);
     matrix_ = {words_.data(), nullptr, kInputs, kPanel, format, {scales_.data(), ScaleType::float32},
-               {}, {}, {}, {}};
+               {}, {}, {}, {}, codebooks_.data()};
   }
 
   // Of the first `rows` rows, in tasks of this many columns.
@@ -56,7 +59,7 @@ class Panel {
 
  private:
   LinearKernels kernels_;
-  std::vector<uint32_t> words_;
+  std::vector<uint32_t> words_, codebooks_;
   Values scales_;
   Matrix matrix_;
 };

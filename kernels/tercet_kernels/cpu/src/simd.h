@@ -9,6 +9,8 @@
 #include <arm_neon.h>
 #elif !defined(VARIANT_portable)
 #include <immintrin.h>
+#elif defined(__SSE2__)
+#include <emmintrin.h>
 #endif
 
 #define INLINE inline __attribute__((always_inline))
@@ -34,6 +36,8 @@ typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t Bits __attribute__((vector_size(kLanes * 4)));
 typedef int16_t Shorts __attribute__((vector_size(kLanes * 4)));
 typedef uint16_t ShortBits __attribute__((vector_size(kLanes * 4)));
+typedef uint16_t Halves __attribute__((vector_size(kLanes * 2)));
+typedef uint8_t Bytes __attribute__((vector_size(kLanes * 4)));
 
 constexpr float kInfinity = __builtin_inff();
 // Adding 1.5 * 2^23 rounds a float to an integer, and leaves that integer in the low bits.
@@ -52,12 +56,8 @@ constexpr int tile_vectors(int rows, int columns) {
   return vectors;
 }
 
-// Makes later code load its values afresh. On ARM, compilers would rather keep them, and spill sums.
-INLINE void forget_loads() {
-#if defined(VARIANT_neon)
-  asm volatile("" ::: "memory");
-#endif
-}
+// Makes later code load its values afresh. Compilers would rather keep them, and spill sums.
+INLINE void forget_loads() { asm volatile("" ::: "memory"); }
 
 // Has a sum computed where the source says. On ARM, Clang would put it off, and spill its inputs.
 INLINE Floats in_order(Floats sum) {
@@ -65,6 +65,13 @@ INLINE Floats in_order(Floats sum) {
   asm volatile("" : "+w"(sum));
 #endif
   return sum;
+}
+
+// Makes the compiler forget what it has derived from a pointer or loaded through it, and would spill.
+template <class T>
+INLINE T* hide(T*& pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
 }
 
 INLINE void prefetch_line(const void* address) { __builtin_prefetch(address, 0, 2); }
@@ -106,21 +113,59 @@ INLINE Ints lane_numbers() {
 
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 
-// Replaces each byte, which is below 16, with that entry of the table.
-INLINE Bits look_up(const uint8_t (&table)[16], Bits indexes) {
-#if defined(__AVX512BW__)
-  const __m512i all = _mm512_maskz_broadcast_i32x4(0xffff, _mm_loadu_si128((const __m128i*)table));
-  return (Bits)_mm512_shuffle_epi8(all, (__m512i)indexes);
-#elif defined(VARIANT_avx2)
-  const __m256i all = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)table));
-  return (Bits)_mm256_shuffle_epi8(all, (__m256i)indexes);
-#elif defined(VARIANT_neon)
-  return (Bits)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indexes);
+#if defined(VARIANT_portable)
+constexpr bool kHasShuffle = false;  // so `look_up` takes a byte at a time
 #else
-  typedef uint8_t Bytes __attribute__((vector_size(kLanes * 4)));
+constexpr bool kHasShuffle = true;
+#endif
+
+// A table of 16 bytes, for `look_up`.
+INLINE Bits load_table(const void* bytes) {
+#if defined(__AVX512BW__)
+  return (Bits)_mm512_maskz_broadcast_i32x4(0xffff, _mm_loadu_si128((const __m128i*)bytes));
+#elif defined(VARIANT_avx2)
+  return (Bits)_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)bytes));
+#else
+  return load_bits(static_cast<const uint32_t*>(bytes));
+#endif
+}
+
+// Replaces each byte, which is below 16, with that entry of the table.
+INLINE Bits look_up(Bits table, Bits indexes) {
+#if defined(__AVX512BW__)
+  return (Bits)_mm512_shuffle_epi8((__m512i)table, (__m512i)indexes);
+#elif defined(VARIANT_avx2)
+  return (Bits)_mm256_shuffle_epi8((__m256i)table, (__m256i)indexes);
+#elif defined(VARIANT_neon)
+  return (Bits)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indexes);
+#else
   Bytes bytes = (Bytes)indexes;
-  UNROLL for (int i = 0; i < kLanes * 4; ++i) bytes[i] = table[bytes[i] & 15];
+  UNROLL for (int i = 0; i < kLanes * 4; ++i) bytes[i] = ((Bytes)table)[bytes[i] & 15];
   return (Bits)bytes;
+#endif
+}
+
+// Within each 16 bytes, makes 16-bit lanes of the first eight low and high bytes, or of the second.
+INLINE Bits interleave(Bits low, Bits high, int second) {
+#if defined(__AVX512BW__)
+  const auto a = (__m512i)low, b = (__m512i)high;
+  return (Bits)(second ? _mm512_unpackhi_epi8(a, b) : _mm512_unpacklo_epi8(a, b));
+#elif defined(VARIANT_avx2)
+  const auto a = (__m256i)low, b = (__m256i)high;
+  return (Bits)(second ? _mm256_unpackhi_epi8(a, b) : _mm256_unpacklo_epi8(a, b));
+#elif defined(VARIANT_neon)
+  const auto a = (uint8x16_t)low, b = (uint8x16_t)high;
+  return (Bits)(second ? vzip2q_u8(a, b) : vzip1q_u8(a, b));
+#elif defined(__SSE2__)
+  const auto a = (__m128i)low, b = (__m128i)high;
+  return (Bits)(second ? _mm_unpackhi_epi8(a, b) : _mm_unpacklo_epi8(a, b));
+#else
+  const auto a = (Bytes)low, b = (Bytes)high;
+  auto from = [&](int i) {
+    return Bytes{a[i],     b[i],     a[i + 1], b[i + 1], a[i + 2], b[i + 2], a[i + 3], b[i + 3],
+                 a[i + 4], b[i + 4], a[i + 5], b[i + 5], a[i + 6], b[i + 6], a[i + 7], b[i + 7]};
+  };
+  return (Bits)(second ? from(8) : from(0));
 #endif
 }
 
@@ -139,6 +184,28 @@ INLINE Floats fma(Floats a, Floats b, Floats c) {
   return vfmaq_f32(c, a, b);
 #else
   return a * b + c;
+#endif
+}
+
+// `x & Mask`, in a tile, which on AVX2 has no register to spare for the mask.
+template <uint32_t Mask>
+INLINE Bits masked(Bits x) {
+#if defined(VARIANT_avx2)
+  static constexpr Bits kMask = Bits{} + Mask;
+  asm volatile("vpand %1, %0, %0" : "+x"(x) : "m"(kMask));
+  return x;
+#else
+  return x & Mask;
+#endif
+}
+
+// For a tile's sums, which GCC would move from one register to another, and spill.
+INLINE Floats fma_in_place(Floats a, Floats b, Floats sum) {
+#if defined(__AVX512BW__) || defined(VARIANT_avx2)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  return fma(a, b, sum);
 #endif
 }
 
@@ -175,11 +242,41 @@ INLINE void store_operands(Operand* out, Floats v) { store(out, v); }
 // Without bfloat16 instructions, each half of a pair is widened to float32 and takes its own FMA.
 constexpr int kPartsOfPair = 2;
 
-INLINE Bits weight_part(Bits pairs, int part) { return part ? pairs & 0xffff0000 : pairs << 16; }
+INLINE Bits weight_part(Bits pairs, int part) {
+  return part ? masked<0xffff0000>(pairs) : pairs << 16;
+}
+
 INLINE Bits operand_part(const Operand* pair, int part) { return (Bits)splat(pair[part]); }
-INLINE Floats multiply_add(Bits a, Bits b, Floats sum) { return fma((Floats)a, (Floats)b, sum); }
+
+INLINE Floats multiply_add(Bits a, Bits b, Floats sum) {
+  return fma_in_place((Floats)a, (Floats)b, sum);
+}
 
 #endif
+
+// Adds the products of each lane's two int16 to its int32 sum. `Sums` may be any type of vector,
+// as GCC copies registers around a cast.
+template <class Sums>
+INLINE Sums dot_add_shorts(Bits a, Bits b, Sums sums) {
+#if defined(__AVX512VNNI__)
+  asm volatile("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+#elif defined(__AVX512BW__) || defined(VARIANT_avx2)
+  Ints products;
+  asm volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
+               : "+v"(sums), "=v"(products) : "v"(a), "v"(b));
+  return sums;
+#elif defined(VARIANT_neon)
+  const auto x = (int16x8_t)a, y = (int16x8_t)b;
+  const auto low = vmull_s16(vget_low_s16(x), vget_low_s16(y));
+  return (Sums)((Bits)sums + (Bits)vpaddq_s32(low, vmull_high_s16(x, y)));
+#elif defined(__SSE2__)
+  return (Sums)((Bits)sums + (Bits)_mm_madd_epi16((__m128i)a, (__m128i)b));
+#else
+  const Ints low = ((Ints)(a << 16) >> 16) * ((Ints)(b << 16) >> 16);
+  return (Sums)((Bits)sums + (Bits)low + (Bits)(((Ints)a >> 16) * ((Ints)b >> 16)));
+#endif
+}
 
 // A horizontal reduction of the lanes, in a fixed order.
 template <class Combine>

@@ -23,9 +23,8 @@ struct OnlineSoftmax {
   Floats total{};
   float shift = -1e30f;  // finite, as a whole KV tile may be masked
 
-  // Turns a KV tile's scores into attention weights, masking the keys outside [begin, end).
-  INLINE void update(float* scores, int count, int begin, int end, typename Math::Left* weights,
-                     float* sums, int width) {
+  // Masks a KV tile's scores outside [begin, end), and makes room for the others.
+  INLINE void raise_shift(float* scores, int count, int begin, int end, float* sums, int width) {
     for (int i = 0; i < lesser(begin, count); i += kLanes)
       store(scores + i, select(lane_numbers() < begin - i, splat(-kInfinity), load(scores + i)));
     for (int i = end < 0 ? 0 : end / kLanes * kLanes; i < count; i += kLanes)
@@ -39,13 +38,18 @@ struct OnlineSoftmax {
       for (int i = 0; i < width; i += kLanes) store(sums + i, load(sums + i) * factor);
       shift = tile_max;
     }
+  }
+
+  // After that, calls put(index, weights) for each vector of the scores.
+  template <class Put>
+  INLINE void weigh(const float* scores, int count, Put put) {
     const Floats shifts = splat(shift);
     Floats sum = total;
     for (int i = 0; i < count; i += kLanes) {
       const Floats score = load(scores + i) - shifts;
       const Floats weight = Math::kPerWord == 1 ? exp(score * kLn2) : fast_exp2(score);
       sum += weight;
-      Math::store_left(weights + i, weight);
+      put(i, weight);
     }
     total = sum;
   }

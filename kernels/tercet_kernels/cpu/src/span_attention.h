@@ -13,7 +13,7 @@ struct DenseWords {
   ptrdiff_t stride;
 
   INLINE const uint32_t* at(int, int column) const { return words + column; }
-  INLINE void prefetch(const uint32_t*, ptrdiff_t) const {}
+  INLINE void prefetch(int, int, ptrdiff_t) const {}
 };
 
 // A KV tile of `n` rows is packed as keys, [padded(head_dim) / kPerWord, padded(n)], and then
@@ -86,8 +86,12 @@ struct SpanKernel {
                                          kKvTile, false},
                DenseWords{keys + skipped, stride});
         for (int r = 0, at = base + skipped; r < rows; ++r)
-          softmax[row + r].update(scores[r], padded(seen), begin_of(row + r) - at,
-                                  end_of(row + r) - at, weights[r], sums + r * width, width);
+          softmax[row + r].raise_shift(scores[r], padded(seen), begin_of(row + r) - at,
+                                       end_of(row + r) - at, sums + r * width, width);
+        for (int r = 0; r < rows; ++r) {
+          auto put = [&](int i, Floats weight) { Math::store_left(weights[r] + i, weight); };
+          softmax[row + r].weigh(scores[r], padded(seen), put);
+        }
         matmul(rows, width,
                Matmul<kKvTile, Math>{*weights, ceil_div(seen, kPerWord), sums, width, true},
                DenseWords{values + skipped / kPerWord * width, width});

@@ -1,7 +1,7 @@
 // RoPE, and writes to the paged caches.
 #pragma once
 
-#include "simd.h"
+#include "int8_cache.h"
 
 namespace tercet {
 namespace {
@@ -39,6 +39,11 @@ void rope_and_store(const float* qkv, const float* rotation, int heads, const Ca
     apply_rope(qkv + (heads + head) * dim, rotation, dim, key);
     const float* value = qkv + (heads + cache.kv_heads + head) * dim;
     Pair* keys = keys_of(cache, block, head);
+    if (cache.int8) {
+      for (int i = dim; i < padded(dim); ++i) key[i] = 0;
+      store_int8(key, value, dim, keys, slot);
+      continue;
+    }
     Pair* values = keys + key_block_pairs(dim) + slot / 2 * padded(dim);
     for_vectors(dim, [&](int i, int n) {
       // A non-finite value is stored as 0, and its key as NaN. The NaN then reaches only the rows

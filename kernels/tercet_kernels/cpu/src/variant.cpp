@@ -15,13 +15,13 @@
 namespace tercet::VARIANT {
 
 const Kernels kernels = {
-    {kLinear<Bfloat16Weights>, kLinear<Fp8Weights>, kIntegers<Format::int4>,
+    {kLinear<Bfloat16Weights>, kLinear<CompressedWeights<Format::fp8>>, kIntegers<Format::int4>,
      kIntegers<Format::int5>, kIntegers<Format::int6>, kIntegers<Format::int8>,
      kIntegers<Format::iq4>, kIntegers<Format::fp4>, kIntegers<Format::nvfp4>,
-     kLinear<FloatWeights<Float32Math>>},
+     kLinear<FloatWeights<Float32Math>>, kLinear<CompressedWeights<Format::compressed>>},
     kSpanAttention<Bfloat16Math>, kSpanAttention<Float32Math>,
     add, multiply, scale, add_scaled, sum, sum_of_squares, rms_norm, layer_norm, activate, gated,
-    rope, rope_and_store, store_key, attention, attend_partition, merge_partitions, score_groups,
+    rope, rope_and_store, store_key, attention, attend_partitions, merge_partitions, score_groups,
     causal_conv, delta_rule, all_finite, maximum, exponentiate, tally_at_least,
 };
 

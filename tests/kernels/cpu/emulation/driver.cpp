@@ -103,11 +103,11 @@ class Request {
   void read(Scales& x) { all(x.data, x.type); }
   void read(Matrix& x) {
     all(x.words, x.bias, x.inputs, x.outputs, x.format, x.scales, x.zeros, x.mins, x.super_scales,
-        x.super_mins);
+        x.super_mins, x.codebooks);
   }
   void read(Cache& x) {
     all(x.data, x.block_stride, x.blocks, x.group, x.kind, x.kv_heads, x.head_dim, x.value_dim,
-        x.group_size);
+        x.group_size, x.int8);
   }
   void read(State& x) { all(x.pool, x.pages, x.blocks, x.page_size, x.first, x.size, x.state_blocks); }
   void read(Activation& x) { all(x.function, x.alpha, x.limit); }
@@ -115,7 +115,9 @@ class Request {
     all(x.top_k, x.normalize, x.sigmoid, x.bias, x.groups, x.top_groups, x.scales);
   }
   void read(Span& x) { all(x.start, x.length, x.tables, x.samples, x.state, x.saves); }
-  void read(Batch& x) { all(x.token_ids, x.spans, x.embeddings, x.adapters, x.visible_ends); }
+  void read(Batch& x) {
+    all(x.token_ids, x.spans, x.embeddings, x.adapters, x.visible_ends, x.top_logits);
+  }
   void read(SamplingRow& x) {
     all(x.uniform, x.temperature, x.top_k, x.top_p, x.min_p, x.repetition_penalty,
         x.presence_penalty, x.frequency_penalty, x.prompt, x.output, x.bias, x.mask, x.logprobs);
@@ -142,7 +144,7 @@ void record(Program& program, Request& request) {
   OPERATION(head_norm) OPERATION(rope) OPERATION(linear) OPERATION(head_linear) OPERATION(experts)
   OPERATION(add_adapted) OPERATION(rope_and_store) OPERATION(store) OPERATION(top_groups)
   OPERATION(attention) OPERATION(causal_conv) OPERATION(gated_delta_rule)
-  OPERATION(layer_norm) OPERATION(span_attention)
+  OPERATION(layer_norm) OPERATION(span_attention) OPERATION(screened_linear)
   throw std::invalid_argument("the driver has no operation " + name);
 }
 

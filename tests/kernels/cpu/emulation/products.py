@@ -6,7 +6,7 @@ from tercet_kernels.quantized import Quantized
 from tests.kernels.cases import LAYOUTS, assert_close, linear, noise, run, weight_of
 from tests.kernels.cpu.test_quantized import whole_bytes
 
-FORMATS = ["bfloat16", *LAYOUTS]
+FORMATS = ["bfloat16", "compressed", *LAYOUTS]
 # Each height of a register tile, and one to six AMX tiles, of which the last may have spare rows.
 ROWS = [1, 2, 3, 4, 5, 6, 15, 16, 17, 33, 49, 81, 96]
 
@@ -15,9 +15,17 @@ def weight_in(format, outputs, inputs):
     return weight_of(format, outputs, inputs) if format in LAYOUTS else noise(outputs, inputs)
 
 
+def width_for(format, inputs):
+    """Only whole octets are compressed."""
+    if format == "bfloat16":
+        return inputs + (inputs % 8 == 0) * 2
+    return inputs + -inputs % 8 if format == "compressed" else inputs
+
+
 def assert_products_are_exact(backend, format):
     """The activations are exact in bfloat16 and in int8, so only the sums are rounded."""
     for rows, outputs, inputs in (1, 1, 1), (17, 3, 33), (2, 64, 128), (50, 130, 300):
+        inputs = width_for(format, inputs)
         weight, x, bias = (
             weight_in(format, outputs, inputs),
             whole_bytes(rows, inputs),
@@ -30,8 +38,9 @@ def assert_products_are_exact(backend, format):
 
 def assert_rows_do_not_depend_on_their_task(by_panel, by_strip, format):
     """`by_strip` has so many threads that a task is one strip. Returns the case and its result."""
-    build = linear(weight_in(format, 64, 270))
-    x = noise(100, 270) * noise(100, 270, seed=1).exp()  # some groups have outliers
+    inputs = width_for(format, 270)
+    build = linear(weight_in(format, 64, inputs))
+    x = noise(100, inputs) * noise(100, inputs, seed=1).exp()  # some groups have outliers
     x[-20, 7] = torch.nan
     whole = run(by_panel, build, x)
     assert whole.isnan().any(1).nonzero().tolist() == [[80]]

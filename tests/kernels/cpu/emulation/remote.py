@@ -94,11 +94,11 @@ def rows_of(array=None, sampled=False):
 
 
 class Cache:
-    def __init__(self, pool, place, kind, kv_heads, head_dim, group_size, value_dim):
+    def __init__(self, pool, place, kind, kv_heads, head_dim, group_size, int8, value_dim):
         (group, page, offset), (_, blocks, page_bytes) = place, pool.shape
         self.kv_heads, self.head_dim, self.value_dim = shape = kv_heads, head_dim, value_dim
         data = Pointer(pool, page * blocks * page_bytes + offset)
-        self.fields = data, page_bytes // 4, blocks, group, kind, *shape, group_size
+        self.fields = data, page_bytes // 4, blocks, group, kind, *shape, group_size, int8
 
 
 def state_of(pool, *place):
@@ -112,9 +112,10 @@ def matrix_fields(matrix):
     def scale_type(tensor):
         return 0 if tensor is None else _native.ScaleType[str(tensor.dtype).removeprefix("torch.")]
 
-    words, bias, *scales = matrix.tensors
+    words, bias, codebooks, *scales = matrix.tensors
     shape = matrix.inputs, matrix.outputs, _native.Format[matrix.format]
-    return pointer(words), pointer(bias), *shape, *((pointer(s), scale_type(s)) for s in scales)
+    typed = ((pointer(each), scale_type(each)) for each in scales)
+    return pointer(words), pointer(bias), *shape, *typed, pointer(codebooks)
 
 
 def flatten(value, arrays):
@@ -147,6 +148,7 @@ def flatten(value, arrays):
 class Processor:
     def __init__(self, process):
         self._process = process
+        self.compress = _native.Processor("portable", 1).compress  # it is the same everywhere
 
     def call(self, *request):
         arrays = {}
@@ -192,11 +194,11 @@ class Program:
     def __getattr__(self, name):
         return lambda *arguments: self._operations.append((name, *arguments))
 
-    def run(self, token_ids, spans, embeddings, adapters, rope_positions, visible_ends):
+    def run(self, token_ids, spans, embeddings, adapters, rope_positions, visible_ends, top):
         assert not rope_positions, "the driver takes no rope_positions"
         spans = [
             (start, length, [*map(list, tables)], samples, [*state], [(n, [*b]) for n, b in saves])
             for start, length, tables, samples, state, saves in spans
         ]
-        batch = list(token_ids), spans, rows_of(embeddings), list(adapters), list(visible_ends)
+        batch = list(token_ids), spans, rows_of(embeddings), list(adapters), list(visible_ends), top
         return int(self._processor.call("run", self._capacity, self._operations, batch)[0])

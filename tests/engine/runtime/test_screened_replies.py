@@ -1,0 +1,54 @@
+"""No reply changes when the LM head is screened, whatever its sampling settings."""
+
+import pytest
+
+from tercet_engine import OneOf, open_engine
+from tercet_engine.runtime import runner
+from tercet_engine.runtime.sampling_rows import top_logits
+from tests.helpers import complete
+from tests.support.tiny_model import write_tiny_model
+
+SCREENED = [{"temperature": 0}, {"top_k": 5, "top_p": 0.9}, {"top_k": 9, "temperature": 3}]
+WHOLE = [
+    {"top_p": 0.99, "temperature": 2},
+    {"temperature": 0, "logprobs": 3},
+    {"temperature": 0, "repetition_penalty": 5},
+    {"temperature": 0, "presence_penalty": -2},
+    {"temperature": 0, "frequency_penalty": 2},
+    {"temperature": 0, "logit_bias": dict.fromkeys(range(40, 200), 4.0)},
+    {"temperature": 0, "min_tokens": 20},
+    {"temperature": 0, "constraint": OneOf(["the fox", "a dog", "seven wizards"])},
+]
+
+
+async def check_replies(model, monkeypatch, styles, **options):
+    """Returns the `top_logits` that each style asked for."""
+    asked = []
+
+    async def reply(style, screens):
+        def choose(plan):
+            asked.append(top_logits(plan))
+            return asked[-1] * screens
+
+        monkeypatch.setattr(runner, "top_logits", choose)
+        found = await complete(engine, "the quick brown fox", max_tokens=24, seed=1, **style)
+        return found.token_ids, found.logprobs
+
+    tops = []
+    async with open_engine(model, backend="cpu", **options) as engine:
+        for style in styles:
+            assert await reply(style, True) == await reply(style, False), style
+            tops.append(asked[-1])
+    return tops
+
+
+@pytest.mark.parametrize("speculate", ["off", "ngram"])
+async def test_a_reply_is_the_whole_heads(tmp_path, monkeypatch, speculate):
+    model = write_tiny_model(tmp_path, vocab_size=4096)
+    for _ in "cold", "warm":
+        tops = await check_replies(model, monkeypatch, SCREENED + WHOLE, speculate=speculate)
+        assert tops == [1, 5, 9] + [0] * len(WHOLE)
+
+
+async def test_so_is_a_real_models_reply(smol, monkeypatch):
+    assert await check_replies(smol, monkeypatch, SCREENED) == [1, 5, 9]
