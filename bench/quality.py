@@ -21,7 +21,7 @@ from tests.support.launch import DEFAULT_MODEL
 from tests.support.scoring import CHUNK_TOKENS, divergence, scorer
 
 
-def ours(model: str, backend: str, text: str, pieces: int) -> dict[str, float]:
+def ours(model: str, backend: str, text: str, pieces: int, cache: str) -> dict[str, float]:
     tokenizer = AutoTokenizer.from_pretrained(Checkpoint(model).folder)
     tokens = tokenizer.encode(text, verbose=False)
     if len(tokens) < pieces * CHUNK_TOKENS:
@@ -30,6 +30,8 @@ def ours(model: str, backend: str, text: str, pieces: int) -> dict[str, float]:
         )
     exact = scorer(model, backend, None)
     quantized = {f"int{bits}": scorer(model, backend, bits) for bits in (8, 4)}
+    if cache:
+        quantized[f"{cache} KV cache"] = scorer(model, backend, None, kv_dtype=cache)
     means = dict.fromkeys(quantized, 0.0)
     for start in range(0, pieces * CHUNK_TOKENS, CHUNK_TOKENS):
         piece = tokens[start : start + CHUNK_TOKENS]
@@ -63,10 +65,11 @@ def main(
     backend: str = "auto",
     text: Annotated[Path | None, Option(help="By default, Python's language reference.")] = None,
     pieces: Annotated[int, Option(min=1, help="The number of chunks.")] = 16,
+    kv_cache_dtype: Annotated[str, Option(help="Also score this kind of KV cache.")] = "",
     llama_cpp: Annotated[list[Path] | None, Option(help=_LLAMA_CPP)] = None,
 ) -> None:
     content = text.read_text() if text else "\n".join(topics.values())
-    means = ours(model, backend, content, pieces)
+    means = ours(model, backend, content, pieces, kv_cache_dtype)
     if llama_cpp:
         means |= theirs(llama_cpp[0], llama_cpp[1:], content, pieces)
     for name, mean in means.items():

@@ -4,6 +4,10 @@ Run it with `make bench`, and with nothing else running. Only ratios from one ru
 Another server is called a peer. It may be another checkout of Tercet:
 
 --peer 'before=OTHER/.venv/bin/tercet serve MODEL --port {port}'
+
+No one set-up of a peer is its fastest on all workloads, so each may name its own:
+
+--peer 'one slot@single,long=llama-server -m F16.gguf -np 1 --port {port}'
 """
 
 import platform
@@ -48,17 +52,21 @@ class Schedule:
     rounds: int
     timeout: int
     settle: float
+    only: Mapping[str, Collection[str]]
+    """The workloads of each peer that does not run them all."""
 
 
-async def attempt(contender: Contender, load: Workload, write: Writer, timeout: int) -> Run | str:
-    """Returns the run, or why it failed, so that one failure does not end the benchmark."""
+async def attempt(
+    contender: Contender, load: Workload, write: Writer, timeout: int
+) -> list[Run] | str:
+    """Returns its runs, or why it failed, so that one failure does not end the benchmark."""
 
     async def watch_memory() -> None:
         while True:
             contender.look_at_memory()
             await trio.sleep(1)
 
-    outcome: Run | str = f"not done in {timeout} s"
+    outcome: list[Run] | str = f"not done in {timeout} s"
     with trio.move_on_after(timeout) as scope:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(watch_memory)
@@ -70,7 +78,11 @@ async def attempt(contender: Contender, load: Workload, write: Writer, timeout: 
                 outcome = repr(error)
             scope.cancel()
     contender.look_at_memory()
-    said = outcome if isinstance(outcome, str) else f"{outcome.speed:.1f} tokens/s"
+    said = (
+        outcome
+        if isinstance(outcome, str)
+        else ", ".join(f"{r.speed:.1f} tokens/s" for r in outcome)
+    )
     print(f"{load.name}, {contender.name}: {said}", flush=True)
     return outcome
 
@@ -86,27 +98,32 @@ async def measure(
     for contender in contenders:
         await attempt(contender, WARM_UP, WARM_UP.writer(tokenizer), schedule.timeout)
 
-    runs = {name: {c.name: [] for c in contenders} for name in schedule.workloads}
-    readings: dict[str, list[Limit]] = {name: [] for name in runs}
+    loads = [WORKLOADS[name] for name in schedule.workloads]
+    runs: dict[str, dict[str, list[Run | str]]] = {t: {} for load in loads for t in load.titles}
+    readings: dict[str, list[Limit]] = {load.name: [] for load in loads}
     for round_number in range(schedule.rounds):
-        for name in runs:
+        for load in loads:
             # Interleaved, and reversed every other round, so that noise affects all equally.
             for contender in contenders[:: -1 if round_number % 2 else 1]:
-                if any(isinstance(earlier, str) for earlier in runs[name][contender.name]):
+                if load.name not in schedule.only.get(contender.name, WORKLOADS):
+                    continue
+                so_far = [runs[title].setdefault(contender.name, []) for title in load.titles]
+                if any(isinstance(earlier, str) for earlier in so_far[0]):
                     continue  # it has failed before, and would probably time out again
                 await wait_until_quiet(schedule.settle)
-                readings[name].append(gauge.measure())  # a shared host's speed keeps changing
-                write = WORKLOADS[name].writer(tokenizer)
-                outcome = await attempt(contender, WORKLOADS[name], write, schedule.timeout)
-                runs[name][contender.name].append(outcome)
+                readings[load.name].append(gauge.measure())  # a shared host's speed keeps changing
+                outcome = await attempt(contender, load, load.writer(tokenizer), schedule.timeout)
+                for index, its_runs in enumerate(so_far):
+                    its_runs.append(outcome if isinstance(outcome, str) else outcome[index])
 
     await wait_until_quiet(schedule.settle)
     async with trio.open_nursery() as nursery:
         for contender in contenders:
             nursery.start_soon(contender.watch_idle)
 
-    limits = {name: Limit.median(readings[name]).speed(WORKLOADS[name], model) for name in runs}
-    limit = Limit.median([reading for name in runs for reading in readings[name]])
+    speeds = [each for w in loads for each in Limit.median(readings[w.name]).speeds(w, model)]
+    limits = dict(zip(runs, speeds, strict=True))
+    limit = Limit.median([reading for its in readings.values() for reading in its])
     uses = ("start_seconds", "peak_memory", "peak_anonymous", "idle_share")
     return {
         "machine": {"processor": processor(), "cores": available_cores(), **asdict(limit)},
@@ -142,10 +159,14 @@ def processor() -> str:
     return platform.processor() or platform.machine()
 
 
-def name_and_source(peer: str) -> tuple[str, str]:
-    if not (found := re.fullmatch(r"([\w .+-]+)=(.+)", peer)):
+def parse_peer(peer: str) -> tuple[str, str, list[str]]:
+    """Its name, its source and its workloads."""
+    if not (found := re.fullmatch(r"([\w .+-]+)(?:@([\w,]+))?=(.+)", peer)):
         raise BadParameter("give NAME=URL, or NAME=COMMAND with {port} in it", param_hint="--peer")
-    return found[1].strip(), found[2].strip()
+    workloads = found[2].split(",") if found[2] else [*WORKLOADS]
+    if unknown := [name for name in workloads if name not in WORKLOADS]:
+        raise BadParameter(f"there is no workload {unknown[0]!r}", param_hint="--peer")
+    return found[1].strip(), found[3].strip(), workloads
 
 
 def main(
@@ -156,7 +177,7 @@ def main(
     tercet: Annotated[
         list[str], Option(metavar="FLAGS", help="Adds a server, as in --tercet='--quantize int8'.")
     ] = ("",),
-    peer: Annotated[list[str] | None, Option(metavar="NAME=URL|COMMAND")] = None,
+    peer: Annotated[list[str] | None, Option(metavar="NAME[@WORKLOADS]=URL|COMMAND")] = None,
     peers_folder: Annotated[
         Path, Option(envvar="PEERS", help="With no --peer, each program here is run with a port.")
     ] = Path("~/.cache/tercet-peers"),
@@ -167,13 +188,14 @@ def main(
 ) -> None:
     serve = f"{shlex.join([*SERVE, model])} --port {{port}}"
     ours = {f"tercet {flags}".strip(): f"{serve} {flags}" for flags in tercet}
-    peers = [name_and_source(each) for each in peer or () if each]
+    given = [parse_peer(each) for each in peer or () if each]
+    peers = [(name, source) for name, source, _ in given]
     # The installed peers serve the default model, so they cannot be compared on any other.
     if peer is None and model == DEFAULT_MODEL:
         peers = [*installed_peers(peers_folder.expanduser()).items()]
     if len(ours | dict(peers)) < len(ours) + len(peers):
         raise BadParameter("two servers have the same name")
-    schedule = Schedule(workloads, rounds, timeout, settle)
+    schedule = Schedule(workloads, rounds, timeout, settle, {name: its for name, _, its in given})
     try:
         out.mkdir(parents=True, exist_ok=True)
         # Download the weights now, so that the timed start finds them on disk.

@@ -30,6 +30,7 @@ from tests.support.shapes import SHAPES
 from tests.support.tiny_model import TEMPLATE
 
 ROOT = Path(__file__).parent.parent
+LONG = "long prefill", "long decode"
 
 
 def python(*arguments):
@@ -92,18 +93,21 @@ def test_the_benchmark_measures_tercet_and_a_peer(tiny, tmp_path, run_here):
             *("speed", "--model", tiny, "--rounds", "1", "--settle", "0", "--no-variants"),
             *("--tercet=--quantize int8 --speculate ngram", "--out", tmp_path),
             *("--peer", f"other=http://127.0.0.1:{peer.port}/v1/"),
+            f"lone@single=http://127.0.0.1:{peer.port}",
         )
     report = json.loads((tmp_path / "speed.json").read_text())
-    assert list(report["workloads"]) == ["single", "batch", "prefill", "turns", "churn"]
+    assert list(report["workloads"]) == ["single", "batch", "prefill", "turns", "churn", *LONG]
     for name, workload in report["workloads"].items():
-        ours, theirs = workload["servers"].values()
-        if name == "prefill":  # too long for the peer, and Tercet still gets its figure
+        ours, theirs = (workload["servers"][each] for each in [*report["servers"]][:2])
+        assert ("lone" in workload["servers"]) == (name == "single")
+        if name in ("prefill", *LONG):  # too long for the peer, and Tercet still gets its figure
             assert "context" in theirs["failures"][0]
             assert 0 < ours["share_of_limit"] < 1
         else:
-            assert ours["ratio_to_best_peer"] == ours["tokens_a_second"] / theirs["tokens_a_second"]
+            best = max(its["tokens_a_second"] for its in [*workload["servers"].values()][1:])
+            assert ours["ratio_to_best_peer"] == ours["tokens_a_second"] / best
             assert ours["median_gap_seconds"] < ours["longest_gap_seconds"]
-    assert [bool(server["peak_memory"]) for server in report["servers"].values()] == [True, False]
+    assert [bool(its["peak_memory"]) for its in report["servers"].values()] == [True, False, False]
     assert re.search(
         r"\| churn +\| other +\| [\d.]+ +\| 1.00x", (tmp_path / "speed.md").read_text()
     )
@@ -155,6 +159,7 @@ async def test_a_peer_that_cannot_take_part_is_told_why(source, complaint):
         ("images --model {seeing} --size 64 48 --rounds 1", r"transformers float32\W+[\d.]+"),
         ("logits {tiny} --tokens 16", r"cpu in bfloat16: relative error"),
         ("quality --model {tiny} --pieces 1", r"int4: 0\.\d+"),
+        ("steps --model {tiny} --steps 2,40,1 --rounds 1", r"int8 cache [\d.]+x; FP8 [\d.]+x"),
         ("restart --rounds 1 --quantize int8 --model {tiny}", r"second start: [\d.]+ s"),
     ],
     ids=lambda text: text.split()[0],

@@ -2,7 +2,7 @@
 
 A step takes the longer of reading its weights and KV cache once, and doing its matmuls. A shared
 prefix counts once. Only the chosen experts count, and the keys within a sliding window. It ignores
-AMX.
+AMX, and counts 16 bits for a weight, so compression can pass it.
 
 Prefill and decode are counted as separate steps. A server could do somewhat better by mixing them.
 """
@@ -16,7 +16,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -118,6 +118,13 @@ class Limit:
             known = known if load.preamble else 0
         each = load.tokens_in if load.tokens_out == 1 else load.tokens_out
         return load.clients * load.requests_each * each / seconds
+
+    def speeds(self, load: Workload, model: ModelCost) -> list[float | None]:
+        """For each of the workload's titles."""
+        if not load.by_phase:
+            return [self.speed(load, model)]
+        decode = self._step(model, 1, load.tokens_in + load.tokens_out // 2, 1, 0)
+        return [self.speed(replace(load, tokens_out=1), model), 1 / decode]
 
     def _step(self, model: ModelCost, sequences: int, known: int, rows: int, shared: int) -> float:
         """The longer of two times: reading the weights and the caches once, and the matmuls."""

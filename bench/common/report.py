@@ -22,7 +22,7 @@ def compare(
 ) -> dict[str, Figures]:
     """One workload's results for each server. A failed run is given as its error message."""
     servers = {name: _figures(its_runs) for name, its_runs in runs.items()}
-    speeds = {name: servers[name].get("tokens_a_second", 0) for name in peers}
+    speeds = {name: servers[name].get("tokens_a_second", 0) for name in peers if name in runs}
     best = max(speeds, key=speeds.__getitem__) if any(speeds.values()) else None
     for figures in servers.values():
         if speed := figures.get("tokens_a_second"):
@@ -110,20 +110,22 @@ def _tables(report: Mapping[str, Any]) -> list[Table | str]:
 
 
 def _chart(report: Mapping[str, Any]) -> Figure:
-    names, workloads = list(report["servers"]), report["workloads"]
-    size = (2.5 + 2 * len(workloads), 1.2 + 0.35 * len(names))
-    figure = Figure(size, layout="constrained")
+    workloads = report["workloads"]
+    heights = [len(workload["servers"]) + 1 for workload in workloads.values()]
+    figure = Figure((8, 0.8 + 0.24 * sum(heights)), layout="constrained")
     figure.suptitle(_heading(report), fontsize="medium")
     figure.supxlabel("tokens/s; the dashed line is the limit in bfloat16", fontsize="medium")
-    [panels] = figure.subplots(1, len(workloads), sharey=True, squeeze=False)
-    colours = ["tab:gray" if report["servers"][name]["peer"] else "tab:blue" for name in names]
+    panels = figure.subplots(len(workloads), height_ratios=heights, squeeze=False)[:, 0]
     for axes, (title, workload) in zip(panels, workloads.items(), strict=True):
-        speeds = [workload["servers"][name].get("tokens_a_second", 0) for name in names]
+        names = [*workload["servers"]]
+        speeds = [figures.get("tokens_a_second", 0) for figures in workload["servers"].values()]
+        colours = ["tab:gray" if report["servers"][name]["peer"] else "tab:blue" for name in names]
         labels = [f"{speed:.0f}" if speed else "failed" for speed in speeds]
         axes.bar_label(axes.barh(names, speeds, color=colours), labels, padding=2)
         if workload["limit"]:
             axes.axvline(workload["limit"], color="tab:red", linestyle="--", linewidth=1)
-        axes.set(title=title, xticks=[], xlim=(0, 1.3 * max(*speeds, workload["limit"] or 1)))
+        axes.set(xticks=[], xlim=(0, 1.1 * max(*speeds, workload["limit"] or 1)))
+        axes.set_title(title, loc="left", fontsize="medium", pad=2)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-    panels[0].invert_yaxis()
+        axes.invert_yaxis()
     return figure

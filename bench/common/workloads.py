@@ -85,9 +85,16 @@ class Workload:
     """Extra clients that disconnect within a second. Their tokens are not counted."""
     writer: Callable[[Any], Writer] = random_words
     sampling: Mapping[str, Any] = field(default_factory=SAMPLING.copy)
+    by_phase: bool = False
+    """Whether its one request gives a figure for its prefill, and another for its decode."""
 
-    async def run(self, complete: Complete, write: Writer) -> Run:
-        """Counts output tokens, or prompt tokens for a prefill workload (`tokens_out` of 1)."""
+    @property
+    def titles(self) -> list[str]:
+        """Of its figures."""
+        return [f"{self.name} prefill", f"{self.name} decode"] if self.by_phase else [self.name]
+
+    async def run(self, complete: Complete, write: Writer) -> list[Run]:
+        """One for each title. It counts output tokens, or prompt tokens for a prefill."""
         replies: list[Reply] = []
 
         def body(prompt: Any, tokens: int, stream: bool = True) -> dict[str, Any]:
@@ -117,8 +124,12 @@ class Workload:
                     staying.start_soon(stay, preamble, prompts)
                 began = time.perf_counter()
             seconds = time.perf_counter() - began
+        if self.by_phase:
+            [reply], first = replies, replies[0].arrivals[0]
+            prefill = Run(first - reply.sent, reply.prompt_tokens, replies)
+            return [prefill, Run(began + seconds - first, reply.tokens - 1, replies)]
         counts = [r.prompt_tokens if self.tokens_out == 1 else r.tokens for r in replies]
-        return Run(seconds, sum(counts), replies)
+        return [Run(seconds, sum(counts), replies)]
 
 
 WARM_UP = Workload("warm-up", 4, 1, 64, 8)
@@ -128,5 +139,6 @@ STANDARD = [
     Workload("prefill", 1, 1, 2000, 1),
     Workload("turns", 8, 4, 32, 32, preamble=1000),
     Workload("churn", 8, 2, 64, 128, leavers=24),
+    Workload("long", 1, 1, 7500, 97, by_phase=True),
 ]
 COPY = Workload("copy", 1, 1, 256, 200, writer=copying_task, sampling={"temperature": 0})
