@@ -14,7 +14,7 @@ from torch.nn import functional
 from typer import Option
 
 from bench.common import cli
-from bench.common.stepper import WORDS, Step, Stepper
+from bench.common.stepper import COMMON_TOKEN_ID, Step, Stepper
 from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.loading.machine import available_cores
 from tercet_kernels.cpu.backend import CpuBackend
@@ -71,7 +71,7 @@ def main(
     }
     for text, step in zip(steps, parsed, strict=True):
         seconds = defaultdict(list)
-        for token in range(WORDS, WORDS + rounds):
+        for token in range(COMMON_TOKEN_ID, COMMON_TOKEN_ID + rounds):
             for name, (stepper, top_logits) in forms.items():
                 seconds[name].append(stepper.seconds(step, top_logits, token))
         base = seconds.pop("16 bits")

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from functools import partial, update_wrapper
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -117,8 +118,9 @@ def test_the_benchmark_measures_tercet_and_a_peer(tiny, tmp_path, run_here):
 def test_the_benchmark_names_a_variant_that_is_faster_than_the_default(monkeypatch):
     if (best := cpu_variants()[0]) == "cpu-portable":
         pytest.skip("this machine has one kernel variant")
-    monkeypatch.setattr(variants, "_CONFIG", variants._CONFIG | {"hidden_size": 64})
-    monkeypatch.setattr(variants.Stepper, "seconds", lambda self, step: next(times))
+    monkeypatch.setattr(
+        variants, "Stepper", lambda *_: SimpleNamespace(seconds=lambda _: next(times))
+    )
     for order, seconds, advice in [
         ([best, "cpu-portable"], [1, 2], f"no variant is faster here than {best}"),
         (["cpu-portable", best], [2, 1], f"--backend {best} would be faster here on single and"),

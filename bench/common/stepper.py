@@ -13,9 +13,8 @@ from tercet_kernels.caches import BLOCK_SIZE
 from tercet_kernels.cpu.backend import CpuBackend
 from tercet_kernels.interface import Batch, Capacity, Span
 
-
-WORDS = 1000
-"""A token id that is among common words, and past the special tokens and the bytes."""
+COMMON_TOKEN_ID = 1000
+"""It and those after it are ordinary words, past the special tokens and the bytes."""
 
 
 class Step(NamedTuple):
@@ -48,7 +47,7 @@ class Stepper:
         capacity = Capacity(max(rows, BLOCK_SIZE), spans, max(context, BLOCK_SIZE))
         self._device = LocalDevice(model, backend, blocks, capacity)
         # Pages that were never written would all be one page of zeros, which is always cached.
-        self.seconds(Step(1, 0, BLOCK_SIZE), first_token=WORDS)
+        self.seconds(Step(1, 0, BLOCK_SIZE), first_token=COMMON_TOKEN_ID)
         first = self._device.read_blocks([0])
         for block in range(blocks):
             self._device.write_blocks([block], first)

@@ -64,7 +64,8 @@ def serving(stage: Stage, *flags: str, fp8: bool = False) -> Iterator[Callable[.
         load = Workload(
             "", stage.size(streams, min(streams, 2)), 1, stage.size(16, 2), stage.size(tokens, 2)
         )
-        return trio.run(load.run, Endpoint(server.port).complete, prompt).speed
+        [run] = trio.run(load.run, Endpoint(server.port).complete, prompt)
+        return run.speed
 
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(config))

@@ -32,7 +32,7 @@ def cost_model(
     if backend.startswith("cpu"):
         ridge *= min((threads / 2) ** 0.5, _MAX_CORE_FACTOR)
     values_each = weight_bytes / parameters / 2
-    speedup = _INTEGER_SPEEDUP if values_each < 0.75 else 1
+    speedup = _INTEGER_SPEEDUP if values_each < 0.7 else 1  # compressed bfloat16 has 0.75
 
     routed = [(moe.experts, moe.routing.top_k) for moe in _parts(arch, MoE)]
     routed += [(moe.experts, moe.top_k) for moe in _parts(arch, DenseAndExperts)]

@@ -155,12 +155,13 @@ class _GeneratorWeights:
         layout = None
         if isinstance(arch, Architecture):
             footprint = footprint_of(arch, self._checkpoint, placement.shard)
-            size = footprint.weight_bytes(
-                backend.dtype, options.weight_bits, compresses=backend.compresses
-            )
+            bits, compresses = options.weight_bits, backend.compresses
+            size = footprint.weight_bytes(backend.dtype, bits, compresses=compresses)
+            # A step reads either the head or its screen.
+            read = size - footprint.screen_bytes(bits, compresses=compresses)
             layout = backend.cache_layout(footprint.cache_specs)
             ranks, threads = placement.shard.size, choose_threads(options, placement)
-            sizes = footprint.parameters * ranks, size * ranks
+            sizes = footprint.parameters * ranks, read * ranks
             self._cost_model = cost_model(arch, *sizes, backend.name, threads)
         else:
             size = arch.weight_bytes(backend.dtype)

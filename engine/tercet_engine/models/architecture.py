@@ -67,6 +67,8 @@ class Architecture:
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_softcap: float | None = None
+    needs_all_logits: bool = False
+    """As a draft model does, for its drafts' logprobs. Its LM head then gets no screen."""
     names: Mapping[str, str] = field(default_factory=dict)
     """Maps a dot-separated part of a Llama tensor name to this family's name for it."""
     mtp_layers: int = 0

@@ -119,7 +119,7 @@ def _is_worth_screening(arch: Architecture) -> bool:
     A soft cap can round distinct logits to the same value, so the highest would not be enough.
     """
     is_large = arch.vocabulary >= 1.5 * len(arch.layers) * arch.hidden
-    return is_large and arch.logit_scale > 0 and not arch.logit_softcap
+    return is_large and arch.logit_scale > 0 and not (arch.logit_softcap or arch.needs_all_logits)
 
 
 def _has_own_head(loader: CheckpointLoader) -> bool:

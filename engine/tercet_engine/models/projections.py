@@ -146,10 +146,10 @@ class CheckpointLoader:
         is_permuted = matmuls[0].order is not None
         gather = (self.shard, source.split) if source.split and is_permuted else None
         lora, table = self._stacked_lora(self._lora(source)), matmuls[0].matrix
-        if source.screened and not lora:
-            matmuls = [
-                matmuls[0]._replace(matrix=self.backend.lm_head(table, self.cache.get_stack))
-            ]
+        if source.screened:
+            # It is made even for an adapted head, as the disk cache is the same for all adapters.
+            head = self.backend.lm_head(table, self.cache.get_stack)
+            matmuls = matmuls if lora else [matmuls[0]._replace(matrix=head)]
         return Projection(matmuls, lora, gather, table)
 
     def stack(self, sources: Sequence[WeightSource]) -> Stack:

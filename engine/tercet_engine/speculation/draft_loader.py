@@ -1,5 +1,7 @@
 """Loads `--draft-model`, in this process and on the model's device."""
 
+from dataclasses import replace
+
 from tercet_engine.checkpoints.sentence_modules import is_encoder
 from tercet_engine.checkpoints.sources import absolute_name, open_checkpoint
 from tercet_engine.disk_cache.description_cache import read_description
@@ -43,6 +45,7 @@ class DraftLoader:
             raise LoadError(f"--draft-model {name}: {error}") from error
         context = min(target.context, arch.max_positions, MAX_DRAFT_CONTEXT)
         options = options.model_copy(update={"kv_cache_tokens": context})
+        arch = replace(arch, needs_all_logits=True)
         self._spec = LoadSpec(absolute_name(name), options, arch, context)
         self._vocabulary = min(arch.vocabulary, its.architecture.vocabulary)
 

@@ -61,6 +61,14 @@ async def test_room_is_left_for_only_the_largest_on_demand_model_that_fits(tiny)
         assert round(engine.kv_cache_bytes / MIB) == (100 - 40) / 2
 
 
+@pytest.mark.parametrize("kind", ["auto", "int8"])
+async def test_an_estimate_counts_the_cache_in_its_own_dtype(tiny, kind):
+    sizes = [{"kv_cache_dtype": kind, "kv_cache_tokens": n * TOKENS_PER_MIB} for n in (30, 60)]
+    half, whole = [(await estimate_memory(tiny, size)).least[CPU] for size in sizes]
+    async with open_engine(tiny, **sizes[0]) as engine:
+        assert whole - half == engine.kv_cache_bytes
+
+
 async def test_what_has_been_written_is_not_counted_twice(tiny):
     async with open_engine(tiny) as engine:
         await complete(engine, [5] * TOKENS_PER_MIB, max_tokens=1)

@@ -64,5 +64,5 @@ def test_workers_are_pinned_and_the_recorded_weights_are_placed(monkeypatch):
     monkeypatch.setattr(backend, "has_several_nodes", lambda: True)
     monkeypatch.setattr(_native, "move_pages", lambda *pages: moved.extend(move(*pages)))
     assert torch.equal(run(cpu, build, x), expected)
-    assert len(moved) == 2 * 2048 * 2048 // mmap.PAGESIZE
+    assert len(moved) == (12 if cpu.compresses else 16) * 2048 * 2048 // 8 // mmap.PAGESIZE
     assert {node for node in moved if node >= 0} <= {core.node}

@@ -2,9 +2,10 @@
 
 import pytest
 
-from tercet_engine import OneOf, open_engine
+from tercet_engine import OneOf, Sampling, open_engine
 from tercet_engine.runtime import runner
 from tercet_engine.runtime.sampling_rows import top_logits
+from tests.engine.models.families import write_adapter
 from tests.helpers import complete
 from tests.support.tiny_model import write_tiny_model
 
@@ -48,6 +49,23 @@ async def test_a_reply_is_the_whole_heads(tmp_path, monkeypatch, speculate):
     for _ in "cold", "warm":
         tops = await check_replies(model, monkeypatch, SCREENED + WHOLE, speculate=speculate)
         assert tops == [1, 5, 9] + [0] * len(WHOLE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", ["base", "adapted"])
+async def test_a_head_with_an_adapter_shares_the_disk_cache_with_its_base(tmp_path, first):
+    model = write_tiny_model(tmp_path / "model", vocab_size=4096)
+    lora = {"head": write_adapter(tmp_path / "adapter", model, 0, target_modules=["lm_head"])}
+
+    async def reply(kind, **options):
+        given = {"lora": lora} if kind == "adapted" else {}
+        async with open_engine(model, backend="cpu", **given, **options) as engine:
+            sampling = Sampling(temperature=0, max_tokens=9, ignore_eos=True)
+            async with engine.generate("a fox", sampling, adapter="head" if given else None) as its:
+                return [token async for piece in its for token in piece.token_ids]
+
+    second = "base" if first == "adapted" else "adapted"
+    assert await reply(first) != await reply(second) == await reply(second, cache_bytes=0)
 
 
 async def test_so_is_a_real_models_reply(smol, monkeypatch):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +70,7 @@ def _generator_bytes(
     )
     specs: Sequence[CacheSpec]
     if isinstance(arch, Architecture):
+        arch = replace(arch, needs_all_logits=is_draft)
         footprint = footprint_of(arch, checkpoint, Shard(0, options.tp))
         size = footprint.weight_bytes(
             stand_in.dtype, options.weight_bits, compresses=will_compress(options)
@@ -84,6 +86,10 @@ def _generator_bytes(
     tokens = options.kv_cache_tokens
     context = min(filter(None, [arch.max_positions, options.max_context, tokens]))
     tokens = min(context, MAX_DRAFT_CONTEXT) if is_draft else tokens
+    if options.kv_cache_dtype != "auto":  # a byte for a value, and at most four more for a head
+        specs = [
+            replace(s, head_dim=s.head_dim // 2 + 2) if type(s) is KVSpec else s for s in specs
+        ]
     layout = stand_in.cache_layout(specs)
     return size + blocks_for(layout, least_tokens(tokens, context)) * layout.block_bytes
 

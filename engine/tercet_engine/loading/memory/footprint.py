@@ -62,8 +62,11 @@ class Footprint:
             return bits_per_weight(width) if width < 16 else fp8_bits or float_bits
 
         floats = sum(count * size(*kind) for kind, count in self._floats.items())
-        screen = self._screened * _SCREEN_BITS if compresses and not bits else 0
-        return int(self._stored_bits + floats + screen) // 8
+        return int(self._stored_bits + floats) // 8 + self.screen_bytes(bits, compresses=compresses)
+
+    def screen_bytes(self, bits: int | None, *, compresses: bool) -> int:
+        """The part of `weight_bytes` that is the LM head's screen."""
+        return self._screened * _SCREEN_BITS // 8 if compresses and not bits else 0
 
     def has(self, name: str) -> bool:
         return True

@@ -136,23 +136,23 @@ struct CompressedTiles : Bfloat16Tiles {
                                 float (*sums)[kPanel]) {
     constexpr int kSliceWords = word_count(kSlice, F);
     const LeftTiles<Input> left(first, rows);
-    // One tile of rows is so quick that the decoding does all the prefetching.
+    // One tile of rows is so quick that the expanding does all the prefetching.
     const bool is_short = left.count == 1;
-    DecodedSlice decoded;
+    ExpandedSlice expanded;
     const auto ahead = Lookahead::share(slice.strips, kSliceWords, 0, is_short, 1, 2 * kOctets);
-    decode_slice<F>(slice, ahead, decoded);
+    expand_slice<F>(slice, ahead, expanded);
     const int words = ceil_div(slice.inputs, kOctet) * kOctet / 2, missing = -words & (kDepth - 1);
     for (int column = 0; missing && column < slice.columns; column += kStrip)
-      memset(decoded.at(column, words), 0, missing * kStrip * sizeof(Pair));
+      memset(expanded.at(column, words), 0, missing * kStrip * sizeof(Pair));
     Prefetcher prefetcher(slice.strips, is_short ? 0 : kSliceWords,
                           steps_of(left.count, slice.columns));
     for (int tile = 0, row = 0; row < rows; tile += 2, row += 2 * left.height) {
       if constexpr (CompressedWeights<F>::kScaled) {
         alignas(64) float products[2 * kMaxTileHeight][kPanel];
-        multiply_pair(left, tile, decoded.strips(), slice, *products, false, prefetcher);
+        multiply_pair(left, tile, expanded.strips(), slice, *products, false, prefetcher);
         add_scaled_products(lesser(2 * left.height, rows - row), slice, products, sums + row);
       } else {
-        multiply_pair(left, tile, decoded.strips(), slice, sums[row], true, prefetcher);
+        multiply_pair(left, tile, expanded.strips(), slice, sums[row], true, prefetcher);
       }
     }
   }

@@ -152,7 +152,7 @@ class AttentionKernel {
       float rotated[kMaxHeadDim];
       for_vectors(dim, [&](int i, int n) { store(rotated + i, load(query + i, n)); });
       const int gain = hadamard(rotated, dim), count = ceil_div(dim, kLanes) * kLanes;
-      // 13 bits, so that the widest head's sum fits in 32.
+      // Only 13 bits, so that the widest head's int32 dot product cannot overflow.
       const float absmax = finite_absmax(rotated, count);
       row.query.quantize(rotated, count, absmax, 8191, scratch_.queries[index]);
       row.query.scale *= scale / gain;

@@ -1,17 +1,17 @@
 // Matmul with compressed bfloat16 or FP8 weights. Its sums are those of the plain bfloat16 matmul.
 //
-// A few rows wait for memory, so their tile decodes the weights in its registers as it reads them.
-// More rows decode a slice once, into L1, and multiply from there.
+// A few rows wait for memory, so their tile expands the weights in its registers as it reads them.
+// More rows expand a slice once, into L1, and multiply from there.
 #pragma once
 
-#include "decoder.h"
+#include "expand.h"
 #include "scales.h"
 
 namespace tercet {
 namespace {
 
-// A taller tile has no registers left to decode in.
-constexpr int kDecodingRows = 4;
+// A taller tile has no registers left to expand in.
+constexpr int kExpandingRows = 4;
 
 // Adds half an octet's products to one or two vectors of a tile's sums, from the `first`.
 template <int Count, int Rows, int Vectors>
@@ -31,9 +31,9 @@ INLINE void add_four_inputs(const Operand* left, TwoPairs a, TwoPairs b,
 }
 
 template <int Rows, int Vectors, Format F>
-INLINE void decoding_tile(const Matmul<kSlice>& p, const Decoder<F>& decoder, const Flips& flips,
-                          Strips strips, int column) {
-  constexpr int kOctetWords = Decoder<F>::kWords * kStrip, kSliceWords = kOctets * kOctetWords;
+INLINE void expanding_tile(const Matmul<kSlice>& p, const Expander<F>& expander, const Flips& flips,
+                           Strips strips, int column) {
+  constexpr int kOctetWords = Expander<F>::kWords * kStrip, kSliceWords = kOctets * kOctetWords;
   constexpr int kTogether = lesser(Vectors, 2);  // vectors, which share each load of an operand
   // A core reads four streams much faster than one. So whichever strips a tile takes, it prefetches
   // its share of the next slice from all four, or from the four quarters of a lone one.
@@ -52,12 +52,12 @@ INLINE void decoding_tile(const Matmul<kSlice>& p, const Decoder<F>& decoder, co
   auto add_octet = [&](int octet, bool has_flips) __attribute__((always_inline)) {
     UNROLL for (int part = 0; part < kParts; ++part) {
       const int half = part * kTogether / Vectors, first = part * kTogether % Vectors;
-      auto decode = [&](int at) __attribute__((always_inline)) {
-        return decoder.decode(hide(words[at / kStrip]) + at % kStrip, half,
+      auto expand = [&](int at) __attribute__((always_inline)) {
+        return expander.expand(hide(words[at / kStrip]) + at % kStrip, half,
                               has_flips ? flips.at(octet, half, column + at) : Bits{});
       };
-      const TwoPairs a = decode(first * kLanes);
-      const TwoPairs b = kTogether == 2 ? decode((first + 1) * kLanes) : a;
+      const TwoPairs a = expand(first * kLanes);
+      const TwoPairs b = kTogether == 2 ? expand((first + 1) * kLanes) : a;
       // Prefetches are spread over the parts, as a burst would stall.
       UNROLL for (int line = part * kLines / kParts; line < (part + 1) * kLines / kParts; ++line)
         prefetch_line(hide(ahead) + line % kStrips * apart + line / kStrips * kStrip);
@@ -73,19 +73,19 @@ INLINE void decoding_tile(const Matmul<kSlice>& p, const Decoder<F>& decoder, co
   p.store_sums(sums, column);
 }
 
-template <Format F, int Rows = kDecodingRows>
-NOINLINE void decoding_rows(int rows, const Matmul<kSlice>& p, const WeightSlice& slice) {
+template <Format F, int Rows = kExpandingRows>
+NOINLINE void expanding_rows(int rows, const Matmul<kSlice>& p, const WeightSlice& slice) {
   if constexpr (Rows > 1) {
-    if (rows < Rows) return decoding_rows<F, Rows - 1>(rows, p, slice);
+    if (rows < Rows) return expanding_rows<F, Rows - 1>(rows, p, slice);
   }
-  const Decoder<F> decoder(slice);
-  const Flips flips(decoder.exceptions, decoder.end, slice.first_output);
+  const Expander<F> expander(slice);
+  const Flips flips(expander.exceptions, expander.end, slice.first_output);
   constexpr int wide = tile_vectors(Rows, kPanel), narrow = kStrip / kLanes;
   int column = 0;
   for (; wide > narrow && column + wide * kLanes <= slice.columns; column += wide * kLanes)
-    decoding_tile<Rows, wide>(p, decoder, flips, slice.strips, column);
+    expanding_tile<Rows, wide>(p, expander, flips, slice.strips, column);
   for (; column < slice.columns; column += kStrip)
-    decoding_tile<Rows, narrow>(p, decoder, flips, slice.strips, column);
+    expanding_tile<Rows, narrow>(p, expander, flips, slice.strips, column);
 }
 
 // sums += products * each output's scale. FP8 has one for each slice.
@@ -109,32 +109,32 @@ struct CompressedWeights : Bfloat16Weights {
                             kScaled ? *products : sums[row], kPanel, !kScaled};
     };
     if constexpr (kHasShuffle) {
-      if (rows <= kDecodingRows) {
-        decoding_rows<F>(rows, args(0), slice);
+      if (rows <= kExpandingRows) {
+        expanding_rows<F>(rows, args(0), slice);
         if (kScaled) add_scaled_products(rows, slice, products, sums);
         return;
       }
     }
-    // Decoding takes about as long as a row, and prefetches as much of the next slice.
+    // Expanding takes about as long as a row, and prefetches as much of the next slice.
     auto ahead = [&](int row, int height, int reads) {
       return Lookahead::share(slice.strips, word_count(kSlice, F), row, height, 1 + rows, reads);
     };
-    DecodedSlice decoded;
-    decode_slice<F>(slice, ahead(0, 1, 2 * kOctets), decoded);
+    ExpandedSlice expanded;
+    expand_slice<F>(slice, ahead(0, 1, 2 * kOctets), expanded);
     for_tiles(rows, ceil_div(rows, kTileRows), [&](int, int row, int height) {
-      const FloatStrips right{decoded.strips(), ahead(1 + row, height, kSlice / 2)};
+      const FloatStrips right{expanded.strips(), ahead(1 + row, height, kSlice / 2)};
       matmul(height, slice.columns, args(row), right);
       if (kScaled) add_scaled_products(height, slice, products, sums + row);
     });
   }
 
   static INLINE void read(const WeightSlice& slice, int column, float* out) {
-    DecodedSlice decoded;
-    decode_slice<F>(slice, {slice.strips, 0}, decoded);
+    ExpandedSlice expanded;
+    expand_slice<F>(slice, {slice.strips, 0}, expanded);
     SliceScales scales;
     if (kScaled) scales.read(slice, kSlice, 0);
     for (int i = 0; i < slice.inputs; ++i) {
-      out[i] = read_bfloat16(decoded.at(column, 0), i);
+      out[i] = read_bfloat16(expanded.at(column, 0), i);
       if (kScaled) out[i] *= scales.scales[0][column];
     }
   }

@@ -68,7 +68,7 @@ struct Matrix {
 
 // A compressed panel's codebook is this many words. They are the 16 high bytes that its codes stand
 // for, and then the index of each slice's first exception, and the end. All exceptions follow the
-// last panel's codebook. Each is `offset << 8 | flips`: the bits to flip in a decoded high byte, and
+// last panel's codebook. Each is `offset << 8 | flips`: the bits to flip in a expanded high byte, and
 // its offset among the slice's, which are [kSlice / 4, kPanel, 4] in the order of the low bytes.
 constexpr int kTableWords = 4;
 static constexpr int codebook_words(int inputs) { return kTableWords + ceil_div(inputs, kSlice) + 1; }
@@ -260,7 +260,8 @@ struct Tally {
 
 struct LinearKernels {
   int slice_bytes;  // the size of one row's slice in a PackedInput
-  int input_bits;   // the significant bits that an input keeps; if an integer, its group's largest
+  // The significant bits that an input is rounded to. For integers, those of a group's largest.
+  int input_bits;
   void (*convert_row)(const float* x, int width, const PackedInput& out, int row);
   // For the outputs from `first_output`. `columns` is kPanel or kStrip, and divides it.
   void (*linear)(const Matrix&, int first_output, int columns, const PackedInput&, int first_row,

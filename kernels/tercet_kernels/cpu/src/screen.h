@@ -20,7 +20,7 @@ class Screen {
  public:
   Screen(const Kernels& kernels, Pool& pool, Matrix head, Matrix copy, Matrix errors);
 
-  // More rows would keep too many strips between them, and no longer wait for memory.
+  // Each row needs its own strips of the head, and with many the step is bound by arithmetic.
   bool pays(int rows, int top) const { return rows <= kMaxRows && 0 < top && top <= strips_ / 16; }
 
   // Only the `top` highest of each row of `logits` are exact. `packed` is `x`, as the head takes it.

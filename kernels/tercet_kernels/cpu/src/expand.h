@@ -1,4 +1,4 @@
-// Decodes a slice of a compressed bfloat16 or FP8 matrix to bfloat16 pairs. See compress.h.
+// Expands a slice of a compressed bfloat16 or FP8 matrix to bfloat16 pairs. See compress.h.
 #pragma once
 
 #include "floats.h"
@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kOctets = kSlice / kOctet;  // in a slice
 
-using DecodedSlice = UnpackedSlice<kSlice / 2>;
+using ExpandedSlice = UnpackedSlice<kSlice / 2>;
 
 // Half an octet of inputs, for a vector of outputs.
 struct TwoPairs {
@@ -16,12 +16,12 @@ struct TwoPairs {
 };
 
 template <Format F>
-struct Decoder {
+struct Expander {
   static constexpr int kWords = kOctet * bits_of(F) / 32;  // of an octet
   Bits table;
   const uint32_t *exceptions, *end;
 
-  INLINE explicit Decoder(const WeightSlice& slice) {
+  INLINE explicit Expander(const WeightSlice& slice) {
     const Matrix& matrix = slice.matrix;
     const size_t panel = slice.first_output / kPanel;
     const uint32_t* codebook = matrix.codebooks + panel * codebook_words(matrix.inputs);
@@ -33,7 +33,7 @@ struct Decoder {
   }
 
   // `words` is the octet's first. `flips` are those of its exceptions, in the order of the bytes.
-  INLINE TwoPairs decode(const uint32_t* words, int half, Bits flips = Bits{}) const {
+  INLINE TwoPairs expand(const uint32_t* words, int half, Bits flips = Bits{}) const {
     const Bits own = load_bits(words + half * kStrip);
     const Bits low = F == Format::fp8 ? own & 0xf0f0f0f0 : own;
     const Bits codes = F == Format::fp8 ? own : load_bits(words + 2 * kStrip) >> 4 * half;
@@ -44,19 +44,20 @@ struct Decoder {
 
 // It prefetches with `ahead`, as if each half of an octet were a word.
 template <Format F>
-NOINLINE void decode_slice(const WeightSlice& slice, const Lookahead& ahead, DecodedSlice& out) {
+NOINLINE void expand_slice(const WeightSlice& slice, const Lookahead& ahead, ExpandedSlice& out) {
   constexpr int kVectors = kStrip / kLanes;
-  const Decoder<F> decoder(slice);
+  const Expander<F> expander(slice);
   const int octets = ceil_div(slice.inputs, kOctet);
   const ptrdiff_t step = ahead.step;
   for (int strip = 0; strip < slice.columns; strip += kStrip) {
     const uint32_t *words = slice.strips.at(strip), *next = ahead.from.at(strip);
     uint32_t* to = out.at(strip, 0);
-    for (int octet = 0; octet < octets; ++octet, words += decoder.kWords * kStrip) {
+    for (int octet = 0; octet < octets; ++octet, words += expander.kWords * kStrip) {
       UNROLL for (int half = 0; half < 2; ++half, next += step, to += 2 * kStrip) {
         prefetch_line(next);
         TwoPairs lines[kVectors];
-        UNROLL for (int v = 0; v < kVectors; ++v) lines[v] = decoder.decode(words + v * kLanes, half);
+        UNROLL for (int v = 0; v < kVectors; ++v)
+          lines[v] = expander.expand(words + v * kLanes, half);
         // Stores are quickest a cache line at a time.
         UNROLL for (int v = 0; v < kVectors; ++v) store_bits(to + v * kLanes, lines[v].first);
         forget_loads();
@@ -66,7 +67,7 @@ NOINLINE void decode_slice(const WeightSlice& slice, const Lookahead& ahead, Dec
       }
     }
   }
-  for (const uint32_t* each = decoder.exceptions; each < decoder.end; ++each) {
+  for (const uint32_t* each = expander.exceptions; each < expander.end; ++each) {
     // The offset's bits are, from the top: the half of an octet, the four outputs, the pair, the
     // output among the four, and the input in its pair.
     const unsigned offset = *each >> 8, word = offset / 256 * 2 + offset / 8 % 2;
@@ -76,7 +77,7 @@ NOINLINE void decode_slice(const WeightSlice& slice, const Lookahead& ahead, Dec
   }
 }
 
-// A slice's exceptions, laid out for a tile that decodes in its registers.
+// A slice's exceptions, laid out for a tile that expands in its registers.
 class Flips {
  public:
   INLINE Flips(const uint32_t* exceptions, const uint32_t* end, int first_output)
