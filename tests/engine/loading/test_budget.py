@@ -64,7 +64,7 @@ async def test_room_is_left_for_only_the_largest_on_demand_model_that_fits(tiny)
 @pytest.mark.parametrize("kind", ["auto", "int8"])
 async def test_an_estimate_counts_the_cache_in_its_own_dtype(tiny, kind):
     sizes = [{"kv_cache_dtype": kind, "kv_cache_tokens": n * TOKENS_PER_MIB} for n in (30, 60)]
-    half, whole = [(await estimate_memory(tiny, size)).least[CPU] for size in sizes]
+    half, whole = [(await estimate_memory(str(tiny), size)).least[CPU] for size in sizes]
     async with open_engine(tiny, **sizes[0]) as engine:
         assert whole - half == engine.kv_cache_bytes
 

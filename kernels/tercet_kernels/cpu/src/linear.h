@@ -30,8 +30,14 @@ void linear(const Matrix& matrix, int first, int columns, const PackedInput& x, 
   alignas(64) float sums[kLinearRows][kPanel];
   memset(sums, 0, rows * sizeof sums[0]);
   const auto* left = static_cast<const typename Weights::Input*>(x.slices) + first_row;
-  for (int input = 0; input < matrix.inputs; input += kSlice, left += x.rows)
+  const int share = ceil_div(rows, ceil_div(matrix.inputs, kSlice));
+  for (int input = 0, row = 0; input < matrix.inputs; input += kSlice, left += x.rows) {
+    // The output's rows lie far apart, and each store would wait for its cache line.
+    for (const int end = lesser(row + share, rows); row < end; ++row)
+      for (int at = 0; at < columns; at += kStrip)
+        prefetch_line(out + size_t(row) * out_stride + first + at);
     Weights::add_matmul(rows, left, WeightSlice(matrix, first, columns, input), sums);
+  }
 
   for (int row = 0; row < rows; ++row) {
     for_vectors(lesser(columns, matrix.outputs - first), [&](int i, int n) {
