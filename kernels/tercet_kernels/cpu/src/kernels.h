@@ -68,8 +68,8 @@ struct Matrix {
 
 // A compressed panel's codebook is this many words. They are the 16 high bytes that its codes stand
 // for, and then the index of each slice's first exception, and the end. All exceptions follow the
-// last panel's codebook. Each is `offset << 8 | flips`: the bits to flip in a expanded high byte, and
-// its offset among the slice's, which are [kSlice / 4, kPanel, 4] in the order of the low bytes.
+// last panel's codebook. Each is `offset << 8 | flips`: the bits to flip in a high byte, and its
+// offset among the slice's, which are [kSlice / 4, kPanel, 4] in the order of the low bytes.
 constexpr int kTableWords = 4;
 static constexpr int codebook_words(int inputs) { return kTableWords + ceil_div(inputs, kSlice) + 1; }
 
