@@ -155,7 +155,7 @@ async def test_a_peer_that_cannot_take_part_is_told_why(source, complaint):
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("drafts --model {tiny} --draft-model {tiny} --tasks prose --tokens 16", r"prose: .* of"),
+        ("drafts --model {tiny} --tasks prose --tokens 16 --rounds 1", r"prose, drafts: .*x"),
         ("encoders --models minilm --dtypes float32 --rounds 1", r"minilm \| float32 .*x\)"),
         ("gaps --model {tiny} --prompt 99 --rounds 1 --quantize int8", r"usual gap \d+ ms"),
         ("images --model {seeing} --size 64 48 --rounds 1", r"transformers float32\W+[\d.]+"),

@@ -153,11 +153,12 @@ class SamplingRow:
     """How to sample a token from one row of logits.
 
     In order: penalties, bias, mask, temperature, top-k, top-p, min-p. Tokens that tie at a cutoff
-    are all kept. `uniform` then selects from the cumulative distribution, in order of token id.
+    are all kept. The draw is Gumbel-max: the token with the highest weight over its exponential
+    noise wins. So two models with like distributions mostly draw the same token from one seed.
     """
 
-    uniform: float = 0.0
-    """In [0, 1). The caller supplies the randomness, so sampling is a pure function."""
+    seed: int = 0
+    """64 bits. Token `i`'s noise is `-log(1 - u)`, where `u` is output `i` of SplitMix64."""
     temperature: float = 0.0
     """0 is greedy."""
     top_k: int = 0

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 import tokenizers
@@ -46,3 +47,11 @@ def piece_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def pieces(piece_folder):
     return Tokenizer(piece_folder)
+
+
+@pytest.fixture(scope="session")
+def llama_cpp():
+    """Its source, which `make test` downloads."""
+    if not (folder := Path(__file__).parents[2] / "build" / "llama.cpp").is_dir():
+        pytest.skip("llama.cpp's source is missing; run `make build/llama.cpp`")
+    return folder

@@ -168,7 +168,7 @@ def assert_picks_match(backend, reference, rows, vocabulary):
     masks = [random_mask(vocabulary, share) for share in (0, 0.001, 0.5, 0.99)]
     draws = [
         SamplingRow(
-            uniform=pick.random(),
+            seed=pick.getrandbits(52),
             temperature=pick.choice([0, 0.3, 1, 1.2]),
             top_k=pick.choice([0, 2, 40]),
             top_p=pick.choice([1, 0.9, 0.3]),

@@ -6,6 +6,7 @@ from functools import partial
 
 from tercet_engine.assembly.assembler import Assembled, Assembler, choose_context, log_cap
 from tercet_engine.assembly.chats import read_input_processor
+from tercet_engine.assembly.drafters import runner_and_speculation
 from tercet_engine.checkpoints.sources import AnyCheckpoint
 from tercet_engine.disk_cache.block_transfer import BlockTransfer
 from tercet_engine.disk_cache.cache_folder import open_folder
@@ -15,18 +16,14 @@ from tercet_engine.distributed.group import RemoteDecoder
 from tercet_engine.grammar.matchers import GrammarMatchers
 from tercet_engine.inputs.processor import InputProcessor
 from tercet_engine.loading.machine import available_cores
-from tercet_engine.loading.spec import LoadSpec, MemoryProfile
+from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.runtime.bridge import Bridge
 from tercet_engine.runtime.device import Device
-from tercet_engine.runtime.runner import ModelRunner
-from tercet_engine.runtime.speculation import Speculation
 from tercet_engine.scheduler.capacity import max_sequence_length
 from tercet_engine.scheduler.prefix_entries import PrefixEntries
 from tercet_engine.scheduler.scheduler import Scheduler
-from tercet_engine.speculation.draft_loader import DraftLoader
-from tercet_engine.speculation.draft_model import DraftModel, ModelDrafter
-from tercet_engine.speculation.ngram import NgramDrafter
+from tercet_engine.speculation.draft_loader import draft_spec, load_draft
 from tercet_engine.tasks.generation import Generation
 from tercet_engine.tasks.reranking import find_judge
 from tercet_engine.types.errors import LoadError
@@ -64,14 +61,15 @@ class DecoderAssembler(Assembler):
         self._checkpoint, self._description = checkpoint, description
         self._inputs = read_input_processor(checkpoint, options, description, context)
         self._prefix_folder = open_folder(options, "kv-prefixes", options.kv_disk_bytes)
-        self._draft: DraftModel | None = None
-        self._draft_loader = None
+        self._draft: Device | None = None
         if options.draft_model:
-            self._draft_loader = DraftLoader(self.spec, description, checkpoint.check_cancelled)
+            draft = draft_spec(self.spec, description, checkpoint.check_cancelled)
+            self.spec = self.spec._replace(draft=draft)
 
     def load_in_this_process(self) -> tuple[MemoryProfile, Device]:
-        if self._draft_loader:  # first, as the model's KV cache takes a share of what is left
-            self._draft, self.spec = self._draft_loader.load_for(self.spec)
+        if self.spec.draft:
+            check = self._checkpoint.check_cancelled
+            self._draft, self.spec = load_draft(self.spec, Placement(), check)
         return super().load_in_this_process()
 
     def assemble(self, profile: MemoryProfile, device: Device) -> Assembled:
@@ -90,13 +88,17 @@ class DecoderAssembler(Assembler):
             draft_rows=profile.draft_rows,
             cost_model=profile.cost_model,
         )
-        drafter, self._draft = ModelDrafter(self._draft) if self._draft else NgramDrafter(), None
+        devices = device, device.draft if isinstance(device, RemoteDecoder) else self._draft
+        self._draft, matchers = None, _grammar_matchers(inputs, options)
+        runner, speculation = runner_and_speculation(
+            self.spec, profile, scheduler, devices, matchers
+        )
         bridge = Bridge(
             scheduler,
-            ModelRunner(device, _grammar_matchers(inputs, options)),
+            runner,
             step_timeout=options.step_timeout,
             overlap=profile.asynchronous if options.overlap is None else options.overlap,
-            speculation=Speculation(scheduler, [drafter]) if profile.draft_rows else None,
+            speculation=speculation,
         )
         fitted = partial(
             replace,
@@ -145,5 +147,6 @@ def _flag_for_our_decoder(options: EngineOptions) -> str | None:
         "--quantize": options.quantize,
         f"--backend {options.backend}": options.backend not in ("auto", "reference"),
         "--tp": options.tp > 1,
+        "--speculate mtp": options.speculate == "mtp",
     }
     return next(filter(flags.get, flags), None)

@@ -28,6 +28,7 @@ def load_with_cache(
 class _DiskCache:
     def __init__(self, checkpoint: AnyCheckpoint, spec: LoadSpec, shard: Shard) -> None:
         self._checkpoint, self._spec, self._shard = checkpoint, spec, shard
+        self.mtp_module = ""
 
     def block_salts(self, backend: Backend, adapters: Sequence[Adapter]) -> tuple[str, ...]:
         """For each adapter, and then for none. An image's blocks depend on its processor too."""
@@ -37,7 +38,7 @@ class _DiskCache:
         on_gpu = backend.device.type == "cuda"
         hardware = torch.cuda.get_device_name(backend.device) if on_gpu else backend.name
         kernels = [backend.name, backend.dtype, hardware, torch.backends.cpu.get_cpu_capability()]
-        kernels += options.exact, options.kv_cache_dtype
+        kernels += options.exact, options.kv_cache_dtype, self.mtp_module
         names = "preprocessor_config.json", "processor_config.json"
         images = isinstance(checkpoint, Checkpoint) and [*map(checkpoint.read, names)]
         files = (*(of_files(adapter.files) for adapter in adapters), None)
@@ -50,7 +51,8 @@ class _DiskCache:
             return load(None)
         from tercet_engine.disk_cache.packed_weights import PackedWeights  # it needs the extension
 
-        decoder = load(packed := PackedWeights(folder, digest(self._key, backend.compresses)))
+        key = digest(self._key, backend.compresses, self.mtp_module)
+        decoder = load(packed := PackedWeights(folder, key))
         if not packed.is_warm and self._hash() == self._key:  # or the files have changed meanwhile
             packed.save(self._checkpoint.check_cancelled)
         return decoder

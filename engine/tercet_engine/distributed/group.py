@@ -68,8 +68,11 @@ class WorkerGroup:
             profiles: list[MemoryProfile] = self.call_each("weights.profile", [()] * self.size)
             has_tower = any(each.has_vision_tower for each in profiles)
             devices = tuple(device for each in profiles for device in each.devices)
-            profile = min(profiles)._replace(
-                has_vision_tower=has_tower, block_salts=self.block_salts, devices=devices
+            profile = min(profiles, key=lambda each: each.blocks)._replace(
+                has_vision_tower=has_tower,
+                block_salts=self.block_salts,
+                devices=devices,
+                draft=profiles[0].draft,
             )
         self.call_each("start", [(profile,)] * len(workers))
         return profile
@@ -133,12 +136,13 @@ class RemoteDevice:
     """A model in worker processes. After they are replaced, `attach` gives it the new group."""
 
     group: WorkerGroup
+    _name = "device"  # which of a `Rank`'s it is
 
     def attach(self, group: WorkerGroup) -> None:
         self.group = group
 
     def synchronize(self) -> None:
-        self.group.call("device.synchronize")
+        self.group.call(f"{self._name}.synchronize")
 
 
 class RemoteEncoder(RemoteDevice, EncoderDevice):
@@ -148,22 +152,35 @@ class RemoteEncoder(RemoteDevice, EncoderDevice):
 
 
 class RemoteDecoder(RemoteDevice, Device):
+    def __init__(self, *, is_draft: bool = False) -> None:
+        self._name = "draft" if is_draft else "device"
+        self._is_sharded = not is_draft
+        self.draft = None if is_draft else RemoteDecoder(is_draft=True)
+        """The first rank's draft model, if it has loaded one."""
+
     def attach(self, group: WorkerGroup) -> None:
         super().attach(group)
         self._sent: dict[int, Sequence[int]] = {}  # by id(), which holding the prompt keeps unique
+        if self.draft:
+            self.draft.attach(group)
 
     def forward(self, batch: Batch) -> None:
-        rows = batch.pending.rows if batch.pending else {}  # the worker has their samples
-        self.group.send("device.forward", replace(batch, pending=None), rows, everyone=True)
+        self._send_pass(batch, "forward")
+
+    def fill_mtp_cache(self, batch: Batch) -> None:
+        self._send_pass(batch, "fill_mtp_cache")
+
+    def forward_mtp(self, batch: Batch, rows: Sequence[int]) -> None:
+        self._send_pass(batch, "forward_mtp", rows)
 
     def sample(self, rows: Sequence[SamplingRow]) -> Samples:
         # A repetition penalty needs the whole prompt in every step, but it is sent only once.
         prompts = {id(row.prompt): row.prompt for row in rows}
         new = {key: prompt for key, prompt in prompts.items() if key not in self._sent}
         bare = [replace(row, prompt=()) if row.prompt else row for row in rows]
-        self.group.send("device.sample", bare, [id(row.prompt) for row in rows], new)
+        self.group.send(f"{self._name}.sample", bare, [id(row.prompt) for row in rows], new)
         self._sent = prompts
-        return _RemoteSamples(self.group)
+        return _RemoteSamples(self.group, self._name)
 
     def run_vision_stage(self, stage: int, tile: Tile) -> Tile:
         result: Tile = self.group.call("device.run_vision_stage", stage, tile)
@@ -178,15 +195,21 @@ class RemoteDecoder(RemoteDevice, Device):
         parts = np.split(data, self.group.size, 1)
         self.group.call_each("device.write_blocks", [(blocks, part.copy()) for part in parts])
 
+    def _send_pass(self, batch: Batch, *call: object) -> None:
+        rows = batch.pending.rows if batch.pending else {}  # the worker has their samples
+        arguments = replace(batch, pending=None), rows, *call
+        self.group.send(f"{self._name}.start_pass", *arguments, everyone=self._is_sharded)
+
 
 @dataclass(frozen=True)
 class _RemoteSamples:
     group: WorkerGroup
+    device_name: str
 
     @property
     def token_ids(self) -> torch.Tensor:
         return ReadySamples(self.wait()).token_ids
 
     def wait(self) -> list[Sample | None]:
-        samples: list[Sample | None] = self.group.call("device.collect")
+        samples: list[Sample | None] = self.group.call(f"{self.device_name}.collect")
         return samples

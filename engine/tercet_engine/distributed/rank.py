@@ -15,9 +15,10 @@ from tercet_engine.checkpoints.sources import fingerprint, open_checkpoint
 from tercet_engine.disk_cache.weight_cache import load_with_cache
 from tercet_engine.distributed import wire
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
-from tercet_engine.models.shard import Shard
+from tercet_engine.models.shard import UNSHARDED, Shard
 from tercet_engine.runtime.device import Device, translate_oom
 from tercet_engine.runtime.image_rows import move_tile
+from tercet_engine.speculation.draft_loader import load_draft
 from tercet_engine.types.errors import DeviceLostError, one_line
 from tercet_engine.types.images import Tile
 from tercet_kernels.interface import Batch, PendingTokens, Sample, Samples, SamplingRow
@@ -31,6 +32,9 @@ class Rank:
 
     def load(self, spec: LoadSpec, placement: Placement) -> tuple[tuple[bytes, str], Sequence[str]]:
         self._spec, self._shard = spec, placement.shard
+        if spec.draft and placement.shard.rank == 0:
+            device, spec = load_draft(spec, placement, lambda: None)
+            self.draft = _DecoderShard(device, UNSHARDED, torch.device("cpu"))
         checkpoint = open_checkpoint(spec.model, spec.options, lambda: None)
         self.weights = load_with_cache(spec, placement, checkpoint)
         files = [] if spec.options.random_weights else checkpoint.weight_files()
@@ -79,13 +83,17 @@ class _DecoderShard:
         self._prompts: dict[int, Sequence[int]] = {}
         self._error: Exception | None = None  # of a call with no answer; `collect` raises it
 
-    def forward(self, batch: Batch, pending_rows: Mapping[int, int]) -> None:
+    def start_pass(
+        self, batch: Batch, pending_rows: Mapping[int, int], method: str, *others: object
+    ) -> None:
+        """`method` is the device's `forward`, or one of those for its multi-token head."""
         with self._stepping():
             if self._error is None:
                 pending = self._pending_tokens(pending_rows) if pending_rows else None
                 # Only rank 0 has the input embeddings, so that the all-reduce counts them once.
                 embeddings = None if self._shard.rank else batch.embeddings
-                self._device.forward(replace(batch, pending=pending, embeddings=embeddings))
+                batch = replace(batch, pending=pending, embeddings=embeddings)
+                getattr(self._device, method)(batch, *others)
 
     def sample(
         self, rows: Sequence[SamplingRow], keys: Sequence[int], new: Mapping[int, Sequence[int]]

@@ -1,6 +1,7 @@
 """Follows each constrained reply through its grammar, on the step thread."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher
@@ -8,6 +9,33 @@ from numpy.typing import NDArray
 
 from tercet_engine.grammar.vocabulary import GrammarVocabulary, explain
 from tercet_engine.types.plan import Chunk, Failure, Request, Token, TokenView
+
+_RECENT_TOKENS = 64
+_AS_BEFORE = 0.9  # the chance that forced text ends in the same token as it did last time
+
+
+class Lookahead:
+    """A reply's matcher, as it follows drafts."""
+
+    def __init__(self, matcher: LLMatcher, recent: Sequence[int]) -> None:
+        self.consumed = 0
+        self._matcher, self._recent = matcher, recent
+
+    def correct(self, guess: tuple[int, float] | None) -> tuple[int, float] | None:
+        """Consumes and returns the next draft, with its chance: a forced token, or the guess."""
+        matcher = self._matcher
+        if matcher.is_stopped():
+            return None
+        guesses = [guess] if guess else []
+        if forced := matcher.compute_ff_tokens():
+            guesses = [(forced[0], 1)]
+        elif matcher.compute_ff_bytes():  # such as a key's last quote, which may be `"` or `":`
+            guesses[:0] = [(token_id, _AS_BEFORE) for token_id in dict.fromkeys(self._recent[::-1])]
+        for token_id, chance in guesses:
+            if matcher.try_consume_tokens([token_id]):
+                self.consumed += 1
+                return token_id, chance
+        return None
 
 
 class GrammarMatchers:
@@ -55,6 +83,15 @@ class GrammarMatchers:
                 break
         self._matchers[chunk.request.id] = matcher, consumed + len(tokens)
         return tokens
+
+    @contextmanager
+    def looking_ahead(self, request: Request, output: list[int]) -> Iterator[Lookahead]:
+        matcher = self._matcher_after(request, TokenView(output, len(output)))
+        # It is kept only if it comes back unharmed, so that no draft can fail a reply.
+        kept = self._matchers.pop(request.id)
+        yield (lookahead := Lookahead(matcher, output[-_RECENT_TOKENS:]))
+        if matcher.rollback(lookahead.consumed) and not matcher.is_error():
+            self._matchers[request.id] = kept
 
     def forget(self, request_ids: Iterable[int]) -> None:
         for request_id in request_ids:

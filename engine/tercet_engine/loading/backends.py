@@ -35,6 +35,13 @@ def choose_threads(options: EngineOptions, where: Placement) -> int:
     return options.threads or max(available_cores() // where.local_ranks, 1)
 
 
+def speculates(options: EngineOptions, backend: Backend) -> bool:
+    """By default, only where a reply does not depend on the rows beside it."""
+    if options.speculate == "auto" and not options.draft_model:
+        return backend.name.startswith("cpu") or (backend.name == "triton" and options.exact)
+    return options.speculate != "off" or bool(options.draft_model)
+
+
 def for_transformers(options: EngineOptions, default_dtype: str) -> EngineOptions:
     """transformers' modules run only on the reference backend."""
     dtype = default_dtype if options.dtype == "auto" else options.dtype

@@ -27,11 +27,6 @@ class ModelDescription(NamedTuple):
     tower: "VisionTower | None" = None
 
 
-class DraftMemory(NamedTuple):
-    weight_bytes: int = 0
-    cache_bytes: int = 0
-
-
 class LoadSpec(NamedTuple):
     """What to load. For our own decoder, it spares a worker from importing transformers."""
 
@@ -44,8 +39,10 @@ class LoadSpec(NamedTuple):
     image_tokens: int = 0
     """The most tokens in an image that must be computed whole, for which steps have extra room."""
     reserved: Reserved = Reserved()
-    draft: DraftMemory = DraftMemory()
-    """Of its draft model, which has been loaded."""
+    draft: "LoadSpec | None" = None
+    """Its draft model."""
+    draft_profile: "MemoryProfile | None" = None
+    """Once that has been loaded."""
 
 
 @dataclass(frozen=True)
@@ -92,3 +89,11 @@ class MemoryProfile(NamedTuple):
     """For prefixes on disk: a hash of all that blocks depend on, for each adapter and then none."""
     devices: tuple[str, ...] = ()
     """Each rank's `device_id`."""
+    mtp_cost: CostModel | None = None
+    """Of one pass of the multi-token head, if one is loaded."""
+    draft: "MemoryProfile | None" = None
+    """Of its draft model, which only the first rank has."""
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.blocks * self.block_bytes

@@ -4,7 +4,7 @@ It is not measured at load, which would take seconds and differ from one start t
 """
 
 from collections.abc import Iterator
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 from typing import TypeVar
 
 from tercet_engine.models.architecture import Architecture
@@ -20,14 +20,20 @@ _MAX_CORE_FACTOR = 3  # with more cores, arithmetic grows faster than the memory
 _INTEGER_SPEEDUP = 1.5
 _ATTENTION_SLOWDOWN = 1.5  # for its softmax, and its narrow products
 _OVERHEAD_READS = 4e6  # the host's part of a step, as the values that could be read meanwhile
+_DRAFT_OVERHEAD_READS = 3e5
 
 _Part = TypeVar("_Part")
 
 
 def cost_model(
-    arch: Architecture, parameters: int, weight_bytes: int, backend: str, threads: int
+    arch: Architecture,
+    parameters: int,
+    weight_bytes: int,
+    backend: str,
+    threads: int,
+    state_bytes: int = 0,
 ) -> CostModel:
-    """`parameters` and `weight_bytes` are for the whole model."""
+    """The sizes are for the whole model, and `state_bytes` for one sequence's recurrent state."""
     ridge: float = _RIDGES.get(backend, _USUAL_RIDGE)
     if backend.startswith("cpu"):
         ridge *= min((threads / 2) ** 0.5, _MAX_CORE_FACTOR)
@@ -47,7 +53,20 @@ def cost_model(
         read_experts=experts * values_each * ridge,
         active_share=active / experts if experts else 0,
         attention=_attention_costs(arch, ridge),
+        per_sample=head / speedup,
+        per_draft=(_DRAFT_OVERHEAD_READS + state_bytes) * ridge,  # a write costs two reads
     )
+
+
+def mtp_cost_model(
+    arch: Architecture, own: int, parameters: int, weight_bytes: int, backend: str, threads: int
+) -> CostModel:
+    """Of the multi-token head, which has `own` parameters and the LM head. The rest is as above."""
+    assert arch.mtp_layer is not None
+    head = replace(arch, layers=(arch.mtp_layer,), tied_embeddings=True)
+    own += arch.vocabulary * arch.hidden
+    cost = cost_model(head, own, weight_bytes * own // parameters, backend, threads)
+    return cost._replace(overhead=cost.overhead / 4)  # its passes are not scheduled or reported
 
 
 def _attention_costs(arch: Architecture, ridge: float) -> list[AttentionCost]:

@@ -4,6 +4,7 @@ It runs in each worker too. For our own decoder it imports nothing of transforme
 time that a worker takes to start.
 """
 
+import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,30 +15,34 @@ from tercet_engine.checkpoints.adapters import Adapter
 from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.sources import AnyCheckpoint
 from tercet_engine.checkpoints.weights.dummy_weights import RandomWeights
-from tercet_engine.checkpoints.weights.safetensors import Weights
+from tercet_engine.checkpoints.weights.safetensors import Weights, decoder_name
 from tercet_engine.loading.backends import (
     choose_max_running,
     choose_threads,
     for_transformers,
     open_backend,
+    speculates,
 )
 from tercet_engine.loading.encoder_weights import EncoderWeights
 from tercet_engine.loading.memory.amounts import device_id
 from tercet_engine.loading.memory.footprint import footprint_of
 from tercet_engine.loading.memory.sizing import Room, measured_room
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
-from tercet_engine.loading.step_costs import cost_model
+from tercet_engine.loading.step_costs import cost_model, mtp_cost_model
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.models.decoder import CausalLM, load_decoder
+from tercet_engine.models.mtp_head import MtpHeadError, find_mtp_module
 from tercet_engine.models.projections import MatrixCache
 from tercet_engine.runtime.device import Device, LocalDevice
 from tercet_engine.scheduler.cost_model import CostModel
-from tercet_engine.types.errors import LoadError, as_load_error
+from tercet_engine.types.errors import LoadError, NotEnoughMemoryError, as_load_error
 from tercet_engine.types.options import EngineOptions
 from tercet_engine.types.plan import CacheGroups
 from tercet_kernels.interface import Backend, Capacity
 
-_PROMPT_LOGPROB_ROWS = 64  # with fewer in a step, scoring a prompt would mostly wait for memory
+logger = logging.getLogger(__name__)
+
+_MIN_LOGIT_ROWS = 64  # with fewer, drafts and the scoring of a prompt would mostly wait for memory
 
 
 class LoadedWeights(Protocol):
@@ -55,6 +60,9 @@ class LoadedWeights(Protocol):
 
 class WeightCache(Protocol):
     """What a load needs of the caches on disk."""
+
+    mtp_module: str
+    """As in the architecture that is being loaded."""
 
     def block_salts(self, backend: Backend, adapters: Sequence[Adapter]) -> tuple[str, ...]: ...
 
@@ -87,6 +95,7 @@ class _GeneratorWeights:
         self._failure = f"cannot set up the model on {backend.name}"
         self._tower = None
         self._cost_model: CostModel | None = None
+        self._mtp_cost: CostModel | None = None
         has_tower = spec.has_vision_tower and placement.shard.rank == 0
         if has_tower and isinstance(checkpoint, Checkpoint):
             from tercet_engine.vision.towers import find_tower
@@ -101,14 +110,14 @@ class _GeneratorWeights:
             adapters = [Adapter(name, str(source), check) for name, source in lora.items()]
             files = [] if options.random_weights else checkpoint.weight_files()
             stamp = _stamp(files)
-            self.block_salts = cache.block_salts(backend, adapters)
             if isinstance(arch, Architecture):
-                self._model = cache.load(backend, partial(self._load_decoder, arch, adapters))
+                self._model = self._load_ours(arch, adapters, cache)
             else:
                 from tercet_engine.models.fallback import FallbackModel
 
                 assert isinstance(checkpoint, Checkpoint)
                 self._model = FallbackModel(arch, checkpoint, backend)
+            self.block_salts = cache.block_salts(backend, adapters)
             if _stamp(files) != stamp:
                 raise LoadError("the model's files changed while they were being read")
 
@@ -119,9 +128,8 @@ class _GeneratorWeights:
         if not options.step_tokens and (cost := getattr(self._model, "step_cost", None)):
             step_tokens = cost.step_tokens(step_tokens, options.step_timeout, self._spec.context)
             max_running = min(max_running, step_tokens)  # a decode takes a token of the budget too
-        speculates = options.speculate != "off" or options.draft_model
-        draft_rows = min(8 if on_cpu else 32, step_tokens) if speculates else 0
-        logit_rows = max(max_running, draft_rows, min(_PROMPT_LOGPROB_ROWS, step_tokens))
+        logit_rows = max(max_running, min(_MIN_LOGIT_ROWS, step_tokens))
+        draft_rows = min(logit_rows, step_tokens) if speculates(options, backend) else 0
         capacity = Capacity(step_tokens + self._spec.image_tokens, logit_rows, self._spec.context)
         if not on_cpu:
             with as_load_error(self._failure):
@@ -142,6 +150,8 @@ class _GeneratorWeights:
             dtype=str(backend.dtype).removeprefix("torch."),
             block_salts=self.block_salts,
             devices=(device_id(backend.device),),
+            mtp_cost=self._mtp_cost,
+            draft=self._spec.draft_profile,
         )
 
     def start(self, profile: MemoryProfile) -> Device:
@@ -154,30 +164,69 @@ class _GeneratorWeights:
         assert arch is not None
         layout = None
         if isinstance(arch, Architecture):
-            footprint = footprint_of(arch, self._checkpoint, placement.shard)
             bits, compresses = options.weight_bits, backend.compresses
-            size = footprint.weight_bytes(backend.dtype, bits, compresses=compresses)
-            # A step reads either the head or its screen.
-            read = size - footprint.screen_bytes(bits, compresses=compresses)
-            layout = backend.cache_layout(footprint.cache_specs)
+            whole = bare = footprint_of(arch, self._checkpoint, placement.shard)
+            if arch.mtp_module:
+                bare = footprint_of(replace(arch, mtp_module=""), self._checkpoint, placement.shard)
+            size = whole.weight_bytes(backend.dtype, bits, compresses=compresses)
+            # A step reads either the LM head or its screen.
+            read = bare.weight_bytes(backend.dtype, bits, compresses=compresses)
+            read -= bare.screen_bytes(bits, compresses=compresses)
+            layout = backend.cache_layout(whole.cache_specs)
             ranks, threads = placement.shard.size, choose_threads(options, placement)
-            sizes = footprint.parameters * ranks, read * ranks
-            self._cost_model = cost_model(arch, *sizes, backend.name, threads)
+            setup = bare.parameters * ranks, read * ranks, backend.name, threads
+            self._cost_model = cost_model(arch, *setup, layout.state_blocks * layout.block_bytes)
+            head_parameters = (whole.parameters - bare.parameters) * ranks
+            self._mtp_cost = (
+                mtp_cost_model(arch, head_parameters, *setup) if arch.mtp_module else None
+            )
         else:
             size = arch.weight_bytes(backend.dtype)
         self._weight_bytes = size + (self._tower.weight_bytes(backend) if self._tower else 0)
         self._room = Room(self._spec, backend.device, self._weight_bytes, placement.local_ranks)
         self._room.check(layout)
 
-    def _load_decoder(
-        self, arch: Architecture, adapters: Sequence[Adapter], matrices: MatrixCache | None
+    def _load_ours(
+        self, arch: Architecture, adapters: Sequence[Adapter], cache: WeightCache
     ) -> CausalLM:
-        spec, checkpoint, backend = self._spec, self._checkpoint, self.backend
-        options, shard = spec.options, replace(self._placement.shard, exact=spec.options.exact)
+        """With its multi-token head, if that is wanted. By default, a head never fails a load."""
+        checkpoint, backend, options = self._checkpoint, self.backend, self._spec.options
         if options.random_weights:
             weights: Weights = RandomWeights(backend.device, checkpoint.check_cancelled)
         else:
             weights = checkpoint.weights(arch.names)
+
+        def load(mtp_module: str) -> CausalLM:
+            cache.mtp_module, its = mtp_module, replace(arch, mtp_module=mtp_module)
+            if its != self._spec.architecture:
+                self._spec = self._spec._replace(architecture=its)
+                self._check_fit(options)
+            return cache.load(backend, partial(self._load_decoder, its, weights, adapters))
+
+        module = find_mtp_module(arch, weights.renamed(decoder_name))
+        if options.speculate == "mtp":
+            if not module:
+                raise LoadError("--speculate mtp needs a multi-token head, and this model has none")
+            return load(module)
+        is_wanted = options.speculate == "auto" and speculates(options, backend)
+        if module and is_wanted and not options.random_weights:
+            # Workers must all choose alike, and each measures the free memory by itself.
+            optional = MtpHeadError if options.has_workers else (MtpHeadError, NotEnoughMemoryError)
+            try:
+                return load(module)
+            except optional as error:
+                logger.warning("drafts go without the multi-token head: %s", error)
+        return load("")
+
+    def _load_decoder(
+        self,
+        arch: Architecture,
+        weights: Weights,
+        adapters: Sequence[Adapter],
+        matrices: MatrixCache | None,
+    ) -> CausalLM:
+        spec, backend = self._spec, self.backend
+        options, shard = spec.options, replace(self._placement.shard, exact=spec.options.exact)
         if self._tower:
             try:
                 self._tower.load(weights, backend)

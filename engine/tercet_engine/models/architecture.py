@@ -67,10 +67,12 @@ class Architecture:
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_softcap: float | None = None
-    needs_all_logits: bool = False
-    """As a draft model does, for its drafts' logprobs. Its LM head then gets no screen."""
     names: Mapping[str, str] = field(default_factory=dict)
     """Maps a dot-separated part of a Llama tensor name to this family's name for it."""
     mtp_layers: int = 0
     """How many layers for multi-token prediction the checkpoint may have after the last one."""
+    mtp_layer: DecoderLayer | None = None
+    """The layer of the family's multi-token head, which a checkpoint may lack."""
+    mtp_module: str = ""
+    """Where this checkpoint has that head, if it is to be loaded."""
     quantization: QuantizationConfig | None = None

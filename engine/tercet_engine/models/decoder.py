@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
+from torch import Tensor
+
 from tercet_engine.checkpoints.adapters import Adapter
 from tercet_engine.checkpoints.weights.safetensors import Weights, decoder_name
 from tercet_engine.checkpoints.weights.unread import check_all_read
 from tercet_engine.models.architecture import Architecture, Hidden
 from tercet_engine.models.builder import Builder
 from tercet_engine.models.layers.embedding import Embedding
+from tercet_engine.models.mtp_head import MtpHead
 from tercet_engine.models.projections import CheckpointLoader, MatrixCache
 from tercet_engine.models.shard import UNSHARDED, Shard
 from tercet_engine.models.step import Rows, Step
@@ -35,6 +38,8 @@ class Decoder:
     def __init__(self, root: Builder, *, has_adapters: bool = False) -> None:
         self._arch = arch = root.arch
         self._shard, self._has_adapters = root.shard, has_adapters
+        # First, so that little is lost if the model has to be loaded again without it.
+        self.mtp_head = MtpHead(root) if arch.mtp_module else None
         # Tied embeddings may be stored under either name.
         stored_as_head = arch.tied_embeddings and not root.has(f"{_EMBEDDINGS}.weight")
         tied, screened = arch.tied_embeddings, _is_worth_screening(arch)
@@ -55,13 +60,49 @@ class Decoder:
 
     def forward(self, ops: Operations[Rows], caches: Sequence[Cache]) -> Rows:
         """The logits of the rows that sample: `[sampled rows, vocabulary]`."""
-        arch, step = self._arch, Step(ops, caches, self._shard, has_adapters=self._has_adapters)
-        hidden = Hidden(self._embedding(step, arch.embedding_scale))
+        step = self._step(ops, caches)
+        return self._logits(step, self._final_norm(step, self._run(step, self._last_to_cache)))
+
+    def forward_keeping(self, ops: Operations[Rows], caches: Sequence[Cache], kept: Tensor) -> Rows:
+        """The same, and it writes every row's hidden state to `kept`, for the multi-token head."""
+        hidden = self._run(step := self._step(ops, caches), None)
+        self._keep(step, hidden, normed := self._final_norm(step, hidden), kept)
+        step.writes_last_cache = True
+        return self._logits(step, *step.after_mixing(normed))
+
+    def forward_mtp(
+        self, ops: Operations[Rows], caches: Sequence[Cache], kept: Tensor, *, drafts: bool
+    ) -> Rows:
+        """Runs the head on `kept`. If it `drafts`, it gives logits and keeps its hidden states."""
+        head, step = self.mtp_head, self._step(ops, caches)
+        assert head is not None
+        step.only_writes_caches, step.writes_last_cache = not drafts, True
+        embeddings = self._embedding(step, self._arch.embedding_scale)
+        states = ops.host_call(embeddings, lambda rows: kept[: len(rows)], head.width)
+        hidden = head(step, embeddings, states)
+        if not drafts:
+            return ops.split(embeddings, 1, self._arch.hidden - 1)[0]  # a program needs some result
+        self._keep(step, hidden, normed := head.final_norm(step, hidden), kept)
+        return self._logits(step, normed)
+
+    def _step(self, ops: Operations[Rows], caches: Sequence[Cache]) -> Step:
+        return Step(ops, caches, self._shard, has_adapters=self._has_adapters)
+
+    def _run(self, step: Step, last_for_all_rows: int | None) -> Hidden:
+        hidden = Hidden(self._embedding(step, self._arch.embedding_scale))
         step.inputs = {key: compute(step, hidden.residual) for key, compute in self._inputs.items()}
         for index, layer in enumerate(self._layers):
-            step.writes_last_cache = index == self._last_to_cache
+            step.writes_last_cache = index == last_for_all_rows
             hidden = layer(step, hidden)
-        logits = self._head(step, self._final_norm(step, hidden))
+        return hidden
+
+    def _keep(self, step: Step, hidden: Hidden, normed: Rows, kept: Tensor) -> None:
+        assert self.mtp_head is not None
+        states = self.mtp_head.hidden_states(hidden, normed)
+        step.ops.host_call(states, lambda rows: kept[: len(rows)].copy_(rows)[:, :1], 1)
+
+    def _logits(self, step: Step, normed: Rows) -> Rows:
+        arch, ops, logits = self._arch, step.ops, self._head(step, normed)
         if arch.logit_scale != 1:
             logits = ops.scale(logits, arch.logit_scale)
         if cap := arch.logit_softcap:
@@ -119,7 +160,7 @@ def _is_worth_screening(arch: Architecture) -> bool:
     A soft cap can round distinct logits to the same value, so the highest would not be enough.
     """
     is_large = arch.vocabulary >= 1.5 * len(arch.layers) * arch.hidden
-    return is_large and arch.logit_scale > 0 and not (arch.logit_softcap or arch.needs_all_logits)
+    return is_large and arch.logit_scale > 0 and not arch.logit_softcap
 
 
 def _has_own_head(loader: CheckpointLoader) -> bool:

@@ -23,6 +23,8 @@ class Step:
         """What is computed once for several layers, such as RoPE's rotations."""
         self.writes_last_cache = False
         """Whether the running layer is the last one that writes to a cache."""
+        self.only_writes_caches = False
+        """Whether a layer's result is not needed, so that it may stop once its cache is written."""
         self._shard = shard
 
     @property

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tercet_engine.models.decoder import CausalLM
+from tercet_engine.models.decoder import CausalLM, Decoder
 from tercet_engine.types.errors import DeviceLostError, one_line
 from tercet_engine.types.images import Tile
 from tercet_kernels.interface import Backend, Batch, Capacity, Samples, SamplingRow
@@ -25,6 +26,15 @@ class Device(Protocol):
 
     def sample(self, rows: Sequence[SamplingRow]) -> Samples:
         """Start sampling from the logits of the last pass."""
+
+    def fill_mtp_cache(self, batch: Batch) -> None:
+        """Write the multi-token head's keys and values for the last pass's rows.
+
+        The batch has the same spans, and for each row the token that follows it.
+        """
+
+    def forward_mtp(self, batch: Batch, rows: Sequence[int]) -> None:
+        """Start a pass of that head, on the hidden states of these rows of the last pass."""
 
     def run_vision_stage(self, stage: int, tile: Tile) -> Tile: ...
 
@@ -51,13 +61,30 @@ class LocalDevice(Device):
         caches = backend.caches(backend.cache_layout(model.cache_specs), blocks)
         self._backend, self._planes = backend, caches.planes
         self._vision_stages = vision_stages
-        self._program = backend.record(lambda ops: model.forward(ops, caches), capacity)
+        if not (isinstance(model, Decoder) and model.mtp_head):
+            self._program = backend.record(partial(model.forward, caches=caches), capacity)
+            return
+        size = capacity.rows, model.mtp_head.width
+        self._hidden = kept = torch.zeros(size, dtype=backend.dtype, device=backend.device)
+        keeping = partial(model.forward_keeping, caches=caches, kept=kept)
+        head = partial(model.forward_mtp, caches=caches, kept=kept)
+        one_row_each = capacity._replace(rows=min(capacity.rows, capacity.spans))
+        self._program = backend.record(keeping, capacity)
+        self._fill_program = backend.record(partial(head, drafts=False), capacity)
+        self._mtp_program = backend.record(partial(head, drafts=True), one_row_each)
 
     def forward(self, batch: Batch) -> None:
         self._logits = self._program(batch)
 
     def sample(self, rows: Sequence[SamplingRow]) -> Samples:
         return self._backend.sample(self._logits, rows)
+
+    def fill_mtp_cache(self, batch: Batch) -> None:
+        self._fill_program(batch)
+
+    def forward_mtp(self, batch: Batch, rows: Sequence[int]) -> None:
+        self._hidden[: len(rows)] = self._hidden[list(rows)]
+        self._logits = self._mtp_program(batch)
 
     def run_vision_stage(self, stage: int, tile: Tile) -> Tile:
         assert self._vision_stages is not None

@@ -91,6 +91,8 @@ class StepLoop:
                     self._device_tasks.append(command)
                 case commands.Resume(attach):
                     self._recovery.resume(attach)
+                    if self._speculation:
+                        self._speculation.reset_cache()
                 case commands.Stop():
                     return False
         return True

@@ -1,6 +1,6 @@
 """Turns a plan into one forward pass and one sampling call."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from itertools import accumulate, compress, pairwise
 
@@ -14,6 +14,8 @@ from tercet_kernels.interface import Batch, PendingTokens, Sample, Samples, Span
 
 @dataclass
 class _Step:
+    plan: Plan
+    batch: Batch
     chunks: list[Chunk]
     """Those that need logits."""
     offsets: list[int]
@@ -28,16 +30,23 @@ class ModelRunner:
     collected, while that pass keeps the device busy. So penalties and grammars see every token.
     """
 
-    def __init__(self, device: Device, matchers: GrammarMatchers | None = None) -> None:
+    def __init__(
+        self,
+        device: Device,
+        matchers: GrammarMatchers | None = None,
+        on_sampling: Callable[[Plan, Batch, Samples], None] | None = None,
+    ) -> None:
+        """`on_sampling` is called while the device still has a step's hidden states."""
         self._device = device
         self._matchers = matchers
+        self._on_sampling = on_sampling
         self._in_flight: list[_Step] = []
 
     def launch(self, plan: Plan) -> None:
         token_ids = [token_id for chunk in plan for token_id in (*chunk.token_ids, *chunk.drafts)]
         spans = [Span(c.start, c.rows, c.tables, c.logit_rows, c.state, c.saves) for c in plan]
         pending, top = self._pending_tokens(plan, spans), top_logits(plan)
-        batch = Batch(token_ids, spans, None, pending, _adapters(plan), top_logits=top)
+        batch = Batch(token_ids, spans, None, pending, adapters_by_row(plan), top_logits=top)
         if any(chunk.request.input_embeddings for chunk in plan):
             batch = replace(
                 batch,
@@ -46,7 +55,8 @@ class ModelRunner:
                 visible_ends=visible_ends(plan),
             )
         counts = [span.samples for span in spans]
-        step = _Step([*compress(plan, counts)], [0, *accumulate(filter(None, counts))])
+        offsets = [0, *accumulate(filter(None, counts))]
+        step = _Step(plan, batch, [*compress(plan, counts)], offsets)
         with translate_oom():
             self._device.forward(batch)
             self._in_flight.append(step)
@@ -103,6 +113,8 @@ class ModelRunner:
                 if request.grammar:
                     rows[-1].mask = masks[request.id][drafted]
         step.samples = self._device.sample(rows)
+        if self._on_sampling:
+            self._on_sampling(step.plan, step.batch, step.samples)
 
     def _result(self, chunk: Chunk, samples: list[Sample | None]) -> ChunkResult | Failure:
         if len(samples) == chunk.samples and samples[0] and not chunk.request.grammar:
@@ -121,7 +133,7 @@ class ModelRunner:
         return sampled if isinstance(sampled, Failure) else ChunkResult(sampled, tokens[:scored])
 
 
-def _adapters(plan: Plan) -> list[int]:
+def adapters_by_row(plan: Plan) -> list[int]:
     if all(chunk.request.adapter < 0 for chunk in plan):
         return []
     return [chunk.request.adapter for chunk in plan for _ in range(chunk.rows)]

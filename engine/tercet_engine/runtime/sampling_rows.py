@@ -31,7 +31,7 @@ def sampling_row(request: Request, output: TokenView) -> SamplingRow:
 
     row = SamplingRow(logprobs=sampling.logprobs)
     if not sampling.is_greedy:
-        row.uniform = keyed_bits(request.seed, position) / 2**52
+        row.seed = keyed_bits(request.seed, position)
         row.temperature = min(sampling.temperature or 1.0, _MAX_TEMPERATURE)
         row.top_k = max(0, min(sampling.top_k or 0, _MAX_TOP_K))
         row.top_p = sampling.top_p or 1.0

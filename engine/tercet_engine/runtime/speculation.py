@@ -7,32 +7,54 @@ change how many steps a reply takes, and never its tokens, at any temperature.
 from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
+from tercet_engine.scheduler.cost_model import CostModel
+from tercet_engine.scheduler.draft_budget import DraftBudget
 from tercet_engine.scheduler.scheduler import Scheduler
-from tercet_engine.types.plan import Decode, Plan
+from tercet_engine.types.plan import Decode, Offer, Plan
 
 
 class Drafter(Protocol):
     """A source of draft tokens, on the step thread. A reply may grow a lot between two calls."""
 
-    def can_draft(self, decode: Decode) -> bool:
+    def observe(self, plan: Plan) -> None:
+        """It is shown every step that is planned, with or without room for drafts."""
+        return
+
+    def offer(self, decode: Decode, batch_size: int) -> Offer:
         """It must be cheap. Where steps overlap, the output may still lack its newest token."""
 
     def propose(self, decodes: Sequence[Decode]) -> Mapping[int, Sequence[int]]:
         """By request id, up to `max_drafts` tokens to follow each output. Any may be left out.
 
-        `can_draft` has just said yes to each of these, and no other step is in flight.
+        It has just made an offer to each of these, and no other step is in flight.
         """
 
     def forget(self, request_ids: Collection[int]) -> None:
         """Free what is kept for these requests, which have ended."""
 
+    def reset_cache(self) -> None:
+        """The workers have been replaced, so what it kept on the device is gone."""
+        return
+
 
 class Speculation:
-    """Each reply gets its drafts from the first drafter that has any. They share rows equally."""
+    """Each reply takes the best of the drafters' offers, as far as the budget finds that it pays.
 
-    def __init__(self, scheduler: Scheduler, drafters: Sequence[Drafter]) -> None:
+    With `always`, a reply takes at least one draft, whatever that costs.
+    """
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        drafters: Sequence[Drafter],
+        cost_model: CostModel,
+        *,
+        always: bool = False,
+    ) -> None:
         self._scheduler = scheduler
         self._drafters = drafters
+        self._budget = DraftBudget(cost_model)
+        self._always = always
 
     def add_drafts(self, in_flight: list[Plan]) -> Plan:
         """Replace the newest plan, which is not launched yet, by one with drafts, and return that.
@@ -41,24 +63,68 @@ class Speculation:
         step, the plan is withdrawn instead, and the result is empty.
         """
         *earlier, plan = in_flight
+        for drafter in self._drafters:
+            drafter.observe(plan)
         rows, decodes = self._scheduler.room_for_drafts(plan)
-        chosen: dict[Drafter, list[Decode]] = {}
-        for decode in decodes:
-            if drafter := next((each for each in self._drafters if each.can_draft(decode)), None):
-                chosen.setdefault(drafter, []).append(decode)
-        share = rows // sum(map(len, chosen.values())) if chosen else 0
+        if not rows or (self._budget.is_crowded(decodes) and not self._always):
+            return plan
+        drafters, offers = zip(*[self._choose(decodes, at) for at in range(len(plan))], strict=True)
+        allotment = self._budget.allot(decodes, offers, rows)
+        counts = allotment.counts
+        if self._always:
+            counts = _at_least_one(counts, offers, rows)
         # A reply with drafts in flight is not in this plan, and would miss every other step.
-        if earlier and (share or (rows and any(chunk.drafts for chunk in earlier[0]))):
+        if earlier and (any(counts) or any(chunk.drafts for chunk in earlier[0])):
             self._scheduler.rollback(in_flight.pop())
             return []
-        if share:
+        if any(counts):
+            self._budget.settle(decodes, allotment)
             drafts: dict[int, Sequence[int]] = {}
-            for drafter, its in chosen.items():
-                limited = [each._replace(max_drafts=min(each.max_drafts, share)) for each in its]
-                drafts |= drafter.propose(limited)
+            for drafter, its in _orders(decodes, drafters, offers, counts, rows).items():
+                drafts |= drafter.propose(its)
             in_flight[-1] = self._scheduler.with_drafts(plan, drafts)
         return in_flight[-1]
 
     def forget(self, request_ids: Collection[int]) -> None:
+        self._budget.forget(request_ids)
         for drafter in self._drafters:
             drafter.forget(request_ids)
+
+    def reset_cache(self) -> None:
+        for drafter in self._drafters:
+            drafter.reset_cache()
+
+    def _choose(self, decodes: Sequence[Decode], index: int) -> tuple[Drafter, Offer]:
+        offers = [(each, each.offer(decodes[index], len(decodes))) for each in self._drafters]
+        first, *others = [pair for pair in offers if pair[1].chances] or offers[:1]
+        if not others:
+            return first
+        return max(first, *others, key=lambda pair: self._budget.gain(decodes, pair[1], index))
+
+
+def _at_least_one(counts: Sequence[int], offers: Sequence[Offer], rows: int) -> list[int]:
+    """As far as the rows go."""
+    raised, spare = [*counts], rows - sum(counts)
+    for at in [at for at, offer in enumerate(offers) if offer.chances and not counts[at]][:spare]:
+        raised[at] = 1
+    return raised
+
+
+def _orders(
+    decodes: Sequence[Decode],
+    drafters: Sequence[Drafter],
+    offers: Sequence[Offer],
+    counts: Sequence[int],
+    rows: int,
+) -> dict[Drafter, list[Decode]]:
+    """A model's chances are an average. It may go further while it is sure, or stop sooner."""
+    orders: dict[Drafter, list[Decode]] = {}
+    spare = (rows - sum(counts)) // sum(map(bool, counts))
+    for decode, drafter, offer, count in zip(decodes, drafters, offers, counts, strict=True):
+        if count:
+            most = min(count + min(spare, count), decode.max_drafts) if offer.cost else count
+            least = offer.chances[count - 1] * offer.chances[0] ** 0.5
+            orders.setdefault(drafter, []).append(
+                decode._replace(max_drafts=most, min_chance=least)
+            )
+    return orders

@@ -32,6 +32,7 @@ from tercet_engine.types.plan import (
 from tercet_engine.types.statistics import Statistics
 
 _MAX_SKIPPED = 8  # bounds the work of looking past requests that wait for blocks
+_MAX_DRAFTS = 31  # for one reply in a step
 _NOTHING = ChunkResult()
 _FULL_ATTENTION = CacheGroups()
 
@@ -139,7 +140,6 @@ class Scheduler(SchedulerInterface):
             logit_rows = self._logit_rows - len(ready)
             plan += self._plan_prefills(prefills, rows, logit_rows, spare, filling)
         else:
-            # A small batch is memory-bound, so rows for drafts cost it little.
             if (rows := min(self._draft_rows, budget) - len(decodes)) > 0:
                 affordable = affordable_drafts(self._groups, self.pool, self._spare_blocks())
                 self._spare_rows = min(rows, affordable)
@@ -149,12 +149,13 @@ class Scheduler(SchedulerInterface):
         return plan
 
     def room_for_drafts(self, plan: Plan) -> tuple[int, list[Decode]]:
-        """How many draft tokens the newest plan could take, and which replies may have some."""
+        """How many draft tokens the newest plan could take and, if any, its replies."""
         decodes = []
         for chunk in plan if self._spare_rows else ():
             request, sequence = chunk.request, self._running[chunk.request.id]
-            if most := min(request.max_tokens, sequence.credit) - len(sequence.output) - 1:
-                decodes.append(Decode(request, sequence.output, most))
+            most = min(request.max_tokens, sequence.credit) - len(sequence.output) - 1
+            most = min(most, self._spare_rows, _MAX_DRAFTS)
+            decodes.append(Decode(request, sequence.output, most, chunk.tables))
         return self._spare_rows, decodes
 
     def with_drafts(self, plan: Plan, drafts: Mapping[int, Sequence[int]]) -> Plan:

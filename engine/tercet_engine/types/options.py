@@ -17,6 +17,7 @@ from pydantic import (
 
 Quantization = Literal["int8", "int4"]
 KVCacheDtype = Literal["auto", "int8", "fp8"]
+Speculate = Literal["auto", "ngram", "mtp", "off"]
 SpecialTokens = Literal["auto", "parse", "text"]
 """What becomes of a special token's text in a chat.
 
@@ -73,8 +74,9 @@ class CommonOptions(StrictNumbers):
     """`int8` on `cpu`, or `fp8` on `triton`, halves the KV cache, with some loss of quality."""
     exact: bool = False
     """On `triton`, make a reply independent of whatever else is running, as it is on `cpu`."""
-    speculate: Annotated[Literal["off", "ngram"], BeforeValidator(normalize_keyword)] = "off"
-    """Speculative decoding. `ngram` drafts by prompt lookup."""
+    speculate: Annotated[Speculate, BeforeValidator(normalize_keyword)] = "auto"
+    """Speculative decoding. `auto` uses every source of drafts that pays, where drafts cannot
+    change a reply. `ngram` uses only text and grammars, and `mtp` always the checkpoint's head."""
     draft_model: _PathOrId = Field(default=None, min_length=1)
     """Speculative decoding with a smaller model of the same vocabulary, for the first model."""
     chat_format: Annotated[str, BeforeValidator(normalize_keyword)] = "auto"

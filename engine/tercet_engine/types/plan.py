@@ -149,8 +149,21 @@ class Decode(NamedTuple):
     """A reply that has room for draft tokens in the next step."""
 
     request: Request
-    output: Sequence[int]
+    output: list[int]
     max_drafts: int
+    tables: tuple[tuple[int, ...], ...] = ()
+    """Its block tables, which reach its last token."""
+    min_chance: float = 0
+    """A draft that is less likely to be accepted does not repay its making and its row."""
+
+
+class Offer(NamedTuple):
+    """The drafts that a drafter could give one reply."""
+
+    chances: Sequence[float] = ()
+    """For each, the probability that it is accepted, as well as all before it."""
+    cost: float = 0
+    """Of making each, in the cost model's unit."""
 
 
 class Token(NamedTuple):

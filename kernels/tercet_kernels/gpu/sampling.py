@@ -1,5 +1,6 @@
 """Uploads a batch's sampling rows and downloads the sampled tokens, both asynchronously."""
 
+import struct
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -41,6 +42,11 @@ def _sample(integers: list[int], floats: list[float], count: int) -> Sample | No
     return Sample(integers[kernels.TOKEN.value], logprob, top_logprobs)
 
 
+def _halves(seed: int) -> tuple[int, ...]:
+    """Its low and high 32 bits, as signed words."""
+    return struct.unpack("<ii", seed.to_bytes(8, "little"))
+
+
 class Sampler:
     def __init__(self, device: torch.device) -> None:
         self._uploads, self._downloads = Transfers(device), Transfers(device)
@@ -66,7 +72,7 @@ class Sampler:
         self._uploads.upload(packed, words)
         adjusted = logits.new_empty(rows, vocabulary, dtype=torch.float32)
         segments = triton.cdiv(vocabulary, kernels.SEGMENT.value)
-        summaries = adjusted.new_empty(rows, kernels.SUMMARY_WORDS, segments)
+        summaries = adjusted.new_empty(rows, kernels.SUMMARY_WORDS.value, segments)
         tile = min(all_segments := triton.next_power_of_2(segments), _TILE_SEGMENTS)
         logits, warps = logits.contiguous(), max(1, tile // 4)
         kernels.adjust[triton.cdiv(segments, tile), rows](
@@ -92,7 +98,7 @@ class Sampler:
         at = len(sampling_rows) * kernels.PARAM_WORDS.value
         for row, count in zip(sampling_rows, counts, strict=True):
             penalties = row.repetition_penalty, row.presence_penalty, row.frequency_penalty
-            floats += (row.uniform, row.temperature, row.top_p, row.min_p, *penalties)
+            floats += (row.temperature, row.top_p, row.min_p, *penalties)
             starts = [at] * 5
             if row.prompt or row.output or row.bias or row.mask is not None:
                 row_lists = [
@@ -105,7 +111,7 @@ class Sampler:
                 for index, values in enumerate(row_lists):
                     starts[index], at = at, at + len(values)
                 lists += row_lists
-            integers += (row.top_k, count, *starts, at)
+            integers += (*_halves(row.seed), row.top_k, count, *starts, at)
         packed = array("f", floats), array("i", integers)
         table = [np.frombuffer(each, np.int32).reshape(len(counts), -1) for each in packed]
         return np.concatenate([np.hstack(table).ravel(), *lists])

@@ -8,20 +8,21 @@ import triton
 import triton.language as tl
 
 # Each SamplingRow is packed as PARAM_WORDS int32 words. These hold float32 bits:
-UNIFORM, TEMPERATURE, TOP_P, MIN_P, REPETITION, PRESENCE, FREQUENCY = map(tl.constexpr, range(7))
+TEMPERATURE, TOP_P, MIN_P, REPETITION, PRESENCE, FREQUENCY = map(tl.constexpr, range(6))
 # These are integers; LOGPROBS is -1 for none:
-TOP_K, LOGPROBS = map(tl.constexpr, range(7, 9))
+SEED_LOW, SEED_HIGH, TOP_K, LOGPROBS = map(tl.constexpr, range(6, 10))
 # These are the offsets in `words` of its lists, each of which ends where the next begins:
-PROMPT, OUTPUT, BIAS_IDS, BIAS_VALUES, MASK, END = map(tl.constexpr, range(9, 15))
-PARAM_WORDS = tl.constexpr(15)
+PROMPT, OUTPUT, BIAS_IDS, BIAS_VALUES, MASK, END = map(tl.constexpr, range(10, 16))
+PARAM_WORDS = tl.constexpr(16)
 
 # Results are `[columns, rows]` of int32 words. From TOP_LOGPROBS on, ids alternate with logprobs.
 TOKEN, FINITE, LOGPROB, TOP_LOGPROBS = map(tl.constexpr, range(4))
 
-# Each segment's summary. A weight is relative to the segment's maximum. The raw ones are for the
-# logits as they came, and a raw weight is NaN if any of those is not finite.
-_MAXIMUM, _WEIGHT, _RAW_MAXIMUM, _RAW_WEIGHT = map(tl.constexpr, range(4))
-SUMMARY_WORDS = 4
+# Each segment's summary. A weight is relative to the segment's maximum, as is its best score with
+# Gumbel noise. The raw ones are for the logits as they came, and a raw weight is NaN if any of
+# those is not finite.
+_MAXIMUM, _WEIGHT, _BEST_DRAW, _RAW_MAXIMUM, _RAW_WEIGHT = map(tl.constexpr, range(5))
+SUMMARY_WORDS = tl.constexpr(5)
 
 SEGMENT = tl.constexpr(128)
 _LIST_TILE = tl.constexpr(512)
@@ -32,6 +33,28 @@ _MIN_SCORE = tl.constexpr(-87.0)  # just above where exp() becomes subnormal in 
 @triton.jit
 def _float(words):
     return tl.load(words).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _has_cutoff(params):
+    return (
+        (tl.load(params + TOP_K) > 0) | (_float(params + TOP_P) < 1) | (_float(params + MIN_P) > 0)
+    )
+
+
+@triton.jit
+def _gumbel(params, ids):
+    """Minus the logarithm of the noise that `SamplingRow` describes."""
+    low = tl.load(params + SEED_LOW).to(tl.uint32, bitcast=True).to(tl.uint64)
+    high = tl.load(params + SEED_HIGH).to(tl.uint32, bitcast=True).to(tl.uint64)
+    bits = (high << 32 | low) + (ids + 1).to(tl.uint64) * 0x9E3779B97F4A7C15
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB
+    top = (bits >> 33).to(tl.int32)
+    u, rest = (top + 0.5) / 2.0**31, (0x7FFFFFFF - top + 0.5) / 2.0**31
+    # The small ones win, and `1 - u` has lost their digits.
+    series = u * (1 + u * (1 / 2 + u * (1 / 3 + u / 4)))
+    return -tl.log(tl.where(u < 1 / 32, series, -tl.log(rest)))
 
 
 @triton.jit
@@ -58,8 +81,13 @@ def adjust(
     values = tl.where(((word >> (tokens % 32)) & 1) == 1, values, -_INFINITY)
     tl.store(adjusted + tokens, values, inside)
 
-    summaries += row * 4 * SEGMENTS + segment
-    maximum, weight = _summary(values, tl.maximum(_float(params + TEMPERATURE), 1e-30))
+    summaries += row * SUMMARY_WORDS * SEGMENTS + segment
+    temperature = _float(params + TEMPERATURE)
+    maximum, weight = _summary(values, tl.maximum(temperature, 1e-30))
+    if (temperature > 0) & ~_has_cutoff(params):
+        draws = (values - maximum[:, None]) / temperature + _gumbel(params, tokens)
+        best = tl.max(tl.where(values > -_INFINITY, draws, -_INFINITY), 1)
+        tl.store(summaries + _BEST_DRAW * SEGMENTS, best, segment < SEGMENTS)
     raw_maximum, raw_weight = _summary(raw, 1.0)
     raw_weight += tl.sum(tl.where(inside, raw * 0, 0.0), 1)
     tl.store(summaries + _MAXIMUM * SEGMENTS, maximum, segment < SEGMENTS)
@@ -121,7 +149,7 @@ def pick(
     params, segment = words + row * PARAM_WORDS, tl.arange(0, TILE_SEGMENTS)
     logits += row * VOCABULARY
     adjusted += row * VOCABULARY
-    summaries += row * 4 * SEGMENTS + segment
+    summaries += row * SUMMARY_WORDS * SEGMENTS + segment
     results += row
     exists = segment < SEGMENTS
     maxima = tl.load(summaries + _MAXIMUM * SEGMENTS, exists, -_INFINITY)
@@ -134,9 +162,16 @@ def pick(
     temperature = _float(params + TEMPERATURE)
     if finite & (temperature > 0):
         tops = (maxima - peak) / temperature
-        masses = tl.load(summaries + _WEIGHT * SEGMENTS, exists, 0.0) * tl.exp(tops)
         scaled = adjusted, peak, temperature, candidates + row * SEGMENTS
-        token = _sample_token(scaled, tops, masses, params, VOCABULARY, TILE)
+        if _has_cutoff(params):
+            masses = tl.load(summaries + _WEIGHT * SEGMENTS, exists, 0.0) * tl.exp(tops)
+            count, cut = _cut_off(scaled, tops, masses, params, VOCABULARY, TILE)
+        else:
+            draws = tops + tl.load(summaries + _BEST_DRAW * SEGMENTS, exists, 0.0)
+            tl.store(candidates + row * SEGMENTS, tl.argmax(draws, 0))
+            count, cut = tl.full((), 1, tl.int32), tl.full((), _MIN_SCORE, tl.float32)
+            tl.debug_barrier()
+        token = _draw(scaled, count, cut, params, VOCABULARY, TILE)
     # The next step reads this id before the host knows whether the row failed.
     token = tl.where(finite, token, 0)
     tl.store(results + TOKEN * rows, token)
@@ -175,58 +210,42 @@ def _next_largest(row, maxima, after, after_id, VOCABULARY: tl.constexpr):
 
 
 @triton.jit
-def _sample_token(scaled, tops, masses, params, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
-    """A token's score is `(logit - peak) / temperature`, and its weight the exponential of that.
+def _cut_off(scaled, tops, masses, params, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
+    """Lists the candidate segments. Returns their number, and the lowest score that is kept.
 
+    A token's score is `(logit - peak) / temperature`, and its weight the exponential of that.
     `tops` has each segment's best score, and `masses` the sum of its weights.
     """
     top_k, top_p, min_p = tl.load(params + TOP_K), _float(params + TOP_P), _float(params + MIN_P)
-    uniform, total = _float(params + UNIFORM), tl.sum(masses)
+    total = tl.sum(masses)
     _row, _peak, _temperature, candidates = scaled
     least = tl.where(min_p > 0, tl.clamp(tl.log(min_p), _MIN_SCORE, 0.0), _MIN_SCORE)
-    if (top_k > 0) | (top_p < 1) | (min_p > 0):
-        cut = _lowest_cut(tops, masses, top_k, (1 - top_p) * total)
-        cut = tl.where(top_k > 0, cut, tl.maximum(cut, least))
-        is_listed = (tops >= cut).to(tl.int32)
-        places = candidates + tl.cumsum(is_listed, 0) - 1
-        tl.store(places, tl.arange(0, tops.shape[0]), is_listed == 1)
-        count = tl.sum(is_listed)
-        tl.debug_barrier()
-        if top_k > 0:
-            cut = _find_cut(scaled, count, cut, top_k.to(tl.float32), True, VOCABULARY, TILE)
-            total = _tally(scaled, count, cut, VOCABULARY, TILE)[1]
-        if top_p < 1:
-            cut = _find_cut(scaled, count, cut, top_p * total, False, VOCABULARY, TILE)
-        cut = tl.maximum(cut, least)
-        rest = uniform * _tally(scaled, count, cut, VOCABULARY, TILE)[1]
-        segment, within = tl.zeros((), tl.int32), rest
-        for first in range(0, count, TILE):
-            scores = _listed_scores(scaled, first, count, VOCABULARY, TILE)
-            weights = tl.sum(tl.where(scores >= cut, tl.exp(scores), 0.0), 1)
-            index, left = _find_weight(weights, rest)
-            segment = tl.where(
-                index >= 0, tl.load(candidates + first + index, index >= 0, 0), segment
-            )
-            within, rest = tl.where(index >= 0, left, within), rest - tl.sum(weights)
-    else:
-        cut = least
-        segment, within = _find_weight(tl.where(tops >= cut, masses, 0.0), uniform * total)
-    ids = segment * SEGMENT + tl.arange(0, SEGMENT)
-    own = _scores(scaled, ids, ids < VOCABULARY)
-    return segment * SEGMENT + _find_weight(tl.where(own >= cut, tl.exp(own), 0.0), within)[0]
+    cut = _lowest_cut(tops, masses, top_k, (1 - top_p) * total)
+    cut = tl.where(top_k > 0, cut, tl.maximum(cut, least))
+    is_listed = (tops >= cut).to(tl.int32)
+    places = candidates + tl.cumsum(is_listed, 0) - 1
+    tl.store(places, tl.arange(0, tops.shape[0]), is_listed == 1)
+    count = tl.sum(is_listed)
+    tl.debug_barrier()
+    if top_k > 0:
+        cut = _find_cut(scaled, count, cut, top_k.to(tl.float32), True, VOCABULARY, TILE)
+        total = _tally(scaled, count, cut, VOCABULARY, TILE)[1]
+    if top_p < 1:
+        cut = _find_cut(scaled, count, cut, top_p * total, False, VOCABULARY, TILE)
+    return count, tl.maximum(cut, least)
 
 
 @triton.jit
-def _find_weight(weights, target):
-    """The last nonzero weight that starts at or before the target, or -1, and the target within it.
-
-    This way, rounding error can never select a token that was filtered out.
-    """
-    index, starts = tl.arange(0, weights.shape[0]), tl.cumsum(weights, 0) - weights
-    is_first = index == tl.min(tl.where(weights > 0, index, weights.shape[0]))
-    reached = (weights > 0) & (tl.where(is_first, 0.0, starts) <= target)
-    found = tl.max(tl.where(reached, index, -1))
-    return found, tl.maximum(target - tl.sum(tl.where(index == found, starts, 0.0)), 0.0)
+def _draw(scaled, count, cut, params, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
+    """Of the candidates' tokens from `cut` up, the one with the highest score plus noise."""
+    best, token = tl.full((), -_INFINITY, tl.float32), tl.zeros((), tl.int32)
+    for first in range(0, count, TILE):
+        ids, scores = _listed_scores(scaled, first, count, VOCABULARY, TILE)
+        draws = tl.where(scores >= cut, scores + _gumbel(params, ids), -_INFINITY)
+        highest = tl.max(draws)
+        token = tl.where(highest > best, tl.min(tl.where(draws == highest, ids, VOCABULARY)), token)
+        best = tl.maximum(best, highest)
+    return token
 
 
 @triton.jit
@@ -261,18 +280,13 @@ def _find_cut(
 
 
 @triton.jit
-def _scores(scaled, ids, inside):
-    row, peak, temperature, _candidates = scaled
-    return (tl.load(row + ids, inside, -_INFINITY) - peak) / temperature
-
-
-@triton.jit
 def _listed_scores(scaled, first, count, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
-    """Of `TILE` of the candidate segments."""
+    """The ids and scores of the tokens in `TILE` of the candidate segments."""
     index = first + tl.arange(0, TILE)[:, None]
-    _row, _peak, _temperature, candidates = scaled
+    row, peak, temperature, candidates = scaled
     ids = tl.load(candidates + index, index < count, 0) * SEGMENT + tl.arange(0, SEGMENT)[None, :]
-    return _scores(scaled, ids, (index < count) & (ids < VOCABULARY))
+    logits = tl.load(row + ids, (index < count) & (ids < VOCABULARY), -_INFINITY)
+    return ids, (logits - peak) / temperature
 
 
 @triton.jit
@@ -281,7 +295,7 @@ def _tally(scaled, count, cut, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
     number, total = tl.zeros((TILE, SEGMENT), tl.float32), tl.zeros((TILE, SEGMENT), tl.float32)
     lowest_in, highest_out = number + _INFINITY, number - _INFINITY
     for first in range(0, count, TILE):
-        scores = _listed_scores(scaled, first, count, VOCABULARY, TILE)
+        scores = _listed_scores(scaled, first, count, VOCABULARY, TILE)[1]
         kept = scores >= cut
         number += kept.to(tl.float32)
         total += tl.where(kept, tl.exp(scores), 0.0)

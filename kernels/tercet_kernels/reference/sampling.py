@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,5 +50,12 @@ def _sample(logits: Tensor, params: SamplingRow) -> int:
         mass = ranked.cumsum(0)
         weights[weights < ranked[torch.searchsorted(mass, params.top_p * mass[-1])]] = 0
     weights[weights < params.min_p] = 0
-    mass = weights.cumsum(0)
-    return int(torch.searchsorted(mass, params.uniform * mass[-1], right=True))
+    return int((weights / _noise(params.seed, len(weights)).to(weights.device)).argmax())
+
+
+def _noise(seed: int, count: int) -> Tensor:
+    """It takes SplitMix64's top 31 bits, which its last step does not change."""
+    bits = np.uint64(seed) + np.arange(1, count + 1, dtype=np.uint64) * 0x9E3779B97F4A7C15
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB
+    return torch.from_numpy(-np.log1p(((bits >> 33) + 0.5) / -(2**31)))

@@ -1,10 +1,13 @@
 """A runner with no model, whose tokens depend on everything that its caches really hold."""
 
 from tercet_engine import Sampling
-from tercet_engine.types.plan import CacheGroups, ChunkResult, Request, Token
+from tercet_engine.runtime.speculation import Drafter
+from tercet_engine.scheduler.cost_model import CostModel
+from tercet_engine.types.plan import CacheGroups, ChunkResult, Offer, Request, Token
 
 END = 0
 FULL = CacheGroups()
+FREE_ROWS = CostModel(overhead=1, per_row=0, read_dense=0)
 _VOCABULARY = 23
 _SPOILED = -2
 
@@ -63,15 +66,15 @@ def expected_reply(request, groups=FULL):
     return reply
 
 
-class Oracle:
+class Oracle(Drafter):
     """A drafter that knows the reply, but is wrong or silent at some positions."""
 
     def __init__(self, groups=FULL):
         self._groups = groups
         self._replies = {}
 
-    def can_draft(self, decode):
-        return len(self._rest(decode)) % 4 > 0
+    def offer(self, decode, batch_size):
+        return Offer([0.8] * decode.max_drafts if len(self._rest(decode)) % 4 else [])
 
     def propose(self, decodes):
         return {each.request.id: self._rest(each)[: each.max_drafts] for each in decodes}

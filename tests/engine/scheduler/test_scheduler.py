@@ -4,11 +4,11 @@ import tracemalloc
 
 import pytest
 
-from tercet_engine.runtime.speculation import Speculation
+from tercet_engine.runtime.speculation import Drafter, Speculation
 from tercet_engine.scheduler.cost_model import AttentionCost, CostModel
 from tercet_engine.scheduler.scheduler import Scheduler
-from tercet_engine.types.plan import ChunkResult, Token
-from tests.engine.scheduler.fake_runner import FakeRunner, Oracle, make_request
+from tercet_engine.types.plan import ChunkResult, Offer, Token
+from tests.engine.scheduler.fake_runner import FREE_ROWS, FakeRunner, Oracle, make_request
 
 
 class Bench:
@@ -16,7 +16,7 @@ class Bench:
         self.scheduler = Scheduler(
             blocks=blocks, block_size=4, step_tokens=step_tokens, max_running=max_running, **options
         )
-        self.speculation = Speculation(self.scheduler, drafters)
+        self.speculation = Speculation(self.scheduler, drafters or [Oracle()], FREE_ROWS)
         self.runner = FakeRunner(4)
         self.computed = 0
         self.ended = []
@@ -195,23 +195,24 @@ def test_drafts_take_only_the_rows_that_a_small_batch_of_decodes_leaves():
     assert most_rows() == 1
 
 
-class Constant:
-    def __init__(self, token, replies):
-        self._token, self._replies = token, replies
+class Constant(Drafter):
+    def __init__(self, token, replies, chance=0.9):
+        self._token, self._replies, self._chance = token, replies, chance
 
-    def can_draft(self, decode):
-        return decode.request.id in self._replies
+    def offer(self, decode, batch_size):
+        count = decode.max_drafts * (decode.request.id in self._replies)
+        return Offer([self._chance**depth for depth in range(1, count + 1)])
 
     def propose(self, decodes):
         return {each.request.id: [self._token] * each.max_drafts for each in decodes}
 
 
-def test_each_reply_gets_its_share_of_drafts_from_the_first_drafter_that_has_any():
-    bench = Bench(draft_rows=9, drafters=[Constant(5, {0}), Constant(6, {0, 1})])
+def test_each_reply_takes_the_best_offer_and_the_likeliest_drafts_get_the_rows():
+    bench = Bench(draft_rows=9, drafters=[Constant(6, {0, 1}, 0.8), Constant(5, {0})])
     for request_id in range(3):
         bench.add(request_id, [request_id], max_tokens=99)
     plan = bench.speculation.add_drafts([bench.scheduler.plan()])
-    assert [list(chunk.drafts) for chunk in plan] == [[5, 5, 5], [6, 6, 6], []]
+    assert [list(chunk.drafts) for chunk in plan] == [[5, 5, 5, 5], [6, 6], []]
 
 
 @pytest.mark.parametrize("earlier_has_drafts", [False, True])

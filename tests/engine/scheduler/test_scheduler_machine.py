@@ -22,6 +22,7 @@ from tercet_engine.scheduler.scheduler import Scheduler
 from tercet_engine.types.client import ANONYMOUS, Client
 from tercet_engine.types.plan import CacheGroups, Failure
 from tests.engine.scheduler.fake_runner import (
+    FREE_ROWS,
     FakeRunner,
     Oracle,
     blocks_read,
@@ -94,7 +95,7 @@ class Machine(RuleBasedStateMachine):
         self.room = max_sequence_length(groups, blocks, block_size, max_chunk) or 999
         blocks += extra_blocks * (groups != CacheGroups())  # for snapshots and drafts
         self.scheduler = Scheduler(**sizes, blocks=blocks, groups=groups)
-        self.speculation = Speculation(self.scheduler, [Oracle(groups)])
+        self.speculation = Speculation(self.scheduler, [Oracle(groups)], FREE_ROWS)
         self.runner = FakeRunner(block_size, groups)
 
     @rule(

@@ -1,7 +1,10 @@
 """A draft model changes how many steps a reply takes, and nothing else."""
 
 import json
+import logging
+import os
 import shutil
+import signal
 from collections import Counter
 from functools import partial
 
@@ -12,6 +15,7 @@ import trio
 from tercet_engine import Chat, LoadError, Sampling, open_engine
 from tercet_engine.speculation.draft_model import ModelDrafter
 from tercet_engine.types.constraints import Regex
+from tests.engine.distributed.workers import groups
 from tests.engine.models.families import rewrite, write_family
 from tests.helpers import complete, together
 from tests.support.tiny_model import write_tiny_model
@@ -61,8 +65,9 @@ def drafters(monkeypatch):
     return made
 
 
-async def replies(model, requests=REQUESTS, **options):
-    async with open_engine(model, **options) as engine:
+async def replies(model, requests=REQUESTS, speculate="off", **options):
+    """By default, a draft model is the only source of drafts."""
+    async with open_engine(model, speculate=speculate, **options) as engine:
         calls = [partial(complete, engine, prompt, **sampling) for prompt, sampling in requests]
         found = [*await together(*calls), *[await call() for call in calls]]
         return [(r.text, r.token_ids, r.logprobs, r.end) for r in found], engine.statistics()
@@ -79,12 +84,13 @@ async def test_replies_are_the_same_with_and_without(tiny, similar, loop, option
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gemma4_text", "deepseek_v3"])
 async def test_every_kind_of_cache_can_draft(tmp_path, family, drafters, caplog):
     model = write_family(tmp_path / "model", family, max_position_embeddings=4096)
-    expected, _ = await replies(model)
+    expected, _ = await replies(model, quantize="int8")  # as a draft model is
     # A model agrees with itself only if its cache is right, whatever was rejected before.
-    ours, statistics = await replies(model, draft_model=model)
+    ours, statistics = await replies(model, draft_model=model, quantize="int8")
     assert ours == expected
     assert statistics.accepted_tokens > 0.95 * statistics.drafted_tokens > 100
-    ours, statistics = await replies(model, draft_model=perturbed(model, tmp_path / "draft"))
+    draft = perturbed(model, tmp_path / "draft")
+    ours, statistics = await replies(model, draft_model=draft, quantize="int8")
     assert ours == expected
     assert statistics.drafted_tokens > statistics.accepted_tokens > 20
     assert all(each.pool.available == each.pool.size for each in drafters)
@@ -103,14 +109,46 @@ async def test_drafts_that_a_grammar_rejects_leave_the_draft_cache_right(tiny):
     assert statistics.drafted_tokens > statistics.accepted_tokens > 10
 
 
+async def test_it_drafts_beside_the_text(tiny, similar, drafters):
+    async def reply_and_draft_steps():
+        drafters[0].steps.clear()
+        reply = await complete(engine, [7, 8], seed=1, ignore_eos=True, max_tokens=200)
+        return reply.token_ids, len(drafters[0].steps)
+
+    async with open_engine(tiny, draft_model=similar) as engine:
+        (first, at_first), (again, then) = [await reply_and_draft_steps() for _ in range(2)]
+    assert first == again
+    assert then < at_first / 5 > 20  # the second is copied from the first
+
+
+@pytest.mark.usefixtures("forked_workers")
+@pytest.mark.parametrize("workers", [{"isolate": True}, {"tp": 2}], ids=str)
+async def test_it_drafts_in_a_worker_and_in_the_one_that_replaces_it(tiny, workers, steps, caplog):
+    caplog.set_level(logging.INFO)
+    asked, killed = ([7, 8, 9] * 20, {"seed": 1, **LONG}), []
+
+    def kill_once(plan):
+        if len(plan[0].output) > 40 and not killed:
+            killed.append(groups(caplog.text)[-1][0])
+            os.kill(killed[0], signal.SIGKILL)
+
+    expected, _ = await replies(tiny, [asked], quantize="int8", **workers)
+    steps.before = kill_once
+    ours, statistics = await replies(tiny, [asked], quantize="int8", draft_model=tiny, **workers)
+    assert ours == expected
+    assert "recovered" in caplog.text
+    # It would be wrong if it trusted the blocks that the dead worker had.
+    assert statistics.accepted_tokens > 0.85 * statistics.drafted_tokens > 80
+
+
 async def test_it_does_nothing_in_a_crowd_and_catches_up_after_it(tiny, drafters):
-    async with open_engine(tiny, draft_model=tiny) as engine:
-        async with engine.generate([7, 8], Sampling(n=9, seed=0, **LONG)) as stream:
+    async with open_engine(tiny, draft_model=tiny, speculate="off") as engine:
+        async with engine.generate([7, 8], Sampling(n=64, seed=0, **LONG)) as stream:
             [piece async for piece in stream]
         assert drafters[0].steps == []
         short = partial(complete, engine, [7], max_tokens=60, ignore_eos=True)
         await together(
-            *[short] * 8, partial(complete, engine, [8], max_tokens=200, ignore_eos=True)
+            *[short] * 64, partial(complete, engine, [8], max_tokens=200, ignore_eos=True)
         )
         assert engine.statistics().accepted_tokens > 40
 
@@ -183,8 +221,6 @@ async def test_a_draft_model_that_does_not_fit_is_refused(tiny, smol, minilm):
         ({"draft_model": smol}, "its vocabulary is not that of"),
         ({"draft_model": minilm}, "it does not generate text"),
         ({"draft_model": tiny / "missing"}, "--draft-model .*missing"),
-        ({"draft_model": tiny, "isolate": True}, "not supported with --tp, --isolate"),
-        ({"draft_model": tiny, "speculate": "ngram"}, "give only one"),
     ]:
         with pytest.raises(LoadError, match=complaint):
             async with open_engine(tiny, **options):

@@ -1,5 +1,5 @@
 import math
-from collections import Counter
+import random
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +10,7 @@ from tercet_kernels.interface import SamplingRow
 from tests.kernels.cases import assert_picks_match
 
 LOGITS = torch.tensor([0.1, 0.4, 0.2, 0.05, 0.25]).log()
+COUNT = 150_000  # so that a share's standard deviation is at most 0.0013
 
 
 @pytest.fixture
@@ -17,11 +18,11 @@ def backends(cpu, reference):
     return cpu, reference
 
 
-def shares(backend, draw, logits=LOGITS, count=400):
-    """How often each token is picked, as `uniform` sweeps its range."""
-    draws = [replace(draw, uniform=(i + 0.5) / count) for i in range(count)]
-    picks = Counter(s.token_id for s in backend.sample(logits.repeat(count, 1), draws).wait())
-    return [picks[token] / count for token in range(len(logits))]
+def picks(backend, draw, logits=LOGITS, count=200):
+    """The tokens for so many seeds."""
+    pick = random.Random(0)
+    draws = [replace(draw, seed=pick.getrandbits(64)) for _ in range(count)]
+    return [sample.token_id for sample in backend.sample(logits.repeat(count, 1), draws).wait()]
 
 
 @pytest.mark.parametrize(
@@ -52,9 +53,30 @@ def shares(backend, draw, logits=LOGITS, count=400):
         ),
     ],
 )
-def test_tokens_are_picked_in_the_right_proportions(backends, draw, weights):
-    for backend in backends:
-        assert shares(backend, draw) == pytest.approx([w / sum(weights) for w in weights], abs=4e-3)
+def test_tokens_are_picked_in_the_right_proportions(cpu, reference, draw, weights):
+    tokens = picks(cpu, draw, count=COUNT)
+    expected = [weight / sum(weights) for weight in weights]
+    assert (np.bincount(tokens, minlength=5) / COUNT).tolist() == pytest.approx(expected, abs=4e-3)
+    assert {*tokens} == {token for token, weight in enumerate(weights) if weight}
+    assert picks(reference, draw) == tokens[:200]
+
+
+def test_a_long_tail_gets_its_share(cpu):
+    weights = 1 / torch.arange(1.0, 2001) ** 1.2
+    tokens = picks(cpu, SamplingRow(temperature=1), weights.log(), 20_000)
+    edges = [0, 1, 2, 4, 16, 64, 256, 1024, 2000]
+    expected = np.add.reduceat(weights.numpy(), edges[:-1]) / float(weights.sum()) * len(tokens)
+    chi_squared = ((np.histogram(tokens, edges)[0] - expected) ** 2 / expected).sum()
+    assert chi_squared < 24.3  # one chance in 1,000, with 7 degrees of freedom
+
+
+def test_like_distributions_draw_the_same_token_from_one_seed(cpu):
+    """From a cumulative distribution, one token more at the start would shift nearly all draws."""
+    logits = torch.zeros(50)
+    ours = picks(cpu, SamplingRow(temperature=1), logits)
+    theirs = picks(cpu, SamplingRow(temperature=1, bias={0: math.log(4)}), logits)
+    assert all(its in (own, 0) for own, its in zip(ours, theirs, strict=True))
+    assert len({*ours}) > 40
 
 
 @pytest.mark.parametrize("vocabulary", [1, 15, 1001, 49152])

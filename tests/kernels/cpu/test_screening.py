@@ -82,7 +82,7 @@ def test_the_sampled_token_is_the_whole_heads(cpu, name):
     screened, whole = logits(x, 20).repeat(100, 1), logits(x, 0).repeat(100, 1)
     rows = [
         SamplingRow(
-            uniform=pick.random(),
+            seed=pick.getrandbits(64),
             temperature=pick.choice([0, 1e-4, 0.7, 2, 1e6]),
             top_k=pick.randint(1, 20),
             top_p=pick.choice([1, 0.95, 0.5]),

@@ -19,6 +19,7 @@ from tests.engine.checkpoints.weights.test_quantization import write_quantized
 from tests.engine.models.families import write_family
 from tests.engine.models.logits import SHAPES, TOKENS, ReferenceLogits, our_logits
 from tests.engine.models.packing import SCHEMES, pack_beside
+from tests.engine.speculation import heads
 from tests.helpers import complete, together
 from tests.server.harness import answer, chat
 from tests.support.launch import SERVE, launch
@@ -88,6 +89,22 @@ async def test_quantizing_and_speculation_give_the_references_reply(tiny, device
         assert engine.statistics().accepted_tokens > 3
     logprobs = [token.logprob for token in expected.logprobs]
     assert [token.logprob for token in actual.logprobs] == pytest.approx(logprobs, abs=1e-3)
+
+
+async def test_a_multi_token_head_matches_transformers(tmp_path, device, monkeypatch):
+    head, passes = heads.Head(tmp_path, "glm4_moe"), heads.watch_passes(monkeypatch)
+    options = {"backend": "triton", "dtype": "float32", "device": device, "max_running": 2}
+    await heads.draft(head.folder, kv_cache_tokens=256, **options)
+    assert heads.error(head, passes) < 1e-4
+
+
+async def test_with_exact_it_drafts_by_default(tiny, device):
+    for exact in False, True:
+        async with open_engine(
+            tiny, backend="triton", device=device, exact=exact, **SMALL
+        ) as engine:
+            await complete(engine, [40] * 6, logit_bias={40: 99}, max_tokens=4)
+            assert bool(engine.statistics().accepted_tokens) == exact
 
 
 async def test_blocks_are_back_when_a_request_leaves_with_steps_in_flight(tiny, device):

@@ -26,7 +26,7 @@ class TestSampling:
         logits = noise(9001) * spread  # bfloat16's values, so many tie
         logits[200:230] += 2 * spread  # the best are in one segment
         cuts = [{"top_k": 40}, {"top_k": 500}, {"top_p": 0.9}, {"top_p": 0.5, "min_p": 0.3}, {}]
-        rows = [SamplingRow(0.13 + i / 6, 1, **cut, logprobs=3) for i, cut in enumerate(cuts)]
+        rows = [SamplingRow(2**64 - 3**i, 1, **cut, logprobs=3) for i, cut in enumerate(cuts)]
         ours, theirs = (
             [
                 sample.token_id
@@ -36,12 +36,16 @@ class TestSampling:
         )
         assert ours == theirs
 
-    def test_the_ends_of_the_range_pick_the_first_and_last_tokens_that_were_kept(self, triton):
-        logits = torch.full((9000,), -3.0)
-        logits[[10, 4500, 8800]] = torch.tensor([1.0, 2, 1])
-        draws = [SamplingRow(uniform, temperature=1, top_k=2) for uniform in (0, 0.5, 1 - 2**-52)]
-        samples = triton.sample(logits.repeat(3, 1).to(triton.device), draws).wait()
-        assert [sample.token_id for sample in samples] == [10, 4500, 8800]  # ties at the cut stay
+    @pytest.mark.parametrize(("cut", "rest"), [({"top_k": 2}, -3.0), ({}, -60.0)])
+    def test_every_kept_token_can_be_drawn_from_any_segment(self, triton, reference, cut, rest):
+        logits = torch.full((12, 4200), rest)
+        logits[:, [10, 2100, 4199]] = torch.tensor([1.0, 1.25, 1])
+        draws = [SamplingRow(seed << 31, temperature=1, **cut) for seed in range(12)]
+        samples = triton.sample(logits.to(triton.device), draws).wait()
+        assert samples == [
+            s._replace(top_logprobs=()) for s in reference.sample(logits, draws).wait()
+        ]
+        assert {sample.token_id for sample in samples} == {10, 2100, 4199}  # ties at the cut stay
 
     def test_penalties_count_repeats_rightly(self, triton):
         logits = torch.tensor([[9.0, 5.5, 1.0]] * 4, device=triton.device)
@@ -57,9 +61,7 @@ class TestSampling:
     def test_only_the_row_that_is_not_finite_fails(self, triton, poison):
         logits = torch.tensor([[0.0, 90, 0]] * 3, device=triton.device)
         logits[1, 2] = poison
-        samples = triton.sample(
-            logits, [SamplingRow(0.5, temperature=1, top_p=0.5, logprobs=1)] * 3
-        )
+        samples = triton.sample(logits, [SamplingRow(temperature=1, top_p=0.5, logprobs=1)] * 3)
         assert [sample and sample.token_id for sample in samples.wait()] == [1, None, 1]
         assert samples.token_ids.tolist() == [1, 0, 1]
 

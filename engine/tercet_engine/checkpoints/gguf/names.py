@@ -31,6 +31,9 @@ _IN_LAYERS = {
     "ffn_gate_inp": "mlp.gate",
     "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
     **{f"shortconv.{part}": f"conv.{part}" for part in ("conv", "in_proj", "out_proj")},
+    # A multi-token head.
+    **{f"nextn.{part}": part for part in ("enorm", "hnorm", "eh_proj")},
+    "nextn.shared_head_norm": "shared_head.norm",
 }
 _DELTA_NET = {
     "attn_qkv": "linear_attn.in_proj_qkv",

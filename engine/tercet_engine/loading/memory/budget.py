@@ -67,16 +67,19 @@ class MemoryBudget:
         self, claim: Claim, spec: "LoadSpec", profile: "MemoryProfile", written: Callable[[], int]
     ) -> Iterator[None]:
         """Enter it before `loading` exits. `written` counts the blocks that are in memory."""
+        drafts = [profile.draft] if profile.draft else []
 
         def unwritten() -> Mapping[str, int]:
-            size = (profile.blocks - written()) * profile.block_bytes + spec.draft.cache_bytes
-            ranks = Counter(each for each in profile.devices if each.endswith("/cpu"))
-            return {device: count * size for device, count in ranks.items()}
+            sizes = Counter[str]()
+            for its, blocks in (profile, written()), *((draft, 0) for draft in drafts):
+                for device in (each for each in its.devices if each.endswith("/cpu")):
+                    sizes[device] += (its.blocks - blocks) * its.block_bytes
+            return sizes
 
         claim.size = overhead(spec.options.tp if spec.options.has_workers else 0)
-        for device in profile.devices:
-            claim.size[device] += profile.weight_bytes + profile.blocks * profile.block_bytes
-            claim.size[device] += spec.draft.weight_bytes + spec.draft.cache_bytes
+        for each in profile, *drafts:
+            for device in each.devices:
+                claim.size[device] += each.weight_bytes + each.cache_bytes
         self._unwritten[claim] = unwritten
         try:
             yield

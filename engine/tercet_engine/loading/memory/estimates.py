@@ -28,6 +28,9 @@ from tercet_kernels.reference.backend import ReferenceBackend
 
 Describe = Callable[[str, AnyCheckpoint, EngineOptions], ModelDescription]
 
+# Its step is how far a draft model may catch up before each step of the model.
+_DRAFT_SIZES = {"max_running": 64, "step_tokens": 512}
+
 
 def estimate(
     model: str, options: EngineOptions, check: CancelCheck, describe: Describe
@@ -52,6 +55,14 @@ def estimate(
     return Estimate(least, devices if shares else ())
 
 
+def draft_options(options: EngineOptions) -> EngineOptions:
+    """Those of a model's `--draft-model`. On `cpu` it takes int8, which changes no reply."""
+    unset = dict.fromkeys(["draft_model", "revision", "lora"])
+    alone = {"speculate": "off", "tp": 1, "kv_disk_bytes": 0, **_DRAFT_SIZES}
+    quantize = options.quantize or ("int8" if will_compress(options) else None)
+    return options.model_copy(update={**unset, **alone, "quantize": quantize})
+
+
 def _generator_bytes(
     model: str,
     checkpoint: AnyCheckpoint,
@@ -70,7 +81,6 @@ def _generator_bytes(
     )
     specs: Sequence[CacheSpec]
     if isinstance(arch, Architecture):
-        arch = replace(arch, needs_all_logits=is_draft)
         footprint = footprint_of(arch, checkpoint, Shard(0, options.tp))
         size = footprint.weight_bytes(
             stand_in.dtype, options.weight_bits, compresses=will_compress(options)
@@ -80,7 +90,7 @@ def _generator_bytes(
         size, specs = arch.weight_bytes(stand_in.dtype), _usual_cache(arch.config.get_text_config())
     size += tower.weight_bytes(stand_in) if tower else 0
     if draft := options.draft_model:
-        its = options.model_copy(update=dict.fromkeys(["draft_model", "revision", "lora"]))
+        its = draft_options(options)
         if files := _open_without_download(draft, its, checkpoint.check_cancelled):
             size += _generator_bytes(draft, files, its, describe, is_draft=True)
     tokens = options.kv_cache_tokens

@@ -63,7 +63,8 @@ class Room:
         self._unwritten = spec.reserved.unwritten.get(self._device, 0)
         self._free = free_memory(device) - self._unwritten
         self._model_bytes = (weight_bytes + _WORKING_BYTES) * self._ranks
-        self._model_bytes += spec.draft.cache_bytes if self._on_cpu else 0
+        if spec.draft_profile and self._on_cpu:
+            self._model_bytes += spec.draft_profile.cache_bytes
 
     def set_measured(self, cache_bytes: int) -> None:
         """Replace the estimate with what `measured_room` has found."""

@@ -51,4 +51,5 @@ def with_experts(config: Any, mixer: Mixer, sparse: Iterable[bool] | None = None
         shared=MLP(shared, module="shared_experts") if shared else None,
     )
     layers = (Layer(mixer, moe if has else MLP(config.intermediate_size)) for has in sparse)
-    return architecture(config, layers, mtp_layers=getattr(config, "num_nextn_predict_layers", 0))
+    heads = getattr(config, "num_nextn_predict_layers", 0)
+    return architecture(config, layers, mtp_layers=heads, mtp_layer=Layer(mixer, moe))

@@ -20,7 +20,9 @@ from tercet_engine.types.errors import LoadError
 def qwen3_5(config: Any) -> Architecture:
     linear = delta_net(config, by_key_head=config.model_type == "qwen3_next")
     mixers = by_layer_type(config, linear_attention=linear, full_attention=gated_attention(config))
-    return architecture(config, map(Layer, mixers, feed_forwards(config)), norm_offset=1)
+    mlps = feed_forwards(config)
+    head = Layer(gated_attention(config), mlps[-1])
+    return architecture(config, map(Layer, mixers, mlps), norm_offset=1, mtp_layer=head)
 
 
 def gated_attention(config: Any) -> Attention:

@@ -28,6 +28,7 @@ def qwen4(wrapper: Any) -> Architecture:
     )
     connection = HyperConnection(config.hc_count, config.hc_lowrank)
     with_ngrams = getattr(config, "ple_layer_ids", None) or ()  # counted from 1
+    mlps = feed_forwards(config)
     layers = (
         HyperLayer(
             mixer=mixer,
@@ -36,9 +37,11 @@ def qwen4(wrapper: Any) -> Architecture:
             is_first=number == 1,
             ngrams=_ngrams(wrapper, config) if number in with_ngrams else None,
         )
-        for number, (mixer, mlp) in enumerate(zip(mixers, feed_forwards(config), strict=True), 1)
+        for number, (mixer, mlp) in enumerate(zip(mixers, mlps, strict=True), 1)
     )
-    return architecture(config, layers, final_norm=connection, norm_offset=1)
+    # It goes without its indexer, whose recurrent state a draft could not go back to.
+    head = HyperLayer(mixer=dense, mlp=mlps[-1], connection=connection, is_first=False)
+    return architecture(config, layers, final_norm=connection, norm_offset=1, mtp_layer=head)
 
 
 def _ngrams(wrapper: Any, config: Any) -> NgramEmbedding:

@@ -61,6 +61,8 @@ class Attention:
                 y = ops.rope(y, step.inputs[rope])
             else:
                 y = ops.rope_and_store(y, step.inputs[rope], step.caches[cache])
+            if step.only_writes_caches:
+                return y
             y = ops.multiply(y, step.inputs[query_scale]) if query_scale else y
             named = options | {"groups": choose_groups(step, x)} if choose_groups else options
             y = ops.attention(y, step.caches[cache], self.scale, self.window, **named)

@@ -69,6 +69,8 @@ class HyperLayer:
             streams = ops.concat([hidden.residual] * count) if self.is_first else hidden.residual
             streams = ops.add(streams, ngrams(step, streams)) if ngrams else streams
             x, shares = before_mixer(step, streams)
+            if step.only_writes_caches:
+                return Hidden(mix(step, x))
             x, shares, streams = step.after_mixing(mix(step, x), shares, streams)
             streams = write(streams, project(step, x), shares)
             x, shares = before_mlp(step, streams)

@@ -45,6 +45,8 @@ class LatentAttention:
             ops.store(
                 ops.concat([norm(step, latent), ops.rope(key, rotations)]), step.caches[cache]
             )
+            if step.only_writes_caches:
+                return x
             nope, rotated = ops.split(queries(step, x), count * nope_dim, count * rope_dim)
             y = ops.concat([absorb(step, nope), ops.rope(rotated, rotations)], count)
             return expand(step, ops.attention(y, step.caches[cache], self.scale))

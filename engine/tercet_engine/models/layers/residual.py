@@ -35,6 +35,8 @@ class Layer:
 
         def forward(step: Step, hidden: Hidden) -> Hidden:
             x, residual = before_mixer(step, hidden)
+            if step.only_writes_caches:
+                return Hidden(mix(step, x))
             x, residual = step.after_mixing(mix(step, x), residual)
             x, residual = before_mlp(step, Hidden(residual, after_mixer(step, project(step, x))))
             return Hidden(residual, after_mlp(step, mlp(step, x)))
@@ -52,8 +54,10 @@ class Layer:
 class RMSNorm:
     """The usual final norm."""
 
+    module: str = "norm"
+
     def load(self, model: Builder) -> Callable[[Step, Hidden], Rows]:
-        add_and_norm = _add_and_norm(model, "norm")
+        add_and_norm = _add_and_norm(model, self.module)
         return lambda step, hidden: add_and_norm(step, hidden)[0]
 
 

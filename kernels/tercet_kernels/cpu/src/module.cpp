@@ -77,7 +77,7 @@ SamplingRow sampling_row_of(nb::handle source) {
   auto read = [&](const char* name, auto& field) {
     field = nb::cast<std::decay_t<decltype(field)>>(source.attr(name));
   };
-  read("uniform", params.uniform);
+  read("seed", params.seed);
   read("temperature", params.temperature);
   read("top_k", params.top_k);
   read("top_p", params.top_p);

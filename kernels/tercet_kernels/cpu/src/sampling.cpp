@@ -5,7 +5,6 @@
 #include <cmath>
 #include <cstring>
 #include <memory>
-#include <numeric>
 
 namespace tercet {
 namespace {
@@ -24,6 +23,14 @@ float from_rank(uint32_t rank) {
   float value;
   std::memcpy(&value, &bits, sizeof value);
   return value;
+}
+
+// In (0, 1), from SplitMix64's top 31 bits, which its last step does not change.
+double uniform(uint64_t seed, int id) {
+  uint64_t bits = seed + (id + 1) * 0x9E3779B97F4A7C15u;
+  bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9u;
+  bits = (bits ^ bits >> 27) * 0x94D049BB133111EBu;
+  return (int(bits >> 33) + 0.5) * 0x1p-31;
 }
 
 // Samples one row at a time. Each thread has its own, for the scratch buffers.
@@ -112,12 +119,20 @@ class Sampler {
     if (params.top_p < 1)
       keep_fewest(0, 1, [&](Tally kept) { return kept.sum >= params.top_p * total; });
     if (params.min_p > 0) keep_at_least(params.min_p);
+    return draw(params.seed);
+  }
 
-    double rest = params.uniform * std::accumulate(weights_.get(), weights_.get() + size_, 0.0);
+  // The candidate with the least noise for its weight.
+  int draw(uint64_t seed) const {
+    double least = DBL_MAX;
     int picked = 0;
-    for (int i = 0; i < size_ && rest >= 0; ++i) {
-      if (weights_[i] > 0) picked = i;
-      rest -= weights_[i];
+    for (int i = 0; i < size_; ++i) {
+      const double u = uniform(seed, ids_[i]), to_beat = least * weights_[i];
+      if (u >= to_beat) continue;  // the noise is above u, so few tokens need their logarithm
+      if (const double noise = -std::log1p(-u); noise < to_beat) {
+        least = noise / weights_[i];
+        picked = i;
+      }
     }
     return ids_[picked];
   }

@@ -12,7 +12,7 @@ namespace tercet {
 
 // These mirror `SamplingRow` and `Sample` in interface.py.
 struct SamplingRow {
-  double uniform;
+  uint64_t seed;
   float temperature;
   int top_k;
   float top_p, min_p;

@@ -119,7 +119,7 @@ class Request {
     all(x.token_ids, x.spans, x.embeddings, x.adapters, x.visible_ends, x.top_logits);
   }
   void read(SamplingRow& x) {
-    all(x.uniform, x.temperature, x.top_k, x.top_p, x.min_p, x.repetition_penalty,
+    all(x.seed, x.temperature, x.top_k, x.top_p, x.min_p, x.repetition_penalty,
         x.presence_penalty, x.frequency_penalty, x.prompt, x.output, x.bias, x.mask, x.logprobs);
   }
 

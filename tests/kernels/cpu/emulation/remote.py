@@ -165,7 +165,7 @@ class Processor:
     def sample(self, logits, rows):
         def row_fields(row):
             return (
-                *(row.uniform, row.temperature, row.top_k, row.top_p, row.min_p),
+                *(row.seed, row.temperature, row.top_k, row.top_p, row.min_p),
                 *(row.repetition_penalty, row.presence_penalty, row.frequency_penalty),
                 *(list(row.prompt), list(row.output), list(row.bias.items())),
                 [] if row.mask is None else row.mask.view(np.uint32).tolist(),

@@ -1,0 +1,145 @@
+"""A multi-token head computes what transformers' does, and changes no reply."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from tercet_engine import LoadError, Sampling, open_engine
+from tercet_engine.speculation.mtp import MtpDrafter
+from tests.engine.checkpoints.gguf.converted import CASES, convert
+from tests.engine.models.families import filled, rewrite, write_adapter, write_family
+from tests.engine.models.logits import TOKENS
+from tests.engine.speculation.heads import PROMPT, Head, draft, error, watch_passes
+from tests.helpers import complete, together
+
+FAMILIES = [
+    *("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "qwen4_text", "qwen4_moe_text"),
+    *("glm4_moe", "glm4_moe_lite", "deepseek_v3"),
+]
+EXACT = {"backend": "reference", "dtype": "float32"}
+
+
+@pytest.fixture(scope="module")
+def heads(tmp_path_factory):
+    made = {}
+
+    def head(family):
+        if family not in made:
+            settings = CASES.get(family, (family, {}))[1]
+            settings = settings | ({"ple_layer_ids": [1]} if family == "qwen4_moe_text" else {})
+            made[family] = Head(tmp_path_factory.mktemp(family), family, **settings)
+        return made[family]
+
+    return head
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    return watch_passes(monkeypatch)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+async def test_its_logits_match_transformers(heads, passes, family):
+    await draft(heads(family).folder, **EXACT)
+    assert error(heads(family), passes) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen4_text", "deepseek_v3"])
+async def test_they_match_on_cpu(heads, passes, family, loop):
+    head = heads(family)
+    await draft(head.folder, backend="cpu")
+    rounded = [head.logits(tokens, drafts, torch.bfloat16) for tokens, drafts, _ in passes]
+    assert error(head, passes) < 2 * error(head, passes, rounded)
+
+
+async def test_they_match_from_gguf(heads, passes, llama_cpp, tmp_path):
+    files = {name: tmp_path / f"{name}.gguf" for name in FAMILIES if name in CASES}
+    del files["deepseek_v3"]  # the converter drops its head
+    jobs = [[heads(name).folder, "--outfile", to, "--outtype", "f32"] for name, to in files.items()]
+    convert(llama_cpp, jobs)
+    for name, file in files.items():
+        passes.clear()
+        await draft(file, **EXACT)
+        assert error(heads(name), passes) < 1e-4, name
+
+
+@pytest.fixture(scope="module", params=["qwen3_5_text", "glm4_moe"])
+def model(request, heads):
+    return heads(request.param).folder
+
+
+# With few tokens to choose from, even a random head is often right.
+FEW = {"logit_bias": {40: 30, 41: 28}, "logprobs": 1, "max_tokens": 60}
+
+
+async def replies(model, adapter=None, **options):
+    async with open_engine(model, **options) as engine:
+        calls = [partial(complete, engine, TOKENS[: 9 + 20 * n], seed=n, **FEW) for n in range(3)]
+        calls += [partial(complete, engine, PROMPT, seed=3, echo=True, adapter=adapter, **FEW)]
+        found = await together(*calls)
+        return [(reply.token_ids, reply.logprobs) for reply in found], engine.statistics()
+
+
+@pytest.mark.parametrize("options", [{}, {"kv_cache_tokens": 160, "step_tokens": 7}], ids=str)
+async def test_replies_are_the_same_with_and_without(model, loop, options):
+    expected, _ = await replies(model, speculate="off", **options)
+    ours, statistics = await replies(model, speculate="mtp", **options)
+    assert ours == expected
+    assert statistics.drafted_tokens > statistics.accepted_tokens > (5 if options else 30)
+    assert statistics.blocks_held == 0
+
+
+@pytest.mark.usefixtures("forked_workers")
+async def test_two_ranks_with_an_adapter_draft_as_one_does(model, passes, tmp_path):
+    options = {"lora": {"a": write_adapter(tmp_path, model, 1, target_modules=["o_proj"])}}
+    drafts = []
+    for ranks in 1, 2:
+        passes.clear()
+        async with open_engine(model, speculate="mtp", tp=ranks, **EXACT, **options) as engine:
+            await complete(engine, PROMPT, seed=1, max_tokens=12, ignore_eos=True, adapter="a")
+        drafts.append([its for _, its, _ in passes if its])
+    assert drafts[0] == drafts[1] != []
+
+
+async def test_by_default_it_drafts_until_its_drafts_fail(model, caplog, monkeypatch):
+    runs, run = [], MtpDrafter._run
+    monkeypatch.setattr(MtpDrafter, "_run", lambda *args: runs.append(1) or run(*args))
+    async with open_engine(model) as engine:
+        await complete(engine, PROMPT, seed=1, max_tokens=300, ignore_eos=True)
+    assert 0 < len(runs) < 30
+
+
+async def test_a_cancelled_request_has_freed_its_blocks(model):
+    async with open_engine(model, speculate="mtp") as engine:
+        async with engine.generate(PROMPT, Sampling(ignore_eos=True)) as stream:
+            while not engine.statistics().drafted_tokens:
+                await anext(stream)
+        assert engine.statistics().blocks_held == 0
+
+
+async def test_a_missing_or_damaged_head_fails_a_load_only_if_it_was_asked_for(tmp_path, caplog):
+    plain = write_family(tmp_path / "plain", "qwen3_5_text", mtp_num_hidden_layers=1)
+    damaged = rewrite(
+        Head(tmp_path, "qwen3_5_text").folder,
+        lambda stored: {
+            name: each
+            for name, each in stored.items()
+            if "0.mlp.up" not in name or "mtp" not in name
+        },
+    )
+    for folder, problem in (plain, "has none"), (damaged, "lack the tensor mtp.layers.0.mlp.up"):
+        with pytest.raises(LoadError, match=problem):
+            async with open_engine(folder, speculate="mtp"):
+                pass
+        expected, _ = await replies(folder, speculate="off")
+        for _ in "cold", "warm":
+            assert (await replies(folder))[0] == expected
+    assert caplog.text.count("drafts go without the multi-token head") == 2
+
+
+async def test_a_head_that_gives_nan_gives_no_drafts(tmp_path):
+    folder = rewrite(Head(tmp_path, "qwen3_5_text").folder, filled("mtp.fc", torch.nan))
+    ours, statistics = await replies(folder, speculate="mtp")
+    assert ours == (await replies(folder, speculate="off"))[0]
+    assert statistics.drafted_tokens == 0
