@@ -92,6 +92,7 @@ MODELS: dict[str, Callable[[Path], Path]] = {
             **_TINY,
             "model_type": "qwen3_5_text",
             "full_attention_interval": 2,
+            "mtp_num_hidden_layers": 1,
             "linear_num_key_heads": 1,
             "linear_num_value_heads": 2,
             "linear_key_head_dim": 32,
@@ -131,11 +132,15 @@ class Soak:
         self._expect(end_descriptors <= warm_descriptors, "file descriptors leaked")
         self._expect("Traceback" not in self._server.output, "the log has a traceback")
         metrics = await read_metrics(self._port)
+        self._expect(metrics["accepted_tokens_total"] > 0, "no draft was accepted")
         return {
             "requests": dict(self.counts),
             "floods, by status": self._flooded,
             "blocks held at the end": metrics["kv_blocks_held"],
             "preemptions": metrics["preemptions_total"],
+            "drafts, and those accepted": [
+                metrics[f"{k}_tokens_total"] for k in ("drafted", "accepted")
+            ],
             "share of prompt tokens cached": round(
                 metrics["cached_tokens_total"] / metrics["prompt_tokens_total"], 2
             ),

@@ -160,6 +160,10 @@ async def test_a_peer_that_cannot_take_part_is_told_why(source, complaint):
         ("gaps --model {tiny} --prompt 99 --rounds 1 --quantize int8", r"usual gap \d+ ms"),
         ("images --model {seeing} --size 64 48 --rounds 1", r"transformers float32\W+[\d.]+"),
         ("logits {tiny} --tokens 16", r"cpu in bfloat16: relative error"),
+        (
+            "mtp --model {tiny} --replies 2 --tokens 8 --epochs 3",
+            r"of [1-9]\d* drafts were accepted",
+        ),
         ("quality --model {tiny} --pieces 1", r"int4: 0\.\d+"),
         ("steps --model {tiny} --steps 2,40,1 --rounds 1", r"int8 cache [\d.]+x; FP8 [\d.]+x"),
         ("restart --rounds 1 --quantize int8 --model {tiny}", r"second start: [\d.]+ s"),

@@ -154,7 +154,7 @@ async def test_a_reply_goes_on_unchanged_after_its_worker_is_killed(
     ask = partial(complete, prompt=random_tokens(0, 150), max_tokens=60, ignore_eos=True, seed=1)
 
     def kill_in_mid_reply(plan):
-        if len(plan[0].output) == 30:
+        if len(plan[0].output) >= 30:
             steps.before = lambda plan: None
             psutil.Process(groups(caplog.text)[0][0]).kill()
 

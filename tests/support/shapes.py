@@ -21,6 +21,7 @@ _QWEN3_5 = {
     "vocab_size": 248_320,
     "max_position_embeddings": 262_144,
     "full_attention_interval": 4,
+    "mtp_num_hidden_layers": 1,
     "num_key_value_heads": 2,
     "head_dim": 256,
     "linear_num_key_heads": 16,
@@ -113,7 +114,7 @@ def _word_ids(tokenizer: Any) -> list[int]:
 def _shards(model: Any, words: list[int], seed: int) -> Iterator[dict[str, torch.Tensor]]:
     generator = torch.Generator().manual_seed(seed)
     shard: dict[str, torch.Tensor] = {}
-    for name, parameter in model.named_parameters():
+    for name, parameter in *model.named_parameters(), *_mtp_parameters(model):
         if sum(tensor.nbytes for tensor in shard.values()) > _SHARD_BYTES:
             yield shard
             shard = {}
@@ -128,6 +129,16 @@ def _shards(model: Any, words: list[int], seed: int) -> Iterator[dict[str, torch
             weight[words] *= 16
         shard[name] = weight
     yield shard
+
+
+def _mtp_parameters(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """Qwen3.5's multi-token head, which transformers' model leaves out."""
+    if getattr(model.config, "mtp_num_hidden_layers", 0):
+        size = model.config.hidden_size
+        yield from model.model.layers[-1].named_parameters("mtp.layers.0")
+        yield "mtp.fc.weight", model.model.norm.weight.new_empty(size, 2 * size)
+        for norm in "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm":
+            yield f"mtp.{norm}.weight", model.model.norm.weight
 
 
 def _distribution(name: str, shape: torch.Size) -> tuple[float, float]:

@@ -39,7 +39,7 @@ async def expected(tiny, loop):
 
 async def test_a_step_that_raises_costs_only_the_request_that_fails_alone(tiny, expected, steps):
     def fail(plan):
-        if any(POISON in chunk.request.prompt and len(chunk.output) == 20 for chunk in plan):
+        if any(POISON in chunk.request.prompt and len(chunk.output) >= 20 for chunk in plan):
             raise IndexError("516 blocks in a table of 512")
 
     steps.before = fail

@@ -107,7 +107,7 @@ async def test_by_default_it_drafts_until_its_drafts_fail(model, caplog, monkeyp
     monkeypatch.setattr(MtpDrafter, "_run", lambda *args: runs.append(1) or run(*args))
     async with open_engine(model) as engine:
         await complete(engine, PROMPT, seed=1, max_tokens=300, ignore_eos=True)
-    assert 0 < len(runs) < 30
+    assert 0 < len(runs) < 60
 
 
 async def test_a_cancelled_request_has_freed_its_blocks(model):

@@ -27,8 +27,9 @@ async def response_events(agent, **fields):
 
 
 @pytest.fixture
-def slow_steps(steps):
+def slow_steps(steps, monkeypatch):
     """So that the reader keeps up, and each token is a piece."""
+    monkeypatch.setenv("TERCET_SPECULATE", "off")
     steps.before = lambda plan: threading.Event().wait(0.003)
 
 

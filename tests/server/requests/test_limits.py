@@ -32,7 +32,7 @@ async def test_a_deadline_returns_the_text_so_far(tiny, steps, by_flag):
 
     steps.before = dawdle
     async with AsyncExitStack() as stack:  # a server for each transport, so that they wait at once
-        start = partial(serving, tiny, request_timeout=1.5 if by_flag else None)
+        start = partial(serving, tiny, speculate="off", request_timeout=1.5 if by_flag else None)
         asks = [partial(outcome, await stack.enter_async_context(start()), t) for t in TRANSPORTS]
         assert await together(*asks) == [(5, "deadline", 0)] * len(TRANSPORTS)
 
@@ -115,7 +115,7 @@ async def test_a_long_wait_brings_keep_alives_and_later_errors_come_in_the_strea
 @pytest.mark.parametrize("transport", TRANSPORTS)
 async def test_a_request_that_fails_in_the_model_is_told_so(loop, server, steps, transport, after):
     def fail(plan):
-        if len(plan[0].output) == after and plan[0].request.max_tokens == 11:
+        if len(plan[0].output) >= after and plan[0].request.max_tokens == 11:
             raise RuntimeError("a kernel failed")
 
     steps.before = fail

@@ -23,7 +23,7 @@ def script(prompt):
 def scripted(request, output):
     draw = sampling_row(request, output)
     if wanted := script(request.prompt):
-        draw.bias = {wanted[len(output)]: 1e5}
+        draw.bias = {wanted[min(len(output), len(wanted) - 1)]: 1e5}  # drafts may pass its end
     elif not output:  # so that it never opens a thought by chance
         draw.bias = dict.fromkeys(tokenizer.encode("a", add_special_tokens=False), 1e5)
     else:
