@@ -16,6 +16,7 @@ from tercet_engine.distributed.group import RemoteDecoder
 from tercet_engine.grammar.matchers import GrammarMatchers
 from tercet_engine.inputs.processor import InputProcessor
 from tercet_engine.loading.machine import available_cores
+from tercet_engine.loading.memory.sizing import release_unused_memory
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.runtime.bridge import Bridge
@@ -26,7 +27,7 @@ from tercet_engine.scheduler.scheduler import Scheduler
 from tercet_engine.speculation.draft_loader import draft_spec, load_draft
 from tercet_engine.tasks.generation import Generation
 from tercet_engine.tasks.reranking import find_judge
-from tercet_engine.types.errors import LoadError
+from tercet_engine.types.errors import LoadError, MtpHeadError
 from tercet_engine.types.options import EngineOptions
 from tercet_engine.vision.encoder import ImageEncoder
 from tercet_kernels.caches import BLOCK_SIZE
@@ -70,6 +71,11 @@ class DecoderAssembler(Assembler):
         if self.spec.draft:
             check = self._checkpoint.check_cancelled
             self._draft, self.spec = load_draft(self.spec, Placement(), check)
+        try:
+            return super().load_in_this_process()
+        except MtpHeadError as error:
+            self.spec = self.spec.without_mtp_head(error)
+        release_unused_memory()
         return super().load_in_this_process()
 
     def assemble(self, profile: MemoryProfile, device: Device) -> Assembled:

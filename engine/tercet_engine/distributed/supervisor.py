@@ -16,7 +16,7 @@ from tercet_engine.loading.memory.amounts import Reserved
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile
 from tercet_engine.runtime.bridge import Bridge
 from tercet_engine.runtime.commands import Resume
-from tercet_engine.types.errors import LoadError, WorkersLostError, leaves, one_line
+from tercet_engine.types.errors import LoadError, MtpHeadError, WorkersLostError, leaves, one_line
 
 logger = logging.getLogger(__name__)
 
@@ -73,7 +73,10 @@ class Supervisor:
                 faults = leaves(group)
             load_errors = [fault for fault in faults if isinstance(fault, LoadError)]
             if self._profile is None and load_errors:
-                raise load_errors[0]
+                if not isinstance(load_errors[0], MtpHeadError):
+                    raise load_errors[0]
+                self._spec = self._spec.without_mtp_head(load_errors[0])
+                continue
             reasons = "; ".join(dict.fromkeys(map(one_line, faults)))
             self._failures = 1 if self._has_served() else self._failures + 1
             if self._failures > len(PAUSES):

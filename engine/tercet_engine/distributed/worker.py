@@ -16,7 +16,13 @@ from typing import NoReturn
 
 from tercet_engine.distributed import wire
 from tercet_engine.distributed.children import exit_when_closed, inherit
-from tercet_engine.types.errors import DeviceLostError, LoadError, NotEnoughMemoryError, one_line
+from tercet_engine.types.errors import (
+    DeviceLostError,
+    LoadError,
+    MtpHeadError,
+    NotEnoughMemoryError,
+    one_line,
+)
 
 logger = logging.getLogger("tercet_engine.distributed.worker")
 
@@ -81,7 +87,7 @@ def _serve_calls(calls: socket.socket) -> None:
 
 def _picklable(error: Exception) -> Exception:
     """Another library's error may not pickle."""
-    if isinstance(error, NotEnoughMemoryError):
+    if isinstance(error, NotEnoughMemoryError | MtpHeadError):
         return error
     for kind in LoadError, MemoryError:
         if isinstance(error, kind):

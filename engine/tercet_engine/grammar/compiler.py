@@ -46,6 +46,7 @@ class _Outcome(NamedTuple):
     """Of its grammar."""
     refused_param: str = ""
     """Set if the problem is a strict schema's keyword."""
+    takes_drafts: bool = True
 
     def size(self) -> int:
         """Its room in the cache. A minimum limits the number of entries too."""
@@ -79,7 +80,8 @@ class GrammarCompiler:
         # The tokens that begin a required call are markup, which can go into the prompt.
         start = await self._threads.run_sync(_take_forced, matcher) if required else ()
         covers_reply = required or spec.constraint is not None
-        return Grammar(matcher, start, covers_reply, (*outcome.unenforced, *unenforced))
+        left_out = *outcome.unenforced, *unenforced
+        return Grammar(matcher, start, covers_reply, left_out, outcome.takes_drafts)
 
     async def _cached(self, spec: GrammarSpec) -> _Outcome:
         client = current_client()  # a hit shows in the timing, so tenants share no entries
@@ -155,10 +157,12 @@ class GrammarCompiler:
 
     def _build(self, text: str) -> _Outcome:
         matcher = LLMatcher(self.vocabulary.tokens, text, log_level=0, limits=LIMITS)
-        matcher.compute_bitmask()  # some faults show only here
+        allowed = matcher.compute_logit_bias()  # some faults show only here
         if matcher.is_error():
             return _Outcome(problem=explain(matcher))
-        return _Outcome(matcher, characters=len(text))
+        trial, first_allowed = matcher.deep_copy(), len(allowed) - len(allowed.lstrip(b"\0"))
+        takes_drafts = trial.consume_token(first_allowed) and trial.rollback(1)
+        return _Outcome(matcher, characters=len(text), takes_drafts=takes_drafts)
 
 
 def _refusal(document: SchemaDocument, cause: str) -> _Outcome:

@@ -69,6 +69,9 @@ class GrammarMatchers:
             self._executor.unsafe_compute_mask_ptr(plain, *target)
         if drafted:
             self._executor.unsafe_compute_mask_ptr_with_draft_token(drafted, *target)
+            for chunk, output in chunks:
+                if chunk.drafts and self._matchers[chunk.request.id][0].is_error():
+                    self._mask_one_by_one(chunk, output, by_request[chunk.request.id])
         return by_request
 
     def advance(self, chunk: Chunk, sampled: Sequence[Token]) -> list[Token] | Failure:
@@ -86,22 +89,30 @@ class GrammarMatchers:
 
     @contextmanager
     def looking_ahead(self, request: Request, output: list[int]) -> Iterator[Lookahead]:
-        matcher = self._matcher_after(request, TokenView(output, len(output)))
-        # It is kept only if it comes back unharmed, so that no draft can fail a reply.
-        kept = self._matchers.pop(request.id)
+        matcher = self._matcher_after(request, view := TokenView(output, len(output)))
         yield (lookahead := Lookahead(matcher, output[-_RECENT_TOKENS:]))
-        if matcher.rollback(lookahead.consumed) and not matcher.is_error():
-            self._matchers[request.id] = kept
+        if not matcher.rollback(lookahead.consumed) or matcher.is_error():
+            self._rebuild(request, view)
 
     def forget(self, request_ids: Iterable[int]) -> None:
         for request_id in request_ids:
             self._matchers.pop(request_id, None)
 
+    def _mask_one_by_one(self, chunk: Chunk, output: TokenView, masks: NDArray[np.int32]) -> None:
+        """A draft has taken the matcher past a limit, which must not fail the reply."""
+        trial = self._rebuild(chunk.request, output).deep_copy()
+        for mask, draft in zip(masks, [*chunk.drafts, 0], strict=True):
+            mask[:] = np.frombuffer(trial.compute_bitmask(), np.int32)[: len(mask)]
+            if not trial.consume_token(draft):
+                break
+
     def _matcher_after(self, request: Request, output: TokenView) -> LLMatcher:
-        assert request.grammar is not None
         matcher, consumed = self._matchers.get(request.id, (None, 0))
-        if matcher is None or consumed != len(output):
-            matcher = request.grammar.matcher.deep_copy()
-            matcher.consume_tokens(output.to_list())
-            self._matchers[request.id] = matcher, len(output)
+        return matcher if matcher and consumed == len(output) else self._rebuild(request, output)
+
+    def _rebuild(self, request: Request, output: TokenView) -> LLMatcher:
+        assert request.grammar is not None
+        matcher = request.grammar.matcher.deep_copy()
+        matcher.consume_tokens(output.to_list())
+        self._matchers[request.id] = matcher, len(output)
         return matcher

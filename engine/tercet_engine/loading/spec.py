@@ -1,5 +1,6 @@
 """The plain data of a load. It pickles, as the weights may load in worker processes."""
 
+import logging
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -7,6 +8,7 @@ from tercet_engine.loading.memory.amounts import Reserved
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.models.shard import UNSHARDED, Shard
 from tercet_engine.scheduler.cost_model import CostModel
+from tercet_engine.types.errors import MtpHeadError
 from tercet_engine.types.options import EngineOptions
 from tercet_engine.types.plan import CacheGroups
 from tercet_kernels.interface import Capacity
@@ -15,6 +17,8 @@ if TYPE_CHECKING:
     from tercet_engine.inputs.tokenizer import Tokenizer
     from tercet_engine.models.fallback import FallbackArchitecture
     from tercet_engine.vision.towers import VisionTower
+
+logger = logging.getLogger(__name__)
 
 
 class ModelDescription(NamedTuple):
@@ -43,6 +47,14 @@ class LoadSpec(NamedTuple):
     """Its draft model."""
     draft_profile: "MemoryProfile | None" = None
     """Once that has been loaded."""
+    skips_mtp_head: bool = False
+
+    def without_mtp_head(self, cause: MtpHeadError) -> "LoadSpec":
+        """For another try. It raises the cause if the head was asked for."""
+        if self.options.speculate == "mtp":
+            raise cause
+        logger.warning("drafts go without the multi-token head: %s", cause)
+        return self._replace(skips_mtp_head=True)
 
 
 @dataclass(frozen=True)

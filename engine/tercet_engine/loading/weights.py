@@ -4,8 +4,8 @@ It runs in each worker too. For our own decoder it imports nothing of transforme
 time that a worker takes to start.
 """
 
-import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from tercet_engine.checkpoints.adapters import Adapter
 from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.sources import AnyCheckpoint
 from tercet_engine.checkpoints.weights.dummy_weights import RandomWeights
-from tercet_engine.checkpoints.weights.safetensors import Weights, decoder_name
+from tercet_engine.checkpoints.weights.safetensors import Weights
 from tercet_engine.loading.backends import (
     choose_max_running,
     choose_threads,
@@ -31,16 +31,14 @@ from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
 from tercet_engine.loading.step_costs import cost_model, mtp_cost_model
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.models.decoder import CausalLM, load_decoder
-from tercet_engine.models.mtp_head import MtpHeadError, find_mtp_module
+from tercet_engine.models.mtp_head import find_mtp_module
 from tercet_engine.models.projections import MatrixCache
 from tercet_engine.runtime.device import Device, LocalDevice
 from tercet_engine.scheduler.cost_model import CostModel
-from tercet_engine.types.errors import LoadError, NotEnoughMemoryError, as_load_error
+from tercet_engine.types.errors import LoadError, MtpHeadError, as_load_error
 from tercet_engine.types.options import EngineOptions
 from tercet_engine.types.plan import CacheGroups
 from tercet_kernels.interface import Backend, Capacity
-
-logger = logging.getLogger(__name__)
 
 _MIN_LOGIT_ROWS = 64  # with fewer, drafts and the scoring of a prompt would mostly wait for memory
 
@@ -96,6 +94,7 @@ class _GeneratorWeights:
         self._tower = None
         self._cost_model: CostModel | None = None
         self._mtp_cost: CostModel | None = None
+        self._has_optional_head, self._head_block_bytes = False, 0
         has_tower = spec.has_vision_tower and placement.shard.rank == 0
         if has_tower and isinstance(checkpoint, Checkpoint):
             from tercet_engine.vision.towers import find_tower
@@ -131,12 +130,13 @@ class _GeneratorWeights:
         logit_rows = max(max_running, min(_MIN_LOGIT_ROWS, step_tokens))
         draft_rows = min(logit_rows, step_tokens) if speculates(options, backend) else 0
         capacity = Capacity(step_tokens + self._spec.image_tokens, logit_rows, self._spec.context)
-        if not on_cpu:
-            with as_load_error(self._failure):
-                self._room.set_measured(measured_room(self._model, backend, capacity))
         layout = backend.cache_layout(self._model.cache_specs)
+        with self._setting_up():
+            if not on_cpu:
+                self._room.set_measured(measured_room(self._model, backend, capacity))
+            blocks = self._room.cache_blocks(layout, self._head_block_bytes)
         return MemoryProfile(
-            self._room.cache_blocks(layout),
+            blocks,
             capacity,
             max_running,
             backend.name,
@@ -156,7 +156,7 @@ class _GeneratorWeights:
 
     def start(self, profile: MemoryProfile) -> Device:
         stages = self._tower.run_stage if self._tower else None
-        with as_load_error(self._failure):
+        with self._setting_up():
             return LocalDevice(self._model, self.backend, profile.blocks, profile.capacity, stages)
 
     def _check_fit(self, options: EngineOptions) -> None:
@@ -176,47 +176,48 @@ class _GeneratorWeights:
             ranks, threads = placement.shard.size, choose_threads(options, placement)
             setup = bare.parameters * ranks, read * ranks, backend.name, threads
             self._cost_model = cost_model(arch, *setup, layout.state_blocks * layout.block_bytes)
-            head_parameters = (whole.parameters - bare.parameters) * ranks
-            self._mtp_cost = (
-                mtp_cost_model(arch, head_parameters, *setup) if arch.mtp_module else None
-            )
+            if arch.mtp_module:
+                own = (whole.parameters - bare.parameters) * ranks
+                self._mtp_cost = mtp_cost_model(arch, own, *setup)
+                without = backend.cache_layout(bare.cache_specs)
+                self._head_block_bytes = layout.block_bytes - without.block_bytes
         else:
             size = arch.weight_bytes(backend.dtype)
         self._weight_bytes = size + (self._tower.weight_bytes(backend) if self._tower else 0)
         self._room = Room(self._spec, backend.device, self._weight_bytes, placement.local_ranks)
-        self._room.check(layout)
+        self._room.check(layout, beside_later_models=self._has_optional_head)
 
     def _load_ours(
         self, arch: Architecture, adapters: Sequence[Adapter], cache: WeightCache
     ) -> CausalLM:
-        """With its multi-token head, if that is wanted. By default, a head never fails a load."""
         checkpoint, backend, options = self._checkpoint, self.backend, self._spec.options
         if options.random_weights:
             weights: Weights = RandomWeights(backend.device, checkpoint.check_cancelled)
         else:
             weights = checkpoint.weights(arch.names)
-
-        def load(mtp_module: str) -> CausalLM:
-            cache.mtp_module, its = mtp_module, replace(arch, mtp_module=mtp_module)
-            if its != self._spec.architecture:
-                self._spec = self._spec._replace(architecture=its)
+        is_default = options.speculate == "auto" and speculates(options, backend)
+        is_default = is_default and not (options.random_weights or self._spec.skips_mtp_head)
+        if is_default or options.speculate == "mtp":
+            arch = replace(arch, mtp_module=find_mtp_module(arch, weights))
+        if arch.mtp_module:
+            self._spec, self._has_optional_head = self._spec._replace(architecture=arch), is_default
+            with self._setting_up():
                 self._check_fit(options)
-            return cache.load(backend, partial(self._load_decoder, its, weights, adapters))
+        elif options.speculate == "mtp":
+            raise LoadError("--speculate mtp needs a multi-token head, and this model has none")
+        cache.mtp_module = arch.mtp_module
+        return cache.load(backend, partial(self._load_decoder, arch, weights, adapters))
 
-        module = find_mtp_module(arch, weights.renamed(decoder_name))
-        if options.speculate == "mtp":
-            if not module:
-                raise LoadError("--speculate mtp needs a multi-token head, and this model has none")
-            return load(module)
-        is_wanted = options.speculate == "auto" and speculates(options, backend)
-        if module and is_wanted and not options.random_weights:
-            # Workers must all choose alike, and each measures the free memory by itself.
-            optional = MtpHeadError if options.has_workers else (MtpHeadError, NotEnoughMemoryError)
-            try:
-                return load(module)
-            except optional as error:
-                logger.warning("drafts go without the multi-token head: %s", error)
-        return load("")
+    @contextmanager
+    def _setting_up(self) -> Iterator[None]:
+        """For work that may lack memory, which a head that nobody asked for must not cause."""
+        try:
+            with as_load_error(self._failure):
+                yield
+        except LoadError as error:
+            if self._has_optional_head:
+                raise MtpHeadError(str(error)) from error
+            raise
 
     def _load_decoder(
         self,

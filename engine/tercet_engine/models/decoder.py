@@ -38,7 +38,7 @@ class Decoder:
     def __init__(self, root: Builder, *, has_adapters: bool = False) -> None:
         self._arch = arch = root.arch
         self._shard, self._has_adapters = root.shard, has_adapters
-        # First, so that little is lost if the model has to be loaded again without it.
+        # First, so that little time is lost if the model has to be loaded again without it.
         self.mtp_head = MtpHead(root) if arch.mtp_module else None
         # Tied embeddings may be stored under either name.
         stored_as_head = arch.tied_embeddings and not root.has(f"{_EMBEDDINGS}.weight")

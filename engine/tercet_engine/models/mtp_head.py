@@ -7,17 +7,13 @@ shares the model's embeddings and LM head. A checkpoint's further heads go unrea
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tercet_engine.checkpoints.weights.safetensors import Weights
+from tercet_engine.checkpoints.weights.safetensors import Weights, decoder_name
 from tercet_engine.models.architecture import Architecture, Hidden
 from tercet_engine.models.builder import Builder
 from tercet_engine.models.layers.hyper_connections import HyperConnection
 from tercet_engine.models.layers.residual import RMSNorm
 from tercet_engine.models.step import Rows, Step
-from tercet_engine.types.errors import LoadError
-
-
-class MtpHeadError(LoadError):
-    """The head cannot be loaded, though the model may be."""
+from tercet_engine.types.errors import LoadError, MtpHeadError
 
 
 class _Names(NamedTuple):
@@ -31,8 +27,9 @@ _OWN_MODULE = _Names("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm"
 _EXTRA_LAYER = _Names("enorm", "hnorm", "eh_proj", "shared_head.norm")  # DeepSeek's, GLM's, GGUF's
 
 
-def find_mtp_module(arch: Architecture, tensors: Weights) -> str:
+def find_mtp_module(arch: Architecture, weights: Weights) -> str:
     """Empty if there is none: fine-tunes often drop it, whatever their config says."""
+    tensors = weights.renamed(decoder_name)
     modules = ["mtp", "model.mtp", f"model.layers.{len(arch.layers)}"] if arch.mtp_layer else []
     return next((m for m in modules if f"{m}.{_names(m).hidden_norm}.weight" in tensors), "")
 

@@ -155,6 +155,8 @@ class Scheduler(SchedulerInterface):
             request, sequence = chunk.request, self._running[chunk.request.id]
             most = min(request.max_tokens, sequence.credit) - len(sequence.output) - 1
             most = min(most, self._spare_rows, _MAX_DRAFTS)
+            if request.grammar and not request.grammar.takes_drafts:
+                most = 0
             decodes.append(Decode(request, sequence.output, most, chunk.tables))
         return self._spare_rows, decodes
 

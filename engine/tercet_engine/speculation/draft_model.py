@@ -149,7 +149,7 @@ class ModelDrafter(Drafter):
 
     def _plan_first_step(self, decodes: Sequence[Decode]) -> list[Chunk]:
         """Allocate each round's blocks. A reply that is too far behind only catches up."""
-        budget, step = self._capacity.rows, []
+        budget, step = self._capacity.rows, list[Chunk]()
         idle = self._replies.keys() - {decode.request.id for decode in decodes}
         pairs = [(self._replies[decode.request.id], decode) for decode in decodes]
         for reply, decode in sorted(pairs, key=lambda pair: pair[0].sequence.uncomputed):

@@ -13,7 +13,7 @@ _MAX_TENANTS = 1024
 
 
 class ReplyHistory:
-    """Each key has its own room, so that not even an eviction tells it what another has sent."""
+    """Each key has its own room, so that an eviction does not tell it how much another has sent."""
 
     def __init__(self) -> None:
         self._replies = LRUCache[str, deque[tuple[str, str]]](_MAX_TENANTS)  # salts and texts

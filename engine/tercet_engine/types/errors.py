@@ -23,6 +23,10 @@ class NotEnoughMemoryError(LoadError):
         self.device, self.shortfall = device, shortfall
 
 
+class MtpHeadError(LoadError):
+    """The model's multi-token head is damaged or does not fit. The model may load without it."""
+
+
 class InvalidRequestError(EngineError, ValueError):
     """A request that would fail again if retried. `param` names the field at fault."""
 

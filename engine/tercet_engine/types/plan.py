@@ -24,6 +24,8 @@ class Grammar(NamedTuple):
     """Whether it constrains the whole reply, rather than only its tool calls."""
     unenforced: tuple[str, ...] = ()
     """The keywords that were left out of its schemas, each with its path."""
+    takes_drafts: bool = True
+    """Not if llguidance cannot roll it back, as when a tool's own has `stop=` or `max_tokens=`."""
 
 
 class InputEmbeddings(NamedTuple):

@@ -6,10 +6,13 @@ import pytest
 import torch
 
 from tercet_engine import LoadError, Sampling, open_engine
+from tercet_engine.loading.memory import sizing
 from tercet_engine.speculation.mtp import MtpDrafter
+from tercet_engine.types.errors import NotEnoughMemoryError
 from tests.engine.checkpoints.gguf.converted import CASES, convert
 from tests.engine.models.families import filled, rewrite, write_adapter, write_family
 from tests.engine.models.logits import TOKENS
+from tests.engine.models.packing import SCHEMES, pack_beside
 from tests.engine.speculation.heads import PROMPT, Head, draft, error, watch_passes
 from tests.helpers import complete, together
 
@@ -118,6 +121,7 @@ async def test_a_cancelled_request_has_freed_its_blocks(model):
         assert engine.statistics().blocks_held == 0
 
 
+@pytest.mark.usefixtures("forked_workers")
 async def test_a_missing_or_damaged_head_fails_a_load_only_if_it_was_asked_for(tmp_path, caplog):
     plain = write_family(tmp_path / "plain", "qwen3_5_text", mtp_num_hidden_layers=1)
     damaged = rewrite(
@@ -135,7 +139,48 @@ async def test_a_missing_or_damaged_head_fails_a_load_only_if_it_was_asked_for(t
         expected, _ = await replies(folder, speculate="off")
         for _ in "cold", "warm":
             assert (await replies(folder))[0] == expected
-    assert caplog.text.count("drafts go without the multi-token head") == 2
+    assert (await replies(damaged, isolate=True))[0] == expected
+    assert caplog.text.count("drafts go without the multi-token head") == 3
+
+
+async def test_it_takes_no_room_that_the_model_had_without_it(model, monkeypatch, caplog):
+    async def blocks(**options):
+        async with open_engine(model, **options) as engine:
+            return engine.statistics().blocks_total
+
+    monkeypatch.setattr(sizing, "_CPU_CACHE_BYTES", 2**22)
+    assert await blocks() == await blocks(speculate="off")
+    assert "without" not in caplog.text
+    monkeypatch.setattr(sizing, "available_memory", lambda: 0)
+    with pytest.raises(NotEnoughMemoryError) as refused:
+        await blocks(speculate="off")
+    monkeypatch.setattr(sizing, "available_memory", lambda: refused.value.shortfall + 2**22)
+    with pytest.raises(NotEnoughMemoryError) as too_many:
+        await blocks(speculate="off", kv_cache_tokens=2**20)
+    most = int(str(too_many.value).rpartition(" ")[2])
+    assert await blocks(kv_cache_tokens=most)
+    assert "without the multi-token head: not enough memory" in caplog.text
+
+
+async def test_it_may_stay_in_floats_beside_a_quantized_model(tmp_path, passes):
+    head, scheme = Head(tmp_path, "qwen3_5_text"), SCHEMES["gptq in the order of activation"]
+    packed = pack_beside(head.folder, tmp_path / "packed", scheme, r"^model.*mlp.*_proj\.weight")
+    found = []
+    for folder in head.folder, packed:  # the first now has the dequantized weights
+        passes.clear()
+        await draft(folder, **EXACT)
+        found.append(torch.stack([logits for _, _, logits in sorted(passes, key=lambda p: p[:2])]))
+    assert (found[0] - found[1]).norm() < 1e-4 * found[0].norm()
+
+
+async def test_its_cache_comes_back_from_disk(heads, passes, tmp_path):
+    head, options = heads("glm4_moe"), {"kv_disk_bytes": 2**24, "cache_dir": tmp_path}
+    for _ in "computed", "restored":
+        passes.clear()
+        async with open_engine(head.folder, speculate="mtp", **EXACT, **options) as engine:
+            reply = await complete(engine, TOKENS, max_tokens=4, ignore_eos=True, temperature=0)
+    assert reply.usage.cached_tokens > 100
+    assert error(head, passes) < 1e-4
 
 
 async def test_a_head_that_gives_nan_gives_no_drafts(tmp_path):

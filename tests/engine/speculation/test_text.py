@@ -6,13 +6,16 @@ from functools import partial
 import pytest
 
 from tercet_engine import Chat, Client, JsonSchema, Sampling, open_engine
+from tercet_engine.formats.tools import Tool, Tools
+from tercet_engine.grammar import compiler
 from tercet_engine.scheduler.cost_model import CostModel
 from tercet_engine.scheduler.draft_budget import DraftBudget
 from tercet_engine.speculation import history
 from tercet_engine.speculation.lookup import as_text
 from tercet_engine.speculation.text import TextDrafter
 from tercet_engine.types.constraints import Regex
-from tercet_engine.types.plan import Decode
+from tercet_engine.types.plan import Decode, Grammar
+from tests.chat_formats import TEMPLATES, write_marked_model
 from tests.engine.scheduler.fake_runner import make_request
 from tests.helpers import complete, together
 
@@ -131,6 +134,32 @@ async def test_what_a_grammar_forces_takes_few_steps(tiny):
         statistics = engine.statistics()
     assert reply.text[1:-1] == text
     assert statistics.steps < 8 < len(reply.token_ids) / 4
+
+
+@pytest.mark.parametrize("is_foreseen", [True, False])
+async def test_a_grammar_that_drafts_would_break_gives_the_same_reply(
+    tmp_path, loop, is_foreseen, monkeypatch
+):
+    """llguidance cannot roll these back. Unforeseen, that stands in for any error in a draft."""
+    if not is_foreseen:
+        monkeypatch.setattr(compiler, "Grammar", lambda *fields: Grammar(*fields[:-1]))
+    model, found = write_marked_model(tmp_path, TEMPLATES["qwen xml"]), {}
+    schema = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+    for speculate in "off", "auto":
+        found[speculate] = []
+        async with open_engine(model, speculate=speculate) as engine:
+            for limit, required in ('stop=";"', False), ("max_tokens=5", True):
+                tool = Tool("run", "", schema, grammar=f'start: a "!"\na[{limit}]: /[a-z]{{0,9}}/')
+                chat = Chat(
+                    [{"role": "user", "content": "hi"}],
+                    {"enable_thinking": False},
+                    tools=Tools([tool], required=required),
+                )
+                reply = await complete(engine, chat, seed=1, max_tokens=60, logit_bias={40: 3})
+                found[speculate] += outcomes([reply])
+            drafted = engine.statistics().drafted_tokens
+    assert found["auto"] == found["off"]
+    assert bool(drafted) != is_foreseen
 
 
 @pytest.mark.parametrize(

@@ -49,6 +49,29 @@ async def test_a_reply_to_images_is_the_same_alone_cached_and_in_a_crowd(folder_
     assert alone[0] != alone[1]
 
 
+async def test_a_multi_token_head_drafts_after_images(folder_of, tmp_path):
+    def with_head(stored):
+        query = next(name for name in stored if "language_model" in name and "q_proj" in name)
+        layer = query.partition("self_attn")[0]
+        own = {n.replace(layer, "layers.0."): t for n, t in stored.items() if n.startswith(layer)}
+        norm = own["layers.0.input_layernorm.weight"]
+        own |= {
+            f"{n}.weight": norm for n in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+        }
+        own["fc.weight"] = torch.eye(len(norm), dtype=norm.dtype).repeat(1, 2)
+        return stored | {f"mtp.{name}": tensor for name, tensor in own.items()}
+
+    folder, found = (
+        rewrite(shutil.copytree(folder_of("qwen3_5"), tmp_path / "model"), with_head),
+        [],
+    )
+    for speculate in "off", "mtp":
+        async with open_engine(folder, speculate=speculate, step_tokens=7) as engine:
+            found.append((await complete(engine, chat(TEXT, *PICTURES), **REPLY)).logprobs)
+            assert bool(engine.statistics().drafted_tokens) == (speculate == "mtp")
+    assert found[0] == found[1]
+
+
 async def test_a_prompt_is_not_scored_if_a_step_has_no_logits_for_a_whole_image(folder_of):
     async with open_engine(folder_of("gemma3"), step_tokens=7) as engine:
         with pytest.raises(InvalidRequestError, match="logprobs are not available"):

@@ -70,11 +70,15 @@ class Room:
         """Replace the estimate with what `measured_room` has found."""
         self._model_bytes = self._free - cache_bytes
 
-    def check(self, layout: CacheLayout | None = None) -> None:
+    def check(
+        self, layout: CacheLayout | None = None, *, beside_later_models: bool = False
+    ) -> None:
         """Raise a `NotEnoughMemoryError` unless the model fits, with its smallest cache if any."""
         tokens = least_tokens(self._spec.options.kv_cache_tokens, self._spec.context)
         cache_bytes = blocks_for(layout, tokens) * layout.block_bytes * self._ranks if layout else 0
-        if (needed := self._model_bytes + cache_bytes) <= self._free:
+        later = self._spec.reserved.later_models if beside_later_models else ()
+        needed = self._model_bytes + cache_bytes + sum(each.least[self._device] for each in later)
+        if needed <= self._free:
             return
         subject, hint = "the model needs", ""
         if layout and (fitting := self._fitting_tokens(layout)) > 0:
@@ -85,7 +89,8 @@ class Room:
         problem = f"not enough memory: {subject} {gib(needed)}, and {free}{hint}"
         raise NotEnoughMemoryError(problem, self._device, needed - self._free)
 
-    def cache_blocks(self, layout: CacheLayout) -> int:
+    def cache_blocks(self, layout: CacheLayout, mtp_bytes: int = 0) -> int:
+        """`mtp_bytes` is a multi-token head's part of a block, which is left out of the cap."""
         self.check(layout)
         wanted, block_bytes = self._spec.options.kv_cache_tokens, layout.block_bytes * self._ranks
         least = blocks_for(layout, least_tokens(wanted, self._spec.context))
@@ -93,6 +98,8 @@ class Room:
             return least
         most = _MAX_DEFAULT_CACHE_TOKENS // BLOCK_SIZE * max(len(layout.windows), 1)
         most += _MAX_DEFAULT_STATES * layout.state_blocks
+        if self._on_cpu:
+            most = min(most, _CPU_CACHE_BYTES // (block_bytes - mtp_bytes * self._ranks))
         return max(least, min(self._share(least * block_bytes) // block_bytes, most))
 
     def _fitting_tokens(self, layout: CacheLayout) -> int:
@@ -112,7 +119,7 @@ class Room:
         # Once the loads are over, requests can have most of their working memory.
         beside_requests = room + _WORKING_BYTES - reserved.request_bytes
         # One part stays free, for the rest of the machine and for a model that nobody announced.
-        return min(room // (models + 1), beside_requests // models, _CPU_CACHE_BYTES)
+        return min(room // (models + 1), beside_requests // models)
 
 
 def measured_room(model: CausalLM, backend: Backend, capacity: Capacity) -> int:
