@@ -36,9 +36,8 @@ def runner_and_speculation(
     if head := profile.mtp_cost and MtpDrafter(device, profile.mtp_cost):
         drafters["the multi-token head"] = head
     if draft_device and spec.draft and profile.draft:
-        vocabulary = min(
-            each.architecture.vocabulary for each in (spec, spec.draft) if each.architecture
-        )
+        assert spec.architecture and spec.draft.architecture
+        vocabulary = min(spec.architecture.vocabulary, spec.draft.architecture.vocabulary)
         drafters["the draft model"] = ModelDrafter(draft_device, profile.draft, vocabulary, cost)
     logger.info("speculative decoding drafts from %s", ", ".join(drafters))
     runner = ModelRunner(device, matchers, head.fill_cache if head else None)

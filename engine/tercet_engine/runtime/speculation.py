@@ -4,7 +4,8 @@ A draft token is accepted only if it is the very token that was sampled at its p
 change how many steps a reply takes, and never its tokens, at any temperature.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Protocol
 
 from tercet_engine.scheduler.cost_model import CostModel
@@ -79,9 +80,8 @@ class Speculation:
             return []
         if any(counts):
             self._budget.settle(decodes, allotment)
-            drafts: dict[int, Sequence[int]] = {}
-            for drafter, its in _orders(decodes, drafters, offers, counts, rows).items():
-                drafts |= drafter.propose(its)
+            spare = (rows - sum(counts)) // sum(map(bool, counts))
+            drafts = _propose(zip(drafters, decodes, offers, counts, strict=True), spare)
             in_flight[-1] = self._scheduler.with_drafts(plan, drafts)
         return in_flight[-1]
 
@@ -110,21 +110,22 @@ def _at_least_one(counts: Sequence[int], offers: Sequence[Offer], rows: int) -> 
     return raised
 
 
-def _orders(
-    decodes: Sequence[Decode],
-    drafters: Sequence[Drafter],
-    offers: Sequence[Offer],
-    counts: Sequence[int],
-    rows: int,
-) -> dict[Drafter, list[Decode]]:
-    """A model's chances are an average. It may go further while it is sure, or stop sooner."""
-    orders: dict[Drafter, list[Decode]] = {}
-    spare = (rows - sum(counts)) // sum(map(bool, counts))
-    for decode, drafter, offer, count in zip(decodes, drafters, offers, counts, strict=True):
+def _propose(
+    choices: Iterable[tuple[Drafter, Decode, Offer, int]], spare_rows: int
+) -> dict[int, Sequence[int]]:
+    """Each drafter is called once, so that a model can batch its replies."""
+    taken = defaultdict[Drafter, list[Decode]](list)
+    for drafter, decode, offer, count in choices:
         if count:
-            most = min(count + min(spare, count), decode.max_drafts) if offer.cost else count
-            least = offer.chances[count - 1] * offer.chances[0] ** 0.5
-            orders.setdefault(drafter, []).append(
-                decode._replace(max_drafts=most, min_chance=least)
-            )
-    return orders
+            taken[drafter].append(_with_limits(decode, offer, count, spare_rows))
+    return {
+        key: its for each, decodes in taken.items() for key, its in each.propose(decodes).items()
+    }
+
+
+def _with_limits(decode: Decode, offer: Offer, count: int, spare_rows: int) -> Decode:
+    """A model's chances are an average, so it may go further while it is sure, or stop sooner."""
+    most = min(count + min(spare_rows, 2 * count), decode.max_drafts) if offer.cost else count
+    # Between the chances of the last draft that pays and of the first that does not.
+    least = offer.chances[count - 1] * offer.chances[0] ** 0.25
+    return decode._replace(max_drafts=most, min_chance=least)

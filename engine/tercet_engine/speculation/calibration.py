@@ -10,9 +10,10 @@ from tercet_engine.types.plan import Decode
 MIN_CHANCE = 0.1
 """A draft that is less likely is not worth a look."""
 
-_PRIOR_MISSES = 1.0  # what a prior is worth
+_PRIOR_MISSES = 1.0  # how many observed misses the prior weighs as much as
 _MEMORY = 0.99  # for each token
 _USUAL_CHANCE = 0.8  # of a model's draft
+_ROW_SHARE = 0.7  # of a draft's cost; the rest is its making
 _TOLERATED_MISSES = 4  # in a row; after them, a model pauses for ever longer
 _MAX_PAUSE = 256
 
@@ -86,5 +87,5 @@ class ModelDrafts:
 
     def worth_verifying(self) -> list[int]:
         """Their making is paid for, so each has only to repay its row. The first always stays."""
-        count = sum(chance > 0.7 * self._min_chance for chance in self._chances)
+        count = sum(chance > _ROW_SHARE * self._min_chance for chance in self._chances)
         return self.token_ids[: max(count, 1)]

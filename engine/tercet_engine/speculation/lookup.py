@@ -10,10 +10,11 @@ from tercet_engine.speculation.calibration import Calibration
 
 _MAX_SEARCHED = 24  # tokens; a match that is followed grows past this
 _MAX_FOLLOWED = 64  # more tokens than a step adds
-_EVEN_LENGTH, _SURE_LENGTH = 3, 64
+_EVEN_LENGTH = 3  # a match of this length goes on half of the time
+_SURE_LENGTH = 64  # a longer one is no likelier to
 _LONG_MATCH = 8
 _EDIT_TOKENS = 8  # how far from the end of a long match a copy is expected to go on
-_RESUMED_LENGTH = 4
+_RESUMED_LENGTH = 4  # what a match there counts as
 
 
 def as_text(token_ids: Iterable[int]) -> str:
