@@ -36,7 +36,8 @@ def runner_and_speculation(
     if head := profile.mtp_cost and MtpDrafter(device, profile.mtp_cost):
         drafters["the multi-token head"] = head
     if draft_device and spec.draft and profile.draft:
-        assert spec.architecture and spec.draft.architecture
+        assert spec.architecture is not None
+        assert spec.draft.architecture is not None
         vocabulary = min(spec.architecture.vocabulary, spec.draft.architecture.vocabulary)
         drafters["the draft model"] = ModelDrafter(draft_device, profile.draft, vocabulary, cost)
     logger.info("speculative decoding drafts from %s", ", ".join(drafters))
