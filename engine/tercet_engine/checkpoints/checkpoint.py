@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any
 from tercet_engine.checkpoints.gguf.selection import has_only_gguf
 from tercet_engine.checkpoints.hub import ADAPTER_CONFIG, VOCABULARIES, Repository, files_in
 from tercet_engine.checkpoints.text_files import read_json
-from tercet_engine.types.errors import CancelCheck, LoadError
+from tercet_engine.types.errors import CancelCheck, LoadError, as_load_error
 from tercet_engine.types.options import EngineOptions
 
 if TYPE_CHECKING:
     from tercet_engine.checkpoints.weights.safetensors import Weights
 
 _SAFETENSORS, _PICKLE = "model.safetensors", "pytorch_model.bin"
-_MODELOPT_FP8 = {"FP8": None, "FP8_PER_CHANNEL_PER_TOKEN": None, "FP8_PB_WO": [128, 128]}
+_MODELOPT_FP8 = {"FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO"}
+_MODELOPT_FP4 = {"NVFP4", "W4A16_NVFP4"}
 _GENERATOR = re.compile(
     r"(CausalLM|LMHeadModel|ConditionalGeneration|ChatModel|GenerationDecoder)$"
 )
@@ -169,11 +170,16 @@ class Checkpoint:
         settings = nested if isinstance(nested, dict) else modelopt
         algorithm = settings.get("quant_algo")
         ignore = {"ignore": settings.get("exclude_modules") or settings.get("ignore") or []}
-        if (kind := str(algorithm).upper()) in _MODELOPT_FP8:  # it is stored as others store it
-            blocks = {"weight_block_size": _MODELOPT_FP8[kind]}
-            self.config["quantization_config"] = {"quant_method": "fp8", **blocks, **ignore}
-        elif kind in ("NVFP4", "W4A16_NVFP4"):
-            self.config["quantization_config"] = {"quant_method": "modelopt", **ignore}
+        kinds = {str(algorithm).upper()}
+        if kinds == {"MIXED_PRECISION"} and (layers := settings.get("quantized_layers")):
+            with as_load_error("its quantized_layers are not valid"):
+                kinds = {str(each["quant_algo"]).upper() for each in layers.values()}
+            kinds.discard("UNQUANTIZED")
+            algorithm = ", ".join(sorted(kinds - _MODELOPT_FP8 - _MODELOPT_FP4))
+        if kinds <= _MODELOPT_FP8 | _MODELOPT_FP4:  # each module's tensors show which it is
+            method = "fp8" if kinds <= _MODELOPT_FP8 else "modelopt"  # others store FP8 alike
+            blocks = {"weight_block_size": [128, 128] if "FP8_PB_WO" in kinds else None}
+            self.config["quantization_config"] = {"quant_method": method, **blocks, **ignore}
         elif algorithm or str(stated.get("quant_method")).startswith("modelopt"):
             source = "config.json" if stated else "hf_quant_config.json"
             raise LoadError(

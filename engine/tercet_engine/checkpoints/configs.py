@@ -72,8 +72,8 @@ _IGNORED_SETTINGS: Mapping[str, Mapping[str, list[Any]]] = {
     "bert|roberta|xlm-roberta|camembert": {"position_embedding_type": ["absolute"]},
     "llama": {"layer_types": ["full_attention"]},
     "llama|mistral|qwen2|qwen3|smollm3": {"rope_interleaved": [False], "no_rope_layers": [1]},
-    "deepseek_v2|mixtral|qwen.*": {"scoring_func": ["softmax"], "moe_layer_freq": [1]},
-    "deepseek_v3|glm4_moe.*": {
+    "deepseek_v2|mistral4|mixtral|qwen.*": {"scoring_func": ["softmax"], "moe_layer_freq": [1]},
+    "deepseek_v3|glm4_moe.*|minicpm5_moe": {
         "scoring_func": ["sigmoid"],
         "topk_method": ["noaux_tc"],
         "moe_layer_freq": [1],
@@ -178,17 +178,25 @@ def _check_ropes(config: Any) -> None:
                 )
 
 
-def usable_positions(config: Any) -> int:
+def longrope_switch(config: Any) -> int:
+    """The longest context for LongRoPE's short factors, or 0 if there are none."""
+    ropes = (rope for rope in _ropes(config) if rope.get("rope_type") == "longrope")
+    lengths = (rope.get("original_max_position_embeddings") for rope in ropes)
+    return min((int(each or config.max_position_embeddings) for each in lengths), default=0)
+
+
+def usable_positions(config: Any, *, chooses_longrope: bool = False) -> int:
     """The longest context over which the RoPE frequencies stay fixed, so cached keys stay valid.
 
-    LongRoPE changes them past its original length, and dynamic scaling past the configured length.
+    Dynamic scaling changes them past the configured length. So does LongRoPE past its original
+    length, unless the caller chooses one set of its factors for all positions.
     """
     positions: int = config.max_position_embeddings
     for rope in _ropes(config):
         original = rope.get("original_max_position_embeddings")
         if rope.get("rope_type") == "yarn":  # Qwen adds it without raising max_position_embeddings
             positions = max(positions, int((original or 0) * (rope.get("factor") or 1)))
-        elif rope.get("rope_type") == "longrope":
+        elif rope.get("rope_type") == "longrope" and not chooses_longrope:
             positions = int(original or positions)
             logger.info(
                 "the context is %d tokens at most, as LongRoPE changes past that", positions

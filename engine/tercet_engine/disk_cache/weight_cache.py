@@ -39,6 +39,8 @@ class _DiskCache:
         hardware = torch.cuda.get_device_name(backend.device) if on_gpu else backend.name
         kernels = [backend.name, backend.dtype, hardware, torch.backends.cpu.get_cpu_capability()]
         kernels += options.exact, options.kv_cache_dtype, self.mtp_module
+        if isinstance(arch := self._spec.architecture, Architecture):
+            kernels.append(self._spec.context > arch.short_context)  # which LongRoPE factors
         names = "preprocessor_config.json", "processor_config.json"
         images = isinstance(checkpoint, Checkpoint) and [*map(checkpoint.read, names)]
         files = (*(of_files(adapter.files) for adapter in adapters), None)

@@ -58,6 +58,8 @@ class Architecture:
     vocabulary: int
     hidden: int
     max_positions: int
+    short_context: int = 0
+    """LongRoPE: a server with a longer context uses the long factors, at every position."""
     layers: Sequence[DecoderLayer]
     final_norm: FinalNorm
     tied_embeddings: bool
@@ -65,6 +67,8 @@ class Architecture:
     norm_offset: float = 0.0
     """Added to the norms' weights: Gemma 3 and Qwen3.5 store them around zero."""
     embedding_scale: float = 1.0
+    normalizes_embeddings: bool = False
+    """With an RMSNorm that has no weight."""
     logit_scale: float = 1.0
     logit_softcap: float | None = None
     names: Mapping[str, str] = field(default_factory=dict)

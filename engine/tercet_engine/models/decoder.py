@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from tercet_engine.checkpoints.adapters import Adapter
@@ -48,6 +49,7 @@ class Decoder:
         # The largest matrices load first, while there is room for their temporaries.
         head = self._embedding if tied else Embedding(root, _HEAD, arch.hidden, screened=screened)
         self._head = head.projection
+        self._ones = root.constant(torch.ones(arch.hidden)) if arch.normalizes_embeddings else None
         self._layers = []
         for index, layer in enumerate(arch.layers):
             caches_before = len(root.caches)
@@ -90,6 +92,8 @@ class Decoder:
 
     def _run(self, step: Step, last_for_all_rows: int | None) -> Hidden:
         hidden = Hidden(self._embedding(step, self._arch.embedding_scale))
+        if self._ones is not None:
+            hidden = Hidden(step.ops.rms_norm(hidden.residual, self._ones, self._arch.norm_eps))
         step.inputs = {key: compute(step, hidden.residual) for key, compute in self._inputs.items()}
         for index, layer in enumerate(self._layers):
             step.writes_last_cache = index == last_for_all_rows

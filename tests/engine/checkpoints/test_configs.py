@@ -61,7 +61,9 @@ def test_a_generator_may_have_an_unusual_architecture_or_none(tmp_path, names):
 
 @OURS_AND_FALLBACK
 def test_quantization_with_no_known_method_is_refused(tmp_path, kind):
-    for stated in {"quant_method": "modelopt"}, {"quant_algo": "W4A8_AWQ"}:
+    mixed = {"quant_algo": "MIXED_PRECISION"}
+    with_awq = mixed | {"quantized_layers": {n: {"quant_algo": n} for n in ("FP8", "INT4_AWQ")}}
+    for stated in {"quant_method": "modelopt"}, {"quant_algo": "W4A8_AWQ"}, mixed, with_awq:
         with pytest.raises(LoadError, match="ModelOpt"):
             read(tmp_path, model_type=kind, quantization_config=stated)
     with pytest.raises(LoadError, match="compression_config"):

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.tiny_model import write_tiny_model
 
-_SIZES = {
+SIZES = {
     "vocab_size": 320,
     "hidden_size": 64,
     "intermediate_size": 96,
@@ -140,6 +140,8 @@ BEYOND_LLAMA = {
         "top_k_experts": 2,
         "moe_intermediate_size": 48,
     },
+    "gemma4_unified_text": _GEMMA
+    | {"global_head_dim": 32, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
     "gpt_oss": {
         "sliding_window": 5,
         "num_local_experts": 4,
@@ -154,6 +156,24 @@ BEYOND_LLAMA = {
         "block_multiple_of": 40,
     },
     "lfm2 without attention": {"layer_types": ["conv", "conv"]},
+    "lfm2_moe": _EXPERTS
+    | {
+        "layer_types": ["conv", "full_attention"],
+        "num_dense_layers": 1,
+        "routed_scaling_factor": 1.7,
+    },
+    "lfm3": {
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "conv", "full_attention"],
+        "sliding_window": 20,
+    },
+    "minicpm5_moe": _GROUPED_EXPERTS | {"attention_bias": True},
+    "mistral4": _LATENT
+    | {
+        "q_lora_rank": 48,
+        "rope_parameters": _YARN
+        | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.7},
+    },
     "glm4_moe": _GROUPED_EXPERTS | {"use_qk_norm": True, "attention_bias": True},
     "glm4_moe_lite": _LATENT | {"q_lora_rank": None, "rope_interleave": False},
     "deepseek_v3": _LATENT
@@ -170,7 +190,7 @@ def write_random(folder, kind, **settings):
     """Its norms and biases are random too, and its attention is sharp."""
     write_tiny_model(folder)  # for the tokenizer
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **_SIZES | settings))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SIZES | settings))
     randomize(model).to(torch.bfloat16).save_pretrained(folder)
     return folder
 

@@ -85,17 +85,15 @@ def our_logits(
 
 
 class ReferenceLogits:
-    def __init__(self, model, tokens, wrap=lambda theirs: theirs):
-        self._wrap = wrap
+    def __init__(self, model, tokens, wrap=lambda theirs: theirs, auto_class=AutoModelForCausalLM):
+        self._wrap, self._auto_class = wrap, auto_class
         self.exact, rounded = (self._logits(model, tokens, d) for d in ("float32", "bfloat16"))
         self.allowed = {"float32": 1e-4, "bfloat16": 2 * self.error(rounded)}
         self.allowed["float16"] = self.error(rounded) / 2  # it has three more bits
 
     @torch.inference_mode()
     def _logits(self, model, tokens, dtype):
-        theirs = self._wrap(
-            AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype))
-        )
+        theirs = self._wrap(self._auto_class.from_pretrained(model, dtype=getattr(torch, dtype)))
         return (
             theirs(torch.tensor([tokens]), use_cache=False)
             .logits[0, [end - 1 for end in ENDS if end <= len(tokens)]]

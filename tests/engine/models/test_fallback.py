@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from tercet_engine import LoadError, open_engine
 from tercet_engine.models import fallback
+from tercet_engine.models.families import registry
 from tests.engine.models.families import GROUPED, write_random
 from tests.engine.models.logits import TOKENS
 from tests.helpers import complete, together
@@ -57,6 +58,7 @@ async def test_the_real_gpt2_matches_transformers():
 async def test_a_model_whose_rows_meet_outside_attention_is_refused(tmp_path, monkeypatch):
     kinds = ["conv", "full_attention"]
     model = write_random(tmp_path, "lfm2_moe", layer_types=kinds, num_dense_layers=2, **GROUPED)
+    monkeypatch.delitem(registry.FAMILIES, "lfm2_moe")
     with pytest.raises(LoadError, match=r"'conv'|recurrent"):
         async with open_engine(model):
             pass

@@ -2,23 +2,28 @@
 
 import shutil
 from functools import partial
+from importlib.util import find_spec
 
 import pytest
 import tokenizers
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tercet_engine import Chat, open_engine
 from tests.engine.models.families import (
     BEYOND_LLAMA,
     FAMILIES,
     GROUPED,
+    SIZES,
     filled,
+    randomize,
     rewrite,
     write_family,
     write_random,
 )
 from tests.engine.models.logits import BACKENDS, TOKENS, ReferenceLogits, our_logits
 from tests.helpers import complete, together
+from tests.support.tiny_model import write_tiny_model
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -81,6 +86,23 @@ WITHOUT = {
         "expert biases": {"tensors": filled("proj_bias", 0)},
     },
     "lfm2": {"convolution's bias": {"tensors": filled(r"conv\.conv\.bias", 0)}},
+    "lfm2_moe": {
+        "routing bias": {"tensors": filled("expert_bias", 0)},
+        "routed scale": {"routed_scaling_factor": 1.0},
+    },
+    "lfm3": {
+        "window": {"sliding_window": 21},
+        "gates": {"tensors": filled(r"self_attn\.g(ate)?_proj", 0)},
+        "second RoPE": {"rope_parameters": dict.fromkeys(_GEMMA_KINDS, _ROPE)},
+    },
+    "minicpm5_moe": {"groups": {"n_group": 1, "topk_group": 1}},
+    "mistral4": {
+        "groups": {"n_group": 1, "topk_group": 1},
+        "query scale": {
+            "rope_parameters": FAMILIES["mistral4"]["rope_parameters"]
+            | {"llama_4_scaling_beta": 0.0, "partial_rotary_factor": 0.4}
+        },
+    },
     "glm4_moe": {
         "groups": {"n_group": 1, "topk_group": 1},
         "routing bias": {"tensors": filled("e_score_correction_bias", 0)},
@@ -116,6 +138,32 @@ def test_each_family_may_be_quantized(tmp_path, name):
     assert 0 < distance(int8, exact) < 0.1 < distance(int4, exact)
     for bits, expected in (8, int8), (4, int4):
         assert distance(our_logits(model, *BACKENDS[2], TOKENS, bits=bits), expected) < 0.12
+
+
+def test_muse_glimmer_matches_transformers(tmp_path):
+    """transformers has its LM head only beside a vision tower."""
+    text = {**SIZES, **GROUPED, "sliding_window": 20, "post_norm_eps": 0.3, "qk_scale_factor": 2.0}
+    text |= {"output_multiplier": 0.7, "final_logit_softcapping": 4.0}
+    tower = {
+        "num_hidden_layers": 1,
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_attention_heads": 2,
+    }
+    sizes = {"out_hidden_size": 128, "projector_hidden_size": 32}
+    config = AutoConfig.for_model("muse_glimmer", text_config=text, vision_config=tower, **sizes)
+    model = write_tiny_model(tmp_path / "whole")  # for the tokenizer
+    torch.manual_seed(0)
+    randomize(AutoModelForImageTextToText.from_config(config)).bfloat16().save_pretrained(model)
+    expected = ReferenceLogits(model, TOKENS, auto_class=AutoModelForImageTextToText)
+    for backend, dtype in [*BACKENDS, *[("triton", "float32")] * bool(find_spec("triton"))]:
+        error = expected.error(our_logits(model, backend, dtype, TOKENS))
+        assert error < expected.allowed[dtype], (backend, dtype)
+    stated = config.text_config.to_dict()
+    without = {"post_norm_eps": 1e-5, "layer_rope_theta": [stated["layer_rope_theta"][0]] * 2}
+    for key, value in (without | {"sliding_window": 21, "qk_scale_factor": 1.0}).items():
+        broken = rewrite(shutil.copytree(model, tmp_path / key), text_config=stated | {key: value})
+        assert expected.error(our_logits(broken, *BACKENDS[0], TOKENS)) > 0.01, key
 
 
 def as_internlm2(llama):
@@ -185,9 +233,18 @@ async def test_experts_and_windows_do_not_make_a_reply_depend_on_its_batch(tmp_p
         assert [reply.logprobs for reply in replies] == alone
 
 
-async def test_the_context_ends_where_longrope_would_change(tmp_path):
-    async with open_engine(write_family(tmp_path, "phi3 with LongRoPE")) as engine:
-        assert engine.max_context == 160
+async def test_the_servers_context_chooses_longropes_factors(tmp_path):
+    """transformers takes the long ones for the whole of a sequence that is past the switch."""
+    model = write_family(tmp_path / "model", "phi3 with LongRoPE")
+    options = {"dtype": "float32", "kv_disk_bytes": 2**24, "cache_dir": tmp_path}
+    theirs = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    for max_context, prompt in (160, TOKENS), (None, TOKENS * 2):
+        async with open_engine(model, max_context=max_context, **options) as engine:
+            assert engine.max_context == (max_context or 512)
+            reply = await complete(engine, prompt, max_tokens=1, logprobs=0, temperature=0)
+        assert reply.usage.cached_tokens == 0  # the keys on disk have the other factors
+        expected = theirs(torch.tensor([prompt])).logits[0, -1].log_softmax(0).max().item()
+        assert reply.logprobs[0].logprob == pytest.approx(expected, rel=1e-4)
 
 
 async def test_yarn_lengthens_a_context_that_the_config_leaves_short(tmp_path):

@@ -1,15 +1,18 @@
 """Chooses one model's GGUF files from a folder or a repository, which may hold many."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import PurePosixPath
 
 from tercet_engine.types.errors import LoadError
 
 _SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(\.gguf)$", re.IGNORECASE)
 _MAX_SPLITS = 1024
-# A vision projector, or a head for drafts.
-_SIDECAR = re.compile(r"mmproj|^(mtp|eagle3|dflash)-", re.IGNORECASE)
+_DRAFTS = "(mtp|eagle3|dflash2?|dspark)"
+# A vision projector; or a head for drafts, by its folder or by the start of its name.
+_SIDECAR = re.compile(rf"mmproj|(^|/){_DRAFTS}([-_./]|$)", re.IGNORECASE)
+# Elsewhere in a name, it may mean such a head, or a whole model that has one.
+_MAY_BE_SIDECAR = re.compile(rf"[-_.]{_DRAFTS}([-_./]|$)", re.IGNORECASE)
 _IMATRIX = re.compile(r"(^|[-.])imatrix(_\w+)?\.gguf", re.IGNORECASE)
 _TYPE = re.compile(r"(?<![a-z0-9])(UD-)?([IT]?Q\d(_[a-z0-9]+)+|B?F(16|32)|MXFP4\w*)", re.IGNORECASE)
 
@@ -33,6 +36,12 @@ def choose(source: str, files: Sequence[str], tag: str | None, default: str = ""
     """`tag` is a quantization, such as `Q4_K_M`, or a file's name, in any case."""
     if not (models := _models(files)):
         raise LoadError(f"{source} has no GGUF file of a model")
+    if tag and (named := _exactly(tag, models)):
+        return splits_of(models[named])
+    if tag and _exactly(tag, map(_stem, filter(_SIDECAR.search, files))):
+        raise LoadError(
+            f"{tag} in {source} is a vision projector or a head for drafts, not a model"
+        )
     found = [*models]
     if wanted := tag or (default if len(models) > 1 else ""):
         ending = re.compile(rf"(^|[-._/]){re.escape(_stem(wanted))}$", re.IGNORECASE)
@@ -40,6 +49,7 @@ def choose(source: str, files: Sequence[str], tag: str | None, default: str = ""
         found = [*filter(ending.search, models)] or [*filter(inside.search, models)]
         # `Q4_K_M` also ends `UD-Q4_K_M`, which it means only if there is no other.
         found = [stem for stem in found if _label(stem).lower() == wanted.lower()] or found
+    found = [stem for stem in found if not _MAY_BE_SIDECAR.search(stem)] or found
     if len(found) == 1:
         return splits_of(models[found[0]])
     labels = [*map(_label, models)]
@@ -48,17 +58,25 @@ def choose(source: str, files: Sequence[str], tag: str | None, default: str = ""
     raise LoadError(f"{source} has {problem}; choose as {source}:NAME, from {choices}")
 
 
+def _exactly(name: str, stems: Iterable[str]) -> str | None:
+    """The one with this path or, failing that, this name in any folder."""
+    wanted, known = _stem(name).lower(), [*stems]
+    found = [stem for stem in known if stem.lower() == wanted]
+    found = found or [stem for stem in known if PurePosixPath(stem).name.lower() == wanted]
+    return found[0] if len(found) == 1 else None
+
+
 def _models(files: Sequence[str]) -> dict[str, str]:
     """One file of each, by the name that its splits share."""
     paths = (PurePosixPath(file) for file in sorted(files) if file.lower().endswith(".gguf"))
-    kept = (path for path in paths if _is_model(path.name))
+    kept = (path for path in paths if _is_model(path.name) and not _SIDECAR.search(str(path)))
     return {_stem(str(path)): str(path) for path in kept}
 
 
 def _is_model(name: str) -> bool:
     # A quantization that was made with an importance matrix may be named for it too.
     is_imatrix = _IMATRIX.search(name) and not re.search(r"Q\d_", name, re.IGNORECASE)
-    return not (name.startswith(".") or is_imatrix or _SIDECAR.search(name))
+    return not (name.startswith(".") or is_imatrix)
 
 
 def _stem(name: str) -> str:

@@ -33,13 +33,13 @@ def read_quantization_config(settings: Mapping[str, Any] | None) -> Quantization
     method = str(settings.get("quant_method", "unknown")).lower()
     if method in ("awq", "gptq"):
         return _awq_or_gptq(method, settings)
+    outputs, inputs = settings.get("weight_block_size") or (-1, -1)
     if method in ("fp8", "fbgemm_fp8"):
-        outputs, inputs = settings.get("weight_block_size") or (-1, -1)
         return QuantizationConfig("fp8", FP8_BITS, inputs, outputs)
     if method == "compressed-tensors":
         return _compressed_tensors(settings)
-    if method == "modelopt":  # `Checkpoint` has restated its FP8, and refused all but NVFP4
-        return QuantizationConfig(method, _FP4_BITS)
+    if method == "modelopt":  # NVFP4, perhaps beside FP8; `Checkpoint` has refused the rest
+        return QuantizationConfig(method, _FP4_BITS, inputs, outputs)
     if method == "mxfp4":
         return QuantizationConfig(method, 4 + 8 / GROUP, covers="experts")
     if method == "gguf" and isinstance(settings.get("bits"), float):  # from `GgufCheckpoint`

@@ -17,6 +17,8 @@ from tercet_kernels.interface import Weight
 from tercet_kernels.quantized import rows_of
 
 _MAPPED_BYTES = 8 * 2**20
+# MiniCPM5's and LFM3's modules, which adapters and some fine-tunes call as transformers does.
+_RENAMED = {"q_gate_proj": "q_proj", "g_proj": "gate_proj"}
 
 
 class _SafetensorsFile:
@@ -163,6 +165,8 @@ class Weights:
 
 
 def decoder_name(name: str) -> str:
-    """The name that a vision model's tensor would have with no tower beside its decoder."""
+    """A tensor's name as it is published, and with no vision tower beside its decoder."""
+    for in_transformers, published in _RENAMED.items():
+        name = name.replace(f".self_attn.{in_transformers}.", f".self_attn.{published}.")
     rest = re.sub(r"^(model\.)?(text_model|language_model)\.(model\.)?", "", name)
     return rest if rest == name or rest.startswith(("lm_head.", "output.")) else f"model.{rest}"

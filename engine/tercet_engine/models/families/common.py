@@ -8,12 +8,12 @@ from typing import Any, Literal
 import torch
 from transformers import ROPE_INIT_FUNCTIONS
 
-from tercet_engine.checkpoints.configs import usable_positions, windows_of
+from tercet_engine.checkpoints.configs import longrope_switch, usable_positions, windows_of
 from tercet_engine.models.architecture import Architecture, DecoderLayer
 from tercet_engine.models.layers.attention import Attention
 from tercet_engine.models.layers.moe import Experts
 from tercet_engine.models.layers.residual import RMSNorm
-from tercet_engine.models.layers.rope import Rope
+from tercet_engine.models.layers.rope import QueryScale, Rope
 from tercet_engine.types.errors import LoadError, one_line
 
 ACTIVATIONS: Mapping[str, Literal["silu", "gelu", "gelu_erf"]] = {
@@ -34,7 +34,8 @@ def architecture(config: Any, layers: Iterable[DecoderLayer], **others: Any) -> 
     return Architecture(
         vocabulary=config.vocab_size,
         hidden=config.hidden_size,
-        max_positions=usable_positions(config),
+        max_positions=usable_positions(config, chooses_longrope=True),
+        short_context=longrope_switch(config),
         layers=tuple(layers),
         tied_embeddings=bool(getattr(config, "tie_word_embeddings", False)),
         **usual | others,
@@ -76,7 +77,7 @@ def by_layer_type(config: Any, **parts: Any) -> list[Any]:
 
 
 def rope(config: Any, head_dim: int, layer_type: str | None = None) -> Rope:
-    """For dynamic scaling and LongRoPE, these are the values for short sequences."""
+    """For dynamic scaling, these are the values for short sequences."""
     parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     if (kind := parameters["rope_type"]) == "default":
         rotated = int(head_dim * (parameters.get("partial_rotary_factor") or 1.0))
@@ -93,7 +94,18 @@ def rope(config: Any, head_dim: int, layer_type: str | None = None) -> Rope:
             raise LoadError(f"config.json has invalid RoPE settings: {one_line(error)}") from error
     if divisors := getattr(config, "rope_divisors", None):  # how GGUF states Llama 3's scaling
         frequencies = frequencies / torch.tensor(divisors)
-    return Rope(head_dim, tuple(frequencies.tolist()), magnitude)
+    found = Rope(head_dim, tuple(frequencies.tolist()), magnitude)
+    if kind == "longrope":
+        past = longrope_switch(config) + 1
+        long, _ = ROPE_INIT_FUNCTIONS[kind](config, seq_len=past, layer_type=layer_type)
+        return replace(found, long_frequencies=tuple(long.tolist()))
+    return found
+
+
+def query_scale(config: Any) -> QueryScale | None:
+    parameters = config.rope_parameters
+    beta = parameters.get("llama_4_scaling_beta")
+    return QueryScale(beta, parameters["original_max_position_embeddings"]) if beta else None
 
 
 def disputed(key: str, config: Any) -> LoadError:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from tercet_engine.models.architecture import Architecture, Mixer
 from tercet_engine.models.families.common import architecture, experts, rope
@@ -36,7 +36,12 @@ def latent_attention(config: Any) -> LatentAttention:
     )
 
 
-def with_experts(config: Any, mixer: Mixer, sparse: Iterable[bool] | None = None) -> Architecture:
+def with_experts(
+    config: Any,
+    mixer: Mixer,
+    sparse: Iterable[bool] | None = None,
+    scoring: Literal["softmax", "sigmoid"] = "sigmoid",
+) -> Architecture:
     """`sparse` says of each layer whether it has experts. By default, all but the first few do."""
     if sparse is None:
         sparse = [at >= config.first_k_dense_replace for at in range(config.num_hidden_layers)]
@@ -46,7 +51,8 @@ def with_experts(config: Any, mixer: Mixer, sparse: Iterable[bool] | None = None
     shared = config.moe_intermediate_size * config.n_shared_experts
     moe = MoE(
         experts=experts(total, top_k, config.moe_intermediate_size),
-        routing=Routing(top_k, config.norm_topk_prob, "sigmoid", None, groups, config.topk_group),
+        routing=Routing(top_k, config.norm_topk_prob, scoring, None, groups, config.topk_group),
+        choice_bias="gate.e_score_correction_bias" if scoring == "sigmoid" else "",
         routed_scale=config.routed_scaling_factor,
         shared=MLP(shared, module="shared_experts") if shared else None,
     )

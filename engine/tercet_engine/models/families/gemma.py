@@ -13,7 +13,7 @@ from tercet_engine.models.layers.per_layer_inputs import Gemma4Layer, PerLayerEm
 from tercet_engine.models.layers.residual import Layer, Norms
 from tercet_engine.types.errors import LoadError
 
-_NORMS = Norms(
+NORMS = Norms(
     after_mixer="post_attention_layernorm",
     before_mlp="pre_feedforward_layernorm",
     after_mlp="post_feedforward_layernorm",
@@ -28,10 +28,11 @@ def gemma3(config: Any) -> Architecture:
         _attention(config, kind, window=window, scale=scale, bidirectional_images=True)
         for kind, window in zip(config.layer_types, windows_of(config), strict=True)
     )
-    return _gemma(config, [Layer(mixer, mlp, _NORMS) for mixer in mixers], norm_offset=1)
+    return _gemma(config, [Layer(mixer, mlp, NORMS) for mixer in mixers], norm_offset=1)
 
 
 def gemma4(config: Any) -> Architecture:
+    """The 12B's config class, `gemma4_unified`, has neither experts nor per-layer embeddings."""
     embeddings, layers = _per_layer_embeddings(config), []
     first_to_share = config.num_hidden_layers - config.num_kv_shared_layers
     if set(config.layer_types[:first_to_share]) != set(config.layer_types):
@@ -51,18 +52,18 @@ def gemma4(config: Any) -> Architecture:
         )
         widening = 2 if shares_kv and config.use_double_wide_mlp else 1
         mlp = MLP(config.intermediate_size * widening, "gelu")
-        layer = Layer(mixer, mlp, _NORMS)
-        if config.enable_moe_block:
+        layer = Layer(mixer, mlp, NORMS)
+        if getattr(config, "enable_moe_block", False):
             top_k = config.top_k_experts
             routed = experts(config.num_experts, top_k, config.moe_intermediate_size)
             both = DenseAndExperts(mlp, replace(routed, activation="gelu"), top_k)
-            layer = Layer(mixer, both, _NORMS._replace(before_mlp=None))
+            layer = Layer(mixer, both, NORMS._replace(before_mlp=None))
         layers.append(Gemma4Layer(layer, index, embeddings))
     return _gemma(config, layers)
 
 
 def _per_layer_embeddings(config: Any) -> PerLayerEmbeddings | None:
-    if not config.hidden_size_per_layer_input:
+    if not getattr(config, "hidden_size_per_layer_input", 0):
         return None
     if config.vocab_size_per_layer_input < config.vocab_size:
         raise LoadError("vocab_size_per_layer_input does not cover the vocabulary")

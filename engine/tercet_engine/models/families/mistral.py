@@ -1,9 +1,16 @@
-"""Mistral, Ministral 3 and Mixtral."""
+"""Mistral, Ministral 3 and Mixtral; and Mistral Small 4, which is much like DeepSeek-V3."""
 
+from dataclasses import replace
 from typing import Any
 
 from tercet_engine.models.architecture import Architecture
-from tercet_engine.models.families.common import architecture, attention_layers, experts
+from tercet_engine.models.families.common import (
+    architecture,
+    attention_layers,
+    experts,
+    query_scale,
+)
+from tercet_engine.models.families.deepseek import latent_attention, with_experts
 from tercet_engine.models.layers.mlp import MLP
 from tercet_engine.models.layers.moe import MoE
 from tercet_engine.models.layers.residual import Layer
@@ -13,15 +20,18 @@ from tercet_kernels.interface import Routing
 _MIXTRAL_NAMES = {"mlp": "block_sparse_moe", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 
 
-def mistral(config: Any, query_scale: QueryScale | None = None) -> Architecture:
-    mixers = attention_layers(config, query_scale=query_scale)
+def mistral(config: Any, scale: QueryScale | None = None) -> Architecture:
+    mixers = attention_layers(config, query_scale=scale)
     return architecture(config, (Layer(mixer, MLP(config.intermediate_size)) for mixer in mixers))
 
 
 def ministral3(config: Any) -> Architecture:
-    rope = config.rope_parameters
-    beta = rope.get("llama_4_scaling_beta")
-    return mistral(config, beta and QueryScale(beta, rope["original_max_position_embeddings"]))
+    return mistral(config, query_scale(config))
+
+
+def mistral4(config: Any) -> Architecture:
+    mixer = replace(latent_attention(config), query_scale=query_scale(config))
+    return with_experts(config, mixer, scoring="softmax")
 
 
 def mixtral(config: Any) -> Architecture:

@@ -15,7 +15,9 @@ from tercet_engine.models.families import (
     internlm,
     lfm2,
     llama,
+    minicpm,
     mistral,
+    muse,
     qwen3,
     qwen3_5,
     qwen4,
@@ -40,6 +42,7 @@ FAMILIES: dict[str, Family] = {
     "smollm3": llama.smollm3,
     "granite": llama.granite,
     "ministral3": mistral.ministral3,
+    "mistral4": mistral.mistral4,
     "mixtral": mistral.mixtral,
     "qwen3_vl": qwen3.qwen3_vl,
     "qwen3_vl_moe": qwen3.qwen3_vl,
@@ -51,8 +54,13 @@ FAMILIES: dict[str, Family] = {
     "qwen4_moe": qwen4.qwen4,
     "gemma3_text": gemma.gemma3,
     "gemma4_text": gemma.gemma4,
+    "gemma4_unified_text": gemma.gemma4,
     "gpt_oss": gpt_oss.gpt_oss,
     "lfm2": lfm2.lfm2,
+    "lfm2_moe": lfm2.lfm2_moe,
+    "lfm3": lfm2.lfm3,
+    "minicpm5_moe": minicpm.minicpm5_moe,
+    "muse_glimmer_text": muse.muse_glimmer,
     "glm4_moe": glm.glm4_moe,
     "glm4_moe_lite": glm.glm4_moe_lite,
     "deepseek_v3": deepseek.deepseek_v3,
@@ -94,4 +102,5 @@ def read_architecture(settings: Mapping[str, Any]) -> Architecture:
 def has_its_familys_activation(config: Any) -> bool:
     if config.model_type.startswith("gemma"):
         return bool(config.hidden_activation == "gelu_pytorch_tanh")
-    return bool(getattr(config, "hidden_act", "silu") in ("silu", "swish"))
+    key = "hidden_activation" if config.model_type.startswith("muse") else "hidden_act"
+    return bool(getattr(config, key, "silu") in ("silu", "swish"))

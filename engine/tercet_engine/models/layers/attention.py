@@ -25,10 +25,13 @@ class Attention:
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: bool = False
+    weighted_qk_norm: bool = True
     value_norm: bool = False
     """Whether values are normalized too, with no weight."""
     output_gate: bool = False
     """Whether each head of `q_proj` also gives a sigmoid gate for that head's result."""
+    gates_per_head: int = 0
+    """Or how many such gates a `gate_proj` gives each head: one, or one for each of its values."""
     sinks: bool = False
     shares_kv: bool = False
     """Whether it has only queries, and reads the cache of the last layer of its kind."""
@@ -43,6 +46,7 @@ class Attention:
         width, kv_width = len(heads) * head_dim, 2 * len(kv_heads) * head_dim
         qkv = self._projection(here, heads, kv_heads)
         norm = self._norm(here, len(heads), len(kv_heads)) if self.qk_norm else None
+        gates = self._gates(here, heads) if self.gates_per_head else None
         rope = here.step_input(self.rope)
         query_scale = self.query_scale and here.step_input(self.query_scale)
         spec = KVSpec(len(kv_heads), head_dim, self.window)
@@ -66,6 +70,8 @@ class Attention:
             y = ops.multiply(y, step.inputs[query_scale]) if query_scale else y
             named = options | {"groups": choose_groups(step, x)} if choose_groups else options
             y = ops.attention(y, step.caches[cache], self.scale, self.window, **named)
+            if gates:
+                return ops.multiply(y, ops.activate(gates(step, x), "sigmoid"))
             return ops.multiply(y, ops.activate(gate, "sigmoid")) if self.output_gate else y
 
         return mix, here.output("o_proj", width, biased=self.output_bias)
@@ -97,8 +103,15 @@ class Attention:
         rows = torch.cat([head_rows(gates, dim), rotated, head_rows(values, dim)])
         return here.linear(modules, here.hidden, rows.flatten(), biased=self.qkv_bias)
 
+    def _gates(self, here: Builder, heads: Tensor) -> Forward:
+        each = self.gates_per_head
+        modules, rows = {"gate_proj": self.heads * each}, head_rows(heads, each).flatten()
+        return here.linear(modules, here.hidden, rows, min_bits=16 if each == 1 else 4)
+
     def _norm(self, here: Builder, heads: int, kv_heads: int) -> Forward:
         dim = self.rope.head_dim
+        if not self.weighted_qk_norm:
+            return here.head_norm(torch.ones(heads + kv_heads, dim))
         weights = [here.norm_weight("q_norm", dim).expand(heads, dim)]
         if not self.shares_kv:
             weights.append(here.norm_weight("k_norm", dim).expand(kv_heads, dim))

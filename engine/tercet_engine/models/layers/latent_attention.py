@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from tercet_engine.models.builder import Builder, head_rows
-from tercet_engine.models.layers.rope import Rope
+from tercet_engine.models.layers.rope import QueryScale, Rope
 from tercet_engine.models.step import Forward, Rows, Step
 from tercet_kernels.caches import LatentSpec
 
@@ -26,6 +26,7 @@ class LatentAttention:
     rope: Rope
     scale: float
     biased: bool
+    query_scale: QueryScale | None = None
 
     def load(self, layer: Builder) -> tuple[Forward, Forward]:
         here, rank, nope_dim = layer.at("self_attn"), self.kv_rank, self.nope_dim
@@ -38,6 +39,7 @@ class LatentAttention:
         norm = here.norm("kv_a_layernorm", rank, _NORM_EPS)
         absorb, expand = self._halves(here, heads)
         rope, cache = here.step_input(self.rope), here.cache(LatentSpec(rank + rope_dim, rank))
+        query_scale = self.query_scale and here.step_input(self.query_scale)
 
         def mix(step: Step, x: Rows) -> Rows:
             ops, rotations = step.ops, step.inputs[rope]
@@ -49,6 +51,7 @@ class LatentAttention:
                 return x
             nope, rotated = ops.split(queries(step, x), count * nope_dim, count * rope_dim)
             y = ops.concat([absorb(step, nope), ops.rope(rotated, rotations)], count)
+            y = ops.multiply(y, step.inputs[query_scale]) if query_scale else y
             return expand(step, ops.attention(y, step.caches[cache], self.scale))
 
         return mix, here.output("o_proj", count * self.value_dim, biased=self.biased)

@@ -17,6 +17,7 @@ class MLP:
     fused: bool = False
     """Whether the checkpoint has one `gate_up_proj`."""
     module: str = "mlp"
+    projections: tuple[str, str, str] = "gate_proj", "up_proj", "down_proj"
 
     def load(self, layer: Builder) -> Forward:
         partial_sum = self.load_shard(layer)
@@ -25,9 +26,10 @@ class MLP:
     def load_shard(self, parent: Builder) -> Forward:
         """Its result is this rank's part of the sum."""
         here, size = parent.at(self.module), self.intermediate
-        modules = {"gate_up_proj": 2 * size} if self.fused else {"gate_proj": size, "up_proj": size}
+        *inputs, output = self.projections
+        modules = {"gate_up_proj": 2 * size} if self.fused else dict.fromkeys(inputs, size)
         gates = here.shard.own_rows(size)
         rows = torch.cat([gates, size + gates])
         gate_up = here.linear(modules, here.hidden, rows, biased=self.biased)
-        down = here.row_parallel("down_proj", here.shard.widths(size), biased=self.biased)
+        down = here.row_parallel(output, here.shard.widths(size), biased=self.biased)
         return lambda step, x: down(step, step.ops.gated(gate_up(step, x), self.activation))

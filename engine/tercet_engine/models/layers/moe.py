@@ -51,7 +51,8 @@ class Experts:
 class MoE:
     experts: Experts
     routing: Routing
-    """Sigmoid scoring comes with a bias for the choice, as in DeepSeek-V3."""
+    choice_bias: str = ""
+    """The tensor that is added to the scores for the choice alone, as in DeepSeek-V3."""
     routed_scale: float = 1.0
     router_bias: bool = False
     shared: MLP | None = None
@@ -62,9 +63,8 @@ class MoE:
         here, total, routing = layer.at("mlp"), self.experts.total, self.routing
         # The router is never quantized: it is small, and errors would change the chosen experts.
         router = here.linear({"gate": total}, here.hidden, biased=self.router_bias, min_bits=16)
-        if routing.scoring == "sigmoid":
-            bias = here.tensor("gate.e_score_correction_bias", total)
-            routing = routing._replace(bias=here.constant(bias))
+        if self.choice_bias:
+            routing = routing._replace(bias=here.constant(here.tensor(self.choice_bias, total)))
         if self.routed_scale != 1:
             routing = routing._replace(scales=here.constant(torch.ones(total) * self.routed_scale))
         experts = self.experts.load(here.at("experts"), routing)

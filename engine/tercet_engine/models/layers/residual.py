@@ -24,6 +24,8 @@ class Layer:
     mlp: FeedForward
     norms: Norms = Norms()  # noqa: RUF009 (it is a tuple)
     residual_scale: float = 1.0
+    output_norm_eps: float = 0
+    """For the norms after the mixer and the MLP, if it is not the model's."""
 
     def load(self, layer: Builder) -> LayerForward:
         before_mixer = _add_and_norm(layer, self.norms.before_mixer)
@@ -44,7 +46,7 @@ class Layer:
         return forward
 
     def _output_norm(self, layer: Builder, module: str | None) -> Forward:
-        norm = layer.norm(module) if module else lambda step, x: x
+        norm = layer.norm(module, eps=self.output_norm_eps) if module else lambda step, x: x
         if self.residual_scale == 1:
             return norm
         return lambda step, x: step.ops.scale(norm(step, x), self.residual_scale)
@@ -55,15 +57,21 @@ class RMSNorm:
     """The usual final norm."""
 
     module: str = "norm"
+    has_offset: bool = True
+    """Whether the model's `norm_offset` applies to it too."""
 
     def load(self, model: Builder) -> Callable[[Step, Hidden], Rows]:
-        add_and_norm = _add_and_norm(model, self.module)
+        add_and_norm = _add_and_norm(
+            model, self.module, 0 if self.has_offset else -model.arch.norm_offset
+        )
         return lambda step, hidden: add_and_norm(step, hidden)[0]
 
 
-def _add_and_norm(here: Builder, module: str | None) -> Callable[[Step, Hidden], tuple[Rows, Rows]]:
+def _add_and_norm(
+    here: Builder, module: str | None, shift: float = 0
+) -> Callable[[Step, Hidden], tuple[Rows, Rows]]:
     """It gives the norm of the residual stream, and the stream itself."""
-    weight = here.constant(here.norm_weight(module, here.hidden)) if module else None
+    weight = here.constant(here.norm_weight(module, here.hidden) + shift) if module else None
 
     def forward(step: Step, hidden: Hidden) -> tuple[Rows, Rows]:
         if weight is not None and hidden.output is not None:

@@ -21,6 +21,8 @@ class Rope:
     """Whether it pairs adjacent dimensions (GPT-J style), not the two halves (NeoX style)."""
     axes: tuple[int, ...] = ()
     """M-RoPE: whether each frequency follows an image's time (0), height (1) or width (2)."""
+    long_frequencies: tuple[float, ...] = ()
+    """LongRoPE's, past `Architecture.short_context`. Cached keys rule out a switch on the way."""
 
     def head_order(self) -> Tensor:
         """A permutation of a head's dimensions, after which RoPE pairs `i` with `i + head_dim / 2`.
@@ -38,8 +40,9 @@ class Rope:
             missing = self.head_dim // 2 - len(values)
             return model.constant(functional.pad(values, (0, missing), value=rest))
 
+        is_long = self.long_frequencies and model.context > model.arch.short_context
         table = RopeTable(
-            for_all_pairs(torch.tensor(self.frequencies), 0),
+            for_all_pairs(torch.tensor(self.long_frequencies if is_long else self.frequencies), 0),
             for_all_pairs(torch.full([len(self.frequencies)], float(self.magnitude)), 1),
             for_all_pairs(torch.tensor(self.axes, dtype=torch.int32), 0),
         )

@@ -113,11 +113,21 @@ async def test_a_llama_may_have_qwens_biases_and_a_description_in_any_encoding(t
         ("Q4_K_M", "m-Q4_K_M.gguf", ["m-UD-Q4_K_M.gguf", "m-Q4_K_M-imat.gguf"]),
         ("MXFP4", "m-MXFP4_MOE.gguf", ["m-Q4_0.gguf"]),
         ("Q6_K", "m-Q6_K-imat.gguf", ["m-Q6_K_L-imat.gguf"]),
+        ("Q8_0", "m-Q8_0.gguf", ["MTP/m-Q8_0-MTP.gguf", "dspark-m-Q8_0.gguf", "m-MTP-Q8_0.gguf"]),
+        ("Q8_0", "m-MTP-Q8_0.gguf", ["m-MTP-Q4_0.gguf", "MTP/m-Q8_0.gguf", "m.mmproj-Q8_0.gguf"]),
+        (None, "m-BF16.gguf", ["mtp/m-Q4_K_M.gguf", "DFlash_m-Q4_K_M.gguf"]),
+        ("m-Q8_0", "m-Q8_0.gguf", ["old-m-Q8_0.gguf", "old/m-Q8_0.gguf"]),
+        ("M-MTP-Q8_0.gguf", "a/m-MTP-Q8_0.gguf", ["m-Q8_0.gguf", "big-m-MTP-Q8_0.gguf"]),
         (None, "m.gguf", ["m.imatrix.gguf", "mmproj-F16.gguf"]),
     ],
 )
 def test_a_tag_finds_its_file_among_the_names_that_people_use(tag, wanted, others):
     assert choose("org/repo", [*others, wanted], tag) == [wanted]
+
+
+def test_a_sidecar_is_not_the_model_even_by_its_name():
+    with pytest.raises(LoadError, match="head for drafts, not a model"):
+        choose("org/repo", ["m-Q8_0.gguf", "MTP/head-Q8_0.gguf"], "head-Q8_0.gguf")
 
 
 @pytest.mark.parametrize(

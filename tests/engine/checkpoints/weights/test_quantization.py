@@ -77,6 +77,12 @@ def mixed_gptq(name, shape, random):
     return stored | {"scales": scales.T.half(), "g_idx": group_of}, weight
 
 
+def mixed_modelopt(name, shape, random):
+    if "mlp.up_proj" in name or "0.mlp.gate_proj" in name:
+        return fp4(name, shape, random, codes_name="weight", factor_name="weight_scale_2")
+    return fp8(name, shape, random, block=(128, 128) if "mlp" in name else (-1, -1))
+
+
 def scheme(layout, **weights):
     groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
     return {"quant_method": "compressed-tensors", "format": layout, "config_groups": groups}
@@ -99,6 +105,17 @@ FORMATS = {
     "ModelOpt NVFP4": (
         partial(fp4, codes_name="weight", factor_name="weight_scale_2"),
         {"quant_method": "modelopt", "quant_algo": "NVFP4"},
+    ),
+    "ModelOpt, mixed": (
+        mixed_modelopt,
+        {
+            "quant_algo": "MIXED_PRECISION",
+            "quantized_layers": {
+                "model.layers.0.self_attn.q_proj": {"quant_algo": "FP8"},
+                "model.layers.0.mlp.up_proj": {"quant_algo": "NVFP4", "group_size": 16},
+                "model.layers.0.mlp.down_proj": {"quant_algo": "FP8_PB_WO"},
+            },
+        },
     ),
     "NVFP4": (
         partial(fp4, codes_name="weight_packed", factor_name="weight_global_scale"),
@@ -157,7 +174,15 @@ def test_it_matches_its_dequantized_weights(tmp_path, name, family):
 
 @pytest.mark.usefixtures("forked_workers")
 @pytest.mark.parametrize(
-    "name", ["FP8 by channel", "ModelOpt in blocks", "NVFP4", "int8, packed", "GPTQ with overrides"]
+    "name",
+    [
+        "FP8 by channel",
+        "ModelOpt in blocks",
+        "NVFP4",
+        "int8, packed",
+        "GPTQ with overrides",
+        "ModelOpt, mixed",
+    ],
 )
 async def test_the_cpu_kernels_and_two_ranks_give_the_same_logprobs(tmp_path, name):
     found = []
