@@ -129,7 +129,8 @@ class ClampedSwiGLU(NamedTuple):
     limit: float
 
 
-Activation: TypeAlias = Literal["silu", "gelu", "gelu_erf"] | ClampedSwiGLU
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_erf", "relu2"] | ClampedSwiGLU
+"""Of an MLP. `relu2`, the square of ReLU, has no gate: its projection has only `up`."""
 
 
 class Routing(NamedTuple):
@@ -289,7 +290,7 @@ class Operations(Protocol[Rows]):
     def activate(self, x: Rows, function: Function) -> Rows: ...
 
     def gated(self, gate_up: Rows, activation: Activation) -> Rows:
-        """The activation of each row's first half, times its second half."""
+        """The activation of each row's first half, times its second half; but see `relu2`."""
 
     def rms_norm(self, x: Rows, weight: torch.Tensor, eps: float) -> Rows:
         """Scale each row to a root mean square of 1, then by `weight`."""
@@ -396,6 +397,25 @@ class Operations(Protocol[Rows]):
             S *= exp(-A * softplus(a + dt_bias))
             S += outer(k, sigmoid(b) * (v - k @ S))
             result = q @ S / sqrt(key_dim)
+        """
+
+    def selective_scan(
+        self,
+        c: Rows,
+        b: Rows,
+        x: Rows,
+        dt: Rows,
+        constants: torch.Tensor,
+        state: Cache,
+        groups: int,
+    ) -> Rows:
+        """Mamba-2, in float32. Adjacent heads of `x` share one of the `groups` of `b` and `c`.
+
+        `constants` is `[3, heads]`: `A`, `dt_bias` and `D`. With a head's state `S`:
+
+            step = softplus(dt + dt_bias)
+            S = S * exp(-A * step) + outer(b, step * x)
+            result = c @ S + D * x
         """
 
 

@@ -16,7 +16,7 @@ from tests.helpers import complete, together
 
 pytestmark = pytest.mark.slow
 
-STATE = ["qwen3_5_moe_text", "qwen4_moe_text", "lfm2"]
+STATE = ["qwen3_5_moe_text", "qwen4_moe_text", "lfm2", "nemotron_h"]
 KINDS = [*STATE, "gemma4_text", "gpt_oss", "deepseek_v3"]
 # Like Qwen's, it opens a thought for the reply, and drops the thoughts of earlier turns.
 THINKING = (

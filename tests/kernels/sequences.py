@@ -162,3 +162,17 @@ def delta_rule(key_heads, heads, key_dim, value_dim, others=HYBRID):
 
     state = StateSpec(heads * key_dim * value_dim)
     return Sequences([*others, state], build, sum(widths), [1, 40, 7])
+
+
+def scan(groups, heads, state_size, head_dim):
+    widths = groups * state_size, groups * state_size, heads * head_dim, heads
+
+    def build(backend, caches):
+        rows = noise(heads).exp() / 4, noise(heads, seed=1), noise(heads, seed=2)
+        constants = backend.constant(torch.stack(rows))
+        return lambda ops, x: ops.selective_scan(
+            *ops.split(x, *widths), constants, caches[-1], groups
+        )
+
+    state = StateSpec(heads * state_size * head_dim)
+    return Sequences([*HYBRID, state], build, sum(widths), [1, 40, 7])

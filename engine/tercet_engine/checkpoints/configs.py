@@ -73,7 +73,7 @@ _IGNORED_SETTINGS: Mapping[str, Mapping[str, list[Any]]] = {
     "llama": {"layer_types": ["full_attention"]},
     "llama|mistral|qwen2|qwen3|smollm3": {"rope_interleaved": [False], "no_rope_layers": [1]},
     "deepseek_v2|mistral4|mixtral|qwen.*": {"scoring_func": ["softmax"], "moe_layer_freq": [1]},
-    "deepseek_v3|glm4_moe.*|minicpm5_moe": {
+    "deepseek_v3|glm4_moe.*|minicpm5_moe|nemotron_h": {
         "scoring_func": ["sigmoid"],
         "topk_method": ["noaux_tc"],
         "moe_layer_freq": [1],

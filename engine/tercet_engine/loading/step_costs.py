@@ -42,8 +42,8 @@ def cost_model(
 
     routed = [(moe.experts, moe.routing.top_k) for moe in _parts(arch, MoE)]
     routed += [(moe.experts, moe.top_k) for moe in _parts(arch, DenseAndExperts)]
-    experts = sum(3 * arch.hidden * each.intermediate * each.total for each, _ in routed)
-    active = sum(3 * arch.hidden * each.intermediate * top_k for each, top_k in routed)
+    experts = sum(each.parameters(arch.hidden) * each.total for each, _ in routed)
+    active = sum(each.parameters(arch.hidden) * top_k for each, top_k in routed)
     head = arch.vocabulary * arch.hidden
     dense = parameters - experts - head * (1 if arch.tied_embeddings else 2)
     return CostModel(

@@ -110,6 +110,7 @@ class Function(Enum):
     signed_sqrt = 4
     clamped_swiglu = 5
     gelu_erf = 6
+    relu2 = 7
 
 class Activation:
     def __init__(self, function: Function, alpha: float, limit: float, /) -> None: ...
@@ -216,6 +217,19 @@ class Program:
         decay: Rows,
         state: State,
         key_heads: int,
+        prepared: Rows,
+        out: Rows,
+        /,
+    ) -> None: ...
+    def selective_scan(
+        self,
+        c: Rows,
+        b: Rows,
+        x: Rows,
+        dt: Rows,
+        constants: Rows,
+        state: State,
+        groups: int,
         prepared: Rows,
         out: Rows,
         /,

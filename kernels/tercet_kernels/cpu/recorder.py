@@ -137,7 +137,8 @@ class Recorder:
 
     def gated(self, gate_up: Buffer, activation: Activation) -> Buffer:
         inputs = gate_up.rows, _activation(activation)
-        return self._append(self._program.gated, *inputs, like=gate_up, width=gate_up.width // 2)
+        width = gate_up.width if activation == "relu2" else gate_up.width // 2
+        return self._append(self._program.gated, *inputs, like=gate_up, width=width)
 
     def rms_norm(self, x: Buffer, weight: torch.Tensor, eps: float) -> Buffer:
         return self._append(self._program.rms_norm, x.rows, _constant(weight), eps, like=x)
@@ -264,6 +265,20 @@ class Recorder:
         inputs = queries.rows, keys.rows, values.rows, ba.rows, _constant(decay)
         others = state, key_heads, prepared.rows
         return self._append(self._program.gated_delta_rule, *inputs, *others, width=values.width)
+
+    def selective_scan(
+        self,
+        c: Buffer,
+        b: Buffer,
+        x: Buffer,
+        dt: Buffer,
+        constants: torch.Tensor,
+        state: _native.State,
+        groups: int,
+    ) -> Buffer:
+        prepared = self._buffer(c.width + b.width + 2 * dt.width, sampled=False)
+        inputs = c.rows, b.rows, x.rows, dt.rows, _constant(constants), state, groups
+        return self._append(self._program.selective_scan, *inputs, prepared.rows, width=x.width)
 
     def finish(self, output: Buffer) -> Program:
         """Later operations go into a new program, which reuses this one's buffers."""

@@ -152,6 +152,19 @@ class TritonOperations(ElementwiseOperations):
         qkv = queries, keys, values
         return recurrent.gated_delta_rule(qkv, ba, decay, state, key_heads, self._columns)
 
+    def selective_scan(
+        self,
+        c: Tensor,
+        b: Tensor,
+        x: Tensor,
+        dt: Tensor,
+        constants: Tensor,
+        state: StateCache,
+        groups: int,
+    ) -> Tensor:
+        others = constants, state, groups, self._columns
+        return recurrent.gated_delta_rule((c, b, x), dt, *others, is_scan=True)
+
     def _is_sampled(self, x: Tensor) -> bool:
         """A bucket may have as many spans as rows, but a model never returns to all its rows."""
         return self._has_sampled and len(x) == self._inputs.bucket.spans

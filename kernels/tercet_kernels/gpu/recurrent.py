@@ -1,6 +1,6 @@
-"""The operations that carry state: short convolutions, and the gated delta rule.
+"""The operations that carry state: short convolutions, the gated delta rule, and Mamba-2's scan.
 
-A step reads one slot and writes others, so no program waits for another. Both go token by token,
+A step reads one slot and writes others, so no program waits for another. All go token by token,
 and so give the same bits however a prompt is chunked.
 """
 
@@ -78,7 +78,10 @@ def gated_delta_rule(
     state: StateCache,
     key_heads: int,
     columns: Columns,
+    *,
+    is_scan: bool = False,
 ) -> Tensor:
+    """With `is_scan`, the arguments are those of `selective_scan`, which has the same state."""
     heads, out = decay.shape[1], qkv[2].new_empty(qkv[2].shape)
     key_dim, value_dim = qkv[1].shape[1] // key_heads, out.shape[1] // heads
     inputs = tuple((each, each.stride(0)) for each in (*qkv, ba))
@@ -86,7 +89,7 @@ def gated_delta_rule(
     _gated_delta_rule[triton.cdiv(value_dim, _TILE_VALUES), heads, len(columns.lengths)](
         *(*inputs, decay, out, state, columns.first_rows, columns.lengths, columns.states),
         *(columns.saves, columns.blocks, key_dim**-0.5, heads, heads // key_heads, key_dim),
-        *(value_dim, triton.next_power_of_2(key_dim), _TILE_VALUES),
+        *(value_dim, triton.next_power_of_2(key_dim), _TILE_VALUES, is_scan),
         num_warps=1,
     )
     return out
@@ -96,7 +99,7 @@ def gated_delta_rule(
 def _gated_delta_rule(
     queries, keys, values, ba, decay, out, state, first_rows, lengths, states, saves, blocks, scale,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    TILE_KEYS: tl.constexpr, TILE_VALUES: tl.constexpr,
+    TILE_KEYS: tl.constexpr, TILE_VALUES: tl.constexpr, IS_SCAN: tl.constexpr,
 ):  # fmt: skip
     """A program keeps some columns of one head's state in registers, through all of a span."""
     head, span = tl.program_id(1), tl.program_id(2)
@@ -115,15 +118,21 @@ def _gated_delta_rule(
     rate, dt_bias = tl.load(decay + head), tl.load(decay + HEADS + head)
     for done in range(length):
         row = (first_row + done).to(tl.int64)
-        q = _unit(queries, row, head // GROUP * KEY_DIM + key, key < KEY_DIM) * scale
-        k = _unit(keys, row, head // GROUP * KEY_DIM + key, key < KEY_DIM)
-        v = tl.load(values[0] + row * values[1] + head * VALUE_DIM + value, value < VALUE_DIM, 0.0)
-        b = tl.load(ba[0] + row * ba[1] + head).to(tl.float32)
-        a = tl.load(ba[0] + row * ba[1] + HEADS + head).to(tl.float32) + dt_bias
-        matrix *= tl.exp(-rate * tl.where(a > 20, a, tl.log(1 + tl.exp(a))))
-        error = v.to(tl.float32) - tl.sum(k * matrix, 0, keep_dims=True)
-        matrix += k * (error / (1 + tl.exp(-b)))
-        result = tl.sum(q * matrix, 0, keep_dims=True)
+        q = _head(queries, row, head // GROUP * KEY_DIM + key, key < KEY_DIM)
+        k = _head(keys, row, head // GROUP * KEY_DIM + key, key < KEY_DIM)
+        v = _head(values, row, head * VALUE_DIM + value, value < VALUE_DIM)
+        a = tl.load(ba[0] + row * ba[1] + (0 if IS_SCAN else HEADS) + head).to(tl.float32) + dt_bias
+        step = tl.where(a > 20, a, tl.log(1 + tl.exp(a)))
+        matrix *= tl.exp(-rate * step)
+        if IS_SCAN:
+            matrix += k * (step * v)
+            result = tl.sum(q * matrix, 0, keep_dims=True) + tl.load(decay + 2 * HEADS + head) * v
+        else:
+            q, k = _unit(q) * scale, _unit(k)
+            b = tl.load(ba[0] + row * ba[1] + head).to(tl.float32)
+            error = v - tl.sum(k * matrix, 0, keep_dims=True)
+            matrix += k * (error / (1 + tl.exp(-b)))
+            result = tl.sum(q * matrix, 0, keep_dims=True)
         tl.store(out + (row * HEADS + head) * VALUE_DIM + value, result, value < VALUE_DIM)
         save = tl.load(saves + row)
         if save > 0:
@@ -131,6 +140,10 @@ def _gated_delta_rule(
 
 
 @triton.jit
-def _unit(strided, row, column, inside):
-    x = tl.load(strided[0] + row * strided[1] + column, inside, 0.0).to(tl.float32)
+def _head(strided, row, column, inside):
+    return tl.load(strided[0] + row * strided[1] + column, inside, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _unit(x):
     return x * tl.rsqrt(tl.sum(x * x, 0, keep_dims=True) + 1e-6)

@@ -95,6 +95,8 @@ def activate(x: Tensor, function: Function) -> Tensor:
 
 
 def gated(gate_up: Tensor, activation: Activation) -> Tensor:
+    if activation == "relu2":
+        return _launch_activation(gate_up, activation, gate_up.shape[1], gated=False)
     return _launch_activation(gate_up, activation, gate_up.shape[1] // 2, gated=True)
 
 
@@ -123,6 +125,8 @@ def _activate(
         values *= _sigmoid(values)
     elif FUNCTION == "gelu":
         values *= _sigmoid(1.5957691216057308 * (values + 0.044715 * values * values * values))
+    elif FUNCTION == "relu2":
+        values = tl.where(values < 0, 0.0, values * values)
     elif FUNCTION == "sigmoid":
         values = _sigmoid(values)
     elif FUNCTION == "tanh":  # near zero, the subtraction would lose its digits

@@ -154,6 +154,32 @@ class TokenMixing:
                     state.write(saves[done], matrix)
         return torch.stack(outputs).to(values.dtype)
 
+    def selective_scan(
+        self,
+        c: Tensor,
+        b: Tensor,
+        x: Tensor,
+        dt: Tensor,
+        constants: Tensor,
+        state: StateCache,
+        groups: int,
+    ) -> Tensor:
+        (rates, dt_bias, skips), heads, outputs = constants, dt.shape[1], []
+        c, b = (
+            each.float().unflatten(-1, (groups, 1, -1)).repeat_interleave(heads // groups, dim=1)
+            for each in (c, b)
+        )  # [rows, heads, 1, state size]
+        values = x.float().unflatten(-1, (heads, 1, -1))
+        steps = functional.softplus(dt.float() + dt_bias)[..., None, None]
+        for span, *columns in self._by_span(c, b, values, steps):
+            matrix, saves = state.read(span.state).view(heads, b.shape[-1], -1), dict(span.saves)
+            for done, (its_c, its_b, v, step) in enumerate(zip(*columns, strict=True), start=1):
+                matrix = matrix * (-rates[:, None, None] * step).exp() + its_b.mT * (step * v)
+                outputs.append((its_c @ matrix + skips[:, None, None] * v).flatten())
+                if done in saves:
+                    state.write(saves[done], matrix)
+        return torch.stack(outputs).to(x.dtype)
+
     def _by_span(self, x: Tensor, *others: Tensor) -> Iterator[tuple[Any, ...]]:
         """Each span with its rows of these tensors. If `x` has only the sampled rows, so do all."""
         spans = self._batch.spans

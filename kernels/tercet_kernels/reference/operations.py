@@ -172,6 +172,8 @@ class EagerOperations(ElementwiseOperations, TokenMixing):
         return _FUNCTIONS[function](x)
 
     def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        if activation == "relu2":
+            return gate_up.relu().square()
         gate, up = gate_up.chunk(2, dim=-1)
         if not isinstance(activation, ClampedSwiGLU):
             return _FUNCTIONS[activation](gate) * up

@@ -95,6 +95,7 @@ _LATENT = {
     "qk_rope_head_dim": 16,
     "v_head_dim": 40,
 }
+_MAMBA = {"mamba_num_heads": 4, "mamba_head_dim": 24, "n_groups": 2, "ssm_state_size": 16}
 BEYOND_LLAMA = {
     "smollm3": {"no_rope_layers": [0, 1]},
     "granite": {
@@ -174,6 +175,21 @@ BEYOND_LLAMA = {
         "rope_parameters": _YARN
         | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.7},
     },
+    "nemotron_h": _MAMBA
+    | {
+        "hybrid_override_pattern": "M*-ME",
+        "num_hidden_layers": 5,
+        "moe_shared_expert_intermediate_size": 64,
+        **_GROUPED_EXPERTS,
+    },
+    "nemotron_h with latent experts": _MAMBA
+    | _GROUPED_EXPERTS
+    | {
+        "hybrid_override_pattern": "EM",
+        "moe_shared_expert_intermediate_size": 64,
+        "moe_latent_size": 32,
+        "use_bias": True,
+    },
     "glm4_moe": _GROUPED_EXPERTS | {"use_qk_norm": True, "attention_bias": True},
     "glm4_moe_lite": _LATENT | {"q_lora_rank": None, "rope_interleave": False},
     "deepseek_v3": _LATENT
@@ -201,7 +217,9 @@ def randomize(model):
             continue
         if tensor.ndim > 1:
             tensor.normal_(0, 0.3 if "embed" in name else 1.3 * tensor.shape[-1] ** -0.5)
-            if name.endswith(("mlp.gate.weight", "router.weight", "router.proj.weight")):
+            if name.endswith(
+                ("mlp.gate.weight", "mixer.gate.weight", "router.weight", "router.proj.weight")
+            ):
                 tensor *= 6  # a sharp router, or rounding could change the top-k experts
         elif name.endswith("A_log"):
             tensor.normal_(-3, 1)  # so that the state lasts for many tokens

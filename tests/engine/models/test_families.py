@@ -103,6 +103,13 @@ WITHOUT = {
             | {"llama_4_scaling_beta": 0.0, "partial_rotary_factor": 0.4}
         },
     },
+    "nemotron_h": {
+        "decay": {"tensors": filled("A_log", -20)},
+        "step's bias": {"tensors": filled("dt_bias", 0)},
+        "skip": {"tensors": filled(r"mixer\.D", 0)},
+        "shared expert": {"tensors": filled(r"shared_experts\.down_proj", 0)},
+        "routed scale": {"routed_scaling_factor": 1.0},
+    },
     "glm4_moe": {
         "groups": {"n_group": 1, "topk_group": 1},
         "routing bias": {"tensors": filled("e_score_correction_bias", 0)},

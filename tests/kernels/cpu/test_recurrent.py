@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from tests.kernels.cases import EXACT, assert_close, noise
-from tests.kernels.sequences import convolution, delta_rule
+from tests.kernels.sequences import convolution, delta_rule, scan
 
 CASES = {
+    "Mamba-2": lambda: scan(2, 6, 20, 37),
     "convolution": lambda: convolution(noise(4, 1100)),
     "dilated convolution": lambda: convolution(noise(3, 19), dilation=3, biased=True),
     "convolution of one tap": lambda: convolution(noise(1, 3), biased=True),

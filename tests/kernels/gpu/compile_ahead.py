@@ -72,6 +72,7 @@ def recurrent(backend):
     def forward(ops, x, _, tail, state):
         x, ba = ops.split(x, 8192, 64)
         qkv = ops.split(ops.activate(ops.causal_conv(x, weights, tail), "silu"), 2048, 2048, 4096)
+        ops.selective_scan(*qkv, ops.split(ba, 32, 32)[0], constant(backend, 3, 32), state, 16)
         y = ops.head_norm(ops.gated_delta_rule(*qkv, ba, decay, state, 16), norm, 1e-6)
         return ops.head_sums(ops.add_rms_norm(y, y, norm.flatten(), 1e-6)[0], 4)
 

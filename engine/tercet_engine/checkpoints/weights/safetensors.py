@@ -165,8 +165,9 @@ class Weights:
 
 
 def decoder_name(name: str) -> str:
-    """A tensor's name as it is published, and with no vision tower beside its decoder."""
+    """One name for a tensor, whoever saved it, and with no vision tower beside its decoder."""
     for in_transformers, published in _RENAMED.items():
         name = name.replace(f".self_attn.{in_transformers}.", f".self_attn.{published}.")
+    name = re.sub(r"^backbone\.", "model.", name)  # Nemotron-H's
     rest = re.sub(r"^(model\.)?(text_model|language_model)\.(model\.)?", "", name)
     return rest if rest == name or rest.startswith(("lm_head.", "output.")) else f"model.{rest}"

@@ -49,7 +49,8 @@ def attention(config: Any, layer_type: str | None = None, **others: Any) -> Atte
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     if head_dim % 2 or heads % kv_heads:
         raise LoadError("config.json needs an even head_dim, and key heads that divide the heads")
-    usual: dict[str, Any] = {"rope": rope(config, head_dim, layer_type), "scale": head_dim**-0.5}
+    its_rope = others.get("rope") or rope(config, head_dim, layer_type)
+    usual: dict[str, Any] = {"rope": its_rope, "scale": head_dim**-0.5}
     return Attention(heads=heads, kv_heads=kv_heads, **usual | others)
 
 

@@ -45,13 +45,11 @@ def with_experts(
     """`sparse` says of each layer whether it has experts. By default, all but the first few do."""
     if sparse is None:
         sparse = [at >= config.first_k_dense_replace for at in range(config.num_hidden_layers)]
-    total, top_k, groups = config.n_routed_experts, config.num_experts_per_tok, config.n_group
-    if total % groups or not top_k <= total // groups * config.topk_group <= total:
-        raise LoadError("n_group and topk_group in config.json do not fit the experts")
+    total, top_k = config.n_routed_experts, config.num_experts_per_tok
     shared = config.moe_intermediate_size * config.n_shared_experts
     moe = MoE(
         experts=experts(total, top_k, config.moe_intermediate_size),
-        routing=Routing(top_k, config.norm_topk_prob, scoring, None, groups, config.topk_group),
+        routing=grouped_routing(config, scoring),
         choice_bias="gate.e_score_correction_bias" if scoring == "sigmoid" else "",
         routed_scale=config.routed_scaling_factor,
         shared=MLP(shared, module="shared_experts") if shared else None,
@@ -59,3 +57,10 @@ def with_experts(
     layers = (Layer(mixer, moe if has else MLP(config.intermediate_size)) for has in sparse)
     heads = getattr(config, "num_nextn_predict_layers", 0)
     return architecture(config, layers, mtp_layers=heads, mtp_layer=Layer(mixer, moe))
+
+
+def grouped_routing(config: Any, scoring: Literal["softmax", "sigmoid"]) -> Routing:
+    total, top_k, groups = config.n_routed_experts, config.num_experts_per_tok, config.n_group
+    if total % groups or not top_k <= total // groups * config.topk_group <= total:
+        raise LoadError("n_group and topk_group in config.json do not fit the experts")
+    return Routing(top_k, config.norm_topk_prob, scoring, None, groups, config.topk_group)

@@ -1,4 +1,4 @@
-"""The gated MLP."""
+"""The MLP, which is gated unless its activation is `relu2`."""
 
 from dataclasses import dataclass
 
@@ -30,6 +30,8 @@ class MLP:
         modules = {"gate_up_proj": 2 * size} if self.fused else dict.fromkeys(inputs, size)
         gates = here.shard.own_rows(size)
         rows = torch.cat([gates, size + gates])
+        if self.activation == "relu2":
+            modules, rows = {inputs[1]: size}, gates
         gate_up = here.linear(modules, here.hidden, rows, biased=self.biased)
         down = here.row_parallel(output, here.shard.widths(size), biased=self.biased)
         return lambda step, x: down(step, step.ops.gated(gate_up(step, x), self.activation))

@@ -22,17 +22,27 @@ class Experts:
     activation: Activation = "silu"
     gpt_oss_layout: bool = False
     """Whether they have biases, and their gate and up outputs alternate when fused."""
+    latent: int = 0
+    """The width of their inputs and outputs, if it is not the model's."""
+
+    def parameters(self, hidden: int) -> int:
+        """Of one expert."""
+        return (
+            (2 if self.activation == "relu2" else 3) * (self.latent or hidden) * self.intermediate
+        )
 
     def load(self, here: Builder, routing: Routing) -> Callable[[Step, Rows, Rows], Rows]:
         """It takes the rows and their router logits, and gives this rank's part of the sum."""
-        hidden, size, odd = here.hidden, self.intermediate, self.gpt_oss_layout
+        hidden, size, odd = self.latent or here.hidden, self.intermediate, self.gpt_oss_layout
         gates, widths = here.shard.own_rows(size), here.shard.widths(size)
-        fused = here.has("gate_up_proj") or here.has("gate_up_proj_blocks")
+        is_gated = self.activation != "relu2"
+        fused = is_gated and (here.has("gate_up_proj") or here.has("gate_up_proj_blocks"))
         rows = torch.cat([2 * gates, 2 * gates + 1] if odd and fused else [gates, size + gates])
+        rows, halves = (rows, ["gate", "up"]) if is_gated else (gates, ["up"])
 
         def sources(number: int) -> tuple[WeightSource, WeightSource]:
             prefix = "" if fused else f"{number}."
-            gate_up = {f"{prefix}gate_proj": size, f"{prefix}up_proj": size}
+            gate_up = {f"{prefix}{half}_proj": size for half in halves}
             gate_up = {"gate_up_proj": 2 * size} if fused else gate_up
             expert = FusedExpert(number, self.total, hidden) if fused else None
             down = {f"{prefix}down_proj": hidden}
@@ -67,7 +77,7 @@ class MoE:
             routing = routing._replace(bias=here.constant(here.tensor(self.choice_bias, total)))
         if self.routed_scale != 1:
             routing = routing._replace(scales=here.constant(torch.ones(total) * self.routed_scale))
-        experts = self.experts.load(here.at("experts"), routing)
+        experts = self._experts(here, routing)
         shared = self._shared(here)
 
         def forward(step: Step, x: Rows) -> Rows:
@@ -75,6 +85,14 @@ class MoE:
             return step.all_reduce(step.ops.add(y, shared(step, x)) if shared else y, here.hidden)
 
         return forward
+
+    def _experts(self, here: Builder, routing: Routing) -> Callable[[Step, Rows, Rows], Rows]:
+        experts, latent = self.experts.load(here.at("experts"), routing), self.experts.latent
+        if not latent:
+            return experts
+        down = here.linear({"fc1_latent_proj": latent}, here.hidden)
+        up = here.linear({"fc2_latent_proj": here.hidden}, latent)
+        return lambda step, x, logits: up(step, experts(step, down(step, x), logits))
 
     def _shared(self, here: Builder) -> Forward | None:
         mlp = self.shared.load_shard(here) if self.shared else None

@@ -53,6 +53,37 @@ class Layer:
 
 
 @dataclass(frozen=True)
+class MixerLayer:
+    """Nemotron-H's layers have only a mixer, or only a feed-forward network."""
+
+    mixer: Mixer
+
+    def load(self, layer: Builder) -> LayerForward:
+        norm, (mix, project) = _add_and_norm(layer, "norm"), self.mixer.load(layer)
+
+        def forward(step: Step, hidden: Hidden) -> Hidden:
+            x, residual = norm(step, hidden)
+            x, residual = step.after_mixing(mix(step, x), residual)
+            return Hidden(residual, project(step, x))
+
+        return forward
+
+
+@dataclass(frozen=True)
+class FeedForwardLayer:
+    mlp: FeedForward
+
+    def load(self, layer: Builder) -> LayerForward:
+        norm, mlp = _add_and_norm(layer, "norm"), self.mlp.load(layer)
+
+        def forward(step: Step, hidden: Hidden) -> Hidden:
+            x, residual = norm(step, hidden)
+            return Hidden(residual, mlp(step, x))
+
+        return forward
+
+
+@dataclass(frozen=True)
 class RMSNorm:
     """The usual final norm."""
 

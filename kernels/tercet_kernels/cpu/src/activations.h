@@ -66,6 +66,8 @@ void gated(const float* gate, const float* up, const Activation& activation, int
   switch (activation.function) {
     case Function::gelu: return map([](Floats g, Floats u) { return gelu(g) * u; });
     case Function::gelu_erf: return map([](Floats g, Floats u) { return gelu_erf(g) * u; });
+    case Function::relu2:
+      return map([](Floats g, Floats u) { return select(g < 0.f, Floats{}, g * u); });
     case Function::clamped_swiglu:
       return map([=](Floats g, Floats u) {
         g = at_most(g, limit);

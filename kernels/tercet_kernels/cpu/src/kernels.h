@@ -243,14 +243,18 @@ struct DeltaRule {
   Rows prepared, values, out;
   State state;
   int key_heads, heads, key_dim, value_dim;
+  // Mamba-2's D, for each head. With it, a value is written whole, not less what its key recalls.
+  const float* skips;
 };
 
 // Those of `Function` and `Activation` in interface.py.
-enum class Function { silu, gelu, sigmoid, tanh, signed_sqrt, clamped_swiglu, gelu_erf };
+enum class Function { silu, gelu, sigmoid, tanh, signed_sqrt, clamped_swiglu, gelu_erf, relu2 };
 
 struct Activation {
   Function function;
   float alpha, limit;  // for clamped_swiglu
+  // Where `up` starts in a row. Without a gate, it is the gate too.
+  int up_offset(int width) const { return function == Function::relu2 ? 0 : width; }
 };
 
 struct Tally {

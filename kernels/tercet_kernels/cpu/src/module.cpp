@@ -216,6 +216,7 @@ void bind_options(nb::module_& module) {
       .value("silu", Function::silu)
       .value("gelu", Function::gelu)
       .value("gelu_erf", Function::gelu_erf)
+      .value("relu2", Function::relu2)
       .value("sigmoid", Function::sigmoid)
       .value("tanh", Function::tanh)
       .value("signed_sqrt", Function::signed_sqrt)
@@ -260,6 +261,7 @@ void bind_program(nb::module_& module) {
   def_operation(type, "span_attention", &Program::span_attention);
   def_operation(type, "causal_conv", &Program::causal_conv);
   def_operation(type, "gated_delta_rule", &Program::gated_delta_rule);
+  def_operation(type, "selective_scan", &Program::selective_scan);
 
   using SpanTuple = std::tuple<int, int, std::vector<Blocks>, int, Blocks, Span::Saves>;
   type.def(

@@ -63,6 +63,8 @@ class Program {
   void causal_conv(Rows x, Rows weights, State state, Rows bias, int dilation, Rows out);
   void gated_delta_rule(Rows queries, Rows keys, Rows values, Rows ba, Rows decay, State state,
                         int key_heads, Rows prepared, Rows out);
+  void selective_scan(Rows c, Rows b, Rows x, Rows dt, Rows constants, State state, int groups,
+                      Rows prepared, Rows out);
 
   // Returns the number of rows that sample.
   int run(Batch batch);
@@ -84,6 +86,9 @@ class Program {
   void check(const Rows& rows, int width, bool sampled) const;
   static void check_constant(const Rows& constant, int rows, int width);
   int count(const Rows& rows) const { return int(rows.sampled ? sampled_.size() : places_.size()); }
+  DeltaRule checked_rule(Rows queries, Rows keys, Rows values, State state, int key_heads,
+                         int heads, Rows prepared, Rows out);
+  void record_rule(const DeltaRule& op);
   void record(std::function<void()> operation);
   void record_by_row(const Rows& rows, std::function<void(int)> row_op);
   void use(const Cache& cache, int window);

@@ -137,19 +137,34 @@ void Program::causal_conv(Rows x, Rows weights, State state, Rows bias, int dila
 }
 
 // `prepared` is working memory: see DeltaRule.
-void Program::gated_delta_rule(Rows queries, Rows keys, Rows values, Rows ba, Rows decay,
-                               State state, int key_heads, Rows prepared, Rows out) {
-  const int heads = decay.width;
-  check_constant(decay, 2, heads);
+DeltaRule Program::checked_rule(Rows queries, Rows keys, Rows values, State state, int key_heads,
+                                int heads, Rows prepared, Rows out) {
   require(key_heads > 0 && heads % key_heads == 0, "the key heads do not fit the value heads");
   const int key_dim = keys.width / key_heads, value_dim = values.width / heads;
   require(key_dim <= kMaxHeadDim, "the key heads are too wide");
   for (const Rows& rows : {queries, keys}) check(rows, key_heads * key_dim, false);
   for (const Rows& rows : {values, out}) check(rows, heads * value_dim, false);
-  check(ba, 2 * heads, false);
   check(prepared, 2 * keys.width + 2 * heads, false);
   use(state, size_t(values.width) * key_dim);
+  return {prepared, values, out, state, key_heads, heads, key_dim, value_dim, nullptr};
+}
 
+void Program::record_rule(const DeltaRule& op) {
+  record([=] {
+    const int spans = int(state_spans_.size());
+    pool_.for_each(op.heads * spans, [&](int task, int thread) {
+      kernels_.delta_rule(op, state_spans_[task % spans], task / spans, scratch(thread));
+    });
+  });
+}
+
+void Program::gated_delta_rule(Rows queries, Rows keys, Rows values, Rows ba, Rows decay,
+                               State state, int key_heads, Rows prepared, Rows out) {
+  const int heads = decay.width;
+  check_constant(decay, 2, heads);
+  check(ba, 2 * heads, false);
+  const DeltaRule op = checked_rule(queries, keys, values, state, key_heads, heads, prepared, out);
+  const int key_dim = op.key_dim;
   record_by_row(prepared, [=](int row) {
     auto normalize = [&](const float* x, float factor, float* unit) {
       for (int at = 0; at < keys.width; at += key_dim) {
@@ -165,13 +180,26 @@ void Program::gated_delta_rule(Rows queries, Rows keys, Rows values, Rows ba, Ro
       gates[heads + head] = -decay[0][head] * softplus(ba[row][heads + head] + decay[1][head]);
     kernels_.exponentiate(gates + heads, heads, 0, 1, gates + heads);
   });
-  const DeltaRule op{prepared, values, out, state, key_heads, heads, key_dim, value_dim};
-  record([=] {
-    const int spans = int(state_spans_.size());
-    pool_.for_each(heads * spans, [&](int task, int thread) {
-      kernels_.delta_rule(op, state_spans_[task % spans], task / spans, scratch(thread));
-    });
+  record_rule(op);
+}
+
+// It is the delta rule with C for queries, B for keys and the step for beta.
+void Program::selective_scan(Rows c, Rows b, Rows x, Rows dt, Rows constants, State state,
+                             int groups, Rows prepared, Rows out) {
+  const int heads = constants.width;
+  check_constant(constants, 3, heads);
+  check(dt, heads, false);
+  DeltaRule op = checked_rule(c, b, x, state, groups, heads, prepared, out);
+  op.skips = constants[2];
+  record_by_row(prepared, [=](int row) {
+    float* steps = std::copy_n(b[row], b.width, std::copy_n(c[row], c.width, prepared[row]));
+    for (int head = 0; head < heads; ++head) {
+      steps[head] = softplus(dt[row][head] + constants[1][head]);
+      steps[heads + head] = -constants[0][head] * steps[head];
+    }
+    kernels_.exponentiate(steps + heads, heads, 0, 1, steps + heads);
   });
+  record_rule(op);
 }
 
 }  // namespace tercet

@@ -53,8 +53,8 @@ void Program::experts(Rows x, Rows logits, Stack gate_up, Stack down, Routing ro
   const int top_k = routing.top_k;
   routing.check(logits.width);
   grouped_.reserve(x.capacity * top_k, gate_up, down);
-  const int intermediate = down[0].inputs;
-  require(gate_up[0].outputs == 2 * intermediate, "the experts' matrices do not fit each other");
+  const int intermediate = down[0].inputs, up = activation.up_offset(intermediate);
+  require(gate_up[0].outputs == up + intermediate, "the experts' matrices do not fit each other");
   check(x, gate_up[0].inputs, x.sampled);
   check(logits, int(down.size()), x.sampled);
   check(weights, top_k, x.sampled);
@@ -66,7 +66,7 @@ void Program::experts(Rows x, Rows logits, Stack gate_up, Stack down, Routing ro
   record([=] {
     grouped_.run(
         count(x) * top_k, gate_up, down, [&](int route) { return x[route / top_k]; },
-        [&](float* row) { kernels_.gated(row, row + intermediate, activation, intermediate, row); });
+        [&](float* row) { kernels_.gated(row, row + up, activation, intermediate, row); });
   });
   record_by_row(out, [=](int row) {
     std::fill_n(out[row], out.width, 0.f);

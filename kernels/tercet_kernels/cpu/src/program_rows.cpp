@@ -77,10 +77,11 @@ void Program::activate(Rows x, Function function, Rows out) {
 }
 
 void Program::gated(Rows gate_up, Activation activation, Rows out) {
-  check(gate_up, 2 * out.width, out.sampled);
+  const int up = activation.up_offset(out.width);
+  check(gate_up, up + out.width, out.sampled);
   check(out, out.width, out.sampled);
   record_by_row(out, [=](int row) {
-    kernels_.gated(gate_up[row], gate_up[row] + out.width, activation, out.width, out[row]);
+    kernels_.gated(gate_up[row], gate_up[row] + up, activation, out.width, out[row]);
   });
 }
 

@@ -1,4 +1,5 @@
-// The operations that carry state from row to row: causal convolution, and the gated delta rule.
+// The operations that carry state from row to row: causal convolution, and the gated delta rule,
+// of which Mamba-2's scan is a simpler case.
 #pragma once
 
 #include "simd.h"
@@ -99,10 +100,11 @@ struct DeltaTile {
 
   // One row's step, in one pass. If it is inlined, GCC keeps the sums in memory.
   NOINLINE void update(const float* query, const float* key, const float* next_key, int dim,
-                       float beta, float decay) {
+                       float beta, float decay, bool corrects) {
+    const float kept = corrects ? decay : 0;
     Floats delta[kDeltaVectors], result[kDeltaVectors] = {}, next[kDeltaVectors] = {};
     UNROLL for (int v = 0; v < kDeltaVectors; ++v)
-      delta[v] = (load(row + v * kLanes) - load(recalled + v * kLanes) * decay) * beta;
+      delta[v] = (load(row + v * kLanes) - load(recalled + v * kLanes) * kept) * beta;
     for (int i = 0; i < dim; ++i) {
       const Floats q = splat(query[i]), k = splat(key[i]), next_k = splat(next_key[i]);
       UNROLL for (int v = 0; v < kDeltaVectors; ++v) {
@@ -169,7 +171,9 @@ void delta_rule_tile(const DeltaRule& op, const StateSpan& span, int head, int c
     copy(op.values[row] + to_values, columns, tile.row);
     tile.update(prepared + to_query, prepared + to_query + to_key,
                 op.prepared[lesser(row + 1, last)] + to_query + to_key, dim, prepared[to_beta],
-                prepared[to_beta + op.heads]);
+                prepared[to_beta + op.heads], !op.skips);
+    for (int i = 0; op.skips && i < columns; ++i)
+      tile.row[i] += op.skips[head] * op.values[row][to_values + i];
     copy(tile.row, columns, op.out[row] + to_values);
     for (; save < saves_end && save->rows == done; ++save)
       tile.write(op, save->blocks, first, columns);

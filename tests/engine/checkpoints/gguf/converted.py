@@ -13,6 +13,7 @@ _NOT_CONVERTED = (
     "qwen3_moe unnormalized",
     "lfm2 without attention",
     *("gemma4_unified_text", "lfm2_moe", "lfm3", "minicpm5_moe", "mistral4"),
+    *("nemotron_h", "nemotron_h with latent experts"),
 )
 _NO_WINDOW = {"use_sliding_window": False, "sliding_window": None}
 # What the converter does not record must have the value that llama.cpp assumes.

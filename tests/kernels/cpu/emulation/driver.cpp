@@ -144,6 +144,7 @@ void record(Program& program, Request& request) {
   OPERATION(head_norm) OPERATION(rope) OPERATION(linear) OPERATION(head_linear) OPERATION(experts)
   OPERATION(add_adapted) OPERATION(rope_and_store) OPERATION(store) OPERATION(top_groups)
   OPERATION(attention) OPERATION(causal_conv) OPERATION(gated_delta_rule)
+  OPERATION(selective_scan)
   OPERATION(layer_norm) OPERATION(span_attention) OPERATION(screened_linear)
   throw std::invalid_argument("the driver has no operation " + name);
 }
