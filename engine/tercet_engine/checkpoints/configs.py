@@ -39,6 +39,7 @@ _ANY_ROPE_KEYS = {
 }
 _ROPE_MULTIPLIERS = {"factor", "attention_factor", "attn_factor", "extrapolation_factor", "mscale"}
 _OWN_ROPE_KEYS = {
+    "mistral4": {"llama_4_scaling_beta"},
     "phimoe": {"short_mscale", "long_mscale"},
     "hunyuan_v1_dense": {"alpha", "mscale_all_dim"},
     "hunyuan_v1_moe": {"alpha", "mscale_all_dim"},

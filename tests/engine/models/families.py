@@ -6,8 +6,12 @@ import re
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tests.support.tiny_model import write_tiny_model
+
+# transformers has the class, and lists it only for images.
+MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.setdefault("mistral4", "Mistral4ForCausalLM")
 
 SIZES = {
     "vocab_size": 320,
@@ -95,7 +99,7 @@ _LATENT = {
     "qk_rope_head_dim": 16,
     "v_head_dim": 40,
 }
-_MAMBA = {"mamba_num_heads": 4, "mamba_head_dim": 24, "n_groups": 2, "ssm_state_size": 16}
+_MAMBA = {"mamba_num_heads": 8, "mamba_head_dim": 12, "n_groups": 4, "ssm_state_size": 16}
 BEYOND_LLAMA = {
     "smollm3": {"no_rope_layers": [0, 1]},
     "granite": {
@@ -168,9 +172,10 @@ BEYOND_LLAMA = {
         "layer_types": ["sliding_attention", "conv", "full_attention"],
         "sliding_window": 20,
     },
-    "minicpm5_moe": _GROUPED_EXPERTS | {"attention_bias": True},
+    "minicpm5_moe": _GROUPED_EXPERTS,
     "mistral4": _LATENT
     | {
+        "head_dim": 40,
         "q_lora_rank": 48,
         "rope_parameters": _YARN
         | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.7},

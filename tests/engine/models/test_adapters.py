@@ -56,6 +56,8 @@ def test_every_dense_projection_of_each_family_may_be_adapted(tmp_path, family, 
         for name, module in AutoModelForCausalLM.from_pretrained(model).named_modules()
         if type(module) is torch.nn.Linear and name != "lm_head"
     ]
+    if family.startswith("nemotron_h"):  # PEFT refuses Mamba's
+        linear = [name for name in linear if not name.endswith("out_proj")]
     # Or PEFT would take a name such as `gate_proj` to mean the routed experts too.
     monkeypatch.setattr(transformers_weight_conversion, "_MOE_TARGET_MODULE_MAPPING", {})
     folder = write_adapter(tmp_path / "adapter", model, 0, target_modules=linear, lora_alpha=4)

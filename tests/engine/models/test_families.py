@@ -97,7 +97,7 @@ WITHOUT = {
     },
     "minicpm5_moe": {"groups": {"n_group": 1, "topk_group": 1}},
     "mistral4": {
-        "groups": {"n_group": 1, "topk_group": 1},
+        "routed scale": {"routed_scaling_factor": 1.0},
         "query scale": {
             "rope_parameters": FAMILIES["mistral4"]["rope_parameters"]
             | {"llama_4_scaling_beta": 0.0, "partial_rotary_factor": 0.4}
