@@ -169,8 +169,11 @@ async def test_it_may_stay_in_floats_beside_a_quantized_model(tmp_path, passes):
     for folder in head.folder, packed:  # the first now has the dequantized weights
         passes.clear()
         await draft(folder, **EXACT)
-        found.append(torch.stack([logits for _, _, logits in sorted(passes, key=lambda p: p[:2])]))
-    assert (found[0] - found[1]).norm() < 1e-4 * found[0].norm()
+        found.append({(*tokens, None, *drafts): logits for tokens, drafts, logits in passes})
+    # Which steps have drafts depends on when the second reply arrives.
+    both = [*found[0].keys() & found[1].keys()]
+    expected, ours = (torch.stack([each[key] for key in both]) for each in found)
+    assert (ours - expected).norm() < 1e-4 * expected.norm()
 
 
 async def test_its_cache_comes_back_from_disk(heads, passes, tmp_path):
