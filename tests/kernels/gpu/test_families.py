@@ -25,7 +25,7 @@ SMALL = {"max_running": 4, "step_tokens": 32, "kv_cache_tokens": 1024}
 KINDS = [
     *("qwen3_moe", "glm4", "ministral3", "qwen3_5_text", "qwen4_moe_text"),
     *("gemma4_text", "gpt_oss", "lfm2", "deepseek_v3"),
-    *("lfm2_moe", "lfm3", "mistral4", "nemotron_h"),
+    *("gemma4_unified_text", "lfm2_moe", "lfm3", "minicpm5_moe", "mistral4", "nemotron_h"),
 ]
 
 
