@@ -73,9 +73,10 @@ def write_idefics3(folder, family="Idefics3"):
     return _write(folder, ["<image>", "<fake_token_around_image>"], "<image>", config)
 
 
-def write_internvl(folder):
+def write_internvl(folder, layers=2):
     def config(token):
         vision = VISION | {"attention_bias": True, "use_qk_norm": True, "norm_type": "rms_norm"}
+        vision["num_hidden_layers"] = layers
         return transformers.InternVLConfig(
             text_config=_TEXT, vision_config=vision, image_token_id=token, tie_word_embeddings=False
         )

@@ -203,9 +203,9 @@ class Engine:
                 return await inputs.tokenize_chat(prompt)
             return await inputs.tokenize_text(prompt, add_special_tokens, special_tokens)
 
-    async def detokenize(self, token_ids: Sequence[int]) -> str:
-        """The text of these tokens, special ones included."""
-        return await self._inputs.detokenize(token_ids)
+    async def detokenize(self, token_ids: Sequence[int], *, adapter: str | None = None) -> str:
+        """The text of these tokens, special ones included. An `adapter` may have added some."""
+        return await self._inputs.for_adapter(self._adapter_index(adapter)).detokenize(token_ids)
 
     async def flush(self) -> None:
         """With `kv_disk_bytes`, wait up to ten seconds for ended requests' prompts to be saved.
@@ -224,9 +224,11 @@ class Engine:
             "chat_format": inputs.renderer.format.name if self.generates else None,
         }
 
-    def token_bytes(self, token_id: int) -> bytes:
+    def token_bytes(self, token_id: int, *, adapter: str | None = None) -> bytes:
         """A token's UTF-8, which may be part of a character."""
-        return self._inputs.tokenizer.token_bytes(token_id)
+        return self._inputs.for_adapter(self._adapter_index(adapter)).tokenizer.token_bytes(
+            token_id
+        )
 
     def statistics(self) -> Statistics:
         """Queues, blocks and totals, as of the start of the current step."""

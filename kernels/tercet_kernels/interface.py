@@ -251,7 +251,7 @@ class Operations(Protocol[Rows]):
         """Each row's cosines and then sines, `[rows, head_dim]` in float32."""
 
     def adapters(self) -> Rows:
-        """Each row's LoRA adapter index. Pass it only to `add_adapted` or `sampled_rows`."""
+        """Each row's LoRA adapter index, or -1: for `add_adapted`, `sampled_rows`, `host_call`."""
 
     # Rearranging.
 

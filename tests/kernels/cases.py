@@ -8,7 +8,7 @@ import torch
 
 from tercet_kernels.caches import BLOCK_SIZE, KVSpec
 from tercet_kernels.interface import Batch, Capacity, RopeTable, Routing, SamplingRow, Span
-from tercet_kernels.quantized import Quantized
+from tercet_kernels.quantized import GRID_WIDTHS, Quantized
 from tercet_kernels.quantizer import quantize
 
 EXACT = 1e-5
@@ -246,6 +246,15 @@ def routing_weights(backend, logits, routing):
 HALF, E4M3, E8M0 = torch.float16, torch.float8_e4m3fn, torch.float8_e8m0fnu
 # The format, its number of codes, its group, and the type of each tensor of scales.
 LAYOUTS = {
+    "Q2_K": (
+        *("int2", 4, 16),
+        {"scales": torch.uint8, "mins": torch.uint8, "super_scales": HALF, "super_mins": HALF},
+    ),
+    "Q3_K": ("int3", 8, 16, {"scales": torch.int8, "super_scales": HALF}),
+    "IQ2_XS": ("iq2_xs", 512, 16, {"scales": torch.uint8, "super_scales": HALF}),
+    "IQ2_S": ("iq2_s", 8, 32, {"scales": torch.uint8, "super_scales": HALF}),  # in pairs
+    "IQ3_XXS": ("iq3_xxs", 256, 32, {"scales": torch.uint8, "super_scales": HALF}),
+    "IQ3_S": ("iq3_s", 16, 32, {"scales": torch.uint8, "super_scales": HALF}),
     "Q4_0": ("int4", 16, 32, {"scales": HALF}),
     "Q5_1": ("int5", 32, 32, {"scales": HALF, "mins": HALF}),
     "Q4_K": (
@@ -263,8 +272,9 @@ LAYOUTS = {
 
 def weight_of(layout, outputs, inputs, code=None):
     (format, count, group, types), random = LAYOUTS[layout], torch.Generator().manual_seed(0)
-    codes = torch.randint(count, (outputs, inputs), generator=random, dtype=torch.uint8)
+    codes = torch.randint(count, (outputs, inputs), generator=random)
     codes = codes.masked_fill(codes & 0x7F == 0x7F, 0) if format == "fp8" else codes  # NaN
+    codes = codes if code is None else codes.fill_(code % count)
 
     def scales(name, dtype):
         shape = outputs, -(-(inputs + -inputs % 32) // (256 if "super" in name else group))
@@ -274,4 +284,11 @@ def weight_of(layout, outputs, inputs, code=None):
         return (values * 255 + torch.iinfo(dtype).min).to(dtype)
 
     tensors = {name: scales(name, dtype) for name, dtype in types.items()}
-    return Quantized.from_codes(format, codes if code is None else codes.fill_(code), **tensors)
+    if not (width := GRID_WIDTHS.get(format)):
+        return Quantized.from_codes(format, codes.byte(), **tensors)
+    levels = torch.tensor([[1, -1], [9, -7], [25, -25], [43, -43], [62, -62]])
+    grid = levels[torch.randint(5, (count, width), generator=random)]
+    grid[-1], codes = levels[-1], torch.nn.functional.pad(codes, (0, -inputs % 32)).int()
+    signs = (codes % 3 == 1).byte()
+    weight = Quantized.from_grid(format, grid, codes[:, ::width], signs, **tensors)
+    return weight.columns(slice(inputs))

@@ -23,7 +23,8 @@ def read_model(model: str, options: EngineOptions, check_cancelled: CancelCheck)
     checkpoint = open_checkpoint(model, options, check_cancelled)
     # A worker may have another working directory.
     lora = {name: absolute_name(os.fspath(source)) for name, source in (options.lora or {}).items()}
-    paths = {"lora": lora, "cache_dir": options.cache_dir and options.cache_path}
+    mmproj = options.mmproj and absolute_name(options.mmproj)
+    paths = {"lora": lora, "mmproj": mmproj, "cache_dir": options.cache_dir and options.cache_path}
     spec = LoadSpec(absolute_name(model), options.model_copy(update=paths))
     if is_encoder(checkpoint):
         return EncoderAssembler(checkpoint, spec)

@@ -2,13 +2,16 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-from tercet_engine.assembly.adapter_chats import read_adapter_chat
-from tercet_engine.checkpoints.adapters import adapter_error, adapter_folder
+import tokenizers
+
+from tercet_engine.assembly.adapter_chats import AdapterChat, read_adapter_chat
+from tercet_engine.checkpoints.adapters import Adapter, adapter_error
 from tercet_engine.checkpoints.generation_config import model_defaults
 from tercet_engine.checkpoints.sources import AnyCheckpoint
 from tercet_engine.grammar.compiler import GrammarCompiler
@@ -28,47 +31,66 @@ def read_input_processor(
     arch, tokenizer, _, tower = description
     if tower and tower.token not in tokenizer.added_tokens:
         raise LoadError(f"the tokenizer lacks {tower.token}, which stands for an image")
-    compiler_for = cache(partial(_compiler, description))
-    chat_fields = partial(_chat_fields, checkpoint.config, options, compiler_for)
+    chats = _adapter_chats(checkpoint, options, description)
+    # A step's logits, and so every grammar's masks, are as wide as the largest vocabulary.
+    width = max(
+        [arch.vocabulary, *(own.description.architecture.vocabulary for own in chats.values())]
+    )
+    chat_fields = partial(_chat_fields, checkpoint, options, cache(partial(_compiler, width)))
     base = InputProcessor(
-        vocabulary=arch.vocabulary,
         context=context,
         default_max_tokens=options.default_max_tokens,
         **chat_fields(description, checkpoint.generation_config),
     )
-    if options.chat_template is not None:
-        return base
     by_adapter = {}
-    for index, (name, source) in enumerate((options.lora or {}).items()):
-        folder = adapter_folder(name, os.fspath(source), checkpoint.check_cancelled)
-        try:
-            with as_load_error("its tokenizer's files are not valid"):
-                own = read_adapter_chat(folder, description)
-            if own:
-                logger.info("the adapter %s has its own chat template or end tokens", name)
-                generation_config = checkpoint.generation_config | own.generation_config
+    for index, name in enumerate(options.lora or ()):
+        if own := chats.get(name):
+            logger.info("the adapter %s has its own chat template, end tokens or vocabulary", name)
+            generation_config = checkpoint.generation_config | own.generation_config
+            with _blaming(name):
                 # As a copy, it shares the base model's threads and request ids.
                 by_adapter[index] = replace(base, **chat_fields(own.description, generation_config))
-        except LoadError as error:
-            raise adapter_error(name, str(error)) from error
     return replace(base, by_adapter=by_adapter)
 
 
+def _adapter_chats(
+    checkpoint: AnyCheckpoint, options: EngineOptions, base: ModelDescription
+) -> dict[str, AdapterChat]:
+    chats = {}
+    for name, source in (options.lora or {}).items():
+        adapter = Adapter(name, os.fspath(source), checkpoint.check_cancelled)
+        with _blaming(name), as_load_error("its tokenizer's files are not valid"):
+            if own := read_adapter_chat(
+                adapter, base, keeps_chats=options.chat_template is not None
+            ):
+                chats[name] = own
+    return chats
+
+
+@contextmanager
+def _blaming(adapter: str) -> Iterator[None]:
+    try:
+        yield
+    except LoadError as error:
+        raise adapter_error(adapter, str(error)) from error
+
+
 def _chat_fields(
-    config: Mapping[str, Any],
+    checkpoint: AnyCheckpoint,
     options: EngineOptions,
-    compiler_for: Callable[[frozenset[int]], GrammarCompiler | None],
+    compiler_for: Callable[[tokenizers.Tokenizer, frozenset[int]], GrammarCompiler | None],
     description: ModelDescription,
     generation_config: Mapping[str, Any],
 ) -> dict[str, Any]:
     """The fields of `InputProcessor` in which an adapter may differ from its base model."""
-    arch, tokenizer, template, tower = description
+    (arch, tokenizer, template, tower), config = description, checkpoint.config
     renderer = PromptRenderer(
         tokenizer,
         template if options.chat_template is None else options.chat_template,
         tower.markers if tower else (),
         chat_format=options.chat_format,
         special_tokens=options.special_tokens,
+        first_messages=checkpoint.first_messages,
     )
     renderer.template.check()
     logger.info("chat format: %s", renderer.format.name)
@@ -96,15 +118,17 @@ def _chat_fields(
     logger.info("end tokens: %s", ", ".join(names) or "none")
     return {
         "tokenizer": tokenizer,
+        "vocabulary": arch.vocabulary,
         "renderer": renderer,
         "end_tokens": end_tokens,
         "defaults": defaults,
-        "compiler": compiler_for(end_tokens),
+        "compiler": compiler_for(tokenizer.fast, end_tokens),
     }
 
 
-def _compiler(description: ModelDescription, end_tokens: frozenset[int]) -> GrammarCompiler | None:
-    tokenizer, size = description.tokenizer.fast, description.architecture.vocabulary
+def _compiler(
+    size: int, tokenizer: tokenizers.Tokenizer, end_tokens: frozenset[int]
+) -> GrammarCompiler | None:
     try:
         return GrammarCompiler(GrammarVocabulary(tokenizer, size, end_tokens))
     except ValueError as error:

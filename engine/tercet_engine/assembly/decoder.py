@@ -106,14 +106,18 @@ class DecoderAssembler(Assembler):
             overlap=profile.asynchronous if options.overlap is None else options.overlap,
             speculation=speculation,
         )
+        images = ImageEncoder(tower, inputs.tokenizer, device, bridge) if tower else None
         fitted = partial(
             replace,
             context=self._fitting_context(profile),
-            images=ImageEncoder(tower, inputs.tokenizer, device, bridge) if tower else None,
             needs_turn_start=bool(profile.groups.state_blocks or any(profile.groups.windows)),
             max_scored_span=scheduler.max_scored_span,
         )
-        inputs = fitted(inputs, by_adapter={i: fitted(own) for i, own in inputs.by_adapter.items()})
+        by_adapter = {
+            index: fitted(own, images=images and images.with_tokenizer(own.tokenizer))
+            for index, own in inputs.by_adapter.items()
+        }
+        inputs = fitted(inputs, images=images, by_adapter=by_adapter)
         prefixes = None
         if self._prefix_folder:
             prefixes = DiskPrefixes(
@@ -140,7 +144,7 @@ class DecoderAssembler(Assembler):
 
 def _grammar_matchers(inputs: InputProcessor, options: EngineOptions) -> GrammarMatchers | None:
     threads = min(options.threads or available_cores(), _MAX_GRAMMAR_THREADS)
-    # The compilers' vocabularies differ only in their end tokens, which the masks do not need.
+    # The compilers' vocabularies are all of one size, which is all that the masks need.
     compilers = (each.compiler for each in (inputs, *inputs.by_adapter.values()))
     return next((GrammarMatchers(c.vocabulary, threads) for c in compilers if c), None)
 

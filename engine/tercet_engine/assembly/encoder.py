@@ -4,8 +4,8 @@ import logging
 from typing import Any
 
 from tercet_engine.assembly.assembler import Assembled, Assembler, choose_context
-from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.sentence_modules import SentenceConfig, template_variables
+from tercet_engine.checkpoints.sources import AnyCheckpoint
 from tercet_engine.distributed.group import RemoteEncoder
 from tercet_engine.inputs.renderer import PromptRenderer
 from tercet_engine.inputs.text import TextInputs
@@ -25,9 +25,8 @@ logger = logging.getLogger(__name__)
 
 class EncoderAssembler(Assembler):
     remote_device = RemoteEncoder
-    _checkpoint: Checkpoint
 
-    def __init__(self, checkpoint: Checkpoint, spec: LoadSpec) -> None:
+    def __init__(self, checkpoint: AnyCheckpoint, spec: LoadSpec) -> None:
         options = spec.options
         with as_load_error("cannot read the sentence-transformers modules"):
             self._saved = saved = SentenceConfig(checkpoint)
@@ -47,7 +46,7 @@ class EncoderAssembler(Assembler):
             _check_one_label(checkpoint.config)
         self.spec = spec._replace(options=options.model_copy(update={"tp": 1}))
         self._checkpoint = checkpoint
-        self._tokenizer = Tokenizer(checkpoint.folder)
+        self._tokenizer = Tokenizer(*checkpoint.tokenizer())
         self._renderer = PromptRenderer(self._tokenizer)
         self._escapes = options.special_tokens != "parse"
         self._template = self._find_template() if saved.is_reranker else None

@@ -1,10 +1,12 @@
 """Reads a PEFT LoRA adapter, from a folder or from the Hub."""
 
 import re
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tercet_engine.checkpoints.hub import ADAPTER_CONFIG, Repository
@@ -14,6 +16,9 @@ from tercet_engine.types.errors import CancelCheck, LoadError
 
 _WEIGHTS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
+# Where PEFT saves the whole of the embeddings or of the LM head. The first that is there counts.
+_WHOLE = "modules_to_save.weight", "weight", "base_layer.weight", "token_adapter.base_layer.weight"
+_TRAINED_ROWS = "token_adapter.trainable_tokens_delta"  # despite its name, they replace the rows
 # Any other setting that is on may change what an adapter computes, as DoRA and KaSA do.
 _KNOWN_SETTINGS = {
     *("peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora"),
@@ -36,7 +41,7 @@ _PLAIN_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica"
 class Adapter:
     def __init__(self, name: str, source: str, check_cancelled: CancelCheck = lambda: None) -> None:
         self._error = partial(adapter_error, name)
-        folder = adapter_folder(name, source, check_cancelled)
+        self.folder = folder = adapter_folder(name, source, check_cancelled)
         self.files = [folder / ADAPTER_CONFIG, folder / _WEIGHTS]
         self._config = read_json(self.files[0])
         if (kind := self._config.get("peft_type")) != "LORA":
@@ -50,24 +55,81 @@ class Adapter:
             raise self._error(f"{unknown[0]} is not supported")
         stored = Weights(self.files[1:])
         self._weights = stored.renamed(lambda name: decoder_name(name.removeprefix(_PREFIX)))
-        self._unread = set(self._weights)
+        self._unread, self._merged = set(self._weights), set[str]()
         if not self._unread:
             raise self._error(f"its {_WEIGHTS} holds no tensors")
 
     def take(self, module: str, outputs: int, inputs: int) -> tuple[Tensor, Tensor] | None:
         """LoRA's A and scaled B for this module, if it has them. The weight's delta is `B @ A`."""
         names = [f"{module}.lora_{letter}.weight" for letter in "AB"]
-        if names[0] not in self._weights:
+        if names[0] not in self._weights or module in self._merged:
             return None
+        return self._pair(names, outputs, inputs)
+
+    @property
+    def trains_embeddings(self) -> bool:
+        return any(re.search(r"\.(embed_tokens|\w*embeddings)\.", name) for name in self._weights)
+
+    def saved_rows(self, module: str) -> int | None:
+        """The size of its vocabulary, if it has the whole of this table."""
+        shapes = (self._weights.shape(f"{module}.{name}") for name in _WHOLE)
+        return next((shape[0] for shape in shapes if shape), None)
+
+    def take_table(
+        self, module: str, width: int, base: Callable[[], Tensor], tied_to: str | None = None
+    ) -> Tensor | None:
+        """The embeddings or the LM head with all its training merged in, if that changes them.
+
+        `base` reads the base model's, of which an LM head may be `tied_to` the embeddings.
+        """
+        own = {name.removeprefix(f"{module}."): name for name in self._weights}
+        own = {kind: name for kind, name in own.items() if kind != name}
+        rows_name = own.get(_TRAINED_ROWS)
+        if tied_to and not own and f"{tied_to}.{_TRAINED_ROWS}" in self._weights:
+            rows_name = f"{tied_to}.{_TRAINED_ROWS}"
+        # LoRA alone, on an LM head that is not tied, is left to `take`.
+        if not (rows_name or own.keys() - (() if tied_to else ("lora_A.weight", "lora_B.weight"))):
+            return None
+        self._merged.add(module)
+        self._unread -= {
+            own.get(kind) for kind in (*_WHOLE, "original_module.weight", _TRAINED_ROWS)
+        }
+        whole = next(filter(None, map(own.get, _WHOLE)), None)
+        table = self._read(whole, -1, width) if whole else base()
+        if rows_name:
+            indexes = self._trained_tokens(rows_name, len(table))
+            rows = self._read(rows_name, len(indexes), width).float()
+            table = table.to(torch.float32, copy=True).index_copy_(0, indexes, rows)
+        if "lora_A.weight" in own:
+            down, up = self._pair([f"{module}.lora_{x}.weight" for x in "AB"], len(table), width)
+            return table.float().addmm(up, down)
+        if "lora_embedding_A" in own:
+            down, up = self._pair([f"{module}.lora_embedding_{x}" for x in "AB"], width, len(table))
+            return table.float().addmm(down.T, up.T)
+        # Trainers often save a table that they have not trained.
+        return None if whole and not rows_name and _is_equal(table, base()) else table
+
+    def _trained_tokens(self, name: str, vocabulary: int) -> Tensor:
+        stated = self._config.get("trainable_token_indices") or []
+        if isinstance(stated, dict):  # by module. A tied head has those of the embeddings.
+            own = (ids for module, ids in stated.items() if f"{module}.{_TRAINED_ROWS}" in name)
+            stated = next(own, next(iter(stated.values())))
+        if not all(isinstance(token, int) and 0 <= token < vocabulary for token in stated):
+            raise self._error("its trainable_token_indices are not all in its vocabulary")
+        return torch.tensor(stated, dtype=torch.int64)
+
+    def _read(self, name: str, *shape: int) -> Tensor:
+        try:
+            return self._weights.read(name, *shape)
+        except LoadError as error:
+            raise self._error(f"{error}; is it for another model?") from error
+
+    def _pair(self, names: list[str], outputs: int, inputs: int) -> tuple[Tensor, Tensor]:
         self._unread -= set(names)
         stored = self._weights.stored_name(names[0]).removeprefix(_PREFIX).rpartition(".lora_")[0]
         rank = self._setting_for(stored, "rank_pattern", "r")
         alpha = self._setting_for(stored, "alpha_pattern", "lora_alpha")
-        try:
-            down = self._weights.read(names[0], rank, inputs)
-            up = self._weights.read(names[1], outputs, rank)
-        except LoadError as error:
-            raise self._error(f"{error}; is it for another model?") from error
+        down, up = self._read(names[0], rank, inputs), self._read(names[1], outputs, rank)
         scale = alpha / (rank**0.5 if self._config.get("use_rslora") else rank)
         return down.float(), up.float() * scale
 
@@ -75,8 +137,8 @@ class Adapter:
         if self._unread:
             name = self._weights.stored_name(min(self._unread))
             raise self._error(
-                f"it has the tensor {name}, but only the projections of this decoder's "
-                "attention and dense networks can be adapted"
+                f"it has the tensor {name}, but only this decoder's embeddings, its LM head and "
+                "the projections of its attention and dense networks can be adapted"
             )
 
     def _setting_for(self, module: str, pattern_key: str, default_key: str) -> Any:
@@ -84,6 +146,11 @@ class Adapter:
             if re.fullmatch(rf"(.*\.)?({pattern})", module):
                 return value
         return self._config.get(default_key, 8)
+
+
+def _is_equal(table: Tensor, base: Tensor) -> bool:
+    pairs = zip(table.split(4096), base.split(4096), strict=True)  # so that no copy is large
+    return table.shape == base.shape and all(a.float().equal(b.float()) for a, b in pairs)
 
 
 def adapter_folder(name: str, source: str, check_cancelled: CancelCheck) -> Path:

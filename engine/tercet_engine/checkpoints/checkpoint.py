@@ -2,13 +2,13 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tercet_engine.checkpoints.gguf.selection import has_only_gguf
 from tercet_engine.checkpoints.hub import ADAPTER_CONFIG, VOCABULARIES, Repository, files_in
-from tercet_engine.checkpoints.text_files import read_json
+from tercet_engine.checkpoints.text_files import config_files, read_json
 from tercet_engine.types.errors import CancelCheck, LoadError, as_load_error
 from tercet_engine.types.options import EngineOptions
 
@@ -40,6 +40,9 @@ class OnlyGgufError(LoadError):
 
 class Checkpoint:
     """A model's configs and tokenizer, on disk. Its weights are fetched only when asked for."""
+
+    first_messages: Sequence[Mapping[str, str]] = ()
+    """What begins each chat. Only Ollama's models have any."""
 
     def __init__(
         self,
@@ -101,6 +104,9 @@ class Checkpoint:
         self._check_saved_once(name, files)
         return [*map(self._fetch, files)]
 
+    def config_files(self) -> list[Path]:
+        return config_files(self.folder)
+
     def has_weights_on_disk(self) -> bool:
         files = [*self.folder.glob("model*.safetensors")]
         return len(files) >= max(len(_shards_in(self.folder / f"{_SAFETENSORS}.index.json")), 1)
@@ -110,6 +116,16 @@ class Checkpoint:
         from tercet_engine.checkpoints.weights.safetensors import Weights  # it imports torch
 
         return Weights(self.weight_files(), self.check_cancelled)
+
+    def module_weights(self, folder: str) -> "Weights":
+        """Those of a sentence-transformers module."""
+        from tercet_engine.checkpoints.weights.safetensors import Weights
+
+        return Weights(self.weight_files(folder))
+
+    def tokenizer(self) -> tuple[Path, Mapping[str, Any]]:
+        """The arguments of `Tokenizer`."""
+        return self.folder, {}
 
     def _indexed(self, name: str, prefix: str) -> list[str]:
         """The shards that this file's index lists, if it has one."""

@@ -57,6 +57,8 @@ class _Settings(BaseModel):
     bad_words_ids: list[_TokenIds] = []
     sequence_bias: list[tuple[_TokenIds, Annotated[float, Field(le=1e6)]]] = []
     no_repeat_ngram_size: NonNegativeInt = 0
+    default_seed: int | None = None
+    """Only Ollama's models have one."""
 
     def token_rules(self, end_tokens: list[Any]) -> TokenRules | None:
         biases = {tuple(sequence): max(bias, BANNED) for sequence, bias in self.sequence_bias}
@@ -84,7 +86,11 @@ class ModelDefaults:
     def fill(self, sampling: Sampling) -> Sampling:
         """A request's settings, with the model's for those that it leaves unset."""
         own = self.sampling
-        unset = {name: getattr(own, name) for name in _SAMPLERS if getattr(sampling, name) is None}
+        unset = {
+            name: getattr(own, name)
+            for name in (*_SAMPLERS, "seed")
+            if getattr(sampling, name) is None
+        }
         if sampling.min_tokens is None and own.min_tokens:
             most = own.min_tokens if sampling.max_tokens is None else sampling.max_tokens
             unset["min_tokens"] = min(own.min_tokens, most)
@@ -117,7 +123,10 @@ def model_defaults(generation_config: Mapping[str, Any]) -> ModelDefaults:
     ends = given.get("eos_token_id")
     return ModelDefaults(
         sampling=Sampling(
-            **samplers, min_tokens=settings.min_new_tokens, stop=settings.stop_strings
+            **samplers,
+            seed=settings.default_seed,
+            min_tokens=settings.min_new_tokens,
+            stop=settings.stop_strings,
         ),
         max_new_tokens=settings.max_new_tokens,
         max_length=None if settings.max_length == _UNSET_MAX_LENGTH else settings.max_length,

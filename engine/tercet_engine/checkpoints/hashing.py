@@ -19,7 +19,12 @@ _SAME_REPLIES = {
     *("threads", "overlap", "step_tokens", "max_running", "max_waiting", "step_timeout"),
     *("kv_cache_tokens", "cache_dir", "cache_bytes", "kv_disk_bytes", "speculate", "draft_model"),
     *("device", "tp", "isolate", "ray", "exact"),
-    *("revision", "allow_pickle", "lora"),  # the files that these choose are hashed instead
+    *(
+        "revision",
+        "allow_pickle",
+        "lora",
+        "mmproj",
+    ),  # the files that these choose are hashed instead
 }
 
 
@@ -49,7 +54,7 @@ def hash_model(
 def _checkpoint(source: str, options: EngineOptions, check: CancelCheck) -> list[str]:
     checkpoint = open_checkpoint(source, options, check)
     if not isinstance(checkpoint, Checkpoint):
-        return _hash_files(checkpoint.weight_files())
+        return _hash_files(checkpoint.config_files())
     if not Path(source).expanduser().exists():
         return [checkpoint.folder.name]  # its commit on the Hub
     weights = [] if options.random_weights else checkpoint.weight_files()

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 ADAPTER_CONFIG = "adapter_config.json"
-VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
 # Files that a model may lack, and that change its replies if it has them.
 _DECISIVE = (
     *("generation_config.json", "hf_quant_config.json", "*processor_config.json"),

@@ -1,11 +1,12 @@
 """Loads a checkpoint into transformers' own modules, with no remote code."""
 
+from contextlib import ExitStack
 from itertools import chain
 from typing import Any
 
 from tercet_engine.checkpoints.checkpoint import Checkpoint
+from tercet_engine.checkpoints.sources import AnyCheckpoint
 from tercet_engine.checkpoints.text_files import in_plain_utf8
-from tercet_engine.checkpoints.weights.safetensors import Weights
 from tercet_engine.checkpoints.weights.unread import is_harmless, spare_heads
 from tercet_engine.types.errors import LoadError
 from tercet_kernels.interface import Backend
@@ -13,7 +14,7 @@ from tercet_kernels.interface import Backend
 
 def load_pretrained(
     auto_class: str,
-    checkpoint: Checkpoint,
+    checkpoint: AnyCheckpoint,
     backend: Backend,
     *,
     headless: bool = False,
@@ -22,7 +23,7 @@ def load_pretrained(
     """A `headless` model is run only for its hidden states."""
     import transformers
 
-    Weights(files := checkpoint.weight_files())  # for an error that names a damaged file
+    weights = checkpoint.weights({})  # for an error that names a damaged file
     # A progress bar for a read from the disk would only break up the log.
     hook = transformers.logging.set_tqdm_hook(
         lambda bar, args, named: bar(*args, **named | {"disable": True})
@@ -30,12 +31,18 @@ def load_pretrained(
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # its load report would repeat our error
     try:
-        with in_plain_utf8(checkpoint.folder) as folder:
-            model, report = getattr(transformers, auto_class).from_pretrained(
+        with ExitStack() as stack:
+            source, folder = getattr(transformers, auto_class), None
+            if isinstance(checkpoint, Checkpoint):
+                folder = stack.enter_context(in_plain_utf8(checkpoint.folder))
+                options["use_safetensors"] = checkpoint.weight_files()[0].suffix == ".safetensors"
+            else:  # an auto class needs a folder
+                source = source._model_mapping[type(options["config"])]
+                options["state_dict"] = {n: weights.get(n).to(backend.dtype) for n in weights}
+            model, report = source.from_pretrained(
                 folder,
                 dtype=backend.dtype,
                 trust_remote_code=False,
-                use_safetensors=files[0].suffix == ".safetensors",
                 weights_only=True,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,

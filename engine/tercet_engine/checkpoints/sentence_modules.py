@@ -1,9 +1,8 @@
 """Reads the settings of a sentence-transformers checkpoint, and refuses those that we lack."""
 
 from collections.abc import Mapping
-from typing import Any, TypeGuard
+from typing import Any
 
-from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.saved_prompts import SavedPrompts
 from tercet_engine.checkpoints.sources import AnyCheckpoint
 from tercet_engine.types.errors import LoadError
@@ -37,7 +36,7 @@ _TEMPLATE_LIMITS = "max_length", "truncation", "padding", "restore_suffix"
 class SentenceConfig:
     """A classifier that has none of these files gets the defaults."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: AnyCheckpoint) -> None:
         self.model = checkpoint.read(MODEL_CONFIG)
         self.modules = checkpoint.read("modules.json", list)
         self.task = _transformer_task([*map(kind_of, self.modules)], checkpoint)
@@ -51,20 +50,18 @@ class SentenceConfig:
         """Whether a prompt's tokens are pooled with the text's."""
 
 
-def is_encoder(checkpoint: AnyCheckpoint) -> TypeGuard[Checkpoint]:
+def is_encoder(checkpoint: AnyCheckpoint) -> bool:
     """Whether it computes each input in one pass, and generates nothing."""
-    if not isinstance(checkpoint, Checkpoint):
-        return False
     return checkpoint.has_modules or _is_classifier(checkpoint)
 
 
-def _is_classifier(checkpoint: Checkpoint) -> bool:
+def _is_classifier(checkpoint: AnyCheckpoint) -> bool:
     stated = checkpoint.config.get("architectures")
     names = stated if isinstance(stated, list) else [stated]
     return any(str(name).endswith("ForSequenceClassification") for name in names)
 
 
-def _transformer_task(kinds: list[str], checkpoint: Checkpoint) -> str:
+def _transformer_task(kinds: list[str], checkpoint: AnyCheckpoint) -> str:
     if kinds in ([], ["Transformer"]) and _is_classifier(checkpoint):
         return "sequence-classification"
     if kinds == ["Transformer", "LogitScore"]:
@@ -78,7 +75,7 @@ def _transformer_task(kinds: list[str], checkpoint: Checkpoint) -> str:
     )
 
 
-def _transformer_settings(checkpoint: Checkpoint, task: str, *, scores: bool) -> dict[str, Any]:
+def _transformer_settings(checkpoint: AnyCheckpoint, task: str, *, scores: bool) -> dict[str, Any]:
     """The Transformer module's config, which older releases named after the model's family."""
     names = [f"sentence_{family}_config.json" for family in _FAMILIES]
     name = next(filter(checkpoint.read, names), names[0])

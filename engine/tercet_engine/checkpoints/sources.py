@@ -1,6 +1,7 @@
-"""From a model's name to its checkpoint: a transformers one, or GGUF files."""
+"""From a model's name to its checkpoint: a transformers one, GGUF files, or Ollama's."""
 
 import logging
+from contextlib import suppress
 from functools import partial
 from hashlib import blake2b
 from pathlib import Path
@@ -8,7 +9,14 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from tercet_engine.checkpoints import hub
 from tercet_engine.checkpoints.checkpoint import Checkpoint, OnlyGgufError
-from tercet_engine.checkpoints.gguf.selection import choose, has_only_gguf, splits_of
+from tercet_engine.checkpoints.gguf.selection import (
+    GgufSource,
+    choose,
+    has_only_gguf,
+    projectors_for,
+    splits_of,
+)
+from tercet_engine.checkpoints.ollama import store as ollama
 from tercet_engine.types.errors import CancelCheck, LoadError
 from tercet_engine.types.options import EngineOptions
 
@@ -20,6 +28,7 @@ logger = logging.getLogger(__name__)
 AnyCheckpoint: TypeAlias = "Checkpoint | GgufCheckpoint"
 
 _DEFAULT_QUANTIZATION = "Q4_K_M"  # on the Hub, as in llama.cpp
+_NO_PROJECTOR = "none"
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 
@@ -37,21 +46,19 @@ def open_checkpoint(model: str, options: EngineOptions, check: CancelCheck) -> A
 
 
 def _open(model: str, options: EngineOptions, check: CancelCheck) -> AnyCheckpoint:
-    source, tag = _split_tag(model)
-    path = Path(source).expanduser()
-    # The cached list of a repository's files spares a call to the Hub.
-    known_files = [] if path.exists() else hub.cached_listing(source, options.revision)
-    if not (tag or path.is_file() or has_only_gguf(known_files)):
-        may_be_hub_id = source.count("/") == 1
-        if source.lower().endswith(".gguf") and not path.exists() and not may_be_hub_id:
-            raise LoadError(f"there is no file {source}")
-        try:
-            return Checkpoint(model, options, check)
-        except OnlyGgufError:
-            pass
+    if (source := _in_ollama(model, options)) is None:
+        with suppress(OnlyGgufError):
+            if not _names_gguf(model, options):
+                return _transformers_checkpoint(model, options, check)
+        source = _gguf_source(model, options, check)
     from tercet_engine.checkpoints.gguf.checkpoint import GgufCheckpoint
 
-    return GgufCheckpoint(_gguf_files(source, tag, options.revision, check), check)
+    return GgufCheckpoint(source, check)
+
+
+def is_local(model: str) -> bool:
+    """Whether it is a file or a folder, or is in Ollama's store."""
+    return Path(absolute_name(model)).is_absolute() or bool(ollama.find_manifest(model))
 
 
 def absolute_name(model: str) -> str:
@@ -80,20 +87,97 @@ def _split_tag(model: str) -> tuple[str, str | None]:
     return (source, tag) if is_tagged else (model, None)
 
 
-def _gguf_files(
-    source: str, tag: str | None, revision: str | None, check: CancelCheck
-) -> list[Path]:
+def _transformers_checkpoint(model: str, options: EngineOptions, check: CancelCheck) -> Checkpoint:
+    checkpoint = Checkpoint(model, options, check)
+    if options.mmproj:
+        raise LoadError(f"--mmproj is for a model in GGUF, and {model} is not one")
+    return checkpoint
+
+
+def _names_gguf(model: str, options: EngineOptions) -> bool:
+    source, tag = _split_tag(model)
+    if (path := Path(source).expanduser()).exists():
+        return bool(tag) or path.is_file()
+    if source.lower().endswith(".gguf") and source.count("/") != 1:  # with one, it may be an id
+        raise LoadError(f"there is no file {source}")
+    # The cached list of a repository's files spares a call to the Hub.
+    return bool(tag) or has_only_gguf(hub.cached_listing(source, options.revision))
+
+
+def _in_ollama(model: str, options: EngineOptions) -> GgufSource | None:
+    source, tag = _split_tag(model)
+    if Path(source).expanduser().exists() and (not tag or "/" in source):
+        return None
+    if not (manifest := ollama.find_manifest(model)):
+        is_ollamas = source.startswith(("hf.co/", "huggingface.co/")) or (tag and "/" not in source)
+        if is_ollamas and not (Path(source).exists() or source.lower().endswith(".gguf")):
+            raise ollama.not_found(model)
+        return None
+    if options.revision:
+        raise LoadError(f"--revision is for a model on the Hub, and {model} is Ollama's")
+    weights, projector, modelfile = ollama.read_model(model, manifest)
+    if options.mmproj:
+        projector = _named_projector(options.mmproj, weights.parent)
+    return GgufSource([weights], projector, bool(options.mmproj), modelfile)
+
+
+def _gguf_source(model: str, options: EngineOptions, check: CancelCheck) -> GgufSource:
+    (source, tag), named = _split_tag(model), options.mmproj
     if not (path := Path(source).expanduser()).exists():
-        from_listing = partial(choose, source, tag=tag, default=_DEFAULT_QUANTIZATION)
-        return hub.fetch_chosen(source, revision, from_listing, check)
-    if revision:
+        return _on_the_hub(source, tag, options, check)
+    if options.revision:
         raise LoadError(f"--revision is for a model on the Hub, and {source} is on this machine")
-    if path.is_dir():
-        paths = [path / name for name in choose(source, hub.files_in(path), tag)]
-    elif tag:
+    if tag and not path.is_dir():
         raise LoadError(f"{source} is one file, so :{tag} has nothing to choose from")
+    if path.is_dir():
+        folder, files = path, hub.files_in(path)
+        names = choose(source, files, tag)
     else:
-        paths = [path.with_name(name) for name in splits_of(path.name)]
-    if missing := [each for each in paths if not each.is_file()]:
-        raise LoadError(f"the split {missing[0]} is missing")
-    return paths
+        folder, names = path.parent, splits_of(path.name)
+        files = [each.name for each in folder.glob("*")]
+    if missing := [name for name in names if not (folder / name).is_file()]:
+        raise LoadError(f"the split {folder / missing[0]} is missing")
+    found = None if named else _only_projector(names[0], files)
+    projector = _named_projector(named, folder) if named else folder / found if found else None
+    return GgufSource([folder / name for name in names], projector, bool(named))
+
+
+def _on_the_hub(
+    name: str, tag: str | None, options: EngineOptions, check: CancelCheck
+) -> GgufSource:
+    fetch, named = partial(hub.fetch_chosen, name, options.revision), options.mmproj
+    paths = fetch(partial(choose, name, tag=tag, default=_DEFAULT_QUANTIZATION), check)
+    if named and (named == _NO_PROJECTOR or Path(named).expanduser().exists()):
+        return GgufSource(paths, _named_projector(named, Path()), names_projector=True)
+    if named:
+        return GgufSource(paths, fetch(partial(_exact_file, name, named), check)[0], True)
+    folder = hub.cached_folder(name, options.revision) or paths[0].parent
+    files = hub.cached_listing(name, options.revision) or hub.files_in(folder)
+    if found := _only_projector(paths[0].relative_to(folder).as_posix(), files):
+        try:
+            return GgufSource(paths, fetch(lambda _: [found], check)[0])
+        except hub.UnreachableError as error:
+            logger.warning("this model will take no images: %s", error)
+    return GgufSource(paths)
+
+
+def _exact_file(repository: str, name: str, files: list[str]) -> list[str]:
+    if name not in files:
+        raise LoadError(f"--mmproj is {name}, which is neither a file nor in {repository}")
+    return [name]
+
+
+def _only_projector(model: str, files: list[str]) -> str | None:
+    if len(found := projectors_for(model, files)) > 1:
+        logger.warning("this model will take no images: choose --mmproj from %s", ", ".join(found))
+    return found[0] if len(found) == 1 else None
+
+
+def _named_projector(name: str, folder: Path) -> Path | None:
+    """A path, or the name of a file beside the model."""
+    if name == _NO_PROJECTOR:
+        return None
+    for path in Path(name).expanduser(), folder / name:
+        if path.is_file():
+            return path
+    raise LoadError(f"--mmproj is {name}, and there is no such file")

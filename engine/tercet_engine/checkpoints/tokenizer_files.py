@@ -13,6 +13,8 @@ from tokenizers import pre_tokenizers
 
 from tercet_engine.checkpoints.configs import read_config
 from tercet_engine.checkpoints.gguf.tokenizer import TEKKEN_SPLIT
+from tercet_engine.checkpoints.hub import VOCABULARIES
+from tercet_engine.checkpoints.tekken import load_tekken
 from tercet_engine.checkpoints.text_files import in_plain_utf8, read_json
 
 _LLAMA_2_NORMALIZER = r"Sequence\(normalizers=\[Prepend\([^,]*\), Replace\([^,]*,[^,]*\)\]\)"
@@ -35,6 +37,8 @@ def load_tokenizer(folder: Path) -> Any:
 
 
 def _load(folder: Path, stated: Mapping[str, Any]) -> Any:
+    if [name for name in VOCABULARIES if (folder / name).is_file()] == ["tekken.json"]:
+        return load_tekken(folder)
     settings = read_json(folder / "tokenizer_config.json")
     # With this keyword, transformers never turns to mistral-common, which has no chat template.
     options = {"fix_mistral_regex": bool(settings.get("fix_mistral_regex"))}

@@ -21,6 +21,7 @@ MODULES = {
     "PreTrainedModel._can_set_attn_implementation": "modeling_utils",
     "PreTrainedModel._from_config": "modeling_utils",
     "get_vision_interpolation_indices_and_weights": "vision_utils",
+    "convert_tekken_tokenizer": "integrations.mistral.tokenizer",
     "get_vision_position_ids": "vision_utils",
     # The image processors that work with PIL, and so need no torchvision.
     "Gemma3ImageProcessorPil": "models.gemma3.image_processing_pil_gemma3",

@@ -13,9 +13,7 @@ from contextlib import contextmanager, suppress
 import numpy as np
 import tokenizers
 
-from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.sources import AnyCheckpoint, absolute_name
-from tercet_engine.checkpoints.text_files import config_files
 from tercet_engine.disk_cache import architectures, cache_keys
 from tercet_engine.disk_cache.cache_folder import OVERHEAD, model_folder
 from tercet_engine.inputs.tokenizer import Tokenizer, TokenizerData
@@ -82,12 +80,9 @@ def _name(model: str) -> str:
 
 def _key(checkpoint: AnyCheckpoint, options: EngineOptions) -> bytes | None:
     """None if a file cannot be read. The model may not need it."""
-    if isinstance(checkpoint, Checkpoint):
-        files = config_files(checkpoint.folder)
-    else:
-        files = checkpoint.weight_files()
     with suppress(OSError):
-        return cache_keys.digest(cache_keys.of_files(files), checkpoint.config, options.tp).encode()
+        files = cache_keys.of_files(checkpoint.config_files())
+        return cache_keys.digest(files, checkpoint.config, options.tp).encode()
     return None
 
 

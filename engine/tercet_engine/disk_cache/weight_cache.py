@@ -6,7 +6,6 @@ from functools import cached_property
 import torch
 
 from tercet_engine.checkpoints.adapters import Adapter
-from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.sources import AnyCheckpoint
 from tercet_engine.disk_cache.cache_folder import model_folder
 from tercet_engine.disk_cache.cache_keys import digest, of_code, of_files
@@ -42,7 +41,7 @@ class _DiskCache:
         if isinstance(arch := self._spec.architecture, Architecture):
             kernels.append(self._spec.context > arch.short_context)  # which LongRoPE factors
         names = "preprocessor_config.json", "processor_config.json"
-        images = isinstance(checkpoint, Checkpoint) and [*map(checkpoint.read, names)]
+        images = [*map(checkpoint.read, names)]
         files = (*(of_files(adapter.files) for adapter in adapters), None)
         return tuple(digest(self._key, kernels, images, each) for each in files)
 

@@ -225,9 +225,10 @@ class InputProcessor(TextInputs):
         check_ids(sampling.logit_bias, self.vocabulary, "logit_bias")
         check_ids(sampling.stop_token_ids, self.vocabulary, "stop_token_ids")
         check_ids(sampling.resume_token_ids, self.vocabulary, "resume_token_ids")
+        sampling = self.defaults.fill(sampling)
         biases, seed = sampling.logit_bias.items(), sampling.seed
         return replace(
-            self.defaults.fill(sampling),
+            sampling,
             logit_bias={token: max(-_MAX_BIAS, min(bias, _MAX_BIAS)) for token, bias in biases},
             stop_token_ids=tuple(set(sampling.stop_token_ids)),
             resume_token_ids=tuple(sampling.resume_token_ids),

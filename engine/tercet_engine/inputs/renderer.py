@@ -1,10 +1,10 @@
 """Turns a chat into the text of its prompt, in the model's own format."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from tercet_engine.formats.chat import Chat
+from tercet_engine.formats.chat import Chat, Message
 from tercet_engine.formats.selection import choose_chat_format
 from tercet_engine.inputs.escaping import ChatEscaper, TokenEscaper
 from tercet_engine.inputs.template import ChatTemplate
@@ -14,7 +14,10 @@ from tercet_engine.types.options import SpecialTokens
 
 
 class PromptRenderer:
-    """`override` and `image_markers` are as for `ChatTemplate`. The rest are the flags' values."""
+    """`override` and `image_markers` are as for `ChatTemplate`.
+
+    `first_messages` are the model's own, which begin each chat. The rest are the flags' values.
+    """
 
     def __init__(
         self,
@@ -24,7 +27,9 @@ class PromptRenderer:
         *,
         chat_format: str = "auto",
         special_tokens: SpecialTokens = "auto",
+        first_messages: Sequence[Message] = (),
     ) -> None:
+        self._first_messages = first_messages
         self.template = template = ChatTemplate(tokenizer, override, image_markers)
         sources = template.source + template.tool_source
         self.format = choose_chat_format(
@@ -51,6 +56,8 @@ class PromptRenderer:
             raise InvalidRequestError(
                 "messages has an image, but this model takes none", "messages"
             )
+        if self._first_messages:
+            chat = replace(chat, messages=_joined(self._first_messages, chat.messages))
         try:
             return self._render(chat, constrained=constrained, describes_tools=False)
         except InvalidRequestError:
@@ -76,3 +83,10 @@ class PromptRenderer:
             raise InvalidRequestError(
                 f"a message or a tool call is malformed: {one_line(error)}", "messages"
             ) from error
+
+
+def _joined(first: Sequence[Message], messages: Sequence[Message]) -> list[Message]:
+    """A chat's own system prompt replaces the model's."""
+    if isinstance(messages[0], Mapping) and messages[0].get("role") in ("system", "developer"):
+        return [messages[0], *(each for each in first if each["role"] != "system"), *messages[1:]]
+    return [*first, *messages]

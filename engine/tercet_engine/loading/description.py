@@ -20,7 +20,9 @@ from tercet_engine.vision.towers import find_tower
 def describe(checkpoint: AnyCheckpoint, tp: int) -> ModelDescription:
     if not isinstance(checkpoint, Checkpoint):
         ours = _gguf_architecture(checkpoint.config, tp)
-        return ModelDescription(ours, Tokenizer(*checkpoint.tokenizer()))
+        return ModelDescription(
+            ours, Tokenizer(*checkpoint.tokenizer()), None, find_tower(checkpoint)
+        )
     check_generator(config := checkpoint.config)
     tower = find_tower(checkpoint)
     with as_load_error("config.json is not valid"):

@@ -13,8 +13,8 @@ from tercet_engine.checkpoints.sentence_modules import (
     check_config,
     kind_of,
 )
+from tercet_engine.checkpoints.sources import AnyCheckpoint
 from tercet_engine.checkpoints.text_files import read_json
-from tercet_engine.checkpoints.weights.safetensors import Weights
 from tercet_engine.models.embedders.pooling import POOLINGS
 from tercet_engine.models.heads import Dense, Head, HeadLayer, LayerNorm, Modules, Normalize
 from tercet_engine.types.errors import LoadError
@@ -50,7 +50,7 @@ _LOGIT_SCORE = {"true_token_id": ..., "false_token_id": ..., "module_input_name"
 _LAYER_NORM = {"dimension": ...}
 
 
-def load_modules(checkpoint: Checkpoint, device: torch.device) -> Modules:
+def load_modules(checkpoint: AnyCheckpoint, device: torch.device) -> Modules:
     """Raises `LoadError` for an unsupported module, before the transformer is downloaded."""
     saved = SentenceConfig(checkpoint)
     task, listed, model = saved.task, saved.modules, saved.model
@@ -94,7 +94,7 @@ def _check_score_activation(model: Mapping[str, Any], config: Mapping[str, Any])
         raise LoadError(f"a reranker whose activation_fn is {stated} is not supported")
 
 
-def _logit_tokens(checkpoint: Checkpoint, module: Mapping[str, Any]) -> list[int]:
+def _logit_tokens(checkpoint: AnyCheckpoint, module: Mapping[str, Any]) -> list[int]:
     config = checkpoint.read(name := f"{module['path']}/config.json")
     check_config(name, config, _LOGIT_SCORE)
     true, false = config.get("true_token_id"), config.get("false_token_id")
@@ -105,7 +105,7 @@ def _logit_tokens(checkpoint: Checkpoint, module: Mapping[str, Any]) -> list[int
     return tokens
 
 
-def _head(checkpoint: Checkpoint, saved: SentenceConfig, device: torch.device) -> Head:
+def _head(checkpoint: AnyCheckpoint, saved: SentenceConfig, device: torch.device) -> Head:
     listed = saved.modules
     pooling = checkpoint.read(name := f"{listed[1]['path']}/config.json")
     check_config(name, pooling, _POOLING)
@@ -120,22 +120,24 @@ def _head(checkpoint: Checkpoint, saved: SentenceConfig, device: torch.device) -
         elif kind == "LayerNorm":
             layers.append(_layer_norm(checkpoint, folder))
         elif kind == "Normalize":
-            if folder:  # older releases saved no config for it
+            if folder and isinstance(
+                checkpoint, Checkpoint
+            ):  # older releases saved no config for it
                 name = f"{folder}/config.json"
                 check_config(name, read_json(checkpoint.folder / name), _NORMALIZE)
             layers.append(Normalize())
     return Head(_modes(pooling), layers)
 
 
-def _layer_norm(checkpoint: Checkpoint, folder: str) -> LayerNorm:
+def _layer_norm(checkpoint: AnyCheckpoint, folder: str) -> LayerNorm:
     check_config(name := f"{folder}/config.json", checkpoint.read(name), _LAYER_NORM)
-    weights = Weights(checkpoint.weight_files(folder))
+    weights = checkpoint.module_weights(folder)
     weight = weights.read("norm.weight", -1)
     return LayerNorm(weight, weights.read("norm.bias", len(weight)), 1e-5)
 
 
 def _dense(
-    checkpoint: Checkpoint, folder: str, device: torch.device, *, gives_score: bool
+    checkpoint: AnyCheckpoint, folder: str, device: torch.device, *, gives_score: bool
 ) -> Dense:
     config = checkpoint.read(name := f"{folder}/config.json")
     check_config(name, config, _DENSE | ({"module_output_name": ["scores"]} if gives_score else {}))
@@ -143,7 +145,7 @@ def _dense(
     activation = activation_path.rpartition(".")[2]
     if activation not in _ACTIVATIONS or not activation_path.startswith("torch."):
         raise LoadError(f"the activation {activation_path} in {folder} is not supported")
-    weights = Weights(checkpoint.weight_files(folder))
+    weights = checkpoint.module_weights(folder)
     outputs, inputs = config["out_features"], config["in_features"]
     weight = weights.read("linear.weight", outputs, inputs).to(device)
     bias = weights.read("linear.bias", outputs).to(device) if config.get("bias", True) else None

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.sentence_modules import SentenceConfig
+from tercet_engine.checkpoints.sources import AnyCheckpoint
 from tercet_engine.checkpoints.weights.safetensors import Weights
 from tercet_engine.loading.backends import choose_max_running, for_transformers, open_backend
 from tercet_engine.loading.encoder_modules import load_modules
@@ -35,7 +35,7 @@ class EncoderWeights:
 
     block_salts: tuple[str, ...] = ()
 
-    def __init__(self, checkpoint: Checkpoint, spec: LoadSpec, placement: Placement) -> None:
+    def __init__(self, checkpoint: AnyCheckpoint, spec: LoadSpec, placement: Placement) -> None:
         from tercet_engine.checkpoints.configs import check_own_code, read_config
         from tercet_engine.models.families.encoders import find_encoder
 
@@ -94,22 +94,27 @@ class EncoderWeights:
         return self._encoder
 
 
-def encoder_bytes(checkpoint: Checkpoint, options: EngineOptions) -> int:
+def encoder_bytes(checkpoint: AnyCheckpoint, options: EngineOptions) -> int:
     """Its weights in memory, before a backend has been chosen."""
     weights = checkpoint.weights({})
     is_narrow = options.dtype == "float16" or _in_bfloat16(options, weights)
-    return _parameters(weights) * (2 if is_narrow else 4)
+    return _bytes_of(weights, 2 if is_narrow else 4)
 
 
 def _check_fit(weights: Weights, backend: Backend, spec: LoadSpec) -> int:
     """Returns the weights' bytes in memory."""
-    size = _parameters(weights) * backend.dtype.itemsize
+    size = _bytes_of(weights, backend.dtype.itemsize, is_packed=backend.name != "reference")
     Room(spec, backend.device, size, local_ranks=1).check()
     return size
 
 
-def _parameters(weights: Weights) -> int:
-    return sum(math.prod(weights.shape(name) or ()) for name in weights)
+def _bytes_of(weights: Weights, float_bytes: int, *, is_packed: bool = True) -> int:
+    """Our kernels keep quantized matrices as they are, but for BERT's tables of embeddings."""
+    total = 0.0
+    for name in weights:
+        bits = weights.quantized_bits(name) if is_packed and "_embeddings." not in name else None
+        total += math.prod(weights.shape(name) or ()) * (bits / 8 if bits else float_bytes)
+    return int(total)
 
 
 def _allows_our_kernels(options: EngineOptions) -> bool:

@@ -29,6 +29,7 @@ from tercet_engine.loading.memory.footprint import footprint_of
 from tercet_engine.loading.memory.sizing import Room, measured_room
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
 from tercet_engine.loading.step_costs import cost_model, mtp_cost_model
+from tercet_engine.models.adapter_tables import table_bytes
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.models.decoder import CausalLM, load_decoder
 from tercet_engine.models.mtp_head import find_mtp_module
@@ -73,7 +74,6 @@ def load_weights(
 ) -> LoadedWeights:
     if spec.architecture is not None:
         return _GeneratorWeights(checkpoint, spec, placement, cache)
-    assert isinstance(checkpoint, Checkpoint)
     with as_load_error("cannot set up the embedding model"):
         return EncoderWeights(checkpoint, spec, placement)
 
@@ -94,9 +94,8 @@ class _GeneratorWeights:
         self._tower = None
         self._cost_model: CostModel | None = None
         self._mtp_cost: CostModel | None = None
-        self._has_optional_head, self._head_block_bytes = False, 0
-        has_tower = spec.has_vision_tower and placement.shard.rank == 0
-        if has_tower and isinstance(checkpoint, Checkpoint):
+        self._has_optional_head, self._head_block_bytes, self._table_bytes = False, 0, 0
+        if spec.has_vision_tower and placement.shard.rank == 0:
             from tercet_engine.vision.towers import find_tower
 
             self._tower = find_tower(checkpoint)
@@ -107,6 +106,9 @@ class _GeneratorWeights:
                 self._check_fit(options)  # by the tensors' own sizes, and the memory that is left
             check, lora = checkpoint.check_cancelled, options.lora or {}
             adapters = [Adapter(name, str(source), check) for name, source in lora.items()]
+            if isinstance(arch, Architecture) and adapters:
+                self._table_bytes = table_bytes(adapters, arch, backend.dtype)
+                self._check_fit(options)
             files = [] if options.random_weights else checkpoint.weight_files()
             stamp = _stamp(files)
             if isinstance(arch, Architecture):
@@ -162,13 +164,14 @@ class _GeneratorWeights:
     def _check_fit(self, options: EngineOptions) -> None:
         arch, backend, placement = self._spec.architecture, self.backend, self._placement
         assert arch is not None
-        layout = None
+        layout, smaller = None, dict[str, int]()
         if isinstance(arch, Architecture):
             bits, compresses = options.weight_bits, backend.compresses
             whole = bare = footprint_of(arch, self._checkpoint, placement.shard)
             if arch.mtp_module:
                 bare = footprint_of(replace(arch, mtp_module=""), self._checkpoint, placement.shard)
             size = whole.weight_bytes(backend.dtype, bits, compresses=compresses)
+            smaller = {way: size - own for way, own in whole.smaller_sizes(backend.dtype).items()}
             # A step reads either the LM head or its screen.
             read = bare.weight_bytes(backend.dtype, bits, compresses=compresses)
             read -= bare.screen_bytes(bits, compresses=compresses)
@@ -183,9 +186,10 @@ class _GeneratorWeights:
                 self._head_block_bytes = layout.block_bytes - without.block_bytes
         else:
             size = arch.weight_bytes(backend.dtype)
+        size += self._table_bytes
         self._weight_bytes = size + (self._tower.weight_bytes(backend) if self._tower else 0)
         self._room = Room(self._spec, backend.device, self._weight_bytes, placement.local_ranks)
-        self._room.check(layout, beside_later_models=self._has_optional_head)
+        self._room.check(layout, smaller, beside_later_models=self._has_optional_head)
 
     def _load_ours(
         self, arch: Architecture, adapters: Sequence[Adapter], cache: WeightCache

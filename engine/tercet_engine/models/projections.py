@@ -141,6 +141,10 @@ class CheckpointLoader:
     def activations(self, values: Tensor) -> Tensor:
         return values.to(self.backend.device, self.backend.dtype)
 
+    def floats(self, source: WeightSource) -> Tensor:
+        """One module's weight, dequantized."""
+        return _floats(next(self._read_modules(source))[0])
+
     def projection(self, source: WeightSource) -> Projection:
         matmuls = self.cache.get(lambda: [*self._matmuls(source)])
         is_permuted = matmuls[0].order is not None

@@ -60,6 +60,8 @@ class CommonOptions(StrictNumbers):
 
     revision: str | None = Field(default=None, min_length=1)
     """The first model's branch, tag or commit on the Hub."""
+    mmproj: _PathOrId = Field(default=None, min_length=1)
+    """The first model's vision projector in GGUF, or `none`. By default, the one beside it."""
     allow_pickle: bool = False
     """Read `.bin` weights, if there are no others. No code in them is run."""
     random_weights: bool = False

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from hashlib import blake2b
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Self, TypeAlias
 from weakref import WeakSet
 
 import trio
@@ -52,6 +53,12 @@ class ImageEncoder(ImageInputs):
         self._kept_tiles: WeakSet[Tile] = WeakSet()  # their requests own them
         self._opening = FairLimiter(_MAX_CONCURRENT)
         self._encoding = FairLimiter(_MAX_CONCURRENT)
+
+    def with_tokenizer(self, tokenizer: Tokenizer) -> Self:
+        """For an adapter. It shares the cache and the limits."""
+        other = copy(self)
+        other._tokenizer = tokenizer
+        return other
 
     async def open(
         self, files: Sequence[bytes], optional: int, check: Callable[[int], None]

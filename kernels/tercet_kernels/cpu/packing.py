@@ -9,10 +9,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from tercet_kernels.cpu._native import PANEL, STRIP, Format, Matrix, Processor, ScaleType
+from tercet_kernels.cpu._native import (
+    MAX_GRID_ENTRIES,
+    PANEL,
+    STRIP,
+    Format,
+    Matrix,
+    Processor,
+    ScaleType,
+)
 from tercet_kernels.cpu.memory import Arena
 from tercet_kernels.interface import Weight
-from tercet_kernels.quantized import Quantized
+from tercet_kernels.quantized import GRID_WIDTHS, Quantized
 
 
 class PackedMatrix(Matrix):
@@ -53,6 +61,8 @@ def pack(
                 whole[own] = each
     format = chunk.format if isinstance(chunk, Quantized) else _name_of(dtype)
     inputs, codebooks = chunk.shape[1], None
+    if isinstance(chunk, Quantized) and chunk.grid:
+        codebooks = _grid_codebook(chunk)
     has_codebooks = format == "fp8" or (format == "bfloat16" and compresses)
     if has_codebooks and (written := processor.compress(Format[format], inputs, words.numpy())):
         codebooks = torch.frombuffer(written, dtype=torch.int32)
@@ -70,6 +80,17 @@ def _words(weight: Weight, dtype: torch.dtype) -> Tensor:
     return (functional.pad(weight, (0, 1)) if has_half_word else weight).view(torch.int32)
 
 
+def _grid_codebook(weight: Quantized) -> Tensor:
+    """The grid as `src/grids.h` reads it."""
+    pairs, codes = weight.grid_levels().flatten(0, 1).unique(dim=0, return_inverse=True)
+    levels = functional.pad(pairs.T, (0, 8 - len(pairs))).flatten().add(64).byte()
+    quads = codes.view(-1, GRID_WIDTHS[weight.format] // 4, 4)
+    entries = (quads << 4 * torch.arange(quads.shape[1])[:, None]).sum(1, dtype=torch.uint8)
+    # Any index then has an entry.
+    padding = entries.new_zeros(MAX_GRID_ENTRIES - len(entries), 4)
+    return torch.cat([levels, entries.flatten(), padding.flatten()]).view(torch.int32)
+
+
 def _scales(weight: Weight) -> list[Tensor | None]:
     def by_panel(values: Tensor) -> Tensor:
         # PyTorch cannot pad every float8 type.
@@ -77,7 +98,7 @@ def _scales(weight: Weight) -> list[Tensor | None]:
         return _by_panel(raw).view(values.dtype)
 
     if not isinstance(weight, Quantized):
-        return [None] * 5
+        return [None] * 6
     return [None if each is None else by_panel(each) for each in weight.scale_tensors]
 
 

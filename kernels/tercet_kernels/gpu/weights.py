@@ -1,7 +1,7 @@
 """Weights as the kernels take them, and their dequantization in registers.
 
-A quantized weight keeps the codes and scales of `Quantized`. Only the fifth and sixth bits move to
-a tensor of their own, so that every group's codes are four or eight aligned words.
+A quantized weight keeps the codes and scales of `Quantized`. Only a second plane of bits moves to
+a tensor of its own, so that the first is two, four or eight aligned words.
 """
 
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from torch import Tensor
 from tercet_kernels import quantized
 from tercet_kernels.gpu.floats import biased, from_e2m1, from_e4m3
 from tercet_kernels.interface import Weight
-from tercet_kernels.quantized import IQ4_LEVELS, Quantized
+from tercet_kernels.quantized import IQ4_LEVELS, LEVELS, Quantized
 
 GROUP = tl.constexpr(quantized.GROUP)
 FP8_GROUP = tl.constexpr(quantized.FP8_GROUP)
@@ -37,11 +37,14 @@ class Matrix(NamedTuple):
     mins: Tensor | None
     super_scales: Tensor | None
     super_mins: Tensor | None
+    levels: Tensor | None  # its grid, or the levels of `iq2_s`
     bias: Tensor | None
     outputs: int
     inputs: int
     FORMAT: Any  # as in `Quantized`, or "floats"
     SCALE_TYPE: Any  # what the scales' bytes stand for, if Triton may lack that type
+    BITS: Any
+    HAS_HALF_GROUPS: Any  # whether a scale is for 16 inputs
 
     @property
     def count(self) -> int:  # type: ignore[override]
@@ -52,19 +55,26 @@ def upload(weight: Weight, bias: Tensor | None, count: int, device: torch.device
     """Floats must already be in the backend's dtype. It copies only what is not on the device."""
     sizes = weight.shape[0] // count, weight.shape[1]
     if not isinstance(weight, Quantized):
-        tensors: list[Tensor | None] = [weight, *[None] * 6]
-        kinds = "floats", ""
+        tensors: list[Tensor | None] = [weight, *[None] * 7]
+        kinds = "floats", "", 0, False
     else:
-        codes, high_bits, (scales, *others) = weight.codes, None, weight.scale_tensors
-        if weight.bits in (5, 6):
-            codes, high_bits = codes[..., :16], codes[..., 16:].clone().view(torch.int32)
+        codes, (scales, *others, high_bits) = weight.codes, weight.scale_tensors
+        grid = weight.grid_levels() * quantized.GRID_UNIT if weight.grid else None
+        levels = torch.tensor(LEVELS["iq2_s"]) if weight.format == "iq2_s" else grid
+        others.append(levels)
+        if weight.bits in (3, 5, 6) and not weight.grid:
+            first = 8 if weight.bits == 3 else 16
+            codes, high_bits = codes[..., :first], codes[..., first:].clone().view(torch.int32)
         if weight.format != "fp8":
             codes = codes.contiguous().view(torch.int32)
-        kinds = weight.format, _BYTE_SCALES.get(weight.scales.dtype, "")
+        scale_type = (
+            "pairs" if weight.has_paired_scales else _BYTE_SCALES.get(weight.scales.dtype, "")
+        )
+        kinds = weight.format, scale_type, weight.bits, weight.group_size == 16
         if weight.format == "fp8":
             scales = quantized.scales_with_nans(weight)
         assert scales is not None
-        tensors = [codes, high_bits, scales.view(torch.uint8) if kinds[1] else scales, *others]
+        tensors = [codes, high_bits, scales.view(torch.uint8) if scale_type else scales, *others]
     placed = (None if each is None else each.to(device).contiguous() for each in (*tensors, bias))
     return Matrix._make([*placed, *sizes, *map(tl.constexpr, kinds)])
 
@@ -72,20 +82,23 @@ def upload(weight: Weight, bias: Tensor | None, count: int, device: torch.device
 @triton.jit
 def read_half(matrix, row, valid, first, HALF: tl.constexpr, GROUPS: tl.constexpr):
     """The first or the last 16 weights of each of some groups: float32 `[rows, GROUPS, 4, 4]`."""
-    FORMAT: tl.constexpr = matrix.FORMAT
     groups = tl.cdiv(matrix.inputs, GROUP)
     row, group = row[:, None, None, None], first + tl.arange(0, GROUPS)[None, :, None, None]
     at, inside = row * groups + group, valid[:, None, None, None] & (group < groups)
-    if FORMAT == "int6" or FORMAT == "nvfp4":
-        scale = _read_scale(matrix.scales + 2 * at + HALF, inside, matrix.SCALE_TYPE)
+    own = 2 * at + HALF if matrix.HAS_HALF_GROUPS else at
+    if matrix.SCALE_TYPE == "pairs":
+        scale = (tl.load(matrix.scales + at, inside, 0).to(tl.int32) >> 4 * HALF & 15) * 2.0 + 1
     else:
-        scale = _read_scale(matrix.scales + at, inside, matrix.SCALE_TYPE)
+        scale = _read_scale(matrix.scales + own, inside, matrix.SCALE_TYPE)
     superblock = row * tl.cdiv(groups, _SUPERBLOCK_GROUPS) + group // _SUPERBLOCK_GROUPS
     if matrix.super_scales is not None:
         scale *= tl.load(matrix.super_scales + superblock, inside, 0).to(tl.float32)
-    weights = _levels(matrix, at, inside, HALF) * scale
+    if matrix.levels is None or matrix.FORMAT == "iq2_s":
+        weights = _levels(matrix, at, inside, HALF) * scale
+    else:
+        weights = _levels_in_grid(matrix, at, inside, HALF) * scale
     if matrix.mins is not None:
-        low = tl.load(matrix.mins + at, inside, 0).to(tl.float32)
+        low = tl.load(matrix.mins + own, inside, 0).to(tl.float32)
         if matrix.super_mins is not None:
             low *= tl.load(matrix.super_mins + superblock, inside, 0).to(tl.float32)
         weights -= low
@@ -99,6 +112,8 @@ def _levels(matrix, at, inside, HALF: tl.constexpr):
     word, byte = tl.arange(0, 4)[None, None, :, None], tl.arange(0, 4)[None, None, None, :]
     if FORMAT == "int8":
         words, place = tl.load(matrix.codes + at * 8 + HALF * 4 + word, inside, 0), 8 * byte
+    elif matrix.BITS < 4:
+        words, place = tl.load(matrix.codes + at * 2 + HALF, inside, 0) >> 2 * word, 8 * byte
     else:
         words, place = tl.load(matrix.codes + at * 4 + word, inside, 0), 8 * byte + 4 * HALF
 
@@ -111,12 +126,14 @@ def _levels(matrix, at, inside, HALF: tl.constexpr):
         entries = tl.where((codes & 8) == 0, low, high) >> ((codes & 3) * 8)
         levels = biased(entries & 255, 0) - (2.0**23 + 128)
     else:
-        BITS: tl.constexpr = (
-            4 if FORMAT == "int4" else 5 if FORMAT == "int5" else 6 if FORMAT == "int6" else 8
-        )
+        BITS: tl.constexpr = matrix.BITS
+        MASK: tl.constexpr = 255 if BITS == 8 else 15 if BITS > 3 else 3
         # A code stays where it is in its half of the word, which saves a shift for each weight.
         shift = place % 16
-        codes = (words >> (place - shift)) & ((255 if BITS == 8 else 15) << shift)
+        codes = (words >> (place - shift)) & (MASK << shift)
+        if BITS == 3:
+            high = tl.load(matrix.high_bits + at, inside, 0) >> (4 * HALF + word) >> (place - shift)
+            codes |= (high << 2) & (4 << shift)
         if BITS == 5:
             high = tl.load(matrix.high_bits + at, inside, 0) >> word >> (place - shift)
             codes |= (high << 4) & (16 << shift)
@@ -130,9 +147,28 @@ def _levels(matrix, at, inside, HALF: tl.constexpr):
         if matrix.zeros is not None:
             zero = tl.load(matrix.zeros + at, inside, 0).to(tl.int32)
         else:
-            zero = 0 if matrix.mins is not None else 1 << (BITS - 1)
+            zero = 0 if matrix.mins is not None else 2**BITS // 2
         levels = biased(codes, shift) - biased(zero << shift, shift)
+        if FORMAT == "iq2_s":
+            levels = tl.load(matrix.levels + (codes >> shift))
+        if FORMAT == "iq3_s":
+            levels = 2 * levels + 1
     return levels
+
+
+@triton.jit
+def _levels_in_grid(matrix, at, inside, HALF: tl.constexpr):
+    quad = 4 * HALF + tl.arange(0, 4)[None, None, :, None]
+    byte = tl.arange(0, 4)[None, None, None, :]
+    QUADS: tl.constexpr = 1 if matrix.BITS == 3 else 2  # in an entry
+    words, number = matrix.codes + at * matrix.BITS, quad // QUADS
+    index = tl.load(words + (HALF if QUADS == 1 else 0), inside, 0) >> (number % 4 * 8) & 255
+    if matrix.high_bits is not None:
+        high = tl.load(matrix.high_bits + at, inside, 0).to(tl.int32)
+        index |= (high >> number & 1) << 8
+    signs = tl.load(words + (matrix.BITS - 1), inside, 0) >> (quad // 2 + quad % 2 * 4)
+    place = (index * QUADS + quad % QUADS) * 4 + byte
+    return tl.load(matrix.levels + 2 * place + (signs >> (8 * byte) & 1))
 
 
 @triton.jit

@@ -13,8 +13,8 @@ from tercet_server.cli.settings import Settings, flag_of
 from tercet_server.cli.spelling import FROM_VLLM
 
 GROUPS = {
-    "Model": "model config served_name aliases revision allow_pickle random_weights lora "
-    "chat_template chat_format special_tokens",
+    "Model": "model config served_name aliases revision mmproj allow_pickle random_weights "
+    "lora chat_template chat_format special_tokens",
     "Hardware": "backend device dtype quantize kv_cache_dtype exact threads overlap",
     "Speculative decoding": "speculate draft_model",
     "Sizes": "max_context kv_cache_tokens step_tokens max_running max_waiting default_max_tokens "

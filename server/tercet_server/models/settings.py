@@ -40,7 +40,10 @@ Names = Annotated[list[str], NoDecode, BeforeValidator(split_commas)]
 _Adapters = Annotated[Names, BeforeValidator(_from_table), AfterValidator(_check_adapters)]
 
 OF_ONE_MODEL = frozenset(
-    ["served_name", "aliases", "chat_template", "chat_format", "lora", "revision", "draft_model"]
+    [
+        *("served_name", "aliases", "chat_template", "chat_format"),
+        *("lora", "revision", "mmproj", "draft_model"),
+    ]
 )
 """Among the server's settings, these are for the first model alone."""
 

@@ -162,7 +162,9 @@ async def test_only_the_chosen_gguf_files_are_downloaded_and_only_once(hub, tmp_
     hub.commits[COMMITS["main"]] = files
     async with open_engine(MODEL + tag):
         fetched = {path.partition(COMMITS["main"] + "/")[2] for path in hub.requests}
-    assert sorted(name for name in fetched if name.endswith(".gguf")) == wanted
+    assert sorted(name for name in fetched if name.endswith(".gguf")) == sorted(
+        [*wanted, "mmproj-F16.gguf"]
+    )
     hub.requests.clear()
     async with open_engine(MODEL + tag):
         assert not hub.requests

@@ -5,7 +5,7 @@ import re
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tests.support.tiny_model import write_tiny_model
@@ -264,3 +264,21 @@ def write_adapter(folder, model, seed, **settings):
     adapted = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(model), config)
     adapted.save_pretrained(folder, save_embedding_layers=False)
     return folder
+
+
+def write_muse_glimmer(folder):
+    """transformers has its LM head only beside a vision tower."""
+    text = {**SIZES, **GROUPED, "sliding_window": 20, "post_norm_eps": 0.3, "qk_scale_factor": 2.0}
+    text |= {"output_multiplier": 0.7, "final_logit_softcapping": 4.0}
+    tower = {
+        "num_hidden_layers": 1,
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_attention_heads": 2,
+    }
+    sizes = {"out_hidden_size": 128, "projector_hidden_size": 32}
+    config = AutoConfig.for_model("muse_glimmer", text_config=text, vision_config=tower, **sizes)
+    model = write_tiny_model(folder)  # for the tokenizer
+    torch.manual_seed(0)
+    randomize(AutoModelForImageTextToText.from_config(config)).bfloat16().save_pretrained(model)
+    return model

@@ -114,7 +114,7 @@ async def test_a_server_chooses_the_adapter_by_model(tiny, lora):
     ("settings", "edit", "complaint"),
     [
         ({"use_dora": True}, {}, "use_dora"),
-        ({"modules_to_save": ["lm_head"]}, {}, "the tensor base_model.model.lm_head"),
+        ({"modules_to_save": ["input_layernorm"]}, {}, "the tensor base_model.model.model.layers"),
         ({}, {"peft_type": "IA3"}, "IA3"),
         ({}, {"r": 4}, "is it for another model"),
         ({}, {"init_lora_weights": "pissa"}, "changes the base model"),

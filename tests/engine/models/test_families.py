@@ -2,7 +2,6 @@
 
 import shutil
 from functools import partial
-from importlib.util import find_spec
 
 import pytest
 import tokenizers
@@ -14,16 +13,14 @@ from tests.engine.models.families import (
     BEYOND_LLAMA,
     FAMILIES,
     GROUPED,
-    SIZES,
     filled,
-    randomize,
     rewrite,
     write_family,
+    write_muse_glimmer,
     write_random,
 )
 from tests.engine.models.logits import BACKENDS, TOKENS, ReferenceLogits, our_logits
 from tests.helpers import complete, together
-from tests.support.tiny_model import write_tiny_model
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -148,25 +145,12 @@ def test_each_family_may_be_quantized(tmp_path, name):
 
 
 def test_muse_glimmer_matches_transformers(tmp_path):
-    """transformers has its LM head only beside a vision tower."""
-    text = {**SIZES, **GROUPED, "sliding_window": 20, "post_norm_eps": 0.3, "qk_scale_factor": 2.0}
-    text |= {"output_multiplier": 0.7, "final_logit_softcapping": 4.0}
-    tower = {
-        "num_hidden_layers": 1,
-        "hidden_size": 32,
-        "intermediate_size": 32,
-        "num_attention_heads": 2,
-    }
-    sizes = {"out_hidden_size": 128, "projector_hidden_size": 32}
-    config = AutoConfig.for_model("muse_glimmer", text_config=text, vision_config=tower, **sizes)
-    model = write_tiny_model(tmp_path / "whole")  # for the tokenizer
-    torch.manual_seed(0)
-    randomize(AutoModelForImageTextToText.from_config(config)).bfloat16().save_pretrained(model)
+    model = write_muse_glimmer(tmp_path / "whole")
     expected = ReferenceLogits(model, TOKENS, auto_class=AutoModelForImageTextToText)
-    for backend, dtype in [*BACKENDS, *[("triton", "float32")] * bool(find_spec("triton"))]:
+    for backend, dtype in BACKENDS:
         error = expected.error(our_logits(model, backend, dtype, TOKENS))
         assert error < expected.allowed[dtype], (backend, dtype)
-    stated = config.text_config.to_dict()
+    stated = AutoConfig.from_pretrained(model).text_config.to_dict()
     without = {"post_norm_eps": 1e-5, "layer_rope_theta": [stated["layer_rope_theta"][0]] * 2}
     for key, value in (without | {"sliding_window": 21, "qk_scale_factor": 1.0}).items():
         broken = rewrite(shutil.copytree(model, tmp_path / key), text_config=stated | {key: value})

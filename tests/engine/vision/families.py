@@ -57,7 +57,7 @@ _GEMMA = {
     "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
     "sliding_window": 24,
 }
-_GEMMA4 = _GEMMA | {"global_head_dim": 32, "vocab_size_per_layer_input": 352}
+_GEMMA4 = _GEMMA | {"global_head_dim": 64, "vocab_size_per_layer_input": 352}
 _TOWER = {"hidden_size": 32, "intermediate_size": 48, "patch_size": 4}
 _QWEN_TOWER = _TOWER | {
     "depth": 3,

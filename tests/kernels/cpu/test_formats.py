@@ -28,7 +28,7 @@ def test_products_are_exact_whatever_the_batch(cpu, layout):
 
 def test_the_extreme_codes_do_not_overflow_a_sum(cpu, layout):
     x = torch.tensor([[127.0] * 32, [-127.0] * 32, [127.0, 127, -127, -127] * 8])
-    for code in 0, 7, LAYOUTS[layout][1] - 1 - (layout == "FP8"):
+    for code in 0, 2, 6, 7, LAYOUTS[layout][1] - 1 - (layout == "FP8"):
         weight = weight_of(layout, 3, 32, code)
         values = weight.values(torch.float32)
         error = run(cpu, linear(weight), x) - x @ values.T

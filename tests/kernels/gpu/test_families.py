@@ -5,8 +5,10 @@ from functools import partial
 import pytest
 import torch
 import triton
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tercet_engine import IMAGE, open_engine
+from tercet_engine.checkpoints.adapters import Adapter
 from tercet_engine.checkpoints.sources import open_checkpoint
 from tercet_engine.models.decoder import load_decoder
 from tercet_engine.models.families.registry import read_architecture
@@ -14,7 +16,7 @@ from tercet_engine.types.options import EngineOptions
 from tercet_kernels.gpu import programs
 from tercet_kernels.gpu.backend import TritonBackend
 from tercet_kernels.interface import Capacity
-from tests.engine.models.families import FAMILIES, write_family
+from tests.engine.models.families import FAMILIES, write_family, write_muse_glimmer
 from tests.engine.models.logits import TOKENS, ReferenceLogits, our_logits
 from tests.engine.vision import families as vision
 from tests.helpers import complete, together
@@ -39,6 +41,26 @@ def test_each_family_matches_transformers(tmp_path, device, family):
     expected = ReferenceLogits(model, tokens)
     logits = our_logits(model, "triton", "float32", tokens, device)
     assert expected.error(logits) < expected.allowed["float32"]
+
+
+def test_muse_glimmer_matches_transformers(tmp_path, device):
+    model = write_muse_glimmer(tmp_path)
+    expected = ReferenceLogits(model, TOKENS[:52], auto_class=AutoModelForImageTextToText)
+    logits = our_logits(model, "triton", "float32", TOKENS[:52], device)
+    assert expected.error(logits) < expected.allowed["float32"]
+
+
+def test_an_adapters_own_embeddings_and_head_match_the_reference(tmp_path, tiny, device):
+    pytest.importorskip("peft")
+    from tests.engine.models.test_adapter_tables import BOTH, trained
+
+    base = AutoModelForCausalLM.from_pretrained(tiny)
+    trained(base, tmp_path, size := base.config.vocab_size + 3, BOTH)
+    for index, token in (-1, 5), (0, size - 1):
+        run = partial(our_logits, tiny, dtype="float32", tokens=[token, 9], adapter=index)
+        expected = run("reference", adapters=[Adapter("a", str(tmp_path))])
+        found = run("triton", device=device, adapters=[Adapter("a", str(tmp_path))])
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("name", FAMILIES)

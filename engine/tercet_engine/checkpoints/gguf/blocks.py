@@ -5,6 +5,8 @@ scale. A group's 16 bytes of nibbles are laid out as ours, except in the k-quant
 """
 
 from collections.abc import Callable
+from functools import cache
+from typing import Any
 
 import gguf
 import numpy as np
@@ -13,6 +15,8 @@ from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tercet_engine.checkpoints.gguf import grids
+from tercet_engine.checkpoints.gguf.fields import fields, half, split_bytes
 from tercet_engine.checkpoints.gguf.files import StoredTensor
 from tercet_kernels.quantized import GROUP, Format, Quantized
 from tercet_kernels.quantizer import bits_per_weight, quantize
@@ -42,65 +46,85 @@ def can_read(kind: Type) -> bool:
 
 
 def bytes_in_memory(tensor: StoredTensor) -> float:
-    if tensor.type in EXACT:
-        return tensor.rows * tensor.row_bytes
-    bits = 16 if tensor.type in FLOATS else bits_per_weight(8)
-    return tensor.rows * tensor.shape[-1] * bits / 8
+    return tensor.rows * tensor.shape[-1] * bits_in_memory(tensor.type) / 8
+
+
+@cache
+def bits_in_memory(kind: Type) -> float:
+    if kind not in EXACT:
+        return 16 if kind in FLOATS else bits_per_weight(8)
+    count, size = gguf.GGML_QUANT_SIZES[kind]
+    block = to_quantized(kind, np.zeros((1, size), np.uint8))
+    return 8 * sum(t.nbytes for t in (block.codes, *block.scale_tensors) if t is not None) / count
 
 
 def _q8_0(blocks: Tensor) -> Quantized:
-    d, signed = _fields(blocks, 2, 32)
-    return _in_our_layout("int8", signed ^ 0x80, _half(d))
+    d, signed = fields(blocks, 2, 32)
+    return _in_our_layout("int8", signed ^ 0x80, half(d))
 
 
 def _q4_0(blocks: Tensor, format: Format = "int4") -> Quantized:
-    d, nibbles = _fields(blocks, 2, 16)
-    return _in_our_layout(format, nibbles, _half(d))
+    d, nibbles = fields(blocks, 2, 16)
+    return _in_our_layout(format, nibbles, half(d))
 
 
 def _q4_1(blocks: Tensor) -> Quantized:
-    d, offset, nibbles = _fields(blocks, 2, 2, 16)
-    return _in_our_layout("int4", nibbles, _half(d), mins=-_half(offset))
+    d, offset, nibbles = fields(blocks, 2, 2, 16)
+    return _in_our_layout("int4", nibbles, half(d), mins=-half(offset))
 
 
 def _q5_0(blocks: Tensor) -> Quantized:
-    d, high, nibbles = _fields(blocks, 2, 4, 16)
-    return _in_our_layout("int5", _with_fifth_bits(nibbles, high), _half(d))
+    d, high, nibbles = fields(blocks, 2, 4, 16)
+    return _in_our_layout("int5", _with_fifth_bits(nibbles, high), half(d))
 
 
 def _q5_1(blocks: Tensor) -> Quantized:
-    d, offset, high, nibbles = _fields(blocks, 2, 2, 4, 16)
-    return _in_our_layout("int5", _with_fifth_bits(nibbles, high), _half(d), mins=-_half(offset))
+    d, offset, high, nibbles = fields(blocks, 2, 2, 4, 16)
+    return _in_our_layout("int5", _with_fifth_bits(nibbles, high), half(d), mins=-half(offset))
 
 
 def _mxfp4(blocks: Tensor) -> Quantized:
-    exponent, nibbles = _fields(blocks, 1, 16)
+    exponent, nibbles = fields(blocks, 1, 16)
     return _in_our_layout("fp4", nibbles, exponent[..., 0].view(torch.float8_e8m0fnu))
 
 
+def _q2_k(blocks: Tensor) -> Quantized:
+    both, pairs, d, d_min = fields(blocks, 16, 64, 2, 2)
+    codes, both = split_bytes(pairs, 2, run=32), both.flatten(1)
+    supers = {"super_scales": half(d), "super_mins": half(d_min)}
+    return Quantized.from_codes("int2", codes, both & 15, mins=both >> 4, **supers)
+
+
+def _q3_k(blocks: Tensor) -> Quantized:
+    high, pairs, low_scales, high_scales, d = fields(blocks, 32, 64, 8, 4, 2)
+    codes = split_bytes(pairs, 2, run=32) | split_bytes(high, 1, run=32) << 2
+    scales = split_bytes(low_scales, 4, run=8) | split_bytes(high_scales, 2, run=4) << 4
+    return Quantized.from_codes("int3", codes, scales.view(torch.int8) - 32, super_scales=half(d))
+
+
 def _q4_k(blocks: Tensor) -> Quantized:
-    head, nibbles = _fields(blocks, 16, 128)
-    return _with_six_bit_scales("int4", _split_bytes(nibbles, 4, run=32), head)
+    head, nibbles = fields(blocks, 16, 128)
+    return _with_six_bit_scales("int4", split_bytes(nibbles, 4, run=32), head)
 
 
 def _q5_k(blocks: Tensor) -> Quantized:
-    head, high, nibbles = _fields(blocks, 16, 32, 128)
-    codes = _split_bytes(nibbles, 4, run=32) | _split_bytes(high, 1, run=32) << 4
+    head, high, nibbles = fields(blocks, 16, 32, 128)
+    codes = split_bytes(nibbles, 4, run=32) | split_bytes(high, 1, run=32) << 4
     return _with_six_bit_scales("int5", codes, head)
 
 
 def _q6_k(blocks: Tensor) -> Quantized:
-    nibbles, high, scales, d = _fields(blocks, 128, 64, 16, 2)
-    codes = _split_bytes(nibbles, 4, run=64) | _split_bytes(high, 2, run=32) << 4
+    nibbles, high, scales, d = fields(blocks, 128, 64, 16, 2)
+    codes = split_bytes(nibbles, 4, run=64) | split_bytes(high, 2, run=32) << 4
     scales = scales.flatten(1).view(torch.int8)
-    return Quantized.from_codes("int6", codes, scales, super_scales=_half(d))
+    return Quantized.from_codes("int6", codes, scales, super_scales=half(d))
 
 
 def _iq4_xs(blocks: Tensor) -> Quantized:
-    d, high, low, nibbles = _fields(blocks, 2, 2, 4, 128)
-    scales = (_split_bytes(low, 4, run=1) | _split_bytes(high, 2, run=1) << 4).view(torch.int8) - 32
+    d, high, low, nibbles = fields(blocks, 2, 2, 4, 128)
+    scales = (split_bytes(low, 4, run=1) | split_bytes(high, 2, run=1) << 4).view(torch.int8) - 32
     codes = nibbles.reshape(len(blocks), -1, 16)
-    return _in_our_layout("iq4", codes, scales, super_scales=_half(d))
+    return _in_our_layout("iq4", codes, scales, super_scales=half(d))
 
 
 EXACT: dict[Type, Callable[[Tensor], Quantized]] = {
@@ -109,32 +133,20 @@ EXACT: dict[Type, Callable[[Tensor], Quantized]] = {
     Type.Q4_1: _q4_1,
     Type.Q5_0: _q5_0,
     Type.Q5_1: _q5_1,
+    Type.Q2_K: _q2_k,
+    Type.Q3_K: _q3_k,
     Type.Q4_K: _q4_k,
     Type.Q5_K: _q5_k,
     Type.Q6_K: _q6_k,
+    **grids.CONVERTERS,
     Type.IQ4_NL: lambda blocks: _q4_0(blocks, "iq4"),
     Type.IQ4_XS: _iq4_xs,
     Type.MXFP4: _mxfp4,
 }
 
 
-def _fields(blocks: Tensor, *sizes: int) -> tuple[Tensor, ...]:
-    return blocks.split_with_sizes(sizes, dim=-1)
-
-
-def _half(field: Tensor) -> Tensor:
-    return field.view(torch.float16)[..., 0]
-
-
-def _in_our_layout(format: Format, codes: Tensor, scales: Tensor, **others: Tensor) -> Quantized:
+def _in_our_layout(format: Format, codes: Tensor, scales: Tensor, **others: Any) -> Quantized:
     return Quantized(format, codes.shape[1] * GROUP, codes, scales, **others)
-
-
-def _split_bytes(packed: Tensor, bits: int, run: int) -> Tensor:
-    """Each run of bytes gives a run of codes from its lowest bits, then one from the next, ..."""
-    runs = packed.reshape(len(packed), -1, run)
-    codes = [(runs >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
-    return torch.stack(codes, 2).flatten(1)
 
 
 def _with_fifth_bits(nibbles: Tensor, high: Tensor) -> Tensor:
@@ -149,7 +161,7 @@ def _with_fifth_bits(nibbles: Tensor, high: Tensor) -> Tensor:
 def _with_six_bit_scales(format: Format, codes: Tensor, head: Tensor) -> Quantized:
     """The first four groups' scales and mins have a byte each. Its top two bits go with a nibble
     of the last four bytes, to make those of the other four groups."""
-    d, d_min, scales, mins, rest = _fields(head, 2, 2, 4, 4, 4)
+    d, d_min, scales, mins, rest = fields(head, 2, 2, 4, 4, 4)
 
     def all_eight(first: Tensor, low: Tensor) -> Tensor:
         return torch.cat([first & 63, low | (first >> 6 << 4)], -1).flatten(1)
@@ -159,6 +171,6 @@ def _with_six_bit_scales(format: Format, codes: Tensor, head: Tensor) -> Quantiz
         codes,
         all_eight(scales, rest & 15),
         mins=all_eight(mins, rest >> 4),
-        super_scales=_half(d),
-        super_mins=_half(d_min),
+        super_scales=half(d),
+        super_mins=half(d_min),
     )

@@ -3,7 +3,7 @@
 Where llama.cpp's converter records nothing, the value here is the one that llama.cpp assumes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import cycle
 from typing import Any
 
@@ -13,14 +13,16 @@ from tercet_engine.checkpoints.gguf.metadata import Metadata
 from tercet_engine.types.errors import LoadError
 
 Config = dict[str, Any]
+Family = Callable[[Metadata], Config]
 
 _MAX_POSITIONS = 2**24
 _GEMMA3_27B_LAYERS = 62
-# These repeat what the tensors' shapes say, or matter only for images.
+# These repeat what the tensors' shapes say, or are read elsewhere.
 _REDUNDANT = (
     *("vocab_size", "attention.value_length", "attention.value_length_swa"),
     *("rope.dimension_count_swa", "rope.dimension_sections", "n_deepstack_layers"),
     *("rope.scaling.finetuned", "rope.scaling.original_context_length", "tensor_data_layout"),
+    *("pooling_type", "attention.causal"),  # which tell an encoder from a decoder
 )
 # The converter copies these from any config.json, also for a family that has no use for them.
 _LEFT_OVER = (
@@ -29,9 +31,9 @@ _LEFT_OVER = (
 )
 
 
-def restate_config(meta: Metadata) -> Config:
-    _check_kind(meta)
-    config = _FAMILIES[meta.architecture](meta)
+def restate_config(meta: Metadata, families: Mapping[str, Family]) -> Config:
+    _check_kind(meta, families)
+    config = families[meta.architecture](meta)
     for key in *_REDUNDANT, *_LEFT_OVER:
         meta.get(key, None)
     if unsupported := [key for key in meta.unread() if not _has_no_effect(meta, key, config)]:
@@ -50,21 +52,16 @@ def _has_no_effect(meta: Metadata, key: str, config: Config) -> bool:
     return not value or (".rope." in key and value == 1)
 
 
-def _check_kind(meta: Metadata) -> None:
+def _check_kind(meta: Metadata, families: Mapping[str, Family]) -> None:
     if (kind := meta.file.metadata.get("general.type", "model")) != "model":
         raise LoadError(f"this GGUF file is of the type {kind!r}, and holds no language model")
-    if meta.architecture not in _FAMILIES:
+    if meta.architecture not in families:
         raise LoadError(
             f"the GGUF architecture {meta.architecture!r} is not supported; "
-            f"these are: {', '.join(sorted(_FAMILIES))}"
+            f"these are: {', '.join(sorted(families))}"
         )
     if key := next((key for key in meta.file.metadata if key.startswith("prism.")), None):
         raise LoadError(f"the GGUF metadata has {key}: transformed weights are not supported")
-    has_tower = any(name.startswith(("v.", "mm.")) for name in meta.file.tensors)
-    if has_tower or meta.get("rope.global.freq_base", None):
-        raise LoadError("this GGUF file has Ollama's own layout; use one that llama.cpp converted")
-    if meta.get("pooling_type", 0) or not meta.get("attention.causal", True):
-        raise LoadError("an embedding model is not supported as GGUF; use its safetensors")
 
 
 def _decoder(meta: Metadata, model_type: str) -> Config:
@@ -310,7 +307,7 @@ def _glm(meta: Metadata, model_type: str) -> Config:
 
 def _grouped_experts(meta: Metadata) -> Config:
     """DeepSeek-V3's. Files of GLM-4.7-Flash may not state the gating function."""
-    is_sigmoid = meta.get("expert_gating_func", None) in (None, ExpertGatingFuncType.SIGMOID)
+    is_sigmoid = meta.get("expert_gating_func", 0) in (0, ExpertGatingFuncType.SIGMOID)
     if not (is_sigmoid and meta.has_tensor("exp_probs_b.bias")):
         raise LoadError("only DeepSeek-V3's kind of router is supported for this architecture")
     return _experts(meta, "n_routed_experts") | {
@@ -351,7 +348,7 @@ def _deepseek(meta: Metadata) -> Config:
 
 
 # For text, M-RoPE is plain RoPE, so a vision model's decoder is that of its text family.
-_FAMILIES: dict[str, Callable[[Metadata], Config]] = {
+DECODERS: dict[str, Family] = {
     "llama": _llama,
     "internlm2": _llama,
     "smollm3": _smollm3,

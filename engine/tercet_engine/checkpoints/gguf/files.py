@@ -66,11 +66,15 @@ def read_gguf(paths: Sequence[Path]) -> GgufFile:
     return GgufFile(metadata, tensors)
 
 
+def is_gguf(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+
+
 def _read_one(path: Path) -> GgufFile:
     try:
-        with path.open("rb") as file:
-            if file.read(4) != b"GGUF":
-                raise ValueError("it is not a GGUF file; for another format, name the folder")
+        if not is_gguf(path):
+            raise ValueError("it is not a GGUF file; for another format, name the folder")
         reader = _Reader(path)
         metadata = {key: reader.value(field) for key, field in reader.fields.items()}
         tensors = {each.name: _stored(each, path) for each in reader.tensors}

@@ -10,6 +10,7 @@ _TOP = {
     "per_layer_token_embd": "model.embed_tokens_per_layer",
     "per_layer_model_proj": "model.per_layer_model_projection",
     "per_layer_proj_norm": "model.per_layer_projection_norm",
+    "cls.output": "score",
 }
 _PROJECTIONS = "gate", "up", "down", "gate_up"
 _IN_LAYERS = {
@@ -67,11 +68,49 @@ _GEMMA = {
 }
 _FUSED_MLP = {"ffn_up": "mlp.gate_up_proj"}
 _GLM4 = {"post_attention_norm": "post_self_attn_layernorm", "post_ffw_norm": "post_mlp_layernorm"}
+# The encoders' tables have the names outside their layers too.
+_BERT_EMBEDDINGS = {
+    "token_embd": "embeddings.word_embeddings",
+    "token_types": "embeddings.token_type_embeddings",
+    "token_embd_norm": "embeddings.LayerNorm",
+}
+_BERT = _BERT_EMBEDDINGS | {
+    "position_embd": "embeddings.position_embeddings",
+    "cls": "pooler.dense",
+    "cls.output": "classifier",
+    **{f"attn_{part[0]}": f"attention.self.{part}" for part in ("query", "key", "value")},
+    "attn_output": "attention.output.dense",
+    "attn_output_norm": "attention.output.LayerNorm",
+    "ffn_up": "intermediate.dense",
+    "ffn_down": "output.dense",
+    "layer_output_norm": "output.LayerNorm",
+}
+_NOMIC_BERT = _BERT_EMBEDDINGS | {
+    "attn_output_norm": "post_attention_layernorm",
+    "layer_output_norm": "post_mlp_layernorm",
+}
+_MODERNBERT = {
+    "token_embd": "embeddings.tok_embeddings",
+    "token_embd_norm": "embeddings.norm",
+    "output_norm": "final_norm",
+    "cls": "head.dense",
+    "cls.norm": "head.norm",
+    "cls.output": "classifier",
+    "attn_norm": "attn_norm",
+    "attn_qkv": "attn.Wqkv",
+    "attn_output": "attn.Wo",
+    "ffn_norm": "mlp_norm",
+    "ffn_up": "mlp.Wi",
+    "ffn_down": "mlp.Wo",
+}
 _BY_ARCHITECTURE = {
     **dict.fromkeys(["qwen3next", "qwen35", "qwen35moe"], _DELTA_NET),
-    **dict.fromkeys(["gemma3", "gemma4"], _GEMMA),
+    **dict.fromkeys(["gemma3", "gemma4", "gemma-embedding"], _GEMMA),
     **dict.fromkeys(["phi3", "chatglm"], _FUSED_MLP),
     "glm4": _FUSED_MLP | _GLM4,
+    "bert": _BERT,
+    "nomic-bert": _NOMIC_BERT,
+    "modern-bert": _MODERNBERT,
 }
 
 
@@ -79,7 +118,8 @@ def transformers_name(architecture: str, name: str) -> str:
     """Llama's, where a family has another. A name that is not known stays as it is."""
     prefix, table = "", _TOP
     if layer := re.match(r"blk\.(\d+)\.", name):
-        prefix, name = f"model.layers.{layer[1]}.", name[layer.end() :]
-        table = _IN_LAYERS | _BY_ARCHITECTURE.get(architecture, {})
+        layers = "encoder.layer" if architecture == "bert" else "model.layers"
+        prefix, name, table = f"{layers}.{layer[1]}.", name[layer.end() :], _IN_LAYERS
+    table = table | _BY_ARCHITECTURE.get(architecture, {})
     module, dot, kind = name.rpartition(".")
     return prefix + (table.get(name) or table.get(module, module) + dot + kind)

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
+from tercet_engine.checkpoints.ollama.store import Modelfile
 from tercet_engine.types.errors import LoadError
 
 _SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(\.gguf)$", re.IGNORECASE)
@@ -13,8 +15,19 @@ _DRAFTS = "(mtp|eagle3|dflash2?|dspark)"
 _SIDECAR = re.compile(rf"mmproj|(^|/){_DRAFTS}([-_./]|$)", re.IGNORECASE)
 # Elsewhere in a name, it may mean such a head, or a whole model that has one.
 _MAY_BE_SIDECAR = re.compile(rf"[-_.]{_DRAFTS}([-_./]|$)", re.IGNORECASE)
+_PROJECTOR = re.compile(r"(?!\.).*mmproj.*\.gguf", re.IGNORECASE)
+_RANKS = {"BF16": 0, "F32": 1, "F16": 2}  # the first two hold the published weights exactly
 _IMATRIX = re.compile(r"(^|[-.])imatrix(_\w+)?\.gguf", re.IGNORECASE)
 _TYPE = re.compile(r"(?<![a-z0-9])(UD-)?([IT]?Q\d(_[a-z0-9]+)+|B?F(16|32)|MXFP4\w*)", re.IGNORECASE)
+
+
+class GgufSource(NamedTuple):
+    paths: Sequence[Path]
+    """The model's file, or its splits in order."""
+    projector: Path | None = None
+    names_projector: bool = False
+    """Whether `--mmproj` chose it, or chose to have none."""
+    modelfile: Modelfile = Modelfile()
 
 
 def has_only_gguf(files: Sequence[str]) -> bool:
@@ -56,6 +69,23 @@ def choose(source: str, files: Sequence[str], tag: str | None, default: str = ""
     choices = ", ".join(labels if len(set(labels)) == len(labels) else models.values())
     problem = f"no GGUF file for {tag}" if tag and not found else "several GGUF models"
     raise LoadError(f"{source} has {problem}; choose as {source}:NAME, from {choices}")
+
+
+def projectors_for(model: str, files: Sequence[str]) -> list[str]:
+    """The vision projectors that may be this model's. Of one in several types, only the best."""
+    folders = PurePosixPath(model).parent, PurePosixPath(".")
+    paths = [PurePosixPath(f) for f in sorted(files) if _PROJECTOR.fullmatch(PurePosixPath(f).name)]
+    near = next(filter(None, ([p for p in paths if p.parent == each] for each in folders)), [])
+    best: dict[str, str] = {}
+    for path in sorted(near, key=lambda path: _RANKS.get(_label(path.stem).upper(), len(_RANKS))):
+        best.setdefault(_title(path.name), str(path))
+    own = best.get(_title(PurePosixPath(model).name))
+    return [own] if own else [*best.values()]
+
+
+def _title(name: str) -> str:
+    """What a model's files have in common."""
+    return re.sub(r"mmproj|[\W_]", "", _TYPE.sub("", _stem(name)).lower())
 
 
 def _exactly(name: str, stems: Iterable[str]) -> str | None:

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gguf import TokenType
@@ -10,12 +10,14 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from tokenizers import pre_tokenizers as pre
 from tokenizers.processors import TemplateProcessing
 
+from tercet_engine.checkpoints.gguf.encoder_tokenizers import unigram, word_pieces, wordpiece
 from tercet_engine.types.errors import LoadError
 
 logger = logging.getLogger(__name__)
 
 _SPACE = "\u2581"
 _ENDS = "eos", "eot", "eom"
+_ADDED = TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 # The file lacks `generation_config.json`'s list of end tokens. These are on those lists.
 _END_TOKENS = {
@@ -23,6 +25,7 @@ _END_TOKENS = {
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<turn|>", "<|observation|>"),
 }
 _MARKER = re.compile(r"<[|\uff5c][^<>\s]+[|\uff5c]>|<(?:start|end)_of_turn>")
+_SPARE = re.compile(r"<unused\d+>|\[PAD\d+\]")
 _MAX_MERGED_CHARACTERS = 256  # finding a token's merges takes time quadratic in its length
 
 # The parts of the published patterns.
@@ -62,7 +65,8 @@ _DEEPSEEK_CODER = r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\
 _SEED_CODER = rf"{_SUFFIX}|{_LEAD}\p{{L}}+|{_DIGIT}| ?[^\s\p{{L}}\p{{N}}\r\n]+|{_SPACES}"
 # By the names that `tokenizer.ggml.pre` may have.
 _PIPELINES = {
-    "gpt-2 phi-2 mellum granite-docling trillion": _Pipeline([_GPT2]),
+    "gpt-2 phi-2 mellum granite-docling trillion roberta-bpe": _Pipeline([_GPT2]),
+    "modern-bert": _Pipeline([_GPT2], nfc=True),
     "smollm starcoder refact minerva-7b": _Pipeline([_DIGIT, _GPT2]),
     "llama-bpe llama3 llama-v3 lfm2 midm-2.0": _Pipeline([_gpt4(_DIGITS)], True, adds_bos=True),
     "smaug-bpe glm4 chatglm-bpe": _Pipeline([_gpt4(_DIGITS)], True),
@@ -85,12 +89,27 @@ class GgufVocabulary:
             raise LoadError("the GGUF file has no tokenizer")
         self._tokens: list[str] = tokens
         self._types: list[int] = [*(self._get("token_type") or [TokenType.NORMAL] * len(tokens))]
+        if self._get("model") == "bert":
+            self._tokens = word_pieces(tokens, self._types)
         # Fine-tunes' files often have their chat markers as plain tokens, which text never gives.
         markers = {*_MARKER.findall("".join(map(str, self._templates())))}
         markers |= {*filter(_MARKER.fullmatch, filter(None, map(self._special, ["bos", *_ENDS])))}
         for index, token in enumerate(tokens):
             if token in markers and self._types[index] == TokenType.NORMAL:
                 self._types[index] = TokenType.CONTROL
+
+    def reserve_placeholder(self, text: str, vocabulary: int) -> bool:
+        """Whether this token can stand for an image. Gemma 3's may lie past the embeddings' end,
+        and then takes the place of an unused one."""
+        tokens = self._tokens[:vocabulary]
+        if text in tokens:
+            self._types[tokens.index(text)] = TokenType.CONTROL
+            return True
+        spare = [index for index, token in enumerate(tokens) if _SPARE.fullmatch(token)]
+        if not (spare and text == "<image_soft_token>"):
+            return False
+        self._tokens[spare[-1]], self._types[spare[-1]] = text, TokenType.CONTROL
+        return True
 
     def end_tokens(self) -> list[int]:
         stated = *(self._get(f"{role}_token_id") for role in _ENDS), *self._get("eos_token_ids", ())
@@ -100,10 +119,19 @@ class GgufVocabulary:
         )
         return [token for token in (*stated, *named) if token is not None]
 
-    def settings(self) -> dict[str, Any]:
-        """What `tokenizer_config.json` would have."""
-        settings = {f"{role}_token": self._special(key) for role, key in _ROLES.items()}
-        default, with_tools = map(self._as_jinja, self._templates())
+    def settings(
+        self, choose: Callable[[str | None], str | None] = lambda own: own
+    ) -> dict[str, Any]:
+        """What `tokenizer_config.json` would have. `choose` may replace the file's template."""
+        settings: dict[str, Any] = {
+            f"{role}_token": self._special(key) for role, key in _ROLES.items()
+        }
+        if self._is_bert and self._get("token_type_count", 1) > 1:
+            settings["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
+        own, with_tools = self._templates()
+        if (chosen := choose(own or with_tools)) != (own or with_tools):
+            own, with_tools = chosen, None
+        default, with_tools = self._as_jinja(own), self._as_jinja(with_tools)
         template = {"default": default or with_tools, "tool_use": with_tools or default}
         return settings | {"chat_template": template if default or with_tools else None}
 
@@ -116,20 +144,38 @@ class GgufVocabulary:
             tokenizer = self._byte_level(vocabulary)
         elif model in ("llama", "gemma4"):
             tokenizer = self._sentencepiece(vocabulary)
+        elif model == "bert":
+            tokenizer = wordpiece(vocabulary, self._special("unknown"), self._get)
+        elif model == "t5":
+            tokenizer = unigram(self._tokens, self._types, self._get)
         else:
             raise LoadError(f"the GGUF tokenizer model {model!r} is not supported")
         self._add_tokens(tokenizer)
-        eos = self._special("eos") if self._get("add_eos_token") else None
+        tokenizer.post_processor = self._post_processor(vocabulary)
+        return tokenizer
+
+    def _post_processor(self, vocabulary: Mapping[str, int]) -> TemplateProcessing:
+        pair = None
+        if self._is_bert:  # older files have only one of each two
+            bos = self._special("cls") or self._special("bos")
+            eos = self._special("seperator") or self._special("eos")  # GGUF's spelling
+            is_roberta = eos == "</s>"
+            pair = "bos $A eos eos $B eos" if is_roberta else "bos $A eos $B:1 eos:1"
+        else:
+            bos, eos = (
+                self._added_bos(),
+                self._special("eos") if self._get("add_eos_token") else None,
+            )
         # They go by their roles, as the template's syntax cannot hold every token's text.
-        ends = {role: text for role, text in [("bos", self._added_bos()), ("eos", eos)] if text}
-        tokenizer.post_processor = TemplateProcessing(
+        ends = {role: text for role, text in [("bos", bos), ("eos", eos)] if text}
+        return TemplateProcessing(
             single=" ".join(part for part in ("bos", "$A", "eos") if part in (*ends, "$A")),
+            pair=pair,
             special_tokens=[
                 {"id": role, "ids": [vocabulary[text]], "tokens": [text]}
                 for role, text in ends.items()
             ],
         )
-        return tokenizer
 
     def _templates(self) -> list[str | None]:
         return [self._metadata.get(f"tokenizer.chat_template{name}") for name in ("", ".tool_use")]
@@ -209,13 +255,17 @@ class GgufVocabulary:
     def _add_tokens(self, tokenizer: Tokenizer) -> None:
         added = []
         for token, kind in zip(self._tokens, self._types, strict=True):
-            is_added = kind in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
-            if is_added and tokenizer.token_to_id(token) is not None:  # Phi-3's padding is UNKNOWN
+            # Phi-3's padding is UNKNOWN.
+            if kind in _ADDED and tokenizer.token_to_id(token) is not None:
                 special = kind != TokenType.USER_DEFINED
                 # Phi-3's special tokens swallow the whitespace after them.
                 strips = self._is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>")
                 added.append(AddedToken(token, special=special, normalized=False, rstrip=strips))
         tokenizer.add_tokens(added)
+
+    @property
+    def _is_bert(self) -> bool:
+        return str(self._metadata.get("general.architecture")).endswith("bert")
 
     @property
     def _is_phi3(self) -> bool:

@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from tercet_engine.checkpoints.gguf.blocks import to_floats
 from tercet_engine.checkpoints.gguf.files import GgufFile, StoredTensor
 from tercet_engine.checkpoints.gguf.names import transformers_name
 
@@ -20,7 +22,11 @@ Config = Mapping[str, Any]
 _IN_THE_CONFIG = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 _PERMUTED_HEADS = ("llama", "internlm2", "smollm3", "granite", "mistral3")
 _TILED_VALUE_HEADS = ("qwen35", "qwen35moe")
-_SHIFTED_NORMS = ("gemma3", "qwen3next", *_TILED_VALUE_HEADS)
+# These are stored by head, or as a vector if they have one row.
+_RESHAPED_MATRICES = re.compile(
+    r"([kv]_b_proj|shared_expert_gate|token_type_embeddings|classifier|score)\.weight$"
+)
+_SHIFTED_NORMS = ("gemma3", "gemma-embedding", "qwen3next", *_TILED_VALUE_HEADS)
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,20 @@ class View:
     order: Tensor | None = None
     """For each stored column, the input that it multiplies."""
     restore: Callable[[Tensor], Tensor] | None = None
+
+    @classmethod
+    def whole(cls, stored: StoredTensor) -> "View":
+        is_vector = len(stored.shape) == 1
+        return cls(stored, stored.shape, range(stored.shape[0] if is_vector else stored.rows))
+
+    def values(self) -> Tensor:
+        """Dequantized."""
+        stored, indexes = self.stored, self.indexes()
+        if len(stored.shape) == 1:
+            values = to_floats(stored.type, stored.read(np.arange(1))).flatten()[indexes]
+        else:
+            values = to_floats(stored.type, stored.read(indexes.numpy()))
+        return (self.restore(values) if self.restore else values).reshape(self.shape)
 
     def select(self, rows: slice | Tensor) -> "View":
         own = self.rows[rows] if isinstance(rows, slice) else self.indexes()[rows]
@@ -48,9 +68,8 @@ def views_of(file: GgufFile, config: Config) -> dict[str, View]:
     for stored in file.tensors.values():
         if stored.name in _IN_THE_CONFIG:
             continue
-        rows = range(stored.rows if len(stored.shape) > 1 else stored.shape[0])
         name = transformers_name(architecture, stored.name)
-        for named in _by_expert(name, View(stored, stored.shape, rows)):
+        for named in _by_expert(name, View.whole(stored)):
             for name, view in _unfused(*named, config):
                 if name in views:
                     raise ValueError(f"{stored.name} repeats {views[name].stored.name}")
@@ -79,6 +98,8 @@ def _unfused(name: str, view: View, config: Config) -> Iterator[Named]:
     parts: Mapping[str, slice | Tensor] = {last: slice(None)}
     if last == "gate_up_proj" and ".experts." in name:
         parts = _cut(["gate_proj", "up_proj"], [total // 2] * 2)
+        if config["model_type"] == "gpt_oss":  # only Ollama's converter leaves them fused
+            parts = dict(zip(parts, torch.arange(total).view(-1, 2).T, strict=True))
     elif last == "in_proj_qkv_z":
         values = config["linear_num_value_heads"] * config["linear_value_head_dim"]
         parts = _cut(["in_proj_qkv", "in_proj_z"], [total - values, values])
@@ -118,11 +139,15 @@ def _restored(name: str, view: View, architecture: str, config: Config) -> View:
         return view.select(pairs.mT.flatten())
     if architecture in _TILED_VALUE_HEADS and ".linear_attn." in name:
         view = _with_grouped_heads(name, view, config)
+    if name == "score.weight" and view.shape[:-1] == (2,):  # the logits of "yes" and of "no"
+        return replace(
+            view, shape=(1, view.shape[1]), restore=lambda rows: -rows.float().diff(dim=0)
+        )
     if name.endswith("A_log"):
         return replace(view, restore=lambda rates: rates.neg().log())
     if name.endswith(("conv1d.weight", "conv.conv.weight")):
         return replace(view, shape=(view.shape[0], 1, view.shape[-1]))
-    if name.endswith(("k_b_proj.weight", "v_b_proj.weight", "shared_expert_gate.weight")):
+    if _RESHAPED_MATRICES.search(name):
         return replace(view, shape=(view.stored.rows, view.shape[-1]))
     is_shifted = name.endswith("norm.weight") and not name.endswith("linear_attn.norm.weight")
     if architecture in _SHIFTED_NORMS and is_shifted:

@@ -11,7 +11,7 @@ from tercet_engine.checkpoints.gguf.views import View
 from tercet_engine.checkpoints.weights.safetensors import Weights
 from tercet_engine.types.errors import CancelCheck, LoadError
 from tercet_kernels.interface import Weight
-from tercet_kernels.quantized import Quantized, in_chunks
+from tercet_kernels.quantized import Quantized, in_chunks, rows_of
 
 logger = logging.getLogger(__name__)
 
@@ -42,23 +42,22 @@ class GgufWeights(Weights):
     def dtype(self, name: str) -> torch.dtype | None:
         return torch.float32 if name in self else None
 
+    def quantized_bits(self, name: str) -> float | None:
+        kind = self._view(name).stored.type
+        return None if kind in blocks.FLOATS else blocks.bits_in_memory(kind)
+
     def get(self, name: str) -> Tensor:
         """The whole tensor, dequantized."""
         self._use(name)
-        view = self._view(name)
-        stored, indexes = view.stored, view.indexes()
-        if len(view.shape) == 1:
-            whole = stored.read(torch.arange(stored.rows).numpy())
-            values = blocks.to_floats(stored.type, whole).flatten()[indexes]
-        else:
-            values = blocks.to_floats(stored.type, stored.read(indexes.numpy()))
-        return (view.restore(values) if view.restore else values).view(view.shape)
+        return self._view(name).values()
 
     def matrix(
         self, name: str, shape: tuple[int, int], rows: Tensor | None
     ) -> tuple[Weight, Tensor | None]:
         self._use(name)
         self._check_shape(name, (view := self._view(name)).shape, shape)
+        if len(view.stored.shape) == 1:
+            return rows_of(view.values(), rows), None
         view = view if rows is None else view.select(rows)
         stored, indexes = view.stored, view.indexes().numpy()
         if stored.type in blocks.FLOATS:

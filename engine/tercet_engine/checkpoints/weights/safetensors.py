@@ -121,6 +121,10 @@ class Weights:
     def dtype(self, name: str) -> torch.dtype | None:
         return None if (tensor := self._peek(name)) is None else tensor.dtype
 
+    def quantized_bits(self, name: str) -> float | None:
+        """For each value in memory, if the file's own type for it is a quantized one."""
+        return None
+
     def _peek(self, name: str) -> torch.Tensor | None:
         """It does not count as read."""
         stored = self._stored_names.get(name)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +10,12 @@ import torch
 from tercet_engine.checkpoints import hub
 from tercet_engine.checkpoints.checkpoint import Checkpoint, OnlyGgufError
 from tercet_engine.checkpoints.sentence_modules import is_encoder
-from tercet_engine.checkpoints.sources import AnyCheckpoint, absolute_name, open_checkpoint
+from tercet_engine.checkpoints.sources import (
+    AnyCheckpoint,
+    absolute_name,
+    is_local,
+    open_checkpoint,
+)
 from tercet_engine.loading.backends import wants_gpu, will_compress
 from tercet_engine.loading.encoder_weights import encoder_bytes
 from tercet_engine.loading.memory.amounts import Estimate, device_id
@@ -57,7 +61,7 @@ def estimate(
 
 def draft_options(options: EngineOptions) -> EngineOptions:
     """Those of a model's `--draft-model`. On `cpu` it takes int8, which changes no reply."""
-    unset = dict.fromkeys(["draft_model", "revision", "lora"])
+    unset = dict.fromkeys(["draft_model", "revision", "lora", "mmproj"])
     alone = {"speculate": "off", "tp": 1, "kv_disk_bytes": 0, **_DRAFT_SIZES}
     quantize = options.quantize or ("int8" if will_compress(options) else None)
     return options.model_copy(update={**unset, **alone, "quantize": quantize})
@@ -116,7 +120,7 @@ def _open_without_download(
     model: str, options: EngineOptions, check: CancelCheck
 ) -> "AnyCheckpoint | None":
     """None for GGUF files that are not cached, as their config is in the same file."""
-    if Path(absolute_name(model)).is_absolute():
+    if is_local(model):
         return open_checkpoint(model, options, check)
     repository, colon, tag = model.partition(":")
     if not tag:

@@ -35,6 +35,17 @@ _CODES = (".qweight", ".weight_packed", ".weight", "_blocks", "")  # the last tw
 _UNQUANTIZED = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
 _DECODERS = ("model.", "model.language_model.", "language_model.model.")
 _MAX_SUGGESTED_RANKS = 128
+# About what llama.cpp's mixes take in our memory, with their embeddings and more sensitive layers.
+_GGUF_BITS = {
+    "Q8_0": 8.5,
+    "Q6_K": 6.6,
+    "Q5_K_M": 5.9,
+    "Q4_K_M": 5.1,
+    "Q3_K_M": 4.2,
+    "IQ3_XXS": 3.6,
+    "IQ2_M": 3.2,
+    "IQ2_XXS": 2.7,
+}
 _COMPRESSED_BITS = 12
 _SCREEN_BITS = 9  # an int8 copy, with a scale and a bound for each group
 
@@ -63,6 +74,17 @@ class Footprint:
 
         floats = sum(count * size(*kind) for kind, count in self._floats.items())
         return int(self._stored_bits + floats) // 8 + self.screen_bytes(bits, compresses=compresses)
+
+    def smaller_sizes(self, dtype: torch.dtype) -> dict[str, int]:
+        """Its bytes, by each way to shrink it. Those that lose least come first."""
+        flags = {
+            f"--quantize int{n}": self.weight_bytes(dtype, n, compresses=False) for n in (8, 4)
+        }
+        files = {
+            f"a GGUF file in {kind}": bits * self.parameters / 8
+            for kind, bits in _GGUF_BITS.items()
+        }
+        return flags | {way: int(size) for way, size in files.items()}
 
     def screen_bytes(self, bits: int | None, *, compresses: bool) -> int:
         """The part of `weight_bytes` that is the LM head's screen."""

@@ -1,6 +1,7 @@
 """Whether a model fits, and how large its KV cache may be."""
 
 import gc
+from collections.abc import Mapping
 from functools import partial
 
 import torch
@@ -71,9 +72,16 @@ class Room:
         self._model_bytes = self._free - cache_bytes
 
     def check(
-        self, layout: CacheLayout | None = None, *, beside_later_models: bool = False
+        self,
+        layout: CacheLayout | None = None,
+        savings: Mapping[str, int] = {},
+        *,
+        beside_later_models: bool = False,
     ) -> None:
-        """Raise a `NotEnoughMemoryError` unless the model fits, with its smallest cache if any."""
+        """Raise a `NotEnoughMemoryError` unless the model fits, with its smallest cache if any.
+
+        `savings` has the bytes that each way to shrink a rank's weights would save.
+        """
         tokens = least_tokens(self._spec.options.kv_cache_tokens, self._spec.context)
         cache_bytes = blocks_for(layout, tokens) * layout.block_bytes * self._ranks if layout else 0
         later = self._spec.reserved.later_models if beside_later_models else ()
@@ -84,6 +92,9 @@ class Room:
         if layout and (fitting := self._fitting_tokens(layout)) > 0:
             subject = f"a KV cache of {tokens} tokens and the model need"
             hint = f"; set --kv-cache-tokens to at most {fitting}"
+        ways = (way for way, size in savings.items() if needed - size * self._ranks <= self._free)
+        if way := next(ways, None):
+            hint += f"; it would fit with {way}"
         free = f"{gib(max(self._free, 0))} is free"
         free += " beside the other models' KV caches" if self._unwritten else ""
         problem = f"not enough memory: {subject} {gib(needed)}, and {free}{hint}"

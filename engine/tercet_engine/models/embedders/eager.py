@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.pretrained import load_pretrained
+from tercet_engine.checkpoints.sources import AnyCheckpoint
 from tercet_engine.models.embedders.pooling import Pooler, Vectors
 from tercet_engine.models.encoder import Inputs
 from tercet_engine.models.heads import Dense, Head, Modules
@@ -20,7 +20,7 @@ _MAX_PADDING = 64  # this many padded rows cost about as much as one more forwar
 
 class EagerEncoder:
     def __init__(
-        self, checkpoint: Checkpoint, config: Any, modules: Modules, backend: Backend, rows: int
+        self, checkpoint: AnyCheckpoint, config: Any, modules: Modules, backend: Backend, rows: int
     ) -> None:
         head = modules.head
         self._model = model = load_pretrained(

@@ -20,9 +20,9 @@ class Embedding:
         self.projection = builder.linear(
             modules, width, rows, min_bits=8, is_table=True, screened=screened
         )
-        self._first_token = int(rows[0]) if builder.shard.size > 1 else None
+        self.first_token = int(rows[0]) if builder.shard.size > 1 else None
         self._width = width
 
     def __call__(self, step: Step, scale: float, image_token: int | None = None) -> Rows:
-        x = step.ops.embed(self.projection.table, scale, self._first_token, image_token)
+        x = step.ops.embed(self.projection.table, scale, self.first_token, image_token)
         return step.all_reduce(x, self._width)

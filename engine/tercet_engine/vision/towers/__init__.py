@@ -5,9 +5,9 @@ They are transformers' own, run eagerly, but for the modules that `recorded.py` 
 
 from collections.abc import Mapping
 
-from tercet_engine.checkpoints.checkpoint import Checkpoint
+from tercet_engine.checkpoints.sources import AnyCheckpoint
 from tercet_engine.types.errors import LoadError, as_load_error
-from tercet_engine.vision.towers.base import VisionTower
+from tercet_engine.vision.towers.base import VisionTower, processor_config
 from tercet_engine.vision.towers.gemma3 import Gemma3
 from tercet_engine.vision.towers.gemma4 import Gemma4
 from tercet_engine.vision.towers.idefics3 import Idefics3
@@ -32,7 +32,7 @@ _TOWERS: Mapping[str, type[VisionTower]] = {
 }
 
 
-def find_tower(checkpoint: Checkpoint) -> VisionTower | None:
+def find_tower(checkpoint: AnyCheckpoint) -> VisionTower | None:
     """None if the model has no tower, or one that cannot be used and is `optional`."""
     family = _TOWERS.get(str(checkpoint.config.get("model_type")))
     if family is None:
@@ -47,11 +47,9 @@ def find_tower(checkpoint: Checkpoint) -> VisionTower | None:
         return None
 
 
-def _check_files(checkpoint: Checkpoint) -> None:
+def _check_files(checkpoint: AnyCheckpoint) -> None:
     if not checkpoint.config.get("vision_config"):
         raise LoadError("config.json has no vision_config")
-    nested = checkpoint.read("processor_config.json").get("image_processor")
-    if not (nested or checkpoint.read("preprocessor_config.json")):
-        raise LoadError("it has no preprocessor_config.json, nor one in processor_config.json")
+    processor_config(checkpoint)
     if not checkpoint.has_tokenizer:
         raise LoadError("it has no tokenizer")

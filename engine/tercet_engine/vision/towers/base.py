@@ -11,8 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from tercet_engine.checkpoints import transformers_internals
-from tercet_engine.checkpoints.checkpoint import Checkpoint
-from tercet_engine.checkpoints.text_files import in_plain_utf8
+from tercet_engine.checkpoints.sources import AnyCheckpoint
 from tercet_engine.checkpoints.weights.safetensors import Weights
 from tercet_engine.checkpoints.weights.unread import is_unused, unread_error
 from tercet_engine.runtime.image_rows import move_tile
@@ -51,7 +50,7 @@ class VisionTower(ABC):
     """In a tile. Only a tower with `_replacements` needs it."""
 
     @abstractmethod
-    def __init__(self, checkpoint: Checkpoint) -> None: ...
+    def __init__(self, checkpoint: AnyCheckpoint) -> None: ...
 
     @classmethod
     def leave_out(cls, error: LoadError) -> None:
@@ -148,13 +147,20 @@ class VisionTower(ABC):
         self._parts = {name: getattr(self._model, name) for name in parts}
         self.parameters = sum(p.numel() for part in self._parts.values() for p in part.parameters())
 
-    def _load_processor(self, name: str, checkpoint: Checkpoint, **settings: Any) -> None:
+    def _load_processor(self, name: str, checkpoint: AnyCheckpoint, **settings: Any) -> None:
         """`name` is that of an image processor's class in transformers."""
-        with in_plain_utf8(checkpoint.folder) as folder:
-            self._processor = transformers_internals.find(name).from_pretrained(folder, **settings)
+        stated = processor_config(checkpoint)
+        self._processor = transformers_internals.find(name).from_dict(stated, **settings)
 
     def _read(self, weights: Weights, name: str, shape: Sequence[int]) -> Tensor:
         return weights.read(name, *shape)
+
+
+def processor_config(checkpoint: AnyCheckpoint) -> Any:
+    nested = checkpoint.read("processor_config.json").get("image_processor")
+    if not (stated := nested or checkpoint.read("preprocessor_config.json")):
+        raise LoadError("it has no preprocessor_config.json, nor one in processor_config.json")
+    return stated
 
 
 def _eager_dtype(backend: Backend) -> torch.dtype:

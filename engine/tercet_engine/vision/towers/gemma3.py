@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.configs import read_config
+from tercet_engine.checkpoints.sources import AnyCheckpoint
 from tercet_engine.checkpoints.weights.safetensors import Weights
 from tercet_engine.types.images import Tile
 from tercet_engine.vision.towers.base import check_processor, fixed_tiles
@@ -29,7 +29,7 @@ class Gemma3(SiglipTower):
     markers = ("<start_of_image>",)
     optional = True
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: AnyCheckpoint) -> None:
         config = read_config(checkpoint.config)
         config.vision_config.vision_use_head = False  # its output is never used
         self._build(config, ["vision_tower", "multi_modal_projector"])

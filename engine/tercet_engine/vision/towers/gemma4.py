@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.configs import read_config
+from tercet_engine.checkpoints.sources import AnyCheckpoint
 from tercet_engine.types.images import Tile
 from tercet_engine.vision.towers.base import Stage, VisionTower, check_processor
 
@@ -20,7 +20,7 @@ class Gemma4(VisionTower):
     markers = (token,)
     optional = True
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: AnyCheckpoint) -> None:
         config = read_config(checkpoint.config)
         config.audio_config = None
         self._build(config, ["vision_tower", "embed_vision"])

@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.configs import read_config
+from tercet_engine.checkpoints.sources import AnyCheckpoint
 from tercet_engine.types.images import Tile
 from tercet_engine.vision.towers.base import fixed_tiles
 from tercet_engine.vision.towers.recorded import Linear, Replacements
@@ -19,7 +19,7 @@ class Idefics3(SiglipTower):
     token = "<image>"
     markers = (token,)
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: AnyCheckpoint) -> None:
         config = read_config(checkpoint.config)
         self._build(config, ["vision_model", "connector"])
         self._side = config.vision_config.image_size // config.vision_config.patch_size

@@ -9,8 +9,8 @@ from PIL import Image
 from torch import Tensor
 
 from tercet_engine.checkpoints import transformers_internals
-from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.configs import read_config
+from tercet_engine.checkpoints.sources import AnyCheckpoint
 from tercet_engine.checkpoints.weights.safetensors import Weights
 from tercet_engine.types.errors import LoadError
 from tercet_engine.types.images import Tile
@@ -21,7 +21,7 @@ class InternVL(VisionTower):
     token = "<IMG_CONTEXT>"
     markers = (token, "<image>")
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: AnyCheckpoint) -> None:
         config = self._config(checkpoint)
         if (config.vision_feature_layer, config.vision_feature_select_strategy) != (-1, "default"):
             raise LoadError("an InternVL that does not use its tower's last layer is not supported")
@@ -29,7 +29,7 @@ class InternVL(VisionTower):
         self._ratio, vision = config.downsample_ratio, config.vision_config
         self._side = vision.image_size[0] // vision.patch_size[0]
 
-    def _config(self, checkpoint: Checkpoint) -> Any:
+    def _config(self, checkpoint: AnyCheckpoint) -> Any:
         config = read_config(checkpoint.config)
         self._load_processor("GotOcr2ImageProcessorPil", checkpoint)
         return config
@@ -69,7 +69,7 @@ class InternVLChat(InternVL):
         (r"multi_modal_projector\.linear_2", "mlp1.3"),
     )
 
-    def _config(self, checkpoint: Checkpoint) -> Any:
+    def _config(self, checkpoint: AnyCheckpoint) -> Any:
         settings, vision = checkpoint.config, checkpoint.config["vision_config"]
         size, splits = vision["image_size"], settings.get("dynamic_image_size", False)
         if (

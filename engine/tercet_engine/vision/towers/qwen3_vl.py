@@ -14,8 +14,8 @@ from PIL import Image
 from torch import Tensor
 
 from tercet_engine.checkpoints import transformers_internals
-from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.configs import read_config
+from tercet_engine.checkpoints.sources import AnyCheckpoint
 from tercet_engine.types.errors import LoadError
 from tercet_engine.types.images import Tile
 from tercet_engine.vision.towers.base import Stage, VisionTower, check_processor, rotary_embeddings
@@ -33,7 +33,7 @@ class Qwen3VL(VisionTower):
     markers = (f"<|vision_start|>{token}<|vision_end|>",)
     optional = True
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: AnyCheckpoint) -> None:
         config = read_config(checkpoint.config)
         self._build(config, ["visual"])
         self._tower, vision = self._parts["visual"], config.vision_config

@@ -191,12 +191,12 @@ struct IntegerTiles {
     Floats scale[kVectors], offset[kVectors];
     UNROLL for (int v = 0; v < kVectors; ++v) {
       scale[v] = load(scales.scales[part] + v * kLanes);
-      offset[v] = WithOffsets ? load(scales.offsets[part / kParts] + v * kLanes) : Floats{};
+      offset[v] = WithOffsets ? load(scales.offsets[part] + v * kLanes) : Floats{};
     }
     for (int row = 0; row < rows; ++row) {
       const auto& x = left[row].groups[part / kParts];
       const Bits start = Bits{} + x.starting_sums[part % kParts];
-      const Floats x_scale = splat(x.scale), x_sum = splat(x.sum);
+      const Floats x_scale = splat(x.scale), x_sum = splat(x.sums[part % kParts]);
       UNROLL for (int v = 0; v < kVectors; ++v) {
         const Ints dot = (Ints)(load_bits(dots[row] + v * kLanes) + start);
         Floats sum = fma(to_floats(dot), scale[v] * x_scale, load(sums[row] + v * kLanes));
@@ -224,7 +224,7 @@ struct IntegerTiles {
       for (int part = 0; part < parts; ++part) {
         prefetcher.step();
         if (part + 1 < parts) multiply<Columns>(left[tile], bytes, part + 1, dots[1 - part % 2]);
-        kParts == 1 && scales.has_offsets
+        scales.has_offsets
             ? add_scaled<Columns, true>(height, left[tile], scales, part, dots[part % 2], sums + row)
             : add_scaled<Columns, false>(height, left[tile], scales, part, dots[part % 2],
                                          sums + row);
@@ -275,8 +275,9 @@ Kernels amx::kernels() {
   use_float_tiles<Bfloat16Tiles>(all.formats[int(Format::bfloat16)]);
   use_float_tiles<CompressedTiles<Format::compressed>>(all.formats[int(Format::compressed)]);
   use_float_tiles<CompressedTiles<Format::fp8>>(all.formats[int(Format::fp8)]);
-  use_integer_tiles<Format::int4, Format::int5, Format::int6, Format::int8, Format::iq4,
-                    Format::fp4, Format::nvfp4>(all);
+  use_integer_tiles<Format::int2, Format::int3, Format::int4, Format::int5, Format::int6,
+                    Format::int8, Format::iq2_xxs, Format::iq2_xs, Format::iq2_s, Format::iq3_xxs,
+                    Format::iq3_s, Format::iq4, Format::fp4, Format::nvfp4>(all);
   return all;
 }
 

@@ -20,7 +20,6 @@ void BatchLimits::check(const Batch& batch) const {
   require(covers(batch.adapters), "the adapters do not cover the tokens");
   require(covers(batch.rope_positions), "the RoPE positions do not cover the tokens");
   require(covers(batch.visible_ends), "the visible ends do not cover the tokens");
-  for (int adapter : batch.adapters) require(adapter < adapters, "an adapter is out of range");
 
   size_t row = 0, samples = 0;
   for (const Span& span : batch.spans) {

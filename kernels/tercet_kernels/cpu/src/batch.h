@@ -38,7 +38,7 @@ constexpr int kMaxGroupSize = 1 << 16;  // in sparse attention
 // The bounds that a program's buffers, tables and caches put on a batch.
 struct BatchLimits {
   int rows, spans, positions;
-  int vocabulary = INT_MAX, blocks = INT_MAX, adapters = INT_MAX;
+  int vocabulary = INT_MAX, blocks = INT_MAX;
   int embedding_width = 0;        // the columns of the input embeddings that are read
   bool needs_embeddings = false;  // whether an id below 0 must come with one
   std::vector<int> windows = {};  // for each cache group, the most tokens that a row reaches

@@ -12,6 +12,8 @@ constexpr int kQuads = kGroup / 4;  // a quad is four codes, which fill a word o
 constexpr uint8_t kIq4Levels[16] = {1,   24,  45,  63,  79,  93,  106, 118,
                                     129, 141, 153, 166, 181, 197, 217, 241};
 constexpr uint8_t kFp4Levels[16] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
+constexpr uint8_t kIq2Levels[16] = {72, 89, 107, 64, 56, 39, 21, 64};  // in eighths
+constexpr uint8_t kIq3Levels[16] = {1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
 
 // x86 multiplies unsigned codes by signed activations. Before i8mm, ARM needs both to be signed.
 #if defined(VARIANT_neon)
@@ -29,29 +31,41 @@ struct ByteCodes {
   }
 };
 
-template <Format F>
+template <Format F, bool = has_grid(F)>
 struct Codes {
   static constexpr bool kIsFp4 = F == Format::fp4 || F == Format::nvfp4;
   static constexpr int kWords = bits_of(F);  // in a group of 32
-  static constexpr int kCenter = F == Format::iq4 ? 128 : kIsFp4 ? 16 : 1 << (kWords - 1);
+  static constexpr int kCenter = F == Format::iq4                 ? 128
+                                 : F == Format::iq2_s             ? 64
+                                 : kIsFp4 || F == Format::iq3_s ? 16
+                                                                  : 1 << (kWords - 1);
   // Codes below 128 are signed bytes as they are. Others lose their center if the top bit flips.
   static constexpr uint32_t kFlip = kSignedCodes && kCenter == 128 ? 0x80808080 : 0;
   // An unpacked code stands for `(code - kBias) * kUnit`.
   static constexpr int kBias = kFlip ? 0 : kCenter;
-  static constexpr float kUnit = kIsFp4 ? 0.5f : 1;
+  static constexpr float kUnit = kIsFp4 ? 0.5f : F == Format::iq2_s ? 0.125f : 1;
 
   // For a vector of outputs. `words` is the first output's first word of the group.
   static INLINE Bits quad(const uint32_t* words, int index) {
     if constexpr (kWords == 8) return ByteCodes::quad(words, index) ^ kFlip;
-    const int half = index / 4, word = index % 4;
-    const Bits low = load_bits(words + word * kStrip) >> 4 * half & 0x0f0f0f0f;
-    if constexpr (F == Format::iq4) return look_up(load_table(kIq4Levels), low) ^ kFlip;
-    if constexpr (kIsFp4) return look_up(load_table(kFp4Levels), low);
-    if constexpr (kWords == 4) return low;
-    const Bits high = load_bits(words + (kWords == 5 ? 4 : 4 + half) * kStrip);
-    const int place = kWords == 5 ? index : 2 * word;
-    const Bits moved = place < 4 ? high << (4 - place) : high >> (place - 4);
-    return low | (moved & (kWords == 5 ? 0x10101010 : 0x30303030));
+    const Bits codes = plane<4>(words, index) | plane<2>(words, index) | plane<1>(words, index);
+    if constexpr (F == Format::iq4) return look_up(load_table(kIq4Levels), codes) ^ kFlip;
+    if constexpr (kIsFp4) return look_up(load_table(kFp4Levels), codes);
+    if constexpr (F == Format::iq2_s) return look_up(load_table(kIq2Levels), codes);
+    if constexpr (F == Format::iq3_s) return look_up(load_table(kIq3Levels), codes);
+    return codes;
+  }
+
+  // Those of a quad's bits that are in the plane of this width, if there is one.
+  template <int Width>
+  static INLINE Bits plane(const uint32_t* words, int index) {
+    if constexpr (!(kWords & Width)) return Bits{};
+    constexpr int kBefore = kWords & -2 * Width;  // the wider planes' words, and bits
+    const int word = Width == 4 ? index % 4 : index * Width / 8;
+    const int place = Width == 4 ? index / 4 * 4 : index * Width % 8;
+    const Bits all = load_bits(words + (kBefore + word) * kStrip);
+    const Bits moved = place < kBefore ? all << (kBefore - place) : all >> (place - kBefore);
+    return moved & 0x01010101u * (((1 << Width) - 1) << kBefore & 0xff);
   }
 
   // The slice with a byte for each code. `unpacked` holds it, unless it is stored that way.

@@ -1,8 +1,7 @@
-// Matmul with weights of 4 to 8 bits and int8 activations. Each group's dot product is exact.
+// Matmul with weights of 2 to 8 bits and int8 activations. Each group's dot product is exact.
 #pragma once
 
-#include "codes.h"
-#include "scales.h"
+#include "grids.h"
 
 namespace tercet {
 namespace {
@@ -64,7 +63,7 @@ INLINE Ints dot_total(Dots sums) { return sums; }
 #else
 
 // Without VNNI, a lane is two 16-bit sums. They may wrap around on the way, but end in range if the
-// weights have 5 bits, or 6 in groups of 16. Wider ones are left to wide_integers.h.
+// weights have 5 bits, 6 in runs of 16, or 7 in runs of 8. Wider ones are left to wide_integers.h.
 using Dots = ShortBits;
 constexpr bool kWideDots = false;
 
@@ -107,6 +106,12 @@ INLINE uint32_t starting_sum(Floats totals, int center) {
   return (first & 0xffff) | second << 16;
 }
 
+// The same, for a run of 8 in 16-bit sums.
+INLINE uint32_t starting_sum(const int8_t* x, int center) {
+  const uint32_t first = -center * (x[0] + x[1] + x[4] + x[5]);
+  return (first & 0xffff) | uint32_t(-center * (x[2] + x[3] + x[6] + x[7])) << 16;
+}
+
 INLINE float absmax_of(const float* group) {
   Ints maxima{};  // compared as integers, so that NaN wins and reaches the scale
   UNROLL for (int i = 0; i < kGroup; i += kLanes) {
@@ -117,31 +122,31 @@ INLINE float absmax_of(const float* group) {
 }
 
 // A group of activations, quantized to int8. It has its own scale, so an outlier affects only 32.
-// `Parts` is how many scales the weights have for the group.
-template <int Parts>
+// `Parts` is how many scales the weights have for the group, and `Runs` how many sums they need.
+template <int Parts, int Runs>
 struct QuantizedGroup {
-  static constexpr int kParts = Parts;
+  static constexpr int kParts = Parts, kRuns = Runs;
   int8_t values[kGroup];
-  uint32_t starting_sums[Parts];
-  float scale, sum;
+  uint32_t starting_sums[Runs];
+  float scale, sums[Parts];
 
   // Replaces x with what the rounding has lost, and returns its largest magnitude before that.
   INLINE float quantize(float* x, int center, float unit) {
     const float absmax = absmax_of(x);
     const float inverse = absmax > 1e-30f ? 127 / absmax : 0;
-    Floats total{}, totals[Parts] = {};
+    Floats totals[Parts] = {};
     UNROLL for (int i = 0; i < kGroup; i += kLanes) {
       const Floats value = load(x + i) * inverse + kRounder - kRounder;
       store_bytes(values + i, value + kRounder);
       totals[i * Parts / kGroup] += value;
-      total += value;
       store(x + i, load(x + i) - value * (absmax / 127));
     }
     scale = absmax / 127 * unit;
-    sum = sum_of(total) * scale;
+    UNROLL for (int part = 0; part < Parts; ++part) sums[part] = sum_of(totals[part]) * scale;
     if (!(absmax < kInfinity)) center = 0, memset(totals, 0, sizeof totals);  // NaN is no integer
-    UNROLL for (int part = 0; part < Parts; ++part)
-      starting_sums[part] = starting_sum(totals[part], center);
+    UNROLL for (int run = 0; run < Runs; ++run)
+      starting_sums[run] = Runs == Parts ? starting_sum(totals[run % Parts], center)
+                                         : starting_sum(values + run * kGroup / Runs, center);
     return absmax;
   }
 };
@@ -157,7 +162,9 @@ struct QuantizedSlice {
 };
 
 // A tile's width, in vectors. On ARM, more than a strip leaves no registers to unpack codes in.
+template <class Input>
 constexpr int dot_vectors(int rows, int columns) {
+  if (Input::Group::kRuns > Input::Group::kParts) return lesser(rows > 1 ? 2 : 4, columns / kLanes);
   return tile_vectors(rows, kLanes == 4 && kWideDots ? kStrip : columns);
 }
 
@@ -166,7 +173,7 @@ constexpr int dot_vectors(int rows, int columns) {
 template <class Reader, int Rows, int Vectors, bool Residual = false, class Input, class Hook>
 INLINE void add_tile(const Input* left, Strips strips, const SliceScales& scales, int group,
                      int column, float (*sums)[kPanel], Hook before_quad) {
-  constexpr int kParts = Input::Group::kParts;
+  constexpr int kParts = Input::Group::kParts, kRuns = Input::Group::kRuns, kRun = kQuads / kRuns;
   auto x = [&](int row) -> const auto& {
     return Residual ? left[row].residuals[group] : left[row].groups[group];
   };
@@ -177,10 +184,19 @@ INLINE void add_tile(const Input* left, Strips strips, const SliceScales& scales
 
   UNROLL for (int part = 0; part < kParts; ++part) {
     Dots dots[Rows][Vectors];
-    UNROLL for (int r = 0; r < Rows; ++r)
-      UNROLL for (int v = 0; v < Vectors; ++v) dots[r][v] = (Dots)(Bits{} + x(r).starting_sums[part]);
+    auto start_run = [&](int run) __attribute__((always_inline)) {
+      UNROLL for (int r = 0; r < Rows; ++r)
+        UNROLL for (int v = 0; v < Vectors; ++v) dots[r][v] = (Dots)(Bits{} + x(r).starting_sums[run]);
+    };
+    start_run(part * kRuns / kParts);
+    Ints earlier[Rows][Vectors] = {};  // the sums of the part's earlier runs
 
     UNROLL for (int index = part * kQuads / kParts; index < (part + 1) * kQuads / kParts; ++index) {
+      if (kRuns > kParts && index % kRun == 0 && index > part * kQuads / kParts) {
+        UNROLL for (int r = 0; r < Rows; ++r)
+          UNROLL for (int v = 0; v < Vectors; ++v) earlier[r][v] += dot_total(dots[r][v]);
+        start_run(index / kRun);
+      }
       before_quad(index);
       if (kLanes == 4 && index == kQuads / 2) forget_loads();  // ARM would spill
       Bits codes[Vectors];
@@ -197,17 +213,17 @@ INLINE void add_tile(const Input* left, Strips strips, const SliceScales& scales
       UNROLL for (int v = 0; v < Vectors; ++v)
         scale[v] = load(scales.scales[group * kParts + part] + column + v * kLanes);
       UNROLL for (int r = 0; r < Rows; ++r) {
-        const Floats x_scale = splat(x(r).scale), x_sum = splat(x(r).sum);
+        const Floats x_scale = splat(x(r).scale), x_sum = splat(x(r).sums[part]);
         UNROLL for (int v = 0; v < Vectors; ++v) {
           const int at = column + v * kLanes;
-          const Ints dot = dot_total(dots[r][v]);
+          const Ints dot = earlier[r][v] + dot_total(dots[r][v]);
           Floats sum = fma(to_floats(dot), scale[v] * x_scale, load(sums[r] + at));
-          if (with_offsets) sum = fma(load(scales.offsets[group] + at), x_sum, sum);
+          if (with_offsets) sum = fma(load(scales.offsets[group * kParts + part] + at), x_sum, sum);
           store(sums[r] + at, sum);
         }
       }
     };
-    kParts == 1 && scales.has_offsets ? add_scaled(true) : add_scaled(false);
+    scales.has_offsets ? add_scaled(true) : add_scaled(false);
   }
 }
 
@@ -215,7 +231,7 @@ INLINE void add_tile(const Input* left, Strips strips, const SliceScales& scales
 template <class Reader, int Columns, int Rows, class Input>
 NOINLINE void add_few_rows(const Input* left, const WeightSlice& slice, const SliceScales& scales,
                            float (*sums)[kPanel]) {
-  constexpr int vectors = dot_vectors(Rows, Columns);
+  constexpr int vectors = dot_vectors<Input>(Rows, Columns);
   constexpr int words = Reader::kWords, kWordsAhead = 32;
   const Strips strips = slice.strips;
   for (int group = 0; group * kGroup < slice.inputs; ++group) {
@@ -238,7 +254,7 @@ NOINLINE void add_rows(int rows, const Input* left, const WeightSlice& slice, St
     if (rows < Rows)
       return add_rows<Columns, Rows - 1>(rows, left, slice, bytes, scales, first_word, share, sums);
   }
-  constexpr int vectors = dot_vectors(Rows, Columns);
+  constexpr int vectors = dot_vectors<Input>(Rows, Columns);
   for (int group = 0; group * kGroup < slice.inputs; ++group) {
     slice.strips.prefetch(first_word + group * share, share);
     for (int column = 0; column < Columns; column += vectors * kLanes)
@@ -250,7 +266,7 @@ NOINLINE void add_rows(int rows, const Input* left, const WeightSlice& slice, St
 template <class Reader, int Columns, class Input>
 NOINLINE void add_residuals(const Input& left, Strips strips, const SliceScales& scales,
                             float (*sums)[kPanel]) {
-  constexpr int vectors = dot_vectors(1, Columns);
+  constexpr int vectors = dot_vectors<Input>(1, Columns);
   for (unsigned rest = left.outliers; rest; rest &= rest - 1)
     for (int column = 0; column < Columns; column += vectors * kLanes)
       add_tile<Reader, 1, vectors, true>(&left, strips, scales, __builtin_ctz(rest), column, sums,
@@ -262,9 +278,11 @@ struct IntegerWeights {
   using Stored = Codes<F>;
   static constexpr int kGroups = kSlice / kGroup, kInputBits = 7;
   // With 32 registers, four rows are as fast as six, and divide a batch better.
-  static constexpr int kRows = kRegisters == 32 ? 4 : kTileRows;
+  static constexpr bool kHasShortRuns = Stored::kCenter == 64 && !kWideDots;
+  static constexpr int kRows = kRegisters == 32 ? 4 : kHasShortRuns ? 3 : kTileRows;
 
-  using Input = QuantizedSlice<QuantizedGroup<kGroup / group_of(F)>>;
+  static constexpr int kParts = kGroup / group_of(F);
+  using Input = QuantizedSlice<QuantizedGroup<kParts, kHasShortRuns ? 4 : kParts>>;
 
   // A group counts as having an outlier if its squared error would be this many times the mean.
   static INLINE float outlier_bound(const float* x, int width) {
@@ -300,13 +318,15 @@ struct IntegerWeights {
                                  float (*sums)[kPanel]) {
     SliceScales scales;
     scales.read(slice, group_of(F), Stored::kCenter);
-    if (rows <= 2) {
-      rows == 1 ? add_few_rows<Stored, Columns, 1>(left, slice, scales, sums)
-                : add_few_rows<Stored, Columns, 2>(left, slice, scales, sums);
-      for (int row = 0; row < rows; ++row)
-        if (left[row].outliers)
-          add_residuals<Stored, Columns>(left[row], slice.strips, scales, sums + row);
-      return;
+    if constexpr (!has_grid(F)) {  // a grid's lookups need the registers
+      if (rows <= 2) {
+        rows == 1 ? add_few_rows<Stored, Columns, 1>(left, slice, scales, sums)
+                  : add_few_rows<Stored, Columns, 2>(left, slice, scales, sums);
+        for (int row = 0; row < rows; ++row)
+          if (left[row].outliers)
+            add_residuals<Stored, Columns>(left[row], slice.strips, scales, sums + row);
+        return;
+      }
     }
     UnpackedSlice<kSlice / 4> unpacked;
     const Strips bytes = Stored::in_bytes(slice, unpacked);
@@ -330,7 +350,7 @@ struct IntegerWeights {
     for (int i = 0; i < slice.inputs; ++i) {
       const int code = (quads[i / 4 * kStrip] ^ Stored::kFlip) >> i % 4 * 8 & 0xff;
       out[i] = (code - Stored::kCenter) * Stored::kUnit * scales.scales[i / group_of(F)][column];
-      if (scales.has_offsets) out[i] += scales.offsets[i / kGroup][column];
+      if (scales.has_offsets) out[i] += scales.offsets[i / group_of(F)][column];
     }
   }
 };

@@ -30,21 +30,43 @@ constexpr int kAttentionRows = 48;
 static constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
 static constexpr int padded(int width) { return ceil_div(width, kPadding) * kPadding; }
 
-// A weight's format. The quantized ones are `Format` in quantized.py. `nvfp4` is `fp4` with a scale
-// for every 16 inputs, which `int6` has too. `compressed` is bfloat16 in 12 bits: see compress.h.
-enum class Format { bfloat16, fp8, int4, int5, int6, int8, iq4, fp4, nvfp4, float32, compressed };
-constexpr int kFormats = 11;
+// A weight's format. The quantized ones are `Format` in quantized.py. `nvfp4` is `fp4` with twice
+// the scales. `compressed` is bfloat16 in 12 bits: see compress.h.
+enum class Format {
+  bfloat16, fp8, int2, int3, int4, int5, int6, int8, iq2_xxs, iq2_xs, iq2_s, iq3_xxs, iq3_s, iq4,
+  fp4, nvfp4, float32, compressed
+};
+constexpr int kFormats = 18;
 
 static constexpr int bits_of(Format format) {
-  constexpr int kBits[kFormats] = {16, 8, 4, 5, 6, 8, 4, 4, 4, 32, 12};
+  constexpr int kBits[kFormats] = {16, 8, 2, 3, 4, 5, 6, 8, 2, 2, 3, 3, 4, 4, 4, 4, 32, 12};
   return kBits[int(format)];
 }
 
 // How many inputs share a scale.
 static constexpr int group_of(Format format) {
-  if (format == Format::fp8) return kSlice;
-  return format == Format::int6 || format == Format::nvfp4 ? kGroup / 2 : kGroup;
+  switch (format) {
+    case Format::fp8:
+      return kSlice;
+    case Format::int2: case Format::int3: case Format::int6:
+    case Format::iq2_xs: case Format::iq2_s: case Format::nvfp4:
+      return kGroup / 2;
+    default:
+      return kGroup;
+  }
 }
+
+// Whether it may have zero points or mins.
+static constexpr bool may_have_offsets(Format format) {
+  return format == Format::int2 || format == Format::int4 || format == Format::int5 ||
+         format == Format::int8;
+}
+
+// Whether several weights share an index into a grid. See grids.h.
+static constexpr bool has_grid(Format format) {
+  return format == Format::iq2_xxs || format == Format::iq2_xs || format == Format::iq3_xxs;
+}
+constexpr int kMaxGridEntries = 512;
 
 enum class ScaleType { float32, float16, bfloat16, int8, uint8, float8_e4m3fn, float8_e8m0fnu };
 
@@ -54,6 +76,11 @@ struct Scales {
   ScaleType type;
 };
 
+// As `Quantized.has_paired_scales`.
+static constexpr bool has_paired_scales(Format format, ScaleType type) {
+  return format == Format::iq2_s && type == ScaleType::uint8;
+}
+
 // A packed weight. Each output's weights are a series of 32-bit words: floats, bfloat16 pairs or
 // codes. Outputs are grouped in zero-padded panels, each of four strips one cache line wide. The
 // strips are stored far apart, because a core reads four memory streams much faster than one.
@@ -62,8 +89,8 @@ struct Matrix {
   const float* bias;      // [outputs], or null
   int inputs, outputs;
   Format format;
-  Scales scales, zeros, mins, super_scales, super_mins;
-  const uint32_t* codebooks;  // if it is compressed or FP8
+  Scales scales, zeros, mins, super_scales, super_mins, high_bits;
+  const uint32_t* codebooks;  // if it is compressed, is FP8, or has a grid
 };
 
 // A compressed panel's codebook is this many words. They are the 16 high bytes that its codes stand

@@ -126,8 +126,9 @@ void bind_tensors(nb::module_& module) {
 
   auto formats = nb::enum_<Format>(module, "Format");
   int index = 0;
-  for (auto name : {"bfloat16", "fp8", "int4", "int5", "int6", "int8", "iq4", "fp4", "nvfp4",
-                    "float32", "compressed"})
+  for (auto name : {"bfloat16", "fp8", "int2", "int3", "int4", "int5", "int6", "int8", "iq2_xxs",
+                    "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "iq4", "fp4", "nvfp4", "float32",
+                    "compressed"})
     formats.value(name, Format(index++));
   auto types = nb::enum_<ScaleType>(module, "ScaleType");
   index = 0;
@@ -139,26 +140,30 @@ void bind_tensors(nb::module_& module) {
       .def(
           "__init__",
           [](Matrix* self, Format format, int inputs, int outputs, Array<int32_t, 4> words,
-             std::optional<Vector> bias, std::array<std::optional<TypedScales>, 5> scales,
+             std::optional<Vector> bias, std::array<std::optional<TypedScales>, 6> scales,
              std::optional<Array<int32_t, 1>> codebooks) {
             const size_t columns = size_t(ceil_div(outputs, kPanel)) * kPanel;
             require(words.size() == columns * word_count(inputs, format) &&
                         (!bias || bias->size() == size_t(outputs)),
                     "the words or the bias do not fit the matrix");
             require(bits_of(format) > 8 || scales[0], "the matrix has no scales");
-            const size_t headers = columns / kPanel * codebook_words(inputs);
-            require((format != Format::compressed && format != Format::fp8) ||
-                        (codebooks && codebooks->size() >= headers),
+            const bool is_compressed = format == Format::compressed || format == Format::fp8;
+            const size_t least = has_grid(format) ? kTableWords + kMaxGridEntries
+                                 : is_compressed  ? columns / kPanel * codebook_words(inputs)
+                                                  : 0;
+            require((codebooks ? codebooks->size() : 0) >= least,
                     "the codebooks do not fit the matrix");
-            require(group_of(format) == kGroup || !(scales[1] || scales[2]),
+            require(may_have_offsets(format) || !(scales[1] || scales[2]),
                     "this format has no zero points or mins");
-            const size_t groups = columns * scale_count(inputs, group_of(format));
+            const bool is_paired = scales[0] && has_paired_scales(format, scales[0]->first);
+            const size_t groups = columns * scale_count(inputs, group_of(format) << is_paired);
             const size_t superblocks = columns * scale_count(inputs, kSuperblock);
             new (self) Matrix{reinterpret_cast<const uint32_t*>(words.data()),
                               bias ? bias->data() : nullptr, inputs, outputs, format,
                               scales_of(scales[0], groups), scales_of(scales[1], groups),
                               scales_of(scales[2], groups), scales_of(scales[3], superblocks),
                               scales_of(scales[4], superblocks),
+                              scales_of(scales[5], columns * scale_count(inputs, kGroup)),
                               codebooks ? reinterpret_cast<uint32_t*>(codebooks->data()) : nullptr};
           },
           "format"_a, "inputs"_a, "outputs"_a, "words"_a, "bias"_a.none(), "scales"_a,
@@ -288,6 +293,7 @@ void bind_program(nb::module_& module) {
 NB_MODULE(_native, module) {
   // A hung step thread is abandoned along with its objects, which nanobind would report as leaks.
   nb::set_leak_warnings(false);
+  module.attr("MAX_GRID_ENTRIES") = kMaxGridEntries;
   module.attr("PANEL") = kPanel;
   module.attr("STRIP") = kStrip;
   module.attr("MAX_HEAD_DIM") = kMaxHeadDim;

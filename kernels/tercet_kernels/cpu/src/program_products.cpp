@@ -82,9 +82,11 @@ void Program::add_adapted(Rows y, Rows x, Rows adapters, Stack down, Stack up, R
   check(x, down[0].inputs, x.sampled);
   check(adapters, 1, x.sampled);
   for (const Rows& rows : {y, out}) check(rows, up[0].outputs, x.sampled);
-  limits_.adapters = std::min(limits_.adapters, int(down.size()));
   record([=] {
-    for (int row = 0; row < count(x); ++row) grouped_.choices[row] = int(*adapters[row]);
+    for (int row = 0; row < count(x); ++row) {
+      require(*adapters[row] < down.size(), "an adapter is out of range");
+      grouped_.choices[row] = int(*adapters[row]);
+    }
     grouped_.run(count(x), down, up, [&](int row) { return x[row]; }, [](float*) {});
   });
   record_by_row(out, [=](int row) {

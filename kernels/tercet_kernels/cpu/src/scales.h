@@ -89,7 +89,7 @@ INLINE void for_scales(const Scales& scales, const WeightSlice& slice, int group
 // A weight is `scale * (code - center) + offset`, where `center` is the middle of the codes' range.
 struct SliceScales {
   alignas(64) float scales[kSlice / (kGroup / 2)][kPanel];
-  alignas(64) float offsets[kSlice / kGroup][kPanel];
+  alignas(64) float offsets[kSlice / (kGroup / 2)][kPanel];
   bool has_offsets;
 
   NOINLINE void read(const WeightSlice& slice, int group, float center) {
@@ -101,17 +101,26 @@ struct SliceScales {
       for_scales(super, slice, kSuperblock, [&](int, int at, Floats v) { store(factors + at, v); });
     };
     read_factors(matrix.super_scales);
-    for_scales(matrix.scales, slice, group, [&](int row, int at, Floats v) {
-      store(scales[row] + at, v * load(factors + at));
-    });
+    if (has_paired_scales(matrix.format, matrix.scales.type)) {
+      const Scales bytes{matrix.scales.data, ScaleType::uint8};  // so that the type is a constant
+      for_scales(bytes, slice, kGroup, [&](int row, int at, Floats v) {
+        const Ints pair = __builtin_convertvector(v, Ints);
+        store(scales[2 * row] + at, to_floats((pair << 1 & 30) | 1) * load(factors + at));
+        store(scales[2 * row + 1] + at, to_floats(pair >> 3 | 1) * load(factors + at));
+      });
+    } else {
+      for_scales(matrix.scales, slice, group, [&](int row, int at, Floats v) {
+        store(scales[row] + at, v * load(factors + at));
+      });
+    }
     has_offsets = matrix.zeros.data || matrix.mins.data;
     if (matrix.zeros.data) {
-      for_scales(matrix.zeros, slice, kGroup, [&](int row, int at, Floats zeros) {
+      for_scales(matrix.zeros, slice, group, [&](int row, int at, Floats zeros) {
         store(offsets[row] + at, (center - zeros) * load(scales[row] + at));
       });
     } else if (matrix.mins.data) {
       read_factors(matrix.super_mins);
-      for_scales(matrix.mins, slice, kGroup, [&](int row, int at, Floats mins) {
+      for_scales(matrix.mins, slice, group, [&](int row, int at, Floats mins) {
         store(offsets[row] + at, center * load(scales[row] + at) - mins * load(factors + at));
       });
     }

@@ -31,7 +31,7 @@ class Panel {
     Pool pool(1);
     if (format == Format::fp8) codebooks_ = compress(pool, format, words_.data(), kInputs, kPanel);
     matrix_ = {words_.data(), nullptr, kInputs, kPanel, format, {scales_.data(), ScaleType::float32},
-               {}, {}, {}, {}, codebooks_.data()};
+               {}, {}, {}, {}, {}, codebooks_.data()};
   }
 
   // Of the first `rows` rows, in tasks of this many columns.

@@ -15,8 +15,11 @@
 namespace tercet::VARIANT {
 
 const Kernels kernels = {
-    {kLinear<Bfloat16Weights>, kLinear<CompressedWeights<Format::fp8>>, kIntegers<Format::int4>,
+    {kLinear<Bfloat16Weights>, kLinear<CompressedWeights<Format::fp8>>,
+     kIntegers<Format::int2>, kIntegers<Format::int3>, kIntegers<Format::int4>,
      kIntegers<Format::int5>, kIntegers<Format::int6>, kIntegers<Format::int8>,
+     kIntegers<Format::iq2_xxs>, kIntegers<Format::iq2_xs>, kIntegers<Format::iq2_s>,
+     kIntegers<Format::iq3_xxs>, kIntegers<Format::iq3_s>,
      kIntegers<Format::iq4>, kIntegers<Format::fp4>, kIntegers<Format::nvfp4>,
      kLinear<FloatWeights<Float32Math>>, kLinear<CompressedWeights<Format::compressed>>},
     kSpanAttention<Bfloat16Math>, kSpanAttention<Float32Math>,

@@ -16,11 +16,17 @@ converter, conversion = map(import_module, ("convert_hf_to_gguf", "conversion"))
 find_class = conversion.get_model_class
 
 
+def with_token_types(model):
+    conversion.TextModel._set_vocab_gpt2(model)
+    if count := model.hparams.get("type_vocab_size"):
+        model.gguf_writer.add_token_type_count(count)
+
+
 def with_byte_level_tokenizer(*arguments, **options):
     """Each family expects its own kind of tokenizer, and knows one by a hash of its output."""
     found = find_class(*arguments, **options)
-    found.set_vocab = conversion.TextModel._set_vocab_gpt2
     if tokenizers == "any":
+        found.set_vocab = with_token_types
         found.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
     return found
 

@@ -1,5 +1,6 @@
 """GGUF's tensor types, against the gguf package's own dequantization."""
 
+import re
 import zlib
 
 import gguf
@@ -10,11 +11,29 @@ from gguf import GGMLQuantizationType as Type
 
 from tercet_engine import open_engine
 from tercet_engine.checkpoints.gguf.blocks import to_quantized
+from tercet_kernels.cpu.loading import cpu_variants
+from tercet_kernels.selection import choose_backend
 from tests.engine.checkpoints.gguf.writing import random_blocks, write_gguf
 from tests.engine.models.logits import BACKENDS, TOKENS, our_logits
 from tests.helpers import complete
+from tests.kernels.cases import assert_close, table_rows
 
-KEPT = "Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4".split()  # noqa: SIM905
+# The most memory that each takes, as a multiple of its size in the file.
+KEPT = {
+    **dict.fromkeys(["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"], 1.03),
+    "IQ4_NL": 1.03,
+    "IQ4_XS": 1.03,
+    "MXFP4": 1.03,
+    "Q2_K": 1.2,
+    "Q3_K": 1.04,
+    "IQ2_XXS": 1.13,
+    "IQ2_XS": 1.22,
+    "IQ2_S": 1.3,
+    "IQ3_XXS": 1.09,
+    "IQ3_S": 1.26,
+    "IQ1_S": 1.65,
+    "IQ1_M": 1.61,
+}
 
 
 def mixed(name):
@@ -31,10 +50,21 @@ def test_its_values_are_kept_exactly_and_at_about_their_size(name):
         found = weight.columns(columns).values(torch.float32)
         assert np.array_equal(found.numpy(), expected[:, columns])
     tensors = [each for each in (weight.codes, *weight.scale_tensors) if each is not None]
-    assert sum(each.nbytes for each in tensors) < 1.03 * rows.nbytes
+    assert sum(each.nbytes for each in tensors) < KEPT[name] * rows.nbytes
 
 
-@pytest.mark.parametrize("name", ["Q2_K", "Q3_K", "IQ3_S"])
+@pytest.mark.parametrize("backend", ["reference", *cpu_variants()])
+def test_each_backend_gives_back_the_files_values(backend):
+    chosen = choose_backend(
+        backend, "cpu", "float32" if backend == "reference" else "auto", None, 1
+    )
+    for kind in (Type[name] for name in KEPT if re.search("Q[123]", name)):
+        rows = random_blocks(kind, (70, 512), np.random.default_rng(0), 0.02)
+        found = table_rows(chosen, to_quantized(kind, rows), range(70))
+        assert_close(found, torch.from_numpy(gguf.dequantize(rows, kind)), 2e-7)
+
+
+@pytest.mark.parametrize("name", ["TQ1_0", "TQ2_0"])
 def test_other_types_are_widened_with_a_log_line(tmp_path, caplog, name):
     model, floats = (
         write_gguf(tmp_path / f"{each}.gguf", lambda _: Type[name], dequantized=each)

@@ -135,7 +135,7 @@ def test_a_sidecar_is_not_the_model_even_by_its_name():
     [
         ({"metadata": {"general.architecture": "mamba"}}, "architecture 'mamba' is not supported"),
         ({"metadata": {"general.type": "adapter"}}, "of the type 'adapter'"),
-        ({"metadata": {"llama.attention.causal": False}}, "an embedding model"),
+        ({"metadata": {"llama.attention.causal": False}}, "neither how to pool"),
         ({"metadata": {"prism.hadamard.version": 1}}, "transformed weights"),
         ({"metadata": {"llama.embedding_length": None}}, "lacks llama.embedding_length"),
         ({"metadata": {"llama.block_count": 2**30}}, "1073741824 layers"),
@@ -153,7 +153,6 @@ def test_a_sidecar_is_not_the_model_even_by_its_name():
         ({"metadata": {"general.sampling.mirostat": 2}}, "sets general.sampling.mirostat,"),
         ({"metadata": {"general.sampling.xtc_probability": 0.5}}, "sampling.xtc_probability,"),
         ({"metadata": LAST_64}, "sets general.sampling.penalty_last_n,"),
-        ({"tensors": {"v.patch_embd.weight": [256]}}, "Ollama's own layout"),
         ({"metadata": {"tokenizer.ggml.model": "rwkv"}}, "model 'rwkv' is not supported"),
         ({"metadata": {"tokenizer.ggml.tokens": None}}, "has no tokenizer"),
         ({"metadata": {"tokenizer.ggml.merges": ["no such"]}}, "the tokenizer in"),

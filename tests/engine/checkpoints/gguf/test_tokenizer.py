@@ -41,6 +41,7 @@ def assert_encodes(tokenizer, expected):
         ("deepseek-coder", [32013]),
         ("phi-3", [1]),
         ("gemma-4", [2]),
+        ("bert-bge", [101]),
     ],
 )
 def test_the_ids_are_those_of_transformers(llama_cpp, name, bos):

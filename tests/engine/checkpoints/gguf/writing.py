@@ -5,15 +5,20 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from tokenizers.pre_tokenizers import ByteLevel
 
+from tercet_engine.checkpoints.gguf.files import read_gguf
+from tercet_engine.checkpoints.gguf.views import View
 from tests.support.tiny_model import SPECIAL_TOKENS, TEMPLATE
 
 VOCABULARY = 320
 # Where each block has its float16 scales, if not in its first two bytes.
 _SCALES = {
     **dict.fromkeys([Type.Q4_1, Type.Q5_1, Type.Q4_K, Type.Q5_K], (0, 2)),
+    Type.IQ1_M: (),
     Type.Q6_K: (208,),
     Type.Q3_K: (108,),
     Type.Q2_K: (80, 82),
+    Type.TQ1_0: (52,),
+    Type.TQ2_0: (64,),
 }
 
 
@@ -30,8 +35,12 @@ def random_blocks(kind, shape, random, spread):
     places, sizes = _SCALES.get(kind, (0,)), random.uniform(0.5, 1, (*blocks.shape[:-1], 1))
     sizes *= random.choice([-1, 1], sizes.shape)  # or mins would give the weights a mean
     for _ in range(2):
+        halves = sizes.astype(np.float16).view(np.uint8)
+        if kind == Type.IQ1_M:  # its scale is the top nibbles of the last four shorts
+            nibbles = np.stack([halves << 4, halves & 0xF0], -1).reshape(*halves.shape[:-1], 4)
+            blocks[..., 49::2] = blocks[..., 49::2] & 15 | nibbles
         for at in places:
-            blocks[..., at : at + 2] = sizes.astype(np.float16).view(np.uint8)
+            blocks[..., at : at + 2] = halves
         sizes *= spread / gguf.dequantize(rows, kind).std()
     return rows
 
@@ -76,6 +85,29 @@ def write_gguf(path, type_of=lambda name: Type.Q8_0, *, dequantized=False, hidde
                 writer.add_tensor(name, gguf.dequantize(stored, kind))
             else:
                 writer.add_tensor(name, stored, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def read_whole(*paths):
+    """The files' metadata, and their float32 tensors."""
+    metadata, tensors = {}, {}
+    for file in (read_gguf([path]) for path in reversed(paths)):
+        metadata |= {k: v for k, v in file.metadata.items() if not k.startswith("GGUF.")}
+        tensors |= {name: View.whole(each).values().numpy() for name, each in file.tensors.items()}
+    return metadata, tensors
+
+
+def write_whole(path, metadata, tensors):
+    writer = gguf.GGUFWriter(path, metadata["general.architecture"])
+    for key, value in metadata.items():
+        if key != "general.architecture" and value != []:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, values in tensors.items():
+        writer.add_tensor(name, np.ascontiguousarray(values))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
