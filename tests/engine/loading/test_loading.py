@@ -11,6 +11,7 @@ import pytest
 from tercet_engine import Chat, LoadError, open_engine
 from tercet_engine.loading.machine import available_cores, available_memory
 from tercet_engine.loading.memory import sizing
+from tests.engine.models.families import rewrite
 from tests.helpers import complete
 from tests.support.tiny_model import TEMPLATE, write_tiny_model
 
@@ -112,6 +113,16 @@ async def test_the_cache_is_sized_within_free_memory(tiny, monkeypatch):
     assert "set --kv-cache-tokens to at most" in await refusal(tiny, kv_cache_tokens=10**6)
     monkeypatch.setattr(sizing, "available_memory", lambda: 2**20)
     assert "not enough memory" in await refusal(tiny)
+
+
+@pytest.mark.parametrize(
+    ("free", "way"),
+    [(12, "--quantize int8"), (8, "--quantize int4"), (4.4, "a GGUF file in IQ3_XXS"), (2, None)],
+)
+async def test_a_model_that_does_not_fit_says_what_would(tiny, tmp_path, monkeypatch, free, way):
+    rewrite(shutil.copytree(tiny, model := tmp_path / "large"), intermediate_size=25_000_000)
+    monkeypatch.setattr(sizing, "available_memory", lambda: int(free * 2**30))
+    assert (await refusal(model)).partition("; it would fit with ")[2] == (way or "")
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])

@@ -22,6 +22,7 @@ from tercet_engine.checkpoints.gguf.selection import GgufSource
 from tercet_engine.checkpoints.gguf.tokenizer import GgufVocabulary
 from tercet_engine.checkpoints.gguf.views import View, views_of
 from tercet_engine.checkpoints.gguf.weights import GgufWeights
+from tercet_engine.checkpoints.ollama.store import Modelfile
 from tercet_engine.checkpoints.ollama.templates import choose_template
 from tercet_engine.checkpoints.weights.safetensors import Weights
 from tercet_engine.types.errors import CancelCheck, LoadError, as_load_error
@@ -74,7 +75,7 @@ class GgufCheckpoint:
 
     def tokenizer(self) -> tuple[tokenizers.Tokenizer, Mapping[str, Any]]:
         """It, and what `tokenizer_config.json` would have."""
-        modelfile = self._source.modelfile
+        modelfile = Modelfile() if self._is_encoder else self._source.modelfile
         with as_load_error(f"the tokenizer in {self._paths[0]} is not valid"):
             settings = self._vocabulary.settings(lambda own: choose_template(own, modelfile))
             return self._vocabulary.tokenizer(), settings

@@ -47,8 +47,8 @@ class View:
     def values(self) -> Tensor:
         """Dequantized."""
         stored, indexes = self.stored, self.indexes()
-        if len(stored.shape) == 1:
-            values = to_floats(stored.type, stored.read(np.arange(1))).flatten()[indexes]
+        if 1 in (len(stored.shape), len(self.shape)):
+            values = to_floats(stored.type, stored.read(np.arange(stored.rows))).flatten()[indexes]
         else:
             values = to_floats(stored.type, stored.read(indexes.numpy()))
         return (self.restore(values) if self.restore else values).reshape(self.shape)

@@ -25,8 +25,9 @@ def with_token_types(model):
 def with_byte_level_tokenizer(*arguments, **options):
     """Each family expects its own kind of tokenizer, and knows one by a hash of its output."""
     found = find_class(*arguments, **options)
-    if tokenizers == "any":
+    if tokenizers == "any" or not issubclass(found, import_module("conversion.bert").BertModel):
         found.set_vocab = with_token_types
+    if tokenizers == "any":
         found.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
     return found
 

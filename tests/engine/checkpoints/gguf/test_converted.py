@@ -1,5 +1,6 @@
 """Every family, from the files that llama.cpp's converter makes."""
 
+import re
 import shutil
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 from tercet_engine import Chat, open_engine
 from tests.engine.checkpoints.gguf.converted import CASES, convert, write_converted
+from tests.engine.checkpoints.gguf.writing import read_whole, write_whole
 from tests.engine.models.families import write_adapter
 from tests.engine.models.logits import BACKENDS, TOKENS, ReferenceLogits, our_logits
 from tests.helpers import complete
@@ -24,6 +26,22 @@ def test_it_matches_transformers_on_the_original(converted, name):
     expected = ReferenceLogits(converted / name / "original", TOKENS)
     found = our_logits(converted / name / "gguf", *BACKENDS[0], TOKENS)
     assert expected.error(found) < expected.allowed["float32"]
+
+
+def test_ollamas_gpt_oss_has_the_same_logits(converted, tmp_path):
+    metadata, tensors = read_whole(model := converted / "gpt_oss/gguf/model.gguf")
+    metadata = {key.replace("gpt-oss", "gptoss"): value for key, value in metadata.items()}
+    metadata |= {"general.architecture": "gptoss", "tokenizer.ggml.pre": "default"}
+    metadata = {
+        k: v for k, v in metadata.items() if not re.search(r"yarn|scaling\.type|expert_feed", k)
+    }
+    names = {"attn_output": "attn_out", "sinks.weight": "sinks", "post_attention": "ffn"}
+    for name in [name for name in tensors if "ffn_gate_exps" in name]:  # gate and up alternate
+        both = np.stack([tensors.pop(name), tensors.pop(name.replace("gate", "up"))], 2)
+        tensors[name.replace("gate", "gate_up")] = both.reshape(len(both), -1, *both.shape[3:])
+    tensors = {re.sub("|".join(names), lambda m: names[m[0]], n): t for n, t in tensors.items()}
+    ollamas = write_whole(tmp_path / "model.gguf", metadata, tensors)
+    assert our_logits(ollamas, *BACKENDS[0], TOKENS).equal(our_logits(model, *BACKENDS[0], TOKENS))
 
 
 @pytest.mark.usefixtures("forked_workers")

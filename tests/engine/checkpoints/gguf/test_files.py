@@ -89,7 +89,8 @@ def test_yarns_one_key_is_a_multiplier_below_one_and_the_magnitude_above(tmp_pat
     def magnitude(stated):
         rope = {"type": "yarn", "factor": 4.0, "yarn_attn_factor": stated}
         metadata = {f"llama.rope.scaling.{key}": value for key, value in rope.items()}
-        checkpoint = GgufCheckpoint([write_gguf(tmp_path / "a", metadata=metadata)], lambda: None)
+        source = GgufSource([write_gguf(tmp_path / "a", metadata=metadata)])
+        checkpoint = GgufCheckpoint(source, lambda: None)
         return read_config(checkpoint.config).rope_parameters["attention_factor"]
 
     # The first is that of DeepSeek-R1-0528-Qwen3-8B, which cancels the usual magnitude.

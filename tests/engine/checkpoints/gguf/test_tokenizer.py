@@ -41,7 +41,6 @@ def assert_encodes(tokenizer, expected):
         ("deepseek-coder", [32013]),
         ("phi-3", [1]),
         ("gemma-4", [2]),
-        ("bert-bge", [101]),
     ],
 )
 def test_the_ids_are_those_of_transformers(llama_cpp, name, bos):
@@ -75,3 +74,16 @@ def test_gemma_3s_form_of_the_vocabulary_needs_no_merges(llama_cpp):
     metadata["tokenizer.ggml.model"] = "llama"
     metadata["tokenizer.ggml.scores"] = [-index for index in range(len(tokens))]
     assert_encodes(tokenizer_of(metadata), expected)
+
+
+def test_berts_ids_are_those_of_transformers(llama_cpp):
+    metadata, expected = read(llama_cpp, "bert-bge")
+    assert_encodes(tokenizer := tokenizer_of(metadata), expected)
+    assert tokenizer.bos_and_eos() == ([101], [102])
+
+
+def test_xlm_robertas_ids_are_those_of_transformers(llama_cpp):
+    metadata = read_gguf([llama_cpp / "models/ggml-vocab-nomic-bert-moe.gguf"]).metadata
+    metadata["general.architecture"] = "bert"
+    found = tokenizer_of(metadata).fast.encode(" Héllo,  \ufb01ne\u3000東京\n", "①")
+    assert found.ids == [0, 88064, 9284, 4, 5885, 6, 22888, 2, 2, 106, 2]
