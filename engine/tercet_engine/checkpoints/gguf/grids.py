@@ -126,7 +126,8 @@ def _grid(kind: Type) -> Tensor:
 
 def _signs_and_scales(field: Tensor) -> tuple[Tensor, Tensor]:
     """A group's word has four times seven signs, and then its scale."""
-    words = field.contiguous().view(torch.int32).flatten(1)
+    # A copy, since the field does not start at a multiple of four bytes.
+    words = field.flatten(1).clone().view(torch.int32)
     sevens = words[..., None] >> torch.arange(0, 28, 7, dtype=torch.int32) & 127
     return _EVEN_SIGNS[sevens].flatten(1), words >> 28 & 15
 

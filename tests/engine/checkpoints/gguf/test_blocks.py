@@ -53,6 +53,14 @@ def test_its_values_are_kept_exactly_and_at_about_their_size(name):
     assert sum(each.nbytes for each in tensors) < KEPT[name] * rows.nbytes
 
 
+@pytest.mark.parametrize("name", KEPT)
+def test_a_single_block_is_read(name):
+    size = gguf.GGML_QUANT_SIZES[Type[name]][0]
+    rows = random_blocks(Type[name], (1, size), np.random.default_rng(0), 0.02)
+    found = to_quantized(Type[name], rows).values(torch.float32)
+    assert np.array_equal(found.numpy(), gguf.dequantize(rows, Type[name]))
+
+
 @pytest.mark.parametrize("backend", ["reference", *cpu_variants()])
 def test_each_backend_gives_back_the_files_values(backend):
     chosen = choose_backend(

@@ -10,7 +10,7 @@ from tercet_engine import Chat, InvalidRequestError, LoadError, open_engine
 from tercet_engine.assembly import read_model
 from tercet_engine.checkpoints.configs import read_config
 from tercet_engine.checkpoints.gguf.checkpoint import GgufCheckpoint
-from tercet_engine.checkpoints.gguf.selection import choose
+from tercet_engine.checkpoints.gguf.selection import GgufSource, choose
 from tercet_engine.types.options import EngineOptions
 from tests.engine.checkpoints.gguf.writing import VOCABULARY, write_gguf
 from tests.engine.loading.test_loading import refusal
