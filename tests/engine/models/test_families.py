@@ -8,7 +8,7 @@ import tokenizers
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from tercet_engine import Chat, open_engine
+from tercet_engine import Chat, LoadError, open_engine
 from tests.engine.models.families import (
     BEYOND_LLAMA,
     FAMILIES,
@@ -155,6 +155,27 @@ def test_muse_glimmer_matches_transformers(tmp_path):
     for key, value in (without | {"sliding_window": 21, "qk_scale_factor": 1.0}).items():
         broken = rewrite(shutil.copytree(model, tmp_path / key), text_config=stated | {key: value})
         assert expected.error(our_logits(broken, *BACKENDS[0], TOKENS)) > 0.01, key
+
+
+def test_lfm3s_published_partial_rope_is_the_proportional_one(tmp_path):
+    expected = ReferenceLogits(model := write_family(tmp_path, "lfm3"), TOKENS)
+    ropes = AutoConfig.from_pretrained(model).rope_parameters
+    half = {"rope_theta": 1e6, "partial_rotary_factor": 0.5}
+    assert ropes["full_attention"] == half | {"rope_type": "proportional"}
+    rewrite(model, rope_parameters=ropes | {"full_attention": half | {"rope_type": "default"}})
+    assert expected.error(our_logits(model, *BACKENDS[0], TOKENS)) < expected.allowed["float32"]
+    rewrite(model, rope_parameters=ropes | {"full_attention": _YARN | half})
+    with pytest.raises(LoadError, match="partial_rotary_factor"):
+        our_logits(model, *BACKENDS[0], TOKENS)
+
+
+def test_nemotrons_time_step_limit_is_refused_only_if_it_limits(tmp_path):
+    expected = our_logits(model := write_family(tmp_path, "nemotron_h"), *BACKENDS[0], TOKENS)
+    rewrite(model, time_step_limit=[0.0, 1e30])
+    assert our_logits(model, *BACKENDS[0], TOKENS).equal(expected)
+    for limit in [0.001, 1e30], [0.0, 100.0]:
+        with pytest.raises(LoadError, match="time_step_limit"):
+            our_logits(rewrite(model, time_step_limit=limit), *BACKENDS[0], TOKENS)
 
 
 def as_internlm2(llama):

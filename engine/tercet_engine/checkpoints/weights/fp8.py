@@ -42,7 +42,7 @@ def with_scales(
     return codes[:, columns].float().mul_(scales[:, blocks])
 
 
-def ignore_activation_scales(weights: Weights, module: str) -> None:
-    for name in _ACTIVATION_SCALES:
-        if f"{module}.{name}" in weights:
-            weights.get(f"{module}.{name}")
+def ignore_activation_scales(weights: Weights, module: str, separator: str = ".") -> None:
+    for name in (module + separator + scale for scale in _ACTIVATION_SCALES):
+        if name in weights:
+            weights.get(name)

@@ -34,6 +34,7 @@ class FusedExpert(NamedTuple):
         own = stored[self.number].T if is_transposed else stored[self.number]
         if not (quantization and dtype):
             return own[:, columns]
+        fp8.ignore_activation_scales(weights, name, "_")
         scales, scales_name = fp8.read_scales(weights, name)
         scales = scales[self.number] if scales.shape[:1] == (self.total,) else scales
         scales = scales.T if is_transposed and scales.ndim == 2 else scales

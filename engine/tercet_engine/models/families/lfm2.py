@@ -15,6 +15,7 @@ from tercet_engine.models.layers.convolution import GatedConvolution
 from tercet_engine.models.layers.mlp import MLP
 from tercet_engine.models.layers.moe import MoE
 from tercet_engine.models.layers.residual import Layer, Norms, RMSNorm
+from tercet_engine.types.errors import LoadError
 from tercet_kernels.interface import Routing
 
 _NAMES = {
@@ -58,6 +59,8 @@ def lfm3(config: Any) -> Architecture:
     shared = {"qk_norm": True, "gates_per_head": int(config.use_attention_gate), **biases(config)}
     windows = {"full_attention": None, "sliding_attention": config.sliding_window}
     kinds = windows.keys() & set(config.layer_types)
+    for kind in kinds:
+        _restate_partial_rope(config.rope_parameters[kind])
     attentions = {kind: attention(config, kind, window=windows[kind], **shared) for kind in kinds}
     conv = GatedConvolution(config.conv_L_cache, config.conv_bias)
     # Its attention has a `gate_proj` too, so the MLP's name cannot be changed for the whole model.
@@ -67,6 +70,15 @@ def lfm3(config: Any) -> Architecture:
         norms = norms._replace(after_mixer="post_operator_norm", after_mlp="post_ffn_norm")
     layers = (Layer(mixer, mlp, norms) for mixer in by_layer_type(config, conv=conv, **attentions))
     return architecture(config, layers, final_norm=RMSNorm("embedding_norm"))
+
+
+def _restate_partial_rope(rope: dict[str, Any]) -> None:
+    """LFM3's own code zeroes the lowest frequencies, which transformers calls `proportional`."""
+    if rope.get("partial_rotary_factor") in (None, 1):
+        return
+    if (kind := rope["rope_type"]) not in ("default", "proportional"):
+        raise LoadError(f"LFM3's partial_rotary_factor is not supported for the RoPE type {kind!r}")
+    rope["rope_type"] = "proportional"
 
 
 def _lfm2(config: Any, mlps: Sequence[FeedForward]) -> Architecture:

@@ -1,6 +1,5 @@
 """Nemotron-H: each layer is one of Mamba-2, attention without RoPE, an MLP, or experts."""
 
-import math
 from typing import Any
 
 from tercet_engine.models.architecture import Architecture
@@ -28,7 +27,8 @@ def nemotron_h(config: Any) -> Architecture:
         raise LoadError(
             f"config.json sets {key} to {getattr(config, key)!r}, which is not supported"
         )
-    if tuple(config.time_step_limit) != (0, math.inf):
+    lowest, highest = config.time_step_limit
+    if lowest > 0 or highest < 1e30:  # some state that for infinity, which JSON lacks
         raise LoadError("config.json sets a time_step_limit, which is not supported")
     if config.sliding_window:
         raise disputed("sliding_window", config)

@@ -55,6 +55,28 @@ def test_fused_experts_in_fp8_give_the_logits_of_their_dequantized_weights(tmp_p
     assert our_logits(model, *EXACT, TOKENS).equal(expected)
 
 
+def test_mistral_small_4s_static_fp8_gives_the_logits_of_its_dequantized_weights(tmp_path):
+    """Each matrix has one scale, and one more for its inputs."""
+    packed, random = {}, torch.Generator().manual_seed(0)
+
+    def requantize(stored):
+        packed.update(stored := fused(stored, False))
+        for name in [name for name in stored if re.search(r"_proj(_with_mqa)?\b", name)]:
+            is_fused, codes = ".experts." in name, stored[name].to(torch.float8_e4m3fn)
+            scales = (torch.rand((5, 1, 1) if is_fused else (), generator=random) + 0.5).bfloat16()
+            module = f"{name}_" if is_fused else name.removesuffix("weight")
+            packed.update({name: codes, f"{name}_scale_inv": scales})
+            packed[f"{module}activation_scale"] = scales.squeeze()
+            stored[name] = codes.float() * scales.float()
+        return stored
+
+    model = write_family(tmp_path, "mistral4", n_routed_experts=5, n_group=1, topk_group=1)
+    expected = our_logits(rewrite(model, requantize), *EXACT, TOKENS)
+    settings = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    rewrite(model, lambda _: packed, quantization_config=settings)
+    assert our_logits(model, *EXACT, TOKENS).equal(expected)
+
+
 def test_mxfp4_gives_the_logits_of_the_weights_that_transformers_unpacks(tmp_path):
     packed, random = {}, torch.Generator().manual_seed(0)
 
