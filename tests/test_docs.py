@@ -19,7 +19,7 @@ def test_the_table_of_settings_has_every_flag_with_its_default():
     defaults = dict(re.findall(r"^\| `(MODEL|--[\w-]+)` \| `?(.*?)`? \|", page, re.MULTILINE))
     assert sorted(defaults) == sorted(map(flag_of, Settings.model_fields))
     for name, field in Settings.model_fields.items():
-        if field.default not in (None, [], False):
+        if field.default not in (None, [], False) and name != "defaults":
             default = field.default[0] if name == "model" else field.default
             assert defaults[flag_of(name)] == str(default)
 

@@ -1,8 +1,9 @@
 """An LLM engine that many Trio tasks can use at once. Start at `open_engine`.
 
-A script or a notebook can use `BlockingEngine` instead.
+A script or a notebook can use `BlockingEngine` instead, and an asyncio program `AsyncioEngine`.
 """
 
+from tercet_engine.asyncio_engine import AsyncioEngine
 from tercet_engine.blocking import BlockingEngine
 from tercet_engine.engine import Engine
 from tercet_engine.formats.chat import IMAGE, Chat, Infill
@@ -38,6 +39,11 @@ from tercet_engine.types.statistics import Statistics
 # isort: split
 # The server needs these too. They are not in `__all__`, and may change in any release.
 from tercet_engine.checkpoints.hashing import hash_model as hash_model
+from tercet_engine.downloads import Download as Download
+from tercet_engine.downloads import find_downloads as find_downloads
+from tercet_engine.downloads import inspect_model as inspect_model
+from tercet_engine.downloads import list_downloads as list_downloads
+from tercet_engine.downloads import pull_model as pull_model
 from tercet_engine.fair_limiter import FairLimiter as FairLimiter
 from tercet_engine.fair_limiter import on_behalf_of as on_behalf_of
 from tercet_engine.formats.chat import Prompt as Prompt
@@ -50,6 +56,7 @@ from tercet_engine.opening import open_with_claim as open_with_claim
 from tercet_engine.runtime.admission import Admission as Admission
 from tercet_engine.runtime.admission import Ticket as Ticket
 from tercet_engine.types.errors import leaves as leaves
+from tercet_engine.types.info import ModelInfo as ModelInfo
 from tercet_engine.types.options import CommonOptions as CommonOptions
 from tercet_engine.types.options import Quantization as Quantization
 from tercet_engine.types.options import SpecialTokens as SpecialTokens
@@ -61,6 +68,7 @@ from tercet_engine.types.sampling import MAX_LOGPROBS as MAX_LOGPROBS
 
 __all__ = [
     "IMAGE",
+    "AsyncioEngine",
     "BlockingEngine",
     "Chat",
     "Client",

@@ -3,10 +3,11 @@
 import copy
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 from tercet_engine.fair_limiter import on_behalf_of
-from tercet_engine.formats.chat import Chat, Prompt
+from tercet_engine.formats.chat import AnyPrompt, Chat, Message, as_prompt
 from tercet_engine.runtime.admission import Admission, Ticket
 from tercet_engine.runtime.bridge import Bridge
 from tercet_engine.runtime.lease import Lease
@@ -18,6 +19,7 @@ from tercet_engine.tasks.reranking import Ranking, RerankCall, Reranking
 from tercet_engine.tasks.task import Call, Result, Task
 from tercet_engine.types.client import ANONYMOUS, Client
 from tercet_engine.types.errors import InvalidRequestError
+from tercet_engine.types.info import ModelInfo
 from tercet_engine.types.options import EngineOptions, SpecialTokens
 from tercet_engine.types.sampling import Sampling
 from tercet_engine.types.statistics import Statistics
@@ -38,6 +40,7 @@ class Engine:
         profile: "MemoryProfile",
         options: EngineOptions,
         recovering: Callable[[], bool],
+        info: ModelInfo,
     ) -> None:
         self._tasks = {task.capability: task for task in tasks}
         self._inputs = inputs = tasks[0].inputs
@@ -68,6 +71,8 @@ class Engine:
         """The name of the format that its tool calls are read in."""
         self.adapters = tuple(options.lora or ())
         """The names of its LoRA adapters."""
+        self.info = replace(info, context=self.max_context, sees=self.sees)
+        """What its checkpoint is."""
         self._bridge = bridge
         self._prefixes = prefixes
         self._recovering = recovering
@@ -90,7 +95,7 @@ class Engine:
 
     def generate(
         self,
-        prompt: Prompt,
+        prompt: AnyPrompt,
         sampling: Sampling | None = None,
         *,
         adapter: str | None = None,
@@ -98,8 +103,8 @@ class Engine:
     ) -> AbstractAsyncContextManager[Stream]:
         """Generate until the block exits. By then its KV blocks are free, however it exited.
 
-        The prompt is a text to continue, token ids, or a `Chat`. `adapter` is one of `adapters`.
-        Requests for different clients share the engine fairly.
+        The prompt is a text to continue, token ids, a `Chat`, or a list of messages. `adapter` is
+        one of `adapters`. Requests for different clients share the engine fairly.
 
         Raises:
             InvalidRequestError: if the prompt or a setting does not fit the model.
@@ -110,18 +115,19 @@ class Engine:
 
     def generate_batch(
         self,
-        prompts: Sequence[Prompt],
-        sampling: Sampling | None = None,
+        prompts: Sequence[AnyPrompt],
+        sampling: Sampling | Sequence[Sampling] | None = None,
         *,
         adapter: str | None = None,
         client: Client | None = None,
     ) -> AbstractAsyncContextManager[Stream]:
         """`generate` for several prompts, which are admitted or refused as one.
 
-        Reply `j` to prompt `i` has the index `i * sampling.n + j`.
+        `sampling` is for all of them, or is a list with one for each. Replies are indexed in the
+        prompts' order, `n` for each. An error about one prompt has that prompt's `index`.
         """
-        call = GenerateCall(prompts, sampling or Sampling())
-        return self._run(Generation, call, adapter, client, len(prompts) * call.sampling.n)
+        call = GenerateCall.of(prompts, sampling)
+        return self._run(Generation, call, adapter, client, sum(each.n for each in call.samplings))
 
     async def embed(
         self,
@@ -131,7 +137,7 @@ class Engine:
         input_type: str | None = None,
         dimensions: int | None = None,
         normalize: bool | None = None,
-        truncate: int | None = None,
+        truncate: int | bool | None = None,
         client: Client | None = None,
     ) -> Embeddings:
         """A vector for each text, or list of token ids. If cancelled, it stops within a step.
@@ -140,8 +146,8 @@ class Engine:
         `input_type`, which also takes other APIs' names for a query and a document.
 
         `dimensions` truncates each vector, and `normalize` gives it a length of 1. An input that is
-        too long is refused, unless `truncate` is given: then each is cut to that many tokens, or to
-        `max_context`.
+        too long is refused if `truncate` is false, and cut to `max_context` if it is true, or to
+        that many tokens. It defaults to the engine's `truncate_inputs`.
 
         Raises:
             EngineError: as `generate` and its stream do.
@@ -185,7 +191,7 @@ class Engine:
 
     async def tokenize(
         self,
-        prompt: str | Chat,
+        prompt: str | Chat | Sequence[Message],
         *,
         add_special_tokens: bool = True,
         special_tokens: SpecialTokens = "parse",
@@ -199,9 +205,9 @@ class Engine:
         """
         inputs = self._inputs.for_adapter(self._adapter_index(adapter))
         with on_behalf_of(client or self._client):
-            if isinstance(prompt, Chat):
-                return await inputs.tokenize_chat(prompt)
-            return await inputs.tokenize_text(prompt, add_special_tokens, special_tokens)
+            if isinstance(given := as_prompt(prompt), Chat):
+                return await inputs.tokenize_chat(given)
+            return await inputs.tokenize_text(given, add_special_tokens, special_tokens)
 
     async def detokenize(self, token_ids: Sequence[int], *, adapter: str | None = None) -> str:
         """The text of these tokens, special ones included. An `adapter` may have added some."""

@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 
 _NEEDS_TRIO = (
-    "open_engine needs `async with`, in a function that trio.run has started. In a script, a "
-    "notebook or an asyncio program, use tercet_engine.BlockingEngine(model) instead"
+    "open_engine needs `async with`, in a function that trio.run has started. In a script or a "
+    "notebook, use tercet_engine.BlockingEngine(model) instead, and under asyncio, AsyncioEngine"
 )
 
 
@@ -118,6 +118,7 @@ async def open_with_claim(
             else:
                 profile, device = await trio.to_thread.run_sync(assembler.load_in_this_process)
                 await trio.lowlevel.checkpoint_if_cancelled()
+            info = await trio.to_thread.run_sync(assembler.info)
             bridge, tasks, prefixes = assembler.assemble(profile, device)
             if supervisor:
                 supervisor.attach(bridge)
@@ -128,7 +129,7 @@ async def open_with_claim(
             if supervisor:  # its workers have the blocks that are still to be saved
                 supervisor.scope.shield, supervisor.on_changed_files = True, prefixes.disable
         try:
-            yield Engine(bridge, tasks, prefixes, profile, options, is_recovering)
+            yield Engine(bridge, tasks, prefixes, profile, options, is_recovering, info)
         finally:
             if prefixes:
                 await prefixes.aclose()

@@ -1,14 +1,14 @@
 """The async iterator that a caller reads its replies from."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NoReturn, Self
 
 import trio
 
 from tercet_engine.outputs.processor import OutputProcessor
 from tercet_engine.runtime.lease import Lease
-from tercet_engine.types.errors import GenerationError
+from tercet_engine.types.errors import GenerationError, blaming_prompt
 from tercet_engine.types.pieces import Piece
 from tercet_engine.types.plan import ChunkResult, Failure, Output
 
@@ -24,11 +24,15 @@ class Usage:
     """The part of `completion_tokens` that was reasoning."""
 
 
+def _by_prompt(processors: Sequence[OutputProcessor]) -> Iterator[Sequence[OutputProcessor]]:
+    first = 0
+    while first < len(processors):
+        yield processors[first : (first := first + processors[first].request.sampling.n)]
+
+
 def usage_of(processors: Sequence[OutputProcessor]) -> Usage:
-    n = processors[0].request.sampling.n
     prompt_tokens = cached_tokens = 0
-    for first in range(0, len(processors), n):
-        siblings = processors[first : first + n]
+    for siblings in _by_prompt(processors):
         cached = [each.cached_tokens for each in siblings if each.cached_tokens is not None]
         prompt_tokens += siblings[0].prompt_tokens
         cached_tokens += min(cached, default=0)
@@ -56,7 +60,7 @@ class Stream:
                 0, "", (), (), had.finish_reason, had.stop_reason, unenforced=had.unenforced
             )
         self._unread: dict[int, list[Output[ChunkResult]]] = {}  # by request, in order of arrival
-        self._failure: Failure | None = None
+        self._failure: tuple[Failure, OutputProcessor] | None = None
         self._cut_reason: str | None = None
 
     @property
@@ -77,7 +81,7 @@ class Stream:
     @property
     def unenforced(self) -> Sequence[str]:
         """The keywords that were left out of schemas that are not strict, each with its place."""
-        firsts = self._processors[:: self._processors[0].request.sampling.n]
+        firsts = [first for first, *_ in _by_prompt(self._processors)]
         return [*dict.fromkeys(keyword for first in firsts for keyword in first.unenforced)]
 
     def prompt_token_ids(self, index: int) -> Sequence[int]:
@@ -112,7 +116,7 @@ class Stream:
             await trio.lowlevel.checkpoint()  # or many replies at once would block the event loop
         while not self._unread:
             if self._failure is not None:
-                raise GenerationError(self._failure.message)
+                self._raise(*self._failure)
             if ending := self._ending:
                 self._ending = None
                 return ending
@@ -130,10 +134,15 @@ class Stream:
             if output.request_id not in self._unfinished:
                 continue  # it ran past a stop string before the step thread got its release
             if isinstance(output.end, Failure):
-                self._failure = output.end
+                self._failure = output.end, self._unfinished[output.request_id]
                 self._lease.release_nowait(self._unfinished)
             else:
                 self._unread.setdefault(output.request_id, []).append(output)
+
+    def _raise(self, failure: Failure, reply: OutputProcessor) -> NoReturn:
+        has_it = [reply in siblings for siblings in _by_prompt(self._processors)]
+        with blaming_prompt(has_it.index(True), len(has_it)):
+            raise GenerationError(failure.message)
 
     def _read_one(self) -> Piece:
         request_id = next(iter(self._unread))

@@ -18,9 +18,10 @@ from tercet_engine import on_behalf_of
 from tercet_server.api.common.dialect import Dialect, request_scope
 from tercet_server.api.common.rendering import json_response
 from tercet_server.api.dialects import DIALECTS, TERCET, all_routes
+from tercet_server.api.missing import missing_route
 from tercet_server.http.access import AccessControl
 from tercet_server.http.connection_limit import keep_connection
-from tercet_server.http.errors import ApiError, api_error
+from tercet_server.http.errors import ApiError, api_error, invalid
 from tercet_server.requests.scope import ServerState
 from tercet_server.ui import routes as ui
 
@@ -52,6 +53,7 @@ class Application:
             if cors and asgi.get("method") == "OPTIONS":  # a CORS preflight carries no key
                 await exchange.answer(204, {}, b"")
                 return
+            refusal = refusal or _check_route(self._routers[dialect], asgi, path)
             if asgi["type"] == "http" and not refusal:
                 try:
                     length = headers.get("content-length", 0, type=int)
@@ -87,19 +89,22 @@ def _router(dialect: Dialect) -> QuartTrio:
     return router
 
 
-async def _answer_error(dialect: Dialect, error: Exception) -> Response:
-    headers = {}
-    if isinstance(error, NotFound):
-        paths = sorted({"/", *(route.path for route in all_routes() if "<" not in route.path)})
-        error.description = f"this route is not supported; the routes are {', '.join(paths)}"
-    elif isinstance(error, WebsocketMismatch):
+def _check_route(router: QuartTrio, asgi: Any, path: str) -> ApiError | None:
+    """Quart would look only once the body has been read."""
+    method, is_socket = asgi.get("method", "GET"), asgi["type"] == "websocket"
+    try:
+        router.url_map.bind("").match(path, method, websocket=is_socket)
+    except WebsocketMismatch:
         sockets = ", ".join(route.path for route in all_routes() if route.method == "WS")
-        error.description = f"each of {sockets} takes a WebSocket, and no other route does"
-    elif isinstance(error, MethodNotAllowed):
-        headers["allow"] = ", ".join(sorted(error.valid_methods or ()))
-        error.description = f"this route takes {headers['allow']}"
+        return invalid(f"each of {sockets} takes a WebSocket, and no other route does")
+    except (NotFound, MethodNotAllowed) as error:
+        return missing_route(method, path, error)
+    return None
+
+
+async def _answer_error(dialect: Dialect, error: Exception) -> Response:
     request_scope().stats.fail(answer := api_error(error))
-    return json_response(dialect.error_body(answer), answer.status, answer.headers | headers)
+    return json_response(dialect.error_body(answer), answer.status, answer.headers)
 
 
 class _Exchange:

@@ -4,11 +4,13 @@ import asyncio
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
 from tercet_engine import (
     BlockingEngine,
+    Chat,
     EngineStoppedError,
     InvalidRequestError,
     LoadError,
@@ -85,3 +87,37 @@ def test_awaiting_open_engine_says_what_to_do(tiny):
 
     with pytest.raises(TypeError, match=r"async with.*BlockingEngine"):
         asyncio.run(in_a_notebook())
+
+
+def test_each_prompt_of_a_batch_has_its_own_sampling_and_is_named_in_its_error(tiny):
+    messages = [{"role": "user", "content": "b"}]
+    prompts = ["a", messages, [5, 6]]
+    samplings = [replace(SHORT, n=2), replace(SHORT, max_tokens=3), replace(SHORT, temperature=0)]
+    with BlockingEngine(tiny) as engine:
+        replies = engine.generate_batch(prompts, samplings)
+        pairs = zip(["a", Chat(messages), [5, 6]], samplings, strict=True)
+        alone = [reply for prompt, each in pairs for reply in engine.generate_batch([prompt], each)]
+        assert [each.token_ids for each in replies] == [each.token_ids for each in alone]
+        assert [each.index for each in replies] == [0, 1, 2, 3]
+        assert engine.generate_batch(messages, samplings[1])[0].text == replies[2].text
+        for bad, sampling in ("", SHORT), ("a", Sampling(logit_bias={10**6: 1})):
+            with pytest.raises(InvalidRequestError, match="prompt index 2") as raised:
+                engine.generate_batch(["a", "b", bad], [SHORT, SHORT, sampling])
+            assert raised.value.index == 2
+        with pytest.raises(InvalidRequestError, match="1 entries, for 3 prompts"):
+            engine.generate_batch(prompts, [SHORT])
+
+
+def test_a_penalty_counts_only_the_last_tokens(tiny):
+    greedy = Sampling(max_tokens=24, ignore_eos=True, temperature=0)
+    with BlockingEngine(tiny) as engine:
+        prompt = engine.tokenize("the fox and the dog")
+        rewarded = replace(greedy, repetition_penalty=0.001)
+        for window in 1, 3:
+            reply = engine.generate(prompt, replace(rewarded, repeat_last_n=window)).token_ids
+            for at, token in enumerate(reply):
+                before = [*prompt, *reply[:at]]
+                plain = engine.generate(before, replace(greedy, max_tokens=1)).token_ids
+                assert token in (*before[-window:], *plain)
+        off = replace(rewarded, repeat_last_n=0)
+        assert engine.generate(prompt, off) == engine.generate(prompt, greedy)

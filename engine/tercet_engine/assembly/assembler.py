@@ -12,6 +12,7 @@ from tercet_engine.distributed.group import RemoteDevice
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
 from tercet_engine.runtime.bridge import Bridge
 from tercet_engine.tasks.task import Task
+from tercet_engine.types.info import ModelInfo
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +39,23 @@ class Assembler(ABC):
 
     @abstractmethod
     def assemble(self, profile: MemoryProfile, device: Any) -> Assembled: ...
+
+    @abstractmethod
+    def info(self) -> ModelInfo: ...
+
+    def _info(self, **own: Any) -> ModelInfo:
+        checkpoint = self._checkpoint
+        text = checkpoint.config.get("text_config") or checkpoint.config
+        has_files = checkpoint.has_weights_on_disk() and not self.spec.options.random_weights
+        files = checkpoint.weight_files() if has_files else []
+        return ModelInfo(
+            family=str(checkpoint.config.get("model_type", "")),
+            hidden_size=text.get("hidden_size"),
+            format=checkpoint.format,
+            precision=checkpoint.precision,
+            file_bytes=sum(file.stat().st_size for file in files),
+            **own,
+        )
 
 
 def choose_context(max_context: int | None, limits: Mapping[str, int | None]) -> int:

@@ -39,7 +39,7 @@ def read_input_processor(
     chat_fields = partial(_chat_fields, checkpoint, options, cache(partial(_compiler, width)))
     base = InputProcessor(
         context=context,
-        default_max_tokens=options.default_max_tokens,
+        default_max_tokens=options.defaults.max_tokens or options.default_max_tokens,
         **chat_fields(description, checkpoint.generation_config),
     )
     by_adapter = {}
@@ -91,6 +91,7 @@ def _chat_fields(
         chat_format=options.chat_format,
         special_tokens=options.special_tokens,
         first_messages=checkpoint.first_messages,
+        template_kwargs=options.defaults.template_kwargs,
     )
     renderer.template.check()
     logger.info("chat format: %s", renderer.format.name)
@@ -121,7 +122,7 @@ def _chat_fields(
         "vocabulary": arch.vocabulary,
         "renderer": renderer,
         "end_tokens": end_tokens,
-        "defaults": defaults,
+        "defaults": defaults.overridden_by(options.defaults),
         "compiler": compiler_for(tokenizer.fast, end_tokens),
     }
 

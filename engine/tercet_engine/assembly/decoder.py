@@ -14,6 +14,7 @@ from tercet_engine.disk_cache.description_cache import read_description
 from tercet_engine.disk_cache.prefixes import DiskPrefixes
 from tercet_engine.distributed.group import RemoteDecoder
 from tercet_engine.grammar.matchers import GrammarMatchers
+from tercet_engine.inputs.infill import find_layout
 from tercet_engine.inputs.processor import InputProcessor
 from tercet_engine.loading.machine import available_cores
 from tercet_engine.loading.memory.sizing import release_unused_memory
@@ -28,6 +29,7 @@ from tercet_engine.speculation.draft_loader import draft_spec, load_draft
 from tercet_engine.tasks.generation import Generation
 from tercet_engine.tasks.reranking import find_judge
 from tercet_engine.types.errors import LoadError, MtpHeadError
+from tercet_engine.types.info import ModelInfo
 from tercet_engine.types.options import EngineOptions
 from tercet_engine.vision.encoder import ImageEncoder
 from tercet_kernels.caches import BLOCK_SIZE
@@ -66,6 +68,20 @@ class DecoderAssembler(Assembler):
         if options.draft_model:
             draft = draft_spec(self.spec, description, checkpoint.check_cancelled)
             self.spec = self.spec._replace(draft=draft)
+
+    def info(self) -> ModelInfo:
+        inputs = self._inputs
+        return self._info(
+            task=Generation.capability,
+            context=inputs.context,
+            sees=bool(self._description.tower),
+            thinks=bool(
+                inputs.renderer.format.reasoning or inputs.renderer.format.reasoning_is_irregular
+            ),
+            fills_in=bool(find_layout(inputs.tokenizer)),
+            chat_template=inputs.renderer.template.source,
+            samplers=inputs.defaults.samplers,
+        )
 
     def load_in_this_process(self) -> tuple[MemoryProfile, Device]:
         if self.spec.draft:

@@ -19,6 +19,7 @@ from tercet_engine.tasks.embedding import Embedding
 from tercet_engine.tasks.pairs import PairFormat, TokenizerPairs, find_template, qwen3_template
 from tercet_engine.tasks.reranking import CrossEncoder
 from tercet_engine.types.errors import LoadError, as_load_error
+from tercet_engine.types.info import ModelInfo
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +52,13 @@ class EncoderAssembler(Assembler):
         self._escapes = options.special_tokens != "parse"
         self._template = self._find_template() if saved.is_reranker else None
 
+    def info(self) -> ModelInfo:
+        stated = self._saved.transformer.get("max_seq_length") or self._tokenizer.max_length
+        limits = stated, self._checkpoint.config.get("max_position_embeddings")
+        context = min(filter(None, [*limits, self.spec.options.max_context]), default=0)
+        task = CrossEncoder.capability if self._saved.is_reranker else Embedding.capability
+        return self._info(task=task, context=context)
+
     def assemble(self, profile: MemoryProfile, device: EncoderDevice) -> Assembled:
         shape, saved = profile.embedding, self._saved
         assert shape is not None
@@ -82,6 +90,7 @@ class EncoderAssembler(Assembler):
             prompts=saved.prompts,
             include_prompt=saved.include_prompt,
             lower_case=lower_case,
+            truncates=options.truncate_inputs,
             **common,
         )
         return Assembled(bridge, [embedding])

@@ -41,6 +41,7 @@ class OnlyGgufError(LoadError):
 class Checkpoint:
     """A model's configs and tokenizer, on disk. Its weights are fetched only when asked for."""
 
+    format = "safetensors"
     first_messages: Sequence[Mapping[str, str]] = ()
     """What begins each chat. Only Ollama's models have any."""
 
@@ -84,6 +85,11 @@ class Checkpoint:
         if has_adapter and not config_only:
             self._check_adapter_is_named((options.lora or {}).values())
 
+    @property
+    def precision(self) -> str:
+        method = (self.config.get("quantization_config") or {}).get("quant_method")
+        return str(method or self.config.get("dtype") or self.config.get("torch_dtype") or "")
+
     def read(self, name: str, kind: type = dict) -> Any:
         """A JSON file. A missing one reads as empty, unless it is in a subfolder."""
         return read_json(self._fetch(name) if "/" in name else self.folder / name, kind)
@@ -103,6 +109,15 @@ class Checkpoint:
             files = [name]  # transformers deletes old shards, and leaves their index
         self._check_saved_once(name, files)
         return [*map(self._fetch, files)]
+
+    def fetch_all(self) -> None:
+        """All that a load will read, so that it needs no network."""
+        self.weight_files()
+        for folder in filter(None, (each["path"] for each in self.read("modules.json", list))):
+            if f"{folder}/config.json" in self._files:
+                self._fetch(f"{folder}/config.json")
+            if any(self._has_weights(f"{folder}/{name}") for name in (_SAFETENSORS, _PICKLE)):
+                self.weight_files(folder)
 
     def config_files(self) -> list[Path]:
         return config_files(self.folder)

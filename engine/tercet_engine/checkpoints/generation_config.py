@@ -1,18 +1,18 @@
 """Reads a checkpoint's `generation_config.json`: what changes a reply is applied, or refused."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
 
 from tercet_engine.types.errors import InvalidRequestError
-from tercet_engine.types.options import first_problem
+from tercet_engine.types.options import RequestDefaults, first_problem
 from tercet_engine.types.sampling import BANNED, Sampling, TokenRules
 
 _SAMPLERS = (
     *("temperature", "top_k", "top_p", "min_p"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "repeat_last_n"),
 )
 # Each with its feature, and the values that turn it off. A setting that only tunes one of these,
 # as `length_penalty` does beam search, has no effect of its own.
@@ -82,19 +82,34 @@ class ModelDefaults:
     max_length: int | None = None
     token_rules: TokenRules | None = None
     """These hold for every reply."""
+    stop: Sequence[str] = ()
+    """Unlike those of `sampling`, these are only for a request that has none."""
+
+    def overridden_by(self, given: RequestDefaults) -> Self:
+        samplers = given.model_dump(include={*_SAMPLERS, "seed"}, exclude_none=True)
+        sampling = replace(
+            self.sampling, **samplers, max_thinking_tokens=given.thinking_token_budget
+        )
+        limit = given.max_tokens or self.max_new_tokens
+        return replace(self, sampling=sampling, max_new_tokens=limit, stop=given.stop)
+
+    @property
+    def samplers(self) -> dict[str, float]:
+        """Those that are set."""
+        return {name: v for name in _SAMPLERS if (v := getattr(self.sampling, name)) is not None}
 
     def fill(self, sampling: Sampling) -> Sampling:
         """A request's settings, with the model's for those that it leaves unset."""
         own = self.sampling
         unset = {
             name: getattr(own, name)
-            for name in (*_SAMPLERS, "seed")
+            for name in (*_SAMPLERS, "seed", "max_thinking_tokens")
             if getattr(sampling, name) is None
         }
         if sampling.min_tokens is None and own.min_tokens:
             most = own.min_tokens if sampling.max_tokens is None else sampling.max_tokens
             unset["min_tokens"] = min(own.min_tokens, most)
-        stops = dict.fromkeys([*sampling.stop_strings, *own.stop_strings])
+        stops = dict.fromkeys([*(sampling.stop_strings or self.stop), *own.stop_strings])
         return replace(sampling, **unset, stop=tuple(stops))
 
     def max_tokens(self, prompt_tokens: int) -> int | None:

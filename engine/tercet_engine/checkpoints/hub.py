@@ -126,6 +126,26 @@ def fetch_chosen(
     return [folder / file for file in chosen]
 
 
+@contextmanager
+def updating(name: str, revision: str | None) -> Iterator[str | None]:
+    """Gives the newest commit. The cache takes it for `revision` only if the block succeeds.
+
+    If the Hub cannot be reached and the repository is cached, it gives the `revision` itself.
+    """
+    try:
+        with _in_plain_words(name, otherwise=UnreachableError):
+            commit = huggingface_hub.model_info(name, revision=revision).sha
+    except UnreachableError:
+        if not cached_folder(name, revision):
+            raise
+        logger.warning("the Hub cannot be asked for a newer commit of %s", name)
+        commit = revision
+    yield commit
+    if commit != revision:
+        with _in_plain_words(name):
+            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=[])
+
+
 def files_in(folder: Path) -> list[str]:
     paths = *folder.glob("*"), *folder.glob("*/*")
     return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]

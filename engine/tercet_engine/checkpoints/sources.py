@@ -66,6 +66,8 @@ def absolute_name(model: str) -> str:
     source, tag = _split_tag(model)
     if not (path := Path(source).expanduser()).exists():
         return model
+    if tag and "/" not in source and ollama.find_manifest(model):  # it goes before such a folder
+        return model
     return f"{path.absolute()}:{tag}" if tag else str(path.absolute())
 
 

@@ -34,6 +34,7 @@ _MAGIC = b"tercet-1"  # with the version of this layout
 _HEADER, _CHECKSUM = struct.Struct("<8sQ"), struct.Struct("<I")
 OVERHEAD = _HEADER.size + _CHECKSUM.size
 _ENTRY, _PARTIAL = ".entry", ".partial"
+_MODELS = "prepared-models"
 _LOCKING_SECONDS = 60  # within which a writer locks the empty file that it has made
 _SPARE_DISK_BYTES = 2**30
 _CHUNK_BYTES = 4 * 2**20  # each has a CRC of its own, so that threads can share the reading
@@ -188,7 +189,14 @@ def open_folder(options: CommonOptions, name: str, limit: int | None) -> CacheFo
 
 def model_folder(options: CommonOptions) -> CacheFolder | None:
     """Where descriptions and packed weights are kept."""
-    return open_folder(options, "prepared-models", options.cache_bytes)
+    return open_folder(options, _MODELS, options.cache_bytes)
+
+
+def model_entries(options: CommonOptions, owners: Iterable[str]) -> list[Path]:
+    """Those in `model_folder` whose names begin so. To open the folder could evict others."""
+    beginnings = tuple(owners)
+    entries = (options.cache_path / _MODELS).glob(f"*{_ENTRY}")
+    return [entry for entry in entries if entry.name.startswith(beginnings)]
 
 
 def _is_abandoned(partial: Path, stat: os.stat_result) -> bool:

@@ -9,7 +9,6 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from tercet_engine.checkpoints.sources import fingerprint
-from tercet_kernels import interface
 
 _LIBRARIES = "torch", "transformers", "tokenizers", "gguf", "pillow", "triton"
 
@@ -17,6 +16,14 @@ _LIBRARIES = "torch", "transformers", "tokenizers", "gguf", "pillow", "triton"
 def digest(*parts: object) -> str:
     """They must have a `repr` that shows their whole value."""
     return blake2b(repr(parts).encode(), digest_size=20).hexdigest()
+
+
+def owner(source: str | Path) -> str:
+    """What the names of a model's entries begin with, so that they can be removed with it.
+
+    It is of a weight file, or of the model's name without its tag.
+    """
+    return digest(str(source.resolve()) if isinstance(source, Path) else source.split(":")[0])[:16]
 
 
 def of_files(files: Iterable[Path]) -> str:
@@ -30,6 +37,8 @@ def of_files(files: Iterable[Path]) -> str:
 @cache
 def of_code() -> str:
     """A version number would miss a checkout that has been edited or rebuilt."""
+    from tercet_kernels import interface  # it imports torch
+
     code, versions = blake2b(), []
     folders = Path(__file__).parents[1], Path(interface.__file__).parent
     files = sorted(path for folder in folders for path in folder.rglob("*.py"))

@@ -75,7 +75,8 @@ def _describe(checkpoint: AnyCheckpoint, options: EngineOptions) -> ModelDescrip
 
 
 def _name(model: str) -> str:
-    return cache_keys.digest("description", cache_keys.of_code(), absolute_name(model))
+    name = absolute_name(model)
+    return cache_keys.owner(name) + cache_keys.digest("description", cache_keys.of_code(), name)
 
 
 def _key(checkpoint: AnyCheckpoint, options: EngineOptions) -> bytes | None:

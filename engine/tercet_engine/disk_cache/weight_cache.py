@@ -8,7 +8,7 @@ import torch
 from tercet_engine.checkpoints.adapters import Adapter
 from tercet_engine.checkpoints.sources import AnyCheckpoint
 from tercet_engine.disk_cache.cache_folder import model_folder
-from tercet_engine.disk_cache.cache_keys import digest, of_code, of_files
+from tercet_engine.disk_cache.cache_keys import digest, of_code, of_files, owner
 from tercet_engine.loading.spec import LoadSpec, Placement
 from tercet_engine.loading.weights import LoadedWeights, load_weights
 from tercet_engine.models.architecture import Architecture
@@ -52,7 +52,8 @@ class _DiskCache:
             return load(None)
         from tercet_engine.disk_cache.packed_weights import PackedWeights  # it needs the extension
 
-        key = digest(self._key, backend.compresses, self.mtp_module)
+        key = owner(self._checkpoint.weight_files()[0])
+        key += digest(self._key, backend.compresses, self.mtp_module)
         decoder = load(packed := PackedWeights(folder, key))
         if not packed.is_warm and self._hash() == self._key:  # or the files have changed meanwhile
             packed.save(self._checkpoint.check_cancelled)

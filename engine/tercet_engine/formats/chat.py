@@ -57,3 +57,10 @@ class Infill:
 
 
 Prompt: TypeAlias = str | Sequence[int] | Chat | Infill
+AnyPrompt: TypeAlias = Prompt | Sequence[Message]
+
+
+def as_prompt(prompt: Any) -> Any:
+    """A list of messages is a chat."""
+    is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
+    return Chat(prompt) if is_chat else prompt

@@ -31,10 +31,14 @@ _ENDS = (
 )
 
 
+def find_layout(tokenizer: Tokenizer) -> _Layout | None:
+    ids = tokenizer.added_tokens
+    return next((each for each in _LAYOUTS if all(t in ids for t in each[:3] if t)), None)
+
+
 def infill_tokens(prompt: Infill, tokenizer: Tokenizer) -> tuple[list[int], frozenset[int]]:
     """The prompt's tokens, without a BOS, and those that end the middle."""
-    ids = tokenizer.added_tokens
-    layout = next((each for each in _LAYOUTS if all(t in ids for t in each[:3] if t)), None)
+    ids, layout = tokenizer.added_tokens, find_layout(tokenizer)
     if layout is None:
         problem = "suffix is not supported by this model, which has no fill-in-the-middle tokens"
         raise InvalidRequestError(problem, "suffix")

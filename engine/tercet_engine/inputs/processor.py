@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 from tercet_engine.checkpoints.generation_config import ModelDefaults
 from tercet_engine.formats.chat import IMAGE, Chat, Infill, Prompt
@@ -22,7 +22,7 @@ from tercet_engine.inputs.text import TextInputs
 from tercet_engine.outputs.processor import OutputProcessor
 from tercet_engine.outputs.special_stops import SpecialStops, find_special_stops
 from tercet_engine.types.client import Client
-from tercet_engine.types.errors import InvalidRequestError
+from tercet_engine.types.errors import InvalidRequestError, blaming_prompt
 from tercet_engine.types.images import ImageSpan
 from tercet_engine.types.plan import Grammar, InputEmbeddings, Request
 from tercet_engine.types.reasoning import ThinkingBudget
@@ -35,6 +35,7 @@ _MAX_BIAS = 1e6  # a smaller bias already decides the token, and this cannot ove
 class ProcessedPrompt:
     """What the `n` replies to one prompt have in common."""
 
+    sampling: Sampling
     token_ids: tuple[int, ...]
     turn_start: int
     images: Sequence[ImageSpan]
@@ -62,33 +63,37 @@ class InputProcessor(TextInputs):
     _request_ids: Iterator[int] = field(default_factory=itertools.count)
 
     async def process(
-        self, prompts: Sequence[Prompt], sampling: Sampling, adapter: int, client: Client
+        self, prompts: Sequence[Prompt], samplings: Sequence[Sampling], adapter: int, client: Client
     ) -> list[OutputProcessor]:
         """Tokenize the prompts. Each reply gets an `OutputProcessor`, which holds its `Request`."""
-        if isinstance(prompts, str) or not prompts:
-            raise InvalidRequestError("a batch must be a list of at least one prompt", "prompt")
-        if len(sampling.resume_token_ids) and len(prompts) > 1:
-            raise InvalidRequestError("resume_token_ids needs a single prompt", "resume_token_ids")
-        with_images = [await self._open_images(prompt) for prompt in prompts]
+        blaming, with_images = partial(blaming_prompt, prompts=len(prompts)), []
+        for index, prompt in enumerate(prompts):
+            with blaming(index):
+                with_images.append(await self._open_images(prompt))
 
-        def tokenize() -> tuple[Sampling, list[ProcessedPrompt], list[OutputProcessor]]:
-            checked = self._check_sampling(sampling, len(prompts))
-            processed = [self.process_prompt(*each, checked) for each in with_images]
+        def tokenize() -> tuple[list[ProcessedPrompt], list[OutputProcessor]]:
+            processed = []
+            check = cache(lambda key: self._check_sampling(by_id[key], len(prompts)))
+            for index, (each, sampling) in enumerate(zip(with_images, samplings, strict=True)):
+                with blaming(index):
+                    processed.append(self.process_prompt(*each, check(id(sampling))))
             if any(prompt.grammar_spec or prompt.images for prompt in processed):
-                return checked, processed, []  # its replies must wait for those
-            return checked, processed, [*self._replies(processed, checked, adapter, client)]
+                return processed, []  # its replies must wait for those
+            return processed, self._replies(processed, adapter, client)
 
-        inputs = [*prompts, sampling.resume_token_ids]
-        checked, processed, processors = await self.in_thread(tokenize, inputs)
+        by_id = {id(each): each for each in samplings}  # one that prompts share is checked once
+        resumed = samplings[0].resume_token_ids
+        processed, processors = await self.in_thread(tokenize, [*prompts, resumed])
         if not processors:
-            for prompt in processed:
-                if self.compiler and prompt.grammar_spec:
-                    prompt.grammar = await self.compiler.compile(prompt.grammar_spec)
-                if self.images and prompt.images:
-                    prompt.input_embeddings = await self.images.encode(prompt.images)
-            replies = self._replies(processed, checked, adapter, client)
-            processors = await self.in_thread(lambda: list(replies), [checked.resume_token_ids])
-        if checked.resume_token_ids and sampling.seed is None and not checked.is_greedy:
+            for index, ready in enumerate(processed):
+                with blaming(index):
+                    if self.compiler and ready.grammar_spec:
+                        ready.grammar = await self.compiler.compile(ready.grammar_spec)
+                    if self.images and ready.images:
+                        ready.input_embeddings = await self.images.encode(ready.images)
+            replies = partial(self._replies, processed, adapter, client)
+            processors = await self.in_thread(replies, [resumed])
+        if len(resumed) and samplings[0].seed is None and not processed[0].sampling.is_greedy:
             problem = (
                 "seed must be the first request's, or resuming would give another reply's rest"
             )
@@ -109,13 +114,13 @@ class InputProcessor(TextInputs):
         self, prompt: Prompt, images: Sequence[ImageSpan], sampling: Sampling
     ) -> ProcessedPrompt:
         """Render and tokenize one prompt, and work out how to constrain and parse its replies."""
-        chat = prompt if isinstance(prompt, Chat) else None
+        chat = self.renderer.with_defaults(prompt) if isinstance(prompt, Chat) else None
         tools, chat_format = chat.tools if chat else Tools(), self.renderer.format
         constrained = sampling.constraint is not None or tools.need_grammar
         if isinstance(prompt, Chat):
             fewest = prompt.fewest_characters // self.tokenizer.longest_token
             check_length(fewest, self.context, "messages", at_least=True)
-            prompt = self.renderer.render(prompt, constrained=constrained)
+            prompt = self.renderer.render(chat or prompt, constrained=constrained)
         turn_start = self._turn_start(chat, images) if chat and self.needs_turn_start else 0
         end_tokens = self.end_tokens
         if isinstance(prompt, Infill):
@@ -144,6 +149,7 @@ class InputProcessor(TextInputs):
             closing_ids = self.tokenizer.encode_within(tags.closing)
             budget = ThinkingBudget(tags, limit, closing_ids, self.tokenizer.token_bytes)
         return ProcessedPrompt(
+            sampling=sampling,
             token_ids=token_ids,
             turn_start=min(turn_start, len(token_ids)),
             images=images,
@@ -222,13 +228,20 @@ class InputProcessor(TextInputs):
 
     def _check_sampling(self, sampling: Sampling, prompts: int) -> Sampling:
         """A copy with the model's defaults, which the caller can no longer change."""
+        if len(sampling.resume_token_ids) and prompts > 1:
+            raise InvalidRequestError("resume_token_ids needs a single prompt", "resume_token_ids")
         check_ids(sampling.logit_bias, self.vocabulary, "logit_bias")
         check_ids(sampling.stop_token_ids, self.vocabulary, "stop_token_ids")
         check_ids(sampling.resume_token_ids, self.vocabulary, "resume_token_ids")
         sampling = self.defaults.fill(sampling)
-        biases, seed = sampling.logit_bias.items(), sampling.seed
+        biases, seed, budget = (
+            sampling.logit_bias.items(),
+            sampling.seed,
+            sampling.max_thinking_tokens,
+        )
         return replace(
             sampling,
+            max_thinking_tokens=None if budget == -1 else budget,
             logit_bias={token: max(-_MAX_BIAS, min(bias, _MAX_BIAS)) for token, bias in biases},
             stop_token_ids=tuple(set(sampling.stop_token_ids)),
             resume_token_ids=tuple(sampling.resume_token_ids),
@@ -237,57 +250,64 @@ class InputProcessor(TextInputs):
         )
 
     def _replies(
-        self, prompts: Sequence[ProcessedPrompt], sampling: Sampling, adapter: int, client: Client
-    ) -> Iterator[OutputProcessor]:
-        group = next(self._request_ids)
-        special_stops = self._special_stops(sampling, prompts)
+        self, prompts: Sequence[ProcessedPrompt], adapter: int, client: Client
+    ) -> list[OutputProcessor]:
+        group, replies = next(self._request_ids), list[OutputProcessor]()
+        special_stops = cache(self._special_stops)
         for number, prompt in enumerate(prompts):
-            token_ids = prompt.token_ids + (prompt.grammar.forced_prefix if prompt.grammar else ())
-            check_length(len(token_ids), self.context, "messages")
-            max_tokens, reason = self._max_tokens(len(token_ids), sampling)
-            end_tokens = frozenset(() if sampling.ignore_eos else prompt.end_tokens)
-            end_tokens = end_tokens.union(sampling.stop_token_ids)
-            seed = _new_seed() if sampling.seed is None else sampling.seed
-            images = [(range(i.start, i.start + len(i.rows)), i) for i in prompt.input_embeddings]
-            atomic_spans = tuple(span for span, image in images if image.bidirectional)
-            if sampling.scores_prompt and any(len(s) > self.max_scored_span for s in atomic_spans):
-                problem = "the prompt's logprobs are not available with this image"
-                raise InvalidRequestError(problem, "logprobs")
-            for reply in range(sampling.n):
-                request = Request(
-                    id=next(self._request_ids),
-                    prompt=token_ids,
-                    max_tokens=max_tokens,
-                    end_tokens=end_tokens,
-                    sampling=sampling,
-                    seed=keyed_bits(seed, reply),
-                    group=group,
-                    grammar=prompt.grammar,
-                    thinking_budget=prompt.thinking_budget,
-                    token_rules=self._token_rules,
-                    input_embeddings=prompt.input_embeddings,
-                    extra_keys=tuple((span, image.digest) for span, image in images),
-                    atomic_spans=atomic_spans,
-                    adapter=adapter,
-                    turn_start=prompt.turn_start,
-                    client=client,
-                )
-                index, config = number * sampling.n + reply, prompt.parser_config
-                detokenizer = self.tokenizer.detokenizer(
-                    continues=prompt.keeps_leading_space, markup=config.markup if config else ""
-                )
-                parser = config.parser() if config else None
-                yield OutputProcessor(
-                    index, request, detokenizer, parser, special_stops, prompt.echo, reason
-                )
+            sampling, config = prompt.sampling, prompt.parser_config
+            markup = config.markup if config else ""
+            stops = special_stops(tuple(sampling.stop), markup)
+            with blaming_prompt(number, len(prompts)):
+                for request, reason in self._requests(prompt, group, adapter, client):
+                    continues = prompt.keeps_leading_space
+                    detokenizer = self.tokenizer.detokenizer(continues=continues, markup=markup)
+                    parser = config.parser() if config else None
+                    parts = detokenizer, parser, stops, prompt.echo, reason
+                    replies.append(OutputProcessor(len(replies), request, *parts))
+        return replies
 
-    def _special_stops(
-        self, sampling: Sampling, prompts: Sequence[ProcessedPrompt]
-    ) -> SpecialStops | None:
+    def _requests(
+        self, prompt: ProcessedPrompt, group: int, adapter: int, client: Client
+    ) -> Iterator[tuple[Request, str | None]]:
+        """One for each of its replies, with the `stop_reason` for reaching `max_tokens`."""
+        sampling = prompt.sampling
+        token_ids = prompt.token_ids + (prompt.grammar.forced_prefix if prompt.grammar else ())
+        check_length(len(token_ids), self.context, "messages")
+        max_tokens, reason = self._max_tokens(len(token_ids), sampling)
+        end_tokens = frozenset(() if sampling.ignore_eos else prompt.end_tokens)
+        end_tokens = end_tokens.union(sampling.stop_token_ids)
+        seed = _new_seed() if sampling.seed is None else sampling.seed
+        images = [(range(i.start, i.start + len(i.rows)), i) for i in prompt.input_embeddings]
+        atomic_spans = tuple(span for span, image in images if image.bidirectional)
+        if sampling.scores_prompt and any(len(s) > self.max_scored_span for s in atomic_spans):
+            problem = "the prompt's logprobs are not available with this image"
+            raise InvalidRequestError(problem, "logprobs")
+        for reply in range(sampling.n):
+            request = Request(
+                id=next(self._request_ids),
+                prompt=token_ids,
+                max_tokens=max_tokens,
+                end_tokens=end_tokens,
+                sampling=sampling,
+                seed=keyed_bits(seed, reply),
+                group=group,
+                grammar=prompt.grammar,
+                thinking_budget=prompt.thinking_budget,
+                token_rules=self._token_rules,
+                input_embeddings=prompt.input_embeddings,
+                extra_keys=tuple((span, image.digest) for span, image in images),
+                atomic_spans=atomic_spans,
+                adapter=adapter,
+                turn_start=prompt.turn_start,
+                client=client,
+            )
+            yield request, reason
+
+    def _special_stops(self, stops: Sequence[str], markup: str) -> SpecialStops | None:
         """Tags such as `</think>` may not be marked as special, but the parser hides them too."""
-        if not (stops := sampling.stop_strings):
+        if not stops:
             return None
-        markup = " ".join({each.parser_config.markup for each in prompts if each.parser_config})
         tags = [tag for tag in self.tokenizer.added_tokens if tag.strip() and tag in markup]
         return find_special_stops(stops, {*self.tokenizer.special_texts, *tags})
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from tercet_engine.formats.chat import Chat, Message
 from tercet_engine.formats.selection import choose_chat_format
@@ -28,8 +29,9 @@ class PromptRenderer:
         chat_format: str = "auto",
         special_tokens: SpecialTokens = "auto",
         first_messages: Sequence[Message] = (),
+        template_kwargs: Mapping[str, Any] = {},
     ) -> None:
-        self._first_messages = first_messages
+        self._first_messages, self._template_kwargs = first_messages, template_kwargs
         self.template = template = ChatTemplate(tokenizer, override, image_markers)
         sources = template.source + template.tool_source
         self.format = choose_chat_format(
@@ -47,6 +49,15 @@ class PromptRenderer:
         self.escape = TokenEscaper({*special, *tags}).escape
         self._escaper = ChatEscaper(delimiters, special, tags)
         self._special_tokens = special_tokens
+
+    def with_defaults(self, chat: Chat) -> Chat:
+        """If a chat says whether to think, in any words, that replaces all the defaults' words."""
+        if not (defaults := self._template_kwargs):
+            return chat
+        switches = {"enable_thinking", *self.format.thinking_switch[True]}
+        if not switches.isdisjoint(chat.template_kwargs):
+            defaults = {name: value for name, value in defaults.items() if name not in switches}
+        return replace(chat, template_kwargs={**defaults, **chat.template_kwargs})
 
     def render(self, chat: Chat, *, constrained: bool = False) -> str:
         """For `Tokenizer.encode_escaped`. `constrained` says that the reply has a grammar."""

@@ -45,7 +45,9 @@ class TextInputs:
         return await (self._large if is_large else self._small).run_sync(work)
 
     async def tokenize_chat(self, chat: Chat) -> list[int]:
-        chat, images = await open_images(chat, self.images, lambda tokens: None)
+        chat, images = await open_images(
+            self.renderer.with_defaults(chat), self.images, lambda _: None
+        )
 
         def encode() -> list[int]:
             _check_size(chat.fewest_characters, "messages")

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 from tercet_engine.checkpoints.adapters import Adapter
 from tercet_engine.checkpoints.checkpoint import Checkpoint
+from tercet_engine.checkpoints.gguf.selection import loads_from_gguf
 from tercet_engine.checkpoints.sources import AnyCheckpoint
 from tercet_engine.checkpoints.weights.dummy_weights import RandomWeights
 from tercet_engine.checkpoints.weights.safetensors import Weights
@@ -171,7 +172,10 @@ class _GeneratorWeights:
             if arch.mtp_module:
                 bare = footprint_of(replace(arch, mtp_module=""), self._checkpoint, placement.shard)
             size = whole.weight_bytes(backend.dtype, bits, compresses=compresses)
-            smaller = {way: size - own for way, own in whole.smaller_sizes(backend.dtype).items()}
+            config = self._checkpoint.config
+            as_gguf = loads_from_gguf((config.get("text_config") or config).get("model_type"))
+            sizes = whole.smaller_sizes(backend.dtype, as_gguf=as_gguf)
+            smaller = {way: size - own for way, own in sizes.items()}
             # A step reads either the LM head or its screen.
             read = bare.weight_bytes(backend.dtype, bits, compresses=compresses)
             read -= bare.screen_bytes(bits, compresses=compresses)

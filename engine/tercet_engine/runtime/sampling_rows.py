@@ -37,12 +37,15 @@ def sampling_row(request: Request, output: TokenView) -> SamplingRow:
         row.top_p = sampling.top_p or 1.0
         row.min_p = sampling.min_p or 0.0
 
-    if sampling.repetition_penalty not in (None, 1):
-        row.repetition_penalty, row.prompt = sampling.repetition_penalty, request.prompt
-    if row.prompt or sampling.presence_penalty or sampling.frequency_penalty:
+    if sampling.is_penalized:
+        row.repetition_penalty = sampling.repetition_penalty or 1.0
         row.presence_penalty = sampling.presence_penalty or 0.0
         row.frequency_penalty = sampling.frequency_penalty or 0.0
+        row.prompt = request.prompt if row.repetition_penalty != 1 else ()
         row.output = output.to_list()
+        if (window := sampling.repeat_last_n or 0) > 0:
+            row.prompt = row.prompt[position - window :] if position < window else ()
+            row.output = row.output[-window:]
 
     row.bias = sampling.logit_bias
     if sampling.min_tokens and position < sampling.min_tokens:
@@ -61,10 +64,9 @@ def top_logits(plan: Plan) -> int:
     for request in (chunk.request for chunk in plan if chunk.logit_rows):
         sampling = request.sampling
         top = 1 if sampling.is_greedy else min(sampling.top_k or 0, _MAX_TOP_K)
-        penalized = sampling.presence_penalty or sampling.frequency_penalty
-        penalized = penalized or sampling.repetition_penalty not in (None, 1)
         biased = sampling.logit_bias or sampling.min_tokens or request.token_rules
-        if top <= 0 or penalized or biased or request.grammar or sampling.logprobs is not None:
+        biased = biased or sampling.is_penalized
+        if top <= 0 or biased or request.grammar or sampling.logprobs is not None:
             return 0
         most = max(most, top)
     return most

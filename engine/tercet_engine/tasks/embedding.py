@@ -26,7 +26,7 @@ class EmbedCall(NamedTuple):
     input_type: str | None
     dimensions: int | None
     normalize: bool | None
-    truncate: int | None
+    truncate: int | bool | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +47,8 @@ class Embedding(Task[EmbedCall, Embeddings]):
     include_prompt: bool
     """Whether the prompt's tokens are pooled with the text's."""
     lower_case: bool
+    truncates: bool
+    """For a call that does not say."""
 
     async def prepare(self, call: EmbedCall, adapter: int, client: Client) -> Job[Embeddings]:
         if call.dimensions is not None and not 0 < call.dimensions <= self.dimensions:
@@ -67,7 +69,9 @@ class Embedding(Task[EmbedCall, Embeddings]):
 
     def _tokenize(self, call: EmbedCall) -> list[Tokens]:
         """This blocks."""
-        inputs, prompt_name, input_type, _, _, keep = call
+        inputs, prompt_name, input_type, _, _, asked = call
+        asked = self.truncates if asked is None else asked
+        keep = self.inputs.context if asked is True else None if asked is False else asked
         tokenizer = self.inputs.tokenizer
         if isinstance(inputs, str) or not inputs:
             raise InvalidRequestError("input must hold at least one text", "input")
@@ -135,6 +139,9 @@ class Embedding(Task[EmbedCall, Embeddings]):
         if not tokens:
             raise InvalidRequestError(f"{name} has no tokens", "input")
         if tokens > self.inputs.context:
-            advice = " Split the text, or ask for it to be cut with truncate_prompt_tokens."
+            advice = (
+                " Split the text, or have it cut: with truncate_prompt_tokens in the request, "
+                "or --truncate-inputs on the server."
+            )
             problem = f"{name} has {tokens} tokens or more, which"
-            raise too_long(problem, self.inputs.context, "input", advice)
+            raise too_long(problem, self.inputs.context, "input", advice, tokens)

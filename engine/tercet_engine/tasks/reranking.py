@@ -115,7 +115,9 @@ class Judge(Reranking):
             bias = {token: _FORCING_BIAS}
             forced = Sampling(max_tokens=1, temperature=0, logprobs=0, logit_bias=bias)
             with on_behalf_of(client):
-                replies = await self.inputs.process(prompts, forced, adapter, client)
+                replies = await self.inputs.process(
+                    prompts, [forced] * len(prompts), adapter, client
+                )
             by_answer.append([reply.request for reply in replies])
         requests = [request for both in zip(*by_answer, strict=True) for request in both]
         size = 2 * _DOCUMENTS_AT_ONCE

@@ -10,6 +10,9 @@ CancelCheck = Callable[[], None]
 class EngineError(Exception):
     """The base of all the errors that callers see."""
 
+    index: int | None = None
+    """Which of a batch's prompts is at fault, if one is."""
+
 
 class LoadError(EngineError):
     """The model cannot be served: it is missing, gated, unsupported, damaged or too large."""
@@ -38,6 +41,10 @@ class InvalidRequestError(EngineError, ValueError):
 class ContextLengthError(InvalidRequestError):
     """The prompt leaves no room for a reply."""
 
+    limit: int | None = None
+    tokens: int | None = None
+    """The prompt's length. If it is far too long, counting stopped here."""
+
 
 class OverloadedError(EngineError):
     """The queue is full. The same request may pass later."""
@@ -57,6 +64,18 @@ class DeviceLostError(Exception):
 
 class WorkersLostError(DeviceLostError):
     """The device was in worker processes, and no step can succeed until they are replaced."""
+
+
+@contextmanager
+def blaming_prompt(index: int, prompts: int) -> Iterator[None]:
+    """Have an error say which of so many prompts it is about."""
+    try:
+        yield
+    except (InvalidRequestError, GenerationError) as error:
+        error.index = index
+        if prompts > 1:
+            error.args = (f"{error} (at prompt index {index})",)
+        raise
 
 
 def leaves(error: BaseException) -> list[BaseException]:

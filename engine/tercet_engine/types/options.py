@@ -1,9 +1,10 @@
 """The engine's options, which are both the arguments of `open_engine` and the server's flags."""
 
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     BaseModel,
@@ -13,7 +14,10 @@ from pydantic import (
     ValidationError,
     ValidationInfo,
     field_validator,
+    model_validator,
 )
+
+from tercet_engine.types.sampling import Sampling
 
 Quantization = Literal["int8", "int4"]
 KVCacheDtype = Literal["auto", "int8", "fp8"]
@@ -53,6 +57,44 @@ class StrictNumbers(BaseModel):
         return value
 
 
+class RequestDefaults(StrictNumbers):
+    """For a request that leaves them unset, under the names that it would have."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repeat_last_n: int | None = None
+    seed: int | None = None
+    max_tokens: int | None = None
+    stop: Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = []
+    enable_thinking: bool | None = None
+    reasoning_effort: Annotated[str | None, BeforeValidator(normalize_keyword)] = None
+    thinking_token_budget: int | None = Field(default=None, ge=-1)
+    chat_template_kwargs: dict[str, Any] = {}
+
+    @model_validator(mode="after")
+    def _check_ranges(self) -> Self:
+        Sampling(**self.model_dump(include={*Sampling.__dataclass_fields__}))
+        return self
+
+    @property
+    def template_kwargs(self) -> dict[str, Any]:
+        effort, thinks = self.reasoning_effort, self.enable_thinking
+        thinks = effort != "none" if effort and thinks is None else thinks
+        hints = {"enable_thinking": thinks, "reasoning_effort": effort if thinks else None}
+        return {name: v for name, v in hints.items() if v is not None} | self.chat_template_kwargs
+
+
+def _from_json(value: object) -> object:
+    return json.loads(value) if isinstance(value, str) else value
+
+
 class CommonOptions(StrictNumbers):
     """Those that have the same form as arguments and as flags."""
 
@@ -85,6 +127,10 @@ class CommonOptions(StrictNumbers):
     """The first model's format of tool calls, such as `hermes`, in place of the detected one."""
     special_tokens: Annotated[SpecialTokens, BeforeValidator(normalize_keyword)] = "auto"
     """`parse` lets a message's text become any special token, and `text` lets it become none."""
+    defaults: Annotated[RequestDefaults, BeforeValidator(_from_json)] = RequestDefaults()
+    """Sampling, thinking and `chat_template_kwargs`, for requests that do not set them."""
+    truncate_inputs: bool = False
+    """Have an embedder cut long inputs to its limit, unless the request says otherwise."""
     threads: int | None = Field(default=None, gt=0, le=1024)
     """Threads for the kernels, in each worker. By default, one for each physical core."""
     overlap: bool | None = None
@@ -146,4 +192,12 @@ def first_problem(error: ValidationError) -> tuple[str, str]:
     """The name of an option that is not valid, and the rest of a sentence about it."""
     first = error.errors()[0]
     problem = first["msg"].removeprefix("Value error, ")
-    return str(first["loc"][0]), f"is {first['input']!r}: {problem[0].lower()}{problem[1:]}"
+    name, *within = first["loc"]
+    if first["type"] == "extra_forbidden" and within:
+        return str(name), f"has {within[0]}, which is not a setting"
+    verb = (
+        f"has {within[0]} as"
+        if within and isinstance(within[0], str) and name == "defaults"
+        else "is"
+    )
+    return str(name), f"{verb} {first['input']!r}: {problem[0].lower()}{problem[1:]}"

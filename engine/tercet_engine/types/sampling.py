@@ -17,7 +17,7 @@ BANNED = -2e30
 
 _RANGES: Mapping[str, tuple[type, float, float]] = {
     "max_tokens": (int, 0, math.inf),
-    "max_thinking_tokens": (int, 0, math.inf),
+    "max_thinking_tokens": (int, -1, math.inf),
     "min_tokens": (int, 0, math.inf),
     "temperature": (float, 0, math.inf),
     "top_k": (int, -1, math.inf),
@@ -26,6 +26,7 @@ _RANGES: Mapping[str, tuple[type, float, float]] = {
     "repetition_penalty": (float, 0.001, 1000),
     "presence_penalty": (float, -2, 2),
     "frequency_penalty": (float, -2, 2),
+    "repeat_last_n": (int, -1, math.inf),
     "seed": (int, -math.inf, math.inf),
     "n": (int, 1, MAX_CHOICES),
     "logprobs": (int, 0, MAX_LOGPROBS),
@@ -37,8 +38,8 @@ _MIN_TEMPERATURE = 1e-5  # below it, a float32 would overflow, and sampling is a
 class Sampling:
     """How to choose a reply's tokens, and when to end it.
 
-    `temperature`, `top_k`, `top_p`, `min_p`, the penalties and `min_tokens` default to the model's
-    `generation_config.json`, or else to having no effect.
+    `temperature`, `top_k`, `top_p`, `min_p`, the penalties and `min_tokens` default to the
+    engine's `defaults`, then to the model's `generation_config.json`, or else to having no effect.
 
     Raises:
         InvalidRequestError: if a setting is out of range.
@@ -64,6 +65,8 @@ class Sampling:
     """Taken off the logit of each token in the reply."""
     frequency_penalty: float | None = None
     """Taken off the logit of a token each time that it is in the reply."""
+    repeat_last_n: int | None = None
+    """The three penalties count only this many of the last tokens. -1 is all of them."""
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
     n: int = 1
@@ -86,7 +89,7 @@ class Sampling:
     constraint: Constraint | None = None
     """Structured output. The finish reason is `stop` only if the answer is complete and valid."""
     max_thinking_tokens: int | None = None
-    """A model that is still reasoning after this many tokens is made to answer."""
+    """A model that is still reasoning after this many tokens is made to answer. -1 is no limit."""
     echo: bool = False
     """Begin each reply with the prompt's text and, with `logprobs`, those of the prompt's tokens.
 
@@ -135,6 +138,11 @@ class Sampling:
     def is_greedy(self) -> bool:
         is_cold = self.temperature is not None and self.temperature < _MIN_TEMPERATURE
         return is_cold or self.top_k == 1 or self.top_p == 0
+
+    @property
+    def is_penalized(self) -> bool:
+        subtracts = bool(self.presence_penalty or self.frequency_penalty)
+        return (subtracts or self.repetition_penalty not in (None, 1)) and self.repeat_last_n != 0
 
     @property
     def scores_prompt(self) -> bool:

@@ -42,7 +42,7 @@ async def load(asked: LoadRequest, scope: RequestScope) -> Json:
     server = scope.server
     if server.draining.is_set():
         raise ApiError(503, "shutting_down", "the server is shutting down")
-    own = asked.model_dump(exclude={"model"}, exclude_unset=True)
+    own = {name: getattr(asked, name) for name in asked.model_fields_set - {"model"}}
     try:
         model = ServedModel(asked.model, server.models.settings.for_later_model(**own))
         await server.models.load(model)

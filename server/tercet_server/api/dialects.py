@@ -11,6 +11,7 @@ from tercet_server.api import admin, rerank, status, tokenize
 from tercet_server.api.anthropic.routes import ANTHROPIC
 from tercet_server.api.common.dialect import Dialect, Route
 from tercet_server.api.common.rendering import Json, encode
+from tercet_server.api.ollama.routes import OLLAMA
 from tercet_server.api.openai.responses.routes import RESPONSES
 from tercet_server.api.openai.routes import OPENAI
 from tercet_server.requests.scope import RequestScope
@@ -77,5 +78,5 @@ TERCET = Dialect(
 )
 """The server's own routes, and every path that no other dialect claims."""
 
-DIALECTS = [ANTHROPIC, RESPONSES, OPENAI, TERCET]
+DIALECTS = [ANTHROPIC, RESPONSES, OPENAI, OLLAMA, TERCET]
 """A request goes to the first that claims it."""

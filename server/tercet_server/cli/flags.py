@@ -1,10 +1,11 @@
 """Makes a command's flags from the settings, and groups them in its help."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Annotated, Any
 
 import typer
+from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 from typer.core import TyperCommand
 
@@ -14,7 +15,7 @@ from tercet_server.cli.spelling import FROM_VLLM
 
 GROUPS = {
     "Model": "model config served_name aliases revision mmproj allow_pickle random_weights "
-    "lora chat_template chat_format special_tokens",
+    "lora chat_template chat_format special_tokens defaults truncate_inputs",
     "Hardware": "backend device dtype quantize kv_cache_dtype exact threads overlap",
     "Speculative decoding": "speculate draft_model",
     "Sizes": "max_context kv_cache_tokens step_tokens max_running max_waiting default_max_tokens "
@@ -22,13 +23,15 @@ GROUPS = {
     "Disk caches": "cache_dir cache_bytes kv_disk_bytes",
     "Workers": "tp isolate ray step_timeout",
     "Network and access": "host port api_key admin_key allow_origin allow_host allow_image_urls",
-    "Serving": "on_demand idle_timeout max_connections max_inflight_bytes store_bytes "
+    "Serving": "all on_demand idle_timeout max_connections max_inflight_bytes store_bytes "
     "store_seconds request_timeout stall_timeout drain_timeout otlp_traces_endpoint",
 }
 _METAVARS = {
     "config": "FILE",
     "chat_template": "FILE",
     "aliases": "NAME",
+    "defaults": "JSON",
+    "mmproj": "FILE",
     "ray": "ADDRESS",
     "special_tokens": "MODE",
     "quantize": "METHOD",
@@ -57,12 +60,15 @@ class SettingsCommand(TyperCommand):
                 formatter.write_dl(rows)
 
 
-def with_flags(groups: Iterable[str]) -> Callable[[Any], Any]:
+def with_flags(groups: Iterable[str], but: Collection[str] = ()) -> Callable[[Any], Any]:
     """Has a function's `**flags` stand for the settings in these groups."""
 
     def decorate(function: Any) -> Any:
         *own, _ = inspect.signature(function).parameters.values()
-        parameters = [*own, *(each for group in groups for each in _parameters(group))]
+        parameters = [
+            *own,
+            *(p for group in groups for p in _parameters(group) if p.name not in but),
+        ]
         function.__signature__ = inspect.Signature(parameters)
         function.__annotations__ = {each.name: each.annotation for each in parameters}
         return function
@@ -89,7 +95,7 @@ def _parameters(group: str) -> Iterator[inspect.Parameter]:
 
 def _help(field: FieldInfo) -> str:
     shown = ", ".join(field.default) if isinstance(field.default, list) else field.default
-    default = f"  [default: {shown}]" if shown else ""
+    default = f"  [default: {shown}]" if shown and not isinstance(shown, BaseModel) else ""
     return f"{field.description}{default}".replace("`", "")
 
 

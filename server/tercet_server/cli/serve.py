@@ -18,6 +18,7 @@ from hypercorn.config import Config
 from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, Scope
 
 from tercet_server.application import Application
+from tercet_server.cli.downloads import runnable_downloads
 from tercet_server.cli.garbage_collection import import_and_freeze, return_memory_after_bursts
 from tercet_server.cli.process import exit_now, fail, fill_standard_streams
 from tercet_server.cli.settings import Settings, misspelt_variables, read_settings
@@ -102,6 +103,11 @@ def create_application(
     )
     for source, its_settings in settings.served_models():
         models.add(ServedModel(source, its_settings))
+    for name, info in runnable_downloads(settings) if settings.all else ():
+        if model := models.offered(name, info):
+            models.add(model)
+    if not [*models]:
+        raise SettingsError("no downloaded model can be run; `tercet pull MODEL` gets one")
     server = ServerState(
         models=models,
         keys=keys,
@@ -138,7 +144,7 @@ class _Process:
             settings.stall_timeout, settings.drain_timeout, settings.max_connections
         )
         urls = [f"http://{f'[{host}]' if ':' in host else host}:{port}" for host, port in addresses]
-        sources = ", ".join(source for source, _ in settings.served_models())
+        sources = ", ".join(model.source for model in self._server.models)
         logger.info("loading", model=sources, url=", ".join(urls))
         if exposed and not settings.keys:
             logger.warning("anyone who can reach this address can use the server: set --api-key")

@@ -35,7 +35,9 @@ class Settings(ModelSettings, BaseSettings):
     model_config = SettingsConfigDict(env_prefix="TERCET_", env_ignore_empty=True)
 
     model: Annotated[list[str], NoDecode, BeforeValidator(_as_models)] = [_DEFAULT_MODEL]
-    """Hugging Face ids, folders or GGUF files."""
+    """Hugging Face ids, folders, GGUF files or Ollama's names."""
+    all: bool = False
+    """Also offer every downloaded model that can be run, each on demand."""
     config: Path | None = None
     """A TOML file of settings, named keys and models. Flags and variables override it."""
 
@@ -87,7 +89,7 @@ class Settings(ModelSettings, BaseSettings):
     def served_models(self) -> Iterator[tuple[str, ModelSettings]]:
         """Each one's source and settings: those of `model`, and then the file's other tables."""
         tables = dict(self._tables)
-        listed = self.model if "model" in self.model_fields_set or not tables else []
+        listed = self.model if "model" in self.model_fields_set or not (tables or self.all) else []
         empty = ModelTable.model_construct()
         chosen = [(name, tables.pop(_table_of(name, tables), empty)) for name in listed]
         for index, (name, table) in enumerate([*chosen, *tables.items()]):
@@ -104,7 +106,7 @@ class Settings(ModelSettings, BaseSettings):
 
     def for_batch(self) -> Self:
         """With no port, there is nobody to keep out."""
-        unset = dict.fromkeys(["api_key", "request_timeout"]) | {"store_bytes": 0}
+        unset = dict.fromkeys(["api_key", "request_timeout"]) | {"store_bytes": 0, "all": False}
         copy = self.model_copy(update=unset)
         copy._named_keys = {}
         return copy

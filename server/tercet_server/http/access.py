@@ -19,6 +19,7 @@ from tercet_server.http.errors import ApiError
 
 _OPEN_PATHS = re.compile(r"/|/health(/live)?|/ui/static/[\w.]+")  # the page asks for the key
 _STATUS_PATHS = "/health", "/metrics", "/ui/status"  # these show the admin key everything
+_MANAGING_PATHS = "/api/pull", "/api/delete"  # their routes refuse any key but the admin's
 _KEY_PROTOCOL = "key."
 _EXPOSED_HEADERS = "retry-after, x-request-id, x-should-retry, x-unenforced-keywords"
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
@@ -162,6 +163,8 @@ class AccessControl:
                 raise ApiError(404, "not_found", "/admin is off: start the server with --admin-key")
             if not keys.is_admin(offered):
                 raise _refusal("admin key", offered)
+            return keys.admin
+        if path in _MANAGING_PATHS and keys.is_admin(offered):
             return keys.admin
         if not keys.is_required:
             self._check_browser(headers.get("origin"), headers.get("host", ""))

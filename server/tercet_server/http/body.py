@@ -80,7 +80,9 @@ class Body:
     def _make_room(self, size: int) -> None:
         if size > self._limit:
             problem = f"the request's body is over the limit of {self._limit} bytes"
-            raise ApiError(413, "request_too_large", f"{problem} (--max-body-bytes)")
+            error = ApiError(413, "request_too_large", f"{problem} (--max-body-bytes)")
+            error.sizes = {"body_bytes": size, "max_body_bytes": self._limit}
+            raise error
         if size > self._claimed:
             self._claim(size)
             self._claimed = size

@@ -25,6 +25,8 @@ class ApiError(Exception):
         self.status = status
         self.code = code
         self.param = param
+        self.sizes: dict[str, int] = {}
+        """For the log, which never has the message: what was too large, and its limit."""
 
     @property
     def type(self) -> str:
@@ -70,9 +72,11 @@ def api_error(error: BaseException, params: Mapping[str, str] | None = None) -> 
             message, param = str(error), error.param
             if param and params and param in params:
                 message, param = re.sub(f"^{param}", params[param], message), params[param]
-            too_long = isinstance(error, engine.ContextLengthError)
-            code = "context_length_exceeded" if too_long else "invalid_request"
-            answer = ApiError(400, code, message, param)
+            answer = invalid(message, param)
+            if isinstance(error, engine.ContextLengthError):
+                sizes = {"prompt_tokens": error.tokens, "max_context": error.limit}
+                answer.code = "context_length_exceeded"
+                answer.sizes = {name: size for name, size in sizes.items() if size}
         case engine.OverloadedError():
             answer = ApiError(429, "overloaded", str(error))
         case engine.GenerationError():

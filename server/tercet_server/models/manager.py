@@ -8,13 +8,16 @@ from typing import NamedTuple
 import structlog
 import trio
 
-from tercet_engine import Claim, NotEnoughMemoryError, Statistics
+from tercet_engine import Claim, ModelInfo, NotEnoughMemoryError, Statistics
 from tercet_server.http.access import Key
 from tercet_server.http.errors import ApiError, invalid
 from tercet_server.models.served import ServedModel, return_memory
 from tercet_server.models.settings import ModelSettings, SettingsError
 
 logger = structlog.get_logger(__name__)
+
+
+_LATEST = ":latest"  # Ollama's clients add it to a name that has no tag
 
 
 class NameTakenError(SettingsError):
@@ -116,6 +119,14 @@ class ModelManager:
             replaced.close_nowait()
         self._models = [*staying, model]
 
+    def offered(self, name: str, info: ModelInfo) -> ServedModel | None:
+        """A downloaded model, to be added on demand. None if it is served already."""
+        if any(
+            _is_same(name, known) for m in self._models for known in (m.id, m.source, *m.adapters)
+        ):
+            return None
+        return ServedModel(name, self.settings.for_later_model(on_demand=True), info)
+
     async def run(self) -> None:
         """Load the models that the server starts with, in order, and hold all until cancelled."""
         async with trio.open_nursery() as self._nursery:
@@ -213,7 +224,9 @@ def _named(name: str, served: list[ServedName]) -> ServedName | None:
     """An id goes before an alias, and a longer alias before a shorter."""
     if by_id := [each for each in served if _is_same(name, each.id)]:
         return by_id[0]
-    aliased = [(a, each) for each in served for a in each.aliases if fnmatchcase(name[:256], a)]
+    forms = name[:256], name[:256].removesuffix(_LATEST)
+    pairs = ((alias, each) for each in served for alias in each.aliases)
+    aliased = [pair for pair in pairs if any(fnmatchcase(form, pair[0]) for form in forms)]
     return max(aliased, key=lambda pair: len(pair[0].strip("*")))[1] if aliased else None
 
 
@@ -221,8 +234,7 @@ def _default(task: str, served: list[ServedName]) -> ServedName | None:
     served = [each for each in served if not each.adapter] or served
     usable = [each for each in served if each.model.takes_requests]
     candidates = (
-        # A model's first capability is what it is mainly for.
-        [each for each in usable if (each.model.capabilities or [])[:1] == [task]]
+        [each for each in usable if (info := each.model.known_info) and info.task == task]
         or [each for each in usable if task in (each.model.capabilities or [])]
         or [each for each in usable if not each.model.has_loaded]
         or [each for each in served if each not in usable][:1]
@@ -240,4 +252,4 @@ def _is_same(name: str, other: str) -> bool:
 
 
 def _segments(name: str) -> list[str]:
-    return [part for part in name.strip().split("/") if part not in ("", ".")]
+    return [part for part in name.strip().removesuffix(_LATEST).split("/") if part not in ("", ".")]

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 import structlog
@@ -16,8 +17,10 @@ from tercet_engine import (
     Engine,
     EngineError,
     Estimate,
+    ModelInfo,
     NotEnoughMemoryError,
     estimate_memory,
+    inspect_model,
     leaves,
     open_with_claim,
     release_memory,
@@ -40,14 +43,15 @@ _ESTIMATE_SECONDS = 15  # another model's load waits for it, and the Hub may not
 class _Load:
     """From one load of the model to its unload, which waits for the requests that have joined."""
 
-    def __init__(self) -> None:
+    def __init__(self, idle_timeout: float | None) -> None:
         self.requests = 0
+        self.idle_timeout = idle_timeout or math.inf
         self.settled = trio.Event()  # it is ready, or has failed
         self.ended = trio.Event()  # its memory is back
 
 
 class ServedModel:
-    def __init__(self, source: str, settings: ModelSettings) -> None:
+    def __init__(self, source: str, settings: ModelSettings, info: ModelInfo | None = None) -> None:
         self.id = settings.served_name or source
         self.created = int(time.time())
         self.options = settings.engine_options()
@@ -68,13 +72,14 @@ class ServedModel:
         self.source = source
         self._users: dict[Callable[[], None], trio.Event] = {}
         self._scope = trio.CancelScope()
-        self._joining = _Load()  # the one that a new request joins
+        self._joining = _Load(settings.idle_timeout)  # the one that a new request joins
         self._current: _Load | None = None
         self._changed = trio.lowlevel.ParkingLot()
         self._waiting = Admission(settings.max_waiting + (settings.max_running or 1))
         self._retry_at = -math.inf
         self._is_too_large = False
         self._estimate: Estimate | None = None
+        self._info, self._inspecting = info, trio.Lock()
 
     @property
     def has_loaded(self) -> bool:
@@ -122,11 +127,15 @@ class ServedModel:
         return self.engine if self.takes_requests else self.loaded_engine()
 
     @asynccontextmanager
-    async def use(self, client: Client, on_close: Callable[[], None]) -> AsyncIterator[Engine]:
+    async def use(
+        self, client: Client, on_close: Callable[[], None], keep_alive: float | None = None
+    ) -> AsyncIterator[Engine]:
         """For a request's work. `aclose` calls `on_close`, and waits for the block to exit."""
         load, may_load = self._joining, self.on_demand and not self._closed.is_set()
         self._users[on_close] = trio.Event()
         load.requests += 1
+        if self.on_demand and keep_alive is not None:
+            load.idle_timeout = keep_alive
         try:
             is_due = self.failure is None or trio.current_time() >= self._retry_at
             if may_load and is_due and not load.settled.is_set():
@@ -147,6 +156,36 @@ class ServedModel:
                 self._estimate = await estimate_memory(self.source, self.options)
             self._estimate = self._estimate or Estimate()
         return self._estimate
+
+    async def info(self) -> ModelInfo:
+        """It is read from the checkpoint if the model has never loaded. Raises a `LoadError`."""
+        if self._info is None:
+            async with self._inspecting:
+                read = partial(
+                    inspect_model, self.source, self.options, trio.from_thread.check_cancelled
+                )
+                self._info = self._info or await trio.to_thread.run_sync(
+                    read, abandon_on_cancel=True
+                )
+        return self._info
+
+    @property
+    def known_info(self) -> ModelInfo | None:
+        return self._info
+
+    @property
+    def seconds_left(self) -> float:
+        """Until it is unloaded for being idle, if no request comes."""
+        idle = 0 if self.is_in_use else trio.current_time() - self.last_used
+        return self._joining.idle_timeout - idle
+
+    async def unload_when_idle(self) -> None:
+        """If it is on demand. This waits for the unload only if no request is using it."""
+        if self.on_demand and (load := self._current):
+            load.idle_timeout = 0
+            self._changed.unpark_all()
+            if not load.requests:
+                await self.give_way()
 
     async def give_way(self) -> None:
         """Unload it once its live requests have ended. Later ones wait for the next load."""
@@ -238,6 +277,7 @@ class ServedModel:
 
     def _announce(self, engine: Engine, seconds: float) -> None:
         self.engine, self.capabilities = engine, [*engine.capabilities]
+        self._info = engine.info
         self.failure = self._estimate = None  # its weights may have been downloaded since
         self.last_used = trio.current_time()
         self.settled.set()
@@ -256,9 +296,8 @@ class ServedModel:
         )
 
     async def _until_unwanted(self, load: _Load) -> None:
-        timeout = self.settings.idle_timeout or math.inf
         while load.requests or self._joining is load:
-            idle_at = math.inf if load.requests else self.last_used + timeout
+            idle_at = math.inf if load.requests else self.last_used + load.idle_timeout
             if trio.current_time() >= idle_at:
                 break
             with trio.move_on_at(idle_at):
@@ -267,7 +306,7 @@ class ServedModel:
 
     def _end_joining(self, load: _Load) -> None:
         if self._joining is load:
-            self._joining = _Load()
+            self._joining = _Load(self.settings.idle_timeout)
             self._changed.unpark_all()
 
 

@@ -66,6 +66,8 @@ class CommonFields(NamedTuple):
     cache_salt: str = ""
     ignored: Sequence[str] = ()
     """The names of the fields that have no effect."""
+    keep_alive: float | None = None
+    """In place of `idle_timeout`, for a model on demand, until it is unloaded."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,6 +116,7 @@ class RequestScope(AbstractContextManager["RequestScope"]):
 
     def accept(self, common: CommonFields, task: str = "chat") -> ServedName:
         """Find its model, check its key, and count its bytes as its user's. Raises `ApiError`."""
+        self.stats.requested_model = common.model
         served = self.server.models.resolve(common.model, task=task, key=self.key)
         self.stats.model = served.id
         self.key.check()
@@ -231,7 +234,9 @@ class RequestScope(AbstractContextManager["RequestScope"]):
         try:
             with self.cancel_scope:
                 model, adapter = self.accept(common, task)
-                async with model.use(self.client, partial(self.stop, "unloaded")) as engine:
+                on_close = partial(self.stop, "unloaded")
+                async with model.use(self.client, on_close, common.keep_alive) as engine:
+                    self.stats.load_seconds = trio.current_time() - self.stats.arrived
                     yield engine.bind(client=self.client, adapter=adapter, admit=self._admit)
         except EngineError as error:
             raise api_error(error, params) from None
@@ -260,6 +265,12 @@ class RequestScope(AbstractContextManager["RequestScope"]):
         if chat.optional_images < len(urls):
             raise unsupported("an image for this model", parsed.params.get("messages", "messages"))
         return [replace(chat, images=[b""] * len(urls))]  # each becomes a note
+
+    async def count_tokens(self, parsed: GenerationInput, engine: Engine) -> int:
+        """Those of its one chat."""
+        [chat] = await self.prompts(parsed, engine)
+        assert isinstance(chat, Chat)
+        return len(await engine.tokenize(chat))
 
     def _admit(self, ticket: Ticket) -> None:
         """The engine calls this for every task, between tokenizing and computing."""

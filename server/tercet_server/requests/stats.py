@@ -16,6 +16,8 @@ from tercet_server.telemetry.metrics import Metrics
 
 logger = structlog.get_logger(__name__)
 
+_MAX_NAME = 200
+
 Outcome = Literal[
     "completed", "cancelled", "deadline", "disconnected", "rejected", "overloaded", "failed"
 ]
@@ -37,6 +39,10 @@ class RequestStats(AbstractContextManager["RequestStats"]):
         self.arrived = trio.current_time()
         self.created = int(time.time())
         self.model: str | None = None
+        self.requested_model: str | None = None
+        """As the client wrote it."""
+        self.load_seconds = 0.0
+        """From its arrival until its model was ready."""
         self.stream: Stream | None = None
         self.ticket: Ticket | None = None
         """The engine's live account of it, once it has been admitted."""
@@ -45,7 +51,7 @@ class RequestStats(AbstractContextManager["RequestStats"]):
         self._record_span = record_span
         self.route = route[:100]
         self.error: ApiError | None = None
-        self._first_token_seconds: float | None = None
+        self.first_token_seconds: float | None = None
         self._last_token_at: dict[int, float] = {}  # by reply
 
     @property
@@ -57,9 +63,9 @@ class RequestStats(AbstractContextManager["RequestStats"]):
         if not piece.token_ids:
             return
         now = trio.current_time()
-        if self._first_token_seconds is None:
-            self._first_token_seconds = now - self.arrived
-            self._metrics.first_token.labels(self.model).observe(self._first_token_seconds)
+        if self.first_token_seconds is None:
+            self.first_token_seconds = now - self.arrived
+            self._metrics.first_token.labels(self.model).observe(self.first_token_seconds)
         # Tokens that arrive together divide the wait. A reply's first token has no gap.
         last = self._last_token_at.get(piece.index)
         gaps = len(piece.token_ids) - (last is None)
@@ -85,8 +91,10 @@ class RequestStats(AbstractContextManager["RequestStats"]):
             "client_request_id": self.caller.request_id,
             "trace_id": self.caller.trace_id,
         }
-        if self.error is not None:
-            fields |= {"status": self.error.status, "code": self.error.code}
+        if error := self.error:
+            asked = self.requested_model and self.requested_model[:_MAX_NAME]
+            fields |= {"status": error.status, "code": error.code, "requested_model": asked}
+            fields |= error.sizes
         if ticket := self.ticket:
             fields |= {"prompt_tokens": ticket.prompt_tokens, "queue_seconds": ticket.queue_seconds}
             if ticket.queue_seconds is not None:
@@ -96,7 +104,7 @@ class RequestStats(AbstractContextManager["RequestStats"]):
             fields |= {
                 "cached_tokens": usage.cached_tokens,
                 "completion_tokens": usage.completion_tokens,
-                "first_token_seconds": self._first_token_seconds,
+                "first_token_seconds": self.first_token_seconds,
             }
         fields["seconds"] = trio.current_time() - self.arrived
         known = {
@@ -108,6 +116,7 @@ class RequestStats(AbstractContextManager["RequestStats"]):
         if key := known.get("key"):
             self._metrics.key_requests.labels(key, self.outcome).inc()
             for kind in "prompt", "cached", "completion":
-                self._metrics.key_tokens.labels(key, kind).inc(known.get(f"{kind}_tokens", 0))
+                used = known.get(f"{kind}_tokens", 0) if ticket else 0
+                self._metrics.key_tokens.labels(key, kind).inc(used)
         if self._record_span:
             self._record_span(known, self.caller.traceparent)

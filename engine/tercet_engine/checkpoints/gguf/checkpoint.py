@@ -4,6 +4,7 @@ It answers as a `Checkpoint` would, with the files that transformers would have 
 """
 
 import logging
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -36,13 +37,14 @@ _SAMPLING = {
     "top_p": "top_p",
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
+    "penalty_last_n": "repeat_last_n",
 }
 # Settings of llama.cpp's samplers that count only beside another.
-_DEPENDENT = "xtc_threshold", "mirostat_tau", "mirostat_eta", "penalty_last_n"
+_DEPENDENT = "xtc_threshold", "mirostat_tau", "mirostat_eta"
 
 
 class GgufCheckpoint:
-    has_tokenizer = True
+    format, has_tokenizer = "gguf", True
 
     def __init__(self, source: GgufSource, check_cancelled: CancelCheck) -> None:
         self.check_cancelled, self._source = check_cancelled, source
@@ -69,6 +71,14 @@ class GgufCheckpoint:
         if not self._is_encoder:
             self._add_projector(meta, own_projector)
             self.config["quantization_config"] = quantization
+
+    @property
+    def precision(self) -> str:
+        """The type that most of its weights have."""
+        sizes = Counter[str]()
+        for tensor in self._file.tensors.values():
+            sizes[tensor.type.name] += tensor.rows * tensor.shape[-1]
+        return max(sizes, key=sizes.__getitem__, default="")
 
     def read(self, name: str, kind: type = dict) -> Any:
         return self._files.get(name) or kind()
@@ -150,11 +160,7 @@ class GgufCheckpoint:
             for key, value in metadata.items()
             if key.startswith(_SAMPLING_PREFIX)
         }
-        if (window := stated.get("penalty_last_n", -1)) == 0:  # -1 is the whole context
-            stated.pop("penalty_repeat", None)
         unsupported = [k for k, on in stated.items() if on and k not in (*_SAMPLING, *_DEPENDENT)]
-        if window > 0 and stated.get("penalty_repeat", 1) != 1:
-            unsupported.append("penalty_last_n")
         if unsupported:
             key = _SAMPLING_PREFIX + unsupported[0]
             raise LoadError(

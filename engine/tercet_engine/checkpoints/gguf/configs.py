@@ -111,7 +111,7 @@ def _rope(meta: Metadata, rotated_share: float) -> Config:
         rope["partial_rotary_factor"] = rotated_share
     factor = meta.get("rope.scaling.factor", None) or meta.get("rope.scale_linear", None)
     kind = meta.get("rope.scaling.type", "linear" if factor else "none")
-    if kind in ("none", "longrope"):  # LongRoPE shows in its tensors
+    if kind in ("", "none", "longrope"):  # LongRoPE shows in its tensors
         return rope
     rope |= {"rope_type": kind, "factor": factor or 1.0}
     if kind != "yarn":

@@ -100,6 +100,8 @@ def split_ollama_file(file: GgufFile) -> tuple[GgufFile, GgufFile | None]:
     }
     if common.get("tokenizer.ggml.pre", "default") == "default" and named in _PRE_TOKENIZERS:
         common["tokenizer.ggml.pre"] = _PRE_TOKENIZERS[named]
+    if "rope.global.freq_base" in own:  # this converter also wrote a cap that Gemma 3 1B lacks
+        settings.pop("final_logit_softcapping", None)
     model = GgufFile(common | {"general.architecture": architecture}, tensors)
     _fill_in(named, settings, model)
     # It leaves out the RoPE scaling of the larger Gemma 3, which have a tower and a long context.
@@ -117,6 +119,9 @@ def _fill_in(named: str, settings: dict[str, Any], model: GgufFile) -> None:
         settings.setdefault("rope.freq_base", 1e6)
         settings.setdefault("attention.layer_norm_rms_epsilon", 1e-6)
         metadata.setdefault("tokenizer.ggml.add_space_prefix", False)
+    elif named == "llama" and metadata.get("tokenizer.ggml.pre", "default") == "default":
+        if "<|eot_id|>" in metadata.get("tokenizer.ggml.tokens", ())[128009:128010]:  # Llama 3's
+            metadata["tokenizer.ggml.pre"] = "llama-bpe"
     elif named == "gemma4" and metadata.get("tokenizer.ggml.model") == "llama":
         metadata["tokenizer.ggml.model"] = "gemma4"
     elif named == "gptoss":

@@ -30,6 +30,10 @@ class GgufSource(NamedTuple):
     modelfile: Modelfile = Modelfile()
 
 
+def loads_from_gguf(model_type: object) -> bool:
+    return not re.match(r"qwen4|muse|mistral4|minicpm5|lfm2_moe|lfm3|nemotron", str(model_type))
+
+
 def has_only_gguf(files: Sequence[str]) -> bool:
     others = any(
         file.endswith((".safetensors", "pytorch_model.bin", ".index.json")) for file in files
@@ -62,13 +66,22 @@ def choose(source: str, files: Sequence[str], tag: str | None, default: str = ""
         found = [*filter(ending.search, models)] or [*filter(inside.search, models)]
         # `Q4_K_M` also ends `UD-Q4_K_M`, which it means only if there is no other.
         found = [stem for stem in found if _label(stem).lower() == wanted.lower()] or found
-    found = [stem for stem in found if not _MAY_BE_SIDECAR.search(stem)] or found
+    if not all(map(_MAY_BE_SIDECAR.search, models)):
+        found = [stem for stem in found if not _MAY_BE_SIDECAR.search(stem)]
     if len(found) == 1:
         return splits_of(models[found[0]])
     labels = [*map(_label, models)]
     choices = ", ".join(labels if len(set(labels)) == len(labels) else models.values())
     problem = f"no GGUF file for {tag}" if tag and not found else "several GGUF models"
     raise LoadError(f"{source} has {problem}; choose as {source}:NAME, from {choices}")
+
+
+def tagged_models(files: Sequence[str]) -> dict[str, list[str]]:
+    """Each model's files, by the shortest tag that chooses it."""
+    models = _models(files)
+    labels = [*map(_label, models)]
+    tags = labels if len({label.lower() for label in labels}) == len(labels) else models
+    return {tag: splits_of(file) for tag, file in zip(tags, models.values(), strict=True)}
 
 
 def projectors_for(model: str, files: Sequence[str]) -> list[str]:

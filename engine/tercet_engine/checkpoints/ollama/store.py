@@ -22,7 +22,7 @@ _HARMLESS_LAYERS = {"license", "draft"}
 
 _PARAMETERS = {
     **{name: name for name in ("temperature", "top_k", "top_p", "min_p", "typical_p")},
-    **{name: name for name in ("presence_penalty", "frequency_penalty")},
+    **{name: name for name in ("presence_penalty", "frequency_penalty", "repeat_last_n")},
     "repeat_penalty": "repetition_penalty",
     "num_predict": "max_new_tokens",
     "stop": "stop_strings",
@@ -32,7 +32,8 @@ _PARAMETERS = {
 _IGNORED = re.compile(
     r"(draft_)?num_\w+|use_m\w+|\w+_(gpu|vram|kv|all|only)|numa|mirostat_\w+|penalize_newline"
 )
-_NEUTRAL = {"tfs_z": (1,), "mirostat": (0,), "repeat_last_n": (-1,)}
+_NEUTRAL = {"tfs_z": (1,), "mirostat": (0,)}
+_PENALTY_WINDOW = 64  # Ollama's default
 
 
 class Modelfile(NamedTuple):
@@ -137,11 +138,8 @@ def _blob(model: str, manifest: Path, layer: Mapping[str, Any]) -> Path:
 
 def _generation_config(model: str, parameters: Mapping[str, Any], weights: Path) -> dict[str, Any]:
     given = {name: value for name, value in parameters.items() if value is not None}
-    penalties = {"repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
-    if given.get("repeat_last_n") == 0:  # which turns them off
-        given |= penalties
-    if all(given.get(name, off) == off for name, off in penalties.items()):
-        given.pop("repeat_last_n", None)
+    if any("penalty" in name for name in given):
+        given.setdefault("repeat_last_n", _PENALTY_WINDOW)
     for name, value in given.items():
         if not (name in _PARAMETERS or _IGNORED.fullmatch(name) or value in _NEUTRAL.get(name, ())):
             raise LoadError(

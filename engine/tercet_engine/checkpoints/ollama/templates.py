@@ -28,6 +28,7 @@ _FUNCTIONS = {
     ("slice", 3): "{}[{}:{}]",
     ("json", 1): "{} | tojson(separators=(',', ':'))",
     ("currentDate", 0): "strftime_now('%Y-%m-%d')",
+    ("yesterdayDate", 0): "yesterday(*strftime_now('%Y %m %d').split() | map('int'))",
     ("toTypeScriptType", 1): "typescript({})",
 }
 
@@ -38,6 +39,10 @@ _MACROS = """
 {{ '' if loop.first else ' | ' }}
 {{ {'integer': 'number', 'array': 'any[]', 'object': 'Record<string, any>'}.get(kind, kind) }}
 {% endfor %}{% endmacro %}
+{% macro yesterday(y, m, d) %}
+{% set ends = [31, 31, 29 if y % 4 == 0 else 28, 31, 30, 31, 30, 31, 31, 30, 31, 30] %}
+{{ '%d-%02d-%02d' % ((y, m, d - 1) if d > 1 else (y - (m == 1), (m - 1) or 12, ends[m - 1])) }}
+{% endmacro %}
 {% set thinking = {'think': enable_thinking | default(true), 'think_level': reasoning_effort,
  'is_think_set': enable_thinking is defined or reasoning_effort is defined} %}
 """
@@ -62,7 +67,7 @@ _SAMPLE = {"Marker1": "user", "Marker2": "assistant", "Marker3": "user"}
 
 
 def choose_template(own: str | None, modelfile: Modelfile) -> str | None:
-    """The GGUF file's own knows more of tools and images, so it is kept if their turns agree."""
+    """The GGUF file's own knows more of tools and images, so it is kept unless it lacks something."""
     source = modelfile.template
     if source is None:
         return own
@@ -70,12 +75,13 @@ def choose_template(own: str | None, modelfile: Modelfile) -> str | None:
     if re.sub(r"\s", "", source) not in ("", "{{.Prompt}}"):
         try:
             translated = to_jinja(source)
-            turns = _turns(translated)
+            opening, turns = _sample(translated)
         except Exception as error:  # a template is a program, and can raise anything
             problem = f"Ollama's template cannot be used: {one_line(error)}"
         else:
             with suppress(Exception):
-                return own if own and _turns(own) == turns else translated
+                its_opening, its_turns = _sample(own or translated)
+                return own if own and its_turns == turns and its_opening >= opening else translated
             return translated
     elif own:
         return own
@@ -94,13 +100,14 @@ def to_jinja(source: str) -> str:
     return (_MACROS + run + (_BY_MESSAGE if by_message else _BY_EXCHANGE)).replace("\n", "")
 
 
-def _turns(template: str) -> str:
-    """What it writes between two messages of the user."""
+def _sample(template: str) -> tuple[set[str], str]:
+    """The words that it writes before a chat's first message, and all that follows them."""
     messages = [{"role": role, "content": text} for text, role in _SAMPLE.items()]
     render = transformers_internals.find("render_jinja_template")
     ends = dict.fromkeys(["bos_token", "eos_token"], "")
     text = render([messages], chat_template=template, add_generation_prompt=True, **ends)[0][0]
-    return "".join(text[text.index("Marker1") : text.index("Marker3")].split())
+    start = text.index("Marker1")
+    return {*re.findall(r"\w+", text[:start])}, "".join(text[start:].split())
 
 
 class _Block(NamedTuple):
@@ -160,7 +167,8 @@ class _Translator:
         assignment = _ASSIGNMENT.fullmatch(text)
         names = [*filter(None, assignment.group(1, 2))] if assignment else []
         value = self._new_name()
-        opening = f"{{% set {value} = {self._pipeline(assignment[4] if assignment else text)} %}}"
+        given = self._pipeline(assignment[4] if assignment else text)
+        opening = f"{{% set {value} = {_as_collection(given) if keyword == 'range' else given} %}}"
         if keyword != "range":
             dot = value if keyword == "with" else self._blocks[-1].dot
             self._blocks.append(_Block("{% endif %}", dot, dict.fromkeys(names, value)))
@@ -219,9 +227,22 @@ def _call(function: str, arguments: list[str]) -> str:
     if function in _OPERATORS and len(arguments) > 1:
         each = [f"({x} | default(''))" for x in arguments] if function == "ne" else arguments
         return "(" + f" {_OPERATORS[function]} ".join(each) + ")"
+    if function == "print" and arguments:
+        return "(" + " ~ ".join(f"show({each})" for each in arguments) + ")"
+    if function == "printf" and arguments and re.fullmatch(r'"([^%]|%[svd%])*"', arguments[0]):
+        shown = "".join(f"show({each}), " for each in arguments[1:])
+        return f"({arguments[0]}.replace('%v', '%s').replace('%d', '%s') % ({shown}))"
+    if function in ("len", "index") and arguments:
+        arguments[0] = _as_collection(arguments[0])
     if (form := _FUNCTIONS.get((function, len(arguments)))) is None:
         raise ValueError(f"the function {function!r:.40} is not supported")
     return f"({form.format(*arguments)})"
+
+
+def _as_collection(value: str) -> str:
+    """In Go, a property's type is always a list."""
+    is_type = value.endswith('["type"]')
+    return f"([{value}] if {value} is string else {value} or [])" if is_type else value
 
 
 def _fields(path: str) -> str:

@@ -75,7 +75,7 @@ class Footprint:
         floats = sum(count * size(*kind) for kind, count in self._floats.items())
         return int(self._stored_bits + floats) // 8 + self.screen_bytes(bits, compresses=compresses)
 
-    def smaller_sizes(self, dtype: torch.dtype) -> dict[str, int]:
+    def smaller_sizes(self, dtype: torch.dtype, *, as_gguf: bool) -> dict[str, int]:
         """Its bytes, by each way to shrink it. Those that lose least come first."""
         flags = {
             f"--quantize int{n}": self.weight_bytes(dtype, n, compresses=False) for n in (8, 4)
@@ -83,6 +83,7 @@ class Footprint:
         files = {
             f"a GGUF file in {kind}": bits * self.parameters / 8
             for kind, bits in _GGUF_BITS.items()
+            if as_gguf
         }
         return flags | {way: int(size) for way, size in files.items()}
 

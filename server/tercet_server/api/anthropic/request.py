@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, PrivateAttr
 
-from tercet_engine import Chat, Engine, Tool
+from tercet_engine import Engine, Tool
 from tercet_server.api.anthropic.blocks import Blocks, History, Message, OutputConfig
 from tercet_server.api.anthropic.context_edits import ContextManagement
 from tercet_server.api.anthropic.tools import MessagesTool, ToolSet
@@ -81,7 +81,7 @@ class MessagesRequest(ConversationRequest):
         in_thread = scope.server.parser_threads.run_sync
 
         async def count(messages: list[Json]) -> int:
-            return await prompt_tokens(await in_thread(self._input_of, messages), scope, engine)
+            return await scope.count_tokens(await in_thread(self._input_of, messages), engine)
 
         for edit in self.context_management.edits:
             edited, cleared = await in_thread(edit.apply, messages)
@@ -120,9 +120,3 @@ class MessagesRequest(ConversationRequest):
             if tool.name == name and tool.is_hosted:
                 raise unsupported(f"the hosted tool {tool.type!r:.40}", "tool_choice")
         return name
-
-
-async def prompt_tokens(parsed: GenerationInput, scope: RequestScope, engine: Engine) -> int:
-    [chat] = await scope.prompts(parsed, engine)
-    assert isinstance(chat, Chat)
-    return len(await engine.tokenize(chat))

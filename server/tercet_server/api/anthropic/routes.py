@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 
 from tercet_server.api.anthropic.renderer import MessagesRenderer
-from tercet_server.api.anthropic.request import MessagesRequest, prompt_tokens
+from tercet_server.api.anthropic.request import MessagesRequest
 from tercet_server.api.common.dialect import Dialect, Route, generating
 from tercet_server.api.common.rendering import NAMED_SERVER_SENT_EVENTS, Json
 from tercet_server.http.errors import ApiError
@@ -22,7 +22,7 @@ _ERROR_TYPES = {
 async def count_tokens(_: MessagesRequest, parsed: GenerationInput, scope: RequestScope) -> Json:
     """Count the tokens of a Messages request."""
     async with scope.engine(parsed.common) as engine:
-        return {"input_tokens": await prompt_tokens(parsed, scope, engine)}
+        return {"input_tokens": await scope.count_tokens(parsed, engine)}
 
 
 async def list_models(scope: RequestScope) -> Json:

@@ -149,6 +149,11 @@ def without_images(messages: list[Json]) -> tuple[list[Json], list[str]]:
     return messages, urls
 
 
+def texts_and_urls(content: str) -> list[str]:
+    """They alternate, and the first is a text."""
+    return _IMAGE_URL.split(content)
+
+
 def without_reasoning(messages: Sequence[Json], before: int) -> list[Json]:
     """The messages, of which those before this index have lost their reasoning."""
     cleared = [{k: v for k, v in m.items() if k != "reasoning_content"} for m in messages[:before]]

@@ -96,8 +96,14 @@ class Dialect:
 
     async def parse_body(self, scope: RequestScope, parse: Callable[[Json], T]) -> T:
         """An HTTP request's, whatever its content type, or a WebSocket's message."""
-        data = scope.body.data
-        return await scope.server.run_parser(len(data), lambda: parse(self.read(data)))
+
+        def run() -> T:
+            body = self.read(scope.body.data)
+            if isinstance(model := body.get("model"), str):
+                scope.stats.requested_model = model  # for the log, if the rest is refused
+            return parse(body)
+
+        return await scope.server.run_parser(len(scope.body), run)
 
     async def _stream(self, scope: RequestScope, renderer: ResponseRenderer) -> Response:
         content_type, frame, ping, end = self.framing

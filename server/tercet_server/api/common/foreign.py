@@ -19,7 +19,6 @@ from tercet_server.http.errors import invalid, unsupported
 
 LIMITS = "max_output_tokens", "max_completion_tokens", "max_tokens"
 MAX_UNKNOWN_FIELDS = 1000  # each costs microseconds, with the GIL held
-_WINDOW = "a window for repetition_penalty"
 _EMPTY: tuple[Any, ...] = (None, "", [], {})
 _to_snake = lru_cache(MAX_UNKNOWN_FIELDS)(to_snake)  # a long history repeats its names
 
@@ -101,8 +100,9 @@ _ROWS: Mapping[str, _Renamed | _Unsupported] = {
         "this penalty", "repetition_penalty"
     ),
     "encoder_repetition_penalty": _Unsupported("this penalty", "repetition_penalty", (1,)),
-    "repeat_last_n": _Unsupported(_WINDOW, neutral=(-1,)),
-    "rep_pen_range repetition_penalty_range penalty_range": _Unsupported(_WINDOW, neutral=(0, -1)),
+    "rep_pen_range repetition_penalty_range penalty_range": _Renamed(
+        "repeat_last_n", lambda window: window or -1
+    ),
     "use_beam_search diversity_penalty force_words_ids": _Unsupported("beam search"),
     "num_beams num_beam_groups beam_width": _Unsupported("beam search", "", (0, 1)),
     "guidance_scale cfg_scale negative_prompt": _Unsupported("guidance", neutral=(1,)),
@@ -228,10 +228,8 @@ def translate(body: Mapping[str, Any], own: Collection[str]) -> dict[str, Any]:
                 if name != "do_sample" and _contradicts(result.get(ours), converted):
                     raise invalid(f"{param} contradicts {ours}; send only {ours}", param)
             result[row.ours] = converted
-    unpenalized = result.get("repetition_penalty", 1) == 1
     for param, name, value in others:
-        row = _row(name, value, own)
-        if isinstance(row, _Unsupported) and not (unpenalized and row.feature == _WINDOW):
+        if isinstance(row := _row(name, value, own), _Unsupported):
             _check(param, row, value)
     return result
 

@@ -124,6 +124,7 @@ class GenerationRequest(ModelRequest):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
+    repeat_last_n: Integer | None = None
     logit_bias: Annotated[dict[int, float], Field(fail_fast=True), DropNulls] = {}
     seed: Integer | None = None
     n: int = 1
@@ -172,11 +173,10 @@ class GenerationRequest(ModelRequest):
     def _to_input(self, prompts: Sequence[Prompt], **own: Any) -> GenerationInput:
         """`own` has the fields of `Sampling` that this API names or computes in its own way."""
         constraint_param, constraint = self.constraint()
-        budget = self.thinking_token_budget
         settings: dict[str, Any] = {
             **{name: getattr(self, name) for name in _SAME_AS_IN_SAMPLING},
             "max_tokens": self._max_tokens(least=0 if own.get("echo") else 1),
-            "max_thinking_tokens": None if budget == -1 else budget,
+            "max_thinking_tokens": self.thinking_token_budget,
             "constraint": constraint,
             "resumable": self.return_token_ids,
         }

@@ -40,6 +40,7 @@ SERVER_SENT_EVENTS = Framing(
     lambda event: f"data: {encode_event(event)}\n\n",
     ": ping\n\n",
 )
+JSON_LINES = Framing("application/x-ndjson", lambda event: f"{encode_event(event)}\n")
 NAMED_SERVER_SENT_EVENTS = SERVER_SENT_EVENTS._replace(
     frame=lambda event: f"event: {event['type']}\ndata: {encode_event(event)}\n\n"
 )

@@ -1,6 +1,7 @@
 """How a request to embed or rerank asks for long texts to be cut, in each API's spelling."""
 
 import sys
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar
 
 from pydantic import AliasPath, Field
@@ -8,6 +9,14 @@ from pydantic import AliasPath, Field
 from tercet_engine import normalize_keyword
 from tercet_server.api.common.fields import AlsoAccepts, Integer, Refusals, aliased
 from tercet_server.api.common.generation import ModelRequest
+from tercet_server.http.errors import invalid
+
+MAX_INPUTS = 2048
+
+
+def check_inputs(inputs: Sequence[object]) -> None:
+    if not 0 < len(inputs) <= MAX_INPUTS or inputs == [[]]:
+        raise invalid(f"input must hold from 1 to {MAX_INPUTS} texts", "input")
 
 
 def _from_side(value: Any) -> Any:
@@ -39,3 +48,8 @@ class TruncatingRequest(ModelRequest):
         if (limit := self.truncate_prompt_tokens) is None:
             return sys.maxsize if self.truncate else None
         return sys.maxsize if limit == -1 else limit
+
+    @property
+    def cut(self) -> int | bool | None:
+        """As `Engine.embed` takes it."""
+        return self.truncate if self.token_limit is None else self.token_limit

@@ -1,88 +1,31 @@
 """`POST /v1/chat/completions`: its request and its response."""
 
-import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from typing import Annotated, Any, Literal
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from pydantic import Field
 
 from tercet_engine import (
     MAX_LOGPROBS,
     Delta,
-    Logprob,
     Piece,
     Reasoning,
     Text,
     ToolCall,
     ToolCallDelta,
 )
-from tercet_server.api.common.content import Content, newest_user_message, required, text_of
 from tercet_server.api.common.conversation import (
-    INPUT,
     MAX_MESSAGES,
     ConversationRequest,
-    call_for_template,
 )
-from tercet_server.api.common.fields import AnyCase, Many, NullsAsAbsent, aliased, unwrapped
+from tercet_server.api.common.logprobs import logprobs_json, text_as_name
+from tercet_server.api.common.messages import Message, for_template
 from tercet_server.api.common.rendering import Json, new_call_id
 from tercet_server.api.openai.choices import ChoicesRenderer, ChoicesRequest, id_as_name
 from tercet_server.http.errors import invalid, unsupported
 from tercet_server.requests.scope import GenerationInput
 from tercet_server.requests.stats import RequestStats
-
-
-class MessageToolCall(NullsAsAbsent):
-    id: str | None = None
-    type: str = "function"
-    name: str | None = None
-    arguments: Any = None
-    input: Any = None
-
-    def for_template(self, param: str) -> Json:
-        if self.type == "function":
-            name = required(self.name, f"{param}.function.name")
-            return call_for_template(self.id, name, self.arguments)
-        arguments = self.arguments if self.input is None else {INPUT: self.input}
-        return call_for_template(self.id, self.name or self.type, arguments)
-
-
-class Message(NullsAsAbsent):
-    refused = {"tools": ("offering tools in a message", ())}
-
-    role: Annotated[
-        Literal["system", "developer", "user", "assistant", "tool", "function"], AnyCase
-    ]
-    content: Content = []
-    name: str | None = aliased("name", "tool_name")
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-    thinking: Any = None  # Ollama's name for it
-    tool_calls: Many[Annotated[MessageToolCall, unwrapped("function", "custom")]] = []
-    tool_call_id: str | None = None
-    function_call: MessageToolCall | None = None  # the older form, whose result has its own role
-    prefix: bool = False
-    partial: bool = False  # Moonshot's name for it
-
-    def for_template(self, param: str, *, is_new: bool) -> Json:
-        role = {"developer": "system", "function": "tool"}.get(self.role, self.role)
-        if is_new and "content" not in self.model_fields_set:
-            raise invalid(f"{param}.content: Field required", f"{param}.content")
-        calls = [c.for_template(f"{param}.tool_calls[{i}]") for i, c in enumerate(self.tool_calls)]
-        if self.function_call and not calls:
-            calls = [self.function_call.for_template(f"{param}.function_call")]
-        thinking = self.thinking if isinstance(self.thinking, str) else None
-        optional = {
-            "name": self.name,
-            "reasoning_content": self.reasoning_content or self.reasoning or thinking,
-            "tool_calls": calls,
-            "tool_call_id": self.tool_call_id,
-        }
-        return {
-            "role": role,
-            "content": text_of(self.content, f"{param}.content", is_new=is_new),
-            **{name: value for name, value in optional.items() if value},
-        }
 
 
 class ChatRequest(ConversationRequest, ChoicesRequest):
@@ -96,12 +39,7 @@ class ChatRequest(ConversationRequest, ChoicesRequest):
     def to_input(self) -> GenerationInput:
         if self.web_search_options is not None:  # even an empty object turns it on
             raise unsupported("web search", "web_search_options")
-        new = newest_user_message([message.role for message in self.messages])
-        messages = [
-            message.for_template(f"messages[{index}]", is_new=index == new)
-            for index, message in enumerate(self.messages)
-        ]
-        newest = [] if new is None else self.messages[new].content
+        messages, newest = for_template(self.messages)
         logprobs = self.top_logprobs if self.logprobs or self.top_logprobs else None
         variables = {}
         if self._has_prefix(messages[-1]):
@@ -143,7 +81,7 @@ class ChatRenderer(ChoicesRenderer):
         super().__init__(request, stats)
         self._echoed = request.echoed
         self._has_logprobs = request.logprobs or bool(request.top_logprobs)
-        self._name = id_as_name if request.return_tokens_as_token_ids else _name
+        self._name = id_as_name if request.return_tokens_as_token_ids else text_as_name
         self._calls: Counter[int] = Counter()  # of each reply so far
         self._whole_calls: Counter[int] = Counter()
 
@@ -250,23 +188,3 @@ def _reasoning(text: str) -> Json:
 def _call(call: ToolCall) -> Json:
     function = {"name": call.name, "arguments": call.arguments}
     return {"id": new_call_id(), "type": "function", "function": function}
-
-
-def _name(token: Logprob) -> str:
-    return token.token.decode(errors="replace")
-
-
-def logprobs_json(tokens: Sequence[Logprob], name: Callable[[Logprob], str] = _name) -> list[Json]:
-    return [
-        {**_entry(token, name), "top_logprobs": [_entry(other, name) for other in token.likeliest]}
-        for token in tokens
-    ]
-
-
-def _entry(token: Logprob, name: Callable[[Logprob], str]) -> Json:
-    return {
-        "token": name(token),
-        # Unknown only if a resumed reply is cancelled before its first step.
-        "logprob": None if math.isnan(token.logprob) else token.logprob,
-        "bytes": list(token.token),
-    }

@@ -11,11 +11,8 @@ from pydantic_core import to_json
 
 from tercet_server.api.common.fields import AnyCase, Prompts, Refusals, aliased, by_name
 from tercet_server.api.common.rendering import encode_with_list
-from tercet_server.api.common.truncation import TruncatingRequest
-from tercet_server.http.errors import invalid
+from tercet_server.api.common.truncation import TruncatingRequest, check_inputs
 from tercet_server.requests.scope import RequestScope
-
-MAX_INPUTS = 2048
 
 _PARAMS = {"truncate": "truncate_prompt_tokens"}
 _REFUSED: Refusals = {
@@ -68,8 +65,7 @@ class EmbeddingRequest(TruncatingRequest):
 
 async def embeddings(request: EmbeddingRequest, scope: RequestScope) -> bytes:
     """OpenAI's embeddings."""
-    if not 0 < len(request.input) <= MAX_INPUTS or request.input == [[]]:
-        raise invalid(f"input must hold from 1 to {MAX_INPUTS} texts", "input")
+    check_inputs(request.input)
     async with scope.engine(request.common, _PARAMS, task="embeddings") as engine:
         result = await engine.embed(
             request.input,
@@ -77,7 +73,7 @@ async def embeddings(request: EmbeddingRequest, scope: RequestScope) -> bytes:
             input_type=request.input_type or None,
             dimensions=request.dimensions,
             normalize=True if request.embd_normalize else request.normalize,
-            truncate=request.token_limit,
+            truncate=request.cut,
         )
     usage = dict.fromkeys(["prompt_tokens", "total_tokens"], result.prompt_tokens)
     envelope = {"object": "list", "model": scope.stats.model, "usage": usage}

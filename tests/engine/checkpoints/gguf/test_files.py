@@ -18,7 +18,7 @@ from tests.helpers import complete
 from tests.support.tiny_model import TEMPLATE
 
 CHAT = Chat([{"role": "user", "content": "the"}])
-LAST_64 = {"general.sampling.penalty_last_n": 64, "general.sampling.penalty_repeat": 1.1}
+LAST_2 = {"general.sampling.penalty_last_n": 2, "general.sampling.penalty_repeat": 0.1}
 
 
 async def reply_of(model, **sampling):
@@ -153,7 +153,6 @@ def test_a_sidecar_is_not_the_model_even_by_its_name():
         ({"metadata": {"llama.attention.clamp_kqv": 8.0}}, "clamp_kqv, which is not supported"),
         ({"metadata": {"general.sampling.mirostat": 2}}, "sets general.sampling.mirostat,"),
         ({"metadata": {"general.sampling.xtc_probability": 0.5}}, "sampling.xtc_probability,"),
-        ({"metadata": LAST_64}, "sets general.sampling.penalty_last_n,"),
         ({"metadata": {"tokenizer.ggml.model": "rwkv"}}, "model 'rwkv' is not supported"),
         ({"metadata": {"tokenizer.ggml.tokens": None}}, "has no tokenizer"),
         ({"metadata": {"tokenizer.ggml.merges": ["no such"]}}, "the tokenizer in"),
@@ -211,3 +210,17 @@ def test_any_damage_to_the_header_loads_or_gives_one_line(tmp_path):
             messages.append(str(error))
     assert len(messages) > 50
     assert not [message for message in messages if "\n" in message]
+
+
+async def test_its_penalty_has_its_window(tmp_path):
+    plain, own = (
+        write_gguf(tmp_path / f"{n}.gguf", metadata=m) for n, m in enumerate([{}, LAST_2])
+    )
+    found = (await reply_of(own)).token_ids
+    assert found == (await reply_of(plain, repetition_penalty=0.1, repeat_last_n=2)).token_ids
+    assert found != (await reply_of(plain, repetition_penalty=0.1)).token_ids
+
+
+def test_what_may_be_a_head_is_not_chosen_beside_plain_models():
+    with pytest.raises(LoadError, match="no GGUF file for Q8_0"):
+        choose("org/repo", ["m-Q4_K_M.gguf", "m-MTP-Q8_0.gguf"], "Q8_0")

@@ -5,6 +5,9 @@ import json
 import pytest
 
 from tercet_engine import Chat, open_engine
+from tercet_engine.checkpoints.gguf.files import GgufFile
+from tercet_engine.checkpoints.gguf.ollama_layouts import split_ollama_file
+from tercet_engine.checkpoints.sources import absolute_name
 from tests.engine.checkpoints.gguf.writing import write_gguf
 from tests.engine.checkpoints.ollama.store import add_model
 from tests.engine.loading.test_loading import refusal
@@ -84,6 +87,7 @@ async def test_its_parameters_are_the_defaults(add, tmp_path):
     }
     add(params=parameters | {"num_ctx": 8, "num_gpu": 1, "mirostat": 0})
     same = {"temperature": 0.7, "top_k": 9, "repetition_penalty": 1.2, "seed": 4, "max_tokens": 30}
+    same["repeat_last_n"] = 64
     async with open_engine(tmp_path / "model.gguf") as engine:
         expected = await complete(engine, Chat([USER]), ignore_eos=True, **same)
     async with open_engine("tiny:1b") as engine:
@@ -97,9 +101,15 @@ async def test_its_parameters_are_the_defaults(add, tmp_path):
 
 
 async def test_its_template_is_used_unless_the_files_own_has_the_same_turns(add, tmp_path, caplog):
-    add(template=CHATML + "and no generation prompt")
+    add(template=CHATML + "<|im_start|>assistant")
     own = await prompt_of(tmp_path / "model.gguf", USER)
     assert await prompt_of("tiny:1b", USER) == own
+    for template in (
+        f"Be French.{CHATML}<|im_start|>assistant",
+        f"{CHATML}<|im_start|>assistant French",
+    ):
+        add(template=template)
+        assert "French" in await prompt_of("tiny:1b", USER)
     add(template="Q: {{ .Prompt }} A:")
     assert await prompt_of("tiny:1b", USER) == "Q: the A:"
     add(template='{{ printf "%q" .Prompt }}')
@@ -114,7 +124,6 @@ async def test_its_template_is_used_unless_the_files_own_has_the_same_turns(add,
     [
         ({"adapter": "LoRA"}, "a layer of the type adapter"),
         ({"params": {"mirostat": 2}}, "sets mirostat to 2"),
-        ({"params": {"repeat_last_n": 64, "repeat_penalty": 1.1}}, "sets repeat_last_n to 64"),
         ({"params": {"top_p": 7}}, "top_p"),
         ({"params": "{"}, "cannot read"),
         ({"messages": [{"role": "user"}]}, "the settings of tiny:1b are not valid"),
@@ -138,3 +147,19 @@ async def test_a_damaged_store_is_refused_by_name(add):
         assert complaint in await refusal("tiny:1b")
     manifest.write_text(json.dumps({"layers": None}))
     assert "must have one GGUF file" in await refusal("tiny:1b")
+
+
+def test_a_folder_of_its_name_does_not_become_a_workers_model(add, tmp_path, monkeypatch):
+    add()
+    (tmp_path / "tiny").mkdir()
+    monkeypatch.chdir(tmp_path)
+    assert absolute_name("tiny:1b") == "tiny:1b"
+
+
+def test_the_old_converters_mistakes_are_corrected():
+    gemma = {"gemma3.rope.global.freq_base": 1e6, "gemma3.final_logit_softcapping": 30.0}
+    found, _ = split_ollama_file(GgufFile({"general.architecture": "gemma3", **gemma}, {}))
+    assert "gemma3.final_logit_softcapping" not in found.metadata
+    tokens = {"tokenizer.ggml.tokens": ["a"] * 128009 + ["<|eot_id|>"]}
+    found, _ = split_ollama_file(GgufFile({"general.architecture": "llama", **tokens}, {}))
+    assert found.metadata["tokenizer.ggml.pre"] == "llama-bpe"

@@ -1,6 +1,10 @@
 """Go's templates, translated. The expected texts are those that Ollama 0.24 renders."""
 
+from datetime import date, timedelta
+from types import SimpleNamespace
+
 import pytest
+from transformers.utils import chat_template_utils
 
 from tercet_engine.checkpoints.ollama.templates import to_jinja
 from tercet_engine.checkpoints.transformers_internals import find
@@ -64,3 +68,17 @@ def test_it_renders_as_in_ollama(source, messages, expected):
 def test_what_it_cannot_translate_is_an_error(source):
     with pytest.raises(ValueError, match=r"missing|no block|not defined|not supported"):
         to_jinja(source)
+
+
+@pytest.mark.parametrize("today", ["2028-03-01", "2027-03-01", "2027-01-01", "2027-07-10"])
+def test_types_are_lists_and_text_and_dates_are_formatted(today, monkeypatch):
+    source = (
+        "{{ range .Messages }}{{ end }}{{ range .Tools }}"
+        "{{ range .Function.Parameters.Properties }}{{ len .Type }} {{ index .Type 0 }} "
+        "{{ range .Type }}{{ . }}{{ end }}{{ end }}{{ end }} "
+        '{{ print "a" 1 }} {{ printf "%s=%d" "b" 2 }} {{ yesterdayDate }}'
+    )
+    day, render = date.fromisoformat(today), find("render_jinja_template")
+    monkeypatch.setattr(chat_template_utils, "datetime", SimpleNamespace(now=lambda: day))
+    text = render([MESSAGES], tools=TOOLS, chat_template=to_jinja(source))
+    assert text[0][0] == f"1 integer integer a1 b=2 {day - timedelta(1)}"

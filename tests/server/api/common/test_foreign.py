@@ -66,7 +66,6 @@ def test_what_cannot_be_honoured_gets_a_400_with_our_name(route):
         ({"max_new_tokens": 0}, "max_tokens", "at least 1"),
         ({"max_new_tokens": 3, "max_completion_tokens": 9}, "max_new_tokens", "max_completion"),
         ({"stop": "a", "stop_strings": ["b"]}, "stop_strings", "contradicts stop"),
-        ({"repeat_penalty": 1.1, "repeat_last_n": 64}, "repeat_last_n", "repetition_penalty"),
         ({"generation_config": {"response_schema": SCHEMA}}, "generation_config.", "response_f"),
         ({"structured_outputs": {"whitespace_pattern": " "}}, "structured_outputs.white", "JSON"),
         ({"response_format": {"max_new_tokens": 3}}, "response_format.max_new", "max_tokens"),
@@ -112,7 +111,6 @@ def test_neutral_and_unknown_fields_pass_and_are_noted(route):
         "k": "v",
         "num_beams": 1,
         "length_penalty": 1.2,
-        "repeat_last_n": 64,
         "context": {"a": 1},
     }
     nested = {

@@ -10,6 +10,7 @@ import trio
 
 from tercet_engine import Delta, Piece, Reasoning, Text, ToolCall, ToolCallDelta, Usage
 from tercet_server.api.common.conversation import INPUT
+from tercet_server.api.common.logprobs import logprobs_json
 from tercet_server.api.common.rendering import (
     Json,
     ResponseRenderer,
@@ -18,7 +19,6 @@ from tercet_server.api.common.rendering import (
     unenforced,
 )
 from tercet_server.api.common.transcript import signature_of
-from tercet_server.api.openai.chat import logprobs_json
 from tercet_server.api.openai.responses.builtin_tools import BUILTIN_TOOLS
 from tercet_server.api.openai.responses.request import ResponsesRequest, item_id
 from tercet_server.api.openai.responses.tools import Defined

@@ -11,6 +11,7 @@ from tercet_server.api.common.dialect import Dialect, Generation, Route
 from tercet_server.api.common.fields import validated
 from tercet_server.api.common.rendering import NAMED_SERVER_SENT_EVENTS, Json, next_events
 from tercet_server.api.common.websocket import Reply, ReplySocket, bad_id, is_id
+from tercet_server.api.openai.responses.input_items import Page
 from tercet_server.api.openai.responses.renderer import ResponsesRenderer
 from tercet_server.api.openai.responses.request import ResponsesRequest
 from tercet_server.http.errors import ApiError, api_error, unsupported
@@ -45,6 +46,21 @@ async def create(request: ResponsesRequest, scope: RequestScope) -> Generation:
         raise unsupported("a response without a reply, outside a WebSocket,", "generate")
     parsed, renderer = await _prepare(request, len(scope.body), scope)
     return Generation(parsed, renderer, request.stream)
+
+
+async def count_tokens(request: ResponsesRequest, scope: RequestScope) -> Json:
+    """Count the tokens of a Responses request."""
+    parsed, _ = await _prepare(request, len(scope.body), scope)
+    async with scope.engine(parsed.common, parsed.params) as engine:
+        count = await scope.count_tokens(parsed, engine)
+    return {"object": "response.input_tokens", "input_tokens": count}
+
+
+async def list_input_items(scope: RequestScope, key: str) -> bytes:
+    """A page of the items that a stored response was given, earlier turns included."""
+    page, stored = validated(Page, http_request.args.to_dict()), _find(scope, key)
+    scope.claim_bytes(stored.size)
+    return await scope.server.run_parser(stored.size, partial(page.of, key, stored))
 
 
 async def retrieve(scope: RequestScope, key: str) -> bytes:
@@ -150,7 +166,9 @@ RESPONSES = Dialect(
     routes=[
         Route("POST", "/v1/responses", create, ResponsesRequest, in_batches=True),
         Route("WS", "/v1/responses", ResponsesSocket),
+        Route("POST", "/v1/responses/input_tokens", count_tokens, ResponsesRequest),
         Route("GET", "/v1/responses/<key>", retrieve),
+        Route("GET", "/v1/responses/<key>/input_items", list_input_items),
         Route("DELETE", "/v1/responses/<key>", delete),
     ],
 )
