@@ -67,7 +67,7 @@ _SAMPLE = {"Marker1": "user", "Marker2": "assistant", "Marker3": "user"}
 
 
 def choose_template(own: str | None, modelfile: Modelfile) -> str | None:
-    """The GGUF file's own knows more of tools and images, so it is kept unless it lacks something."""
+    """The GGUF file's own knows more of tools and images, so it is kept if it lacks nothing."""
     source = modelfile.template
     if source is None:
         return own
