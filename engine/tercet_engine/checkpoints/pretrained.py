@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from itertools import chain
 from typing import Any
 
+from tercet_engine.checkpoints import transformers_internals
 from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.checkpoints.sources import AnyCheckpoint
 from tercet_engine.checkpoints.text_files import in_plain_utf8
@@ -37,7 +38,7 @@ def load_pretrained(
                 folder = stack.enter_context(in_plain_utf8(checkpoint.folder))
                 options["use_safetensors"] = checkpoint.weight_files()[0].suffix == ".safetensors"
             else:  # an auto class needs a folder
-                source = source._model_mapping[type(options["config"])]
+                source = transformers_internals.model_class(source, options["config"])
                 options["state_dict"] = {n: weights.get(n).to(backend.dtype) for n in weights}
             model, report = source.from_pretrained(
                 folder,

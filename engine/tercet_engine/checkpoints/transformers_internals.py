@@ -46,6 +46,15 @@ def can_replace_attention(model_class: Any) -> bool:
     return bool(model_class._can_set_attn_implementation())
 
 
+def model_class(auto_class: Any, config: Any) -> Any:
+    return auto_class._model_mapping[type(config)]
+
+
+def whisper_languages() -> Mapping[str, str]:
+    """Each one's English name, by its code."""
+    return dict(pkgutil.resolve_name("transformers.models.whisper.tokenization_whisper:LANGUAGES"))
+
+
 def build_model(model_class: Any, config: Any) -> Any:
     return model_class._from_config(config)
 

@@ -51,7 +51,7 @@ async def test_input_items_come_in_pages_with_the_earlier_turns(agent, script):
         ("POST /v1/responses/resp_1/cancel", 404, "close the connection"),
         ("DELETE /v1/models/org/tiny", 404, "tercet rm"),
         ("POST /api/create", 404, "--config"),
-        ("POST /chat/completions", 404, "end the base URL with /v1"),
+        ("POST /chat/completions", 404, "use /v1/chat/completions"),
         ("POST /v1/nothing", 404, "/v1/chat/completions"),
         ("PUT /v1/chat/completions", 405, "takes OPTIONS, POST"),
     ],

@@ -11,7 +11,7 @@ async def test_every_route_is_described_and_each_body_has_its_schema(server):
     assert {("get", "/v1/models/{name}"), ("delete", "/admin/requests/{name}")} < set(operations)
     for (method, path), operation in operations.items():
         assert operation["summary"], path
-        assert ("requestBody" in operation) == (method == "post"), path
+        assert ("requestBody" in operation) == (method == "post" or path == "/api/delete"), path
 
     def check(path, body):
         schema = operations["post", path]["requestBody"]["content"]["application/json"]["schema"]

@@ -24,9 +24,21 @@ async def test_a_request_has_one_log_line_and_it_holds_no_prompt(process):
     assert line["prompt_tokens"] == reply["usage"]["prompt_tokens"]
     assert 0 <= line["queue_seconds"] <= line["first_token_seconds"] <= line["seconds"]
 
-    refused = await fetch(process.port, CHAT, chat(model="my secret plan"))
+    refused = await fetch(process.port, CHAT, chat("my secret plan", model="another"))
     await until(lambda: refused.headers["x-request-id"] in process.output)
     assert "secret" not in process.output
+
+
+async def test_a_refusals_line_has_the_model_asked_for_and_the_sizes(process):
+    async def line_of(**fields):
+        request_id = (await fetch(process.port, CHAT, chat(**fields))).headers["x-request-id"]
+        await until(lambda: request_id in process.output)
+        return next(event for event in process.events("request") if event["id"] == request_id)
+
+    assert (await line_of(model="claude-x"))["requested_model"] == "claude-x"
+    assert (await line_of(model="claude-y", top_p=7))["requested_model"] == "claude-y"
+    long = await line_of(content="q" * 150_000)
+    assert long["prompt_tokens"] > long["max_context"] > 0
 
 
 async def test_a_clients_text_stays_text_in_logs_headers_and_labels(process):
