@@ -48,7 +48,7 @@ _QUICK_PATHS = (
     *("kernels/cpu/", "kernels/test_", "server/api/", "test_docs"),
 )
 _SLOW_NAMES = {
-    *("smol", "minilm", "first_served", "llama_cpp", "driver", "emulator"),
+    *("smol", "minilm", "whisper", "first_served", "llama_cpp", "driver", "emulator"),
     *("process", "forked_workers", "subprocess", "SERVE", "HYPERCORN"),
 }
 
@@ -160,6 +160,14 @@ def seeing(tmp_path_factory):
 def minilm():
     """The id of a small real embedding model. It is never skipped."""
     return "sentence-transformers/all-MiniLM-L6-v2"
+
+
+@pytest.fixture(scope="session")
+def whisper():
+    """The id of a small real speech model. Its tests also need espeak-ng to speak for them."""
+    if not shutil.which("espeak-ng"):
+        pytest.skip("espeak-ng is not installed")
+    return first_served("openai/whisper-tiny")
 
 
 @pytest.fixture(scope="session")

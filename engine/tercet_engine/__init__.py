@@ -34,6 +34,7 @@ from tercet_engine.types.pieces import (
     ToolCallDelta,
 )
 from tercet_engine.types.sampling import Sampling
+from tercet_engine.types.speech import Segment, Transcript
 from tercet_engine.types.statistics import Statistics
 
 # isort: split
@@ -93,6 +94,7 @@ __all__ = [
     "Reasoning",
     "Regex",
     "Sampling",
+    "Segment",
     "Statistics",
     "Stream",
     "Text",
@@ -100,6 +102,7 @@ __all__ = [
     "ToolCall",
     "ToolCallDelta",
     "Tools",
+    "Transcript",
     "Usage",
     "open_engine",
     "release_memory",

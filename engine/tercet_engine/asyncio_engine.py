@@ -4,7 +4,9 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import suppress
-from typing import Any, Self, TypeVar
+from typing import Any, BinaryIO, Self, TypeVar
+
+import trio
 
 from tercet_engine.engine import Engine
 from tercet_engine.engine_thread import Call, EngineThread, relay, whole_replies, whole_reply
@@ -14,6 +16,7 @@ from tercet_engine.tasks.reranking import Ranking
 from tercet_engine.types.errors import EngineStoppedError
 from tercet_engine.types.pieces import Piece
 from tercet_engine.types.sampling import Sampling
+from tercet_engine.types.speech import Transcript
 from tercet_engine.types.statistics import Statistics
 
 T = TypeVar("T")
@@ -61,8 +64,12 @@ class AsyncioEngine:
     async def stream(
         self, prompt: AnyPrompt, sampling: Sampling | None = None, *, adapter: str | None = None
     ) -> AsyncIterator[Piece]:
-        """The reply's pieces as they come. Closing the iterator, or dropping it, cancels it."""
+        """The reply's pieces as they come. Closing the iterator, or dropping it, cancels it.
+
+        One that is kept and no longer read pauses its reply, which then gives way to others.
+        """
         pieces, loop = asyncio.Queue[Piece | None](), asyncio.get_running_loop()
+        room = trio.Semaphore(1)
 
         def put(piece: Piece | None) -> None:
             with suppress(RuntimeError):  # the loop has closed
@@ -73,15 +80,14 @@ class AsyncioEngine:
             if reader.cancelled():
                 call.cancel()
 
-        call, reader = (
-            self._thread.start(relay, put, prompt, sampling, adapter),
-            asyncio.current_task(),
-        )
+        call = self._thread.start(relay, put, room, prompt, sampling, adapter)
+        reader = asyncio.current_task()
         assert reader is not None
         reader.add_done_callback(cancel_with)
         try:
             call.ended.add_done_callback(lambda _: put(None))
             while piece := await pieces.get():
+                self._thread.call_soon(room.release)
                 yield piece
             call.ended.result()
         finally:
@@ -95,6 +101,12 @@ class AsyncioEngine:
     async def rerank(self, query: str, documents: Sequence[str], **options: Any) -> Ranking:
         """See `Engine.rerank`."""
         return await self._call(Engine.rerank, query, documents, **options)
+
+    async def transcribe(
+        self, audio: bytes | str | os.PathLike[str] | BinaryIO, **options: Any
+    ) -> Transcript:
+        """See `Engine.transcribe`. It calls `on_segment` on the engine's own thread."""
+        return await self._call(Engine.transcribe, audio, **options)
 
     async def tokenize(self, prompt: str | Chat | Sequence[Message], **options: Any) -> list[int]:
         """See `Engine.tokenize`."""

@@ -3,7 +3,9 @@
 import os
 from collections.abc import Awaitable, Callable, Generator, Sequence
 from queue import SimpleQueue
-from typing import Any, Self, TypeVar
+from typing import Any, BinaryIO, Self, TypeVar
+
+import trio
 
 from tercet_engine.engine import Engine
 from tercet_engine.engine_thread import EngineThread, relay, whole_replies, whole_reply
@@ -12,6 +14,7 @@ from tercet_engine.tasks.embedding import Embeddings
 from tercet_engine.tasks.reranking import Ranking
 from tercet_engine.types.pieces import Piece
 from tercet_engine.types.sampling import Sampling
+from tercet_engine.types.speech import Transcript
 from tercet_engine.types.statistics import Statistics
 
 T = TypeVar("T")
@@ -54,11 +57,13 @@ class BlockingEngine:
         self, prompt: AnyPrompt, sampling: Sampling | None = None, *, adapter: str | None = None
     ) -> Generator[Piece, None, None]:
         """The reply's pieces as they come. Closing the iterator, or dropping it, cancels it."""
-        pieces = SimpleQueue[Piece | None]()
-        call = self._thread.start(relay, pieces.put, prompt, sampling, adapter)
+        pieces, room = SimpleQueue[Piece | None](), trio.Semaphore(1)
+        call = self._thread.start(relay, pieces.put, room, prompt, sampling, adapter)
         try:
             call.ended.add_done_callback(lambda _: pieces.put(None))
-            yield from iter(pieces.get, None)
+            for piece in iter(pieces.get, None):
+                self._thread.call_soon(room.release)
+                yield piece
             call.ended.result()
         finally:
             call.cancel()
@@ -70,6 +75,12 @@ class BlockingEngine:
     def rerank(self, query: str, documents: Sequence[str], **options: Any) -> Ranking:
         """See `Engine.rerank`."""
         return self._call(Engine.rerank, query, documents, **options)
+
+    def transcribe(
+        self, audio: bytes | str | os.PathLike[str] | BinaryIO, **options: Any
+    ) -> Transcript:
+        """See `Engine.transcribe`. It calls `on_segment` on the engine's own thread."""
+        return self._call(Engine.transcribe, audio, **options)
 
     def tokenize(self, prompt: str | Chat | Sequence[Message], **options: Any) -> list[int]:
         """See `Engine.tokenize`."""

@@ -1,5 +1,7 @@
 """The models on this machine, in huggingface_hub's cache and Ollama's store. All of it blocks."""
 
+import re
+import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -22,6 +24,9 @@ if TYPE_CHECKING:
     from huggingface_hub import CachedFileInfo, CachedRepoInfo, HFCacheInfo
 
 _HOSTS = "hf.co/", "huggingface.co/"  # as Ollama names a model on the Hub
+_ACCOMPANIES_GGUF = re.compile(r"\.(gguf|json|jinja|md|txt)$|(^|/)[^/.]*$|(^|/)\.", re.IGNORECASE)
+_SHOWN = {"allow_pickle", "max_context", "defaults"}  # the options that change a `ModelInfo`
+_NOT_MAIN = "only another revision than main is downloaded; pull it again, or give --revision"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,15 +39,15 @@ class Download:
     size: int
     delete_files: Callable[[], None] | None
     """None for Ollama's, whose store is never written."""
-    is_current: bool = True
-    """False if the cache does not know it as the repository's `main`."""
+    problem: str | None = None
+    """Why it cannot be run, if the cache shows that."""
 
     def inspect(self, options: CommonOptions) -> ModelInfo:
         """Raises a `LoadError` that says why it cannot be run. It reads no weights."""
-        if not self.is_current:
-            raise LoadError("only another revision than main is downloaded; give --revision")
+        if self.problem:
+            raise LoadError(self.problem)
         try:
-            return inspect_model(self.source, {"allow_pickle": options.allow_pickle}, whole=True)
+            return inspect_model(self.source, options.model_dump(include=_SHOWN), whole=True)
         except LoadError as error:
             folder, name = self.source.partition(":")[0], self.name.partition(":")[0]
             raise LoadError(str(error).replace(folder, name)) from error
@@ -65,7 +70,7 @@ def list_downloads() -> list[Download]:
     """Each GGUF model of a repository is one, and so is the rest of that repository."""
     found = [*_in_ollama()]
     with suppress(huggingface_hub.CacheNotFound):
-        cache = _scan()
+        found += _damaged(cache := _scan())
         for repository in cache.repos:
             if repository.repo_type == "model" and repository.revisions:
                 found += _in_repository(repository)
@@ -110,7 +115,7 @@ def pull_model(
     if "/" not in (repository := model.partition(":")[0]) and ":" in model:
         raise ollama.not_found(model)
     with hub.updating(repository, options.revision) as commit:
-        keywords = options.model_dump(include={"mmproj", "allow_pickle"}) | {"revision": commit}
+        keywords = options.model_dump(include={"mmproj", *_SHOWN}) | {"revision": commit}
         inspect_model(model, keywords, check)
         checkpoint = open_checkpoint(model, EngineOptions.model_validate(keywords), check)
         if isinstance(checkpoint, Checkpoint):
@@ -148,25 +153,42 @@ def _in_repository(repository: "CachedRepoInfo") -> Iterator[Download]:
         for file in revision.files:
             relative = file.file_path.relative_to(revision.snapshot_path).as_posix()
             by_name.setdefault(relative, []).append(file)
-    present = hub.files_in(main.snapshot_path)
     groups = {
         f":{tag}": [file for split in splits for file in by_name.pop(split, ())]
-        for tag, splits in tagged_models(present).items()
+        for tag, splits in tagged_models([*by_name]).items()
     }
     rest = [file for files in by_name.values() for file in files]
-    if not groups or any(file.endswith((".safetensors", ".bin")) for file in by_name):
+    if not groups or not all(map(_ACCOMPANIES_GGUF.search, by_name)):
         groups[""] = rest
-    elif len(groups) == 1:  # it has the projector, and whatever else is there
+    elif len(groups) == 1:
         next(iter(groups.values())).extend(rest)
     for tag, files in groups.items():
+        paths = [file.file_path for file in files]
+        is_in_main = not tag or paths[0].name in {file.file_name for file in main.files}
         yield Download(
             name=name + tag,
             source=f"{main.snapshot_path}{tag}",
-            files=[file.file_path for file in files],
+            files=paths,
             size=sum({file.blob_path: file.size_on_disk for file in files}.values()),
             delete_files=partial(_delete, repository.repo_path, files),
-            is_current="main" in repository.refs,
+            problem=None if is_in_main and "main" in repository.refs else _NOT_MAIN,
         )
+
+
+def _damaged(cache: "HFCacheInfo") -> Iterator[Download]:
+    """The scan leaves out a repository that has lost a file."""
+    root = Path(huggingface_hub.constants.HF_HUB_CACHE).expanduser().resolve()
+    for folder in {*root.glob("models--*")} - {each.repo_path for each in cache.repos}:
+        name = folder.name.removeprefix("models--").replace("--", "/")
+        if files := [*folder.glob("blobs/*")] or [*folder.glob("snapshots/*/*")]:
+            yield Download(
+                name=name,
+                source=name,
+                files=files,
+                size=sum(file.lstat().st_size for file in files),
+                delete_files=partial(shutil.rmtree, folder),
+                problem="its folder in the cache is damaged; `tercet rm` it, and pull it again",
+            )
 
 
 def _delete(folder: Path, files: Sequence["CachedFileInfo"]) -> None:
@@ -178,3 +200,5 @@ def _delete(folder: Path, files: Sequence["CachedFileInfo"]) -> None:
         else:
             alone = replace(cache, repos=frozenset([repository]))  # a fork has the same commits
             alone.delete_revisions(*(each.commit_hash for each in repository.revisions)).execute()
+    if left := next(filter(Path.exists, paths), None):  # huggingface_hub only logs a failure
+        raise LoadError(f"{left} could not be removed; check its folder's permissions")

@@ -1,10 +1,15 @@
 """What a caller can ask of a loaded model, and the one scope that admits and holds a request."""
 
 import copy
+import io
+import os
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO, Self
+
+import trio
 
 from tercet_engine.fair_limiter import on_behalf_of
 from tercet_engine.formats.chat import AnyPrompt, Chat, Message, as_prompt
@@ -17,11 +22,13 @@ from tercet_engine.tasks.embedding import EmbedCall, Embedding, Embeddings
 from tercet_engine.tasks.generation import GenerateCall, Generation
 from tercet_engine.tasks.reranking import Ranking, RerankCall, Reranking
 from tercet_engine.tasks.task import Call, Result, Task
+from tercet_engine.tasks.transcription import TranscribeCall, Transcription
 from tercet_engine.types.client import ANONYMOUS, Client
 from tercet_engine.types.errors import InvalidRequestError
 from tercet_engine.types.info import ModelInfo
 from tercet_engine.types.options import EngineOptions, SpecialTokens
 from tercet_engine.types.sampling import Sampling
+from tercet_engine.types.speech import Segment, Transcript
 from tercet_engine.types.statistics import Statistics
 
 if TYPE_CHECKING:
@@ -66,7 +73,7 @@ class Engine:
         """Whether a `Chat` may have images."""
         main, *others = self._tasks
         self.capabilities = (main, *["images"] * self.sees, *others)
-        """Of "chat", "images", "embeddings" and "rerank". The first is what it is mainly for."""
+        """Of "chat", "images", "embeddings", "rerank" and "transcription", its main use first."""
         self.chat_format = inputs.renderer.format.name if self.generates else None
         """The name of the format that its tool calls are read in."""
         self.adapters = tuple(options.lora or ())
@@ -188,6 +195,34 @@ class Engine:
         call = RerankCall(query, documents, instruction, limits)
         async with self._run(Reranking, call, adapter, client) as ranking:  # type: ignore[type-abstract]
             return ranking
+
+    async def transcribe(
+        self,
+        audio: bytes | str | os.PathLike[str] | BinaryIO,
+        *,
+        language: str | None = None,
+        prompt: str = "",
+        translate: bool = False,
+        temperature: float = 0,
+        on_segment: Callable[[Segment], object] = lambda segment: None,
+        client: Client | None = None,
+    ) -> Transcript:
+        """The speech in an audio file: its contents, its path, or the open file, which must seek.
+
+        `language` is a code such as `fr`, and is detected if it is left out. `prompt` shows the
+        model a style, or how to spell names. With `translate`, the text is in English.
+        `on_segment` gets each segment, in order, as soon as it is known.
+
+        Raises:
+            EngineError: as `generate` and its stream do.
+        """
+        with ExitStack() as stack:
+            if isinstance(audio, str | os.PathLike):
+                audio = stack.enter_context(await trio.to_thread.run_sync(Path(audio).open, "rb"))
+            file = io.BytesIO(audio) if isinstance(audio, bytes | bytearray | memoryview) else audio
+            call = TranscribeCall(file, language, prompt, translate, temperature, on_segment)
+            async with self._run(Transcription, call, None, client) as transcript:  # type: ignore[type-abstract]
+                return transcript
 
     async def tokenize(
         self,

@@ -66,11 +66,16 @@ class EngineThread:
             self._token.run_sync_soon(spawn)
         except trio.RunFinishedError:
             self._give_up(ended)
-        return Call(ended, partial(self._cancel, scope))
+        return Call(ended, partial(self.call_soon, scope.cancel))
+
+    def call_soon(self, callback: Callable[[], object]) -> None:
+        """On Trio's thread, if that still runs."""
+        with suppress(trio.RunFinishedError):
+            self._token.run_sync_soon(callback)
 
     def close(self) -> None:
         atexit.unregister(self.close)
-        self._cancel(self._scope)
+        self.call_soon(self._scope.cancel)
         self._thread.join()
 
     async def _run(self, model: str | os.PathLike[str], options: dict[str, Any]) -> None:
@@ -87,10 +92,6 @@ class EngineThread:
             if not self.loaded.done():
                 self.loaded.set_exception(error)
         self._give_up(self.loaded)
-
-    def _cancel(self, scope: trio.CancelScope) -> None:
-        with suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(scope.cancel)
 
     def _give_up(self, future: Future[Any]) -> None:
         if not future.done():
@@ -128,10 +129,14 @@ async def whole_replies(
 async def relay(
     engine: Engine,
     put: Callable[[Piece], object],
+    room: trio.Semaphore,
     prompt: AnyPrompt,
     sampling: Sampling | None,
     adapter: str | None,
 ) -> None:
+    """The reader releases `room` for each piece that it takes, which is the backpressure."""
     async with engine.generate(prompt, sampling, adapter=adapter) as stream:
         async for piece in stream:
             put(piece)
+            if not piece.finish_reason:
+                await room.acquire()

@@ -79,8 +79,9 @@ class Batch:
     rope_positions: Sequence[tuple[int, int, int]] = ()
     """M-RoPE: each row's position in time, height and width. Empty if all equal its position."""
     visible_ends: Sequence[int] = ()
-    """For each row, where the tokens end that it sees in bidirectional attention: after the row,
-    or after its image, which ends in the same span. Empty if every row is causal."""
+    """For each row, where the tokens end that it sees in bidirectional attention: after the row;
+    after its image, which ends in the same span; or, in cross-attention, after the cached keys,
+    which all of its span's tables must then reach. Empty if every row is causal."""
     top_logits: int = 0
     """If not 0, only this many of a row's highest logits must be exact. The rest may be lower."""
 
@@ -300,6 +301,11 @@ class Operations(Protocol[Rows]):
     ) -> tuple[Rows, Rows]:
         """The norm of `x + residual`, and that sum."""
 
+    def layer_norm(
+        self, x: Rows, weight: torch.Tensor, bias: torch.Tensor | None, eps: float
+    ) -> Rows:
+        """`rms_norm` of each row less its mean, plus `bias`."""
+
     def head_norm(self, x: Rows, weights: torch.Tensor, eps: float) -> Rows:
         """`rms_norm` of each of the first heads, with `[heads, head_dim]` weights."""
 
@@ -421,11 +427,6 @@ class Operations(Protocol[Rows]):
 
 class EncoderOperations(Operations[Rows], Protocol):
     """What encoders and vision towers need besides. `cpu` and `reference` have them."""
-
-    def layer_norm(
-        self, x: Rows, weight: torch.Tensor, bias: torch.Tensor | None, eps: float
-    ) -> Rows:
-        """`rms_norm` of each row less its mean, plus `bias`."""
 
     def span_attention(
         self,

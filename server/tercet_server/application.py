@@ -55,6 +55,8 @@ class Application:
                 return
             refusal = refusal or _check_route(self._routers[dialect], asgi, path)
             if asgi["type"] == "http" and not refusal:
+                if dialect.takes_forms:
+                    scope.expect_upload()
                 try:
                     length = headers.get("content-length", 0, type=int)
                     await scope.body.read(receive, length, headers.get("content-encoding", ""))

@@ -54,3 +54,14 @@ def test_a_cancelled_task_frees_its_request_wherever_it_waits(tiny, steps):
     steps.before = lambda plan: threading.Event().wait(0.002)
     asyncio.run(main())
     assert max(len(chunk.output) for plan in steps.plans for chunk in plan) < 1000
+
+
+def test_a_stream_that_is_kept_but_not_read_gives_way(tiny, steps):
+    async def main():
+        async with AsyncioEngine(tiny, max_running=1) as engine:
+            await anext(kept := engine.stream("a", ENDLESS))
+            assert (await engine.generate("b", SHORT)).token_ids
+            await kept.aclose()
+
+    asyncio.run(main())
+    assert max(len(chunk.output) for plan in steps.plans for chunk in plan) < 1000

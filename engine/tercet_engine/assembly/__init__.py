@@ -12,6 +12,7 @@ from tercet_engine.assembly.decoder import DecoderAssembler
 from tercet_engine.assembly.encoder import EncoderAssembler
 from tercet_engine.checkpoints.sentence_modules import is_encoder
 from tercet_engine.checkpoints.sources import absolute_name, open_checkpoint
+from tercet_engine.checkpoints.whisper import is_whisper
 from tercet_engine.loading.spec import LoadSpec
 from tercet_engine.types.errors import CancelCheck
 from tercet_engine.types.options import EngineOptions
@@ -26,6 +27,10 @@ def read_model(model: str, options: EngineOptions, check_cancelled: CancelCheck)
     mmproj = options.mmproj and absolute_name(options.mmproj)
     paths = {"lora": lora, "mmproj": mmproj, "cache_dir": options.cache_dir and options.cache_path}
     spec = LoadSpec(absolute_name(model), options.model_copy(update=paths))
+    if is_whisper(checkpoint):
+        from tercet_engine.assembly.speech import SpeechAssembler  # it imports PyAV
+
+        return SpeechAssembler(checkpoint, spec)
     if is_encoder(checkpoint):
         return EncoderAssembler(checkpoint, spec)
     return DecoderAssembler(checkpoint, spec)

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
@@ -142,8 +142,14 @@ def updating(name: str, revision: str | None) -> Iterator[str | None]:
         commit = revision
     yield commit
     if commit != revision:
+        # Another quantization that has not changed stays usable, by a link from the new commit.
+        folders = filter(None, (cached_folder(name, each) for each in (revision, commit)))
+        cached = [glob.escape(file) for folder in folders for file in files_in(folder)]
+        download = partial(huggingface_hub.snapshot_download, name)
         with _in_plain_words(name):
-            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=[])
+            files: Any = download(revision=commit, allow_patterns=cached, dry_run=True)
+            kept = [glob.escape(file.filename) for file in files if file.is_cached]
+            download(revision=revision, allow_patterns=kept)
 
 
 def files_in(folder: Path) -> list[str]:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from tercet_engine.audio.device import SpeechDevice
 from tercet_engine.disk_cache.cache_folder import Bytes
 from tercet_engine.disk_cache.cache_keys import digest
 from tercet_engine.distributed import wire
@@ -23,6 +24,8 @@ from tercet_engine.runtime.encoder_runner import EncoderDevice
 from tercet_engine.types.encoding import Tokens
 from tercet_engine.types.errors import WorkersLostError
 from tercet_engine.types.images import Tile
+from tercet_engine.types.plan import Failure
+from tercet_engine.types.speech import Choice, SpeechTokens, WindowPass
 from tercet_kernels.interface import Batch, ReadySamples, Sample, Samples, SamplingRow
 
 
@@ -149,6 +152,12 @@ class RemoteEncoder(RemoteDevice, EncoderDevice):
     def encode(self, inputs: Sequence[Tokens]) -> Vectors:
         vectors: Vectors = self.group.call("device.encode", inputs)
         return vectors
+
+
+class RemoteSpeech(RemoteDevice, SpeechDevice):
+    def step(self, windows: Sequence[WindowPass], tokens: SpeechTokens) -> list[Choice | Failure]:
+        choices: list[Choice | Failure] = self.group.call("device.step", windows, tokens)
+        return choices
 
 
 class RemoteDecoder(RemoteDevice, Device):

@@ -37,7 +37,7 @@ class LoadSpec(NamedTuple):
     model: str
     options: EngineOptions
     architecture: "Architecture | FallbackArchitecture | None" = None
-    """None for an embedding model."""
+    """None for an embedder, a reranker or a speech model."""
     context: int = 0
     has_vision_tower: bool = False
     image_tokens: int = 0

@@ -17,6 +17,7 @@ from tercet_engine.checkpoints.gguf.selection import loads_from_gguf
 from tercet_engine.checkpoints.sources import AnyCheckpoint
 from tercet_engine.checkpoints.weights.dummy_weights import RandomWeights
 from tercet_engine.checkpoints.weights.safetensors import Weights
+from tercet_engine.checkpoints.whisper import is_whisper
 from tercet_engine.loading.backends import (
     choose_max_running,
     choose_threads,
@@ -29,6 +30,7 @@ from tercet_engine.loading.memory.amounts import device_id
 from tercet_engine.loading.memory.footprint import footprint_of
 from tercet_engine.loading.memory.sizing import Room, measured_room
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
+from tercet_engine.loading.speech_weights import SpeechWeights
 from tercet_engine.loading.step_costs import cost_model, mtp_cost_model
 from tercet_engine.models.adapter_tables import table_bytes
 from tercet_engine.models.architecture import Architecture
@@ -55,7 +57,7 @@ class LoadedWeights(Protocol):
     def profile(self) -> MemoryProfile: ...
 
     def start(self, profile: MemoryProfile) -> Any:
-        """A `Device` with its KV cache, or an `EncoderDevice`. `profile` may be another rank's."""
+        """A `Device` with its KV cache, or another task's. `profile` may be another rank's."""
 
 
 class WeightCache(Protocol):
@@ -75,6 +77,9 @@ def load_weights(
 ) -> LoadedWeights:
     if spec.architecture is not None:
         return _GeneratorWeights(checkpoint, spec, placement, cache)
+    if is_whisper(checkpoint):
+        with as_load_error("cannot set up the speech model"):
+            return SpeechWeights(checkpoint, spec, placement)
     with as_load_error("cannot set up the embedding model"):
         return EncoderWeights(checkpoint, spec, placement)
 

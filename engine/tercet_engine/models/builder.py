@@ -82,7 +82,7 @@ class Builder:
         """What encoders have where decoders have RMSNorm."""
         weight = self.constant(self.tensor(f"{module}.weight", self.hidden))
         bias = self.constant(self.tensor(f"{module}.bias", self.hidden)) if biased else None
-        return lambda step, x: step.encoder_ops.layer_norm(x, weight, bias, self.arch.norm_eps)
+        return lambda step, x: step.ops.layer_norm(x, weight, bias, self.arch.norm_eps)
 
     def head_norm(self, weights: Tensor) -> Forward:
         """`weights` is `[heads, head_dim]`."""

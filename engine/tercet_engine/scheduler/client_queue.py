@@ -7,11 +7,12 @@ from typing import Generic, Protocol, TypeVar
 
 from tercet_engine.types.encoding import EncoderRequest
 from tercet_engine.types.plan import Request
+from tercet_engine.types.speech import WindowRequest
 
 
 class Queued(Protocol):
     @property
-    def request(self) -> Request | EncoderRequest: ...
+    def request(self) -> Request | EncoderRequest | WindowRequest: ...
     @property
     def arrival(self) -> int: ...
 

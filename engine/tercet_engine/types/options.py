@@ -148,6 +148,8 @@ class CommonOptions(StrictNumbers):
     """Replies that may queue before a 429."""
     default_max_tokens: int = Field(default=8192, gt=0)
     """`max_tokens` for a request that sets none."""
+    max_audio_seconds: float = Field(default=14400, gt=0, allow_inf_nan=False)
+    """The longest recording that a speech model takes."""
     step_timeout: float = Field(default=120, gt=0)
     """Seconds after which a step counts as hung."""
 

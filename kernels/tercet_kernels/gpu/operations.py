@@ -18,6 +18,7 @@ class TritonOperations(ElementwiseOperations):
     gated = staticmethod(rows.gated)
     head_norm = staticmethod(rows.head_norm)
     head_sums = staticmethod(rows.head_sums)
+    layer_norm = staticmethod(rows.layer_norm)
     add_rms_norm = staticmethod(rows.add_rms_norm)
 
     def __init__(self, inputs: Inputs, target: Target, run_on_host: RunOnHost) -> None:

@@ -165,7 +165,10 @@ class Buffers:
         sizes = np.fromiter(map(len, blocks), np.int64, len(blocks)) // 4
         # An out-of-bounds access is a sticky CUDA error, which would fail every request.
         covered = sizes[1:].reshape(len(starts), self._groups) * BLOCK_SIZE
-        if (starts + lengths > covered.min(1, initial=self.capacity.positions)).any():
+        needed = starts + lengths
+        if len(batch.visible_ends):
+            needed = np.maximum.reduceat(batch.visible_ends, lengths.cumsum() - lengths)
+        if (needed > covered.min(1, initial=self.capacity.positions)).any():
             raise ValueError("a span has outgrown its block table or the context")
 
         ends, owners = lengths.cumsum(), np.repeat(np.arange(len(starts)), lengths)

@@ -18,11 +18,27 @@ _TILE = 1024
 def add_rms_norm(
     x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
+    return _launch_norm(x, residual, weight, None, eps, centers=False)
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+    return _launch_norm(x, None, weight, bias, eps, centers=True)[0]
+
+
+def _launch_norm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float,
+    *,
+    centers: bool,
+) -> tuple[Tensor, Tensor]:
     (rows, width), out = x.shape, x.new_empty(x.shape)
     total, tile = x if residual is None else x.new_empty(x.shape), triton.next_power_of_2(width)
     strides = x.stride(0), (x if residual is None else residual).stride(0)
     _add_rms_norm[(rows,)](
-        *(x, residual, weight, out, total, *strides, eps, width, tile),
+        *(x, residual, weight, bias, out, total, *strides, eps, width, tile, centers),
         num_warps=min(max(tile // 512, 1), 16),
     )
     return out, total
@@ -30,8 +46,8 @@ def add_rms_norm(
 
 @triton.jit
 def _add_rms_norm(
-    x, residual, weight, out, total, stride, residual_stride, eps,
-    WIDTH: tl.constexpr, TILE: tl.constexpr,
+    x, residual, weight, bias, out, total, stride, residual_stride, eps,
+    WIDTH: tl.constexpr, TILE: tl.constexpr, CENTERS: tl.constexpr,
 ):  # fmt: skip
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
     inside = columns < WIDTH
@@ -39,10 +55,13 @@ def _add_rms_norm(
     if residual is not None:
         values += tl.load(residual + row * residual_stride + columns, inside, 0.0).to(tl.float32)
         tl.store(total + row * WIDTH + columns, values, inside)
+    if CENTERS:
+        values = tl.where(inside, values - tl.sum(values) / WIDTH, 0.0)
     scale = tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
-    tl.store(
-        out + row * WIDTH + columns, values * scale * tl.load(weight + columns, inside), inside
-    )
+    values = values * scale * tl.load(weight + columns, inside)
+    if bias is not None:
+        values += tl.load(bias + columns, inside)
+    tl.store(out + row * WIDTH + columns, values, inside)
 
 
 def head_norm(x: Tensor, weights: Tensor, eps: float) -> Tensor:
@@ -125,6 +144,8 @@ def _activate(
         values *= _sigmoid(values)
     elif FUNCTION == "gelu":
         values *= _sigmoid(1.5957691216057308 * (values + 0.044715 * values * values * values))
+    elif FUNCTION == "gelu_erf":
+        values *= 0.5 + 0.5 * tl.erf(values * 0.7071067811865476)
     elif FUNCTION == "relu2":
         values = tl.where(values < 0, 0.0, values * values)
     elif FUNCTION == "sigmoid":

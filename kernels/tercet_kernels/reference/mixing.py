@@ -65,7 +65,8 @@ class TokenMixing:
             queries, self.row_positions, ends, chosen
         ):
             first = 0 if window is None else max(0, span.start + 1 - window)
-            key_positions = self._range(first, span.start + span.length)
+            last_end = int(its_ends.max()) if bidirectional else 0
+            key_positions = self._range(first, max(span.start + span.length, last_end))
             keys, values = _keys_and_values(cache, span, key_positions)
             visible = key_positions < its_ends[:, None]  # [rows, tokens]
             if window is not None:

@@ -211,7 +211,8 @@ class EagerOperations(ElementwiseOperations, TokenMixing):
         return rotated[:, :-width]
 
     def linear(self, x: Tensor, matrix: Linear) -> Tensor:
-        return functional.linear(x, matrix.rows(), matrix.bias)
+        weight = matrix.rows()  # input features come in float32
+        return functional.linear(x.to(weight.dtype), weight, matrix.bias)
 
     def head_linear(self, x: Tensor, matrices: LinearStack) -> Tensor:
         heads = enumerate(x.chunk(matrices.matrices, dim=-1))

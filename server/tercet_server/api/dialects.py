@@ -12,6 +12,7 @@ from tercet_server.api.anthropic.routes import ANTHROPIC
 from tercet_server.api.common.dialect import Dialect, Route
 from tercet_server.api.common.rendering import Json, encode
 from tercet_server.api.ollama.routes import OLLAMA
+from tercet_server.api.openai.audio import AUDIO
 from tercet_server.api.openai.responses.routes import RESPONSES
 from tercet_server.api.openai.routes import OPENAI
 from tercet_server.requests.scope import RequestScope
@@ -41,7 +42,8 @@ def _describe(routes: Sequence[Route]) -> bytes:
             paths.setdefault(path, {})[method] = operation = _operation(route)
             operation["operationId"] = "_".join([method, *re.findall(r"\w+", path)])
             if route.body:
-                content = {"application/json": {"schema": references[route.body, "validation"]}}
+                kind = "multipart/form-data" if route in AUDIO.routes else "application/json"
+                content = {kind: {"schema": references[route.body, "validation"]}}
                 operation["requestBody"] = {"required": True, "content": content}
     schemes = {"key": {"type": "http", "scheme": "bearer"}}
     return encode(
@@ -78,5 +80,5 @@ TERCET = Dialect(
 )
 """The server's own routes, and every path that no other dialect claims."""
 
-DIALECTS = [ANTHROPIC, RESPONSES, OPENAI, OLLAMA, TERCET]
+DIALECTS = [ANTHROPIC, RESPONSES, AUDIO, OPENAI, OLLAMA, TERCET]
 """A request goes to the first that claims it."""

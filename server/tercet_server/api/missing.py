@@ -26,7 +26,9 @@ _INSTEAD = {
     r"\w+ /api/copy": "give a model more names with --aliases",
     r"\w+ /api/push": "upload to Hugging Face with `hf upload`",
     r"\w+ /(completion|infill)": "use /v1/completions",
-    r"\w+ /(chat/completions|completions|embeddings|models|responses)": "use /v1{path}: the base URL ends with /v1",
+    r"\w+ /(chat/completions|completions|embeddings|models|responses)": (
+        "use /v1{path}: the base URL ends with /v1"
+    ),
     r"\w+ /v1/(v1|api)": "leave /v1 out of the base URL",
 }
 
@@ -45,7 +47,9 @@ def missing_route(method: str, path: str, error: HTTPException) -> ApiError:
     """`error` is the router's."""
     for pattern, instead in _INSTEAD.items():
         if re.match(f"{pattern}(/|$)", f"{method} {path}"):
-            return ApiError(404, "not_found", f"this route is not supported; {instead.format(path=path[:100])}")
+            return ApiError(
+                404, "not_found", f"this route is not supported; {instead.format(path=path[:100])}"
+            )
     if isinstance(error, MethodNotAllowed):
         return WrongMethodError(", ".join(sorted(error.valid_methods or ())))
     paths = sorted({"/", *(route.path for route in all_routes() if "<" not in route.path)})

@@ -46,7 +46,7 @@ async def tokenize(
     if parsed:
         common = common._replace(ignored=[n for n in common.ignored if n in parsed.common.ignored])
     async with scope.engine(common) as engine:
-        [prompt] = await scope.prompts(parsed, engine) if parsed else [asked.prompt]
+        [prompt] = (await scope.resolve(parsed, engine)).prompts if parsed else [asked.prompt]
         assert isinstance(prompt, str | Chat)
         tokens = await engine.tokenize(
             prompt, add_special_tokens=asked.add_special_tokens, special_tokens=asked.special_tokens

@@ -23,7 +23,8 @@ GROUPS = {
     "Disk caches": "cache_dir cache_bytes kv_disk_bytes",
     "Workers": "tp isolate ray step_timeout",
     "Network and access": "host port api_key admin_key allow_origin allow_host allow_image_urls",
-    "Serving": "all on_demand idle_timeout max_connections max_inflight_bytes store_bytes "
+    "Serving": "all on_demand idle_timeout max_connections max_upload_bytes max_audio_seconds "
+    "max_inflight_bytes store_bytes "
     "store_seconds request_timeout stall_timeout drain_timeout otlp_traces_endpoint",
 }
 _METAVARS = {
@@ -100,7 +101,7 @@ def _help(field: FieldInfo) -> str:
 
 
 def _metavar(name: str, field: FieldInfo) -> str:
-    if name.endswith("timeout"):
+    if name.endswith(("timeout", "seconds")):
         return "SECONDS"
     usual = "N" if field.annotation in (int, int | None) else name.rpartition("_")[2].upper()
     return _METAVARS.get(name, usual)

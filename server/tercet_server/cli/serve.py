@@ -44,6 +44,7 @@ _BACKLOG = 4096
 _KEEP_ALIVE_SECONDS = 20  # longer than the SDKs keep an idle connection
 _SPARE_DESCRIPTORS = 128  # for weights, caches, workers and the grammar compiler
 _SPAN_FLUSH_SECONDS = 2
+_UPLOADS_AT_ONCE = 4  # of the largest size
 
 
 async def serve(settings: Settings) -> None:
@@ -117,6 +118,8 @@ def create_application(
         images=ImageFetcher(settings.allow_image_urls, settings.max_body_bytes),
         bodies=BodyBudget(settings.max_inflight_bytes),
         max_body_bytes=settings.max_body_bytes,
+        uploads=BodyBudget(_UPLOADS_AT_ONCE * settings.max_upload_bytes, "--max-upload-bytes"),
+        max_upload_bytes=settings.max_upload_bytes,
         stall_timeout=settings.stall_timeout,
         request_timeout=settings.request_timeout,
     )

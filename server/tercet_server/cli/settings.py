@@ -58,6 +58,8 @@ class Settings(ModelSettings, BaseSettings):
 
     max_body_bytes: int = Field(50 * 2**20, gt=0)
     """The largest request body or WebSocket message."""
+    max_upload_bytes: int = Field(2**30, gt=0)
+    """The largest audio upload. It is kept on disk, with up to four times this for all."""
     max_inflight_bytes: int = Field(256 * 2**20, gt=0)
     """The most bytes in all the large bodies that are held at once."""
     max_connections: int = Field(16384, gt=0)

@@ -34,6 +34,8 @@ class Body:
     `claim` is told each size before the body grows to it, and raises an `ApiError` to refuse.
     """
 
+    flag = "max_body_bytes"
+
     def __init__(self, max_bytes: int, stall_timeout: float, claim: Callable[[int], None]) -> None:
         self.data = bytearray()
         self._limit, self._stall_timeout = max_bytes, stall_timeout
@@ -53,7 +55,7 @@ class Body:
             if inflater:
                 await self._inflate(inflater, part["body"], is_last=not part["more_body"])
             else:
-                self.data += part["body"]
+                self._append(part["body"])
             # Each byte extends the deadline a little, so a trickle cannot hold its room.
             now, earned = trio.current_time(), len(part.pop("body")) / _MIN_BYTES_PER_SECOND
             deadline = min(max(deadline, now) + earned, now + self._stall_timeout)
@@ -65,11 +67,14 @@ class Body:
         """In place, as frames that refer to the bytes may wait for the garbage collector."""
         self.data.clear()
 
+    def _append(self, data: bytes) -> None:
+        self.data += data
+
     async def _inflate(self, inflater: "zlib._Decompress", data: bytes, *, is_last: bool) -> None:
         try:
             while inflated := inflater.decompress(data, _INFLATED_SLICE):
-                self._make_room(len(self.data) + len(inflated))
-                self.data += inflated
+                self._make_room(len(self) + len(inflated))
+                self._append(inflated)
                 data = inflater.unconsumed_tail
                 await trio.lowlevel.checkpoint()
         except zlib.error:
@@ -80,8 +85,10 @@ class Body:
     def _make_room(self, size: int) -> None:
         if size > self._limit:
             problem = f"the request's body is over the limit of {self._limit} bytes"
-            error = ApiError(413, "request_too_large", f"{problem} (--max-body-bytes)")
-            error.sizes = {"body_bytes": size, "max_body_bytes": self._limit}
+            error = ApiError(
+                413, "request_too_large", f"{problem} (--{self.flag.replace('_', '-')})"
+            )
+            error.sizes = {"body_bytes": size, self.flag: self._limit}
             raise error
         if size > self._claimed:
             self._claim(size)
@@ -108,7 +115,8 @@ def _inflater(encoding: str) -> "zlib._Decompress | None":
 class BodyBudget:
     """Bounds the bytes of all the request bodies that the server holds at once."""
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, flag: str = "--max-inflight-bytes") -> None:
+        self._flag = flag
         self.freed_bytes = 0
         self._limit = limit
         self._claims: dict[object, tuple[Client, int]] = {}
@@ -123,7 +131,7 @@ class BodyBudget:
         free = self._limit - held[None] - size
         shares = (client.id, _USER_FACTOR), (client.tenant, _TENANT_FACTOR)
         if held and any(held[name] + size > factor * free for name, factor in shares):
-            problem = "too many large requests are in progress (--max-inflight-bytes)"
+            problem = f"too many large requests are in progress ({self._flag})"
             raise ApiError(429, "overloaded", problem)
         self._claims[owner] = client, size
         self._held += dict.fromkeys([client.id, client.tenant, None], size)

@@ -1,5 +1,6 @@
 """The served models: finds them by name, loads and unloads them, and notices when none is left."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -18,6 +19,7 @@ logger = structlog.get_logger(__name__)
 
 
 _LATEST = ":latest"  # Ollama's clients add it to a name that has no tag
+_HUB_HOST = re.compile(r"^(hf|huggingface)\.co/")
 
 
 class NameTakenError(SettingsError):
@@ -224,6 +226,9 @@ def _named(name: str, served: list[ServedName]) -> ServedName | None:
     """An id goes before an alias, and a longer alias before a shorter."""
     if by_id := [each for each in served if _is_same(name, each.id)]:
         return by_id[0]
+    loose = _HUB_HOST.sub("", name.lower())  # Ollama's names have no case
+    if len(alike := [each for each in served if _is_same(loose, each.id.lower())]) == 1:
+        return alike[0]
     forms = name[:256], name[:256].removesuffix(_LATEST)
     pairs = ((alias, each) for each in served for alias in each.aliases)
     aliased = [pair for pair in pairs if any(fnmatchcase(form, pair[0]) for form in forms)]
@@ -236,7 +241,7 @@ def _default(task: str, served: list[ServedName]) -> ServedName | None:
     candidates = (
         [each for each in usable if (info := each.model.known_info) and info.task == task]
         or [each for each in usable if task in (each.model.capabilities or [])]
-        or [each for each in usable if not each.model.has_loaded]
+        or [each for each in usable if each.model.capabilities is None]
         or [each for each in served if each not in usable][:1]
         or served[:1]
     )

@@ -60,8 +60,9 @@ class ServedModel:
         self.on_demand = settings.on_demand or settings.idle_timeout is not None
         """Whether it may be unloaded, to be loaded again by the next request."""
         self.engine: Engine | None = None
-        self.capabilities: list[str] | None = None
-        """Known from its first load on."""
+        self.capabilities = [info.task, *["images"] * info.sees] if info else None
+        """Known from its first load on, or from its `info`."""
+        self.has_loaded = False
         self.failure: str | None = None
         """Why its last load failed, or its engine."""
         self.claim = Claim()
@@ -80,10 +81,6 @@ class ServedModel:
         self._is_too_large = False
         self._estimate: Estimate | None = None
         self._info, self._inspecting = info, trio.Lock()
-
-    @property
-    def has_loaded(self) -> bool:
-        return self.capabilities is not None
 
     @property
     def has_failed_for_good(self) -> bool:
@@ -277,7 +274,7 @@ class ServedModel:
 
     def _announce(self, engine: Engine, seconds: float) -> None:
         self.engine, self.capabilities = engine, [*engine.capabilities]
-        self._info = engine.info
+        self._info, self.has_loaded = engine.info, True
         self.failure = self._estimate = None  # its weights may have been downloaded since
         self.last_used = trio.current_time()
         self.settled.set()

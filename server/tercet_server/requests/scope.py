@@ -30,6 +30,7 @@ from tercet_engine import (
 from tercet_server.http.access import Caller, KeyRing
 from tercet_server.http.body import Body, BodyBudget
 from tercet_server.http.errors import ApiError, api_error, drop_traceback, invalid, unsupported
+from tercet_server.http.upload import Upload
 from tercet_server.models.manager import ModelManager, ServedName
 from tercet_server.requests.images import ImageFetcher
 from tercet_server.requests.stats import Outcome, RecordSpan, RequestStats
@@ -82,7 +83,7 @@ class GenerationInput:
     image_urls: Sequence[str] = field(default=(), repr=False)
     """The images of its one chat, still to be fetched."""
     revise: "Callable[[RequestScope, Engine], Awaitable[GenerationInput]] | None" = None
-    """Gives the input to use in its place, for an API whose prompt depends on counts of tokens."""
+    """Gives the input to use in its place, for an API in which that depends on the model."""
 
 
 class RequestScope(AbstractContextManager["RequestScope"]):
@@ -114,6 +115,12 @@ class RequestScope(AbstractContextManager["RequestScope"]):
         self._size = size
         self.server.bodies.claim(self, self.client, size)
 
+    def expect_upload(self) -> None:
+        """Before its body is read: keep that on disk, under the limits for uploads."""
+        server = self.server
+        claim = partial(server.uploads.claim, self, self.client)
+        self.body = Upload(server.max_upload_bytes, server.stall_timeout, claim)
+
     def accept(self, common: CommonFields, task: str = "chat") -> ServedName:
         """Find its model, check its key, and count its bytes as its user's. Raises `ApiError`."""
         self.stats.requested_model = common.model
@@ -137,6 +144,7 @@ class RequestScope(AbstractContextManager["RequestScope"]):
     def __exit__(self, kind: object, raised: BaseException | None, traceback: object) -> None:
         """Let go of all that is large, as reference cycles in Hypercorn outlast a request."""
         self.server.bodies.release(self)
+        self.server.uploads.release(self)
         self.server.bodies.freed_bytes += self._size
         self.body.close()
         if self.stats.error:
@@ -160,8 +168,9 @@ class RequestScope(AbstractContextManager["RequestScope"]):
         # deadline comes, and a response body is an async generator, which may never be closed.
         try:
             async with self.engine(parsed.common, parsed.params) as engine:
-                prompts = await self.prompts(parsed, engine)
-                async with engine.generate_batch(prompts, parsed.sampling) as self.stats.stream:
+                parsed = await self.resolve(parsed, engine)
+                async with engine.generate_batch(parsed.prompts, parsed.sampling) as stream:
+                    self.stats.stream = stream
                     self._admitted_or_ended.set()
                     await self._read_to_end.wait()
         except Exception as error:
@@ -251,24 +260,25 @@ class RequestScope(AbstractContextManager["RequestScope"]):
         if not self.stats.error:
             self.stats.outcome = "completed"
 
-    async def prompts(self, parsed: GenerationInput, engine: Engine) -> Sequence[Prompt]:
-        """Revised if need be, and with their images decoded from data URLs or fetched."""
+    async def resolve(self, parsed: GenerationInput, engine: Engine) -> GenerationInput:
+        """Revised if need be, and with its images decoded from data URLs or fetched."""
         if parsed.revise:
             parsed = await parsed.revise(self, engine)
         if not parsed.image_urls:
-            return parsed.prompts
+            return parsed
         [chat], urls = parsed.prompts, parsed.image_urls
         assert isinstance(chat, Chat)
         if engine.sees:
             images = await self.server.images.read(urls, chat.optional_images)
-            return [replace(chat, images=images)]
+            return replace(parsed, prompts=[replace(chat, images=images)])
         if chat.optional_images < len(urls):
             raise unsupported("an image for this model", parsed.params.get("messages", "messages"))
-        return [replace(chat, images=[b""] * len(urls))]  # each becomes a note
+        notes = replace(chat, images=[b""] * len(urls))  # each image becomes a note
+        return replace(parsed, prompts=[notes])
 
     async def count_tokens(self, parsed: GenerationInput, engine: Engine) -> int:
         """Those of its one chat."""
-        [chat] = await self.prompts(parsed, engine)
+        [chat] = (await self.resolve(parsed, engine)).prompts
         assert isinstance(chat, Chat)
         return len(await engine.tokenize(chat))
 
@@ -346,6 +356,8 @@ class ServerState:
     images: ImageFetcher
     bodies: BodyBudget
     max_body_bytes: int
+    uploads: BodyBudget
+    max_upload_bytes: int
     stall_timeout: float
     request_timeout: float | None
     # Parsing holds the GIL, so more threads would only starve the event loop.

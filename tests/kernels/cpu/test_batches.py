@@ -53,8 +53,8 @@ def program(cpu):
         (Batch([0], [Span(0, 1, TABLES, 1, (), [(2, [0])])]), "saves"),
         (Batch([0, 0], [Span(0, 2, TABLES, 1, (), [(2, [0]), (1, [1])])]), "saves"),
         (Batch([0, 0], [Span(0, 2, TABLES, 1)], visible_ends=[2]), "visible ends"),
-        (Batch([0, 0], [Span(0, 2, TABLES, 1)], visible_ends=[3, 3]), "outside its span"),
-        (Batch([0, 0], [Span(0, 2, TABLES, 1)], visible_ends=[1, 1]), "outside its span"),
+        (Batch([0, 0], [Span(0, 2, TABLES, 1)], visible_ends=[17, 17]), "outgrown"),
+        (Batch([0, 0], [Span(0, 2, TABLES, 1)], visible_ends=[1, 1]), "before its row"),
         (Batch([0, 0], [Span(0, 2, TABLES, 1)], rope_positions=[(0, 0, 0)]), "RoPE positions"),
     ],
 )

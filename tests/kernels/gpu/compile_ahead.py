@@ -47,6 +47,11 @@ def attention(backend, heads=32, kv_heads=8, head_dim=128, window=None, sinks=Fa
     run(backend, forward, (heads + 2 * kv_heads) * head_dim, KVSpec(kv_heads, head_dim, window))
 
 
+def whisper(backend):
+    norm = constant(backend, 1280)
+    run(backend, lambda ops, x: ops.activate(ops.layer_norm(x, norm, norm, 1e-5), "gelu_erf"), 1280)
+
+
 def latent(backend):
     absorbing = backend.stack([torch.zeros(512, 128)] * 20)
 
@@ -122,6 +127,7 @@ CASES = {
     "FP8 cache": lambda backend: attention(changed(backend, fp8_kv=True, dtype=torch.float16)),
     "exact attention": lambda backend: attention(changed(backend, exact=True)),
     "exact product": lambda backend: product(changed(backend, exact=True), None),
+    "Whisper": whisper,
     "latent": latent,
     "sparse": sparse,
     "recurrent": recurrent,

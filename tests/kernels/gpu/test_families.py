@@ -16,10 +16,11 @@ from tercet_engine.types.options import EngineOptions
 from tercet_kernels.gpu import programs
 from tercet_kernels.gpu.backend import TritonBackend
 from tercet_kernels.interface import Capacity
+from tests.engine.audio import whispers
 from tests.engine.models.families import FAMILIES, write_family, write_muse_glimmer
 from tests.engine.models.logits import TOKENS, ReferenceLogits, our_logits
 from tests.engine.vision import families as vision
-from tests.helpers import complete, together
+from tests.helpers import complete, extended, together
 from tests.vision import picture
 
 SMALL = {"max_running": 4, "step_tokens": 32, "kv_cache_tokens": 1024}
@@ -48,6 +49,15 @@ def test_muse_glimmer_matches_transformers(tmp_path, device):
     expected = ReferenceLogits(model, TOKENS[:52], auto_class=AutoModelForImageTextToText)
     logits = our_logits(model, "triton", "float32", TOKENS[:52], device)
     assert expected.error(logits) < expected.allowed["float32"]
+
+
+@pytest.mark.parametrize("dtype", [extended("float32"), "float16"])
+def test_whisper_matches_transformers(tmp_path, tiny, device, dtype):
+    folder = whispers.write_whisper(tmp_path, str(tiny), heads=1, layers=(1, 1))
+    mel = whispers.features()
+    logits = whispers.our_logits(folder, "triton", dtype, mel, device)
+    error = whispers.error(logits, whispers.their_logits(folder, torch.float32, mel))
+    assert error < (1e-4 if dtype == "float32" else 1e-2)
 
 
 def test_an_adapters_own_embeddings_and_head_match_the_reference(tmp_path, tiny, device):

@@ -65,13 +65,7 @@ def test_pull_updates_a_model_unless_the_new_commit_cannot_be_run(hub, monkeypat
 
 
 def test_each_gguf_file_is_a_model_of_its_own(hub, tmp_path):
-    files = {
-        f"m-{tag}.gguf": write_gguf(
-            tmp_path / "m.gguf", metadata={"general.name": tag}
-        ).read_bytes()
-        for tag in ("Q4_K_M", "Q8_0")
-    }
-    hub.commits[COMMITS["main"]] = files
+    hub.commits[COMMITS["main"]] = quantizations(tmp_path, "Q4_K_M", "Q8_0")
     tercet("pull", MODEL, f"hf.co/{MODEL}:Q8_0")
     assert {name: row[2] for name, row in rows().items()} == {
         f"{MODEL}:{tag}": "yes: chat" for tag in ("Q4_K_M", "Q8_0")
@@ -91,8 +85,45 @@ async def test_all_offers_what_can_run_and_ollamas_store_is_left_alone(hub, tmp_
     add_model(store, "registry.ollama.ai/library/own/latest", model=write_gguf(tmp_path / "m.gguf"))
     assert rows()["us/cut"][2] == "no: us/cut has no model.safetensors"
     assert "`ollama rm own:latest`" in tercet("rm", "own", "--yes")
-    async with serving(all=True) as server:
+    async with serving(all=True, max_context=40) as server:
         health = (await post(server.port, None, "/health"))[1]["models"]
         assert health == {name: {"state": "unloaded"} for name in ("own:latest", MODEL)}
+        shown = (await post(server.port, {"model": f"hf.co/{MODEL.upper()}"}, "/api/show"))[1]
+        assert "num_ctx 40" in shown["parameters"].splitlines()
         for name in "own", MODEL:
             await answer(server.port, chat(model=name))
+
+
+def quantizations(tmp_path, *tags):
+    written = (write_gguf(tmp_path / f"{tag}.gguf", metadata={"general.name": tag}) for tag in tags)
+    return {f"m-{path.name}": path.read_bytes() for path in written}
+
+
+@pytest.mark.parametrize("has_changed", [False, True])
+def test_a_quantization_outlives_a_new_commit_and_anothers_removal(
+    hub, tmp_path, monkeypatch, has_changed
+):
+    hub.commits[COMMITS["main"]] = files = quantizations(tmp_path, "Q4_K_M", "Q8_0")
+    tercet("pull", f"{MODEL}:Q4_K_M")
+    hub.commits["c" * 40] = files | ({"m-Q4_K_M.gguf": b"other"} if has_changed else {})
+    monkeypatch.setitem(COMMITS, "main", "c" * 40)
+    tercet("pull", f"{MODEL}:Q8_0")
+    tercet("rm", f"{MODEL}:Q8_0", "--yes")
+    [(name, (_, _, runs))] = rows().items()
+    assert name == f"{MODEL}:Q4_K_M"
+    assert runs.startswith("no: only another revision" if has_changed else "yes")
+
+
+def test_removing_a_quantization_spares_another_programs_files(hub, tmp_path):
+    hub.commits[COMMITS["main"]] = quantizations(tmp_path, "Q8_0") | {"model.onnx": b"weights"}
+    huggingface_hub.snapshot_download(MODEL)
+    tercet("rm", f"{MODEL}:Q8_0", "--yes")
+    assert [path.name for path in tmp_path.glob("hub/*/snapshots/*/*")] == ["model.onnx"]
+
+
+def test_a_repository_that_has_lost_a_file_is_listed_and_can_be_removed(hub, tmp_path):
+    tercet("pull", MODEL)
+    next(tmp_path.glob("hub/*/snapshots/*/model.safetensors")).resolve().unlink()
+    assert rows()[MODEL][2].startswith("no: ")
+    tercet("rm", MODEL, "--yes")
+    assert not [*tmp_path.glob("hub/models--*")]

@@ -1,9 +1,13 @@
 """Writing, reading and the controls, in a real browser, against a real server."""
 
+import base64
+import re
+
 import pytest
 from playwright.sync_api import expect
 
 from tests.server.ui.tab import PHONE
+from tests.support.speech import SENTENCES, recorded, spoken
 from tests.vision import picture, saved
 
 TWO_FRAMES = "new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))"
@@ -284,3 +288,31 @@ def test_the_view_follows_a_reply_until_the_reader_scrolls_up(tab):
     tab.until(lambda: tab.answer.text_content() != drawn)
     tab.page.evaluate(TWO_FRAMES)
     expect(tab.articles.first).to_be_in_viewport()
+
+
+def test_the_microphone_dictates_if_the_server_has_a_speech_model(
+    open_tab, start, tab, whisper, tmp_path
+):
+    expect(tab.model).to_have_value("parrot")
+    expect(tab.page.get_by_role("button", name="Dictate")).to_have_count(0)
+    (config := tmp_path / "tercet.toml").write_text(f'[models.ears]\nmodel = "{whisper}"')
+    # The browser's own fake microphone only beeps.
+    speech = base64.b64encode(recorded(spoken(SENTENCES[1]))).decode()
+    microphone = f"""navigator.mediaDevices.getUserMedia = async () => {{
+      const audio = new AudioContext(), out = audio.createMediaStreamDestination();
+      const data = Uint8Array.from(atob("{speech}"), (c) => c.charCodeAt(0));
+      const buffer = await audio.decodeAudioData(data.buffer);
+      const source = new AudioBufferSourceNode(audio, {{ buffer }});
+      source.connect(out);
+      source.onended = () => (window.hasSpoken = true);
+      source.start(audio.currentTime + 0.3);
+      return out.stream;
+    }}"""
+    with start("--port", "0", "--config", config) as server:
+        tab = open_tab(server.port, script=microphone)
+        tab.box.fill("Note:")
+        tab.button("Dictate").click()
+        tab.page.wait_for_function("() => window.hasSpoken")
+        tab.button("Dictate").click()
+        expect(tab.box).to_have_value(re.compile(r"^Note: Please put .* table"))
+        tab.page.close()

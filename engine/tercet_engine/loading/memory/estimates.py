@@ -16,6 +16,7 @@ from tercet_engine.checkpoints.sources import (
     is_local,
     open_checkpoint,
 )
+from tercet_engine.checkpoints.whisper import is_whisper
 from tercet_engine.loading.backends import wants_gpu, will_compress
 from tercet_engine.loading.encoder_weights import encoder_bytes
 from tercet_engine.loading.memory.amounts import Estimate, device_id
@@ -23,6 +24,7 @@ from tercet_engine.loading.memory.budget import overhead
 from tercet_engine.loading.memory.footprint import footprint_of
 from tercet_engine.loading.memory.sizing import MAX_DRAFT_CONTEXT, blocks_for, least_tokens
 from tercet_engine.loading.spec import ModelDescription
+from tercet_engine.loading.speech_weights import speech_bytes
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.models.shard import Shard
 from tercet_engine.types.errors import CancelCheck, LoadError
@@ -45,6 +47,9 @@ def estimate(
     checkpoint, ranks = _open_without_download(model, options, check), options.tp
     if checkpoint is None:
         size, shares = 0, True
+    elif is_whisper(checkpoint):
+        ranks, shares = 1, True
+        size = speech_bytes(checkpoint, options) if checkpoint.has_weights_on_disk() else 0
     elif is_encoder(checkpoint):
         ranks, shares = 1, not checkpoint.has_weights_on_disk()
         size = 0 if shares else encoder_bytes(checkpoint, options)

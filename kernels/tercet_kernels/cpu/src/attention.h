@@ -244,7 +244,7 @@ class AttentionKernel {
     } else if (task_.next) {
       token = &token_of(op_, *task_.next, 0), head = task_.next->kv_head, base = 0;
     }
-    const int last = token->position / kBlockSize;
+    const int last = (op_.bidirectional ? token->visible_end - 1 : token->position) / kBlockSize;
     const int first = larger(base, token->position + 1 - op_.window) / kBlockSize;
     for (int i = 0; i < kKvTileBlocks; ++i)
       blocks[i] = keys_of(op_.cache, token->blocks[lesser(first + i, last)], head);

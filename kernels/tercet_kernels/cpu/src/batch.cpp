@@ -27,13 +27,13 @@ void BatchLimits::check(const Batch& batch) const {
             "a span's positions are out of range");
     require(span.length <= int(tokens - row), "the spans do not cover the tokens");
     require(0 <= span.samples && span.samples <= span.length, "a span samples rows that it lacks");
-    check_tables(span);
-    check_state(span);
+    int end = span.start + span.length;
     for (int i = 0; i < span.length && !batch.visible_ends.empty(); ++i) {
-      const int end = batch.visible_ends[row + i];
-      require(span.start + i < end && end <= span.start + span.length,
-              "a visible end is outside its span");
+      require(span.start + i < batch.visible_ends[row + i], "a visible end is before its row");
+      end = std::max(end, batch.visible_ends[row + i]);
     }
+    check_tables(span, end);
+    check_state(span);
     row += span.length;
     samples += span.samples;
   }
@@ -41,13 +41,12 @@ void BatchLimits::check(const Batch& batch) const {
   require(row == tokens, "the spans do not cover the tokens");
 }
 
-void BatchLimits::check_tables(const Span& span) const {
+void BatchLimits::check_tables(const Span& span, int end) const {
   require(span.tables.size() >= windows.size(), "a span lacks a block table");
   for (size_t group = 0; group < windows.size(); ++group) {
     if (windows[group] == 0) continue;
     const Blocks& table = span.tables[group];
-    require(size_t(span.start + span.length) <= table.size() * kBlockSize,
-            "a span has outgrown its block table");
+    require(size_t(end) <= table.size() * kBlockSize, "a span has outgrown its block table");
     const size_t first_read = std::max(0, span.start + 1 - windows[group]) / kBlockSize;
     for (size_t i = 0; i < table.size(); ++i)
       require((i < first_read ? -1 : 0) <= table[i] && table[i] < blocks,

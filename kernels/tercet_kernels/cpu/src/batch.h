@@ -47,7 +47,7 @@ struct BatchLimits {
   void check(const Batch& batch) const;
 
  private:
-  void check_tables(const Span& span) const;
+  void check_tables(const Span& span, int end) const;
   void check_state(const Span& span) const;
 };
 

@@ -12,6 +12,7 @@ from tercet_server.api.common.fields import validated
 from tercet_server.api.common.generation import GenerationRequest
 from tercet_server.api.common.rendering import (
     SERVER_SENT_EVENTS,
+    UNBUFFERED,
     Framing,
     Json,
     ResponseRenderer,
@@ -21,6 +22,7 @@ from tercet_server.api.common.rendering import (
 )
 from tercet_server.http.body import load_object
 from tercet_server.http.errors import ApiError
+from tercet_server.http.upload import Upload
 from tercet_server.requests.scope import GenerationInput, RequestScope
 from tercet_server.requests.stats import RequestStats
 
@@ -65,6 +67,8 @@ class Dialect:
     """Paths that another API has too, each with the header that only this one's clients send."""
     read: Callable[[bytearray], Json] = load_object
     """Decodes an HTTP body or a WebSocket's message."""
+    takes_forms: bool = False
+    """Whether its bodies are multipart forms, which have files, in place of JSON."""
     framing: Framing = SERVER_SENT_EVENTS
     """For streams over HTTP. On a WebSocket, each event is a message."""
     error_body: Callable[[ApiError], Json] = lambda error: error.body
@@ -96,9 +100,14 @@ class Dialect:
 
     async def parse_body(self, scope: RequestScope, parse: Callable[[Json], T]) -> T:
         """An HTTP request's, whatever its content type, or a WebSocket's message."""
+        given, content_type = scope.body, request.content_type if self.takes_forms else ""
 
         def run() -> T:
-            body = self.read(scope.body.data)
+            body = (
+                given.form(content_type or "")
+                if isinstance(given, Upload)
+                else self.read(given.data)
+            )
             if isinstance(model := body.get("model"), str):
                 scope.stats.requested_model = model  # for the log, if the rest is refused
             return parse(body)
@@ -122,9 +131,7 @@ class Dialect:
 
         # The headers wait for the first event or ping, so that an early error has its own status.
         first = await next_events(scope, renderer.events)
-        # The second header keeps nginx from buffering the events.
-        headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
-        headers |= unenforced_header(scope.stats)
+        headers = UNBUFFERED | unenforced_header(scope.stats)
         return Response(texts(first), headers=headers, content_type=content_type)
 
 

@@ -64,8 +64,8 @@ _WRAPPERS = {
 _ROWS: Mapping[str, _Renamed | _Unsupported] = {
     # Limits
     "max_new_tokens max_output_tokens max_tokens_to_sample": _Renamed("max_tokens"),
-    "max_gen_len max_predicted_tokens max_token_count": _Renamed("max_tokens"),
-    "n_predict num_predict": _Renamed("max_tokens", _unless_default),
+    "max_gen_len max_predicted_tokens max_token_count num_predict": _Renamed("max_tokens"),
+    "n_predict": _Renamed("max_tokens", _unless_default),
     "max_length": _Unsupported("this limit", "max_tokens"),
     "min_new_tokens": _Renamed("min_tokens"),
     "min_length ban_eos_token use_default_badwordsids": _Unsupported("this minimum", "min_tokens"),

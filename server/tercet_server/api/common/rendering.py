@@ -16,6 +16,9 @@ from tercet_server.requests.stats import RequestStats
 
 PING_SECONDS = 8  # so that no client waits 10 s, even on a busy machine
 
+# The second header keeps nginx from buffering the events.
+UNBUFFERED = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+
 Json: TypeAlias = dict[str, Any]
 
 

@@ -1,16 +1,17 @@
 """`POST /api/pull` and `DELETE /api/delete`, which change the server's disk."""
 
 import shlex
-from collections.abc import AsyncIterator
 from contextlib import suppress
 
 import trio
 from quart import Response
 
 from tercet_engine import LoadError, find_downloads, pull_model
-from tercet_server.api.common.rendering import JSON_LINES, PING_SECONDS, Json
+from tercet_server.api.common.progress import Send, stream_events
+from tercet_server.api.common.rendering import JSON_LINES, Json
 from tercet_server.api.ollama.models import NamedModel
-from tercet_server.http.errors import ApiError, api_error, invalid
+from tercet_server.api.ollama.renderer import error_body
+from tercet_server.http.errors import ApiError, invalid
 from tercet_server.requests.scope import RequestScope
 
 
@@ -20,29 +21,18 @@ class PullRequest(NamedModel):
 
 async def pull(request: PullRequest, scope: RequestScope) -> Json | Response:
     """Download a model from Hugging Face, and offer it on demand. This needs the admin key."""
-    name, ended, result = _checked(request, scope, "pull"), trio.Event(), {"status": "success"}
+    name = _checked(request, scope, "pull")
+    pulling, success = {"status": f"pulling {name}"}, {"status": "success"}
     if not request.stream:
         await _pull(name, scope)
-        return result
+        return success
 
-    async def run() -> None:
-        nonlocal result
-        try:
-            await _pull(name, scope)
-        except Exception as error:
-            scope.stats.fail(refusal := api_error(error))
-            result = {"error": str(refusal)}
-        ended.set()
+    async def work(send: Send) -> None:
+        send(pulling)
+        await _pull(name, scope)
+        send(success)
 
-    async def lines() -> AsyncIterator[str]:
-        while not ended.is_set():
-            yield JSON_LINES.frame({"status": f"pulling {name}"})
-            with trio.move_on_after(PING_SECONDS):
-                await ended.wait()
-        yield JSON_LINES.frame(result)
-
-    scope.nursery.start_soon(run)
-    return Response(lines(), content_type=JSON_LINES.content_type)
+    return await stream_events(scope, JSON_LINES, error_body, work, idle=pulling)
 
 
 async def delete(request: NamedModel, scope: RequestScope) -> Json:
@@ -52,15 +42,20 @@ async def delete(request: NamedModel, scope: RequestScope) -> Json:
         found = await trio.to_thread.run_sync(find_downloads, name)
     except LoadError as error:
         raise ApiError(404, "model_not_found", str(error), "model") from None
-    if not all(download.delete_files for download in found):
+    if len(found) > 1:
+        names = ", ".join(download.name for download in found)
+        raise invalid(f"{name} means several models; delete each by its name: {names}", "model")
+    if not (download := found[0]).delete_files:
         raise invalid(f"{name} is in Ollama's own store, which only `ollama rm` changes", "model")
-    for download in found:
-        for model in [*models]:
-            with suppress(LoadError):
-                its = await trio.to_thread.run_sync(find_downloads, model.source)
-                if all(each.name == download.name for each in its):
-                    await models.unload(model)
+    for model in [*models]:
+        with suppress(LoadError):
+            its = await trio.to_thread.run_sync(find_downloads, model.source)
+            if all(each.name == download.name for each in its):
+                await models.unload(model)
+    try:
         await trio.to_thread.run_sync(download.remove, models.settings)
+    except (LoadError, OSError) as error:
+        raise invalid(str(error), "model") from None
     return {"status": "success"}
 
 

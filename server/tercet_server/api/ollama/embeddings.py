@@ -3,19 +3,22 @@
 from typing import Annotated
 
 import trio
+from pydantic import Field
 from pydantic_core import to_json
 
 from tercet_server.api.common.fields import Many, OneOrMany
 from tercet_server.api.common.rendering import Json, encode_with_list
-from tercet_server.api.common.truncation import TruncatingRequest, check_inputs
+from tercet_server.api.common.truncation import TruncatingRequest
 from tercet_server.api.ollama.models import load_or_unload
 from tercet_server.api.ollama.renderer import nanoseconds
 from tercet_server.api.ollama.requests import OllamaRequest
 from tercet_server.requests.scope import RequestScope
 
+_MAX_INPUTS = 2**15  # LangChain sends a whole corpus at once
+
 
 class OllamaEmbedRequest(OllamaRequest, TruncatingRequest):
-    input: Annotated[Many[str], OneOrMany] = []
+    input: Annotated[Many[str], OneOrMany] = Field([], max_length=_MAX_INPUTS)
     dimensions: int | None = None
 
 
@@ -28,7 +31,6 @@ async def embed(request: OllamaEmbedRequest, scope: RequestScope) -> Json | byte
     if request.input in ([], [""]):
         await load_or_unload(request, scope, "embeddings")
         return {"model": request.model or scope.stats.model, "embeddings": []}
-    check_inputs(request.input)
     cut, dimensions = request.cut is None or request.cut, request.dimensions or None
     async with scope.engine(request.common, task="embeddings") as engine:
         result = await engine.embed(

@@ -13,6 +13,7 @@ from tercet_server.models.manager import ServedName
 from tercet_server.requests.scope import RequestScope
 
 _FOREVER = 100 * 365 * 86400  # seconds; Ollama's own command shows so distant a time as "Forever"
+_VARIABLES = {".Tools": "tools", ".Suffix": "insert"}
 
 
 class NamedModel(NullsAsAbsent):
@@ -71,15 +72,20 @@ async def show(request: NamedModel, scope: RequestScope) -> Json:
         raise ApiError(503, "model_failed", f"{served.id}: {error}") from None
     can = {
         "completion": info.task == "chat",
-        "tools": info.task == "chat"
-        and info.chat_template,  # if its template has none, we add them
+        "tools": info.task == "chat" and info.chat_template,  # we add them to any template
         "thinking": info.thinks,
         "vision": info.sees,
         "insert": info.fills_in,
         "embedding": info.task == "embeddings",
+        "transcription": info.task == "transcription",
     }
     own = engine and served.adapter and engine.tokenizer_info(served.adapter)["chat_template"]
-    parameters = (f"{name} {value}" for name, value in info.samplers.items())
+    template = own or info.chat_template
+    # Editors look for these variables of Ollama's templates, and not at the capabilities.
+    if variables := " ".join(name for name, does in _VARIABLES.items() if can[does]):
+        template += f"{{# {variables} #}}"
+    settings = {"num_ctx": info.context, **info.samplers}
+    parameters = (f"{name} {value}" for name, value in settings.items())
     return {
         "capabilities": [*filter(can.get, can)],
         "details": _details(info),
@@ -89,7 +95,7 @@ async def show(request: NamedModel, scope: RequestScope) -> Json:
             f"{info.family}.context_length": info.context,
             f"{info.family}.embedding_length": info.hidden_size,
         },
-        "template": own or info.chat_template,
+        "template": template,
         "parameters": "\n".join(parameters).replace("repetition_penalty", "repeat_penalty"),
         "modelfile": "",
         "modified_at": _time(served.model.created),

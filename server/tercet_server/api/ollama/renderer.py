@@ -12,11 +12,16 @@ from tercet_engine import Piece, Text
 from tercet_server.api.common.logprobs import logprobs_json
 from tercet_server.api.common.rendering import Json, ResponseRenderer, encode, new_call_id
 from tercet_server.api.ollama.requests import OllamaChatRequest, OllamaGenerateRequest
+from tercet_server.http.errors import ApiError
 from tercet_server.requests.stats import RequestStats
 
 Request = TypeVar("Request", OllamaChatRequest, OllamaGenerateRequest)
 
 _NOTHING = Piece(0, "", ())
+
+
+def error_body(error: ApiError) -> Json:
+    return {"error": str(error)}
 
 
 def nanoseconds(seconds: float) -> int:

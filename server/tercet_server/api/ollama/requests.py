@@ -3,13 +3,15 @@
 import json
 import math
 import re
+import secrets
+from abc import abstractmethod
 from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Any
 
-from pydantic import Field, model_validator
+from pydantic import Field, PrivateAttr, model_validator
 
-from tercet_engine import MAX_LOGPROBS, Engine, Infill, Prompt
+from tercet_engine import MAX_LOGPROBS, Chat, Engine, Infill, Prompt
 from tercet_server.api.common.content import ContentPart, without_images
 from tercet_server.api.common.conversation import MAX_MESSAGES, ONE_REPLY, ConversationRequest
 from tercet_server.api.common.fields import AlsoAccepts, Many, OneOrMany, validated
@@ -69,12 +71,34 @@ class _GeneratingRequest(ConversationRequest, OllamaRequest):
 
     @model_validator(mode="after")
     def _follow_ollamas_conventions(self) -> "_GeneratingRequest":
-        self.seed = None if self.seed == -1 else self.seed
+        self.seed = secrets.randbits(53) if self.seed == -1 else self.seed
         self.max_tokens = -1 if self.max_tokens == -2 else self.max_tokens or None
-        penalties = self.repetition_penalty, self.presence_penalty, self.frequency_penalty
-        if self.repeat_last_n is None and any(each is not None for each in penalties):
-            self.repeat_last_n = _PENALTY_WINDOW
+        self.repetition_penalty = self.repetition_penalty or None
+        for tool in self.tools:
+            tool.type = tool.type or "function"
         return self
+
+    def _with_penalty_window(self, parsed: GenerationInput, engine: Engine) -> GenerationInput:
+        """Ollama's own, unless the request or the model has one."""
+        penalties = self.repetition_penalty, self.presence_penalty, self.frequency_penalty
+        has_window = self.repeat_last_n is not None or "repeat_last_n" in engine.info.samplers
+        if has_window or all(each is None for each in penalties):
+            return parsed
+        return replace(parsed, sampling=replace(parsed.sampling, repeat_last_n=_PENALTY_WINDOW))
+
+    def to_input(self) -> GenerationInput:
+        parsed = self._parsed()
+
+        async def revise(_: RequestScope, engine: Engine) -> GenerationInput:
+            return self._with_penalty_window(self._for_model(parsed, engine), engine)
+
+        return replace(parsed, revise=revise)
+
+    @abstractmethod
+    def _parsed(self) -> GenerationInput: ...
+
+    def _for_model(self, parsed: GenerationInput, engine: Engine) -> GenerationInput:
+        return parsed
 
     @property
     def _logprobs(self) -> int | None:
@@ -88,7 +112,7 @@ class OllamaChatRequest(_GeneratingRequest):
     def is_empty(self) -> bool:
         return not self.messages
 
-    def to_input(self) -> GenerationInput:
+    def _parsed(self) -> GenerationInput:
         messages, newest = for_template(self.messages)
         variables = {}
         if messages and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
@@ -107,28 +131,30 @@ class OllamaGenerateRequest(_GeneratingRequest):
     images: Annotated[Many[str], OneOrMany] = []
     context: Many[int] = []
     """From the last response. It is not tokens, but the conversation's JSON, a number a byte."""
+    _is_chat: bool = PrivateAttr(default=False)
 
     @property
     def is_empty(self) -> bool:
         return not (self.prompt or self.suffix or self.images)
 
-    def to_input(self) -> GenerationInput:
+    def _parsed(self) -> GenerationInput:
         if self.raw or self.suffix:
             return self._completion()
         messages, newest = for_template(self._messages())
         parsed = self._chat_input(messages, newest, {}, logprobs=self._logprobs)
+        return replace(parsed, params={**parsed.params, "messages": "prompt"})
 
-        async def revise(_: RequestScope, engine: Engine) -> GenerationInput:
-            has_template = engine.tokenizer_info()["chat_template"]
-            return (
-                parsed if has_template or len(messages) > 1 or self.images else self._completion()
-            )
-
-        return replace(parsed, revise=revise, params={**parsed.params, "messages": "prompt"})
+    def _for_model(self, parsed: GenerationInput, engine: Engine) -> GenerationInput:
+        """A base model continues the prompt."""
+        if not isinstance(chat := parsed.prompts[0], Chat):
+            return parsed
+        has_template = engine.tokenizer_info()["chat_template"]
+        self._is_chat = bool(has_template or len(chat.messages) > 1 or self.images)
+        return parsed if self._is_chat else self._completion()
 
     def context_after(self, reply: str) -> Json:
         """The response's field, with which a client can go on with the conversation."""
-        if self.raw or self.suffix:
+        if not self._is_chat:
             return {}
         messages = without_images(for_template(self._messages())[0])[0]
         data = encode([*messages, {"role": "assistant", "content": reply}])

@@ -13,6 +13,7 @@ from tercet_server.api.ollama.renderer import (
     OllamaChatRenderer,
     OllamaGenerateRenderer,
     OllamaRenderer,
+    error_body,
 )
 from tercet_server.api.ollama.requests import OllamaChatRequest, OllamaGenerateRequest
 from tercet_server.requests.scope import GenerationInput, RequestScope
@@ -49,7 +50,7 @@ async def _version(_: RequestScope) -> Json:
 OLLAMA = Dialect(
     paths=("/api/",),
     framing=JSON_LINES,
-    error_body=lambda error: {"error": str(error)},
+    error_body=error_body,
     routes=[
         _generating("/api/chat", OllamaChatRequest, OllamaChatRenderer),
         _generating("/api/generate", OllamaGenerateRequest, OllamaGenerateRenderer),

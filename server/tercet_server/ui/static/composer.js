@@ -77,6 +77,15 @@ export class Composer {
     this.#text.focus();
   }
 
+  /** Puts words at the cursor, apart from those beside them. */
+  insert(words) {
+    const { value, selectionEnd: at } = this.#text;
+    const space = (neighbour) => (neighbour?.trim() ? " " : "");
+    this.#text.setRangeText(space(value[at - 1]) + words + space(value[at]), at, at, "end");
+    this.#textChanged();
+    this.takeFocus();
+  }
+
   /** Ends an edit, but keeps in the box whatever was typed. */
   leaveEdit() {
     if (this.edited) this.#endEdit(this.#draft());

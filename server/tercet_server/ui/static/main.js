@@ -2,6 +2,7 @@
 
 import { Composer } from "./composer.js";
 import { Conversation } from "./conversation.js";
+import { Dictation } from "./dictation.js";
 import { byId, ignoreSecondClicks, setText } from "./dom.js";
 import { titleOf } from "./format.js";
 import { Keys } from "./keys.js";
@@ -80,6 +81,12 @@ const composer = new Composer({
   warn: notify,
 });
 
+const dictation = new Dictation({
+  upload: (form) => server.post("v1/audio/transcriptions", form),
+  text: (text) => composer.insert(text),
+  warn: notify,
+});
+
 const askedBefore = (reply) => current.pathTo(reply.parent).at(-1) ?? reply;
 const transcript = new Transcript(server, {
   regenerate: (reply) => answer(askedBefore(reply), reply.forgotten),
@@ -153,6 +160,7 @@ function update() {
   const { name, model, acceptsImages } = choose(status, current);
   replies.dispatch((conversation) => choose(status, conversation));
   composer.draw(Boolean(replies.liveIn(current)), acceptsImages);
+  dictation.draw(status);
   sidebar.draw(current, (conversation) => Boolean(replies.liveIn(conversation)));
   if (status) drawPicker(status, name);
   if (isAnswering) {

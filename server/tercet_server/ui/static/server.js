@@ -10,12 +10,14 @@ const GOING_AWAY = 1001;
 const TOO_LARGE = 1009;
 
 /** Resolves to `{ status, body }`. Both are undefined if there is no answer. */
-export async function request(path, key, method = "GET", json = undefined) {
+export async function request(path, key, method = "GET", content = undefined) {
   // A header holds bytes, and the server reads them as UTF-8.
   const bytes = String.fromCharCode(...new TextEncoder().encode(key));
   const headers = key ? { authorization: `Bearer ${bytes}` } : {};
-  const signal = AbortSignal.timeout(json ? POST_TIMEOUT_MS : TIMEOUT_MS);
-  const answer = await fetch(path, { method, headers, body: JSON.stringify(json), cache: "no-store", signal }).catch(() => null);
+  const isForm = content instanceof FormData; // a recording, whose model may first have to load
+  const signal = isForm ? null : AbortSignal.timeout(content ? POST_TIMEOUT_MS : TIMEOUT_MS);
+  const body = isForm ? content : JSON.stringify(content);
+  const answer = await fetch(path, { method, headers, body, cache: "no-store", signal }).catch(() => null);
   return { status: answer?.status, body: await answer?.json().catch(() => undefined) };
 }
 
@@ -54,8 +56,8 @@ export class Server {
     if (this.connected) this.#socket.send(JSON.stringify(message));
   }
 
-  post(path, json) {
-    return request(path, this.#keys.api.get(), "POST", json);
+  post(path, content) {
+    return request(path, this.#keys.api.get(), "POST", content);
   }
 
   /** Polls now, and keeps polling until a key is refused. The socket is opened only after a poll succeeds. */

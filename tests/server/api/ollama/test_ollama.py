@@ -150,6 +150,17 @@ async def test_options_have_ollamas_meaning(server, steps):
     )
 
 
+async def test_options_override_a_models_defaults_and_keep_its_window(tiny, steps):
+    defaults = {"seed": 7, "max_tokens": 2, "repeat_last_n": 9, "repetition_penalty": 1.5}
+    async with serving(tiny, defaults=defaults, max_context=64) as server:
+        options = {"seed": -1, "num_predict": -1, "presence_penalty": 1, "repeat_penalty": 0}
+        body = {"prompt": "a", "stream": False, "options": options | {"ignore_eos": True}}
+        _, reply = await post(server.port, body, "/api/generate")
+    assert reply["prompt_eval_count"] + reply["eval_count"] == 64
+    used = steps.plans[-1][0].request.sampling
+    assert (used.seed != 7, used.repeat_last_n, used.repetition_penalty) == (True, 9, 1.5)
+
+
 async def test_a_quiet_stream_has_only_json_and_a_disconnect_cancels(server, steps, monkeypatch):
     monkeypatch.setattr(rendering, "PING_SECONDS", 0.01)
     steps.before = lambda plan: threading.Event().wait(0.05)
@@ -180,6 +191,7 @@ async def test_show_loads_nothing_and_keep_alive_reaches_only_models_on_demand(m
     async with serving(marked, on_demand=True, max_context=99) as lazy, client_of(lazy) as client:
         shown = await client.show("tiny:latest")
         assert shown.capabilities == ["completion", "tools", "thinking"]
+        assert shown.template.endswith("{# .Tools #}")
         assert shown.modelinfo[f"{shown.modelinfo['general.architecture']}.context_length"] == 99
         [listed] = (await client.list()).models
         assert (listed.model, listed.size > 0, await loaded()) == ("tiny:latest", True, [])
@@ -204,6 +216,7 @@ async def test_embeddings_are_cut_only_as_asked(minilm):
         older = (await client.embeddings("tiny", "a cat")).embedding
         assert older == pytest.approx((await client.embed("tiny", "a cat")).embeddings[0], abs=1e-6)
         assert (await client.show("tiny")).capabilities == ["embedding"]
+        assert len((await client.embed("tiny", ["a"] * 2100, dimensions=2)).embeddings) == 2100
         with pytest.raises(ollama.ResponseError, match="too long"):
             await client.embed("tiny", long, truncate=False)
         refused = await post(server.port, {"input": long}, "/v1/embeddings")

@@ -1,0 +1,1 @@
+"""Audio: from a file to windows of features, and Whisper's rules for choosing tokens."""
