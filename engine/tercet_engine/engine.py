@@ -14,7 +14,7 @@ import trio
 from tercet_engine.fair_limiter import on_behalf_of
 from tercet_engine.formats.chat import AnyPrompt, Chat, Message, as_prompt
 from tercet_engine.runtime.admission import Admission, Ticket
-from tercet_engine.runtime.bridge import Bridge
+from tercet_engine.runtime.core import Core
 from tercet_engine.runtime.lease import Lease
 from tercet_engine.stream import Stream
 from tercet_engine.tasks.document_windows import PairLimits
@@ -29,10 +29,9 @@ from tercet_engine.types.info import ModelInfo
 from tercet_engine.types.options import EngineOptions, SpecialTokens
 from tercet_engine.types.sampling import Sampling
 from tercet_engine.types.speech import Segment, Transcript
-from tercet_engine.types.statistics import Statistics
+from tercet_engine.types.statistics import ReplicaStatus, Statistics
 
 if TYPE_CHECKING:
-    from tercet_engine.disk_cache.prefixes import DiskPrefixes
     from tercet_engine.loading.spec import MemoryProfile
 
 
@@ -41,12 +40,10 @@ class Engine:
 
     def __init__(
         self,
-        bridge: Bridge,
+        core: Core,
         tasks: Sequence[Task[Any, Any]],
-        prefixes: "DiskPrefixes | None",
         profile: "MemoryProfile",
         options: EngineOptions,
-        recovering: Callable[[], bool],
         info: ModelInfo,
     ) -> None:
         self._tasks = {task.capability: task for task in tasks}
@@ -60,7 +57,7 @@ class Engine:
         self.kv_cache_bytes = profile.blocks * profile.block_bytes
         """The KV cache's memory once it is full. With several workers, it is for each."""
         self.max_running = profile.max_running
-        """The most replies that are generated at once."""
+        """The most replies that are generated at once, by each replica."""
         self.max_context = inputs.context
         """The most tokens that a prompt and its reply may have together."""
         self.generates = Generation.capability in self._tasks
@@ -80,10 +77,8 @@ class Engine:
         """The names of its LoRA adapters."""
         self.info = replace(info, context=self.max_context, sees=self.sees)
         """What its checkpoint is."""
-        self._bridge = bridge
-        self._prefixes = prefixes
-        self._recovering = recovering
-        self._admission = Admission(profile.max_running + options.max_waiting)
+        self._core, self._max_waiting = core, options.max_waiting
+        self._admission = Admission(self._limit_for(options.replicas or 1))
         self._client = ANONYMOUS
         self._adapter: str | None = None
         self._admit: Callable[[Ticket], None] = lambda ticket: None
@@ -253,8 +248,25 @@ class Engine:
 
         Leaving `open_engine` does this too.
         """
-        if self._prefixes:
-            await self._prefixes.flush()
+        await self._core.flush()
+
+    async def set_replicas(self, count: int) -> None:
+        """For an engine that was opened with `replicas`. Those that leave hand their replies over.
+
+        Raises:
+            LoadError: if a new one cannot load. The others go on.
+        """
+        if not (isinstance(count, int) and count > 0):
+            raise InvalidRequestError("replicas must be at least 1", "replicas")
+        try:
+            await self._core.leases.resize(count)
+        finally:
+            self._admission.limit = self._limit_for(len(self.replicas) or 1)
+
+    @property
+    def replicas(self) -> Sequence[ReplicaStatus]:
+        """Each one's name, state and replies. It is empty without the option."""
+        return self._core.leases.status()
 
     def tokenizer_info(self, adapter: str | None = None) -> dict[str, Any]:
         """The special tokens, under names such as `eos_token`; `chat_template`; `chat_format`."""
@@ -273,17 +285,17 @@ class Engine:
 
     def statistics(self) -> Statistics:
         """Queues, blocks and totals, as of the start of the current step."""
-        return self._bridge.statistics
+        return self._core.leases.statistics()
 
     @property
     def step_seconds(self) -> float:
         """How long the current step has run. It is 0 while the engine is idle."""
-        return self._bridge.step_seconds
+        return self._core.leases.step_seconds
 
     @property
     def recovering(self) -> bool:
-        """Whether its workers are being replaced. Requests wait meanwhile."""
-        return self._recovering()
+        """Whether its workers, or all its replicas, are being replaced. Requests wait meanwhile."""
+        return self._core.is_recovering()
 
     @asynccontextmanager
     async def _run(
@@ -303,7 +315,7 @@ class Engine:
             does = self._tasks[self.capabilities[0]].does
             raise InvalidRequestError(f"this model {does}, and cannot {kind.do}", "model")
         index, client = self._adapter_index(adapter), client or self._client
-        self._bridge.check_running()
+        self._core.leases.check_running()
 
         @asynccontextmanager
         async def open_lease(requests: Sequence[Any]) -> AsyncIterator[Lease]:
@@ -320,6 +332,9 @@ class Engine:
             self._admit(ticket)
             async with job.run(open_lease) as result:
                 yield result
+
+    def _limit_for(self, replicas: int) -> int:
+        return replicas * self.max_running + self._max_waiting
 
     def _adapter_index(self, adapter: str | None) -> int:
         adapter = self._adapter if adapter is None else adapter

@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, Protocol
 
 import trio
@@ -11,9 +11,7 @@ from pydantic import ValidationError
 
 from tercet_engine.engine import Engine
 from tercet_engine.loading.memory.amounts import Estimate
-from tercet_engine.loading.memory.budget import BUDGET, Claim
-from tercet_engine.runtime.commands import Stop
-from tercet_engine.types.errors import EngineStoppedError
+from tercet_engine.loading.memory.budget import Claim
 from tercet_engine.types.options import CommonOptions, EngineOptions, first_problem
 
 if TYPE_CHECKING:
@@ -97,45 +95,12 @@ async def open_with_claim(
         raise ValueError(" ".join(first_problem(error))) from None
 
     assembler = await trio.to_thread.run_sync(_read_model, os.fspath(model), options)
-    async with AsyncExitStack() as stack:
-        nursery, supervisor = await stack.enter_async_context(_open_nursery()), None
+    from tercet_engine.assembly.cores import open_core, open_replicas
 
-        def is_recovering() -> bool:
-            return supervisor is not None and supervisor.recovering
-
-        def blocks_written() -> int:
-            """At least these. New workers begin with an empty cache."""
-            statistics = bridge.statistics
-            return 0 if is_recovering() else statistics.blocks_held + statistics.blocks_cached
-
-        async with BUDGET.loading(claim) as reserved:
-            assembler.spec = assembler.spec._replace(reserved=reserved)
-            if options.has_workers:
-                from tercet_engine.distributed.supervisor import Supervisor
-
-                supervisor = Supervisor(assembler.spec, device := assembler.remote_device())
-                profile = await nursery.start(supervisor.run)
-            else:
-                profile, device = await trio.to_thread.run_sync(assembler.load_in_this_process)
-                await trio.lowlevel.checkpoint_if_cancelled()
-            info = await trio.to_thread.run_sync(assembler.info)
-            bridge, tasks, prefixes = assembler.assemble(profile, device)
-            if supervisor:
-                supervisor.attach(bridge)
-            stack.enter_context(BUDGET.holding(claim, assembler.spec, profile, blocks_written))
-        nursery.start_soon(bridge.run)
-        if prefixes:
-            nursery.start_soon(prefixes.run)
-            if supervisor:  # its workers have the blocks that are still to be saved
-                supervisor.scope.shield, supervisor.on_changed_files = True, prefixes.disable
-        try:
-            yield Engine(bridge, tasks, prefixes, profile, options, is_recovering, info)
-        finally:
-            if prefixes:
-                await prefixes.aclose()
-            if supervisor:
-                supervisor.scope.shield = False
-            bridge.post(Stop())
+    opening = open_replicas if options.replicas else open_core
+    async with opening(assembler, claim) as (core, profile):
+        info = await trio.to_thread.run_sync(assembler.info)
+        yield Engine(core, assembler.tasks(profile, core), profile, options, info)
 
 
 async def estimate_memory(model: str, keywords: dict[str, Any]) -> Estimate:
@@ -155,7 +120,7 @@ def import_libraries(models: Iterable[str], options: CommonOptions) -> None:
     """Import the libraries that `open_engine` would import for these models. It takes seconds."""
     from transformers import PreTrainedTokenizerFast  # noqa: F401
 
-    import tercet_engine.assembly
+    import tercet_engine.assembly.cores
     from tercet_engine.disk_cache.description_cache import has_description
 
     if not all(has_description(model, options) for model in models):
@@ -177,32 +142,6 @@ def release_memory() -> None:
 
 def _read_model(model: str, options: EngineOptions) -> "Assembler":
     # Importing torch takes seconds, in which a server should already answer health checks.
-    from tercet_engine.assembly import read_model
+    from tercet_engine.assembly import cores, read_model  # noqa: F401
 
     return read_model(model, options, trio.from_thread.check_cancelled)
-
-
-@asynccontextmanager
-async def _open_nursery() -> AsyncIterator[trio.Nursery]:
-    """Its tasks are cancelled when the block ends. A lone error is raised without a group."""
-    try:
-        async with trio.open_nursery() as nursery:
-            yield nursery
-            nursery.cancel_scope.cancel()
-    except BaseExceptionGroup as group:
-        error = _without_consequences(group)
-    else:
-        return
-    raise error
-
-
-def _without_consequences(group: BaseExceptionGroup[BaseException]) -> BaseException:
-    """Drop what only follows from the first error: cancellations, and copies of it."""
-    first, *rest = sorted(group.exceptions, key=lambda error: isinstance(error, trio.Cancelled))
-
-    def is_consequence(error: BaseException) -> bool:
-        copy = isinstance(error, EngineStoppedError) and error.args == first.args
-        return copy or isinstance(error, trio.Cancelled)
-
-    others = group.derive(rest).split(is_consequence)[1] if rest else None
-    return group.derive([first, *others.exceptions]) if others else first

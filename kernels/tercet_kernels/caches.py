@@ -6,7 +6,7 @@ A block then holds 16 tokens of one group's layers, or a part of one sequence's 
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 BLOCK_SIZE = 16
@@ -24,6 +24,8 @@ class KVSpec:
     kv_heads: int
     head_dim: int
     window: int | None = None
+    fp8_scales: tuple[float, float] = field(default=(1.0, 1.0), compare=False)
+    """In an FP8 cache, keys and values are divided by these."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +34,8 @@ class LatentSpec:
 
     head_dim: int
     value_dim: int
+    fp8_scales: tuple[float, float] = field(default=(1.0, 1.0), compare=False)
+    """As in `KVSpec`, but equal."""
 
 
 @dataclass(frozen=True, slots=True)

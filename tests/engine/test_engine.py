@@ -237,7 +237,7 @@ def test_importing_the_packages_does_not_import_torch():
 
 async def test_a_closed_engine_lets_go_of_its_model_at_once(tiny):
     async with open_engine(tiny) as engine:
-        runner = weakref.ref(engine._bridge._loop._runner)
+        runner = weakref.ref(engine._core.leases._loop._runner)
         await complete(engine, "a", max_tokens=2)
     assert runner() is None
 

@@ -2,7 +2,8 @@
 
 1. `read_model` reads the configs and the tokenizer, and gives an `Assembler` with a `LoadSpec`.
 2. `load_weights` puts that spec on a device, here or in each worker, and gets a `MemoryProfile`.
-3. `Assembler.assemble` builds the rest for that profile and device.
+3. `Assembler.assemble` builds the step loop for that profile and device.
+4. `Assembler.tasks` builds what prepares requests for it, or for its replicas.
 """
 
 import os

@@ -5,12 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from tercet_engine.checkpoints.sources import AnyCheckpoint
+from tercet_engine.checkpoints.sources import AnyCheckpoint, fingerprint
 from tercet_engine.disk_cache.prefixes import DiskPrefixes
 from tercet_engine.disk_cache.weight_cache import load_with_cache
 from tercet_engine.distributed.group import RemoteDevice
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
 from tercet_engine.runtime.bridge import Bridge
+from tercet_engine.runtime.core import Core
 from tercet_engine.tasks.task import Task
 from tercet_engine.types.info import ModelInfo
 
@@ -19,8 +20,6 @@ logger = logging.getLogger(__name__)
 
 class Assembled(NamedTuple):
     bridge: Bridge
-    tasks: Sequence[Task[Any, Any]]
-    """The first is what the model is mainly for."""
     prefixes: DiskPrefixes | None = None
 
 
@@ -38,10 +37,21 @@ class Assembler(ABC):
         return profile, weights.start(profile)
 
     @abstractmethod
-    def assemble(self, profile: MemoryProfile, device: Any) -> Assembled: ...
+    def assemble(self, profile: MemoryProfile, device: Any) -> Assembled:
+        """Its scheduler and runner."""
+
+    @abstractmethod
+    def tasks(self, profile: MemoryProfile, core: Core) -> Sequence[Task[Any, Any]]:
+        """The first is what the model is mainly for."""
 
     @abstractmethod
     def info(self) -> ModelInfo: ...
+
+    def fingerprint(self) -> bytes:
+        """Of its weights, once they have been loaded."""
+        return fingerprint(
+            [] if self.spec.options.random_weights else self._checkpoint.weight_files()
+        )
 
     def _info(self, **own: Any) -> ModelInfo:
         checkpoint = self._checkpoint

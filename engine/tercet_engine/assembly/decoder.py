@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from tercet_engine.assembly.assembler import Assembled, Assembler, choose_context, log_cap
 from tercet_engine.assembly.chats import read_input_processor
@@ -21,13 +22,15 @@ from tercet_engine.loading.memory.sizing import release_unused_memory
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile, Placement
 from tercet_engine.models.architecture import Architecture
 from tercet_engine.runtime.bridge import Bridge
+from tercet_engine.runtime.core import Core
 from tercet_engine.runtime.device import Device
-from tercet_engine.scheduler.capacity import max_sequence_length
+from tercet_engine.scheduler.capacity import max_scored_span, max_sequence_length
 from tercet_engine.scheduler.prefix_entries import PrefixEntries
 from tercet_engine.scheduler.scheduler import Scheduler
 from tercet_engine.speculation.draft_loader import draft_spec, load_draft
 from tercet_engine.tasks.generation import Generation
 from tercet_engine.tasks.reranking import find_judge
+from tercet_engine.tasks.task import Task
 from tercet_engine.types.errors import LoadError, MtpHeadError
 from tercet_engine.types.info import ModelInfo
 from tercet_engine.types.options import EngineOptions
@@ -95,11 +98,7 @@ class DecoderAssembler(Assembler):
         return super().load_in_this_process()
 
     def assemble(self, profile: MemoryProfile, device: Device) -> Assembled:
-        options, inputs, tower = self.spec.options, self._inputs, self._description.tower
-        if tower and not profile.has_vision_tower:
-            template = None if inputs.tokenizer.chat_templates else self._description.template
-            text_only = self._description._replace(template=template, tower=(tower := None))
-            inputs = read_input_processor(self._checkpoint, options, text_only, inputs.context)
+        options = self.spec.options
         scheduler = Scheduler(
             blocks=profile.blocks,
             block_size=BLOCK_SIZE,
@@ -111,7 +110,7 @@ class DecoderAssembler(Assembler):
             cost_model=profile.cost_model,
         )
         devices = device, device.draft if isinstance(device, RemoteDecoder) else self._draft
-        self._draft, matchers = None, _grammar_matchers(inputs, options)
+        self._draft, matchers = None, _grammar_matchers(self._inputs, options)
         runner, speculation = runner_and_speculation(
             self.spec, profile, scheduler, devices, matchers
         )
@@ -122,18 +121,6 @@ class DecoderAssembler(Assembler):
             overlap=profile.asynchronous if options.overlap is None else options.overlap,
             speculation=speculation,
         )
-        images = ImageEncoder(tower, inputs.tokenizer, device, bridge) if tower else None
-        fitted = partial(
-            replace,
-            context=self._fitting_context(profile),
-            needs_turn_start=bool(profile.groups.state_blocks or any(profile.groups.windows)),
-            max_scored_span=scheduler.max_scored_span,
-        )
-        by_adapter = {
-            index: fitted(own, images=images and images.with_tokenizer(own.tokenizer))
-            for index, own in inputs.by_adapter.items()
-        }
-        inputs = fitted(inputs, images=images, by_adapter=by_adapter)
         prefixes = None
         if self._prefix_folder:
             prefixes = DiskPrefixes(
@@ -144,10 +131,30 @@ class DecoderAssembler(Assembler):
                 profile.block_salts,
                 profile.block_bytes * options.tp,
             )
-        generation = Generation(open_lease=(prefixes or bridge).lease, inputs=inputs)
+        return Assembled(bridge, prefixes)
+
+    def tasks(self, profile: MemoryProfile, core: Core) -> list[Task[Any, Any]]:
+        options, inputs, tower = self.spec.options, self._inputs, self._description.tower
+        if tower and not profile.has_vision_tower:
+            template = None if inputs.tokenizer.chat_templates else self._description.template
+            text_only = self._description._replace(template=template, tower=(tower := None))
+            inputs = read_input_processor(self._checkpoint, options, text_only, inputs.context)
+        images = ImageEncoder(tower, inputs.tokenizer, core.run_vision_stage) if tower else None
+        fitted = partial(
+            replace,
+            context=self._fitting_context(profile),
+            needs_turn_start=bool(profile.groups.state_blocks or any(profile.groups.windows)),
+            max_scored_span=max_scored_span(profile.capacity.spans, profile.max_running),
+        )
+        by_adapter = {
+            index: fitted(own, images=images and images.with_tokenizer(own.tokenizer))
+            for index, own in inputs.by_adapter.items()
+        }
+        inputs = fitted(inputs, images=images, by_adapter=by_adapter)
+        generation = Generation(open_lease=core.open_lease, inputs=inputs)
         escapes = options.special_tokens != "parse"
-        judge = find_judge(inputs, self._checkpoint.config, bridge.lease, escapes=escapes)
-        return Assembled(bridge, [generation, judge] if judge else [generation], prefixes)
+        judge = find_judge(inputs, self._checkpoint.config, core.leases.lease, escapes=escapes)
+        return [generation, judge] if judge else [generation]
 
     def _fitting_context(self, profile: MemoryProfile) -> int:
         rows, context = profile.capacity.rows, self.spec.context

@@ -12,12 +12,14 @@ from tercet_engine.inputs.text import TextInputs
 from tercet_engine.inputs.tokenizer import Tokenizer
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile
 from tercet_engine.runtime.bridge import Bridge
+from tercet_engine.runtime.core import Core
 from tercet_engine.runtime.encoder_runner import EncoderDevice, EncoderRunner
 from tercet_engine.scheduler.encoder_scheduler import EncoderScheduler
 from tercet_engine.tasks.batching import EncoderBatcher
 from tercet_engine.tasks.embedding import Embedding
 from tercet_engine.tasks.pairs import PairFormat, TokenizerPairs, find_template, qwen3_template
 from tercet_engine.tasks.reranking import CrossEncoder
+from tercet_engine.tasks.task import Task
 from tercet_engine.types.errors import LoadError, as_load_error
 from tercet_engine.types.info import ModelInfo
 
@@ -60,6 +62,10 @@ class EncoderAssembler(Assembler):
         return self._info(task=task, context=context)
 
     def assemble(self, profile: MemoryProfile, device: EncoderDevice) -> Assembled:
+        scheduler, timeout = EncoderScheduler(profile.capacity.rows), self.spec.options.step_timeout
+        return Assembled(Bridge(scheduler, EncoderRunner(device), step_timeout=timeout))
+
+    def tasks(self, profile: MemoryProfile, core: Core) -> list[Task[Any, Any]]:
         shape, saved = profile.embedding, self._saved
         assert shape is not None
         lower_case = bool(saved.transformer.get("do_lower_case"))
@@ -75,15 +81,17 @@ class EncoderAssembler(Assembler):
             vocabulary=shape.vocabulary,
             context=choose_context(options.max_context, limits),
         )
-        runner = EncoderRunner(device)
-        bridge = Bridge(EncoderScheduler(rows), runner, step_timeout=options.step_timeout)
         batcher = EncoderBatcher(rows, profile.max_running)
-        common: dict[str, Any] = {"inputs": inputs, "open_lease": bridge.lease, "batcher": batcher}
+        common: dict[str, Any] = {
+            "inputs": inputs,
+            "open_lease": core.open_lease,
+            "batcher": batcher,
+        }
         if saved.is_reranker:
             if shape.dimensions != 1:
                 raise LoadError(f"a reranker must give one score, and this has {shape.dimensions}")
             pairs = self._template or self._tokenizer_pairs(shape.token_types, lower_case)
-            return Assembled(bridge, [CrossEncoder(pairs=pairs, **common)])
+            return [CrossEncoder(pairs=pairs, **common)]
         embedding = Embedding(
             dimensions=shape.dimensions,
             normalized=shape.normalized,
@@ -93,7 +101,7 @@ class EncoderAssembler(Assembler):
             truncates=options.truncate_inputs,
             **common,
         )
-        return Assembled(bridge, [embedding])
+        return [embedding]
 
     def _find_template(self) -> PairFormat | None:
         """None if the tokenizer is to join the query and the document."""

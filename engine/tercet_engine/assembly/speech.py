@@ -1,6 +1,7 @@
 """Wires a speech model."""
 
 import logging
+from typing import Any
 
 from tercet_engine.assembly.assembler import Assembled, Assembler
 from tercet_engine.audio.device import SpeechDevice, SpeechRunner, slot_blocks
@@ -13,7 +14,9 @@ from tercet_engine.inputs.text import TextInputs
 from tercet_engine.inputs.tokenizer import Tokenizer
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile
 from tercet_engine.runtime.bridge import Bridge
+from tercet_engine.runtime.core import Core
 from tercet_engine.scheduler.window_scheduler import WindowScheduler
+from tercet_engine.tasks.task import Task
 from tercet_engine.tasks.whisper import WhisperTranscription
 from tercet_engine.types.errors import LoadError
 from tercet_engine.types.info import ModelInfo
@@ -63,7 +66,10 @@ class SpeechAssembler(Assembler):
         config, options = self._config, self.spec.options
         scheduler = WindowScheduler(profile.max_running, slot_blocks(config), self._tokens.end)
         runner = SpeechRunner(device, self._tokens)
-        bridge = Bridge(scheduler, runner, step_timeout=options.step_timeout)
+        return Assembled(Bridge(scheduler, runner, step_timeout=options.step_timeout))
+
+    def tasks(self, profile: MemoryProfile, core: Core) -> list[Task[Any, Any]]:
+        config, options = self._config, self.spec.options
         inputs = TextInputs(
             tokenizer=self._tokenizer,
             renderer=PromptRenderer(self._tokenizer),
@@ -72,11 +78,11 @@ class SpeechAssembler(Assembler):
         )
         task = WhisperTranscription(
             inputs=inputs,
-            open_lease=bridge.lease,
+            open_lease=core.open_lease,
             tokens=self._tokens,
             bins=config.num_mel_bins,
             max_seconds=options.max_audio_seconds,
             languages=self._languages,
             default_language=config.language,
         )
-        return Assembled(bridge, [task])
+        return [task]

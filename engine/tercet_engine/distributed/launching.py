@@ -1,8 +1,8 @@
-"""Starts a group's workers: on this machine, or through Ray. They last as long as the block."""
+"""Starts workers or a replica: on this machine, or through Ray. They last as long as the block."""
 
 import socket
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 import trio
 
@@ -16,18 +16,27 @@ _MIN_PLACEMENT_SECONDS = 60  # a cluster may have to find another machine
 _CONNECTING_SECONDS = 10
 
 
+def launch(
+    module: str, names: Sequence[str], options: EngineOptions
+) -> AbstractAsyncContextManager[list[Worker]]:
+    """A process for each name, which runs the module's `work`. They share `options.tp` devices."""
+    return _on_ray(module, names, options) if options.ray else _here(module, names)
+
+
 @asynccontextmanager
-async def local_workers(size: int) -> AsyncIterator[list[Worker]]:
+async def _here(module: str, names: Sequence[str]) -> AsyncIterator[list[Worker]]:
     async with open_children() as children:
-        started = [children.start("tercet_engine.distributed.worker", 2) for _ in range(size)]
+        started = [children.start(module, 2) for _ in names]
         yield [
-            Worker(f"worker {rank} (process {pid})", "127.0.0.1", rank, *connections)
+            Worker(f"{names[rank]} (process {pid})", "127.0.0.1", rank, *connections)
             for rank, (pid, connections) in enumerate(started)
         ]
 
 
 @asynccontextmanager
-async def ray_workers(address: str, options: EngineOptions) -> AsyncIterator[list[Worker]]:
+async def _on_ray(
+    module: str, names: Sequence[str], options: EngineOptions
+) -> AsyncIterator[list[Worker]]:
     """Ray's driver is a process of its own, as it would take over this one's signals and exit.
 
     When that process ends, Ray takes back its actors and their placement group.
@@ -38,13 +47,16 @@ async def ray_workers(address: str, options: EngineOptions) -> AsyncIterator[lis
         seconds = max(options.step_timeout, _MIN_PLACEMENT_SECONDS)
         try:
             device = "cpu" if on_cpu else options.device
-            driver.sendall(wire.frame((address, options.tp, device, options.threads, seconds)))
+            sizes = len(names), options.tp // len(names)
+            driver.sendall(
+                wire.frame((options.ray, module, *sizes, device, options.threads, seconds))
+            )
             with trio.fail_after(2 * seconds):
                 await trio.lowlevel.wait_readable(driver)
             addresses = wire.receive(driver)  # it comes in one write
             if isinstance(addresses, LoadError):
                 raise addresses
-            workers = [await _connect(children, i, *each) for i, each in enumerate(addresses)]
+            workers = [await _connect(children, names[i], *at) for i, at in enumerate(addresses)]
         except (OSError, trio.TooSlowError) as error:
             raise WorkersLostError(f"Ray's workers did not start: {one_line(error)}") from error
         async with trio.open_nursery() as nursery:
@@ -54,7 +66,7 @@ async def ray_workers(address: str, options: EngineOptions) -> AsyncIterator[lis
 
 
 async def _connect(
-    children: Children, rank: int, host: str, port: int, pid: int, key: bytes
+    children: Children, name: str, host: str, port: int, pid: int, key: bytes
 ) -> Worker:
     for _ in "calls", "heartbeat":
         with trio.fail_after(_CONNECTING_SECONDS):
@@ -63,7 +75,7 @@ async def _connect(
                 children.sockets.append(socket.socket(fileno=socket.dup(stream.socket.fileno())))
                 children.sockets[-1].setblocking(True)
     # Ray shows each worker only its own GPU.
-    return Worker(f"worker {rank} (process {pid} on {host})", host, 0, *children.sockets[-2:])
+    return Worker(f"{name} (process {pid} on {host})", host, 0, *children.sockets[-2:])
 
 
 async def _watch(driver: socket.socket) -> None:

@@ -1,9 +1,10 @@
-"""The Ray driver: a process that places a group's workers, and exits as soon as one of them ends.
+"""The Ray driver: a process that places workers or a replica, and exits as soon as one ends.
 
 Ray only places and watches them. Steps go over sockets of their own, as they do on one machine.
 """
 
 import hmac
+import importlib
 import logging
 import os
 import secrets
@@ -15,7 +16,6 @@ from typing import Any
 
 from tercet_engine.distributed import wire
 from tercet_engine.distributed.children import exit_when_closed, inherit
-from tercet_engine.distributed.worker import work
 from tercet_engine.types.errors import LoadError, one_line
 
 _KEY_SECONDS = 5
@@ -31,10 +31,10 @@ class Actor:
         self._listener = wire.listen(host)
         return host, self._listener.getsockname()[1], os.getpid(), self._key
 
-    def work(self) -> None:
+    def work(self, module: str) -> None:
         with self._listener:
             connections = self._accept(), self._accept()
-        work(*connections)
+        importlib.import_module(module).work(*connections)
 
     def _accept(self) -> socket.socket:
         """Nothing is unpickled from a peer that lacks the key."""
@@ -50,7 +50,7 @@ class Actor:
 
 
 def main(server: socket.socket) -> None:
-    address, *resources = wire.receive(server)
+    address, module, *resources = wire.receive(server)
     threading.Thread(target=exit_when_closed, args=[server], daemon=True).start()
     try:
         ray = _connect(address)
@@ -60,7 +60,7 @@ def main(server: socket.socket) -> None:
         problem = one_line(getattr(error, "cause", None) or error)
         server.sendall(wire.frame(LoadError(f"cannot use Ray at {address}: {problem}")))
     else:
-        working = [actor.work.remote() for actor in actors]
+        working = [actor.work.remote(module) for actor in actors]
         server.sendall(wire.frame(places))
         ray.wait(working)
     os._exit(0)
@@ -79,11 +79,14 @@ def _connect(address: str) -> Any:
     return ray
 
 
-def _place(ray: Any, size: int, device: str, threads: int | None, seconds: float) -> list[Any]:
+def _place(
+    ray: Any, size: int, ranks: int, device: str, threads: int | None, seconds: float
+) -> list[Any]:
+    """`size` actors, each with room for so many `ranks`."""
     if device not in ("auto", "cpu", "cuda"):
         raise LoadError("it chooses each worker's GPU, so --device must be auto, cpu or cuda")
-    gpus = int(device == "cuda" or (device == "auto" and "GPU" in ray.cluster_resources()))
-    bundle = {"CPU": threads or 1} | ({"GPU": 1} if gpus else {})
+    gpus = ranks * (device == "cuda" or (device == "auto" and "GPU" in ray.cluster_resources()))
+    bundle = {"CPU": ranks * (threads or 1)} | ({"GPU": gpus} if gpus else {})
     # GPUs talk fastest within a machine, while CPUs need the memory bandwidth of several.
     group = ray.util.placement_group([bundle] * size, "PACK" if gpus else "SPREAD")
     if not group.wait(seconds):

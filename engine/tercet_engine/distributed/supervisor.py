@@ -1,9 +1,7 @@
 """Keeps a model's workers running. At any fault, the whole group is replaced."""
 
-import json
 import logging
 import math
-import socket
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
@@ -11,7 +9,8 @@ from typing import TypeVar
 import trio
 
 from tercet_engine.distributed.group import RemoteDevice, Worker, WorkerGroup
-from tercet_engine.distributed.launching import local_workers, ray_workers
+from tercet_engine.distributed.heartbeat import listen
+from tercet_engine.distributed.launching import launch
 from tercet_engine.loading.memory.amounts import Reserved
 from tercet_engine.loading.spec import LoadSpec, MemoryProfile
 from tercet_engine.runtime.bridge import Bridge
@@ -24,10 +23,8 @@ PAUSES = (0, 0, 1, 4)
 """Seconds before each new group. After one more failure in a row, the model has failed."""
 
 _PROVEN_SECONDS = 600  # an idle group that lasts this long also resets the failure count
-_MIN_HEARTBEAT_TIMEOUT = 4  # importing torch can hold up a worker's heartbeat for seconds
 _STEPS_TO_START = 5  # in step timeouts: for the rendezvous, compiling and graph capture
 _LEAST_START_SECONDS = 30
-_CHECKS_PER_TIMEOUT = 4
 
 T = TypeVar("T")
 
@@ -90,9 +87,8 @@ class Supervisor:
 
     async def _hold_group(self, task_status: trio.TaskStatus[MemoryProfile]) -> None:
         """This ends only by raising, and by then the workers are gone."""
-        options = self._options
-        launch = ray_workers(options.ray, options) if options.ray else local_workers(options.tp)
-        async with launch as workers:
+        names = [f"worker {rank}" for rank in range(self._options.tp)]
+        async with launch("tercet_engine.distributed.worker", names, self._options) as workers:
             group = WorkerGroup(workers)
             logger.info("started %s", ", ".join(worker.name for worker in workers))
             try:
@@ -146,30 +142,12 @@ class Supervisor:
         if self._bridge is None:
             return False
         before = self._progress
-        self._progress = self._bridge.statistics.steps, self._bridge.replies_ended
+        self._progress = self._bridge.statistics().steps, self._bridge.replies_ended
         return all(now > then for now, then in zip(self._progress, before, strict=True))
 
     async def _listen(self, worker: Worker, is_first: bool) -> None:
-        """Forward its log, until it exits or its heartbeat stops."""
-        text = b""
-        while data := await self._receive(worker):
-            *lines, text = (text + data).split(b"\n")
-            for level, message in map(json.loads, filter(None, lines)):
-                if is_first or level >= logging.ERROR:
-                    logger.log(level, "%s: %s", worker.name, message)
-        raise WorkersLostError(f"{worker.name} has ended")
-
-    async def _receive(self, worker: Worker) -> bytes:
-        timeout = max(self._step_timeout, _MIN_HEARTBEAT_TIMEOUT)
-        # It counts checks rather than seconds, so that a suspended server blames no worker.
-        for _ in range(_CHECKS_PER_TIMEOUT):
-            with trio.move_on_after(timeout / _CHECKS_PER_TIMEOUT):
-                await trio.lowlevel.wait_readable(worker.heartbeat)
-                try:
-                    return worker.heartbeat.recv(2**16, socket.MSG_DONTWAIT)
-                except OSError:
-                    return b""
-        raise WorkersLostError(f"{worker.name} has been silent for {timeout:g} s")
+        level = logging.NOTSET if is_first else logging.ERROR
+        await listen(worker.name, worker.heartbeat, lambda: self._step_timeout, level)
 
 
 async def _within(seconds: float, what: str, work: Callable[[], T]) -> T:

@@ -3,6 +3,7 @@
 import pickle
 import socket
 import struct
+from collections.abc import Iterator
 from typing import Any
 
 _LENGTH = struct.Struct("!Q")
@@ -16,6 +17,16 @@ def frame(message: object) -> bytes:
 def receive(connection: socket.socket) -> Any:
     [length] = _LENGTH.unpack(receive_exactly(connection, _LENGTH.size))
     return pickle.loads(receive_exactly(connection, length))
+
+
+def take_messages(buffer: bytearray) -> Iterator[Any]:
+    """Those that have arrived whole. They are removed from the buffer."""
+    while len(buffer) >= _LENGTH.size:
+        if len(buffer) < (end := _LENGTH.size + _LENGTH.unpack_from(buffer)[0]):
+            return
+        message = pickle.loads(buffer[_LENGTH.size : end])
+        del buffer[:end]
+        yield message
 
 
 def receive_exactly(connection: socket.socket, length: int) -> bytearray:

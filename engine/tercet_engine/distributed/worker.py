@@ -1,21 +1,18 @@
 """A worker process. It takes calls on one socket, and sends heartbeats and logs on another.
 
-A heartbeat is an empty line, and a log record a line of JSON. It exits when either socket closes.
+It exits when either socket closes.
 """
 
 import gc
-import json
 import logging
 import os
 import socket
-import threading
-import time
-from contextlib import suppress
 from operator import attrgetter
 from typing import NoReturn
 
 from tercet_engine.distributed import wire
-from tercet_engine.distributed.children import exit_when_closed, inherit
+from tercet_engine.distributed.children import inherit
+from tercet_engine.distributed.heartbeat import start_beating
 from tercet_engine.types.errors import (
     DeviceLostError,
     LoadError,
@@ -26,35 +23,9 @@ from tercet_engine.types.errors import (
 
 logger = logging.getLogger("tercet_engine.distributed.worker")
 
-_HEARTBEAT_SECONDS = 0.5
-
-
-class _Heartbeat(logging.Handler):
-    def __init__(self, connection: socket.socket) -> None:
-        super().__init__()
-        self._connection = connection
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._write(json.dumps([record.levelno, self.format(record)]))
-
-    def beat(self) -> None:
-        while True:
-            self.acquire()
-            self._write("")
-            self.release()
-            time.sleep(_HEARTBEAT_SECONDS)
-
-    def _write(self, line: str) -> None:
-        with suppress(OSError):
-            self._connection.sendall(f"{line}\n".encode())
-
 
 def work(calls: socket.socket, reports: socket.socket) -> NoReturn:
-    heartbeat = _Heartbeat(reports)
-    threading.Thread(target=heartbeat.beat, daemon=True).start()
-    threading.Thread(target=exit_when_closed, args=[reports], daemon=True).start()
-    logging.basicConfig(handlers=[heartbeat], format="%(message)s", force=True)
-    logging.getLogger("tercet_engine").setLevel(logging.INFO)
+    start_beating(reports)
     try:
         _serve_calls(calls)
     except ConnectionError:

@@ -42,15 +42,14 @@ class _Outcome(NamedTuple):
     problem: str = ""
     """Why there is no matcher."""
     unenforced: tuple[str, ...] = ()
-    characters: int = 0
-    """Of its grammar."""
+    source: str = ""
     refused_param: str = ""
     """Set if the problem is a strict schema's keyword."""
     takes_drafts: bool = True
 
     def size(self) -> int:
         """Its room in the cache. A minimum limits the number of entries too."""
-        characters = self.characters + sum(map(len, self.unenforced))
+        characters = len(self.source) + sum(map(len, self.unenforced))
         return max(characters, _CACHED_CHARACTERS // _CACHED)
 
 
@@ -81,7 +80,20 @@ class GrammarCompiler:
         start = await self._threads.run_sync(_take_forced, matcher) if required else ()
         covers_reply = required or spec.constraint is not None
         left_out = *outcome.unenforced, *unenforced
-        return Grammar(matcher, start, covers_reply, left_out, outcome.takes_drafts)
+        return Grammar(matcher, start, covers_reply, left_out, outcome.source, outcome.takes_drafts)
+
+    async def rebuild(self, grammar: Grammar) -> Grammar:
+        """With a matcher of this process's own. Another process has checked its source."""
+        client = current_client()
+        key = client.tenant, client.cache_salt, grammar.source.encode(errors="replace")
+        if (outcome := self._cache.get(key)) is None:
+            outcome = await self._threads.run_sync(self._build, grammar.source)
+            with suppress(ValueError):  # it is larger than the whole cache
+                self._cache[key] = outcome
+        assert outcome.matcher, outcome.problem
+        matcher = outcome.matcher.deep_copy()
+        matcher.consume_tokens([*grammar.forced_prefix])
+        return grammar._replace(matcher=matcher)
 
     async def _cached(self, spec: GrammarSpec) -> _Outcome:
         client = current_client()  # a hit shows in the timing, so tenants share no entries
@@ -162,7 +174,7 @@ class GrammarCompiler:
             return _Outcome(problem=explain(matcher))
         trial, first_allowed = matcher.deep_copy(), len(allowed) - len(allowed.lstrip(b"\0"))
         takes_drafts = trial.consume_token(first_allowed) and trial.rollback(1)
-        return _Outcome(matcher, characters=len(text), takes_drafts=takes_drafts)
+        return _Outcome(matcher, source=text, takes_drafts=takes_drafts)
 
 
 def _refusal(document: SchemaDocument, cause: str) -> _Outcome:

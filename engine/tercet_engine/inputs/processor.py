@@ -59,7 +59,7 @@ class InputProcessor(TextInputs):
     needs_turn_start: bool = False
     """Whether the model has a cache that cannot be cut back to any position."""
     max_scored_span: float = math.inf
-    """See `Scheduler.max_scored_span`."""
+    """See `scheduler/capacity.py`."""
     _request_ids: Iterator[int] = field(default_factory=itertools.count)
 
     async def process(

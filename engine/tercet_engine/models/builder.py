@@ -1,5 +1,6 @@
 """What a model's parts load their weights through. Tensor names here are Llama's."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from typing import Self, TypeVar
@@ -63,6 +64,12 @@ class Builder:
     def tensor(self, name: str, *shape: int, integers: bool = False) -> Tensor:
         """A view of the checkpoint, on the host. A size of -1 stands for any."""
         return self._loader.tensor(self.prefix + name, shape, integers=integers)
+
+    def cache_scale(self, kind: str) -> float:
+        """For an FP8 cache's `k` or `v`, if the checkpoint has calibrated one."""
+        names = f"{kind}_scale", f"{kind}_proj.{kind}_scale", f"attn.{kind}_scale", "kv_scale"
+        scales = (self._loader.largest(self.prefix + name) for name in names if self.has(name))
+        return next((scale for scale in scales if 0 < scale < math.inf), 1.0)
 
     def constant(self, values: Tensor) -> Tensor:
         return self._loader.constant(values)

@@ -86,6 +86,9 @@ class WeightLoader(Protocol):
 
     def tensor(self, name: str, shape: Sequence[int], *, integers: bool) -> Tensor: ...
 
+    def largest(self, name: str) -> float:
+        """Of a tensor's values, whatever its shape."""
+
     def constant(self, values: Tensor) -> Tensor: ...
 
     def activations(self, values: Tensor) -> Tensor: ...
@@ -134,6 +137,9 @@ class CheckpointLoader:
     def tensor(self, name: str, shape: Sequence[int], *, integers: bool = False) -> Tensor:
         dtype = torch.int64 if integers else None
         return self.weights.read(self.stored_name(name), *shape, dtype=dtype)
+
+    def largest(self, name: str) -> float:
+        return float(self.weights.get(self.stored_name(name)).float().max())
 
     def constant(self, values: Tensor) -> Tensor:
         return self.backend.constant(values)

@@ -117,14 +117,14 @@ class Admission:
 
     def __init__(self, limit: int) -> None:
         self.taken = 0
-        self._limit = limit
+        self.limit = limit
         self._tenants: dict[str, _Tenant] = {}
 
     @contextmanager
     def admit(self, client: Client, replies: int) -> Iterator[Ticket]:
         """Count a request from now until the block exits, or raise `OverloadedError`."""
         # An idle engine takes any request, or one with many replies could never run.
-        if self.taken and (excess := self.taken + replies - self._limit) > 0:
+        if self.taken and (excess := self.taken + replies - self.limit) > 0:
             for other in self._to_displace(client, replies, excess):
                 other.displace()
         self.resize(ticket := Ticket(self, client), replies)
@@ -148,7 +148,7 @@ class Admission:
             chosen.append(ticket)
             if (excess := excess - ticket.replies) <= 0:
                 return chosen
-        limit = f"the limit is {self._limit} replies, running and waiting"
+        limit = f"the limit is {self.limit} replies, running and waiting"
         raise OverloadedError(f"too many requests: {limit}")
 
     def _displaceable_by(self, client: Client, replies: int) -> Iterator[Ticket]:

@@ -26,6 +26,12 @@ class Release(NamedTuple):
     request_ids: Sequence[int]
 
 
+class Isolate(NamedTuple):
+    """This request may have crashed another replica, so it steps alone until it has output."""
+
+    request_id: int
+
+
 @dataclass
 class DeviceTask:
     """A short piece of work for the device between two steps, such as a vision encoder's layer."""
@@ -48,7 +54,7 @@ class Stop(NamedTuple):
     pass
 
 
-Command: TypeAlias = Add | Grant | MarkStalled | Release | DeviceTask | Resume | Stop
+Command: TypeAlias = Add | Grant | MarkStalled | Release | Isolate | DeviceTask | Resume | Stop
 
 
 class Report(NamedTuple):

@@ -87,6 +87,9 @@ class StepLoop:
                 case commands.Release(request_ids):
                     for request_id in request_ids:
                         self._scheduler.release(request_id)
+                    self._recovery.note_progress((), request_ids)
+                case commands.Isolate(request_id):
+                    self._recovery.isolate(request_id)
                 case DeviceTask():
                     self._device_tasks.append(command)
                 case commands.Resume(attach):

@@ -6,8 +6,9 @@ crashed the workers, the loop waits for new ones. Otherwise its requests are bis
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Container, Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from tercet_engine.runtime.commands import DeviceTask
@@ -21,6 +22,14 @@ _MAX_CRASHES = 3
 _STEPS_BEFORE_DOUBLING = 256  # of the token budget, after running out of memory
 
 
+@dataclass
+class _AllBut:
+    excluded: set[int]
+
+    def __contains__(self, request_id: object) -> bool:
+        return request_id not in self.excluded
+
+
 class Recovery:
     """While it is `active`, it makes the plans. It shares `plans`, the steps in flight."""
 
@@ -32,6 +41,7 @@ class Recovery:
         self._in_flight = plans
         self._halves: list[set[int]] = []  # of a failed step's requests, still to be retried
         self._crashes = Counter[int]()  # of the workers, in a request's steps since its last output
+        self._is_suspects_turn = False
         self._budget: int | None = None
         self._out_of_memory: set[int] = set()  # the requests of the step that lowered it
         self._steps_left = 0  # until `_budget` doubles
@@ -47,17 +57,16 @@ class Recovery:
         while self._halves:
             if plan := self._scheduler.plan(self._budget, self._halves.pop()):
                 return plan, True
-        # One more crash would fail these, so each must run in a step of its own.
-        for request_id in [each for each, n in self._crashes.items() if n >= _MAX_CRASHES - 1]:
-            if self._in_flight:
-                return [], True
-            if plan := self._scheduler.plan(self._budget, {request_id}):
-                return plan, True
+        if suspects := [each for each, n in self._crashes.items() if n >= _MAX_CRASHES - 1]:
+            return [] if self._in_flight else self._plan_apart(suspects), True
         plan = self._scheduler.plan(self._budget)
         self._steps_left -= bool(plan)
         if self._budget and self._steps_left == 0:
             self._set_budget(2 * self._budget)
         return plan, False
+
+    def isolate(self, request_id: int) -> None:
+        self._crashes[request_id] = _MAX_CRASHES - 1
 
     def note_progress(self, outputs: Iterable[Output[Any]], freed: Collection[int]) -> None:
         for request_id in *freed, *(output.request_id for output in outputs):
@@ -119,6 +128,13 @@ class Recovery:
     def discard_steps(self) -> None:
         with suppress(WorkersLostError):  # dead workers write nothing
             self._runner.discard()
+
+    def _plan_apart(self, suspects: list[int]) -> AnyPlan:
+        """One more crash would fail these, so each runs alone. The rest get every other step."""
+        self._is_suspects_turn = not self._is_suspects_turn
+        choices: list[Container[int]] = [{each} for each in suspects]
+        choices.insert(len(choices) if self._is_suspects_turn else 0, _AllBut({*suspects}))
+        return next(filter(None, (self._scheduler.plan(self._budget, c) for c in choices)), [])
 
     def _suspend(self) -> None:
         self.discard_steps()

@@ -35,3 +35,8 @@ def max_sequence_length(
 def max_window_blocks(window: int, block_size: int, max_chunk: int) -> int:
     """The most blocks that a chunk and the window before it can touch, however they are aligned."""
     return -(-(window + max_chunk - 2) // block_size) + 1
+
+
+def max_scored_span(logit_rows: int, max_running: int) -> int:
+    """The longest atomic span of a prompt that is scored: all its rows need logits at once."""
+    return max(logit_rows - max_running, 0) + 1

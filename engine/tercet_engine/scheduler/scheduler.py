@@ -40,7 +40,7 @@ _FULL_ATTENTION = CacheGroups()
 class Scheduler(SchedulerInterface):
     """It refuses nothing, so a request must be able to finish.
 
-    Its prompt and `max_tokens` must fit in the pool (`capacity.py`); see also `max_scored_span`.
+    Its prompt and `max_tokens` must be within the limits of `capacity.py`.
     """
 
     def __init__(
@@ -62,8 +62,6 @@ class Scheduler(SchedulerInterface):
         self._step_tokens = step_tokens
         self._max_running = max_running
         self._logit_rows = max(logit_rows, max_running)
-        self.max_scored_span = self._logit_rows - max_running + 1
-        """The longest atomic span of a prompt that is scored: all its rows need logits at once."""
         self._draft_rows = draft_rows
         self._spare_rows = 0  # that the newest plan leaves for drafts
         self._cost_model = cost_model

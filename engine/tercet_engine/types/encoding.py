@@ -23,6 +23,10 @@ class EncoderRequest(NamedTuple):
     """The same for all inputs of one caller's request."""
     client: Client
 
+    @property
+    def input_tokens(self) -> int:
+        return len(self.tokens.token_ids)
+
 
 @dataclass(frozen=True)
 class QueuedInput:
@@ -33,4 +37,4 @@ class QueuedInput:
 
     @property
     def rows(self) -> int:
-        return len(self.request.tokens.token_ids)
+        return self.request.input_tokens

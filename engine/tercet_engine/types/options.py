@@ -164,8 +164,10 @@ class CommonOptions(StrictNumbers):
     """Tensor parallelism: how many workers."""
     isolate: bool = False
     """Run even one device in a worker, which is replaced if it fails."""
+    replicas: int | None = Field(default=None, gt=0, le=1024)
+    """Data parallelism: how many engines, each in its own process, serve the model as one."""
     ray: str | None = None
-    """The address of a Ray cluster to place the workers on."""
+    """The address of a Ray cluster to place the workers or replicas on."""
 
     @property
     def cache_path(self) -> Path:
@@ -175,7 +177,7 @@ class CommonOptions(StrictNumbers):
 
     @property
     def has_workers(self) -> bool:
-        return self.tp > 1 or self.isolate or bool(self.ray)
+        return self.tp > 1 or self.isolate or bool(self.ray or self.replicas)
 
 
 class EngineOptions(CommonOptions):

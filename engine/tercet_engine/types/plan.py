@@ -24,6 +24,8 @@ class Grammar(NamedTuple):
     """Whether it constrains the whole reply, rather than only its tool calls."""
     unenforced: tuple[str, ...] = ()
     """The keywords that were left out of its schemas, each with its path."""
+    source: str = ""
+    """In Lark. A matcher does not pickle, so a replica makes its own from this."""
     takes_drafts: bool = True
     """Not if llguidance cannot roll it back, as when a tool's own has `stop=` or `max_tokens=`."""
 
@@ -73,6 +75,10 @@ class Request:
     Templates drop the thoughts after that point at the next user message, so the hit will be there.
     """
     client: Client = ANONYMOUS
+
+    @property
+    def input_tokens(self) -> int:
+        return len(self.prompt)
 
     def stops_at(self, token: "Token") -> bool:
         return token.completes_grammar or token.id in self.end_tokens

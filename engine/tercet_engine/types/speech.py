@@ -66,6 +66,10 @@ class WindowRequest(NamedTuple):
     group: int
     client: Client
 
+    @property
+    def input_tokens(self) -> int:
+        return AUDIO_POSITIONS + len(self.prompt)
+
 
 class WindowPass(NamedTuple):
     """What the device needs of one window, in one step."""

@@ -1,6 +1,8 @@
 """What the engine reports of its queues, its KV cache and its totals."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
+from operator import add
+from typing import NamedTuple
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,3 +27,18 @@ class Statistics:
     """Draft tokens that speculative decoding has proposed."""
     accepted_tokens: int = 0
     """The part of `drafted_tokens` that was accepted."""
+
+    def __add__(self, other: "Statistics") -> "Statistics":
+        return Statistics(*map(add, astuple(self), astuple(other)))
+
+    def totals(self) -> "Statistics":
+        """Only the counts that never go down."""
+        return replace(self, running=0, waiting=0, blocks_total=0, blocks_held=0, blocks_cached=0)
+
+
+class ReplicaStatus(NamedTuple):
+    name: str
+    """With its process, and under Ray its host."""
+    state: str
+    """`loading`, `ready` or `leaving`."""
+    replies: int

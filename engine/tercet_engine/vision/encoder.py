@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
-from functools import partial
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Self, TypeAlias
 from weakref import WeakSet
@@ -16,8 +15,7 @@ from tercet_engine.fair_limiter import FairLimiter, current_client
 from tercet_engine.formats.chat import IMAGE
 from tercet_engine.inputs.images import ImageInputs
 from tercet_engine.inputs.tokenizer import Tokenizer
-from tercet_engine.runtime.bridge import Bridge
-from tercet_engine.runtime.device import Device
+from tercet_engine.runtime.core import RunVisionStage
 from tercet_engine.types.errors import InvalidRequestError
 from tercet_engine.types.images import ImageSpan, ProcessedImage, Tile
 from tercet_engine.types.plan import InputEmbeddings
@@ -41,12 +39,11 @@ class ImageEncoder(ImageInputs):
     """The tower preprocesses images here, and runs on the device, which may be in a worker."""
 
     def __init__(
-        self, tower: "VisionTower", tokenizer: Tokenizer, device: Device, bridge: Bridge
+        self, tower: "VisionTower", tokenizer: Tokenizer, run_stage: RunVisionStage
     ) -> None:
         self._tower = tower
         self._tokenizer = tokenizer
-        self._device = device
-        self._bridge = bridge
+        self._run_stage = run_stage
         self._token = tokenizer.added_tokens[tower.token]
         self._token_as_text = [t for letter in tower.token for t in tokenizer.encode_within(letter)]
         self._cache = LRUCache[_Key, ProcessedImage](_CACHED_BYTES, _bytes_of)
@@ -131,8 +128,7 @@ class ImageEncoder(ImageInputs):
     async def _run_stages(self, tile: Tile, digest: bytes) -> InputEmbeddings:
         grid, bidirectional = self._tower.rope_grid(tile), self._tower.bidirectional_tokens > 0
         for stage in range(self._tower.stages):
-            work = partial(self._device.run_vision_stage, stage, tile)
-            tile = await self._bridge.run_between_steps(work)
+            tile = await self._run_stage(stage, tile)
         return InputEmbeddings(0, tile.x[0], digest, grid, bidirectional)
 
     async def _open(self, data: bytes) -> ImageSpan:

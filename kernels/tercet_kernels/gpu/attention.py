@@ -55,7 +55,8 @@ class Attention:
             owners=columns.owners,
             positions=columns.positions,
             visible_ends=columns.visible_ends if bidirectional else None,
-            scale=scale * math.log2(math.e),
+            scale=scale * cache.scales[0] * math.log2(math.e),
+            value_scale=cache.scales[1],
             window=window or _NO_WINDOW,
             STRIDE=tl.constexpr(x.stride(0)),
             CHOSEN_STRIDE=tl.constexpr(0 if chosen is None else chosen.stride(0)),
@@ -176,7 +177,7 @@ def _largest_in_registers(
 ) -> tuple[int, int, int]:
     """The queries, keys and warps of the largest tile that was found to compile with no spills."""
     values, is_fp8 = heads.TILE_VALUES.value, entry_bytes == 1
-    has_wgmma = target.capability >= 90  # without it, both of a dot's operands are in registers
+    has_wgmma = target.has_wgmma  # without it, both of a dot's operands are in registers
     if values > 256:
         keys = 16 if heads.TILE_REST.value and not decode else 32
         return (16 if decode or target.exact else 32), keys, 8
@@ -184,7 +185,8 @@ def _largest_in_registers(
         return (16 if values > 128 else 64 if has_wgmma else 32), 32, 4
     if decode:
         return (32 if heads.GROUP.value > 16 and values <= 128 else 16), (32 if is_fp8 else 64), 4
-    queries = 128 if values <= 128 and (has_wgmma or not is_fp8) else 64
+    is_tight = not has_wgmma and (is_fp8 or (values == 128 and target.capability >= 120))
+    queries = 128 if values <= 128 and not is_tight else 64
     return queries, (64 if has_wgmma or values < 128 else 32), 8
 
 

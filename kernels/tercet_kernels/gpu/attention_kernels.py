@@ -39,6 +39,7 @@ class Queries(NamedTuple):
     positions: Tensor
     visible_ends: Tensor | None
     scale: float
+    value_scale: float
     window: int
     STRIDE: Any
     CHOSEN_STRIDE: Any
@@ -334,4 +335,6 @@ def _store_result(softmax, queries, heads, x_row, head, valid):
     dim = tl.arange(0, heads.TILE_VALUES)[None, :]
     starts = (x_row.to(tl.int64) * (heads.KV_HEADS * heads.GROUP) + head) * heads.VALUE_DIM
     inside = valid[:, None] & (dim < heads.VALUE_DIM)
-    tl.store(queries.out + starts[:, None] + dim, sums / total[:, None], inside)
+    tl.store(
+        queries.out + starts[:, None] + dim, sums / total[:, None] * queries.value_scale, inside
+    )

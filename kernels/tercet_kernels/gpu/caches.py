@@ -29,6 +29,13 @@ class PagedCache(NamedTuple):
     group: int
     data: Tensor  # [blocks, *block_shape(spec)]; uint8 stands for FP8
 
+    @property
+    def scales(self) -> tuple[float, float]:
+        """What its keys and its values have been divided by."""
+        if isinstance(self.spec, IndexSpec) or self.data.dtype != torch.uint8:
+            return 1.0, 1.0
+        return self.spec.fp8_scales
+
     def pages(self, columns: Columns) -> Pages:
         stride = tl.constexpr(self.data.stride(0))
         return Pages(self.data, columns.table_starts[self.group], columns.blocks, stride)

@@ -65,7 +65,7 @@ def choose_tiling(matrix: Matrix, dtype: torch.dtype, target: Target, *, few: bo
         return Tiling(16, 32, 128 if format == "fp8" else 64, 4, 2)
     depth = 128 if format == "fp8" or (few and not target.exact) else 64
     default = Tiling(16, 64, depth, 4, 4) if few else Tiling(128, 128, depth, 8, 3)
-    if format == "fp8" and not few and target.capability < 90:  # a larger tile would spill
+    if format == "fp8" and not few and not target.has_wgmma:  # a larger tile would spill
         default = Tiling(64, 128, depth, 8, 2)
     return target.tiling(tiling_name(matrix, few=few), default)
 
@@ -106,6 +106,7 @@ def _launch(
         TILE_INPUTS=tiling.depth,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
+        maxnreg=255 if target.capability >= 120 else None,  # or ptxas spills a few values there
         enable_fp_fusion=not target.exact,
     )
     if splits > 1:

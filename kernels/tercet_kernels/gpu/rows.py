@@ -181,6 +181,7 @@ def rope(x: Tensor, rotations: Tensor, cache: PagedCache | None, columns: Column
     out = x.new_empty(len(x), (heads - 2 * kv_heads) * head_dim)
     _rope[len(x), triton.cdiv(heads, tile_heads)](
         *(x, rotations, out, cache and cache.pages(columns), columns.owners, columns.positions),
+        *(cache.scales if cache else (1.0, 1.0)),
         *(x.stride(0), rotations.stride(0), heads - 2 * kv_heads, kv_heads, head_dim),
         *(tile_heads, tile // 2),
     )
@@ -189,7 +190,7 @@ def rope(x: Tensor, rotations: Tensor, cache: PagedCache | None, columns: Column
 
 @triton.jit
 def _rope(
-    x, rotations, out, pages, owners, positions, stride, rotations_stride,
+    x, rotations, out, pages, owners, positions, key_scale, value_scale, stride, rotations_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
     TILE_HEADS: tl.constexpr, TILE_HALF: tl.constexpr,
 ):  # fmt: skip
@@ -215,21 +216,22 @@ def _rope(
         if owner > 0:  # in a block, as in a row, the value heads follow the key heads
             entry = (head - HEADS) * BLOCK_SIZE + position % BLOCK_SIZE
             slot = block_of(pages, owner - 1, position) + entry * HEAD_DIM + dim
-            write_entries(slot, new_low, inside & (head >= HEADS))
-            write_entries(slot + HEAD_DIM // 2, new_high, inside & (head >= HEADS))
+            factor = tl.where(is_value, 1 / value_scale, 1 / key_scale)
+            write_entries(slot, new_low * factor, inside & (head >= HEADS))
+            write_entries(slot + HEAD_DIM // 2, new_high * factor, inside & (head >= HEADS))
 
 
 def store(keys: Tensor, cache: PagedCache, columns: Columns) -> None:
     tokens, width = cache.spec.group_size if isinstance(cache.spec, IndexSpec) else 1, keys.shape[1]
     _store[(len(keys),)](
         *(keys, cache.pages(columns), columns.owners, columns.positions, keys.stride(0)),
-        *(tokens, width, triton.next_power_of_2(width)),
+        *(cache.scales[0], tokens, width, triton.next_power_of_2(width)),
     )
 
 
 @triton.jit
 def _store(
-    keys, pages, owners, positions, stride,
+    keys, pages, owners, positions, stride, scale,
     TOKENS: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """An entry stands for `TOKENS` tokens, and is written by the last of them."""
@@ -238,4 +240,4 @@ def _store(
     if (owner > 0) & ((position + 1) % TOKENS == 0):
         values = tl.load(keys + row * stride + dim, dim < WIDTH, 0.0).to(tl.float32)
         slot = block_of(pages, owner - 1, position) + position % BLOCK_SIZE // TOKENS * WIDTH
-        write_entries(slot + dim, values, dim < WIDTH)
+        write_entries(slot + dim, values * (1 / scale), dim < WIDTH)

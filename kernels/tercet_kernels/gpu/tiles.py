@@ -38,6 +38,11 @@ class Target(NamedTuple):
     def has_fp8(self) -> bool:
         return self.capability >= 89
 
+    @property
+    def has_wgmma(self) -> bool:
+        """Or sm_100's successor to it. sm_120 has only the older instructions."""
+        return 90 <= self.capability < 120
+
     def tiling(self, name: str, default: Tiling) -> Tiling:
         """Tiles decide the order of summation, so an exact kernel never takes the table's."""
         return default if self.exact else self.tuned.get(name, default)

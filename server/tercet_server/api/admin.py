@@ -5,6 +5,7 @@ from typing import Any
 import trio
 from pydantic import ConfigDict, Field, model_validator
 
+from tercet_engine import LoadError
 from tercet_server.api.common.dialect import Route
 from tercet_server.api.common.rendering import Json
 from tercet_server.api.openai.routes import card
@@ -33,16 +34,25 @@ class LoadRequest(ModelSettings):
 
 async def models(scope: RequestScope) -> Json:
     """Every model, with its state."""
-    data = [{"id": m.id, "state": m.state, "error": m.failure} for m in scope.server.models]
-    return {"object": "list", "data": data}
+    return {"object": "list", "data": [*map(_state, scope.server.models)]}
 
 
 async def load(asked: LoadRequest, scope: RequestScope) -> Json:
-    """Load a model, in place of a failed one with its id. A disconnect does not stop the load."""
+    """Load a model, in place of a failed one with its id. A disconnect does not stop the load.
+
+    For a model that is served already, `replicas` by itself changes their number.
+    """
     server = scope.server
     if server.draining.is_set():
         raise ApiError(503, "shutting_down", "the server is shutting down")
     own = {name: getattr(asked, name) for name in asked.model_fields_set - {"model"}}
+    served = next((m for m in server.models if m.id == asked.model and m.engine), None)
+    if served and asked.replicas and own.keys() == {"replicas"}:
+        try:
+            await served.set_replicas(asked.replicas)
+        except LoadError as error:
+            raise ApiError(400, "load_failed", str(error), "replicas") from None
+        return card(ServedName(served, None), scope)
     try:
         model = ServedModel(asked.model, server.models.settings.for_later_model(**own))
         await server.models.load(model)
@@ -78,6 +88,12 @@ async def cancel(scope: RequestScope, name: str) -> Json:
             await live.work_ended.wait()
             return {"id": request_id, "object": "request", "cancelled": True}
     raise ApiError(404, "request_not_found", f"there is no live request {name!r:.100}")
+
+
+def _state(model: ServedModel) -> Json:
+    state: Json = {"id": model.id, "state": model.state, "error": model.failure}
+    replicas = [each._asdict() for each in model.engine.replicas] if model.engine else []
+    return state | {"replicas": replicas} if replicas else state
 
 
 def _summary(stats: RequestStats) -> Json:

@@ -21,7 +21,7 @@ GROUPS = {
     "Sizes": "max_context kv_cache_tokens step_tokens max_running max_waiting default_max_tokens "
     "max_body_bytes",
     "Disk caches": "cache_dir cache_bytes kv_disk_bytes",
-    "Workers": "tp isolate ray step_timeout",
+    "Workers": "replicas tp isolate ray step_timeout",
     "Network and access": "host port api_key admin_key allow_origin allow_host allow_image_urls",
     "Serving": "all on_demand idle_timeout max_connections max_upload_bytes max_audio_seconds "
     "max_inflight_bytes store_bytes "

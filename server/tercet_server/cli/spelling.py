@@ -8,6 +8,7 @@ FROM_VLLM = {
     "max_num_seqs": "max_running",
     "max_num_batched_tokens": "step_tokens",
     "tensor_parallel_size": "tp",
+    "data_parallel_size": "replicas",
     "served_model_name": "served_name",
     "quantization": "quantize",
     "gpu_memory_utilization": "kv_cache_tokens",

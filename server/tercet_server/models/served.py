@@ -176,6 +176,12 @@ class ServedModel:
         idle = 0 if self.is_in_use else trio.current_time() - self.last_used
         return self._joining.idle_timeout - idle
 
+    async def set_replicas(self, count: int) -> None:
+        """A later load has that many too. It goes on if the caller is cancelled."""
+        with trio.CancelScope(shield=True):
+            await self.loaded_engine().set_replicas(count)
+            self.options["replicas"] = count
+
     async def unload_when_idle(self) -> None:
         """If it is on demand. This waits for the unload only if no request is using it."""
         if self.on_demand and (load := self._current):

@@ -107,6 +107,11 @@ class RequestStats(AbstractContextManager["RequestStats"]):
                 "first_token_seconds": self.first_token_seconds,
             }
         fields["seconds"] = trio.current_time() - self.arrived
+        if ticket:
+            self._metrics.whole.labels(self.model).observe(fields["seconds"])
+            self._metrics.prompt_length.labels(self.model).observe(ticket.prompt_tokens)
+        if self.stream is not None:
+            self._metrics.output_length.labels(self.model).observe(fields["completion_tokens"])
         known = {
             name: round(value, 3) if isinstance(value, float) else value
             for name, value in fields.items()

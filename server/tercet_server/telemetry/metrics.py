@@ -15,6 +15,7 @@ from tercet_engine import Statistics
 _ReadStatistics = Callable[[], Mapping[str, Statistics]]  # by model
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+_TOKENS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
 
 _FROM_STATISTICS = [  # the metric, its field in the engine's statistics, and its help
     ("requests_running", "running", "Replies being computed."),
@@ -30,6 +31,11 @@ _FROM_STATISTICS = [  # the metric, its field in the engine's statistics, and it
     ("drafted_tokens_total", "drafted_tokens", "Draft tokens of speculative decoding."),
     ("accepted_tokens_total", "accepted_tokens", "Draft tokens that were accepted."),
 ]
+_FOR_GATEWAYS: dict[str, tuple[str, Callable[[Statistics], float]]] = {
+    "num_requests_running": ("Replies being computed.", lambda its: its.running),
+    "num_requests_waiting": ("Replies in the queue.", lambda its: its.waiting),
+    "kv_cache_usage_perc": ("From 0 to 1.", lambda its: its.blocks_held / max(its.blocks_total, 1)),
+}
 
 
 class Metrics(Collector):
@@ -47,11 +53,16 @@ class Metrics(Collector):
         seconds = partial(Histogram, labelnames=["model"], registry=self.registry, buckets=_SECONDS)
         self.queue = seconds("tercet_queue_seconds", "From admission to the first step.")
         self.first_token = seconds("tercet_first_token_seconds", "From arrival to the first token.")
+        self.whole = seconds("tercet_request_seconds", "From arrival to the end.")
+        tokens = partial(seconds, buckets=_TOKENS)
+        self.prompt_length = tokens("tercet_request_prompt_tokens", "A request's prompt.")
+        self.output_length = tokens("tercet_request_generated_tokens", "A request's replies.")
         self.token_gap = _TokenGaps()
         self.registry.register(self.token_gap)
         for model in models:  # so that each series starts at zero
             self.requests.labels(model, "completed")
-            for histogram in self.queue, self.first_token:
+            lengths = self.prompt_length, self.output_length
+            for histogram in self.queue, self.first_token, self.whole, *lengths:
                 histogram.labels(model)
             self.token_gap.observe(model, 0, count=0)
 
@@ -63,6 +74,11 @@ class Metrics(Collector):
             family = kind(f"tercet_{name}", meaning, labels=["model"])
             for model_id, statistics in loaded.items():
                 family.add_metric([model_id], getattr(statistics, field))
+            yield family
+        for name, (meaning, read) in _FOR_GATEWAYS.items():
+            family = GaugeMetricFamily(f"vllm:{name}", meaning, labels=["model_name"])
+            for model_id, statistics in loaded.items():
+                family.add_metric([model_id], read(statistics))
             yield family
         meaning = "Log lines that standard error did not take."
         yield CounterMetricFamily("tercet_log_lines_dropped_total", meaning, self._dropped_logs())
@@ -87,7 +103,8 @@ class KeyView(Collector):
     def collect(self) -> Iterator[Metric]:
         for family in self._source.collect():
             own = (s for s in family.samples if s.labels.get("key", self._key) == self._key)
-            family.samples = [s for s in own if self._sees_model(s.labels.get("model", ""))]
+            models = ((s, s.labels.get("model") or s.labels.get("model_name", "")) for s in own)
+            family.samples = [sample for sample, model in models if self._sees_model(model)]
             yield family
 
 

@@ -17,7 +17,7 @@ import trio
 
 from tercet_engine import LoadError, open_engine
 from tests.engine.distributed.workers import groups, is_gone, reaches, replies, replies_across
-from tests.helpers import extended, until
+from tests.helpers import complete, extended, together, until
 from tests.server.harness import serving
 from tests.support.launch import kill_tree
 
@@ -97,6 +97,27 @@ async def test_streams_carry_on_when_a_worker_or_its_node_is_lost(
     started = groups(caplog.text)
     assert len(started) >= 2 + 3 * len(faults)
     await until(lambda: all(is_gone(pid) for pids in started for pid in pids))
+
+
+async def test_replicas_on_ray_lose_no_reply_with_a_node(tiny, cluster):
+    node = cluster.add_node()
+    long = {"max_tokens": 3000, "ignore_eos": True}
+
+    async def replies_of(engine):
+        asking = (partial(complete, engine, f"{n}", seed=n, **long) for n in range(4))
+        return [reply.token_ids for reply in await together(*asking)]
+
+    async def remove_node():
+        await until(lambda: engine.statistics().generated_tokens > 40)
+        assert [each.replies for each in engine.replicas] == [2, 2]
+        kill_tree(node)
+
+    async with open_engine(tiny, replicas=2, ray=cluster.address, threads=1) as engine:
+        assert len({each.name.rpartition(" on ")[2] for each in engine.replicas}) == 2
+        found, _ = await together(partial(replies_of, engine), remove_node)
+        assert sorted(each.state for each in engine.replicas) == ["loading", "ready"]
+        assert found == await replies_of(engine)
+        assert engine.statistics().blocks_held == 0
 
 
 async def test_a_cluster_that_is_not_there_is_one_line(tiny):

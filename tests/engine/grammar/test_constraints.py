@@ -73,14 +73,14 @@ async def test_a_reply_is_the_same_with_neighbours_overlap_drafts_and_faults(
 
         async def hold_until_all_are_in():
             with steps.held():
-                await until(lambda: len(engine._bridge._leases) == len(alone))
+                await until(lambda: len(engine._core.leases._leases) == len(alone))
 
         _, *replies = await together(hold_until_all_are_in, *ask(engine))
         assert [reply.token_ids for reply in replies] == alone
         statistics = engine.statistics()
         assert statistics.preemptions > 0
         assert 0 < statistics.accepted_tokens < statistics.drafted_tokens
-        await until(lambda: not engine._bridge._loop._runner._matchers._matchers)
+        await until(lambda: not engine._core.leases._loop._runner._matchers._matchers)
 
 
 async def test_stop_means_that_the_form_is_complete(tiny):

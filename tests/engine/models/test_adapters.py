@@ -85,7 +85,7 @@ async def test_adapters_share_a_batch_with_their_base_but_not_its_prefixes(tiny,
 
         async def hold_until_all_are_in():
             with steps.held():
-                await until(lambda: len(engine._bridge._leases) == 3)
+                await until(lambda: len(engine._core.leases._leases) == 3)
 
         asked = [partial(reply, engine, name) for name in (None, *lora)]
         for _ in "from nothing", "from the cache":

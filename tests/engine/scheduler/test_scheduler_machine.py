@@ -17,7 +17,7 @@ from hypothesis.stateful import (
 )
 
 from tercet_engine.runtime.speculation import Speculation
-from tercet_engine.scheduler.capacity import max_sequence_length, min_blocks
+from tercet_engine.scheduler.capacity import max_scored_span, max_sequence_length, min_blocks
 from tercet_engine.scheduler.scheduler import Scheduler
 from tercet_engine.types.client import ANONYMOUS, Client
 from tercet_engine.types.plan import CacheGroups, Failure
@@ -121,7 +121,8 @@ class Machine(RuleBasedStateMachine):
             length = self.longest_image // (1 + (digest == b"b"))
             if (end := end + gap + length) <= len(prompt):
                 spans.append((range(end - length, end), digest + bytes([end])))
-        if any(len(span) > self.scheduler.max_scored_span for span, _ in spans):
+        longest = max_scored_span(self.sizes.get("logit_rows", 0), self.sizes["max_running"])
+        if any(len(span) > longest for span, _ in spans):
             scores = False  # it would have been refused
         group = len(self.requests)
         for _ in range(copies):

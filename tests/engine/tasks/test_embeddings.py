@@ -89,7 +89,7 @@ async def test_requests_share_a_step_and_a_bad_one_fails_alone(layered, passes):
             await engine.embed([[101, 5, 5, 666, 102]])
 
     async def release():
-        await until(lambda: len(engine._bridge._leases) == 8)
+        await until(lambda: len(engine._core.leases._leases) == 8)
         gate.set()
 
     async with open_engine(layered) as engine:

@@ -23,7 +23,8 @@ from tercet_kernels.interface import Capacity, ClampedSwiGLU, Routing, SamplingR
 from tercet_kernels.quantizer import quantize
 from tests.kernels.cases import LAYOUTS, rope_table, weight_of
 
-SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
+_MMA_TYPE = r"mma\S*\.f32\.(\w+)\.|tcgen05\.mma\S*kind::(\w+)"
 
 
 def run(backend, forward, width, *specs):
@@ -153,7 +154,7 @@ def describe(binary):
         "registers": int(usage["REG"]),
         "spilled_bytes": int(usage["STACK"]) + int(usage["LOCAL"]),
         "spare_shared_bytes": SHARED_BYTES[binary.metadata.target.arch] - binary.metadata.shared,
-        "tensor_cores": sorted({*re.findall(r"mma\S*\.f32\.(\w+)\.", ptx)}),
+        "tensor_cores": sorted({*map("".join, re.findall(_MMA_TYPE, ptx))}),
         # ptxas falls back on waiting for each one, if it cannot prove that they may overlap.
         "serial_wgmma": 1 < sass.count("GMMA.") <= sass.count("WARPGROUP.DEPBAR"),
         "async_loads": "cp.async" in ptx,

@@ -50,7 +50,9 @@ def launched_kernels():
     [
         pytest.param("90", True, [], id="sm_90, oldest Triton"),
         pytest.param("80", False, SOME, id="some for sm_80"),
-        extended("80", False, [], id="sm_80"),
+        pytest.param("100", False, ["Llama", "FP8"], id="two for sm_100"),
+        pytest.param("120", False, ["Llama", "Gemma 4", "FP8"], id="three for sm_120"),
+        *(extended(name, False, [], id=f"sm_{name}") for name in ("80", "100", "120")),
         extended("90", False, SOME, id="some for sm_90"),
         extended("80", True, SOME[:2], id="some for sm_80, oldest Triton"),
         extended("89", False, SOME[1::2] + SOME[-1:], id="some for sm_89's small shared memory"),
@@ -66,16 +68,16 @@ def test_every_kernel_compiles_and_fits(architecture, oldest, cases):
         binary for binary in products if binary["spilled_bytes"] or binary["serial_wgmma"]
     ] == []
     assert all(binary["tensor_cores"] and binary["async_loads"] for binary in products)
-    in_fp8 = {binary["case"] for binary in products if "e4m3" in binary["tensor_cores"]}
+    in_fp8 = {binary["case"] for binary in products if {"e4m3", "f8f6f4"} & {*binary["tensor_cores"]}}
     assert in_fp8 == (set() if architecture == "80" else {"FP8"})
     # No batch size causes a recompilation.
     counts = Counter((binary["case"], binary["name"]) for binary in binaries)
     assert {n for (_, name), n in counts.items() if name in ("decode", "prefill", "pick")} == {1}
 
 
-@pytest.mark.parametrize("capability", [80, 89, 90])
+@pytest.mark.parametrize("capability", [80, 89, 90, 100, 120])
 def test_exact_attention_has_the_same_tiles_in_a_decode_and_a_prefill(capability):
-    target = Target(capability, 132, 99 * 1024 if capability == 89 else 2**18, exact=True)
+    target = Target(capability, 132, 99 * 1024 if capability in (89, 120) else 2**18, exact=True)
     for spec in LatentSpec(576, 512), *(KVSpec(2, size) for size in (64, 128, 256, 512)):
         for sizes in (1, 2), (2, 2), (4, 4):
             choose = partial(

@@ -1,9 +1,11 @@
 """The whole engine on the triton backend. On a GPU, this is where graphs and overlap run."""
 
+import shutil
 from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from tercet_engine import Chat, Sampling, open_engine
 from tercet_engine.checkpoints.checkpoint import Checkpoint
@@ -154,3 +156,25 @@ async def test_an_fp8_cache_gives_nearly_the_same_logprobs(tiny, device):
             reply = await complete(engine, TOKENS[:20], echo=True, logprobs=0, max_tokens=0)
         found.append(torch.tensor([token.logprob for token in reply.logprobs[1:]]))
     assert 0 < (found[0] - found[1]).abs().mean() < 0.1
+
+
+async def test_a_checkpoints_scales_keep_an_fp8_cache_from_saturating(tiny, tmp_path, device):
+    async def logprobs(model, kind):
+        options = {"backend": "triton", "device": device, "kv_cache_dtype": kind, **SMALL}
+        async with open_engine(model, dtype="float16", **options) as engine:
+            reply = await complete(engine, TOKENS[:12], echo=True, logprobs=0, max_tokens=0)
+        return torch.tensor([token.logprob for token in reply.logprobs[1:]])
+
+    # The same model, but its keys and values are in the thousands.
+    weights, scales = load_file(tiny / "model.safetensors"), {}
+    for name, factor in ("q", 2**-10), ("k", 2**10), ("v", 2**11), ("o", 2**-11):
+        for key in [key for key in weights if key.endswith(f"{name}_proj.weight")]:
+            weights[key] = weights[key] * factor
+            if name in "kv":
+                scales[key.replace("weight", f"{name}_scale")] = torch.tensor(float(factor))
+    errors, expected = [], await logprobs(tiny, "auto")
+    for own in {}, scales:
+        shutil.copytree(tiny, folder := tmp_path / str(len(own)))
+        save_file(weights | own, folder / "model.safetensors")
+        errors.append(float((await logprobs(folder, "fp8") - expected).abs().mean()))
+    assert errors[1] < 0.1 < errors[0]

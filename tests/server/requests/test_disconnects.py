@@ -8,7 +8,7 @@ import secrets
 import pytest
 import trio
 
-from tercet_engine.runtime.bridge import Lease
+from tercet_engine.runtime.lease import Lease
 from tercet_server.requests.scope import RequestScope
 from tests.helpers import until
 from tests.server.harness import answer, busy, chat, endless, serving
@@ -67,7 +67,7 @@ async def test_no_step_begins_after_the_one_that_a_hang_up_falls_in(
     tiny, loop, steps, transport, stage
 ):
     async with serving(tiny, step_tokens=64) as server:
-        inbox = server.state.models.resolve(None).model.engine._bridge._inbox
+        inbox = server.state.models.resolve(None).model.engine._core.leases._inbox
         body = endless("x" * 900 if stage == "prefill" else "x", n=2)
         with steps.held():
             steps.allow(3)

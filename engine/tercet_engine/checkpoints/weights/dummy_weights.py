@@ -19,7 +19,7 @@ class RandomWeights(Weights):
         self._last: dict[str, torch.Tensor] = {}  # fused experts are read once for each expert
 
     def __contains__(self, name: str) -> bool:
-        return True
+        return not name.endswith(("k_scale", "v_scale"))  # an FP8 cache needs none
 
     def read(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         self._check_cancelled()

@@ -55,7 +55,7 @@ class MemoryBudget:
         while not self._loading.acquire(blocking=False):  # noqa: ASYNC110 (it spans threads)
             await trio.sleep(_POLL_SECONDS)
         try:
-            unwritten = Counter[str]()
+            unwritten = Counter(claim.others.unwritten)
             for measure in self._unwritten.copy().values():
                 unwritten.update(measure())
             yield replace(claim.others, unwritten=unwritten)

@@ -56,6 +56,7 @@ def estimate(
     else:
         size = _generator_bytes(model, checkpoint, options, describe)
         shares = not options.kv_cache_tokens
+    ranks *= options.replicas or 1
     first_gpu, on_gpu = int(options.device.partition(":")[2] or 0), wants_gpu(options)
     devices = [device_id(f"cuda:{first_gpu + rank}" if on_gpu else "cpu") for rank in range(ranks)]
     least = overhead(ranks if options.has_workers else 0)

@@ -100,6 +100,9 @@ class Footprint:
     def tensor(self, name: str, shape: Sequence[int], *, integers: bool) -> Tensor:
         return torch.zeros([abs(size) for size in shape], dtype=torch.int64 if integers else None)
 
+    def largest(self, name: str) -> float:
+        return 1
+
     def constant(self, values: Tensor) -> Tensor:
         return values
 

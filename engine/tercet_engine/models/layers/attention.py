@@ -49,7 +49,8 @@ class Attention:
         gates = self._gates(here, heads) if self.gates_per_head else None
         rope = here.step_input(self.rope)
         query_scale = self.query_scale and here.step_input(self.query_scale)
-        spec = KVSpec(len(kv_heads), head_dim, self.window)
+        scales = here.cache_scale("k"), here.cache_scale("v")
+        spec = KVSpec(len(kv_heads), head_dim, self.window, scales)
         cache = here.earlier_cache(spec) if self.shares_kv else here.cache(spec)
         choose_groups = self.indexer and self.indexer.load(here.at("indexer"))
         options: dict[str, Any] = {"bidirectional": True} if self.bidirectional_images else {}

@@ -38,7 +38,8 @@ class LatentAttention:
         )
         norm = here.norm("kv_a_layernorm", rank, _NORM_EPS)
         absorb, expand = self._halves(here, heads)
-        rope, cache = here.step_input(self.rope), here.cache(LatentSpec(rank + rope_dim, rank))
+        rope, scale = here.step_input(self.rope), here.cache_scale("k")
+        cache = here.cache(LatentSpec(rank + rope_dim, rank, (scale, scale)))
         query_scale = self.query_scale and here.step_input(self.query_scale)
 
         def mix(step: Step, x: Rows) -> Rows:

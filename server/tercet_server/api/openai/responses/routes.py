@@ -26,6 +26,8 @@ async def _prepare(
 ) -> tuple[GenerationInput, ResponsesRenderer]:
     """With `store: false`, a response is still kept for its own `socket`, while that is open."""
     store, tenant = scope.server.store, scope.key.tenant
+    if request.previous_response_id:  # a 503 comes first, so that a proxy tries the next server
+        scope.server.models.resolve(request.model, key=scope.key).model.engine_to_describe()
     size += request.recall(store, tenant, socket)
     scope.claim_bytes(size)  # a small request may continue a large conversation
 
