@@ -76,7 +76,7 @@ def main(
     clients: int = 16,
     ray: Annotated[str | None, Option(help="For the soak: a cluster on this machine.")] = None,
     streams: Annotated[int, Option(help="For the front's time; 0 skips it.")] = 512,
-    step_ms: float = 20,
+    step_ms: Annotated[float, Option(help="Short steps keep the front busy.")] = 1,
     rounds: cli.Rounds = 3,
 ) -> None:
     with tempfile.TemporaryDirectory() as folder:

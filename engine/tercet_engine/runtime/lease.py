@@ -36,7 +36,9 @@ class Lease:
         self._read = dict.fromkeys(self._live, 0)
         self._all_free = trio.Event()
         # It needs no size limit, as the scheduler pauses a reply that is `CREDIT` tokens ahead.
-        self._send, self._receive = trio.open_memory_channel[Output[Any]](math.inf)
+        self._send, self._receive = trio.open_memory_channel[list[Output[Any]]](math.inf)
+        self._unread: list[Output[Any]] = []  # it goes into the channel once, and grows until read
+        self._is_open = True
         self._stop_message = "the request's scope has exited"
         self._stop_error: type[EngineError] = EngineStoppedError
 
@@ -54,13 +56,15 @@ class Lease:
 
     async def receive(self) -> list[Output[Any]]:
         """Wait for output, and take all that has arrived."""
+        outputs = []
         if trio.current_time() < self._next_receive_at:
             await trio.sleep_until(self._next_receive_at)
+            outputs = self.take_arrived()
         try:
-            outputs = [await self._receive.receive(), *self.take_arrived()]
+            outputs = outputs or await self._receive.receive()
         except trio.EndOfChannel:
             raise self._stop_error(self._stop_message) from None
-        self._next_receive_at = trio.current_time() + self._interval
+        self._unread, self._next_receive_at = [], trio.current_time() + self._interval
         self._unread_at_last_check = False
         return outputs
 
@@ -76,8 +80,8 @@ class Lease:
 
     def take_arrived(self) -> list[Output[Any]]:
         """What has arrived, with no wait."""
-        arrived = self._receive.statistics().current_buffer_used
-        return [self._receive.receive_nowait() for _ in range(arrived)]
+        outputs, self._unread = self._receive.receive_nowait() if self._unread else [], []
+        return outputs
 
     def release_nowait(self, request_ids: Iterable[int]) -> None:
         """Stop work on these requests. This is harmless in any state."""
@@ -88,12 +92,12 @@ class Lease:
         """Before its first step: release everything, and give the reader an `OverloadedError`."""
         self._stop_error, self._stop_message = OverloadedError, message
         self.release_nowait(self._live)
-        self._send.close()
+        self._close()
 
     async def aclose(self) -> None:
         """Release everything, and return only once the blocks are back."""
         self.release_nowait(self._live)
-        self._send.close()
+        self._close()
         # The wait is bounded: if the thread hangs, the step timeout ends every lease.
         with trio.CancelScope(shield=True):
             if self._read:  # a resumed reply may have needed no request
@@ -103,7 +107,7 @@ class Lease:
         """Tell the scheduler if output has been unread since the last check."""
         if self._unread_at_last_check:
             self._post(MarkStalled(list(self._live)))
-        self._unread_at_last_check = self._receive.statistics().current_buffer_used > 0
+        self._unread_at_last_check = bool(self._unread)
 
     def on_scheduled(self) -> None:
         if self.queue_seconds is None:
@@ -111,10 +115,10 @@ class Lease:
 
     def on_output(self, output: Output[Any], interval: float) -> None:
         self._interval = interval
-        try:  # noqa: SIM105 (`suppress` would double the cost of each token)
-            self._send.send_nowait(output)
-        except trio.ClosedResourceError:
-            pass  # the token raced the scope's exit
+        if self._is_open:  # or the token has raced the scope's exit
+            if not self._unread:
+                self._send.send_nowait(self._unread)
+            self._unread.append(output)
 
     def on_freed(self, request_id: int) -> None:
         self._live.discard(request_id)
@@ -124,9 +128,13 @@ class Lease:
 
     def on_engine_stopped(self, message: str) -> None:
         self._stop_message = message
-        self._send.close()
+        self._close()
         self._live.clear()
         self._all_free.set()
+
+    def _close(self) -> None:
+        self._is_open = False
+        self._send.close()
 
 
 OpenLease: TypeAlias = Callable[[Sequence[Any]], AbstractAsyncContextManager[Lease]]

@@ -150,6 +150,12 @@ class _Connection(TCPServer):
             await super().protocol_send(event)
 
     async def _send(self, data: bytes) -> None:
+        # A stream's event nearly always fits, and Trio's way would take three turns of its loop.
+        if len(data) < _SEND_SLICE and self._socket is self.stream and not self.send_lock.locked():
+            with suppress(OSError):
+                data = data[os.write(self._socket.socket.fileno(), data) :]
+            if not data:
+                return
         try:
             async with self.send_lock:
                 for start in range(0, len(data), _SEND_SLICE):

@@ -6,7 +6,7 @@ import re
 import resource
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import pairwise
@@ -25,7 +25,7 @@ from pygments.lexer import Lexer
 from pygments.lexers import get_lexer_by_name
 from pygments.util import ClassNotFound
 
-from tercet_server.ui.formulas import formulas_plugin
+from tercet_server.ui.formulas import formulas_plugin, match_formula
 
 _HTML_TAGS = """a blockquote br code em figcaption figure h3 h4 h5 h6 hr li ol p pre s span strong
     table tbody td th thead tr ul"""
@@ -34,9 +34,20 @@ _MATH_TAGS = """math menclose mfrac mi mn mo mover mpadded mphantom mroot mrow m
 _MATH_ATTRIBUTES = """accent alttext columnalign display displaystyle fence form largeop
     linethickness lspace mathvariant maxsize minsize movablelimits notation rspace scriptlevel
     stretchy width"""
-_OPERATOR = re.compile(r"(?<=[\w)])\*+[\d(]|(?:(?<=\d)|(?<=\b[A-Za-z]))\*+[A-Za-z]", re.ASCII)
+# Each is matched at the start of a run of asterisks or underscores.
+_OPENS_NOTHING = re.compile(
+    r"""
+      (?<=[\w)\]]) \*+ [\w(]             # 2*3, a**2, (a+b)*(c+d)
+    | \*+ (?: [)\]/,;] | \.\w )          # COUNT(*), **/*.py
+    | (?<=(["'])) \*+ \1                 # "*"
+    | __ [a-z]+ __ (?: \( | \.\w )       # __init__.py
+    """,
+    re.VERBOSE | re.ASCII,
+)
+_CLOSES_NOTHING = re.compile(r"(?<=[\w)\]])\*[\w(]|(?<=[(/])\*", re.ASCII)
 _BAR = re.compile(r"\\.|(\|)")
-_BAR_OUTSIDE_SPANS = re.compile(r"\\.|`[^`]+`|\$[^$]+\$(?!\d)|(\|)")
+_BAR_OR_SPAN = re.compile(r"\\[^(\[]|`[^`]+`|[\\$|]")
+_OPTIONS = {"breaks": True, "linkify": True, "inline_definitions": True}
 
 _CPU_SECONDS = 3  # for one text
 _MEMORY_BYTES = 2**29
@@ -51,7 +62,7 @@ class Block(TypedDict):
 
 class MarkdownRenderer:
     def __init__(self) -> None:
-        self._parser = parser = _Parser("js-default", {"breaks": True, "linkify": True})
+        self._parser = parser = _Parser("js-default", _OPTIONS).disable("entity")
         parser.linkify.set({"fuzzy_link": False})  # type: ignore[union-attr]  # main.py is no link
         parser.use(formulas_plugin)
         parser.block.ruler.at("table", _table, {"alt": ["paragraph", "reference"]})
@@ -59,6 +70,7 @@ class MarkdownRenderer:
         parser.core.ruler.push("fit_page", _fit_page)
         for kind in "fence", "code_block":
             parser.add_render_rule(kind, _code)
+        parser.add_render_rule("definition", _definition)
         parser.add_render_rule("image", _image_as_link)
         # The parser escapes all HTML. This is a second guard, and the only one on MathML.
         self._cleaner = nh3.Cleaner(
@@ -68,6 +80,7 @@ class MarkdownRenderer:
                 **{tag: {"class"} for tag in ("span", "td", "th")},
                 "a": {"href", "title"},
                 "ol": {"start"},
+                "li": {"value"},
             },
             set_tag_attribute_values={
                 "a": {"target": "_blank"},
@@ -93,11 +106,12 @@ class _Parser(MarkdownIt):
 
 
 def _emphasis(state: StateInline, silent: bool) -> bool:
-    """As in CommonMark, except that the asterisks of `2*3*4` and `a**2 + b**2` open none."""
-    is_operator, before = _OPERATOR.match(state.src, state.pos), len(state.delimiters)
+    """As in CommonMark, except that the asterisks of arithmetic and of globs are themselves."""
+    start, before = state.pos, len(state.delimiters)
     found = emphasis.tokenize(state, silent)
-    for delimiter in state.delimiters[before:] if is_operator else ():
-        delimiter.open = False
+    for delimiter in state.delimiters[before:]:
+        delimiter.open &= not _OPENS_NOTHING.match(state.src, start)
+        delimiter.close &= not _CLOSES_NOTHING.match(state.src, start)
     return found
 
 
@@ -112,29 +126,39 @@ def _table(state: StateBlock, start: int, end: int, silent: bool) -> bool:
         elif style := token.attrs.pop("style", None):  # the page allows no inline style
             token.attrs["class"] = str(style).removeprefix("text-align:")
     for number, cells in rows.items():
-        _keep_whole_row(getLine(state, number), cells)
+        row = getLine(state, number).strip().removeprefix("|").removesuffix("|")
+        _keep_whole_row(StateInline(row, state.md, state.env, []), cells)
     return found
 
 
-def _keep_whole_row(line: str, cells: list[Token]) -> None:
+def _keep_whole_row(row: StateInline, cells: list[Token]) -> None:
     """The parser drops the cells beyond the header's, as when `$P(A|B)$` counts as two."""
-    row = line.strip().removeprefix("|").removesuffix("|")
-    if len(_bars(_BAR, row)) < len(cells):
+    if sum(bool(match[1]) for match in _BAR.finditer(row.src)) < len(cells):
         return
-    bars = _bars(_BAR_OUTSIDE_SPANS, row)[: len(cells) - 1]  # the last cell takes any surplus
-    texts = [row[a + 1 : b] for a, b in zip([-1, *bars], [*bars, len(row)], strict=True)]
+    bars = [*_bars_outside_spans(row)][: len(cells) - 1]  # the last cell takes any surplus
+    texts = [row.src[a + 1 : b] for a, b in zip([-1, *bars], [*bars, None], strict=True)]
     for cell, text in zip(cells, texts + [""] * len(cells), strict=False):
         cell.content = text.strip().replace(r"\|", "|")
 
 
-def _bars(pattern: re.Pattern[str], row: str) -> list[int]:
-    return [match.start() for match in pattern.finditer(row) if match[1]]
+def _bars_outside_spans(row: StateInline) -> Iterator[int]:
+    while match := _BAR_OR_SPAN.search(row.src, row.pos):
+        row.pos = match.start()
+        if match[0] == "|":
+            yield row.pos
+        formula = match_formula(row)
+        row.pos = formula[2] if formula else match.end()
 
 
 def _fit_page(state: StateCore) -> None:
+    lines = state.src.split("\n")
     for at, token in enumerate(state.tokens):
         if token.type in ("heading_open", "heading_close"):
             token.tag = f"h{min(int(token.tag[1]) + 2, 6)}"  # below the page's own headings
+        elif token.type == "list_item_open" and token.info:
+            token.attrs["value"] = token.info  # a browser would count on from the first
+        elif token.type == "definition" and token.map:  # it may be a list of sources
+            token.content = "\n".join(lines[slice(*token.map)]).strip()
         elif token.type in ("th_open", "td_open"):
             for child in state.tokens[at + 1].children or ():
                 if child.type == "text":  # a cell has no other way to break a line
@@ -146,7 +170,7 @@ def _code(_: object, tokens: Sequence[Token], index: int, *rest: object) -> str:
     language = next(iter(token.info.split()), "")
     code = highlight(token.content, _lexer(language.lower()), HtmlFormatter(nowrap=True))
     code = code.removesuffix("\n")
-    caption = f"<figcaption><span>{html.escape(language)}</span></figcaption>"
+    caption = f"<figcaption><span>{html.escape(token.info.strip())}</span></figcaption>"
     return f"<figure>{caption}<pre><code>{code}</code></pre></figure>"
 
 
@@ -158,10 +182,16 @@ def _lexer(language: str) -> Lexer:
         return get_lexer_by_name("text", stripnl=False)
 
 
+def _definition(_: object, tokens: Sequence[Token], index: int, *rest: object) -> str:
+    url, text = tokens[index].meta["url"], tokens[index].content
+    return f'<p><a href="{html.escape(url)}">{html.escape(text)}</a></p>'
+
+
 def _image_as_link(_: object, tokens: Sequence[Token], index: int, *rest: object) -> str:
     """Loading it would tell another host what the conversation holds."""
     url = str(tokens[index].attrs["src"])
-    return f'<a href="{html.escape(url)}">{html.escape(tokens[index].content or url)}</a>'
+    text = f"{tokens[index].content} {tokens[index].attrs.get('title', '')}".strip()
+    return f'<a href="{html.escape(url)}">{html.escape(text or url)}</a>'
 
 
 def main() -> None:

@@ -1,9 +1,10 @@
-"""`GET /`, the files that it loads, `GET /ui/status` and `POST /ui/markdown`."""
+"""`GET /`, the files that it loads, `GET /ui/status`, `POST /ui/markdown` and `POST /ui/text`."""
 
 from dataclasses import asdict
 from functools import partial
 from importlib import resources
 
+import chardet
 from pydantic import BaseModel, Field
 from quart import Blueprint, Response, current_app
 from werkzeug.exceptions import NotFound
@@ -12,11 +13,18 @@ from tercet_server.api.common.dialect import request_scope
 from tercet_server.api.common.fields import validated
 from tercet_server.api.common.rendering import Json, json_response
 from tercet_server.api.dialects import TERCET
+from tercet_server.http.errors import invalid
 from tercet_server.models.served import ServedModel
 from tercet_server.telemetry.metrics import Metrics
 from tercet_server.ui.markdown_process import MarkdownProcess
 
 MAX_MARKDOWN_CHARACTERS = 200_000
+MAX_ATTACHMENT_BYTES = 2**21
+# Other Latin code pages are left out, as a few letters cannot tell them from Windows-1252.
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("cp1252", "cp1251", "cp932", "cp949", "gb18030", "big5"),
+)
 
 blueprint = Blueprint("ui", __name__)
 blueprint.record_once(lambda setup: setup.app.extensions.update(markdown=MarkdownProcess()))
@@ -88,6 +96,18 @@ async def status() -> Response:
 async def markdown() -> Response:
     asked = await TERCET.parse_body(request_scope(), partial(validated, MarkdownRequest))
     return json_response(await current_app.extensions["markdown"].render(asked.text))
+
+
+@blueprint.post("/ui/text")
+async def text() -> Response:
+    """An attachment's text, from its bytes."""
+    scope = request_scope()
+    if len(data := bytes(scope.body.data)) > MAX_ATTACHMENT_BYTES:
+        raise invalid("is over the limit of 2 MB for a text file")
+    detect = partial(chardet.detect, data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)
+    if not (encoding := (await scope.server.parser_threads.run_sync(detect))["encoding"]):
+        raise invalid("is neither a text file nor an image")
+    return json_response({"text": data.decode(encoding, "replace")})
 
 
 @blueprint.after_app_serving

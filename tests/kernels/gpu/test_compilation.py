@@ -68,7 +68,9 @@ def test_every_kernel_compiles_and_fits(architecture, oldest, cases):
         binary for binary in products if binary["spilled_bytes"] or binary["serial_wgmma"]
     ] == []
     assert all(binary["tensor_cores"] and binary["async_loads"] for binary in products)
-    in_fp8 = {binary["case"] for binary in products if {"e4m3", "f8f6f4"} & {*binary["tensor_cores"]}}
+    in_fp8 = {
+        binary["case"] for binary in products if {"e4m3", "f8f6f4"} & {*binary["tensor_cores"]}
+    }
     assert in_fp8 == (set() if architecture == "80" else {"FP8"})
     # No batch size causes a recompilation.
     counts = Counter((binary["case"], binary["name"]) for binary in binaries)

@@ -100,6 +100,11 @@ class Tab:
             self.button("Export").click()
         return downloading.value.path().read_bytes()
 
+    def rename(self, title, new):
+        self.on_row(title, "Rename").click()
+        self.page.keyboard.type(new)
+        self.page.keyboard.press("Enter")
+
     def on_row(self, title, button):
         row = self.sidebar.get_by_role("listitem").filter(has_text=title)
         return row.get_by_role("button", name=button)

@@ -3,10 +3,14 @@
 import json
 from pathlib import Path
 
+import pytest
 from playwright.sync_api import expect
 
 # `tercet.chat`, exactly as the page of release 0.1.0 wrote it.
 VERSION_1 = Path(__file__).with_name("chat-version-1.json").read_text()
+# An export, and the two stores of IndexedDB, as the page at 4e133a1 wrote them.
+VERSION_2 = Path(__file__).with_name("export-version-2.json").read_bytes()
+STORED_2 = json.loads(Path(__file__).with_name("stored-version-2.json").read_text())
 
 
 def test_a_new_chat_leaves_the_first_in_the_list_with_its_model_and_settings(tab):
@@ -156,7 +160,7 @@ def test_a_bad_file_is_refused_with_its_cause_and_changes_nothing(tab):
         (b"", "is empty"),
         (good[:-9], "is not valid JSON"),
         (b"[1]", "holds no conversations"),
-        (good.replace(b'"version": 2', b'"version": 3'), "has version 3, which needs a newer"),
+        (good.replace(b'"version": 3', b'"version": 4'), "has version 4, which needs a newer"),
         (b'{"version": 1, "turns": [null, null]}', "is damaged: message 1 of conversation 1"),
         (
             good.replace(b'"kept"', b"7"),
@@ -210,6 +214,8 @@ def test_with_full_storage_the_page_says_so_and_saves_when_there_is_room(open_ta
     tab.page.reload()
     tab.shows("The browser's storage is full")
     assert tab.page.evaluate("localStorage.getItem('tercet.chat')") == VERSION_1
+    tab.choose_files("Import", {"a.json": VERSION_2})
+    tab.shows("2 conversations from a.json could not be saved")
     tab.button("New chat").click()
     tab.ask("say a")
 
@@ -218,4 +224,104 @@ def test_with_full_storage_the_page_says_so_and_saves_when_there_is_room(open_ta
     expect(tab.page.get_by_text("storage is full")).to_have_count(0)
     tab.page.reload()
     expect(tab.texts).to_have_text(["say a", "a", "say b", "b"])
+    expect(tab.titles).to_have_count(4)
+
+
+STORE_VERSION_2 = """async (stored) => {
+  const done = (request) => new Promise((resolve) => (request.onsuccess = resolve));
+  await done(indexedDB.deleteDatabase("tercet"));
+  const opening = indexedDB.open("tercet", 2);
+  opening.onupgradeneeded = () => {
+    for (const [name, keyPath] of [["conversations", "id"], ["messages", ["conversation", "id"]]]) {
+      const store = opening.result.createObjectStore(name, { keyPath });
+      for (const record of stored[name]) store.put(record);
+    }
+  };
+  await done(opening);
+  opening.result.close();
+}"""
+
+
+@pytest.mark.parametrize("source", ["storage", "full storage", "export"])
+def test_what_the_second_release_stored_or_exported_opens_whole(tab, source):
+    if source == "export":
+        tab.choose_files("Import", {"a.json": VERSION_2})
+        tab.shows("Imported 2 conversations")
+    else:
+        tab.page.evaluate(STORE_VERSION_2, STORED_2)
+    if source == "full storage":
+        devtools = tab.page.context.new_cdp_session(tab.page)
+        quota = {"origin": tab.url.rstrip("/"), "quotaSize": 1}
+        devtools.send("Storage.overrideQuotaForOrigin", quota)
+    tab.page.reload()
     expect(tab.titles).to_have_count(2)
+    found, expected = (json.loads(each)["conversations"] for each in (tab.export(), VERSION_2))
+    assert [{name: new[name] for name in expected[0]} for new in found] == expected
+
+
+def test_an_edit_and_the_branch_that_was_shown_are_remembered(tab):
+    for text in "say a", "say b":
+        tab.ask(text)
+    tab.box.fill("a draft")
+    tab.button("Edit").click()
+    tab.box.fill("say c")
+    tab.page.reload()
+    tab.shows("Editing.")
+    tab.button("Send").click()
+    expect(tab.texts).to_have_text(["say a", "a", "say c", "c"])
+    expect(tab.box).to_have_value("a draft")
+
+    tab.button("Previous version").click()
+    tab.articles.first.get_by_role("button", name="Edit").click()
+    tab.send("say d")
+    expect(tab.texts).to_have_text(["say d", "d"])
+    tab.page.reload()
+    tab.button("Previous version").click()
+    expect(tab.texts).to_have_text(["say a", "a", "say b", "b"])
+
+
+def test_undo_outlasts_an_older_import_and_a_newer_import_wins(tab, open_tab, site):
+    tab.ask("say a")
+    older, other = tab.export(), open_tab(site.port, "another")
+    other.choose_files("Import", {"a.json": older})
+    other.rename("say a", "Newer")
+    tab.ask("say b")
+    tab.on_row("say a", "Delete").click()
+    tab.choose_files("Import", {"a.json": older})
+    tab.shows("Imported 1")
+    tab.button("Undo").click()
+    for name, file in ("b.json", other.export()), ("c.json", older):
+        tab.choose_files("Import", {name: file})
+        tab.shows(name)
+    tab.page.reload()
+    expect(tab.titles).to_have_text(["Newer"])
+    expect(tab.texts).to_have_text(["say a", "a", "say b", "b"])
+
+
+def test_in_two_tabs_a_change_touches_only_its_field_and_a_reply_shows_as_running(
+    tab, open_tab, site
+):
+    tab.ask("say a")
+    other = open_tab(site.port)
+    other.button("Settings").click()
+    tab.configure({"System prompt": "Be brief."})
+    tab.button("Edit").click()
+    tab.send("go on")
+    other.page.get_by_label("Top k").fill("5")
+    other.button("Done").click()
+    other.rename("say a", "Renamed")
+    expect(other.texts.first).to_have_text("say a")
+    third = open_tab(site.port)
+    expect(third.texts.first).to_have_text("go on")
+    expect(third.articles.last).to_have_attribute("aria-busy", "true")
+    [saved] = json.loads(third.export())["conversations"]
+    assert (saved["settings"]["system"], saved["settings"]["top_k"]) == ("Be brief.", "5")
+    tab.page.close()
+    expect(third.articles.last).to_contain_text("Not finished")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_order_of_changes_in_two_tabs_loses_anything(tab, seed):
+    script = Path(__file__).with_name("two_tabs.js").read_text()
+    for number in range(4):
+        assert tab.page.evaluate(script, 100 * seed + number) == []

@@ -1,11 +1,16 @@
 """The HTML that a text becomes, and the route and the process that make it."""
 
 import re
+import unicodedata
+from collections import Counter
 from html.parser import HTMLParser
+from urllib.parse import unquote
 
 import psutil
 import pytest
 import trio
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tercet_server.ui.markdown import MarkdownRenderer
 from tercet_server.ui.routes import MAX_MARKDOWN_CHARACTERS
@@ -33,10 +38,13 @@ def outline(text):
     [
         ("# A *b*\nc\n===", "<h3>A <em>b</em></h3><h3>c</h3>"),
         ("__a__ **b *c*** ~~d~~", "<strong>a</strong> <strong>b <em>c</em></strong> <s>d</s>"),
-        ("**A**pple, un*believ*able", "<strong>A</strong>pple, un<em>believ</em>able"),
+        (
+            "**A**pple, (*a*) **b**/**c**",
+            "<strong>A</strong>pple, (<em>a</em>) <strong>b</strong>/<s",
+        ),
         ("这是**3个**词, **x2**", "这是<strong>3个</strong>词, <strong>x2</strong>"),
         ("a:\n- b\n  - c\n\n- d", "<ul><li><p>b</p><ul><li>c</li></ul></li><li><p>d</p>"),
-        ("3. a\n\n   b\n4. c", '<ol start="3"><li><p>a</p><p>b</p></li><li><p>c</p></li></ol>'),
+        ("3. a\n\n   b\n4. c", '<li value="3"><p>a</p><p>b</p></li><li value="4"><p>c</p>'),
         ("> a\n> b\n\n---", "<blockquote><p>a<br>\nb</p></blockquote><hr>"),
         ("a | b\n--|-:\n1<br>2 | 3 \\| 4", '<td>1\n2</td><td class="right">3 | 4</td>'),
         ("1. a\n   ```\n   b:\n\n     c", "<code>b:\n\n  c</code>"),
@@ -64,6 +72,12 @@ def test_markdown_becomes_html_whatever_its_line_endings(text, html):
         "It costs $5 and $10, or $5-$10, or 5 $ or 6 $.",
         "echo $HOME/$USER and $a or $b",
         "[a](javascript:b) [c](/admin)",
+        "revenue ($) and the cost ($)",
+        "20$, the hat is 15$",
+        "$a=$b; $c.$d, ${e}/${f}, $(g)$(h)",
+        "US$ 5 or CA$ 7, $5 or so in AU$, $5+$x, $ and $",
+        "width*height*depth, width**height**depth, *p = a*b",
+        'COUNT(*), MAX(*), src/*/a/*/b, **/*.py, "*" or "*", __init__.py',
     ],
 )
 def test_arithmetic_prices_and_shell_variables_stay_as_they_were_written(text):
@@ -78,8 +92,9 @@ def test_arithmetic_prices_and_shell_variables_stay_as_they_were_written(text):
         (r"\(a_1\), $ x^2 $, the $n$th and $$b$$", "<p>⟨a_1⟩, ⟨x^2⟩, the ⟨n⟩th and ⟦b⟧</p>"),
         ("So:\n$$\na\n=\nb\n$$\nc", "<p>So:</p><p>⟦a\n=\nb⟧</p><p>c</p>"),
         ("\\[\na *b*\n- c\n\\] and d", "<p>⟦a *b*\n- c⟧ and d</p>"),
-        ("1. $$\n   a\n   $$", "<ol><li>⟦a⟧</li></ol>"),
+        ("1. $$\n   a\n   $$", '<ol><li value="1">⟦a⟧</li></ol>'),
         (r"`$a$` \$b\$ \[see 1\]", "<p><code>$a$</code> $b$ [see 1]</p>"),
+        ("H$_2$O, $[0, 1)$, $x^+$, $2x$-axis", "<p>H⟨_2⟩O, ⟨[0, 1)⟩, ⟨x^+⟩, ⟨2x⟩-axis</p>"),
         ("$a^b^c$", "<p><code>$a^b^c$</code></p>"),
     ],
 )
@@ -90,6 +105,32 @@ def test_formulas_are_found_and_one_with_a_mistake_is_shown_as_written(text, htm
 def test_a_formula_keeps_every_symbol():
     assert re.sub("<.*?>", "", html_of(r"$(a+b)*c < 5% \cdot \pi$")) == "(a+b)*c&lt;5%·π"
     assert html_of(r"$$\begin{aligned} a &= b \\ c &= d \end{aligned}$$").count("<mtd") == 4
+    assert html_of(r"$$a = 1 \\ b = 2$$").count("<mtr") == 2
+    assert ">20% of<" in html_of(r"$\text{20\% of}$")
+
+
+MARKUP = [
+    *re.split(
+        " ", r'$ $ $ $$ * ** _ __ ` ``` ~~ | | \( \) \[ \] [ ] ( ) { } ^ & # = - > < ! : " \\'
+    ),
+    *(" ", " ", "\n", "\n\n", "\n- ", "\n7. ", "\n    ", "\n|-|-|\n", "]: https://x.test/", "&#"),
+    *("](https://x.test ", r"\frac", r"\text{", r"\mathbb{", r"\sqrt", r"\label{"),
+]
+WORDS = ["Q", "Z", "QZ", "3", "48", "é", "字", "QZ;"]
+
+
+@settings(max_examples=1500)
+@given(st.lists(st.sampled_from(MARKUP + WORDS), max_size=14))
+def test_no_letter_or_digit_is_missing_from_the_page(parts):
+    """None of these is in a command's name. A link's address and title count as shown."""
+    shown, parser = [], HTMLParser()
+    parser.handle_data = shown.append
+    parser.handle_starttag = lambda tag, attributes: shown.extend(
+        unquote(value) for name, value in attributes if name in ("href", "title", "value")
+    )
+    parser.feed(html_of(text := "".join(f"{p} " if p[0] == "\\" else p for p in parts)))
+    page = unicodedata.normalize("NFKC", "".join(shown))
+    assert not Counter(re.findall("[QZ3487é字]", text)) - Counter(page), text
 
 
 @pytest.mark.parametrize(
@@ -99,6 +140,8 @@ def test_a_formula_keeps_every_symbol():
         ("| `a | b` | c |", ["<code>a | b</code>", "c"]),
         ("| 1 | 2 | 3 |", ["1", "2 | 3"]),
         ("| $5 | $6 | $7 |", ["$5", "$6 | $7"]),
+        ("| $5 | $P(A|B)$ |", ["$5", "⟨P(A|B)⟩"]),
+        (r"|\(a|b\)|$5|", ["⟨a|b⟩", "$5"]),
         ("|5$|6$|", ["5$", "6$"]),
     ],
 )

@@ -1,8 +1,10 @@
 """Writing, reading and the controls, in a real browser, against a real server."""
 
 import base64
+import json
 import re
 
+import httpx
 import pytest
 from playwright.sync_api import expect
 
@@ -47,13 +49,17 @@ def test_stop_and_closing_the_tab_each_bring_the_blocks_back(tab):
     tab.until(lambda: tab.held() == 0)
 
 
-def test_a_reload_in_mid_reply_keeps_what_had_come(tab):
+def test_a_reply_goes_on_exactly_after_a_reload(tab):
+    tab.configure({"Max tokens": "150", "Temperature": "1"})
     tab.begin()
     tab.page.reload()
-    expect(tab.articles.last).to_contain_text("Not finished")
-    expect(tab.answer).not_to_be_empty()
-    tab.ask("say fine")
-    expect(tab.answer).to_have_text("fine")
+    expect(tab.articles.last).to_contain_text("150 tokens")
+    first, resumed = tab.sent
+    assert 0 < len(resumed["resume_token_ids"]) < 150
+    request = first | {"seed": resumed["seed"]}
+    whole = httpx.post(f"{tab.url}v1/chat/completions", json=request, trust_env=False).json()
+    [conversation] = json.loads(tab.export())["conversations"]
+    assert conversation["messages"][1]["text"] == whole["choices"][0]["message"]["content"]
 
 
 def test_html_stays_text(tab):
@@ -180,23 +186,27 @@ def test_an_image_reaches_a_model_that_is_loaded_on_demand_and_survives_a_reload
 
 
 def test_text_files_reach_the_model_however_they_were_saved(tab):
-    text = "é\n```\nb\n"
+    text = "José;Zürich;5 €\n```\nb\n"
     untidy = text.replace("\n", "\r\n")
     files = {"a": text.encode(), "b": untidy.encode("utf-8-sig"), "c": untidy.encode("utf-16")}
+    files["e"] = untidy.encode("cp1252")
     refused = {
         "d is neither a text file nor an image": b"\x7fELF\0",
-        "e has characters that are not UTF-8": text.encode("latin-1"),
         "f is over the limit of 2 MB": b"a" * (2**21 + 1),
     }
     tab.choose_files("Attach files", files | {why[0]: data for why, data in refused.items()})
     for why in refused:
         tab.shows(why)
+    tab.allow_errors("400")
+    tab.choose_files("Attach files", {"g": "a \ufffd é".encode()})
+    expect(tab.page.locator("#attachments li")).to_have_count(5)
     tab.configure({"Max tokens": "1"})
     tab.page.reload()
     tab.ask("Compare them.")
     quoted = "".join(f"{name}:\n````\n{text}````\n\n" for name in files)
+    quoted += "g:\n```\na \ufffd é\n```\n\n"
     assert tab.sent[0]["messages"][0]["content"][0]["text"] == f"{quoted}Compare them."
-    expect(tab.articles.first.locator("summary")).to_have_text([*files])
+    expect(tab.articles.first.locator("summary")).to_have_text([*files, "g"])
 
 
 def test_the_page_says_what_is_too_long_and_forgets_turns_only_if_that_helps(start, open_tab):
@@ -232,6 +242,11 @@ def test_the_admin_key_shows_live_requests_and_a_cancel_names_the_operator(tab):
         tab.button("Show").click()
         tab.shows(shown)
     tab.allow_errors("401")
+    refusal = {"status": 503, "json": {"error": {"message": "it is busy"}}}
+    tab.page.route("**/admin/requests/*", lambda route: route.fulfill(**refusal), times=1)
+    tab.button("Cancel request").click()
+    tab.shows("was not cancelled: it is busy")
+    tab.allow_errors("503")
     tab.button("Cancel request").click()
     expect(tab.articles.last).to_contain_text("Cancelled by the server's operator")
     expect(tab.articles.last).not_to_contain_text("Stopped")
@@ -248,12 +263,13 @@ def test_on_a_phone_targets_fit_a_finger_and_enter_starts_a_new_line(open_tab, s
     tab = open_tab(site.port, **PHONE)
     targets = tab.page.locator("button, a, input, select, textarea, summary")
     tab.box.tap()
-    tab.page.keyboard.type(f"say <think>a</think>{'a' * 60}\n```\n{'b' * 60}\n```")
+    tab.page.keyboard.type(f"say <think>a</think>{'a' * 60} ${'x+' * 30}y$\n```\n{'b' * 60}\n```")
     expect(tab.articles).to_have_count(0)
     tab.button("Send").tap()
     tab.button("Regenerate").tap()
     tab.shows("2 / 2")
     expect(tab.answer.locator("code")).to_have_text("b" * 60)
+    expect(tab.answer.locator("math")).to_be_visible()
     for selector in "html", "#scroller":
         assert tab.page.locator(selector).evaluate("e => e.scrollWidth <= e.clientWidth")
 
@@ -264,6 +280,9 @@ def test_on_a_phone_targets_fit_a_finger_and_enter_starts_a_new_line(open_tab, s
     expect(tab.sidebar).to_be_hidden()
     tab.button("Chats").tap()
     expect(tab.titles).to_have_count(1)
+    for key in ["Tab"] * 9 + ["Shift+Tab"] * 9:
+        tab.page.keyboard.press(key)
+        expect(tab.sidebar.locator(":focus")).to_have_count(1)
     tab.button("Settings").tap()
     assert targets.evaluate_all(SMALL_TARGETS) == []
 

@@ -9,7 +9,7 @@ const EMPTY = { text: "", images: [], files: [] };
 
 const isTouchScreen = () => matchMedia("(pointer: coarse)").matches;
 
-/** `on` has `send(content, edited)`, `stop()`, `change()` and `warn(text)`. A content is `{ text, images, files }`. */
+/** `on` has `send(content, edited)`, `stop()`, `post(path, content)`, `change()` and `warn(text)`. A content is `{ text, images, files }`. */
 export class Composer {
   /** The earlier message that the box holds, if any. */
   edited = null;
@@ -20,6 +20,7 @@ export class Composer {
   #setAside = EMPTY; // what the box held before the edit
   #savedText = tabValue("tercet.draft");
   #savedAttachments = tabValue("tercet.draft.attachments");
+  #savedEdit = tabValue("tercet.draft.edit");
   #reading = null; // while attachments are being read
   #busy = false;
   #acceptsImages = false;
@@ -77,6 +78,21 @@ export class Composer {
     this.#text.focus();
   }
 
+  /** Goes on with an edit that a reload has interrupted. Without its message, the box keeps all that was typed. */
+  resumeEdit(conversation) {
+    const { id, content, setAside } = attempt(() => JSON.parse(this.#savedEdit.get())) ?? {};
+    if (conversation.message(id)) {
+      [this.edited, this.#setAside] = [conversation.message(id), setAside];
+      this.#fill(content);
+    }
+    const keep = () => {
+      const box = { text: this.#text.value, images: this.#images, files: this.#files };
+      this.#savedEdit.set(this.edited ? JSON.stringify({ id: this.edited.id, content: box, setAside: this.#setAside }) : "");
+    };
+    addEventListener("pagehide", keep);
+    document.addEventListener("visibilitychange", keep);
+  }
+
   /** Puts words at the cursor, apart from those beside them. */
   insert(words) {
     const { value, selectionEnd: at } = this.#text;
@@ -111,7 +127,7 @@ export class Composer {
   /** All that the user has written and not sent. */
   #draft() {
     const [aside, { value }, edited] = [this.#setAside, this.#text, this.edited];
-    const added = (now, before) => now.filter((each) => !before?.includes(each));
+    const added = (now, before) => now.filter((each) => !before?.some((old) => old === each || (old.name && old.name === each.name && old.text === each.text)));
     return {
       text: [value !== edited?.text && value, aside.text].filter(Boolean).join("\n\n"),
       images: [...added(this.#images, edited?.images), ...aside.images],
@@ -150,7 +166,7 @@ export class Composer {
     for (const file of picked) {
       try {
         if (isImage(file) && !this.#acceptsImages) throw new Error("is an image, and this model takes none");
-        const [images, files] = isImage(file) ? [[await readImage(file)], []] : [[], [await readTextAttachment(file)]];
+        const [images, files] = isImage(file) ? [[await readImage(file)], []] : [[], [await readTextAttachment(file, this.#on.post)]];
         this.#setAttachments([...this.#images, ...images], [...this.#files, ...files]);
       } catch (error) {
         problems.push(`${file.name} ${error.message}.`);

@@ -1,6 +1,7 @@
 // Reads the files that a user picks. The message of each error goes after the file's name.
 
 import { element } from "./dom.js";
+import { causeOf } from "./server.js";
 
 const LONGEST_SIDE = 1536; // pixels; a full-size photo would fill the request size limit
 const MAX_TEXT_BYTES = 2 ** 21;
@@ -17,12 +18,12 @@ export function readText(file) {
   });
 }
 
-export async function readTextAttachment(file) {
+/** `post(path, content)` asks the server, as a browser cannot tell a file's encoding. */
+export async function readTextAttachment(file, post) {
   if (file.size > MAX_TEXT_BYTES) throw new Error("is over the limit of 2 MB for a text file");
-  const text = await readText(file);
-  if (text.includes("\0") || text.startsWith("%PDF-")) throw new Error("is neither a text file nor an image");
-  if (text.includes("\uFFFD")) throw new Error("has characters that are not UTF-8. Save it as UTF-8");
-  return { name: file.name, text: text.replace(/\r\n?/g, "\n") };
+  const { status, body } = await post("ui/text", file);
+  if (status !== 200) throw new Error(status === 400 ? body.error.message : `could not be read: ${causeOf(body)}`);
+  return { name: file.name, text: body.text.replace(/\r\n?/g, "\n") };
 }
 
 /** Returns a JPEG data URL: EXIF-rotated, on a white background, and scaled down to LONGEST_SIDE. */

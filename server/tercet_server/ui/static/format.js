@@ -1,8 +1,9 @@
-// The format of saved conversations, in the browser and in an exported file, and the migration from version 1.
+// The format of saved conversations, in the browser and in an exported file, and the migrations to it.
 //
 // A file is { version, conversations }, and each of its conversations also has its `messages`.
+// Version 2 lacks `changedAt` and `earlierLeaves`. Conversation gives them their defaults, so it is read as it is.
 
-export const VERSION = 2;
+export const VERSION = 3;
 
 const isText = (value) => typeof value === "string";
 const isObject = (value) => typeof value === "object" && value !== null && !Array.isArray(value);
@@ -16,6 +17,9 @@ const CONVERSATION = {
   settings: isObject,
   updatedAt: Number.isFinite,
   leaf: optional(isText), // a message of the versions that are shown
+  earlierLeaves: optional(listOf(isText)), // those of the branches that were shown before, the latest first
+  // When each of "title", "model", "place" and "settings.NAME" was last changed. "rest" is for those not listed.
+  changedAt: optional((times) => isObject(times) && Object.values(times).every(Number.isFinite)),
 };
 const MESSAGE = {
   id: isText,
@@ -47,7 +51,7 @@ export function serialize(conversations) {
   return json.replaceAll("\uFFFD", "\\ufffd"); // so that a bare one can only come from a wrong encoding
 }
 
-/** Reads either version into a list of conversations. The message of its error goes after the source's name. */
+/** Reads any version into a list of conversations. The message of its error goes after the source's name. */
 export function parse(text) {
   let saved;
   try {
@@ -59,7 +63,7 @@ export function parse(text) {
     throw new Error(`has version ${saved.version}, which needs a newer Tercet`);
   }
   const conversations = saved?.version === 1 && Array.isArray(saved.turns) ? [fromVersion1(saved)] : saved?.conversations;
-  if (![1, VERSION].includes(saved?.version) || !Array.isArray(conversations)) throw new Error("holds no conversations of Tercet's");
+  if (![1, 2, VERSION].includes(saved?.version) || !Array.isArray(conversations)) throw new Error("holds no conversations of Tercet's");
   for (const [index, conversation] of conversations.entries()) {
     const place = `conversation ${index + 1}`;
     check({ ...CONVERSATION, messages: Array.isArray }, conversation, place);
@@ -84,7 +88,7 @@ function fromVersion1({ model, settings, turns }) {
   messages.forEach((message, at) => Object.assign(message, { id: `${at}`, parent: at ? `${at - 1}` : null, createdAt: at }));
   // The id comes from the content, so that migrating twice, as two tabs may, gives one conversation.
   const id = `v1-${hash(JSON.stringify(turns))}`;
-  return { id, title: titleOf(messages[0] ?? {}), model, settings: settings ?? {}, updatedAt: Date.now(), messages };
+  return { id, title: titleOf(messages[0] ?? {}), model, settings: settings ?? {}, updatedAt: Date.now(), changedAt: { rest: 0 }, messages };
 }
 
 export function titleOf({ text, files }) {

@@ -1,7 +1,7 @@
 // The entry point: connects the conversations and the server to the views.
 
 import { Composer } from "./composer.js";
-import { Conversation } from "./conversation.js";
+import { Conversation, settingFields } from "./conversation.js";
 import { Dictation } from "./dictation.js";
 import { byId, ignoreSecondClicks, setText } from "./dom.js";
 import { titleOf } from "./format.js";
@@ -50,14 +50,15 @@ const server = new Server(keys, {
 const library = new Library({
   change: update,
   warn: notify,
+  isShown: (conversation) => conversation === current,
   deleted(conversation) {
     replies.stop(conversation);
-    sidebar.offerUndo(conversation);
     if (conversation === current) show(blank());
   },
 });
 
 const replies = new Replies(server, library, {
+  change: update,
   delta: () => (frame ??= requestAnimationFrame(drawTranscript)),
   end(reply) {
     if (reply.conversation === current.id) setText(byId("announcer"), reply.error?.message ?? reply.text);
@@ -69,14 +70,15 @@ const composer = new Composer({
   async send(content, edited) {
     await started;
     const before = edited ? current.pathTo(edited.parent) : current.path;
-    const asked = current.add(before.at(-1)?.id ?? null, { role: "user", ...content });
-    current.title ||= titleOf(content);
-    if (library.get(current.id)) library.save(asked);
+    const [asked, ...changes] = current.add(before.at(-1)?.id ?? null, { role: "user", ...content });
+    changes.push(...current.change({ title: current.title || titleOf(content) }));
+    if (library.get(current.id)) library.save(asked, ...changes);
     else library.add([current]);
     setAddress();
     answer(asked, before.at(-1)?.forgotten);
   },
   stop: () => replies.stop(current),
+  post: (path, content) => server.post(path, content),
   change: update,
   warn: notify,
 });
@@ -87,6 +89,7 @@ const dictation = new Dictation({
   warn: notify,
 });
 
+const isRunning = (reply) => replies.isRunning(reply);
 const askedBefore = (reply) => current.pathTo(reply.parent).at(-1) ?? reply;
 const transcript = new Transcript(server, {
   regenerate: (reply) => answer(askedBefore(reply), reply.forgotten),
@@ -99,10 +102,7 @@ const transcript = new Transcript(server, {
     composer.edit(message);
     update();
   },
-  show(version) {
-    current.leaf = version.id;
-    library.save(current);
-  },
+  show: (version) => library.save(...current.show(version)),
   settings: openSettings,
   newChat: () => open(blank()),
 });
@@ -147,12 +147,12 @@ function fromAddress() {
 }
 
 function openSettings() {
-  editSettings(current.settings, (settings) => configure({ settings }));
+  editSettings(current.settings, (settings) => configure(settingFields(settings)));
 }
 
-function configure(choices) {
-  defaults.set(Object.assign(current, choices));
-  library.save(current);
+function configure(fields) {
+  library.save(...current.change(fields));
+  defaults.set(current);
 }
 
 function update() {
@@ -161,7 +161,7 @@ function update() {
   replies.dispatch((conversation) => choose(status, conversation));
   composer.draw(Boolean(replies.liveIn(current)), acceptsImages);
   dictation.draw(status);
-  sidebar.draw(current, (conversation) => Boolean(replies.liveIn(conversation)));
+  sidebar.draw(current, (conversation) => conversation.messages.some(isRunning));
   if (status) drawPicker(status, name);
   if (isAnswering) {
     const shown = model ?? status.models[0];
@@ -181,7 +181,7 @@ function update() {
 function drawTranscript() {
   cancelAnimationFrame(frame);
   frame = null;
-  transcript.draw(current, replies.liveIn(current), composer.edited);
+  transcript.draw(current, isRunning, composer.edited);
 }
 
 function banner(name, model) {
@@ -212,6 +212,9 @@ const started = library.opened.then(async () => {
   const { migrated, warning } = await migrate(library, defaults);
   if (warning) notify(warning);
   show(migrated ?? fromAddress());
+  composer.resumeEdit(current);
+  update();
+  replies.resume();
 });
 if (keys.isMissing && !keys.admin.get()) keys.ask();
 else server.poll();

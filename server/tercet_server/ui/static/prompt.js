@@ -12,7 +12,7 @@ export function historyOf(conversation, reply) {
   return path.filter((message, at) => !isRejected(message) && !isRejected(path[at + 1]));
 }
 
-export function requestFor(settings, history, model, acceptsImages) {
+export function requestFor(history, { settings, name: model, acceptsImages }) {
   const messages = [];
   for (const { role, text, images, files } of history) {
     if (role === "assistant") {

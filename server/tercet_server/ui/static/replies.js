@@ -1,11 +1,13 @@
 // The replies that this tab is generating, at most one for each conversation. This module does not touch the DOM.
 
+import { Elsewhere } from "./elsewhere.js";
 import { explainTooLong, historyOf, isTooLong, requestFor } from "./prompt.js";
+import { attempt, tabValue } from "./storage.js";
 
 const SAVE_MS = 500;
 const MAX_TRIES = 5; // with no new token; the request itself may be what breaks the connection
 
-/** `on` has `delta()` and `end(reply)`. */
+/** `on` has `change()`, `delta()` and `end(reply)`. */
 export class Replies {
   #server;
   #library;
@@ -13,12 +15,16 @@ export class Replies {
   #live = new Map(); // by the id of the request
   #stopped = null; // the last one that was stopped, whose `done` message may still arrive with its token count
   #ids = 0;
+  #elsewhere;
+  #kept = tabValue("tercet.replies"); // what resuming them after a reload takes
+  #toResume = attempt(() => JSON.parse(this.#kept.get())) ?? [];
 
   constructor(server, library, on) {
     this.#server = server;
     this.#library = library;
     this.#on = on;
-    const saveAll = () => this.#live.size && library.save(...[...this.#live.values()].map(({ reply }) => reply));
+    this.#elsewhere = new Elsewhere(() => [...this.#live.values()].map(({ reply }) => reply.id), on.change);
+    const saveAll = () => this.#live.forEach((live) => this.#save(live));
     addEventListener("pagehide", saveAll);
     document.addEventListener("visibilitychange", saveAll); // a phone may end a hidden tab with no other event
   }
@@ -28,13 +34,31 @@ export class Replies {
     return this.#find(conversation)?.reply;
   }
 
+  /** Whether this tab or another is generating it, or is about to resume it. */
+  isRunning(reply) {
+    if (reply.role !== "assistant" || reply.end) return false;
+    const isOurs = [...this.#live.values()].some((live) => live.reply === reply) || this.#toResume.some(({ id }) => id === reply.id);
+    return isOurs || this.#elsewhere.has(reply);
+  }
+
+  /** Goes on with what this tab was generating before a reload. A duplicate of the tab leaves that to the first. */
+  async resume() {
+    if (this.#toResume.length) await this.#elsewhere.known;
+    for (const { id, conversationId, ...progress } of this.#toResume.splice(0)) {
+      const conversation = this.#library.get(conversationId);
+      const reply = conversation?.message(id);
+      if (reply && !reply.end && !this.#elsewhere.has(reply) && !this.#find(conversation)) this.#begin(conversation, reply, progress);
+    }
+    this.#keep();
+    this.#on.change();
+  }
+
   /** Answers a user's message. `forgotten` is how many of the first messages to leave out. */
   start(conversation, asked, forgotten) {
     this.stop(conversation);
-    const reply = conversation.add(asked.id, { role: "assistant", text: "", reasoning: "", forgotten });
-    const id = ++this.#ids;
-    this.#live.set(id, { id, conversation, reply, request: null, tokenIds: [], sentAt: null, tries: 0, savedAt: -Infinity });
-    this.#library.save(conversation, reply);
+    const [reply, ...changes] = conversation.add(asked.id, { role: "assistant", text: "", reasoning: "", forgotten });
+    this.#library.save(reply, ...changes);
+    this.#begin(conversation, reply, { text: "", reasoning: "", tokenIds: [] });
   }
 
   /** Ends the reply at once, without waiting for the server, which may be in a long step. */
@@ -53,13 +77,13 @@ export class Replies {
       const { conversation, reply, tokenIds } = live;
       const { name, model, acceptsImages } = choose(conversation);
       if (model?.state === "loading") continue;
-      if (!live.request) {
-        const history = historyOf(conversation, reply);
-        live.request = requestFor(conversation.settings, history, name, acceptsImages);
+      const history = historyOf(conversation, reply);
+      if (!live.choices) {
+        live.choices = { settings: { ...conversation.settings }, name, acceptsImages };
         Object.assign(reply, { model: name, blind: !acceptsImages && history.some(({ images }) => images?.length) });
-        if (name && (!conversation.model || conversation.messages.length === 2)) conversation.model = name;
-        this.#library.save(conversation);
+        if (name && (!conversation.model || conversation.messages.length === 2)) this.#library.save(...conversation.change({ model: name }));
       }
+      live.request = { seed: live.seed, ...requestFor(history, live.choices) };
       // The same request, with the seed and the tokens so far, gives exactly the rest of the reply.
       this.#server.send({ ...live.request, type: "chat", id: live.id, return_token_ids: true, resume_token_ids: tokenIds });
       Object.assign(live, { sentAt: performance.now(), firstAt: null, resumed: tokenIds.length, tries: live.tries + 1 });
@@ -89,6 +113,25 @@ export class Replies {
     for (const live of this.#live.values()) if (live.sentAt && !live.failed) this.#retry(live);
   }
 
+  #begin(conversation, reply, progress) {
+    const id = ++this.#ids;
+    this.#live.set(id, { ...progress, id, conversation, reply, sentAt: null, tries: 0, savedAt: -Infinity });
+    this.#keep();
+  }
+
+  #save(live) {
+    live.savedAt = performance.now();
+    this.#library.save(live.reply);
+    this.#keep();
+  }
+
+  #keep() {
+    const progressOf = ({ conversation, reply, text, reasoning, tokenIds, seed, choices, wait }) =>
+      ({ id: reply.id, conversationId: conversation.id, text, reasoning, tokenIds, seed, choices, wait });
+    this.#kept.set(JSON.stringify([...this.#toResume, ...[...this.#live.values()].map(progressOf)]));
+    this.#elsewhere.announce();
+  }
+
   #find(conversation) {
     return [...this.#live.values()].find((live) => live.conversation === conversation);
   }
@@ -98,24 +141,25 @@ export class Replies {
   }
 
   #extend(live, { delta, token_ids: tokenIds, seed }) {
-    live.reply.text += delta.content ?? "";
-    live.reply.reasoning += delta.reasoning ?? "";
+    // The saved reply may be ahead of the tokens that were kept, and then waits until they have caught up.
+    for (const [name, more] of [["text", delta.content], ["reasoning", delta.reasoning]]) {
+      live[name] += more ?? "";
+      if (live[name].length > live.reply[name].length) live.reply[name] = live[name];
+    }
     this.#on.delta();
     if (!tokenIds?.length) return; // a keep-alive
     live.tokenIds.push(...tokenIds);
-    live.request.seed ??= seed;
+    live.seed ??= seed;
     live.tries = 0;
     live.firstAt ??= performance.now();
     live.wait ??= (live.firstAt - live.sentAt) / 1000;
-    if (performance.now() < live.savedAt + SAVE_MS) return;
-    live.savedAt = performance.now();
-    this.#library.save(live.reply);
+    if (performance.now() >= live.savedAt + SAVE_MS) this.#save(live);
   }
 
   #retry(live) {
     if (live.tries >= MAX_TRIES) return this.#fail(live, { code: "connection_lost", message: "The connection was lost again and again." });
     live.sentAt = null;
-    this.#library.save(live.reply);
+    this.#save(live);
   }
 
   async #fail(live, error) {
@@ -126,7 +170,8 @@ export class Replies {
 
   #end(live, ending) {
     this.#live.delete(live.id);
-    this.#library.save(Object.assign(live.reply, ending));
+    Object.assign(live.reply, ending);
+    this.#save(live);
     this.#on.end(live.reply);
   }
 }

@@ -1,13 +1,14 @@
 // The list of all clients' active requests, with Cancel buttons. It needs the admin key.
 
 import { button, byId, element, setText } from "./dom.js";
-import { request } from "./server.js";
+import { causeOf, request } from "./server.js";
 
 const MAX_SHOWN = 100;
 
 export class Requests {
   #key;
   #rows = new Map(); // kept between polls, so that a button does not lose its focus or a click
+  #problem = byId("cancel-problem");
   #fetching = false;
   #refused = false;
 
@@ -58,7 +59,10 @@ export class Requests {
   }
 
   #row(id, model) {
-    const cancel = () => request(`admin/requests/${id}`, this.#key.get(), "DELETE");
+    const cancel = async () => {
+      const { status, body } = await request(`admin/requests/${id}`, this.#key.get(), "DELETE");
+      this.#problem.textContent = status === 200 ? "" : `Request ${id.slice(0, 8)} was not cancelled: ${causeOf(body)}`;
+    };
     return element("li", { title: model ?? "" }, element("span"), element("span", { className: "quiet" }),
       button("Cancel", cancel, { ariaLabel: `Cancel request ${id.slice(0, 8)}` }));
   }

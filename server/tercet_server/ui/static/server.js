@@ -16,10 +16,12 @@ export async function request(path, key, method = "GET", content = undefined) {
   const headers = key ? { authorization: `Bearer ${bytes}` } : {};
   const isForm = content instanceof FormData; // a recording, whose model may first have to load
   const signal = isForm ? null : AbortSignal.timeout(content ? POST_TIMEOUT_MS : TIMEOUT_MS);
-  const body = isForm ? content : JSON.stringify(content);
+  const body = isForm || content instanceof Blob ? content : JSON.stringify(content);
   const answer = await fetch(path, { method, headers, body, cache: "no-store", signal }).catch(() => null);
   return { status: answer?.status, body: await answer?.json().catch(() => undefined) };
 }
+
+export const causeOf = (body) => body?.error?.message ?? "the server did not answer";
 
 /** `keys` has `api` and `admin`. `on` has `change()`, `status(status)`, `refused()`, `message(message)` and `lost(tooLarge)`. */
 export class Server {

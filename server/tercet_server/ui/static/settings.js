@@ -11,12 +11,13 @@ export const defaults = {
   set: ({ model, settings }) => saved.set(JSON.stringify({ model, settings })),
 };
 
-/** Calls `done` with the new settings, unless the user cancels. */
+/** Calls `done` with the settings that were changed, unless the user cancels. */
 export function editSettings(settings, done) {
   const dialog = byId("settings");
   const form = dialog.firstElementChild;
   for (const field of form.elements) if (field.name) field.value = settings[field.name] ?? "";
-  form.onsubmit = () => done(Object.fromEntries(new FormData(form)));
+  const before = new FormData(form);
+  form.onsubmit = () => done(Object.fromEntries([...new FormData(form)].filter(([name, value]) => value !== before.get(name))));
   byId("cancel-settings").onclick = () => dialog.close();
   dialog.showModal();
 }

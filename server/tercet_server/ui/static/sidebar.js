@@ -10,7 +10,6 @@ export class Sidebar {
   #library;
   #on;
   #rows = new Map(); // kept between draws, so that a row does not lose its focus or a click
-  #deleted = []; // what Undo brings back, the latest last
 
   constructor(library, on) {
     this.#library = library;
@@ -19,6 +18,7 @@ export class Sidebar {
     this.#setOpen(WIDE.matches);
     byId("toggle-sidebar").onclick = () => this.#setOpen(byId("sidebar").hidden);
     byId("backdrop").onclick = () => this.fold();
+    byId("sidebar").onkeydown = (event) => this.#keepFocus(event);
     byId("search").oninput = on.change;
     byId("export").onclick = () => setText(byId("transfer-note"), exportFile(library.all));
     byId("import").onclick = () => byId("import-files").click();
@@ -29,13 +29,9 @@ export class Sidebar {
       for (const file of files) notes.push(await importFile(library, file));
       setText(byId("transfer-note"), notes.join(" "));
     };
-    byId("undo").onclick = () => {
-      const conversation = this.#deleted.pop();
-      library.add([conversation]);
-      on.open(conversation);
-    };
+    byId("undo").onclick = () => on.open(library.undo());
     byId("dismiss-undo").onclick = () => {
-      this.#deleted = [];
+      library.forgetDeleted();
       on.change();
     };
   }
@@ -44,10 +40,6 @@ export class Sidebar {
   fold() {
     if (!WIDE.matches) this.#setOpen(false);
     setText(byId("transfer-note"), "");
-  }
-
-  offerUndo(conversation) {
-    this.#deleted.push(conversation);
   }
 
   draw(current, isBusy) {
@@ -68,14 +60,31 @@ export class Sidebar {
     }
     setText(byId("no-conversations"), listed.length ? "" : all.length ? "Nothing matches." : "Your conversations are kept here, in this browser.");
     byId("export").disabled = !all.length;
-    this.#deleted = this.#deleted.filter(({ id }) => !this.#library.get(id)); // another tab may have undone it
-    byId("deleted").hidden = !this.#deleted.length;
-    setText(byId("deleted-title"), this.#deleted.length ? `Deleted “${this.#deleted.at(-1).title}”` : "");
+    const deleted = this.#library.lastDeleted;
+    byId("deleted").hidden = !deleted;
+    setText(byId("deleted-title"), deleted ? `Deleted “${deleted.title}”` : "");
   }
 
   #setOpen(isOpen) {
     byId("sidebar").hidden = byId("backdrop").hidden = !isOpen;
     byId("toggle-sidebar").ariaExpanded = isOpen;
+    const covers = isOpen && !WIDE.matches;
+    for (const behind of [document.querySelector("main"), byId("panel")]) behind.inert = covers;
+    if (covers) byId("sidebar").focus();
+  }
+
+  /** While it covers the chat, Tab goes round in it, and Escape closes it. */
+  #keepFocus(event) {
+    if (WIDE.matches || event.defaultPrevented) return;
+    const stops = [...byId("sidebar").querySelectorAll("a, input, button:enabled")].filter((each) => each.offsetParent);
+    const [first, last] = event.shiftKey ? [stops.at(-1), stops[0]] : [stops[0], stops.at(-1)];
+    if (event.key === "Tab" && [last, byId("sidebar")].includes(event.target)) {
+      event.preventDefault();
+      first.focus();
+    } else if (event.key === "Escape") {
+      this.fold();
+      byId("toggle-sidebar").focus();
+    }
   }
 
   #row(conversation) {
@@ -94,13 +103,11 @@ export class Sidebar {
   }
 
   #rename(conversation, link) {
-    const field = element("input", { value: conversation.title, ariaLabel: "Title", maxLength: 200 });
+    const field = element("input", { defaultValue: conversation.title, ariaLabel: "Title", maxLength: 200 });
     const finish = (title) => {
       field.onblur = null;
       field.remove();
-      if (!title || title === conversation.title) return;
-      conversation.title = title;
-      this.#library.save(conversation);
+      if (title && title !== field.defaultValue) this.#library.save(...conversation.change({ title }));
     };
     field.onblur = () => finish(field.value.trim());
     field.onkeydown = (event) => {

@@ -2,17 +2,23 @@
 
 import { VERSION } from "./format.js";
 
-const STORES = ["conversations", "messages"];
+const STORES = { conversations: "id", messages: ["conversation", "id"], changes: ["conversation", "name", "at"] };
 
-/** Each message is a record of its own, so that two tabs never write over each other's. */
+const allOf = (id) => IDBKeyRange.bound([id], [id, []]); // an array sorts after every string
+
+/**
+ * A conversation's record is written once. Each message, and each change to a field, is a record of its own. So a write
+ * needs no read, which a closing tab could not wait for, and touches nothing that another tab may have changed.
+ */
 export class Database {
   #connection;
 
   static async open() {
     const opening = indexedDB.open("tercet", VERSION);
     opening.onupgradeneeded = () => {
-      opening.result.createObjectStore("conversations", { keyPath: "id" });
-      opening.result.createObjectStore("messages", { keyPath: ["conversation", "id"] });
+      for (const [name, keyPath] of Object.entries(STORES)) {
+        if (!opening.result.objectStoreNames.contains(name)) opening.result.createObjectStore(name, { keyPath });
+      }
     };
     return new Database(await result(opening));
   }
@@ -22,28 +28,52 @@ export class Database {
     connection.onversionchange = () => connection.close(); // or a later release's tab could not open it
   }
 
-  /** Resolves to `[conversations, messages]`. */
-  read() {
-    const transaction = this.#connection.transaction(STORES);
-    return Promise.all(STORES.map((name) => result(transaction.objectStore(name).getAll())));
+  /** Resolves to `[conversations, messages, changes]`: all of them, or those of one conversation. */
+  read(id) {
+    const stores = this.#stores("readonly");
+    return Promise.all(stores.map((store, at) => result(store.getAll(id && (at ? allOf(id) : id)))));
   }
 
-  /** Writes all or nothing. `deleted` has the ids of conversations. */
-  write({ conversations, messages, deleted }) {
-    const transaction = this.#connection.transaction(STORES, "readwrite", { durability: "strict" });
-    const [conversationStore, messageStore] = STORES.map((name) => transaction.objectStore(name));
-    for (const id of deleted) {
-      conversationStore.delete(id);
-      messageStore.delete(IDBKeyRange.bound([id], [id, []])); // an array sorts after every string
-    }
+  /** Writes all or nothing. */
+  write({ conversations, messages, changes }) {
+    const [conversationStore, messageStore, changeStore] = this.#stores("readwrite");
     for (const conversation of conversations) conversationStore.put(conversation);
     for (const message of messages) messageStore.put(message);
-    transaction.commit(); // now, as the tab may be closing
-    return new Promise((resolve, reject) => {
-      transaction.oncomplete = resolve;
-      transaction.onabort = () => reject(transaction.error);
-    });
+    for (const change of changes) {
+      const field = [change.conversation, change.name];
+      changeStore.delete(IDBKeyRange.bound(field, [...field, change.at]));
+      changeStore.put(change);
+    }
+    return committed(conversationStore.transaction);
   }
+
+  /** Resolves to what was deleted, as `read` gives it. */
+  async delete(id) {
+    const stores = this.#stores("readwrite");
+    const keys = [id, allOf(id), allOf(id)];
+    const had = stores.map((store, at) => result(store.getAll(keys[at])));
+    stores.forEach((store, at) => store.delete(keys[at]));
+    return (await Promise.all([...had, committed(stores[0].transaction)])).slice(0, -1);
+  }
+
+  /** Deletes what was written to a conversation just after another tab had deleted it. */
+  async sweep(id) {
+    const [conversationStore, ...others] = this.#stores("readwrite");
+    if (!(await result(conversationStore.count(id)))) for (const store of others) store.delete(allOf(id));
+  }
+
+  #stores(mode) {
+    const transaction = this.#connection.transaction(Object.keys(STORES), mode, { durability: "strict" });
+    return Object.keys(STORES).map((name) => transaction.objectStore(name));
+  }
+}
+
+function committed(transaction) {
+  transaction.commit(); // now, as the tab may be closing
+  return new Promise((resolve, reject) => {
+    transaction.oncomplete = resolve;
+    transaction.onabort = () => reject(transaction.error);
+  });
 }
 
 function result(request) {

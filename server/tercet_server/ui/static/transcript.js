@@ -44,8 +44,8 @@ export class Transcript {
     byId("scroller").scrollTop = byId("scroller").scrollHeight;
   }
 
-  /** `live` is the reply that is being generated, and `edited` the message in the message box, if any. */
-  draw(conversation, live, edited) {
+  /** `isRunning(reply)` says whether it is being generated. `edited` is the message in the message box, if any. */
+  draw(conversation, isRunning, edited) {
     const { path } = conversation;
     const changed = this.#views.findIndex((view, index) => view.message !== path[index]);
     const removed = changed < 0 ? [] : this.#views.splice(changed);
@@ -61,7 +61,7 @@ export class Transcript {
       const isForgotten = index < path.at(-1).forgotten;
       view.node.classList.toggle("forgotten", isForgotten);
       view.node.classList.toggle("edited", view.message === edited);
-      view.draw(conversation, { isLive: view.message === live, isLast: index === path.length - 1, isForgotten });
+      view.draw(conversation, { isLive: isRunning(view.message), isLast: index === path.length - 1, isForgotten });
     }
     // Another version has replaced the button that was pressed, so give the focus to its twin.
     const arrows = [...((pressed && this.#views[changed]?.node.querySelectorAll(".versions :enabled")) || [])];

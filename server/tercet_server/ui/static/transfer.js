@@ -23,7 +23,8 @@ export async function importFile(library, file) {
   } catch (error) {
     return `${file.name} ${error.message}. Nothing was imported.`;
   }
-  const { changed } = await library.add(found.map((saved) => new Conversation(saved)));
+  const { changed, saved } = await library.add(found.map((each) => new Conversation(each)));
+  if (changed && !saved) return `${counted(changed)} from ${file.name} could not be saved, and will be gone when this tab closes. Keep the file.`;
   return [
     `Imported ${counted(changed)} from ${file.name}.`,
     changed < found.length && `${counted(found.length - changed)} had nothing new.`,
