@@ -115,6 +115,13 @@ def test_the_benchmark_measures_tercet_and_a_peer(tiny, tmp_path, run_here):
     assert "<svg" in (tmp_path / "speed.svg").read_text()
 
 
+@pytest.mark.extended
+def test_replicas_are_soaked_and_speech_is_timed(run_here, whisper):
+    assert "'same'" in run_here("replicas", "--seconds", 8, "--kill-every", 3, "--streams", 0)
+    flags = "--precisions", "int8", "--rounds", 1, "--no-peer"
+    assert "eight at once" in run_here("speech", "--models", whisper, *flags)
+
+
 def test_the_benchmark_names_a_variant_that_is_faster_than_the_default(monkeypatch):
     if (best := cpu_variants()[0]) == "cpu-portable":
         pytest.skip("this machine has one kernel variant")

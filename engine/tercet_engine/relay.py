@@ -23,10 +23,10 @@ from tercet_engine.loading.memory.budget import Claim
 from tercet_engine.runtime.bridge import Bridge
 from tercet_engine.runtime.commands import Grant, Isolate, Release, Report
 from tercet_engine.runtime.image_rows import move_tile
-from tercet_engine.types.errors import GenerationError, LoadError, WorkersLostError
+from tercet_engine.types.errors import GenerationError, LoadError, WorkersLostError, one_line
 from tercet_engine.types.images import Tile
 from tercet_engine.types.options import EngineOptions
-from tercet_engine.types.plan import Request
+from tercet_engine.types.plan import Failure, Output, Request
 
 _WORKERS_POLL_SECONDS = 0.1
 
@@ -88,19 +88,24 @@ class Relay:
                     self._nursery.start_soon(self._answer, message)
 
     async def _hold(self, start: Start) -> None:
-        request, post = start.request, self._core.leases.post
-        with self._scopes[request.id] as scope:
-            if isinstance(request, Request):
-                request = await self._completed(request)
-            if start.is_suspect:
-                post(Isolate(request.id))
-            async with self._core.open_lease([request]) as lease:
-                post(Grant(request.id, self._credits[request.id]))
-                lease.on_reply_freed = scope.cancel
-                await trio.sleep_forever()
-        self._core.leases.check_running()  # or it would look as if it had been handed over
+        request, leases = start.request, self._core.leases
+        try:
+            with self._scopes[request.id] as scope:
+                if isinstance(request, Request):
+                    request = await self._completed(request)
+                if start.is_suspect:
+                    leases.post(Isolate(request.id))
+                async with self._core.open_lease([request]) as lease:
+                    leases.post(Grant(request.id, self._credits[request.id]))
+                    lease.on_reply_freed = scope.cancel
+                    await trio.sleep_forever()
+        except Exception as error:
+            leases.check_running()  # that is no fault of the request's
+            failure = Output(request.id, None, Failure(f"it could not start: {one_line(error)}"))
+            self._send(Report([failure], (), (), False, leases.statistics(), leases.block_counts()))
+        leases.check_running()  # or it would look as if it had been handed over
         if start.is_suspect:
-            post(Release([request.id]))  # in case it was cancelled before its lease
+            leases.post(Release([request.id]))  # in case it was cancelled before its lease
         del self._scopes[request.id], self._credits[request.id]
         self._send(Freed(request.id))
 

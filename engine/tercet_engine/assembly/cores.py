@@ -90,9 +90,11 @@ async def open_replicas(
             calls = replicas.run_vision_stage, replicas.flush, replicas.is_recovering
             yield Core(replicas, replicas.lease, *calls), replicas.first.profile
         finally:
-            with trio.move_on_after(_FLUSH_SECONDS, shield=True):
-                await replicas.flush()
-            replicas.post(Stop())
+            try:
+                with trio.move_on_after(_FLUSH_SECONDS, shield=True):
+                    await replicas.flush()
+            finally:
+                replicas.post(Stop())
 
 
 @asynccontextmanager

@@ -13,7 +13,8 @@ _FRAME_SECONDS = 0.02
 _FRAME = int(_FRAME_SECONDS * SAMPLE_RATE)
 _SILENCE = 1e-8  # a power of -80 dB
 _ABOVE_NOISE = 2  # times its power. A hum or a hiss never rises so far above itself.
-_LEAD_SECONDS = 0.3
+_LEAD_SECONDS, _TAIL_SECONDS = 0.3, 1
+_LONG_SILENCE, _CLICK_SECONDS = 5, 0.15
 
 
 class Clip(NamedTuple):
@@ -40,10 +41,15 @@ class Clip(NamedTuple):
         return len(self.sounds()) * _FRAME_SECONDS
 
     def trimmed(self) -> list["Clip"]:
-        """Itself, if it has any sound. Whisper must begin its text within the first second."""
-        if not len(sounds := self.sounds()):
-            return []
-        return [self.part(sounds[0] - _LEAD_SECONDS) if sounds[0] > 1 else self]
+        """Its parts that have sound. Whisper loses its place in a long silence."""
+        sounds = self.sounds()
+        runs = np.split(sounds, np.flatnonzero(np.diff(sounds) > _LONG_SILENCE) + 1)
+        return [
+            # Its text must begin within the first second.
+            self.part(run[0] - _LEAD_SECONDS if run[0] > 1 else 0, run[-1] + _TAIL_SECONDS)
+            for run in runs
+            if len(run) * _FRAME_SECONDS > _CLICK_SECONDS
+        ]
 
     def pause(self, earliest: float, latest: float) -> float:
         """The quietest moment between these. A long pause beats the short one inside a word."""
@@ -68,9 +74,7 @@ def clips_of(pieces: Iterable[Samples]) -> Iterator[Clip]:
 
 
 def _clip(start: float, samples: Samples) -> Clip:
-    # A word by itself may have no quiet part.
-    noise = np.quantile(_power(samples, 5), 0.05) if len(samples) > SAMPLE_RATE else 0
-    return Clip(start, samples, float(noise))
+    return Clip(start, samples, float(np.quantile(_power(samples, 5), 0.05)))
 
 
 def _power(samples: Samples, frames: int) -> NDArray[np.float64]:

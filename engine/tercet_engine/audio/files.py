@@ -47,9 +47,17 @@ def read_samples(file: BinaryIO, limit: float) -> Iterator[Samples]:
     with _opened(file) as stream:
         for frame in _resampled(_frames(stream)):
             _check_length((count := count + frame.samples) / SAMPLE_RATE, limit + 1)
-            yield np.nan_to_num(frame.to_ndarray()[0]).clip(-4, 4)
+            yield _mixed(np.nan_to_num(frame.to_ndarray()).clip(-4, 4).reshape(frame.samples, -1))
     if not count:
         _refuse("holds no audio")
+
+
+def _mixed(channels: Samples) -> Samples:
+    """`[samples, channels]` as one. FFmpeg would drop some channels, and refuses some layouts."""
+    powers = channels.var(0)
+    mix: Samples = channels.sum(1) / max(np.count_nonzero(powers > powers.max() / 100), 1)
+    have_cancelled = 2 * len(powers) ** 2 * mix.var() < powers.max()  # as when one is inverted
+    return channels[:, powers.argmax()] if have_cancelled else mix
 
 
 def _frames(stream: Any) -> Iterator[av.AudioFrame]:
@@ -65,7 +73,7 @@ def _frames(stream: Any) -> Iterator[av.AudioFrame]:
 def _resampled(frames: Iterator[av.AudioFrame]) -> Iterator[av.AudioFrame]:
     """Files that were joined may change their rate or channels midway, and a resampler cannot."""
     for _, run in groupby(frames, lambda f: (f.sample_rate, f.layout.name, f.format.name)):
-        resampler = av.AudioResampler("flt", "mono", SAMPLE_RATE, frame_size=SAMPLE_RATE)
+        resampler = av.AudioResampler("flt", None, SAMPLE_RATE, frame_size=SAMPLE_RATE)
         for frame in chain(run, [None]):
             if frame is not None:
                 frame.pts = None  # gaps in a recording's timestamps would upset it

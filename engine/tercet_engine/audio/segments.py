@@ -4,6 +4,8 @@ import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
+
 from tercet_engine.audio.clips import Clip
 from tercet_engine.types.speech import POSITIONS_PER_SECOND, Choice, Segment, SpeechTokens
 
@@ -16,6 +18,7 @@ _TIMING_ERROR = 0.5  # seconds
 # How much sound must follow the last segment, for the rest to be heard again. If the model has
 # said that it is done, a little sound more likely means that its last timestamp was early.
 _MISSED_SECONDS = {"unfinished": 0.2, "done": 3}
+_PAUSE_SECONDS = 1  # sound after such a pause is not the last segment's
 
 
 def read_window(
@@ -47,7 +50,9 @@ def read_window(
             times = round(clip.start + start, 2), round(clip.start + heard, 2)
             found.append(Segment(*times, text, own, logprob, no_speech_prob, compression))
         last_text = text
-    ending = "unfinished" if min(ids[-3:-1], default=0) >= tokens.first_timestamp else "done"
+    has_pause = np.diff(clip.part(heard).sounds(), prepend=0).max(initial=0) > _PAUSE_SECONDS
+    is_unfinished = has_pause or min(ids[-3:-1], default=0) >= tokens.first_timestamp
+    ending = "unfinished" if is_unfinished else "done"
     if heard > _TIMING_ERROR and clip.part(heard).sound_seconds() > _MISSED_SECONDS[ending]:
         found += clip.part(clip.pause(heard - 0.2, heard + 0.2)).trimmed()
     return found

@@ -65,7 +65,9 @@ class Link:
         self._calls[call.id], answers = trio.open_memory_channel[Any](1)
         self.send(call)
         try:
-            result = await anext(answers, WorkersLostError(f"{self.name} has ended"))
+            result = await answers.receive()
+        except trio.EndOfChannel:
+            raise WorkersLostError(f"{self.name} has ended") from None
         finally:
             del self._calls[call.id]
         if isinstance(result, Exception):

@@ -21,6 +21,7 @@ from tercet_engine.loading.spec import LoadSpec, MemoryProfile
 from tercet_engine.runtime.commands import Command, Report, Stop
 from tercet_engine.runtime.leases import Leases
 from tercet_engine.types.errors import (
+    EngineStoppedError,
     GenerationError,
     LoadError,
     WorkersLostError,
@@ -117,14 +118,15 @@ class Replicas(Leases):
         self._end()
 
     async def resize(self, count: int) -> None:
-        """Returns once just so many are ready. If a new one cannot load, the others stay.
+        """Returns once the new ones are ready. If a new one cannot load, the others stay.
 
         Those whose share of the cores changes are replaced too, once the new ones are ready.
         """
         async with self._resizing:
             self.check_running()
-            await self._remove([slot for slot in self._slots if slot.index >= count])
-            wanted = {index: self._options_of(index, count) for index in range(count)}
+            await self._remove(sorted(self._slots, key=lambda s: (not s.replica, s.index))[count:])
+            indexes = [*dict.fromkeys([*(slot.index for slot in self._slots), *range(count)])]
+            wanted = {index: self._options_of(index, count) for index in indexes[:count]}
             stale = [slot for slot in self._slots if slot.options != wanted[slot.index]]
             kept = {slot.index for slot in self._slots if slot not in stale}
             new = [_Slot(index, options) for index, options in wanted.items() if index not in kept]
@@ -174,13 +176,13 @@ class Replicas(Leases):
 
     async def _fill(self, slots: list[_Slot]) -> None:
         for slot in slots:
-            slot.has_begun = True
+            self.check_running()
             self._nursery.start_soon(self._keep_filled, slot)
+            slot.has_begun = True
         for slot in slots:
             await slot.settled.wait()
-            self.check_running()
-            if slot.error:
-                raise slot.error
+            if slot.ended.is_set():
+                raise slot.error or EngineStoppedError("the engine has closed")
 
     async def _remove(self, slots: Sequence[_Slot]) -> None:
         """Their requests move to the others first."""
@@ -221,21 +223,19 @@ class Replicas(Leases):
 
     async def _hold_replica(self, slot: _Slot) -> None:
         """This ends only by raising, and by then the replica is gone."""
-        slot.has_served = False
-        async with (
-            open_link(f"replica {slot.index}", slot.options) as link,
-            AsyncExitStack() as held,
-        ):
-            slot.link = link
+        slot.has_served, reserved = False, Reserved()
+        async with AsyncExitStack() as held:
+            loading = await held.enter_async_context(AsyncExitStack())
+            if not (slot.options.ray and self.first):  # on this machine, they load in turn
+                reserved = await loading.enter_async_context(BUDGET.loading(self._claim))
+            opening = open_link(f"replica {slot.index}", slot.options)
+            slot.link = link = await held.enter_async_context(opening)
             held.callback(self._vacate, slot)
-            async with AsyncExitStack() as loading:
-                reserved = Reserved()
-                if not (slot.options.ray and self.first):
-                    reserved = await loading.enter_async_context(BUDGET.loading(self._claim))
-                profile = await self._load(slot, link, reserved)
-                slot.replica = replica = Replica(link.send, profile.max_running, profile.blocks)
-                written = partial(_blocks_written, replica)
-                held.enter_context(BUDGET.holding(slot.claim, self._spec, profile, written))
+            profile = await self._load(slot, link, reserved)
+            slot.replica = replica = Replica(link.send, profile.max_running, profile.blocks)
+            written = partial(_blocks_written, replica)
+            held.enter_context(BUDGET.holding(slot.claim, self._spec, profile, written))
+            await loading.aclose()
             self._claim.size += slot.claim.size
             link.on_message = partial(self._on_message, replica)
             link.expect_heartbeats()

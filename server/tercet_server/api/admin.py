@@ -46,10 +46,10 @@ async def load(asked: LoadRequest, scope: RequestScope) -> Json:
     if server.draining.is_set():
         raise ApiError(503, "shutting_down", "the server is shutting down")
     own = {name: getattr(asked, name) for name in asked.model_fields_set - {"model"}}
-    served = next((m for m in server.models if m.id == asked.model and m.engine), None)
+    served = next((m for m in server.models if m.id == asked.model and not m.failure), None)
     if served and asked.replicas and own.keys() == {"replicas"}:
         try:
-            await served.set_replicas(asked.replicas)
+            await served.set_replicas(asked.replicas, scope.client)
         except LoadError as error:
             raise ApiError(400, "load_failed", str(error), "replicas") from None
         return card(ServedName(served, None), scope)

@@ -176,10 +176,14 @@ class ServedModel:
         idle = 0 if self.is_in_use else trio.current_time() - self.last_used
         return self._joining.idle_timeout - idle
 
-    async def set_replicas(self, count: int) -> None:
+    async def set_replicas(self, count: int, client: Client) -> None:
         """A later load has that many too. It goes on if the caller is cancelled."""
+        if self.state == "unloaded" and self.options["replicas"]:
+            self.options["replicas"] = count
+            return
         with trio.CancelScope(shield=True):
-            await self.loaded_engine().set_replicas(count)
+            async with self.use(client, lambda: None) as engine:
+                await engine.set_replicas(count)
             self.options["replicas"] = count
 
     async def unload_when_idle(self) -> None:

@@ -19,10 +19,11 @@ from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 from mdit_py_plugins.dollarmath.index import math_inline_dollar
 
-_DOLLAR_RULE = math_inline_dollar(allow_space=True, allow_digits=False, allow_double=False)
+_DOLLAR_RULE = math_inline_dollar(allow_space=True, allow_digits=True, allow_double=False)
 _OTHER_DELIMITERS = re.compile(
     r"""
-      \$\$ (?P<dollars> [^`]+? ) \$\$
+      \$\$ (?! [^$\\^_=+<>(]* [A-Za-z]{3} [^$\\^_=+<>(]* \$ )  # not words: echo $$ and kill $$
+           (?P<dollars> [^`]+? ) \$\$
     | \\\[ (?! [^\W_] (?: [^\W_] | [ ,.-] )* \\\] )           # not escaped brackets: \[see 1\]
            (?P<brackets> [^`]+? ) \\\]
     | \\\( ( [^`]+? ) \\\)
@@ -35,10 +36,12 @@ _NOT_A_FORMULA = re.compile(
       \$ [^$]* `                                          # code
     | \$ (?: \S [^$]* \s | \s [^$]* \S | \s ) \$          # a space on one side: $5 and $6
     | \$ \s (?! \w \s \$ ) [^$\\^_=+<>(]* \$              # 5 $ or 6 $
-    | \$ [^$\\]* \w \s+ [A-Za-z]{2,} \s+ \w [^$\\]* \$    # words: $5 or in CA$
+    | \$ [^$\\]* [\w)] \s+ [A-Za-z]{2,} \s+ \w [^$\\]* \$  # words: $5 or in CA$
     | \$ [^$]* [^$^_\\] [-+=<>/:&@(\[{] \$                # it stops at an operator: $a=$b
-    | (?<= [A-Za-z] ) \$ (?! [_^] )                       # US$, but not H$_2$O
-    | \$ (?! [_^\\] ) [^$]* \$ (?! (?:th|st|nd|rd|s) \b ) [A-Za-z_{(]  # $a.$b, but not $n$th
+    | (?<= [A-Za-z0-9] ) \$ (?! [_^\\] )                  # US$ and 20$, but not 10$^3$
+    | \$ \d [^$\\^=]* (?: [,;] \s+ [A-Za-z]{2} | \*\* )     # $20, now 15$
+    | \$ (?: [@*?!\#] ["'] | _ [A-Z]{3} )                 # "$@", $_GET
+    | \$ (?! [_^\\] ) [^$]* \$ (?! (?:th|st|nd|rd|s) \b ) [A-Za-z0-9_{(]  # $a.$b, but not $n$th
     """,
     re.VERBOSE,
 )
@@ -53,6 +56,7 @@ _COMMAND = re.compile(
     """,
     re.VERBOSE,
 )
+_INNERMOST_ROWS = re.compile(r"\\begin\{(?:(?!\\begin\{).)*?\\end\{|\\substack\{.*\}", re.DOTALL)
 _CLOSERS = {"$$": "$$", r"\[": r"\]"}
 # latex2mathml lays these out only under their other names.
 _ENVIRONMENTS = {"aligned": "align*", "gathered": "matrix", "gather": "matrix"}
@@ -138,7 +142,9 @@ def _prepared(latex: str) -> str:
     latex = re.sub(r"(?<!\\)%", r"\\%", latex)  # per cent, not a comment
     for name, known in _ENVIRONMENTS.items():
         latex = re.sub(rf"(\\begin|\\end)\{{{name}\*?\}}", rf"\1{{{known}}}", latex)
-    outside = re.sub(r"(?s)\\begin\{.*\\end\{|\\substack\{.*\}", "", latex)
+    outside = latex = re.sub(r"\\(begin|end)\{equation\*?\}", "", latex)
+    while (inner := _INNERMOST_ROWS.sub("", outside)) != outside:
+        outside = inner
     if "\\\\" in outside:  # a browser breaks lines only between a table's rows
         rows = "align*" if re.search(r"(?<!\\)&", outside) else "matrix"
         latex = rf"\begin{{{rows}}}{latex}\end{{{rows}}}"

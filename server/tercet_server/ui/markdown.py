@@ -37,14 +37,16 @@ _MATH_ATTRIBUTES = """accent alttext columnalign display displaystyle fence form
 # Each is matched at the start of a run of asterisks or underscores.
 _OPENS_NOTHING = re.compile(
     r"""
-      (?<=[\w)\]]) \*+ [\w(]             # 2*3, a**2, (a+b)*(c+d)
-    | \*+ (?: [)\]/,;] | \.\w )          # COUNT(*), **/*.py
-    | (?<=(["'])) \*+ \1                 # "*"
-    | __ [a-z]+ __ (?: \( | \.\w )       # __init__.py
+      (?<=[\w)\]]) \* [\w(]                          # 2*π*r, (a+b)*(c+d)
+    | (?<=[A-Za-z0-9)\]]) \*+ [A-Za-z0-9(]           # a**2; Chinese has no spaces around bold
+    | \* (?: [)\]/,;] | \.\w ) | (?<=\.) \* (?!\*)    # COUNT(*), *.py, .*
+    | \*\* / \* | (?<=/) \*\* /                      # **/*.py, a/**/b
+    | (?<=(["'])) \*+ \1                             # "*"
+    | __ (?: [a-z]+ __ (?: \( | \.\w | \s== ) | (?:init|main|name) __ )  # Python's names
     """,
-    re.VERBOSE | re.ASCII,
+    re.VERBOSE,
 )
-_CLOSES_NOTHING = re.compile(r"(?<=[\w)\]])\*[\w(]|(?<=[(/])\*", re.ASCII)
+_CLOSES_NOTHING = re.compile(r"(?<=[\w)\]])\*[\w(]|(?<=[(/])\*(?!\*)")
 _BAR = re.compile(r"\\.|(\|)")
 _BAR_OR_SPAN = re.compile(r"\\[^(\[]|`[^`]+`|[\\$|]")
 _OPTIONS = {"breaks": True, "linkify": True, "inline_definitions": True}

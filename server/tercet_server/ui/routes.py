@@ -6,7 +6,7 @@ from importlib import resources
 
 import chardet
 from pydantic import BaseModel, Field
-from quart import Blueprint, Response, current_app
+from quart import Blueprint, Response, current_app, request
 from werkzeug.exceptions import NotFound
 
 from tercet_server.api.common.dialect import request_scope
@@ -20,11 +20,20 @@ from tercet_server.ui.markdown_process import MarkdownProcess
 
 MAX_MARKDOWN_CHARACTERS = 200_000
 MAX_ATTACHMENT_BYTES = 2**21
-# Other Latin code pages are left out, as a few letters cannot tell them from Windows-1252.
 _ENCODINGS = (
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
-    *("cp1252", "cp1251", "cp932", "cp949", "gb18030", "big5"),
+    *("cp1252", "cp932", "cp949", "gb18030", "big5"),
 )
+# A few letters cannot tell these from Windows-1252, so each is only for a browser in its language.
+_CODE_PAGES = {
+    "cp1250": "cs hr hu pl ro sk sl",
+    "cp1251": "be bg mk ru sr uk",
+    "cp1253": "el",
+    "cp1254": "tr",
+    "cp1255": "he",
+    "cp1256": "ar fa",
+    "cp1257": "et lt lv",
+}
 
 blueprint = Blueprint("ui", __name__)
 blueprint.record_once(lambda setup: setup.app.extensions.update(markdown=MarkdownProcess()))
@@ -104,10 +113,15 @@ async def text() -> Response:
     scope = request_scope()
     if len(data := bytes(scope.body.data)) > MAX_ATTACHMENT_BYTES:
         raise invalid("is over the limit of 2 MB for a text file")
-    detect = partial(chardet.detect, data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)
-    if not (encoding := (await scope.server.parser_threads.run_sync(detect))["encoding"]):
+    spoken = {language[:2] for language in request.accept_languages.values()}
+    pages = [page for page, its in _CODE_PAGES.items() if spoken & {*its.split()}]
+    detect = partial(chardet.detect, max_bytes=2**22, include_encodings=[*_ENCODINGS, *pages])
+    found = await scope.server.parser_threads.run_sync(detect, data)
+    # It names none for a text with many control characters, such as a log's colours.
+    decoded = data.decode(found["encoding"] or "utf-8", "replace")
+    if "\0" in decoded or decoded.startswith("%PDF-"):
         raise invalid("is neither a text file nor an image")
-    return json_response({"text": data.decode(encoding, "replace")})
+    return json_response({"text": decoded})
 
 
 @blueprint.after_app_serving

@@ -2,6 +2,7 @@
 
 import io
 import tracemalloc
+import wave
 
 import numpy as np
 import pytest
@@ -35,6 +36,15 @@ def test_each_format_gives_the_same_sound(kind):
     assert 0.1 < samples.std() < 0.4
     with pytest.raises(InvalidRequestError, match="longer than the limit of 5 seconds"):
         measure(io.BytesIO(recorded(TONE, *kind)), 5)
+
+
+@pytest.mark.parametrize("gains", [[0, 0, 0, 1, 0, 0], [1, -1], [1] * 9, [1] * 32], ids=str)
+def test_no_channel_is_dropped_or_cancelled(gains):
+    with wave.open(file := io.BytesIO(), "wb") as output:
+        output.setparams((len(gains), 2, 2 * RATE, 0, "NONE", ""))
+        output.writeframes((np.outer(TONE, gains) * 2**15).astype("<i2").tobytes())
+    samples = read(file.getvalue())[1]
+    assert (np.abs(np.fft.rfft(samples[:RATE])).argmax(), samples.std() > 0.03) == (880, True)
 
 
 def test_joined_files_may_change_their_rate():

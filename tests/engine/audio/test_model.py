@@ -46,7 +46,7 @@ def test_the_widths_of_large_v3_and_turbo_run(tmp_path, whisper):
     shape = {"num_mel_bins": 128, "vocab_size": 51866, "max_target_positions": 12}
     write_whisper(tmp_path, whisper, width=1280, heads=20, layers=(2, 1), **shape)
     with BlockingEngine(tmp_path) as engine:
-        tone = np.sin(np.arange(RATE // 2) / 9)
+        tone = np.sin(np.arange(RATE // 2) / 9) * np.linspace(0, 1, RATE // 2)
         assert engine.transcribe(recorded(tone)).duration == 0.5
         assert engine.statistics().generated_tokens
 

@@ -7,6 +7,7 @@ from functools import partial
 
 import psutil
 import pytest
+import trio
 
 from tercet_engine import (
     IMAGE,
@@ -166,6 +167,24 @@ async def test_a_replica_may_have_workers_and_loses_its_streams_with_one(tiny):
     async with open_engine(tiny, replicas=1, tp=2) as engine:
         expected = await replies(engine)
         assert await replies_across(engine, kill_a_worker) == expected
+
+
+async def test_a_shrink_keeps_the_ready_replica_and_an_image_outlives_a_death(seeing):
+    asked = Chat([{"role": "user", "content": IMAGE}], images=[saved(picture(1))])
+
+    async def kill_in_mid_call():
+        await until(lambda: engine._core.leases._slots[0].link._calls)
+        os.kill(pids(engine)[0], signal.SIGKILL)
+
+    async with open_engine(seeing, replicas=2, threads=1) as engine:
+        os.kill(pids(engine)[0], signal.SIGSTOP)
+        staying = engine.replicas[1].name
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(partial(complete, engine, asked, max_tokens=2))
+            await kill_in_mid_call()
+            await until(lambda: engine.replicas[0].state == "loading")
+            await engine.set_replicas(1)
+        assert [(each.name, each.state) for each in engine.replicas] == [(staying, "ready")]
 
 
 async def test_a_replica_that_cannot_load_says_why(tiny):

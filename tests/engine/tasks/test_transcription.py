@@ -35,13 +35,21 @@ def test_a_long_recording_loses_and_repeats_no_words(engine, meeting):
 
 def test_silence_and_noise_give_no_text_and_do_not_shift_the_times(engine):
     hiss = np.random.default_rng(0).normal(0, 0.02, 35 * RATE)
-    for quiet in silence(35), hiss:
+    for quiet in silence(35), hiss, hiss[: RATE - 1000]:
         assert engine.transcribe(recorded(quiet)).text == ""
     late = engine.transcribe(
         recorded(np.concatenate([silence(47), spoken(SENTENCES[0], pause=20)]))
     )
     assert word_errors(late.text, SENTENCES[0]) < 0.2
     assert 46.5 < late.segments[0].start < 47.5
+
+
+@pytest.mark.parametrize("pause", [3, 15, 22])
+def test_a_short_answer_after_a_pause_is_heard_at_its_time(engine, pause):
+    first = spoken(SENTENCES[0], pause=pause)
+    heard = engine.transcribe(recorded(np.concatenate([first, spoken("Yes, thank you.")])))
+    assert words(heard.text)[-2:] == ["thank", "you"]
+    assert max(each.end - each.start for each in heard.segments) < 10
 
 
 def test_the_language_is_detected_or_given_and_a_prompt_is_only_text(engine):

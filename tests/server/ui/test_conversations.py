@@ -1,6 +1,7 @@
 """What the page keeps: the list, versions, tabs, files, and what the first release stored."""
 
 import json
+import random
 from pathlib import Path
 
 import pytest
@@ -257,6 +258,20 @@ def test_what_the_second_release_stored_or_exported_opens_whole(tab, source):
     expect(tab.titles).to_have_count(2)
     found, expected = (json.loads(each)["conversations"] for each in (tab.export(), VERSION_2))
     assert [{name: new[name] for name in expected[0]} for new in found] == expected
+
+
+def test_an_import_that_does_not_fit_keeps_nothing_else_from_being_saved(tab):
+    quota = {"origin": tab.url.rstrip("/"), "quotaSize": 1_500_000}
+    tab.page.context.new_cdp_session(tab.page).send("Storage.overrideQuotaForOrigin", quota)
+    saved = json.loads(VERSION_2.decode().replace("a note", random.randbytes(2_000_000).hex()))
+    large = json.dumps(saved | {"conversations": saved["conversations"][:1]}).encode()
+    for name in "a.json", "b.json":
+        tab.choose_files("Import", {name: large})
+        tab.shows(f"1 conversation from {name} could not be saved")
+    tab.ask("say a")
+    tab.page.on("dialog", lambda dialog: dialog.accept())
+    tab.page.reload()
+    expect(tab.titles).to_have_text(["say a"])
 
 
 def test_an_edit_and_the_branch_that_was_shown_are_remembered(tab):

@@ -42,6 +42,10 @@ def outline(text):
             "**A**pple, (*a*) **b**/**c**",
             "<strong>A</strong>pple, (<em>a</em>) <strong>b</strong>/<s",
         ),
+        (
+            "**/health** **.env** **a/**",
+            "<strong>/health</strong> <strong>.env</strong> <strong>a/<",
+        ),
         ("这是**3个**词, **x2**", "这是<strong>3个</strong>词, <strong>x2</strong>"),
         ("a:\n- b\n  - c\n\n- d", "<ul><li><p>b</p><ul><li>c</li></ul></li><li><p>d</p>"),
         ("3. a\n\n   b\n4. c", '<li value="3"><p>a</p><p>b</p></li><li value="4"><p>c</p>'),
@@ -74,6 +78,10 @@ def test_markdown_becomes_html_whatever_its_line_endings(text, html):
         "[a](javascript:b) [c](/admin)",
         "revenue ($) and the cost ($)",
         "20$, the hat is 15$",
+        "Was $20, now 15$.",
+        "5 $ (net) or 6 $ (gross)",
+        'Use "$@" or "$*", $_GET[a].$_POST[b], echo $$ and kill $$',
+        '2*π*r, 长*宽*高, ^.*foo.*, a/**/b/**/c, __name__ == "__main__"',
         "$a=$b; $c.$d, ${e}/${f}, $(g)$(h)",
         "US$ 5 or CA$ 7, $5 or so in AU$, $5+$x, $ and $",
         "width*height*depth, width**height**depth, *p = a*b",
@@ -95,6 +103,7 @@ def test_arithmetic_prices_and_shell_variables_stay_as_they_were_written(text):
         ("1. $$\n   a\n   $$", '<ol><li value="1">⟦a⟧</li></ol>'),
         (r"`$a$` \$b\$ \[see 1\]", "<p><code>$a$</code> $b$ [see 1]</p>"),
         ("H$_2$O, $[0, 1)$, $x^+$, $2x$-axis", "<p>H⟨_2⟩O, ⟨[0, 1)⟩, ⟨x^+⟩, ⟨2x⟩-axis</p>"),
+        (r"2$\times$, 10$^{-3}$, $\sim$5", r"<p>2⟨\times⟩, 10⟨^{-3}⟩, ⟨\sim⟩5</p>"),
         ("$a^b^c$", "<p><code>$a^b^c$</code></p>"),
     ],
 )
@@ -106,6 +115,8 @@ def test_a_formula_keeps_every_symbol():
     assert re.sub("<.*?>", "", html_of(r"$(a+b)*c < 5% \cdot \pi$")) == "(a+b)*c&lt;5%·π"
     assert html_of(r"$$\begin{aligned} a &= b \\ c &= d \end{aligned}$$").count("<mtd") == 4
     assert html_of(r"$$a = 1 \\ b = 2$$").count("<mtr") == 2
+    matrix = r"\begin{pmatrix}1\\2\end{pmatrix}"
+    assert html_of(rf"$$A={matrix} \\ B={matrix}$$").count("<mtr") == 6
     assert ">20% of<" in html_of(r"$\text{20\% of}$")
 
 
@@ -185,6 +196,21 @@ async def test_the_route_needs_the_key_and_its_process_ends_with_the_server(tiny
         assert rendered == (200, {"blocks": blocks})
         assert len(workers()) == 1
     assert workers() == []
+
+
+async def test_an_attachment_is_decoded_whichever_program_saved_it(server):
+    for text, encoding, language in [
+        ("id,n\r\n1,José\r\n", "cp1252", "en-US"),
+        ("Cost\r\n£5\r\n£6\r\n", "cp1252", "en-GB"),
+        ("имя, город: Иван из Москвы", "cp1251", "ru,en;q=0.5"),
+        ("imię;miasto\r\nŁukasz;Łódź\r\n", "cp1250", "pl"),
+        ("名前,住所\r\n山田太郎,東京都\r\n", "cp932", "en"),
+        ("\x1b[32mINFO\x1b[0m é\n" * 3, "utf-8", "en"),
+        ("", "utf-8", "en"),
+    ]:
+        headers = {"accept-language": language}
+        found = await post(server.port, text.encode(encoding), "/ui/text", headers)
+        assert found == (200, {"text": text})
 
 
 async def test_a_text_over_a_limit_is_refused_and_holds_up_no_reply(server):

@@ -112,8 +112,8 @@ export class Conversation {
 
   /** Takes in another copy, and returns the changes and messages that were new. A message that differs becomes a version. */
   merge(other) {
-    // Version 2 has no time for a rename, so at a tie, a copy that is no older has its way.
-    const isTie = ({ name, at }) => name !== "place" && at === this.#timeOf(name) && other.updatedAt >= this.updatedAt;
+    // Version 2 has no time for a rename, so at a tie, the copy with the later message has its way.
+    const isTie = ({ name, at }) => name !== "place" && at === this.#timeOf(name) && other.updatedAt > this.updatedAt;
     const taken = other.changes.flatMap((change) => (isTie(change) ? this.change({ [change.name]: change.value }) : this.#take(change)));
     const ids = new Map();
     for (const message of other.messages) {

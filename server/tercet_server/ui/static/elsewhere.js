@@ -10,6 +10,7 @@ export class Elsewhere {
   #name = Math.random();
   #tabs = new Map();
   #running;
+  #isGone = false;
 
   constructor(running, onChange) {
     this.#running = running;
@@ -27,14 +28,17 @@ export class Elsewhere {
     setInterval(ask, ASK_MS);
     /** Resolves once the other tabs have had time to answer. */
     this.known = new Promise((resolve) => setTimeout(resolve, ANSWER_MS));
-    addEventListener("pagehide", () => this.announce([]));
+    for (const type of ["pagehide", "pageshow"]) addEventListener(type, () => {
+      this.#isGone = type === "pagehide";
+      this.announce();
+    });
   }
 
   has(reply) {
     return [...this.#tabs.values()].some(({ ids }) => ids.includes(reply.id));
   }
 
-  announce(ids = this.#running()) {
-    this.#channel.postMessage({ name: this.#name, ids });
+  announce() {
+    this.#channel.postMessage({ name: this.#name, ids: this.#isGone ? [] : this.#running() });
   }
 }

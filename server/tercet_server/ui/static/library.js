@@ -4,6 +4,7 @@ import { Conversation, isFurther } from "./conversation.js";
 import { isConversation, isMessage } from "./format.js";
 import { Database } from "./storage.js";
 
+const ownerOf = (item) => item.conversation ?? item.id;
 const isChange = (item) => "at" in item && "name" in item;
 
 /** `on` has `change()`, `deleted(conversation)`, `warn(text)` and `isShown(conversation)`. */
@@ -42,7 +43,7 @@ export class Library {
     return this.#byId.get(id);
   }
 
-  /** Adds conversations, or merges them into those with the same id. Resolves to `{ changed, saved }`. */
+  /** Adds conversations, or merges them into those with the same id. Resolves to how many are `{ changed, unsaved }`. */
   async add(conversations) {
     const taken = conversations.map((conversation) => {
       if (this.get(conversation.id)) return this.get(conversation.id).merge(conversation);
@@ -50,7 +51,9 @@ export class Library {
       this.#listings++;
       return [conversation, ...conversation.changes, ...conversation.messages];
     });
-    return { changed: taken.filter((items) => items.length).length, saved: await this.#write(taken.flat()) };
+    await this.#write(taken.flat());
+    const failed = new Set([...this.#unsaved].map(ownerOf));
+    return { changed: taken.filter((items) => items.length).length, unsaved: conversations.filter(({ id }) => failed.has(id)).length };
   }
 
   /** Saves messages and changes. Those of a conversation that is not here are ignored. */
@@ -66,7 +69,7 @@ export class Library {
       for (const stored of assemble(await this.#database.delete(conversation.id))) conversation.merge(stored);
       this.#announce({ listed: [conversation.id] });
     } catch (error) {
-      this.problem ||= describe(error);
+      this.#on.warn(`It was not deleted from the browser's storage (${error?.name}).`);
     }
     await this.#write([]); // a storage that was full may have room now
   }
@@ -102,25 +105,26 @@ export class Library {
     this.#on.deleted(conversation);
   }
 
-  /** Resolves to whether all is saved. */
+  /** Each conversation has its own transaction, so that one that does not fit keeps no other from being saved. */
   async #write(changed) {
-    const items = [...new Set([...this.#unsaved, ...changed])].filter((item) => this.#byId.has(item.conversation ?? item.id));
-    const conversations = items.filter((item) => item instanceof Conversation).map((each) => each.record);
-    const [changes, messages] = [items.filter(isChange), items.filter(isMessage)];
+    const items = [...new Set([...changed, ...this.#unsaved])].filter((item) => this.#byId.has(ownerOf(item)));
     this.#unsaved.clear();
     queueMicrotask(this.#on.change);
+    await Promise.all([...new Set(items.map(ownerOf))].map((id) => this.#commit(id, items.filter((item) => ownerOf(item) === id))));
+    if (this.#database && !this.#unsaved.size) this.problem = "";
+    this.#on.change();
+  }
+
+  async #commit(id, items) {
+    const conversations = items.filter((item) => item instanceof Conversation).map((each) => each.record);
+    const [changes, messages] = [items.filter(isChange), items.filter(isMessage)];
     try {
       await this.#database.write({ conversations, messages, changes });
-      const listed = conversations.map(({ id }) => id);
-      const isOfOthers = (item) => !listed.includes(item.conversation);
-      this.#announce({ listed, messages: messages.filter(isOfOthers), changes: changes.filter(isOfOthers) });
-      if (!this.#unsaved.size) this.problem = "";
+      this.#announce(conversations.length ? { listed: [id] } : { listed: [], messages, changes });
     } catch (error) {
       for (const item of items) this.#unsaved.add(item);
       this.problem ||= describe(error);
     }
-    this.#on.change();
-    return !this.problem;
   }
 
   /** `listed` has the conversations that were added or deleted. Two tabs may do both at once, so each then looks. */

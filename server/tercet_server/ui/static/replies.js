@@ -47,7 +47,9 @@ export class Replies {
     for (const { id, conversationId, ...progress } of this.#toResume.splice(0)) {
       const conversation = this.#library.get(conversationId);
       const reply = conversation?.message(id);
-      if (reply && !reply.end && !this.#elsewhere.has(reply) && !this.#find(conversation)) this.#begin(conversation, reply, progress);
+      if (!reply || reply.end || this.#elsewhere.has(reply) || this.#find(conversation)) continue;
+      this.#begin(conversation, reply, progress);
+      if (!conversation.path.includes(reply)) this.#library.save(...conversation.show(reply)); // another tab had moved on
     }
     this.#keep();
     this.#on.change();

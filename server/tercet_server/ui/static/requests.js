@@ -45,6 +45,7 @@ export class Requests {
 
   #draw(live, note) {
     setText(byId("admin-note"), note);
+    if (note && !live.length) setText(this.#problem, "");
     for (const [id, row] of this.#rows) {
       if (live.some((each) => each.id === id)) continue;
       row.remove();

@@ -18,7 +18,7 @@ export class Sidebar {
     this.#setOpen(WIDE.matches);
     byId("toggle-sidebar").onclick = () => this.#setOpen(byId("sidebar").hidden);
     byId("backdrop").onclick = () => this.fold();
-    byId("sidebar").onkeydown = (event) => this.#keepFocus(event);
+    addEventListener("keydown", (event) => this.#keepFocus(event));
     byId("search").oninput = on.change;
     byId("export").onclick = () => setText(byId("transfer-note"), exportFile(library.all));
     byId("import").onclick = () => byId("import-files").click();
@@ -75,10 +75,10 @@ export class Sidebar {
 
   /** While it covers the chat, Tab goes round in it, and Escape closes it. */
   #keepFocus(event) {
-    if (WIDE.matches || event.defaultPrevented) return;
+    if (WIDE.matches || byId("sidebar").hidden || event.defaultPrevented || event.target.closest("dialog")) return;
     const stops = [...byId("sidebar").querySelectorAll("a, input, button:enabled")].filter((each) => each.offsetParent);
     const [first, last] = event.shiftKey ? [stops.at(-1), stops[0]] : [stops[0], stops.at(-1)];
-    if (event.key === "Tab" && [last, byId("sidebar")].includes(event.target)) {
+    if (event.key === "Tab" && (event.target === last || !stops.includes(event.target))) {
       event.preventDefault();
       first.focus();
     } else if (event.key === "Escape") {

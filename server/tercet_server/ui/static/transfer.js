@@ -23,8 +23,8 @@ export async function importFile(library, file) {
   } catch (error) {
     return `${file.name} ${error.message}. Nothing was imported.`;
   }
-  const { changed, saved } = await library.add(found.map((each) => new Conversation(each)));
-  if (changed && !saved) return `${counted(changed)} from ${file.name} could not be saved, and will be gone when this tab closes. Keep the file.`;
+  const { changed, unsaved } = await library.add(found.map((each) => new Conversation(each)));
+  if (unsaved) return `${counted(unsaved)} from ${file.name} could not be saved, and will be gone when this tab closes. Keep the file.`;
   return [
     `Imported ${counted(changed)} from ${file.name}.`,
     changed < found.length && `${counted(found.length - changed)} had nothing new.`,
@@ -46,8 +46,8 @@ export async function migrate(library, defaults) {
     return { warning: `The chat that was saved earlier ${error.message}. It is left in localStorage, as tercet.chat.` };
   }
   const conversations = found.filter((each) => each.messages.length);
-  const { changed, saved } = await library.add(conversations);
-  if (saved) old.set(""); // only now is there another copy
+  const { changed, unsaved } = await library.add(conversations);
+  if (!unsaved) old.set(""); // only now is there another copy
   if (found.length) defaults.set(found[0]);
   return { migrated: changed ? conversations[0] : null };
 }
