@@ -14,6 +14,7 @@ from tercet_engine.runtime.bridge import Bridge
 from tercet_engine.runtime.core import Core
 from tercet_engine.tasks.task import Task
 from tercet_engine.types.info import ModelInfo
+from tercet_engine.types.options import EngineOptions
 
 logger = logging.getLogger(__name__)
 
@@ -66,6 +67,11 @@ class Assembler(ABC):
             file_bytes=sum(file.stat().st_size for file in files),
             **own,
         )
+
+
+def on_one_device(options: EngineOptions) -> EngineOptions:
+    """For a model that cannot be sharded. With `--tp`, it still gets a worker."""
+    return options.model_copy(update={"tp": 1, "isolate": options.isolate or options.tp > 1})
 
 
 def choose_context(max_context: int | None, limits: Mapping[str, int | None]) -> int:

@@ -39,6 +39,7 @@ async def open_core(
             return 0 if is_recovering() else statistics.blocks_held + statistics.blocks_cached
 
         async def run_vision_stage(stage: int, tile: Tile) -> Tile:
+            bridge.check_running()
             return await bridge.run_between_steps(
                 partial[Tile](device.run_vision_stage, stage, tile)
             )
@@ -71,6 +72,7 @@ async def open_core(
             if supervisor:
                 supervisor.scope.shield = False
             bridge.post(Stop())
+            device = None  # or an `Engine` that lives on would keep the model
 
 
 @asynccontextmanager

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from tercet_engine.assembly.assembler import Assembled, Assembler, choose_context
+from tercet_engine.assembly.assembler import Assembled, Assembler, choose_context, on_one_device
 from tercet_engine.checkpoints.sentence_modules import SentenceConfig, template_variables
 from tercet_engine.checkpoints.sources import AnyCheckpoint
 from tercet_engine.distributed.group import RemoteEncoder
@@ -47,7 +47,7 @@ class EncoderAssembler(Assembler):
             logger.warning("%s does not apply to %s", flag, kind)
         if saved.task == "sequence-classification":
             _check_one_label(checkpoint.config)
-        self.spec = spec._replace(options=options.model_copy(update={"tp": 1}))
+        self.spec = spec._replace(options=on_one_device(options))
         self._checkpoint = checkpoint
         self._tokenizer = Tokenizer(*checkpoint.tokenizer())
         self._renderer = PromptRenderer(self._tokenizer)

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from tercet_engine.assembly.assembler import Assembled, Assembler
+from tercet_engine.assembly.assembler import Assembled, Assembler, on_one_device
 from tercet_engine.audio.device import SpeechDevice, SpeechRunner, slot_blocks
 from tercet_engine.checkpoints.sources import AnyCheckpoint
 from tercet_engine.checkpoints.transformers_internals import whisper_languages
@@ -37,7 +37,7 @@ class SpeechAssembler(Assembler):
             raise LoadError(f"{flag} is not supported for a speech model")
         if options.tp > 1:  # it may be meant for another served model, as may --kv-cache-tokens
             logger.warning("--tp does not apply to a speech model")
-        own = options.model_copy(update={"tp": 1, "kv_cache_tokens": None})
+        own = on_one_device(options).model_copy(update={"kv_cache_tokens": None})
         self.spec = spec._replace(options=own, context=AUDIO_POSITIONS)
         self._checkpoint, self._config = checkpoint, config
         self._tokenizer = Tokenizer(*checkpoint.tokenizer())

@@ -42,7 +42,7 @@ class ImageEncoder(ImageInputs):
         self, tower: "VisionTower", tokenizer: Tokenizer, run_stage: RunVisionStage
     ) -> None:
         self._tower = tower
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._run_stage = run_stage
         self._token = tokenizer.added_tokens[tower.token]
         self._token_as_text = [t for letter in tower.token for t in tokenizer.encode_within(letter)]
@@ -54,7 +54,7 @@ class ImageEncoder(ImageInputs):
     def with_tokenizer(self, tokenizer: Tokenizer) -> Self:
         """For an adapter. It shares the cache and the limits."""
         other = copy(self)
-        other._tokenizer = tokenizer
+        other.tokenizer = tokenizer
         return other
 
     async def open(
@@ -91,7 +91,7 @@ class ImageEncoder(ImageInputs):
         owners = (i for i, its in enumerate(segments) for _ in range(its.count(self._tower.token)))
         token_ids: list[int] = []
         positions: list[list[int]] = [[] for _ in images]
-        for token_id in self._tokenizer.encode_escaped("".join(segments)):
+        for token_id in self.tokenizer.encode_escaped("".join(segments)):
             if token_id != self._token:
                 token_ids.append(token_id)
             elif (owner := next(owners)) % 2:

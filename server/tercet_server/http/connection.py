@@ -150,13 +150,10 @@ class _Connection(TCPServer):
             await super().protocol_send(event)
 
     async def _send(self, data: bytes) -> None:
-        # A stream's event nearly always fits, and Trio's way would take three turns of its loop.
-        if len(data) < _SEND_SLICE and self._socket is self.stream and not self.send_lock.locked():
-            with suppress(OSError):
-                data = data[os.write(self._socket.socket.fileno(), data) :]
-            if not data:
-                return
         try:
+            await trio.lowlevel.checkpoint_if_cancelled()
+            if not (data := self._send_nowait(data)):
+                return
             async with self.send_lock:
                 for start in range(0, len(data), _SEND_SLICE):
                     with trio.fail_after(self._stall_timeout):
@@ -169,6 +166,13 @@ class _Connection(TCPServer):
         except trio.Cancelled:
             self._scope.cancel()  # half a message may have gone out
             raise
+
+    def _send_nowait(self, data: bytes) -> bytes:
+        """Returns the rest. An event nearly always fits, which saves three turns of Trio's loop."""
+        if len(data) < _SEND_SLICE and self._socket is self.stream and not self.send_lock.locked():
+            with suppress(OSError):
+                return data[os.write(self._socket.socket.fileno(), data) :]
+        return data
 
     async def _read_data(self) -> None:
         """Keep reading while the parser waits for a reply to end, or a hang-up would go unseen."""

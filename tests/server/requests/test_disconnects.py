@@ -143,7 +143,7 @@ async def test_a_cancel_at_each_checkpoint_leaves_nothing_behind(tiny, loop, tra
 
     async def client():
         try:
-            async with pending(injector.served.port, transport, chat(max_tokens=3, n=2)):
+            async with pending(injector.served.port, transport, chat(max_tokens=5, n=2)):
                 await injector.ended.wait()
         except (AssertionError, trio.BrokenResourceError):  # cancelled within the handshake
             await injector.ended.wait()

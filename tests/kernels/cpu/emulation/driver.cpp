@@ -103,7 +103,7 @@ class Request {
   void read(Scales& x) { all(x.data, x.type); }
   void read(Matrix& x) {
     all(x.words, x.bias, x.inputs, x.outputs, x.format, x.scales, x.zeros, x.mins, x.super_scales,
-        x.super_mins, x.codebooks);
+        x.super_mins, x.high_bits, x.codebooks);
   }
   void read(Cache& x) {
     all(x.data, x.block_stride, x.blocks, x.group, x.kind, x.kv_heads, x.head_dim, x.value_dim,

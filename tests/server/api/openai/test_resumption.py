@@ -42,7 +42,7 @@ async def assert_every_cut_resumes(port, body, path=CHAT):
 @pytest.fixture
 def token_by_token(monkeypatch):
     """Each step waits for its reader, so that there is a chunk to cut at after every token."""
-    for module in "lease", "bridge":
+    for module in "lease", "leases":
         monkeypatch.setattr(f"tercet_engine.runtime.{module}.CREDIT", 2)
 
 
