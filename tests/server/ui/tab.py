@@ -109,6 +109,16 @@ class Tab:
         row = self.sidebar.get_by_role("listitem").filter(has_text=title)
         return row.get_by_role("button", name=button)
 
+    def assert_resumed_exactly(self, tokens):
+        """Its one reply was resumed once, midway, and is what one request gives."""
+        expect(self.articles.last).to_contain_text(f"{tokens} tokens")
+        first, resumed = self.sent
+        assert 0 < len(resumed["resume_token_ids"]) < tokens
+        request = first | {"seed": resumed["seed"]}
+        whole = httpx.post(f"{self.url}v1/chat/completions", json=request, trust_env=False).json()
+        [conversation] = json.loads(self.export())["conversations"]
+        assert conversation["messages"][1]["text"] == whole["choices"][0]["message"]["content"]
+
     def held(self):
         lines = httpx.get(f"{self.url}metrics", trust_env=False).text.splitlines()
         return sum(

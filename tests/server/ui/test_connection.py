@@ -1,8 +1,5 @@
 """The page when the server fails, stops, comes back, or wants a key."""
 
-import json
-
-import httpx
 from playwright.sync_api import expect
 
 from tests.server.ui.tab import PHONE
@@ -26,14 +23,8 @@ def test_a_reply_goes_on_exactly_where_it_stopped_after_a_kill(start, open_tab):
     expect(tab.button("Stop")).to_be_visible()
 
     with start("--port", server.port):
-        expect(tab.articles.last).to_contain_text("150 tokens")
+        tab.assert_resumed_exactly(150)
         expect(tab.page.locator("#connection")).to_be_empty()
-        first, resumed = tab.sent
-        assert 0 < len(resumed["resume_token_ids"]) < 150
-        request = first | {"seed": resumed["seed"]}
-        whole = httpx.post(f"{tab.url}v1/chat/completions", json=request, trust_env=False).json()
-        [conversation] = json.loads(tab.export())["conversations"]
-        assert conversation["messages"][1]["text"] == whole["choices"][0]["message"]["content"]
         tab.page.close()
     tab.allow_errors(*OUTAGE)
 

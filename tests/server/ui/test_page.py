@@ -1,10 +1,8 @@
 """Writing, reading and the controls, in a real browser, against a real server."""
 
 import base64
-import json
 import re
 
-import httpx
 import pytest
 from playwright.sync_api import expect
 
@@ -53,13 +51,7 @@ def test_a_reply_goes_on_exactly_after_a_reload(tab):
     tab.configure({"Max tokens": "150", "Temperature": "1"})
     tab.begin()
     tab.page.reload()
-    expect(tab.articles.last).to_contain_text("150 tokens")
-    first, resumed = tab.sent
-    assert 0 < len(resumed["resume_token_ids"]) < 150
-    request = first | {"seed": resumed["seed"]}
-    whole = httpx.post(f"{tab.url}v1/chat/completions", json=request, trust_env=False).json()
-    [conversation] = json.loads(tab.export())["conversations"]
-    assert conversation["messages"][1]["text"] == whole["choices"][0]["message"]["content"]
+    tab.assert_resumed_exactly(150)
 
 
 def test_html_stays_text(tab):
