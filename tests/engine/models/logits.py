@@ -1,6 +1,7 @@
 """Logits from our decoder and from transformers', and how far apart they may be."""
 
 import random
+from contextlib import contextmanager, nullcontext
 from itertools import cycle, pairwise
 
 import torch
@@ -48,6 +49,16 @@ SHAPES = {
 TOKENS = torch.randint(3, 256, (ENDS[-1],), generator=torch.Generator().manual_seed(0)).tolist()
 
 
+@contextmanager
+def unwritten_memory_as_nan():
+    """So that a result which depends on padding fails every time, and not by chance."""
+    torch.use_deterministic_algorithms(True, warn_only=True)  # it fills what `empty` returns
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def our_logits(
     model,
     backend_name,
@@ -74,12 +85,13 @@ def our_logits(
     state, slots = (), cycle([blocks[10 * groups :][:size], blocks[10 * groups + size :]])
     caches = backend.caches(layout, count)
     program = backend.record(lambda ops: decoder.forward(ops, caches), Capacity(80, 1, 160))
-    logits = []
+    logits, is_interpreted = [], (backend_name, device) == ("triton", "cpu")
     for start, end in pairwise([0, *(end for end in ENDS if end <= len(tokens))]):
         saves = [(end - start, next(slots))] if size else []
         span = Span(start, end - start, tables, 1, state, saves)
         batch = Batch(tokens[start:end], [span], adapters=[adapter] * (end - start))
-        logits.append(program(batch)[:1].clone())
+        with unwritten_memory_as_nan() if is_interpreted else nullcontext():
+            logits.append(program(batch)[:1].clone())
         state = saves[0][1] if saves else ()
     return torch.cat(logits).to("cpu", torch.float32)
 
