@@ -2,7 +2,7 @@ import gc
 import os
 import shutil
 import threading
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import hypothesis
 import pytest
@@ -12,14 +12,15 @@ import trio
 from tercet_engine.checkpoints.checkpoint import Checkpoint
 from tercet_engine.distributed import children
 from tercet_engine.inputs.tokenizer import Tokenizer
-from tercet_engine.runtime import runner
 from tercet_engine.runtime.runner import ModelRunner
+from tercet_engine.runtime.sampling_rows import sampling_row
 from tercet_kernels.reference.backend import ReferenceBackend
 from tests import forking
 from tests.chat_formats import write_marked_model
 from tests.hub import first_served
 from tests.loops import LOOPS, use_loop
 from tests.support.launch import SERVE
+from tests.support.scripted import sampling_with
 from tests.support.tiny_model import write_tiny_model
 from tests.threads import spare_threads
 from tests.vision import write_idefics3
@@ -133,9 +134,9 @@ def marked_tokenizer(marked):
 
 
 @pytest.fixture
-def script(marked_tokenizer, monkeypatch):
+def script(marked_tokenizer):
     """Call it with a text to bias `marked` into saying it. Grammars and limits still apply."""
-    wanted, sampling_row = [], runner.sampling_row
+    wanted = []
 
     def scripted(request, output):
         draw = sampling_row(request, output)
@@ -145,9 +146,10 @@ def script(marked_tokenizer, monkeypatch):
 
     def say(text):
         wanted[:] = marked_tokenizer.encode(text, add_special_tokens=False)
-        monkeypatch.setattr(runner, "sampling_row", scripted)
+        patches.enter_context(sampling_with(scripted))
 
-    return say
+    with ExitStack() as patches:
+        yield say
 
 
 @pytest.fixture(scope="session")

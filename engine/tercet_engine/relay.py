@@ -26,7 +26,7 @@ from tercet_engine.runtime.image_rows import move_tile
 from tercet_engine.types.errors import GenerationError, LoadError, WorkersLostError, one_line
 from tercet_engine.types.images import Tile
 from tercet_engine.types.options import EngineOptions
-from tercet_engine.types.plan import Failure, Output, Request
+from tercet_engine.types.plan import Failure, Output, Request, StepOutput
 
 _WORKERS_POLL_SECONDS = 0.1
 
@@ -102,7 +102,8 @@ class Relay:
         except Exception as error:
             leases.check_running()  # that is no fault of the request's
             failure = Output(request.id, None, Failure(f"it could not start: {one_line(error)}"))
-            self._send(Report([failure], (), (), False, leases.statistics(), leases.block_counts()))
+            state = leases.statistics(), leases.block_counts()
+            self._send(Report(StepOutput([failure]), (), (), False, *state))
         leases.check_running()  # or it would look as if it had been handed over
         if start.is_suspect:
             leases.post(Release([request.id]))  # in case it was cancelled before its lease
@@ -130,7 +131,7 @@ class Relay:
     def _on_report(self, report: Report) -> Report:
         """On the step thread, so that the front knows a step's requests before it can crash."""
         self._send(report._replace(freed=()))
-        return report._replace(outputs=(), scheduled=())
+        return report._replace(output=StepOutput(), scheduled=())
 
     def _send(self, message: object) -> None:
         data = wire.frame(message)

@@ -10,7 +10,7 @@ from tercet_engine.outputs.processor import OutputProcessor
 from tercet_engine.runtime.lease import Lease
 from tercet_engine.types.errors import GenerationError, blaming_prompt
 from tercet_engine.types.pieces import Piece
-from tercet_engine.types.plan import ChunkResult, Failure, Output
+from tercet_engine.types.plan import Failure, ReplyOutput
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +59,7 @@ class Stream:
             self._ending = Piece(
                 0, "", (), (), had.finish_reason, had.stop_reason, unenforced=had.unenforced
             )
-        self._unread: dict[int, list[Output[ChunkResult]]] = {}  # by request, in order of arrival
+        self._unread: dict[int, list[ReplyOutput]] = {}  # by request, in order of arrival
         self._failure: tuple[Failure, OutputProcessor] | None = None
         self._cut_reason: str | None = None
 
@@ -129,7 +129,7 @@ class Stream:
             self._enqueue(outputs)
         return self._read_one()
 
-    def _enqueue(self, outputs: Sequence[Output[ChunkResult]]) -> None:
+    def _enqueue(self, outputs: Sequence[ReplyOutput]) -> None:
         for output in outputs:
             if output.request_id not in self._unfinished:
                 continue  # it ran past a stop string before the step thread got its release

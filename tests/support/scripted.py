@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,8 @@ from unittest import mock
 
 import tokenizers
 
-from tercet_engine.runtime import runner
+from tercet_engine.runtime import runner, sampling_rows
+from tercet_engine.runtime.sampling_rows import sampling_row
 from tests.support.tiny_model import write_tiny_model
 
 BOS, EOS = "<s>", "</s>"
@@ -40,9 +41,19 @@ def write_model_for(folder: Path, template: str, **settings: Any) -> tokenizers.
 
 
 @contextmanager
+def sampling_with(make_row: Callable[[Any, Any], Any]) -> Iterator[None]:
+    """This takes the place of `sampling_row`, and is called for every token."""
+    with (
+        mock.patch.object(runner, "sampling_row", make_row),
+        mock.patch.multiple(sampling_rows, sampling_row=make_row, _is_steady=lambda *_: False),
+    ):
+        yield
+
+
+@contextmanager
 def saying(tokenizer: tokenizers.Tokenizer, text: str) -> Iterator[None]:
     """Bias every reply in this process towards the text, and then `EOS`. Grammars still apply."""
-    wanted, sampling_row = tokenizer.encode(text + EOS).ids, runner.sampling_row
+    wanted = tokenizer.encode(text + EOS).ids
 
     def scripted(request: Any, output: Any) -> Any:
         row = sampling_row(request, output)
@@ -50,5 +61,5 @@ def saying(tokenizer: tokenizers.Tokenizer, text: str) -> Iterator[None]:
         row.bias = {wanted[min(at, len(wanted) - 1)]: 1e5, **row.bias}
         return row
 
-    with mock.patch.object(runner, "sampling_row", scripted):
+    with sampling_with(scripted):
         yield

@@ -33,7 +33,9 @@ def work(*connections: socket.socket) -> NoReturn:
             real_launch(self, plan)
 
     def collect(self: ModelRunner) -> StepResult:
-        return {c.request.id: ChunkResult([Token(299)]) for c in plans.pop() if c.samples}
+        plan = plans.pop()
+        chunks = {c.request.id: ChunkResult([Token(299)]) for c in plan.chunks if c.samples}
+        return StepResult(chunks, [299] * len(plan.decodes.requests))
 
     ModelRunner.launch = launch
     if "SCRIPTED" in os.environ:

@@ -15,7 +15,7 @@ from tercet_engine.runtime import commands
 from tercet_engine.runtime.commands import Command, Grant, Release, Report
 from tercet_engine.scheduler.fair_queue import FairQueue
 from tercet_engine.scheduler.routing import SeenPrefixes, choose_replica, prefix_keys
-from tercet_engine.types.plan import ChunkResult, Failure, Output, Request
+from tercet_engine.types.plan import ChunkResult, Failure, Output, Request, StepOutput
 from tercet_engine.types.statistics import Statistics
 
 _KILLED_TWO = Failure("two replicas failed in a step of this request")
@@ -62,7 +62,7 @@ class Replica:
         self.entries: dict[int, _Entry] = {}
         self.groups = Counter[int]()
         self.is_leaving = False
-        self.report = Report((), (), (), False, Statistics(blocks_total=blocks), {})
+        self.report = Report(StepOutput(), (), (), False, Statistics(blocks_total=blocks), {})
         self.reported_at = 0.0
         self.last_steps = deque[Sequence[int]]([()], maxlen=2)  # two may overlap
 
@@ -124,8 +124,14 @@ class Dispatcher:
         replica.report, replica.reported_at = report, time.perf_counter()
         if report.scheduled:
             replica.last_steps.append(report.scheduled)
-        outputs = [self._note(replica.entries[each.request_id], each) for each in report.outputs]
-        self._deliver(report._replace(outputs=outputs))
+        (outputs, tokens), entries = report.output, replica.entries
+        for request_id, token_id in tokens.items():
+            entries[request_id].tokens.append(token_id)
+        self._waiting.charge_each([entries[request_id].request.client for request_id in tokens])
+        if outputs:
+            outputs = [self._note(entries[each.request_id], each) for each in outputs]
+            report = report._replace(output=StepOutput(outputs, tokens))
+        self._deliver(report)
 
     def on_freed(self, replica: Replica, request_id: int) -> None:
         self._take_back(replica, replica.entries[request_id])
@@ -238,4 +244,4 @@ def _portable(request: Request, tokens: list[int]) -> Request:
 
 
 def _report(outputs: Iterable[Output[Any]] = (), freed: Iterable[int] = ()) -> Report:
-    return Report([*outputs], [*freed], (), False, Statistics(), {})
+    return Report(StepOutput([*outputs]), [*freed], (), False, Statistics(), {})

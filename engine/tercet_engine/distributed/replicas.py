@@ -162,7 +162,7 @@ class Replicas(Leases):
         return sorted(loads, key=loads.__getitem__)
 
     def _deliver(self, report: Report) -> None:
-        self._feed(report, sum(len(each.report.outputs) for each in self._dispatcher.replicas))
+        self._feed(report, sum(each.report.output.replies for each in self._dispatcher.replicas))
 
     def _options_of(self, index: int, count: int) -> EngineOptions:
         """On this machine, each gets its own GPUs, or its share of the cores."""

@@ -67,7 +67,7 @@ class _HarmonyParser(ReplyParser):
     def _read_body(self, *, is_reasoning: bool) -> Reading[None]:
         reader, self.in_reasoning = self._reader, is_reasoning
         add = self._events.add_reasoning if is_reasoning else self._events.add_text
-        while (tag := (yield from reader.read_until(add, *_HEADER_TAGS, _END))) not in (None, _END):
+        while (tag := (yield from self._read_prose(add, *_HEADER_TAGS, _END))) not in (None, _END):
             if self._code.in_code:
                 add(tag)
             elif tag in (_START, _CHANNEL):

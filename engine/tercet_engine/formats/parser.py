@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 from tercet_engine.formats.call_parser import CallParser
 from tercet_engine.formats.markdown import CodeTracker
 from tercet_engine.formats.markup import words_of
-from tercet_engine.formats.reader import CUT, END, MismatchError, Reader, Reading
+from tercet_engine.formats.reader import CUT, END, MismatchError, Reader, Reading, Sink
 from tercet_engine.formats.tool_calls import ToolCallFormat, XmlArguments
 from tercet_engine.formats.tools import Tool, Tools
 from tercet_engine.types.pieces import Delta, Reasoning, Text, ToolCall, ToolCallDelta
@@ -33,6 +33,9 @@ class OutputParser(Protocol):
     in_reasoning: bool
     done: bool
     """Whether the reply has ended its turn, or has made a call and parallel calls are off."""
+
+    def is_prose(self, text: str) -> bool:
+        """Whether this text is sure to be only more of the answer or reasoning that has begun."""
 
     def feed(self, text: str) -> list[Event]: ...
 
@@ -150,6 +153,7 @@ class ReplyParser:
         self.in_reasoning = self.done = False
         self._reply = reply
         self._reader = Reader()
+        self._awaited: Sequence[str] | None = None  # the markup that would end the present prose
         self._closings = [
             tags.closing for tags in reply.answers if reply.continued or not tags.opening
         ]
@@ -159,6 +163,11 @@ class ReplyParser:
             self._code.add(reply.continued)
         self._reading = self._read_reply()
         self.feed("")
+
+    def is_prose(self, text: str) -> bool:
+        unread = self._reader.text[self._reader.at :] + text
+        stops = self._awaited
+        return stops is not None and not any(stop.lstrip()[0] in unread for stop in stops)
 
     def feed(self, text: str) -> list[Event]:
         self._reader.text += text
@@ -177,7 +186,7 @@ class ReplyParser:
             # Only its first tag, as the rest of a closing may depend on what follows.
             closings = {words_of(tag)[0]: tag for tag in self._closings if tag}
             stops = *reply.call_openings, *closings, *reply.endings
-            if (stop := (yield from reader.read_until(self._events.add_text, *stops))) is None:
+            if (stop := (yield from self._read_prose(self._events.add_text, *stops))) is None:
                 return
             goes_on = stop in closings and (yield from reader.peek(closings[stop]))
             if stop in reply.endings and not goes_on:
@@ -191,6 +200,12 @@ class ReplyParser:
                 self._events.add_text((yield from reader.read_exactly(1)))
             elif (yield from self._read_calls_after(stop)) and not self.done:
                 yield from self._read_openings()
+
+    def _read_prose(self, sink: Sink, *stops: str) -> Reading[str | None]:
+        self._awaited = stops
+        stop = yield from self._reader.read_until(sink, *stops)
+        self._awaited = None
+        return stop
 
     def _pass_markup(self) -> None:
         self._code.reset()
@@ -268,7 +283,7 @@ class ReplyParser:
         events.passed_markup()
         openings = self._reply.call_openings
         closing = _first_tag(tags.closing)
-        while stop := (yield from reader.read_until(events.add_reasoning, closing, *openings)):
+        while stop := (yield from self._read_prose(events.add_reasoning, closing, *openings)):
             if stop == closing:
                 yield from reader.skip(tags.closing)
                 break

@@ -86,6 +86,9 @@ class _TemplateParser:
         if self.in_reasoning:
             self._events.passed_markup()
 
+    def is_prose(self, text: str) -> bool:
+        return False  # only transformers' parser knows its patterns
+
     def feed(self, text: str) -> list[Event]:
         self._text += text
         self._handle(self._parser.feed(text), cut_off=False)

@@ -36,14 +36,25 @@ class Detokenizer:
         added = self.added_tokens.get(token_id)
         if (added and added.special) or not self.token_bytes(token_id):  # or the ids' padding
             return ""
-        self._pending.append(token_id)
+        return self.add_all([token_id])
+
+    def preview(self, token_ids: Sequence[int]) -> str | None:
+        """About the text of these tokens, if they are ordinary ones, in whole characters."""
+        if self._pending or not self.added_tokens.keys().isdisjoint(token_ids):
+            return None
+        text = b"".join(map(self.token_bytes, token_ids)).decode(errors="replace")
+        return None if "\ufffd" in text else text
+
+    def add_all(self, token_ids: list[int]) -> str:
+        """The same as adding them one by one, if they have a `preview`."""
+        self._pending += token_ids
         try:
-            text = self._stream.step(self._tokenizer, token_id)
+            text = self._stream.step(self._tokenizer, token_ids)
         except Exception:
             # With byte fallback, a stray byte spoils the decoding of bytes that were already sent.
-            # The library has no error type for that. Start again from this token.
+            # The library has no error type for that. Start again from these tokens.
             text = self.flush()
-            self._stream = DecodeStream([token_id], skip_special_tokens=True)
+            self._stream = DecodeStream(token_ids, skip_special_tokens=True)
         if text is None:
             return self._shorten_pending() if len(self._pending) > _MAX_PENDING else ""
         self._pending.clear()

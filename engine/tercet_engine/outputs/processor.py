@@ -1,7 +1,7 @@
 """Turns one reply's tokens into pieces: detokenize, parse, and find where it ends."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import takewhile
 
@@ -12,7 +12,7 @@ from tercet_engine.outputs.repetition import LoopDetector
 from tercet_engine.outputs.special_stops import SpecialStopMatcher, SpecialStops
 from tercet_engine.types.errors import InvalidRequestError
 from tercet_engine.types.pieces import FinishReason, Logprob, Piece, Reasoning, Text
-from tercet_engine.types.plan import ChunkResult, Grammar, Output, Request, Token
+from tercet_engine.types.plan import ChunkResult, Grammar, Output, ReplyOutput, Request, Token
 
 
 class OutputProcessor:
@@ -66,11 +66,8 @@ class OutputProcessor:
         """Whether the resumed tokens were the whole reply, so that nothing need be computed."""
         return bool(self.resumed and self.resumed.finish_reason)
 
-    def add(self, outputs: Sequence[Output[ChunkResult]]) -> Piece:
-        self.cached_tokens = min(outputs[0].cached_tokens, self.prompt_tokens)
-        if scored := [token for output in outputs for token in output.result.prompt_logprobs]:
-            self._add_scored(scored)
-        for token in (token for output in outputs for token in output.result.tokens):
+    def add(self, outputs: Sequence[ReplyOutput]) -> Piece:
+        for token in self._single_tokens(outputs):
             if self.request.sampling.max_tokens == 0:
                 break
             self._token_ids.append(token.id)
@@ -100,6 +97,38 @@ class OutputProcessor:
             return last
         bare = Piece(self._index, "", (), (), "length", stop_reason)
         return replace(bare, held_back=last if last.parts else None, unenforced=self.unenforced)
+
+    def _single_tokens(self, outputs: Sequence[ReplyOutput]) -> Iterator[Token]:
+        """The tokens that have to be looked at one by one. It takes care of the rest."""
+        for output in outputs:
+            if isinstance(result := output.result, list):
+                if not self._add_prose(result):
+                    yield from map(Token, result)
+                continue
+            self.cached_tokens = min(output.cached_tokens, self.prompt_tokens)
+            if result.prompt_logprobs:
+                self._add_scored(result.prompt_logprobs)
+            yield from result.tokens
+
+    def _add_prose(self, token_ids: list[int]) -> bool:
+        """Add plain decodes' tokens at once, if they are sure to be only more of the same text."""
+        detokenizer, count = self._detokenizer, len(token_ids)
+        if count == 1 or self.request.sampling.stop_strings:
+            return False
+        if (text := detokenizer.preview(token_ids)) is None:
+            return False
+        if self._parser:
+            # Whitespace counts as reasoning only once a word follows it.
+            last = detokenizer.token_bytes(token_ids[-1]).decode(errors="ignore")
+            if not (last.strip() and self._parser.is_prose(text)):
+                return False
+        if self._loops and not self._loops.add_unless_loop(token_ids):
+            return False
+        self._token_ids += token_ids
+        self._length += count
+        self.completion_tokens += count
+        self._parse(detokenizer.add_all(token_ids), count)
+        return True
 
     def _finish_at(self, end: Token) -> Piece:
         sampling = self.request.sampling
@@ -191,14 +220,14 @@ class OutputProcessor:
             self._parts.logprobs.decoded(text)
         return text
 
-    def _parse(self, text: str) -> None:
+    def _parse(self, text: str, tokens: int = 1) -> None:
         if self._parser is None:
             self._parts.add([Text(text)] if text else [], may_stop=self._has_min_tokens)
             return
         was_reasoning = self._parser.in_reasoning
         self._parts.add(events := self._parser.feed(text), may_stop=self._has_min_tokens)
         reasoned = any(isinstance(event, Reasoning) for event in events)
-        self._tokens_in_reasoning += reasoned or was_reasoning
+        self._tokens_in_reasoning += tokens * (reasoned or was_reasoning)
         if reasoned:
             self.reasoning_tokens = self._tokens_in_reasoning
 

@@ -19,6 +19,7 @@ from tercet_engine.runtime.leases import Leases
 from tercet_engine.runtime.loop import StepLoop
 from tercet_engine.runtime.speculation import Speculation
 from tercet_engine.scheduler.interface import Runner, SchedulerInterface
+from tercet_engine.types.plan import StepOutput
 from tercet_engine.types.statistics import Statistics
 
 _CHECKS_PER_STEP_TIMEOUT = 8
@@ -43,7 +44,7 @@ class Bridge(Leases):
         self.on_hang: Callable[[Exception], None] = self.fail
         self.on_report: Callable[[Report], Report] = lambda report: report
         """It runs on the step thread, and gives what to deliver. A replica sends tokens from it."""
-        self._latest = Report((), (), (), False, scheduler.statistics(), {})
+        self._latest = Report(StepOutput(), (), (), False, scheduler.statistics(), {})
         self._step_timeout = step_timeout
         self._token = trio.lowlevel.current_trio_token()
         self._inbox: SimpleQueue[Command] = SimpleQueue()
@@ -123,7 +124,7 @@ class Bridge(Leases):
         if self._stop_message is None:
             self._latest = report
             self.replies_ended += len(report.freed)
-            self._feed(report, len(report.outputs))
+            self._feed(report, report.output.replies)
 
     async def _watch_steps(self) -> None:
         # It counts checks rather than seconds, so that a suspended process does not seem hung.

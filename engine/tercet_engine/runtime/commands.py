@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from tercet_engine.types.plan import Output
+from tercet_engine.types.plan import StepOutput
 from tercet_engine.types.statistics import Statistics
 
 
@@ -60,7 +60,7 @@ Command: TypeAlias = Add | Grant | MarkStalled | Release | Isolate | DeviceTask 
 class Report(NamedTuple):
     """Sent once in each iteration of the step loop, after planning and before computing."""
 
-    outputs: Sequence[Output[Any]]
+    output: StepOutput
     freed: Sequence[int]
     """Requests that have ended or been released, and whose blocks are now free."""
     scheduled: Sequence[int]

@@ -9,7 +9,7 @@ import trio
 
 from tercet_engine.runtime.commands import Command, Grant, MarkStalled, Release
 from tercet_engine.types.errors import EngineError, EngineStoppedError, OverloadedError
-from tercet_engine.types.plan import ChunkResult, Output
+from tercet_engine.types.plan import Output, ReplyOutput
 
 CREDIT = 256
 """The flow control: a reply is paused once it is this many tokens ahead of its reader."""
@@ -38,6 +38,7 @@ class Lease:
         # It needs no size limit, as the scheduler pauses a reply that is `CREDIT` tokens ahead.
         self._send, self._receive = trio.open_memory_channel[list[Output[Any]]](math.inf)
         self._unread: list[Output[Any]] = []  # it goes into the channel once, and grows until read
+        self._growing: dict[int, list[int]] = {}  # by request: the plain tokens that end `_unread`
         self._is_open = True
         self._stop_message = "the request's scope has exited"
         self._stop_error: type[EngineError] = EngineStoppedError
@@ -64,23 +65,26 @@ class Lease:
             outputs = outputs or await self._receive.receive()
         except trio.EndOfChannel:
             raise self._stop_error(self._stop_message) from None
-        self._unread, self._next_receive_at = [], trio.current_time() + self._interval
+        self._unread, self._growing = [], {}
+        self._next_receive_at = trio.current_time() + self._interval
         self._unread_at_last_check = False
         return outputs
 
-    def grant_credit(self, outputs: Iterable[Output[ChunkResult]]) -> None:
+    def grant_credit(self, outputs: Iterable[ReplyOutput]) -> None:
         """Let replies run further ahead, as these tokens have been read."""
         for output in outputs:
             if output.end:  # it needs no more, and a failure has no tokens
                 continue
             before = self._read[output.request_id]
-            self._read[output.request_id] = read = before + len(output.result.tokens)
+            tokens = result if isinstance(result := output.result, list) else result.tokens
+            self._read[output.request_id] = read = before + len(tokens)
             if read // (CREDIT // 2) > before // (CREDIT // 2):
                 self._post(Grant(output.request_id, read + CREDIT))
 
     def take_arrived(self) -> list[Output[Any]]:
         """What has arrived, with no wait."""
-        outputs, self._unread = self._receive.receive_nowait() if self._unread else [], []
+        outputs = self._receive.receive_nowait() if self._unread else []
+        self._unread, self._growing = [], {}
         return outputs
 
     def release_nowait(self, request_ids: Iterable[int]) -> None:
@@ -113,8 +117,16 @@ class Lease:
         if self.queue_seconds is None:
             self.queue_seconds = trio.current_time() - self._opened_at
 
+    def on_token(self, request_id: int, token_id: int, interval: float) -> None:
+        if request_id in self._growing:
+            self._growing[request_id].append(token_id)
+        elif self._is_open:
+            self.on_output(Output(request_id, tokens := [token_id], None), interval)
+            self._growing[request_id] = tokens
+
     def on_output(self, output: Output[Any], interval: float) -> None:
         self._interval = interval
+        self._growing.pop(output.request_id, None)
         if self._is_open:  # or the token has raced the scope's exit
             if not self._unread:
                 self._send.send_nowait(self._unread)
@@ -133,7 +145,7 @@ class Lease:
         self._all_free.set()
 
     def _close(self) -> None:
-        self._is_open = False
+        self._is_open, self._growing = False, {}
         self._send.close()
 
 

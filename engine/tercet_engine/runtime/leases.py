@@ -23,6 +23,7 @@ class Leases(ABC):
 
     def __init__(self) -> None:
         self._leases: dict[int, Lease] = {}  # by the id of each live request
+        self._queued: set[int] = set()  # those that have had no step yet
         self._stop_message: str | None = None
         self._failure: BaseException | None = None
         # Shielded, because leases that are being cancelled still wait for their blocks.
@@ -50,6 +51,7 @@ class Leases(ABC):
         self.check_running()
         lease = Lease((request.id for request in requests), self.post, self.block_counts)
         self._leases.update((request.id, lease) for request in requests)
+        self._queued.update(request.id for request in requests)
         self.post(Add(requests, CREDIT))
         try:
             yield lease
@@ -74,11 +76,15 @@ class Leases(ABC):
     def _feed(self, report: Report, streams: int) -> None:
         """`streams` is how many replies are getting tokens."""
         leases, interval = self._leases, streams / _DELIVERIES_PER_SECOND
-        for request_id in report.scheduled:
+        for request_id in self._queued.intersection(report.scheduled):
+            self._queued.remove(request_id)
             leases[request_id].on_scheduled()
-        for output in report.outputs:
+        for request_id, token_id in report.output.tokens.items():
+            leases[request_id].on_token(request_id, token_id, interval)
+        for output in report.output.outputs:
             leases[output.request_id].on_output(output, interval)
         for request_id in report.freed:
+            self._queued.discard(request_id)
             leases.pop(request_id).on_freed(request_id)
 
     def _end(self) -> None:

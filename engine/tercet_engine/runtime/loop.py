@@ -10,7 +10,7 @@ from tercet_engine.runtime.commands import Command, DeviceTask, Report
 from tercet_engine.runtime.recovery import Recovery
 from tercet_engine.runtime.speculation import Speculation
 from tercet_engine.scheduler.interface import AnyPlan, Runner, SchedulerInterface
-from tercet_engine.types.plan import Output
+from tercet_engine.types.plan import StepOutput
 
 
 class StepLoop:
@@ -32,40 +32,40 @@ class StepLoop:
         self._report = report
         self._overlap = overlap
         self._speculation = speculation
-        self._in_flight: list[AnyPlan] = []  # oldest first
+        self._in_flight: list[Any] = []  # oldest first
         self._device_tasks: deque[DeviceTask] = deque()
         self._recovery = Recovery(scheduler, runner, self._in_flight)
 
     def run(self) -> None:
         """Step until told to stop. An exception from here is the end of the engine."""
         scheduler, recovery, busy = self._scheduler, self._recovery, False
-        outputs: list[Output[Any]] = []
+        output = StepOutput()
         while self._handle_commands(wait=not busy):
             freed = scheduler.take_freed()
             self._runner.forget(freed)
             if self._speculation:
                 self._speculation.forget(freed)
             if recovery.active:
-                recovery.note_progress(outputs, freed)
+                recovery.note_progress(output, freed)
             plan, isolated = recovery.plan() if recovery.active else (scheduler.plan(), False)
             busy = bool(plan or self._in_flight or self._device_tasks) and not recovery.suspended
-            scheduled = [each.request.id for each in plan]
             state = scheduler.statistics(), scheduler.block_counts()
-            self._report(Report(outputs, freed, scheduled, busy, *state))
+            self._report(Report(output, freed, scheduler.request_ids(plan), busy, *state))
             self._in_flight += [plan] if plan else []
             while self._device_tasks and recovery.run_task(self._device_tasks[0]):
                 self._device_tasks.popleft()
-            outputs = self._step(plan, self._overlap and not isolated) if self._in_flight else []
+            overlap = self._overlap and not isolated
+            output = self._step(plan, overlap) if self._in_flight else StepOutput()
         recovery.discard_steps()
 
-    def _step(self, plan: AnyPlan, overlap: bool) -> list[Output[Any]]:
+    def _step(self, plan: AnyPlan, overlap: bool) -> StepOutput:
         try:
             if plan and self._speculation:  # after the report, so that no token waits for a drafter
                 plan = self._speculation.add_drafts(self._in_flight)
             if plan:
                 self._runner.launch(plan)
                 if overlap and len(self._in_flight) == 1:
-                    return []
+                    return StepOutput()
             result = self._runner.collect()
         except Exception as error:
             return self._recovery.on_failed_step(error)
@@ -87,7 +87,7 @@ class StepLoop:
                 case commands.Release(request_ids):
                     for request_id in request_ids:
                         self._scheduler.release(request_id)
-                    self._recovery.note_progress((), request_ids)
+                    self._recovery.note_progress(StepOutput(), request_ids)
                 case commands.Isolate(request_id):
                     self._recovery.isolate(request_id)
                 case DeviceTask():

@@ -6,15 +6,14 @@ crashed the workers, the loop waits for new ones. Otherwise its requests are bis
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Collection, Container, Iterable
+from collections.abc import Callable, Collection, Container
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 from tercet_engine.runtime.commands import DeviceTask
 from tercet_engine.scheduler.interface import AnyPlan, Runner, SchedulerInterface
 from tercet_engine.types.errors import DeviceLostError, GenerationError, WorkersLostError, one_line
-from tercet_engine.types.plan import Failure, Output
+from tercet_engine.types.plan import Failure, Output, Plan, StepOutput
 
 logger = logging.getLogger(__name__)
 
@@ -53,12 +52,12 @@ class Recovery:
     def plan(self) -> tuple[AnyPlan, bool]:
         """The next step, and whether it must not overlap, so that a failure is clearly its own."""
         if self.suspended:
-            return [], True
+            return Plan(), True
         while self._halves:
             if plan := self._scheduler.plan(self._budget, self._halves.pop()):
                 return plan, True
         if suspects := [each for each, n in self._crashes.items() if n >= _MAX_CRASHES - 1]:
-            return [] if self._in_flight else self._plan_apart(suspects), True
+            return Plan() if self._in_flight else self._plan_apart(suspects), True
         plan = self._scheduler.plan(self._budget)
         self._steps_left -= bool(plan)
         if self._budget and self._steps_left == 0:
@@ -68,14 +67,14 @@ class Recovery:
     def isolate(self, request_id: int) -> None:
         self._crashes[request_id] = _MAX_CRASHES - 1
 
-    def note_progress(self, outputs: Iterable[Output[Any]], freed: Collection[int]) -> None:
-        for request_id in *freed, *(output.request_id for output in outputs):
+    def note_progress(self, step: StepOutput, freed: Collection[int]) -> None:
+        for request_id in *freed, *step.tokens, *(output.request_id for output in step.outputs):
             self._crashes.pop(request_id, None)
         self._out_of_memory.difference_update(freed)
         if not self._out_of_memory:
             self._budget = None
 
-    def on_failed_step(self, error: Exception) -> list[Output[Any]]:
+    def on_failed_step(self, error: Exception) -> StepOutput:
         """Returns the failure of the request that is to blame, once that is clear."""
         request_ids = list({c.request.id: None for plan in self._in_flight for c in plan})
         try:
@@ -87,7 +86,7 @@ class Recovery:
             self._crashes.update(request_ids)
             is_to_blame = len(request_ids) == 1 and self._crashes[request_ids[0]] >= _MAX_CRASHES
             message = f"the workers failed {_MAX_CRASHES} times in a step of this request"
-            return self._fail(request_ids[0], message) if is_to_blame else []
+            return self._fail(request_ids[0], message) if is_to_blame else StepOutput()
         tokens = max(sum(each.rows for each in plan) for plan in self._in_flight)
         self._roll_back()
         # A step that was over the budget is one long embedding input, which cannot be halved.
@@ -95,10 +94,10 @@ class Recovery:
             logger.warning("a step ran out of memory; retrying with half the tokens")
             self._set_budget(tokens // 2)
             self._out_of_memory = set(request_ids)
-            return []
+            return StepOutput()
         if half := len(request_ids) // 2:
             self._halves += [set(request_ids[half:]), set(request_ids[:half])]
-            return []
+            return StepOutput()
         logger.error("a request failed in a step of its own", exc_info=error)
         return self._fail(request_ids[0], f"the model failed: {one_line(error)}")
 
@@ -134,7 +133,7 @@ class Recovery:
         self._is_suspects_turn = not self._is_suspects_turn
         choices: list[Container[int]] = [{each} for each in suspects]
         choices.insert(len(choices) if self._is_suspects_turn else 0, _AllBut({*suspects}))
-        return next(filter(None, (self._scheduler.plan(self._budget, c) for c in choices)), [])
+        return next(filter(None, (self._scheduler.plan(self._budget, c) for c in choices)), Plan())
 
     def _suspend(self) -> None:
         self.discard_steps()
@@ -149,6 +148,6 @@ class Recovery:
     def _set_budget(self, tokens: int) -> None:
         self._budget, self._steps_left = tokens, _STEPS_BEFORE_DOUBLING
 
-    def _fail(self, request_id: int, message: str) -> list[Output[Any]]:
+    def _fail(self, request_id: int, message: str) -> StepOutput:
         live = self._scheduler.release(request_id)
-        return [Output(request_id, None, Failure(message))] if live else []
+        return StepOutput([Output(request_id, None, Failure(message))] if live else [])

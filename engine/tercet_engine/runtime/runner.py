@@ -1,15 +1,17 @@
 """Turns a plan into one forward pass and one sampling call."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from itertools import accumulate, compress, pairwise
+from itertools import accumulate, compress, count, pairwise, repeat
 
 from tercet_engine.grammar.matchers import GrammarMatchers
 from tercet_engine.runtime.device import Device, translate_oom
 from tercet_engine.runtime.image_rows import merge_input_embeddings, rope_positions, visible_ends
-from tercet_engine.runtime.sampling_rows import forced_row, sampling_row, top_logits
+from tercet_engine.runtime.sampling_rows import DecodeRows, forced_row, sampling_row, top_logits
 from tercet_engine.types.plan import Chunk, ChunkResult, Failure, Plan, StepResult, Token, TokenView
 from tercet_kernels.interface import Batch, PendingTokens, Sample, Samples, Span
+
+_NOT_FINITE = Failure("the model's logits are not finite")
 
 
 @dataclass
@@ -19,7 +21,9 @@ class _Step:
     chunks: list[Chunk]
     """Those that need logits."""
     offsets: list[int]
-    """The index of each one's first sample, and then the total."""
+    """The index of each one's first sample, and then the total. The decodes' come before them."""
+    new_tokens: dict[int, int]
+    """By request id, the index of the sample that is its next token."""
     samples: Samples | None = None
 
 
@@ -41,68 +45,89 @@ class ModelRunner:
         self._matchers = matchers
         self._on_sampling = on_sampling
         self._in_flight: list[_Step] = []
+        self._decode_rows = DecodeRows()
 
     def launch(self, plan: Plan) -> None:
-        token_ids = [token_id for chunk in plan for token_id in (*chunk.token_ids, *chunk.drafts)]
-        spans = [Span(c.start, c.rows, c.tables, c.logit_rows, c.state, c.saves) for c in plan]
-        pending, top = self._pending_tokens(plan, spans), top_logits(plan)
+        decodes, chunks, ones = plan.decodes, plan.chunks, repeat(1)
+        token_ids = [token_id or 0 for token_id in decodes.token_ids]
+        token_ids += [token_id for c in chunks for token_id in (*c.token_ids, *c.drafts)]
+        spans = [
+            *map(Span, decodes.starts, ones, decodes.tables, ones, decodes.states, decodes.saves)
+        ]
+        spans += [Span(c.start, c.rows, c.tables, c.logit_rows, c.state, c.saves) for c in chunks]
+        pending, top = self._pending_tokens(plan), top_logits(plan)
         batch = Batch(token_ids, spans, None, pending, adapters_by_row(plan), top_logits=top)
-        if any(chunk.request.input_embeddings for chunk in plan):
+        if [request for request in plan.requests if request.input_embeddings]:
             batch = replace(
                 batch,
                 embeddings=merge_input_embeddings(plan, token_ids),
                 rope_positions=rope_positions(plan),
                 visible_ends=visible_ends(plan),
             )
-        counts = [span.samples for span in spans]
-        offsets = [0, *accumulate(filter(None, counts))]
-        step = _Step(plan, batch, [*compress(plan, counts)], offsets)
+        counts = [chunk.logit_rows for chunk in chunks]
+        offsets = [*accumulate(filter(None, counts), initial=len(decodes.requests))]
+        sampling = [*compress(chunks, counts)]
+        new_tokens = dict(zip([request.id for request in decodes.requests], count()))
+        new_tokens |= {
+            c.request.id: at + len(c.scored) for c, at in zip(sampling, offsets, strict=False)
+        }
         with translate_oom():
             self._device.forward(batch)
-            self._in_flight.append(step)
+            self._in_flight.append(_Step(plan, batch, sampling, offsets, new_tokens))
             if len(self._in_flight) == 1:
-                self._start_sampling({})
+                self._start_sampling(lambda chunk: chunk.output)
 
     def collect(self) -> StepResult:
         step = self._in_flight.pop(0)
         assert step.samples is not None
+
+        def output_so_far(chunk: Chunk) -> TokenView:
+            if not chunk.has_placeholder:
+                return chunk.output
+            sample = samples[step.new_tokens[chunk.request.id]]
+            return chunk.output.followed_by(sample.token_id if sample else 0)
+
         with translate_oom():
             samples = step.samples.wait()
-            result = {
+            decodes = [s.token_id if s else _NOT_FINITE for s in samples[: step.offsets[0]]]
+            chunks = {
                 chunk.request.id: self._result(chunk, samples[first:end])
                 for chunk, (first, end) in zip(step.chunks, pairwise(step.offsets), strict=True)
             }
             if self._in_flight:
-                self._start_sampling(result)
-        return result
+                self._start_sampling(output_so_far)
+        return StepResult(chunks, decodes)
 
     def discard(self) -> None:
         self._in_flight.clear()
         self._device.synchronize()
 
-    def forget(self, request_ids: Iterable[int]) -> None:
+    def forget(self, request_ids: Collection[int]) -> None:
+        self._decode_rows.forget(request_ids)
         if self._matchers:
             self._matchers.forget(request_ids)
 
-    def _pending_tokens(self, plan: Plan, spans: list[Span]) -> PendingTokens | None:
+    def _pending_tokens(self, plan: Plan) -> PendingTokens | None:
         """Which of the previous step's samples replaces each placeholder, on the device."""
-        if not any(chunk.has_placeholder for chunk in plan):
+        if not self._in_flight:
             return None
-        [previous] = self._in_flight
+        [previous], decodes = self._in_flight, plan.decodes
         assert previous.samples is not None
-        firsts = zip(previous.chunks, previous.offsets, strict=False)
-        index_of = {chunk.request.id: first + len(chunk.scored) for chunk, first in firsts}
-        ends = zip(accumulate([span.length for span in spans]), plan, strict=True)
-        rows = {end - 1: index_of[c.request.id] for end, c in ends if c.has_placeholder}
-        return PendingTokens(previous.samples, rows)
+        index_of, known = previous.new_tokens, decodes.token_ids
+        rows = {row: index_of[r.id] for row, r in enumerate(decodes.requests) if known[row] is None}
+        firsts = accumulate([chunk.rows for chunk in plan.chunks], initial=len(known))
+        for row, chunk in zip(firsts, plan.chunks, strict=False):
+            if chunk.has_placeholder:
+                rows[row] = index_of[chunk.request.id]
+        return PendingTokens(previous.samples, rows) if rows else None
 
-    def _start_sampling(self, previous: StepResult) -> None:
-        """`previous` has the tokens that have been sampled since this step was planned."""
+    def _start_sampling(self, output_so_far: Callable[[Chunk], TokenView]) -> None:
+        """`output_so_far` adds any token that has been sampled since this step was planned."""
         [step] = self._in_flight
-        chunks = [(chunk, _output_so_far(chunk, previous)) for chunk in step.chunks]
+        rows = self._decode_rows.of(step.plan.decodes, output_so_far)
+        chunks = [(chunk, output_so_far(chunk)) for chunk in step.chunks]
         guided = [(c, output) for c, output in chunks if c.request.grammar and c.samples]
         masks = self._matchers.masks(guided) if self._matchers and guided else {}
-        rows = []
         for chunk, output in chunks:
             request = chunk.request
             for token_id in chunk.scored:
@@ -117,8 +142,6 @@ class ModelRunner:
             self._on_sampling(step.plan, step.batch, step.samples)
 
     def _result(self, chunk: Chunk, samples: list[Sample | None]) -> ChunkResult | Failure:
-        if len(samples) == chunk.samples and samples[0] and not chunk.request.grammar:
-            return ChunkResult([Token(*samples[0])])  # most chunks: one new token, and no more
         tokens = []
         for sample in samples:
             if sample is None:  # not finite; harmless after a draft, which may be rejected
@@ -126,7 +149,7 @@ class ModelRunner:
             tokens.append(Token(*sample))
         scored = len(chunk.scored)
         if len(tokens) < scored + chunk.samples:
-            return Failure("the model's logits are not finite")
+            return _NOT_FINITE
         sampled: list[Token] | Failure = tokens[scored:]
         if self._matchers and chunk.request.grammar and chunk.samples:
             sampled = self._matchers.advance(chunk, tokens[scored:])
@@ -134,13 +157,7 @@ class ModelRunner:
 
 
 def adapters_by_row(plan: Plan) -> list[int]:
-    if all(chunk.request.adapter < 0 for chunk in plan):
-        return []
-    return [chunk.request.adapter for chunk in plan for _ in range(chunk.rows)]
-
-
-def _output_so_far(chunk: Chunk, previous: StepResult) -> TokenView:
-    if not chunk.has_placeholder:
-        return chunk.output
-    result = previous[chunk.request.id]
-    return chunk.output.followed_by(0 if isinstance(result, Failure) else result.tokens[-1].id)
+    adapters = [request.adapter for request in plan.decodes.requests]
+    for chunk in plan.chunks:
+        adapters += [chunk.request.adapter] * chunk.rows
+    return adapters if max(adapters) >= 0 else []

@@ -1,14 +1,15 @@
 """Builds the sampler's input for each token, from the request and its output so far alone.
 
 So there is no sampler state to undo after a failed step, or to restore after preemption.
+What `DecodeRows` keeps is only a cache.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from tercet_engine.formats.chat_format import is_reasoning_after
-from tercet_engine.inputs.sampling import keyed_bits
-from tercet_engine.types.plan import Plan, Request, TokenView
+from tercet_engine.types.plan import Chunk, DecodeBatch, Plan, Request, TokenView
 from tercet_engine.types.reasoning import ThinkingBudget
 from tercet_engine.types.sampling import BANNED, TokenRules
 from tercet_kernels.interface import SamplingRow
@@ -16,6 +17,10 @@ from tercet_kernels.interface import SamplingRow
 _MAX_TEMPERATURE = 1e6  # past it, a float32 would overflow, and sampling is already uniform
 _MAX_TOP_K = 2**31 - 1
 _FORCING_BIAS = 1e30
+# A reply's noise is one SplitMix64 stream. Each position skips this far, past any vocabulary.
+_SEED_STRIDE = (2**24 + 1) * 0x9E3779B97F4A7C15 % 2**64
+_SEED_MASK = 2**64 - 1
+_WIDE_STEP = 16  # sequences, which share one read of the whole LM head
 _GRACE_TOKENS = 16  # past a thinking budget and the opening tag, to complete a character
 
 
@@ -31,7 +36,7 @@ def sampling_row(request: Request, output: TokenView) -> SamplingRow:
 
     row = SamplingRow(logprobs=sampling.logprobs)
     if not sampling.is_greedy:
-        row.seed = keyed_bits(request.seed, position)
+        row.seed = _seed_at(request, position)
         row.temperature = min(sampling.temperature or 1.0, _MAX_TEMPERATURE)
         row.top_k = max(0, min(sampling.top_k or 0, _MAX_TOP_K))
         row.top_p = sampling.top_p or 1.0
@@ -58,10 +63,60 @@ def sampling_row(request: Request, output: TokenView) -> SamplingRow:
     return row
 
 
+class DecodeRows:
+    """The rows of a `DecodeBatch`. Most replies keep one, which each step brings up to date."""
+
+    def __init__(self) -> None:
+        self._kept: dict[int, tuple[SamplingRow, int, array[int]]] = {}
+        """By request id: the row, its seed if `start` were 0, and its `output`."""
+
+    def of(
+        self, decodes: DecodeBatch, output_so_far: Callable[[Chunk], TokenView]
+    ) -> list[SamplingRow]:
+        """They are valid until the next call."""
+        rows: list[SamplingRow] = []
+        for request, start in zip(decodes.requests, decodes.starts, strict=True):
+            if kept := self._kept.get(request.id):
+                row, first_seed, output = kept
+                row.seed = (first_seed + start * _SEED_STRIDE) & _SEED_MASK
+                if output:
+                    # Its last token may be from a step that was then rolled back.
+                    tokens = output_so_far(decodes.chunk(len(rows))).to_list(len(output) - 1)
+                    output[-1:] = array("i", tokens)
+            else:
+                row = self._new_row(request, output_so_far(decodes.chunk(len(rows))))
+            rows.append(row)
+        return rows
+
+    def forget(self, request_ids: Iterable[int]) -> None:
+        for request_id in request_ids:
+            self._kept.pop(request_id, None)
+
+    def _new_row(self, request: Request, output: TokenView) -> SamplingRow:
+        row = sampling_row(request, output)
+        if _is_steady(request, len(output)):
+            row.output = tokens = array("i", row.output)
+            self._kept[request.id] = row, _seed_at(request, 1 - len(request.prompt)), tokens
+        return row
+
+
+def _is_steady(request: Request, position: int) -> bool:
+    """Whether its later rows differ from this one only in their `seed`, and a longer `output`."""
+    sampling, rules = request.sampling, request.token_rules
+    return not (
+        request.thinking_budget
+        or position < (sampling.min_tokens or 0)
+        or (sampling.is_penalized and (sampling.repeat_last_n or 0) > 0)
+        or (rules and (rules.sequence_biases or rules.no_repeat_ngram_size))
+    )
+
+
 def top_logits(plan: Plan) -> int:
     """How many of a row's highest logits can decide a token of this step, or 0 if any can."""
+    if len(plan) >= _WIDE_STEP:
+        return 0
     most = 0
-    for request in (chunk.request for chunk in plan if chunk.logit_rows):
+    for request in *plan.decodes.requests, *(c.request for c in plan.chunks if c.logit_rows):
         sampling = request.sampling
         top = 1 if sampling.is_greedy else min(sampling.top_k or 0, _MAX_TOP_K)
         biased = sampling.logit_bias or sampling.min_tokens or request.token_rules
@@ -87,6 +142,10 @@ def biases_after(
     if rules.no_repeat_ngram_size:
         biases |= dict.fromkeys(_repeating(history, rules.no_repeat_ngram_size - 1), BANNED)
     return biases
+
+
+def _seed_at(request: Request, position: int) -> int:
+    return (request.seed + position * _SEED_STRIDE) & _SEED_MASK
 
 
 def _repeating(history: Sequence[int], length: int) -> Iterator[int]:

@@ -75,9 +75,9 @@ class Speculation:
         if self._always:
             counts = _at_least_one(counts, offers, rows)
         # A reply with drafts in flight is not in this plan, and would miss every other step.
-        if earlier and (any(counts) or any(chunk.drafts for chunk in earlier[0])):
+        if earlier and (any(counts) or any(chunk.drafts for chunk in earlier[0].chunks)):
             self._scheduler.rollback(in_flight.pop())
-            return []
+            return Plan()
         if any(counts):
             self._budget.settle(decodes, allotment)
             spare = (rows - sum(counts)) // sum(map(bool, counts))

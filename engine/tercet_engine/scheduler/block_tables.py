@@ -3,8 +3,8 @@
 Groups with the same window have the same life cycle, so one manager has all their block tables.
 """
 
-from collections.abc import Callable
-from operator import itemgetter
+from array import array
+from collections.abc import Callable, Iterable, Sequence
 
 from tercet_engine.scheduler.block_hashes import BlockHashes
 from tercet_engine.scheduler.blocks import Allocation, BlockPool
@@ -24,13 +24,15 @@ class FullAttentionManager:
     def __init__(self, pool: BlockPool, hashes: BlockHashes, groups: int) -> None:
         self.held: list[Allocation] = []
         self._first = 0  # the index in the tables of `held[0]`
+        self._tables = array("i")  # interleaved
         self._pool = pool
         self._key: Callable[[int], bytes] = hashes.__getitem__
         self._block_size = hashes.block_size
         self._groups = groups
 
-    def table(self, group: int) -> tuple[int, ...]:
-        return (-1,) * self._first + tuple(map(itemgetter(group), self.held))
+    def table(self, group: int) -> Sequence[int]:
+        """A copy. It is an array, as a GPU's step joins every table."""
+        return self._tables[group :: self._groups]
 
     def blocks_needed(self, computed: int, end: int) -> int:
         """How many more blocks it takes to get from `computed` tokens to `end`."""
@@ -43,10 +45,10 @@ class FullAttentionManager:
     def take_hit(self, own: int, boundary: int) -> None:
         self.truncate(own)
         start = self._first + len(self.held)
-        self.held += [self._pool.share(self._key(index)) for index in range(start, boundary)]
+        self._hold(self._pool.share(self._key(index)) for index in range(start, boundary))
 
     def allocate(self, end: int) -> None:
-        self.held += [self._pool.allocate(self._groups) for _ in range(self._missing(end))]
+        self._hold(self._pool.allocate(self._groups) for _ in range(self._missing(end)))
 
     def cache(self, indexes: range) -> None:
         for index in indexes:
@@ -55,11 +57,16 @@ class FullAttentionManager:
     def truncate(self, length: int) -> None:
         kept = max(length - self._first, 0)
         self._pool.free(self.held[kept:], low_priority=self._low_priority)
-        del self.held[kept:]
+        del self.held[kept:], self._tables[length * self._groups :]
         self._first = min(self._first, length)
 
     def evict(self, length: int) -> None:
         self._pool.evict(map(self._key, range(length)))
+
+    def _hold(self, allocations: Iterable[Allocation]) -> None:
+        for allocation in allocations:
+            self.held.append(allocation)
+            self._tables.extend(allocation)
 
     def _missing(self, end: int) -> int:
         return -(-end // self._block_size) - self._first - len(self.held)
@@ -108,6 +115,8 @@ class SlidingWindowManager(FullAttentionManager):
         if behind:
             self._pool.free(self.held[:behind], low_priority=True)
             del self.held[:behind]
+            at, count = self._first * self._groups, behind * self._groups
+            self._tables[at : at + count] = array("i", [-1]) * count
             self._first += behind
         return behind > 0
 

@@ -13,7 +13,7 @@ from tercet_engine.scheduler.block_hashes import BlockHashes
 from tercet_engine.scheduler.block_tables import FullAttentionManager, SlidingWindowManager
 from tercet_engine.scheduler.blocks import Allocation, BlockPool
 from tercet_engine.scheduler.recurrent_state import SNAPSHOT_INTERVAL, RecurrentStateManager
-from tercet_engine.types.plan import CacheGroups
+from tercet_engine.types.plan import BlockTables, CacheGroups
 
 
 def affordable_drafts(groups: CacheGroups, pool: BlockPool, spare_blocks: int) -> int:
@@ -28,7 +28,9 @@ class CacheCoordinator:
     def __init__(
         self, pool: BlockPool, groups: CacheGroups, hashes: BlockHashes, max_chunk: int
     ) -> None:
-        self.tables: tuple[tuple[int, ...], ...] = ((),) * len(groups.windows)
+        self.tables: BlockTables = ((),) * len(groups.windows)
+        self.room = 0
+        """It needs no more blocks for this many tokens. Recurrent state always needs a slot."""
         self._block_size = block_size = hashes.block_size
         prompt_length, turn_start = len(hashes.request.prompt), hashes.request.turn_start
         managers = {
@@ -183,7 +185,8 @@ class CacheCoordinator:
             manager.retain(boundary)
 
     def _update_tables(self) -> None:
-        # Most steps stay within a block, and then their chunks share these tuples.
+        # Most steps stay within a block, and then their chunks share these tables.
         self.tables = tuple([manager.table(index) for manager, index in self._groups])
         self._table_blocks = sum([len(manager.held) for manager, _ in self._groups])
         self._table_tokens = len(self.tables[0]) * self._block_size if self.tables else 0
+        self.room = 0 if self._state else self._table_tokens

@@ -6,7 +6,7 @@ from itertools import count
 from tercet_engine.scheduler.fair_queue import FairQueue
 from tercet_engine.scheduler.interface import SchedulerInterface
 from tercet_engine.types.encoding import EncoderRequest, QueuedInput
-from tercet_engine.types.plan import Failure, Output
+from tercet_engine.types.plan import Failure, Output, StepOutput
 from tercet_engine.types.statistics import Statistics
 
 
@@ -61,15 +61,16 @@ class EncoderScheduler(SchedulerInterface):
 
     def commit(
         self, plan: Sequence[QueuedInput], result: Sequence[Sequence[float] | Failure]
-    ) -> list[Output[object]]:
+    ) -> StepOutput:
         self._in_flight = []
         self._steps += 1
         self._prompt_tokens += sum(entry.rows for entry in plan)
-        return [
+        outputs = [
             Output(entry.request.id, each, each if isinstance(each, Failure) else "stop")
             for entry, each in zip(plan, result, strict=True)
             if self.release(entry.request.id)
         ]
+        return StepOutput(outputs)
 
     def rollback(self, plan: Sequence[QueuedInput]) -> None:
         self._in_flight = []

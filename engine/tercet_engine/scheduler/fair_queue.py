@@ -5,7 +5,8 @@ weight. The next request to start is of the tenant with the lowest, and of its u
 """
 
 import math
-from collections.abc import Container, Iterator, Mapping
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Generic
 
 from tercet_engine.scheduler.client_queue import ClientQueue, Entry
@@ -110,6 +111,11 @@ class FairQueue(Generic[Entry]):
 
     def charge(self, client: Client, tokens: int) -> None:
         self._all.charge(client.tenant, tokens).charge(client.user, tokens)
+
+    def charge_each(self, clients: Iterable[Client]) -> None:
+        """One token each time that a client occurs."""
+        for (tenant, user), tokens in Counter([(c.tenant, c.user) for c in clients]).items():
+            self._all.charge(tenant, tokens).charge(user, tokens)
 
     def usage(self, client: Client) -> tuple[float, float]:
         """Lower for a client that has had less. It must have a request that waits or runs."""

@@ -4,13 +4,17 @@ Each pair has its own types of request, plan and result, which the loop only pas
 in a plan, it reads `request.id` and `rows`.
 """
 
-from collections.abc import Container, Iterable, Sequence
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Collection, Container, Iterator
+from typing import Any, Protocol
 
-from tercet_engine.types.plan import Output
+from tercet_engine.types.plan import StepOutput
 from tercet_engine.types.statistics import Statistics
 
-AnyPlan: TypeAlias = Sequence[Any]
+
+class AnyPlan(Protocol):
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[Any]: ...
 
 
 class SchedulerInterface(Protocol):
@@ -38,10 +42,13 @@ class SchedulerInterface(Protocol):
     def plan(self, token_budget: int | None = None, only: Container[int] | None = None) -> AnyPlan:
         """Choose the next step's work, if there is any. The arguments narrow it, for a retry."""
 
-    def commit(self, plan: AnyPlan, result: Any) -> list[Output[Any]]:
+    def request_ids(self, plan: Any) -> list[int]:
+        return [each.request.id for each in plan]
+
+    def commit(self, plan: Any, result: Any) -> StepOutput:
         """Apply a step. Requests that have ended meanwhile get no output."""
 
-    def rollback(self, plan: AnyPlan) -> None:
+    def rollback(self, plan: Any) -> None:
         """Undo a step that failed. Whatever it wrote is computed again before it is read."""
 
     def reset_cache(self) -> None:
@@ -56,7 +63,7 @@ class SchedulerInterface(Protocol):
 class Runner(Protocol):
     """Computes plans. If `launch` or `collect` raises, every step in flight is rolled back."""
 
-    def launch(self, plan: AnyPlan) -> None:
+    def launch(self, plan: Any) -> None:
         """Start a step. One earlier step may still be in flight."""
 
     def collect(self) -> Any:
@@ -65,5 +72,5 @@ class Runner(Protocol):
     def discard(self) -> None:
         """Forget the steps in flight. On return, the device has stopped writing their blocks."""
 
-    def forget(self, request_ids: Iterable[int]) -> None:
+    def forget(self, request_ids: Collection[int]) -> None:
         """Drop what is kept for these requests. They have ended, and are in no step."""

@@ -22,10 +22,12 @@ from tercet_engine.types.plan import (
     Chunk,
     ChunkResult,
     Decode,
+    DecodeBatch,
     Failure,
     Output,
     Plan,
     Request,
+    StepOutput,
     StepResult,
     Token,
 )
@@ -114,68 +116,76 @@ class Scheduler(SchedulerInterface):
         max_running = min(self._max_running, budget)
         while self._spare_blocks() < 0 or len(self._running) > max_running:
             if self._in_flight:
-                return []  # a sequence cannot be preempted while a step is using its blocks
+                return Plan()  # a sequence cannot be preempted while a step is using its blocks
             self._preempt(PreemptionOrder(self._running.values()).first_victim())
         if not self._admit(max_running):
-            return []
-        ready = [
-            sequence
-            for request_id, sequence in self._running.items()
-            if not sequence.paused and (only is None or request_id in only)
-        ]
-        uncomputed = [(sequence, sequence.uncomputed) for sequence in ready]
-        decodes = [sequence for sequence, tokens in uncomputed if tokens == 1]
+            return Plan()
+        running = self._running.values()
+        plain, others = list[SequenceState](), list[SequenceState]()
+        for sequence in running if only is None else [s for s in running if s.request.id in only]:
+            if sequence.is_plain_decode:
+                plain.append(sequence)
+            elif not sequence.paused:
+                others.append(sequence)
+        singles = [sequence for sequence in others if sequence.uncomputed == 1]
+        prefills = [sequence for sequence in others if sequence.uncomputed > 1]
+        decodes = plain + singles
         filling: dict[bytes, int] = {}
-        self._spare_rows = 0
         # Decodes come first, and only a step of decodes alone has drafts.
-        if prefills := [sequence for sequence, tokens in uncomputed if tokens > 1]:
+        self._spare_rows = rows = spare = 0
+        if prefills:
             for sequence in prefills:
                 sequence.take_cached_prefix()
             if (spare := self._spare_blocks()) < 0:  # a hit took the place of shared blocks
                 return self.plan(token_budget, only)
             rows = self._prefill_rows(decodes, prefills, budget - len(decodes))
-            plan = [sequence.schedule(1) for sequence in decodes]
-            logit_rows = self._logit_rows - len(ready)
-            plan += self._plan_prefills(prefills, rows, logit_rows, spare, filling)
-        else:
-            if (rows := min(self._draft_rows, budget) - len(decodes)) > 0:
-                affordable = affordable_drafts(self._groups, self.pool, self._spare_blocks())
-                self._spare_rows = min(rows, affordable)
-            plan = [sequence.schedule(1) for sequence in decodes]
-        if plan:
+        elif (rows := min(self._draft_rows, budget) - len(decodes)) > 0:
+            affordable = affordable_drafts(self._groups, self.pool, self._spare_blocks())
+            self._spare_rows = min(rows, affordable)
+        batch = DecodeBatch(*zip(*[sequence.schedule_decode() for sequence in plain], strict=True))
+        chunks = [sequence.schedule(1) for sequence in singles]
+        if prefills:
+            logit_rows = self._logit_rows - len(plain) - len(others)
+            chunks += self._plan_prefills(prefills, rows, logit_rows, spare, filling)
+        if plan := Plan(chunks, batch):
             self._in_flight.append(filling)
         return plan
+
+    def request_ids(self, plan: Plan) -> list[int]:
+        return [request.id for request in plan.requests]
 
     def room_for_drafts(self, plan: Plan) -> tuple[int, list[Decode]]:
         """How many draft tokens the newest plan could take and, if any, its replies."""
         decodes = []
-        for chunk in plan if self._spare_rows else ():
-            request, sequence = chunk.request, self._running[chunk.request.id]
+        for request in plan.requests if self._spare_rows else ():
+            sequence = self._running[request.id]
             most = min(request.max_tokens, sequence.credit) - len(sequence.output) - 1
             most = min(most, self._spare_rows, _MAX_DRAFTS)
             if request.grammar and not request.grammar.takes_drafts:
                 most = 0
-            decodes.append(Decode(request, sequence.output, most, chunk.tables))
+            decodes.append(Decode(request, sequence.output, most, sequence.cache.tables))
         return self._spare_rows, decodes
 
     def with_drafts(self, plan: Plan, drafts: Mapping[int, Sequence[int]]) -> Plan:
         """Plan the only step in flight again, with drafts that fit its `room_for_drafts`."""
         self.rollback(plan)
         self._in_flight.append({})
-        request_ids = [chunk.request.id for chunk in plan]
-        return [self._running[each].schedule(1, drafts.get(each, ())) for each in request_ids]
+        running, request_ids = self._running, self.request_ids(plan)
+        return Plan([running[each].schedule(1, drafts.get(each, ())) for each in request_ids])
 
-    def commit(self, plan: Plan, result: StepResult) -> list[Output[ChunkResult]]:
+    def commit(self, plan: Plan, result: StepResult) -> StepOutput:
         self._steps += 1
         self._in_flight.popleft()
+        tokens, ending = self._commit_decodes(plan.decodes, result.decodes)
+        chunks = [(chunk, result.chunks.get(chunk.request.id, _NOTHING)) for chunk in plan.chunks]
         outputs = []
-        for chunk in plan:
+        for chunk, its_result in *ending, *chunks:
             sequence = self._end_step(chunk)
-            if sequence and (output := self._apply(sequence, chunk, result)):
+            if sequence and (output := self._apply(sequence, chunk, its_result)):
                 outputs.append(output)
                 if output.end:
                     self.release(chunk.request.id)
-        return outputs
+        return StepOutput(outputs, tokens)
 
     def rollback(self, plan: Plan) -> None:
         self._in_flight.pop()
@@ -312,12 +322,35 @@ class Scheduler(SchedulerInterface):
             spare_blocks -= chunk.snapshot_blocks
         return plan
 
+    def _commit_decodes(
+        self, batch: DecodeBatch, sampled: Sequence[int | Failure]
+    ) -> tuple[dict[int, int], list[tuple[Chunk, ChunkResult | Failure]]]:
+        """Returns the tokens of the replies that go on. The others are left to end as chunks."""
+        tokens, clients = {}, []
+        ending: list[tuple[Chunk, ChunkResult | Failure]] = []
+        for row, (request, token) in enumerate(zip(batch.requests, sampled, strict=True)):
+            sequence = self._running.get(request.id)
+            if isinstance(token, Failure):
+                ending.append((batch.chunk(row), token))
+            elif (
+                not sequence
+                or token in request.end_tokens
+                or len(sequence.output) + 1 == request.max_tokens
+            ):
+                ending.append((batch.chunk(row), ChunkResult([Token(token)])))
+            else:
+                sequence.commit_decode(token)
+                tokens[request.id] = token
+                clients.append(request.client)
+        self._waiting.charge_each(clients)
+        self._generated_tokens += len(tokens)
+        return tokens, ending
+
     def _apply(
-        self, sequence: SequenceState, chunk: Chunk, step: StepResult
+        self, sequence: SequenceState, chunk: Chunk, result: ChunkResult | Failure
     ) -> Output[ChunkResult] | None:
         request = chunk.request
         self._waiting.charge(request.client, chunk.rows)
-        result = step.get(request.id, _NOTHING)
         if isinstance(result, Failure):
             sequence.evict()  # its blocks may hold the NaNs that made it fail
             return Output(request.id, _NOTHING, result)
@@ -355,7 +388,7 @@ class Scheduler(SchedulerInterface):
 
     def _spare_blocks(self) -> int:
         """What would be left if every running sequence computed all its known tokens."""
-        needed = sum(sequence.blocks_needed for sequence in self._running.values())
+        needed = sum([sequence.blocks_needed for sequence in self._running.values()])
         return self.pool.available - needed
 
     def _end_step(self, chunk: Chunk) -> SequenceState | None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from tercet_engine.scheduler.block_hashes import BlockHashes
 from tercet_engine.scheduler.blocks import BlockPool
@@ -39,6 +40,9 @@ class SequenceState:
         self.cached_tokens = 0
         self._tokens = [*request.prompt, *self.output]
         self._placeholders = 0  # tokens that steps in flight are sampling
+        self._first_decode = len(self._tokens)
+        if request.grammar or request.sampling.logprobs is not None:
+            self._first_decode += request.max_tokens  # never, as it needs more than a token id
         self._hashes = BlockHashes(request, self._tokens, block_size)
         self._block_size = block_size
         max_chunk = step_tokens + max(map(len, request.atomic_spans), default=0)
@@ -54,6 +58,15 @@ class SequenceState:
         return left if left > 0 else 0
 
     @property
+    def is_plain_decode(self) -> bool:
+        """Whether its next step can be a row of a `DecodeBatch`."""
+        ahead, computed = self._placeholders, self.computed
+        return (
+            self._first_decode <= computed == len(self._tokens) + ahead - 1
+            and self.credit > len(self.output) + ahead < self.request.max_tokens
+        )
+
+    @property
     def has_sampled(self) -> bool:
         return len(self.output) > self._resumed
 
@@ -64,6 +77,8 @@ class SequenceState:
     @property
     def blocks_needed(self) -> int:
         """How many more blocks its uncomputed tokens take."""
+        if len(self._tokens) + self._placeholders <= self.cache.room:
+            return 0
         return self.cache.blocks_needed(self.computed, self.computed + self.uncomputed)
 
     @property
@@ -147,6 +162,24 @@ class SequenceState:
             state,
             saves,
         )
+
+    def schedule_decode(self) -> tuple[Any, ...]:
+        """`schedule(1)` for a plain decode. Returns its row of the `DecodeBatch`."""
+        start, token_id = self.computed, None if self._placeholders else self._tokens[-1]
+        self.computed = end = start + 1
+        state, saves = self.cache.allocate(start, end, 0, 0) if end > self.cache.room else ((), ())
+        self.steps_in_flight += 1
+        self._placeholders += 1
+        return self.request, self.output, start, token_id, self.cache.tables, state, saves
+
+    def commit_decode(self, token_id: int) -> None:
+        """`end_step`, `append` and `commit`, for a plain decode."""
+        self.steps_in_flight -= 1
+        self._placeholders -= 1
+        self.max_committed = end = len(self._tokens)
+        self._tokens.append(token_id)
+        self.output.append(token_id)
+        self.cache.commit(end - 1, end)
 
     def end_step(self, chunk: Chunk) -> None:
         """The chunk's step is no longer in flight, whether it succeeded or not."""

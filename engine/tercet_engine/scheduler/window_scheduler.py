@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tercet_engine.scheduler.fair_queue import FairQueue
 from tercet_engine.scheduler.interface import SchedulerInterface
-from tercet_engine.types.plan import Failure, Output
+from tercet_engine.types.plan import Failure, Output, StepOutput
 from tercet_engine.types.speech import AUDIO_POSITIONS, Choice, WindowPass, WindowRequest
 from tercet_engine.types.statistics import Statistics
 
@@ -78,7 +78,7 @@ class WindowScheduler(SchedulerInterface):
 
     def commit(
         self, plan: Sequence[PlannedWindow], result: Sequence[Choice | Failure]
-    ) -> list[Output[Sequence[Choice]]]:
+    ) -> StepOutput:
         self._steps += 1
         outputs = []
         for (request, rows, work), choice in zip(plan, result, strict=True):
@@ -98,7 +98,7 @@ class WindowScheduler(SchedulerInterface):
                 outputs.append(Output(request.id, window.choices, "length"))
         for output in outputs:
             self.release(output.request_id)
-        return outputs
+        return StepOutput(outputs)
 
     def rollback(self, plan: Sequence[PlannedWindow]) -> None:
         """Only `commit` advances a window, so the next plan repeats this one's work."""

@@ -17,7 +17,7 @@ from tercet_engine.scheduler.cost_model import CostModel
 from tercet_engine.scheduler.sequence import SequenceState
 from tercet_engine.speculation.calibration import ModelDrafts
 from tercet_engine.types.errors import DeviceLostError
-from tercet_engine.types.plan import Chunk, Decode, Failure, Offer, Request, StepResult
+from tercet_engine.types.plan import Chunk, Decode, Failure, Offer, Plan, Request, StepResult
 from tercet_kernels.caches import BLOCK_SIZE
 
 logger = logging.getLogger(__name__)
@@ -106,7 +106,7 @@ class ModelDrafter(Drafter):
         try:
             step = self._plan_first_step(decodes)
             while step:
-                self._runner.launch(step)
+                self._runner.launch(Plan(step))
                 result = self._runner.collect()
                 step = [*filter(None, (self._advance(chunk, result) for chunk in step))]
         except DeviceLostError:
@@ -180,7 +180,7 @@ class ModelDrafter(Drafter):
     def _advance(self, chunk: Chunk, result: StepResult) -> Chunk | None:
         """Take a chunk's result, and give the next chunk of its round, if there is one."""
         reply = self._replies[chunk.request.id]
-        whole, sampled = reply.unverified, result.get(chunk.request.id)
+        whole, sampled = reply.unverified, result.chunks.get(chunk.request.id)
         assert whole is not None
         if sampled is None:  # it was only catching up
             reply.sequence.end_step(whole)

@@ -78,15 +78,16 @@ class MtpDrafter(Drafter):
         self._hidden = {}
 
     def _run(self, decodes: Sequence[Decode], rows: Sequence[int]) -> list[Sample | None]:
-        plan = []
+        chunks = []
         for decode in decodes:
             drafted = self._drafts[decode.request.id].token_ids
             output = TokenView(decode.output, len(decode.output), tuple(drafted))
             token_ids = drafted[-1:] or decode.output[-1:] or decode.request.prompt[-1:]
             start = _position(decode) + len(drafted)
-            plan.append(
+            chunks.append(
                 Chunk(decode.request, output, start, token_ids, decode.tables, samples=True)
             )
+        plan = Plan(chunks)
         batch = Batch(
             [chunk.token_ids[0] for chunk in plan],
             [Span(chunk.start, 1, chunk.tables, 1) for chunk in plan],

@@ -22,7 +22,7 @@ class TextDrafter(Drafter):
         self._offered: dict[int, list[int]] = {}
 
     def observe(self, plan: Plan) -> None:
-        for chunk in plan:
+        for chunk in plan.chunks:  # every reply begins with one
             if chunk.request.id not in self._outputs:
                 self._outputs[chunk.request.id] = chunk.request.client, chunk.output.tokens
 

@@ -1,8 +1,8 @@
 """The plain data of a step: requests for the scheduler, a plan for the runner, and its results."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Generic, Literal, NamedTuple, TypeAlias, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 from tercet_engine.types.client import ANONYMOUS, Client
 from tercet_engine.types.reasoning import ThinkingBudget
@@ -93,6 +93,10 @@ class CacheGroups(NamedTuple):
     """How many blocks one copy of a sequence's recurrent state takes."""
 
 
+BlockTables: TypeAlias = tuple[Sequence[int], ...]
+"""A table for each of `CacheGroups.windows`. A block behind the window may be -1."""
+
+
 @dataclass(slots=True)
 class TokenView:
     """The first `length` tokens of an append-only list, and then `extra`. It copies nothing."""
@@ -107,20 +111,20 @@ class TokenView:
     def followed_by(self, *token_ids: int) -> "TokenView":
         return TokenView(self.tokens, self.length, self.extra + token_ids)
 
-    def to_list(self) -> list[int]:
-        return [*self.tokens[: self.length], *self.extra]
+    def to_list(self, first: int = 0) -> list[int]:
+        """`first` is at most `length`."""
+        return [*self.tokens[first : self.length], *self.extra]
 
 
 class Chunk(NamedTuple):
-    """One sequence's part of a step: a chunk of its prompt, or one decode."""
+    """One sequence's part of a step: a chunk of its prompt, or a decode with any drafts."""
 
     request: Request
     output: TokenView
     """The tokens generated so far. With the request, they are all that sampling depends on."""
     start: int
     token_ids: Sequence[int]
-    tables: tuple[tuple[int, ...], ...]
-    """A block table for each of `CacheGroups.windows`. A block behind the window may be -1."""
+    tables: BlockTables
     samples: bool
     """Whether the chunk reaches the last known token, and so yields a new one."""
     has_placeholder: bool = False
@@ -150,7 +154,58 @@ class Chunk(NamedTuple):
         return sum(len(slot) for rows, slot in self.saves if rows < len(self.token_ids))
 
 
-Plan: TypeAlias = Sequence[Chunk]
+class DecodeBatch(NamedTuple):
+    """A step's plain decodes, as columns: one row each, whose whole result is a token id.
+
+    They are most of a busy step, and an object for each would take longer than a GPU does.
+    """
+
+    requests: Sequence[Request] = ()
+    outputs: Sequence[list[int]] = ()
+    """Each goes on growing after the step."""
+    starts: Sequence[int] = ()
+    token_ids: Sequence[int | None] = ()
+    """None is a placeholder for a token that an overlapped step is still sampling."""
+    tables: Sequence[BlockTables] = ()
+    states: Sequence[tuple[int, ...]] = ()
+    saves: Sequence[tuple[tuple[int, tuple[int, ...]], ...]] = ()
+
+    def chunk(self, row: int) -> Chunk:
+        request, start, token_id = self.requests[row], self.starts[row], self.token_ids[row]
+        known = start + 1 - len(request.prompt) - (token_id is None)
+        return Chunk(
+            request,
+            TokenView(self.outputs[row], known),
+            start,
+            [token_id or 0],
+            self.tables[row],
+            samples=True,
+            has_placeholder=token_id is None,
+            state=self.states[row],
+            saves=self.saves[row],
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """A step's work. The decodes' rows come first. Iterating gives all of it as chunks."""
+
+    chunks: Sequence[Chunk] = ()
+    decodes: DecodeBatch = field(default_factory=DecodeBatch)
+
+    @property
+    def requests(self) -> list[Request]:
+        return [*self.decodes.requests, *(chunk.request for chunk in self.chunks)]
+
+    def __len__(self) -> int:
+        return len(self.decodes.requests) + len(self.chunks)
+
+    def __getitem__(self, index: int) -> Chunk:
+        decodes = len(self.decodes.requests)
+        return self.decodes.chunk(index) if index < decodes else self.chunks[index - decodes]
+
+    def __iter__(self) -> Iterator[Chunk]:
+        return map(self.__getitem__, range(len(self)))
 
 
 class Decode(NamedTuple):
@@ -159,7 +214,7 @@ class Decode(NamedTuple):
     request: Request
     output: list[int]
     max_drafts: int
-    tables: tuple[tuple[int, ...], ...] = ()
+    tables: BlockTables = ()
     """Its block tables, which reach its last token."""
     min_chance: float = 0
     """A draft that is less likely to be accepted does not repay its making and its row."""
@@ -191,8 +246,11 @@ class ChunkResult(NamedTuple):
     prompt_logprobs: Sequence[Token] = ()
 
 
-StepResult: TypeAlias = Mapping[int, ChunkResult | Failure]
-"""By request id. A chunk that only fills the KV cache has no entry."""
+class StepResult(NamedTuple):
+    chunks: Mapping[int, ChunkResult | Failure]
+    """By request id. A chunk that only fills the KV cache has no entry."""
+    decodes: Sequence[int | Failure] = ()
+    """The new token of each row of the plan's `DecodeBatch`."""
 
 
 Result = TypeVar("Result")
@@ -206,3 +264,19 @@ class Output(NamedTuple, Generic[Result]):
     """For a reply, a `ChunkResult` of the accepted tokens. After a `Failure` it means nothing."""
     end: Literal["stop", "length"] | Failure | None
     cached_tokens: int = 0
+
+
+class StepOutput(NamedTuple):
+    """What a committed step gave all its requests. None of them is in both fields."""
+
+    outputs: Sequence[Output[Any]] = ()
+    tokens: Mapping[int, int] = {}
+    """By request id: the new token of each plain decode that does not end its reply."""
+
+    @property
+    def replies(self) -> int:
+        return len(self.outputs) + len(self.tokens)
+
+
+ReplyOutput: TypeAlias = Output[ChunkResult] | Output[list[int]]
+"""What a reply's reader gets. A list has the tokens of consecutive plain decodes."""

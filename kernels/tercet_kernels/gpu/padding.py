@@ -106,7 +106,6 @@ class Buffers:
         self._embeddings = torch.zeros(capacity.rows, 0, dtype=dtype, device=device)
         self._transfers = Transfers(device)
         self._groups, self._has_state = len(layout.windows), layout.state_blocks > 0
-        self._packed: dict[int, tuple[Sequence[int], bytes]] = {}  # the last step's tables, by id()
         # Multiples of 16 bytes, so that every column is aligned and kernels compile only once.
         rows, spans = (size + -size % 4 for size in (capacity.rows, capacity.spans))
         sizes = [*[rows] * _BY_ROW, *[spans] * _BY_SPAN, 3 * rows, *[spans] * self._groups]
@@ -161,8 +160,10 @@ class Buffers:
         samples: np.ndarray,
         tables: Sequence[Sequence[Sequence[int]]],
     ) -> np.ndarray:
-        blocks = [bytes(4), *self._pack_tables(tables)]  # so that no table or slot is at 0
-        sizes = np.fromiter(map(len, blocks), np.int64, len(blocks)) // 4
+        parts = [[0], *chain.from_iterable(tables if self._groups else ())]  # so that none is at 0
+        sizes, blocks = np.fromiter(map(len, parts), np.int64, len(parts)), array("i")
+        for part in parts:
+            blocks.extend(part)
         # An out-of-bounds access is a sticky CUDA error, which would fail every request.
         covered = sizes[1:].reshape(len(starts), self._groups) * BLOCK_SIZE
         needed = starts + lengths
@@ -179,14 +180,12 @@ class Buffers:
         if batch.pending:
             pending[[*batch.pending.rows]] = np.add([*batch.pending.rows.values()], 1)
         if self._has_state:
-            slots, at = array("i"), table_starts[-1]
             for index, span in enumerate(batch.spans):
-                states[index] = at + len(slots) if span.state else 0
-                slots.extend(span.state)
+                states[index] = len(blocks) if span.state else 0
+                blocks.extend(span.state)
                 for done, slot in span.saves:
-                    saves[first_rows[index] + done - 1] = at + len(slots)
-                    slots.extend(slot)
-            blocks.append(slots.tobytes())
+                    saves[first_rows[index] + done - 1] = len(blocks)
+                    blocks.extend(slot)
 
         columns = [
             *(batch.token_ids, pending, owners + 1, positions, batch.visible_ends),
@@ -194,19 +193,9 @@ class Buffers:
             *(first_rows, starts, lengths, states, sampled, np.ones_like(sampled)),
             np.ravel(batch.rope_positions) if batch.rope_positions else positions.repeat(3),
             *table_starts[:-1].reshape(len(starts), self._groups).T,
-            np.frombuffer(b"".join(blocks), np.int32),
+            np.frombuffer(blocks, np.int32),
         ]
         words = np.zeros(self._offsets[-1] + len(columns[-1]), np.int32)
         for at, values in zip(self._offsets, columns, strict=True):
             words[at : at + len(values)] = values
         return words
-
-    def _pack_tables(self, tables: Sequence[Sequence[Sequence[int]]]) -> list[bytes]:
-        """A sequence keeps one tuple until it takes a block, so most are packed already."""
-        known = self._packed  # it holds each table, which keeps its id unique
-        pairs = [
-            known.get(id(table)) or (table, array("i", table).tobytes())
-            for table in (chain.from_iterable(tables) if self._groups else ())
-        ]
-        self._packed = {id(pair[0]): pair for pair in pairs if type(pair[0]) is tuple}
-        return [packed for _, packed in pairs]

@@ -1,9 +1,10 @@
 """Uploads a batch's sampling rows and downloads the sampled tokens, both asynchronously."""
 
-import struct
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
+from struct import Struct
 
 import numpy as np
 import torch
@@ -15,6 +16,12 @@ from tercet_kernels.gpu.transfers import Transfers
 from tercet_kernels.interface import Sample, SamplingRow
 
 _TILE_SEGMENTS = 32
+_FIELDS = attrgetter(
+    *("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty"),
+    *("frequency_penalty", "seed", "top_k"),
+)
+_SCALARS, _OFFSETS = Struct("6fQ2i"), Struct("6i")
+_NO_LISTS, _EMPTY = bytes(_OFFSETS.size), array("i")
 
 
 @dataclass(frozen=True)
@@ -42,16 +49,11 @@ def _sample(integers: list[int], floats: list[float], count: int) -> Sample | No
     return Sample(integers[kernels.TOKEN.value], logprob, top_logprobs)
 
 
-def _halves(seed: int) -> tuple[int, ...]:
-    """Its low and high 32 bits, as signed words."""
-    return struct.unpack("<ii", seed.to_bytes(8, "little"))
-
-
 class Sampler:
     def __init__(self, device: torch.device) -> None:
         self._uploads, self._downloads = Transfers(device), Transfers(device)
         # Prompts are slow to convert, so cache them by id(). Holding each keeps its id unique.
-        self._prompts: dict[int, tuple[Sequence[int], np.ndarray]] = {}
+        self._prompts: dict[int, tuple[Sequence[int], array[int]]] = {}
 
     def sample(self, logits: Tensor, sampling_rows: Sequence[SamplingRow]) -> DeviceSamples:
         rows, vocabulary = len(sampling_rows), logits.shape[1]
@@ -88,30 +90,28 @@ class Sampler:
         """Pack the rows as int32 words, in the layout that the kernels' module describes."""
         self._prompts = {
             id(row.prompt): self._prompts.get(id(row.prompt))
-            or (row.prompt, np.unique(np.array(row.prompt, np.int32)))
+            or (row.prompt, array("i", set(row.prompt)))
             for row in sampling_rows
             if row.prompt
         }
-        floats: list[float] = []
-        integers: list[int] = []
-        lists = []
-        at = len(sampling_rows) * kernels.PARAM_WORDS.value
+        params: list[bytes] = []
+        lists, first = array("i"), len(sampling_rows) * kernels.PARAM_WORDS.value
         for row, count in zip(sampling_rows, counts, strict=True):
-            penalties = row.repetition_penalty, row.presence_penalty, row.frequency_penalty
-            floats += (row.temperature, row.top_p, row.min_p, *penalties)
-            starts = [at] * 5
+            offsets = _NO_LISTS
             if row.prompt or row.output or row.bias or row.mask is not None:
-                row_lists = [
-                    self._prompts[id(row.prompt)][1] if row.prompt else np.empty(0, np.int32),
-                    np.array(row.output, np.int32),
-                    np.fromiter(row.bias, np.int32),
-                    np.fromiter(row.bias.values(), np.float32).view(np.int32),
-                    np.empty(0, np.int32) if row.mask is None else row.mask,
-                ]
-                for index, values in enumerate(row_lists):
-                    starts[index], at = at, at + len(values)
-                lists += row_lists
-            integers += (*_halves(row.seed), row.top_k, count, *starts, at)
-        packed = array("f", floats), array("i", integers)
-        table = [np.frombuffer(each, np.int32).reshape(len(counts), -1) for each in packed]
-        return np.concatenate([np.hstack(table).ravel(), *lists])
+                ends = [first + len(lists)]
+                for values in self._lists(row):
+                    lists += values
+                    ends.append(first + len(lists))
+                offsets = _OFFSETS.pack(*ends)
+            params += _SCALARS.pack(*_FIELDS(row), count), offsets
+        return np.frombuffer(b"".join([*params, lists]), np.int32)
+
+    def _lists(self, row: SamplingRow) -> "list[array[int]]":
+        return [
+            self._prompts[id(row.prompt)][1] if row.prompt else _EMPTY,
+            array("i", row.output),
+            array("i", row.bias) if row.bias else _EMPTY,
+            array("i", array("f", row.bias.values()).tobytes()) if row.bias else _EMPTY,
+            _EMPTY if row.mask is None else array("i", row.mask.tobytes()),
+        ]

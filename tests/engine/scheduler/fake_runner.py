@@ -3,7 +3,16 @@
 from tercet_engine import Sampling
 from tercet_engine.runtime.speculation import Drafter
 from tercet_engine.scheduler.cost_model import CostModel
-from tercet_engine.types.plan import CacheGroups, ChunkResult, Offer, Request, Token
+from tercet_engine.types.plan import (
+    CacheGroups,
+    ChunkResult,
+    Failure,
+    Offer,
+    Output,
+    Request,
+    StepResult,
+    Token,
+)
 
 END = 0
 FULL = CacheGroups()
@@ -17,7 +26,7 @@ def make_request(
 ):
     end_tokens = frozenset([END] if ends else [])
     group = request_id if group is None else group
-    sampling = Sampling(echo=scores, logprobs=0)
+    sampling = Sampling(echo=scores, logprobs=0 if scores else None)
     request = request_id, tuple(prompt), max_tokens, end_tokens, sampling, 0, group
     return Request(*request, extra_keys=tuple(images), atomic_spans=tuple(s for s, _ in images))
 
@@ -98,6 +107,16 @@ def blocks_read(chunk, groups, block_size):
         first = max(chunk.start - window + 1, 0) if window else 0
         blocks += table[first // block_size : -(-chunk.start // block_size)]
     return blocks
+
+
+def commit(scheduler, plan, results):
+    """Takes and gives one result for each request, whether or not it was a plain decode."""
+    plain = [results[request.id] for request in plan.decodes.requests]
+    plain = [each if isinstance(each, Failure) else each.tokens[0].id for each in plain]
+    chunks = {c.request.id: results[c.request.id] for c in plan.chunks if c.request.id in results}
+    outputs, tokens = scheduler.commit(plan, StepResult(chunks, plain))
+    assert tokens.keys().isdisjoint(output.request_id for output in outputs)
+    return [*outputs, *(Output(key, ChunkResult([Token(t)]), None) for key, t in tokens.items())]
 
 
 class FakeRunner:

@@ -144,5 +144,5 @@ def test_embedding_inputs_take_turns_too():
     assert [chunk.request.id for chunk in plan] == [("hog", 0), ("new", 500)]
     scheduler.rollback(plan)
     plan = scheduler.plan(only={("new", 500)})
-    [output] = scheduler.commit(plan, [[0.5]])
+    [output] = scheduler.commit(plan, [[0.5]]).outputs
     assert (output.request_id, scheduler.statistics().waiting) == (("new", 500), 500)

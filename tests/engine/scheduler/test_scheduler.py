@@ -7,8 +7,8 @@ import pytest
 from tercet_engine.runtime.speculation import Drafter, Speculation
 from tercet_engine.scheduler.cost_model import AttentionCost, CostModel
 from tercet_engine.scheduler.scheduler import Scheduler
-from tercet_engine.types.plan import ChunkResult, Offer, Token
-from tests.engine.scheduler.fake_runner import FREE_ROWS, FakeRunner, Oracle, make_request
+from tercet_engine.types.plan import ChunkResult, Offer, Plan, Token
+from tests.engine.scheduler.fake_runner import FREE_ROWS, FakeRunner, Oracle, commit, make_request
 
 
 class Bench:
@@ -29,7 +29,7 @@ class Bench:
         if not (plan := self.scheduler.plan()):
             return {}
         plan = self.speculation.add_drafts([plan])
-        outputs = self.scheduler.commit(plan, self.runner.compute(plan))
+        outputs = commit(self.scheduler, plan, self.runner.compute(plan))
         self.ended += [output.request_id for output in outputs if output.end]
         self.computed += sum(len(chunk.token_ids) for chunk in plan)
         return {chunk.request.id: chunk.rows for chunk in plan}
@@ -153,14 +153,14 @@ def test_a_step_costs_no_more_memory_late_in_a_long_reply_than_early():
         peaks = []
         for _ in range(steps):
             tracemalloc.start()
-            scheduler.commit(scheduler.plan(), {0: ChunkResult([Token(1)])})
+            commit(scheduler, scheduler.plan(), {0: ChunkResult([Token(1)])})
             peaks.append(tracemalloc.get_traced_memory()[1])
             tracemalloc.stop()
         return min(peaks)
 
     early = least_allocation(10)
     for _ in range(20_000):
-        scheduler.commit(scheduler.plan(), {0: ChunkResult([Token(1)])})
+        commit(scheduler, scheduler.plan(), {0: ChunkResult([Token(1)])})
     assert least_allocation(10) < early + 1000
 
 
@@ -170,7 +170,7 @@ def test_a_chunk_keeps_the_output_that_it_was_planned_with():
     bench.step()
     [chunk] = plan = bench.scheduler.plan()
     before = chunk.output.to_list()
-    bench.scheduler.commit(plan, bench.runner.compute(plan))
+    commit(bench.scheduler, plan, bench.runner.compute(plan))
     bench.finish()
     assert (len(chunk.output), chunk.output.to_list()) == (1, before)
 
@@ -224,9 +224,9 @@ def test_a_step_does_not_run_ahead_where_that_would_cost_a_reply_its_drafts(earl
     if earlier_has_drafts:
         bench.speculation.add_drafts(in_flight)
     in_flight.append(bench.scheduler.plan())
-    assert bench.speculation.add_drafts(in_flight) == []
+    assert bench.speculation.add_drafts(in_flight) == Plan()
     [earlier] = in_flight
-    bench.scheduler.commit(earlier, bench.runner.compute(earlier))
+    commit(bench.scheduler, earlier, bench.runner.compute(earlier))
     assert bench.step() == {0: 8, 1: 1}
 
 

@@ -27,6 +27,7 @@ from tests.engine.scheduler.fake_runner import (
     Oracle,
     blocks_read,
     blocks_written,
+    commit,
     expected_reply,
     expected_scores,
     make_request,
@@ -202,6 +203,7 @@ class Machine(RuleBasedStateMachine):
             self.seen["behind a window"] += any(-1 in table for table in chunk.tables)
             self.seen["chunked"] += not chunk.samples
             self.seen["ran ahead"] += chunk.has_placeholder
+        self.seen["plain decodes"] += len(plan.decodes.requests)
 
     @precondition(lambda self: self.plans)
     @rule(failing=st.none() | st.none() | ANY)
@@ -211,7 +213,7 @@ class Machine(RuleBasedStateMachine):
         if failing is not None and (chunk := plan[failing % len(plan)]).samples:
             self.runner.spoil([chunk])
             result[chunk.request.id] = Failure("not finite")
-        for output in self.scheduler.commit(plan, result):
+        for output in commit(self.scheduler, plan, result):
             reply = self.live[output.request_id]  # so there is none after a request's end
             reply += [token.id for token in output.result.tokens]
             expected, expected_prompt_scores = self.expected[output.request_id]
@@ -317,6 +319,7 @@ def test_no_history_loses_a_block_or_changes_a_reply(kind, depth):
     for situation in "chunked", "preempted", "cache hits", "rolled back", "released in flight":
         assert seen[situation] >= 20, seen
     assert min(seen["right drafts"], seen["wrong drafts"], seen["scored"]) >= 20, seen
+    assert seen["plain decodes"] >= 200, seen
     assert bool(seen["ran ahead"]) == (depth == 2)
     assert min(seen["reset"], seen["finished an image"]) >= 5, seen
     assert kind != "windows" or seen["behind a window"] >= 20, seen

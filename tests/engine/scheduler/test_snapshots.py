@@ -8,7 +8,7 @@ import pytest
 
 from tercet_engine.scheduler.scheduler import Scheduler
 from tercet_engine.types.plan import CacheGroups, ChunkResult, Token
-from tests.engine.scheduler.fake_runner import make_request
+from tests.engine.scheduler.fake_runner import commit, make_request
 
 STATE_BLOCKS = 100  # as for Qwen3.5-0.8B, where a state is as large as 1,600 tokens' keys
 
@@ -37,7 +37,7 @@ class Server:
             self._scheduler.add(request, reply)
         while plan := self._scheduler.plan():
             sampled = {c.request.id: ChunkResult([Token(*self.text(1))]) for c in plan if c.samples}
-            for output in self._scheduler.commit(plan, sampled):
+            for output in commit(self._scheduler, plan, sampled):
                 cached[output.request_id] = output.cached_tokens
                 tokens[output.request_id] += [token.id for token in output.result.tokens]
         return [(cached[request_id], tokens[request_id]) for request_id in tokens]

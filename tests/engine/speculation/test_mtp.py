@@ -106,11 +106,17 @@ async def test_two_ranks_with_an_adapter_draft_as_one_does(model, passes, tmp_pa
 
 
 async def test_by_default_it_drafts_until_its_drafts_fail(model, caplog, monkeypatch):
-    runs, run = [], MtpDrafter._run
-    monkeypatch.setattr(MtpDrafter, "_run", lambda *args: runs.append(1) or run(*args))
+    runs, run, never = [], MtpDrafter._run, 40
+
+    def wrong(*args):
+        runs.append(1)
+        return [sample._replace(token_id=never) for sample in run(*args)]
+
+    monkeypatch.setattr(MtpDrafter, "_run", wrong)
     async with open_engine(model) as engine:
-        await complete(engine, PROMPT, seed=1, max_tokens=300, ignore_eos=True)
-    assert 0 < len(runs) < 60
+        sampling = {"seed": 1, "max_tokens": 300, "ignore_eos": True, "logit_bias": {never: -100}}
+        await complete(engine, PROMPT, **sampling)
+    assert 0 < len(runs) < 30
 
 
 async def test_a_cancelled_request_has_freed_its_blocks(model):

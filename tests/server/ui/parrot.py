@@ -7,10 +7,11 @@ from functools import cache
 from pathlib import Path
 
 from tercet_engine.inputs.tokenizer import Tokenizer
-from tercet_engine.runtime import runner
+from tercet_engine.runtime import runner, sampling_rows
+from tercet_engine.runtime.sampling_rows import sampling_row
 from tercet_server.cli.commands import main
 
-sampling_row, tokenizer = runner.sampling_row, Tokenizer(Path(sys.argv[2]))
+tokenizer = Tokenizer(Path(sys.argv[2]))
 
 
 @cache
@@ -33,5 +34,6 @@ def scripted(request, output):
 
 
 if __name__ == "__main__":
-    runner.sampling_row = scripted
+    runner.sampling_row = sampling_rows.sampling_row = scripted
+    sampling_rows._is_steady = lambda *_: False
     main()

@@ -13,7 +13,7 @@ from tercet_engine.models.decoder import CausalLM
 from tercet_engine.runtime.device import LocalDevice
 from tercet_engine.runtime.runner import ModelRunner
 from tercet_engine.types.errors import NotEnoughMemoryError
-from tercet_engine.types.plan import Chunk, Request, TokenView
+from tercet_engine.types.plan import Chunk, Plan, Request, TokenView
 from tercet_engine.types.sampling import MAX_LOGPROBS, Sampling
 from tercet_kernels.caches import BLOCK_SIZE, CacheLayout
 from tercet_kernels.capture import empty_cache
@@ -145,8 +145,8 @@ def measured_room(model: CausalLM, backend: Backend, capacity: Capacity) -> int:
     chunk = partial(_dummy_chunk, backend.cache_layout(model.cache_specs))
     wide = [chunk(index, 0, (rows + index) // spans or 1) for index in range(spans)]
     long = [chunk(0, max(0, min(capacity.positions, _PROFILED_POSITIONS) - rows), rows)]
-    for plan in wide, long:
-        runner.launch(plan)
+    for chunks in wide, long:
+        runner.launch(Plan(chunks))
         runner.collect()
     free = free_memory(backend.device)  # PyTorch's allocator still holds the peak
     del runner

@@ -33,9 +33,8 @@ class Framing(NamedTuple):
     """It follows the last event, also after an error."""
 
 
-def encode_event(event: Json) -> str:
-    # In ASCII, as some clients also end a line at U+2028.
-    return json.dumps(event, separators=(",", ":"))
+# In ASCII, as some clients also end a line at U+2028.
+encode_event = json.JSONEncoder(separators=(",", ":")).encode
 
 
 SERVER_SENT_EVENTS = Framing(
