@@ -1,8 +1,8 @@
 """The operations that a backend implements, and a step's input, in which a row is one token."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, repeat
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
@@ -15,6 +15,8 @@ from tercet_kernels.quantized import Quantized
 Rows = TypeVar("Rows")
 """Activations, `[rows, width]`: a tensor, or a placeholder for one while recording."""
 
+Record = TypeVar("Record", bound=tuple[Any, ...])
+
 Weight: TypeAlias = torch.Tensor | Quantized
 TensorFunction: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
 
@@ -25,6 +27,11 @@ Cache: TypeAlias = Any
 
 CHUNK_ROWS = 2048
 """How many rows of a large weight are converted at a time."""
+
+
+def from_columns(kind: type[Record], *columns: Iterable[Any]) -> Iterator[Record]:
+    """A named tuple for each row. Their constructor, which is Python, would take twice as long."""
+    return map(tuple.__new__, repeat(kind), zip(*columns, strict=False))
 
 
 class Caches(list[Cache]):

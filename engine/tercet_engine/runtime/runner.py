@@ -9,7 +9,7 @@ from tercet_engine.runtime.device import Device, translate_oom
 from tercet_engine.runtime.image_rows import merge_input_embeddings, rope_positions, visible_ends
 from tercet_engine.runtime.sampling_rows import DecodeRows, forced_row, sampling_row, top_logits
 from tercet_engine.types.plan import Chunk, ChunkResult, Failure, Plan, StepResult, Token, TokenView
-from tercet_kernels.interface import Batch, PendingTokens, Sample, Samples, Span
+from tercet_kernels.interface import Batch, PendingTokens, Sample, Samples, Span, from_columns
 
 _NOT_FINITE = Failure("the model's logits are not finite")
 
@@ -51,9 +51,8 @@ class ModelRunner:
         decodes, chunks, ones = plan.decodes, plan.chunks, repeat(1)
         token_ids = [token_id or 0 for token_id in decodes.token_ids]
         token_ids += [token_id for c in chunks for token_id in (*c.token_ids, *c.drafts)]
-        spans = [
-            *map(Span, decodes.starts, ones, decodes.tables, ones, decodes.states, decodes.saves)
-        ]
+        columns = decodes.starts, ones, decodes.tables, ones, decodes.states, decodes.saves
+        spans = [*from_columns(Span, *columns)]
         spans += [Span(c.start, c.rows, c.tables, c.logit_rows, c.state, c.saves) for c in chunks]
         pending, top = self._pending_tokens(plan), top_logits(plan)
         batch = Batch(token_ids, spans, None, pending, adapters_by_row(plan), top_logits=top)

@@ -53,6 +53,8 @@ class CacheCoordinator:
         if size := groups.state_blocks:
             self._state = RecurrentStateManager(pool, hashes, size)
             self._sparse.append(self._state)
+        self.has_windows_or_state = bool(self._sparse)
+        """If not, `commit` has work to do only when a block has filled."""
         self._managers = [self._full, *self._sparse] if self._full else [*self._sparse]
         # A block early, as a chat template may rewrite the prompt's last tokens in the next turn.
         self._ends = [end // block_size - 1 for end in (prompt_length, turn_start) if end]

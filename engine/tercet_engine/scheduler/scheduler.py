@@ -159,8 +159,7 @@ class Scheduler(SchedulerInterface):
         decodes = []
         for request in plan.requests if self._spare_rows else ():
             sequence = self._running[request.id]
-            most = min(request.max_tokens, sequence.credit) - len(sequence.output) - 1
-            most = min(most, self._spare_rows, _MAX_DRAFTS)
+            most = min(sequence.tokens_allowed - 1, self._spare_rows, _MAX_DRAFTS)
             if request.grammar and not request.grammar.takes_drafts:
                 most = 0
             decodes.append(Decode(request, sequence.output, most, sequence.cache.tables))
@@ -223,6 +222,8 @@ class Scheduler(SchedulerInterface):
         A request that waits for blocks may be skipped. It cannot starve: its turn came before
         those that passed it, so it preempts them as soon as that would free enough blocks.
         """
+        if not self._waiting:
+            return True
         for stalled in [s for s in self._running.values() if s.stalled and s.paused]:
             if not stalled.steps_in_flight and self._waiting.waits_at_limit(stalled.request.client):
                 self._preempt(stalled)

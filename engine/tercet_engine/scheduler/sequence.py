@@ -24,8 +24,6 @@ class SequenceState:
         self.output = list(request.sampling.resume_token_ids)
         """Only ever appended to, so that chunks can share it."""
         self._resumed = len(self.output)
-        self.credit = self._resumed + credit
-        """The output may grow to this length before its reader must catch up."""
         self.stalled = False
         """Whether its reader has stopped, rather than fallen behind for a moment."""
         self.arrival = 0
@@ -39,10 +37,11 @@ class SequenceState:
         self.steps_in_flight = 0
         self.cached_tokens = 0
         self._tokens = [*request.prompt, *self.output]
-        self._placeholders = 0  # tokens that steps in flight are sampling
-        self._first_decode = len(self._tokens)
-        if request.grammar or request.sampling.logprobs is not None:
-            self._first_decode += request.max_tokens  # never, as it needs more than a token id
+        self._length = len(self._tokens)  # with the tokens that steps in flight are sampling
+        self._max_length = len(request.prompt) + request.max_tokens
+        needs_details = request.grammar or request.sampling.logprobs is not None
+        self._first_plain_decode = self._max_length if needs_details else self._length
+        self.grant(credit)
         self._hashes = BlockHashes(request, self._tokens, block_size)
         self._block_size = block_size
         max_chunk = step_tokens + max(map(len, request.atomic_spans), default=0)
@@ -51,20 +50,14 @@ class SequenceState:
     @property
     def uncomputed(self) -> int:
         """Tokens left to compute before it can sample: many in prefill, and 1 in decode."""
-        if len(self.output) + self._placeholders >= self.request.max_tokens:
+        if self._length >= self._max_length:
             return 0  # its last token is being sampled
-        # Drafts in flight take `computed` past the known tokens.
-        left = len(self._tokens) + self._placeholders - self.computed
-        return left if left > 0 else 0
+        return max(self._length - self.computed, 0)  # drafts in flight take `computed` past it
 
     @property
     def is_plain_decode(self) -> bool:
         """Whether its next step can be a row of a `DecodeBatch`."""
-        ahead, computed = self._placeholders, self.computed
-        return (
-            self._first_decode <= computed == len(self._tokens) + ahead - 1
-            and self.credit > len(self.output) + ahead < self.request.max_tokens
-        )
+        return self._first_plain_decode < self.computed + 1 == self._length < self._length_limit
 
     @property
     def has_sampled(self) -> bool:
@@ -72,12 +65,17 @@ class SequenceState:
 
     @property
     def paused(self) -> bool:
-        return len(self.output) + self._placeholders >= self.credit
+        return self._length >= self._credited_length
+
+    @property
+    def tokens_allowed(self) -> int:
+        """How many more its `max_tokens` and its credit allow."""
+        return self._length_limit - len(self._tokens)
 
     @property
     def blocks_needed(self) -> int:
         """How many more blocks its uncomputed tokens take."""
-        if len(self._tokens) + self._placeholders <= self.cache.room:
+        if self._length <= self.cache.room:
             return 0
         return self.cache.blocks_needed(self.computed, self.computed + self.uncomputed)
 
@@ -109,11 +107,15 @@ class SequenceState:
         return None
 
     def grant(self, credit: int) -> None:
-        self.credit, self.stalled = self._resumed + credit, False
+        """It may generate this many tokens in all before its reader must catch up."""
+        self._credited_length = len(self.request.prompt) + self._resumed + credit
+        self._length_limit = min(self._credited_length, self._max_length)
+        self.stalled = False
 
     def append(self, token_id: int) -> None:
         self._tokens.append(token_id)
         self.output.append(token_id)
+        self._length += 1
 
     def shareable_hashes(self, length: int) -> list[bytes]:
         """The hashes of the blocks of its next `length` tokens that may come from the prefix cache.
@@ -138,7 +140,7 @@ class SequenceState:
 
         It may take up to `spare_blocks` more, for the prefix cache.
         """
-        start, placeholder = self.computed, self._placeholders > 0
+        start, placeholder = self.computed, self._length > len(self._tokens)
         token_ids = [0] if placeholder else self._tokens[start : start + length]
         samples = length == self.uncomputed
         scored: Sequence[int] = ()
@@ -148,7 +150,7 @@ class SequenceState:
         self.computed += length + len(drafts)
         state, saves = self.cache.allocate(start, start + length, len(drafts), spare_blocks)
         self.steps_in_flight += 1
-        self._placeholders += samples
+        self._length += samples
         return Chunk(
             self.request,
             TokenView(self.output, len(self.output)),
@@ -165,26 +167,27 @@ class SequenceState:
 
     def schedule_decode(self) -> tuple[Any, ...]:
         """`schedule(1)` for a plain decode. Returns its row of the `DecodeBatch`."""
-        start, token_id = self.computed, None if self._placeholders else self._tokens[-1]
+        start, tokens = self.computed, self._tokens
+        token_id = tokens[start] if start < len(tokens) else None
         self.computed = end = start + 1
         state, saves = self.cache.allocate(start, end, 0, 0) if end > self.cache.room else ((), ())
         self.steps_in_flight += 1
-        self._placeholders += 1
+        self._length += 1
         return self.request, self.output, start, token_id, self.cache.tables, state, saves
 
     def commit_decode(self, token_id: int) -> None:
         """`end_step`, `append` and `commit`, for a plain decode."""
         self.steps_in_flight -= 1
-        self._placeholders -= 1
         self.max_committed = end = len(self._tokens)
         self._tokens.append(token_id)
         self.output.append(token_id)
-        self.cache.commit(end - 1, end)
+        if self.cache.has_windows_or_state or not end % self._block_size:
+            self.cache.commit(end - 1, end)
 
     def end_step(self, chunk: Chunk) -> None:
         """The chunk's step is no longer in flight, whether it succeeded or not."""
         self.steps_in_flight -= 1
-        self._placeholders -= chunk.samples
+        self._length -= chunk.samples
 
     def commit(self, chunk: Chunk) -> None:
         """After a chunk's new tokens are appended: drop rejected drafts, and cache full blocks."""

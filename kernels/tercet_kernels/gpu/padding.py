@@ -5,9 +5,10 @@ buckets. Zero means padding everywhere: a row that belongs to no span, or an emp
 """
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from struct import pack
 from typing import NamedTuple
 
 import numpy as np
@@ -134,7 +135,7 @@ class Buffers:
         """Queue the copies that put a batch in the buffers. Nothing here waits for the device."""
         starts, lengths, tables, samples, _, _ = zip(*batch.spans, strict=True)
         bucket = self._bucket_for(len(batch.token_ids), len(starts), sum(samples))
-        words = self._pack(batch, np.array(starts), np.array(lengths), np.array(samples), tables)
+        words = self._pack(batch, _vector(starts), _vector(lengths), _vector(samples), tables)
         self._transfers.upload(words, self._words[: len(words)])
         if batch.pending:
             token_ids = batch.pending.samples.token_ids
@@ -161,9 +162,8 @@ class Buffers:
         tables: Sequence[Sequence[Sequence[int]]],
     ) -> np.ndarray:
         parts = [[0], *chain.from_iterable(tables if self._groups else ())]  # so that none is at 0
-        sizes, blocks = np.fromiter(map(len, parts), np.int64, len(parts)), array("i")
-        for part in parts:
-            blocks.extend(part)
+        sizes = _vector([*map(len, parts)])
+        blocks = [part if isinstance(part, array) else array("i", part) for part in parts]
         # An out-of-bounds access is a sticky CUDA error, which would fail every request.
         covered = sizes[1:].reshape(len(starts), self._groups) * BLOCK_SIZE
         needed = starts + lengths
@@ -178,24 +178,31 @@ class Buffers:
         sampled = np.arange(samples.sum()) + np.repeat(ends - samples.cumsum(), samples)
         pending, saves, states = np.zeros_like(owners), np.zeros_like(owners), np.zeros_like(starts)
         if batch.pending:
-            pending[[*batch.pending.rows]] = np.add([*batch.pending.rows.values()], 1)
+            pending[_vector(batch.pending.rows)] = _vector(batch.pending.rows.values()) + 1
         if self._has_state:
+            slots, at = array("i"), table_starts[-1]
             for index, span in enumerate(batch.spans):
-                states[index] = len(blocks) if span.state else 0
-                blocks.extend(span.state)
+                states[index] = at + len(slots) if span.state else 0
+                slots.extend(span.state)
                 for done, slot in span.saves:
-                    saves[first_rows[index] + done - 1] = len(blocks)
-                    blocks.extend(slot)
+                    saves[first_rows[index] + done - 1] = at + len(slots)
+                    slots.extend(slot)
+            blocks.append(slots)
 
         columns = [
-            *(batch.token_ids, pending, owners + 1, positions, batch.visible_ends),
+            *(_vector(batch.token_ids), pending, owners + 1, positions, batch.visible_ends),
             *(np.add(batch.adapters, 1), saves),
             *(first_rows, starts, lengths, states, sampled, np.ones_like(sampled)),
             np.ravel(batch.rope_positions) if batch.rope_positions else positions.repeat(3),
             *table_starts[:-1].reshape(len(starts), self._groups).T,
-            np.frombuffer(blocks, np.int32),
+            np.frombuffer(b"".join(blocks), np.int32),
         ]
         words = np.zeros(self._offsets[-1] + len(columns[-1]), np.int32)
         for at, values in zip(self._offsets, columns, strict=True):
             words[at : at + len(values)] = values
         return words
+
+
+def _vector(values: Collection[int]) -> np.ndarray:
+    """Several times as fast as `np.array`, which first looks at every value for its type."""
+    return np.frombuffer(pack(f"{len(values)}i", *values), np.int32)

@@ -3,8 +3,9 @@
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from operator import attrgetter
+from itertools import repeat
 from struct import Struct
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -13,15 +14,14 @@ from torch import Tensor
 
 from tercet_kernels.gpu import sampling_kernels as kernels
 from tercet_kernels.gpu.transfers import Transfers
-from tercet_kernels.interface import Sample, SamplingRow
+from tercet_kernels.interface import Sample, SamplingRow, from_columns
 
 _TILE_SEGMENTS = 32
-_FIELDS = attrgetter(
-    *("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty"),
-    *("frequency_penalty", "seed", "top_k"),
-)
 _SCALARS, _OFFSETS = Struct("6fQ2i"), Struct("6i")
 _NO_LISTS, _EMPTY = bytes(_OFFSETS.size), array("i")
+
+_Prompts: TypeAlias = "dict[int, tuple[Sequence[int], array[int]]]"
+"""By id(), each prompt and its distinct tokens. Holding a prompt keeps its id unique."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,8 @@ class DeviceSamples:
     def wait(self) -> list[Sample | None]:
         words = self.results().T  # [rows, columns]
         if max(self.counts, default=-1) < 0 and words[:, kernels.FINITE.value].all():
-            return [Sample(token, None, ()) for token in words[:, kernels.TOKEN.value].tolist()]
+            token_ids = words[:, kernels.TOKEN.value].tolist()
+            return [*from_columns(Sample, token_ids, repeat(None), repeat(()))]
         rows = zip(words.tolist(), words.view(np.float32).tolist(), self.counts, strict=True)
         return [_sample(*row) for row in rows]
 
@@ -52,8 +53,7 @@ def _sample(integers: list[int], floats: list[float], count: int) -> Sample | No
 class Sampler:
     def __init__(self, device: torch.device) -> None:
         self._uploads, self._downloads = Transfers(device), Transfers(device)
-        # Prompts are slow to convert, so cache them by id(). Holding each keeps its id unique.
-        self._prompts: dict[int, tuple[Sequence[int], array[int]]] = {}
+        self._prompts: _Prompts = {}  # the last step's, as they are slow to convert
 
     def sample(self, logits: Tensor, sampling_rows: Sequence[SamplingRow]) -> DeviceSamples:
         rows, vocabulary = len(sampling_rows), logits.shape[1]
@@ -88,28 +88,30 @@ class Sampler:
 
     def _pack(self, sampling_rows: Sequence[SamplingRow], counts: Sequence[int]) -> np.ndarray:
         """Pack the rows as int32 words, in the layout that the kernels' module describes."""
-        self._prompts = {
-            id(row.prompt): self._prompts.get(id(row.prompt))
-            or (row.prompt, array("i", set(row.prompt)))
-            for row in sampling_rows
-            if row.prompt
-        }
+        known, self._prompts = self._prompts, {}
         params: list[bytes] = []
         lists, first = array("i"), len(sampling_rows) * kernels.PARAM_WORDS.value
         for row, count in zip(sampling_rows, counts, strict=True):
             offsets = _NO_LISTS
             if row.prompt or row.output or row.bias or row.mask is not None:
                 ends = [first + len(lists)]
-                for values in self._lists(row):
+                for values in self._lists(row, known):
                     lists += values
                     ends.append(first + len(lists))
                 offsets = _OFFSETS.pack(*ends)
-            params += _SCALARS.pack(*_FIELDS(row), count), offsets
+            scalars = _SCALARS.pack(
+                row.temperature, row.top_p, row.min_p,
+                row.repetition_penalty, row.presence_penalty, row.frequency_penalty,
+                row.seed, row.top_k, count,
+            )  # fmt: skip
+            params += scalars, offsets
         return np.frombuffer(b"".join([*params, lists]), np.int32)
 
-    def _lists(self, row: SamplingRow) -> "list[array[int]]":
+    def _lists(self, row: SamplingRow, known: _Prompts) -> "list[array[int]]":
+        prompt = known.get(id(row.prompt)) or (row.prompt, array("i", set(row.prompt)))
+        self._prompts[id(row.prompt)] = prompt
         return [
-            self._prompts[id(row.prompt)][1] if row.prompt else _EMPTY,
+            prompt[1],
             array("i", row.output),
             array("i", row.bias) if row.bias else _EMPTY,
             array("i", array("f", row.bias.values()).tobytes()) if row.bias else _EMPTY,
