@@ -43,13 +43,14 @@ def serve_with_no_kernels(step_seconds: float) -> None:
     main()
 
 
-async def seconds_a_step(server: Server, streams: int, seconds: float) -> float:
+async def seconds_a_step(server: Server, streams: int, seconds: float, fields: str = "{}") -> float:
     process, started = psutil.Process(server.process.pid), set()
 
     async def read(index: int) -> None:
         while True:
             body = {"prompt": random.choices(range(256), k=_PROMPT_TOKENS), **SAMPLING}
             body |= {"max_tokens": _CONTEXT - _PROMPT_TOKENS, "ignore_eos": True, "stream": True}
+            body |= json.loads(fields)
             async with open_request(server.port, "/v1/completions", body) as response:
                 assert await response.head() == 200
                 async for _ in response:
@@ -75,6 +76,7 @@ def main(
     streams: Annotated[int, Option(min=1)] = 256,
     step_ms: Annotated[float, Option(help="How long the GPU seems to take.")] = 0,
     seconds: Annotated[float, Option(help="The length of a round.")] = 4,
+    fields: Annotated[str, Option(help="More fields for each request, in JSON.")] = "{}",
     rounds: cli.Rounds = 3,
 ) -> None:
     start = f"from bench.host_time import *; serve_with_no_kernels({step_ms / 1000})"
@@ -85,7 +87,9 @@ def main(
         command += ["--threads", 1, "--max-running", streams, "--step-tokens", 2048]
         command += ["--kv-cache-tokens", streams * _CONTEXT]
         with launch(command, {"TRITON_INTERPRET": "1"}) as server:
-            times = [trio.run(seconds_a_step, server, streams, seconds) for _ in range(rounds)]
+            times = [
+                trio.run(seconds_a_step, server, streams, seconds, fields) for _ in range(rounds)
+            ]
     print(f"{streams} streams: {statistics.median(times) * 1000:.2f} ms a step")
 
 

@@ -45,6 +45,17 @@ def test_stray_bytes_lose_no_ordinary_token(pieces, token_ids):
     assert text.count("b") >= sum(token in (261, 263) for token in token_ids)
 
 
+@given(st.lists(st.lists(st.integers(0, 270) | st.integers(259, 263), min_size=1)), st.booleans())
+def test_tokens_with_a_preview_may_be_added_at_once(byte_level, pieces, lists, continues):
+    for tokenizer in byte_level, pieces:
+        ours, single = (tokenizer.detokenizer(continues=continues) for _ in range(2))
+        for some in lists:
+            at_once = ours.preview(some) is not None
+            text = ours.add_all(some) if at_once else "".join(map(ours.add, some))
+            assert text == "".join(map(single.add, some))
+        assert ours.flush() == single.flush()
+
+
 def test_a_completion_keeps_its_leading_space_and_a_chat_reply_does_not(pieces):
     token_ids = pieces.encode("b a", add_special_tokens=False)
     assert "".join(deltas(pieces, token_ids, continues=True)) == " b a"
