@@ -1,8 +1,9 @@
 """Turns a plan into one forward pass and one sampling call."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
-from itertools import accumulate, compress, count, pairwise, repeat
+from dataclasses import replace
+from itertools import accumulate, pairwise, repeat
+from operator import attrgetter
 
 from tercet_engine.grammar.matchers import GrammarMatchers
 from tercet_engine.runtime.device import Device, translate_oom
@@ -14,17 +15,18 @@ from tercet_kernels.interface import Batch, PendingTokens, Sample, Samples, Span
 _NOT_FINITE = Failure("the model's logits are not finite")
 
 
-@dataclass
 class _Step:
-    plan: Plan
-    batch: Batch
-    chunks: list[Chunk]
-    """Those that need logits."""
-    offsets: list[int]
-    """The index of each one's first sample, and then the total. The decodes' come before them."""
-    new_tokens: dict[int, int]
-    """By request id, the index of the sample that is its next token."""
-    samples: Samples | None = None
+    def __init__(self, plan: Plan, batch: Batch) -> None:
+        self.plan, self.batch = plan, batch
+        self.samples: Samples | None = None
+        self.chunks = [chunk for chunk in plan.chunks if chunk.logit_rows]
+        counts, decodes = [chunk.logit_rows for chunk in self.chunks], plan.decodes.requests
+        self.offsets = [*accumulate(counts, initial=len(decodes))]
+        """The index of each chunk's first sample, and then the total. The decodes' come first."""
+        self.new_tokens = {request.id: index for index, request in enumerate(decodes)}
+        """By request id, the index of the sample that is its next token."""
+        for chunk, first in zip(self.chunks, self.offsets, strict=False):
+            self.new_tokens[chunk.request.id] = first + len(chunk.scored)
 
 
 class ModelRunner:
@@ -48,31 +50,10 @@ class ModelRunner:
         self._decode_rows = DecodeRows()
 
     def launch(self, plan: Plan) -> None:
-        decodes, chunks, ones = plan.decodes, plan.chunks, repeat(1)
-        token_ids = [token_id or 0 for token_id in decodes.token_ids]
-        token_ids += [token_id for c in chunks for token_id in (*c.token_ids, *c.drafts)]
-        columns = decodes.starts, ones, decodes.tables, ones, decodes.states, decodes.saves
-        spans = [*from_columns(Span, *columns)]
-        spans += [Span(c.start, c.rows, c.tables, c.logit_rows, c.state, c.saves) for c in chunks]
-        pending, top = self._pending_tokens(plan), top_logits(plan)
-        batch = Batch(token_ids, spans, None, pending, adapters_by_row(plan), top_logits=top)
-        if [request for request in plan.requests if request.input_embeddings]:
-            batch = replace(
-                batch,
-                embeddings=merge_input_embeddings(plan, token_ids),
-                rope_positions=rope_positions(plan),
-                visible_ends=visible_ends(plan),
-            )
-        counts = [chunk.logit_rows for chunk in chunks]
-        offsets = [*accumulate(filter(None, counts), initial=len(decodes.requests))]
-        sampling = [*compress(chunks, counts)]
-        new_tokens = dict(zip([request.id for request in decodes.requests], count()))
-        new_tokens |= {
-            c.request.id: at + len(c.scored) for c, at in zip(sampling, offsets, strict=False)
-        }
+        batch = _batch(plan, self._pending_tokens(plan))
         with translate_oom():
             self._device.forward(batch)
-            self._in_flight.append(_Step(plan, batch, sampling, offsets, new_tokens))
+            self._in_flight.append(_Step(plan, batch))
             if len(self._in_flight) == 1:
                 self._start_sampling(lambda chunk: chunk.output)
 
@@ -153,6 +134,25 @@ class ModelRunner:
         if self._matchers and chunk.request.grammar and chunk.samples:
             sampled = self._matchers.advance(chunk, tokens[scored:])
         return sampled if isinstance(sampled, Failure) else ChunkResult(sampled, tokens[:scored])
+
+
+def _batch(plan: Plan, pending: PendingTokens | None) -> Batch:
+    decodes, chunks, ones = plan.decodes, plan.chunks, repeat(1)
+    token_ids = [token_id or 0 for token_id in decodes.token_ids]
+    token_ids += [token_id for c in chunks for token_id in (*c.token_ids, *c.drafts)]
+    columns = decodes.starts, ones, decodes.tables, ones, decodes.states, decodes.saves
+    spans = [*from_columns(Span, *columns)]
+    spans += [Span(c.start, c.rows, c.tables, c.logit_rows, c.state, c.saves) for c in chunks]
+    adapters, top = adapters_by_row(plan), top_logits(plan)
+    batch = Batch(token_ids, spans, None, pending, adapters, top_logits=top)
+    if not any(map(attrgetter("input_embeddings"), plan.requests)):
+        return batch
+    return replace(
+        batch,
+        embeddings=merge_input_embeddings(plan, token_ids),
+        rope_positions=rope_positions(plan),
+        visible_ends=visible_ends(plan),
+    )
 
 
 def adapters_by_row(plan: Plan) -> list[int]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 from tercet_engine.types.client import ANONYMOUS, Client
@@ -201,11 +202,11 @@ class Plan:
         return len(self.decodes.requests) + len(self.chunks)
 
     def __getitem__(self, index: int) -> Chunk:
-        decodes = len(self.decodes.requests)
+        index, decodes = range(len(self))[index], len(self.decodes.requests)
         return self.decodes.chunk(index) if index < decodes else self.chunks[index - decodes]
 
     def __iter__(self) -> Iterator[Chunk]:
-        return map(self.__getitem__, range(len(self)))
+        return chain(map(self.decodes.chunk, range(len(self.decodes.requests))), self.chunks)
 
 
 class Decode(NamedTuple):
