@@ -30,7 +30,7 @@ CHUNK_ROWS = 2048
 
 
 def from_columns(kind: type[Record], *columns: Iterable[Any]) -> Iterator[Record]:
-    """A named tuple for each row. Their constructor, which is Python, would take twice as long."""
+    """A named tuple for each row, given every field. Their constructor would take twice as long."""
     return map(tuple.__new__, repeat(kind), zip(*columns, strict=False))
 
 

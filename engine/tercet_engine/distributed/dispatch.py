@@ -125,7 +125,7 @@ class Dispatcher:
         if report.scheduled:
             replica.last_steps.append(report.scheduled)
         (outputs, tokens), entries = report.output, replica.entries
-        for request_id, token_id in tokens.items():
+        for request_id, token_id in tokens.items():  # `_note` has seen each one's first token
             entries[request_id].tokens.append(token_id)
         self._waiting.charge_each([entries[request_id].request.client for request_id in tokens])
         if outputs:

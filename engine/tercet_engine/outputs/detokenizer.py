@@ -39,11 +39,12 @@ class Detokenizer:
         return self.add_all([token_id])
 
     def preview(self, token_ids: Sequence[int]) -> str | None:
-        """About the text of these tokens, if they are ordinary ones, in whole characters."""
+        """Roughly the text of these tokens, if they are ordinary ones, in whole characters."""
         if self._pending or not self.added_tokens.keys().isdisjoint(token_ids):
             return None
-        text = b"".join(map(self.token_bytes, token_ids)).decode(errors="replace")
-        return None if "\ufffd" in text else text
+        spellings = [*map(self.token_bytes, token_ids)]
+        text = b"".join(spellings).decode(errors="replace")
+        return text if all(spellings) and "\ufffd" not in text else None
 
     def add_all(self, token_ids: list[int]) -> str:
         """The same as adding them one by one, if they have a `preview`."""

@@ -99,7 +99,10 @@ class OutputProcessor:
         return replace(bare, held_back=last if last.parts else None, unenforced=self.unenforced)
 
     def _single_tokens(self, outputs: Sequence[ReplyOutput]) -> Iterator[Token]:
-        """The tokens that have to be looked at one by one. It takes care of the rest."""
+        """Yields the tokens that have to be looked at one by one, and adds the others in turn.
+
+        A reply's first output is always a `ChunkResult`.
+        """
         for output in outputs:
             if isinstance(result := output.result, list):
                 if not self._add_prose(result):

@@ -20,7 +20,7 @@ _FORCING_BIAS = 1e30
 # A reply's noise is one SplitMix64 stream. Each position skips this far, past any vocabulary.
 _SEED_STRIDE = (2**24 + 1) * 0x9E3779B97F4A7C15 % 2**64
 _SEED_MASK = 2**64 - 1
-_WIDE_STEP = 16  # sequences, which share one read of the whole LM head
+_WIDE_STEP = 16  # sequences; no backend screens its LM head for so many, so they need no look
 _GRACE_TOKENS = 16  # past a thinking budget and the opening tag, to complete a character
 
 
@@ -30,6 +30,7 @@ def forced_row(token_id: int, logprobs: int | None) -> SamplingRow:
 
 
 def sampling_row(request: Request, output: TokenView) -> SamplingRow:
+    """A setting that makes it depend on the output must also be in `_is_steady`."""
     sampling, budget, position = request.sampling, request.thinking_budget, len(output)
     if budget and (forced := _closing_token(budget, output)) is not None:
         return forced_row(forced, sampling.logprobs)
@@ -57,8 +58,7 @@ def sampling_row(request: Request, output: TokenView) -> SamplingRow:
         # Finite, as a grammar may allow nothing but an end token.
         row.bias = {**row.bias, **dict.fromkeys(request.end_tokens, -_FORCING_BIAS)}
     if rules := request.token_rules:
-        needs_history = rules.sequence_biases or rules.no_repeat_ngram_size
-        history = [*request.prompt, *output.to_list()] if needs_history else ()
+        history = [*request.prompt, *output.to_list()] if rules.needs_history else ()
         row.bias = biases_after(history, rules, row.bias, is_first=not position)
     return row
 
@@ -79,7 +79,7 @@ class DecodeRows:
             if kept := self._kept.get(request.id):
                 row, first_seed, output = kept
                 row.seed = (first_seed + start * _SEED_STRIDE) & _SEED_MASK
-                if output:
+                if output:  # only a row with penalties has any
                     # Its last token may be from a step that was then rolled back.
                     tokens = output_so_far(decodes.chunk(len(rows))).to_list(len(output) - 1)
                     output[-1:] = array("i", tokens)
@@ -96,18 +96,19 @@ class DecodeRows:
         row = sampling_row(request, output)
         if _is_steady(request, len(output)):
             row.output = tokens = array("i", row.output)
-            self._kept[request.id] = row, _seed_at(request, 1 - len(request.prompt)), tokens
+            first_seed = _seed_at(request, 1 - len(request.prompt))  # it saves a call at each step
+            self._kept[request.id] = row, first_seed, tokens
         return row
 
 
 def _is_steady(request: Request, position: int) -> bool:
     """Whether its later rows differ from this one only in their `seed`, and a longer `output`."""
-    sampling, rules = request.sampling, request.token_rules
+    sampling = request.sampling
     return not (
         request.thinking_budget
-        or position < (sampling.min_tokens or 0)
+        or position <= (sampling.min_tokens or 0)  # a rollback can go back one position
         or (sampling.is_penalized and (sampling.repeat_last_n or 0) > 0)
-        or (rules and (rules.sequence_biases or rules.no_repeat_ngram_size))
+        or (request.token_rules and request.token_rules.needs_history)
     )
 
 

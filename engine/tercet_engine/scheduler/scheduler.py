@@ -326,7 +326,7 @@ class Scheduler(SchedulerInterface):
     def _commit_decodes(
         self, batch: DecodeBatch, sampled: Sequence[int | Failure]
     ) -> tuple[dict[int, int], list[tuple[Chunk, ChunkResult | Failure]]]:
-        """Returns the tokens of the replies that go on. The others are left to end as chunks."""
+        """Returns the tokens of the replies that go on, and leaves those that end to `_apply`."""
         tokens, clients = {}, []
         ending: list[tuple[Chunk, ChunkResult | Failure]] = []
         for row, (request, token) in enumerate(zip(batch.requests, sampled, strict=True)):
@@ -363,6 +363,7 @@ class Scheduler(SchedulerInterface):
             self._prompt_tokens += max(0, computed - sequence.max_committed)
         if chunk.drafts:
             result = result._replace(tokens=self._verify(chunk, result.tokens))
+        # `_commit_decodes` looks for the same ends.
         end: Literal["stop", "length"] | None = None
         for token in result.tokens:
             sequence.append(token.id)

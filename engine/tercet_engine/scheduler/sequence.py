@@ -39,8 +39,8 @@ class SequenceState:
         self._tokens = [*request.prompt, *self.output]
         self._length = len(self._tokens)  # with the tokens that steps in flight are sampling
         self._max_length = len(request.prompt) + request.max_tokens
-        needs_details = request.grammar or request.sampling.logprobs is not None
-        self._first_plain_decode = self._max_length if needs_details else self._length
+        self._first_length = self._length
+        self._needs_only_ids = not request.grammar and request.sampling.logprobs is None
         self.grant(credit)
         self._hashes = BlockHashes(request, self._tokens, block_size)
         self._block_size = block_size
@@ -56,8 +56,12 @@ class SequenceState:
 
     @property
     def is_plain_decode(self) -> bool:
-        """Whether its next step can be a row of a `DecodeBatch`."""
-        return self._first_plain_decode < self.computed + 1 == self._length < self._length_limit
+        """Whether its next step can be a row of a `DecodeBatch`. Its first token's never is."""
+        return (
+            self._needs_only_ids
+            and self.computed + 1 == self._length
+            and self._first_length < self._length < self._length_limit
+        )
 
     @property
     def has_sampled(self) -> bool:
@@ -108,7 +112,7 @@ class SequenceState:
 
     def grant(self, credit: int) -> None:
         """It may generate this many tokens in all before its reader must catch up."""
-        self._credited_length = len(self.request.prompt) + self._resumed + credit
+        self._credited_length = self._first_length + credit
         self._length_limit = min(self._credited_length, self._max_length)
         self.stalled = False
 

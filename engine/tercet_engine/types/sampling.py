@@ -175,3 +175,7 @@ class TokenRules:
     """Each is for the last token of its sequence, where the others have just come."""
     begin_suppress_tokens: Sequence[int] = ()
     no_repeat_ngram_size: int = 0
+
+    @property
+    def needs_history(self) -> bool:
+        return bool(self.sequence_biases or self.no_repeat_ngram_size)

@@ -56,6 +56,12 @@ def test_tokens_with_a_preview_may_be_added_at_once(byte_level, pieces, lists, c
         assert ours.flush() == single.flush()
 
 
+def test_the_padding_of_a_vocabulary_has_no_preview(pieces):
+    word = pieces.encode("a", add_special_tokens=False)
+    assert pieces.detokenizer(continues=True).preview(word) == " a"
+    assert pieces.detokenizer(continues=True).preview([*word, 999]) is None
+
+
 def test_a_completion_keeps_its_leading_space_and_a_chat_reply_does_not(pieces):
     token_ids = pieces.encode("b a", add_special_tokens=False)
     assert "".join(deltas(pieces, token_ids, continues=True)) == " b a"

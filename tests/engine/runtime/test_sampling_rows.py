@@ -43,6 +43,14 @@ def test_a_kept_row_equals_a_new_one_after_overlap_rollbacks_and_drafts(case):
             output += pending + pick.choices(range(5), k=pick.choice([0, 1, 4]))
 
 
+def test_a_rollback_to_before_min_tokens_bans_the_end_again():
+    request, kept, output = request_with({"min_tokens": 3}), DecodeRows(), [1, 1]
+    for start, token_id, bans in (5, None, False), (4, 1, True):
+        batch = DecodeBatch([request], [output], [start], [token_id], [()], [()], [()])
+        [row] = kept.of(batch, lambda c: c.output.followed_by(*[1] * c.has_placeholder))
+        assert (0 in row.bias) == bans
+
+
 def test_the_noise_at_one_position_says_nothing_of_the_next():
     request = request_with({"temperature": 1})
     seeds = [sampling_row(request, TokenView([], position)).seed for position in range(6401)]
