@@ -49,7 +49,7 @@ _QUICK_PATHS = (
     *("kernels/cpu/", "kernels/test_", "server/api/", "test_docs"),
 )
 _SLOW_NAMES = {
-    *("smol", "minilm", "whisper", "first_served", "llama_cpp", "driver", "emulator"),
+    *("smol", "minilm", "whisper", "first_served", "llama_cpp", "emulator"),
     *("process", "forked_workers", "subprocess", "SERVE", "HYPERCORN"),
 }
 

@@ -1,6 +1,7 @@
-"""The neon variant, with the rest of the C++, cross-compiled and run under qemu-user.
+"""The variants that this processor may lack, with the rest of the C++, in another process.
 
-Most are the other variants' tests, imported to run on this file's fixtures.
+NEON is cross-compiled and runs under qemu-user. AVX-512 is compiled for AVX2, with its instructions
+written in C++. Most are the other variants' tests, imported to run on this file's fixtures.
 """
 
 import os
@@ -12,7 +13,9 @@ import pytest
 import torch
 
 from tercet_kernels.cpu.backend import CpuBackend
+from tercet_kernels.cpu.loading import cpu_variants
 from tercet_kernels.cpu.variants import preferred_variants
+from tests.helpers import extended
 from tests.kernels.cases import LAYOUTS, assert_picks_match
 from tests.kernels.cpu import (
     test_attention,
@@ -23,7 +26,7 @@ from tests.kernels.cpu import (
     test_recurrent,
     test_screening,
 )
-from tests.kernels.cpu.emulation import products
+from tests.kernels.cpu.emulation import avx512, products
 from tests.kernels.cpu.emulation.remote import SOURCES, build_driver, running_in
 from tests.kernels.cpu.test_attention import (  # noqa: F401
     test_a_bad_value_reaches_only_the_rows_that_attend_to_it,
@@ -40,12 +43,14 @@ from tests.kernels.cpu.test_operations import (  # noqa: F401
     test_norms_match,
 )
 
+pytestmark = pytest.mark.slow
+
 COMPILER = shlex.split(os.environ.get("TEST_AARCH64_CXX", "aarch64-linux-gnu-g++"))
 GRAVITON_2 = ["qemu-aarch64", "-cpu", "neoverse-n1"]  # it has dot products, and nothing later
 
 
 @pytest.fixture(scope="module")
-def driver(tmp_path_factory):
+def neon_driver(tmp_path_factory):
     for program, package in (COMPILER[0], "g++-aarch64-linux-gnu"), ("qemu-aarch64", "qemu-user"):
         if not shutil.which(program):
             pytest.skip(f"{program} is not installed; Debian has it in {package}")
@@ -53,10 +58,19 @@ def driver(tmp_path_factory):
     return build_driver(tmp_path_factory.mktemp("neon"), COMPILER, [neon], ["-DHAVE_neon"])
 
 
-@pytest.fixture(scope="module")
-def cpu(driver):
-    with running_in([*GRAVITON_2, driver]):
-        yield CpuBackend("cpu-neon", 4)
+@pytest.fixture(
+    scope="module", params=["neon", "avx512bf16", *map(extended, ["avx512vnni", "avx512"])]
+)
+def cpu(request, tmp_path_factory):
+    if (variant := request.param) == "neon":
+        command = [*GRAVITON_2, request.getfixturevalue("neon_driver")]
+    elif f"cpu-{variant}" in cpu_variants() or "cpu-avx2" not in cpu_variants():
+        pytest.skip(f"{variant} is emulated only on a processor that has AVX2 and lacks it")
+    else:
+        arguments = avx512.compiler_arguments(folder := tmp_path_factory.mktemp(variant), variant)
+        command = [build_driver(folder, ["c++"], [arguments], [f"-DHAVE_{variant}"])]
+    with running_in(command):
+        yield CpuBackend(f"cpu-{variant}", 4)
 
 
 @pytest.fixture(scope="module")
@@ -72,8 +86,9 @@ def float32(cpu):
 @pytest.mark.parametrize(
     ("core", "variants"), [("neoverse-n1", ["neon", "portable"]), ("cortex-a72", ["portable"])]
 )
-def test_it_is_offered_only_where_there_are_dot_products(driver, core, variants):
-    features = subprocess.check_output(["qemu-aarch64", "-cpu", core, driver], text=True).split()
+def test_neon_is_offered_only_where_there_are_dot_products(neon_driver, core, variants):
+    command = ["qemu-aarch64", "-cpu", core, neon_driver]
+    features = subprocess.check_output(command, text=True).split()
     assert preferred_variants("", features) == variants
 
 
