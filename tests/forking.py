@@ -223,6 +223,7 @@ def _renumber(descriptors, numbers):
 
 
 def _execute(arguments, environment, folder, new_session, max_descriptors):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job's is ignored
     if max_descriptors:
         resource.setrlimit(resource.RLIMIT_NOFILE, max_descriptors)
     if new_session:

@@ -32,7 +32,7 @@ def test_a_terminal_has_pasting_history_a_system_message_and_ctrl_c(tiny, tmp_pa
     def expect(text):
         seen = b""
         while text.encode() not in seen:
-            assert select.select([ours], [], [], 60)[0], seen[-300:].decode()
+            assert select.select([ours], [], [], 60)[0], seen[-300:]
             seen += os.read(ours, 1)
 
     def enter(keys, answer):

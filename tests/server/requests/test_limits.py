@@ -141,7 +141,8 @@ async def test_health_follows_the_step_loop(tiny, steps):
 
 async def test_a_whole_reply_is_cut_before_its_logprobs_fill_the_memory(server, monkeypatch):
     monkeypatch.setattr(request_scope, "MAX_COLLECTED_LOGPROBS", 2000)
-    choices, _ = await answer(server.port, endless(n=2, top_logprobs=19))
+    letters = {70: 100, 71: 100}  # as a special token would not be in `content`
+    choices, _ = await answer(server.port, endless(n=2, top_logprobs=19, logit_bias=letters))
     assert [choice["stop_reason"] for choice in choices] == ["too_many_logprobs"] * 2
     assert 100 < sum(len(choice["logprobs"]["content"]) for choice in choices) < 2000
 
