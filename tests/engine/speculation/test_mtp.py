@@ -21,18 +21,20 @@ FAMILIES = [
     *("glm4_moe", "glm4_moe_lite", "deepseek_v3"),
 ]
 EXACT = {"backend": "reference", "dtype": "float32"}
+# In bfloat16, one variant's rounding may choose another expert. The float32 tests cover the choice.
+ALL_EXPERTS = {"n_group": 1, "topk_group": 1, "n_routed_experts": 4, "num_experts_per_tok": 4}
 
 
 @pytest.fixture(scope="module")
 def heads(tmp_path_factory):
     made = {}
 
-    def head(family):
-        if family not in made:
-            settings = CASES.get(family, (family, {}))[1]
+    def head(family, **own):
+        if (key := (family, *own.items())) not in made:
+            settings = CASES.get(family, (family, {}))[1] | own
             settings = settings | ({"ple_layer_ids": [1]} if family == "qwen4_moe_text" else {})
-            made[family] = Head(tmp_path_factory.mktemp(family), family, **settings)
-        return made[family]
+            made[key] = Head(tmp_path_factory.mktemp(family), family, **settings)
+        return made[key]
 
     return head
 
@@ -50,7 +52,7 @@ async def test_its_logits_match_transformers(heads, passes, family):
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "qwen4_text", "deepseek_v3"])
 async def test_they_match_on_cpu(heads, passes, family, loop):
-    head = heads(family)
+    head = heads(family, **(ALL_EXPERTS if family == "deepseek_v3" else {}))
     await draft(head.folder, backend="cpu")
     rounded = [head.logits(tokens, drafts, torch.bfloat16) for tokens, drafts, _ in passes]
     assert error(head, passes) < 2 * error(head, passes, rounded)
@@ -73,7 +75,7 @@ def model(request, heads):
 
 
 # With few tokens to choose from, even a random head is often right.
-FEW = {"logit_bias": {40: 30, 41: 28}, "logprobs": 1, "max_tokens": 60}
+FEW = {"logit_bias": {40: 30, 41: 30}, "logprobs": 1, "max_tokens": 60}
 
 
 async def replies(model, adapter=None, **options):
